@@ -31,10 +31,9 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     instance = variants.instance(Arguments(request.given))
     interface = _interface(variants, instance, request.given, variants.definition.name if name is None else name)
     variant = variants.variant(instance)
-    choice = variant.choice
     files = write_files(folder, exported_files(interface, variant.module))
 
-    origin = "default" if choice.record is None else "nearest" if choice.borrowed else "tuned"
+    origin = variant.choice.origin
     is_open = not variants.written(instance.problem).as_written
     lines = [f"wrote {' and '.join(files)}; build with nvcc {nvcc_flag(variant.module)}"]
     lines += [f"the schedule is {_ORIGINS[origin]}"] * is_open

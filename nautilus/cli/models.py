@@ -11,7 +11,7 @@ from nautilus.api.kernel import Form, Kernel
 from nautilus.cli.exporting import write_files
 from nautilus.cli.model_inputs import inputs_of
 from nautilus.cli.npy import check_writable, write_array
-from nautilus.cli.output import finish, note
+from nautilus.cli.output import INTERRUPTED, finish, note
 from nautilus.cli.request import Request
 from nautilus.codegen.export import exported_files
 from nautilus.codegen.export.device import nvcc_flag
@@ -34,7 +34,6 @@ from nautilus.tuners.reducing import work
 
 _WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
 _POINTS = 1024
-_INTERRUPTED = 130
 
 
 def _load(request: Request, command: str | None = None) -> Plans:
@@ -183,7 +182,7 @@ def tune(
     found = [{"kernel": name, **{field: getattr(result, field) for field in fields}} for name, result in results]
     is_interrupted = any(result.interrupted for _, result in results)
     text = "\n".join(f"{result.schedule.rstrip()}\n# {name}: {result}" for name, result in results)
-    finish(request.as_json, {"kernels": found, "interrupted": is_interrupted}, text, _INTERRUPTED * is_interrupted)
+    finish(request.as_json, {"kernels": found, "interrupted": is_interrupted}, text, INTERRUPTED * is_interrupted)
 
 
 def export(request: Request, folder: Path, name: str | None) -> None:

@@ -13,6 +13,7 @@ import typer
 from nautilus.errors import CompilerBug, NautilusError
 
 JSON_FORMAT = 1
+INTERRUPTED = 130  # the status, as a shell reports Ctrl-C
 
 
 def warn(message: object) -> None:

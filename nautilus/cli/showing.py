@@ -17,7 +17,7 @@ def schedule(request: Request) -> None:
     facts: dict[str, object] = {
         "kernel": variants.definition.name,
         "target": instance.problem.target.name,
-        "origin": "default" if choice.record is None else "nearest" if choice.borrowed else "tuned",
+        "origin": choice.origin,
         "schedule": variant.text,
     }
     if record := choice.record:

@@ -9,15 +9,13 @@ from pathlib import Path
 from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.cli import winners
-from nautilus.cli.output import describe, finish, note, table
+from nautilus.cli.output import INTERRUPTED, describe, finish, note, table
 from nautilus.cli.request import Request
 from nautilus.errors import NautilusError, TuningError, suggest
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, DEFAULT_TUNER
 from nautilus.tuners.registry import installed_cost_models, installed_tuners, load_cost_model, load_tuner
 from nautilus.tuners.results import Progress, format_seconds
-
-_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def tune(
@@ -39,7 +37,7 @@ def tune(
         result = tuning.tune(
             variants, arguments, tuner, budget, seed, progress, cost_model=cost_model, workers=workers, report=report
         )
-    notes, status = list(result.notes), _INTERRUPTED if result.interrupted else 0
+    notes, status = list(result.notes), INTERRUPTED if result.interrupted else 0
     if result.report:
         notes.append(f"the report is in {report}")
     elif report:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nautilus.api.variants import Variant
 from nautilus.errors import CompilerBug, NautilusError, ProgramError, ScheduleError, TuningError
+from nautilus.frontends.partition import Piece
 from nautilus.frontends.running import Runner
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.planner import apply_schedule
@@ -82,15 +83,20 @@ def shares(weights: Sequence[float], seconds: float) -> list[float]:
     return [base + spare * weight / total if at in chosen else 0 for at, weight in enumerate(weights)]
 
 
+def fill_for_tuning(piece: Piece, inputs: Sequence[Any]) -> None:
+    """A search draws its own floats. With these, masks keep everything and indices are valid."""
+    for array, place in zip(inputs, piece.inputs, strict=True):
+        if not place.root.dtype.is_float:
+            array[...] = place.root.dtype.kind == "bool"
+
+
 def _tuned(runner: Runner, sizes: Mapping[str, int], found: list[Prepared], seconds: float) -> list[Prepared]:
     """What a GPU has measured before is not tuned again, so each new budget goes to the kernels that are left."""
     budget = Budget(seconds=seconds)
     planned = shares([0 if kernel.measured else kernel.seconds * kernel.calls for kernel in found], seconds)
     for at, (piece, kernel, inputs, outputs, _) in enumerate(runner.samples(sizes)):
         if planned[at] and (share := budget.seconds_left * planned[at] / sum(planned[at:])) > 0:
-            for array, place in zip(inputs, piece.inputs, strict=True):
-                if not place.root.dtype.is_float:  # a search draws its own floats; masks keep, and indices are valid
-                    array[...] = place.root.dtype.kind == "bool"
+            fill_for_tuning(piece, inputs)
             try:
                 result = kernel.tune(*inputs, out=outputs, seconds=share)
             except TuningError as error:

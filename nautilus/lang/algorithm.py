@@ -75,3 +75,8 @@ class Algorithm:
     types: tuple[tuple[str, DType], ...] = ()  # the values of type variables
     unused: tuple[str, ...] = ()  # the stages that were left out
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
+
+    @property
+    def spans(self) -> object:
+        """In the key of a cache, they tell equal algorithms from different files apart."""
+        return tuple(stage.span for stage in self.stages)

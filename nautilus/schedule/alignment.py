@@ -13,10 +13,9 @@ from typing import Any
 from nautilus.lang.affine import divisor_of, evaluate, simplify
 from nautilus.lang.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.expr import ONE, Expr, Var, all_of, equal, substitute
-from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View
 from nautilus.targets import VECTOR_BYTES
 
-_TYPICAL = 4096  # of a dynamic size
 _MINOR = 16  # an array this many times smaller than the largest is not worth a version
 
 
@@ -47,7 +46,7 @@ def alignment_of(problem: Problem) -> int:
 def aligned_version(problem: Problem) -> Aligned | None:
     """None where it would gain nothing."""
     algorithm, units = problem.algorithm, dict[str, int]()
-    tensors, typical = (*algorithm.inputs, *algorithm.outputs), dict.fromkeys(algorithm.dynamic, _TYPICAL)
+    tensors, typical = (*algorithm.inputs, *algorithm.outputs), dict.fromkeys(algorithm.dynamic, UNKNOWN_EXTENT)
     volumes = {x.name: math.prod(evaluate(extent, typical) for extent in x.shape) for x in tensors if typical}
     for tensor in (x for x in tensors if typical and _MINOR * volumes[x.name] >= max(volumes.values())):
         rows = (n for n, stride in zip(tensor.shape, problem.views[tensor.name].strides, strict=True) if stride is ONE)
@@ -57,13 +56,12 @@ def aligned_version(problem: Problem) -> Aligned | None:
         return None
     spellings = tuple((name, Var(name) // unit * unit) for name, unit in units.items())
     views = {name: _respelt(view, dict(spellings)) for name, view in problem.views.items()}
-    version = replace(problem, algorithm=_algorithm(algorithm, spellings, algorithm.stages[-1].span), views=views)
+    version = replace(problem, algorithm=_algorithm(algorithm, spellings, algorithm.spans), views=views)
     return Aligned(version, units) if alignment_of(version) > alignment_of(problem) else None
 
 
 @lru_cache(maxsize=64)
-def _algorithm(algorithm: Algorithm, spellings: tuple[tuple[str, Expr], ...], span: object) -> Algorithm:
-    """`span` tells equal algorithms from different files apart."""
+def _algorithm(algorithm: Algorithm, spellings: tuple[tuple[str, Expr], ...], spans: object) -> Algorithm:
     found: Algorithm = _respelt(algorithm, dict(spellings))
     return found
 

@@ -18,13 +18,12 @@ from nautilus.schedule.schedule import integer, subject, word
 def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
     algorithm = problem.algorithm
     for directive in (directive for directive in directives if directive.name in RESTRUCTURING):
-        algorithm = _applied(algorithm, directive, tuple(stage.span for stage in algorithm.stages))
+        algorithm = _applied(algorithm, directive, algorithm.spans)
     return replace(problem, algorithm=algorithm)
 
 
 @lru_cache(maxsize=64)
 def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
-    """`spans` tell equal algorithms from different files apart."""
     name, stages = subject(directive), algorithm.stages
     stage = next((stage for stage in stages if stage.name == name), None)
     if stage is None:  # resolving the names says so

@@ -16,12 +16,7 @@ from nautilus.schedule.rolling import roll
 
 def computations(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
     """The stages that are not inlined, in the order of `in_order`."""
-    return dict(_computations(algorithm, homes, _spans(algorithm)))
-
-
-def _spans(algorithm: Algorithm) -> object:
-    """In the key of a cache, they tell equal algorithms from different files apart."""
-    return tuple(stage.span for stage in algorithm.stages)
+    return dict(_computations(algorithm, homes, algorithm.spans))
 
 
 @lru_cache(maxsize=64)
@@ -57,7 +52,7 @@ def _expanded(algorithm: Algorithm, inlined: frozenset[str], spans: object) -> d
 
 
 def before_rolling(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
-    stages, sizes = dict(_expanded(algorithm, homes.inlined, _spans(algorithm))), Ranges(size_ranges(algorithm))
+    stages, sizes = dict(_expanded(algorithm, homes.inlined, algorithm.spans)), Ranges(size_ranges(algorithm))
     for name, kind, indices in sorted(homes.flows):
         if name not in stages:
             raise JointError(f"{name} is inlined, so {kind} has nothing to apply to", "remove one of the two", [name])

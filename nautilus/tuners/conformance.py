@@ -27,7 +27,7 @@ from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners.modelling import ModelledSpace
 from nautilus.tuners.practice import HOLES, PracticeSpace
 from nautilus.tuners.protocol import BareSpace, CostModel, Outcome, Tuner
-from nautilus.tuners.space import Candidate, Hole, Sketch
+from nautilus.tuners.space import Candidate, Hole, Sketch, is_candidate_of
 from nautilus.tuners.survey import Judge, Survey
 
 __all__ = ["check_cost_model", "check_tuner"]
@@ -105,8 +105,7 @@ def _session(
         if len(batch) > count:
             raise _Fault(f"ask({count}) returned more than {count}")
         for candidate in batch:
-            is_known = isinstance(candidate, Candidate) and any(s.name == candidate.sketch for s in space.sketches)
-            if not is_known or space.candidate(candidate.sketch, dict(candidate.values)) != candidate:
+            if not is_candidate_of(space, candidate):
                 raise _Fault(f"ask returned {candidate!r}; make candidates with space.candidate")
         if not batch and not waiting:
             break

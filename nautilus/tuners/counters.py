@@ -1,14 +1,12 @@
 """Nsight Compute's counters for one run of a schedule, beside what the features predict."""
 
 import csv
-import json
 import math
 import os
 import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,8 +22,8 @@ from nautilus.tuners.card import Card
 from nautilus.tuners.records import Choice
 from nautilus.tuners.space import works_of
 from nautilus.tuners.traits import traits
+from nautilus.tuners.workers import child_command
 
-_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import run; run(sys.argv[2])"
 _TIMEOUT = 600.0
 
 #: For each feature, the metric that measures it, and the feature's worth of one of the metric's base units.
@@ -76,8 +74,7 @@ def profile(ncu: str, setup: Setup, choice: Choice, make_card: Callable[[], Card
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((setup, make_card, module, cached_binary(module.source, problem.target))))
         options = ["--csv", "--print-units", "base", "--clock-control", "none", "--metrics", ",".join(metrics)]
-        child = [sys.executable, "-P", "-c", _BOOT, json.dumps([str(entry) for entry in sys.path]), str(job)]
-        counts = parse_counts(_output_of([ncu, *options, *child]))
+        counts = parse_counts(_output_of([ncu, *options, *child_command(run, str(job))]))
     profiles = []
     works = works_of(problem, apply_schedule(problem, choice.schedule), setup.sizes)
     for work, launch in zip(works, module.launches, strict=True):

@@ -14,7 +14,7 @@ from nautilus.tuners.bench import Bench, Setup
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.building import BuildPool, cores
 from nautilus.tuners.card import Card
-from nautilus.tuners.estimating import Estimator, shortlist, spilled_bytes
+from nautilus.tuners.estimating import Estimator, most_registers, shortlist, spilled_bytes
 from nautilus.tuners.journal import Journal
 from nautilus.tuners.keeping import Keeper
 from nautilus.tuners.lowerer import Lowerer, pooled_survey
@@ -226,7 +226,7 @@ def _audition(run: _Run, space: SearchSpace, pool: BuildPool[Schedule], rehearsa
     for candidate, binary in shortlist(search, pool, space.schedule, run.budget.less(0.1, 2)):
         fault, note = rehearsal.check(space.schedule(candidate))
         if fault is None:
-            registers = max((usage.registers for usage in binary.functions.values()), default=0)
+            registers = most_registers(binary)
             search.notes += [f"compiled, it takes {registers} registers and spills {spilled_bytes(binary)} bytes", note]
             return Final(candidate, search.history[candidate].seconds, None)
         search.settle(Report(candidate, Outcome(None, "wrong", fault)))

@@ -70,3 +70,7 @@ def shortlist(
 
 def spilled_bytes(binary: Binary) -> int:
     return sum(usage.spill_bytes for usage in binary.functions.values())
+
+
+def most_registers(binary: Binary) -> int:
+    return max((usage.registers for usage in binary.functions.values()), default=0)

@@ -16,7 +16,7 @@ from nautilus.tuners.bench import Bench, Setup
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.building import BuildPool
 from nautilus.tuners.card import Card
-from nautilus.tuners.estimating import spilled_bytes
+from nautilus.tuners.estimating import most_registers, spilled_bytes
 from nautilus.tuners.lowerer import Lowerer, pooled_survey
 from nautilus.tuners.measuring import Measurer
 from nautilus.tuners.protocol import Outcome
@@ -66,7 +66,7 @@ def record_space(
     for candidate, outcome in sweep.outcomes.items():
         registers = spilled = None
         if binary := measurer.binary(candidate):
-            registers = max((usage.registers for usage in binary.functions.values()), default=0)
+            registers = most_registers(binary)
             spilled = spilled_bytes(binary)
         features, origin = space.features(candidate), sweep.origins[candidate]
         entries.append(Entry(candidate, origin, features, outcome, again.get(candidate), registers, spilled))

@@ -21,7 +21,7 @@ from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.selection import select
 from nautilus.tuners.forest import pretrained
 from nautilus.tuners.record_files import Key, Record, read_family, read_others
-from nautilus.tuners.space import POLISHES, Candidate, SearchSpace, Sketch
+from nautilus.tuners.space import Candidate, SearchSpace, Sketch
 from nautilus.tuners.survey import Judge, Survey
 from nautilus.tuners.transfer import carried, kindred_sketch, likeness
 from nautilus.tuners.untuned import preferred
@@ -41,6 +41,10 @@ class Choice:
     module: Module
     record: Record | None = None  # where it came from, unless it is the default
     borrowed: bool = False  # the record was made for other sizes or strides
+
+    @property
+    def origin(self) -> str:
+        return "default" if self.record is None else "nearest" if self.borrowed else "tuned"
 
 
 def choose(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Choice:
@@ -67,9 +71,9 @@ def choose(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Cho
         if space.estimate(candidate) <= _TOLERANCE * space.estimate(space.default):
             with suppress(ScheduleError):
                 return replace(_lowered(problem, space.schedule(candidate)), record=record, borrowed=True)
-    if forest and (most := 2 * POLISHES // (len(problem.algorithm.stages) + 1)):
+    if forest and space.polishes:
         with suppress(ScheduleError):
-            return _lowered(problem, space.schedule(preferred(space, forest, most)))
+            return _lowered(problem, space.schedule(preferred(space, forest, space.polishes)))
     return _lowered(problem, space.schedule(space.default))
 
 

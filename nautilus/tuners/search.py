@@ -18,7 +18,7 @@ from nautilus.tuners.budget import Budget
 from nautilus.tuners.modelling import ModelledSpace, TimeIsUp
 from nautilus.tuners.protocol import BareSpace, Outcome, Tuner
 from nautilus.tuners.results import Trial
-from nautilus.tuners.space import Candidate
+from nautilus.tuners.space import Candidate, is_candidate_of
 
 _SCAN = 64  # estimates spent on each sketch, to find its opening candidates
 _SCAN_UNTIL = 0.15  # of the time
@@ -205,11 +205,7 @@ class Search:
         return bool(candidates)
 
     def _checked(self, candidate: object) -> Candidate:
-        if (
-            not isinstance(candidate, Candidate)
-            or all(sketch.name != candidate.sketch for sketch in self._space.sketches)
-            or self._space.candidate(candidate.sketch, dict(candidate.values)) != candidate
-        ):
+        if not is_candidate_of(self._space, candidate):
             raise TypeError(f"ask returned {candidate!r}, which is not a candidate of the space")
         return candidate
 

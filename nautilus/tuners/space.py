@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeGuard
 
 from nautilus.codegen.lower import tile_program
 from nautilus.codegen.resources import allocate
@@ -20,6 +21,7 @@ from nautilus.schedule.rules.placement import UNFUSED
 from nautilus.schedule.rules.restructuring import BLIND_FORKS
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.features import Work, count_work
+from nautilus.tuners.protocol import BareSpace
 from nautilus.tuners.roofline import describe
 
 _REPAIRS, POLISHES = (
@@ -66,13 +68,25 @@ class _Verdict:
 
     @property
     def excess(self) -> float:
-        if isinstance(self.error, LimitError):
-            return (self.error.needed - self.error.limit) / max(self.error.limit, 1)
-        return float(self.error is not None)
+        return excess_of(self.error) if self.error else 0.0
 
     @property
     def rank(self) -> tuple[bool, float, float]:
         return self.error is not None and not isinstance(self.error, LimitError), self.excess, self.seconds
+
+
+def is_candidate_of(space: BareSpace, candidate: object) -> TypeGuard[Candidate]:
+    """For what a plugin proposes."""
+    return (
+        isinstance(candidate, Candidate)
+        and any(sketch.name == candidate.sketch for sketch in space.sketches)
+        and space.candidate(candidate.sketch, dict(candidate.values)) == candidate
+    )
+
+
+def excess_of(error: ScheduleError) -> float:
+    """By what share a limit is broken; 1 for any other error."""
+    return (error.needed - error.limit) / max(error.limit, 1) if isinstance(error, LimitError) else 1.0
 
 
 def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Work]:
@@ -96,7 +110,7 @@ class SearchSpace:
         self._breadth = breadth
         self._verdicts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Verdict] = {}
         self._costs: dict[Schedule, _Verdict] = {}
-        self._polishes = polishes * 2 // (len(problem.algorithm.stages) + 1)
+        self.polishes = polishes * 2 // (len(problem.algorithm.stages) + 1)  # fewer, where each takes longer
 
     def _judge(self, sketch: str, values: Mapping[str, Choice]) -> _Verdict:
         key = sketch, frozenset(values.items())
@@ -194,7 +208,7 @@ class SearchSpace:
     def _best(self) -> tuple[str, _Verdict]:
         seeing = [name for name in self._starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or self._starts
         name = min(seeing, key=lambda name: self._starts[name].seconds * (_DOUBT if "+" in name else 1))
-        polishes = self._polishes * (len(seeing) == len(self._starts))  # estimates know nothing of the data
+        polishes = self.polishes * (len(seeing) == len(self._starts))  # estimates know nothing of the data
         return name, self._descend(name, self._starts[name], polishes, until_feasible=False)
 
     @cached_property

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from nautilus.errors import LimitError, ScheduleError
+from nautilus.errors import ScheduleError
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.space import Candidate, SearchSpace, Violation, works_of
+from nautilus.tuners.space import Candidate, SearchSpace, Violation, excess_of, works_of
 from nautilus.tuners.traits import hole_features, traits
 
 
@@ -36,8 +36,7 @@ class Judge:
             schedule, plan = complete(problem, self.partial, candidate.sketch, chooser)
             features = traits(works_of(problem, plan, typical), problem.target, typical)
         except ScheduleError as error:
-            excess = (error.needed - error.limit) / max(error.limit, 1) if isinstance(error, LimitError) else 1.0
-            return Judgement(violation=Violation(error.message, excess))
+            return Judgement(violation=Violation(error.message, excess_of(error)))
         # The answers leave out the holes that these values make moot, so equal schedules get equal features.
         return Judgement(schedule, features | hole_features({"sketch": candidate.sketch, **chooser.answers}))
 

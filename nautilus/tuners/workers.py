@@ -25,7 +25,6 @@ Host = TypeVar("Host")
 Value = TypeVar("Value")
 Params = ParamSpec("Params")
 
-_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
 _START_TIMEOUT = 300.0
 
 
@@ -125,11 +124,18 @@ def _ask(process: Process, request: object, timeout: float) -> object:
     return value
 
 
+def child_command(main: Callable[..., None], *args: str) -> list[str]:
+    """Calls a module's function in a new interpreter, which finds the modules that this one does."""
+    start = f"from {main.__module__} import {main.__name__} as main; main(*sys.argv[2:])"
+    boot = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {start}"
+    return [sys.executable, "-P", "-c", boot, json.dumps([str(entry) for entry in sys.path]), *args]
+
+
 class LocalProcess:
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, json.dumps([str(entry) for entry in sys.path])],
+            child_command(serve),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -124,6 +124,9 @@ def _check_schedule(problem, schedule, case, rng, device):
     options = {"device": device, "target": case.target, "dynamic": case.dynamic, "math": case.math}
     kernel = nautilus.parse(f"{case.algorithm}\n{text}", **options)
     arrays = inputs_of(case.algorithm, seed=rng.randrange(100), **case.given)
+    instance, _ = kernel._scheduled(*arrays, out=None)
+    general = kernel._variants._versions(instance)[-1]  # the call's own source may also hold one for aligned rows
+    assert general.choice.module.source == module.source, text
     assert kernel.source(*arrays) == module.source or aligned_version(problem), text
     sizes = {name: case.given[name] for name in case.dynamic}
     steps, points = _size(problem, schedule, sizes)

@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from nautilus.errors import ArgumentError, TuningError, suggest
 from nautilus.frontends.onnx.instances import Given
 from nautilus.frontends.onnx.placing import Home
 from nautilus.frontends.onnx.plans import Plans, prepared
-from nautilus.frontends.partition import Piece
-from nautilus.frontends.preparing import shares
+from nautilus.frontends.preparing import fill_for_tuning, shares
 from nautilus.lang.vocabulary import count
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.results import TuneResult
@@ -43,7 +41,7 @@ def tune(
     for at, (piece, kernel, inputs, outputs, _) in enumerate(runner.samples(sizes)):
         if not planned[at] or (results and not budget.seconds_left):
             continue
-        _fill(piece, inputs)
+        fill_for_tuning(piece, inputs)
         seconds = max(budget.seconds_left * planned[at] / sum(planned[at:]), 1.0) if is_timed else None
         trials = None if budget.trials == float("inf") else int(budget.trials)
         try:
@@ -65,10 +63,3 @@ def tune(
 def check_kernel_name(name: str | None, known: Sequence[str]) -> None:
     if name is not None and name not in known:
         raise ArgumentError(f"at these sizes the model has no kernel {name}", hint=suggest(name, known))
-
-
-def _fill(piece: Piece, inputs: Sequence[Any]) -> None:
-    """A search draws its own floats. With these, masks keep everything and indices are valid."""
-    for array, place in zip(inputs, piece.inputs, strict=True):
-        if not place.root.dtype.is_float:
-            array[...] = place.root.dtype.kind == "bool"

@@ -125,8 +125,6 @@ def _sigmoid(x: Array) -> Any:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-_erf = np.frompyfunc(math.erf, 1, 1)
-
 # NumPy's shifts already give 0, or the sign, for a count that is negative or too large.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -157,10 +155,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "ne": np.not_equal,
     "select": np.where,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "atan2": np.arctan2,
-    "erf": _erf,
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "erf": np.frompyfunc(math.erf, 1, 1),
+    "erfc": np.frompyfunc(math.erfc, 1, 1),
     "sigmoid": _sigmoid,
     **{"fast_exp2": np.exp2, "fast_tanh": np.tanh, "fast_divide": np.divide, "fast_reciprocal": lambda x: 1 / x},
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "isnan")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh", "floor", "ceil", "round")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "round", "isnan", "isinf")},
 }

@@ -9,8 +9,8 @@ i64. The operands of an Op share a carrier, except the condition of `select` and
     arithmetic   add sub mul div floordiv mod pow neg abs min max        (binary, but for neg and abs)
     bits         bitand bitor bitxor invert shl shr                      (integers)
     logic        and or not                                              (bool)
-    comparison   lt le gt ge eq ne, isnan                                (give bool)
-    functions    exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan atan2 tanh erf sigmoid floor ceil round
+    comparison   lt le gt ge eq ne, isnan isinf                          (give bool)
+    functions    atan2, and those of REAL_FUNCTIONS and ROUNDINGS in vocabulary.py
     conversion   cast: rounds or saturates to dtype; promote: converts to dtype's carrier, with no further rounding
     choice       select(condition, then, otherwise)
     guards       pad(read, value), edge(read)                            (in the Algorithm form only)

@@ -7,7 +7,7 @@ from nautilus.lang.affine import simplify
 from nautilus.lang.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op
 from nautilus.lang.promotion import Value, convert, fold, numeric, own_type, promote, real, settled, unify
-from nautilus.lang.vocabulary import ARITHMETIC, BITS, COMPARISONS, REAL_FUNCTIONS, ROUNDINGS
+from nautilus.lang.vocabulary import ARITHMETIC, BITS, COMPARISONS, FLOAT_TESTS, REAL_FUNCTIONS, ROUNDINGS
 from nautilus.lang.wrapping import sealed
 
 _LOGIC_OF_BITS = {"&": "and", "|": "or", "^": "!="}
@@ -115,7 +115,7 @@ def function(name: str, values: list[Value], span: Span) -> Value:
         return function("min", [function("max", values[:2], span), values[2]], span)
     if name in ("min", "max"):
         return reduce(lambda a, b: _extreme(name, a, b, span), values)
-    if name == "isnan":
+    if name in FLOAT_TESTS:
         return Value(fold(name, (settled(first),), BOOL) if first.dtype.is_float else FALSE)
     if name == "atan2":
         args, dtype, weak = unify([numeric(value) for value in values], span)

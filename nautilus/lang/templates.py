@@ -8,7 +8,7 @@ from functools import cache, reduce
 
 from nautilus.lang.dtypes import BOOL, DTYPES, F64, I64, U64
 from nautilus.lang.expr import Const, Expr, Op, Var, substitute
-from nautilus.lang.vocabulary import COMPARISONS, CONSTANTS, FUNCTIONS
+from nautilus.lang.vocabulary import COMPARISONS, CONSTANTS, FLOAT_TESTS, FUNCTIONS
 
 _NAMES: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -40,7 +40,7 @@ def _parsed(formula: str) -> Expr:
 
 def _operation(name: str, *args: Expr) -> Expr:
     """Never labelled i64, which the simplifier would take for arithmetic on indices."""
-    if name in COMPARISONS.values() or name in ("and", "or", "not", "isnan"):
+    if name in COMPARISONS.values() or name in ("and", "or", "not", *FLOAT_TESTS):
         return Op(name, args, BOOL)
     return Op(name, args, F64)
 

@@ -11,14 +11,16 @@ CONSTANTS: dict[str, float] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, 
 REDUCTIONS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 GUARDS = ("pad", "edge")
 REAL_FUNCTIONS = (
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt"),
-    *("sin", "cos", "tan", "tanh", "erf", "sigmoid"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("erf", "erfc", "sigmoid"),
 )
 ROUNDINGS = ("floor", "ceil", "round")
+FLOAT_TESTS = ("isnan", "isinf")
 
 # The number of arguments. min and max also take more.
 FUNCTIONS: dict[str, int] = {
-    **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, "abs", "isnan", "edge", *TYPES), 1),
+    **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, "abs", "edge", *TYPES), 1),
     **dict.fromkeys(("atan2", "min", "max", "pad"), 2),
     "clamp": 3,
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nautilus.lang.dtypes import BF16, DType
 from nautilus.lang.expr import Const, Expr, Op, Read, nodes, rewrite
+from nautilus.lang.vocabulary import FLOAT_TESTS
 from nautilus.schedule.computation import Computation
 from nautilus.schedule.rolling import RUNNING
 
@@ -42,7 +43,7 @@ def _is_narrow(dtype: DType) -> bool:
 
 def _is_robust(test: Expr) -> bool:
     """Whether a value is infinite or NaN, or whether an extreme has moved, is no matter of accuracy."""
-    if isinstance(test, Op) and test.name == "isnan":
+    if isinstance(test, Op) and test.name in FLOAT_TESTS:
         return True
     sides = test.args if isinstance(test, Op) and test.name == "eq" else ()
     return any(math.isinf(x.value) if isinstance(x, Const) else getattr(x, "name", "") == RUNNING for x in sides)

@@ -32,6 +32,8 @@ __device__ __forceinline__ float select(bool condition, float then, float otherw
 
 template <class T> __device__ __forceinline__ bool isnan(T x) { return x != x; }
 
+template <class T> __device__ __forceinline__ bool isinf(T x) { return abs(x) == infinity<T>(); }
+
 template <class A, class B, class T = decltype(true ? A() : B())>
 __device__ __forceinline__ T min(A a, B b) { return a != a || a < b ? a : b; }
 

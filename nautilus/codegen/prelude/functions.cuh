@@ -22,6 +22,9 @@ __device__ __forceinline__ double log(double x) { return ::log(x); }
 __device__ __forceinline__ float log2(float x) { return ::log2f(x); }
 __device__ __forceinline__ double log2(double x) { return ::log2(x); }
 
+__device__ __forceinline__ float log10(float x) { return ::log10f(x); }
+__device__ __forceinline__ double log10(double x) { return ::log10(x); }
+
 __device__ __forceinline__ float log1p(float x) { return ::log1pf(x); }
 __device__ __forceinline__ double log1p(double x) { return ::log1p(x); }
 
@@ -40,11 +43,38 @@ __device__ __forceinline__ double cos(double x) { return ::cos(x); }
 __device__ __forceinline__ float tan(float x) { return ::tanf(x); }
 __device__ __forceinline__ double tan(double x) { return ::tan(x); }
 
+__device__ __forceinline__ float asin(float x) { return ::asinf(x); }
+__device__ __forceinline__ double asin(double x) { return ::asin(x); }
+
+__device__ __forceinline__ float acos(float x) { return ::acosf(x); }
+__device__ __forceinline__ double acos(double x) { return ::acos(x); }
+
+__device__ __forceinline__ float atan(float x) { return ::atanf(x); }
+__device__ __forceinline__ double atan(double x) { return ::atan(x); }
+
+__device__ __forceinline__ float sinh(float x) { return ::sinhf(x); }
+__device__ __forceinline__ double sinh(double x) { return ::sinh(x); }
+
+__device__ __forceinline__ float cosh(float x) { return ::coshf(x); }
+__device__ __forceinline__ double cosh(double x) { return ::cosh(x); }
+
 __device__ __forceinline__ float tanh(float x) { return ::tanhf(x); }
 __device__ __forceinline__ double tanh(double x) { return ::tanh(x); }
 
+__device__ __forceinline__ float asinh(float x) { return ::asinhf(x); }
+__device__ __forceinline__ double asinh(double x) { return ::asinh(x); }
+
+__device__ __forceinline__ float acosh(float x) { return ::acoshf(x); }
+__device__ __forceinline__ double acosh(double x) { return ::acosh(x); }
+
+__device__ __forceinline__ float atanh(float x) { return ::atanhf(x); }
+__device__ __forceinline__ double atanh(double x) { return ::atanh(x); }
+
 __device__ __forceinline__ float erf(float x) { return ::erff(x); }
 __device__ __forceinline__ double erf(double x) { return ::erf(x); }
+
+__device__ __forceinline__ float erfc(float x) { return ::erfcf(x); }
+__device__ __forceinline__ double erfc(double x) { return ::erfc(x); }
 
 __device__ __forceinline__ float floor(float x) { return ::floorf(x); }
 __device__ __forceinline__ double floor(double x) { return ::floor(x); }

@@ -15,7 +15,8 @@ struct alignas(64) TensorMap {
 };
 
 #define NAU_UNARY(F) \
-  F(exp) F(exp2) F(expm1) F(log) F(log2) F(log1p) F(sqrt) F(sin) F(cos) F(tan) F(tanh) F(erf) F(floor) F(ceil)
+  F(exp) F(exp2) F(expm1) F(log) F(log2) F(log10) F(log1p) F(sqrt) F(sin) F(cos) F(tan) F(asin) F(acos) F(atan) \
+  F(sinh) F(cosh) F(tanh) F(asinh) F(acosh) F(atanh) F(erf) F(erfc) F(floor) F(ceil)
 #define NAU_BINARY(F) F(atan2) F(pow) F(fmod)
 #define NAU_DECLARE(name) float name(float); double name(double);
 NAU_UNARY(NAU_DECLARE) NAU_DECLARE(abs) NAU_DECLARE(rsqrt) NAU_DECLARE(round)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -160,12 +160,14 @@ def private_environment(home: Path) -> dict[str, str]:
 
     Even with its usage statistics off, Ray asks the clouds' metadata servers where it runs, unless it finds a
     launcher's file in the home folder; and it reports that they are off, unless it has no address to report to.
+    Under `uv run`, it would also upload the working folder, and install the project again for its workers.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {
         "HOME": str(home),
         "NAUTILUS_CACHE": str(cache_dir()),  # these two would move with the home folder
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
@@ -180,19 +182,22 @@ def _home() -> "tempfile.TemporaryDirectory[str]":
 
 def _start_here(ray: Any, home: Path, options: Mapping[str, object]) -> None:
     """Ray's processes inherit this one's environment, which is put back once they have started."""
-    wanted, constants = private_environment(home), import_module("ray._private.ray_constants")
-    before, was_open = {name: os.environ.get(name) for name in wanted}, constants.ENABLE_RAY_CLUSTER
-    os.environ.update(wanted)
-    vars(constants)["ENABLE_RAY_CLUSTER"] = False  # it read the variable when it was imported
-    try:
+    constants = vars(import_module("ray._private.ray_constants"))  # they were read from the environment at its import
+    switched_off = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    with _overridden(os.environ, private_environment(home)), _overridden(constants, switched_off):
         ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **options)
+
+
+@contextmanager
+def _overridden(settings: MutableMapping[str, Any], values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: settings[name] for name in values if name in settings}
+    settings.update(values)
+    try:
+        yield
     finally:
-        vars(constants)["ENABLE_RAY_CLUSTER"] = was_open
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in values.keys() - before.keys():
+            del settings[name]
+        settings.update(before)
 
 
 class Relay:

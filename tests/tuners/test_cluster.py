@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -161,3 +162,23 @@ def test_ray_alone_starts_a_cluster_on_this_machine_for_each_search(monkeypatch)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     printed = subprocess.run([sys.executable, "-c", ALONE], stdout=subprocess.PIPE, text=True, check=True).stdout
     assert printed.count("the cluster gave") == printed.count("matches the reference") == 2
+
+
+UNDER_UV = """
+import os, sys
+from nautilus.tuners import cluster
+
+with cluster._connected("ray") as ray:
+    assert not ray.get_runtime_context().runtime_env, ray.get_runtime_context().runtime_env
+    assert ray.get(ray.remote(lambda: (sys.prefix, os.getcwd())).remote()) == (sys.prefix, os.getcwd())
+"""
+
+
+@with_ray
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_under_uv_run_the_workers_use_this_folder_and_this_environment(monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    (tmp_path / "main.py").write_text(UNDER_UV)
+    command = ["uv", "run", "--offline", "--no-project", "--python", sys.executable, "main.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,9 +1,11 @@
 """Each GPU as data.
 
 Limits are from the CUDA C++ Programming Guide's table of compute capabilities. Rates are the datasheet's for the card
-named, except Hopper's tensor and memory rates, which were measured. L2 rates are estimates.
+named, except Hopper's tensor and memory rates, which were measured. L2 rates are estimates, and so is the B200's tensor
+rate, for its datasheet counts an instruction that is not used here.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ArgumentError, suggest
@@ -35,6 +37,11 @@ class Target:
     has_fp8: bool = False  # on its tensor cores
 
     @property
+    def capability(self) -> int:
+        """The compute capability, without its point: 90 for sm_90a."""
+        return int(self.name.removeprefix("sm_").removesuffix("a"))
+
+    @property
     def shared_per_multiprocessor(self) -> int:
         """Each resident block also takes 1 KB for the system."""
         return self.shared_per_block + 1024
@@ -51,6 +58,7 @@ TARGETS = {
         Target("sm_80", "A100", _AMPERE, 108, 163 * _KB, 2048, 1.41e9, 19.5e12, 312e12, 1.555e12, 4e12, 40 * _MB),
         _SM_86,
         replace(_SM_86, name="sm_87", shared_per_block=163 * _KB),
+        replace(_SM_86, name="sm_88"),
         Target(
             "sm_89",
             "RTX 4090",
@@ -82,13 +90,46 @@ TARGETS = {
             blocks_per_cluster=8,
             has_fp8=True,
         ),
+        Target(
+            "sm_100",
+            "B200",
+            _AMPERE,
+            148,
+            227 * _KB,
+            2048,
+            1.97e9,
+            75e12,
+            550e12,
+            7.7e12,
+            16e12,
+            126 * _MB,
+            has_fp8=True,
+        ),
+        Target(
+            "sm_120",
+            "RTX 5090",
+            _AMPERE,
+            170,
+            99 * _KB,
+            1536,
+            2.41e9,
+            104.8e12,
+            209.5e12,
+            1.792e12,
+            7e12,
+            96 * _MB,
+            has_fp8=True,
+        ),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90a"]
 
 
 def target_named(name: str) -> Target:
-    found = TARGETS.get("sm_90a" if name == "sm_90" else name)
-    if found is None:
+    """From sm_100 on, every compute capability is a target. One that is not listed is like the last one before it."""
+    if found := TARGETS.get("sm_90a" if name == "sm_90" else name):
+        return found
+    if not (match := re.fullmatch(r"sm_([1-9][0-9]{2})", name)):
         raise ArgumentError(f"there is no target {name!r}", hint=suggest(name, TARGETS))
-    return found
+    older = [target for target in TARGETS.values() if target.capability < int(match[1])]
+    return replace(older[-1], name=name)

@@ -38,7 +38,7 @@ TargetName = Annotated[
         "--target",
         metavar="SM",
         callback=_target,
-        help=f"{', '.join(TARGETS)}. By default the GPU at hand, else sm_90a.",
+        help=f"{', '.join(TARGETS)}, or a later one. By default the GPU at hand, else sm_90a.",
     ),
 ]
 Device = Annotated[

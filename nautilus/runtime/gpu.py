@@ -5,7 +5,6 @@ second, which a PyTorch user need not pay. The driver's other calls go through c
 """
 
 import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +13,9 @@ from functools import cache
 from cupy_backends.cuda.api import driver, runtime
 
 from nautilus.errors import DeviceError
-from nautilus.targets import DEFAULT_TARGET, TARGETS, Target
+from nautilus.targets import DEFAULT_TARGET, Target, target_named
 
-_OLDEST_DRIVER = 13000  # the CUDA version of the NVRTC that makes the binaries
+_OLDEST_DRIVER = 13000  # it loads the machine code of every NVRTC 13
 
 # Values of CUdevice_attribute, from cuda.h.
 _MULTIPROCESSORS, _L2_BYTES, _THREADS_PER_MULTIPROCESSOR, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 38, 39, 75, 76, 97
@@ -26,7 +25,7 @@ CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
 
 @cache
 def libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def check(status: int, action: str) -> None:
@@ -94,14 +93,13 @@ def _card(device: int) -> Target:
 
 
 def target_for(card: str, major: int, minor: int) -> Target:
-    """The target of a compute capability. A newer card than any listed has the instructions of sm_89, not Hopper's."""
+    """The target of a compute capability."""
     if major < 8:
         raise DeviceError(
             f"{card} has compute capability {major}.{minor}, and Nautilus needs 8.0 or later",
             hint="the device 'cpu' runs the same code in the emulator",
         )
-    name = f"sm_{major}{minor}"
-    return replace(TARGETS.get(name) or TARGETS.get(f"{name}a") or replace(TARGETS["sm_89"], name=name), card=card)
+    return replace(target_named(f"sm_{major}{minor}"), card=card)
 
 
 def _handle(device: int) -> ctypes.c_int:

@@ -35,7 +35,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Binary:
-    cubin: bytes
+    cubin: bytes  # for a card that NVRTC does not know, PTX, which the driver compiles as it loads it
     functions: Mapping[str, Usage]
     wgmma_serialized: bool  # ptxas only mentions it, but it ruins the kernel's speed
     log: str
@@ -54,7 +54,7 @@ def _library() -> ctypes.CDLL:
 
 def _open(path: str) -> ctypes.CDLL:
     """CDLL holds the GIL while it loads, but not while it calls a function that does."""
-    if sys.platform == "linux" and (dlopen := getattr(ctypes.CDLL(None), "dlopen", None)):
+    if dlopen := getattr(ctypes.CDLL(None), "dlopen", None):
         dlopen(os.fsencode(path), os.RTLD_NOW)
     return ctypes.CDLL(path)
 
@@ -63,7 +63,7 @@ def _call(function: str, *arguments: object, allow: int = 0) -> int:
     try:
         library = _library()
     except OSError as error:
-        raise DeviceError(f"NVRTC cannot be loaded: {error}", hint="pip install 'nvidia-cuda-nvrtc==13.0.*'") from None
+        raise DeviceError(f"NVRTC cannot be loaded: {error}", hint="pip install 'nvidia-cuda-nvrtc==13.*'") from None
     status: int = getattr(library, function)(*arguments)
     if status not in (0, allow):
         library.nvrtcGetErrorString.restype = ctypes.c_char_p
@@ -95,16 +95,32 @@ def _compile(source: str, options: list[str], product: str) -> tuple[bytes, str]
         _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
+@cache
+def _known_capabilities() -> tuple[int, ...]:
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    capabilities = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", capabilities)
+    return tuple(capabilities)
+
+
+def _architecture(target: Target) -> str:
+    """The target's name if NVRTC knows it. Else the last that it knows before it, whose PTX every later card runs."""
+    nearest = max(capability for capability in _known_capabilities() if capability <= target.capability)
+    return target.name if nearest == target.capability else f"sm_{nearest}"
+
+
 def compile_cuda(source: str, target: Target, *, guard: bool = False) -> Binary:
-    """Machine code for the target. With `guard`, a wait that would hang the card traps."""
-    options = [f"-arch={target.name}", "--ptxas-options=-v", *(["-DNAUTILUS_GUARD"] if guard else [])]
-    cubin, log = _compile(source, options, "CUBIN")
+    """Code that the target's driver can load. With `guard`, a wait that would hang the card traps."""
+    architecture = _architecture(target)
+    options = [f"-arch={architecture}", "--ptxas-options=-v", *(["-DNAUTILUS_GUARD"] if guard else [])]
+    cubin, log = _compile(source, options, "CUBIN" if architecture == target.name else "PTX")
     functions = {name: Usage(int(used), int(spill), int(stack)) for name, stack, spill, used in _USAGE.findall(log)}
     return Binary(cubin, functions, bool(re.search(r"wgmma.* serialized", log)), log)
 
 
 def ptx(source: str, target: Target) -> str:
-    text, _ = _compile(source, [f"-arch={target.name.replace('sm_', 'compute_')}"], "PTX")
+    text, _ = _compile(source, [f"-arch={_architecture(target).replace('sm_', 'compute_')}"], "PTX")
     return text.rstrip(b"\0").decode()
 
 

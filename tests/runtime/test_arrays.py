@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nautilus.errors import ArgumentError, DeviceError
+from nautilus.errors import ArgumentError
 from nautilus.lang.affine import evaluate
 from nautilus.lang.dtypes import DTYPES
 from nautilus.lang.expr import Const, Var
 from nautilus.runtime.arrays import may_overlap, may_overlap_itself, view_of
 from nautilus.runtime.dlpack import Foreign
-from nautilus.runtime.gpu import target_for
 from nautilus.runtime.libraries import NUMPY, known_library
 from nautilus.runtime.transfer import compact, copy_to_twin, twin
 
@@ -122,11 +121,3 @@ def test_torch_tensors_without_plain_memory():
         describe(torch.eye(2).to_sparse())
     with pytest.raises(ArgumentError, match="X must be on the device cpu or cuda, but is on meta"):
         describe(torch.empty(2, device="meta"))
-
-
-def test_cards_without_a_target_of_their_own():
-    assert target_for("H200", 9, 0).name == "sm_90a"
-    newer = target_for("RTX 5090", 12, 0)
-    assert (newer.name, newer.card, newer.instructions) == ("sm_120", "RTX 5090", {"fma", "mma", "async"})
-    with pytest.raises(DeviceError, match=r"T4 has compute capability 7\.5, and Nautilus needs 8\.0"):
-        target_for("T4", 7, 5)

@@ -72,10 +72,11 @@ def read_arguments(definition: Definition, arrays: Sequence[Any], out: Any, give
     written = () if out is None else out if isinstance(out, tuple | list) else (out,)
     if out is not None and len(written) != len(outputs):
         raise ArgumentError(f"out must be {_counted(outputs)}, but it is {len(written)}")
+    read: dict[str, Argument] = {}
+    for name, value in zip((*inputs, *outputs), (*arrays, *written), strict=False):
+        read[name] = _read(name, value, name in inputs, next(iter(read.values()), None))
     arguments = Arguments(
-        given,
-        {name: _read(name, value, is_input=True) for name, value in zip(inputs, arrays, strict=True)},
-        {name: _read(name, value, is_input=False) for name, value in zip(outputs, written, strict=False)},
+        given, {name: read[name] for name in inputs}, {name: read[name] for name in outputs if name in read}
     )
     for (first, a), (second, b) in combinations(arguments.all.items(), 2):
         if a.array.device != b.array.device:
@@ -90,7 +91,8 @@ def _counted(names: Sequence[str]) -> str:
     return f"{count(len(names), 'array')} ({', '.join(names)})" if names else "no arrays"
 
 
-def _read(name: str, value: Any, is_input: bool) -> Argument:
+def _read(name: str, value: Any, is_input: bool, first: Argument | None) -> Argument:
+    """The kernels will run on the current stream of the `first` argument's library."""
     library = known_library(value)
     if library is None:
         if not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
@@ -98,7 +100,8 @@ def _read(name: str, value: Any, is_input: bool) -> Argument:
                 f"{name} must be an array, but it is of type {type(value).__name__}",
                 hint="pass an array of NumPy, CuPy or PyTorch, or any that has __dlpack__",
             )
-        library = Foreign(value)
+        runner = first.library if first and first.array.device is not None else None
+        library = Foreign(value, runner, is_output=not is_input)
     array = library.describe(name, value)
     return Argument(value, library, compact(array) if is_input and array.device is None else array)
 
@@ -106,7 +109,10 @@ def _read(name: str, value: Any, is_input: bool) -> Argument:
 def _check_outputs(outputs: Mapping[str, Array]) -> None:
     for name, array in outputs.items():
         if not array.writable:
-            raise ArgumentError(f"the array for {name} is read-only")
+            raise ArgumentError(
+                f"the array for {name} is read-only",
+                hint="leave out= out, or pass an array that its library lets others write in place",
+            )
         if may_overlap_itself(array):
             raise ArgumentError(f"the array for {name} overlaps itself: its strides are {array.strides}")
     for (first, a), (second, b) in combinations(outputs.items(), 2):

@@ -11,6 +11,7 @@ from nautilus.lang.affine import evaluate
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 from nautilus.runtime.execute import run_in_emulator, run_on_card
+from nautilus.runtime.streams import ordered_with_owners
 from nautilus.runtime.warming import warm_up
 from nautilus.schedule.planner import apply_schedule
 
@@ -27,13 +28,15 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
     variant = variants.variant(instance)
     inputs = {name: argument.array for name, argument in arguments.inputs.items()}
     outputs = {name: argument.array for name, argument in arguments.outputs.items()} or _allocate(instance, arguments)
-    if card is None:
-        _warn_if_slow(variants, variant, instance)
-        run_in_emulator(variant.module, inputs, outputs, {**scalars, **instance.sizes}, library)
-    else:
-        prepared, written = variant.prepared(card, instance.sizes), list(outputs.values())
-        run_on_card(prepared, list(inputs.values()), written, scalars, library)
-        variants.shortcuts.learn(given, keywords, arguments, instance.bindings, scalars, prepared, written)
+    owners = {argument.array: argument.library for argument in arguments.all.values()}
+    with ordered_with_owners(owners, library, arguments.place):
+        if card is None:
+            _warn_if_slow(variants, variant, instance)
+            run_in_emulator(variant.module, inputs, outputs, {**scalars, **instance.sizes}, library)
+        else:
+            prepared, written = variant.prepared(card, instance.sizes), list(outputs.values())
+            run_on_card(prepared, list(inputs.values()), written, scalars, library)
+            variants.shortcuts.learn(given, keywords, arguments, instance.bindings, scalars, prepared, written)
     for argument in arguments.outputs.values():
         argument.library.written(argument.value, argument.array)
     results = [argument.value for argument in arguments.outputs.values()]

@@ -6,19 +6,24 @@ The capsule is read here, because NumPy's `from_dlpack` refuses bf16, fp8 and ar
 import ctypes
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from nautilus.errors import ArgumentError
 from nautilus.lang.dtypes import DTYPES, DType
+from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library, unsupported_type
 
-# Values of DLDeviceType and DLDataTypeCode, and a flag, from dlpack.h.
+# Values of DLDeviceType and DLDataTypeCode, and two flags, from dlpack.h.
 _ON_HOST, _ON_CARD = (1, 3), (2, 13)  # plain or pinned; plain or managed
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 _CODES = {t: {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12}.get(t.name, _KINDS[t.kind]) for t in DTYPES.values()}
 _DTYPES = {(code, 8 * dtype.bytes, 1): dtype for dtype, code in _CODES.items()}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
+_VERSION = 1, 1
 _DEFAULT_STREAM = 1  # the protocol's name for CUDA's stream 0
 
 
@@ -53,14 +58,31 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _open(capsule: object) -> tuple[_Tensor, bool]:
-    """The tensor, and whether it may be written. The capsule is not consumed, so it goes on owning the memory."""
+def _open(capsule: object) -> tuple[_Tensor, int | None]:
+    """The tensor and its flags, which came with DLPack 1.0. The capsule is not consumed, and owns the memory."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(pointer)
-        return managed.tensor, not managed.flags & _READ_ONLY
-    return _Tensor.from_address(pointer), True
+        return managed.tensor, managed.flags
+    return _Tensor.from_address(pointer), None
+
+
+def _capsule_of(value: Any, is_output: bool, stream: int | None) -> object:
+    """Asks with the newest options that the producer knows. Only an input may be copied."""
+    oldest = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
+    if is_output:
+        with suppress(TypeError):
+            return value.__dlpack__(max_version=_VERSION, copy=False, **oldest)
+    with suppress(TypeError):
+        return value.__dlpack__(max_version=_VERSION, **oldest)
+    return value.__dlpack__(**oldest)
+
+
+def _vouches_for_writes(value: Any, address: int) -> bool:
+    """Whether an array interface says that the value lies at this address, and may be written."""
+    interface = getattr(value, "__cuda_array_interface__", None) or getattr(value, "__array_interface__", {})
+    return bool(interface.get("data") == (address, False))
 
 
 class _Retyped:
@@ -79,13 +101,19 @@ class _Retyped:
 
 
 class Foreign(Library):
-    """The library of one array. Results are made by NumPy or CuPy, and handed to its `from_dlpack` if it has one."""
+    """The library of one array. Results are made by NumPy or CuPy, and handed to its `from_dlpack` if it has one.
 
-    def __init__(self, example: Any) -> None:
+    On a card, the array is made ready for the current stream of `runner`, which is CuPy unless it is given.
+    """
+
+    has_known_stream = False
+
+    def __init__(self, example: Any, runner: Library | None = None, *, is_output: bool = False) -> None:
         namespace = getattr(example, "__array_namespace__", None)
         home = namespace() if namespace else sys.modules.get(type(example).__module__.partition(".")[0])
         self._from_dlpack = getattr(home, "from_dlpack", None)
         self._maker = cupy_library() if example.__dlpack_device__()[0] in _ON_CARD else NUMPY
+        self._runner, self._is_output = runner or self._maker, is_output
         self.address_of = self._maker.address_of
 
     def describe(self, name: str, value: Any) -> Array:
@@ -95,33 +123,57 @@ class Foreign(Library):
                 f"{name} must be on the host or an NVIDIA GPU, but is on DLPack device type {int(kind)}"
             )
         device = int(number) if kind in _ON_CARD else None
-        options = {} if device is None else {"stream": self.stream_getter(device)() or _DEFAULT_STREAM}
         try:
-            try:
-                capsule = value.__dlpack__(max_version=(1, 1), **options)
-            except TypeError:  # a producer from before DLPack 1.0
-                capsule = value.__dlpack__(**options)
+            capsule = _capsule_of(value, self._is_output, None if device is None else self.stream_getter(device)())
         except BufferError as error:
             raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from None
-        tensor, writable = _open(capsule)
+        tensor, flags = _open(capsule)
         dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
         if dtype is None:
             raise unsupported_type(name, f"DLPack code {tensor.code} with {tensor.lanes} x {tensor.bits} bits")
         shape = tuple(tensor.shape[axis] for axis in range(tensor.rank))
         strides = tuple(tensor.strides[axis] for axis in range(tensor.rank)) if tensor.strides else dense_strides(shape)
-        return Array(capsule, (tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, device, writable)
+        address = (tensor.data or 0) + tensor.byte_offset
+        if address % dtype.bytes:
+            raise ArgumentError(f"the address of {name} must be a multiple of its {dtype.bytes}-byte elements")
+        if flags is None:  # the array may be immutable, as JAX's are
+            writable = self._is_output and _vouches_for_writes(value, address)
+        else:
+            writable = not flags & (_READ_ONLY | _IS_COPIED)
+        return Array(capsule, address, shape, strides, dtype, device, writable)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
-        return self._maker.allocator(shape, DTYPES[f"u{8 * dtype.bytes}"] if self._from_dlpack else dtype, device)
+        allocate = self._maker.allocator(shape, DTYPES[f"u{8 * dtype.bytes}"] if self._from_dlpack else dtype, device)
+        if device is None:
+            return allocate
+
+        def unused_memory() -> Any:
+            """A library may return an earlier result to CuPy's pool while its reads of it are only queued."""
+            memory = allocate()
+            if not gpu.is_capturing(self.stream_getter(device)()):
+                gpu.synchronize_card()
+            return memory
+
+        return unused_memory
 
     def stream_getter(self, device: int) -> Callable[[], int]:
-        return self._maker.stream_getter(device)
+        return self._runner.stream_getter(device)
 
     def scratch_allocator(self, size: int, device: int) -> Callable[[], Any]:
         return self._maker.scratch_allocator(size, device)
 
     def export(self, value: Any, dtype: DType) -> Any:
-        return self._from_dlpack(_Retyped(value, dtype)) if self._from_dlpack else value
+        if not self._from_dlpack:
+            return value
+        result = self._from_dlpack(_Retyped(value, dtype))
+        if dtype.is_integer and value.size and (kept := self.describe("a result", result).dtype) != dtype:
+            values, limits = value.view(dtype.numpy), np.iinfo(kept.numpy)
+            if not limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
+                raise ArgumentError(
+                    f"a result of type {dtype} does not fit in the {kept} that the arrays' library turns it into",
+                    hint="in JAX, set jax_enable_x64",
+                )
+        return result
 
     def written(self, value: Any, array: Array) -> None:
         """An exported array is never copied."""

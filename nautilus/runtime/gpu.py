@@ -143,5 +143,20 @@ def synchronize(stream: int) -> None:
     runtime.streamSynchronize(stream)
 
 
+def synchronize_card() -> None:
+    """Waits for all streams of the current card."""
+    runtime.deviceSynchronize()
+
+
+def queue_wait(stream: int, other: int) -> None:
+    """Makes the later work of `stream` wait for what `other` holds now. The host does not wait."""
+    event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+    try:
+        runtime.eventRecord(event, other)
+        runtime.streamWaitEvent(stream, event)
+    finally:
+        runtime.eventDestroy(event)  # CUDA keeps it until it has happened
+
+
 def is_capturing(stream: int) -> bool:
     return bool(stream) and bool(runtime.streamIsCapturing(stream))

@@ -27,6 +27,7 @@ def unsupported_type(name: str, found: object) -> ArgumentError:
 
 class Library(ABC):
     address_of: Callable[[Any], int]  # of an array that `allocator` made
+    has_known_stream = True  # its own work on a card is queued on the stream that `stream_getter` gives
 
     @abstractmethod
     def describe(self, name: str, value: Any) -> Array:
@@ -87,7 +88,7 @@ class NumPy(Library):
         dtype = _FROM_NUMPY.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
         if dtype is None:
             raise unsupported_type(name, array.dtype)
-        writable = array.flags.writeable
+        writable = array.flags.writeable and not isinstance(value, np.generic)
         if not array.dtype.isnative or any(offset % dtype.bytes for offset in (array.ctypes.data, *array.strides)):
             array = np.array(array, dtype.numpy, order="C")
         strides = tuple(stride // dtype.bytes for stride in array.strides)

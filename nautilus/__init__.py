@@ -14,6 +14,7 @@ from nautilus.errors import (
     ScheduleError,
     TuningError,
 )
+from nautilus.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nautilus.api.kernel import Kernel
@@ -52,6 +53,7 @@ _HOMES = {
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
+    @delaying_forks()
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

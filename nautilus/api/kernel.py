@@ -12,6 +12,7 @@ from nautilus.api.options import Options, one_of
 from nautilus.api.variants import Instance, Variant, Variants
 from nautilus.codegen.lower import show
 from nautilus.errors import ArgumentError, suggest
+from nautilus.forks import delaying_forks
 from nautilus.lang.parser import parse
 from nautilus.lang.printer import print_algorithm
 from nautilus.runtime.nvrtc import ptx
@@ -52,8 +53,9 @@ class Kernel:
         result = self._shortcut(self._identity, arrays, out, keywords)
         if result is not None:
             return result
-        arguments = read_arguments(self._variants.definition, arrays, out, {**self._given, **keywords})
-        return call(self._variants, arguments, self._identity, keywords)
+        with delaying_forks():
+            arguments = read_arguments(self._variants.definition, arrays, out, {**self._given, **keywords})
+            return call(self._variants, arguments, self._identity, keywords)
 
     def given(self, /, **values: Any) -> "Kernel":
         """The same kernel with these sizes, types, consts or scalars fixed."""
@@ -68,6 +70,7 @@ class Kernel:
                 values[name] = value.item()
         return Kernel(self._variants, {**self._given, **values})
 
+    @delaying_forks()
     def tune(
         self,
         /,
@@ -100,6 +103,7 @@ class Kernel:
             self._variants, arguments, tuner, budget, seed, None, cost_model=cost_model, workers=workers, report=report
         )
 
+    @delaying_forks()
     def schedule(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The completed schedule that such a call uses, as .nau text."""
         return self._variants.variant(self._variants.instance(self._described(arrays, out, keywords))).text
@@ -108,6 +112,7 @@ class Kernel:
         """The CUDA C that such a call runs."""
         return self.emit("cuda", *arrays, out=out, **keywords)
 
+    @delaying_forks()
     def emit(self, form: Form, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The program of such a call, in one of the forms that it passes through."""
         one_of("form", form, get_args(Form))
@@ -121,6 +126,7 @@ class Kernel:
             return ptx(variant.module.source, variant.module.target)
         return show(variant.problem, variant.choice.schedule, form)
 
+    @delaying_forks()
     def explain(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> "Explanation":
         """Estimates of what each kernel of such a call does, and what limits it. Print it, or read its fields."""
         from nautilus.tuners.explanation import explain
@@ -129,6 +135,7 @@ class Kernel:
         variant = self._variants.variant(instance)
         return explain(variant.problem, variant.choice, instance.sizes)
 
+    @delaying_forks()
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
         """The result by NumPy, in float64 and without a schedule: an array on the host, or a tuple of several."""
         from nautilus.lang.reference import reference
@@ -143,6 +150,7 @@ class Kernel:
         results = tuple(values[tensor.name] for tensor in algorithm.outputs)
         return results[0] if len(results) == 1 else results
 
+    @delaying_forks()
     def torch_op(self) -> Any:
         """The kernel as a custom operator of PyTorch, which has gradients and works under `torch.compile`."""
         from nautilus.api.torch_op import torch_op  # it imports PyTorch
@@ -158,6 +166,7 @@ class Kernel:
         program = self._variants.program
         return _restore, (program.text, program.file, self.name, self._variants.options, self._given)
 
+    @delaying_forks()
     def _scheduled(self, /, *arrays: Any, out: Any) -> tuple[Instance, Variant]:
         instance = self._variants.instance(self._described(arrays, out, {}))
         return instance, self._variants.variant(instance)
@@ -170,6 +179,7 @@ class Kernel:
         return read_arguments(self._variants.definition, arrays, out, given)
 
 
+@delaying_forks()
 def _restore(text: str, file: str, name: str, options: Options, given: Mapping[str, Any]) -> Kernel:
     program = parse(text, file)
     return Kernel(Variants(program, program.definition(name), options), given)

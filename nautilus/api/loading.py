@@ -7,6 +7,7 @@ from nautilus.api.kernel import Kernel
 from nautilus.api.options import Device, Options
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
+from nautilus.forks import delaying_forks
 from nautilus.lang import parser
 from nautilus.lang.specialize import check
 from nautilus.lang.syntax import Program
@@ -14,6 +15,7 @@ from nautilus.schedule.problem import Math
 from nautilus.schedule.selection import check_blocks
 
 
+@delaying_forks()
 def load(
     path: str | os.PathLike[str],
     kernel: str | None = None,
@@ -42,6 +44,7 @@ def load(
     return Kernel(variants_of(parser.parse_file(path), kernel, options), {})
 
 
+@delaying_forks()
 def parse(
     text: str,
     kernel: str | None = None,
@@ -59,6 +62,7 @@ def parse(
     return Kernel(variants_of(parser.parse(text), kernel, options), {})
 
 
+@delaying_forks()
 def variants_of(program: Program, name: str | None, options: Options) -> Variants:
     if not isinstance(name, str | None):
         raise ArgumentError(f"kernel must be the name of a def, not {name!r}")

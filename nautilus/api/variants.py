@@ -14,6 +14,7 @@ from nautilus.api.shortcuts import Shortcuts
 from nautilus.codegen.lower import lower_versions
 from nautilus.codegen.module import Module
 from nautilus.errors import ScheduleError
+from nautilus.forks import delaying_forks
 from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.binding import Bindings, bind, scalar_values
 from nautilus.lang.directives import ScheduleBlock
@@ -78,7 +79,7 @@ class Variant:
         self._prepared = lru_cache(_PREPARED)(self._prepare)
 
     def prepared(self, card: int, sizes: Mapping[str, int]) -> Prepared:
-        with _lock:
+        with delaying_forks(), _lock:
             return self._prepared(card, tuple(sizes.items()))
 
     def _prepare(self, card: int, sizes: tuple[tuple[str, int], ...]) -> Prepared:
@@ -99,7 +100,7 @@ class Variants:
         self._dynamic = dynamic_sizes(definition, options.dynamic)
         self._algorithms: dict[Hashable, Algorithm] = {}
         self._variants: dict[Hashable, list[Variant]] = {}
-        with _lock:
+        with delaying_forks(), _lock:
             _everyone.add(self)
 
     def bind(self, arguments: Arguments) -> Bindings:
@@ -134,7 +135,7 @@ class Variants:
         return select([block for block in own if is_dense or not is_winner(block)], problem)
 
     def variant(self, instance: Instance) -> Variant:
-        with _lock:
+        with delaying_forks(), _lock:
             if (key := _key(instance.general)) not in self._variants:
                 self._variants[key] = self._versions(instance)
             return self._variants[key][0 if instance.problem is not instance.general else -1]
@@ -169,6 +170,6 @@ def _key(problem: Problem) -> Hashable:
 
 def forget_schedules() -> None:
     """Makes every kernel of this process look at the tuning records again."""
-    with _lock:
+    with delaying_forks(), _lock:
         for variants in _everyone:
             variants.forget()

@@ -5,6 +5,7 @@ second, which a PyTorch user need not pay. The driver's other calls go through c
 """
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,15 +35,21 @@ def check(status: int, action: str) -> None:
         raise DeviceError(f"{action} failed: {driver.CUDADriverError(status)}")
 
 
-@cache
 def why_no_gpu() -> str | None:
+    reason, process = _start_driver()
+    if reason is None and process != os.getpid():
+        return "this process was forked after CUDA had started, so it cannot use a card; start processes with 'spawn'"
+    return reason
+
+
+@cache
+def _start_driver() -> tuple[str | None, int]:
+    """Why it did not start, if so, and the process that tried."""
     try:
         status = libcuda().cuInit(0)
     except OSError:
-        return "no NVIDIA driver is installed"
-    if status:
-        return f"the NVIDIA driver says {driver.CUDADriverError(status)}"
-    return None
+        return "no NVIDIA driver is installed", os.getpid()
+    return f"the NVIDIA driver says {driver.CUDADriverError(status)}" if status else None, os.getpid()
 
 
 def gpu_available() -> bool:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from nautilus.errors import CompilerBug, DeviceError
+from nautilus.forks import delaying_forks
 from nautilus.targets import Target
 
 _LIBRARY = "libnvrtc.so.13"
@@ -110,6 +111,7 @@ def _architecture(target: Target) -> str:
     return target.name if nearest == target.capability else f"sm_{nearest}"
 
 
+@delaying_forks()
 def compile_cuda(source: str, target: Target, *, guard: bool = False) -> Binary:
     """Code that the target's driver can load. With `guard`, a wait that would hang the card traps."""
     architecture = _architecture(target)
@@ -119,11 +121,13 @@ def compile_cuda(source: str, target: Target, *, guard: bool = False) -> Binary:
     return Binary(cubin, functions, bool(re.search(r"wgmma.* serialized", log)), log)
 
 
+@delaying_forks()
 def ptx(source: str, target: Target) -> str:
     text, _ = _compile(source, [f"-arch={_architecture(target).replace('sm_', 'compute_')}"], "PTX")
     return text.rstrip(b"\0").decode()
 
 
+@delaying_forks()
 def version() -> str:
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial as bound
 
 from nautilus.errors import TuningError
+from nautilus.forks import let_forks_pass
 from nautilus.lang.vocabulary import count
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.bench import Bench, Setup
@@ -142,6 +143,7 @@ class _Run:
     def step(self) -> None:
         self.save()
         self.report("searching")
+        let_forks_pass()
 
     def save(self) -> None:
         if self.journal:

@@ -6,6 +6,7 @@ import threading
 
 from nautilus.codegen.module import Launch, Module
 from nautilus.errors import DeviceError
+from nautilus.forks import let_forks_pass
 from nautilus.lang.affine import evaluate
 from nautilus.runtime.emulator import build
 from nautilus.runtime.emulator.arguments import Arrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
@@ -102,6 +103,7 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: Arrays, sca
     )
     done = ctypes.c_uint64(0)
     while done.value < blocks:
+        let_forks_pass()
         with _lock:
             report = build.runtime().nau_run_blocks(ctypes.byref(native), ctypes.byref(done))
         if report is not None:

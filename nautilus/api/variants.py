@@ -1,6 +1,5 @@
 """The code of one def for each set of sizes, types and layouts, made when it is first needed."""
 
-import re
 import threading
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -11,13 +10,13 @@ from weakref import WeakSet
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.api.shortcuts import Shortcuts
+from nautilus.api.winners import is_winner, is_winner_for
 from nautilus.codegen.lower import lower_versions
 from nautilus.codegen.module import Module
 from nautilus.errors import ScheduleError
 from nautilus.forks import delaying_forks
 from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.binding import Bindings, bind, scalar_values
-from nautilus.lang.directives import ScheduleBlock
 from nautilus.lang.dtypes import DType
 from nautilus.lang.specialize import dynamic_sizes, specialize
 from nautilus.lang.syntax import Definition, Program
@@ -35,16 +34,8 @@ from nautilus.tuners.records import Choice, choose
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
-WINNER_MARK = "# nautilus tune:"
-_WINNER = re.compile(rf"\s*schedule\s+\w+\s+on\s+\w+\s*\{{\s*{WINNER_MARK}")
-
 _everyone: "WeakSet[Variants]" = WeakSet()
 _lock = threading.RLock()  # two threads that need the same code make it once
-
-
-def is_winner(block: ScheduleBlock) -> bool:
-    """Whether `nautilus tune --write` made it."""
-    return bool(block.kernel.span and _WINNER.match(block.kernel.span.line_text))
 
 
 @dataclass(frozen=True)
@@ -125,14 +116,9 @@ class Variants:
         return Instance(bindings, Problem(algorithm, views, target, self.options.math))
 
     def written(self, problem: Problem) -> Schedule:
-        """What the file says of the schedule. Its winners were tuned on dense arrays, and `when` cannot say so."""
-        algorithm = problem.algorithm
-        is_dense = all(
-            problem.views[tensor.name].strides == View.dense(tensor.shape).strides
-            for tensor in (*algorithm.inputs, *algorithm.outputs)
-        )
+        """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
-        return select([block for block in own if is_dense or not is_winner(block)], problem)
+        return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
 
     def variant(self, instance: Instance) -> Variant:
         with delaying_forks(), _lock:

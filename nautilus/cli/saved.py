@@ -3,11 +3,12 @@
 import codecs
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from nautilus.errors import ArgumentError
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import update_file
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
@@ -29,31 +30,46 @@ class SavedText:
     @staticmethod
     def read(path: Path) -> "SavedText":
         """Refuses a file that could not be written back."""
-        real = Path(os.path.realpath(path))
-        if not real.is_file():
-            raise ArgumentError(f"cannot write to {path}: it is not a regular file")
-        if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
-            raise ArgumentError(f"cannot write to {path}: it or its folder is read-only")
         try:
-            data = real.read_bytes()
-            mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-            is_wide = len(data) >= 2 and (data[0] == 0) != (data[1] == 0)
-            encoding = _MARKS.get(mark) or ("utf-8" if not is_wide else "utf-16-le" if data[0] else "utf-16-be")
+            return SavedText.decoded(path, _writable(path).read_bytes())
+        except OSError as error:
+            raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
+
+    @staticmethod
+    def decoded(path: Path, data: bytes) -> "SavedText":
+        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+        is_wide = len(data) >= 2 and (data[0] == 0) != (data[1] == 0)
+        encoding = _MARKS.get(mark) or ("utf-8" if not is_wide else "utf-16-le" if data[0] else "utf-16-be")
+        try:
             return SavedText(path, mark, encoding, data[len(mark) :].decode(encoding, _errors(encoding)))
-        except (OSError, UnicodeError) as error:
-            raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        except UnicodeError as error:
+            raise ArgumentError(f"cannot read {path}: {error}") from None
 
     @property
     def line_end(self) -> str:
         first = LINE_END.search(self.text)
         return first[0] if first else "\n"
 
-    def write(self) -> None:
-        data = self.mark + self.text.encode(self.encoding, _errors(self.encoding))
-        try:
-            write_atomically(Path(os.path.realpath(self.path)), data, is_users=True)
-        except OSError as error:
-            raise ArgumentError(f"cannot write to {self.path}: {error.strerror or error}") from None
+    def encoded(self) -> bytes:
+        return self.mark + self.text.encode(self.encoding, _errors(self.encoding))
+
+
+def edit_text(path: Path, edit: Callable[[SavedText], SavedText]) -> None:
+    """Applies the edit to what the file holds now, and again if it is saved meanwhile."""
+    try:
+        update_file(_writable(path), lambda data: edit(SavedText.decoded(path, data)).encoded())
+    except OSError as error:
+        raise ArgumentError(f"cannot write to {path}: {error.strerror or error}") from None
+
+
+def _writable(path: Path) -> Path:
+    """The file itself, if the path is a link."""
+    real = Path(os.path.realpath(path))
+    if not real.is_file():
+        raise ArgumentError(f"cannot write to {path}: it is not a regular file")
+    if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
+        raise ArgumentError(f"cannot write to {path}: it or its folder is read-only")
+    return real
 
 
 def _errors(encoding: str) -> str:

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.loading import variants_of
-from nautilus.api.variants import WINNER_MARK, Variants, is_winner
-from nautilus.cli.saved import LINE_END, SavedText
+from nautilus.api.variants import Variants
+from nautilus.api.winners import conditions_of, has_conditions_of, is_winner, is_winner_for, winner_mark
+from nautilus.cli.saved import LINE_END, SavedText, edit_text
 from nautilus.errors import ScheduleError, TuningError
-from nautilus.lang.directives import Directive, ScheduleBlock
 from nautilus.lang.parser import parse, parse_schedules
-from nautilus.schedule.printer import print_schedule, print_value
+from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.schedule.selection import select
 from nautilus.tuners.records import Choice
 from nautilus.tuners.results import format_seconds
 
-_BRACE_OR_COMMENT = re.compile(r"[{}]|#[^\r\n]*")
+_COMMENT = re.compile(r"#[^\r\n]*")
+_BRACE_OR_COMMENT = re.compile(rf"[{{}}]|{_COMMENT.pattern}")
 
 
 def without_winners(variants: Variants) -> Variants:
@@ -31,68 +31,60 @@ def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None
     """Finds before a search what would keep its winner out of the file."""
     problem = variants.instance(arguments).problem
     written = variants.written(problem)
-    edited = _with_winner(SavedText.read(path), problem, Schedule(written.kernel, as_written=True), "")
+    block = _block(problem, Schedule(written.kernel, as_written=True), "")
+    edited = _with_winner(SavedText.read(path), problem, block)
     try:
         _reloaded(edited, variants).written(problem)
     except ScheduleError as error:
         hint = "a winner would tie with it: delete its as_written(), or one of its conditions"
-        own = [b.kernel.span for b in variants.program.schedules if _is_for(b, problem)] or [error.span]
+        own = [b.kernel.span for b in variants.program.schedules if has_conditions_of(b, problem)] or [error.span]
         raise TuningError("this schedule of yours already has the winner's conditions", own[0], hint) from None
 
 
 def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
-    """Writes the schedule that calls now use. The file is read again, for it may have been edited meanwhile."""
+    """Writes the schedule that calls now use, into the file as it is now."""
     instance = variants.instance(arguments)
     choice = variants.variant(instance).choice
-    edited = _with_winner(SavedText.read(path), instance.problem, choice.schedule, _remark(choice, instance.problem))
-    after = _reloaded(edited, variants)
-    if after.variant(after.instance(arguments)).choice.module.source != choice.module.source:
-        raise TuningError(f"{path} is left as it was: it would not give the winner's code", hint="was it just edited?")
-    edited.write()
+    block, checked = _block(instance.problem, choice.schedule, _remark(choice)), set[tuple[str, ...]]()
+
+    def edit(saved: SavedText) -> SavedText:
+        edited = _with_winner(saved, instance.problem, block)
+        words = tuple(_COMMENT.sub("", edited.text).split())
+        if words not in checked:  # the check is slow, and a save that changed only comments needs no new one
+            after = _reloaded(edited, variants)
+            if after.variant(after.instance(arguments)).choice.module.source != choice.module.source:
+                message = f"{path} is left as it was: it would not give the winner's code"
+                raise TuningError(message, hint="was it just edited?")
+            checked.add(words)
+        return edited
+
+    edit_text(path, edit)
 
 
 def _reloaded(saved: SavedText, variants: Variants) -> Variants:
     return variants_of(parse(saved.text, str(saved.path)), variants.definition.name, variants.options)
 
 
-def _remark(choice: Choice, problem: Problem) -> str:
+def _remark(choice: Choice) -> str:
     record = choice.record
     assert record is not None
     how = f"measured on {record.key.card}" if record.measured else "estimated"
-    return f"{format_seconds(record.seconds)}, {how}" + f", with math {problem.math}" * (problem.math != "ieee")
+    return f"{format_seconds(record.seconds)}, {how}"
 
 
-def _conditions(problem: Problem) -> Directive:
-    """All that `when` can say of the problem."""
-    algorithm = problem.algorithm
-    facts = {name: str(value) for name, value in (*algorithm.types, *algorithm.constants)}
-
-    def block(facts: dict[str, str]) -> tuple[ScheduleBlock, ...]:
-        text = ", ".join(f"{name}={value}" for name, value in facts.items())
-        return parse_schedules(f"schedule {algorithm.name} {{ when({text}) }}")
-
-    if "aligned" not in (*facts, *algorithm.dynamic):
-        tries = ({**facts, "aligned": str(size)} for size in (16, 8, 4, 2, 1))
-        facts = next(more for more in tries if select(block(more), problem).conditions)
-    return block(facts)[0].directives[0]
+def _block(problem: Problem, schedule: Schedule, remark: str) -> list[str]:
+    """The lines of a winner."""
+    facts = ", ".join(f"{name}={value}" for name, value in conditions_of(problem).items())
+    (when,) = parse_schedules(f"schedule {schedule.kernel} {{ when({facts}) }}")
+    first, *rest = print_schedule(replace(schedule, conditions=when.directives), problem).splitlines()
+    return [f"{first}  {winner_mark(remark, problem)}", *rest]
 
 
-def _is_for(block: ScheduleBlock, problem: Problem) -> bool:
-    def pairs(*whens: Directive) -> set[tuple[str, str]]:
-        return {(key.text, print_value(value)) for when in whens if when.name == "when" for key, value in when.options}
-
-    if (block.kernel.text, block.target and block.target.text) != (problem.algorithm.name, problem.target.name):
-        return False
-    return pairs(*block.directives) == pairs(_conditions(problem))
-
-
-def _with_winner(saved: SavedText, problem: Problem, schedule: Schedule, remark: str) -> SavedText:
-    """In the place of an earlier winner for the same conditions, whose comments it keeps; else at the end."""
-    text, end_of_line = saved.text, saved.line_end
-    first, *rest = print_schedule(replace(schedule, conditions=(_conditions(problem),)), problem).splitlines()
-    first = f"{first}  {WINNER_MARK} {remark}"
-    blocks = parse(text, str(saved.path)).schedules
-    old = next((block.kernel.span for block in blocks if is_winner(block) and _is_for(block, problem)), None)
+def _with_winner(saved: SavedText, problem: Problem, block: list[str]) -> SavedText:
+    """In the place of an earlier winner for the same problem, whose comments it keeps; else at the end."""
+    text, end_of_line, (first, *rest) = saved.text, saved.line_end, block
+    others = parse(text, str(saved.path)).schedules
+    old = next((other.kernel.span for other in others if is_winner_for(other, problem)), None)
     if old is None:
         gap = end_of_line * (1 if text.endswith(("\n", "\r")) else 2)
         return replace(saved, text=text + gap + end_of_line.join([first, *rest, ""]))

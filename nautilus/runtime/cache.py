@@ -5,7 +5,8 @@ import json
 import os
 import uuid
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,13 @@ def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None
 
     A user's file also keeps its permissions, and outlasts a power cut.
     """
+    with staged(path, data, is_users=is_users) as partial:
+        partial.replace(path)
+
+
+@contextmanager
+def staged(path: Path, data: bytes, *, is_users: bool) -> Iterator[Path]:
+    """A hidden file with the data, ready to replace the one at `path`. It is removed if it does not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -40,7 +48,7 @@ def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
                 partial.chmod(path.stat().st_mode & 0o7777)
-        partial.replace(path)
+        yield partial
     finally:
         with suppress(OSError):
             partial.unlink()

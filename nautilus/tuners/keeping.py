@@ -1,13 +1,13 @@
 """Keeps the record of a search up to date, so that an interruption, even `kill -9`, loses no winner."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 from nautilus.errors import NautilusError
+from nautilus.runtime.files import locked
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.record_files import Record, remove_record, write_record
+from nautilus.tuners.record_files import Record, read_record, remove_record, write_record
 from nautilus.tuners.records import candidates_of, key_of, kindred_candidates, nearest_records, read_back
 from nautilus.tuners.search import Search
 from nautilus.tuners.space import Candidate, SearchSpace
@@ -22,6 +22,7 @@ class Keeper:
         records = nearest_records(self.key)
         self.earlier = list(candidates_of(records, space))  # a search starts from these
         self.kindred = {c: r for c, r in kindred_candidates(self.key, space).items() if c not in self.earlier}
+        self._legal: dict[str, bool] = {}  # for each schedule that was read back
         self._old = self._stored = next((record for record in records if record.key == self.key), None)
 
     def record(self, candidate: Candidate, seconds: float) -> Record:
@@ -30,12 +31,15 @@ class Keeper:
         )
 
     def keep(self, new: Record | None, search: Search) -> Record | None:
-        """Stores the new record, unless the one from before the search is better. Gives the one that is stored."""
-        chosen = self._old if new is None or self._old_stands(new, search) else new
-        if chosen is None and self._stored:
-            remove_record(self.key)  # the only candidate with a time has been found wrong
-        elif chosen and chosen != self._stored:
-            write_record(chosen)
+        """Stores the new record, unless another search's is better. Gives the one that is stored."""
+        with locked(self.key.path.parent):
+            if (found := read_record(self.key)) != self._stored:  # a search or a merge beside this one wrote it
+                self._old = self._stored = found
+            chosen = self._old if new is None or self._old_stands(new, search) else new
+            if chosen is None and self._stored:
+                remove_record(self.key)  # the only candidate with a time has been found wrong
+            elif chosen and chosen != self._stored:
+                write_record(chosen)
         self._stored = chosen
         return chosen
 
@@ -44,18 +48,19 @@ class Keeper:
         old = self._old
         if old is None or not old.measured:
             return False
-        if new.measured and (new.seconds <= old.seconds or any(search.outcome(c) for c in self._old_candidates)):
+        if new.measured and (new.seconds <= old.seconds or self._was_tried(old, search)):
             return False
-        return self._old_is_legal
+        if old.schedule not in self._legal:
+            self._legal[old.schedule] = self._is_legal(old)
+        return self._legal[old.schedule]
 
-    @cached_property
-    def _old_candidates(self) -> list[Candidate]:
-        return [c for c in self.earlier if self._old and self._text(c) == self._old.schedule]
+    def _was_tried(self, record: Record, search: Search) -> bool:
+        candidates = (*self.earlier, *candidates_of([record], self._space))
+        return any(search.outcome(c) and self._text(c) == record.schedule for c in candidates)
 
-    @cached_property
-    def _old_is_legal(self) -> bool:
+    def _is_legal(self, record: Record) -> bool:
         try:
-            return bool(self._old and read_back(self._old, self._problem))
+            return bool(read_back(record, self._problem))
         except NautilusError:
             return False
 

@@ -89,6 +89,10 @@ def remove_record(key: Key) -> None:
         key.path.unlink()
 
 
+def read_record(key: Key) -> Record | None:
+    return next((record for record in _read_files(key.path.name, warns=False) if record.key == key), None)
+
+
 def read_family(key: Key) -> list[Record]:
     """The readable records of the key's family."""
     return [record for record in _read_files(f"{key.family}-*.json", warns=True) if record.key.family == key.family]

@@ -1,12 +1,13 @@
 """Sets of tuning records, as users move them about: a folder of them, or a bundle of many in one file."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nautilus.errors import TuningError
 from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import locked
 from nautilus.tuners.record_files import FORMAT, Record, as_data, as_file, parse_record
 from nautilus.tuners.stored import check_format, decoded, read_stored
 
@@ -70,7 +71,12 @@ def bundle_text(records: Iterable[Record]) -> str:
 
 def merge_into(destination: Path, records: Iterable[Record]) -> Merged:
     """A destination that ends in .json is a bundle, and any other a folder. It loses only records that are beaten."""
-    is_bundle, new = destination.suffix == ".json" and not destination.is_dir(), best_of(records)
+    is_bundle = destination.suffix == ".json" and not destination.is_dir()
+    with locked(destination.resolve().parent if is_bundle else destination):
+        return _merge(destination, best_of(records), is_bundle)
+
+
+def _merge(destination: Path, new: Mapping[str, Record], is_bundle: bool) -> Merged:
     if is_bundle:
         old = _readable(destination)
     elif destination.exists() and not destination.is_dir():

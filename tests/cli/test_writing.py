@@ -2,6 +2,10 @@
 
 import codecs
 import errno
+import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -148,3 +152,49 @@ def test_a_users_own_block_is_never_replaced(nautilus, quick):
     FILE.write_text(adopted, encoding="utf-8")
     assert "my kernel.nau:7:10: error: this schedule of yours already has" in nautilus(WRITE, 1).stderr
     assert (FILE.read_text(encoding="utf-8"), len(quick)) == (adopted, 1)
+
+
+def test_a_save_while_the_winner_is_checked_is_kept(nautilus, quick, monkeypatch):
+    saves = iter(["\n# one\n", "def other(X: f32[4]) -> Y: f32[4] { Y[i] = X[i] }\n"])
+
+    def fsync(descriptor):
+        with FILE.open("a", encoding="utf-8") as file:
+            file.write(next(saves, ""))
+
+    FILE.write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr("os.fsync", fsync)
+    nautilus(WRITE)
+    text = FILE.read_text(encoding="utf-8")
+    assert text.startswith(f"{TEXT}\n# one\ndef other(")
+    assert text.count("when(") == 1
+
+
+def test_searches_that_end_together_keep_each_others_winners(nautilus):
+    FILE.write_text(TEXT, encoding="utf-8")
+    commands = [[sys.executable, "-m", "nautilus", *shlex.split(f"{WRITE} --set N={n}")] for n in (1000, 2000, 3000)]
+    searches = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
+    assert [search.wait() for search in searches] == [0] * 3
+    assert sorted(re.findall(r"N=(\d+)", FILE.read_text(encoding="utf-8"))) == ["1000", "2000", "3000"]
+
+
+def test_a_winner_serves_only_the_math_that_it_was_tuned_for(nautilus, quick):
+    options = "matmul.nau --target sm_90a --set M=256,N=256,K=256,T=f32"
+
+    def served():
+        schedules = {math: nautilus(f"schedule {options} --math {math}").stdout for math in ("ieee", "split", "tf32")}
+        return {math: "tensorize" in text for math, text in schedules.items() if "when(" in text}
+
+    nautilus(f"tune {options} --write --math tf32")
+    assert served() == {"tf32": True}
+    nautilus(f"tune {options} --write")
+    nautilus(f"tune {options} --write --math tf32")
+    assert served() == {"ieee": False, "tf32": True}
+    assert Path("matmul.nau").read_text(encoding="utf-8").count("# nautilus tune:") == 2
+
+
+def test_winners_for_dynamic_sizes_leave_other_calls_alone(nautilus, quick):
+    options = "matmul.nau --target sm_90a --set M=64,N=64,K=64,T=f32"
+    for size in "MN":
+        nautilus(f"tune {options} --write --dynamic {size}")
+    assert "when(" not in nautilus(f"schedule {options}").stdout
+    assert "when(T=f32, K=64, N=64, aligned=16)" in nautilus(f"schedule {options},M=100 --dynamic M").stdout

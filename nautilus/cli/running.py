@@ -20,9 +20,11 @@ from nautilus.lang.vocabulary import TYPES
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.data import Array, random_array, sample_points, shape_of
 from nautilus.tuners.reducing import work
+from nautilus.tuners.sampling import Oracle
 
 _WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
 _POINTS = 1024
+_REFERENCE_SECONDS = 60.0  # for the points of one output
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 
@@ -47,11 +49,10 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         write_array(path, outputs[name])
 
     comparisons: dict[str, Comparison] = {}
-    if is_compared:
-        is_large = work(algorithm) > _WHOLE
-        points = {name: sample_points(out.shape, _POINTS, rng) for name, out in outputs.items()} if is_large else None
-        values = {name: out[tuple(points[name].T)].reshape(-1) if points else out for name, out in outputs.items()}
-        comparisons = {c.output: c for c in compare(algorithm, inputs, values, scalars, options.math, points)}
+    if is_compared and work(algorithm) <= _WHOLE:
+        comparisons = {c.output: c for c in compare(algorithm, inputs, outputs, scalars, options.math)}
+    elif is_compared:
+        comparisons = _sampled(Oracle(algorithm, inputs, scalars, options.math, _REFERENCE_SECONDS), outputs, rng)
 
     target = options.target_for(None).name
     place = "the emulator" if card is None else target_at_hand(card).card
@@ -65,6 +66,8 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         if comparison:
             is_sampled = comparison.ok and comparison.checked < outputs[name].size
             lines.append(f"{comparison}" + (f", at {comparison.checked:,} sampled elements" if is_sampled else ""))
+        elif is_compared and outputs[name].size:
+            lines.append(f"{name} was not compared: the reference is too slow at these sizes, so try smaller ones")
         reports[name] = {
             "type": tensor.dtype.name,
             "shape": shape,
@@ -73,6 +76,16 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         }
     facts = {"kernel": algorithm.name, "target": target, "device": "cpu" if card is None else "gpu", "outputs": reports}
     finish(request.as_json, facts, "\n".join(lines), status=int(not all(c.ok for c in comparisons.values())))
+
+
+def _sampled(oracle: Oracle, outputs: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Comparison]:
+    """For each output of which the reference could compute some elements in time."""
+    found = {}
+    for name, output in outputs.items():
+        points = sample_points(output.shape, _POINTS, rng)
+        if len(points) and (comparison := oracle.compare(name, points, output[tuple(points.T)].reshape(-1))):
+            found[name] = comparison
+    return found
 
 
 def _check_names(variants: Variants, files: Mapping[str, Path], params: Sequence[Param], kind: str) -> None:

@@ -12,18 +12,21 @@ import numpy as np
 from nautilus.codegen.module import Module
 from nautilus.lang.affine import evaluate
 from nautilus.lang.algorithm import Algorithm, Tensor
+from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.launch import Number
 from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.problem import Problem
 from nautilus.tuners.card import Card, Run
-from nautilus.tuners.checking import Oracle, OutputCheck, Verdict
+from nautilus.tuners.checking import OutputCheck, Verdict
 from nautilus.tuners.data import Array, Placement, random_array, random_floats
+from nautilus.tuners.sampling import Oracle
 
 _SAMPLE_SECONDS = 0.01  # of runs, for one candidate in the search or one turn in the finals
 _MOST_RUNS = 25
 _HOPELESS = 1.5  # a candidate this many times slower than the best is not timed further
 _HEAT = 0.4  # the share of the finals that lets the clock settle, and only decides who stays in
 _LAST_FEW = 3
+REFERENCE_SECONDS = 6.0  # the most that the reference may take to judge one output
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Setup:
 
 
 class Bench:
-    def __init__(self, setup: Setup, make_card: Callable[[], Card]) -> None:
+    def __init__(self, setup: Setup, make_card: Callable[[], Card], patience: float = REFERENCE_SECONDS) -> None:
         self._setup = setup
         with ThreadPoolExecutor(1) as host:  # starting a card takes about a second, and drawing the data may too
             prepared = host.submit(self._prepare)
@@ -51,7 +54,8 @@ class Bench:
             card.upload(address, buffer)
             self._pointers[name] = address + place.origin * place.dtype.bytes
         inputs = {name: place.view(buffer) for name, (place, buffer) in buffers.items()}
-        oracle, rng = Oracle(setup.static, inputs, setup.scalars, setup.problem.math), np.random.default_rng(setup.seed)
+        oracle = Oracle(setup.static, inputs, setup.scalars, setup.problem.math, patience)
+        rng = np.random.default_rng(setup.seed)
         self._checks = [
             OutputCheck(card, setup.problem.target, tensor.name, self._place(tensor), oracle, rng)
             for tensor in setup.static.outputs
@@ -82,16 +86,30 @@ class Bench:
         self._card.wait()
 
     def check(self) -> Verdict:
-        """Judges the last run. The first that passes is kept, for the whole of later ones to be compared with."""
-        earlier_fault = None
+        """Judges the last run. The first that passes is kept, for the whole of later ones to be compared with.
+
+        One that the reference is too slow to vouch for is not kept yet.
+        """
+        earlier_fault, is_unvouched = None, False
         for check in self._checks:
             verdict = check.judge()
-            earlier_fault = earlier_fault or verdict.earlier_fault
+            earlier_fault, is_unvouched = earlier_fault or verdict.earlier_fault, is_unvouched or verdict.is_unvouched
             if verdict.fault:
                 return Verdict(verdict.fault, earlier_fault)
+        if not is_unvouched:
+            self.keep()
+        return Verdict(None, earlier_fault, is_unvouched)
+
+    def keep(self) -> None:
         for check in self._checks:
             check.keep()
-        return Verdict(None, earlier_fault)
+
+    def check_other(self, setup: Setup, module: Module) -> Verdict:
+        """Runs and judges the code of another call, on the same card."""
+        other = Bench(setup, lambda: self._card)
+        other.load("", module, cached_binary(module.source, module.target, guard=True))
+        other.run("")
+        return other.check()
 
     def time(self, key: str, best: float | None) -> float:
         times = self._card.time(self._runs[key], 1)

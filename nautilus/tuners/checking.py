@@ -2,21 +2,20 @@
 
 The reference is too slow for all of a large output. So it vouches for a sample of the first result, which is kept.
 Later results are compared with all of that, on the card, and the reference is asked only where the two differ.
+Where it is too slow even for a sample, later results must agree with the first.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nautilus.lang.algorithm import Algorithm
-from nautilus.lang.compare import compare, tolerances
-from nautilus.runtime.launch import Number
+from nautilus.lang.compare import tolerances
 from nautilus.targets import Target
 from nautilus.tuners.card import Card
 from nautilus.tuners.data import Array, Placement, sample_points
 from nautilus.tuners.differ import Differ, poison_bits, poison_byte
+from nautilus.tuners.sampling import Oracle
 
 _SAMPLE = 128  # random points, besides the corners
 _SUSPECTS = 32  # points that look wrong, of which the reference is asked
@@ -26,20 +25,7 @@ _SUSPECTS = 32  # points that look wrong, of which the reference is asked
 class Verdict:
     fault: str | None = None
     earlier_fault: str | None = None  # the result that was kept has turned out wrong, and so have all that matched it
-
-
-@dataclass(frozen=True)
-class Oracle:
-    """The reference, on one call's inputs."""
-
-    algorithm: Algorithm
-    inputs: Mapping[str, Array]
-    scalars: Mapping[str, Number]
-    math: str
-
-    def fault(self, output: str, points: Array, values: Array) -> str | None:
-        (found,) = compare(self.algorithm, self.inputs, {output: values}, self.scalars, self.math, {output: points})
-        return None if found.ok else str(found)
+    is_unvouched: bool = False  # no fault was found, but the reference was too slow to look, and nothing is kept
 
 
 class OutputCheck:
@@ -61,13 +47,14 @@ class OutputCheck:
         self._sample = sample_points(place.shape, _SAMPLE, rng)
         self._tolerance = tolerances(oracle.algorithm, oracle.math)[name]
         self._differ: Differ | None = None  # there is one while a result is kept
+        self._can_ask = True  # until the reference has proved too slow for this output
 
     def poison(self) -> None:
         self._card.fill(self._got, poison_byte(self._place.dtype), self._place.bytes)
 
     def judge(self) -> Verdict:
         if self._differ is None:
-            return Verdict(self._inspect())
+            return self._inspect()
         difference = self._differ(_SUSPECTS)
         if not difference.count:
             return Verdict()
@@ -78,11 +65,17 @@ class OutputCheck:
         if are_ties and not difference.is_gross:
             return Verdict()
         points = np.concatenate([np.array(suspects, np.int64).reshape(len(suspects), -1), self._sample])
-        if fault := self._fault(points, self._fetch(self._got, points)):
+        got, kept = self._fetch(self._got, points), self._fetch(self._kept, points)
+        if fault := self._fault(points, got):
             return Verdict(fault)
-        if earlier := self._fault(points, self._fetch(self._kept, points)):
+        if not self._can_ask:
+            return Verdict(
+                f"{self.name} differs from an earlier candidate's at {difference.count:,} elements, and the reference "
+                f"is too slow to say which is right: {self.name}{points[0].tolist()} is {got[0]}, and was {kept[0]}"
+            )
+        if earlier := self._fault(points, kept):
             self._differ = None
-            return Verdict(self._inspect(), earlier)
+            return replace(self._inspect(), earlier_fault=earlier)
         return Verdict()
 
     def keep(self) -> None:
@@ -95,9 +88,11 @@ class OutputCheck:
             sizes = np.abs(self._fetch(self._kept, self._sample).astype(np.float64))
             limit = tolerance.rounding + tolerance.noise
             scale = float(sizes[np.isfinite(sizes)].max(initial=0)) * tolerance.noise / limit
+            if not self._can_ask:  # a difference is then a fault, and two right results may err in opposite ways
+                limit *= 2
         self._differ = Differ(self._card, self._target, place.dtype, self._got, self._kept, place.length, scale, limit)
 
-    def _inspect(self) -> str | None:
+    def _inspect(self) -> Verdict:
         """Judges the last result by itself. A result may equal the poison, so the reference decides there too."""
         place, poison = self._place, poison_bits(self._place.dtype)
         buffer = self._card.download(self._got, place.bytes)
@@ -106,15 +101,24 @@ class OutputCheck:
         unwritten = np.flatnonzero(inside)
         inside[...] = True
         if not untouched.all():
-            return self._stray(int(np.argmin(untouched)))
+            return Verdict(self._stray(int(np.argmin(untouched))))
         points = self._sample
         if len(unwritten) and place.shape:
             chosen = self._rng.choice(unwritten, min(len(unwritten), _SUSPECTS), replace=False)
             points = np.concatenate([np.transpose(np.unravel_index(chosen, place.shape)), points])
-        return self._fault(points, self._fetch(self._got, points))
+        fault = self._fault(points, self._fetch(self._got, points))
+        if fault or self._can_ask:
+            return Verdict(fault)
+        if len(unwritten) and place.dtype.is_float:  # no instruction gives the poison's NaN
+            return Verdict(f"{len(unwritten):,} elements of {self.name} are unwritten")
+        return Verdict(is_unvouched=True)
 
     def _fault(self, points: Array, values: Array) -> str | None:
-        fault = self._oracle.fault(self.name, points, values) if len(points) else None
+        if not (len(points) and self._can_ask):
+            return None
+        found = self._oracle.compare(self.name, points, values)
+        self._can_ask = found is not None
+        fault = None if found is None or found.ok else str(found)
         is_poison = values.view(f"u{values.itemsize}") == poison_bits(self._place.dtype)
         return f"{fault}; some elements look unwritten" if fault and is_poison.any() else fault
 

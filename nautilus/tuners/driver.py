@@ -11,7 +11,7 @@ from nautilus.errors import TuningError
 from nautilus.forks import let_forks_pass
 from nautilus.lang.vocabulary import count
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.bench import Bench, Setup
+from nautilus.tuners.bench import REFERENCE_SECONDS, Bench, Setup
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.building import BuildPool, cores
 from nautilus.tuners.card import Card
@@ -24,7 +24,7 @@ from nautilus.tuners.modelling import ModelledSpace
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Outcome
 from nautilus.tuners.reducing import Resize
 from nautilus.tuners.registry import load_cost_model, load_tuner
-from nautilus.tuners.rehearsal import Rehearsal
+from nautilus.tuners.rehearsal import Rehearsal, reduced_call
 from nautilus.tuners.results import Phase, Progress, TuneResult, format_candidate, format_seconds
 from nautilus.tuners.search import Report, Search
 from nautilus.tuners.space import Candidate, SearchSpace
@@ -36,6 +36,7 @@ _MOST_BUILDERS = 32  # more would outrun one tuner and one card
 _FINALISTS, _CLOSE = 6, 1.1  # at most this many, within this ratio of the best
 _FINALS_SHARE, _FINALS_SECONDS = 0.15, 2.5  # the card's clock settles in about a second of steady work
 _AUDITION_SHARE, _AUDITION_SECONDS, _AUDITION_BUILDERS = 0.6, 20.0, 4  # for compiling and emulating, with no GPU
+_REFERENCE_SHARE, _LEAST_PATIENCE = 0.1, 1.5  # of the budget, and in seconds, for the reference to judge one output
 _NOISY = 0.1  # a spread that is worth a word
 _RESUMED = 3  # of an interrupted search's candidates are timed again
 _LAST_WORDS = 0.1  # seconds kept for writing the record
@@ -72,8 +73,10 @@ def tune(
         space = ModelledSpace(survey, cost_model, make_model, prepare)
         make_keeper = bound(Keeper, problem, partial, setup.sizes, survey, measured)
         if make_card:
-            bench, benches = bound(Bench, setup, make_card), crew.benches or [LocalProcess]
-            measurer = Measurer(pool, bench, survey.schedule, survey.estimate, launchers=benches)
+            patience = min(max(_REFERENCE_SHARE * budget.seconds, _LEAST_PATIENCE), REFERENCE_SECONDS)
+            bench, benches = bound(Bench, setup, make_card, patience), crew.benches or [LocalProcess]
+            reduced = bound(reduced_call, setup, resize)
+            measurer = Measurer(pool, bench, survey.schedule, survey.estimate, launchers=benches, reduced=reduced)
             stack.callback(measurer.close)
             keeper, search = make_keeper(), Search(space, measurer, searching, prune=True)
             run = _Run(search, keeper, Journal(keeper.key.journal_path, space), budget, progress)
@@ -213,6 +216,8 @@ def _race(run: _Run, measurer: Measurer[Schedule], default: Candidate) -> Final 
     measurer.close()
     search.collect(0)
     finals = [final for final in finals if not search.history[final.candidate].outcome.failure]
+    if measurer.caveat:
+        search.notes.append(measurer.caveat)
     if search.ranking and search.awaits(default):
         search.notes.append("the default schedule was not timed, and may be faster: allow more seconds")
     if finals and _CLOSE * search.ranking[0].seconds < search.history[finals[0].candidate].seconds:

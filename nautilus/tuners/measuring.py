@@ -6,15 +6,17 @@ import statistics
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Generic, TypeVar
 
+from nautilus.codegen.module import Module
 from nautilus.errors import CompilerBug, DeviceError
 from nautilus.runtime.nvrtc import Binary
-from nautilus.tuners.bench import Bench
+from nautilus.tuners.bench import Bench, Setup
 from nautilus.tuners.building import Build, BuildPool, lost
+from nautilus.tuners.checking import Verdict
 from nautilus.tuners.protocol import Outcome
 from nautilus.tuners.search import Report
 from nautilus.tuners.space import Candidate
@@ -61,9 +63,13 @@ class Measurer(Generic[Plan]):
         estimate_of: Callable[[Candidate], float],
         hang: float = _HANG,
         launchers: Sequence[Launcher] = (LocalProcess,),
+        reduced: Callable[[Plan], tuple[Setup, Module] | None] = lambda _: None,
     ) -> None:
+        """`reduced` gives a smaller call with a plan's code for it, to check where the reference is too slow."""
         self._pool, self._lanes = pool, [_Lane(Worker(make_bench, launch)) for launch in launchers]
         self._plan_of, self._estimate_of, self._hang = plan_of, estimate_of, hang
+        self._reduced = reduced
+        self.caveat: str | None = None  # how the checks fell short, if they did
         self.width = pool.size + _LOOKAHEAD * len(launchers)
         self.losses: list[str] = []  # why each card that has gone did so
         self._tasks: queue.PriorityQueue[tuple[int, int, Callable[[_Lane], None] | None]] = queue.PriorityQueue()
@@ -232,6 +238,8 @@ class Measurer(Generic[Plan]):
                 lane.bench.call(_HOST_TIMEOUT, Bench.load, build.key, build.module, binary)
                 lane.bench.call(timeout, Bench.run, build.key)
             verdict = lane.bench.call(_HOST_TIMEOUT, Bench.check)
+            if verdict.is_unvouched:
+                verdict = replace(verdict, fault=self._vouch(lane, build).fault)
         except _LOST as error:
             return self._lose(lane, error, "running")
         if verdict.earlier_fault:
@@ -242,6 +250,17 @@ class Measurer(Generic[Plan]):
             return Outcome(None, "wrong", verdict.fault)
         lane.vouched.add(build.key)
         return None
+
+    def _vouch(self, lane: _Lane, build: Build) -> Verdict:
+        """Checks a candidate at reduced sizes. Unless that finds a fault, its result at the real ones is kept."""
+        reduced = self._reduced(self._plan_of(self._takers[build.key][0]))
+        verdict = lane.bench.call(_HOST_TIMEOUT, Bench.check_other, *reduced) if reduced else Verdict(is_unvouched=True)
+        if verdict.fault:
+            return Verdict(f"at reduced sizes, {verdict.fault}")
+        lane.bench.call(_HOST_TIMEOUT, Bench.keep)
+        checked = "could not be checked at smaller ones" if verdict.is_unvouched else "matched it at smaller ones"
+        self.caveat = f"the reference is too slow at these sizes: results were compared with a candidate that {checked}"
+        return verdict
 
     def _lose(self, lane: _Lane, error: Exception, doing: str) -> Outcome:
         lane.bench.discard()  # after a fault on the card, every call in that process fails

@@ -1,10 +1,15 @@
-"""With no GPU, the last word on a schedule: a run in the emulator at reduced sizes, compared with the reference."""
+"""A run of a schedule at reduced sizes, compared with the reference.
+
+With no GPU it is the last word on the winner, in the emulator. On a card it stands in for a check at the real sizes,
+where the reference is too slow for those.
+"""
 
 from functools import partial
 
 import numpy as np
 
 from nautilus.codegen.lower import lower
+from nautilus.codegen.module import Module
 from nautilus.errors import DeviceError, ScheduleError
 from nautilus.lang.compare import compare
 from nautilus.runtime import emulator
@@ -52,6 +57,18 @@ class Rehearsal:
 
     def close(self) -> None:
         self._worker.close()
+
+
+def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setup, Module] | None:
+    """The call at reduced sizes, with the schedule's code for it. None if the sizes or the schedule forbid that."""
+    small, changed = reduce_sizes(setup.static, resize)
+    if not changed:
+        return None
+    problem = reduced_problem(setup.problem, small, setup.sizes)
+    try:
+        return Setup(problem, small, {}, setup.scalars, {}, setup.seed), lower(problem, schedule)
+    except ScheduleError:
+        return None
 
 
 class Emulation:

@@ -125,3 +125,30 @@ class ClusterCard(EmulatedCard):
 
     def time(self, run, count):
         return [time / (100 if cluster_card().card == "Other" else 1) for time in super().time(run, count)]
+
+
+class CountingCard(EmulatedCard):
+    """For a kernel of 128 results that are each K, too many terms to emulate. Smaller copies of it are emulated."""
+
+    K, _large = 1 << 29, None
+
+    def bind(self, module, binary, pointers, scalars):
+        fault = self._faults.get(factor(module.source))
+        if "Y" not in pointers:
+            return super().bind(module, binary, pointers, scalars)
+        self._large = self._large or pointers["Y"]  # the search's own output comes first
+        is_large = pointers["Y"] == self._large
+
+        def run():
+            if fault == "idle":
+                return
+            results = self._from(pointers["Y"])[: 4 * 128].view(np.float32)
+            if is_large:
+                results[:] = self.K
+            else:
+                emulate(module, {name: self._from(address) for name, address in pointers.items()}, scalars)
+            if fault == "doubled":
+                results[0] *= 2
+
+        run.seconds = 1e-7 if fault else 1e-6 * factor(module.source)
+        return run

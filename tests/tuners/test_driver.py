@@ -15,6 +15,8 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners.budget import Budget
+from nautilus.tuners.record_files import Record, read_family, write_record
+from nautilus.tuners.records import key_of
 
 pytestmark = pytest.mark.usefixtures("empty_records")
 
@@ -66,6 +68,8 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners.budget import Budget
+from nautilus.tuners.record_files import Record, read_family, write_record
+from nautilus.tuners.records import key_of
 from tuners.cards import EmulatedCard
 
 Options.card_to_tune = lambda self, place: 0
@@ -106,3 +110,19 @@ def test_with_nowhere_to_write_a_search_warns_and_its_winner_serves_this_process
         result = kernel.tune(X, trials=3)
     assert kernel._variants.variant(kernel._variants.instance(Arguments({"N": X.size}))).choice.record
     assert kernel.schedule(X) == result.schedule
+
+
+def test_a_measurement_that_is_stored_during_a_search_on_estimates_stays(empty_records):
+    kernel, stored = nautilus.parse(TEXT.replace("CHOICES", "32, 64"), device="cpu"), []
+    arguments = Arguments({"N": X.size})
+    problem = kernel._variants.instance(arguments).problem
+    key = key_of(problem, kernel._variants.written(problem), {})
+
+    def store(progress):
+        if not stored:
+            stored.append(Record(key, kernel.schedule(X), "", {}, 1.0, True))
+            write_record(stored[0])
+
+    result = tuning.tune(kernel._variants, arguments, "random", Budget(2), 0, store)
+    assert read_family(key) == stored
+    assert "calls keep an earlier record, measured at 1 s" in result.notes

@@ -116,6 +116,9 @@ class Variants:
     def instance(self, arguments: Arguments) -> Instance:
         bindings = self.bind(arguments)
         algorithm, passed = self._algorithm(bindings, self._dynamic), arguments.all
+        sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
+        if not all(limit.holds(sizes) for limit in algorithm.limits):
+            algorithm = self.static(bindings)
         views = {
             t.name: view_of(passed[t.name].array, t.shape) if t.name in passed else View.dense(t.shape)
             for t in (*algorithm.inputs, *algorithm.outputs)

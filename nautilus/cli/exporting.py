@@ -11,10 +11,11 @@ from nautilus.cli.output import finish
 from nautilus.cli.request import Request
 from nautilus.codegen.export import MARK, WEIGHTS_MARK, exported_files
 from nautilus.codegen.export.device import nvcc_flag
-from nautilus.codegen.export.interface import Interface
+from nautilus.codegen.export.interface import Interface, Limit
 from nautilus.errors import ArgumentError
 from nautilus.lang.binding import scalar_values
 from nautilus.lang.dtypes import DType
+from nautilus.lang.expr import Var
 from nautilus.lang.shapes import written
 from nautilus.lang.vocabulary import TYPES
 from nautilus.runtime.cache import write_atomically
@@ -64,7 +65,9 @@ def _interface(variants: Variants, instance: Instance, given: Mapping[str, objec
     algorithm = instance.general.algorithm
     values = "".join(f", {key}={value}" for key, value in (*algorithm.types, *algorithm.constants, *fixed.items()))
     title = f"The kernel {definition.name}{values}"
-    return Interface(name, title, algorithm.inputs, algorithm.outputs, algorithm.dynamic, scalars, fixed, notes)
+    limits = tuple(Limit.on_product([*map(Var, limit.sizes)], limit.most) for limit in algorithm.limits)
+    tensors = algorithm.inputs, algorithm.outputs
+    return Interface(name, title, *tensors, algorithm.dynamic, scalars, fixed, notes, limits=limits)
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:

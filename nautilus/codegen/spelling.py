@@ -125,6 +125,8 @@ class Spelling:
     def _operation(self, op: Op) -> Spelt:
         name, dtype, first = op.name, op.dtype, op.args[0]
         args = [self._spell(arg) for arg in op.args]
+        if name == "wrapped":
+            return args[0]
         if name == "promote" or (name == "cast" and first.dtype.carrier == dtype == dtype.carrier):
             is_same = first.dtype.carrier == dtype.carrier or self._fits(op, 32)
             return args[0] if is_same else (f"({c_type(dtype.carrier)}){_inside(args[0], _UNARY)}", _UNARY)
@@ -162,7 +164,7 @@ class Spelling:
         if op.name in ("floordiv", "mod"):
             return op.dtype == I64 and self.ranges.bounds(op.args[0])[0] >= 0 and self.ranges.bounds(op.args[1])[0] > 0
         if op.name in ("add", "sub", "mul", "neg") and op.dtype.carrier.kind == "int":
-            return self._fits(op, 63)
+            return self._fits(op, 63) and all(self._fits(arg, 64) for arg in op.args)
         return True
 
 

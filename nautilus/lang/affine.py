@@ -1,7 +1,8 @@
 """Integer arithmetic on indices: linear forms, ranges of values, and a simplifier.
 
-An i64 expression is a Linear form over atoms: variables, reads, and operations that are not linear. Values read from
-data may wrap, so expressions that read tensors are only folded, never rearranged.
+An i64 expression is a Linear form over atoms: variables, reads, and operations that are not linear. The rules take
+arithmetic for exact. What may overflow either reads a tensor or stands in `wrapped(...)` (see wrapping.py), and is
+never taken apart.
 """
 
 import math
@@ -10,11 +11,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nautilus.lang.dtypes import BOOL, I32, I64
+from nautilus.lang.dtypes import BOOL, I32, I64, U32
 from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op, Var, all_of, as_int, nodes, select
 
 Interval = tuple[float, float]  # both ends included; integers, or infinite
 ANY: Interval = (-math.inf, math.inf)
+ALL_I64: Interval = (-(2**63), 2**63 - 1)
+NARROW = 2**58  # a few values of this size can be added to each other, and to a clamped one, with no overflow
+FAR = 2**60  # beyond every narrow value: to clamp a value here changes no comparison with one
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,15 @@ def linear(expr: Expr) -> Linear:
             case Op("mul", (a, Const(c)) | (Const(c), a)):
                 return linear(a) * int(c)
     return Linear({expr: 1})
+
+
+def is_wrapped(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name == "wrapped"
+
+
+def is_exact(form: Linear) -> bool:
+    """Whether the terms may be moved across a comparison or out of a quotient."""
+    return abs(form.constant) <= FAR and all(abs(c) <= FAR and not is_wrapped(x) for x, c in form.terms.items())
 
 
 def divisor_of(expr: Expr) -> int:
@@ -155,8 +168,8 @@ class Ranges:
         if expr not in self._bounds:
             for node in nodes(expr, enter=lambda node: node not in self._bounds):
                 lo, hi = self._node_bounds(node) if node.dtype == I64 else ANY
-                wraps = node.tensors and (lo < -(2**63) or hi >= 2**63)
-                self._bounds[node] = (-(2**63), 2**63 - 1) if wraps else (lo, hi)
+                wraps = (node.tensors or is_wrapped(node)) and (lo < -(2**63) or hi >= 2**63)
+                self._bounds[node] = ALL_I64 if wraps else (lo, hi)
         return self._bounds[expr]
 
     def _node_bounds(self, node: Expr) -> Interval:
@@ -173,10 +186,10 @@ class Ranges:
                 return a - d, b - c
             case "promote", _ if node.args[0].dtype.carrier == I32:
                 return -(2**31), 2**31 - 1
-            case "uniform", [same]:
+            case "promote", _ if node.args[0].dtype == U32:
+                return 0, 2**32 - 1
+            case "uniform" | "wrapped", [same]:
                 return same
-            case "shl", [(a, b), (0, 0)] if -(2**63) <= a <= b < 2**63:
-                return a, b
             case "neg", [(a, b)]:
                 return -b, -a
             case "abs", [(a, b)] if not node.tensors:
@@ -208,6 +221,12 @@ class Ranges:
             a, b = self.bounds(atom)
             lo, hi = lo + c * (a if c > 0 else b), hi + c * (b if c > 0 else a)
         return lo, hi
+
+    def is_narrow(self, expr: Expr) -> bool:
+        """Whether the terms of an i64 expression are small, even with none cancelling another."""
+        form = linear(expr)
+        sizes = (abs(c) * max(1, *map(abs, self.bounds(atom))) for atom, c in form.terms.items())
+        return abs(form.constant) + sum(sizes) <= NARROW
 
     def proves(self, condition: Expr) -> bool:
         return self.simplify(condition) is TRUE
@@ -257,7 +276,9 @@ class Ranges:
         if any(arg.dtype != I64 for arg in node.args) or node.tensors:
             return node
         if node.dtype == BOOL and node.name in ("lt", "le", "gt", "ge", "eq", "ne"):
-            return self._compare(node.name, linear(node.args[0]) - linear(node.args[1]))
+            left, right = map(linear, node.args)
+            found = self._compare(node.name, left - right)
+            return found if isinstance(found, Const) or (is_exact(left) and is_exact(right)) else node
         if node.dtype != I64:
             return node
         values = [as_int(arg) for arg in node.args]
@@ -267,9 +288,11 @@ class Ranges:
 
     def _arithmetic(self, node: Op) -> Expr:
         match node:
-            case Op("floordiv", (a, Const(c))) if c > 0:
+            case Op("wrapped", (a,)) if isinstance(a, Const) or is_wrapped(a) or self.is_narrow(a):
+                return a
+            case Op("floordiv", (a, Const(c))) if 0 < c <= NARROW and is_exact(linear(a)):
                 return self._quotient(linear(a), int(c)).expr
-            case Op("mod", (a, Const(c))) if c > 0:
+            case Op("mod", (a, Const(c))) if 0 < c <= NARROW and is_exact(linear(a)):
                 return self._remainder(linear(a), int(c)).expr
             case Op("min" | "max" as name, (a, b)):
                 lo, hi = self._span(linear(a) - linear(b))
@@ -279,8 +302,6 @@ class Ranges:
                 if b is Const(0) and (common := math.gcd(form.constant, *form.terms.values())) > 1:
                     return node.with_args((form.divided(common).expr, b)) * common  # so that comparisons see the factor
             case Op("bitxor" | "bitor", (a, Const(0)) | (Const(0), a)):
-                return a
-            case Op("shl", (a, Const(0))) if max(map(abs, self.bounds(a))) < 2**62:  # sealed, but it cannot wrap
                 return a
             case Op("add" | "sub" | "neg" | "mul", _):
                 form = _recombine(linear(node))
@@ -307,7 +328,7 @@ class Ranges:
             return whole.divided(divisor) + self._quotient(high, divisor // g)
         carry = Linear({}, rest.constant // divisor)
         match (rest - carry * divisor).expr:
-            case Op("floordiv", (inner, Const(c))) if c > 0:
+            case Op("floordiv", (inner, Const(c))) if 0 < c * divisor <= NARROW:
                 atom = inner // (int(c) * divisor)
             case inner:
                 atom = inner // divisor
@@ -321,7 +342,7 @@ class Ranges:
         if g > 1:
             return self._remainder(high, divisor // g) * g + low
         match Linear(rest.terms, rest.constant % divisor).expr:
-            case Op("mod", (inner, Const(c))) if c > 0 and c % divisor == 0:
+            case Op("mod", (inner, Const(c))) if c > 0 and c % divisor == 0 and is_exact(linear(inner)):
                 return self._remainder(linear(inner), divisor)
             case inner:
                 return Linear({inner % divisor: 1})

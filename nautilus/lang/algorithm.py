@@ -4,12 +4,14 @@ Sizes are constants, except dynamic ones, which are variables. Helpers and calls
 stage of its own.
 """
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nautilus.errors import Span
 from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import TRUE, Expr, Var
+from nautilus.lang.expr import TRUE, ZERO, Expr, Var
 
 Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax"]
 
@@ -38,6 +40,16 @@ class Reduction:
     ranges: tuple[Range, ...]  # bounds may read the stage's axes, earlier ranges and tensors; data is already clipped
     where: Expr = TRUE
     hull: tuple[Range, ...] = ()  # for each range, bounds in sizes alone that hold it everywhere in the stage's region
+    origin: Expr = ZERO  # added to the index that argmin or argmax finds
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.where, *(end for range_ in self.ranges for end in (range_.lo, range_.hi))]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
+        """With each expression that may read a tensor changed."""
+        ranges = tuple(Range(r.name, change(r.lo), change(r.hi)) for r in self.ranges)
+        return replace(self, ranges=ranges, where=change(self.where), origin=change(self.origin))
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,8 @@ class Stage:
     input's shape or an earlier stage's region. `pad` and `edge` stand only on reads of inputs and of stages whose
     `shape` is given, and guard against that shape.
 
-    The value is held in `dtype.carrier`. If the stage is `rounded`, it is then cast to `dtype`, and readers see that.
+    The value is held in `dtype.carrier`, or as the i64 that a sum of integers is. If the stage is `rounded`, it is then
+    cast to `dtype`, and readers see that.
     """
 
     name: str
@@ -61,6 +74,39 @@ class Stage:
     shape: tuple[Expr, ...] | None = None  # given wherever a read of this stage is guarded
     host: str | None = None  # the statement's stage, for a reduction lifted out of a larger expression
     span: Span | None = field(default=None, compare=False)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Stage":
+        """With each expression that may read a tensor changed."""
+        return replace(self, body=change(self.body), reduction=self.reduction and self.reduction.mapped(change))
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    """The code is right only where the product of these dynamic sizes is at most this."""
+
+    sizes: tuple[str, ...]
+    most: int
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        """A size that has no value yet is taken to be small."""
+        return math.prod(values.get(name, 1) for name in self.sizes) <= self.most
+
+
+@dataclass(frozen=True)
+class Written:
+    """A stage as its statement says it, with its types decided and nothing simplified. See Stage."""
+
+    name: str
+    axes: tuple[str, ...]
+    dtype: DType
+    body: Expr
+    reduction: Reduction | None
+    rounded: bool
+    shape: tuple[Expr, ...] | None
 
 
 @dataclass(frozen=True)
@@ -75,6 +121,9 @@ class Algorithm:
     types: tuple[tuple[str, DType], ...] = ()  # the values of type variables
     unused: tuple[str, ...] = ()  # the stages that were left out
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
+    limits: tuple[SizeLimit, ...] = ()
+    # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
+    written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def spans(self) -> object:

@@ -1,15 +1,17 @@
 """The stages of a kernel as they are collected, before their regions are known."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.algorithm import Reduction
 from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import Expr, nodes
+from nautilus.lang.expr import Expr, Op, Read, nodes, replace_reads, substitute
 from nautilus.lang.extents import Table, agreed
 from nautilus.lang.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
 from nautilus.lang.syntax import Definition, Helper, Program
+
+_MOST_LOOKED_THROUGH = 200  # operations; the cost of a proof grows steeply with them
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,17 @@ class Draft:
     bounds: tuple[Expr | None, ...] = ()  # of the axes that its readers must stay inside
     rounded: bool = False
     host: str | None = None
+    in_f64: Expr | None = None  # the body of a weak f32 stage, for readers in f64
 
     @property
     def expressions(self) -> list[Expr]:
-        if self.reduction is None:
-            return [self.body]
-        return [self.body, self.reduction.where, *(end for r in self.reduction.ranges for end in (r.lo, r.hi))]
+        return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Draft":
+        """With each expression changed, and each read still known by its place."""
+        places = {change(read): span for read, span in reversed(list(self.places.items()))}
+        reduction = self.reduction and self.reduction.mapped(change)
+        return replace(self, body=change(self.body), reduction=reduction, places=places)
 
 
 class Drafts:
@@ -43,8 +50,9 @@ class Drafts:
         self.shapes: dict[str, tuple[Expr, ...]] = {}  # of the tensors whose reads are guarded
         self.lengths: dict[str, tuple[Expr | None, ...]] = {}  # an extent for each axis of a stage that has one
         self.variables: set[str] = set()  # dynamic sizes and scalars
-        self.stored: set[str] = set()  # inputs and rounded stages, whose values lie in their own types
+        self.stored: set[str] = set()  # inputs, rounded stages and their copies: the values lie in their own types
         self.scalars: set[str] = set()
+        self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
         self._taken: set[str] = set()
         self._numbers: dict[str, int] = {}
         self.operations = 0
@@ -65,18 +73,37 @@ class Drafts:
         """Whether the value comes from a tensor or a scalar parameter, and so could be anything."""
         return bool(expr.tensors) or not self.scalars.isdisjoint(expr.free)
 
+    def is_stored(self, expr: Expr) -> bool:
+        """Whether the value certainly lies in its own type, and not only in that type's carrier."""
+        is_cast = isinstance(expr, Op) and expr.name == "cast"
+        return is_cast or (isinstance(expr, Read) and expr.tensor in self.stored)
+
+    def looked_through(self, expr: Expr) -> Expr:
+        """The expression with its reads of integer and bool maps replaced by what defines them, as far as is cheap."""
+        for draft in reversed(self.stages):
+            if draft.name not in expr.tensors or draft.reduction or draft.dtype.is_float:
+                continue
+            body = Op("cast", (draft.body,), draft.dtype) if draft.rounded else draft.body
+            found = _inlined(expr, draft, body)
+            if sum(1 for _ in nodes(found)) <= _MOST_LOOKED_THROUGH:
+                expr = found
+        return expr
+
     def step(self, span: Span) -> None:
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             message = f"with its calls expanded, the kernel has more than the limit of {MAX_OPERATIONS:,} operations"
             raise ProgramError(message, span)
 
-    def add(self, draft: Draft) -> None:
+    def add(self, draft: Draft, is_weak: bool = False) -> None:
         if len(self.stages) == MAX_STAGES:
             raise ProgramError(f"the kernel has more than the limit of {MAX_STAGES:,} stages", draft.span)
         check_size(draft.expressions, draft.name, draft.span)
         self.stages.append(draft)
-        if draft.rounded:
+        if is_weak:
+            self.weak.add(draft.name)
+        is_copy = draft.reduction is None and self.is_stored(draft.body)
+        if draft.rounded or is_copy:
             self.stored.add(draft.name)
 
     def shape_of(self, table: Table, span: Span) -> tuple[Expr, ...]:
@@ -85,6 +112,16 @@ class Drafts:
             agreed(extents, f"axis {axis} of {table.name}", span, hint, self.sizes_known)
             for axis, extents in enumerate(table.axes)
         )
+
+
+def _inlined(expr: Expr, draft: Draft, body: Expr) -> Expr:
+    guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
+
+    def inline(read: Read) -> Expr:
+        is_plain = read.tensor == draft.name and read not in guarded
+        return substitute(body, dict(zip(draft.axes, read.args, strict=True))) if is_plain else read
+
+    return replace_reads(expr, inline)
 
 
 def check_size(roots: Iterable[Expr], what: str, span: Span) -> None:

@@ -1,6 +1,7 @@
 """From the syntax of one statement to typed expressions: helpers are expanded, and reductions become stages."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from nautilus.errors import ProgramError, Span
@@ -9,17 +10,34 @@ from nautilus.lang.affine import simplify
 from nautilus.lang.algorithm import Range, Reduction
 from nautilus.lang.chains import balanced
 from nautilus.lang.drafts import Draft, Drafts, check_size
-from nautilus.lang.dtypes import BOOL, I64, U64, DType
+from nautilus.lang.dtypes import BOOL, F32, I64, U64, DType
 from nautilus.lang.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, minimum, nodes
 from nautilus.lang.extents import Access, Loop, Table, agreed
 from nautilus.lang.guards import padded
 from nautilus.lang.limits import MAX_NESTING
-from nautilus.lang.promotion import Value, cast, literal, numeric, own_type, promote, real, settled
+from nautilus.lang.promotion import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
 from nautilus.lang.syntax import Call, Chain, Choice, Element, Helper, Index, Name, Node, Number, Reduce, Unary
 from nautilus.lang.uses import match_arguments
 from nautilus.lang.vocabulary import COMPARISONS, CONSTANTS, GUARDS, REDUCTIONS, TYPES
+from nautilus.lang.wrapping import Wrapping
 
 Scope = Mapping[str, Value | Loop | Table | DType]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A reduction, ready to be a stage."""
+
+    term: Expr
+    reduction: Reduction
+    dtype: DType  # of the result
+    own: DType  # the same, but for a sum or a product of integers, which is widened: there, the type of its terms
+    weak: Value | None  # the term, if the result is weak
+
+
+def in_f64(weak: Value | None) -> Expr | None:
+    """The body that a stage has for readers in f64, if it has one of its own."""
+    return weak.expr if weak and own_type(weak) == F32 else None
 
 
 class Elaborator:
@@ -50,7 +68,7 @@ class Elaborator:
             case Name():
                 result = self._name(node, scope)
             case Element():
-                result = Value(self._read(node, scope, guarded=False))
+                result = self._element(self._read(node, scope, guarded=False), scope[node.tensor.text])
             case Unary(symbol, operand):
                 result = operators.unary(symbol.text, self.value(operand, scope), symbol.span)
             case Chain():
@@ -63,7 +81,7 @@ class Elaborator:
                 raise ProgramError("a shape or a default cannot hold a reduction", node.span)
             case Reduce():
                 name = self._drafts.fresh(f"{self._host}_{node.kind.text}")
-                result = self.lift(name, *self.reduction(node, scope), node.span)
+                result = self.lift(name, self.reduction(node, scope), node.span)
         self._depth -= 1
         return result
 
@@ -75,14 +93,23 @@ class Elaborator:
         if not value.expr.args and value.dtype == I64:
             return value.expr
         check_size([value.expr], what, node.span)
-        return simplify(cast(value, I64) if value.dtype == U64 else promote(value.expr, I64))
+        return cast(value, I64) if value.dtype == U64 else promote(value.expr, I64)
+
+    def size(self, node: Node, scope: Scope, what: str) -> Expr:
+        """An extent or a const, in canonical form."""
+        expr = self.integer(node, scope, what)
+        return simplify(Wrapping(expr.free, {}).mark(expr, "trust")) if expr.args else expr
+
+    @staticmethod
+    def _element(element: Expr, table: object) -> Value:
+        return weak_element(element) if isinstance(table, Table) and table.weak else Value(element)
 
     def _name(self, name: Name, scope: Scope) -> Value:
         match scope.get(name.text):
             case Loop(_, var):
                 return Value(var, weak=True)
-            case Table(tensor, dtype):
-                return Value(Read(tensor, (), dtype))
+            case Table(tensor, dtype) as table:
+                return self._element(Read(tensor, (), dtype), table)
             case Value() as value:
                 return value
         return literal(CONSTANTS[name.text])
@@ -155,11 +182,10 @@ class Elaborator:
         shape = self._drafts.shapes[table.name] = self._drafts.shape_of(table, element.span)
         self.places.setdefault(read, element.span)
         if call.function.text == "edge":
-            return Value(Op("edge", (read,), read.dtype))
-        return padded(read, shape, self.value(call.args[1], scope), call.span)
+            return self._element(Op("edge", (read,), read.dtype), table)
+        return padded(read, table.weak, shape, self.value(call.args[1], scope), call.span)
 
-    def reduction(self, node: Reduce, scope: Scope, meets: DType | None = None) -> tuple[Expr, Reduction, DType]:
-        """The term, the reduction, and the type of its result."""
+    def reduction(self, node: Reduce, scope: Scope, meets: DType | None = None) -> Reduced:
         loops = [self.open(index.name) for index in node.indices]
         inner = {**scope, **{loop.name.text: loop for loop in loops}}
         kind, start = REDUCTIONS[node.kind.text], len(self.accesses)
@@ -179,12 +205,16 @@ class Elaborator:
             term = numeric(term)
         body = settled(term, meets)
         ranges = tuple(self._range(loop, *bounds) for loop, bounds in zip(loops, written, strict=True))
-        dtype = I64 if kind in ("argmin", "argmax") else body.dtype
-        is_stored = isinstance(body, Read) and body.tensor in self._drafts.stored
-        if kind in ("min", "max") and dtype.is_integer and not is_stored:
+        reduction = Reduction(kind, ranges, where)
+        dtype = own = I64 if kind in ("argmin", "argmax") else body.dtype
+        if kind in ("min", "max") and dtype.is_integer and not self._drafts.is_stored(body):
             # The fold starts from the extreme of the term's type, and a carried value can lie beyond a narrow one.
             body = operators.labelled(body, dtype.carrier)
-        return body, Reduction(kind, ranges, where), dtype
+        elif kind in ("sum", "prod") and dtype.is_integer and dtype != U64:
+            body, dtype = promote(body, I64), I64
+        reads_data = any(expr.tensors - self._drafts.weak for expr in (body, *reduction.expressions))
+        is_weak = term.weak and dtype.is_float and not meets and not reads_data
+        return Reduced(body, reduction, dtype, own, term if is_weak else None)
 
     def _bounds(self, index: Index, scope: Scope) -> tuple[Expr, Expr | None]:
         lo = self.integer(index.lo, scope, "a bound") if index.lo else ZERO
@@ -199,11 +229,13 @@ class Elaborator:
             hi = reduce(minimum, lengths, hi) if self._drafts.is_data(hi) else hi
         return Range(loop.var.name, lo, hi)
 
-    def lift(self, name: str, body: Expr, reduction: Reduction, dtype: DType, span: Span) -> Value:
+    def lift(self, name: str, found: Reduced, span: Span) -> Value:
         """Makes a reduction a stage, over the enclosing indices that it uses, and reads it."""
-        used = body.free.union(reduction.where.free, *(r.lo.free | r.hi.free for r in reduction.ranges))
+        used = found.term.free.union(*(expr.free for expr in found.reduction.expressions))
         axes = tuple(loop.var for loop in self._loops if loop.var.name in used)
         names = tuple(axis.name for axis in axes)
-        self._drafts.add(Draft(name, names, dtype, body, reduction, span, self.places, host=self._host))
-        self.places[Read(name, axes, dtype)] = span
-        return Value(Read(name, axes, dtype))
+        draft = Draft(name, names, found.dtype, found.term, found.reduction, span, self.places, host=self._host)
+        self._drafts.add(replace(draft, in_f64=in_f64(found.weak)), is_weak=bool(found.weak))
+        read = Read(name, axes, found.dtype)
+        self.places[read] = span
+        return weak_element(read) if found.weak else Value(read)

@@ -106,7 +106,7 @@ def _saturated(array: Array, dtype: DType) -> Array:
 def _apply(node: Op, args: list[Array]) -> Any:
     if node.name == "cast":
         return cast_array(args[0], node.dtype)
-    if node.name == "promote":
+    if node.name in ("promote", "wrapped"):
         return args[0]
     if node.name not in _OPERATIONS:
         raise CompilerBug(f"there is no way to evaluate {node.name}")

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nautilus.errors import ProgramError
+from nautilus.lang.algorithm import Reduction
 from nautilus.lang.drafts import Draft, Drafts
 from nautilus.lang.dtypes import DType
-from nautilus.lang.elaborate import Elaborator, Scope
+from nautilus.lang.elaborate import Elaborator, Scope, in_f64
 from nautilus.lang.expr import Expr, as_int
 from nautilus.lang.extents import Extent, Loop, Table, check_no_shrinking, declared, differ
 from nautilus.lang.limits import MAX_CALL_DEPTH, MAX_EXTENT
@@ -66,30 +67,32 @@ class Expansion:
         scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
         dtype, shape = self._outputs.get(target.text, (None, (None,) * len(loops)))
         bounds = tuple(self._bound(index, length, elaborator) for index, length in zip(indices, shape, strict=True))
-        reduction = None
+        reduction: Reduction | None = None
         if isinstance(node, Reduce):
-            body, reduction, own = elaborator.reduction(node, scope, dtype)
-            if dtype and dtype.carrier != own.carrier:
+            found = elaborator.reduction(node, scope, dtype)
+            body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak
+            if dtype and dtype.carrier != found.own.carrier:
                 lifted = self._drafts.fresh(f"{name}_{node.kind.text}")
-                body, reduction = cast(elaborator.lift(lifted, body, reduction, own, node.span), dtype), None
+                body, reduction = cast(elaborator.lift(lifted, found, node.span), dtype), None
         else:
             value = elaborator.value(node, scope)
             body = settled(value, dtype)
             body = cast(value, dtype) if dtype and dtype.carrier != body.dtype.carrier else body
-            own = body.dtype
+            own, weak = body.dtype, value if value.weak and not dtype else None
         if dtype:
             free = {loop: n for loop, index, n in zip(loops, indices, bounds, strict=True) if n and not index.hi}
             check_no_shrinking(target.text, free, elaborator.accesses, known)
         axes, places = tuple(loop.var.name for loop in loops), elaborator.places
-        self._drafts.add(Draft(name, axes, dtype or own, body, reduction, target.span, places, bounds, bool(dtype)))
+        draft = Draft(name, axes, dtype or own, body, reduction, target.span, places, bounds, bool(dtype))
+        self._drafts.add(replace(draft, in_f64=in_f64(weak)), is_weak=bool(weak))
         extents = tuple(_extents(name, axis, *pair) for axis, pair in enumerate(zip(loops, bounds, strict=True)))
-        self.scope[target.text] = Table(name, dtype or own, extents)
+        self.scope[target.text] = Table(name, dtype or own, extents, weak=bool(weak))
         self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
 
     def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:
         if index.hi is None:
             return length
-        bound = elaborator.integer(index.hi, self.scope, "a bound")
+        bound = elaborator.size(index.hi, self.scope, "a bound")
         if self._drafts.is_data(bound):
             raise ProgramError("the bound of a stage cannot depend on data", index.hi.span, "use sizes and consts")
         if length is not None and differ(bound, length, self._drafts.sizes_known):
@@ -124,7 +127,7 @@ class Expansion:
         integers = {}
         for name in (*callee.sizes, *(param.name.text for param in callee.consts)):
             if name in given:
-                integers[name] = elaborator.integer(given[name], self.scope, name)
+                integers[name] = elaborator.size(given[name], self.scope, name)
                 if self._drafts.is_data(integers[name]):
                     raise Mismatch(name, f"{name} must be known at compile time", "pass a number, a size or a const")
         signature = Signature(self._drafts, callee, integers)
@@ -140,7 +143,7 @@ class Expansion:
             except Mismatch:
                 if self._drafts.types_known:
                     raise
-            scope[name] = replace(table, axes=declared(table.name, shapes[name]), is_input=True)
+            scope[name] = replace(table, axes=declared(table.name, shapes[name]), is_input=True, weak=False)
         signature.match_shapes(shapes)
         for name in signature.missing():
             hint = None if name in callee.type_variables else f"pass it by keyword: {name}=..."

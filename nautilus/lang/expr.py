@@ -13,6 +13,7 @@ i64. The operands of an Op share a carrier, except the condition of `select` and
     functions    atan2, and those of REAL_FUNCTIONS and ROUNDINGS in vocabulary.py
     conversion   cast: rounds or saturates to dtype; promote: converts to dtype's carrier, with no further rounding
     choice       select(condition, then, otherwise)
+    overflow     wrapped(x): the i64 x itself, which may have overflowed (see wrapping.py)
     guards       pad(read, value), edge(read)                            (in the Algorithm form only)
 
 `select`, `and` and `or` are lazy, as in Python: a read in an operand that is not reached may be out of bounds.

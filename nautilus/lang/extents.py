@@ -26,6 +26,7 @@ class Table:
     dtype: DType
     axes: tuple[tuple[Extent, ...], ...]
     is_input: bool = False
+    weak: bool = False  # as its value would be, written in place
 
 
 @dataclass(eq=False)

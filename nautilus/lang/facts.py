@@ -10,8 +10,9 @@ from nautilus.lang.dtypes import I64
 from nautilus.lang.expr import Const, Expr, Op, Var, at_most, less, maximum, minimum, nodes
 from nautilus.lang.formulas import Abstraction, formula, meanings, same
 from nautilus.lang.inequalities import All, Formula, cases, eliminate
+from nautilus.lang.limits import MAX_DYNAMIC_SIZE
 
-_SIZE: Interval = (0, 2**31 - 1)
+_SIZE: Interval = (0, MAX_DYNAMIC_SIZE)
 _TARGET = Var("#target")
 
 Limits = tuple[Expr | None, Expr | None]  # both ends included; None where there is no limit

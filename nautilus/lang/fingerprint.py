@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from nautilus.lang.algorithm import Algorithm, Range
 from nautilus.lang.expr import Const, Expr, Op, Read, Var, nodes
+from nautilus.lang.wrapping import unwrapped
 
 
 def fingerprint(algorithm: Algorithm) -> str:
@@ -13,7 +14,7 @@ def fingerprint(algorithm: Algorithm) -> str:
     table: list[object] = []
 
     def refer(exprs: Iterable[Expr]) -> list[int]:
-        roots = list(exprs)
+        roots = list(map(unwrapped, exprs))
         for node in nodes(*roots, enter=lambda node: node not in numbers):
             numbers[node] = len(numbers)
             table.append((type(node).__name__, _label(node), node.dtype, [numbers[arg] for arg in node.args]))

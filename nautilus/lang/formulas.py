@@ -10,6 +10,7 @@ from nautilus.lang.affine import Interval, Linear, Ranges, linear
 from nautilus.lang.dtypes import BOOL, I64, DType
 from nautilus.lang.expr import ONE, ZERO, Const, Expr, Op, Read, Var, maximum, minimum, nodes
 from nautilus.lang.inequalities import All, Either, Formula
+from nautilus.lang.wrapping import may_overflow
 
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _EXACT = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "bitand", "bitor", "bitxor")
@@ -79,6 +80,8 @@ class Abstraction:
                 return maximum(minimum(value, int(most)), int(least))
             case "cast" | "promote" | "edge", (value,):
                 return value
+            case "wrapped", (value,):
+                return value if not may_overflow(node.args[0]) or self._fits(value, I64) else None
             case "pad", (value, filler):
                 return Op("select", (self._anything(BOOL), self._anything(node.args[0].dtype.carrier), filler), I64)
             case "shr" | "shl", (value, Const(count)) if 0 <= count < 32:

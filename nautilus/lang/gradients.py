@@ -8,7 +8,7 @@ from functools import cache
 from nautilus.lang.affine import simplify
 from nautilus.lang.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.derivatives import Conditions, Flow, flows
-from nautilus.lang.dtypes import I32, I64, DType
+from nautilus.lang.dtypes import BOOL, I32, I64, DType
 from nautilus.lang.expr import (
     ONE,
     TRUE,
@@ -32,6 +32,7 @@ from nautilus.lang.guards import bounds_of
 from nautilus.lang.identifiers import Identifiers
 from nautilus.lang.inversion import readers
 from nautilus.lang.printer import print_expr
+from nautilus.lang.reaching import either, somewhere
 from nautilus.lang.templates import fill
 
 
@@ -68,6 +69,7 @@ class _Derivation:
 
     def __init__(self, algorithm: Algorithm, varying: Collection[str]) -> None:
         self.varying, self.stages = varying, list(algorithm.stages)
+        self.inputs = {tensor.name for tensor in algorithm.inputs}
         self.shapes = {t.name: t.shape for t in algorithm.inputs} | {
             s.name: s.shape for s in algorithm.stages if s.shape
         }
@@ -80,6 +82,7 @@ class _Derivation:
             for name, region in regions.items()
         }
         self.parts: dict[str, list[Expr]] = defaultdict(list)  # of each gradient, at the indices in `axes`
+        self.reached: dict[str, list[Conditions]] = defaultdict(list)  # where each of those parts has any term
 
     def add(self, name: str, axes: Sequence[Range], dtype: DType, body: Expr, how: Reduction | None = None) -> Read:
         self.stages.append(Stage(name, tuple(axes), dtype, body, how))
@@ -100,13 +103,17 @@ class _Derivation:
             name += " in all" * is_seeded
             self.total(name, stage.name, stage.dtype, seed)
         g: Expr = Read(name, _at(stage.axes), stage.dtype)
-        nest, conditions = stage.axes, Conditions()
+        nest, conditions = stage.axes, Conditions() if is_seeded else self._where_reached(stage)
         if how := stage.reduction:
             nest, kept = (*nest, *how.hull), _kept(how)
             g, more = self._per_term(stage, how, g)
-            conditions = kept + more
+            conditions += kept + more
         for flow in flows(stage.body, g, self.varying):
             self._send(stage, nest, replace(flow, conditions=conditions + flow.conditions))
+
+    def _where_reached(self, stage: Stage) -> Conditions:
+        own = {general.name: Var(axis.name) for general, axis in zip(self.axes[stage.name], stage.axes, strict=True)}
+        return tuple(substitute(test, own) for test in either(self.reached[stage.name]))
 
     def _per_term(self, stage: Stage, how: Reduction, g: Expr) -> tuple[Expr, Conditions]:
         """The gradient of a term, and which terms have one."""
@@ -154,6 +161,12 @@ class _Derivation:
         elif where is not TRUE:
             body = fill("x if c else 0", x=body, c=where)
         self.parts[target].append(body)
+        if target not in self.inputs:
+
+            def search(axes: Sequence[Range], how: Reduction) -> Expr:
+                return self.add(f"{target} reached {len(self.stages)}", axes, BOOL, TRUE, how)
+
+            self.reached[target].append(somewhere(where, found.loops, self.axes[target], search))
 
 
 def _kept(how: Reduction) -> Conditions:

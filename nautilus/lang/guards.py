@@ -1,6 +1,6 @@
 """`pad` and `edge`, and the conditions under which each read of an expression is reached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nautilus.errors import Span
@@ -8,7 +8,7 @@ from nautilus.lang.algorithm import Range, Reduction
 from nautilus.lang.dtypes import BOOL
 from nautilus.lang.expr import Const, Expr, Op, Read, Var, all_of, at_most, conjuncts, less, maximum, minimum, select
 from nautilus.lang.operators import choose
-from nautilus.lang.promotion import Value, unify
+from nautilus.lang.promotion import Value, unify, weak_element
 
 
 def within(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -19,12 +19,13 @@ def clamped(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ..
     return tuple(maximum(minimum(s, n - 1), 0) for s, n in zip(subscripts, shape, strict=True))
 
 
-def padded(read: Read, shape: Sequence[Expr], value: Value, span: Span) -> Value:
-    (_, filler), dtype, _ = unify([Value(read), value], span)
-    if dtype == read.dtype and not filler.tensors:
-        return Value(Op("pad", (read, filler), dtype))
+def padded(read: Read, is_weak: bool, shape: Sequence[Expr], value: Value, span: Span) -> Value:
     safe = Op("pad", (read, Const(0, read.dtype)), read.dtype)
-    return choose(within(read.args, shape), Value(safe), value, span)
+    inside = weak_element(safe) if is_weak else Value(safe)
+    (_, filler), dtype, weak = unify([inside, value], span)
+    if inside.expr is safe and dtype == read.dtype and not filler.tensors:
+        return Value(Op("pad", (read, filler), dtype), weak)
+    return choose(within(read.args, shape), inside, value, span)
 
 
 def unless_empty(edge: Expr, shape: Sequence[Expr]) -> Expr:
@@ -39,6 +40,11 @@ class Reach:
     read: Read
     guard: str | None
     conditions: tuple[Expr, ...]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Reach":
+        """With each subscript and each condition changed."""
+        read = self.read.with_args(tuple(map(change, self.read.args)))
+        return Reach(read, self.guard, tuple(part for test in self.conditions for part in conjuncts(change(test))))
 
 
 def bounds_of(range_: Range) -> tuple[Expr, Expr]:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nautilus.lang.affine import Linear, Ranges, linear, simplify
+from nautilus.lang.affine import Linear, Ranges, is_wrapped, linear, simplify
 from nautilus.lang.algorithm import Range
 from nautilus.lang.expr import TRUE, ZERO, Expr, Op, Var, as_int, at_most, equal, less, substitute
+from nautilus.lang.wrapping import wrapped
 
 _ANY_SIZE = (0, 2**31)
 
@@ -67,17 +68,19 @@ def _is_run(run: Expr, indices: Mapping[str, Range]) -> bool:
 
 def _solved(subscript: Expr, target: Expr, loops: Mapping[str, Range]) -> tuple[str, Expr, Expr] | None:
     """The longest loop that the subscript is linear in, its value, and whether that is whole."""
-    form = linear(subscript)
+    may_wrap = is_wrapped(subscript)
+    form = linear(subscript.args[0] if may_wrap else subscript)
     options = [
         (atom.name, c, rest)
         for atom, c in form.terms.items()
-        if isinstance(atom, Var) and atom.name in loops
+        if isinstance(atom, Var) and atom.name in loops and (abs(c) == 1 or not may_wrap)
         if atom.name not in (rest := (form - Linear({atom: c})).expr).free and not rest.tensors
     ]
     if not options:
         return None
     name, c, rest = max(options, key=lambda x: as_int(simplify(loops[x[0]].hi - loops[x[0]].lo)) or math.inf)
     gap = target - rest if c > 0 else rest - target
+    gap = wrapped(gap) if may_wrap else gap
     return name, gap // abs(c), equal(gap % abs(c), 0)
 
 

@@ -3,12 +3,10 @@
 from functools import reduce
 
 from nautilus.errors import ProgramError, Span
-from nautilus.lang.affine import simplify
 from nautilus.lang.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op
 from nautilus.lang.promotion import Value, convert, fold, numeric, own_type, promote, real, settled, unify
 from nautilus.lang.vocabulary import ARITHMETIC, BITS, COMPARISONS, FLOAT_TESTS, REAL_FUNCTIONS, ROUNDINGS
-from nautilus.lang.wrapping import sealed
 
 _LOGIC_OF_BITS = {"&": "and", "|": "or", "^": "!="}
 _SMALL_POWERS = (1, 2, 3, 4)  # computed as products
@@ -39,7 +37,7 @@ def binary(symbol: str, a: Value, b: Value, span: Span) -> Value:
     if symbol in _LOGIC_OF_BITS and a.dtype == b.dtype == BOOL:
         symbol = _LOGIC_OF_BITS[symbol]
     if symbol in ("and", "or"):
-        return Value(_logic(symbol, truth(a), truth(b)))
+        return Value(logic(symbol, truth(a), truth(b)))
     if symbol in COMPARISONS:
         return Value(_comparison(COMPARISONS[symbol], a, b, span))
     a, b = numeric(a), numeric(b)
@@ -57,11 +55,11 @@ def binary(symbol: str, a: Value, b: Value, span: Span) -> Value:
         square = fold("mul", (base, base), dtype)
         rest = square if exponent == 4 else base
         power = base if exponent == 1 else square if exponent == 2 else fold("mul", (square, rest), dtype)
-        return Value(sealed(power), weak)
-    return Value(sealed(fold(ARITHMETIC.get(symbol) or BITS[symbol], args, dtype)), weak)
+        return Value(power, weak)
+    return Value(fold(ARITHMETIC.get(symbol) or BITS[symbol], args, dtype), weak)
 
 
-def _logic(name: str, a: Expr, b: Expr) -> Expr:
+def logic(name: str, a: Expr, b: Expr) -> Expr:
     decides, neutral = (FALSE, TRUE) if name == "and" else (TRUE, FALSE)
     if decides in (a, b):
         return decides
@@ -83,18 +81,7 @@ def _comparison(name: str, a: Value, b: Value, span: Span) -> Expr:
     if weak and dtype == F64 and not all(isinstance(arg, Const) for arg in args):
         dtype = F64 if F64 in (own_type(a), own_type(b)) else F32
         args = convert(a, dtype), convert(b, dtype)
-    result = fold(name, args, BOOL)
-    return simplify(_without_abs(result)) if weak and dtype == I64 else result
-
-
-def _without_abs(test: Expr) -> Expr:
-    """A limit on a distance between indices is two bounds, which can shorten a loop."""
-    match test:
-        case Op("gt" | "ge" as name, (limit, Op("abs", _) as distance)):
-            return _without_abs(Op("lt" if name == "gt" else "le", (distance, limit), BOOL))
-        case Op("lt" | "le" as name, (Op("abs", (x,)), limit)) if not x.tensors:
-            return _logic("and", fold(name, (x, limit), BOOL), fold(name, (fold("neg", (x,), I64), limit), BOOL))
-    return test
+    return fold(name, args, BOOL)
 
 
 def choose(condition: Expr, then: Value, otherwise: Value, span: Span) -> Value:
@@ -131,5 +118,5 @@ def function(name: str, values: list[Value], span: Span) -> Value:
 def _extreme(name: str, a: Value, b: Value, span: Span) -> Value:
     args, dtype, weak = unify([a, b], span)
     if dtype == BOOL:
-        return Value(_logic("and" if name == "min" else "or", *args))
+        return Value(logic("and" if name == "min" else "or", *args))
     return Value(fold(name, args, dtype), weak)

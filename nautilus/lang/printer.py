@@ -46,7 +46,7 @@ def _node(node: Expr, args: Sequence[_Text]) -> _Text:
     if isinstance(node, Read):
         return f"{node.tensor}[{listed}]", _ATOM
     assert isinstance(node, Op)
-    if node.name == "promote":
+    if node.name in ("promote", "wrapped", "weak"):
         return args[0]
     if node.name == "select":
         return f"{_within(args[1], 1)} if {_within(args[0], 1)} else {args[2][0]}", 0

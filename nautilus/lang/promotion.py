@@ -35,6 +35,11 @@ def weakened(expr: Expr) -> Value:
     return Value(promote(expr, F64 if expr.dtype.is_float else I64), weak=True)
 
 
+def weak_element(element: Expr) -> Value:
+    """An element of a weak stage. An f32 one stands in `weak(...)` until it meets a type (see weak_stages.py)."""
+    return Value(Op("weak", (element,), F64) if element.dtype == F32 else element, weak=True)
+
+
 def fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
     node = Op(name, args, dtype)
     if all(isinstance(arg, Const) for arg in args):
@@ -77,7 +82,7 @@ def _narrowed(expr: Expr) -> Expr:
     def narrow(node: Expr) -> Expr:
         if not isinstance(node, Op):
             return node
-        if node.name == "promote":
+        if node.name in ("promote", "weak"):
             return promote(node.args[0], F32)
         return Op(node.name, tuple(promote(arg, F32) if _in_f64(arg) else arg for arg in node.args), F32)
 

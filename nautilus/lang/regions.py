@@ -1,27 +1,48 @@
 """The region of each stage, from the outputs backwards, and the proof that every read is in bounds.
 
 A region is a box, so it may hold points that no output needs. A read that is out of bounds only at such points is not
-the author's mistake: it is given a `pad`, so that the whole box can be computed.
+the author's mistake: it is given a `pad`, so that the whole box can be computed. So is a read whose proof
+needs the definition of the stage that gives its subscript, or needs arithmetic on scalars not to overflow.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 from nautilus.errors import ProgramError
-from nautilus.lang.algorithm import Range, Reduction, Stage
+from nautilus.lang.affine import NARROW, simplify
+from nautilus.lang.algorithm import Range, Stage
+from nautilus.lang.canonical import canonical, canonical_draft
 from nautilus.lang.drafts import Draft, Drafts
-from nautilus.lang.expr import ZERO, Const, Expr, Op, Read, Var, as_int, less, nodes, substitute
+from nautilus.lang.expr import (
+    FALSE,
+    ZERO,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    as_int,
+    at_most,
+    less,
+    nodes,
+    select,
+    substitute,
+)
 from nautilus.lang.facts import Facts, Givens
 from nautilus.lang.guards import Reach, bounds_of, clamped, reaches, unless_empty, within
 from nautilus.lang.limits import MAX_EXTENT
+from nautilus.lang.magnitudes import Monomial
 from nautilus.lang.printer import print_expr
+from nautilus.lang.wrapping import FARTHEST_INDEX, Wrapping, unwrapped
 
 _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one read
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
-_FAR = 2**62
 
 Box = tuple[tuple[Expr, Expr], ...]
 Shapes = Mapping[str, tuple[Expr, ...]]
+Repairs = dict[tuple[Expr, str | None], list[Box]]  # reads with their guards; for a stage, the boxes to stay inside
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,7 @@ class Regions:
         self._uses: dict[str, list[_Use]] = {}
         self._wanted: dict[str, list[Box]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
+        self.assumed: dict[Monomial, int] = {}  # see Wrapping
 
     def stages(self) -> tuple[Stage, ...]:
         """The stages that the outputs need."""
@@ -54,25 +76,52 @@ class Regions:
             for axis, name in enumerate(draft.axes)
         )
         inside = self._inside[draft.name] = tuple(test for axis in axes for test in bounds_of(axis))
-        known: dict[tuple[Expr, ...], Facts] = {}
-        repairs: set[tuple[Expr, str | None]] = set()
+        wrapping = Wrapping(givens.sizes, self.assumed)
+        draft = canonical_draft(draft, axes, wrapping)
+        facts = cache(lambda conditions: Facts(givens, inside + conditions))
+        repairs: Repairs = {}
         for reach in reaches(draft.body, draft.reduction):
-            if reach.conditions not in known:
-                known[reach.conditions] = Facts(givens, inside + reach.conditions)
-            facts = known[reach.conditions]
-            if self._needs_repair(draft, reach, facts):
-                repairs.add((reach.read, reach.guard))
-            if reach.read.tensor not in self._fixed:
-                self._uses.setdefault(reach.read.tensor, []).append(_Use(draft, reach))
-                wanted = self._wanted.setdefault(reach.read.tensor, [])
-                wanted += [self._box(draft, reach, facts)] if facts.is_possible else []
-        reduction = draft.reduction
-        if reduction:
-            ranges = [Range(r.name, self._repair(r.lo, repairs), self._repair(r.hi, repairs)) for r in reduction.ranges]
-            where = self._repair(reduction.where, repairs)
-            reduction = Reduction(reduction.kind, tuple(ranges), where, self._hull(reduction.ranges, inside))
-        body, shape = self._repair(draft.body, repairs), self._shapes.get(draft.name)
-        return Stage(draft.name, axes, draft.dtype, body, reduction, draft.rounded, shape, draft.host, draft.span)
+            self._prove(draft, reach, self._forms(reach, wrapping), facts, repairs)
+        reduction = draft.reduction and replace(draft.reduction, hull=self._hull(draft.reduction.ranges, inside))
+        shape = self._shapes.get(draft.name)
+        stage = Stage(
+            draft.name, axes, draft.dtype, draft.body, reduction, draft.rounded, shape, draft.host, draft.span
+        )
+        return stage.mapped(lambda expr: self._repair(expr, repairs))
+
+    def _forms(self, reach: Reach, wrapping: Wrapping) -> Iterator[Reach]:
+        """A read as it stands, and then in forms of which more can be shown."""
+        yield reach
+        reach = reach.mapped(lambda expr: simplify(canonical(wrapping.mark(self._drafts.looked_through(expr)))))
+        yield reach
+        if any(expr.free & self._drafts.variables for expr in (reach.read, *reach.conditions)):
+            yield reach.mapped(lambda expr: simplify(unwrapped(expr)))
+
+    def _prove(
+        self,
+        draft: Draft,
+        reach: Reach,
+        forms: Iterator[Reach],
+        facts_of: Callable[[tuple[Expr, ...]], Facts],
+        repairs: Repairs,
+    ) -> None:
+        """Shows that a read is in bounds in one of its forms, and notes what it needs of the stage that it reads."""
+        tensor, errors = reach.read.tensor, {}
+        for form in (form for form in forms if form not in errors):
+            facts = facts_of(form.conditions)
+            try:
+                strays = self._needs_repair(draft, form, facts)
+                boxes = [self._box(draft, form, facts)] if tensor not in self._fixed and facts.is_possible else []
+            except ProgramError as error:
+                errors[form] = error
+                continue
+            if strays or errors:
+                repairs.setdefault((reach.read, reach.guard), []).extend(boxes)
+            if tensor not in self._fixed:
+                self._uses.setdefault(tensor, []).append(_Use(draft, form))
+                self._wanted.setdefault(tensor, []).extend(boxes)
+            return
+        raise errors[reach]
 
     def _hull(self, ranges: Sequence[Range], known: tuple[Expr, ...]) -> tuple[Range, ...]:
         hull = []
@@ -82,8 +131,8 @@ class Regions:
                 hull.append(range_)
                 continue
             lo, hi = Facts(self._givens, known).limits(Var(range_.name))
-            lo = Const(-_FAR) if lo is None or (as_int(lo) or 0) < -_FAR else lo
-            hi = Const(_FAR - 2) if hi is None or (as_int(hi) or 0) > _FAR - 2 else hi
+            lo = Const(-NARROW) if lo is None or (as_int(lo) or 0) < -NARROW else lo
+            hi = Const(FARTHEST_INDEX) if hi is None or (as_int(hi) or 0) > NARROW else hi
             hull.append(Range(range_.name, lo, self._givens.ranges.simplify(hi + 1)))
         return tuple(hull)
 
@@ -105,7 +154,7 @@ class Regions:
                 if lengths and (n := lengths[axis]) and not facts.escapes(subscript, n):
                     lo, hi = ZERO, givens.ranges.simplify(n - 1)
             most = _MAX_GATHER if self._drafts.is_data(subscript) and not reach.guard else MAX_EXTENT
-            is_far = any(abs(as_int(end) or 0) >= _FAR // 2 for end in (lo, hi) if end)  # the length would wrap
+            is_far = any(abs(as_int(end) or 0) > NARROW // 4 for end in (lo, hi) if end)  # loops there could overflow
             if lo is None or hi is None or is_far or (as_int(givens.ranges.simplify(hi - lo)) or 0) > most:
                 raise self._error(draft, reach, axis, facts, None)
             box.append((lo, givens.ranges.simplify(hi + 1)))
@@ -150,7 +199,7 @@ class Regions:
                 stack.append((use.reader, around + tuple(substitute(c, values) for c in conditions)))
         return True
 
-    def _repair(self, expr: Expr, repairs: set[tuple[Expr, str | None]]) -> Expr:
+    def _repair(self, expr: Expr, repairs: Repairs) -> Expr:
         if not repairs:
             return expr
         bare: dict[Expr, Expr] = {}  # each node with its operands repaired
@@ -161,11 +210,21 @@ class Regions:
                 args[0] = bare[node.args[0]]
             bare[node] = done[node] = node.with_args(tuple(args))
             match node:
-                case Read() if (node, None) in repairs:
+                case Read(tensor) if (node, None) in repairs and tensor in self._fixed:
                     done[node] = Op("pad", (bare[node], Const(0, node.dtype)), node.dtype)
+                case Read() if (node, None) in repairs:
+                    done[node] = self._kept_inside(bare[node], repairs[node, None])
                 case Op("edge", (Read(tensor) as read,)) if (read, "edge") in repairs:
                     done[node] = unless_empty(bare[node], self._shapes[tensor])
         return done[expr]
+
+    def _kept_inside(self, read: Expr, boxes: Sequence[Box]) -> Expr:
+        """A read of a stage that gives 0 outside the box around these."""
+        tests: list[Expr] = [] if boxes else [FALSE]
+        for subscript, ends in zip(read.args, zip(*boxes, strict=True), strict=False):
+            lo, hi = self._givens.least(lo for lo, _ in ends), self._givens.greatest(hi for _, hi in ends)
+            tests += [at_most(lo, subscript), less(subscript, hi)]
+        return select(all_of(tests), read, Const(0, read.dtype))
 
     def _error(self, draft: Draft, reach: Reach, axis: int, facts: Facts, length: Expr | None) -> ProgramError:
         tensor, subscript = reach.read.tensor, reach.read.args[axis]

@@ -52,7 +52,7 @@ class Signature:
         return found
 
     def shape(self, param: Param) -> tuple[Expr, ...]:
-        shape = tuple(self._elaborator.integer(node, self.scope, "an extent") for node in param.shape or ())
+        shape = tuple(self._elaborator.size(node, self.scope, "an extent") for node in param.shape or ())
         for axis, (node, length) in enumerate(zip(param.shape or (), shape, strict=True)):
             if not 0 <= (as_int(length) or 0) <= MAX_EXTENT:
                 problem = "negative" if (as_int(length) or 0) < 0 else "above the limit of 2**48"
@@ -101,11 +101,11 @@ class Signature:
                     self._solve(unknown[0], name, axis, node, length)
             for name, default in defaults.items():
                 if name not in self.scope and not self._unknown(default):
-                    value = self._elaborator.integer(default, self.scope, f"the default of {name}")
+                    value = self._elaborator.size(default, self.scope, f"the default of {name}")
                     self.scope[name], self._origins[name] = Value(value, weak=True), "by default"
         for name, axis, node, length in axes:
             if not self._unknown(node):
-                wanted_length = self._elaborator.integer(node, self.scope, "an extent")
+                wanted_length = self._elaborator.size(node, self.scope, "an extent")
                 if differ(wanted_length, length, self._drafts.sizes_known):
                     message = f"axis {axis} of {name} must be {self._explain(node, wanted_length)}"
                     raise Mismatch(name, f"{message}, but its shape is {_show(shapes[name])}")
@@ -120,7 +120,7 @@ class Signature:
     def _solve(self, size: str, name: str, axis: int, node: Node, length: Expr) -> None:
         solution = length
         if not isinstance(node, Name):
-            form = linear(self._elaborator.integer(node, {**self.scope, size: Value(_UNKNOWN, True)}, "an extent"))
+            form = linear(self._elaborator.size(node, {**self.scope, size: Value(_UNKNOWN, True)}, "an extent"))
             factor = form.terms.get(_UNKNOWN, 0)
             rest = (form - Linear({_UNKNOWN: factor})).expr
             if not factor or _UNKNOWN.name in rest.free:

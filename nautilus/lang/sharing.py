@@ -1,10 +1,9 @@
 """A reduction that is written out again inside a larger expression is computed once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from nautilus.lang.affine import simplify
-from nautilus.lang.algorithm import Range, Reduction, Stage
+from nautilus.lang.algorithm import Reduction, Stage
 from nautilus.lang.expr import Expr, Read, Var, nodes, replace_reads, substitute
 
 
@@ -22,13 +21,9 @@ def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[
         return expr if expr.tensors.isdisjoint(moved) else replace_reads(expr, redirect)
 
     for stage in stages:
-        reduction = stage.reduction
-        if reduction:
-            ranges = tuple(Range(r.name, change(r.lo), change(r.hi)) for r in reduction.ranges)
-            reduction = replace(reduction, ranges=ranges, where=change(reduction.where))
-        stage = replace(stage, body=change(stage.body), reduction=reduction)
-        if reduction and not stage.rounded and stage.shape is None:
-            key, numbers = _unnamed(stage, reduction)
+        stage = stage.mapped(change)
+        if stage.reduction and not stage.rounded and stage.shape is None:
+            key, numbers = _unnamed(stage, stage.reduction)
             name, its_numbers = seen.setdefault(key, (stage.name, numbers))
             if name != stage.name and stage.host:
                 moved[stage.name] = name, [numbers.index(number) for number in its_numbers]

@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import islice, product
 
 from nautilus.errors import ArgumentError, ProgramError, suggest
-from nautilus.lang.affine import evaluate
-from nautilus.lang.algorithm import Algorithm, Tensor
+from nautilus.lang.affine import evaluate, is_wrapped
+from nautilus.lang.algorithm import Algorithm, Tensor, Written
 from nautilus.lang.drafts import Drafts
 from nautilus.lang.dtypes import F32, I32, DType
 from nautilus.lang.elaborate import Elaborator
 from nautilus.lang.expand import Expansion, scalar_argument
-from nautilus.lang.expr import TRUE, Const, Expr, Op, Read, Var, at_most
+from nautilus.lang.expr import TRUE, Const, Expr, Op, Read, Var, at_most, nodes
 from nautilus.lang.extents import Table, declared
 from nautilus.lang.facts import Givens
 from nautilus.lang.guards import reaches
+from nautilus.lang.integer_sums import narrow_sums
 from nautilus.lang.limits import MAX_FILE_OPERATIONS
 from nautilus.lang.printer import print_expr
 from nautilus.lang.promotion import Value, weakened
@@ -21,6 +22,8 @@ from nautilus.lang.regions import Regions, unguarded_gather
 from nautilus.lang.shapes import Mismatch, Signature
 from nautilus.lang.sharing import share_reductions
 from nautilus.lang.syntax import Definition, Program
+from nautilus.lang.weak_stages import settle_weak_stages
+from nautilus.lang.wrapping import launch_limits
 
 _MAX_TYPINGS = 16  # that `check` tries for a def with type variables
 
@@ -43,7 +46,9 @@ def specialize(
         raise ArgumentError(error.message, hint=error.hint) from None
     lengths = dict.fromkeys(length for tensor in inputs + outputs for length in tensor.shape if length.free)
     givens = Givens(frozenset(dynamic), tuple(at_most(0, n) for n in lengths if not isinstance(n, Var)), drafts.stored)
-    stages = Regions(drafts, {t.name: t.shape for t in inputs}, {t.name: t.shape for t in outputs}, givens).stages()
+    settle_weak_stages(drafts, [tensor.name for tensor in outputs])
+    regions = Regions(drafts, {t.name: t.shape for t in inputs}, {t.name: t.shape for t in outputs}, givens)
+    stages, limits = narrow_sums(regions.stages(), givens)
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
     _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
     used = {stage.name for stage in stages}
@@ -61,16 +66,23 @@ def specialize(
         tuple((name, value) for name, value in values.items() if isinstance(value, DType)),
         tuple(draft.name for draft in drafts.stages if draft.name not in used),
         shared,
+        (*launch_limits(regions.assumed), *limits),
+        tuple(
+            Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
+            for d in drafts.stages
+        ),
     )
 
 
 def _check_launchable(extents: Iterable[Expr]) -> None:
     """Extents are computed at each launch, by index arithmetic alone."""
     for extent in dict.fromkeys(extents):
+        message = f"{', '.join(sorted(extent.free))} cannot be dynamic, because of the extent {print_expr(extent)}"
+        if any(map(is_wrapped, nodes(extent))):
+            raise ArgumentError(message, hint="for some sizes it overflows")
         try:
             evaluate(extent, dict.fromkeys(extent.free, 1))
         except ValueError:
-            message = f"{', '.join(sorted(extent.free))} cannot be dynamic, because of the extent {print_expr(extent)}"
             raise ArgumentError(message, hint="dynamic sizes may be combined with + - * // % min max") from None
 
 
@@ -144,12 +156,14 @@ def _check(program: Program, definition: Definition, types: Mapping[str, DType])
         raise ProgramError(error.message, definition.span, error.hint) from None
     if not integers and not types:
         specialize(program, definition, {})
+    inputs = {param.name.text for param in definition.inputs}
     for draft in drafts.stages:
         is_plain = draft.reduction is None or draft.reduction.where is TRUE
         for reach in reaches(draft.body, draft.reduction) if is_plain else ():
             for subscript in reach.read.args if not reach.guard else ():
                 data = subscript.args[0] if isinstance(subscript, Op) and subscript.name == "promote" else subscript
                 is_tested = any(data.tensors & condition.tensors for condition in reach.conditions)
-                if isinstance(data, Read) and data.dtype.kind == "int" and draft.rounded and not is_tested:
+                is_input = isinstance(data, Read) and data.tensor in inputs
+                if is_input and data.dtype.kind == "int" and draft.rounded and not is_tested:
                     raise unguarded_gather(draft, reach.read, subscript)
     return drafts.operations

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from nautilus.errors import LimitError, Span
-from nautilus.lang.affine import Interval, Ranges, simplify
+from nautilus.lang.affine import Interval, Ranges, is_wrapped, simplify
 from nautilus.lang.algorithm import Algorithm, Range, Reduction, Stage
 from nautilus.lang.dtypes import BOOL, I64, DType
 from nautilus.lang.expr import (
@@ -30,6 +30,9 @@ from nautilus.lang.expr import (
     substitute,
 )
 from nautilus.lang.guards import within
+from nautilus.lang.limits import MAX_DYNAMIC_SIZE
+from nautilus.lang.wrapping import Wrapping, wrapped
+from nautilus.schedule.headroom import with_headroom
 
 MAX_NODES = 50_000  # in one stage, after inlining
 TOTAL = ".total"  # the variable that stands for the accumulator in a finish
@@ -131,7 +134,7 @@ def extent_of(range_: Range) -> Expr:
 
 
 def size_ranges(algorithm: Algorithm) -> dict[str, Interval]:
-    return dict.fromkeys(algorithm.dynamic, (0, 2**31 - 1))
+    return dict.fromkeys(algorithm.dynamic, (0, MAX_DYNAMIC_SIZE))
 
 
 def shapes_of(algorithm: Algorithm) -> dict[str, tuple[Expr, ...]]:
@@ -154,6 +157,8 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
     bodies: dict[str, tuple[tuple[str, ...], Expr]] = {}
 
     def expand(expr: Expr, stage: Stage) -> Expr:
+        is_inlining = not expr.tensors.isdisjoint(bodies)
+
         def unguard(node: Expr) -> Expr:
             match node:
                 case Op("pad", (Read(tensor, subscripts) as read, value)):
@@ -173,16 +178,23 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
             if size > MAX_NODES:
                 message = f"inlining makes {stage.name} larger than the limit of {MAX_NODES} operations"
                 raise LimitError(message, stage.span, f"give {node.tensor} compute_root()", size, MAX_NODES)
-            return substitute(body, dict(zip(names, node.args, strict=True)))
+            value = substitute(body, dict(zip(names, node.args, strict=True)))
+            return wrapped(value) if value.dtype == I64 else value
 
-        return ranges.simplify(rewrite(rewrite(expr, unguard), inline))
+        expr = rewrite(rewrite(expr, unguard), inline)
+        wrapping = Wrapping(algorithm.dynamic, {})
+        for index in (*stage.axes, *(stage.reduction.hull if stage.reduction else ())):
+            wrapping.enter(index)
+        expr = ranges.simplify(wrapping.mark(expr, "trust") if is_inlining else expr)
+        return expr if stage.name in inlined else with_headroom(expr, wrapping, ranges)
 
     found = {}
     for stage in algorithm.stages:
         value, fold = stage.body, None
         if stage.reduction:
             value, fold = _fold(stage, stage.reduction, set(algorithm.dynamic))
-            fold = replace(fold, where=expand(fold.where, stage), finish=_rounded(fold.finish, stage))
+            finish = expand(fold.finish, stage) if stage.reduction.origin is not ZERO else fold.finish
+            fold = replace(fold, where=expand(fold.where, stage), finish=_rounded(finish, stage))
             value = expand(value, stage)
         else:
             value = _rounded(expand(value, stage), stage)
@@ -208,8 +220,9 @@ def _extreme(dtype: DType, high: bool) -> Expr:
 
 def _each_bound(end: Expr, tightest: str) -> list[Expr]:
     """`max(0, i - 9)` is two lower bounds, each of which is affine."""
-    if isinstance(end, Op) and end.name == tightest and not end.tensors:
-        return [part for arg in end.args for part in _each_bound(arg, tightest)]
+    inner = end.args[0] if is_wrapped(end) else end
+    if isinstance(inner, Op) and inner.name == tightest and not end.tensors:
+        return [part for arg in inner.args for part in _each_bound(arg, tightest)]
     return [end]
 
 
@@ -232,10 +245,11 @@ def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Fo
         dtype, first = pair_of(term.dtype.carrier), ranges[0]
         second, empty = (Const(1), ZERO) if kind == "mean" else (Var(first.name) - first.lo, Const(-1))
         total, zero = Var(TOTAL, dtype), Const(0, term.dtype.carrier)
-        found = Op("second", (total,), I64)
+        found: Expr = Op("second", (total,), I64)
         finish = Op("div", (Op("first", (total,), term.dtype), convert(found, term.dtype)), term.dtype)
         if kind != "mean":
-            finish = Op("select", (less(found, 0), found, found + first.lo), I64) if first.lo is not ZERO else found
+            starts = [end for end in (first.lo, reduction.origin) if end is not ZERO]
+            finish = select(less(found, 0), found, sum(starts, found)) if starts else found
         worst = zero if kind == "mean" else _extreme(term.dtype.carrier, kind == "argmin")
         combine, start = "tally" if kind == "mean" else kind, Op("pair", (worst, empty), dtype)
         term = Op("pair", (term, second), dtype)

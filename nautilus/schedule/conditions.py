@@ -3,12 +3,26 @@
 from collections.abc import Callable, Collection
 from functools import lru_cache
 
-from nautilus.lang.affine import Linear, Ranges, linear
+from nautilus.lang.affine import FAR, Linear, Ranges, is_wrapped, linear
 from nautilus.lang.dtypes import BOOL, I64
-from nautilus.lang.expr import FALSE, TRUE, Expr, Op, Var, all_of, conjuncts, less, maximum, minimum, nodes
+from nautilus.lang.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Var,
+    all_of,
+    conjuncts,
+    less,
+    maximum,
+    minimum,
+    nodes,
+    select,
+)
 from nautilus.schedule.computation import Fold
+from nautilus.schedule.headroom import clamped
 
-_FAR = 1 << 60  # data is clamped to this, beyond any index, so that arithmetic on it cannot wrap
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
 
 Bounds = tuple[Expr | None, Expr | None]  # lo <= x < hi; None where there is no bound
@@ -34,12 +48,17 @@ def _negative_form(test: Expr) -> Linear | None:
     """A form that is below 0 where a comparison of indices holds."""
     match test:
         case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype == I64:
-            difference = linear(a) - linear(b) if name in ("lt", "le") else linear(b) - linear(a)
-            data, rest = difference.partition(lambda atom, _: bool(atom.tensors))
-            if data.terms and not max(map(abs, Ranges().bounds(data.expr))) <= _FAR:
-                data = Linear({maximum(minimum(data.expr, _FAR), -_FAR): 1})
-            return data + rest - Linear({}, name in ("le", "ge"))
+            if _is_wide(a) and _is_wide(b):
+                return None
+            left, right = (linear(clamped(side) if _is_wide(side) else side) for side in (a, b))
+            return (left - right if name in ("lt", "le") else right - left) - Linear({}, name in ("le", "ge"))
     return None
+
+
+def _is_wide(side: Expr) -> bool:
+    """Whether a side of a comparison may be any i64, so that arithmetic on it could wrap."""
+    is_unchecked = isinstance(side, Const) or is_wrapped(side) or (side.tensors and side in linear(side).terms)
+    return bool(is_unchecked) and max(map(abs, Ranges().bounds(side))) > FAR
 
 
 def _in_comparisons(test: Expr) -> Expr:
@@ -63,7 +82,7 @@ def _over_tile(condition: Expr, varying: Collection[str], ranges: Ranges, every:
             case comparison if form := _negative_form(comparison):
                 moving, rest = form.partition(lambda atom, _: not atom.free.isdisjoint(varying))
                 extreme = ranges.bounds(moving.expr)[every]
-                if abs(extreme) < _FAR and all(not x.tensors and x.free <= set(varying) for x in moving.terms):
+                if abs(extreme) < FAR and all(not x.tensors and x.free <= set(varying) for x in moving.terms):
                     return less((rest + Linear({}, int(extreme))).expr, 0)
         return unknown
 
@@ -111,6 +130,9 @@ def bounds_of(condition: Expr, name: str) -> Bounds:
     match _in_comparisons(condition):
         case Op("and", (a, b)):
             return _overlap(bounds_of(a, name), bounds_of(b, name))
+        case Op("or", (a, b)) if name not in b.free and not b.tensors:
+            lo, hi = bounds_of(a, name)
+            return lo and select(b, Const(-FAR), lo), hi and select(b, Const(FAR), hi)
         case Op("or", (a, b)):
             return hull(bounds_of(a, name), bounds_of(b, name))
         case comparison if (form := _negative_form(comparison)) and is_affine(comparison, [name]):

@@ -23,7 +23,7 @@ _CHEAP = frozenset(
     | {"bitand", "bitor", "bitxor", "shl", "shr"}
 )
 _SPECIAL = {"exp": 5, "fast_exp2": 4, "fast_tanh": 4, "fast_reciprocal": 4, "fast_divide": 3}  # instructions
-_FREE = frozenset({"promote", "cast", "pair", "first", "second"})
+_FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
 _FUNCTION = 10  # instructions, for any operation that is neither
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again

@@ -14,7 +14,7 @@ EVERY_TYPE = ", ".join(f"{name.upper()}: {name}[N]" for name in DTYPES)
 
 
 def typed(value):
-    return build(f"def f({EVERY_TYPE}, s: f32, d: f64, n: i32) -> Y: f64[N] {{ S[i] = {value}; Y[i] = S[i] }}", N=2)
+    return build(f"def f({EVERY_TYPE}, s: f32, d: f64, n: i32) -> Y: f32[N] {{ S[i] = {value}; Y[i] = S[i] }}", N=2)
 
 
 def each(value, x, result="f64"):
@@ -45,7 +45,9 @@ def each(value, x, result="f64"):
         ("sqrt(I8[i])", "f32"),
         ("F16[i] if N > 1 else F32[i]", "f32"),
         ("pad(I32[i + 1], nan)", "f32"),
-        ("sum(BOOL[k] for k)", "i32"),
+        ("sum(BOOL[k] for k)", "i64"),
+        ("prod(U8[k] for k)", "i64"),
+        ("sum(U64[k] for k)", "u64"),
         ("mean(U8[k] for k)", "f32"),
         ("max(U8[k] - 1 for k)", "u8"),
         ("argmax(F16[k] for k)", "i64"),
@@ -54,7 +56,7 @@ def each(value, x, result="f64"):
 )
 def test_promotion(value, dtype):
     algorithm = typed(value)
-    assert stage(algorithm, "S").dtype == DTYPES[dtype]
+    assert next(stage.dtype for stage in algorithm.written if stage.name == "S") == DTYPES[dtype]
     for node in nodes(stage(algorithm, "S").body):
         if isinstance(node, Op) and node.name not in ("cast", "promote"):
             assert len({arg.dtype.carrier for arg in node.args[node.name == "select" :]}) == 1

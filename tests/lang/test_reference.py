@@ -172,10 +172,11 @@ def test_products_and_nests(value, expected):
 
 
 @pytest.mark.parametrize(("name", "dtype", "most"), [("i8", np.int8, 127), ("i32", np.int32, 2**31 - 1)])
-def test_integer_products_are_exact_and_wrap(name, dtype, most):
+def test_integer_products_wrap_and_their_sum_is_wide(name, dtype, most):
     a = np.random.default_rng(0).integers(-most, most, (9, 9), dtype)
-    text = f"def f(A: {name}[N, N]) -> Y: i32[N, N] {{ Y[i, j] = sum(A[i, k] * A[k, j] for k) }}"
-    assert_array_equal(run(text, a), a.astype(np.int32) @ a.astype(np.int32), strict=True)
+    text = f"def f(A: {name}[N, N]) -> Y: i64[N, N] {{ Y[i, j] = sum(A[i, k] * A[k, j] for k) }}"
+    terms = a.astype(np.int32)[:, :, None] * a.astype(np.int32)
+    assert_array_equal(run(text, a), terms.sum(1, dtype=np.int64), strict=True)
 
 
 def test_a_term_that_is_left_out_has_no_effect():

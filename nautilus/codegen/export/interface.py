@@ -1,15 +1,15 @@
 """The C functions of an exported kernel: their names, and the order and types of their parameters."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 
 from nautilus.codegen.spelling import Names, c_type
 from nautilus.errors import ArgumentError
 from nautilus.lang.algorithm import Tensor
 from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import Expr
+from nautilus.lang.expr import Expr, as_expr, at_most, maximum
 from nautilus.lang.printer import print_expr
 
 _MACROS = re.compile(r"I|B\d+")  # of <complex.h> and <termios.h>, which a user may include before the header
@@ -29,6 +29,12 @@ class Limit:
 
     holds: Expr
     text: str
+
+    @staticmethod
+    def on_product(sizes: Sequence[Expr], most: int) -> "Limit":
+        """The test divides, since the product could overflow."""
+        room = reduce(lambda left, size: left // maximum(size, 1), sizes[1:], as_expr(most))
+        return Limit(at_most(sizes[0], room), f"{' * '.join(map(print_expr, sizes))} <= {most}")
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def link(plans: Plans, instance: Instance, sizes: Mapping[str, int], name: str) 
         tuple(variable.name for variable in linker.variables.values()),
         notes={block: f"the contents of {name}.weights"},
         parts=linker.parts,
-        limits=tuple(sorted(map(linker.limit, instance.conditions), key=lambda limit: limit.text)),
+        limits=tuple(sorted({*map(linker.limit, instance.conditions), *linker.limits}, key=lambda limit: limit.text)),
         constants={"weights_bytes": len(weights), "weights_mark": weights[:_ALIGNMENT].rstrip(b"\0").decode()},
     )
     return Linked(interface, linker.module(), weights)
@@ -91,6 +91,7 @@ class _Linker:
         self._plans, self.variables, self._sizes = plans, variables, sizes
         self.homes: dict[Tensor, Part] = {}
         self.parts: dict[str, Part] = {}
+        self.limits: list[Limit] = []  # that the kernels have
         self._launches: list[Launch] = []
         self._workspaces: list[Workspace] = []
         self._free: list[Workspace] = []
@@ -156,6 +157,8 @@ class _Linker:
         params = (*instance.general.algorithm.inputs, *instance.general.algorithm.outputs)
         tensors = {param.name: place for param, place in zip(params, (*piece.inputs, *piece.outputs), strict=True)}
         ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in instance.general.algorithm.dynamic}
+        for limit in instance.general.algorithm.limits:
+            self.limits.append(Limit.on_product([self.variables[piece.sizes[n]] for n in limit.sizes], limit.most))
         views = {name: _view(place, ours) for name, place in tensors.items()}
         return variants.variant(replace(instance, general=replace(instance.general, views=views))).module, tensors
 

@@ -96,10 +96,14 @@ class _Fold:
             self._add(total, part, self._combine.reduce(terms, axes, dtype=total.dtype))
 
     def _products(self, total: Array) -> None:
-        factors = factors_of(self._term)
+        match self._term:
+            case Op("promote", (narrow,)) if self._term.dtype == I64 and narrow.dtype.is_integer:
+                factors = factors_of(narrow)
+            case term:
+                factors = factors_of(term)
         arrays = [self._box.keys(), *(part.free for part in (*factors, *conjuncts(self._mask)))]
         for part in blocks(self._grid, arrays, most=_PRODUCT_BLOCK if len(factors) > 1 else BLOCK):
-            partial = sum_products(self._at, factors, self._mask, part, len(self._box))
+            partial = sum_products(self._at, factors, self._mask, part, len(self._box), total.dtype)
             if partial is None:
                 self._dense(total, part)
             else:

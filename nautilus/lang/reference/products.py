@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,10 @@ def factors_of(term: Expr) -> list[Expr]:
     return found
 
 
-def sum_products(at: Evaluator, factors: list[Expr], mask: Expr, grid: Grid, kept: int) -> Array | None:
-    """The sum over all but the first `kept` indices; None where multiplying by the mask would not be exact."""
+def sum_products(
+    at: Evaluator, factors: list[Expr], mask: Expr, grid: Grid, kept: int, total: np.dtype[Any]
+) -> Array | None:
+    """The sum over all but the first `kept` indices; None where regrouping the factors or the mask could show."""
     values = coordinates(grid)
     operands = [np.array(at(factor, values), copy=None, ndmin=len(grid)) for factor in factors]
     dtype = operands[0].dtype
@@ -32,14 +35,17 @@ def sum_products(at: Evaluator, factors: list[Expr], mask: Expr, grid: Grid, kep
         keep = np.array(at(test, values), copy=None, ndmin=len(grid))
         operands = [np.where(keep, operand, 0) if _covers(operand, keep) else operand for operand in operands]
         operands.append(keep.astype(dtype))
-    if len(operands) > len(factors) and not all(np.isfinite(operand).all() for operand in operands):
+    if dtype.kind == "f":
+        found = _contract(operands, shape_of(grid), kept)
+        is_plain = len(operands) == len(factors) <= 2 and len({operand.shape[kept:] for operand in operands}) == 1
+        return found if is_plain or np.isfinite(found).all() else None
+    largest = math.prod(max(1, int(operand.max()), -int(operand.min())) for operand in operands)
+    if dtype != total and len(factors) > 1 and largest > np.iinfo(dtype).max:  # a term may wrap before it is widened
         return None
-    if dtype.kind != "f":
-        largest = math.prod(max(1, int(operand.max()), -int(operand.min())) for operand in operands)
-        if largest * volume(grid, list(grid)[kept:]) < 2**53:  # then float64 is exact, and has a fast product
-            floats = [operand.astype(np.float64) for operand in operands]
-            return _contract(floats, shape_of(grid), kept).astype(np.int64).astype(dtype)
-    return _contract(operands, shape_of(grid), kept)
+    if largest * volume(grid, list(grid)[kept:]) < 2**53:  # then float64 is exact, and has a fast product
+        floats = [operand.astype(np.float64) for operand in operands]
+        return _contract(floats, shape_of(grid), kept).astype(np.int64).astype(total)
+    return _contract([operand.astype(total) for operand in operands], shape_of(grid), kept)
 
 
 def _covers(a: Array, b: Array) -> bool:

@@ -1,4 +1,8 @@
-"""Computes boxes of the outputs, and of each stage only the box that they need."""
+"""Computes boxes of the outputs, and of each stage only the box that they need.
+
+It runs the stages as they were written, before any simplification. The compiler's regions serve only to cut a box that
+intervals make far too large, and a read outside a box gives a value that will be noticed.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,16 +12,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError, suggest
-from nautilus.lang.affine import Interval, Ranges, linear
-from nautilus.lang.algorithm import Algorithm, Range, Stage
+from nautilus.lang.affine import linear
+from nautilus.lang.algorithm import Algorithm, Range, Written
+from nautilus.lang.dtypes import F32
 from nautilus.lang.evaluate import Array, carried, cast_array, evaluate
 from nautilus.lang.expr import Expr, Op, Read, Var, reads, rewrite, select
 from nautilus.lang.guards import clamped, within
 from nautilus.lang.reference.folds import fold
 from nautilus.lang.reference.grids import Grid, blocks, coordinates, halves, shape_of, volume, window
+from nautilus.lang.reference.intervals import Interval, interval
 
 _LIGHT = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
 _HELD = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
+_POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as far as its type holds it
 
 
 def reference(
@@ -53,10 +60,11 @@ class _Run:
         self._wide = wide
         self._held, self._values = _arguments(algorithm, inputs, scalars)
         self._starts: dict[str, tuple[int, ...]] = {name: (0,) * array.ndim for name, array in self._held.items()}
-        self._sizes: dict[str, Interval] = {name: (self._values[name],) * 2 for name in algorithm.dynamic}
-        shapes = {stage.name: stage.shape for stage in algorithm.stages if stage.shape is not None}
+        integers = (*algorithm.dynamic, *(scalar.name for scalar in algorithm.scalars if scalar.dtype.is_integer))
+        self._integers: dict[str, Interval] = {name: (int(self._values[name]),) * 2 for name in integers}
+        shapes = {stage.name: stage.shape for stage in algorithm.written if stage.shape is not None}
         shapes |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
-        self._stages = {stage.name: _unguarded(stage, shapes) for stage in algorithm.stages}
+        self._stages = {stage.name: _unguarded(stage, shapes) for stage in algorithm.written}
         self._regions = {s.name: {axis.name: self._span(axis) for axis in s.axes} for s in algorithm.stages}
         self._reads = {name: self._stage_reads(stage) for name, stage in self._stages.items()}
         self._boxes: dict[str, Grid] = {}  # of the stages that are held
@@ -64,10 +72,8 @@ class _Run:
     def _span(self, range_: Range) -> range:
         return range(int(self._at(range_.lo, {})), int(self._at(range_.hi, {})))
 
-    def _stage_reads(self, stage: Stage) -> list[Read]:
-        roots = [stage.body]
-        if stage.reduction:
-            roots += [stage.reduction.where, *(end for r in stage.reduction.ranges for end in (r.lo, r.hi))]
+    def _stage_reads(self, stage: Written) -> list[Read]:
+        roots = [stage.body, *(stage.reduction.expressions if stage.reduction else ())]
         return [read for read in reads(*roots) if read.tensor in self._stages]
 
     def _at(self, expr: Expr, indices: Mapping[str, Any]) -> Array:
@@ -76,10 +82,19 @@ class _Run:
     def _read(self, tensor: str, subscripts: Sequence[Array]) -> ArrayLike:
         array = self._held.get(tensor)
         if array is None or not array.size:
-            return 0
-        bounded = zip(subscripts, self._starts[tensor], array.shape, strict=True)
-        found: Array = array[tuple(np.minimum(np.maximum(s - start, 0), n - 1) for s, start, n in bounded)]
+            return self._outside(tensor)
+        offsets = [subscript - start for subscript, start in zip(subscripts, self._starts[tensor], strict=True)]
+        inside = [np.minimum(np.maximum(offset, 0), n - 1) for offset, n in zip(offsets, array.shape, strict=True)]
+        found: Array = array[tuple(inside)]
+        for strays in (offset != nearest for offset, nearest in zip(offsets, inside, strict=True)):
+            if strays.any():
+                found = np.where(strays, self._outside(tensor).astype(array.dtype), found)
         return found
+
+    def _outside(self, tensor: str) -> Array:
+        if tensor not in self._stages:
+            return np.array(0)
+        return np.array(np.nan if self._stages[tensor].dtype.is_float else _POISON)
 
     def whole(self, name: str) -> Array:
         region = self._regions[name]
@@ -123,26 +138,30 @@ class _Run:
             if name not in wanted or (name != output and _contains(self._boxes.get(name), wanted[name])):
                 continue
             plan[name] = wanted[name]
-            ranges = self._intervals(self._stages[name], wanted[name])
+            indices = self._intervals(self._stages[name], wanted[name])
             for read in self._reads[name]:
-                region = self._regions[read.tensor]
-                if volume(region):
-                    pairs = zip(region, read.args, strict=True)
-                    new = {axis: _inside(ranges.bounds(subscript), region[axis]) for axis, subscript in pairs}
-                    old = wanted.get(read.tensor, new)
-                    wanted[read.tensor] = {
-                        a: range(min(old[a].start, new[a].start), max(old[a].stop, new[a].stop)) for a in region
-                    }
+                axes, old = self._stages[read.tensor].axes, wanted.get(read.tensor)
+                ends = {axis: interval(subscript, indices) for axis, subscript in zip(axes, read.args, strict=True)}
+                if old:
+                    ends = {a: (min(lo, old[a].start), max(hi, old[a].stop - 1)) for a, (lo, hi) in ends.items()}
+                new = {axis: _affordable(ends[axis], self._region_of(read.tensor, axis)) for axis in axes}
+                if volume(new):
+                    wanted[read.tensor] = new
         return plan
 
-    def _intervals(self, stage: Stage, box: Grid) -> Ranges:
-        ranges = Ranges({**self._sizes, **{name: (span.start, span.stop - 1) for name, span in box.items()}})
-        if stage.reduction:
-            for exact, hull in zip(stage.reduction.ranges, stage.reduction.hull, strict=True):
-                lo = max(ranges.bounds(exact.lo)[0], ranges.bounds(hull.lo)[0])
-                hi = min(ranges.bounds(exact.hi)[1], ranges.bounds(hull.hi)[1])
-                ranges |= {exact.name: (lo, max(lo, hi - 1))}
-        return ranges
+    def _region_of(self, name: str, axis: str) -> range:
+        """A stage that the compiler shares with another, or finds unread, has none: the longest of all stands in."""
+        if name in self._regions:
+            return self._regions[name][axis]
+        spans = [span for region in self._regions.values() for span in region.values()]
+        return range(min((span.start for span in spans), default=0), max((span.stop for span in spans), default=0))
+
+    def _intervals(self, stage: Written, box: Grid) -> dict[str, Interval]:
+        found = {**self._integers, **{name: (span.start, span.stop - 1) for name, span in box.items()}}
+        for loop in stage.reduction.ranges if stage.reduction else ():
+            lo, hi = interval(loop.lo, found)[0], interval(loop.hi, found)[1]
+            found[loop.name] = lo, max(lo, hi - 1)
+        return found
 
     def _execute(self, output: str, box: Grid, plan: Mapping[str, Grid]) -> Array:
         for name in reversed([name for name in plan if name != output]):
@@ -150,12 +169,12 @@ class _Run:
             self._held.pop(name, None)
             values = self._compute(stage, plan[name])
             # Rounding to f32 is no more part of the formula than any other rounding in f32.
-            is_narrow = stage.rounded and stage.dtype != stage.dtype.carrier
-            self._held[name] = cast_array(values, stage.dtype) if is_narrow else values
+            is_cast = stage.rounded and stage.dtype != F32
+            self._held[name] = cast_array(values, stage.dtype) if is_cast else values
             self._boxes[name], self._starts[name] = plan[name], tuple(span.start for span in plan[name].values())
         return self._finished(output, self._compute(self._stages[output], box))
 
-    def _compute(self, stage: Stage, box: Grid) -> Array:
+    def _compute(self, stage: Written, box: Grid) -> Array:
         if stage.reduction:
             with np.errstate(all="ignore"):
                 return fold(self._at, stage.body, stage.reduction, box)
@@ -177,12 +196,15 @@ def _contains(outer: Grid | None, inner: Grid) -> bool:
     return outer is not None and all(outer[a].start <= s.start and s.stop <= outer[a].stop for a, s in inner.items())
 
 
-def _inside(interval: Interval, span: range) -> range:
-    lo, hi = (int(min(max(end, span.start), span.stop - 1)) for end in interval)
-    return range(lo, max(lo, hi) + 1)
+def _affordable(ends: Interval, region: range) -> range:
+    """The interval itself; but if it is much longer than the region, which conditions have cut, its part in that."""
+    lo, hi = ends
+    if hi - lo <= len(region) + len(region) // 8 + 8:
+        return range(lo, hi + 1)
+    return range(max(lo, region.start), min(hi + 1, region.stop))
 
 
-def _unguarded(stage: Stage, shapes: Mapping[str, tuple[Expr, ...]]) -> Stage:
+def _unguarded(stage: Written, shapes: Mapping[str, tuple[Expr, ...]]) -> Written:
     def rule(node: Expr) -> Expr:
         match node:
             case Op("pad", (Read(tensor, subscripts) as read, value)):
@@ -191,10 +213,7 @@ def _unguarded(stage: Stage, shapes: Mapping[str, tuple[Expr, ...]]) -> Stage:
                 return read.with_args(clamped(subscripts, shapes[tensor]))
         return node
 
-    reduction = stage.reduction
-    if reduction:
-        ranges = tuple(Range(r.name, rewrite(r.lo, rule), rewrite(r.hi, rule)) for r in reduction.ranges)
-        reduction = replace(reduction, ranges=ranges, where=rewrite(reduction.where, rule))
+    reduction = stage.reduction and stage.reduction.mapped(lambda expr: rewrite(expr, rule))
     return replace(stage, body=rewrite(stage.body, rule), reduction=reduction)
 
 

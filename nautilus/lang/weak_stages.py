@@ -1,0 +1,61 @@
+"""Decides the type of each weak float stage, from its readers.
+
+`W[k] = cos(k)` is computed in f32, unless it meets an f64: just as `cos(k)` would be in its place. Elaboration leaves
+`weak(W[k])` wherever a reader computes in f64. A stage that is read both ways is computed twice.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from nautilus.lang.drafts import Draft, Drafts
+from nautilus.lang.dtypes import F64
+from nautilus.lang.expr import Const, Expr, Op, Read, nodes, rewrite
+
+
+def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
+    """Leaves no `weak(...)` in the drafts."""
+    if not any(draft.in_f64 for draft in drafts.stages):
+        return
+    as_it_is, widely = set(outputs), set[str]()  # how each stage is read
+    wide_names: dict[str, str] = {}
+    versions: list[Draft] = []
+    for draft in reversed(drafts.stages):
+        found = [draft] if draft.name in as_it_is or draft.name not in widely else []
+        if draft.in_f64 and draft.name in widely:
+            name = wide_names[draft.name] = drafts.fresh(f"{draft.name}_f64") if found else draft.name
+            found.append(replace(draft, name=name, dtype=F64, body=draft.in_f64))
+            for table in (drafts.shapes, drafts.lengths):
+                table.update({name: table[draft.name]} if draft.name in table else {})  # type: ignore[dict-item]
+        if draft.name in as_it_is | widely:
+            for expr in (expr for version in found for expr in version.expressions):
+                _note_reads(expr, as_it_is, widely)
+        versions += found
+
+    def widen(node: Expr) -> Expr:
+        if not _is_weak(node):
+            return node
+        element, read = node.args[0], _read_of(node)
+        wide = Read(wide_names.get(read.tensor, read.tensor), read.args, F64)
+        return Op(element.name, (wide, Const(0, F64))[: len(element.args)], F64) if isinstance(element, Op) else wide
+
+    drafts.stages = [draft.mapped(lambda expr: rewrite(expr, widen)) for draft in reversed(versions)]
+
+
+def _is_weak(node: Expr) -> bool:
+    return isinstance(node, Op) and node.name == "weak"
+
+
+def _read_of(weak: Expr) -> Read:
+    """The read inside `weak(...)`, which may be guarded."""
+    element = weak.args[0]
+    read = element if isinstance(element, Read) else element.args[0]
+    assert isinstance(read, Read)
+    return read
+
+
+def _note_reads(expr: Expr, as_it_is: set[str], widely: set[str]) -> None:
+    as_it_is.update(node.tensor for node in nodes(expr, enter=lambda x: not _is_weak(x)) if isinstance(node, Read))
+    for read in map(_read_of, filter(_is_weak, nodes(expr))):
+        widely.add(read.tensor)
+        for subscript in read.args:
+            _note_reads(subscript, as_it_is, widely)

@@ -5,7 +5,7 @@ second, which a PyTorch user need not pay. The driver's other calls go through c
 """
 
 import ctypes
-import sys
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +14,9 @@ from functools import cache
 from cupy_backends.cuda.api import driver, runtime
 
 from nautilus.errors import DeviceError
-from nautilus.targets import DEFAULT_TARGET, TARGETS, Target
+from nautilus.targets import DEFAULT_TARGET, Target, target_named
 
-_OLDEST_DRIVER = 13000  # the CUDA version of the NVRTC that makes the binaries
+_OLDEST_DRIVER = 13000  # it loads the machine code of every NVRTC 13
 
 # Values of CUdevice_attribute, from cuda.h.
 _MULTIPROCESSORS, _L2_BYTES, _THREADS_PER_MULTIPROCESSOR, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 38, 39, 75, 76, 97
@@ -26,7 +26,7 @@ CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
 
 @cache
 def libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def check(status: int, action: str) -> None:
@@ -35,15 +35,21 @@ def check(status: int, action: str) -> None:
         raise DeviceError(f"{action} failed: {driver.CUDADriverError(status)}")
 
 
-@cache
 def why_no_gpu() -> str | None:
+    reason, process = _start_driver()
+    if reason is None and process != os.getpid():
+        return "this process was forked after CUDA had started, so it cannot use a card; start processes with 'spawn'"
+    return reason
+
+
+@cache
+def _start_driver() -> tuple[str | None, int]:
+    """Why it did not start, if so, and the process that tried."""
     try:
         status = libcuda().cuInit(0)
     except OSError:
-        return "no NVIDIA driver is installed"
-    if status:
-        return f"the NVIDIA driver says {driver.CUDADriverError(status)}"
-    return None
+        return "no NVIDIA driver is installed", os.getpid()
+    return f"the NVIDIA driver says {driver.CUDADriverError(status)}" if status else None, os.getpid()
 
 
 def gpu_available() -> bool:
@@ -94,14 +100,13 @@ def _card(device: int) -> Target:
 
 
 def target_for(card: str, major: int, minor: int) -> Target:
-    """The target of a compute capability. A newer card than any listed has the instructions of sm_89, not Hopper's."""
+    """The target of a compute capability."""
     if major < 8:
         raise DeviceError(
             f"{card} has compute capability {major}.{minor}, and Nautilus needs 8.0 or later",
             hint="the device 'cpu' runs the same code in the emulator",
         )
-    name = f"sm_{major}{minor}"
-    return replace(TARGETS.get(name) or TARGETS.get(f"{name}a") or replace(TARGETS["sm_89"], name=name), card=card)
+    return replace(target_named(f"sm_{major}{minor}"), card=card)
 
 
 def _handle(device: int) -> ctypes.c_int:
@@ -143,6 +148,21 @@ def copy_memory(destination: int, source: int, size: int, stream: int) -> None:
 
 def synchronize(stream: int) -> None:
     runtime.streamSynchronize(stream)
+
+
+def synchronize_card() -> None:
+    """Waits for all streams of the current card."""
+    runtime.deviceSynchronize()
+
+
+def queue_wait(stream: int, other: int) -> None:
+    """Makes the later work of `stream` wait for what `other` holds now. The host does not wait."""
+    event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+    try:
+        runtime.eventRecord(event, other)
+        runtime.streamWaitEvent(stream, event)
+    finally:
+        runtime.eventDestroy(event)  # CUDA keeps it until it has happened
 
 
 def is_capturing(stream: int) -> bool:

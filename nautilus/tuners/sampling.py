@@ -4,6 +4,7 @@ One element may take the reference a microsecond or an hour, for it may depend o
 not say which: scans, scatters and ragged rows take far less than their formulas. So the reference is timed.
 """
 
+import math
 import signal
 import threading
 import time
@@ -13,14 +14,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nautilus.lang.algorithm import Algorithm
+from nautilus.lang.affine import evaluate
+from nautilus.lang.algorithm import Algorithm, Range
 from nautilus.lang.compare import Comparison, compare
+from nautilus.lang.expr import reads
 from nautilus.runtime.launch import Number
 from nautilus.tuners.data import Array
 
 _FEWEST = 8  # points: a tolerance follows the size of the sample's values, which fewer would not show
 _GROWTH = 32  # the most by which a sample grows in one step, for a step that runs out of time is lost
 _SAFE_SHARE = 0.8  # of the time that is left, which a step is planned to take
+_MOST_HELD = 1 << 28  # elements of stages for one point: 2 GB, whose allocation no alarm could interrupt
 _REPEAT = 0.1  # seconds between alarms, since Python drops an exception that is raised in a finalizer
 
 
@@ -35,13 +39,15 @@ class Oracle:
     seconds: float
 
     def compare(self, output: str, points: Array, values: Array) -> Comparison | None:
-        """At as many of the points as there is time for. None if there is no time even for a few.
+        """At as many of the points as there is time for. None if there is no time or memory even for a few.
 
         Points from the start and from the middle go first, so a sample may begin with those of special interest.
         """
+        if _elements_for_a_point(self.algorithm, output) > _MOST_HELD:
+            return None
         order = np.argsort(np.arange(len(points)) % -(-len(points) // 2), kind="stable")
         deadline, count, found = time.monotonic() + self.seconds, min(_FEWEST, len(points)), None
-        with suppress(_OutOfTime), _time_limit(self.seconds):
+        with suppress(_OutOfTime, MemoryError), _time_limit(self.seconds):
             while True:
                 began = time.monotonic()
                 got, where = {output: values[order[:count]]}, {output: points[order[:count]]}
@@ -52,6 +58,30 @@ class Oracle:
                     break
                 count = more
         return found
+
+
+def _elements_for_a_point(algorithm: Algorithm, output: str) -> int:
+    """About how many elements of the stages one element of the output depends on."""
+    extents = {stage.name: [_length(axis) for axis in stage.axes] for stage in algorithm.stages}
+    needed = {output: [1] * len(extents[output])}  # for each stage, how many values of each axis
+    for stage in reversed(algorithm.stages):
+        if stage.name not in needed:
+            continue
+        counts, roots = {axis.name: n for axis, n in zip(stage.axes, needed[stage.name], strict=True)}, [stage.body]
+        if stage.reduction:
+            counts |= {span.name: _length(span) for span in stage.reduction.hull}
+            roots.append(stage.reduction.where)
+        for read in reads(*roots):
+            if read.tensor in extents:
+                shape = needed.setdefault(read.tensor, [1] * len(read.args))
+                for axis, subscript in enumerate(read.args):
+                    values = math.prod(counts.get(name, 1) for name in subscript.free)
+                    shape[axis] = max(shape[axis], min(values, extents[read.tensor][axis]))
+    return sum(map(math.prod, needed.values()))
+
+
+def _length(span: Range) -> int:
+    return max(0, evaluate(span.hi - span.lo, {}))
 
 
 class _OutOfTime(BaseException):

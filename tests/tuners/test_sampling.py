@@ -48,6 +48,18 @@ def test_a_reference_that_would_take_hours_is_interrupted():
     assert signal.getsignal(signal.SIGALRM) == handler
 
 
+def test_a_point_that_needs_a_huge_stage_is_not_begun(monkeypatch):
+    variants = nautilus.parse("""def f(X: f32[N]) -> (Row: f32[N], All: f32[]) {
+      Z[i, j] = exp(X[i] * X[j])
+      Row[i] = sum(Z[i, j] for j)
+      All[] = max(Row[i] for i) }""")._variants
+    algorithm = variants.static(variants.bind(Arguments({"N": 1 << 16})))
+    huge = Oracle(algorithm, {"X": np.zeros(1 << 16, np.float32)}, {}, "ieee", 60)
+    assert huge.compare("Row", POINTS[:8], np.full(8, 1 << 16, np.float32)).ok
+    monkeypatch.setattr("nautilus.tuners.sampling.compare", lambda *_: pytest.fail("it would allocate 32 GB"))
+    assert huge.compare("All", np.zeros((1, 0), np.int64), np.zeros(1, np.float32)) is None
+
+
 @pytest.mark.usefixtures("empty_records")
 @pytest.mark.parametrize("fault", ["idle", "doubled"])
 def test_a_search_starts_and_finds_wrong_code_though_the_reference_is_too_slow(monkeypatch, fault):
@@ -60,7 +72,7 @@ def test_a_search_starts_and_finds_wrong_code_though_the_reference_is_too_slow(m
     result = kernel.tune(tuner="random", trials=8)
     assert any(note.endswith("with a candidate that matched it at smaller ones") for note in result.notes)
     assert factor(result.schedule) not in faults
-    assert set(result.failures) - {"infeasible"} == {"wrong"}
+    assert set(result.failures) - {"infeasible", "pruned"} == {"wrong"}
 
 
 @pytest.mark.gpu

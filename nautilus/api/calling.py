@@ -36,7 +36,8 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
         else:
             prepared, written = variant.prepared(card, instance.sizes), list(outputs.values())
             run_on_card(prepared, list(inputs.values()), written, scalars, library)
-            variants.shortcuts.learn(given, keywords, arguments, instance.bindings, scalars, prepared, written)
+            problem = instance.general
+            variants.shortcuts.learn(given, keywords, arguments, instance.bindings, scalars, problem, prepared, written)
     for argument in arguments.outputs.values():
         argument.library.written(argument.value, argument.array)
     results = [argument.value for argument in arguments.outputs.values()]

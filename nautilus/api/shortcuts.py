@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
 from nautilus.lang.binding import Bindings, scalar_values
 from nautilus.lang.dtypes import F32, F64, DType
@@ -16,6 +17,8 @@ from nautilus.runtime.arrays import Array
 from nautilus.runtime.direct import DirectCall, direct_call
 from nautilus.runtime.launch import Number, Prepared
 from nautilus.runtime.libraries import DirectLibrary
+from nautilus.schedule.flows import may_scatter_floats
+from nautilus.schedule.problem import Problem
 from nautilus.targets import VECTOR_BYTES
 
 _MOST = 4096  # a dynamic size, or a scalar in `given`, makes a new one for each of its values
@@ -49,6 +52,7 @@ class _Shortcut:
     bindings: Bindings
     scalars: Mapping[str, Number]  # of the first call
     passed: Mapping[str, _Plain]  # those that each call brings as keywords
+    deterministic: bool | None  # what PyTorch's setting must be, if the code depends on it
 
 
 class Shortcuts:
@@ -82,6 +86,9 @@ class Shortcuts:
         # A new kind of call; a keyword that is no number; arrays of two libraries; a tensor with no address.
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
             return None
+        if shortcut.deterministic is not None and shortcut.deterministic != determinism.is_requested():
+            self.clear()
+            return None
         scalars = shortcut.scalars
         if shortcut.passed:
             scalars = {**scalars, **keywords}
@@ -99,6 +106,7 @@ class Shortcuts:
         arguments: Arguments,
         bindings: Bindings,
         scalars: Mapping[str, Number],
+        problem: Problem,
         prepared: Prepared,
         outputs: Sequence[Array],
     ) -> None:
@@ -123,7 +131,8 @@ class Shortcuts:
             self.clear()
         plain = {name: _Plain.of(self._dtype(name, bindings)) for name in keywords if name in self._scalars}
         call = direct_call(prepared, library, [argument.array for argument in arguments.inputs.values()], outputs)
-        shortcut = self._known[tuple(key)] = _Shortcut(call, bindings, scalars, plain)
+        deterministic = problem.deterministic if may_scatter_floats(problem.algorithm) else None
+        shortcut = self._known[tuple(key)] = _Shortcut(call, bindings, scalars, plain, deterministic)
         if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and (matches := library.matcher(values)):
             self._latest = [(way, len(values), matches, library.address_of, shortcut), *self._latest][:_LATEST]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from weakref import WeakSet
 
+from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.api.shortcuts import Shortcuts
@@ -26,6 +27,7 @@ from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, Number, Prepared
 from nautilus.schedule.alignment import Aligned, aligned_version
 from nautilus.schedule.conditions import negation
+from nautilus.schedule.flows import may_scatter_floats
 from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
@@ -116,7 +118,8 @@ class Variants:
             for t in (*algorithm.inputs, *algorithm.outputs)
         }
         target = self.options.target_for(arguments.place)
-        return Instance(bindings, Problem(algorithm, views, target, self.options.math))
+        deterministic = determinism.is_requested() and may_scatter_floats(algorithm)
+        return Instance(bindings, Problem(algorithm, views, target, self.options.math, deterministic=deterministic))
 
     def written(self, problem: Problem) -> Schedule:
         """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""
@@ -154,7 +157,8 @@ class Variants:
 
 
 def _key(problem: Problem) -> Hashable:
-    return problem.algorithm.constants, problem.algorithm.types, tuple(problem.views.values()), problem.target
+    algorithm = problem.algorithm
+    return algorithm.constants, algorithm.types, tuple(problem.views.values()), problem.target, problem.deterministic
 
 
 def forget_schedules() -> None:

@@ -8,8 +8,8 @@ from nautilus.codegen.memory import alignment, chunk_width, offset, slot_variabl
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.thread import Address, Call, Statement, nest, when
 from nautilus.codegen.tile import Kernel, Map, Ring, sources
-from nautilus.lang.affine import linear
-from nautilus.lang.expr import TRUE, Const, Expr, Var, equal
+from nautilus.lang.affine import Ranges, linear
+from nautilus.lang.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
 
 
 def full_barrier(ring: str) -> Address:
@@ -24,6 +24,13 @@ def bytes_of(ring: Ring, kernel: Kernel) -> int:
 def _step(near: Expr, far: Expr) -> int:
     """How far apart in the tensor the neighbours in a tile are."""
     return linear(far).terms.get(near, 1)
+
+
+def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
+    """A box that lies beyond all coordinates has only zeros, as has one far below 0."""
+    (lo, hi), least, most = ranges.bounds(coordinate), -(2**31), 2**31 - 1
+    tests = [at_most(least, coordinate)] * (lo < least) + [at_most(coordinate, most)] * (hi > most)
+    return select(all_of(tests), coordinate, Const(least // 2))
 
 
 def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
@@ -68,6 +75,8 @@ def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
         inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * steps[axis]
     place = Address(tile.name, spread.at(offset(tile, inside, swizzled=False)))
     name, corner = frame.tensor_map(wanted), [spread.at(outside[axis]) for axis in (fast, *slow)]
+    if loads:
+        corner = [_in_32_bits(coordinate, spread.ranges) for coordinate in corner]
     if tile.is_multicast:
         load = Call("tma_multicast", (place, name, full_barrier(tile.ring), Const((1 << blocks) - 1), *corner))
         return nest(without_trivial([chunks]), speaks, [load])

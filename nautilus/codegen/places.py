@@ -146,7 +146,7 @@ class Places:
         """A condition without which a plain read gives 0: masked weights do, and so does a cache beyond its tensor."""
         operand = plain_read(operand) or operand
         if isinstance(operand, Read) and (weights := self.plan.stages.get(operand.tensor)) and reader.stage.fold:
-            here = dict(zip((axis.name for axis in weights.stage.axes), operand.args, strict=True))
+            here = dict(zip((axis.name for axis in weights.stage.result_axes), operand.args, strict=True))
             zeroed = conjuncts(simplify(substitute(weights.stage.zero_unless, here)))
             if tests := [test for test in conjuncts(reader.stage.fold.where) if test in zeroed]:
                 return self.resolve(all_of(tests), reader)

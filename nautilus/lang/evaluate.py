@@ -67,6 +67,8 @@ def carried(values: ArrayLike, dtype: DType, wide: bool = True) -> Array:
 def cast_array(values: ArrayLike, dtype: DType) -> Array:
     """The language's cast, into an array of `dtype` itself: one rounding, and saturation for integers and fp8."""
     array = np.asarray(values)
+    if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:  # any byte but 0 is true
+        array = np.asarray(array.view(np.uint8) != 0)
     if array.dtype == dtype.numpy:
         return array
     with np.errstate(all="ignore"):
@@ -130,6 +132,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "rounded_mul": np.multiply,
     "div": np.divide,
     "floordiv": np.floor_divide,
     "mod": lambda a, b: np.where(b == 0, 0, np.mod(a, b)),

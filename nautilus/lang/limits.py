@@ -11,6 +11,7 @@ MAX_PARAMETERS = 2_000  # of a def, with its outputs; a launch takes 32,764 byte
 MAX_RANK = 16  # axes of a tensor, and indices of a reduction
 MAX_EXTENT = 2**48  # of a size or an axis; offsets then stay far inside an i64
 MAX_DYNAMIC_SIZE = 2**31 - 1  # it is passed at launch as an i32
+MAX_DYNAMIC_EXTENT = 2**31 - 2**10  # of one that is computed from those; with a tile it still fits an i32
 MAX_LOOPS = 128  # of one stage, once they are split
 MAX_CHOICES = 1_024  # of one hole
 MAX_CACHE_DEPTH = 256  # buffers of one cache

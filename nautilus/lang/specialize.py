@@ -1,11 +1,11 @@
 """From a def and the values of its sizes, types and consts to an Algorithm."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice, product
 
 from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.lang.affine import evaluate, is_wrapped
-from nautilus.lang.algorithm import Algorithm, Tensor, Written
+from nautilus.lang.algorithm import Algorithm, SizeLimit, Tensor, Written
 from nautilus.lang.drafts import Drafts
 from nautilus.lang.dtypes import F32, I32, DType
 from nautilus.lang.elaborate import Elaborator
@@ -15,7 +15,7 @@ from nautilus.lang.extents import Table, declared
 from nautilus.lang.facts import Givens
 from nautilus.lang.guards import reaches
 from nautilus.lang.integer_sums import narrow_sums
-from nautilus.lang.limits import MAX_FILE_OPERATIONS
+from nautilus.lang.limits import MAX_DYNAMIC_EXTENT, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
 from nautilus.lang.printer import print_expr
 from nautilus.lang.promotion import Value, weakened
 from nautilus.lang.regions import Regions, unguarded_gather
@@ -23,7 +23,7 @@ from nautilus.lang.shapes import Mismatch, Signature
 from nautilus.lang.sharing import share_reductions
 from nautilus.lang.syntax import Definition, Program
 from nautilus.lang.weak_stages import settle_weak_stages
-from nautilus.lang.wrapping import launch_limits
+from nautilus.lang.wrapping import Wrapping, launch_limits
 
 _MAX_TYPINGS = 16  # that `check` tries for a def with type variables
 
@@ -51,6 +51,8 @@ def specialize(
     stages, limits = narrow_sums(regions.stages(), givens)
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
     _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
+    extents = [*lengths, *(givens.ranges.simplify(axis.hi - axis.lo) for stage in stages for axis in stage.axes)]
+    limits += [*launch_limits(regions.assumed), *_extent_limits(extents, givens)]
     used = {stage.name for stage in stages}
     stages, shared = share_reductions(stages)
     values = {name: signature.scope[name] for name in names}
@@ -66,12 +68,26 @@ def specialize(
         tuple((name, value) for name, value in values.items() if isinstance(value, DType)),
         tuple(draft.name for draft in drafts.stages if draft.name not in used),
         shared,
-        (*launch_limits(regions.assumed), *limits),
+        _tightest(limits),
         tuple(
             Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
             for d in drafts.stages
         ),
     )
+
+
+def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimit]:
+    """An extent that is computed from dynamic sizes fits 32 bits, as they do."""
+    wrapping = Wrapping(givens.sizes, {})
+    for extent in dict.fromkeys(extents):
+        if extent.free and givens.ranges.bounds(extent)[1] > MAX_DYNAMIC_SIZE:
+            terms = dict(wrapping.magnitude(extent).above.terms)
+            room = MAX_DYNAMIC_EXTENT - terms.pop((), 0)
+            yield from (SizeLimit(sizes, room // len(terms) // factor) for sizes, factor in terms.items())
+
+
+def _tightest(limits: Iterable[SizeLimit]) -> tuple[SizeLimit, ...]:
+    return tuple({limit.sizes: limit for limit in sorted(limits, key=lambda limit: -limit.most)}.values())
 
 
 def _check_launchable(extents: Iterable[Expr]) -> None:

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
 
 from nautilus.lang.dtypes import BF16, DType
-from nautilus.lang.expr import Const, Expr, Op, Read, nodes, rewrite
+from nautilus.lang.expr import Const, Expr, Op, Read, equal, nodes, select
 from nautilus.lang.vocabulary import FLOAT_TESTS
 from nautilus.schedule.computation import Computation
 from nautilus.schedule.rolling import RUNNING
@@ -15,25 +18,37 @@ _SMOOTH = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "exp", "exp2", "fast_exp2", "expm1", "log", "log2"}
     | {"log1p", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "promote", "cast", "select", "edge", "running", "before"}
 )
+# Near 0 these turn a small absolute error into a large one, as does a division in its divisor.
+_MAGNIFYING = frozenset({"log", "log2", "log1p", "sqrt", "rsqrt"})
+_EXPONENTIALS = frozenset({"exp", "exp2", "fast_exp2"})
 _ERF = (-0.00161725, 0.10364438, 1.12831341)  # fitted for the least relative error; the highest power comes first
+
+
+class _Need(IntEnum):
+    """How accurate a value must be."""
+
+    ROUGH = 0  # it may have a small absolute error
+    RELATIVE = 1  # or only a small relative one
+    EXACT = 2
 
 
 def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> dict[str, Computation]:
     """`stages` has producers first."""
-    exact = set(outputs)  # stages that are needed as they are
+    asked = dict.fromkeys(outputs, _Need.EXACT)  # of each stage, by its readers
     result: dict[str, Computation] = {}
     for name, stage in reversed(list(stages.items())):
-        fold, needed = stage.fold, set[Expr]()
-        is_hidden = _is_narrow(stage.storage) or (name not in exact)
-        _mark(fold.finish if fold else stage.value, is_hidden, needed)
+        fold, needs = stage.fold, dict[Expr, _Need]()
+        need = _Need.ROUGH if _is_narrow(stage.storage) else asked.get(name, _Need.ROUGH)
+        _mark(fold.finish if fold else stage.value, need, needs)
         for expr in stage.inner if stage.flow else ():
-            _mark(expr, False, needed)
+            _mark(expr, _Need.EXACT, needs)
         if fold:
-            _mark(stage.value, is_hidden and fold.combine in ("add", "min", "max"), needed)
-            _mark(fold.where, False, needed)
-            fold = replace(fold, finish=_cheaper(fold.finish, needed))
-        exact.update(node.tensor for node in needed if isinstance(node, Read))
-        result[name] = replace(stage, value=_cheaper(stage.value, needed), fold=fold)
+            _mark(stage.value, need if fold.combine in ("add", "min", "max") else _Need.EXACT, needs)
+            _mark(fold.where, _Need.EXACT, needs)
+            fold = replace(fold, finish=_cheaper(fold.finish, needs))
+        for read in (node for node in needs if isinstance(node, Read)):
+            asked[read.tensor] = max(needs[read], asked.get(read.tensor, _Need.ROUGH))
+        result[name] = replace(stage, value=_cheaper(stage.value, needs), fold=fold)
     return dict(reversed(result.items()))
 
 
@@ -49,27 +64,54 @@ def _is_robust(test: Expr) -> bool:
     return any(math.isinf(x.value) if isinstance(x, Const) else getattr(x, "name", "") == RUNNING for x in sides)
 
 
-def _mark(root: Expr, is_hidden: bool, needed: set[Expr]) -> None:
-    """Adds the nodes whose exact value shows."""
-    stack, seen = [(root, is_hidden)], set()
+def _mark(root: Expr, need: _Need, needs: dict[Expr, _Need]) -> None:
+    """Notes the most that is asked of each node."""
+    stack = [(root, need)]
     while stack:
-        node, is_hidden = item = stack.pop()
-        if item not in seen and not _is_robust(node):
-            seen.add(item)
-            needed.update([node] * (not is_hidden))
-            is_smooth = isinstance(node, Op) and node.name in _SMOOTH and node.dtype.is_float
-            stack += [(arg, is_hidden and is_smooth and arg.dtype.is_float) for arg in node.args]
+        node, need = stack.pop()
+        if (node not in needs or needs[node] < need) and not _is_robust(node):
+            needs[node] = need
+            stack += [(arg, _need_of_operand(node, at, need)) for at, arg in enumerate(node.args)]
+
+
+def _need_of_operand(node: Expr, at: int, need: _Need) -> _Need:
+    is_smooth = isinstance(node, Op) and node.name in _SMOOTH and node.dtype.is_float and node.args[at].dtype.is_float
+    if not isinstance(node, Op) or not is_smooth or need == _Need.EXACT:
+        return _Need.EXACT
+    if node.name in _EXPONENTIALS:
+        return _Need.ROUGH
+    return _Need.RELATIVE if node.name in _MAGNIFYING or (node.name == "div" and at == 1) else need
 
 
 def _is_scalar(expr: Expr) -> bool:
     return not expr.tensors and all(node.dtype.is_float for node in nodes(expr))
 
 
-def _scaled(value: Expr, factor: Expr, dtype: DType) -> Expr:
-    """Scalar factors are gathered, so that each element takes one multiplication."""
-    if isinstance(value, Op) and value.name == "mul" and _is_scalar(value.args[1]):
-        value, factor = value.args[0], Op("mul", (value.args[1], factor), dtype)
-    return Op("mul", (value, factor), dtype)
+def _is_moderate(number: float) -> bool:
+    return 1e-30 < abs(number) < 1e30
+
+
+def _scaled(value: Expr, factor: float, dtype: DType) -> Expr:
+    """Constant factors are gathered, so that each element takes one multiplication."""
+    match value:
+        case Op("mul", (inner, Const(other))) if _is_moderate(other * factor):
+            value, factor = inner, other * factor
+    return Op("mul", (value, Const(factor, dtype)), dtype)
+
+
+def _tanh(x: Expr, dtype: DType) -> Expr:
+    """A division by a scalar, as in a soft cap, is a multiplication here: a capped reciprocal saturates too."""
+    match x:
+        case Op("fast_divide", (a, b)) if a.tensors and _is_scalar(b):
+            match a:
+                case Op("mul", (inner, Const(k))) if 2**-10 <= abs(k) <= 1:
+                    a = inner
+                case _:
+                    k = 1
+            factor, most = Op("div", (Const(k, dtype), b), dtype), float(np.finfo(np.float32).max)
+            finite = Op("max", (Op("min", (factor, Const(most, dtype)), dtype), Const(-most, dtype)), dtype)
+            x = Op("mul", (a, select(equal(b, Const(0, dtype)), factor, finite)), dtype)
+    return Op("fast_tanh", (x,), dtype)
 
 
 def _erf(x: Expr, dtype: DType) -> Expr:
@@ -81,27 +123,30 @@ def _erf(x: Expr, dtype: DType) -> Expr:
     return Op("fast_tanh", (Op("mul", (x, total), dtype),), dtype)
 
 
-def _cheaper(root: Expr, needed: set[Expr]) -> Expr:
-    def rule(node: Expr) -> Expr:
-        dtype = node.dtype
-        match node:
-            case _ if not _is_narrow(dtype):
-                pass
-            case Op("div", (a, Const(k))) if 1e-30 < abs(k) < 1e30:
-                return _scaled(a, Const(1 / k, dtype), dtype)
-            case Op("div", (a, b)) if a.tensors and _is_scalar(b):
-                return _scaled(a, Op("div", (Const(1, dtype), b), dtype), dtype)
-            case Op("mul", (a, b)) if node.tensors and (_is_scalar(a) or _is_scalar(b)):
-                return _scaled(a, b, dtype) if _is_scalar(b) else _scaled(b, a, dtype)
-            case Op("div", args):
-                return Op("fast_divide", args, dtype)
-            case Op("tanh", args) if dtype == BF16:
-                return Op("fast_tanh", args, dtype)
-            case Op("erf", (a,)) if dtype == BF16:
-                return _erf(a, dtype)
-            case Op("sigmoid", (a,)):
-                small = Op("fast_exp2", (Op("mul", (a, Const(-1.4426950408889634, dtype)), dtype),), dtype)
-                return Op("fast_reciprocal", (Op("add", (small, Const(1, dtype)), dtype),), dtype)
-        return node
+def _cheaper(root: Expr, needs: Mapping[Expr, _Need]) -> Expr:
+    done: dict[Expr, Expr] = {}
+    for node in nodes(root, enter=lambda node: needs.get(node) != _Need.EXACT):
+        found = node.with_args(tuple(done.get(arg, arg) for arg in node.args))
+        done[node] = _cheaper_operation(found, needs.get(node, _Need.ROUGH)) if _is_narrow(node.dtype) else found
+    return done.get(root, root)
 
-    return rewrite(root, rule, enter=lambda node: node not in needed)
+
+def _cheaper_operation(node: Expr, need: _Need) -> Expr:
+    dtype = node.dtype
+    match node:
+        case Op("div", (a, Const(k))) if _is_moderate(k):
+            return _scaled(a, 1 / k, dtype)
+        case Op("mul", (a, Const(k)) | (Const(k), a)) if node.tensors:
+            return _scaled(a, k, dtype)
+        case Op("div", args):
+            return Op("fast_divide", args, dtype)
+        case _ if need != _Need.ROUGH:
+            pass
+        case Op("tanh", (a,)) if dtype == BF16:
+            return _tanh(a, dtype)
+        case Op("erf", (a,)) if dtype == BF16:
+            return _erf(a, dtype)
+        case Op("sigmoid", (a,)):
+            small = Op("fast_exp2", (Op("mul", (a, Const(-1.4426950408889634, dtype)), dtype),), dtype)
+            return Op("fast_reciprocal", (Op("add", (small, Const(1, dtype)), dtype),), dtype)
+    return node

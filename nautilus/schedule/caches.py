@@ -5,22 +5,25 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.affine import Ranges, divisor_of, simplify
+from nautilus.lang.affine import Ranges, divisor_of, evaluate, simplify
 from nautilus.lang.algorithm import Range
 from nautilus.lang.directives import Directive, Site
 from nautilus.lang.expr import ONE, ZERO, Expr, Var, as_int
+from nautilus.lang.limits import MAX_DYNAMIC_EXTENT
 from nautilus.schedule.catalogue import FORMS, check_number
 from nautilus.schedule.computation import extent_of
 from nautilus.schedule.graph import Use
 from nautilus.schedule.naming import fresh
 from nautilus.schedule.nest import Loop, size_of
 from nautilus.schedule.plan import Buffer, Copy, Placed
+from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.regions import Cover, cover, reach
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
 from nautilus.schedule.sites import Access
 from nautilus.targets import VECTOR_BYTES, Target
 
 TMA_RANK, TMA_BOX, TMA_STEP = 5, 256, 8  # cuTensorMapEncodeTiled's limits: axes, elements along one, and their step
+TMA_STRIDE = 2**40  # and bytes between two of them
 _LONGEST = 1 << 20  # along a dynamic axis, a longer region is one that follows its size
 ASYNC_BYTES = 4  # the narrowest cp.async
 
@@ -113,6 +116,12 @@ def run_bytes(buffer: Buffer, region: Sequence[Cover]) -> int:
     return max(size, math.gcd(row_alignment(buffer), *(count * size for count in counts)))
 
 
+def _suits_tma(stride: Expr, size: int) -> bool:
+    """A dynamic stride is a multiple of the array's extents, so large sizes show its sign."""
+    is_positive = evaluate(stride, dict.fromkeys(stride.free, UNKNOWN_EXTENT)) > 0
+    return is_positive and (as_int(stride) or 0) * size < TMA_STRIDE
+
+
 def tma_obstacle(buffer: Buffer, region: Sequence[Cover] = (), writes: bool = False) -> str | None:
     """Why TMA cannot copy this tensor, or this region of it."""
     axis = contiguous_axis(buffer)
@@ -122,8 +131,10 @@ def tma_obstacle(buffer: Buffer, region: Sequence[Cover] = (), writes: bool = Fa
         return f"it has {len(buffer.axes)} axes, and the limit is {TMA_RANK}"
     if row_alignment(buffer) % VECTOR_BYTES:
         return f"its rows are aligned to {row_alignment(buffer)} bytes, and TMA needs {VECTOR_BYTES}"
-    if any(step is not None and not 0 < step < 2**36 for step in map(as_int, buffer.view.strides)):
+    if not all(_suits_tma(stride, buffer.dtype.bytes) for stride in buffer.view.strides):
         return "it has a stride that is 0, negative or too large"
+    if (longest := max(as_int(extent) or 0 for extent in buffer.stored)) > MAX_DYNAMIC_EXTENT:
+        return f"it has an axis of {longest} elements, and coordinates have 32 bits"
     if writes and divisor_of(buffer.stored[axis]) * buffer.dtype.bytes % VECTOR_BYTES:
         return f"its rows are not a multiple of {VECTOR_BYTES} bytes long, and a store would run past their ends"
     steps = [part.digits[0][0] if part.digits else 1 for part in region]

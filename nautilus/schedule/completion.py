@@ -55,7 +55,7 @@ class _Completion:
         self.added = list(restructurings(problem.algorithm, written, chooser)) if self.shapes else []
         problem = restructured(problem, [*written, *self.added])
         try:
-            placing, self.partition, homes = place(written, problem.algorithm, fusion if self.shapes else None, chooser)
+            placing, self.partition, homes = place(written, problem, fusion if self.shapes else None, chooser)
         except JointError as error:
             raise error.located(written) from None
         self.added += placing

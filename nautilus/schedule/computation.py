@@ -1,7 +1,7 @@
 """Stages as code generation wants them: inlined producers substituted, and each reduction as start, update, finish."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -90,6 +90,7 @@ class Computation:
     host: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
     zero_unless: Expr = TRUE
     flow: Flow | None = None
+    is_weights: bool = False  # exponentials against a running extreme, so the largest is 1
 
     @property
     def result_axes(self) -> tuple[Range, ...]:
@@ -264,11 +265,12 @@ def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Fo
     return term, Fold(combine, start, tuple(ranges), where, finish, needs)
 
 
-def factors(product: Expr) -> list[Expr]:
-    """The factors of a product, in order."""
+def factors(product: Expr, splits: Callable[[Expr], bool] = lambda part: True) -> list[Expr]:
+    """The factors of a product, in order. A product among them is taken apart too, if it `splits`."""
     match product:
         case Op("mul", (a, b)):
-            return [part for x in (a, b) for part in (factors(x) if x.dtype == product.dtype else [x])]
+            inner = (factors(x, splits) if x.dtype == product.dtype and splits(x) else [x] for x in (a, b))
+            return [part for parts in inner for part in parts]
     return [product]
 
 

@@ -9,6 +9,7 @@ from nautilus.lang.affine import Ranges
 from nautilus.lang.directives import Directive
 from nautilus.lang.expr import Expr, Op, Var, as_int, conjuncts, nodes, reads, substitute
 from nautilus.schedule.computation import Computation, extent_of, factors, product_of
+from nautilus.schedule.exactness import Stages
 from nautilus.schedule.formats import formats, in_bytes
 from nautilus.schedule.nest import Loop, size_of
 from nautilus.schedule.plan import Placed, Product
@@ -63,7 +64,11 @@ def has_products(stage: Computation) -> bool:
 def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Expr, Expr] | str:
     """The term as left * right, for tensor cores; or what stands in the way."""
     fold, dtype = stage.fold, stage.value.dtype
-    parts = factors(stage.value)
+    term, divisors = stage.value, list[Expr]()
+    while isinstance(term, Op) and term.name == "div" and term.args[0].dtype == dtype:
+        term, divisors = term.args[0], [term.args[1], *divisors]
+    # A product that belongs to one side stays whole, for its order may be what keeps it in range.
+    parts = factors(term, lambda part: by_row(part) and by_column(part))
     if fold is None or fold.combine != "add" or len(parts) < 2:
         return "it is not a sum of products"
     if any(by_row(test) and by_column(test) for test in conjuncts(fold.where)):
@@ -72,12 +77,18 @@ def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Exp
     if not any(on_right):  # the columns are padding, or read nothing but padding
         on_right[max((at for at, part in enumerate(parts) if not by_row(part)), default=-1)] = True
     left, right = ([part for part, side in zip(parts, on_right, strict=True) if side == s] for s in (False, True))
-    if not left or any(map(by_row, right)):
+    if not left or any(map(by_row, right)) or any(by_row(x) and by_column(x) for x in divisors):
         return "it needs one operand that does not vary with the column, and one that does not vary with the row"
-    return product_of(left, dtype), product_of(right, dtype)
+    sides = [product_of(left, dtype), product_of(right, dtype)]
+    for divisor in divisors:
+        side = int(by_column(divisor))
+        sides[side] = Op("div", (sides[side], divisor), dtype)
+    return sides[0], sides[1]
 
 
-def find_product(placed: Placed, directive: Directive, problem: Problem, ranges: Ranges) -> Product | None:
+def find_product(
+    placed: Placed, directive: Directive, problem: Problem, stages: Stages, ranges: Ranges
+) -> Product | None:
     """What a `tensorize` means in this nest. FMA is what every reduction gets anyway, and owns no loop."""
     stage, nest, target = placed.stage, placed.nest, problem.target
     instruction, span = word(directive.args[0]), directive.args[0].span
@@ -109,7 +120,7 @@ def find_product(placed: Placed, directive: Directive, problem: Problem, ranges:
     for row, sides in zip(spatial[1:], found, strict=True):
         if isinstance(sides, str) or set(row.indices) & set(column.indices):
             continue
-        possible = formats(*sides, stage.value.dtype, problem)
+        possible = formats(*sides, stage.value.dtype, problem, stages)
         if not possible:
             raise refuse(f"its terms are {stage.value.dtype}, and tensor cores take f16 and bf16", _OTHER_TYPES)
         form = next((x for x in possible if (inner.size or 1) % x.terms == 0), possible[-1])
@@ -124,7 +135,7 @@ def find_product(placed: Placed, directive: Directive, problem: Problem, ranges:
                 rows.append(loop)
             elif operands(stage, by(*rows), by(*columns, loop)) == sides:
                 columns.append(loop)
-        left, right = (in_bytes(side) or side for side in sides) if form.dtype.bytes == 1 else sides
+        left, right = (in_bytes(side, stages) or side for side in sides) if form.dtype.bytes == 1 else sides
         return Product(instruction, tuple(rows), tuple(columns), inner, left, right, form, span)
     if column.size == 1 or all(row.size == 1 for row in spatial[1:]):
         raise refuse("it has a single row or a single column", "split that loop by 64, which pads it")

@@ -6,13 +6,14 @@ terms whose subscript equals its own index, so each term can go straight to its 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.affine import Linear, Ranges, linear
-from nautilus.lang.algorithm import Range
+from nautilus.lang.algorithm import Algorithm, Range
 from nautilus.lang.dtypes import I64
-from nautilus.lang.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, substitute
-from nautilus.schedule.computation import Computation, Fold, Scan, Scatter, extent_of
+from nautilus.lang.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, nodes, substitute
+from nautilus.schedule.computation import Computation, Flow, Fold, Scan, Scatter, extent_of
 from nautilus.schedule.conditions import bounds_of
 from nautilus.schedule.nest import Loop
 from nautilus.schedule.plan import Placed
@@ -42,6 +43,20 @@ def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
     )
     scan = Scan(fold.combine, fold.start, sizes.simplify(where), fold.finish, name, is_backward=lo is not None)
     return replace(stage, value=sizes.simplify(substitute(stage.value, here)), fold=None, flow=scan)
+
+
+def depends_on_order(reduction: Fold | Flow) -> bool:
+    """Whether the result has other bits when its terms come in another order, as they do through atomics."""
+    return reduction.combine in ("add", "mul", "tally") and not reduction.start.dtype.is_integer
+
+
+@lru_cache(maxsize=64)
+def may_scatter_floats(algorithm: Algorithm) -> bool:
+    """False if every schedule gives the same bits in each run."""
+    sums = (x for x in algorithm.stages if x.reduction and x.reduction.kind in ("sum", "prod", "mean"))
+    parts = nodes(*(expr for stage in algorithm.stages for expr in stage.expressions))
+    has_key = any(isinstance(x, Op) and x.name == "eq" and x.args[0].dtype == I64 for x in parts)
+    return has_key and any(stage.dtype.is_float for stage in sums)
 
 
 def _counts_if(stage: Computation, fold: Fold) -> Expr:

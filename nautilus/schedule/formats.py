@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nautilus.lang.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from nautilus.lang.expr import Const, Expr, Op, Read, select
+from nautilus.schedule.exactness import Stages, holds_exactly
 from nautilus.schedule.problem import Problem
 
 TERM_BYTES = 32  # of one row of an operand, in one instruction
@@ -37,31 +38,39 @@ class Format:
         return self.pieces > 1 or self.dtype in _FP8
 
 
-def in_bytes(operand: Expr) -> Expr | None:
+def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
     """The same values in a type of one byte, if they come from one."""
     match operand:
         case Read() | Op("cast" | "edge", _) if operand.dtype in (I8, U8, *_FP8):
-            return operand
+            return operand if holds_exactly(operand.dtype, operand, stages) else None
         case Op("promote" | "cast", (inner,)) if operand.dtype in (BF16, I32) and (
             inner.dtype.is_float == operand.dtype.is_float
         ):
-            return in_bytes(inner)
-        case Op("select", (test, inner, Const(0))) if found := in_bytes(inner):
+            return in_bytes(inner, stages)
+        case Op("select", (test, inner, Const(0))) if found := in_bytes(inner, stages):
             return select(test, found, Const(0, found.dtype))
     return None
 
 
-def formats(left: Expr, right: Expr, dtype: DType, problem: Problem) -> list[Format]:
+def formats(left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages) -> list[Format]:
     """For a term of this type, the fastest first."""
     found = []
-    a, b = in_bytes(left), in_bytes(right)
+    a, b = in_bytes(left, stages), in_bytes(right, stages)
     if a and b and a.dtype == b.dtype and (problem.target.has_fp8 if a.dtype in _FP8 else dtype.carrier == I32):
         found.append(Format(a.dtype))
-    if dtype in (F16, BF16):
-        found.append(Format(dtype))
+    if dtype == BF16:
+        found.append(Format(BF16))
+    if dtype == F16:  # TF32 has its precision, and the range of the f32 that a computed value is carried in
+        found.append(Format(F16 if _suits_f16(left, stages) and _suits_f16(right, stages) else F32))
     if dtype == F32 and problem.math != "ieee":
         found.append(Format(BF16, PIECES) if problem.math == "split" else Format(F32))
     return found
+
+
+def _suits_f16(operand: Expr, stages: Stages) -> bool:
+    read = plain_read(operand)
+    is_weights = read is not None and read.tensor in stages and stages[read.tensor].is_weights
+    return is_weights or holds_exactly(F16, operand, stages)
 
 
 def plain_read(operand: Expr) -> Read | None:

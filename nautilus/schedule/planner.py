@@ -15,7 +15,7 @@ from nautilus.schedule.caches import Viewpoint, check_copy, check_multicast, new
 from nautilus.schedule.catalogue import FLOWS, OF_A_KERNEL, RESTRUCTURING
 from nautilus.schedule.computation import Scatter, extent_of, shapes_of, size_ranges
 from nautilus.schedule.contraction import find_product, with_lag
-from nautilus.schedule.flows import check_scan
+from nautilus.schedule.flows import check_scan, depends_on_order
 from nautilus.schedule.graph import Dependences, Use
 from nautilus.schedule.guests import (
     around_reduction,
@@ -77,6 +77,11 @@ class Planner:
             self.stages = computations(algorithm, homes)
         except JointError as error:
             raise error.located(chain(*self.directives.values())) from None
+        for stage in self.stages.values() if problem.deterministic else ():
+            if isinstance(stage.flow, Scatter) and depends_on_order(stage.flow):
+                message = f"{stage.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"
+                scatter = self.find(stage.name, "scatter")
+                raise ScheduleError(message, scatter and scatter.span, "remove scatter(...)")
         self.graph = Dependences.of(self.stages)
         tensors = {
             x.name: Buffer(x.name, x.dtype, tuple(Range("", ZERO, n) for n in x.shape), view)
@@ -213,7 +218,7 @@ class Planner:
         indices = {index: self.ranges.simplify(value) for index, value in indices.items()}
         placed = replace(placed, nest=nest, indices=indices, tails=tuple(tails))
         tensorize = self.find(stage.name, "tensorize")
-        product = find_product(placed, tensorize, self.problem, self.ranges) if tensorize else None
+        product = find_product(placed, tensorize, self.problem, self.stages, self.ranges) if tensorize else None
         lag = self.find(stage.name, "lag")
         self.placed[stage.name] = replace(
             placed,

@@ -48,6 +48,7 @@ class Problem:
     target: Target
     math: Math = "ieee"
     typical: Mapping[str, int] = field(default_factory=dict)  # values of dynamic sizes at which speed counts most
+    deterministic: bool = False  # every run must give the same bits
 
     def at(self, sizes: Mapping[str, int]) -> "Problem":
         return replace(self, typical={x: max(sizes[x], _LEAST_TYPICAL) for x in self.algorithm.dynamic if x in sizes})

@@ -31,8 +31,8 @@ from nautilus.lang.expr import (
 )
 from nautilus.schedule.computation import TOTAL, Computation, Fold, extent_of
 from nautilus.schedule.conditions import holds_somewhere
+from nautilus.schedule.exactness import sums_safely
 from nautilus.schedule.exponentials import Separation, logarithm_of_base, separate, split_mask, split_scale
-from nautilus.schedule.hoisting import keeps_its_range
 from nautilus.schedule.homes import JointError
 from nautilus.schedule.naming import fresh
 from nautilus.schedule.polynomials import atom, constant, plus, spelt, times
@@ -157,7 +157,6 @@ class _Term:
         self.total: Expr = Var(TOTAL, self.dtype)
         self.repair: Expr | None = None
         self.support = self.fold.support
-        self.inner: list[Expr] = []  # factors that were taken from inside the term, not from around it
 
     def _reads_members(self, expr: Expr) -> bool:
         return not expr.tensors.isdisjoint(self.group.members)
@@ -181,7 +180,7 @@ class _Term:
         if rest.dtype != self.dtype:
             is_product = isinstance(rest, Op) and rest.name == "mul"
             rest = Op("mul", rest.args, self.dtype) if is_product else Op("promote", (rest,), self.dtype)
-        if not keeps_its_range(self.inner[:1] if self.repair else self.inner, rest):
+        if fold.combine == "add" and not self.repair and not sums_safely(rest, self.group.stages):
             raise self.group.refuse(f"without its scale, a term of {self.stage.name} could overflow")
         finish = substitute(fold.finish, {TOTAL: self.total})
         return replace(
@@ -199,30 +198,28 @@ class _Term:
                     return rest
         raise self._refuse(expr)
 
-    def _of_product(self, expr: Expr, within: Expr, action: str, is_outer: bool = True) -> Expr:
+    def _of_product(self, expr: Expr, within: Expr, action: str) -> Expr:
         """What stays in the loop of a factor, or with `action` div of a divisor, that counts where `within` holds."""
         one = Const(1, expr.dtype)
-        if self._is_fixed(expr):
-            self._hoist(expr, within, action)
-            self.inner += [expr] * (not is_outer)
-            return one
         if not self._reads_members(expr):
             return expr
+        if self._is_fixed(expr):
+            self._hoist(expr, within, action)
+            return one
         match expr:
             case Op("mul" | "div" as name, (a, b)):
-                is_outer &= self._is_fixed(a) or self._is_fixed(b)
-                a = self._of_product(a, within, action, is_outer)
-                b = self._of_product(b, within, "mul" if name == action else "div", is_outer)
+                a = self._of_product(a, within, action)
+                b = self._of_product(b, within, "mul" if name == action else "div")
                 return a if _is_one(b) else b if _is_one(a) and name == "mul" else expr.with_args((a, b))
             case Op("neg", (a,)):
                 self._hoist(Const(-1, expr.dtype), within, "mul")
-                return self._of_product(a, within, action, is_outer)
+                return self._of_product(a, within, action)
             case Op("promote" | "cast", (a,)) if a.dtype.carrier == expr.dtype.carrier and expr.dtype.bytes > 1:
-                rest = self._of_product(a, within, action, is_outer)
+                rest = self._of_product(a, within, action)
                 if expr.name == "promote" or expr.dtype == expr.dtype.carrier or self._is_weights(rest):
                     return rest
             case Op("select", (mask, a, Const(0.0) as zero)) if action == "mul" and not self._reads_members(mask):
-                rest = self._of_product(a, all_of([within, mask]), action, is_outer)
+                rest = self._of_product(a, all_of([within, mask]), action)
                 return rest if self._is_weights(rest) else select(mask, rest, zero)
             case _ if action == "mul" and (unit := logarithm_of_base(expr)):
                 for read in reads(exponent := expr.args[-1]):
@@ -325,7 +322,7 @@ class _Term:
             renamed = {mine.name: Var(axis.name) for mine, axis in zip(axes, theirs, strict=True)}
             axes = [replace(mine, name=axis.name) for mine, axis in zip(axes, theirs, strict=True)]
             name = group.weights[key] = group.add(name, axes, substitute(value, renamed), self.stage)
-            group.stages[name] = replace(group.stages[name], zero_unless=substitute(mask, renamed))
+            group.stages[name] = replace(group.stages[name], zero_unless=substitute(mask, renamed), is_weights=True)
             group.orders[name] = [names.index(index) for index in renamed]
         name = group.weights[key]
         return Read(name, tuple(Var(names[at]) for at in group.orders[name]), value.dtype)

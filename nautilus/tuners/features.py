@@ -20,7 +20,7 @@ from nautilus.tuners.accesses import LINE, SECTOR, AccessCost, access_cost
 
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "abs", "min", "max", "select", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"}
-    | {"bitand", "bitor", "bitxor", "shl", "shr"}
+    | {"bitand", "bitor", "bitxor", "shl", "shr", "rounded_mul"}
 )
 _SPECIAL = {"exp": 5, "fast_exp2": 4, "fast_tanh": 4, "fast_reciprocal": 4, "fast_divide": 3}  # instructions
 _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})

@@ -59,4 +59,4 @@ def reduced_problem(problem: Problem, small: Algorithm, sizes: Mapping[str, int]
         for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
             strides[axis], step = step, step * shape[axis]
         views[tensor.name] = View(tuple(map(Const, strides)), view.alignment)
-    return Problem(small, views, problem.target, problem.math)
+    return Problem(small, views, problem.target, problem.math, deterministic=problem.deterministic)

@@ -97,6 +97,10 @@ __device__ __forceinline__ double fmod(double a, double b) { return ::fmod(a, b)
 __device__ __forceinline__ float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 __device__ __forceinline__ double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
+// A product that is never fused into a sum.
+__device__ __forceinline__ float rounded_mul(float a, float b) { return ::__fmul_rn(a, b); }
+__device__ __forceinline__ double rounded_mul(double a, double b) { return ::__dmul_rn(a, b); }
+
 __device__ __forceinline__ float min(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 
 __device__ __forceinline__ float max(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }

@@ -1,6 +1,10 @@
 // Loads, stores, barriers and shuffles.
 
-template <class T> __device__ __forceinline__ T load(const T* p) { return *p; }
+// Any byte but 0 is true, as in NumPy and PyTorch, though C++ allows only 1.
+template <class T> __device__ __forceinline__ T load(const T* p) {
+  if constexpr (same<T, bool>) return *(const unsigned char*)p != 0;
+  else return *p;
+}
 
 template <class T, class V> __device__ __forceinline__ void store(T* p, V value) { *p = value; }
 
@@ -20,6 +24,10 @@ template <int N, class R, class T> __device__ __forceinline__ void load_vector(R
     const auto v = bit_cast<Vector<unsigned, N / 2>>(bits);
 #pragma unroll
     for (int i = 0; i < N; ++i) registers[i] = T::half(v.at[i / 2], i % 2);
+  } else if constexpr (same<T, bool>) {
+    const auto v = bit_cast<Vector<unsigned char, N>>(bits);
+#pragma unroll
+    for (int i = 0; i < N; ++i) registers[i] = v.at[i] != 0;
   } else {
     const auto v = bit_cast<Vector<T, N>>(bits);
 #pragma unroll

@@ -4,26 +4,26 @@ import math
 from collections.abc import Collection, Iterator
 
 from nautilus.lang.affine import Ranges
-from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.directives import Directive
 from nautilus.schedule.computation import expanded, extent_of, size_ranges
-from nautilus.schedule.flows import as_scan, as_scatter, scatter_subscripts
+from nautilus.schedule.flows import as_scan, as_scatter, depends_on_order, scatter_subscripts
+from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import make
 
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
 
 
-def linear_forms(algorithm: Algorithm, inlined: Collection[str], free: Collection[str]) -> Iterator[Directive]:
+def linear_forms(problem: Problem, inlined: Collection[str], free: Collection[str]) -> Iterator[Directive]:
     """For each of the `free` stages that is a scan or a scatter, the directive that says so."""
-    sizes = Ranges(size_ranges(algorithm))
-    for name, stage in expanded(algorithm, inlined).items():
+    sizes = Ranges(size_ranges(problem.algorithm))
+    for name, stage in expanded(problem.algorithm, inlined).items():
         if name not in free or stage.fold is None:
             continue
         lengths = {axis.name: sizes.bounds(extent_of(axis))[1] for axis in stage.axes}
         targets = [index for index, (_, value) in scatter_subscripts(stage).items() if value.tensors]
-        if math.prod(lengths[index] for index in targets) > _SHORT and not isinstance(
-            as_scatter(stage, targets, sizes), str
-        ):
+        is_worth_it = math.prod(lengths[index] for index in targets) > _SHORT
+        is_allowed = not (problem.deterministic and depends_on_order(stage.fold))
+        if is_worth_it and is_allowed and not isinstance(as_scatter(stage, targets, sizes), str):
             yield make(name, "scatter", *targets)
         elif scans := [x for x in lengths if lengths[x] > _SHORT and not isinstance(as_scan(stage, x, sizes), str)]:
             yield make(name, "scan", scans[0])

@@ -81,7 +81,7 @@ def find_contraction(stage: Computation, extents: Mapping[str, int], context: Co
     context.chooser.has_products = True
     sides = operands(stage, varies_with(found.row, found.run or 1), varies_with(found.column))
     found = replace(found, sides=() if isinstance(sides, str) else sides)
-    possible = formats(found.sides[0], found.sides[1], stage.value.dtype, problem) if found.sides else []
+    possible = [] if isinstance(sides, str) else formats(*sides, stage.value.dtype, problem, context.planner.stages)
     if instruction != "fma" and (asked or (possible and instruction in problem.target.instructions)):
         found = replace(found, format=next(iter(possible), Format(BF16)))
     else:

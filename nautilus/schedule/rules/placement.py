@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.directives import Directive
 from nautilus.schedule.catalogue import ATTACHING, OF_A_KERNEL, RESTRUCTURING
 from nautilus.schedule.graph import Dependences
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.homes import Homes, placements
 from nautilus.schedule.printer import print_value
+from nautilus.schedule.problem import Problem
 from nautilus.schedule.rules.flows import linear_forms
 from nautilus.schedule.rules.inlining import anchors, stages_to_inline, stored_operands
 from nautilus.schedule.rules.partition import Partition, partition
@@ -19,12 +19,13 @@ UNFUSED = "unfused"
 
 
 def place(
-    directives: Sequence[Directive], algorithm: Algorithm, fusion: str | None, chooser: Chooser
+    directives: Sequence[Directive], problem: Problem, fusion: str | None, chooser: Chooser
 ) -> tuple[list[Directive], Partition, Homes]:
     """The placements that can be added at once; the rest, which wait for loops; and the homes after both.
 
     With None for `fusion`, no stage joins a kernel that it need not.
     """
+    algorithm = problem.algorithm
     directives = [directive for directive in directives if directive.name not in RESTRUCTURING]  # they have had effect
     given, graph = placements(directives, algorithm), Dependences.as_written(algorithm)
     outputs, names = {tensor.name for tensor in algorithm.outputs}, [stage.name for stage in algorithm.stages]
@@ -52,7 +53,7 @@ def place(
     given = placements([*directives, *added], algorithm)
     shaped = {subject(d) for d in (*directives, *added) if d.name not in ("compute_root", *OF_A_KERNEL)}
     shaped |= {site_of(d).stage for d in directives if d.name in ATTACHING}
-    added += linear_forms(algorithm, inlined, set(names) - shaped) if fusion is not None else ()
+    added += linear_forms(problem, inlined, set(names) - shaped) if fusion is not None else ()
     homes = Homes.of(given, [*directives, *added])
 
     rooted = outputs & {subject(d) for d in directives} | {subject(d) for d in directives if _needs_a_kernel(d)}

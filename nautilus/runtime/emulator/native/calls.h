@@ -28,6 +28,8 @@ float fma(float, float, float);
 double fma(double, double, double);
 float min(float, float);
 float max(float, float);
+inline float rounded_mul(float a, float b) { return a * b; }
+inline double rounded_mul(double a, double b) { return a * b; }
 float fast_exp2(float);
 float fast_tanh(float);
 float fast_reciprocal(float);

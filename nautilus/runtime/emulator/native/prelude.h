@@ -53,7 +53,8 @@ template <class T> T accurate_exp(T x) { return exp(x); }
 template <class T> T load(const T* p, NAU_HERE) {
   T value;
   emulator::read(&value, p, sizeof(T), line);
-  return value;
+  if constexpr (same<T, bool>) return *(const unsigned char*)&value != 0;
+  else return value;
 }
 
 // Of a Pair, since racing stores are compared by their bytes.
@@ -79,6 +80,8 @@ template <int N, class R, class T> void load_vector(R* registers, const T* p, NA
   static_assert(one_access<N * sizeof(T)>);
   if constexpr (same<R, T>) {
     emulator::read(registers, p, N * sizeof(T), line);
+    if constexpr (same<T, bool>)
+      for (int i = 0; i < N; ++i) registers[i] = ((const unsigned char*)registers)[i] != 0;
   } else {
     T raw[N];
     emulator::read(raw, p, sizeof raw, line);

@@ -1,7 +1,7 @@
 """The code of one def for each set of sizes, types and layouts, made when it is first needed."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,13 +12,15 @@ from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.api.shortcuts import Shortcuts
 from nautilus.api.winners import is_winner, is_winner_for
-from nautilus.codegen.lower import lower_versions
+from nautilus.codegen.lower import literal_program, lower_versions
 from nautilus.codegen.module import Module
+from nautilus.codegen.thread import Function
 from nautilus.errors import ScheduleError
 from nautilus.forks import delaying_forks
 from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.binding import Bindings, bind, scalar_values
 from nautilus.lang.dtypes import DType
+from nautilus.lang.expr import TRUE, Expr
 from nautilus.lang.specialize import dynamic_sizes, specialize
 from nautilus.lang.syntax import Definition, Program
 from nautilus.runtime.arrays import view_of
@@ -27,7 +29,9 @@ from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, Number, Prepared
 from nautilus.schedule.alignment import Aligned, aligned_version
 from nautilus.schedule.conditions import negation
+from nautilus.schedule.doubts import has_doubts
 from nautilus.schedule.flows import may_scatter_floats
+from nautilus.schedule.planner import apply_schedule
 from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
@@ -139,10 +143,13 @@ class Variants:
         with suppress(ScheduleError):  # the general version serves these sizes too
             fast = aligned and choose(aligned.problem, self.written(aligned.problem), instance.sizes)
         if not (aligned and fast):
-            return [Variant(general, plain, plain.module, plain.text)]
+            only = [(general, plain.schedule, TRUE)]
+            again = _second_run(general, only)
+            return [Variant(general, plain, lower_versions(only, again) if again else plain.module, plain.text)]
         condition = aligned.condition
         versions = (aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))
-        module, text = lower_versions(versions), f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
+        module = lower_versions(versions, _second_run(general, versions))
+        text = f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
         return [Variant(aligned.problem, fast, module, text), Variant(general, plain, module, text)]
 
     def forget(self) -> None:
@@ -154,6 +161,12 @@ class Variants:
         if key not in self._algorithms:
             self._algorithms[key] = specialize(self.program, self.definition, bindings, dynamic)
         return self._algorithms[key]
+
+
+def _second_run(general: Problem, versions: Iterable[tuple[Problem, Schedule, Expr]]) -> list[Function]:
+    """The kernels that take over when a doubtful sum raises the alarm; none if there is no such sum."""
+    is_needed = any(has_doubts(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
+    return literal_program(general) if is_needed else []
 
 
 def _key(problem: Problem) -> Hashable:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from nautilus.codegen.alarms import reset_kernel, watch
 from nautilus.codegen.cleaning import cleaned
 from nautilus.codegen.contractions import multiply
 from nautilus.codegen.masks import Masks
@@ -30,6 +31,7 @@ from nautilus.lang.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, all_of, e
 from nautilus.schedule import computation, nest
 from nautilus.schedule.caches import points
 from nautilus.schedule.computation import TOTAL, Fold, Scatter, extent_of, size_ranges
+from nautilus.schedule.doubts import is_doubtful
 from nautilus.schedule.flows import scan_loops
 from nautilus.schedule.plan import Copy, Lane, Placed, Plan, rank_of
 from nautilus.schedule.rolling import BEFORE, RUNNING
@@ -37,6 +39,8 @@ from nautilus.schedule.windows import renewed
 
 
 def build_tiles(plan: Plan) -> Iterator[Kernel]:
+    if plan.is_watched:
+        yield reset_kernel(plan)
     yield from repack_kernels(plan, outputs=False)
     yield from _scheduled(plan)
     yield from repack_kernels(plan, outputs=True)
@@ -228,6 +232,9 @@ class _StageBuilder:
             else:
                 yield from (*(member.repair() if is_shared else ()), member.merge(), *exchange)
         for member in group:
+            if self.plan.is_watched and is_doubtful(member.placed):
+                used = all_of([member.masks.writes, member.masks.region])
+                yield watch(member._accumulator(), member.spanned, used, self.places)
             yield from member.finish(in_parts=self.placed.is_shared_by_blocks)
 
     def _update(self) -> list[Node]:

@@ -1,10 +1,12 @@
 """Lowering: the one list of passes from a completed schedule to CUDA."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Literal
 
+from nautilus.codegen.alarms import only_after_alarm
 from nautilus.codegen.arrange import arrange_shared
 from nautilus.codegen.build import build_tiles
 from nautilus.codegen.distribute import distribute
@@ -23,7 +25,10 @@ from nautilus.codegen.synchronize import synchronize
 from nautilus.codegen.thread import Function
 from nautilus.codegen.tidy import name_values, prune, unroll
 from nautilus.codegen.tile import Kernel
-from nautilus.lang.expr import TRUE, ZERO, Expr, select
+from nautilus.errors import ScheduleError
+from nautilus.lang.expr import TRUE, ZERO, Expr, maximum, select
+from nautilus.schedule.completion import complete
+from nautilus.schedule.holes import Chooser
 from nautilus.schedule.naming import fresh
 from nautilus.schedule.plan import Plan
 from nautilus.schedule.planner import apply_schedule
@@ -69,24 +74,40 @@ def lower(problem: Problem, completed: Schedule) -> Module:
     return lower_versions([(problem, completed, TRUE)])
 
 
-def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]]) -> Module:
-    """One module for several versions of a problem. Each runs where its condition on the dynamic sizes holds."""
-    programs = [
-        (f, when) for problem, schedule, when in versions for f in thread_program(apply_schedule(problem, schedule))
-    ]
+def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], again: Sequence[Function] = ()) -> Module:
+    """One module for several versions of a problem. Each runs where its condition on the dynamic sizes holds.
+
+    The kernels in `again` follow, and do their work only if a doubtful sum has raised the alarm.
+    """
+    plans = [(replace(apply_schedule(p, schedule), is_watched=bool(again)), when) for p, schedule, when in versions]
+    programs = [(function, when) for plan, when in plans for function in thread_program(plan)]
+    programs += [(only_after_alarm(function), TRUE) for function in again]
     functions = _by_symbol([function for function, _ in programs])
     code = "\n".join(emit(function, symbol) for symbol, function in functions.items())
-    lines, launches, spaces = ["Made by Nautilus, from:"], [], dict[str, dict[Expr, Expr]]()
+    lines, launches, spaces = ["Made by Nautilus, from:"], [], dict[str, list[Expr]]()
     for problem, schedule, _ in versions:
         lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
     for symbol, (f, when) in zip(functions, programs, strict=True):
         arguments = tuple(_only_if(when, argument) for _, argument in f.parameters)
         launches.append(Launch(symbol, select(when, f.blocks, ZERO), f.threads, f.shared_bytes, arguments, f.cluster))
         for space in f.workspaces:
-            spaces.setdefault(space.name, {})[when] = select(when, space.bytes, ZERO)
-    workspaces = tuple(Workspace(name, reduce(Expr.__add__, sizes.values())) for name, sizes in spaces.items())
+            spaces.setdefault(space.name, []).append(select(when, space.bytes, ZERO))
+    workspaces = tuple(Workspace(name, reduce(maximum, dict.fromkeys(sizes))) for name, sizes in spaces.items())
     source = "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(code), code]))
     return Module(source, versions[0][0].target, tuple(launches), workspaces)
+
+
+def literal_program(problem: Problem) -> list[Function]:
+    """Kernels that compute each term as it is written, by the first of the simplest schedules that is legal."""
+    problem = replace(problem, algorithm=replace(problem.algorithm, is_literal=True))
+
+    def by(sketch: str) -> list[Function]:
+        return thread_program(complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())[1])
+
+    for sketch in ("fma", "plain", "plain+apart"):
+        with suppress(ScheduleError):
+            return by(sketch)
+    return by("bare")
 
 
 def _only_if(condition: Expr, argument: Argument) -> Argument:

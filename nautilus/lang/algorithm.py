@@ -122,6 +122,7 @@ class Algorithm:
     unused: tuple[str, ...] = ()  # the stages that were left out
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
     limits: tuple[SizeLimit, ...] = ()
+    is_literal: bool = False  # each term must be computed as it is written: no tensor cores, and no factor moved
     # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
     written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
 

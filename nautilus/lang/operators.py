@@ -5,7 +5,7 @@ from functools import reduce
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op
-from nautilus.lang.promotion import Value, convert, fold, numeric, own_type, promote, real, settled, unify
+from nautilus.lang.promotion import Value, cast, convert, fold, numeric, own_type, promote, real, settled, unify
 from nautilus.lang.vocabulary import ARITHMETIC, BITS, COMPARISONS, FLOAT_TESTS, REAL_FUNCTIONS, ROUNDINGS
 
 _LOGIC_OF_BITS = {"&": "and", "|": "or", "^": "!="}
@@ -115,8 +115,17 @@ def function(name: str, values: list[Value], span: Span) -> Value:
     return Value(fold(name, (first.expr,), first.dtype), first.weak)
 
 
+def _saturated(value: Value, other: Value) -> Value:
+    """A weak integer in `min` or `max` stops at the limits of the other's type, so that a huge one is no limit."""
+    dtype = numeric(other).dtype.carrier
+    if not value.weak or other.weak or value.dtype != I64 or dtype.is_float or dtype == I64:
+        return value
+    is_inside = isinstance(value.expr, Op) and value.expr.name == "promote" and value.expr.args[0].dtype == dtype
+    return value if is_inside else Value(promote(cast(value, dtype), I64), weak=True)
+
+
 def _extreme(name: str, a: Value, b: Value, span: Span) -> Value:
-    args, dtype, weak = unify([a, b], span)
+    args, dtype, weak = unify([_saturated(a, b), _saturated(b, a)], span)
     if dtype == BOOL:
         return Value(logic("and" if name == "min" else "or", *args))
     return Value(fold(name, args, dtype), weak)

@@ -69,7 +69,7 @@ def specialize(
         tuple(draft.name for draft in drafts.stages if draft.name not in used),
         shared,
         _tightest(limits),
-        tuple(
+        written=tuple(
             Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
             for d in drafts.stages
         ),

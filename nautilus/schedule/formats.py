@@ -54,6 +54,8 @@ def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
 
 def formats(left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages) -> list[Format]:
     """For a term of this type, the fastest first."""
+    if problem.algorithm.is_literal:
+        return []
     found = []
     a, b = in_bytes(left, stages), in_bytes(right, stages)
     if a and b and a.dtype == b.dtype and (problem.target.has_fp8 if a.dtype in _FP8 else dtype.carrier == I32):

@@ -9,11 +9,12 @@ from nautilus.schedule.computation import TOTAL, Computation, extent_of, factors
 from nautilus.schedule.exactness import Stages, sums_safely
 
 
-def hoist(stage: Computation, on_chip: Collection[str], stages: Stages) -> Computation:
+def hoist(stage: Computation, on_chip: Collection[str], stages: Stages, is_contraction: bool) -> Computation:
     """Turns sum(c * a * b for k) into c * sum(a * b for k) where c does not vary with k, and likewise for a divisor.
 
-    That leaves plain operands for a product instruction. It is done only where the types of a and b keep their sum in
-    range, for otherwise c may be what does. An empty sum is left alone, as c * 0 is NaN for an infinite c.
+    That leaves plain operands for a product instruction. But c may be what keeps the sum in range. So unless the types
+    of a and b do that, c moves only from around a contraction's whole term, and the total is watched (see doubts.py).
+    An empty sum is left alone, as c * 0 is NaN for an infinite c.
     """
     term, fold, dtype = stage.value, stage.fold, stage.value.dtype
     if fold is None or fold.combine != "add" or not dtype.is_float or fold.where is not TRUE:
@@ -31,8 +32,12 @@ def hoist(stage: Computation, on_chip: Collection[str], stages: Stages) -> Compu
             break
         term, total = a, term.with_args((total, b))
     inner, varying = ([part for part in factors(term) if is_fixed(part) == fixed] for fixed in (True, False))
-    if len(varying) < 2 or not sums_safely(rest := product_of(varying, dtype), stages):
+    if len(varying) < 2:
         return stage
-    if inner:
+    is_safe = sums_safely(rest := product_of(varying, dtype), stages)
+    if is_safe and inner:
         term, total = rest, product_of([total, *inner], dtype)
-    return replace(stage, value=term, fold=replace(fold, finish=substitute(fold.finish, {TOTAL: total})))
+    if term is stage.value or not (is_safe or is_contraction):
+        return stage
+    fold = replace(fold, finish=substitute(fold.finish, {TOTAL: total}), is_unscaled=not is_safe)
+    return replace(stage, value=term, fold=fold)

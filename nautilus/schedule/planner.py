@@ -81,7 +81,7 @@ class Planner:
             if isinstance(stage.flow, Scatter) and depends_on_order(stage.flow):
                 message = f"{stage.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"
                 scatter = self.find(stage.name, "scatter")
-                raise ScheduleError(message, scatter and scatter.span, "remove scatter(...)")
+                raise ScheduleError(message, scatter.span if scatter else None, "remove scatter(...)")
         self.graph = Dependences.of(self.stages)
         tensors = {
             x.name: Buffer(x.name, x.dtype, tuple(Range("", ZERO, n) for n in x.shape), view)

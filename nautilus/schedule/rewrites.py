@@ -8,6 +8,7 @@ from nautilus.lang.affine import Ranges
 from nautilus.lang.algorithm import Algorithm
 from nautilus.schedule.approximations import approximate
 from nautilus.schedule.computation import Computation, expanded, size_ranges
+from nautilus.schedule.contraction import has_products
 from nautilus.schedule.extremes import round_extreme_terms
 from nautilus.schedule.flows import as_scan, as_scatter
 from nautilus.schedule.hoisting import hoist
@@ -24,7 +25,8 @@ def computations(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
 def _computations(algorithm: Algorithm, homes: Homes, spans: object) -> dict[str, Computation]:
     stages = _rolled_in_order(algorithm, homes)
     on_chip = homes.on_chip | {name for name, stage in stages.items() if stage.host}
-    stages = {name: hoist(stage, on_chip, stages) for name, stage in stages.items()}
+    if not algorithm.is_literal:
+        stages = {name: hoist(stage, on_chip, stages, has_products(stage)) for name, stage in stages.items()}
     return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
 
 

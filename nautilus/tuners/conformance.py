@@ -105,7 +105,7 @@ def _session(
         if len(batch) > count:
             raise _Fault(f"ask({count}) returned more than {count}")
         for candidate in batch:
-            if not is_candidate_of(space, candidate):
+            if not is_candidate_of(candidate, space):
                 raise _Fault(f"ask returned {candidate!r}; make candidates with space.candidate")
         if not batch and not waiting:
             break

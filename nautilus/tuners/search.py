@@ -205,7 +205,7 @@ class Search:
         return bool(candidates)
 
     def _checked(self, candidate: object) -> Candidate:
-        if not is_candidate_of(self._space, candidate):
+        if not is_candidate_of(candidate, self._space):
             raise TypeError(f"ask returned {candidate!r}, which is not a candidate of the space")
         return candidate
 

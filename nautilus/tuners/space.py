@@ -75,7 +75,7 @@ class _Verdict:
         return self.error is not None and not isinstance(self.error, LimitError), self.excess, self.seconds
 
 
-def is_candidate_of(space: BareSpace, candidate: object) -> TypeGuard[Candidate]:
+def is_candidate_of(candidate: object, space: BareSpace) -> TypeGuard[Candidate]:
     """For what a plugin proposes."""
     return (
         isinstance(candidate, Candidate)

@@ -125,7 +125,8 @@ from tuners.cards import EmulatedCard
 def pause(progress):
     if progress.best is not None:
         print("measured", file=sys.stderr, flush=True)
-        time.sleep(600)
+        for _ in range(6000):  # a signal that comes just before a sleep does not end it
+            time.sleep(0.1)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts by ignoring it
 if sys.argv.pop(1) == "cpu":

@@ -288,6 +288,8 @@ class Ranges:
 
     def _arithmetic(self, node: Op) -> Expr:
         match node:
+            case Op("cast", (a,)):
+                return a
             case Op("wrapped", (a,)) if isinstance(a, Const) or is_wrapped(a) or self.is_narrow(a):
                 return a
             case Op("floordiv", (a, Const(c))) if 0 < c <= NARROW and is_exact(linear(a)):

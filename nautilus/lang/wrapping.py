@@ -120,7 +120,7 @@ class Wrapping:
                 return ANY_I64 if may_overflow(inner) else self._magnitudes[inner]
             case Op("cast" | "promote", (inner,)) if inner.dtype != I64:
                 return Magnitude.of_type(inner.dtype.carrier)
-            case Op() if node.name not in ("pad", "edge"):
+            case Op() if node.name not in ("pad", "edge") and any(arg.dtype == I64 for arg in node.args):
                 found = magnitude_of(node, [self._magnitudes[arg] for arg in node.args if arg.dtype == I64])
                 overflows = may_overflow(node) and max(found.size.terms.values(), default=0) >= 2**63
                 return ANY_I64 if overflows else found

@@ -208,6 +208,10 @@ class Ranges:
                 return min(corners), max(corners)
             case "mod", [(a, b), (c, d)] if c >= 0:
                 return 0, max(0, min(d - 1, b) if a >= 0 else d - 1)
+            case "floordiv", [(a, b), _]:
+                return -max(-a, b), max(-a, b)
+            case "mod", [_, (c, d)]:
+                return c + 1, max(0, d - 1)
             case "bitand", [(a, b), (c, d)] if a >= 0 or c >= 0:
                 return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
             case "bitor" | "bitxor", [(a, b), (c, d)] if min(a, c) >= 0 and max(b, d) < math.inf:

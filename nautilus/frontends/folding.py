@@ -1,17 +1,35 @@
 """Masks that are known before anything runs. Models build them from ranges, and many turn out to hide nothing."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from nautilus.api.loading import parse
+import numpy as np
+from numpy.typing import NDArray
+
 from nautilus.frontends.graph import Formula, Input, Tensor, ancestry, axes, constant_of, tensor_of
 from nautilus.frontends.operations import full
-from nautilus.frontends.printing import print_graph
+from nautilus.frontends.printing import Text, print_graph
 from nautilus.frontends.traits import elements
 from nautilus.frontends.views import chain, redo
+from nautilus.lang.binding import bind, scalar_values
 from nautilus.lang.dtypes import BOOL
 from nautilus.lang.expr import Const, Expr, Op, Read
+from nautilus.lang.parser import parse
+from nautilus.lang.reference import reference
+from nautilus.lang.specialize import specialize
 
 _MOST_ELEMENTS = 1 << 25
+
+
+def evaluated(text: Text, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
+    """The one output of a def, by NumPy and in the def's own types: an f32 overflows and rounds as in a kernel."""
+    program, given = parse(text.source), {ours: sizes[theirs] for ours, theirs in text.sizes.items()}
+    bindings = bind(program, definition := program.definition(), {}, given)
+    algorithm = specialize(program, definition, bindings)
+    inputs = {param.name: array for param, array in zip(algorithm.inputs, arrays, strict=True)}
+    (result,) = reference(algorithm, inputs, scalar_values(program, definition, bindings, given), wide=False).values()
+    return np.asarray(result)
 
 
 def folded(x: Tensor) -> Tensor:
@@ -24,9 +42,9 @@ def folded(x: Tensor) -> Tensor:
         if isinstance(tensor.source, Input) or not is_static or elements(tensor) > _MOST_ELEMENTS:
             return x
     text = print_graph("mask", [root])
-    if text.sizes:
+    if text.sizes or text.extents:
         return x
-    values = parse(text.source).reference()
+    values = evaluated(text, [], {})
     return full(x.shape, bool(values.all()), BOOL) if values.all() == values.any() else x
 
 

@@ -9,7 +9,7 @@ from nautilus.errors import NautilusError
 from nautilus.frontends.scalars import Scalar, converted, term, type_of
 from nautilus.frontends.sizes import Shape, Size, index
 from nautilus.lang.algorithm import Kind
-from nautilus.lang.dtypes import BF16, BOOL, F32, I32, I64, DType
+from nautilus.lang.dtypes import BF16, BOOL, F32, I64, U64, DType
 from nautilus.lang.expr import TRUE, Const, Expr, Op, Read, Var, reads
 from nautilus.lang.limits import MAX_RANK
 
@@ -99,6 +99,14 @@ class Tensor:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
 
 
+@dataclass(frozen=True)
+class Check:
+    """A condition on data, without which the program must stop."""
+
+    holds: Tensor  # one bool, with no axes
+    message: str
+
+
 class _Handle(str):
     """The name in a Read, which leads back to the tensor."""
 
@@ -146,21 +154,30 @@ def fold(
     element: Callable[[Indices, Indices], Scalar],
     where: Callable[[Indices, Indices], Expr] | None = None,
 ) -> Tensor:
-    """The reduction of `element(indices, terms)` for all `terms` below `over`. Its type is the language's."""
+    """The reduction of `element(indices, terms)` for all `terms` below `over`.
+
+    Its type is the language's, but a sum or a product of integers wraps to the type of its terms.
+    """
     shape, over = tuple(shape), tuple(over) or (1,)
     i, k = axes(len(shape)), terms(len(over))
     body = term(element(i, k))
-    dtype = type_of(body)
-    if kind in ("argmin", "argmax", "any", "all"):
-        dtype = BOOL if kind in ("any", "all") else I64
-    elif kind == "mean" and not dtype.is_float:
-        dtype = F32
-    elif kind not in ("min", "max"):
-        dtype = I32 if dtype == BOOL else BF16 if dtype.is_float and dtype.bytes == 1 else dtype
-    total = Tensor(shape, dtype, Formula(body, kind, over, where(i, k) if where else TRUE), name)
-    if kind in ("sum", "prod") and dtype.is_integer and dtype.bytes < 4:
-        return compute(name, shape, lambda i: total[i] + 0, dtype)  # which wraps it
-    return total
+    of_terms = type_of(body)
+    total = Tensor(shape, _total_type(kind, of_terms), Formula(body, kind, over, where(i, k) if where else TRUE), name)
+    if kind not in ("sum", "prod") or not of_terms.is_integer or of_terms == total.dtype:
+        return total
+    return Tensor(shape, of_terms, Formula(converted(total[i], of_terms), follows=True), name)
+
+
+def _total_type(kind: Kind, dtype: DType) -> DType:
+    if kind in ("any", "all"):
+        return BOOL
+    if kind in ("argmin", "argmax"):
+        return I64
+    if kind in ("min", "max"):
+        return dtype
+    if dtype.is_float:
+        return BF16 if dtype.bytes == 1 else dtype
+    return F32 if kind == "mean" else U64 if dtype == U64 else I64
 
 
 def constant_of(tensor: Tensor) -> Expr | None:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
 
-from nautilus.frontends.graph import Indices, Tensor, Unsupported, axis_of, compute, fold
+from nautilus.frontends.graph import Check, Cut, Indices, Tensor, Unsupported, axis_of, compute, fold
+from nautilus.frontends.operations import elementwise, reduce
 from nautilus.frontends.scalars import Scalar, converted, scalar, term
 from nautilus.frontends.sizes import Size, index
-from nautilus.frontends.views import broadcast, common_shape, replaced
+from nautilus.frontends.views import broadcast, common_shape, pick, repeated_axes, replaced, with_ones
 from nautilus.lang.dtypes import I64
 from nautilus.lang.expr import Expr, all_of
 
@@ -24,18 +25,27 @@ def padded(x: Tensor, at: Sequence[Expr], fill: Scalar) -> Expr:
     return scalar("pad(x, fill)", x=x[at], fill=value if is_plain else converted(value, x.dtype))
 
 
+def in_range(indices: Tensor, extent: Size, negative: bool = True) -> Check:
+    """Checks that each index names one of `extent` elements. With `negative`, it may count from the end."""
+    once = pick(indices, with_ones(indices.shape, repeated_axes(indices)), map(Cut, range(indices.rank)))
+    inside = elementwise("inside", "first <= p < n", p=once, first=-extent if negative else 0, n=extent)
+    size = f" of {extent} elements" if isinstance(extent, int) else ""
+    holds = reduce("all", inside, range(inside.rank)) if inside.rank else inside
+    return Check(holds, f"an index is out of range for an axis{size}")
+
+
 def _position(indices: Tensor, at: Sequence[Expr], extent: Size, negative: bool) -> Expr:
     position = converted(indices[at], I64)
     return scalar("p + n if p < 0 else p", p=position, n=extent) if negative else position
 
 
 def _looked_up(x: Tensor, at: Sequence[Expr]) -> Expr:
-    """A kernel cannot raise. NaN at least does not pass for a result."""
+    """The read is guarded, for a kernel may run before the check of its indices stops the program."""
     return padded(x, at, math.nan if x.dtype.is_float else 0)
 
 
 def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
-    """NumPy's `take`. With `negative`, those indices count from the end. One out of range gives NaN, or else 0."""
+    """NumPy's `take`. With `negative`, those indices count from the end. The caller checks them with `in_range`."""
     axis = axis_of(axis, x.rank)
     return gather_nd(x, [None] * axis + [indices], negative)
 

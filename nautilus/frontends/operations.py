@@ -37,7 +37,7 @@ from nautilus.frontends.views import (
     with_ones,
 )
 from nautilus.lang.algorithm import Kind
-from nautilus.lang.dtypes import BOOL, F32, F64, DType
+from nautilus.lang.dtypes import BOOL, F32, F64, I32, DType
 from nautilus.lang.expr import Expr
 
 Operand = Tensor | Symbolic | bool | int | float
@@ -73,6 +73,9 @@ def arange(length: Size, start: Scalar, step: Scalar, dtype: DType) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
+    """As C++ converts: a float goes to a narrow integer by way of an int, so -1.0 is 255 as a u8."""
+    if x.dtype.is_float and dtype.is_integer and dtype.bytes < I32.bytes:
+        x = cast(x, I32)
     return x if x.dtype == dtype else elementwise(f"as_{dtype}", "x", dtype, x=x)
 
 
@@ -246,10 +249,17 @@ def mix(name: str, weights: Tensor, v: Tensor) -> Tensor:
     )
 
 
+@dataclass(frozen=True)
+class Attended:
+    value: Tensor
+    top: Tensor  # each query's largest score
+    total: Tensor  # each query's sum of exp(score - top)
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: Size | None = None, scale: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """The result, and each query's log-sum-exp. Operands are [..., heads, length, depth]; keys may have fewer heads.
+) -> Attended:
+    """Scaled dot-product attention. Operands are [..., heads, length, depth]; keys may have fewer heads.
 
     A mask of bools keeps, and one of floats is added. With `causal`, query i sees the keys up to i + causal. A query
     whose keys a mask hides all gives zeros.
@@ -265,7 +275,6 @@ def attention(
     total = reduce("sum", weight, [-1])
     share = elementwise("share", "weight / total", v.dtype, weight=weight, total=unsqueeze(total, -1))
     result = mix("attention", share, v)
-    if mask is None:
-        return result, elementwise("log_total", "top + log(total)", top=top, total=total)
-    result = elementwise("attended", "0 if top == -inf else x", x=result, top=unsqueeze(top, -1))
-    return result, elementwise("log_total", "0 if top == -inf else top + log(total)", top=top, total=total)
+    if mask is not None:
+        result = elementwise("attended", "0 if top == -inf else x", x=result, top=unsqueeze(top, -1))
+    return Attended(result, top, total)

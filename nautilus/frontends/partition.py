@@ -2,19 +2,24 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
-from nautilus.frontends.graph import Formula, Tensor, ancestry, tensor_of
+from nautilus.frontends.graph import Formula, Tensor, ancestry, placeholder, tensor_of
 from nautilus.frontends.grouping import Group, group
 from nautilus.frontends.layouts import Layouts, Place
 from nautilus.frontends.naming import Names
 from nautilus.frontends.printing import Text, meaning, print_graph
+from nautilus.frontends.sizes import Size
 from nautilus.frontends.traits import accesses
 from nautilus.frontends.views import chain, is_whole
+from nautilus.lang.dtypes import U8
 from nautilus.lang.parser import parse
 from nautilus.lang.specialize import specialize
 from nautilus.targets import VECTOR_BYTES
+
+NAME_DIGITS = 6  # of a def's digest that end its name
+EMPTY = placeholder("empty", (0,), U8)  # a view of it passes sizes to a def, and no data
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,9 @@ class Piece:
 
     name: str
     source: str
+    digest: str  # of the def without its name: the same in every graph and every run
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
+    extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
     inputs: tuple[Place, ...]
     outputs: tuple[Place, ...]  # each is all of its root
     stages: tuple[Tensor, ...]
@@ -77,21 +84,29 @@ def _piece(found: Group, layouts: Layouts, names: Names, known: dict[Hashable, P
     outputs = [stage for stage in stages if stage in found.stored]
     places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
     if same := known.get(key := meaning(outputs, inputs)):
-        return Piece(same.name, same.source, same.sizes, places[0], places[1], tuple(stages))
+        empty = same.inputs[len(inputs) :]
+        return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
     folds = [stage for stage in stages if isinstance(stage.source, Formula) and stage.source.kind]
-    # The same in every graph and every run, so that schedules and tuning records can go by it.
-    digest = hashlib.sha256(print_graph("f", outputs, inputs).source.encode()).hexdigest()[:6]
-    name = names.fresh("_".join([*dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1])), digest]))
+    digest = digest_of(print_graph("f", outputs, inputs).source)
+    words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
+    name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
     text = print_graph(name, outputs, inputs)
-    if trusted and text.sizes and not _is_proved(text):
-        text = print_graph(name, outputs, inputs, clamps=True)
-    known[key] = Piece(name, text.source, text.sizes, places[0], places[1], tuple(stages))
+    if trusted and (text.sizes or text.extents) and not _is_proved(text):
+        text = print_graph(name, outputs, inputs, trusted=True)
+    if shape := text.empty_shape:
+        places[0] += (Place(EMPTY, shape, (0,) * len(shape)),)
+    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages))
     return known[key]
 
 
+def digest_of(source: str) -> str:
+    """Of a def that is named `f`."""
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
 def _is_proved(text: Text) -> bool:
-    program = parse(text.source)
     try:
+        program = parse(text.source)
         specialize(program, program.definition(), {}, program.definition().sizes)
     except ProgramError:
         return False

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from nautilus.frontends.graph import Formula, Input, Tensor, Unsupported, ancestry, axes, tensor_of, terms
 from nautilus.frontends.naming import Names
-from nautilus.frontends.sizes import Size, index
+from nautilus.frontends.rounding import is_rounded
+from nautilus.frontends.sizes import SIZE_LIMIT, Shape, Size, has_integers, index
 from nautilus.frontends.views import base_subscripts, is_permutation
 from nautilus.lang.affine import Ranges
-from nautilus.lang.dtypes import I64
+from nautilus.lang.dtypes import F16, I64
 from nautilus.lang.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
 from nautilus.lang.printer import print_expr
 from nautilus.lang.vocabulary import GUARDS
@@ -21,25 +22,28 @@ class Text:
     source: str
     inputs: tuple[Tensor, ...]  # the def's, in order; its outputs are those that were asked for
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
+    extents: Mapping[str, Size]  # its other sizes, which the caller works out from integers of any sign
+    empty_shape: Shape | None  # of a last input with no elements, which declares the sizes that no other tensor has
 
 
 def print_graph(
-    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor] | None = None, clamps: bool = False
+    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor] | None = None, trusted: bool = False
 ) -> Text:
     """A def that computes `outputs` from `inputs`, which may be any tensors. By default they are the placeholders.
 
-    With `clamps`, each read that is not plainly in bounds is guarded by `edge`.
+    A `trusted` def needs no proof of its bounds: each read that is not plainly inside is guarded by `edge`, and each
+    size that bounds a stage is declared.
     """
     if inputs is None:
         everything = ancestry(outputs, lambda tensor: not isinstance(tensor.source, Input))
         inputs = [tensor for tensor in everything if isinstance(tensor.source, Input)]
-    return _Printer(inputs, lambda tensor: tensor.name, clamps).text(name, outputs)
+    return _Printer(inputs, lambda tensor: tensor.name, trusted).text(name, outputs)
 
 
 def meaning(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Hashable:
     """Equal for parts of graphs that differ only in the names of their tensors."""
     text = _Printer(inputs, lambda tensor: "T").text("f", outputs)
-    return text.source, tuple(text.sizes.items())
+    return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -47,14 +51,16 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 class _Printer:
-    def __init__(self, inputs: Sequence[Tensor], wish: Callable[[Tensor], str], clamps: bool = False) -> None:
+    def __init__(self, inputs: Sequence[Tensor], wish: Callable[[Tensor], str], trusted: bool = False) -> None:
         self._inputs, self._given = tuple(inputs), frozenset(inputs)
-        self._names, self._wish, self._clamps = Names(), wish, clamps
+        self._names, self._wish, self._trusted = Names(), wish, trusted
         self._copies: dict[Tensor, Tensor] = {}
         self._guarded: set[Tensor] = set()
         self._tensors: dict[Tensor, str] = {}
         self._variables: dict[str, Expr] = {}
         self._sizes: dict[str, str] = {}
+        self._extents: dict[Size, str] = {}
+        self._bounds: list[Size] = []  # of stages and of reductions
 
     def text(self, name: str, outputs: Sequence[Tensor]) -> Text:
         results: list[Tensor] = []
@@ -68,13 +74,18 @@ class _Printer:
         params, returned = ([self._parameter(tensor) for tensor in group] for group in (self._inputs, results))
         lines = [self._statement(tensor, formula) for tensor, formula in stages.items()]
         result = returned[0] if len(returned) == 1 else f"({', '.join(returned)})"
-        shapes = [index(extent) for tensor in (*self._inputs, *results) for extent in tensor.shape]
-        declared = {size for extent in shapes for size in extent.free}
-        params += [f"{ours}: i64" for ours, theirs in self._sizes.items() if theirs not in declared]
+        declared = {size for tensor in (*self._inputs, *results) for n in tensor.shape for size in self._sizes_in(n)}
+        missing = [n for n in dict.fromkeys(self._bounds) if not self._sizes_in(n) <= declared]
+        empty_shape = (0, *missing) if missing and self._trusted else None
+        if empty_shape:
+            params.append(f"{self._names.capital('sizes')}: u8[{', '.join(map(self._extent, empty_shape))}]")
+            declared = declared.union(*map(self._sizes_in, missing))
+        params += [f"{ours}: i64" for ours in (*self._sizes, *self._extents.values()) if ours not in declared]
         head = f"def {name}({', '.join(params)}) -> {result} {{"
         if len(head) > _WIDTH:
             head = "\n".join([f"def {name}(", *(f"    {param}," for param in params), f") -> {result} {{"])
-        return Text("\n".join([head, *(f"  {line}" for line in lines), "}\n"]), self._inputs, self._sizes)
+        source = "\n".join([head, *(f"  {line}" for line in lines), "}\n"])
+        return Text(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
 
     def _stages(self, results: Sequence[Tensor]) -> dict[Tensor, Formula]:
         """The formulas, with no view left in them, and each after its operands."""
@@ -100,7 +111,8 @@ class _Printer:
         extents = dict(
             zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
         )
-        ranges = Ranges({min(i.free): (0, max(n - 1, 0) if isinstance(n, int) else 2**31) for i, n in extents.items()})
+        lasts = {min(i.free): max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT for i, n in extents.items()}
+        ranges = Ranges({name: (0, last) for name, last in lasts.items()})
 
         def through_views(read: Read, is_guarded: bool) -> Read:
             base, at = tensor_of(read), read.args
@@ -116,7 +128,7 @@ class _Printer:
                 lo, hi = ranges.bounds(at)
                 return extents.get(at) == extent or (isinstance(extent, int) and lo >= 0 and hi < extent)
 
-            if not self._clamps or all(map(is_inside, read.args, tensor_of(read).shape)):
+            if not self._trusted or all(map(is_inside, read.args, tensor_of(read).shape)):
                 return read
             return Op("edge", (read,), read.dtype)
 
@@ -136,7 +148,7 @@ class _Printer:
         return Formula(resolve(formula.body), formula.kind, formula.over, resolve(formula.where))
 
     def _parameter(self, tensor: Tensor) -> str:
-        return f"{self._tensors[tensor]}: {tensor.dtype}[{', '.join(self._print(index(n)) for n in tensor.shape)}]"
+        return f"{self._tensors[tensor]}: {tensor.dtype}[{', '.join(map(self._extent, tensor.shape))}]"
 
     def _statement(self, tensor: Tensor, formula: Formula) -> str:
         own = dict(zip(axes(tensor.rank), tensor.shape, strict=True))
@@ -144,15 +156,40 @@ class _Printer:
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
         heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
-        value = self._print(formula.body)
+        value = self._print(self._with_operands_cast(formula))
         if formula.kind:
             ranges = ", ".join(map(self._below, terms(len(formula.over)), formula.over))
             where = "" if formula.where is TRUE else f" if {self._print(formula.where)}"
             value = f"{formula.kind}({value} for {ranges}{where})"
         return f"{self._tensors[tensor]}[{', '.join(heads)}] = {value}"
 
+    def _with_operands_cast(self, formula: Formula) -> Expr:
+        """Frameworks round the operands of a product. Tensor cores take a computed f16 as such only if it is cast."""
+
+        def cast(x: Expr) -> Expr:
+            is_computed = isinstance(x, Read) and tensor_of(x) not in self._given and not is_rounded(tensor_of(x))
+            return Op("cast", (x,), F16) if is_computed and x.dtype == F16 else x
+
+        body = formula.body
+        is_product = formula.kind == "sum" and isinstance(body, Op) and body.name == "mul"
+        return body.with_args(tuple(map(cast, body.args))) if is_product else body
+
     def _below(self, variable: Expr, extent: Size) -> str:
-        return f"{self._print(variable)} < {self._print(index(extent))}"
+        self._bounds.append(extent)
+        return f"{self._print(variable)} < {self._extent(extent)}"
+
+    def _extent(self, extent: Size) -> str:
+        if not has_integers(extent):
+            return self._print(index(extent))
+        if extent not in self._extents:
+            self._extents[extent] = self._names.capital("length")
+        return self._extents[extent]
+
+    def _sizes_in(self, extent: Size) -> set[str]:
+        """The def's names in an extent that has been printed."""
+        if has_integers(extent):
+            return {self._extents[extent]}
+        return {ours for ours, theirs in self._sizes.items() if theirs in index(extent).free}
 
     def _print(self, expr: Expr) -> str:
         for node in nodes(expr):

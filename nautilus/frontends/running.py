@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from nautilus.api.kernel import Kernel
-from nautilus.frontends.graph import Input, Tensor
+from nautilus.frontends.graph import Input, Tensor, Unsupported
 from nautilus.frontends.layouts import Place
-from nautilus.frontends.partition import Piece, Plan
-from nautilus.frontends.sizes import Shape, value_of
+from nautilus.frontends.partition import EMPTY, Piece, Plan
+from nautilus.frontends.sizes import SIZE_LIMIT, Shape, value_of
 from nautilus.frontends.views import dense_strides
 from nautilus.lang.dtypes import DType
 
@@ -93,16 +93,22 @@ class Runner:
             made = step.outputs if isinstance(step, Piece) else [Place(step, step.shape, _strides(step))]
             for place in made:
                 self._slots[place.root], self._strides[place.root] = len(self._slots), place.strides
-        self._empty = [None] * (len(self._slots) - len(arguments))
+        self._rest: list[Any] = [None] * (len(self._slots) - len(arguments))
+        if any(place.root is EMPTY for piece in plan.pieces for place in piece.inputs):
+            self._slots[EMPTY], self._strides[EMPTY] = len(self._slots), (1,)
+            self._rest.append(self.memory.allocator((0,), (1,), EMPTY.dtype)())
         self._at = lru_cache(_SIZES_KEPT)(self._bind)
 
     def __call__(self, arrays: Sequence[Any], sizes: Mapping[str, int] | None = None) -> list[Any]:
         return self.consume(list(arrays), sizes)
 
     def consume(self, arrays: list[Any], sizes: Mapping[str, int] | None) -> list[Any]:
-        """Empties the list, so that each array can be freed after its last use. Every call pays for each line here."""
+        """Empties the list, so that each array can be freed after its last use. Every call pays for each line here.
+
+        Sizes that no kernel takes are `Unsupported`. Nothing has run then, and the list is as it was.
+        """
         calls, outputs, viewed = self._at(tuple(sizes.items()) if sizes else ())
-        slots, view, conform = [*arrays, *self._empty], self.memory.view, self.memory.conform
+        slots, view, conform = [*arrays, *self._rest], self.memory.view, self.memory.conform
         arrays.clear()
         for slot, strides in viewed:
             slots[slot] = conform(slots[slot], strides)
@@ -155,7 +161,7 @@ class Runner:
         for step in reversed(self.plan.steps):
             function: Callable[..., Any]
             if isinstance(step, Piece):
-                kernel, given = self.kernels[step.name], {ours: sizes[theirs] for ours, theirs in step.sizes.items()}
+                kernel, given = self.kernels[step.name], _given(step, sizes)
                 function, places = kernel.given(**given) if given else kernel, step.inputs
                 roots = [place.root for place in step.outputs]
                 allocators = [self.memory.allocator(*_numbers(p, sizes)[:2], p.root.dtype) for p in step.outputs]
@@ -167,6 +173,16 @@ class Runner:
             alive |= dropped
             calls.append(Call(step, function, operands, results, tuple(allocators), tuple(dropped)))
         return calls[::-1], outputs, [(self._slots[root], strides) for root, strides in viewed.items()]
+
+
+def _given(piece: Piece, sizes: Mapping[str, int]) -> dict[str, int]:
+    """The values of a def's dynamic sizes and scalars."""
+    for place in (*piece.inputs, *piece.outputs):
+        for extent in place.shape:
+            if not isinstance(extent, int) and value_of(extent, sizes) >= SIZE_LIMIT:
+                raise Unsupported(f"a dynamic size is {value_of(extent, sizes)}, and the limit is {SIZE_LIMIT - 1}")
+    given = {ours: sizes[theirs] for ours, theirs in piece.sizes.items()}
+    return given | {name: value_of(extent, sizes) for name, extent in piece.extents.items()}
 
 
 def _strides(tensor: Tensor) -> Shape:

@@ -58,7 +58,10 @@ def type_of(expr: Expr) -> DType:
 
 def converted(expr: Expr, dtype: DType) -> Expr:
     """The formula with that type. Integers wrap, as in every framework; the language's own casts saturate."""
-    found = type_of(expr)
+    value = _value(expr)
+    found = own_type(value)
+    if value.weak and found == dtype and dtype.is_float:  # or else it would take the type of whatever reads it
+        return Op("cast", (expr,), dtype)
     is_moved = not any(isinstance(n, Op) and n.name not in ("select", "pad", "edge", "cast") for n in _values_in(expr))
     if found == dtype and (is_moved or not dtype.is_integer or dtype.bytes >= 4):
         return expr
@@ -67,6 +70,13 @@ def converted(expr: Expr, dtype: DType) -> Expr:
     if dtype.is_integer and found.is_integer and not _holds(dtype, found if is_moved else found.carrier):
         expr = _wrapped(expr, found, dtype)
     return Op("cast", (expr,), dtype)
+
+
+def wrapped_number(number: int, dtype: DType) -> int:
+    """The integer of that type with the same low bits: -1 is 255 as a u8."""
+    span = 1 << 8 * dtype.bytes
+    lowest = -span // 2 if dtype.kind == "int" else 0
+    return (number - lowest) % span + lowest
 
 
 def _values_in(expr: Expr) -> list[Expr]:
@@ -81,8 +91,7 @@ def _wrapped(expr: Expr, found: DType, dtype: DType) -> Expr:
     """An integer inside the range of `dtype`, with the same low bits."""
     half = 1 << 8 * dtype.bytes - 1
     if isinstance(expr, Const):
-        shift = half if dtype.kind == "int" else 0
-        return term((int(expr.value) + shift) % (2 * half) - shift)
+        return term(wrapped_number(int(expr.value), dtype))
     if dtype == U64:
         return scalar("u64(x) if x >= 0 else ~u64(~i64(x))", x=expr)
     if dtype == I64:

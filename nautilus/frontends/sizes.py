@@ -12,6 +12,9 @@ from nautilus.lang.expr import Const, Expr, Op, Var
 
 _Monomial = tuple[Expr, ...]  # sorted; each factor is a name, or an operation that is no polynomial
 
+SIZE_LIMIT = 2**31  # every dynamic size of a def is below it
+_INTEGER = "\1"  # starts the name of an integer that is no size
+
 
 @dataclass(frozen=True)
 class Symbolic:
@@ -70,6 +73,16 @@ Shape = tuple[Size, ...]
 def symbol(name: str) -> Symbolic:
     """A dynamic size. The name may be any text."""
     return _atom(Var(name))
+
+
+def integer_name(name: str) -> str:
+    """The name for a symbol that may be any i64, such as an offset that a caller passes."""
+    return _INTEGER + name
+
+
+def has_integers(size: Size) -> bool:
+    """Whether it is made of more than sizes, as `-n` is for the slice `x[n:]` with a negative n."""
+    return any(name.startswith(_INTEGER) for name in index(size).free)
 
 
 def index(size: Size | Expr) -> Expr:

@@ -48,7 +48,7 @@ CASES = {
     "matmul": (operations.matmul, (A, B), A @ B),
     "vector": (operations.matmul, (A, B[:, 0]), A @ B[:, 0]),
     "attention": (
-        lambda a: operations.attention(a, a, a, causal=0)[0],
+        lambda a: operations.attention(a, a, a, causal=0).value,
         (A,),
         softmax(np.where(np.tri(3), A @ A.transpose(0, 2, 1) / 2, -np.inf)) @ A,
     ),

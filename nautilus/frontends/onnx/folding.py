@@ -12,18 +12,15 @@ from functools import partial, reduce
 
 import numpy as np
 
+from nautilus.frontends.folding import evaluated
 from nautilus.frontends.graph import Formula, Input, Tensor, ancestry, axes, tensor_of, terms
 from nautilus.frontends.onnx.facts import Facts, symbols_in
 from nautilus.frontends.onnx.tensors import Array
 from nautilus.frontends.printing import print_graph
 from nautilus.frontends.sizes import Size, symbol, value_of
 from nautilus.frontends.views import base_subscripts, count
-from nautilus.lang.binding import bind, scalar_values
 from nautilus.lang.dtypes import BOOL, I32, I64, DType
 from nautilus.lang.expr import Const, Expr, Op, Read, Var
-from nautilus.lang.parser import parse
-from nautilus.lang.reference import reference
-from nautilus.lang.specialize import specialize
 
 _SMALL = 4096  # elements of a constant that is worked out once, and not at each call
 _MOST_TERMS = 64
@@ -52,15 +49,9 @@ def values_of(tensor: Tensor, facts: Facts) -> Array:
         return facts.stored(tensor)
     sizes = {name: facts.fixed(symbol(name)) for needed in ancestry([tensor]) for name in symbols_in(needed)}
     text = print_graph("fold", [tensor])
-    arrays = [facts.stored(needed) for needed in text.inputs]
-    program, given = parse(text.source), {ours: sizes[theirs] for ours, theirs in text.sizes.items()}
-    bindings = bind(program, definition := program.definition(), {}, given)
-    algorithm = specialize(program, definition, bindings)
-    inputs = {param.name: array for param, array in zip(algorithm.inputs, arrays, strict=True)}
-    # Not in float64, for the floor of a size times a scale must come out as it does in the model's own type.
-    (result,) = reference(algorithm, inputs, scalar_values(program, definition, bindings, given), wide=False).values()
+    values = evaluated(text, [facts.stored(needed) for needed in text.inputs], sizes)
     with np.errstate(over="ignore"):
-        return np.asarray(result).astype(tensor.dtype.numpy)
+        return values.astype(tensor.dtype.numpy)
 
 
 def settled(tensor: Tensor, facts: Facts) -> Tensor:

@@ -3,39 +3,69 @@
 from functools import partial
 
 from nautilus.frontends.folding import as_condition
-from nautilus.frontends.graph import Tensor, Unsupported
+from nautilus.frontends.graph import Cut, Tensor, Unsupported
 from nautilus.frontends.indexing import pad
-from nautilus.frontends.operations import attention, cast, elementwise, mix, pairs, reduce, scores, widened
+from nautilus.frontends.operations import Attended, attention, cast, elementwise, mix, pairs, reduce, scores, widened
 from nautilus.frontends.pytorch.rules import Call, rule
-from nautilus.frontends.sizes import Size
-from nautilus.frontends.views import narrow, reshape, unsqueeze
+from nautilus.frontends.sizes import Shape, Size
+from nautilus.frontends.views import narrow, pick, reshape, unsqueeze
+
+
+def _relabelled(call: Call, x: Tensor, shape: Shape) -> Tensor:
+    """With the last extents of `shape` wherever those have the values of its own. PyTorch may name one size twice."""
+    pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    own = [b if not isinstance(a, int) and call.hint(a) == call.hint(b) else a for a, b in pairs]
+    return pick(x, own, map(Cut, range(x.rank)))
+
+
+def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = call.query, call.key, call.value
+    if not q.rank == k.rank == v.rank == 4:
+        raise Unsupported("its operands do not have four axes")
+    k = _relabelled(call, k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    return q, k, _relabelled(call, v, (*k.shape[:3], v.shape[3]))
 
 
 def _masks(call: Call, aligns_ends: bool) -> tuple[Tensor | None, Size | None]:
     """The mask, and the shift of the causal one."""
     if call.get("dropout_p") or call.get("return_debug_mask"):
         raise Unsupported("it has dropout")
-    if call.query.rank != 4:
-        raise Unsupported("its operands do not have four axes")
     shift = call.key.shape[-2] - call.query.shape[-2] if aligns_ends else 0
     if call.is_causal and not (isinstance(shift, int) and shift >= 0):
         raise Unsupported("its causal mask may hide all keys from a query")
     mask = call.get("attn_bias", call.get("attn_mask"))
-    return mask and as_condition(mask), shift if call.is_causal else None
+    mask = mask and as_condition(mask)
+    mask = mask and _relabelled(call, mask, (*call.query.shape[:3], call.key.shape[2]))
+    return mask, shift if call.is_causal else None
+
+
+def _log_total(found: Attended, is_masked: bool) -> Tensor:
+    formula = "0 if top == -inf else top + log(total)" if is_masked else "top + log(total)"
+    return elementwise("log_total", formula, top=found.top, total=found.total)
 
 
 def _forward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
-    value, log_total = attention(call.query, call.key, call.value, *_masks(call, aligns_ends), call.scale)
-    wanted = call.results[1]
+    operands, (mask, causal) = _operands(call), _masks(call, aligns_ends)
+    found, wanted = attention(*operands, mask, causal, call.scale), call.results[1]
     if wanted is None or not call.get("compute_log_sumexp", True):
-        return [value]
-    return [value, reshape(pad(log_total, [(0, 0), (0, 0), (0, wanted.shape[2] - value.shape[2])]), wanted.shape)]
+        return [found.value]
+    widths = [(0, 0), (0, 0), (0, wanted.shape[2] - found.value.shape[2])]
+    return [found.value, reshape(pad(_log_total(found, mask is not None), widths), wanted.shape)]
+
+
+@rule("nautilus_backend::attention")
+def _whole_forward(call: Call) -> list[Tensor | None]:
+    if call.attn_mask is None or not call.attn_mask.dtype.is_float:
+        return _forward(False, call)
+    found = attention(*_operands(call), *_masks(call, False), call.scale)
+    log_total = elementwise("log_total", "0 if top == -inf else log(total)", top=found.top, total=found.total)
+    return [found.value, log_total, elementwise("shift", "0 if top == -inf else top", top=found.top)]
 
 
 def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
     """Each gradient computes the weights again for itself, so that each is one kernel and none stores them."""
-    g, q, k, v = call.x, call.query, call.key, call.value
-    masks = _masks(call, aligns_ends)
+    g, (q, k, v) = call.x, _operands(call)
+    masks, shift = _masks(call, aligns_ends), call.get("shift")
     if call.get("grad_input_mask", [False])[-1]:
         raise Unsupported("its mask needs a gradient")
     log_total = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, q.shape[2])
@@ -43,7 +73,10 @@ def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
 
     def weights(by_key: bool) -> Tensor:
         x = scores(q, k, *masks, call.scale, by_key)
-        return elementwise("weight", "exp(x - total)", x=x, total=unsqueeze(log_total, -2 if by_key else -1))
+        axis = -2 if by_key else -1
+        if shift is not None and shift.rank == log_total.rank:
+            x = elementwise("shifted", "x - shift", x=x, shift=unsqueeze(shift, axis))
+        return elementwise("weight", "exp(x - total)", x=x, total=unsqueeze(log_total, axis))
 
     def slopes(by_key: bool) -> Tensor:
         operands = {"p": weights(by_key), "x": pairs("pull", g, v, by_key)}
@@ -71,5 +104,4 @@ def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
 for _name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
     rule(f"_scaled_dot_product_{_name}")(partial(_forward, _name == "flash_attention"))
     rule(f"_scaled_dot_product_{_name}_backward")(partial(_backward, _name == "flash_attention"))
-rule("nautilus_backend::attention")(partial(_forward, False))
 rule("nautilus_backend::attention_backward")(partial(_backward, False))

@@ -3,26 +3,31 @@
 import re
 import time
 import warnings
+from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OperatorBase
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
-from nautilus.errors import CompilerBug
+from nautilus.api.kernel import Kernel
+from nautilus.errors import CompilerBug, NautilusError, ProgramError
+from nautilus.frontends.graph import Unsupported
+from nautilus.frontends.partition import Piece
 from nautilus.frontends.preparing import Refused, prepare
-from nautilus.frontends.pytorch.report import GraphKind, Report
+from nautilus.frontends.pytorch.report import Fallback, GraphKind, Report
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tensors import TorchMemory
-from nautilus.frontends.pytorch.translation import Filler, Node, Translation
+from nautilus.frontends.pytorch.translation import Filler, Node, Translation, is_unordered
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 from nautilus.frontends.running import Runner
 
@@ -89,24 +94,55 @@ def _decompositions() -> dict[Any, Any]:
     }
 
 
-def compile_graph(settings: Settings, kind: GraphKind, module: Any) -> "CompiledGraph":
+def compile_graph(settings: Settings, kind: GraphKind, module: Any) -> "Runnable":
+    """Never fails for want of a translation: at worst, PyTorch runs the whole graph."""
+    if any(map(is_unordered, module.graph.nodes)):
+        return _EitherOrder(partial(_compile, settings, kind, module))
+    return _compile(settings, kind, module, is_deterministic=False)
+
+
+def _compile(settings: Settings, kind: GraphKind, module: Any, is_deterministic: bool) -> "Runnable":
     start, refused = time.monotonic(), dict[Node, str]()
+    whole = _InPyTorch(settings, kind, module)
     with _disable_current_modes():  # the samples are real tensors
         while True:
-            graph = Translation(module, refused)
-            load = partial(settings.load, device=graph.device)
-            runner = Runner(graph.plan, graph.arguments, load, TorchMemory(graph.device), graph.outside)
+            try:
+                graph = Translation(module, refused, is_deterministic)
+            except Exception as error:
+                return whole.because(_reason(error))
             binaries = graph.device.type == "cuda" or settings.target is not None
             try:
                 with _current(graph.device):
+                    load = partial(_load, settings, graph.device)
+                    runner = Runner(graph.plan, graph.arguments, load, TorchMemory(graph.device), graph.outside)
                     kernels = prepare(runner, graph.symbols.hints, binaries, settings.tune)
                 break
+            except Unsupported as error:
+                return whole.because(error.message)
             except Refused as refusal:
-                refused |= _to_refuse(graph, refusal, settings)
+                found = _to_refuse(graph, refusal, settings)
+                if not found:
+                    return whole.because(_reason(next(iter(refusal.errors.values()))))
+                refused |= found
     fallbacks, seconds = tuple(graph.fallbacks), time.monotonic() - start
     report = Report(kind, len(graph.translated), fallbacks, tuple(kernels), graph.plan.source, seconds)
     settings.publish(report, graph.plan.pieces)
-    return CompiledGraph(graph, runner)
+    return CompiledGraph(graph, runner, whole)
+
+
+def _load(settings: Settings, device: Any, piece: Piece) -> Kernel:
+    try:
+        return settings.load(piece, device)
+    except (ProgramError, CompilerBug) as error:
+        raise Refused({piece.name: error}) from None
+
+
+def _reason(error: Exception, source: str = "") -> str:
+    """For the report. What is a fault of ours also gets a warning."""
+    if not isinstance(error, NautilusError):
+        text = f"PyTorch runs what Nautilus failed to compile. Please report this: {error}\n{source}"
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
+    return str(error.args[0] if error.args else repr(error)).partition("\n")[0]
 
 
 def _to_refuse(graph: Translation, refusal: Refused, settings: Settings) -> dict[Node, str]:
@@ -114,13 +150,10 @@ def _to_refuse(graph: Translation, refusal: Refused, settings: Settings) -> dict
     found = {}
     for name, error in refusal.errors.items():
         pieces = [piece for piece in graph.plan.pieces if piece.name == name]
-        if settings.is_users(name):
+        if settings.is_users(pieces[0]):
             raise error
-        message = error.args[0].splitlines()[0]
-        if isinstance(error, CompilerBug):
-            text = f"PyTorch runs what Nautilus failed to compile. Please report this: {error}\n{pieces[0].source}"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
-        for stage in (stage for piece in pieces for stage in piece.stages):
+        message = _reason(error, pieces[0].source)
+        for stage in (stage for piece in pieces for stage in piece.stages if graph.translated):
             at = min(bisect(graph.translated, stage.serial, key=lambda item: item[0]), len(graph.translated) - 1)
             found[graph.translated[at][1]] = f"its kernel did not compile: {message}"
     return found
@@ -130,12 +163,22 @@ def _current(device: Any) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-class CompiledGraph:
+class Runnable(ABC):
+    """What AOTAutograd calls in place of a graph."""
+
+    def __init__(self) -> None:
+        self._boxed_call = True  # it is given a list to empty, so that saved activations are freed as they are used
+
+    @abstractmethod
+    def __call__(self, arguments: list[Any]) -> Any: ...
+
+
+class CompiledGraph(Runnable):
     """It only allocates from PyTorch and launches on the current stream, so a CUDA graph can capture it."""
 
-    def __init__(self, graph: Translation, runner: Runner) -> None:
-        self._boxed_call = True  # it is given a list to empty, so that saved activations are freed as they are used
-        self._runner, self._symbols, self._template = runner, graph.symbols, graph.template
+    def __init__(self, graph: Translation, runner: Runner, whole: "_InPyTorch") -> None:
+        super().__init__()
+        self._runner, self._symbols, self._template, self._whole = runner, graph.symbols, graph.template, whole
         self._card = graph.device.index if graph.device.type == "cuda" else None
         self._fill = None if graph.symbols.hints else Filler(graph.template, {})
 
@@ -144,4 +187,41 @@ class CompiledGraph:
             with torch.cuda.device(self._card):
                 return self(arguments)
         sizes = self._symbols.values(arguments)
-        return (self._fill or Filler(self._template, sizes))(self._runner.consume(arguments, sizes))
+        try:
+            results = self._runner.consume(arguments, sizes)
+        except Unsupported as error:
+            return self._whole.because(error.message)(arguments)
+        return (self._fill or Filler(self._template, sizes))(results)
+
+
+class _InPyTorch(Runnable):
+    """Runs a graph as it came."""
+
+    def __init__(self, settings: Settings, kind: GraphKind, module: Any) -> None:
+        super().__init__()
+        self._settings, self._kind, self._module = settings, kind, module
+        self._is_reported = False
+
+    def because(self, reason: str) -> Self:
+        """Reports that it is used, the first time."""
+        if not self._is_reported:
+            self._is_reported = True
+            nodes = (node for node in self._module.graph.nodes if isinstance(node.target, OperatorBase))
+            fallbacks = tuple(Fallback.of(node, reason) for node in nodes)
+            self._settings.publish(Report(self._kind, 0, fallbacks, (), "", 0), [])
+        return self
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        return self._module(*arguments)
+
+
+class _EitherOrder(Runnable):
+    """Follows `torch.use_deterministic_algorithms` at each call. Dynamo does not guard a backward graph on it."""
+
+    def __init__(self, compile_for: Callable[[bool], Runnable]) -> None:
+        super().__init__()
+        self._compiled = cache(compile_for)
+        self._compiled(torch.are_deterministic_algorithms_enabled())
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        return self._compiled(torch.are_deterministic_algorithms_enabled())(arguments)

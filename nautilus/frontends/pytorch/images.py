@@ -8,7 +8,6 @@ from nautilus.frontends import windows
 from nautilus.frontends.graph import Cut, Indices, Tensor, Unsupported, compute, fold
 from nautilus.frontends.indexing import padded
 from nautilus.frontends.operations import reduce
-from nautilus.frontends.pytorch.maps import rounded
 from nautilus.frontends.pytorch.moves import fixed
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.scalars import scalar
@@ -80,7 +79,7 @@ def _batched(x: Tensor, rank: int) -> Tensor:
 
 @_pooling("max_pool{}d_with_indices")
 def _max_pool(call: Call, slides: list[Slide], x: Tensor) -> tuple[Tensor, Tensor]:
-    value, exact, sizes = windows.max_pool(x, slides, call.ceil_mode), rounded(x), tuple(s.size for s in slides)
+    value, sizes = windows.max_pool(x, slides, call.ceil_mode), tuple(s.size for s in slides)
     shape = windows.channels_last(value).shape
 
     def at(i: Indices, tap: Expr) -> list[Expr]:
@@ -90,8 +89,20 @@ def _max_pool(call: Call, slides: list[Slide], x: Tensor) -> tuple[Tensor, Tenso
     def is_inside(i: Indices, k: Indices) -> Expr:
         return all_of(scalar("0 <= p < n", p=p, n=n) for p, n in zip(at(i, k[0]), x.shape[2:], strict=True))
 
-    best = fold("best", "argmax", shape, [count(sizes)], lambda i, k: exact[(i[0], i[-1], *at(i, k[0]))], is_inside)
-    return value, channels_first(compute("position", shape, lambda i: _flat(at(i, best[i]), x)))
+    def pixel(i: Indices, k: Indices) -> Expr:
+        return x[(i[0], i[-1], *at(i, k[0]))]
+
+    def nan_tap(i: Indices, k: Indices) -> Expr:
+        return scalar("k if isnan(x) else -1", k=k[0], x=pixel(i, k))
+
+    def chosen(i: Indices) -> Expr:
+        """PyTorch names the first of the largest, but the last NaN."""
+        return maximum(best[i], last_nan[i])
+
+    best = fold("best", "argmax", shape, [count(sizes)], pixel, is_inside)
+    last_nan = fold("last_nan", "max", shape, [count(sizes)], nan_tap, is_inside)
+    tap = compute("tap", shape, chosen)
+    return value, channels_first(compute("position", shape, lambda i: _flat(at(i, tap[i]), x)))
 
 
 def _flat(at: Sequence[Expr], x: Tensor) -> Expr:

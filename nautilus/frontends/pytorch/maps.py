@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from nautilus.frontends.graph import Input, Tensor, Unsupported, compute, constant_of
+from nautilus.frontends.graph import Tensor, Unsupported, compute, constant_of
 from nautilus.frontends.operations import Operand, arange, cast, elementwise, full
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.pytorch.tensors import OUR_TYPES, TORCH_TYPES
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Symbolic
-from nautilus.frontends.views import broadcast, chain
-from nautilus.lang.dtypes import BOOL, DType
+from nautilus.frontends.scalars import Scalar, scalar, term, wrapped_number
+from nautilus.frontends.scalars import converted as converted_scalar
+from nautilus.frontends.sizes import Symbolic, least, most
+from nautilus.frontends.views import broadcast
+from nautilus.lang.dtypes import BOOL, I64, DType
 from nautilus.lang.expr import Const
+from nautilus.lang.limits import MAX_EXTENT
 
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"
 _TRUNCATED = "(floor({0}) if {0} >= 0 else ceil({0}))"
@@ -23,16 +25,10 @@ _TRUNCATED = "(floor({0}) if {0} >= 0 else ceil({0}))"
 # `x` and `y` are the first two arguments, and the others go by their names. All are converted to the result's type.
 _FORMULAS = {
     **{name: f"{name}(x)" for name in ("abs", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt")},
-    **{name: f"{name}(x)" for name in ("sin", "cos", "tan", "tanh", "erf", "sigmoid")},
+    **{name: f"{name}(x)" for name in ("log10", "sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "sigmoid")},
+    **{name: f"{name}(x)" for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
     "neg": "-x",
     "reciprocal": "1 / x",
-    "log10": f"log(x) * {1 / math.log(10)}",
-    "sinh": "(expm1(x) - expm1(-x)) / 2",
-    "cosh": "(exp(x) + exp(-x)) / 2",
-    "atan": "atan2(x, 1)",
-    "asin": "atan2(x, sqrt((1 - x) * (1 + x)))",
-    "acos": "atan2(sqrt((1 - x) * (1 + x)), x)",
-    "atanh": "(log1p(x) - log1p(-x)) / 2",
     "atan2": "atan2(x, y)",
     "mul.Tensor mul.Scalar": "x * y",
     "div.Tensor div.Scalar true_divide.Tensor": "x / y",
@@ -61,12 +57,11 @@ _FORMULAS = {
     "threshold_backward": "0 if y <= threshold else x",
 }
 
-# These jump, so they see their operands rounded, as eager PyTorch does.
+# These jump, so both operands are converted to one type first, as in eager PyTorch.
 _STEPS = {
-    **{name: f"{name}(x)" for name in ("floor", "ceil", "round", "isnan")},
+    **{name: f"{name}(x)" for name in ("floor", "ceil", "round", "isnan", "isinf")},
     "trunc": _TRUNCATED.format("x"),
     "sign": "1 if x > 0 else -1 if x < 0 else 0",
-    "isinf": "abs(x) == inf",
     **{
         f"{name}.Tensor {name}.Scalar": f"x {symbol} y"
         for name, symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
@@ -75,30 +70,32 @@ _STEPS = {
 
 
 def operand(value: Any, dtype: DType) -> Operand:
-    """Fit for arithmetic in `dtype`. Floats of up to 32 bits are all computed in f32, so they stay as they are."""
+    """Fit for arithmetic in `dtype`. Floats of up to 32 bits are all computed in f32, and integers wrap to the type."""
     if isinstance(value, Tensor):
-        return value if dtype.is_float and value.dtype.carrier == dtype.carrier else converted(value, dtype)
+        if dtype.is_float and value.dtype.is_float and (value.rank == 0 or value.dtype.carrier == dtype.carrier):
+            return value if value.dtype.carrier == dtype.carrier else cast(value, dtype.carrier)
+        return converted(value, dtype)
     if isinstance(value, Symbolic):
-        return value
+        return value if dtype == I64 else full((), value, dtype.carrier if dtype.is_float else dtype)
+    return number(value, dtype)
+
+
+def number(value: Any, dtype: DType) -> bool | int | float:
+    """A Python number as PyTorch converts it for arithmetic in `dtype`."""
     if not isinstance(value, bool | int | float):
         raise Unsupported(f"an operand is a {type(value).__name__}")
-    return float(value) if dtype.is_float else bool(value) if dtype == BOOL else int(value)
+    return float(value) if dtype.is_float else bool(value) if dtype == BOOL else wrapped_number(int(value), dtype)
+
+
+def element(value: Any, dtype: DType) -> Scalar:
+    """A number or a size that is to fill a tensor."""
+    return converted_scalar(term(value), dtype) if isinstance(value, Symbolic) else number(value, dtype)
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
     if dtype.is_float and dtype.bytes == 1 and x.dtype != dtype:
         raise Unsupported("the language's casts to fp8 saturate, and PyTorch's do not")
-    return cast(x if dtype.is_float else rounded(x), dtype)
-
-
-def rounded(x: Tensor) -> Tensor:
-    """A narrow float is carried in f32 until it is stored, and so may differ between two kernels that compute it."""
-    is_narrow = x.dtype.is_float and x.dtype != x.dtype.carrier
-    return elementwise("rounded", f"{x.dtype}(x)", x=x) if is_narrow and not _is_given(x) else x
-
-
-def _is_given(x: Tensor) -> bool:
-    return isinstance(chain(x)[-1].source, Input)
+    return cast(x, dtype)
 
 
 def apply(name: str, formula: str, dtype: DType, **operands: Any) -> Tensor:
@@ -117,13 +114,17 @@ def _smooth(name: str, formula: str, call: Call) -> Tensor:
 def _stepped(name: str, formula: str, call: Call) -> Tensor:
     operands = _operands(call)
     dtype = OUR_TYPES[torch.result_type(*map(_stand_in, (call.x, operands.get("y", call.x))))]
-    for key, value in operands.items():
-        if isinstance(value, Tensor):
-            operands[key] = rounded(value) if value.dtype == dtype else converted(value, dtype)
-        elif dtype.is_float and isinstance(value, int | float):
-            with np.errstate(over="ignore"):
-                operands[key] = float(np.array(float(value)).astype(dtype.numpy))
-    return elementwise(name, formula, call.dtype, **operands)
+    return elementwise(name, formula, call.dtype, **{key: _exactly(x, dtype) for key, x in operands.items()})
+
+
+def _exactly(value: Any, dtype: DType) -> Operand:
+    """As an element of a tensor of that type."""
+    if isinstance(value, Tensor):
+        return converted(value, dtype)
+    if isinstance(value, Symbolic):
+        return value if dtype == I64 else full((), value, dtype)
+    with np.errstate(over="ignore"):
+        return float(np.array(number(value, dtype)).astype(dtype.numpy)) if dtype.is_float else number(value, dtype)
 
 
 def _stand_in(value: Any) -> Any:
@@ -207,8 +208,10 @@ def _masked_fill(call: Call) -> Tensor:
 
 
 def _triangle(test: str, call: Call) -> Tensor:
-    formula, x = f"x if j {test} i + d else 0", call.x
-    return compute("triangle", x.shape, lambda i: scalar(formula, x=x[i], i=i[-2], j=i[-1], d=call.diagonal), x.dtype)
+    formula, x, shift = f"x if j {test} i + d else 0", call.x, call.diagonal
+    if not isinstance(shift, int) or abs(shift) > MAX_EXTENT:  # so that i + d cannot overflow
+        shift = most(least(shift, MAX_EXTENT), -MAX_EXTENT)
+    return compute("triangle", x.shape, lambda i: scalar(formula, x=x[i], i=i[-2], j=i[-1], d=shift), x.dtype)
 
 
 rule("tril")(partial(_triangle, "<="))
@@ -227,9 +230,7 @@ def _copy_from(call: Call) -> Tensor:
 
 @rule("full full_like new_full fill.Scalar scalar_tensor")
 def _full(call: Call) -> Tensor:
-    value = operand(call.get("fill_value", call.get("value", call.get("s"))), call.dtype)
-    assert not isinstance(value, Tensor)
-    return full(call.shape, value, call.dtype)
+    return full(call.shape, element(call.get("fill_value", call.get("value", call.get("s"))), call.dtype), call.dtype)
 
 
 @rule("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided")

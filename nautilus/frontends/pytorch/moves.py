@@ -5,12 +5,13 @@ from itertools import accumulate
 
 from nautilus.frontends import indexing, views
 from nautilus.frontends.graph import Cut, Indices, Input, Tensor, Unsupported, axis_of, compute, fold
-from nautilus.frontends.operations import elementwise
-from nautilus.frontends.pytorch.maps import converted, operand
+from nautilus.frontends.operations import cast, elementwise
+from nautilus.frontends.pytorch.maps import converted, element
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Shape, Size, index, most
+from nautilus.frontends.sizes import Shape, Size, index, least, most
 from nautilus.frontends.views import count, narrow, replaced, reshape
+from nautilus.lang.dtypes import I64
 from nautilus.lang.expr import Expr
 
 
@@ -58,12 +59,15 @@ rule("permute", is_view=True)(lambda call: views.permute(call.x, call.dims))
 rule("expand", is_view=True)(lambda call: views.broadcast(call.x, call.shape))
 
 
-def _from_start(call: Call, position: Size, extent: Size) -> Size:
-    """PyTorch guards on the sign of a dynamic position."""
-    return position + extent if call.hint(position) < 0 else position
+def _from_start(position: Size, extent: Size) -> Size:
+    """A negative position counts from the end."""
+    if isinstance(position, int):
+        return position + extent if position < 0 else position
+    return position + extent * most(least(-position, 1), 0)
 
 
 def _slice_start(call: Call, length: Size) -> Size:
+    """PyTorch guards on the sign of a slice's start, since the length depends on it."""
     start, extent = call.get("start", 0), call.x.shape[call.dim]
     if call.hint(start) >= 0:
         return 0 if length == 0 else start
@@ -78,7 +82,8 @@ def _slice(call: Call) -> Tensor:
 
 @rule("select.int", is_view=True)
 def _select(call: Call) -> Tensor:
-    return views.take(call.x, call.dim, _from_start(call, call.index, call.x.shape[call.dim]))
+    is_from_end = call.hint(call.index) < 0  # PyTorch guards on that
+    return views.take(call.x, call.dim, call.index + call.x.shape[call.dim] if is_from_end else call.index)
 
 
 @rule("split_with_sizes", is_view=True)
@@ -119,9 +124,7 @@ def _concatenate(call: Call) -> Tensor:
 def _pad(border: indexing.Border, call: Call) -> Tensor:
     amounts = call.get("pad") or call.get("padding", [])
     widths = [(0, 0)] * (call.x.rank - len(amounts) // 2) + list(zip(amounts[-2::-2], amounts[::-2], strict=True))
-    value = operand(call.get("value", 0), call.dtype)
-    assert not isinstance(value, Tensor)
-    return indexing.pad(call.x, widths, border, value)
+    return indexing.pad(call.x, widths, border, element(call.get("value", 0), call.dtype))
 
 
 rule("constant_pad_nd")(partial(_pad, "constant"))
@@ -132,26 +135,42 @@ rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "edg
 @rule("slice_scatter")
 def _slice_scatter(call: Call) -> Tensor:
     part = converted(call.src, call.dtype)
-    start = _slice_start(call, part.shape[call.dim])
+    start = call.get("start", 0)
+    if isinstance(start, int):
+        start = _slice_start(call, part.shape[call.dim])
+    else:
+        extent = call.x.shape[call.dim]
+        start = _from_start(most(least(start, extent), -extent), extent)
     return indexing.overlay(call.x, part, call.dim, start, fixed(call.step, "the step"))
 
 
 @rule("select_scatter")
 def _select_scatter(call: Call) -> Tensor:
     part = views.unsqueeze(converted(call.src, call.dtype), call.dim)
-    return indexing.overlay(call.x, part, call.dim, _from_start(call, call.index, call.x.shape[call.dim]))
+    return indexing.overlay(call.x, part, call.dim, _from_start(call.index, call.x.shape[call.dim]))
 
 
 def _with_an_axis(x: Tensor) -> Tensor:
     return x if x.rank else reshape(x, (1,))
 
 
-rule("embedding")(lambda call: indexing.gather(call.weight, 0, call.indices, negative=False))
+def _checked(call: Call, indices: Tensor, extent: Size, negative: bool = False) -> Tensor:
+    """The indices. The program stops if one is out of range."""
+    if 0 not in call.shape:
+        call.checks.append(indexing.in_range(indices, extent, negative))
+    return indices
+
+
+@rule("embedding")
+def _embedding(call: Call) -> Tensor:
+    return indexing.gather(call.weight, 0, _checked(call, call.indices, call.weight.shape[0]), negative=False)
 
 
 @rule("index_select")
 def _index_select(call: Call) -> Tensor:
-    return reshape(indexing.gather(_with_an_axis(call.x), call.dim, call.index, negative=False), call.shape)
+    x = _with_an_axis(call.x)
+    indices = _checked(call, call.index, x.shape[call.dim])
+    return reshape(indexing.gather(x, call.dim, indices, negative=False), call.shape)
 
 
 @rule("gather")
@@ -159,6 +178,7 @@ def _gather(call: Call) -> Tensor:
     x, indices = _with_an_axis(call.x), _with_an_axis(call.index)
     if x.rank != indices.rank:
         raise Unsupported("the indices are empty")
+    _checked(call, indices, x.shape[call.dim])
     return reshape(indexing.gather_along(x, call.dim, indices, negative=False), call.shape)
 
 
@@ -167,13 +187,26 @@ def _check_positions(indices: list[Tensor | None]) -> None:
         raise Unsupported("it indexes by a mask")
 
 
-@rule("index.Tensor _unsafe_index.Tensor")
-def _index(call: Call) -> Tensor:
+@rule("_unsafe_index.Tensor")
+def _unsafe_index(call: Call) -> Tensor:
     _check_positions(call.indices)
     return indexing.gather_nd(call.x, call.indices)
 
 
-@rule("embedding_dense_backward")
+def _check_each_axis(call: Call) -> None:
+    for indices, extent in zip(call.indices, call.x.shape, strict=False):
+        if indices is not None and indices.dtype.kind != "bool":
+            _checked(call, indices, extent, negative=True)
+
+
+@rule("index.Tensor")
+def _index(call: Call) -> Tensor:
+    found = _unsafe_index(call)
+    _check_each_axis(call)
+    return found
+
+
+@rule("embedding_dense_backward", is_unordered=True)
 def _embedding_backward(call: Call) -> Tensor:
     if call.scale_grad_by_freq:
         raise Unsupported("it scales by frequency")
@@ -185,8 +218,8 @@ def _embedding_backward(call: Call) -> Tensor:
     return compute("rows", total.shape, lambda i: scalar("0 if i == n else x", x=total[i], i=i[0], n=call.padding_idx))
 
 
-@rule("index_put _unsafe_index_put")
-def _index_put(call: Call) -> Tensor:
+@rule("_unsafe_index_put", is_unordered=True)
+def _unsafe_index_put(call: Call) -> Tensor:
     given = [(axis, t) for axis, t in enumerate(call.indices) if t is not None]
     (axis, indices), *others = given
     x, values = call.x, converted(call.values, call.dtype)
@@ -198,33 +231,41 @@ def _index_put(call: Call) -> Tensor:
         raise Unsupported("only sums along one axis are scattered")
     number, extent = count(indices.shape), x.shape[axis]
     values = reshape(views.broadcast(values, replaced(x.shape, axis, *indices.shape)), replaced(x.shape, axis, number))
-    indices = elementwise("position", "p + n if p < 0 else p", p=reshape(indices, (number,)), n=extent)
+    indices = elementwise("position", "p + n if p < 0 else p", p=cast(reshape(indices, (number,)), I64), n=extent)
     return elementwise("added", "x + y", x.dtype, x=x, y=indexing.scatter_sum(values, axis, indices, extent))
+
+
+@rule("index_put", is_unordered=True)
+def _index_put(call: Call) -> Tensor:
+    found = _unsafe_index_put(call)
+    _check_each_axis(call)
+    return found
 
 
 def _check_scatter(call: Call) -> int:
     axis = axis_of(call.dim, call.x.rank)
     if replaced(call.index.shape, axis) != replaced(call.x.shape, axis):
         raise Unsupported("the indices do not span the other axes")
+    _checked(call, call.index, call.x.shape[axis])
     return axis
 
 
 @rule("scatter.value scatter.src")
 def _scatter(call: Call) -> Tensor:
     """With one index for each line, as in the gradient of a loss or of a maximum, it is a choice."""
-    axis, x, source = _check_scatter(call), call.x, operand(call.get("src", call.get("value")), call.dtype)
+    axis, x, source = _check_scatter(call), call.x, call.get("src", call.get("value"))
     if call.index.shape[axis] != 1:
         raise Unsupported("several indices in a line may name one element")
 
-    def element(i: Indices) -> Expr:
+    def chosen(i: Indices) -> Expr:
         first = replaced(i, axis, index(0))
-        value = source[first] if isinstance(source, Tensor) else source
+        value = source[first] if isinstance(source, Tensor) else element(source, x.dtype)
         return scalar("a if p == i else b", a=value, b=x[i], p=call.index[first], i=i[axis])
 
-    return compute("scattered", x.shape, element, x.dtype)
+    return compute("scattered", x.shape, chosen, x.dtype)
 
 
-@rule("scatter_add")
+@rule("scatter_add", is_unordered=True)
 def _scatter_add(call: Call) -> Tensor:
     axis, x = _check_scatter(call), call.x
     total = fold(

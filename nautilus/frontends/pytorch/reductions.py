@@ -7,7 +7,7 @@ import numpy as np
 from nautilus.frontends import operations
 from nautilus.frontends.graph import Tensor
 from nautilus.frontends.operations import elementwise, matmul, moments, normalize, reduce, widened
-from nautilus.frontends.pytorch.maps import apply, converted, rounded
+from nautilus.frontends.pytorch.maps import apply, converted
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.views import count, reshape
 from nautilus.lang.algorithm import Kind
@@ -42,7 +42,7 @@ for _kind, _names in _KINDS.items():
 
 
 def _position(kind: Kind, call: Call) -> Tensor:
-    x, over = rounded(call.x), _axes(call)
+    x, over = call.x, _axes(call)
     if len(over) != 1:
         x, over = reshape(x, (count(x.shape),)), [0]
     return reshape(reduce(kind, x, over), call.shape)

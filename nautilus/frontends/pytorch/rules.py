@@ -1,9 +1,10 @@
 """The table of translations from ATen's operators."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from nautilus.frontends.graph import Check
 from nautilus.frontends.pytorch.tensors import Described
 from nautilus.frontends.sizes import Shape, Size
 from nautilus.lang.dtypes import DType
@@ -17,6 +18,7 @@ class Call:
     operands: Sequence[Described]  # the tensors among them
     results: Sequence[Described | None]
     hint: Callable[[Size], int]  # a size's value in the call that is being compiled
+    checks: list[Check] = field(default_factory=list)  # a rule adds what eager PyTorch would raise for
 
     def __getattr__(self, name: str) -> Any:
         return self.arguments[name]
@@ -46,9 +48,10 @@ Rule = Callable[[Call], Any]
 
 RULES: dict[str, Rule] = {}
 VIEWS: set[str] = set()  # operators whose results share the memory of their first argument
+UNORDERED: set[str] = set()  # operators whose kernels add with atomics, in no fixed order
 
 
-def rule(names: str, *, is_view: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str, *, is_view: bool = False, is_unordered: bool = False) -> Callable[[Rule], Rule]:
     """For overloads such as `add.Tensor`. The namespace is `aten` and the overload `default`, unless they are named."""
 
     def register(function: Rule) -> Rule:
@@ -56,7 +59,10 @@ def rule(names: str, *, is_view: bool = False) -> Callable[[Rule], Rule]:
             name = name.replace("::", ".") if "::" in name else f"aten.{name}"
             name += ".default" * (name.count(".") == 1)
             RULES[name] = function
-            VIEWS.update([name] * is_view)
+            if is_view:
+                VIEWS.add(name)
+            if is_unordered:
+                UNORDERED.add(name)
         return function
 
     return register

@@ -14,10 +14,10 @@ from nautilus.api.loading import variants_of
 from nautilus.api.options import Options
 from nautilus.errors import ArgumentError, suggest
 from nautilus.frontends.partition import Piece
+from nautilus.frontends.pytorch.folders import file_for, write_def
 from nautilus.frontends.pytorch.report import Report
 from nautilus.lang import parser
 from nautilus.lang.syntax import Program
-from nautilus.runtime.cache import write_atomically
 
 _KERNELS_KEPT = 4096
 
@@ -48,23 +48,20 @@ class Settings:
         Options.checked(given.get("target"), "auto", given.get("math", "ieee"), ())
         return Settings(**{**given, "tune": float(tune), "folder": None if folder is None else Path(folder).absolute()})
 
-    def is_users(self, name: str) -> bool:
+    def is_users(self, piece: Piece) -> bool:
         """Whether the def comes from a file, which the user may have edited."""
-        return self.folder is not None and (self.folder / f"{name}.nau").exists()
+        return self.folder is not None and file_for(piece, self.folder).exists()
 
     def load(self, piece: Piece, device: Any) -> Kernel:
         options = Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
-        if self.folder is None or not self.is_users(piece.name):
+        if self.folder is None or not self.is_users(piece):
             return _kernel(piece.source, piece.name, options)
-        return _dynamic(parser.parse_file(self.folder / f"{piece.name}.nau"), piece.name, options)
+        return _dynamic(parser.parse_file(file_for(piece, self.folder)), piece.name, options)
 
     def publish(self, report: Report, pieces: list[Piece]) -> None:
         for piece in pieces:
-            if self.folder is not None and not self.is_users(piece.name):
-                try:
-                    write_atomically(self.folder / f"{piece.name}.nau", piece.source.encode(), is_users=True)
-                except OSError as error:
-                    raise ArgumentError(f"cannot write to the folder {self.folder}: {error.strerror}") from None
+            if self.folder is not None and not self.is_users(piece):
+                write_def(piece, self.folder)
         if self.report:
             self.report(report)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nautilus.frontends.graph import Unsupported
 from nautilus.frontends.running import Ints
-from nautilus.frontends.sizes import Shape, Size, least, most, symbol, value_of
+from nautilus.frontends.sizes import Shape, Size, integer_name, least, most, symbol, value_of
 from nautilus.frontends.views import count
 from nautilus.lang.dtypes import DTYPES, DType
 
@@ -33,7 +34,7 @@ class Described:
 
 
 class Symbols:
-    """The dynamic sizes of a graph: those that can be read off its arguments."""
+    """The dynamic sizes and integers of a graph: those that can be read off its arguments."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.hints: dict[str, int] = {}  # the values in the call that is being compiled
@@ -41,13 +42,19 @@ class Symbols:
         self._readers: dict[str, tuple[int, Callable[[Any], int]]] = {}
         found = [(at, *pair) for at, value in enumerate(arguments) for pair in _integers(value)]
         symbolic = [(at, value, read) for at, value, read in found if isinstance(value, torch.SymInt)]
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        in_layouts = [x for value in tensors for x, _ in _integers(value) if isinstance(x, torch.SymInt)]
+        of_tensors = {name for value in in_layouts for name in value.node.expr.free_symbols}
         # A backward graph may be given a product of sizes without its factors.
         for at, value, read in sorted(symbolic, key=lambda item: not item[1].node.expr.is_Symbol):
             try:
                 self.size(value)
             except Unsupported:
-                name = f"s{len(self._known)}"
-                self._known[value.node.expr], self._readers[name] = symbol(name), (at, read)
+                expr, name = value.node.expr, f"s{len(self._known)}"
+                is_extent = isinstance(arguments[at], torch.Tensor)
+                if not (is_extent or (expr.free_symbols <= of_tensors and statically_known_true(value >= 0))):
+                    name = integer_name(name)
+                self._known[expr], self._readers[name] = symbol(name), (at, read)
                 self.hints[name] = _UNKNOWN if value.node.hint is None else int(value.node.hint)
 
     def values(self, arguments: Sequence[Any]) -> dict[str, int]:

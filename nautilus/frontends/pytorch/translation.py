@@ -14,18 +14,21 @@ from torch.fx.node import map_aggregate, map_arg
 
 from nautilus.errors import NautilusError
 from nautilus.frontends.folding import folded
-from nautilus.frontends.graph import Cut, Input, Tensor, Unsupported, constant_of, placeholder
+from nautilus.frontends.graph import Check, Cut, Input, Tensor, Unsupported, constant_of, placeholder
 from nautilus.frontends.layouts import Layouts
 from nautilus.frontends.operations import cast, full
 from nautilus.frontends.partition import Plan, partition
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
 from nautilus.frontends.pytorch.report import Fallback
-from nautilus.frontends.pytorch.rules import RULES, VIEWS, Call
+from nautilus.frontends.pytorch.rules import RULES, UNORDERED, VIEWS, Call
 from nautilus.frontends.pytorch.tensors import TORCH_TYPES, Described, Symbols, TorchMemory, numbers
+from nautilus.frontends.pytorch.tested import tested_nodes
+from nautilus.frontends.rounding import rounded
 from nautilus.frontends.running import Outside
 from nautilus.frontends.sizes import Size, Symbolic, value_of
 from nautilus.frontends.views import pick
 from nautilus.lang.dtypes import U8
+from nautilus.lang.expr import TRUE
 
 Node = Any
 
@@ -54,9 +57,12 @@ class Filler:
 
 
 class Translation:
-    """`refused` nodes go to PyTorch although they have a rule, each for the given reason."""
+    """`refused` nodes go to PyTorch although they have a rule, each for the given reason.
 
-    def __init__(self, module: Any, refused: Mapping[Node, str]) -> None:
+    If it `is_deterministic`, so do those whose kernels would add floats in no fixed order.
+    """
+
+    def __init__(self, module: Any, refused: Mapping[Node, str], is_deterministic: bool = False) -> None:
         nodes = list(module.graph.nodes)
         self.symbols = Symbols([node.meta.get("val") for node in nodes if node.op == "placeholder"])
         devices = [x.device for node in nodes for x in _listed(node.meta.get("val")) if isinstance(x, torch.Tensor)]
@@ -66,6 +72,7 @@ class Translation:
         self.fallbacks: list[Fallback] = []
         self.translated: list[tuple[int, Node]] = []  # each node, after the serial of the last tensor that it made
         self._module, self._refused, self._layouts = module, refused, Layouts()
+        self._is_deterministic, self._tested = is_deterministic, tested_nodes(nodes)
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # for the views that have been translated
         self._in_memory: dict[Node, Tensor] = {}
@@ -141,6 +148,8 @@ class Translation:
         name, found = str(node.target), node.meta.get("val")
         if node in self._refused or name not in RULES:
             raise Unsupported(self._refused.get(node) or _why_no_rule(node.target))
+        if self._is_deterministic and is_unordered(node):
+            raise Unsupported("its kernel adds in no fixed order, and deterministic algorithms are asked for")
         self._check_device(next((x for x in _listed(found) if x is not None), None))
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         results = [self.symbols.describe(x) if isinstance(x, torch.Tensor) else None for x in _listed(found)]
@@ -150,12 +159,26 @@ class Translation:
         }
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
-        made = _listed(RULES[name](Call(arguments, operands, results, self.symbols.hint)))
+        call = Call(arguments, operands, results, self.symbols.hint)
+        made = _listed(RULES[name](call))
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
+        if node in self._tested:
+            values = [x and rounded(x) for x in values]
+        for check in call.checks:
+            self._assert(node, check)
         if name in VIEWS:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
         self.translated.append((placeholder("mark", (), U8).serial, node))
         return values if isinstance(found, tuple | list) else values[0]
+
+    def _assert(self, node: Node, check: Check) -> None:
+        """On a card it is an assertion on the device, which the host does not wait for."""
+        holds = folded(check.holds)
+        if constant_of(holds) is not TRUE:
+            message = f"{node.target.name()}: {check.message}"
+            step = Tensor((), U8, Input(None, (self._layouts.demand(holds),)), "assertion")
+            self.outside[step] = lambda _: lambda operands: torch._assert_async(operands[0], message)
+            self._effects.append(step)
 
     def _operand(self, node: Node) -> Any:
         value, found = self._values[node], self._example(node)
@@ -228,6 +251,13 @@ class Translation:
                 offset = self.symbols.size(found.storage_offset() - whole.storage_offset())
                 self._step(node, found, [self._stored(base)], partial(_viewer, self.symbols.describe(whole), x, offset))
         return self._in_memory[node]
+
+
+def is_unordered(node: Node) -> bool:
+    """Whether its kernel may give other bits in another run."""
+    if str(node.target) not in UNORDERED or not node.meta["val"].is_floating_point():
+        return False
+    return "index_put" not in str(node.target) or any(node.args[3:4]) or bool(node.kwargs.get("accumulate"))
 
 
 def _viewer(base: Described, x: Described, offset: Size, sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:

@@ -1,0 +1,36 @@
+"""Finds the values of an ATen graph that a test or a rank depends on. `frontends/rounding.py` says why."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nautilus.frontends.rounding import upstream
+
+# Their results are floats, but jump with an operand. The gradient of an extreme compares it with each element.
+_JUMPS = {
+    *("floor", "ceil", "round", "trunc", "sign", "copysign", "floor_divide", "remainder", "fmod"),
+    *("amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "threshold_backward"),
+}
+# Their operands are always rounded, so nothing before them matters.
+_PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "convolution", "convolution_backward"}
+
+
+def tested_nodes(nodes: Sequence[Any]) -> set[Any]:
+    return upstream((x for node in nodes if _is_test(node) for x in node.all_input_nodes), _operands)
+
+
+def _name(node: Any) -> str:
+    return str(getattr(node.target, "_opname", ""))
+
+
+def _is_test(node: Any) -> bool:
+    """Whatever makes integers or bools of floats is one."""
+    result = node.meta.get("val")
+    return _name(node) in _JUMPS or (isinstance(result, torch.Tensor) and not result.is_floating_point())
+
+
+def _operands(node: Any) -> Sequence[Any]:
+    is_product = _name(node) in _PRODUCTS or "attention" in _name(node)
+    operands: Sequence[Any] = [] if is_product else node.all_input_nodes
+    return operands

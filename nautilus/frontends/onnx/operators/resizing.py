@@ -16,6 +16,7 @@ from nautilus.lang.expr import Expr
 operator = Registry()
 
 _RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
+_TIE = 1e-6  # onnxruntime takes a position this near to a half for one
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,10 @@ class _Stretch:
 def _resize(node: Node) -> Tensor:
     x, radius = node[0], node.choice("mode", _RADII)
     node.require(x.dtype.is_float or not radius, f"interpolation of {x.dtype} is not supported")
-    outside = []
-    for stretch in _stretches(node):
+    outside, stretches = [], _stretches(node)
+    if not _is_cropped(node) and all(stretch.new == stretch.old for stretch in stretches):
+        return x  # as in onnxruntime and PyTorch, even if a scale is not quite 1
+    for stretch in stretches:
         sources = _sources(node, stretch)
         if not np.array_equal(sources, np.arange(stretch.old)):
             node.require(stretch.old > 0, f"axis {stretch.axis} is empty")
@@ -81,27 +84,33 @@ def _stretches(node: Node) -> list[_Stretch]:
 
 
 def _sources(node: Node, stretch: _Stretch) -> Array:
-    """Where each element of the result lies in the input."""
-    old, new, scale, i = stretch.old, stretch.new, stretch.scale, np.arange(stretch.new, dtype=np.float64)
+    """Where each element of the result lies in the input.
+
+    It is worked out in f32, step by step as in onnxruntime, for the last bit may decide which element is nearest.
+    """
+    old, new, scale, start, end = np.float32([stretch.old, stretch.new, stretch.scale, stretch.start, stretch.end])
+    i, gaps = np.arange(stretch.new, dtype=np.float32), np.float32(max(stretch.new - 1, 1))
     centred = (i + 0.5) / scale - 0.5
-    span = (stretch.end - stretch.start) * (old - 1)
+    margin = old / 2 * (1 - new / (scale * max(old, 1)))
+    cropped = start * (old - 1) + i * (end - start) * (old - 1) / gaps if new > 1 else i + (start + end) / 2 * (old - 1)
     places = {
         "half_pixel": centred,
-        "half_pixel_symmetric": centred + (old - new / scale) / 2,
+        "half_pixel_symmetric": (margin + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
         "pytorch_half_pixel": centred * (new > 1),
-        "tf_half_pixel_for_nn": centred + 0.5,
+        "tf_half_pixel_for_nn": (i + 0.5) / scale,
         "asymmetric": i / scale,
-        "align_corners": i * (old - 1) / max(new - 1, 1),
-        "tf_crop_and_resize": stretch.start * (old - 1) + (i * span / (new - 1) if new > 1 else i + span / 2),
+        "align_corners": i * (old - 1) / gaps,
+        "tf_crop_and_resize": cropped,
     }
-    return np.asarray(node.choice("coordinate_transformation_mode", places, "asymmetric"))
+    return np.asarray(node.choice("coordinate_transformation_mode", places, "asymmetric"), np.float64)
 
 
 def _nearest(node: Node, x: Tensor, stretch: _Stretch, sources: Array) -> Tensor:
-    sources = sources.round(9)  # a tie must not be decided by the last bit of a quotient
     rounded = {
-        **{"round_prefer_floor": np.ceil(sources - 0.5), "round_prefer_ceil": np.floor(sources + 0.5)},
-        **{"floor": np.floor(sources), "ceil": np.ceil(sources)},
+        "round_prefer_floor": np.ceil(sources - 0.5 - _TIE),
+        "round_prefer_ceil": np.floor(sources + 0.5 + _TIE),
+        "floor": np.floor(sources),
+        "ceil": np.ceil(sources),
     }
     chosen = node.choice("nearest_mode", rounded, "floor" if stretch.scale >= 1 else "ceil")
     chosen, axis = chosen.clip(0, stretch.old - 1).astype(np.int64), stretch.axis

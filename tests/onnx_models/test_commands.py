@@ -108,3 +108,4 @@ def test_a_whole_model_is_exported_as_one_function(device, tmp_path, monkeypatch
     library.encoder_last_error.restype = ctypes.c_char_p
     assert library.encoder_workspace_bytes(ctypes.c_int64(1), ctypes.c_int64(17), ctypes.byref(size)) == 1
     assert library.encoder_last_error() == b"this export serves only sizes with length < 17"
+    assert [x.function for x in linked[0].module.launches].count("trap_unless") == 1  # for the tokens

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nautilus.frontends.graph import Formula, Pick, Tensor, Unsupported, ancestry, placeholder
+from nautilus.frontends.graph import Check, Formula, Pick, Tensor, Unsupported, ancestry, placeholder
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.frontends.operations import full
 from nautilus.frontends.sizes import Size, Symbolic, index, value_of
@@ -39,6 +39,7 @@ class Facts:
     constants: dict[Tensor, Array] = field(default_factory=dict)
     conditions: set[Condition] = field(default_factory=set)
     read: dict[Tensor, Array] = field(default_factory=dict)  # the inputs whose values have decided something
+    checks: list[Check] = field(default_factory=list)  # on data, so each run makes them
     _varies: dict[Tensor, bool] = field(default_factory=dict)
 
     def is_less(self, a: Size, b: Size) -> bool:

@@ -29,7 +29,8 @@ class Given:
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    plan: Plan
+    plan: Plan  # its outputs are the model's, and then the outcome of each check
+    checks: tuple[str, ...]  # what to say if one fails
     inputs: tuple[Tensor, ...]
     weights: Mapping[Tensor, Array]  # dense; the plan's other placeholders
     places: Mapping[str, tuple[int, int]]  # an input and an axis of it that have each dynamic size
@@ -80,9 +81,11 @@ def instantiate(network: Network, given: Sequence[Given], dynamic: Sequence[str]
     inputs = [placeholder(port.name, shape_of(at, port), port.dtype) for at, port in enumerate(network.inputs)]
     facts = Facts(sizes, {tensor: x.values for tensor, x in zip(inputs, given, strict=True)})
     outputs = [settled(tensor, facts) for tensor in translate(network, inputs, facts)]
+    outputs += [check.holds for check in facts.checks]
     stored = (tensor for tensor in ancestry(outputs) if isinstance(tensor.source, Input) and tensor not in facts.inputs)
     return Instance(
         partition(outputs),
+        tuple(f"{network.file}: {check.message}" for check in facts.checks),
         tuple(inputs),
         {tensor: np.asarray(facts.constants[tensor], order="C") for tensor in stored},
         places,

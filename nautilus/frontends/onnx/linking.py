@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import assert_never
 
@@ -21,6 +21,7 @@ from nautilus.frontends.naming import Names
 from nautilus.frontends.onnx.facts import Condition
 from nautilus.frontends.onnx.instances import Instance
 from nautilus.frontends.onnx.plans import Plans
+from nautilus.frontends.onnx.stopping import trapping_module
 from nautilus.frontends.partition import Piece
 from nautilus.frontends.sizes import Size, index
 from nautilus.frontends.views import count, dense_strides
@@ -50,13 +51,14 @@ def link(plans: Plans, instance: Instance, sizes: Mapping[str, int], name: str) 
         raise ArgumentError(f"{network.file} cannot be exported: a shape depends on the values in {decisive!r}")
     names = Names()
     inputs = {tensor: names.fresh(tensor.name) for tensor in instance.inputs}
-    outputs = {tensor: names.fresh(wish) for tensor, wish in zip(instance.plan.outputs, network.outputs, strict=True)}
+    outputs = {tensor: names.fresh(wish) for tensor, wish in zip(instance.plan.outputs, network.outputs, strict=False)}
+    outcomes = {instance.plan.places[tensor].root for tensor in instance.plan.outputs[len(network.outputs) :]}
     linker = _Linker(plans, {size: Var(names.fresh(size)) for size in instance.places}, sizes)
     block, (weights, offsets) = names.fresh("weights"), _packed(instance)
     linker.homes |= {tensor: Part(wish, ZERO) for tensor, wish in inputs.items()}
     linker.homes |= {instance.plan.places[tensor].root: Part(wish, ZERO) for tensor, wish in outputs.items()}
     linker.homes |= {tensor: Part(block, index(offset)) for tensor, offset in offsets.items()}
-    linker.add_all(instance.plan.pieces)
+    linker.add_all(instance.plan.pieces, outcomes)
 
     def declared(tensors: Mapping[Tensor, str]) -> tuple[algorithm.Tensor, ...]:
         return tuple(algorithm.Tensor(n, x.dtype, tuple(map(linker.formula, x.shape))) for x, n in tensors.items())
@@ -110,7 +112,8 @@ class _Linker:
         target = self._plans.options.target_for(None)
         return Module(f"{prelude_for(code)}\n{code}", target, tuple(self._launches), tuple(self._workspaces))
 
-    def add_all(self, pieces: list[Piece]) -> None:
+    def add_all(self, pieces: list[Piece], outcomes: Collection[Tensor]) -> None:
+        """A trap follows each piece that makes one of the `outcomes` of checks."""
         last = {place.root: at for at, piece in enumerate(pieces) for place in (*piece.outputs, *piece.inputs)}
         held: dict[Tensor, Workspace] = {}
         for at, piece in enumerate(pieces):
@@ -118,6 +121,8 @@ class _Linker:
                 held[root] = self._take(self.formula(count(root.shape) * root.dtype.bytes))
                 self.homes[root] = Part(held[root].name, ZERO)
             self._add(piece)
+            for root in (place.root for place in piece.outputs if place.root in outcomes):
+                self._add_trap(held[root])
             self._free += [held.pop(root) for root in list(held) if last[root] == at]
 
     def _take(self, size: Expr) -> Workspace:
@@ -150,6 +155,12 @@ class _Linker:
             for launch in module.launches
         ]
         self._free += own.values()
+
+    def _add_trap(self, outcome: Workspace) -> None:
+        module = trapping_module(self._plans.options.target_for(None))
+        (launch,) = module.launches
+        function = self._included(module)[launch.function]
+        self._launches.append(replace(launch, function=function, arguments=(Pointer(outcome.name),)))
 
     def _compiled(self, piece: Piece, variants: Variants) -> tuple[Module, dict[str, Place]]:
         instance = variants.instance(Arguments({ours: self._sizes[theirs] for ours, theirs in piece.sizes.items()}))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nautilus.frontends.graph import Tensor, Unsupported, axis_of
+from nautilus.frontends.graph import Check, Tensor, Unsupported, axis_of
 from nautilus.frontends.onnx.facts import Facts, number_of
 from nautilus.frontends.onnx.folding import sizes_of, values_of
 from nautilus.frontends.sizes import Size
@@ -84,6 +84,13 @@ class Node:
     def require(self, holds: bool, otherwise: str) -> None:
         if not holds:
             raise Unsupported(otherwise)
+
+    def check(self, check: Check) -> None:
+        """Refuses the model at once if the check reads only constants. Otherwise each run makes it."""
+        if self.facts.varies(check.holds):
+            self.facts.checks.append(check)
+        else:
+            self.require(bool(values_of(check.holds, self.facts)), check.message)
 
 
 Translation = Callable[[Node], Tensor | Sequence[Tensor]]

@@ -15,6 +15,7 @@ from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.frontends.onnx.instances import Given, Instance, instantiate
 from nautilus.frontends.onnx.placing import Home, Shelf
 from nautilus.frontends.onnx.reading import Network
+from nautilus.frontends.onnx.stopping import stop_unless
 from nautilus.frontends.onnx.tensors import FROM_NUMPY
 from nautilus.frontends.partition import Piece
 from nautilus.frontends.preparing import Prepared, Refused, prepare
@@ -70,13 +71,19 @@ class Plans:
                 if home.card is not None and self.options.card_to_run(home.card) is not None:
                     prepared(runner, instance.sizes(given), binaries=True)
                 homes[home] = Ready(runner, [self._shelf.put(x, home) for x in instance.weights.values()])
-        return homes[home].runner([*arrays, *homes[home].weights], instance.sizes(given))
+        results = homes[home].runner([*arrays, *homes[home].weights], instance.sizes(given))
+        return self._checked(results, instance, home)
 
     def step_through(self, given: Sequence[Given], run: Run) -> list[Any]:
         """Runs the plan on the host, with `run` for each call of a kernel."""
         instance = self.instance(given)
         arrays = [*(x.values() for x in given), *instance.weights.values()]
-        return self.runner(instance, Home(), run)(arrays, instance.sizes(given))
+        return self._checked(self.runner(instance, Home(), run)(arrays, instance.sizes(given)), instance, Home())
+
+    def _checked(self, results: list[Any], instance: Instance, home: Home) -> list[Any]:
+        number = len(self.network.outputs)
+        stop_unless(results[number:], instance.checks, home)
+        return results[:number]
 
     def runner(self, instance: Instance, home: Home, run: Run | None = None) -> Runner:
         def load(piece: Piece) -> Kernel:

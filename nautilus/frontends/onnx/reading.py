@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import networkx as nx
@@ -13,6 +14,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, Value
 
 from nautilus.errors import ArgumentError, ProgramError
 from nautilus.frontends.graph import Unsupported
+from nautilus.frontends.onnx.external import load_external_data
 from nautilus.frontends.onnx.operators import OPERATORS
 from nautilus.frontends.onnx.tensors import Array, array_of, bytes_of, type_named
 from nautilus.lang.dtypes import DType
@@ -97,8 +99,8 @@ def _loaded(source: Source, file: str) -> ModelProto:
         raise ProgramError(f"{file} has no graph with outputs")
     if not isinstance(source, ModelProto):
         try:
-            onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(file)))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            load_external_data(model, Path(file))
+        except (OSError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:  # a loop of links too
             raise ProgramError(f"cannot read the external data of {file}: {error}") from None
     return model
 
@@ -125,16 +127,16 @@ def domain_of(owner: NodeProto | OperatorSetIdProto) -> str:
     return "" if owner.domain == "ai.onnx" else owner.domain
 
 
-def _with_inner(node: NodeProto) -> Iterator[NodeProto]:
+def with_inner(node: NodeProto) -> Iterator[NodeProto]:
     yield node
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _with_inner(inner)
+            yield from with_inner(inner)
 
 
 def names_read(node: NodeProto) -> set[str]:
     """Also those that its branches read."""
-    nodes = list(_with_inner(node))
+    nodes = list(with_inner(node))
     returned = {output.name for inner in nodes for attribute in inner.attribute for output in attribute.g.output}
     return (returned | {name for inner in nodes for name in inner.input}) - {""}
 
@@ -177,7 +179,7 @@ def _check_operators(network: Network) -> None:
         raise Unsupported(f"it has opset {opset}, and the onnx package knows {known}", hint="pip install -U onnx")
     missing, stack, seen = Counter[str](), list(network.nodes), set()
     while stack:
-        for node in _with_inner(stack.pop()):
+        for node in with_inner(stack.pop()):
             if (key := (node.domain, node.op_type, node.overload)) in network.functions:
                 stack += network.functions[key].node if key not in seen else ()
                 seen.add(key)

@@ -20,6 +20,7 @@ _NAMES = {
 _TYPES = {TensorProto.DataType.Value(theirs): DTYPES[ours] for theirs, ours in _NAMES.items()}
 _NARROW = {"INT4": np.int8, "INT2": np.int8, "UINT4": np.uint8, "UINT2": np.uint8}
 CODES = {dtype: code for code, dtype in _TYPES.items()}
+FLOAT_CODES = {code for code, dtype in _TYPES.items() if dtype.is_float}
 FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 

@@ -1,7 +1,7 @@
 """Walks a model's nodes, with the bodies of its functions and the branches that are taken, and builds their tensors."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,8 @@ from nautilus.frontends.onnx.reading import (
     schema_of,
 )
 from nautilus.frontends.onnx.tensors import CODES, array_of, name_in_schemas
+from nautilus.frontends.onnx.tested import tested_names
+from nautilus.frontends.rounding import rounded
 from nautilus.lang.limits import MAX_CALL_DEPTH
 
 _Inputs = Sequence[Tensor | None]
@@ -42,6 +44,7 @@ class _Scope:
     values: ChainMap[str, Tensor | None]  # None for an input that a function's caller left out
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # the caller's, in a function
     depth: int = 0
+    tested: Collection[str] = ()  # the values that are rounded, because a test depends on them
 
     def __getitem__(self, name: str) -> Tensor | None:
         if name and name not in self.values:
@@ -59,7 +62,11 @@ def translate(network: Network, inputs: Sequence[Tensor], facts: Facts) -> list[
 
 
 def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor]:
+    """`scope.tested` holds those of the outputs that are tested elsewhere."""
+    scope = replace(scope, tested=tested_names(scope.network, nodes, scope.tested))
+    checks = scope.facts.checks
     for proto in nodes:
+        earlier = len(checks)
         try:
             results = _results(proto, scope)
             if any(proto.output[len(results) :]):
@@ -67,13 +74,26 @@ def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> l
         except ArgumentError:  # from fetching an input's values
             raise
         except NautilusError as error:
-            label = f"node {proto.name!r}" if proto.name else f"the node for {next(filter(None, proto.output))!r}"
-            raise Unsupported(f"{label} ({proto.op_type}): {error.message}", hint=error.hint) from None
-        scope.values.update((name, tensor) for name, tensor in zip(proto.output, results, strict=False) if name)
+            raise Unsupported(f"{_label(proto)}: {error.message}", hint=error.hint) from None
+        checks[earlier:] = [replace(check, message=f"{_label(proto)}: {check.message}") for check in checks[earlier:]]
+        for name, tensor in zip(proto.output, results, strict=False):
+            if name:
+                is_rounded = name in scope.tested and tensor not in scope.facts.constants
+                scope.values[name] = rounded(tensor) if is_rounded else tensor
     found = [tensor for name in outputs if (tensor := scope[name])]
     if len(found) < len(outputs):
         raise Unsupported(f"one of the outputs {list(outputs)} has no value")
     return found
+
+
+def _label(proto: NodeProto) -> str:
+    place = f"node {proto.name!r}" if proto.name else f"the node for {next(filter(None, proto.output))!r}"
+    return f"{place} ({proto.op_type})"
+
+
+def _tested_inside(proto: NodeProto, outputs: Sequence[str], scope: _Scope) -> list[str]:
+    """Those `outputs` of a function or a branch that the node's graph tests."""
+    return [inner for inner, outer in zip(outputs, proto.output, strict=False) if outer in scope.tested]
 
 
 def _results(proto: NodeProto, scope: _Scope) -> Sequence[Tensor]:
@@ -103,7 +123,7 @@ def _results(proto: NodeProto, scope: _Scope) -> Sequence[Tensor]:
         facts,
     )
     if schema.name == "If":
-        return _branch(node.option("then_branch" if any(sizes_of(node[0], facts)) else "else_branch"), scope)
+        return _branch(node.option("then_branch" if any(sizes_of(node[0], facts)) else "else_branch"), proto, scope)
     results = OPERATORS[schema.name](node)
     return [results] if isinstance(results, Tensor) else results
 
@@ -145,10 +165,11 @@ def _check_inputs(schema: Schema, inputs: _Inputs) -> None:
             raise Unsupported(f"the input {parameter.name} is {tensor.dtype}, and an earlier one is {other.dtype}")
 
 
-def _branch(graph: GraphProto, scope: _Scope) -> list[Tensor]:
+def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[Tensor]:
     values: dict[str, Tensor | None] = {x.name: scope.facts.constant(x.name, array_of(x)) for x in graph.initializer}
     outputs = [output.name for output in graph.output]
-    return _run(in_order(graph.node, outputs), outputs, replace(scope, values=scope.values.new_child(values)))
+    inner = replace(scope, values=scope.values.new_child(values), tested=_tested_inside(proto, outputs, scope))
+    return _run(in_order(graph.node, outputs), outputs, inner)
 
 
 def _called(
@@ -158,7 +179,8 @@ def _called(
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
     opsets = {**scope.opsets, **opsets_of(function.opset_import)}
-    inner = _Scope(scope.network, scope.facts, opsets, ChainMap(values), attributes, scope.depth + 1)
+    tested = _tested_inside(proto, function.output, scope)
+    inner = _Scope(scope.network, scope.facts, opsets, ChainMap(values), attributes, scope.depth + 1, tested)
     wanted = [name for name, theirs in zip(function.output, proto.output, strict=False) if theirs]
     results = dict(zip(wanted, _run(in_order(function.node, wanted), wanted, inner), strict=True))
     # An output that is left out is never read, so any tensor keeps its place.

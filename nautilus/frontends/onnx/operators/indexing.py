@@ -1,5 +1,7 @@
 """Gathers, scatters, padding and masks."""
 
+from dataclasses import replace
+
 from nautilus.frontends import indexing
 from nautilus.frontends.graph import Indices, Tensor, axis_of, compute, fold
 from nautilus.frontends.onnx.nodes import Node, Registry
@@ -29,6 +31,8 @@ def _gather(node: Node) -> Tensor:
     if known is not None and known.size:
         is_inside = facts.is_less(int(known.max()), extent) and not facts.is_less(int(known.min()), -extent)
         node.require(is_inside, f"an index is outside axis {axis} of the shape {list(x.shape)}")
+    if known is None:
+        node.check(indexing.in_range(indices, extent))
     if known is None or known.size != 1:
         return indexing.gather(x, axis, indices)
     position = known.item()
@@ -40,6 +44,7 @@ def _check_along(node: Node, x: Tensor, indices: Tensor, axis: int) -> None:
     pairs = zip(replaced(x.shape, axis), replaced(indices.shape, axis), strict=False)
     fits = x.rank == indices.rank and not any(node.facts.is_less(a, b) for a, b in pairs)
     node.require(fits, f"indices of the shape {list(indices.shape)} do not fit the shape {list(x.shape)}")
+    node.check(indexing.in_range(indices, x.shape[axis]))
 
 
 @operator("GatherElements")
@@ -50,9 +55,12 @@ def _gather_elements(node: Node) -> Tensor:
 
 
 def _depth(node: Node, x: Tensor, indices: Tensor, batch: int = 0) -> int:
+    """The number of subscripts in each index. It checks them too."""
     depth = node.facts.fixed(indices.shape[-1]) if indices.rank > batch >= 0 else -1
     fits = 0 <= depth <= x.rank - batch and x.shape[:batch] == indices.shape[:batch]
     node.require(fits, f"indices of the shape {list(indices.shape)} do not fit the shape {list(x.shape)}")
+    for axis in range(depth):
+        node.check(indexing.in_range(take(indices, -1, axis), x.shape[batch + axis]))
     return depth
 
 
@@ -67,7 +75,7 @@ def _gather_nd(node: Node) -> Tensor:
 
 
 def _offset(position: Expr, extent: Size, stride: Size, rest: Expr) -> Expr:
-    """Adds a subscript to an offset. Once one is out of range, the offset is -1, and its update is dropped."""
+    """Adds a subscript to an offset. Once one is out of range, the offset is -1, so that nothing is written."""
     formula = "rest + (p + n if p < 0 else p) * stride if rest >= 0 and -n <= p < n else -1"
     return scalar(formula, p=position, n=extent, stride=stride, rest=rest)
 
@@ -143,6 +151,10 @@ def _update_cache(node: Node) -> Tensor:
         formula = "edge(new) if 0 <= p < n else old"
         return scalar(formula, new=new[replaced(i, axis, p)], old=old[i], p=p, n=new.shape[axis])
 
+    if starts is not None and node.option("mode") == "linear":
+        fitting = old.shape[axis] - new.shape[axis] + 1
+        inside = indexing.in_range(starts, fitting, negative=False)
+        node.check(replace(inside, message="an update does not fit into the cache at its write index"))
     return old if 0 in new.shape else compute("updated", old.shape, element, old.dtype)
 
 

@@ -12,24 +12,17 @@ from nautilus.lang.dtypes import BOOL, F64, DType
 operator = Registry()
 
 _SOFTPLUS = "(max(x, 0) + log1p(exp(-abs(x))))"
-_LARGE = "1e8"  # from here on, x ** 2 + 1 is x ** 2 even in f64, and it must not overflow
-_ASINH = f"(log(abs(x)) + log(2.0) if abs(x) > {_LARGE} else log1p(abs(x) + x * x / (1 + sqrt(1 + x * x))))"
-_SAME = ("Abs", "Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p", "Round", "Sigmoid", "Sin", "Sqrt", "Tan")
+_SAME = (
+    *("Abs", "Ceil", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p", "Round", "Sigmoid", "Sqrt"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
 
 # The operands are x and y, and any other name is an attribute.
 _FORMULAS = {
-    **{name: f"{name.lower()}(x)" for name in (*_SAME, "Tanh")},
+    **{name: f"{name.lower()}(x)" for name in _SAME},
     "Neg": "-x",
     "Reciprocal": "1 / x",
     "Sign": "1 if x > 0 else -1 if x < 0 else x",
-    "Acos": "atan2(sqrt((1 - x) * (1 + x)), x)",
-    "Asin": "atan2(x, sqrt((1 - x) * (1 + x)))",
-    "Atan": "atan2(x, 1)",
-    "Cosh": "exp(x / 2) / 2 * exp(x / 2) + exp(-x / 2) / 2 * exp(-x / 2)",  # exp(x) would overflow too soon
-    "Sinh": "(expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2))",
-    "Acosh": f"nan if x < 1 else log(x) + log(2.0) if x > {_LARGE} else log1p(x - 1 + sqrt((x - 1) * (x + 1)))",
-    "Asinh": f"{_ASINH} * (-1 if x < 0 else 1)",
-    "Atanh": "(log1p(x) - log1p(-x)) / 2",
     "Relu": "max(x, 0)",
     "LeakyRelu": "alpha * x if x < 0 else x",
     "ThresholdedRelu": "x if x > alpha else 0",

@@ -14,11 +14,12 @@ from nautilus.frontends.pytorch.tensors import OUR_TYPES, TORCH_TYPES
 from nautilus.frontends.scalars import Scalar, scalar, term, wrapped_number
 from nautilus.frontends.scalars import converted as converted_scalar
 from nautilus.frontends.sizes import Symbolic, least, most
-from nautilus.frontends.views import broadcast
+from nautilus.frontends.views import broadcast, count
 from nautilus.lang.dtypes import BOOL, I64, DType
 from nautilus.lang.expr import Const
 from nautilus.lang.limits import MAX_EXTENT
 
+_MEAN = 1  # among the reductions of a loss
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"
 _TRUNCATED = "(floor({0}) if {0} >= 0 else ceil({0}))"
 
@@ -192,6 +193,22 @@ def _gelu_backward(call: Call) -> Tensor:
     if call.approximate == "tanh":
         slope = f"0.5 * (1 + {_TANH}) + 0.3989422804014327 * x * (1 - {_TANH} ** 2) * (1 + 0.134145 * x * x)"
     return apply("gelu_gradient", f"g * ({slope})", call.dtype, g=call.grad_output, x=call.self)
+
+
+@rule("smooth_l1_loss_backward")
+def _smooth_l1_backward(call: Call) -> Tensor:
+    """PyTorch's decomposition would give 0 for a NaN, and so hide it from a gradient scaler."""
+    slope = "-1 if x - y <= -beta else 1 if x - y >= beta else (x - y) / beta"
+    terms = count(call.shape) if call.reduction == _MEAN else 1
+    operands = {"g": call.grad_output, "x": call.self, "y": call.target, "beta": call.beta, "n": terms}
+    return apply("loss_gradient", f"g / n * ({slope})", call.dtype, **operands)
+
+
+@rule("logit_backward")
+def _logit_backward(call: Call) -> Tensor:
+    outside = "nan" if call.eps is None else "0"
+    formula = f"{outside} if x < eps or x > 1 - eps else g / (x * (1 - x))"
+    return apply("logit_gradient", formula, call.dtype, g=call.grad_output, x=call.self, eps=call.get("eps", 0))
 
 
 @rule("where.self")

@@ -6,7 +6,7 @@ from itertools import accumulate
 from nautilus.frontends import indexing, views
 from nautilus.frontends.graph import Cut, Indices, Input, Tensor, Unsupported, axis_of, compute, fold
 from nautilus.frontends.operations import cast, elementwise
-from nautilus.frontends.pytorch.maps import converted, element
+from nautilus.frontends.pytorch.maps import apply, converted, element
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.scalars import scalar
 from nautilus.frontends.sizes import Shape, Size, index, least, most
@@ -240,6 +240,16 @@ def _index_put(call: Call) -> Tensor:
     found = _unsafe_index_put(call)
     _check_each_axis(call)
     return found
+
+
+@rule("index_add", is_unordered=True)
+def _index_add(call: Call) -> Tensor:
+    """PyTorch's decomposition would let a negative index pass."""
+    x, terms = _with_an_axis(call.x), _with_an_axis(call.source)
+    terms = terms if call.alpha == 1 else apply("scaled", "alpha * x", x.dtype, x=terms, alpha=call.alpha)
+    indices = _checked(call, _with_an_axis(call.index), x.shape[call.dim])
+    total = indexing.scatter_sum(terms, call.dim, indices, x.shape[call.dim])
+    return reshape(elementwise("added", "x + y", x.dtype, x=x, y=total), call.shape)
 
 
 def _check_scatter(call: Call) -> int:

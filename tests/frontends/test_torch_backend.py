@@ -18,11 +18,6 @@ from nautilus.frontends.pytorch.backend import backend  # noqa: E402
 
 
 @pytest.fixture
-def place(device):
-    return "cuda" if device == "gpu" else "cpu"
-
-
-@pytest.fixture
 def scheduled(monkeypatch):
     """The name of each def that is scheduled from now on."""
     names, choose = [], variants.choose

@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,6 +16,21 @@ _generator = torch.Generator().manual_seed(0)
 
 def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=_generator).to(dtype).requires_grad_()
+
+
+def numpy_type(dtype):
+    return np.dtype(ml_dtypes.bfloat16 if dtype == torch.bfloat16 else str(dtype).removeprefix("torch."))
+
+
+def from_numpy(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array.copy())
+
+
+def to_numpy(tensor):
+    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return wide.detach().cpu().numpy().astype(numpy_type(tensor.dtype))
 
 
 def use_the_reference(monkeypatch):

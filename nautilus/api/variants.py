@@ -1,23 +1,26 @@
 """The code of one def for each set of sizes, types and layouts, made when it is first needed."""
 
-import re
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from weakref import WeakSet
 
+from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.api.shortcuts import Shortcuts
-from nautilus.codegen.lower import lower_versions
+from nautilus.api.winners import is_winner, is_winner_for
+from nautilus.codegen.lower import literal_program, lower_versions
 from nautilus.codegen.module import Module
+from nautilus.codegen.thread import Function
 from nautilus.errors import ScheduleError
+from nautilus.forks import delaying_forks
 from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.binding import Bindings, bind, scalar_values
-from nautilus.lang.directives import ScheduleBlock
 from nautilus.lang.dtypes import DType
+from nautilus.lang.expr import TRUE, Expr
 from nautilus.lang.specialize import dynamic_sizes, specialize
 from nautilus.lang.syntax import Definition, Program
 from nautilus.runtime.arrays import view_of
@@ -26,6 +29,9 @@ from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, Number, Prepared
 from nautilus.schedule.alignment import Aligned, aligned_version
 from nautilus.schedule.conditions import negation
+from nautilus.schedule.doubts import has_doubts
+from nautilus.schedule.flows import may_scatter_floats
+from nautilus.schedule.planner import apply_schedule
 from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
@@ -34,16 +40,8 @@ from nautilus.tuners.records import Choice, choose
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
-WINNER_MARK = "# nautilus tune:"
-_WINNER = re.compile(rf"\s*schedule\s+\w+\s+on\s+\w+\s*\{{\s*{WINNER_MARK}")
-
 _everyone: "WeakSet[Variants]" = WeakSet()
 _lock = threading.RLock()  # two threads that need the same code make it once
-
-
-def is_winner(block: ScheduleBlock) -> bool:
-    """Whether `nautilus tune --write` made it."""
-    return bool(block.kernel.span and _WINNER.match(block.kernel.span.line_text))
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Variant:
         self._prepared = lru_cache(_PREPARED)(self._prepare)
 
     def prepared(self, card: int, sizes: Mapping[str, int]) -> Prepared:
-        with _lock:
+        with delaying_forks(), _lock:
             return self._prepared(card, tuple(sizes.items()))
 
     def _prepare(self, card: int, sizes: tuple[tuple[str, int], ...]) -> Prepared:
@@ -99,7 +97,7 @@ class Variants:
         self._dynamic = dynamic_sizes(definition, options.dynamic)
         self._algorithms: dict[Hashable, Algorithm] = {}
         self._variants: dict[Hashable, list[Variant]] = {}
-        with _lock:
+        with delaying_forks(), _lock:
             _everyone.add(self)
 
     def bind(self, arguments: Arguments) -> Bindings:
@@ -116,25 +114,24 @@ class Variants:
     def instance(self, arguments: Arguments) -> Instance:
         bindings = self.bind(arguments)
         algorithm, passed = self._algorithm(bindings, self._dynamic), arguments.all
+        sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
+        if not all(limit.holds(sizes) for limit in algorithm.limits):
+            algorithm = self.static(bindings)
         views = {
             t.name: view_of(passed[t.name].array, t.shape) if t.name in passed else View.dense(t.shape)
             for t in (*algorithm.inputs, *algorithm.outputs)
         }
         target = self.options.target_for(arguments.place)
-        return Instance(bindings, Problem(algorithm, views, target, self.options.math))
+        deterministic = determinism.is_requested() and may_scatter_floats(algorithm)
+        return Instance(bindings, Problem(algorithm, views, target, self.options.math, deterministic=deterministic))
 
     def written(self, problem: Problem) -> Schedule:
-        """What the file says of the schedule. Its winners were tuned on dense arrays, and `when` cannot say so."""
-        algorithm = problem.algorithm
-        is_dense = all(
-            problem.views[tensor.name].strides == View.dense(tensor.shape).strides
-            for tensor in (*algorithm.inputs, *algorithm.outputs)
-        )
+        """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
-        return select([block for block in own if is_dense or not is_winner(block)], problem)
+        return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
 
     def variant(self, instance: Instance) -> Variant:
-        with _lock:
+        with delaying_forks(), _lock:
             if (key := _key(instance.general)) not in self._variants:
                 self._variants[key] = self._versions(instance)
             return self._variants[key][0 if instance.problem is not instance.general else -1]
@@ -146,10 +143,13 @@ class Variants:
         with suppress(ScheduleError):  # the general version serves these sizes too
             fast = aligned and choose(aligned.problem, self.written(aligned.problem), instance.sizes)
         if not (aligned and fast):
-            return [Variant(general, plain, plain.module, plain.text)]
+            only = [(general, plain.schedule, TRUE)]
+            again = _second_run(general, only)
+            return [Variant(general, plain, lower_versions(only, again) if again else plain.module, plain.text)]
         condition = aligned.condition
         versions = (aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))
-        module, text = lower_versions(versions), f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
+        module = lower_versions(versions, _second_run(general, versions))
+        text = f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
         return [Variant(aligned.problem, fast, module, text), Variant(general, plain, module, text)]
 
     def forget(self) -> None:
@@ -163,12 +163,19 @@ class Variants:
         return self._algorithms[key]
 
 
+def _second_run(general: Problem, versions: Iterable[tuple[Problem, Schedule, Expr]]) -> list[Function]:
+    """The kernels that take over when a doubtful sum raises the alarm; none if there is no such sum."""
+    is_needed = any(has_doubts(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
+    return literal_program(general) if is_needed else []
+
+
 def _key(problem: Problem) -> Hashable:
-    return problem.algorithm.constants, problem.algorithm.types, tuple(problem.views.values()), problem.target
+    algorithm = problem.algorithm
+    return algorithm.constants, algorithm.types, tuple(problem.views.values()), problem.target, problem.deterministic
 
 
 def forget_schedules() -> None:
     """Makes every kernel of this process look at the tuning records again."""
-    with _lock:
+    with delaying_forks(), _lock:
         for variants in _everyone:
             variants.forget()

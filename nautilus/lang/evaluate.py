@@ -67,6 +67,8 @@ def carried(values: ArrayLike, dtype: DType, wide: bool = True) -> Array:
 def cast_array(values: ArrayLike, dtype: DType) -> Array:
     """The language's cast, into an array of `dtype` itself: one rounding, and saturation for integers and fp8."""
     array = np.asarray(values)
+    if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:  # any byte but 0 is true
+        array = np.asarray(array.view(np.uint8) != 0)
     if array.dtype == dtype.numpy:
         return array
     with np.errstate(all="ignore"):
@@ -106,7 +108,7 @@ def _saturated(array: Array, dtype: DType) -> Array:
 def _apply(node: Op, args: list[Array]) -> Any:
     if node.name == "cast":
         return cast_array(args[0], node.dtype)
-    if node.name == "promote":
+    if node.name in ("promote", "wrapped"):
         return args[0]
     if node.name not in _OPERATIONS:
         raise CompilerBug(f"there is no way to evaluate {node.name}")
@@ -130,6 +132,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "rounded_mul": np.multiply,
     "div": np.divide,
     "floordiv": np.floor_divide,
     "mod": lambda a, b: np.where(b == 0, 0, np.mod(a, b)),

@@ -20,10 +20,10 @@ from nautilus.tuners.accesses import LINE, SECTOR, AccessCost, access_cost
 
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "abs", "min", "max", "select", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"}
-    | {"bitand", "bitor", "bitxor", "shl", "shr"}
+    | {"bitand", "bitor", "bitxor", "shl", "shr", "rounded_mul"}
 )
 _SPECIAL = {"exp": 5, "fast_exp2": 4, "fast_tanh": 4, "fast_reciprocal": 4, "fast_divide": 3}  # instructions
-_FREE = frozenset({"promote", "cast", "pair", "first", "second"})
+_FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
 _FUNCTION = 10  # instructions, for any operation that is neither
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again

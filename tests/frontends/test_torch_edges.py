@@ -13,6 +13,7 @@ F = torch.nn.functional
 from frontends.extremes import edge_values  # noqa: E402
 from frontends.torch_support import assert_agrees, compiled, fallbacks, from_numpy, normal, numpy_type  # noqa: E402
 from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from nautilus.frontends.pytorch import translation  # noqa: E402
 
@@ -91,15 +92,22 @@ def test_a_pool_names_the_last_nan_of_a_window(place):
     assert_as_eager(lambda x: F.max_pool2d(x, 2, 1, return_indices=True), x.requires_grad_(), tolerance=1e-6)
 
 
-@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
-def test_the_gradient_of_attention_under_a_mask_that_hides_a_whole_row(low, place):
+ROUTES = {
+    "plain": lambda *x: F.scaled_dot_product_attention(*x),
+    "checkpoint": lambda *x: checkpoint(ROUTES["plain"], *x, use_reentrant=False),
+    "PyTorch's own operator": lambda *x: torch.ops.aten.scaled_dot_product_attention(*x),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_gradient_of_attention_under_a_mask_that_hides_a_whole_row(route, place):
     def written_out(q, k, v, mask):
         return (q @ k.mT / 4 + mask).softmax(-1) @ v
 
-    mask = torch.zeros(5, 7, device=place)
-    mask[:2], mask[:, -1] = low, low
-    inputs = [*(normal(1, 2, n, 16).to(place) for n in (5, 7, 7)), mask]
-    ours, reports = compiled(lambda *x: F.scaled_dot_product_attention(*x))
+    mask = torch.zeros(5, 8, device=place)
+    mask[0], mask[1], mask[2:, -1] = -1e9, torch.finfo(torch.float32).min, -math.inf
+    inputs = [*(normal(1, 2, n, 16).to(place) for n in (5, 8, 8)), mask]
+    ours, reports = compiled(ROUTES[route])
     assert_agrees(ours, written_out, inputs)
     assert fallbacks(reports) == []
 

@@ -58,23 +58,41 @@ def _whole_forward(call: Call) -> list[Tensor | None]:
     if call.attn_mask is None or not call.attn_mask.dtype.is_float:
         return _forward(False, call)
     found = attention(*_operands(call), *_masks(call, False), call.scale)
-    log_total = elementwise("log_total", "0 if top == -inf else log(total)", top=found.top, total=found.total)
-    return [found.value, log_total, elementwise("shift", "0 if top == -inf else top", top=found.top)]
+    shift, log_total = _in_two_parts(found.top, found.total)
+    return [found.value, log_total, shift]
+
+
+def _in_two_parts(top: Tensor, total: Tensor) -> list[Tensor]:
+    """Two tensors whose sum is the log-sum-exp of each query's scores."""
+    shift = elementwise("shift", "0 if top == -inf else top", top=top)
+    return [shift, elementwise("log_total", "0 if top == -inf else log(total)", top=top, total=total)]
+
+
+def _statistics(call: Call, q: Tensor, k: Tensor, mask: Tensor | None, causal: Size | None) -> list[Tensor]:
+    """What to take from each query's scores, one after the other, for the logarithms of its weights."""
+    log_total = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, q.shape[2])
+    if (shift := call.get("shift")) is not None:
+        return [shift, log_total] if shift.rank == log_total.rank else [log_total]
+    if mask is None or not mask.dtype.is_float:
+        return [log_total]
+    # PyTorch's own operators save one number for both, in which a large mask may have swamped the second.
+    x = scores(q, k, mask, causal, call.scale)
+    top = reduce("max", x, [-1])
+    return _in_two_parts(top, reduce("sum", elementwise("weight", "exp(x - top)", x=x, top=unsqueeze(top, -1)), [-1]))
 
 
 def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
     """Each gradient computes the weights again for itself, so that each is one kernel and none stores them."""
     g, (q, k, v) = call.x, _operands(call)
-    masks, shift = _masks(call, aligns_ends), call.get("shift")
+    masks = _masks(call, aligns_ends)
     if call.get("grad_input_mask", [False])[-1]:
         raise Unsupported("its mask needs a gradient")
-    log_total = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, q.shape[2])
-    offset = reduce("sum", elementwise("along", "g * o", g=widened(g), o=call.out), [-1])
+    *shifts, log_total = _statistics(call, q, k, *masks)
+    pull = reduce("sum", elementwise("pull", "g * y", g=widened(g), y=call.out), [-1])
 
     def weights(by_key: bool) -> Tensor:
-        x = scores(q, k, *masks, call.scale, by_key)
-        axis = -2 if by_key else -1
-        if shift is not None and shift.rank == log_total.rank:
+        x, axis = scores(q, k, *masks, call.scale, by_key), -2 if by_key else -1
+        for shift in shifts:
             x = elementwise("shifted", "x - shift", x=x, shift=unsqueeze(shift, axis))
         return elementwise("weight", "exp(x - total)", x=x, total=unsqueeze(log_total, axis))
 

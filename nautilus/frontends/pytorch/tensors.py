@@ -93,6 +93,8 @@ class Symbols:
                 return a // b
             case "Mod" | "PythonMod", [a, b]:
                 return a % b
+            case "Abs", [a]:
+                return most(a, -a)
             case "Min", parts:
                 return reduce(least, parts)
             case "Max", parts:

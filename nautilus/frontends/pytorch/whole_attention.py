@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _SHARED = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? scale"
@@ -22,6 +23,8 @@ _SHARED = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_ca
 def keep_attention_whole(module: Any) -> None:
     """In a graph of Dynamo's, whose later views count on the strides of eager's result."""
     for node in module.graph.nodes:
+        if node.target is tag_activation_checkpoint:  # its body joins this graph later
+            keep_attention_whole(getattr(module, node.args[0].target))
         if node.target is F.scaled_dot_product_attention and (result := node.meta.get("example_value")) is not None:
             strides = [step.node.hint if isinstance(step, torch.SymInt) else step for step in result.stride()]
             if None not in strides and not result.is_nested:

@@ -48,7 +48,7 @@ def main() -> int:
         parser.error(f"needs a GPU: {reason}")
     results, counters, status = {}, [], 0
     for name in options.rows or FAMILIES:
-        setup, written = setup_row(WORKLOADS[name], 0)
+        setup, written, _ = setup_row(WORKLOADS[name], 0)
         try:
             kernels = profile(find_ncu(), setup, choose(setup.problem, written, {}), partial(CudaCard, 0))
         except NautilusError as error:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from record_spaces import SPACES, WORKLOADS, setup_row
 
@@ -34,10 +33,6 @@ FORMAT = 1
 _RACE_SECONDS = 1.5
 
 
-def _never(sizes: object) -> NoReturn:
-    raise AssertionError("only a search with no GPU reduces sizes")
-
-
 def race(setup: Setup, space: Survey, judge: Judge, card: Callable[[], Card], entrants: list[Candidate]) -> list[float]:
     pool: BuildPool[Schedule] = BuildPool(partial(Lowerer, judge), 2)
     with closing(Measurer(pool, partial(Bench, setup, card), space.schedule, space.estimate)) as measurer:
@@ -52,7 +47,7 @@ def race(setup: Setup, space: Survey, judge: Judge, card: Callable[[], Card], en
 
 def compare(name: str, card: Callable[[], Card], options: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
     """For each tuner, the distances of its winners, and the seconds that its searches took."""
-    setup, written = setup_row(WORKLOADS[name], 0)
+    setup, written, _ = setup_row(WORKLOADS[name], 0)
     judge = Judge(setup.problem, written, {})
     space = Survey(judge)
     entrants, took = [("default", space.default)], dict[str, list[float]]()
@@ -65,8 +60,9 @@ def compare(name: str, card: Callable[[], Card], options: argparse.Namespace) ->
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory(prefix="nautilus-live-", ignore_cleanup_errors=True) as folder:
                 os.environ.update(NAUTILUS_CACHE=folder, NAUTILUS_RECORDS="")
+                seeded, _, resize = setup_row(WORKLOADS[name], seed)
                 budget = Budget(options.trials)
-                result = driver.tune(setup_row(WORKLOADS[name], seed)[0], written, _never, card, tuner, budget)
+                result = driver.tune(seeded, written, resize, card, tuner, budget)
             if result.interrupted or result.winner is None:
                 raise KeyboardInterrupt
             print(*(f"{name}, {tuner}: {note}\n" for note in result.notes), sep="", end="", file=sys.stderr)

@@ -35,6 +35,7 @@ from nautilus.tuners.building import cores  # noqa: E402
 from nautilus.tuners.card import Card, CudaCard  # noqa: E402
 from nautilus.tuners.recorded import SUFFIX, Recording, read_recording, read_recordings, write_recording  # noqa: E402
 from nautilus.tuners.recording import record_space  # noqa: E402
+from nautilus.tuners.reducing import Resize  # noqa: E402
 from nautilus.tuners.survey import Judge  # noqa: E402
 
 SPACES = HERE / "spaces"
@@ -63,18 +64,18 @@ FAMILIES = {
 }
 
 
-def setup_row(row: Row, seed: int) -> tuple[Setup, Schedule]:
+def setup_row(row: Row, seed: int) -> tuple[Setup, Schedule, Resize]:
     """The inputs give only their shapes. Their values are drawn as for a search with no arrays."""
     arrays = [np.empty(spec.shape, spec.dtype) for spec in row.inputs]
     variants = variants_of(parse_file(EXAMPLES / row.file), row.kernel, Options.checked(None, "auto", row.math, ()))
-    setup, _ = setup_of(variants, read_arguments(variants.definition, arrays, None, row.given), seed)
-    return replace(setup, inputs={}), variants.written(setup.problem)
+    setup, resize = setup_of(variants, read_arguments(variants.definition, arrays, None, row.given), seed)
+    return replace(setup, inputs={}), variants.written(setup.problem), resize
 
 
 def record_row(
     row: Row, earlier: list[Recording], make_card: Callable[[], Card], budget: Budget, builders: int, seed: int
 ) -> Recording:
-    setup, written = setup_row(row, seed)
+    setup, written, _ = setup_row(row, seed)
     best = {other.workload: min(other.times, key=other.times.__getitem__) for other in earlier if other.times}
     winners = {name: (candidate.sketch, dict(candidate.values)) for name, candidate in best.items()}
     family = FAMILIES.get(row.name, Path(row.file).stem)
@@ -83,7 +84,7 @@ def record_row(
 
 def recounted(recording: Recording) -> Recording:
     """With the features as they are counted now. The times still hold only if the candidates give the same code."""
-    setup, written = setup_row(WORKLOADS[recording.workload], 0)
+    setup, written, _ = setup_row(WORKLOADS[recording.workload], 0)
     judge = Judge(setup.problem, written, {})
     return replace(
         recording, entries=tuple(replace(e, features=judge(e.candidate).features) for e in recording.entries)

@@ -1,5 +1,6 @@
 """From loops to tiles: each root of a plan, with all that is attached to it, becomes a kernel of the Tile form."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -233,8 +234,7 @@ class _StageBuilder:
                 yield from (*(member.repair() if is_shared else ()), member.merge(), *exchange)
         for member in group:
             if self.plan.is_watched and is_doubtful(member.placed):
-                used = all_of([member.masks.writes, member.masks.region])
-                yield watch(member._accumulator(), member.spanned, used, self.places)
+                yield from member.watch(in_parts=self.placed.is_shared_by_blocks)
             yield from member.finish(in_parts=self.placed.is_shared_by_blocks)
 
     def _update(self) -> list[Node]:
@@ -243,6 +243,12 @@ class _StageBuilder:
             return multiply(self._accumulator(), placed, axes, self.masks, self.places)
         value = self.places.resolve(placed.stage.value, placed)
         return [Reduce(self._accumulator(), self.fold.combine, value, axes, self.masks.of_terms(value))]
+
+    def watch(self, in_parts: bool) -> list[Node]:
+        total, scale = self._accumulator(), self.fold.lost_scale
+        if scale:  # a block that has only a part of the sum may not know it
+            scale = Const(math.inf, scale.dtype) if in_parts else self.places.resolve(scale, self.placed, served=False)
+        return watch(total, scale, self.spanned, all_of([self.masks.writes, self.masks.region]), self.places)
 
     def finish(self, in_parts: bool) -> list[Node]:
         placed, total = self.placed, self._accumulator()

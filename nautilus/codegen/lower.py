@@ -102,7 +102,10 @@ def literal_program(problem: Problem) -> list[Function]:
     problem = replace(problem, algorithm=replace(problem.algorithm, is_literal=True))
 
     def by(sketch: str) -> list[Function]:
-        return thread_program(complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())[1])
+        _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
+        # Nearly always these kernels have nothing to do, and then their cost is that of starting their blocks.
+        kernels = {root: replace(launching, persistent=True) for root, launching in plan.kernels.items()}
+        return thread_program(replace(plan, kernels=kernels))
 
     for sketch in ("fma", "plain", "plain+apart"):
         with suppress(ScheduleError):

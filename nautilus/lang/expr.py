@@ -19,6 +19,7 @@ i64. The operands of an Op share a carrier, except the condition of `select` and
 `select`, `and` and `or` are lazy, as in Python: a read in an operand that is not reached may be out of bounds.
 """
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,6 +31,15 @@ from nautilus.lang.dtypes import BOOL, I64, DType
 _interned: "weakref.WeakValueDictionary[tuple[Any, ...], Expr]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _NONE: frozenset[str] = frozenset()
+
+
+def _renew_lock() -> None:
+    """The thread that held it at a fork is not in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Expr:

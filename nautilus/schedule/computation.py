@@ -51,7 +51,7 @@ class Fold:
     support: Expr = TRUE  # where this fails, the term is the identity
     repair: Expr | None = None  # multiplies the total whenever an extreme that it reads has moved
     is_running: bool = False  # it is such an extreme
-    is_unscaled: bool = False  # a factor has moved to the finish, so the total may overflow where the result would not
+    lost_scale: Expr | None = None  # has moved to the finish, though it may be what kept the total in range
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Which sums are fast in a way that goes wrong for NaN, infinities or huge values.
 
 Tensor cores leave a term out by multiplying it by 0, and a factor that is moved may be the one that kept a sum in
-range. Either shows as a total that is not finite, or nearly so. A kernel that meets such a total raises an alarm, and
-the call is then computed again, on ordinary cores and with each term as it is written.
+range. Either shows as a total that is not finite, or near an end of its range. A kernel that meets one raises an
+alarm, and the call is then computed again, on ordinary cores and with each term as it is written.
 """
 
 from nautilus.lang.expr import Expr, Op, conjuncts
@@ -17,8 +17,8 @@ def is_doubtful(placed: Placed) -> bool:
     fold, product, term = placed.stage.fold, placed.product, placed.stage.value
     if fold is None or not term.dtype.is_float:
         return False
-    if fold.is_unscaled or product is None:
-        return fold.is_unscaled
+    if fold.lost_scale or product is None:
+        return bool(fold.lost_scale)
     axes = {axis.name for axis in placed.stage.axes}
     tiled = {index for loop in (*product.rows, *product.columns) for index in loop.indices}
     shared_along = tiled | (axes - (product.left.free & product.right.free))

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from nautilus.lang.affine import simplify
-from nautilus.lang.expr import TRUE, Expr, Op, Var, less, substitute
-from nautilus.schedule.computation import TOTAL, Computation, extent_of, factors, product_of
+from nautilus.lang.expr import TRUE, Const, Expr, Op, Var, less, substitute
+from nautilus.schedule.computation import TOTAL, Computation, Fold, extent_of, factors, product_of
 from nautilus.schedule.exactness import Stages, sums_safely
 
 
@@ -39,5 +39,11 @@ def hoist(stage: Computation, on_chip: Collection[str], stages: Stages, is_contr
         term, total = rest, product_of([total, *inner], dtype)
     if term is stage.value or not (is_safe or is_contraction):
         return stage
-    fold = replace(fold, finish=substitute(fold.finish, {TOTAL: total}), is_unscaled=not is_safe)
-    return replace(stage, value=term, fold=fold)
+    return replace(stage, value=term, fold=with_scale(fold, total, is_safe))
+
+
+def with_scale(fold: Fold, scaled: Expr, is_safe: bool) -> Fold:
+    """The sum, with a finish that starts from `scaled` in place of the total."""
+    scale = substitute(scaled, {TOTAL: fold.lost_scale or Const(1, scaled.dtype)})
+    lost_scale = None if is_safe and not fold.lost_scale else scale
+    return replace(fold, finish=substitute(fold.finish, {TOTAL: scaled}), lost_scale=lost_scale)

@@ -46,6 +46,9 @@ def _rolled_in_order(algorithm: Algorithm, homes: Homes) -> dict[str, Computatio
         groups[host].add(name)
     for host, guests in groups.items():
         stages = roll(stages, host, guests, homes.on_chip, Ranges(size_ranges(algorithm)))
+    for name, stage in stages.items() if algorithm.is_literal else ():
+        if stage.fold and stage.fold.lost_scale:
+            raise ScheduleError(f"without its scale, a term of {name} could overflow", stage.span)
     return in_order(stages, homes)
 
 

@@ -33,6 +33,7 @@ from nautilus.schedule.computation import TOTAL, Computation, Fold, extent_of
 from nautilus.schedule.conditions import holds_somewhere
 from nautilus.schedule.exactness import sums_safely
 from nautilus.schedule.exponentials import Separation, logarithm_of_base, separate, split_mask, split_scale
+from nautilus.schedule.hoisting import with_scale
 from nautilus.schedule.homes import JointError
 from nautilus.schedule.naming import fresh
 from nautilus.schedule.polynomials import atom, constant, plus, spelt, times
@@ -180,12 +181,9 @@ class _Term:
         if rest.dtype != self.dtype:
             is_product = isinstance(rest, Op) and rest.name == "mul"
             rest = Op("mul", rest.args, self.dtype) if is_product else Op("promote", (rest,), self.dtype)
-        if fold.combine == "add" and not self.repair and not sums_safely(rest, self.group.stages):
-            raise self.group.refuse(f"without its scale, a term of {self.stage.name} could overflow")
-        finish = substitute(fold.finish, {TOTAL: self.total})
-        return replace(
-            self.stage, value=rest, fold=replace(fold, finish=finish, repair=self.repair, support=self.support)
-        )
+        is_safe = fold.combine != "add" or bool(self.repair) or sums_safely(rest, self.group.stages)
+        fold = replace(with_scale(fold, self.total, is_safe), repair=self.repair, support=self.support)
+        return replace(self.stage, value=rest, fold=fold)
 
     def _of_extreme(self, expr: Expr) -> Expr:
         """max(a + c) is max(a) + c."""

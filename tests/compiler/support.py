@@ -1,6 +1,7 @@
 """Runs a program on coarse random values, whose sums and products are exact, and holds it to the reference."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,11 @@ def assert_close(found, expected, loosen=1):
         want, tolerance = want.astype(np.float64), _TOLERANCE[got.dtype.name] * loosen
         typical = np.abs(want[np.isfinite(want)]).mean() if np.isfinite(want).any() else 0
         np.testing.assert_allclose(got.astype(np.float64), want, rtol=tolerance, atol=tolerance * (typical + 1e-3))
+
+
+def kernels_in(source):
+    """Those that do the work, without the ones that reset the alarm and wait for it."""
+    return sum(not re.search(r"_(reset|again\d*)$", name) for name in re.findall(r"__global__ .* (\w+)\(\n", source))
 
 
 def check(text, kernel=None, device="cpu", target="sm_90a", dynamic=(), math="ieee", **given):

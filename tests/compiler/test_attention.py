@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiler.support import assert_close, check, completed, example, inputs_of, scheduled
+from compiler.support import assert_close, check, completed, example, inputs_of, kernels_in, scheduled
 
 import nautilus
 from nautilus.runtime.nvrtc import compile_cuda
@@ -62,7 +62,7 @@ def test_each_spelling_is_one_kernel_on_tensor_cores(name, device):
     long = completed(text, None, "wgmma", **SIZES | {"S": 32768, "L": 32768})
     assert long.count("tensorize(wgmma)") == 2
     source = check(text + long, None, device, **SIZES)
-    assert source.count("__global__") == 1
+    assert kernels_in(source) == 1
     assert not compile_cuda(source, TARGETS["sm_90a"]).wgmma_serialized
 
 
@@ -73,14 +73,14 @@ def test_other_instructions(name, dtype, target, call, device):
     long = completed(text, target=target, **sizes | {"S": 32768, "L": 32768})
     source = check(text + long, None, device, target, **sizes)
     assert call in source
-    assert source.count("__global__") == 1
+    assert kernels_in(source) == 1
 
 
 @pytest.mark.parametrize(("keys", "values"), [(64, 64), (72, 40), (192, 128), (256, 256)])
 def test_head_sizes(keys, values, device):
     text, sizes = program("mask as -inf"), SIZES | {"D": keys, "E": values}
     source = check(text + completed(text, **sizes | {"S": 32768, "L": 32768}), None, device, **sizes)
-    assert source.count("__global__") == 1
+    assert kernels_in(source) == 1
 
 
 @pytest.mark.parametrize("name", ["mask as -inf", "mask as if", "mask as a bound", "mask added", "length"])

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from compiler.support import assert_close, check, example, inputs_of, scheduled, space_of
+from compiler.support import assert_close, check, example, inputs_of, kernels_in, scheduled, space_of
 
 import nautilus
 from nautilus.errors import ScheduleError
@@ -21,7 +21,7 @@ def run(text, name, directives, device, kernels=1, dynamic=(), **sizes):
     text, arrays = scheduled(text, directives, name), inputs_of(text, name, **sizes)
     kernel = nautilus.parse(text, name, device=device, target="sm_90a", dynamic=dynamic)
     assert_close(kernel(*arrays), kernel.reference(*arrays))
-    assert kernel.source(*arrays).count("__global__") == kernels
+    assert kernels_in(kernel.source(*arrays)) == kernels
     return kernel.emit("loops", *arrays)
 
 
@@ -218,7 +218,7 @@ def test_a_bound_reduction(kind, dtype, result, level, device):
     """The coarse values have many ties, of which argmax gives the first."""
     text, directives = REDUCE.format(kind=kind, result=result), f"Y: bind(i, to=block); {BINDINGS[level]}{AS_WRITTEN}"
     source = check(scheduled(text, directives, "f"), None, device, **TABLE | {"T": dtype})
-    assert (source.count("__global__") > 1) == ("to=block" in BINDINGS[level])
+    assert (kernels_in(source) > 1) == ("to=block" in BINDINGS[level])
     assert ("__cluster_dims__" in source) == ("to=cluster" in BINDINGS[level])
 
 
@@ -254,7 +254,7 @@ def test_a_rolled_sum_is_repaired_as_its_maximum_moves(directives, kernels, devi
     x[0], x[1], x[2, :200], x[3, 100:] = np.arange(301), -np.arange(301), -np.inf, -np.inf
     kernel = nautilus.parse(text, device=device, target="sm_90a")
     assert_close(kernel(x), kernel.reference(x))
-    assert kernel.source(x).count("__global__") == kernels
+    assert kernels_in(kernel.source(x)) == kernels
 
 
 @both_ways

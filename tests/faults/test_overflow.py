@@ -63,3 +63,68 @@ def test_a_power_of_an_index_wraps(dynamic, device):
 def test_a_small_power_is_still_a_subscript(device):
     kernel = nautilus.parse("def f(X: i64[300]) -> Y: i64[6] { Y[i] = X[i * i * i + 1] }", device=device)
     assert kernel(X).tolist() == X[np.arange(6) ** 3 + 1].tolist()
+
+
+@pytest.mark.parametrize("placed", ["", "H: compute_root()", "H: inline()"])
+@pytest.mark.parametrize("dynamic", [(), ("N",)], ids=["static", "dynamic"])
+def test_a_hash_wraps_across_stages(placed, dynamic, device):
+    text = "def f(X: i64[N]) -> Y: i64[N] { H[i] = i * 2654435761; Y[i] = X[H[i] * 2246822519 % N] }"
+    kernel = nautilus.parse(f"{text}\nschedule f {{ {placed} }}", device=device, dynamic=dynamic)
+    np.testing.assert_array_equal(kernel(X), X[INDEX * 2654435761 * 2246822519 % X.size])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum(X[k] for k if k <= i and i - k < limit)",
+        "sum(X[k] for k if i - limit < k <= i)",
+        "sum(X[k] for k in i - limit..i + 1)",
+        "sum(X[k] for k if abs(i - k) <= limit and k <= i)",
+        "sum(X[k] for k < min(i32(i) + 1, limit))",
+    ],
+)
+def test_the_largest_integer_is_no_limit(value, device):
+    kernel = nautilus.parse(f"def f(X: i64[N], limit: i64) -> Y: i64[N] {{ Y[i] = {value} }}", device=device)
+    for run in (kernel, kernel.reference):
+        np.testing.assert_array_equal(run(X, limit=2**63 - 1), X.cumsum())
+
+
+def test_a_window_from_an_i64_scalar_still_shortens_its_loop():
+    text = "def f(X: f32[4096], w: i64) -> Y: f32[4096] { Y[i] = sum(X[k] * i for k if i - w < k <= i) }"
+    (first,) = [line for line in nautilus.parse(text).emit("tile").splitlines() if ".first = " in line]
+    assert "- w" in first
+
+
+@pytest.mark.parametrize(
+    ("value", "wanted"),
+    [
+        ("sum(X[n] for n)", [2**30 * 40] * 40),
+        ("sum(X[n] for n < i + 1)", [2**30 * (i + 1) for i in range(40)]),
+        ("sum(X[n] for n if X[n] % 7 == i)", [2**30 * 40 * (i == 2**30 % 7) for i in range(40)]),
+        ("prod(X[n] for n < 2)", [2**60] * 40),
+    ],
+)
+def test_reductions_of_integers_are_wide(value, wanted, device):
+    kernel = nautilus.parse(f"def f(X: i32[N]) -> Y: i64[N] {{ Y[i] = {value} }}", device=device)
+    for run in (kernel, kernel.reference):
+        assert run(np.full(40, 2**30, np.int32)).tolist() == wanted
+
+
+def test_a_sum_that_fits_32_bits_is_computed_in_them():
+    kernel = nautilus.parse("def f(X: u8[N]) -> Y: f32[] { Y = sum(X[n] for n) }")
+    assert "# u8" in kernel.given(N=2**23).emit("algorithm")
+    assert "# i64" in kernel.given(N=2**24).emit("algorithm")
+
+
+def test_a_dynamic_product_of_bytes_is_wide_only_where_it_must_be(device):
+    text = "def f(A: i8[K], B: i8[K]) -> Y: i64[] { Y = sum(A[k] * B[k] for k) }"
+    kernel = nautilus.parse(text, device=device, dynamic=["K"])
+    for length in (131_071, 131_072):
+        a = np.full(length, -128, np.int8)
+        assert kernel(a, a) == 2**14 * length
+
+
+def test_a_long_chain_converts_from_left_to_right(device):
+    chain = " + ".join(["X[i]"] + ["B[i]"] * 70)
+    kernel = nautilus.parse(f"def f(X: i64[N], B: i32[N]) -> Y: i64[N] {{ Y[i] = {chain} }}", device=device)
+    assert kernel(np.int64([1]), np.int32([2**30])).tolist() == [70 * 2**30 + 1]

@@ -1,9 +1,11 @@
 """A sum is finite and accurate wherever its formula is, at every size, however it is named and whatever is dynamic."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from compiler.support import scheduled
 from fuzz.floats import draw_case
 from fuzz.seeds import seeds
 
@@ -21,6 +23,13 @@ def test_a_sum_stays_in_the_range_of_its_formula(seed, device):
     text, dynamic = case.text(rng if rng.random() < 0.5 else None), [name for name in "MNK" if rng.random() < 0.15]
     target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
     kernel = nautilus.parse(text, device=device, dynamic=dynamic, target=target)
+    # At such small sizes completion seldom chooses tensor cores.
+    asked = scheduled(text, f"Y: tensorize({'wgmma' if target == 'sm_90a' else 'mma'})", "f")
+    with suppress(nautilus.ScheduleError):
+        if case.dtype in ("f16", "bf16") and rng.random() < 0.7:
+            candidate = nautilus.parse(asked, device=device, dynamic=dynamic, target=target)
+            candidate.source(*arrays)
+            kernel, text = candidate, asked
     story = f"{text}{case.dtype}, {scalars}, {[(x.shape, float(x.flat[0])) for x in arrays]}, {dynamic}, {target}"
     np.testing.assert_allclose(kernel.reference(*arrays, **scalars), wanted, rtol=1e-9, err_msg=story)
     found = kernel(*arrays, **scalars).astype(np.float64)

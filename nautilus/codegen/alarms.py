@@ -1,5 +1,6 @@
 """The alarm that a doubtful sum raises (see schedule/doubts.py), and the kernels that run only once it is raised."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +10,16 @@ from nautilus.codegen.module import Pointer
 from nautilus.codegen.places import Places
 from nautilus.codegen.tile import Axis, Kernel, Map, Node, Reduce, Signal, Tile
 from nautilus.lang.dtypes import BOOL
-from nautilus.lang.expr import FALSE, ONE, ZERO, Const, Expr, Op, Read, all_of, less
+from nautilus.lang.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
 from nautilus.lang.operators import logic
 from nautilus.schedule.computation import size_ranges
+from nautilus.schedule.conditions import negation
 from nautilus.schedule.plan import Launching, Plan
 from nautilus.schedule.problem import View
 from nautilus.targets import WARP
 
 _ALARM = Tile("$alarm", BOOL, (ONE,), "global", View((ONE,)))
-_MARGIN = 2.0**24  # more than the blocks that share a sum, and than the subnormal numbers that one rounding spans
+_MAGNIFYING = 2.0**10  # what underflow has lost shows only next to the least numbers, unless it is scaled by this
 _FLAG = Read(_ALARM.name, (ZERO,), BOOL)
 
 
@@ -27,25 +29,38 @@ def reset_kernel(plan: Plan) -> Kernel:
     return Kernel("reset", (), {_ALARM.name: _ALARM}, (body,), Launching(WARP), size_ranges(plan.problem.algorithm))
 
 
-def watch(total: Read, scale: Expr | None, axes: tuple[Axis, ...], used: Expr, places: Places) -> list[Node]:
-    """Steps that raise the alarm if a used element of a total is NaN or huge, or tiny and about to be scaled up."""
-    limits = np.finfo(total.dtype.carrier.numpy)
-    is_wrong: Expr = Op("not", (_is_below(total, float(limits.max) / _MARGIN),), BOOL)
-    if scale:
-        is_magnified = Op("not", (_is_below(scale, _MARGIN),), BOOL)
-        is_wrong = logic("or", is_wrong, all_of([_is_below(total, float(limits.tiny) * _MARGIN), is_magnified]))
+def watch(total: Read, scaled: Expr, axes: tuple[Axis, ...], used: Expr, places: Places) -> list[Node]:
+    """Steps that raise the alarm if a used element of an accumulator is suspect, on its way to `scaled`."""
     rows = tuple(axis for axis in axes if axis.lane or axis is not axes[-1])  # a store for each element costs more
     found = places.whole(f"{total.tensor}.wrong", BOOL, rows)
     return [
         Map(found, FALSE, rows),
-        Reduce(found, "or", is_wrong, axes, used),
+        Reduce(found, "or", is_suspect(total, scaled), axes, used),
         Signal("merge", "or", places=(found,)),
-        Reduce(places.at(_ALARM, [ZERO]), "or", found, rows, is_atomic=True),
+        raise_alarm(found, rows, TRUE, places),
     ]
 
 
-def _is_below(value: Expr, size: float) -> Expr:
-    return less(Op("abs", (value,), value.dtype), Const(size, value.dtype))
+def raise_alarm(condition: Expr, axes: tuple[Axis, ...], mask: Expr, places: Places) -> Reduce:
+    return Reduce(places.at(_ALARM, [ZERO]), "or", condition, axes, mask, is_atomic=True)
+
+
+def is_suspect(total: Expr, scaled: Expr) -> Expr:
+    """Whether the result is not finite, or comes from a value that may have underflowed and is then scaled up."""
+    tiny = float(np.finfo(total.dtype.carrier.numpy).tiny) * _MAGNIFYING
+    found, value, later = _reaches(scaled, math.inf), scaled, list[Expr]()
+    while value is not total:
+        value, later = value.args[0], [value, *later]
+        factor: Expr = Const(1, total.dtype)
+        for step in later:
+            factor = step.with_args((factor, step.args[1]))
+        found = logic("or", found, all_of([negation(_reaches(value, tiny)), _reaches(factor, _MAGNIFYING)]))
+    return found
+
+
+def _reaches(value: Expr, size: float) -> Expr:
+    """NaN does."""
+    return negation(less(Op("abs", (value,), value.dtype), Const(size, value.dtype)))
 
 
 def only_after_alarm(function: thread.Function) -> thread.Function:

@@ -1,6 +1,5 @@
 """From loops to tiles: each root of a plan, with all that is attached to it, becomes a kernel of the Tile form."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -245,10 +244,11 @@ class _StageBuilder:
         return [Reduce(self._accumulator(), self.fold.combine, value, axes, self.masks.of_terms(value))]
 
     def watch(self, in_parts: bool) -> list[Node]:
-        total, scale = self._accumulator(), self.fold.lost_scale
-        if scale:  # a block that has only a part of the sum may not know it
-            scale = Const(math.inf, scale.dtype) if in_parts else self.places.resolve(scale, self.placed, served=False)
-        return watch(total, scale, self.spanned, all_of([self.masks.writes, self.masks.region]), self.places)
+        total, scaled = self._accumulator(), self.fold.watched
+        if scaled and in_parts:
+            return []  # the kernel that merges the parts watches their sum
+        scaled = substitute(self.places.resolve(scaled, self.placed, served=False), {TOTAL: total}) if scaled else total
+        return watch(total, scaled, self.spanned, all_of([self.masks.writes, self.masks.region]), self.places)
 
     def finish(self, in_parts: bool) -> list[Node]:
         placed, total = self.placed, self._accumulator()

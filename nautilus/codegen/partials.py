@@ -6,11 +6,12 @@ Each reduction that rolls in that loop has parts and a merge of its own. Parts a
 import math
 from collections.abc import Sequence
 
+from nautilus.codegen.alarms import is_suspect, raise_alarm
 from nautilus.codegen.places import Places
 from nautilus.codegen.tile import Axis, Kernel, Loop, Map, Node, Reduce, Signal, Tile
 from nautilus.lang.affine import ceil_div, simplify
-from nautilus.lang.expr import ZERO, Const, Expr, Op, Read, Var, all_of, as_int, less, product, substitute
-from nautilus.schedule.computation import TOTAL, Scan, extent_of, size_ranges
+from nautilus.lang.expr import ZERO, Const, Expr, Op, Read, Var, all_of, as_int, less, product, select, substitute
+from nautilus.schedule.computation import TOTAL, Scan, extent_of, in_regions, regions_of, size_ranges
 from nautilus.schedule.flows import scan_loops
 from nautilus.schedule.plan import Buffer, Launching, Placed, Plan
 from nautilus.schedule.problem import View
@@ -81,7 +82,9 @@ def merge_kernel(placed: Placed, plan: Plan) -> Kernel:
     places.part = Var(inner.name) if as_int(count) else Var(rounds) * batch + Var(inner.name)
     term: Expr = places.at(parts, [places.part, element])
     if fold.repair:
-        term = Op("mul", (term, places.resolve(fold.repair, reader, served=False)), term.dtype)
+        # A result with no terms may lie outside the region of the extreme.
+        repair = select(in_regions(fold.repair, regions_of(plan.problem.algorithm)), fold.repair, Const(1, term.dtype))
+        term = Op("mul", (term, places.resolve(repair, reader, served=False)), term.dtype)
     update: Node = Reduce(total, fold.combine, term, (*axes, inner), mask)
     if not as_int(count):
         some = Reduce(total, fold.combine, term, (*axes, inner), all_of([mask, less(places.part, count)]))
@@ -89,6 +92,9 @@ def merge_kernel(placed: Placed, plan: Plan) -> Kernel:
     subscripts, finish = [indices[axis.name] for axis in stage.axes], places.resolve(fold.finish, reader, served=False)
     body = [Map(total, fold.start, axes), update, Signal("merge", fold.combine, places=(total,))]
     body.append(Map(places.element(stage.name, subscripts), substitute(finish, {TOTAL: total}), axes, mask))
+    if plan.is_watched and fold.watched:
+        scaled = substitute(places.resolve(fold.watched, reader, served=False), {TOTAL: total})
+        body.append(raise_alarm(is_suspect(total, scaled), axes, mask, places))
     if fold.is_running:
         body.append(Map(places.at(_tile(stage.name, "overall", plan), [ZERO, element]), total, axes, mask))
     grid, sizes = ((block, ceil_div(size, span)),), size_ranges(plan.problem.algorithm)

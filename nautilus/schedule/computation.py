@@ -1,7 +1,7 @@
 """Stages as code generation wants them: inlined producers substituted, and each reduction as start, update, finish."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -25,6 +25,7 @@ from nautilus.lang.expr import (
     maximum,
     minimum,
     nodes,
+    reads,
     rewrite,
     select,
     substitute,
@@ -51,7 +52,7 @@ class Fold:
     support: Expr = TRUE  # where this fails, the term is the identity
     repair: Expr | None = None  # multiplies the total whenever an extreme that it reads has moved
     is_running: bool = False  # it is such an extreme
-    lost_scale: Expr | None = None  # has moved to the finish, though it may be what kept the total in range
+    watched: Expr | None = None  # the total times factors that left the terms, and may have kept it in range
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,17 @@ def shapes_of(algorithm: Algorithm) -> dict[str, tuple[Expr, ...]]:
     """What `pad` and `edge` guard against."""
     shapes = {stage.name: stage.shape for stage in algorithm.stages if stage.shape is not None}
     return shapes | {tensor.name: tensor.shape for tensor in (*algorithm.inputs, *algorithm.outputs)}
+
+
+def in_regions(expr: Expr, regions: Mapping[str, Sequence[Range]]) -> Expr:
+    """The condition that each read of an expression is inside the region of its tensor."""
+    pairs = (pair for read in reads(expr) for pair in zip(read.args, regions[read.tensor], strict=True))
+    return all_of(test for at, axis in pairs for test in (at_most(axis.lo, at), less(at, axis.hi)))
+
+
+def regions_of(algorithm: Algorithm) -> dict[str, tuple[Range, ...]]:
+    inputs = {x.name: tuple(Range("", ZERO, extent) for extent in x.shape) for x in algorithm.inputs}
+    return inputs | {stage.name: stage.axes for stage in algorithm.stages}
 
 
 def clamp(subscript: Expr, extent: Expr) -> Expr:

@@ -17,8 +17,8 @@ def is_doubtful(placed: Placed) -> bool:
     fold, product, term = placed.stage.fold, placed.product, placed.stage.value
     if fold is None or not term.dtype.is_float:
         return False
-    if fold.lost_scale or product is None:
-        return bool(fold.lost_scale)
+    if fold.watched or product is None:
+        return bool(fold.watched)
     axes = {axis.name for axis in placed.stage.axes}
     tiled = {index for loop in (*product.rows, *product.columns) for index in loop.indices}
     shared_along = tiled | (axes - (product.left.free & product.right.free))

@@ -8,7 +8,6 @@ from nautilus.lang.affine import Ranges
 from nautilus.lang.algorithm import Algorithm
 from nautilus.schedule.approximations import approximate
 from nautilus.schedule.computation import Computation, expanded, size_ranges
-from nautilus.schedule.contraction import has_products
 from nautilus.schedule.extremes import round_extreme_terms
 from nautilus.schedule.flows import as_scan, as_scatter
 from nautilus.schedule.hoisting import hoist
@@ -26,7 +25,7 @@ def _computations(algorithm: Algorithm, homes: Homes, spans: object) -> dict[str
     stages = _rolled_in_order(algorithm, homes)
     on_chip = homes.on_chip | {name for name, stage in stages.items() if stage.host}
     if not algorithm.is_literal:
-        stages = {name: hoist(stage, on_chip, stages, has_products(stage)) for name, stage in stages.items()}
+        stages = {name: hoist(stage, on_chip, stages, algorithm) for name, stage in stages.items()}
     return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
 
 
@@ -47,7 +46,7 @@ def _rolled_in_order(algorithm: Algorithm, homes: Homes) -> dict[str, Computatio
     for host, guests in groups.items():
         stages = roll(stages, host, guests, homes.on_chip, Ranges(size_ranges(algorithm)))
     for name, stage in stages.items() if algorithm.is_literal else ():
-        if stage.fold and stage.fold.lost_scale:
+        if stage.fold and stage.fold.watched:
             raise ScheduleError(f"without its scale, a term of {name} could overflow", stage.span)
     return in_order(stages, homes)
 

@@ -291,6 +291,8 @@ class _Term:
         repair = select(stands, one, _exponential(before, running, slope, dtype))
         self.repair = Op("mul", (self.repair, repair), dtype) if self.repair else repair
         self.support = all_of([self.support, mask])
+        if not is_masked:  # a NaN among the extreme's other terms reaches the repair, even of a sum that has none
+            self.total = select(self._is_kept(within), self.total, Const(0, self.dtype))
 
         rest = spelt(times(found.rest, constant(unit)), dtype)
         if found.rest:

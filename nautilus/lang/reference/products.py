@@ -1,6 +1,7 @@
 """Sums of products at the speed of matrix multiplication."""
 
 import math
+import sys
 from functools import reduce
 from typing import Any
 
@@ -38,7 +39,9 @@ def sum_products(
     if dtype.kind == "f":
         found = _contract(operands, shape_of(grid), kept)
         is_plain = len(operands) == len(factors) <= 2 and len({operand.shape[kept:] for operand in operands}) == 1
-        return found if is_plain or np.isfinite(found).all() else None
+        return (
+            found if is_plain or (np.isfinite(found).all() and not _may_underflow(operands[: len(factors)])) else None
+        )
     largest = math.prod(max(1, int(operand.max()), -int(operand.min())) for operand in operands)
     if dtype != total and len(factors) > 1 and largest > np.iinfo(dtype).max:  # a term may wrap before it is widened
         return None
@@ -46,6 +49,12 @@ def sum_products(
         floats = [operand.astype(np.float64) for operand in operands]
         return _contract(floats, shape_of(grid), kept).astype(np.int64).astype(total)
     return _contract([operand.astype(total) for operand in operands], shape_of(grid), kept)
+
+
+def _may_underflow(operands: list[Array]) -> bool:
+    """Whether some of the factors can have a product that is subnormal, though that of all is not."""
+    least = (float(np.abs(operand).min(initial=1, where=operand != 0)) for operand in operands)
+    return len(operands) > 2 and math.prod(least) < sys.float_info.min
 
 
 def _covers(a: Array, b: Array) -> bool:

@@ -1,0 +1,93 @@
+"""The facts that each row's speed rests on, which need no GPU: its kernels, instructions, tiles, accesses and spills.
+
+The tests compare them with facts.json. After a change that is meant to alter them, time the rows on a card, and then
+run this to write the file again.
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not installed
+
+from rows import EXAMPLES, RECORDS, ROWS, Input, Row  # noqa: E402
+
+import nautilus  # noqa: E402
+from nautilus.api.variants import Variant  # noqa: E402
+from nautilus.codegen.lower import tile_program  # noqa: E402
+from nautilus.codegen.tile import Kernel, Map, Reduce, steps  # noqa: E402
+from nautilus.runtime.cache import cached_binary  # noqa: E402
+from nautilus.schedule.planner import apply_schedule  # noqa: E402
+
+FACTS = HERE / "facts.json"
+CASES = [
+    (name, mode) for name in ROWS for mode in ("tuned", "untuned") if mode == "untuned" or (RECORDS / name).exists()
+]
+_ALIGNMENT = 256  # of the arrays that libraries allocate
+_FEW_SPILLS = 64  # bytes, which come and go with the version of NVRTC
+
+
+def variant_of(row: Row, mode: str) -> Variant:
+    """The code that serves a row on Hopper, from its record or by default."""
+    kernel = nautilus.load(EXAMPLES / row.file, row.kernel, target="sm_90a", device="cpu", math=row.math)
+    with mock.patch.dict(os.environ, NAUTILUS_RECORDS=str(RECORDS / (row.name if mode == "tuned" else "none"))):
+        return kernel.given(**row.given)._scheduled(*map(_untouched, row.inputs), out=None)[1]
+
+
+def _untouched(spec: Input) -> np.ndarray:
+    """An aligned array whose pages are never read, and so take no memory."""
+    size = int(np.prod(spec.shape)) * np.dtype(spec.dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(spec.dtype).reshape(spec.shape)
+
+
+def facts_of(variant: Variant) -> list[str]:
+    """A line for each kernel that does work."""
+    module = variant.choice.module
+    binary = cached_binary(module.source, module.target)
+    kernels = tile_program(apply_schedule(variant.problem, variant.choice.schedule))
+    texts = module.source.split('extern "C"')[1:]
+    lines = []
+    for kernel, launch, text in zip(kernels, module.launches, texts, strict=True):
+        spills = binary.functions[launch.function].spill_bytes > _FEW_SPILLS
+        troubles = {"spills": spills, "serialized": binary.wgmma_serialized}
+        parts = [f"{launch.threads} threads", *_tiles(kernel), *_accesses(kernel, text)]
+        lines.append(f"{kernel.name}: " + ", ".join([*parts, *(name for name, found in troubles.items() if found)]))
+    return lines
+
+
+def _tiles(kernel: Kernel) -> Iterator[str]:
+    """The tile of each product on tensor cores; without any, the largest tile of all."""
+    work = steps(kernel.body)
+    products = [step for step in work if isinstance(step, Reduce) and step.instruction]
+    largest = max(work, key=lambda step: np.prod([axis.extent for axis in step.axes]))
+    found = []
+    for step in products or [largest]:
+        unit = (
+            f"{step.instruction.name} {step.value.dtype}" if isinstance(step, Reduce) and step.instruction else "tile"
+        )
+        found.append(f"{unit} {'x'.join(str(axis.extent) for axis in step.axes if axis.extent > 1) or 1}")
+    return iter(dict.fromkeys(found))
+
+
+def _accesses(kernel: Kernel, text: str) -> Iterator[str]:
+    """How each global tensor is moved: by TMA, by cp.async, or in accesses of at most so many elements."""
+    copies = [step for step in steps((*kernel.preload, *kernel.loader, *kernel.body)) if isinstance(step, Map)]
+    for tile in (tile for tile in kernel.tiles.values() if tile.space == "global"):
+        ways = {step.via for step in copies if tile.name in step.value.tensors | step.target.tensors} & {"tma", "async"}
+        name = re.sub(r"\W+", "_", tile.name) + "_?"
+        widths = re.findall(rf"(?:load|store)_vector<(\d+)>\((?:[^,;]*, )?{name}\b", text)
+        yield f"{tile.name} by {min(ways) if ways else max(map(int, widths), default=1)}"
+
+
+if __name__ == "__main__":
+    facts = {f"{name} {mode}": facts_of(variant_of(ROWS[name], mode)) for name, mode in CASES}
+    FACTS.write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")

@@ -22,7 +22,7 @@ from rows import EXAMPLES, RECORDS, ROWS, Input, Row  # noqa: E402
 import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
 from nautilus.codegen.lower import tile_program  # noqa: E402
-from nautilus.codegen.tile import Kernel, Map, Reduce, steps  # noqa: E402
+from nautilus.codegen.tile import Kernel, Map, Reduce, Step, steps  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
 from nautilus.schedule.planner import apply_schedule  # noqa: E402
 
@@ -67,7 +67,7 @@ def facts_of(variant: Variant) -> list[str]:
 def _tiles(kernel: Kernel) -> Iterator[str]:
     """The tile of each product on tensor cores; without any, the largest tile of all."""
     work = steps(kernel.body)
-    products = [step for step in work if isinstance(step, Reduce) and step.instruction]
+    products: list[Step] = [step for step in work if isinstance(step, Reduce) and step.instruction]
     largest = max(work, key=lambda step: np.prod([axis.extent for axis in step.axes]))
     found = []
     for step in products or [largest]:

@@ -12,7 +12,7 @@ from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.api.shortcuts import Shortcuts
 from nautilus.api.winners import is_winner, is_winner_for
-from nautilus.codegen.lower import literal_program, lower_versions
+from nautilus.codegen.lower import fallback_program, lower_versions
 from nautilus.codegen.module import Module
 from nautilus.codegen.thread import Function
 from nautilus.errors import ScheduleError
@@ -28,8 +28,8 @@ from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, Number, Prepared
 from nautilus.schedule.alignment import Aligned, aligned_version
+from nautilus.schedule.checked_sums import needs_fallback
 from nautilus.schedule.conditions import negation
-from nautilus.schedule.doubts import has_doubts
 from nautilus.schedule.flows import may_scatter_floats
 from nautilus.schedule.planner import apply_schedule
 from nautilus.schedule.printer import print_aligned
@@ -144,11 +144,11 @@ class Variants:
             fast = aligned and choose(aligned.problem, self.written(aligned.problem), instance.sizes)
         if not (aligned and fast):
             only = [(general, plain.schedule, TRUE)]
-            again = _second_run(general, only)
-            return [Variant(general, plain, lower_versions(only, again) if again else plain.module, plain.text)]
+            fallback = _fallback(general, only)
+            return [Variant(general, plain, lower_versions(only, fallback) if fallback else plain.module, plain.text)]
         condition = aligned.condition
         versions = (aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))
-        module = lower_versions(versions, _second_run(general, versions))
+        module = lower_versions(versions, _fallback(general, versions))
         text = f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
         return [Variant(aligned.problem, fast, module, text), Variant(general, plain, module, text)]
 
@@ -163,10 +163,10 @@ class Variants:
         return self._algorithms[key]
 
 
-def _second_run(general: Problem, versions: Iterable[tuple[Problem, Schedule, Expr]]) -> list[Function]:
-    """The kernels that take over when a doubtful sum raises the alarm; none if there is no such sum."""
-    is_needed = any(has_doubts(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
-    return literal_program(general) if is_needed else []
+def _fallback(general: Problem, versions: Iterable[tuple[Problem, Schedule, Expr]]) -> list[Function]:
+    """The kernels that take over when a checked sum sets the flag; none if there is no such sum."""
+    is_needed = any(needs_fallback(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
+    return fallback_program(general) if is_needed else []
 
 
 def _key(problem: Problem) -> Hashable:

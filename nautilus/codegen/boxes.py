@@ -11,6 +11,8 @@ from nautilus.codegen.tile import Kernel, Map, Ring, sources
 from nautilus.lang.affine import Ranges, linear
 from nautilus.lang.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
 
+_OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
+
 
 def full_barrier(ring: str) -> Address:
     return Address(f"${ring}.full", slot_variable(ring))
@@ -27,10 +29,10 @@ def _step(near: Expr, far: Expr) -> int:
 
 
 def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
-    """A box that lies beyond all coordinates has only zeros, as has one far below 0."""
+    """Replaces a coordinate that does not fit an i32 by one whose box holds only zeros, as its own would."""
     (lo, hi), least, most = ranges.bounds(coordinate), -(2**31), 2**31 - 1
-    tests = [at_most(least, coordinate)] * (lo < least) + [at_most(coordinate, most)] * (hi > most)
-    return select(all_of(tests), coordinate, Const(least // 2))
+    tests = (at_most(least, coordinate) if lo < least else TRUE, at_most(coordinate, most) if hi > most else TRUE)
+    return select(all_of(tests), coordinate, _OUTSIDE)
 
 
 def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:

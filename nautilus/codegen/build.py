@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from nautilus.codegen.alarms import reset_kernel, watch
 from nautilus.codegen.cleaning import cleaned
 from nautilus.codegen.contractions import multiply
+from nautilus.codegen.fallback import is_suspect, reset_kernel, set_flag_by_rows
 from nautilus.codegen.masks import Masks
 from nautilus.codegen.partials import carried, merge_kernel, partial_place
 from nautilus.codegen.places import Places
@@ -30,8 +30,8 @@ from nautilus.lang.directives import Site
 from nautilus.lang.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, all_of, equal, select, substitute
 from nautilus.schedule import computation, nest
 from nautilus.schedule.caches import points
+from nautilus.schedule.checked_sums import is_checked
 from nautilus.schedule.computation import TOTAL, Fold, Scatter, extent_of, size_ranges
-from nautilus.schedule.doubts import is_doubtful
 from nautilus.schedule.flows import scan_loops
 from nautilus.schedule.plan import Copy, Lane, Placed, Plan, rank_of
 from nautilus.schedule.rolling import BEFORE, RUNNING
@@ -39,7 +39,7 @@ from nautilus.schedule.windows import renewed
 
 
 def build_tiles(plan: Plan) -> Iterator[Kernel]:
-    if plan.is_watched:
+    if plan.has_fallback:
         yield reset_kernel(plan)
     yield from repack_kernels(plan, outputs=False)
     yield from _scheduled(plan)
@@ -232,8 +232,8 @@ class _StageBuilder:
             else:
                 yield from (*(member.repair() if is_shared else ()), member.merge(), *exchange)
         for member in group:
-            if self.plan.is_watched and is_doubtful(member.placed):
-                yield from member.watch(in_parts=self.placed.is_shared_by_blocks)
+            if self.plan.has_fallback and is_checked(member.placed):
+                yield from member.check(in_parts=self.placed.is_shared_by_blocks)
             yield from member.finish(in_parts=self.placed.is_shared_by_blocks)
 
     def _update(self) -> list[Node]:
@@ -243,12 +243,15 @@ class _StageBuilder:
         value = self.places.resolve(placed.stage.value, placed)
         return [Reduce(self._accumulator(), self.fold.combine, value, axes, self.masks.of_terms(value))]
 
-    def watch(self, in_parts: bool) -> list[Node]:
-        total, scaled = self._accumulator(), self.fold.watched
-        if scaled and in_parts:
-            return []  # the kernel that merges the parts watches their sum
-        scaled = substitute(self.places.resolve(scaled, self.placed, served=False), {TOTAL: total}) if scaled else total
-        return watch(total, scaled, self.spanned, all_of([self.masks.writes, self.masks.region]), self.places)
+    def check(self, in_parts: bool) -> list[Node]:
+        """Asks for the fallback if the total is suspect. That of several blocks is checked where it is merged."""
+        if in_parts:
+            return []
+        suspect = is_suspect(
+            self._accumulator(), self.fold, lambda x: self.places.resolve(x, self.placed, served=False)
+        )
+        used = all_of([self.masks.writes, self.masks.region])
+        return set_flag_by_rows(self.placed.name, suspect, self.spanned, used, self.places)
 
     def finish(self, in_parts: bool) -> list[Node]:
         placed, total = self.placed, self._accumulator()

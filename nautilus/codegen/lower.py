@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import reduce
 from typing import Literal
 
-from nautilus.codegen.alarms import only_after_alarm
 from nautilus.codegen.arrange import arrange_shared
 from nautilus.codegen.build import build_tiles
 from nautilus.codegen.distribute import distribute
 from nautilus.codegen.emit import comment, emit
+from nautilus.codegen.fallback import only_if_flagged
 from nautilus.codegen.lagging import lag_products
 from nautilus.codegen.layouts import infer_layouts
 from nautilus.codegen.listing import list_kernel, list_loops
@@ -46,6 +46,7 @@ TILE_PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
     lag_products,
 )
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, name_values, prune)
+_FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest; `bare` is the last resort
 
 
 def tile_program(plan: Plan) -> list[Kernel]:
@@ -74,14 +75,16 @@ def lower(problem: Problem, completed: Schedule) -> Module:
     return lower_versions([(problem, completed, TRUE)])
 
 
-def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], again: Sequence[Function] = ()) -> Module:
+def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], fallback: Sequence[Function] = ()) -> Module:
     """One module for several versions of a problem. Each runs where its condition on the dynamic sizes holds.
 
-    The kernels in `again` follow, and do their work only if a doubtful sum has raised the alarm.
+    The kernels in `fallback` follow, and do their work only if a checked sum has set the flag.
     """
-    plans = [(replace(apply_schedule(p, schedule), is_watched=bool(again)), when) for p, schedule, when in versions]
+    plans = [
+        (replace(apply_schedule(p, schedule), has_fallback=bool(fallback)), when) for p, schedule, when in versions
+    ]
     programs = [(function, when) for plan, when in plans for function in thread_program(plan)]
-    programs += [(only_after_alarm(function), TRUE) for function in again]
+    programs += [(only_if_flagged(function), TRUE) for function in fallback]
     functions = _by_symbol([function for function, _ in programs])
     code = "\n".join(emit(function, symbol) for symbol, function in functions.items())
     lines, launches, spaces = ["Made by Nautilus, from:"], [], dict[str, list[Expr]]()
@@ -97,9 +100,9 @@ def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], again: Se
     return Module(source, versions[0][0].target, tuple(launches), workspaces)
 
 
-def literal_program(problem: Problem) -> list[Function]:
+def fallback_program(problem: Problem) -> list[Function]:
     """Kernels that compute each term as it is written, by the first of the simplest schedules that is legal."""
-    problem = replace(problem, algorithm=replace(problem.algorithm, is_literal=True))
+    problem = replace(problem, algorithm=replace(problem.algorithm, is_fallback=True))
 
     def by(sketch: str) -> list[Function]:
         _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
@@ -107,7 +110,7 @@ def literal_program(problem: Problem) -> list[Function]:
         kernels = {root: replace(launching, persistent=True) for root, launching in plan.kernels.items()}
         return thread_program(replace(plan, kernels=kernels))
 
-    for sketch in ("fma", "plain", "plain+apart"):
+    for sketch in _FALLBACK_SKETCHES:
         with suppress(ScheduleError):
             return by(sketch)
     return by("bare")

@@ -6,11 +6,12 @@ Each reduction that rolls in that loop has parts and a merge of its own. Parts a
 import math
 from collections.abc import Sequence
 
-from nautilus.codegen.alarms import is_suspect, raise_alarm
+from nautilus.codegen.fallback import is_suspect, set_flag
 from nautilus.codegen.places import Places
 from nautilus.codegen.tile import Axis, Kernel, Loop, Map, Node, Reduce, Signal, Tile
 from nautilus.lang.affine import ceil_div, simplify
 from nautilus.lang.expr import ZERO, Const, Expr, Op, Read, Var, all_of, as_int, less, product, select, substitute
+from nautilus.schedule.checked_sums import is_checked
 from nautilus.schedule.computation import TOTAL, Scan, extent_of, in_regions, regions_of, size_ranges
 from nautilus.schedule.flows import scan_loops
 from nautilus.schedule.plan import Buffer, Launching, Placed, Plan
@@ -92,9 +93,9 @@ def merge_kernel(placed: Placed, plan: Plan) -> Kernel:
     subscripts, finish = [indices[axis.name] for axis in stage.axes], places.resolve(fold.finish, reader, served=False)
     body = [Map(total, fold.start, axes), update, Signal("merge", fold.combine, places=(total,))]
     body.append(Map(places.element(stage.name, subscripts), substitute(finish, {TOTAL: total}), axes, mask))
-    if plan.is_watched and fold.watched:
-        scaled = substitute(places.resolve(fold.watched, reader, served=False), {TOTAL: total})
-        body.append(raise_alarm(is_suspect(total, scaled), axes, mask, places))
+    if plan.has_fallback and is_checked(placed):
+        suspect = is_suspect(total, fold, lambda factor: places.resolve(factor, reader, served=False))
+        body.append(set_flag(suspect, axes, mask, places))
     if fold.is_running:
         body.append(Map(places.at(_tile(stage.name, "overall", plan), [ZERO, element]), total, axes, mask))
     grid, sizes = ((block, ceil_div(size, span)),), size_ranges(plan.problem.algorithm)

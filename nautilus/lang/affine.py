@@ -17,8 +17,8 @@ from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op, Var, all_of, as_int
 Interval = tuple[float, float]  # both ends included; integers, or infinite
 ANY: Interval = (-math.inf, math.inf)
 ALL_I64: Interval = (-(2**63), 2**63 - 1)
-NARROW = 2**58  # a few values of this size can be added to each other, and to a clamped one, with no overflow
-FAR = 2**60  # beyond every narrow value: to clamp a value here changes no comparison with one
+SAFE = 2**58  # a few values up to this size can be added to each other, and to a clamped one, with no overflow
+FAR = 2**60  # beyond every safe value: to clamp a value here changes no comparison with one
 
 
 @dataclass(frozen=True)
@@ -226,11 +226,11 @@ class Ranges:
             lo, hi = lo + c * (a if c > 0 else b), hi + c * (b if c > 0 else a)
         return lo, hi
 
-    def is_narrow(self, expr: Expr) -> bool:
+    def cannot_overflow(self, expr: Expr) -> bool:
         """Whether the terms of an i64 expression are small, even with none cancelling another."""
         form = linear(expr)
         sizes = (abs(c) * max(1, *map(abs, self.bounds(atom))) for atom, c in form.terms.items())
-        return abs(form.constant) + sum(sizes) <= NARROW
+        return abs(form.constant) + sum(sizes) <= SAFE
 
     def proves(self, condition: Expr) -> bool:
         return self.simplify(condition) is TRUE
@@ -294,11 +294,11 @@ class Ranges:
         match node:
             case Op("cast", (a,)):
                 return a
-            case Op("wrapped", (a,)) if isinstance(a, Const) or is_wrapped(a) or self.is_narrow(a):
+            case Op("wrapped", (a,)) if isinstance(a, Const) or is_wrapped(a) or self.cannot_overflow(a):
                 return a
-            case Op("floordiv", (a, Const(c))) if 0 < c <= NARROW and is_exact(linear(a)):
+            case Op("floordiv", (a, Const(c))) if 0 < c <= SAFE and is_exact(linear(a)):
                 return self._quotient(linear(a), int(c)).expr
-            case Op("mod", (a, Const(c))) if 0 < c <= NARROW and is_exact(linear(a)):
+            case Op("mod", (a, Const(c))) if 0 < c <= SAFE and is_exact(linear(a)):
                 return self._remainder(linear(a), int(c)).expr
             case Op("min" | "max" as name, (a, b)):
                 lo, hi = self._span(linear(a) - linear(b))
@@ -334,7 +334,7 @@ class Ranges:
             return whole.divided(divisor) + self._quotient(high, divisor // g)
         carry = Linear({}, rest.constant // divisor)
         match (rest - carry * divisor).expr:
-            case Op("floordiv", (inner, Const(c))) if 0 < c * divisor <= NARROW:
+            case Op("floordiv", (inner, Const(c))) if 0 < c * divisor <= SAFE:
                 atom = inner // (int(c) * divisor)
             case inner:
                 atom = inner // divisor

@@ -122,11 +122,11 @@ class Algorithm:
     unused: tuple[str, ...] = ()  # the stages that were left out
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
     limits: tuple[SizeLimit, ...] = ()
-    is_literal: bool = False  # each term must be computed as it is written: no tensor cores, and no factor moved
+    is_fallback: bool = False  # so each term is computed as it is written: no tensor cores, and no factor moved
     # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
     written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def spans(self) -> object:
-        """In the key of a cache, they tell equal algorithms from different files apart."""
+        """Where the stages were written, which in a cache's key tells equal algorithms from different files apart."""
         return tuple(stage.span for stage in self.stages)

@@ -62,7 +62,7 @@ def bind(
             bindings[name] = value
         elif isinstance(value.expr, Const):
             bindings[name] = int(value.expr.value)
-            if name in dynamic and value.expr.value >= 2**31:
+            if name in dynamic and value.expr.value > MAX_DYNAMIC_SIZE:
                 raise ArgumentError(f"the dynamic size {name} must be below 2**31, but it is {value.expr.value}")
     return bindings
 

@@ -11,7 +11,7 @@ from nautilus.lang.expr import ZERO, Const, Expr, Op, Var, all_of, less, reads, 
 from nautilus.lang.operators import labelled, logic
 from nautilus.lang.promotion import fold
 from nautilus.lang.vocabulary import COMPARISONS
-from nautilus.lang.wrapping import Wrapping, wrapped
+from nautilus.lang.wrapping import Policy, Wrapping, wrapped
 
 _TESTS = frozenset(COMPARISONS.values())
 
@@ -24,7 +24,7 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
         draft = _enter_loop(draft, at, wrapping)
     for read in reads(*draft.expressions):
         for subscript in read.args:
-            wrapping.mark(subscript, "assume")
+            wrapping.mark(subscript, Policy.ASSUME)
     draft = draft.mapped(lambda expr: canonical(wrapping.mark(expr)))
     if draft.reduction:
         ranges = tuple(Range(r.name, simplify(r.lo), simplify(r.hi)) for r in draft.reduction.ranges)
@@ -35,7 +35,7 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
 def _enter_loop(draft: Draft, at: int, wrapping: Wrapping) -> Draft:
     assert draft.reduction is not None
     loop = draft.reduction.ranges[at]
-    lo, hi = (wrapping.mark(end, "assume") for end in (loop.lo, loop.hi))
+    lo, hi = (wrapping.mark(end, Policy.ASSUME) for end in (loop.lo, loop.hi))
     start, end = wrapping.magnitude(lo), wrapping.magnitude(hi)
     if not wrapping.is_small(start.below) or not any(map(wrapping.is_small, (start.above, end.above))):
         return _enter_loop(_from_zero(draft, draft.reduction, at), at, wrapping)

@@ -8,10 +8,8 @@ from nautilus.lang.algorithm import Reduction
 from nautilus.lang.dtypes import DType
 from nautilus.lang.expr import Expr, Op, Read, nodes, replace_reads, substitute
 from nautilus.lang.extents import Table, agreed
-from nautilus.lang.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
+from nautilus.lang.limits import MAX_DEPTH, MAX_LOOKED_THROUGH, MAX_OPERATIONS, MAX_STAGES
 from nautilus.lang.syntax import Definition, Helper, Program
-
-_MOST_LOOKED_THROUGH = 200  # operations; the cost of a proof grows steeply with them
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Drafts:
                 continue
             body = Op("cast", (draft.body,), draft.dtype) if draft.rounded else draft.body
             found = _inlined(expr, draft, body)
-            if sum(1 for _ in nodes(found)) <= _MOST_LOOKED_THROUGH:
+            if sum(1 for _ in nodes(found)) <= MAX_LOOKED_THROUGH:
                 expr = found
         return expr
 

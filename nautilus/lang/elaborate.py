@@ -19,7 +19,7 @@ from nautilus.lang.promotion import Value, cast, literal, numeric, own_type, pro
 from nautilus.lang.syntax import Call, Chain, Choice, Element, Helper, Index, Name, Node, Number, Reduce, Unary
 from nautilus.lang.uses import match_arguments
 from nautilus.lang.vocabulary import COMPARISONS, CONSTANTS, GUARDS, REDUCTIONS, TYPES
-from nautilus.lang.wrapping import Wrapping
+from nautilus.lang.wrapping import Policy, Wrapping
 
 Scope = Mapping[str, Value | Loop | Table | DType]
 
@@ -31,8 +31,8 @@ class Reduced:
     term: Expr
     reduction: Reduction
     dtype: DType  # of the result
-    own: DType  # the same, but for a sum or a product of integers, which is widened: there, the type of its terms
-    weak: Value | None  # the term, if the result is weak
+    term_dtype: DType  # the same, but before a sum or a product of integers is widened
+    weak_term: Value | None  # the term, if the result is weak
 
 
 def in_f64(weak: Value | None) -> Expr | None:
@@ -98,7 +98,7 @@ class Elaborator:
     def size(self, node: Node, scope: Scope, what: str) -> Expr:
         """An extent or a const, in canonical form."""
         expr = self.integer(node, scope, what)
-        return simplify(Wrapping(expr.free, {}).mark(expr, "trust")) if expr.args else expr
+        return simplify(Wrapping(expr.free, {}).mark(expr, Policy.TRUST)) if expr.args else expr
 
     @staticmethod
     def _element(element: Expr, table: object) -> Value:
@@ -235,7 +235,7 @@ class Elaborator:
         axes = tuple(loop.var for loop in self._loops if loop.var.name in used)
         names = tuple(axis.name for axis in axes)
         draft = Draft(name, names, found.dtype, found.term, found.reduction, span, self.places, host=self._host)
-        self._drafts.add(replace(draft, in_f64=in_f64(found.weak)), is_weak=bool(found.weak))
+        self._drafts.add(replace(draft, in_f64=in_f64(found.weak_term)), is_weak=bool(found.weak_term))
         read = Read(name, axes, found.dtype)
         self.places[read] = span
-        return weak_element(read) if found.weak else Value(read)
+        return weak_element(read) if found.weak_term else Value(read)

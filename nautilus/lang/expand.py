@@ -70,8 +70,8 @@ class Expansion:
         reduction: Reduction | None = None
         if isinstance(node, Reduce):
             found = elaborator.reduction(node, scope, dtype)
-            body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak
-            if dtype and dtype.carrier != found.own.carrier:
+            body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak_term
+            if dtype and dtype.carrier != found.term_dtype.carrier:
                 lifted = self._drafts.fresh(f"{name}_{node.kind.text}")
                 body, reduction = cast(elaborator.lift(lifted, found, node.span), dtype), None
         else:

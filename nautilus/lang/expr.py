@@ -14,6 +14,8 @@ i64. The operands of an Op share a carrier, except the condition of `select` and
     conversion   cast: rounds or saturates to dtype; promote: converts to dtype's carrier, with no further rounding
     choice       select(condition, then, otherwise)
     overflow     wrapped(x): the i64 x itself, which may have overflowed (see wrapping.py)
+    weakness     weak(element): of a stage whose type its readers decide  (until weak_stages.py has)
+    rounding     rounded_mul: a product that is never fused into a sum
     guards       pad(read, value), edge(read)                            (in the Algorithm form only)
 
 `select`, `and` and `or` are lazy, as in Python: a read in an operand that is not reached may be out of bounds.
@@ -245,6 +247,14 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr], enter: Callable[[Expr], bo
     for node in nodes(root, enter=enter):
         args = tuple([done.get(arg, arg) for arg in node.args])
         done[node] = rule(node if args == node.args else node.with_args(args))
+    return done.get(root, root)
+
+
+def rebuild(root: Expr, rule: Callable[[Expr, Expr], Expr], enter: Callable[[Expr], bool] = lambda node: True) -> Expr:
+    """As `rewrite`, but `rule` gets each node twice: as it was, and with its new operands."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes(root, enter=enter):
+        done[node] = rule(node, node.with_args(tuple(done.get(arg, arg) for arg in node.args)))
     return done.get(root, root)
 
 

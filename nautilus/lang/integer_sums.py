@@ -12,6 +12,7 @@ from nautilus.lang.facts import Givens
 from nautilus.lang.formulas import Abstraction
 
 _MOST = 2**31 - 1
+_LARGEST_OF_BYTES = 255 * 255  # of a product of two
 
 
 def narrow_sums(stages: Sequence[Stage], givens: Givens) -> tuple[tuple[Stage, ...], list[SizeLimit]]:
@@ -77,4 +78,4 @@ def _length(exact: Range, around: Range, givens: Givens) -> Expr:
 
 def _is_product_of_bytes(term: Expr, largest: int) -> bool:
     is_product = isinstance(term, Op) and term.name == "mul" and all(arg.tensors for arg in term.args)
-    return is_product and largest < 2**16
+    return is_product and largest <= _LARGEST_OF_BYTES

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from nautilus.lang.affine import Linear, Ranges, is_wrapped, linear, simplify
 from nautilus.lang.algorithm import Range
 from nautilus.lang.expr import TRUE, ZERO, Expr, Op, Var, as_int, at_most, equal, less, substitute
+from nautilus.lang.limits import MAX_DYNAMIC_SIZE
 from nautilus.lang.wrapping import wrapped
 
-_ANY_SIZE = (0, 2**31)
+_ANY_SIZE = (0, MAX_DYNAMIC_SIZE)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from nautilus.errors import ProgramError
-from nautilus.lang.affine import NARROW, simplify
+from nautilus.lang.affine import SAFE, simplify
 from nautilus.lang.algorithm import Range, Stage
 from nautilus.lang.canonical import canonical, canonical_draft
 from nautilus.lang.drafts import Draft, Drafts
@@ -39,6 +39,7 @@ from nautilus.lang.wrapping import FARTHEST_INDEX, Wrapping, unwrapped
 
 _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one read
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
+_FARTHEST_END = SAFE // 4  # of a region, so that the sum of both ends is safe with room to spare
 
 Box = tuple[tuple[Expr, Expr], ...]
 Shapes = Mapping[str, tuple[Expr, ...]]
@@ -131,8 +132,8 @@ class Regions:
                 hull.append(range_)
                 continue
             lo, hi = Facts(self._givens, known).limits(Var(range_.name))
-            lo = Const(-NARROW) if lo is None or (as_int(lo) or 0) < -NARROW else lo
-            hi = Const(FARTHEST_INDEX) if hi is None or (as_int(hi) or 0) > NARROW else hi
+            lo = Const(-SAFE) if lo is None or (as_int(lo) or 0) < -SAFE else lo
+            hi = Const(FARTHEST_INDEX) if hi is None or (as_int(hi) or 0) > SAFE else hi
             hull.append(Range(range_.name, lo, self._givens.ranges.simplify(hi + 1)))
         return tuple(hull)
 
@@ -154,7 +155,7 @@ class Regions:
                 if lengths and (n := lengths[axis]) and not facts.escapes(subscript, n):
                     lo, hi = ZERO, givens.ranges.simplify(n - 1)
             most = _MAX_GATHER if self._drafts.is_data(subscript) and not reach.guard else MAX_EXTENT
-            is_far = any(abs(as_int(end) or 0) > NARROW // 4 for end in (lo, hi) if end)  # loops there could overflow
+            is_far = any(abs(as_int(end) or 0) > _FARTHEST_END for end in (lo, hi) if end)
             if lo is None or hi is None or is_far or (as_int(givens.ranges.simplify(hi - lo)) or 0) > most:
                 raise self._error(draft, reach, axis, facts, None)
             box.append((lo, givens.ranges.simplify(hi + 1)))

@@ -15,7 +15,7 @@ from nautilus.lang.extents import Table, declared
 from nautilus.lang.facts import Givens
 from nautilus.lang.guards import reaches
 from nautilus.lang.integer_sums import narrow_sums
-from nautilus.lang.limits import MAX_DYNAMIC_EXTENT, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
+from nautilus.lang.limits import LONGEST_AXIS_IN_32_BITS, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
 from nautilus.lang.printer import print_expr
 from nautilus.lang.promotion import Value, weakened
 from nautilus.lang.regions import Regions, unguarded_gather
@@ -82,7 +82,7 @@ def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimi
     for extent in dict.fromkeys(extents):
         if extent.free and givens.ranges.bounds(extent)[1] > MAX_DYNAMIC_SIZE:
             terms = dict(wrapping.magnitude(extent).above.terms)
-            room = MAX_DYNAMIC_EXTENT - terms.pop((), 0)
+            room = LONGEST_AXIS_IN_32_BITS - terms.pop((), 0)
             yield from (SizeLimit(sizes, room // len(terms) // factor) for sizes, factor in terms.items())
 
 

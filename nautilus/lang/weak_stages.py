@@ -16,19 +16,20 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
     """Leaves no `weak(...)` in the drafts."""
     if not any(draft.in_f64 for draft in drafts.stages):
         return
-    as_it_is, widely = set(outputs), set[str]()  # how each stage is read
+    read_in_f32, read_in_f64 = set(outputs), set[str]()  # a stage that is not weak counts among the first
     wide_names: dict[str, str] = {}
     versions: list[Draft] = []
     for draft in reversed(drafts.stages):
-        found = [draft] if draft.name in as_it_is or draft.name not in widely else []
-        if draft.in_f64 and draft.name in widely:
+        found = [draft] if draft.name in read_in_f32 or draft.name not in read_in_f64 else []
+        if draft.in_f64 and draft.name in read_in_f64:
             name = wide_names[draft.name] = drafts.fresh(f"{draft.name}_f64") if found else draft.name
             found.append(replace(draft, name=name, dtype=F64, body=draft.in_f64))
-            for table in (drafts.shapes, drafts.lengths):
-                table.update({name: table[draft.name]} if draft.name in table else {})  # type: ignore[dict-item]
-        if draft.name in as_it_is | widely:
+            if draft.name in drafts.shapes:
+                drafts.shapes[name] = drafts.shapes[draft.name]
+            drafts.lengths[name] = drafts.lengths.get(draft.name, ())
+        if draft.name in read_in_f32 | read_in_f64:
             for expr in (expr for version in found for expr in version.expressions):
-                _note_reads(expr, as_it_is, widely)
+                _note_reads(expr, read_in_f32, read_in_f64)
         versions += found
 
     def widen(node: Expr) -> Expr:
@@ -36,7 +37,12 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
             return node
         element, read = node.args[0], _read_of(node)
         wide = Read(wide_names.get(read.tensor, read.tensor), read.args, F64)
-        return Op(element.name, (wide, Const(0, F64))[: len(element.args)], F64) if isinstance(element, Op) else wide
+        match element:
+            case Op("pad", _):
+                return Op("pad", (wide, Const(0, F64)), F64)
+            case Op("edge", _):
+                return Op("edge", (wide,), F64)
+        return wide
 
     drafts.stages = [draft.mapped(lambda expr: rewrite(expr, widen)) for draft in reversed(versions)]
 
@@ -53,9 +59,9 @@ def _read_of(weak: Expr) -> Read:
     return read
 
 
-def _note_reads(expr: Expr, as_it_is: set[str], widely: set[str]) -> None:
-    as_it_is.update(node.tensor for node in nodes(expr, enter=lambda x: not _is_weak(x)) if isinstance(node, Read))
+def _note_reads(expr: Expr, read_in_f32: set[str], read_in_f64: set[str]) -> None:
+    read_in_f32.update(node.tensor for node in nodes(expr, enter=lambda x: not _is_weak(x)) if isinstance(node, Read))
     for read in map(_read_of, filter(_is_weak, nodes(expr))):
-        widely.add(read.tensor)
+        read_in_f64.add(read.tensor)
         for subscript in read.args:
-            _note_reads(subscript, as_it_is, widely)
+            _note_reads(subscript, read_in_f32, read_in_f64)

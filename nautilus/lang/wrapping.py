@@ -1,32 +1,37 @@
 """Marks the i64 arithmetic that may overflow, so that the simplifier can take all the rest for exact.
 
 Sums and products may be regrouped whether or not they wrap. It is `//`, `%`, `min`, a comparison or a subscript that
-shows the difference: `(i * big) % big` is 0 only if the product fits. So each operand of those is either *narrow*, far
+shows the difference: `(i * big) % big` is 0 only if the product fits. So each operand of those is either *safe*, far
 inside an i64, or stands in `wrapped(...)`. That computes nothing, and rules see it as one value that may be any i64.
 
-A flattened subscript such as `(b * H + y) * W + x` is narrow for any arrays that fit in memory, though not for all
+A flattened subscript such as `(b * H + y) * W + x` is safe for any arrays that fit in memory, though not for all
 dynamic sizes below 2**31. Such a product of sizes is assumed to be small, and the assumption is checked at launch.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Literal
+from enum import Enum
 
-from nautilus.lang.affine import NARROW, is_wrapped
+from nautilus.lang.affine import SAFE, is_wrapped
 from nautilus.lang.algorithm import Range, SizeLimit
 from nautilus.lang.dtypes import I64
 from nautilus.lang.expr import Const, Expr, Op, Var, nodes, rewrite
 from nautilus.lang.limits import MAX_EXTENT
 from nautilus.lang.magnitudes import ANY_I64, MOST_TERMS, Bound, Magnitude, Monomial, largest, magnitude_of
 
-ASSUMED = NARROW // 2 // MOST_TERMS  # what an assumed term stays below
+ASSUMED = SAFE // 2 // MOST_TERMS  # what an assumed term stays below
 FARTHEST_INDEX = MAX_EXTENT  # no loop that starts near 0 gets beyond this, whatever its bound says
 _STRIDE = 2**24  # a larger factor beside a dynamic size is taken for a hash's, and nothing is assumed of it
 _TILE = 2**10  # an index is taken to reach at least this, since tiles overhang a short loop
 _RING = ("add", "sub", "mul", "neg")
 _OVERFLOWING = (*_RING, "shl", "abs")
 
-# What becomes of a product of dynamic sizes that is not yet assumed to be small.
-Policy = Literal["wrap", "assume", "trust"]
+
+class Policy(Enum):
+    """What becomes of a product of dynamic sizes that is not yet assumed to be small."""
+
+    WRAP = "it may overflow"
+    ASSUME = "it is assumed from now on, which becomes a limit on the sizes"
+    TRUST = "it comes from an expression that was marked before, and so its values are within those limits already"
 
 
 def wrapped(expr: Expr) -> Expr:
@@ -62,18 +67,22 @@ class Wrapping:
     def enter(self, index: Range) -> None:
         """Declares an index with marked ends, before any expression that uses it is marked."""
         below, above = self.magnitude(index.lo).below, self.magnitude(index.hi).above
-        if not self.is_small(above, "trust"):
+        if not self.is_small(above, Policy.TRUST):
             above = Bound.of(FARTHEST_INDEX)
         elif above.terms.keys() <= {()}:
             above |= Bound.of(_TILE)
         self._variables[index.name] = Magnitude(below, above)
 
-    def mark(self, expr: Expr, policy: Policy = "wrap") -> Expr:
+    def mark(self, expr: Expr, policy: Policy = Policy.WRAP) -> Expr:
         """The expression with every mark that it needs, and no other."""
         for node in nodes(expr, enter=lambda node: node not in self._marked):
             args = [self._marked[arg] for arg in node.args]
             if is_wrapped(node):
-                found = args[0] if self.is_narrow(args[0], "wrap" if policy == "trust" else policy) else wrapped(*args)
+                found = (
+                    args[0]
+                    if self.cannot_overflow(args[0], Policy.WRAP if policy is Policy.TRUST else policy)
+                    else wrapped(*args)
+                )
             elif _is_one_of(_RING, node):
                 found = node.with_args(tuple(args))
             else:
@@ -83,13 +92,14 @@ class Wrapping:
 
     def _operand(self, expr: Expr, policy: Policy) -> Expr:
         is_data = bool(expr.tensors) and not _is_one_of(_RING, expr)  # which no rule takes apart
-        return expr if expr.dtype != I64 or is_data or self.is_narrow(expr, policy) else wrapped(expr)
+        return expr if expr.dtype != I64 or is_data or self.cannot_overflow(expr, policy) else wrapped(expr)
 
-    def is_narrow(self, expr: Expr, policy: Policy = "wrap") -> bool:
+    def cannot_overflow(self, expr: Expr, policy: Policy = Policy.WRAP) -> bool:
         return self.is_small(self.magnitude(expr).size, policy)
 
-    def is_small(self, bound: Bound, policy: Policy = "wrap") -> bool:
-        if bound.worst <= NARROW // 2:
+    def is_small(self, bound: Bound, policy: Policy = Policy.WRAP) -> bool:
+        """Whether a bound is safe for all sizes within the limits, to which Policy.ASSUME may add."""
+        if bound.worst <= SAFE // 2:
             return True
         large = {
             monomial: c
@@ -98,9 +108,9 @@ class Wrapping:
         }
         products = {monomial: c for monomial, c in large.items() if len(monomial) > 1 and c <= _STRIDE}
         rest = Bound({monomial: c for monomial, c in large.items() if monomial not in products})
-        if rest.worst > NARROW // 2 or (products and policy == "wrap"):
+        if rest.worst > SAFE // 2 or (products and policy is Policy.WRAP):
             return False
-        if policy == "assume":
+        if policy is Policy.ASSUME:
             self._assumed.update(products)
         return True
 

@@ -7,7 +7,7 @@ from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array
 from nautilus.runtime.libraries import Library
 
-_captured: list[Array] = []  # a CUDA graph may use them at any later time
+_captured: set[Array] = set()  # a CUDA graph may use them at any later time
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def ordered_with_owners(arrays: Mapping[Array, Library], runner: Library, device
     stream = runner.stream_getter(device)()
     with gpu.on_device(device):
         if gpu.is_capturing(stream):  # nothing runs now, and a graph cannot wait for what is outside it
-            _captured.extend(array for array, library in arrays.items() if not library.has_known_stream)
+            _captured.update(array for array, library in arrays.items() if not library.has_known_stream)
             yield
             return
         others = {library.stream_getter(device)() for library in arrays.values()} - {stream}

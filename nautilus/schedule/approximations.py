@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 from nautilus.lang.dtypes import BF16, DType
-from nautilus.lang.expr import Const, Expr, Op, Read, equal, nodes, select
+from nautilus.lang.expr import Const, Expr, Op, Read, equal, nodes, rebuild, select
 from nautilus.lang.vocabulary import FLOAT_TESTS
 from nautilus.schedule.computation import Computation
 from nautilus.schedule.rolling import RUNNING
@@ -21,6 +21,8 @@ _SMOOTH = frozenset(
 # Near 0 these turn a small absolute error into a large one, as does a division in its divisor.
 _MAGNIFYING = frozenset({"log", "log2", "log1p", "sqrt", "rsqrt"})
 _EXPONENTIALS = frozenset({"exp", "exp2", "fast_exp2"})
+_MODERATE = 1e30  # a constant up to this size has a normal f32 for its reciprocal
+_LEAST_GATHERED = 2**-10  # divided by the largest f32, it still has more bits than a narrow float
 _ERF = (-0.00161725, 0.10364438, 1.12831341)  # fitted for the least relative error; the highest power comes first
 
 
@@ -88,7 +90,7 @@ def _is_scalar(expr: Expr) -> bool:
 
 
 def _is_moderate(number: float) -> bool:
-    return 1e-30 < abs(number) < 1e30
+    return 1 / _MODERATE < abs(number) < _MODERATE
 
 
 def _scaled(value: Expr, factor: float, dtype: DType) -> Expr:
@@ -100,11 +102,15 @@ def _scaled(value: Expr, factor: float, dtype: DType) -> Expr:
 
 
 def _tanh(x: Expr, dtype: DType) -> Expr:
-    """A division by a scalar, as in a soft cap, is a multiplication here: a capped reciprocal saturates too."""
+    """The fast tanh. A soft cap, tanh(a * k / b) for a scalar b, becomes fast_tanh(a * (k / b)): one multiplication.
+
+    If k / b overflows it is capped, which saturates the tanh just as well and keeps it 0 for an `a` of 0. For a `b`
+    of 0 it stays infinite, since 0 / 0 is NaN.
+    """
     match x:
         case Op("fast_divide", (a, b)) if a.tensors and _is_scalar(b):
             match a:
-                case Op("mul", (inner, Const(k))) if 2**-10 <= abs(k) <= 1:
+                case Op("mul", (inner, Const(k))) if _LEAST_GATHERED <= abs(k) <= 1:
                     a = inner
                 case _:
                     k = 1
@@ -124,11 +130,10 @@ def _erf(x: Expr, dtype: DType) -> Expr:
 
 
 def _cheaper(root: Expr, needs: Mapping[Expr, _Need]) -> Expr:
-    done: dict[Expr, Expr] = {}
-    for node in nodes(root, enter=lambda node: needs.get(node) != _Need.EXACT):
-        found = node.with_args(tuple(done.get(arg, arg) for arg in node.args))
-        done[node] = _cheaper_operation(found, needs.get(node, _Need.ROUGH)) if _is_narrow(node.dtype) else found
-    return done.get(root, root)
+    def rule(old: Expr, new: Expr) -> Expr:
+        return _cheaper_operation(new, needs.get(old, _Need.ROUGH)) if _is_narrow(new.dtype) else new
+
+    return rebuild(root, rule, enter=lambda node: needs.get(node) != _Need.EXACT)
 
 
 def _cheaper_operation(node: Expr, need: _Need) -> Expr:

@@ -9,7 +9,7 @@ from nautilus.lang.affine import Ranges, divisor_of, evaluate, simplify
 from nautilus.lang.algorithm import Range
 from nautilus.lang.directives import Directive, Site
 from nautilus.lang.expr import ONE, ZERO, Expr, Var, as_int
-from nautilus.lang.limits import MAX_DYNAMIC_EXTENT
+from nautilus.lang.limits import LONGEST_AXIS_IN_32_BITS
 from nautilus.schedule.catalogue import FORMS, check_number
 from nautilus.schedule.computation import extent_of
 from nautilus.schedule.graph import Use
@@ -117,7 +117,7 @@ def run_bytes(buffer: Buffer, region: Sequence[Cover]) -> int:
 
 
 def _suits_tma(stride: Expr, size: int) -> bool:
-    """A dynamic stride is a multiple of the array's extents, so large sizes show its sign."""
+    """Whether a stride is positive and below TMA's limit. A dynamic one has the same sign at all large sizes."""
     is_positive = evaluate(stride, dict.fromkeys(stride.free, UNKNOWN_EXTENT)) > 0
     return is_positive and (as_int(stride) or 0) * size < TMA_STRIDE
 
@@ -133,7 +133,7 @@ def tma_obstacle(buffer: Buffer, region: Sequence[Cover] = (), writes: bool = Fa
         return f"its rows are aligned to {row_alignment(buffer)} bytes, and TMA needs {VECTOR_BYTES}"
     if not all(_suits_tma(stride, buffer.dtype.bytes) for stride in buffer.view.strides):
         return "it has a stride that is 0, negative or too large"
-    if (longest := max(as_int(extent) or 0 for extent in buffer.stored)) > MAX_DYNAMIC_EXTENT:
+    if (longest := max(as_int(extent) or 0 for extent in buffer.stored)) > LONGEST_AXIS_IN_32_BITS:
         return f"it has an axis of {longest} elements, and coordinates have 32 bits"
     if writes and divisor_of(buffer.stored[axis]) * buffer.dtype.bytes % VECTOR_BYTES:
         return f"its rows are not a multiple of {VECTOR_BYTES} bytes long, and a store would run past their ends"

@@ -32,11 +32,13 @@ from nautilus.lang.expr import (
 )
 from nautilus.lang.guards import within
 from nautilus.lang.limits import MAX_DYNAMIC_SIZE
-from nautilus.lang.wrapping import Wrapping, wrapped
+from nautilus.lang.wrapping import Policy, Wrapping, wrapped
 from nautilus.schedule.headroom import with_headroom
 
 MAX_NODES = 50_000  # in one stage, after inlining
 TOTAL = ".total"  # the variable that stands for the accumulator in a finish
+
+Factor = tuple[str, Expr]  # mul or div, and by what
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Fold:
     support: Expr = TRUE  # where this fails, the term is the identity
     repair: Expr | None = None  # multiplies the total whenever an extreme that it reads has moved
     is_running: bool = False  # it is such an extreme
-    watched: Expr | None = None  # the total times factors that left the terms, and may have kept it in range
+    moved_factors: tuple[Factor, ...] = ()  # that have gone to the finish, and may have kept the total in range
+    may_underflow: bool = False  # without them
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Computation:
     host: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
     zero_unless: Expr = TRUE
     flow: Flow | None = None
-    is_weights: bool = False  # exponentials against a running extreme, so the largest is 1
+    is_weights: bool = False  # exponentials against a running extreme, so none is above 1
 
     @property
     def result_axes(self) -> tuple[Range, ...]:
@@ -125,6 +128,9 @@ class Computation:
         if self.flow:
             return self.value, self.flow.where, *self.result_subscripts
         return (self.value, self.fold.where) if self.fold else (self.value,)
+
+
+Stages = Mapping[str, Computation]
 
 
 def pair_of(dtype: DType) -> DType:
@@ -199,7 +205,7 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
         wrapping = Wrapping(algorithm.dynamic, {})
         for index in (*stage.axes, *(stage.reduction.hull if stage.reduction else ())):
             wrapping.enter(index)
-        expr = ranges.simplify(wrapping.mark(expr, "trust") if is_inlining else expr)
+        expr = ranges.simplify(wrapping.mark(expr, Policy.TRUST) if is_inlining else expr)
         return expr if stage.name in inlined else with_headroom(expr, wrapping, ranges)
 
     found = {}
@@ -285,6 +291,10 @@ def factors(product: Expr, splits: Callable[[Expr], bool] = lambda part: True) -
             inner = (factors(x, splits) if x.dtype == product.dtype and splits(x) else [x] for x in (a, b))
             return [part for parts in inner for part in parts]
     return [product]
+
+
+def scaled_by(value: Expr, by: Iterable[Factor]) -> Expr:
+    return reduce(lambda found, factor: Op(factor[0], (found, factor[1]), value.dtype), by, value)
 
 
 def product_of(parts: Iterable[Expr], dtype: DType) -> Expr:

@@ -21,7 +21,7 @@ from nautilus.lang.expr import (
     select,
 )
 from nautilus.schedule.computation import Fold
-from nautilus.schedule.headroom import clamped
+from nautilus.schedule.headroom import saturated
 
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
 
@@ -50,7 +50,7 @@ def _negative_form(test: Expr) -> Linear | None:
         case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype == I64:
             if _is_wide(a) and _is_wide(b):
                 return None
-            left, right = (linear(clamped(side) if _is_wide(side) else side) for side in (a, b))
+            left, right = (linear(saturated(side) if _is_wide(side) else side) for side in (a, b))
             return (left - right if name in ("lt", "le") else right - left) - Linear({}, name in ("le", "ge"))
     return None
 

@@ -8,8 +8,7 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.affine import Ranges
 from nautilus.lang.directives import Directive
 from nautilus.lang.expr import Expr, Op, Var, as_int, conjuncts, nodes, reads, substitute
-from nautilus.schedule.computation import Computation, extent_of, factors, product_of
-from nautilus.schedule.exactness import Stages
+from nautilus.schedule.computation import Computation, Stages, extent_of, factors, product_of
 from nautilus.schedule.formats import formats, in_bytes
 from nautilus.schedule.nest import Loop, size_of
 from nautilus.schedule.plan import Placed, Product

@@ -1,7 +1,6 @@
 """What the types in an expression say of its values: whether a narrow type holds them, and how large they get."""
 
 import math
-from collections.abc import Mapping
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +8,7 @@ import numpy as np
 from nautilus.lang.dtypes import BOOL, DType
 from nautilus.lang.evaluate import cast_array
 from nautilus.lang.expr import Const, Expr, Op, Read, nodes
-from nautilus.schedule.computation import Computation, factors
-
-Stages = Mapping[str, Computation]
+from nautilus.schedule.computation import Stages, factors
 
 _CHOOSING = ("min", "max", "select", "edge")  # each gives one of its operands
 _MOST_TERMS = 2**40  # of a sum that ends in reasonable time
@@ -69,7 +66,7 @@ def sums_safely(term: Expr, stages: Stages) -> bool:
 def _magnitudes(expr: Expr, stages: Stages) -> tuple[float, float]:
     """The least size that a value can have if it is not 0, and the most if it is finite."""
     if isinstance(expr, Read) and expr.tensor in stages and stages[expr.tensor].is_weights:
-        return 1, 1  # the largest is 1, beside which those that underflow do not count
+        return 1, 1  # those that underflow do not count beside the largest
     found = 0.0, math.inf
     for dtype in dict.fromkeys(node.dtype for node in nodes(expr) if node.dtype != BOOL and node.dtype.kind != "pair"):
         limits = ml_dtypes.finfo(dtype.numpy) if dtype.is_float else ml_dtypes.iinfo(dtype.numpy)

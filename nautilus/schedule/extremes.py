@@ -4,18 +4,16 @@ NVRTC fuses `x * s - top` into one instruction, which does not round the product
 0 but a rounding error, and for large terms its exponential is infinite. So such products are rounded on their own.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from nautilus.lang.expr import Expr, Op, Read, nodes
+from nautilus.lang.expr import Expr, Op, Read, nodes, rebuild
 from nautilus.lang.vocabulary import COMPARISONS
-from nautilus.schedule.computation import Computation
+from nautilus.schedule.computation import Computation, Stages
 from nautilus.schedule.rolling import RUNNING
 
 _SUMS = ("add", "sub", "neg", "promote", "select", RUNNING)  # a product can be fused into a sum through these
 _MEETINGS = ("sub", *COMPARISONS.values())
-
-Stages = Mapping[str, Computation]
 
 
 def round_extreme_terms(stages: Stages) -> dict[str, Computation]:
@@ -59,11 +57,7 @@ def _summands(*roots: Expr) -> list[Expr]:
 
 def _rounded(stage: Computation, products: set[Expr]) -> Computation:
     def change(root: Expr) -> Expr:
-        done: dict[Expr, Expr] = {}
-        for node in nodes(root):
-            args = tuple(done[arg] for arg in node.args)
-            done[node] = Op("rounded_mul", args, node.dtype) if node in products else node.with_args(args)
-        return done[root]
+        return rebuild(root, lambda old, new: Op("rounded_mul", new.args, new.dtype) if old in products else new)
 
     fold = stage.fold and replace(stage.fold, where=change(stage.fold.where), finish=change(stage.fold.finish))
     return replace(stage, value=change(stage.value), fold=fold)

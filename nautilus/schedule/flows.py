@@ -52,7 +52,7 @@ def depends_on_order(reduction: Fold | Flow) -> bool:
 
 @lru_cache(maxsize=64)
 def may_scatter_floats(algorithm: Algorithm) -> bool:
-    """False if every schedule gives the same bits in each run."""
+    """Whether some schedule could add floats with atomics."""
     sums = (x for x in algorithm.stages if x.reduction and x.reduction.kind in ("sum", "prod", "mean"))
     parts = nodes(*(expr for stage in algorithm.stages for expr in stage.expressions))
     has_key = any(isinstance(x, Op) and x.name == "eq" and x.args[0].dtype == I64 for x in parts)

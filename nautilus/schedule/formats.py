@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from nautilus.lang.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from nautilus.lang.expr import Const, Expr, Op, Read, select
-from nautilus.schedule.exactness import Stages, holds_exactly
+from nautilus.schedule.computation import Stages
+from nautilus.schedule.exactness import holds_exactly
 from nautilus.schedule.problem import Problem
 
 TERM_BYTES = 32  # of one row of an operand, in one instruction
@@ -54,7 +55,7 @@ def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
 
 def formats(left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages) -> list[Format]:
     """For a term of this type, the fastest first."""
-    if problem.algorithm.is_literal:
+    if problem.algorithm.is_fallback:
         return []
     found = []
     a, b = in_bytes(left, stages), in_bytes(right, stages)

@@ -5,18 +5,18 @@ can tell, unless it overflows; and whether it does is a comparison of `i` with t
 be skipped, and loops shortened, by both.
 """
 
-from nautilus.lang.affine import FAR, Ranges, is_exact, is_wrapped, linear
+from nautilus.lang.affine import ALL_I64, FAR, Ranges, is_exact, is_wrapped, linear
 from nautilus.lang.dtypes import BOOL, I64
-from nautilus.lang.expr import FALSE, Const, Expr, Op, Read, at_most, less, maximum, minimum, nodes
+from nautilus.lang.expr import FALSE, TRUE, Const, Expr, Op, Read, at_most, less, maximum, minimum, nodes
 from nautilus.lang.operators import logic
-from nautilus.lang.wrapping import Wrapping, wrapped
+from nautilus.lang.wrapping import Policy, Wrapping, wrapped
 
-_LEAST, _MOST = -(2**63), 2**63 - 1
+_LEAST, _MOST = map(int, ALL_I64)
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
-def clamped(value: Expr) -> Expr:
-    """A stand-in for any i64, which compares with every narrow value as that does, and leaves room to add one."""
+def saturated(value: Expr) -> Expr:
+    """A stand-in for any i64, which compares with every safe value as that does, and leaves room to add one."""
     return maximum(minimum(value, FAR), -FAR)
 
 
@@ -24,19 +24,19 @@ def with_headroom(expr: Expr, wrapping: Wrapping, ranges: Ranges) -> Expr:
     """An equal expression, with the indices taken out of the wrapped sums that are subscripts or meet an index."""
 
     def parts(total: Expr) -> tuple[Expr, Expr] | None:
-        """The narrow terms of a wrapped sum, and the others."""
+        """The safe terms of a wrapped sum, and the others."""
         if not is_wrapped(total) or not is_exact(form := linear(total.args[0])):
             return None
-        wide, near = form.partition(lambda atom, c: not wrapping.is_narrow(atom * c, "trust"))
-        has_both = near.terms and wide.terms and wrapping.is_narrow(near.expr, "trust")
+        wide, near = form.partition(lambda atom, c: not wrapping.cannot_overflow(atom * c, Policy.TRUST))
+        has_both = near.terms and wide.terms and wrapping.cannot_overflow(near.expr, Policy.TRUST)
         return (near.expr, wrapped(wide.expr)) if has_both else None
 
     def subscript(total: Expr) -> Expr:
         """It is in bounds wherever it is used, so it has not overflowed."""
-        return found[0] + clamped(found[1]) if (found := parts(total)) else total
+        return found[0] + saturated(found[1]) if (found := parts(total)) else total
 
     def test(name: str, other: Expr, total: Expr) -> Expr | None:
-        found = parts(total) if wrapping.is_narrow(other, "trust") else None
+        found = parts(total) if wrapping.cannot_overflow(other, Policy.TRUST) else None
         return found and _compared(name, other, *found, ranges)
 
     if not any(map(is_wrapped, nodes(expr))):
@@ -58,12 +58,12 @@ def with_headroom(expr: Expr, wrapping: Wrapping, ranges: Ranges) -> Expr:
 def _compared(name: str, other: Expr, index: Expr, wide: Expr, ranges: Ranges) -> Expr:
     """`other <name> index + wide`, with the sum wrapping."""
     lo, hi = ranges.bounds(index)
-    room_above = clamped(wrapped(Const(_MOST) - wrapped(maximum(wide, 0))))
-    room_below = clamped(wrapped(Const(_LEAST) - wrapped(minimum(wide, -1))))
-    over = (less(room_above, index), at_most(index, room_above)) if hi > 0 else None
-    under = (less(index, room_below), at_most(room_below, index)) if lo < 0 else None
+    room_above = saturated(wrapped(Const(_MOST) - wrapped(maximum(wide, 0))))
+    room_below = saturated(wrapped(Const(_LEAST) - wrapped(minimum(wide, -1))))
+    over = less(room_above, index) if hi > 0 else FALSE
+    under = less(index, room_below) if lo < 0 else FALSE
     # A sum that overflows upwards lands below every index, and one that overflows downwards above.
     makes_true, makes_false = (under, over) if name in ("lt", "le") else (over, under)
-    found: Expr = Op(name, (other, index + clamped(wide)), BOOL)
-    found = logic("and", found, makes_false[1]) if makes_false else found
-    return logic("or", found, makes_true[0] if makes_true else FALSE)
+    exactly = Op(name, (other, index + saturated(wide)), BOOL)
+    stays = TRUE if makes_false is FALSE else at_most(*makes_false.args[::-1])
+    return logic("or", logic("and", exactly, stays), makes_true)

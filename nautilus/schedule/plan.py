@@ -158,7 +158,7 @@ class Plan:
     kernels: Mapping[str, Launching]  # by root, in order
     serial: Mapping[str, tuple[Loop, ...]]  # each stage's serial loops; its other loops are the grid or tile axes
     ranges: Ranges  # of every loop, digit and dynamic size
-    is_watched: bool = False  # its doubtful sums raise an alarm
+    has_fallback: bool = False  # its checked sums set the flag for one
 
     def root_of(self, stage: str) -> str:
         return root_of(stage, self.stages)

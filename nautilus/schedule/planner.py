@@ -77,8 +77,8 @@ class Planner:
             self.stages = computations(algorithm, homes)
         except JointError as error:
             raise error.located(chain(*self.directives.values())) from None
-        for stage in self.stages.values() if problem.deterministic else ():
-            if isinstance(stage.flow, Scatter) and depends_on_order(stage.flow):
+        for stage in self.stages.values():
+            if problem.deterministic and isinstance(stage.flow, Scatter) and depends_on_order(stage.flow):
                 message = f"{stage.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"
                 scatter = self.find(stage.name, "scatter")
                 raise ScheduleError(message, scatter.span if scatter else None, "remove scatter(...)")

@@ -24,7 +24,7 @@ def computations(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
 def _computations(algorithm: Algorithm, homes: Homes, spans: object) -> dict[str, Computation]:
     stages = _rolled_in_order(algorithm, homes)
     on_chip = homes.on_chip | {name for name, stage in stages.items() if stage.host}
-    if not algorithm.is_literal:
+    if not algorithm.is_fallback:
         stages = {name: hoist(stage, on_chip, stages, algorithm) for name, stage in stages.items()}
     return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
 
@@ -45,8 +45,8 @@ def _rolled_in_order(algorithm: Algorithm, homes: Homes) -> dict[str, Computatio
         groups[host].add(name)
     for host, guests in groups.items():
         stages = roll(stages, host, guests, homes.on_chip, Ranges(size_ranges(algorithm)))
-    for name, stage in stages.items() if algorithm.is_literal else ():
-        if stage.fold and stage.fold.watched:
+    for name, stage in stages.items():
+        if algorithm.is_fallback and stage.fold and stage.fold.moved_factors:
             raise ScheduleError(f"without its scale, a term of {name} could overflow", stage.span)
     return in_order(stages, homes)
 

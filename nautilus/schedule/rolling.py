@@ -9,9 +9,9 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from nautilus.lang.affine import Ranges
+from nautilus.lang.affine import Ranges, simplify
 from nautilus.lang.algorithm import Range
-from nautilus.lang.dtypes import BOOL, DType
+from nautilus.lang.dtypes import BOOL, F16, DType
 from nautilus.lang.expr import (
     FALSE,
     TRUE,
@@ -23,17 +23,21 @@ from nautilus.lang.expr import (
     all_of,
     conjuncts,
     equal,
+    maximum,
     nodes,
+    product,
     reads,
     replace_reads,
     select,
     substitute,
 )
-from nautilus.schedule.computation import TOTAL, Computation, Fold, extent_of
+from nautilus.lang.promotion import fold as folded
+from nautilus.lang.promotion import promote
+from nautilus.schedule.computation import TOTAL, Computation, Factor, Fold, extent_of, scaled_by
 from nautilus.schedule.conditions import holds_somewhere
 from nautilus.schedule.exactness import sums_safely
 from nautilus.schedule.exponentials import Separation, logarithm_of_base, separate, split_mask, split_scale
-from nautilus.schedule.hoisting import with_scale
+from nautilus.schedule.hoisting import checked
 from nautilus.schedule.homes import JointError
 from nautilus.schedule.naming import fresh
 from nautilus.schedule.polynomials import atom, constant, plus, spelt, times
@@ -158,6 +162,8 @@ class _Term:
         self.total: Expr = Var(TOTAL, self.dtype)
         self.repair: Expr | None = None
         self.support = self.fold.support
+        self.moved: list[Factor] = []  # from the term to the finish
+        self.shrinkage: list[Factor] = []  # what undoes the shrinking of its weights, last of all
 
     def _reads_members(self, expr: Expr) -> bool:
         return not expr.tensors.isdisjoint(self.group.members)
@@ -181,8 +187,10 @@ class _Term:
         if rest.dtype != self.dtype:
             is_product = isinstance(rest, Op) and rest.name == "mul"
             rest = Op("mul", rest.args, self.dtype) if is_product else Op("promote", (rest,), self.dtype)
-        is_safe = fold.combine != "add" or bool(self.repair) or sums_safely(rest, self.group.stages)
-        fold = replace(with_scale(fold, self.total, is_safe), repair=self.repair, support=self.support)
+        if fold.combine == "add" and not self.shrinkage and not sums_safely(rest, self.group.stages):
+            fold = checked(fold, self.moved, fits=False)
+        finish = substitute(fold.finish, {TOTAL: scaled_by(self.total, self.shrinkage)})
+        fold = replace(fold, finish=finish, repair=self.repair, support=self.support)
         return replace(self.stage, value=rest, fold=fold)
 
     def _of_extreme(self, expr: Expr) -> Expr:
@@ -232,6 +240,7 @@ class _Term:
         """With no term kept, the sum stays 0 whatever the factor is."""
         kept = select(self._is_kept(within), factor, Const(1, factor.dtype))
         self.total = Op(action, (self.total, kept), self.dtype)
+        self.moved.append((action, kept))
 
     def _is_kept(self, within: Expr) -> Expr:
         """Whether any term counts: from the bounds if they can tell, else from one more reduction in the loop."""
@@ -285,7 +294,13 @@ class _Term:
         running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
 
         term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
-        value = _exponential(term, select(equal(running, worst), zero, running), slope, dtype)
+        # Weights are at most 1 over the number of terms, so that no sum of them times finite values overflows before
+        # it is divided by their total. Beside f16 they may be rounded to it, which has no range to spare.
+        terms = nodes(*(group.written[member].value for member in group.members))
+        bits = None if any(node.dtype == F16 for node in terms) else _bits_of(self.fold, dtype)
+        if bits:
+            self.shrinkage.append(("mul", folded("exp2", (bits,), dtype)))
+        value = _exponential(term, select(equal(running, worst), zero, running), slope, dtype, bits)
         vanishes = is_masked and isinstance(slope, Const) and slope.value * worst.value < 0
         stands = Op("or", (equal(before, worst), equal(before, running)), BOOL)
         repair = select(stands, one, _exponential(before, running, slope, dtype))
@@ -332,11 +347,19 @@ def _is_one(expr: Expr) -> bool:
     return isinstance(expr, Const) and expr.value == 1
 
 
-def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType) -> Expr:
-    """The difference is taken first, so that it is exact for the extreme term, however large."""
+def _bits_of(reduction: Fold, dtype: DType) -> Expr:
+    """The base-2 logarithm of the number of terms, rounded up."""
+    count = promote(simplify(maximum(product(map(extent_of, reduction.ranges)), 1)), dtype)
+    return folded("ceil", (folded("log2", (count,), dtype),), dtype)
+
+
+def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType, shift: Expr | None = None) -> Expr:
+    """exp((x - r) * slope) / 2**shift. The difference comes first, so it is exact for the extreme term."""
     difference = Op("sub", (x, r), dtype)
     if dtype.bytes > 2:
-        return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
+        value = Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
+        return Op("mul", (value, folded("exp2", (folded("neg", (shift,), dtype),), dtype)), dtype) if shift else value
     bits = Const(1 / math.log(2), dtype)
     slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)
-    return Op("fast_exp2", (Op("mul", (difference, slope), dtype),), dtype)
+    exponent = Op("mul", (difference, slope), dtype)
+    return Op("fast_exp2", (Op("sub", (exponent, shift), dtype) if shift else exponent,), dtype)

@@ -45,7 +45,7 @@ class Oracle:
         """
         if _elements_for_a_point(self.algorithm, output) > _MOST_HELD:
             return None
-        order = np.argsort(np.arange(len(points)) % -(-len(points) // 2), kind="stable")
+        order = _halves_interleaved(len(points))
         deadline, count, found = time.monotonic() + self.seconds, min(_FEWEST, len(points)), None
         with suppress(_OutOfTime, MemoryError), _time_limit(self.seconds):
             while True:
@@ -60,6 +60,12 @@ class Oracle:
         return found
 
 
+def _halves_interleaved(count: int) -> Array:
+    """0, half, 1, half + 1, and so on."""
+    half = (count + 1) // 2
+    return np.argsort(np.arange(count) % half, kind="stable")
+
+
 def _elements_for_a_point(algorithm: Algorithm, output: str) -> int:
     """About how many elements of the stages one element of the output depends on."""
     extents = {stage.name: [_length(axis) for axis in stage.axes] for stage in algorithm.stages}
@@ -67,11 +73,10 @@ def _elements_for_a_point(algorithm: Algorithm, output: str) -> int:
     for stage in reversed(algorithm.stages):
         if stage.name not in needed:
             continue
-        counts, roots = {axis.name: n for axis, n in zip(stage.axes, needed[stage.name], strict=True)}, [stage.body]
+        counts = {axis.name: n for axis, n in zip(stage.axes, needed[stage.name], strict=True)}
         if stage.reduction:
             counts |= {span.name: _length(span) for span in stage.reduction.hull}
-            roots.append(stage.reduction.where)
-        for read in reads(*roots):
+        for read in reads(*stage.expressions):
             if read.tensor in extents:
                 shape = needed.setdefault(read.tensor, [1] * len(read.args))
                 for axis, subscript in enumerate(read.args):

@@ -72,8 +72,8 @@ def assert_close(found, expected, loosen=1):
 
 
 def kernels_in(source):
-    """Those that do the work, without the ones that reset the alarm and wait for it."""
-    return sum(not re.search(r"_(reset|again\d*)$", name) for name in re.findall(r"__global__ .* (\w+)\(\n", source))
+    """Those that do the work, without the ones that clear the flag of the fallback and wait for it."""
+    return sum(not re.search(r"_(reset|fallback\d*)$", name) for name in re.findall(r"__global__ .* (\w+)\(\n", source))
 
 
 def check(text, kernel=None, device="cpu", target="sm_90a", dynamic=(), math="ieee", **given):

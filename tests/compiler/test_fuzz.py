@@ -29,8 +29,8 @@ from nautilus.lang.affine import evaluate
 from nautilus.lang.evaluate import cast_array
 from nautilus.schedule.alignment import aligned_version
 from nautilus.schedule.catalogue import FORMS
+from nautilus.schedule.checked_sums import needs_fallback
 from nautilus.schedule.completion import complete
-from nautilus.schedule.doubts import has_doubts
 from nautilus.schedule.planner import apply_schedule
 from nautilus.schedule.printer import print_schedule
 
@@ -128,7 +128,7 @@ def _check_schedule(problem, schedule, case, rng, device):
     instance, _ = kernel._scheduled(*arrays, out=None)
     general = kernel._variants._versions(instance)[-1]  # the call's own source may also hold one for aligned rows
     assert general.choice.module.source == module.source, text
-    is_extended = aligned_version(problem) or has_doubts(apply_schedule(problem, schedule))
+    is_extended = aligned_version(problem) or needs_fallback(apply_schedule(problem, schedule))
     assert kernel.source(*arrays) == module.source or is_extended, text
     sizes = {name: case.given[name] for name in case.dynamic}
     steps, points = _size(problem, schedule, sizes)

@@ -43,6 +43,35 @@ def test_a_rolled_scale_keeps_a_sum_in_range(value, device):
     assert nautilus.parse(text, device=device)(np.full((3, 64), value, np.float32)).tolist() == [64] * 3
 
 
+@pytest.mark.parametrize("dynamic", [(), ("L",)])
+@pytest.mark.parametrize("value", [2.0**126, 2.0**-120])
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_a_weighted_mean_has_the_range_of_its_values(dtype, value, dynamic, device):
+    text = """def f(S: T[M, L], V: T[L, D]) -> O: T[M, D] {
+      Top[i] = max(S[i, j] for j); W[i, j] = exp(S[i, j] - Top[i]); Total[i] = sum(W[i, j] for j)
+      O[i, d] = sum(W[i, j] / Total[i] * V[j, d] for j)
+    }"""
+    kernel = nautilus.parse(text, device=device, dynamic=dynamic)
+    assert (kernel(np.zeros((64, 256), dtype), np.full((256, 64), value, dtype)) == value).all()
+
+
+def test_weights_that_are_rounded_to_f16_keep_their_small_values(device):
+    text = """def f(S: f32[M, L], V: f16[L, D]) -> O: f32[M, D] {
+      Top[i] = max(S[i, j] for j); W[i, j] = exp(S[i, j] - Top[i]); Total[i] = sum(W[i, j] for j)
+      O[i, d] = sum(f16(W[i, j] / Total[i]) * V[j, d] for j)
+    }
+    schedule f { O: tensorize(mma) }"""
+    scores, values = np.full((16, 4096), -9, np.float32), np.ones((4096, 16), np.float16)
+    scores[:, 0] = 0
+    np.testing.assert_allclose(nautilus.parse(text, device=device)(scores, values), 1, rtol=1e-3)
+
+
+def test_two_moved_factors_overflow_only_as_written(device):
+    kernel = product("f32(A[i, k]) * f32(B[k, j]) * s / s for k", "f16", device, tensor_cores=False)
+    a = np.full((64, 64), 128, np.float16)
+    assert (kernel(a, a, s=2.0**110) == 2**20).all()
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize(("value", "wanted"), [(300, 300**2 * 64), (2**-14, 2**-22)])
 def test_a_computed_f16_operand_has_the_range_of_f32(target, value, wanted, device):
@@ -88,7 +117,7 @@ def test_a_nan_value_reaches_only_the_queries_whose_window_holds_it(device):
     assert kernels_in(kernel.source(q, k, v)) == 1
 
 
-def test_a_plain_product_has_no_second_run():
+def test_a_plain_product_has_no_fallback():
     source = product("A[i, k] * B[k, j] for k", "bf16", "cpu").given(M=250, N=256, K=200).source()
     assert source.count("__global__") == 1
 

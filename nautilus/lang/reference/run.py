@@ -24,6 +24,7 @@ from nautilus.lang.reference.intervals import Interval, interval
 
 _LIGHT = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
 _HELD = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
+_SLACK, _HALO = 1.125, 8  # a box may be this much longer than the region: as a factor, and then in elements
 _POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as far as its type holds it
 
 
@@ -199,7 +200,7 @@ def _contains(outer: Grid | None, inner: Grid) -> bool:
 def _affordable(ends: Interval, region: range) -> range:
     """The interval itself; but if it is much longer than the region, which conditions have cut, its part in that."""
     lo, hi = ends
-    if hi - lo <= len(region) + len(region) // 8 + 8:
+    if hi - lo <= _SLACK * len(region) + _HALO:
         return range(lo, hi + 1)
     return range(max(lo, region.start), min(hi + 1, region.stop))
 

@@ -12,7 +12,7 @@ from nautilus.lang.dtypes import BOOL, DTYPES, DType
 from nautilus.lang.elaborate import Elaborator
 from nautilus.lang.evaluate import cast_array
 from nautilus.lang.expr import Const, Expr, Var
-from nautilus.lang.limits import MAX_EXTENT
+from nautilus.lang.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
 from nautilus.lang.promotion import Value
 from nautilus.lang.shapes import Mismatch, Signature
 from nautilus.lang.specialize import dynamic_sizes

@@ -1,9 +1,10 @@
 """The code of one def for each set of sizes, types and layouts, made when it is first needed."""
 
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from weakref import WeakSet
 
@@ -122,8 +123,16 @@ class Variants:
             for t in (*algorithm.inputs, *algorithm.outputs)
         }
         target = self.options.target_for(arguments.place)
-        deterministic = determinism.is_requested() and may_scatter_floats(algorithm)
-        return Instance(bindings, Problem(algorithm, views, target, self.options.math, deterministic=deterministic))
+        problem = Problem(algorithm, views, target, self.options.math)
+        return Instance(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
+
+    def _must_be_deterministic(self, problem: Problem) -> bool:
+        if not (determinism.is_requested() and may_scatter_floats(problem.algorithm)):
+            return False
+        if determinism.only_warns() and any(x.name == "scatter" for x in self.written(problem).directives):
+            warnings.warn(f"the scatter in the schedule of {self.definition.name} is not deterministic", stacklevel=1)
+            return False
+        return True
 
     def written(self, problem: Problem) -> Schedule:
         """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""

@@ -1,6 +1,6 @@
 """The stages of a kernel as they are collected, before their regions are known."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
@@ -29,6 +29,11 @@ class Draft:
     @property
     def expressions(self) -> list[Expr]:
         return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    @property
+    def value(self) -> Expr:
+        """What readers see, of a stage with no reduction."""
+        return Op("cast", (self.body,), self.dtype) if self.rounded else self.body
 
     def mapped(self, change: Callable[[Expr], Expr]) -> "Draft":
         """With each expression changed, and each read still known by its place."""
@@ -76,13 +81,16 @@ class Drafts:
         is_cast = isinstance(expr, Op) and expr.name == "cast"
         return is_cast or (isinstance(expr, Read) and expr.tensor in self.stored)
 
+    def endless_maps(self) -> dict[str, Draft]:
+        """The stages with no reduction and no bound, which are defined on all integers."""
+        return {draft.name: draft for draft in self.stages if not draft.reduction and not any(draft.bounds)}
+
     def looked_through(self, expr: Expr) -> Expr:
         """The expression with its reads of integer and bool maps replaced by what defines them, as far as is cheap."""
         for draft in reversed(self.stages):
             if draft.name not in expr.tensors or draft.reduction or draft.dtype.is_float:
                 continue
-            body = Op("cast", (draft.body,), draft.dtype) if draft.rounded else draft.body
-            found = _inlined(expr, draft, body)
+            found = inlined(expr, draft.name, draft.axes, draft.value)
             if sum(1 for _ in nodes(found)) <= MAX_LOOKED_THROUGH:
                 expr = found
         return expr
@@ -112,12 +120,13 @@ class Drafts:
         )
 
 
-def _inlined(expr: Expr, draft: Draft, body: Expr) -> Expr:
+def inlined(expr: Expr, name: str, axes: Sequence[str], body: Expr) -> Expr:
+    """The expression with a stage's body in place of each unguarded read of it."""
     guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
 
     def inline(read: Read) -> Expr:
-        is_plain = read.tensor == draft.name and read not in guarded
-        return substitute(body, dict(zip(draft.axes, read.args, strict=True))) if is_plain else read
+        is_plain = read.tensor == name and read not in guarded
+        return substitute(body, dict(zip(axes, read.args, strict=True))) if is_plain else read
 
     return replace_reads(expr, inline)
 

@@ -68,7 +68,10 @@ class Elaborator:
             case Name():
                 result = self._name(node, scope)
             case Element():
-                result = self._element(self._read(node, scope, guarded=False), scope[node.tensor.text])
+                table = scope[node.tensor.text]
+                assert isinstance(table, Table)
+                result = table.value(self._read(node, scope, guarded=False))
+                result = table.constant or result
             case Unary(symbol, operand):
                 result = operators.unary(symbol.text, self.value(operand, scope), symbol.span)
             case Chain():
@@ -100,16 +103,12 @@ class Elaborator:
         expr = self.integer(node, scope, what)
         return simplify(Wrapping(expr.free, {}).mark(expr, Policy.TRUST)) if expr.args else expr
 
-    @staticmethod
-    def _element(element: Expr, table: object) -> Value:
-        return weak_element(element) if isinstance(table, Table) and table.weak else Value(element)
-
     def _name(self, name: Name, scope: Scope) -> Value:
         match scope.get(name.text):
             case Loop(_, var):
                 return Value(var, weak=True)
             case Table(tensor, dtype) as table:
-                return self._element(Read(tensor, (), dtype), table)
+                return table.value(Read(tensor, (), dtype))
             case Value() as value:
                 return value
         return literal(CONSTANTS[name.text])
@@ -182,8 +181,8 @@ class Elaborator:
         shape = self._drafts.shapes[table.name] = self._drafts.shape_of(table, element.span)
         self.places.setdefault(read, element.span)
         if call.function.text == "edge":
-            return self._element(Op("edge", (read,), read.dtype), table)
-        return padded(read, table.weak, shape, self.value(call.args[1], scope), call.span)
+            return table.value(Op("edge", (read,), read.dtype))
+        return padded(read, table, shape, self.value(call.args[1], scope), call.span)
 
     def reduction(self, node: Reduce, scope: Scope, meets: DType | None = None) -> Reduced:
         loops = [self.open(index.name) for index in node.indices]

@@ -6,13 +6,13 @@ from dataclasses import replace
 from nautilus.errors import ProgramError
 from nautilus.lang.algorithm import Reduction
 from nautilus.lang.drafts import Draft, Drafts
-from nautilus.lang.dtypes import DType
+from nautilus.lang.dtypes import I64, DType
 from nautilus.lang.elaborate import Elaborator, Scope, in_f64
 from nautilus.lang.expr import Expr, as_int
 from nautilus.lang.extents import Extent, Loop, Table, check_no_shrinking, declared, differ
 from nautilus.lang.limits import MAX_CALL_DEPTH, MAX_EXTENT
 from nautilus.lang.printer import print_expr
-from nautilus.lang.promotion import Value, cast, own_type, settled, weakened
+from nautilus.lang.promotion import Value, cast, fits_32_bits, own_type, settled, weakened
 from nautilus.lang.shapes import Mismatch, Signature
 from nautilus.lang.syntax import Call, Definition, Index, Name, Node, Param, Reduce, Statement, walk
 from nautilus.lang.uses import match_arguments
@@ -86,7 +86,15 @@ class Expansion:
         draft = Draft(name, axes, dtype or own, body, reduction, target.span, places, bounds, bool(dtype))
         self._drafts.add(replace(draft, in_f64=in_f64(weak)), is_weak=bool(weak))
         extents = tuple(_extents(name, axis, *pair) for axis, pair in enumerate(zip(loops, bounds, strict=True)))
-        self.scope[target.text] = Table(name, dtype or own, extents, weak=bool(weak))
+        self.scope[target.text] = Table(
+            name,
+            dtype or own,
+            extents,
+            weak=bool(weak),
+            adapts=bool(weak)
+            or (reduction is not None and reduction.kind in ("sum", "prod") and not dtype and own == I64),
+            constant=weak if weak and not fits_32_bits(weak) else None,
+        )
         self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
 
     def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:
@@ -133,17 +141,19 @@ class Expansion:
         signature = Signature(self._drafts, callee, integers)
         scope: dict[str, Value | Table | DType] = {}
         shapes = {}
-        for param in callee.inputs:
-            name, argument = param.name.text, given[param.name.text]
-            table = self.scope[argument.text] if isinstance(argument, Name) else None
-            assert isinstance(table, Table)
-            shapes[name] = self._drafts.shape_of(table, argument.span)
+        tables = [(param, self._table(given[param.name.text])) for param in callee.inputs]
+        for param, table in sorted(tables, key=lambda pair: pair[1].adapts):  # the others decide the type variables
+            name, dtype = param.name.text, table.seen_as or table.dtype
+            shapes[name] = self._drafts.shape_of(table, given[name].span)
+            if table.adapts and (wanted := signature.known_dtype(param)) and wanted.kind != "bool":
+                dtype = wanted if wanted.is_float == dtype.is_float else dtype
             try:
-                signature.match_type(param, table.dtype)
+                signature.match_type(param, dtype)
             except Mismatch:
                 if self._drafts.types_known:
                     raise
-            scope[name] = replace(table, axes=declared(table.name, shapes[name]), is_input=True, weak=False)
+            passed = replace(table, axes=declared(table.name, shapes[name]), is_input=True)
+            scope[name] = replace(passed, adapts=False, seen_as=dtype, constant=None)
         signature.match_shapes(shapes)
         for name in signature.missing():
             hint = None if name in callee.type_variables else f"pass it by keyword: {name}=..."
@@ -155,6 +165,11 @@ class Expansion:
             value = elaborator.value(node, self.scope if param.name.text in given else scope)
             scope[param.name.text] = weakened(scalar_argument(value, signature.dtype(param), param, call))
         return scope, {param.name.text: (signature.dtype(param), signature.shape(param)) for param in callee.outputs}
+
+    def _table(self, argument: Node) -> Table:
+        table = self.scope[argument.text] if isinstance(argument, Name) else None
+        assert isinstance(table, Table)
+        return table
 
     def _check_result(self, target: Name, callee: str, found: Output, wanted: Output) -> None:
         wrong_shape = any(differ(a, b, self._drafts.sizes_known) for a, b in zip(found[1], wanted[1], strict=True))

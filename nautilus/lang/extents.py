@@ -8,6 +8,7 @@ from nautilus.lang.affine import simplify
 from nautilus.lang.dtypes import DType
 from nautilus.lang.expr import ZERO, Expr, Var
 from nautilus.lang.printer import print_expr
+from nautilus.lang.promotion import Value, cast, weak_element
 from nautilus.lang.syntax import Name
 
 
@@ -27,6 +28,17 @@ class Table:
     axes: tuple[tuple[Extent, ...], ...]
     is_input: bool = False
     weak: bool = False  # as its value would be, written in place
+    adapts: bool = False  # it is weak, or a sum of integers, and so takes the type of a parameter that it is passed to
+    seen_as: DType | None = None  # that type
+    constant: Value | None = None  # its value, if that is an integer which a narrow tensor must refuse
+
+    def value(self, element: Expr) -> Value:
+        """An element of it, guarded or not, as its readers see it."""
+        value = weak_element(element) if self.weak else Value(element)
+        if self.seen_as is None:
+            return value
+        is_converted = self.seen_as != self.dtype
+        return Value(cast(value, self.seen_as) if is_converted else element)
 
 
 @dataclass(eq=False)

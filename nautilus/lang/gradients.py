@@ -1,13 +1,15 @@
 """The backward algorithm of a forward one, as a program of its own."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
-from nautilus.lang.affine import simplify
+from nautilus.lang.affine import Ranges, simplify
 from nautilus.lang.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.derivatives import Conditions, Flow, flows
+from nautilus.lang.drafts import inlined
 from nautilus.lang.dtypes import BOOL, I32, I64, DType
 from nautilus.lang.expr import (
     ONE,
@@ -35,6 +37,9 @@ from nautilus.lang.printer import print_expr
 from nautilus.lang.reaching import either, somewhere
 from nautilus.lang.templates import fill
 
+_SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
+_TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
+
 
 @dataclass(frozen=True)
 class Backward:
@@ -46,6 +51,7 @@ class Backward:
 
 def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
     """`wanted` are inputs of floats. The forward stages are computed again, so that nothing but inputs is saved."""
+    algorithm = _without_sparse_maps(algorithm)
     varying = set(wanted)
     for stage in algorithm.stages:
         if stage.dtype.is_float and not stage.body.tensors.isdisjoint(varying):
@@ -58,6 +64,25 @@ def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
     for tensor in (t for t in algorithm.inputs if t.name in wanted):
         derived.total(f"d {tensor.name}", tensor.name, tensor.dtype, [])
     return _Writer().text(algorithm, seeds, results, derived.stages)
+
+
+def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
+    """Substitutes each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
+    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
+
+    def points(indices: Iterable[Range]) -> float:
+        return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
+
+    later: list[Stage] = []
+    for stage in reversed(algorithm.stages):
+        users = [other for other in later if any(stage.name in expr.tensors for expr in other.expressions)]
+        read = sum(points((*other.axes, *(other.reduction.hull if other.reduction else ()))) for other in users)
+        if stage.reduction or stage.shape is not None or stage.rounded or points(stage.axes) <= _SPARSE * read:
+            later.insert(0, stage)
+        else:
+            change = partial(inlined, name=stage.name, axes=[axis.name for axis in stage.axes], body=stage.body)
+            later = [other.mapped(change) if other in users else other for other in later]
+    return replace(algorithm, stages=tuple(later))
 
 
 def _at(axes: Iterable[Range]) -> tuple[Expr, ...]:

@@ -7,8 +7,9 @@ from nautilus.errors import Span
 from nautilus.lang.algorithm import Range, Reduction
 from nautilus.lang.dtypes import BOOL
 from nautilus.lang.expr import Const, Expr, Op, Read, Var, all_of, at_most, conjuncts, less, maximum, minimum, select
+from nautilus.lang.extents import Table
 from nautilus.lang.operators import choose
-from nautilus.lang.promotion import Value, unify, weak_element
+from nautilus.lang.promotion import Value, unify
 
 
 def within(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -19,9 +20,9 @@ def clamped(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ..
     return tuple(maximum(minimum(s, n - 1), 0) for s, n in zip(subscripts, shape, strict=True))
 
 
-def padded(read: Read, is_weak: bool, shape: Sequence[Expr], value: Value, span: Span) -> Value:
+def padded(read: Read, table: Table, shape: Sequence[Expr], value: Value, span: Span) -> Value:
     safe = Op("pad", (read, Const(0, read.dtype)), read.dtype)
-    inside = weak_element(safe) if is_weak else Value(safe)
+    inside = table.value(safe)
     (_, filler), dtype, weak = unify([inside, value], span)
     if inside.expr is safe and dtype == read.dtype and not filler.tensors:
         return Value(Op("pad", (read, filler), dtype), weak)

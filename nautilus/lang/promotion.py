@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.dtypes import BF16, BOOL, DTYPES, F32, F64, I32, I64, U64, DType
 from nautilus.lang.evaluate import evaluate
-from nautilus.lang.expr import Const, Expr, Op, nodes, rewrite
+from nautilus.lang.expr import Const, Expr, Op, as_int, nodes, rewrite
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,16 @@ def unify(values: list[Value], span: Span) -> tuple[tuple[Expr, ...], DType, boo
     elif weak and dtype == BOOL:
         dtype = I32
     for value in values if dtype.is_integer and dtype.carrier.bytes == 4 else ():
-        if value.weak and isinstance(value.expr, Const) and not -(2**31) <= value.expr.value < 2**32:
-            message = f"{value.expr.value} does not fit in {dtype}, the type of the other operand"
+        if not fits_32_bits(value):
+            message = f"{value.expr} does not fit in {dtype}, the type of the other operand"
             raise ProgramError(message, span, "widen that one with i64(...)")
     return tuple(convert(value, dtype) for value in values), dtype, False
+
+
+def fits_32_bits(value: Value) -> bool:
+    """False for a weak integer constant that neither an i32 nor a u32 can hold."""
+    number = as_int(value.expr) if value.weak else None
+    return number is None or -(2**31) <= number < 2**32
 
 
 def _common(a: DType, b: DType, span: Span) -> DType:

@@ -7,13 +7,13 @@ needs the definition of the stage that gives its subscript, or needs arithmetic 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from nautilus.errors import ProgramError
 from nautilus.lang.affine import SAFE, simplify
 from nautilus.lang.algorithm import Range, Stage
 from nautilus.lang.canonical import canonical, canonical_draft
-from nautilus.lang.drafts import Draft, Drafts
+from nautilus.lang.drafts import Draft, Drafts, check_size, inlined
 from nautilus.lang.expr import (
     FALSE,
     ZERO,
@@ -52,12 +52,21 @@ class _Use:
     reach: Reach
 
 
+@dataclass(frozen=True)
+class _Proof:
+    reach: Reach
+    form: Reach  # in which it is in bounds
+    boxes: list[Box]  # that it needs of a stage
+    needs_guard: bool
+
+
 class Regions:
     def __init__(self, drafts: Drafts, inputs: Shapes, outputs: Shapes, givens: Givens) -> None:
         self._drafts, self._outputs, self._givens = drafts, outputs, givens
         self._fixed = {**inputs, **outputs}
         self._shapes = {**drafts.shapes, **self._fixed}
         self._bounds = {**{draft.name: draft.bounds for draft in drafts.stages}, **self._fixed}
+        self._endless = drafts.endless_maps()
         self._uses: dict[str, list[_Use]] = {}
         self._wanted: dict[str, list[Box]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
@@ -77,18 +86,47 @@ class Regions:
             for axis, name in enumerate(draft.axes)
         )
         inside = self._inside[draft.name] = tuple(test for axis in axes for test in bounds_of(axis))
-        wrapping = Wrapping(givens.sizes, self.assumed)
-        draft = canonical_draft(draft, axes, wrapping)
-        facts = cache(lambda conditions: Facts(givens, inside + conditions))
+        draft, proofs = self._proved(draft, axes)
         repairs: Repairs = {}
-        for reach in reaches(draft.body, draft.reduction):
-            self._prove(draft, reach, self._forms(reach, wrapping), facts, repairs)
+        for proof in proofs:
+            tensor = proof.reach.read.tensor
+            if proof.needs_guard:
+                repairs.setdefault((proof.reach.read, proof.reach.guard), []).extend(proof.boxes)
+            if tensor not in self._fixed:
+                self._uses.setdefault(tensor, []).append(_Use(draft, proof.form))
+                self._wanted.setdefault(tensor, []).extend(proof.boxes)
         reduction = draft.reduction and replace(draft.reduction, hull=self._hull(draft.reduction.ranges, inside))
         shape = self._shapes.get(draft.name)
         stage = Stage(
             draft.name, axes, draft.dtype, draft.body, reduction, draft.rounded, shape, draft.host, draft.span
         )
         return stage.mapped(lambda expr: self._repair(expr, repairs))
+
+    def _proved(self, written: Draft, axes: Sequence[Range]) -> tuple[Draft, list[_Proof]]:
+        """The stage in canonical form, and the proof for each of its reads.
+
+        A map that is defined on all integers may be read anywhere, even at a subscript from data. It then has no
+        region, so its body takes the place of the read.
+        """
+        inside = self._inside[written.name]
+        facts = cache(lambda conditions: Facts(self._givens, inside + conditions))
+        first_error: ProgramError | None = None
+        while True:
+            wrapping, proofs = Wrapping(self._givens.sizes, self.assumed), []
+            draft = canonical_draft(written, axes, wrapping)
+            try:
+                for reach in reaches(draft.body, draft.reduction):
+                    proofs.append(self._prove(draft, reach, self._forms(reach, wrapping), facts))
+            except ProgramError as error:
+                first_error, source = first_error or error, self._endless.get(reach.read.tensor)
+                if source is None or reach.guard:
+                    raise first_error from None
+                written = written.mapped(partial(inlined, name=source.name, axes=source.axes, body=source.value))
+                check_size(written.expressions, written.name, written.span)
+                if any(source.name in expr.tensors for expr in written.expressions):
+                    raise first_error from None
+            else:
+                return draft, proofs
 
     def _forms(self, reach: Reach, wrapping: Wrapping) -> Iterator[Reach]:
         """A read as it stands, and then in forms of which more can be shown."""
@@ -104,9 +142,8 @@ class Regions:
         reach: Reach,
         forms: Iterator[Reach],
         facts_of: Callable[[tuple[Expr, ...]], Facts],
-        repairs: Repairs,
-    ) -> None:
-        """Shows that a read is in bounds in one of its forms, and notes what it needs of the stage that it reads."""
+    ) -> _Proof:
+        """Shows that a read is in bounds in one of its forms."""
         tensor, errors = reach.read.tensor, {}
         for form in (form for form in forms if form not in errors):
             facts = facts_of(form.conditions)
@@ -116,12 +153,7 @@ class Regions:
             except ProgramError as error:
                 errors[form] = error
                 continue
-            if strays or errors:
-                repairs.setdefault((reach.read, reach.guard), []).extend(boxes)
-            if tensor not in self._fixed:
-                self._uses.setdefault(tensor, []).append(_Use(draft, form))
-                self._wanted.setdefault(tensor, []).extend(boxes)
-            return
+            return _Proof(reach, form, boxes, strays or bool(errors))
         raise errors[reach]
 
     def _hull(self, ranges: Sequence[Range], known: tuple[Expr, ...]) -> tuple[Range, ...]:

@@ -51,6 +51,11 @@ class Signature:
         assert isinstance(found, DType)
         return found
 
+    def known_dtype(self, param: Param) -> DType | None:
+        """None while its type variable has no value."""
+        assert param.type is not None
+        return self.dtype(param) if param.type.text in TYPES or param.type.text in self.scope else None
+
     def shape(self, param: Param) -> tuple[Expr, ...]:
         shape = tuple(self._elaborator.size(node, self.scope, "an extent") for node in param.shape or ())
         for axis, (node, length) in enumerate(zip(param.shape or (), shape, strict=True)):

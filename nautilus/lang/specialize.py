@@ -172,13 +172,13 @@ def _check(program: Program, definition: Definition, types: Mapping[str, DType])
         raise ProgramError(error.message, definition.span, error.hint) from None
     if not integers and not types:
         specialize(program, definition, {})
-    inputs = {param.name.text for param in definition.inputs}
+    inputs, endless = {param.name.text for param in definition.inputs}, drafts.endless_maps()
     for draft in drafts.stages:
         is_plain = draft.reduction is None or draft.reduction.where is TRUE
         for reach in reaches(draft.body, draft.reduction) if is_plain else ():
-            for subscript in reach.read.args if not reach.guard else ():
+            for subscript in reach.read.args if not reach.guard and reach.read.tensor not in endless else ():
                 data = subscript.args[0] if isinstance(subscript, Op) and subscript.name == "promote" else subscript
-                is_tested = any(data.tensors & condition.tensors for condition in reach.conditions)
+                is_tested = any(data.tensors & drafts.looked_through(test).tensors for test in reach.conditions)
                 is_input = isinstance(data, Read) and data.tensor in inputs
                 if is_input and data.dtype.kind == "int" and draft.rounded and not is_tested:
                     raise unguarded_gather(draft, reach.read, subscript)

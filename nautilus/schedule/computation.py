@@ -208,11 +208,16 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
         expr = ranges.simplify(wrapping.mark(expr, Policy.TRUST) if is_inlining else expr)
         return expr if stage.name in inlined else with_headroom(expr, wrapping, ranges)
 
+    def bound(end: Expr, stage: Stage) -> Expr:
+        return end if end.tensors.isdisjoint(bodies) else expand(end, stage)
+
     found = {}
     for stage in algorithm.stages:
         value, fold = stage.body, None
         if stage.reduction:
-            value, fold = _fold(stage, stage.reduction, set(algorithm.dynamic))
+            # A bound that had a name is as good as one in place, for finding scans and shortening loops.
+            loops = tuple(Range(x.name, bound(x.lo, stage), bound(x.hi, stage)) for x in stage.reduction.ranges)
+            value, fold = _fold(stage, replace(stage.reduction, ranges=loops), set(algorithm.dynamic))
             finish = expand(fold.finish, stage) if stage.reduction.origin is not ZERO else fold.finish
             fold = replace(fold, where=expand(fold.where, stage), finish=_rounded(finish, stage))
             value = expand(value, stage)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from nautilus.lang.affine import Ranges, simplify
 from nautilus.lang.algorithm import Range
 from nautilus.lang.dtypes import BOOL, F16, DType
@@ -24,6 +26,7 @@ from nautilus.lang.expr import (
     conjuncts,
     equal,
     maximum,
+    minimum,
     nodes,
     product,
     reads,
@@ -40,7 +43,7 @@ from nautilus.schedule.exponentials import Separation, logarithm_of_base, separa
 from nautilus.schedule.hoisting import checked
 from nautilus.schedule.homes import JointError
 from nautilus.schedule.naming import fresh
-from nautilus.schedule.polynomials import atom, constant, plus, spelt, times
+from nautilus.schedule.polynomials import Polynomial, atom, constant, plus, spelt, times
 
 RUNNING, BEFORE = "running", "before"  # operations on a read of an extreme: its value now, and one iteration ago
 
@@ -289,7 +292,7 @@ class _Term:
         self, written: Expr, read: Read, found: Separation, mask: Expr, is_masked: bool, within: Expr, unit: float
     ) -> Expr:
         group, dtype, extreme = self.group, written.dtype, self.group.written[read.tensor]
-        slope = spelt(times(found.slope, constant(unit * group.expose(read.tensor))), dtype)
+        slope = _finite(times(found.slope, constant(unit * group.expose(read.tensor))), dtype)
         worst, one, zero = (Const(number, read.dtype) for number in (_worst(extreme), 1, 0))
         running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
 
@@ -345,6 +348,17 @@ class _Term:
 
 def _is_one(expr: Expr) -> bool:
     return isinstance(expr, Const) and expr.value == 1
+
+
+def _finite(slope: Polynomial, dtype: DType) -> Expr:
+    """A slope with a divisor, as a temperature is, capped where its reciprocal overflows: 0 times it must stay 0."""
+    value, zero = spelt(slope, dtype), Const(0, dtype)
+    divisors = sorted({factor for monomial in slope for factor, power in monomial if power < 0}, key=repr)
+    if not divisors:
+        return value
+    most = float(np.finfo(dtype.carrier.numpy).max) / 2  # which leaves room for a change of base
+    capped = maximum(minimum(value, Const(most, dtype)), Const(-most, dtype))
+    return select(all_of(Op("ne", (divisor, zero), BOOL) for divisor in divisors), capped, value)
 
 
 def _bits_of(reduction: Fold, dtype: DType) -> Expr:

@@ -88,3 +88,9 @@ def test_a_written_scatter_of_floats_is_then_an_error(determinism):
     determinism(True)
     with pytest.raises(nautilus.ScheduleError, match="PyTorch asks for deterministic algorithms"):
         nautilus.parse(scheduled(SCATTER, "Y: scatter(b)", "f")).given(N=99, T="f32").source()
+
+
+def test_or_with_warn_only_a_warning(determinism):
+    determinism(True, warn_only=True)
+    with pytest.warns(UserWarning, match="is not deterministic"):
+        assert "atomic_add" in nautilus.parse(scheduled(SCATTER, "Y: scatter(b)", "f")).given(N=99, T="f32").source()

@@ -77,3 +77,44 @@ def test_no_gradient_passes_where_no_kept_term_reads_a_stage(stages, wanted):
     x = torch.tensor([0.0, 2, 0, 4], requires_grad=True)
     nautilus.parse(f"def f(X: f32[N]) -> Y: f32[N] {{ {stages} }}").torch_op()(x).sum().backward()
     assert x.grad.tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("stages", "wanted"),
+    [
+        ("Ok[i] = 0 <= I[i] < N; Y[i] = X[I[i]] if Ok[i] else 0", [3, 0, 0, 1]),
+        ("S[i] = pad(X[i], 0) ** 2; Y[i] = S[i + w]", [9, 16, 0, 0]),
+        ("R[i] = X[i % N]; S[i] = R[i] ** 2; Y[i] = S[I[i]]", [9, 16, 4, 1]),
+    ],
+)
+def test_a_stage_that_is_safe_everywhere_can_be_read_anywhere(stages, wanted, device):
+    kernel = nautilus.parse(f"def f(X: f32[N], I: i32[N], w: i64) -> Y: f32[N] {{ {stages} }}", device=device)
+    for run in (kernel, kernel.reference):
+        assert run(np.float32([1, 2, 3, 4]), np.int32([2, -1, 2**30 + 1, 0]), w=2).tolist() == wanted
+
+
+def test_a_named_bound_still_makes_a_scan():
+    kernel = nautilus.parse("def f(X: f32[N]) -> Y: f32[N] { E[i] = i + 1; Y[i] = sum(X[k] for k < E[i]) }")
+    assert "scan(i)" in kernel.given(N=4096).schedule()
+
+
+def test_a_named_literal_that_does_not_fit_is_refused():
+    with pytest.raises(nautilus.ProgramError, match="5000000000 does not fit in i32"):
+        nautilus.parse("def f(X: i32[N]) -> Y: i64[N] { S[i] = 5000000000; Y[i] = X[i] + S[i] }")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stage", "wanted"),
+    [(np.float64, "cos(i)", np.cos(np.arange(4.0))), (np.int32, "sum(X[k] for k < i + 1)", np.arange(1, 5))],
+)
+def test_a_weak_stage_or_a_sum_takes_the_type_of_its_parameter(dtype, stage, wanted, device):
+    text = f"""def times(W: T[N], X: T[N]) -> Y: T[N] {{ Y[i] = pad(W[i], 0) * X[i] }}
+    def f(X: T[N]) -> Y: T[N] {{ H[i < N] = {stage}; Y = times(H, X) }}"""
+    np.testing.assert_allclose(nautilus.parse(text, "f", device=device)(np.ones(4, dtype)), wanted, rtol=1e-15)
+
+
+def test_the_gradient_through_a_hashed_read_of_a_stage_visits_only_what_is_read():
+    x, text = torch.arange(12.0, requires_grad=True), "S[i] = X[i % N] ** 2; Y[i] = S[i * 2654435761]"
+    nautilus.parse(f"def f(X: f32[N]) -> Y: f32[N] {{ {text} }}").torch_op()(x).sum().backward()
+    (wanted,) = torch.autograd.grad((x[torch.arange(12) * 2654435761 % 12] ** 2).sum(), x)
+    assert torch.equal(x.grad, wanted)

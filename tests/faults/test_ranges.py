@@ -66,6 +66,12 @@ def test_weights_that_are_rounded_to_f16_keep_their_small_values(device):
     np.testing.assert_allclose(nautilus.parse(text, device=device)(scores, values), 1, rtol=1e-3)
 
 
+@pytest.mark.parametrize("dynamic", [(), ("N",)])
+def test_a_subnormal_temperature_leaves_the_largest_term(dynamic, device):
+    text = "def f(X: f32[N], s: f32) -> Y: f32[] { Top = max(X[j] for j); Y = sum(exp((X[j] - Top) / s) for j) }"
+    assert nautilus.parse(text, device=device, dynamic=dynamic)(np.arange(300, dtype=np.float32), s=1e-39) == 1
+
+
 def test_two_moved_factors_overflow_only_as_written(device):
     kernel = product("f32(A[i, k]) * f32(B[k, j]) * s / s for k", "f16", device, tensor_cores=False)
     a = np.full((64, 64), 128, np.float16)

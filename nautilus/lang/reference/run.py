@@ -4,7 +4,7 @@ It runs the stages as they were written, before any simplification. The compiler
 intervals make far too large, and a read outside a box gives a value that will be noticed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from nautilus.lang.affine import linear
 from nautilus.lang.algorithm import Algorithm, Range, Written
 from nautilus.lang.dtypes import F32
 from nautilus.lang.evaluate import Array, carried, cast_array, evaluate
-from nautilus.lang.expr import Expr, Op, Read, Var, reads, rewrite, select
+from nautilus.lang.expr import Expr, Op, Read, Var, nodes, reads, rebuild, rewrite, select, substitute
 from nautilus.lang.guards import clamped, within
 from nautilus.lang.reference.folds import fold
 from nautilus.lang.reference.grids import Grid, blocks, coordinates, halves, shape_of, volume, window
@@ -25,6 +25,7 @@ from nautilus.lang.reference.intervals import Interval, interval
 _LIGHT = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
 _HELD = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
 _SLACK, _HALO = 1.125, 8  # a box may be this much longer than the region: as a factor, and then in elements
+_MOST_WRITTEN_OUT = 4096  # reads; a chain of stencils would take exponential work
 _POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as far as its type holds it
 
 
@@ -58,17 +59,33 @@ class _Run:
     def __init__(
         self, algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any], wide: bool
     ) -> None:
-        self._wide = wide
+        self._wide, self._written_out = wide, 0
         self._held, self._values = _arguments(algorithm, inputs, scalars)
         self._starts: dict[str, tuple[int, ...]] = {name: (0,) * array.ndim for name, array in self._held.items()}
         integers = (*algorithm.dynamic, *(scalar.name for scalar in algorithm.scalars if scalar.dtype.is_integer))
         self._integers: dict[str, Interval] = {name: (int(self._values[name]),) * 2 for name in integers}
         shapes = {stage.name: stage.shape for stage in algorithm.written if stage.shape is not None}
         shapes |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
-        self._stages = {stage.name: _unguarded(stage, shapes) for stage in algorithm.written}
+        self._stages: dict[str, Written] = {}
+        for stage in algorithm.written:
+            self._stages[stage.name] = _mapped(stage, lambda expr: _unguarded(self._gathered(expr), shapes))
         self._regions = {s.name: {axis.name: self._span(axis) for axis in s.axes} for s in algorithm.stages}
         self._reads = {name: self._stage_reads(stage) for name, stage in self._stages.items()}
         self._boxes: dict[str, Grid] = {}  # of the stages that are held
+
+    def _gathered(self, expr: Expr) -> Expr:
+        """The expression with each map that it reads at a subscript from data, where no box serves, written out."""
+        guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
+
+        def rule(old: Expr, new: Expr) -> Expr:
+            stage = self._stages.get(old.tensor) if isinstance(old, Read) and old not in guarded else None
+            if stage is None or stage.reduction or stage.rounded or not any(at.tensors for at in new.args):
+                return new
+            body = substitute(stage.body, dict(zip(stage.axes, new.args, strict=True)))
+            self._written_out += 1
+            return self._gathered(body) if self._written_out < _MOST_WRITTEN_OUT else new
+
+        return rebuild(expr, rule)
 
     def _span(self, range_: Range) -> range:
         return range(int(self._at(range_.lo, {})), int(self._at(range_.hi, {})))
@@ -205,7 +222,11 @@ def _affordable(ends: Interval, region: range) -> range:
     return range(max(lo, region.start), min(hi + 1, region.stop))
 
 
-def _unguarded(stage: Written, shapes: Mapping[str, tuple[Expr, ...]]) -> Written:
+def _mapped(stage: Written, change: Callable[[Expr], Expr]) -> Written:
+    return replace(stage, body=change(stage.body), reduction=stage.reduction and stage.reduction.mapped(change))
+
+
+def _unguarded(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
     def rule(node: Expr) -> Expr:
         match node:
             case Op("pad", (Read(tensor, subscripts) as read, value)):
@@ -214,8 +235,7 @@ def _unguarded(stage: Written, shapes: Mapping[str, tuple[Expr, ...]]) -> Writte
                 return read.with_args(clamped(subscripts, shapes[tensor]))
         return node
 
-    reduction = stage.reduction and stage.reduction.mapped(lambda expr: rewrite(expr, rule))
-    return replace(stage, body=rewrite(stage.body, rule), reduction=reduction)
+    return rewrite(expr, rule)
 
 
 def _arguments(

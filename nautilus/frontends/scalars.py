@@ -3,7 +3,7 @@
 from nautilus.errors import Span
 from nautilus.frontends.sizes import Symbolic
 from nautilus.lang import operators, templates
-from nautilus.lang.dtypes import BOOL, I64, U64, DType
+from nautilus.lang.dtypes import BOOL, I64, U32, U64, DType
 from nautilus.lang.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.promotion import Value, literal, own_type, unify
 from nautilus.lang.vocabulary import ARITHMETIC, BITS, COMPARISONS
@@ -98,7 +98,7 @@ def _wrapped(expr: Expr, found: DType, dtype: DType) -> Expr:
         return scalar("i64(x) if x < half else ~i64(~x)", x=expr, half=half)
     if found == U64:
         expr = scalar("i64(x & mask)", x=expr, mask=2 * half - 1)
-    elif dtype.bytes == 4 and found != I64:
+    elif found == U32 or (dtype.bytes == 4 and found != I64):  # in which the formula's values all fit
         expr = scalar("i64(x)", x=expr)
     formula = "(x + half & mask) - half" if dtype.kind == "int" else "x & mask"
     return scalar(formula, x=expr, half=half, mask=2 * half - 1)

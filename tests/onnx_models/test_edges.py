@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+from frontends.extremes import edge_values
 from onnx_models.samples import assert_same, classifier, expected, model, normal
 
 import nautilus
@@ -41,6 +42,19 @@ def test_functions_keep_their_whole_range(device):
         for name, result in zip(names, found, strict=True):
             function = getattr(np, name.lower().replace("a", "arc", 1))
             np.testing.assert_allclose(result, function(x.astype(np.float64)).astype(np.float32), 1e-6, err_msg=name)
+
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
+
+@pytest.mark.parametrize("source", INTEGERS)
+def test_a_cast_between_integers_keeps_the_low_bits(source, device):
+    codes = {name: onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in INTEGERS}
+    results = ", ".join(f"{name}[] as_{name}" for name in codes)
+    body = " ".join(f"as_{name} = Cast<to = {code}>(x)" for name, code in codes.items())
+    compiled = nautilus.from_onnx(model(f"f ({source}[N] x) => ({results}) {{ {body} }}"), device=device)
+    x = edge_values(source)
+    assert [y.tolist() for y in compiled(x)] == [x.astype(name).tolist() for name in codes]
 
 
 SQUARE = '<domain: "local", opset_import: ["": 20]> Square (a) => (b) { b = Mul(a, a) }'

@@ -88,7 +88,7 @@ def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
     if call.get("grad_input_mask", [False])[-1]:
         raise Unsupported("its mask needs a gradient")
     *shifts, log_total = _statistics(call, q, k, *masks)
-    pull = reduce("sum", elementwise("pull", "g * y", g=widened(g), y=call.out), [-1])
+    offset = reduce("sum", elementwise("along", "g * o", g=widened(g), o=call.out), [-1])
 
     def weights(by_key: bool) -> Tensor:
         x, axis = scores(q, k, *masks, call.scale, by_key), -2 if by_key else -1

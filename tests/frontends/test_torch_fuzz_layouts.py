@@ -1,13 +1,13 @@
 """Random programs of views, maps, reductions and products, however they are cut and laid out, give eager's results."""
 
 import math
-import os
 import random
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+from frontends.extremes import case_numbers, seed_for  # noqa: E402
 from frontends.torch_support import assert_agrees, compiled, fallbacks, normal, use_the_reference  # noqa: E402
 
 
@@ -42,8 +42,9 @@ def draw(rng, values):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NAUTILUS_TORCH_FUZZ", 12))))
-def test_a_random_program(seed, monkeypatch):
+@pytest.mark.parametrize("number", case_numbers(12))
+def test_a_random_program(number, monkeypatch):
+    seed = seed_for(number)
     use_the_reference(monkeypatch)
     rng, lines = random.Random(seed), []
     inputs = [normal(5, 4, 6), normal(6, 4).T, normal(4, 12)[:, 1:7]]

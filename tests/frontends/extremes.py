@@ -37,11 +37,16 @@ def draw_values(rng, shape, dtype, share_of_edges):
     return np.where(rng.random(shape) < share_of_edges, rng.choice(edge_values(dtype), shape), values)
 
 
+def blur(rng, shape, tolerance):
+    """Factors that change a result by about as much as a rounding. What cancels later then shows as unsteady."""
+    return 1 + rng.choice([-1.0, 1.0], tuple(shape)) * rng.uniform(0.5, 1) * tolerance / 32
+
+
 def assert_as_good(found, wanted, wide, tolerance):
     """Integers must equal the framework's. So must floats, about, wherever its result does not hang on a rounding.
 
-    `wide` is the same program's result with every float in f64. An element that it changes is not judged, for a
-    kernel rounds less often than the framework.
+    `wide` is the same program's result with every float in f64, and its sums and products blurred. An element that
+    it changes is not judged, for a kernel rounds less often than the framework.
     """
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
     if wanted.dtype.kind in "biu":

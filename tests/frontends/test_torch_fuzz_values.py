@@ -9,12 +9,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from frontends.extremes import assert_as_good, case_numbers, draw_values, seed_for  # noqa: E402
+from frontends.extremes import assert_as_good, blur, case_numbers, draw_values, seed_for  # noqa: E402
 from frontends.torch_support import compiled, fallbacks, from_numpy, numpy_type, outcome, to_numpy  # noqa: E402
 
 FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 INTEGERS = {"u8": torch.uint8, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64}
-NAMES = {"torch": torch, "F": torch.nn.functional, "flag": torch.bool, **FLOATS, **INTEGERS}
+NAMES = {"torch": torch, "F": torch.nn.functional, "rounding": lambda x: x, "flag": torch.bool, **FLOATS, **INTEGERS}
 WIDE_NAMES = NAMES | dict.fromkeys(FLOATS, torch.float64)
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 1e-3}
 SMALL = [0, 1, 2, 3, 4, -1, -2, -3, -5, 7]
@@ -115,7 +115,7 @@ class Writer:
             # On the host, PyTorch rounds a number to a narrow tensor's type for a sum. On a card it does not.
             is_mixed = self.values[other].dtype != self.values[a].dtype if other == b else symbol != "*"
             is_exact &= not is_mixed and (symbol == "*" or not is_fusable)
-            return f"{a} {symbol} {other}", is_exact, symbol == "*"
+            return f"rounding({a} {symbol} {other})", is_exact, symbol == "*"
         axis = self.rng.randrange(max(self.values[a].ndim, 1))
         return self.rng.choice(getattr(self, kind)(a, b, axis)), is_exact and kind != "smooth", is_fusable
 
@@ -144,7 +144,9 @@ def defined(source, names):
 def assert_like_eager(function, source, arguments, tolerance):
     wanted = outcome(defined(source, NAMES), arguments)
     widened = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments]
-    wide = outcome(defined(source, WIDE_NAMES), widened)
+    noise = np.random.default_rng(0)
+    names = WIDE_NAMES | {"rounding": lambda x: x * x.new_tensor(blur(noise, x.shape, tolerance))}
+    wide = outcome(defined(source, names), widened)
     for results in zip(outcome(function, arguments), wanted, wide, strict=True):
         assert_as_good(*map(to_numpy, results), tolerance)
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from frontends.extremes import assert_as_good, case_numbers, draw_values, seed_for
+from frontends.extremes import assert_as_good, blur, case_numbers, draw_values, seed_for
 from onnx import helper
 from onnx_models.samples import expected
 
@@ -14,6 +14,7 @@ import nautilus
 FLOATS = [np.float16, np.float32, np.float64]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 BOUNDS = [0, 1, 2, 3, -1, -2, -4, 100, -100, 2**31, 2**63 - 1, -(2**63)]
+ARITHMETIC = ["Add", "Sub", "Mul"]
 SMOOTH = ["Exp", "Tanh", "Sigmoid", "Atan", "Asinh", "Sinh", "Cosh", "Erf", "Softplus", "Softsign", "Elu", "HardSwish"]
 
 
@@ -45,10 +46,22 @@ def run_node(node, values, is_wide=False):
     return result.astype(np.float64) if result.dtype == np.float32 else result
 
 
-def run_nodes(nodes, values, is_wide=False):
-    values = {name: x.astype(np.float64) if is_wide and x.dtype.kind == "f" else x for name, x in values.items()}
+def run_nodes(nodes, values):
+    values = dict(values)
     for node in nodes:
-        values[node.output[0]] = run_node(node, values, is_wide)
+        values[node.output[0]] = run_node(node, values)
+    return values
+
+
+def run_widely(nodes, values, tolerance):
+    values = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in values.items()}
+    noise = np.random.default_rng(0)
+    for node in nodes:
+        result = run_node(node, values, is_wide=True)
+        if node.op_type in ARITHMETIC and result.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                result = np.asarray(result * blur(noise, result.shape, tolerance))
+        values[node.output[0]] = result
     return values
 
 
@@ -140,7 +153,7 @@ class Writer:
         dtype = self.values[a].dtype
         divisor = self.constant(np.int64(rng.choice([3, -7, 100])).astype(dtype), dtype)
         return [
-            *(lambda name=name: node(name, a, b) for name in ("Add", "Sub", "Mul")),
+            *(lambda name=name: node(name, a, b) for name in ARITHMETIC),
             lambda: node(rng.choice(["BitwiseAnd", "BitwiseOr", "BitwiseXor", "And", "Xor"]), a, b),
             lambda: node(rng.choice(["Div", "Mod"]), a, divisor),
             lambda: node(
@@ -171,7 +184,7 @@ class Writer:
         is_exact, is_fusable = {a, b} <= self.exact and kind != "smooth", not self.products.isdisjoint((a, b))
         b = b if self.rng.random() < 0.6 else self.like(a)
         if kind == "arithmetic":
-            name = self.node(operator := self.rng.choice(["Add", "Sub", "Mul"]), a, b)
+            name = self.node(operator := self.rng.choice(ARITHMETIC), a, b)
             is_exact, is_fusable = is_exact and (operator == "Mul" or not is_fusable), operator == "Mul"
         else:
             name = self.rng.choice(getattr(self, kind)(a, b, self.rng.randrange(max(self.values[a].ndim, 1))))()
@@ -216,11 +229,12 @@ def check_model(seed, device):
     compiled = nautilus.from_onnx(proto, device=device, dynamic=dynamic)
     for call in calls if dynamic else calls[:1]:
         try:
-            wanted, wide = (run_nodes(nodes, call | constants, is_wide) for is_wide in (False, True))
+            wanted = run_nodes(nodes, call | constants)
         except Exception as error:
             assert call is not calls[0] and "ONNXRuntimeError" in str(error)  # the model does not fit these sizes
             continue
         tolerance = 0.02 if any(x.dtype == np.float16 for x in wanted.values()) else 1e-3
+        wide = run_widely(nodes, call | constants, tolerance)
         for name, found in zip(outputs, compiled(**call), strict=True):
             print("the output", name)
             assert_as_good(found, wanted[name], wide[name], tolerance)

@@ -45,7 +45,7 @@ def blur(rng, shape, tolerance):
 def assert_as_good(found, wanted, wide, tolerance):
     """Integers must equal the framework's. So must floats, about, wherever its result does not hang on a rounding.
 
-    `wide` is the same program's result with every float in f64, and its sums and products blurred. An element that
+    `wide` is the same program's result with every float in f64, and each step blurred. An element that
     it changes is not judged, for a kernel rounds less often than the framework.
     """
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)

@@ -115,7 +115,7 @@ class Writer:
             # On the host, PyTorch rounds a number to a narrow tensor's type for a sum. On a card it does not.
             is_mixed = self.values[other].dtype != self.values[a].dtype if other == b else symbol != "*"
             is_exact &= not is_mixed and (symbol == "*" or not is_fusable)
-            return f"rounding({a} {symbol} {other})", is_exact, symbol == "*"
+            return f"{a} {symbol} {other}", is_exact, symbol == "*"
         axis = self.rng.randrange(max(self.values[a].ndim, 1))
         return self.rng.choice(getattr(self, kind)(a, b, axis)), is_exact and kind != "smooth", is_fusable
 
@@ -129,7 +129,7 @@ class Writer:
             if 0 < value.numel() < 600 and value.ndim < 5:
                 self.tensors.append(name := f"v{len(self.lines)}")
                 self.values[name] = value
-                self.lines.append(f"    {name} = {text}")
+                self.lines.append(f"    {name} = rounding({text})" if self.is_float(name) else f"    {name} = {text}")
                 self.exact |= {name} if is_exact or not self.is_float(name) else set()
                 self.products |= {name} if is_fusable else set()
         results = dict.fromkeys([*self.tensors[-2:], *self.rng.sample(self.tensors[4:], 2)])

@@ -58,7 +58,7 @@ def run_widely(nodes, values, tolerance):
     noise = np.random.default_rng(0)
     for node in nodes:
         result = run_node(node, values, is_wide=True)
-        if node.op_type in ARITHMETIC and result.dtype.kind == "f":
+        if result.dtype.kind == "f":
             with np.errstate(over="ignore"):
                 result = np.asarray(result * blur(noise, result.shape, tolerance))
         values[node.output[0]] = result

@@ -76,10 +76,10 @@ def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> l
         except NautilusError as error:
             raise Unsupported(f"{_label(proto)}: {error.message}", hint=error.hint) from None
         checks[earlier:] = [replace(check, message=f"{_label(proto)}: {check.message}") for check in checks[earlier:]]
-        for name, tensor in zip(proto.output, results, strict=False):
+        for name, result in zip(proto.output, results, strict=False):
             if name:
-                is_rounded = name in scope.tested and tensor not in scope.facts.constants
-                scope.values[name] = rounded(tensor) if is_rounded else tensor
+                is_rounded = name in scope.tested and result not in scope.facts.constants
+                scope.values[name] = rounded(result) if is_rounded else result
     found = [tensor for name in outputs if (tensor := scope[name])]
     if len(found) < len(outputs):
         raise Unsupported(f"one of the outputs {list(outputs)} has no value")

@@ -201,7 +201,7 @@ def _check_each_axis(call: Call) -> None:
 
 @rule("index.Tensor")
 def _index(call: Call) -> Tensor:
-    found = _unsafe_index(call)
+    found: Tensor = _unsafe_index(call)
     _check_each_axis(call)
     return found
 
@@ -237,7 +237,7 @@ def _unsafe_index_put(call: Call) -> Tensor:
 
 @rule("index_put", is_unordered=True)
 def _index_put(call: Call) -> Tensor:
-    found = _unsafe_index_put(call)
+    found: Tensor = _unsafe_index_put(call)
     _check_each_axis(call)
     return found
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -88,12 +89,12 @@ def _sources(node: Node, stretch: _Stretch) -> Array:
 
     It is worked out in f32, step by step as in onnxruntime, for the last bit may decide which element is nearest.
     """
-    old, new, scale, start, end = np.float32([stretch.old, stretch.new, stretch.scale, stretch.start, stretch.end])
+    old, new, scale, start, end = map(np.float32, (stretch.old, stretch.new, stretch.scale, stretch.start, stretch.end))
     i, gaps = np.arange(stretch.new, dtype=np.float32), np.float32(max(stretch.new - 1, 1))
     centred = (i + 0.5) / scale - 0.5
     margin = old / 2 * (1 - new / (scale * max(old, 1)))
     cropped = start * (old - 1) + i * (end - start) * (old - 1) / gaps if new > 1 else i + (start + end) / 2 * (old - 1)
-    places = {
+    places: dict[str, Any] = {
         "half_pixel": centred,
         "half_pixel_symmetric": (margin + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
         "pytorch_half_pixel": centred * (new > 1),

@@ -92,7 +92,7 @@ def _sources(node: Node, stretch: _Stretch) -> Array:
     old, new, scale, start, end = map(np.float32, (stretch.old, stretch.new, stretch.scale, stretch.start, stretch.end))
     i, gaps = np.arange(stretch.new, dtype=np.float32), np.float32(max(stretch.new - 1, 1))
     centred = (i + 0.5) / scale - 0.5
-    margin = old / 2 * (1 - new / (scale * max(old, 1)))
+    margin = old / 2 * (1 - new / (scale * np.maximum(old, 1)))
     cropped = start * (old - 1) + i * (end - start) * (old - 1) / gaps if new > 1 else i + (start + end) / 2 * (old - 1)
     places: dict[str, Any] = {
         "half_pixel": centred,

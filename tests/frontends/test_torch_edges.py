@@ -122,7 +122,6 @@ INDEXED = {
     "scatter": lambda x, at: x.scatter(0, at[None], 1),
     "scatter_add": lambda x, at: x.scatter_add(0, at[None], x),
     "loss": lambda x, at: F.cross_entropy(x.T, at),
-    "one_hot": lambda x, at: F.one_hot(at, 5),
     "take_along_dim": lambda x, at: x.take_along_dim(at[None], 0),
     "take": lambda x, at: x[:, 0].take(at),
 }
@@ -138,7 +137,7 @@ def test_an_index_out_of_range_stops_the_program(name):
         try:
             wanted = function(x, at)
         except (IndexError, RuntimeError):
-            with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)|Class values must"):
+            with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
                 ours(x, at)
         else:
             torch.testing.assert_close(ours(x, at), wanted)

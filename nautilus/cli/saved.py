@@ -1,6 +1,5 @@
 """A user's text file, held so that writing it back changes no byte that was not edited."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable
@@ -8,22 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nautilus.errors import ArgumentError
+from nautilus.lang.source import encoding_of
 from nautilus.runtime.files import update_file
 
 LINE_END = re.compile(r"\r\n|\r|\n")
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARK = "\ufeff"
 
 
 @dataclass(frozen=True)
 class SavedText:
     path: Path
-    mark: bytes
+    mark: str  # of the byte order, if it has one
     encoding: str
     text: str  # with its own line ends; bytes that are not UTF-8, as in a GBK comment, are lone surrogates
 
@@ -37,13 +31,12 @@ class SavedText:
 
     @staticmethod
     def decoded(path: Path, data: bytes) -> "SavedText":
-        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-        is_wide = len(data) >= 2 and (data[0] == 0) != (data[1] == 0)
-        encoding = _MARKS.get(mark) or ("utf-8" if not is_wide else "utf-16-le" if data[0] else "utf-16-be")
+        encoding = encoding_of(data)
         try:
-            return SavedText(path, mark, encoding, data[len(mark) :].decode(encoding, _errors(encoding)))
+            text = data.decode(encoding, _errors(encoding))
         except UnicodeError as error:
             raise ArgumentError(f"cannot read {path}: {error}") from None
+        return SavedText(path, _MARK if text.startswith(_MARK) else "", encoding, text.removeprefix(_MARK))
 
     @property
     def line_end(self) -> str:
@@ -51,7 +44,7 @@ class SavedText:
         return first[0] if first else "\n"
 
     def encoded(self) -> bytes:
-        return self.mark + self.text.encode(self.encoding, _errors(self.encoding))
+        return (self.mark + self.text).encode(self.encoding, _errors(self.encoding))
 
 
 def edit_text(path: Path, edit: Callable[[SavedText], SavedText]) -> None:

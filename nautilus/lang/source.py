@@ -1,19 +1,12 @@
 """Source text: decoding a file as its author saved it, and turning offsets into spans."""
 
-import codecs
+import json
 import os
 from bisect import bisect_right
 from itertools import accumulate
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.limits import MAX_FILE_BYTES
-
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Source:
@@ -42,17 +35,14 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise ProgramError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > MAX_FILE_BYTES:
         raise _too_large(os.fspath(path))
-    return _decode(data)
+    # Bytes that do not decode become U+FFFD: harmless in a comment, and a located error anywhere else.
+    return data.decode(encoding_of(data), errors="replace")
 
 
-def _decode(data: bytes) -> str:
-    """Bytes that do not decode become U+FFFD: harmless in a comment, and a located error anywhere else."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    return data.decode("utf-8", errors="replace")
+def encoding_of(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, by a name under which a byte-order mark stays in the text and the order is kept."""
+    name = json.detect_encoding(data).removesuffix("-sig")
+    return f"{name}-{'le' if data[0] == 0xFF else 'be'}" if name in ("utf-16", "utf-32") else name
 
 
 def _too_large(file: str) -> ProgramError:

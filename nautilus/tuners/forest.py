@@ -34,9 +34,7 @@ class Forest:
     feature: NDArray[np.int64]
     number: Numbers  # the threshold, above which the second child follows; of a leaf, its value
     child: NDArray[np.int64]
-    guides_calls: bool = (
-        False  # its training showed that it does not spoil the defaults of families that it had not seen
-    )
+    guides_calls: bool = False  # in training it did not spoil the defaults of families that it had not seen
 
     def __call__(self, rows: Sequence[Features]) -> Numbers:
         values, at = matrix(rows, self.names), np.tile(self.roots, (len(rows), 1))
@@ -66,6 +64,16 @@ class Forest:
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
+@dataclass(frozen=True)
+class _File:
+    names: list[str]
+    roots: list[int]
+    feature: list[int]
+    number: list[float]
+    child: list[int]
+    guides_calls: bool
+
+
 def read_forest(path: Path) -> Forest:
     try:
         return _parse(stored.decoded(stored.read_stored(path)))
@@ -74,16 +82,17 @@ def read_forest(path: Path) -> Forest:
 
 
 def _parse(data: object) -> Forest:
-    stored.check_format(data, FORMAT)
-    names, number = stored.column(data, "names", str), np.array(stored.column(data, "number", float, int), np.float64)
-    roots, count = np.array(stored.column(data, "roots", int), np.int64), len(number)
-    feature, child = (np.array(stored.column(data, name, int, length=count), np.int64) for name in ("feature", "child"))
+    file = stored.parsed(data, _File, FORMAT)
+    names, number, count = file.names, np.array(file.number, np.float64), len(file.number)
+    roots, feature, child = (np.array(column, np.int64) for column in (file.roots, file.feature, file.child))
+    if not len(feature) == len(child) == count:
+        raise ValueError("its columns differ in length")
     own = np.arange(count)
     is_ahead = (child == own) | ((own < child) & (child < count - 1))  # so that every walk ends, at a leaf
     is_named = (feature >= 0) & (feature < max(len(names), 1)) & ((child == own) | bool(names))
     if not ((is_ahead & is_named & np.isfinite(number)).all() and np.isin(roots, own).all()):
         raise ValueError("its nodes do not form trees")
-    return Forest(names, roots, feature, number, child, stored.field(data, "guides_calls", bool))
+    return Forest(names, roots, feature, number, child, file.guides_calls)
 
 
 @cache

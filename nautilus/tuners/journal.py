@@ -7,8 +7,9 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from types import NoneType
+from typing import Literal, get_args
 
 from nautilus.tuners import stored
 from nautilus.tuners.protocol import BareSpace, Outcome
@@ -16,7 +17,17 @@ from nautilus.tuners.results import Trial
 from nautilus.tuners.space import Candidate
 
 FORMAT = 1
-_COSTLY = ("serialized", "wrong", "crashed", "timeout")  # the other failures are found again at once
+_Costly = Literal["serialized", "wrong", "crashed", "timeout"]  # the other failures are found again at once
+_COSTLY = get_args(_Costly)
+
+
+@dataclass(frozen=True)
+class _Line:
+    sketch: str
+    values: dict[str, int | bool | str]
+    failure: _Costly | None
+    seconds: stored.Seconds | None = None
+    detail: str = ""
 
 
 class Journal:
@@ -58,16 +69,14 @@ def _read(path: Path, space: BareSpace) -> dict[Candidate, Outcome]:
     sketches, outcomes = {sketch.name for sketch in space.sketches}, {}
     for line in lines:
         with suppress(ValueError):
-            entry = stored.decoded(line)
-            stored.check_format(entry, FORMAT)
-            sketch, values = stored.field(entry, "sketch", str), stored.table(entry, "values", int, bool, str)
-            if sketch not in sketches:
+            entry = stored.parsed(stored.decoded(line), _Line, FORMAT)
+            if entry.sketch not in sketches:
                 continue
-            candidate = space.candidate(sketch, values)
-            if dict(candidate.values) != values or space.violations(candidate):
+            candidate = space.candidate(entry.sketch, entry.values)
+            if dict(candidate.values) != entry.values or space.violations(candidate):
                 continue
-            if (failure := stored.field(entry, "failure", str, NoneType)) in _COSTLY:
-                outcomes[candidate] = Outcome(None, failure, stored.field(entry, "detail", str))
-            else:
-                outcomes[candidate] = Outcome(stored.checked_time(stored.field(entry, "seconds", float, int)))
+            if entry.failure:
+                outcomes[candidate] = Outcome(None, entry.failure, entry.detail)
+            elif entry.seconds is not None:
+                outcomes[candidate] = Outcome(entry.seconds)
     return dict(sorted(outcomes.items(), key=lambda item: math.inf if item[1].failure else item[1].seconds or 0))

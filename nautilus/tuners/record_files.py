@@ -30,7 +30,7 @@ class Key:
     card: str
     fingerprint: str  # of the algorithm, at its static sizes
     views: Mapping[str, str]  # strides and alignment
-    sizes: Mapping[str, int]  # static sizes, constants, and the values that dynamic sizes had
+    sizes: Mapping[str, int | bool]  # static sizes, constants, and the values that dynamic sizes had
 
     @property
     def family(self) -> str:
@@ -56,8 +56,8 @@ class Record:
     key: Key
     schedule: str  # completed, as .nau text
     sketch: str  # with `values`, the candidate that gave the schedule
-    values: Mapping[str, int | str]
-    seconds: float
+    values: Mapping[str, int | bool | str]
+    seconds: stored.Seconds
     measured: bool
 
 
@@ -120,19 +120,8 @@ def _read_files(pattern: str, warns: bool) -> list[Record]:
 
 
 def parse_record(data: object) -> Record:
-    """Raises a ValueError. Fields that are not known are ignored, so that adding one needs no new format."""
-    stored.check_format(data, FORMAT)
-    fields = stored.field(data, "key", dict)
-    texts = ("kernel", "outline", "written", "math", "target", "card", "fingerprint")
-    key = Key(
-        **{name: stored.field(fields, name, str) for name in texts},
-        **{name: stored.table(fields, name, str) for name in ("types", "layout", "views")},
-        sizes=stored.table(fields, "sizes", int, bool),
-    )
-    schedule, sketch = stored.field(data, "schedule", str), stored.field(data, "sketch", str)
-    seconds = stored.checked_time(stored.field(data, "seconds", float, int))
-    values, measured = stored.table(data, "values", int, bool, str), stored.field(data, "measured", bool)
-    record = Record(key, schedule, sketch, values, seconds, measured)
+    """The record that decoded JSON holds, or a ValueError."""
+    record = stored.parsed(data, Record, FORMAT)
     as_file(record)  # JSON can spell half of a character, which could not be written again
     return record
 

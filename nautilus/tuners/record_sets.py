@@ -9,7 +9,12 @@ from nautilus.errors import TuningError
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.files import locked
 from nautilus.tuners.record_files import FORMAT, Record, as_data, as_file, parse_record
-from nautilus.tuners.stored import check_format, decoded, read_stored
+from nautilus.tuners.stored import decoded, parsed, read_stored
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    records: list[object]  # each is parsed alone, so that a damaged one loses no other
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,8 @@ def read_records(source: Path, *, deep: bool = True) -> Found:
 def _entries(path: Path) -> Iterator[tuple[str, object]]:
     data = decoded(read_stored(path))
     if isinstance(data, dict) and isinstance(data.get("records"), list):
-        check_format(data, FORMAT)
-        yield from ((f"{path}, record {number}", entry) for number, entry in enumerate(data["records"], 1))
+        entries = parsed(data, _Bundle, FORMAT).records
+        yield from ((f"{path}, record {number}", entry) for number, entry in enumerate(entries, 1))
     else:
         yield str(path), data
 

@@ -9,19 +9,23 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
-from types import NoneType
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from nautilus.errors import TuningError
 from nautilus.runtime.cache import write_atomically
 from nautilus.tuners import stored
-from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.protocol import Failure, Outcome
 from nautilus.tuners.space import Candidate, Hole, Sketch
 
 FORMAT = 1
 SUFFIX = ".json.xz"
-_SHORTEST = 1e-18  # seconds; times are divided by one another
+
+_Time = Annotated[float, msgspec.Meta(ge=1e-18, lt=1e18)]  # seconds; times are divided by one another
+_Value = int | bool | str
 
 
 @dataclass(frozen=True)
@@ -97,42 +101,49 @@ def read_recordings(folder: Path) -> list[Recording]:
     raise TuningError(f"there is no measured space in {folder}", hint="benchmarks/record_spaces.py makes them on a GPU")
 
 
+@dataclass(frozen=True)
+class _File:
+    """The lists from `candidates` on, and each feature, have an item for each candidate."""
+
+    workload: str
+    family: str
+    target: str
+    card: str
+    sketches: dict[str, dict[str, list[_Value]]]
+    default: list[_Value]  # a candidate is its sketch, and then the value of each hole
+    transfers: dict[str, list[_Value]]
+    candidates: list[list[_Value]]
+    origins: list[str]
+    seconds: list[_Time | None]
+    failures: list[Failure | None]
+    again: list[_Time | None]
+    registers: list[int | None]
+    spill_bytes: list[int | None]
+    features: dict[str, list[float | None]]
+
+
 def _parse(data: object) -> Recording:
-    stored.check_format(data, FORMAT)
-    holes = {
-        name: {hole: stored.column(own, hole, int, bool, str) for hole in own}
-        for name, own in stored.table(data, "sketches", dict).items()
-    }
+    file = stored.parsed(data, _File, FORMAT)
 
-    def candidate(plain: list[Any]) -> Candidate:
-        own = holes.get(plain[0]) if plain and isinstance(plain[0], str) else None
-        values = tuple(zip(own or (), plain[1:], strict=False))
-        if own is None or len(plain) != len(own) + 1 or any(value not in own[hole] for hole, value in values):
+    def candidate(plain: list[_Value]) -> Candidate:
+        holes = file.sketches.get(str(plain[0])) if plain else None
+        values = tuple(zip(holes or (), plain[1:], strict=False))
+        if holes is None or len(plain) != len(holes) + 1 or any(value not in holes[hole] for hole, value in values):
             raise ValueError("one of its candidates is of none of its sketches")
-        return Candidate(plain[0], values)
+        return Candidate(str(plain[0]), values)
 
-    candidates = [candidate(plain) for plain in stored.column(data, "candidates", list)]
-
-    def column(name: str, *kinds: type, of: object = data) -> list[Any]:
-        return stored.column(of, name, *kinds, length=len(candidates))
-
-    def times(name: str) -> list[float | None]:
-        return [time and stored.checked_time(time, _SHORTEST) for time in column(name, float, int, NoneType)]
-
-    table = stored.field(data, "features", dict)
-    columns = {name: column(name, float, int, NoneType, of=table) for name in table}
-    for estimate in column("seconds", float, int, of=table):
-        stored.checked_time(estimate)
-    features = (
-        {name: float(own[at]) for name, own in columns.items() if own[at] is not None} for at in range(len(candidates))
-    )
-    outcomes = map(Outcome, times("seconds"), column("failures", str, NoneType))
-    usage = column("registers", int, NoneType), column("spill_bytes", int, NoneType)
-    entries = tuple(map(Entry, candidates, column("origins", str), features, outcomes, times("again"), *usage))
+    msgspec.convert(file.features.get("seconds"), list[stored.Seconds])  # every candidate has an estimate
+    rows = zip(*file.features.values(), strict=True)
+    features = [{name: x for name, x in zip(file.features, row, strict=True) if x is not None} for row in rows]
+    outcomes = starmap(Outcome, zip(file.seconds, file.failures, strict=True))
+    columns = map(candidate, file.candidates), file.origins, features, outcomes, file.again
+    entries = tuple(starmap(Entry, zip(*columns, file.registers, file.spill_bytes, strict=True)))
     if not any(entry.outcome.seconds for entry in entries):
         raise ValueError("none of its candidates has a time")
-    sketches = tuple(Sketch(name, tuple(Hole(h, tuple(c)) for h, c in own.items())) for name, own in holes.items())
-    transfers = {name: candidate(plain) for name, plain in stored.table(data, "transfers", list).items()}
-    workload, family, target, card = (stored.field(data, x, str) for x in ("workload", "family", "target", "card"))
-    default = candidate(stored.field(data, "default", list))
-    return Recording(workload, family, target, card, sketches, default, entries, transfers)
+    sketches = tuple(
+        Sketch(name, tuple(Hole(hole, tuple(choices)) for hole, choices in holes.items()))
+        for name, holes in file.sketches.items()
+    )
+    transfers = {name: candidate(plain) for name, plain in file.transfers.items()}
+    about = file.workload, file.family, file.target, file.card
+    return Recording(*about, sketches, candidate(file.default), entries, transfers)

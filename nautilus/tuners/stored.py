@@ -2,15 +2,20 @@
 
 import json
 import lzma
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, TypeVar
+
+import msgspec
 
 MAX_STORED_BYTES = 256 << 20  # some 100,000 records
-_LONGEST = 1e18  # seconds
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e18)]
+T = TypeVar("T")
 
 
 def read_stored(path: Path) -> bytes:
-    """Opening a pipe would wait for ever."""
+    """The bytes of a regular file of moderate size. Opening a pipe would wait for ever."""
     if path.stat().st_size > MAX_STORED_BYTES or not path.is_file():
         raise ValueError(f"it is not a regular file of at most {MAX_STORED_BYTES >> 20} MB")
     return path.read_bytes()
@@ -34,30 +39,13 @@ def decoded(data: bytes) -> object:
         raise ValueError(f"it is not JSON ({error})") from None
 
 
-def check_format(data: object, known: int) -> None:
-    if (version := field(data, "format", int)) != known:
-        raise ValueError(f"it has format {version}, and this version of Nautilus reads format {known}")
+@dataclass(frozen=True)
+class _Versioned:
+    format: int
 
 
-def field(data: object, name: str, *kinds: type) -> Any:
-    if not isinstance(data, dict) or name not in data or type(data[name]) not in kinds:
-        raise ValueError(f"its {name!r} is missing or of the wrong type")
-    return data[name]
-
-
-def table(data: object, name: str, *kinds: type) -> Any:
-    entries = field(data, name, dict)
-    return {entry: field(entries, entry, *kinds) for entry in entries}
-
-
-def column(data: object, name: str, *kinds: type, length: int | None = None) -> list[Any]:
-    items: list[Any] = field(data, name, list)
-    if length not in (None, len(items)) or any(type(item) not in kinds for item in items):
-        raise ValueError(f"its {name!r} has the wrong length, or a value of the wrong type")
-    return items
-
-
-def checked_time(seconds: float, least: float = 0) -> float:
-    if not least <= seconds < _LONGEST:
-        raise ValueError(f"its time is {seconds}")
-    return seconds
+def parsed(data: object, schema: type[T], known_format: int) -> T:
+    """Decoded JSON as a dataclass. Fields that it does not have are ignored, so that adding one needs no new format."""
+    if (version := msgspec.convert(data, _Versioned).format) != known_format:
+        raise ValueError(f"it has format {version}, and this version of Nautilus reads format {known_format}")
+    return msgspec.convert(data, schema)

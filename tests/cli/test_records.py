@@ -54,8 +54,8 @@ def test_a_merge_keeps_the_measured_and_then_the_faster_of_each_card_in_any_orde
     ("fields", "words"),
     [
         ({"format": 2}, "it has format 2"),
-        ({"seconds": float("nan")}, "its time is nan"),
-        ({"values": {"a": []}}, "wrong type"),
+        ({"seconds": float("nan")}, "$.seconds"),
+        ({"values": {"a": []}}, "Expected `bool | int | str`, got `array`"),
         ({"sketch": "\ud800"}, "surrogates"),
     ],
 )

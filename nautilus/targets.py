@@ -36,6 +36,10 @@ class Target:
     blocks_per_cluster: int = 1
     has_fp8: bool = False  # on its tensor cores
 
+    def __repr__(self) -> str:
+        """The same in every process, so that it can be part of a key."""
+        return f"Target({vars(self) | {'instructions': sorted(self.instructions)}})"
+
     @property
     def capability(self) -> int:
         """The compute capability, without its point: 90 for sm_90a."""

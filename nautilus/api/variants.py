@@ -11,6 +11,7 @@ from weakref import WeakSet
 from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
+from nautilus.api.schedule_cache import Compiled, cached_code
 from nautilus.api.shortcuts import Shortcuts
 from nautilus.api.winners import is_winner, is_winner_for
 from nautilus.codegen.lower import fallback_program, lower_versions
@@ -37,7 +38,7 @@ from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.selection import select
-from nautilus.tuners.records import Choice, choose
+from nautilus.tuners.records import Choice, choose, key_of, nearest_records
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
@@ -147,6 +148,15 @@ class Variants:
 
     def _versions(self, instance: Instance) -> list[Variant]:
         general, aligned = instance.general, instance.aligned
+        problems = [aligned.problem, general] if aligned else [general]
+        records = [nearest_records(key_of(problem, self.written(problem), instance.sizes)) for problem in problems]
+        call = self.program.file, self.program.text, self.definition.name, general.algorithm.dynamic, general.math
+        code = cached_code([call, _key(general), records], lambda: self._compiled(instance))
+        served = problems[-len(code.choices) :]
+        return [Variant(*pair, code.module, code.text) for pair in zip(served, code.choices, strict=True)]
+
+    def _compiled(self, instance: Instance) -> Compiled:
+        general, aligned = instance.general, instance.aligned
         plain = choose(general, self.written(general), instance.sizes)
         fast = None
         with suppress(ScheduleError):  # the general version serves these sizes too
@@ -154,12 +164,11 @@ class Variants:
         if not (aligned and fast):
             only = [(general, plain.schedule, TRUE)]
             fallback = _fallback(general, only)
-            return [Variant(general, plain, lower_versions(only, fallback) if fallback else plain.module, plain.text)]
+            return Compiled((plain,), lower_versions(only, fallback) if fallback else plain.module, plain.text)
         condition = aligned.condition
         versions = (aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))
         module = lower_versions(versions, _fallback(general, versions))
-        text = f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
-        return [Variant(aligned.problem, fast, module, text), Variant(general, plain, module, text)]
+        return Compiled((fast, plain), module, f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}")
 
     def forget(self) -> None:
         self._variants.clear()

@@ -1,4 +1,4 @@
-"""The cache folder, writes to it that other processes never see half done, and the binaries kept in it."""
+"""The cache folder, writes to it that other processes never see half done, and the entries kept in it."""
 
 import hashlib
 import json
@@ -17,12 +17,12 @@ from nautilus.runtime import nvrtc
 from nautilus.runtime.nvrtc import Binary, Usage
 from nautilus.targets import Target
 
-# An entry is this line, a line with the checksum, a line of JSON with ptxas's report, and the cubin.
+# An entry is this line, a line with the checksum, and its body: for a binary, a line of JSON and the cubin.
 _HEADER = b"nautilus binary 1"
 
 
 def cache_dir() -> Path:
-    """The folder of binaries and tuning records. It need not exist yet."""
+    """The folder of schedules, binaries and tuning records. It need not exist yet."""
     chosen = os.environ.get("NAUTILUS_CACHE")
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("nautilus")
 
@@ -74,15 +74,16 @@ def warn_unwritable(folder: Path, error: OSError) -> None:
 
 def cached_binary(source: str, target: Target, *, guard: bool = False) -> Binary:
     """`compile_cuda`, once for all processes. Two that race both compile, and write the same entry."""
-    key = hashlib.sha256(json.dumps([_compiler(), target.name, guard, source]).encode()).hexdigest()
-    path = cache_dir() / "binaries" / f"{key}.bin"
-    binary = _read(path)
-    if binary is None:
-        binary = nvrtc.compile_cuda(source, target, guard=guard)
-        functions = {name: astuple(usage) for name, usage in binary.functions.items()}
-        report = {"functions": functions, "wgmma_serialized": binary.wgmma_serialized, "log": binary.log}
-        body = json.dumps(report).encode() + b"\n" + binary.cubin
-        write_or_warn(path, b"\n".join([_HEADER, _checksum(path, body), body]))
+    path = entry_path("binaries", [_compiler(), target.name, guard, source])
+    if body := read_entry(path):
+        line, cubin = body.split(b"\n", 1)
+        report = json.loads(line)
+        usages = {name: Usage(*usage) for name, usage in report["functions"].items()}
+        return Binary(cubin, usages, report["wgmma_serialized"], report["log"])
+    binary = nvrtc.compile_cuda(source, target, guard=guard)
+    functions = {name: astuple(usage) for name, usage in binary.functions.items()}
+    report = {"functions": functions, "wgmma_serialized": binary.wgmma_serialized, "log": binary.log}
+    write_entry(path, json.dumps(report).encode() + b"\n" + binary.cubin)
     return binary
 
 
@@ -96,15 +97,19 @@ def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).hexdigest().encode()
 
 
-def _read(path: Path) -> Binary | None:
-    """None for an entry that is missing, damaged or of another version."""
+def entry_path(folder: str, key: object) -> Path:
+    """Where the cache keeps the entry for a key, which is anything that JSON can hold."""
+    return cache_dir() / folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.bin"
+
+
+def write_entry(path: Path, body: bytes) -> None:
+    write_or_warn(path, b"\n".join([_HEADER, _checksum(path, body), body]))
+
+
+def read_entry(path: Path) -> bytes | None:
+    """What `write_entry` was given; None for an entry that is missing, damaged or of another version."""
     try:
         header, checksum, body = path.read_bytes().split(b"\n", 2)
     except (OSError, ValueError):
         return None
-    if header != _HEADER or checksum != _checksum(path, body):
-        return None
-    line, cubin = body.split(b"\n", 1)
-    report = json.loads(line)
-    functions = {name: Usage(*usage) for name, usage in report["functions"].items()}
-    return Binary(cubin, functions, report["wgmma_serialized"], report["log"])
+    return body if header == _HEADER and checksum == _checksum(path, body) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import permutations
 
 from nautilus.errors import ScheduleError
@@ -28,10 +29,13 @@ _ROLES = ("row", "column", "reduction")
 Varies = Callable[[Expr], bool]
 
 
+@lru_cache(maxsize=256)
 def varies_with(index: str, run: int = 1) -> Varies:
-    """With a `run`: within that many neighbouring values of the index, starting at a multiple of it."""
+    """A test of whether an expression varies with the index; with a `run`, within each so many values of it."""
+    if run == 1:
+        return lambda expr: index in expr.free
     ranges, digits = Ranges({".low": (0, run - 1)}), {index: Var(index) * run + Var(".low")}
-    return lambda expr: index in expr.free if run == 1 else ".low" in ranges.simplify(substitute(expr, digits)).free
+    return lambda expr: ".low" in ranges.simplify(substitute(expr, digits)).free
 
 
 def shared_run(stage: Computation, index: str) -> int:

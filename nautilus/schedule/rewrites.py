@@ -56,8 +56,12 @@ def _expanded(algorithm: Algorithm, inlined: frozenset[str], spans: object) -> d
     return expanded(algorithm, inlined)
 
 
+def after_inlining(algorithm: Algorithm, inlined: frozenset[str]) -> dict[str, Computation]:
+    return dict(_expanded(algorithm, inlined, algorithm.spans))
+
+
 def before_rolling(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
-    stages, sizes = dict(_expanded(algorithm, homes.inlined, algorithm.spans)), Ranges(size_ranges(algorithm))
+    stages, sizes = after_inlining(algorithm, homes.inlined), Ranges(size_ranges(algorithm))
     for name, kind, indices in sorted(homes.flows):
         if name not in stages:
             raise JointError(f"{name} is inlined, so {kind} has nothing to apply to", "remove one of the two", [name])

@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeGuard
@@ -12,8 +12,10 @@ from nautilus.codegen.lower import tile_program
 from nautilus.codegen.resources import allocate
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
 from nautilus.lang import directives
+from nautilus.lang.affine import evaluate
 from nautilus.schedule.catalogue import slots
 from nautilus.schedule.completion import SKETCHES, complete
+from nautilus.schedule.computation import extent_of
 from nautilus.schedule.holes import Choice, Chooser
 from nautilus.schedule.plan import Plan
 from nautilus.schedule.problem import Problem
@@ -24,13 +26,12 @@ from nautilus.tuners.features import Work, count_work
 from nautilus.tuners.protocol import BareSpace
 from nautilus.tuners.roofline import describe
 
-_REPAIRS, POLISHES = (
-    60,
-    24,
-)  # candidates that are judged, to make a sketch's first guess feasible and to improve the best
+_REPAIRS = 60  # candidates that are judged to make a sketch's first guess feasible
+POLISHES = 24  # and to improve the best
 _LAST_RESORT = 400  # random draws, before a schedule with holes is refused
 _DRAWS = 12
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
+_ON_ORDINARY_CORES = ("fma", "plain")  # sketches
 _DOUBT = 1.15  # by this much an estimate must favour a fork over the way of the rules
 
 
@@ -65,6 +66,7 @@ class _Verdict:
     error: ScheduleError | None = None
     seconds: float = math.inf
     features: Mapping[str, float] | None = None
+    tensor_operations: float = 0
 
     @property
     def excess(self) -> float:
@@ -95,6 +97,12 @@ def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Wor
     return [count_work(kernel, allocate(kernel, problem.target), typical) for kernel in tile_program(plan)]
 
 
+def _product_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
+    """Of the stages on tensor cores, with a multiply-add as two, and without the padding of their tiles."""
+    stages = (placed.stage for placed in plan.stages.values() if placed.product)
+    return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
+
+
 class SearchSpace:
     """Implements `Space`. If the schedule has no legal completion, `sketches` and `default` raise the reason."""
 
@@ -119,8 +127,10 @@ class SearchSpace:
             try:
                 schedule, plan = complete(self._problem, self._partial, sketch, chooser)
                 if schedule not in self._costs:
-                    features = describe(works_of(self._problem, plan, self._sizes), target)
-                    self._costs[schedule] = _Verdict(chooser, schedule, None, features["seconds"], features)
+                    works = works_of(self._problem, plan, self._sizes)
+                    features, issued = describe(works, target), sum(x.tensor_operations * x.tasks for x in works)
+                    needed = min(issued, _product_operations(plan, self._problem.values(self._sizes)))
+                    self._costs[schedule] = _Verdict(chooser, schedule, None, features["seconds"], features, needed)
                 self._verdicts[key] = replace(self._costs[schedule], chooser=chooser)
             except ScheduleError as error:
                 self._verdicts[key] = _Verdict(chooser, error=error.with_traceback(None))
@@ -148,6 +158,8 @@ class SearchSpace:
         names = SKETCHES[-1:] if self._partial.as_written else SKETCHES
         guesses: dict[str, _Verdict] = {}
         for name in names:
+            if name in _ON_ORDINARY_CORES and self._need_tensor_cores(guesses.values()):
+                continue
             if name in (*self._problem.target.instructions, "plain") or len(names) == 1:
                 guesses[name] = self._descend(name, self._judge(name, {}), _REPAIRS, until_feasible=True)
                 if len(guesses) == 1 < len(names) and not guesses[name].chooser.has_products:
@@ -185,6 +197,11 @@ class SearchSpace:
         if not distinct:
             raise self._refusal(guesses)
         return {name: guesses[name] for name in distinct.values()}
+
+    def _need_tensor_cores(self, guesses: Iterable[_Verdict]) -> bool:
+        """Whether ordinary cores, even at their peak, would take too long for the products to be worth searching."""
+        peak = self._problem.target.fma_rate
+        return any(guess.tensor_operations / peak > self._breadth * guess.seconds for guess in guesses)
 
     def _refusal(self, guesses: Mapping[str, _Verdict]) -> ScheduleError:
         """An error in what the user wrote, if there is one; else the limit that came nearest to being met."""

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator
 
 from nautilus.lang.affine import Ranges
 from nautilus.lang.directives import Directive
-from nautilus.schedule.computation import expanded, extent_of, size_ranges
+from nautilus.schedule.computation import extent_of, size_ranges
 from nautilus.schedule.flows import as_scan, as_scatter, depends_on_order, scatter_subscripts
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrites import after_inlining
 from nautilus.schedule.schedule import make
 
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
@@ -16,7 +17,7 @@ _SHORT = 8  # results along an index, up to which each may as well go through al
 def linear_forms(problem: Problem, inlined: Collection[str], free: Collection[str]) -> Iterator[Directive]:
     """For each of the `free` stages that is a scan or a scatter, the directive that says so."""
     sizes = Ranges(size_ranges(problem.algorithm))
-    for name, stage in expanded(problem.algorithm, inlined).items():
+    for name, stage in after_inlining(problem.algorithm, frozenset(inlined)).items():
         if name not in free or stage.fold is None:
             continue
         lengths = {axis.name: sizes.bounds(extent_of(axis))[1] for axis in stage.axes}

@@ -67,6 +67,7 @@ class _Verdict:
     seconds: float = math.inf
     features: Mapping[str, float] | None = None
     tensor_operations: float = 0
+    floor: float = 0  # seconds that no choice of its holes could go below
 
     @property
     def excess(self) -> float:
@@ -103,6 +104,13 @@ def _product_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
     return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
 
 
+def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
+    """The time to write and read once what L2 cannot hold of the stages that pass between kernels."""
+    target, stored = plan.problem.target, (x for x in plan.buffers.values() if x.name not in plan.problem.views)
+    size = sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in stored)
+    return 2 * max(size - target.l2_bytes, 0) / target.memory_rate
+
+
 class SearchSpace:
     """Implements `Space`. If the schedule has no legal completion, `sketches` and `default` raise the reason."""
 
@@ -123,9 +131,10 @@ class SearchSpace:
     def _judge(self, sketch: str, values: Mapping[str, Choice]) -> _Verdict:
         key = sketch, frozenset(values.items())
         if key not in self._verdicts:
-            chooser, target = Chooser(values), self._problem.target
+            chooser, target, floor = Chooser(values), self._problem.target, 0.0
             try:
                 schedule, plan = complete(self._problem, self._partial, sketch, chooser)
+                floor = _workspace_seconds(plan, self._problem.values(self._sizes))
                 if schedule not in self._costs:
                     works = works_of(self._problem, plan, self._sizes)
                     features, issued = describe(works, target), sum(x.tensor_operations * x.tasks for x in works)
@@ -133,7 +142,7 @@ class SearchSpace:
                     self._costs[schedule] = _Verdict(chooser, schedule, None, features["seconds"], features, needed)
                 self._verdicts[key] = replace(self._costs[schedule], chooser=chooser)
             except ScheduleError as error:
-                self._verdicts[key] = _Verdict(chooser, error=error.with_traceback(None))
+                self._verdicts[key] = _Verdict(chooser, error=error.with_traceback(None), floor=floor)
         return self._verdicts[key]
 
     def _descend(self, sketch: str, start: _Verdict, trials: int, until_feasible: bool) -> _Verdict:
@@ -172,7 +181,9 @@ class SearchSpace:
             for name in (f"{stem}+{fork}" for stem in stems for fork in guesses[stem].chooser.forks):
                 if set(name.split("+")) not in forked:
                     forked.append(set(name.split("+")))
-                    guesses[name] = self._descend(name, self._judge(name, {}), _REPAIRS // 2, until_feasible=True)
+                    first = self._judge(name, {})
+                    is_hopeless = first.floor > self._breadth * guesses[best].seconds
+                    guesses[name] = self._descend(name, first, 0 if is_hopeless else _REPAIRS // 2, until_feasible=True)
             leader = min(guesses, key=lambda name: guesses[name].rank)
             best = leader if guesses[leader].rank < guesses[best].rank else ""
         if "bare" not in guesses and all(guess.error for guess in guesses.values()):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nautilus.api.kernel import Form, Kernel
+from nautilus.cli.comparing import compared_in_time
 from nautilus.cli.exporting import write_files
 from nautilus.cli.model_inputs import inputs_of
 from nautilus.cli.npy import check_writable, write_array
@@ -24,16 +25,11 @@ from nautilus.frontends.onnx.reading import read
 from nautilus.frontends.onnx.tensors import FROM_NUMPY
 from nautilus.frontends.onnx.tuning import check_kernel_name
 from nautilus.frontends.onnx.tuning import tune as tune_model
-from nautilus.lang.compare import Comparison, compare
+from nautilus.lang.compare import Comparison
 from nautilus.lang.vocabulary import count
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.data import sample_points
 from nautilus.tuners.protocol import DEFAULT_TUNER
-from nautilus.tuners.reducing import work
-
-_WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
-_POINTS = 1024
 
 
 def _load(request: Request, command: str | None = None) -> Plans:
@@ -74,9 +70,14 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     check_writable(sinks)
     given = inputs_of(network, request.given, sources, rng)
 
+    too_slow: list[str] = []
+
     def compared(kernel: Kernel, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         kernel(*inputs, out=outputs)
-        comparisons.extend((kernel.name, c) for c in _comparisons(kernel, inputs, outputs, rng))
+        found = _comparisons(kernel, inputs, outputs, rng)
+        comparisons.extend((kernel.name, comparison) for comparison in found)
+        if len(found) < sum(output.size > 0 for output in outputs):
+            too_slow.append(kernel.name)
 
     with (home := plans.home_for(Home(), given)).entered():
         results = [home.get(x) for x in plans.run(given, [home.put(x.values()) for x in given], home)]
@@ -97,7 +98,9 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         reports[name] = {"type": dtype.name, "shape": array.shape, "file": file}
     wrong = [(name, comparison) for name, comparison in comparisons if not comparison.ok]
     lines += [f"in {name}, {comparison}" for name, comparison in wrong]
-    lines += ["every kernel's result matches the reference"] * (is_compared and not wrong)
+    lines += [f"{name} was not compared: the reference is too slow at these sizes" for name in dict.fromkeys(too_slow)]
+    if is_compared and not wrong and not too_slow:
+        lines.append("every kernel's result matches the reference")
     facts = {
         "target": target,
         "device": "cpu" if card is None else "gpu",
@@ -116,10 +119,8 @@ def _comparisons(
         {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
         for tensors, arrays in ((algorithm.inputs, inputs), (algorithm.outputs, outputs))
     )
-    is_large = work(algorithm) > _WHOLE
-    points = {name: sample_points(out.shape, _POINTS, rng) for name, out in written.items()} if is_large else None
-    values = {name: out[tuple(points[name].T)].reshape(-1) if points else out for name, out in written.items()}
-    return compare(algorithm, read, values, variants.scalars(arguments, bindings), variants.options.math, points)
+    scalars = variants.scalars(arguments, bindings)
+    return list(compared_in_time(algorithm, read, written, scalars, variants.options.math, rng).values())
 
 
 def _calls(request: Request) -> Iterator[tuple[Kernel, list[Any], list[Any], int]]:

@@ -8,23 +8,18 @@ import numpy as np
 
 from nautilus.api.kernel import Kernel
 from nautilus.api.variants import Variants
+from nautilus.cli.comparing import compared_in_time
 from nautilus.cli.npy import check_writable, read_array, write_array
 from nautilus.cli.output import finish
 from nautilus.cli.request import Request
 from nautilus.errors import ArgumentError, suggest
 from nautilus.lang.binding import bind, scalar_values
-from nautilus.lang.compare import Comparison, compare
 from nautilus.lang.dtypes import DTYPES, DType
 from nautilus.lang.syntax import Param
 from nautilus.lang.vocabulary import TYPES
 from nautilus.runtime.gpu import target_at_hand
-from nautilus.tuners.data import Array, random_array, sample_points, shape_of
-from nautilus.tuners.reducing import work
-from nautilus.tuners.sampling import Oracle
+from nautilus.tuners.data import Array, random_array, shape_of
 
-_WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
-_POINTS = 1024
-_REFERENCE_SECONDS = 60.0  # for the points of one output
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 
@@ -48,11 +43,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     for name, path in sinks.items():  # first, so that a slow or failed comparison loses nothing
         write_array(path, outputs[name])
 
-    comparisons: dict[str, Comparison] = {}
-    if is_compared and work(algorithm) <= _WHOLE:
-        comparisons = {c.output: c for c in compare(algorithm, inputs, outputs, scalars, options.math)}
-    elif is_compared:
-        comparisons = _sampled(Oracle(algorithm, inputs, scalars, options.math, _REFERENCE_SECONDS), outputs, rng)
+    comparisons = compared_in_time(algorithm, inputs, outputs, scalars, options.math, rng) if is_compared else {}
 
     target = options.target_for(None).name
     place = "the emulator" if card is None else target_at_hand(card).card
@@ -76,16 +67,6 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         }
     facts = {"kernel": algorithm.name, "target": target, "device": "cpu" if card is None else "gpu", "outputs": reports}
     finish(request.as_json, facts, "\n".join(lines), status=int(not all(c.ok for c in comparisons.values())))
-
-
-def _sampled(oracle: Oracle, outputs: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Comparison]:
-    """For each output of which the reference could compute some elements in time."""
-    found = {}
-    for name, output in outputs.items():
-        points = sample_points(output.shape, _POINTS, rng)
-        if len(points) and (comparison := oracle.compare(name, points, output[tuple(points.T)].reshape(-1))):
-            found[name] = comparison
-    return found
 
 
 def _check_names(variants: Variants, files: Mapping[str, Path], params: Sequence[Param], kind: str) -> None:

@@ -55,8 +55,9 @@ def roll(
     group = _Group(dict(stages), host, [name for name in stages if name in guests or name == host], on_chip, ranges)
     group.check_ranges()
     group.absorb_maps()
+    shrinks = group.shrinks_weights()
     for name in group.members:
-        stage = _Term(group, group.stages[name]).rewritten()
+        stage = _Term(group, group.stages[name], shrinks).rewritten()
         group.stages[name] = stage if name == host else replace(stage, host=host)
     for name in sorted(group.absorbed.keys() - group.stages.keys()):
         raise group.refuse(f"{name} reads a result that is not final in the loop", f"inline {name}")
@@ -126,6 +127,16 @@ class _Group:
         self.stages[name] = Computation(name, tuple(axes), value.dtype.carrier, value, fold, like.span, self.host)
         return name
 
+    def shrinks_weights(self) -> bool:
+        """Whether weights are divided by the number of terms, so that no weighted sum overflows before it is scaled.
+
+        That is needless where they multiply nothing. And beside f16 they may be rounded to it, which lacks the range.
+        """
+        terms = [self.stages[name].value for name in self.members if _fold(self.stages[name]).combine == "add"]
+        outside = nodes(*terms, enter=lambda node: node.dtype.is_float and not logarithm_of_base(node))
+        multiplies = any(isinstance(node, Op) and node.name in ("mul", "div") for node in outside)
+        return multiplies and all(node.dtype != F16 for node in nodes(*terms))
+
     def expose(self, name: str) -> float:
         """Makes an extreme that of a stage of masked terms. Returns the scale that was taken out of those."""
         stage, fold = self.written[name], _fold(self.written[name])
@@ -159,7 +170,8 @@ def _split_term(extreme: Computation) -> tuple[Expr, Expr]:
 class _Term:
     """Takes out of one member's term all that it reads of the others."""
 
-    def __init__(self, group: _Group, stage: Computation) -> None:
+    def __init__(self, group: _Group, stage: Computation, shrinks: bool) -> None:
+        self.shrinks = shrinks
         self.group, self.stage, self.fold, self.dtype = group, stage, _fold(stage), stage.value.dtype
         self.indices = {r.name for r in self.fold.ranges}
         self.total: Expr = Var(TOTAL, self.dtype)
@@ -297,10 +309,7 @@ class _Term:
         running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
 
         term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
-        # Weights are at most 1 over the number of terms, so that no sum of them times finite values overflows before
-        # it is divided by their total. Beside f16 they may be rounded to it, which has no range to spare.
-        terms = nodes(*(group.written[member].value for member in group.members))
-        bits = None if any(node.dtype == F16 for node in terms) else _bits_of(self.fold, dtype)
+        bits = _bits_of(self.fold, dtype) if self.shrinks else None
         if bits:
             self.shrinkage.append(("mul", folded("exp2", (bits,), dtype)))
         value = _exponential(term, select(equal(running, worst), zero, running), slope, dtype, bits)
@@ -370,10 +379,11 @@ def _bits_of(reduction: Fold, dtype: DType) -> Expr:
 def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType, shift: Expr | None = None) -> Expr:
     """exp((x - r) * slope) / 2**shift. The difference comes first, so it is exact for the extreme term."""
     difference = Op("sub", (x, r), dtype)
-    if dtype.bytes > 2:
-        value = Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
-        return Op("mul", (value, folded("exp2", (folded("neg", (shift,), dtype),), dtype)), dtype) if shift else value
+    if dtype.bytes > 2 and not shift:
+        return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
     bits = Const(1 / math.log(2), dtype)
     slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)
     exponent = Op("mul", (difference, slope), dtype)
-    return Op("fast_exp2", (Op("sub", (exponent, shift), dtype) if shift else exponent,), dtype)
+    return Op(
+        "exp2" if dtype.bytes > 2 else "fast_exp2", (Op("sub", (exponent, shift), dtype) if shift else exponent,), dtype
+    )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from nautilus.api.options import Device, Options
 from nautilus.errors import DeviceError
+from nautilus.forks import delaying_forks
 from nautilus.schedule.problem import Math
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from nautilus.frontends.onnx.model import Model
 
 
+@delaying_forks()
 def from_onnx(
     model: "str | os.PathLike[str] | bytes | ModelProto",
     *,

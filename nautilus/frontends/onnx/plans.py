@@ -12,6 +12,7 @@ from nautilus.api.loading import variants_of
 from nautilus.api.options import Options
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, ProgramError, suggest
+from nautilus.forks import delaying_forks
 from nautilus.frontends.onnx.instances import Given, Instance, instantiate
 from nautilus.frontends.onnx.placing import Home, Shelf
 from nautilus.frontends.onnx.reading import Network
@@ -64,7 +65,7 @@ class Plans:
         return self._find(given)[0]
 
     def run(self, given: Sequence[Given], arrays: Sequence[Any], home: Home) -> list[Any]:
-        with self._lock:
+        with delaying_forks(), self._lock:
             instance, homes = self._find(given)
             if home not in homes:
                 runner = self.runner(instance, home)
@@ -92,7 +93,7 @@ class Plans:
         return Runner(instance.plan, [*instance.inputs, *instance.weights], load, home.memory)
 
     def variants(self, piece: Piece) -> Variants:
-        with self._lock:
+        with delaying_forks(), self._lock:
             if piece.source not in self._variants:
                 program = parse(piece.source, f"{piece.name}.nau")
                 dynamic = tuple(size for size in program.definition().sizes if size in piece.sizes)
@@ -102,7 +103,7 @@ class Plans:
             return self._variants[piece.source]
 
     def _find(self, given: Sequence[Given]) -> tuple[Instance, dict[Home, Ready]]:
-        with self._lock:
+        with delaying_forks(), self._lock:
             found = next((entry for entry in self._instances if entry[0].serves(given)), None)
             if found is None:
                 self._instances.appendleft(found := (self._instantiate(given), {}))

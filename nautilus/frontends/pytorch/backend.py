@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.api.kernel import Kernel
 from nautilus.errors import CompilerBug, NautilusError, ProgramError
+from nautilus.forks import delaying_forks
 from nautilus.frontends.graph import Unsupported
 from nautilus.frontends.partition import Piece
 from nautilus.frontends.preparing import Refused, prepare
@@ -101,6 +102,7 @@ def compile_graph(settings: Settings, kind: GraphKind, module: Any) -> "Runnable
     return _compile(settings, kind, module, is_deterministic=False)
 
 
+@delaying_forks()
 def _compile(settings: Settings, kind: GraphKind, module: Any, is_deterministic: bool) -> "Runnable":
     start, refused = time.monotonic(), dict[Node, str]()
     whole = _InPyTorch(settings, kind, module)

@@ -14,9 +14,9 @@ from record_spaces import FAMILIES, WORKLOADS, setup_row
 from nautilus.errors import NautilusError
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
-from nautilus.tuners.card import CudaCard
-from nautilus.tuners.counters import Counter, find_ncu, profile
-from nautilus.tuners.records import choose
+from nautilus.tuners.explain.ncu import Counter, find_ncu, profile
+from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.records.lookup import choose
 
 FORMAT = 1
 _SHARES = ("l2_hit_rate", "active_lanes", "read_coalescing", "write_coalescing", "occupancy", "conflict_share")

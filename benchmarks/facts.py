@@ -21,10 +21,10 @@ from rows import EXAMPLES, RECORDS, ROWS, Input, Row  # noqa: E402
 
 import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
+from nautilus.codegen.ir.tile import Kernel, Map, Reduce, Step, steps  # noqa: E402
 from nautilus.codegen.lower import tile_program  # noqa: E402
-from nautilus.codegen.tile import Kernel, Map, Reduce, Step, steps  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
-from nautilus.schedule.planner import apply_schedule  # noqa: E402
+from nautilus.schedule.plan.planner import apply_schedule  # noqa: E402
 
 FACTS = HERE / "facts.json"
 CASES = [

@@ -14,20 +14,20 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from measured_spaces.files import SUFFIX, read_recording
 from record_spaces import SPACES, WORKLOADS, setup_row
 
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners import Candidate, driver
-from nautilus.tuners.bench import Bench, Setup
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.building import BuildPool
-from nautilus.tuners.card import Card, CudaCard
-from nautilus.tuners.lowerer import Lowerer
-from nautilus.tuners.measuring import Measurer
-from nautilus.tuners.recorded import SUFFIX, read_recording
-from nautilus.tuners.survey import Judge, Survey
+from nautilus.tuners.measure.bench import Bench, Setup
+from nautilus.tuners.measure.compile_pool import BuildPool
+from nautilus.tuners.measure.compile_worker import Lowerer
+from nautilus.tuners.measure.device import Card, CudaCard
+from nautilus.tuners.measure.on_gpu import Measurer
+from nautilus.tuners.search.survey import Judge, Survey
 
 FORMAT = 1
 _RACE_SECONDS = 1.5

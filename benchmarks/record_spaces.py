@@ -20,23 +20,23 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not installed
 
+from measured_spaces.files import SUFFIX, Recording, read_recording, read_recordings, write_recording  # noqa: E402
+from measured_spaces.measure import record_space  # noqa: E402
 from rows import EXAMPLES, ROWS, Row  # noqa: E402
 
 from nautilus.api.arguments import read_arguments  # noqa: E402
 from nautilus.api.loading import variants_of  # noqa: E402
 from nautilus.api.options import Options  # noqa: E402
 from nautilus.api.tuning import setup_of  # noqa: E402
-from nautilus.lang.parser import parse_file  # noqa: E402
+from nautilus.lang.syntax.parser import parse_file  # noqa: E402
 from nautilus.runtime.gpu import why_no_gpu  # noqa: E402
 from nautilus.schedule.schedule import Schedule  # noqa: E402
-from nautilus.tuners.bench import Setup  # noqa: E402
 from nautilus.tuners.budget import Budget  # noqa: E402
-from nautilus.tuners.building import cores  # noqa: E402
-from nautilus.tuners.card import Card, CudaCard  # noqa: E402
-from nautilus.tuners.recorded import SUFFIX, Recording, read_recording, read_recordings, write_recording  # noqa: E402
-from nautilus.tuners.recording import record_space  # noqa: E402
-from nautilus.tuners.reducing import Resize  # noqa: E402
-from nautilus.tuners.survey import Judge  # noqa: E402
+from nautilus.tuners.measure.bench import Setup  # noqa: E402
+from nautilus.tuners.measure.compile_pool import cores  # noqa: E402
+from nautilus.tuners.measure.device import Card, CudaCard  # noqa: E402
+from nautilus.tuners.measure.reduced_problem import Resize  # noqa: E402
+from nautilus.tuners.search.survey import Judge  # noqa: E402
 
 SPACES = HERE / "spaces"
 

@@ -14,13 +14,14 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not installed
 
+from measured_spaces.files import Recording, read_recordings  # noqa: E402
+from measured_spaces.replay import distance, replay  # noqa: E402
+from measured_spaces.train import boosted_from, left_out  # noqa: E402
+
 from nautilus.errors import NautilusError  # noqa: E402
 from nautilus.runtime.cache import write_atomically  # noqa: E402
-from nautilus.tuners.forest import Forest  # noqa: E402
-from nautilus.tuners.recorded import Recording, read_recordings  # noqa: E402
+from nautilus.tuners.cost.forest import Forest  # noqa: E402
 from nautilus.tuners.registry import installed_tuners, load_tuner  # noqa: E402
-from nautilus.tuners.replaying import distance, replay  # noqa: E402
-from nautilus.tuners.training import boosted_from, left_out  # noqa: E402
 
 FORMAT = 1
 NEAR = 0.03

@@ -29,12 +29,12 @@ from nautilus.api.tuning import setup_of
 from nautilus.codegen.lower import lower
 from nautilus.codegen.module import Module
 from nautilus.errors import ScheduleError
-from nautilus.lang.affine import evaluate
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.runtime.nvrtc import Binary, compile_cuda
-from nautilus.tuners.card import CudaCard
-from nautilus.tuners.data import Array, random_inputs, shape_of
-from nautilus.tuners.reducing import reduce_sizes, reduced_problem
+from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.measure.inputs import Array, random_inputs, shape_of
+from nautilus.tuners.measure.reduced_problem import reduce_sizes, reduced_problem
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 _WORK = 3e7  # operations; products get more, so that their pipelines go round

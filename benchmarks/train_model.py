@@ -9,11 +9,12 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not installed
 
+from measured_spaces.files import read_recordings  # noqa: E402
+from measured_spaces.train import improves_calls, left_out, quality, train  # noqa: E402
+
 from nautilus.errors import NautilusError  # noqa: E402
 from nautilus.runtime.cache import write_atomically  # noqa: E402
-from nautilus.tuners.forest import PRETRAINED  # noqa: E402
-from nautilus.tuners.recorded import read_recordings  # noqa: E402
-from nautilus.tuners.training import improves_calls, left_out, quality, train  # noqa: E402
+from nautilus.tuners.cost.forest import PRETRAINED  # noqa: E402
 
 
 def line(name: str, family: str, roofline: tuple[float, ...], model: tuple[float, ...]) -> str:

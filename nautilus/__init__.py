@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from nautilus.api.kernel import Kernel
     from nautilus.api.loading import load, parse
     from nautilus.frontends.onnx.loading import from_onnx
-    from nautilus.tuners.reports import Explanation
+    from nautilus.tuners.explain.reports import Explanation
     from nautilus.tuners.results import TuneResult
 
 __version__ = "0.1.0"
@@ -43,7 +43,7 @@ __all__ = [
 
 # Imported at first use, so that `nautilus --help` and the tuner's worker processes load only what they need.
 _HOMES = {
-    "Explanation": "tuners.reports",
+    "Explanation": "tuners.explain.reports",
     "from_onnx": "frontends.onnx.loading",
     "Kernel": "api.kernel",
     "load": "api.loading",

@@ -1,13 +1,8 @@
 """What the speed of each benchmark row rests on stays as it was when the row was last timed."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-
 from facts import CASES, FACTS, facts_of, variant_of
 from rows import RECORDS, ROWS
 

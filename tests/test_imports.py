@@ -53,6 +53,6 @@ def test_plugins_use_only_the_public_protocol():
 
 
 def test_a_call_does_not_pay_for_what_only_tuning_needs():
-    code = "import sys, nautilus, nautilus.tuners, nautilus.tuners.records; print(*sys.modules)"
+    code = "import sys, nautilus, nautilus.tuners, nautilus.tuners.records.lookup; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     assert {"optuna", "cmaes", "torch", "typer"}.isdisjoint(loaded.stdout.split())

@@ -6,8 +6,8 @@ from itertools import combinations
 from typing import Any
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.syntax import Definition
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
+from nautilus.lang.syntax.ast import Definition
 from nautilus.runtime.arrays import Array, may_overlap, may_overlap_itself
 from nautilus.runtime.dlpack import Foreign
 from nautilus.runtime.libraries import NUMPY, Library, known_library

@@ -7,13 +7,13 @@ from typing import Any
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.variants import Instance, Variant, Variants
-from nautilus.lang.affine import evaluate
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 from nautilus.runtime.execute import run_in_emulator, run_on_card
 from nautilus.runtime.streams import ordered_with_owners
 from nautilus.runtime.warming import warm_up
-from nautilus.schedule.planner import apply_schedule
+from nautilus.schedule.plan.planner import apply_schedule
 
 _SLOW_EMULATION = 1e10  # operations: several minutes
 
@@ -57,7 +57,7 @@ def _allocate(instance: Instance, arguments: Arguments) -> dict[str, Array]:
 
 
 def _warn_if_slow(variants: Variants, variant: Variant, instance: Instance) -> None:
-    from nautilus.tuners.reducing import work  # a call on a card should not pay for these
+    from nautilus.tuners.measure.reduced_problem import work  # a call on a card should not pay for these
     from nautilus.tuners.space import works_of
 
     if work(variants.static(instance.bindings)) <= _SLOW_EMULATION:

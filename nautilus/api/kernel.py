@@ -13,8 +13,8 @@ from nautilus.api.variants import Instance, Variant, Variants
 from nautilus.codegen.lower import show
 from nautilus.errors import ArgumentError, suggest
 from nautilus.forks import delaying_forks
-from nautilus.lang.parser import parse
-from nautilus.lang.printer import print_algorithm
+from nautilus.lang.ir.printer import print_algorithm
+from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.nvrtc import ptx
 from nautilus.runtime.transfer import host_values
 from nautilus.tuners.budget import Budget
@@ -22,7 +22,7 @@ from nautilus.tuners.protocol import DEFAULT_COST_MODEL, DEFAULT_TUNER
 from nautilus.tuners.results import TuneResult
 
 if TYPE_CHECKING:
-    from nautilus.tuners.reports import Explanation
+    from nautilus.tuners.explain.reports import Explanation
 
 Form = Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"]
 
@@ -129,7 +129,7 @@ class Kernel:
     @delaying_forks()
     def explain(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> "Explanation":
         """Estimates of what each kernel of such a call does, and what limits it. Print it, or read its fields."""
-        from nautilus.tuners.explanation import explain
+        from nautilus.tuners.explain.explanation import explain
 
         instance = self._variants.instance(self._described(arrays, out, keywords))
         variant = self._variants.variant(instance)

@@ -8,11 +8,11 @@ from nautilus.api.options import Device, Options
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
 from nautilus.forks import delaying_forks
-from nautilus.lang import parser
-from nautilus.lang.specialize import check
-from nautilus.lang.syntax import Program
+from nautilus.lang.sema.specialize import check
+from nautilus.lang.syntax import parser
+from nautilus.lang.syntax.ast import Program
 from nautilus.schedule.problem import Math
-from nautilus.schedule.selection import check_blocks
+from nautilus.schedule.select import check_blocks
 
 
 @delaying_forks()

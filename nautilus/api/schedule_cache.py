@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from nautilus.codegen.module import Module
-from nautilus.lang.expr import Expr
+from nautilus.lang.ir.expr import Expr
 from nautilus.runtime.cache import entry_path, read_entry, write_entry
-from nautilus.tuners.records import Choice
+from nautilus.tuners.records.lookup import Choice
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (".py", ".lark", ".cuh", ".json")  # the last are the cost model's trees

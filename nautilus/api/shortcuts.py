@@ -9,16 +9,16 @@ import numpy as np
 
 from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
-from nautilus.lang.binding import Bindings, scalar_values
-from nautilus.lang.dtypes import F32, F64, DType
-from nautilus.lang.syntax import Definition, Program
-from nautilus.lang.vocabulary import TYPES
+from nautilus.lang.ir.builtins import TYPES
+from nautilus.lang.ir.dtypes import F32, F64, DType
+from nautilus.lang.sema.bind import Bindings, scalar_values
+from nautilus.lang.syntax.ast import Definition, Program
 from nautilus.runtime.arrays import Array
 from nautilus.runtime.direct import DirectCall, direct_call
 from nautilus.runtime.launch import Number, Prepared
 from nautilus.runtime.libraries import DirectLibrary
-from nautilus.schedule.flows import may_scatter_floats
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
 from nautilus.targets import VECTOR_BYTES
 
 _MOST = 4096  # a dynamic size, or a scalar in `given`, makes a new one for each of its values

@@ -14,16 +14,16 @@ from torch.autograd.forward_ad import unpack_dual
 
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
-from nautilus.lang.binding import Bindings, bind, scalar_values
-from nautilus.lang.drafts import Drafts
-from nautilus.lang.dtypes import DTYPES, DType
-from nautilus.lang.expr import Const, Expr, Op, Var
-from nautilus.lang.gradients import backward
-from nautilus.lang.identifiers import Identifiers
-from nautilus.lang.parser import parse
-from nautilus.lang.shapes import Signature
-from nautilus.lang.specialize import specialize
-from nautilus.lang.syntax import Name
+from nautilus.lang.autodiff.gradients import backward
+from nautilus.lang.ir.dtypes import DTYPES, DType
+from nautilus.lang.ir.expr import Const, Expr, Op, Var
+from nautilus.lang.ir.identifiers import Identifiers
+from nautilus.lang.sema.bind import Bindings, bind, scalar_values
+from nautilus.lang.sema.drafts import Drafts
+from nautilus.lang.sema.signature import Signature
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.ast import Name
+from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.libraries import unsupported_type
 
 MakeKernel = Callable[[Variants, Mapping[str, Any]], Callable[..., Any]]

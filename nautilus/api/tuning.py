@@ -13,24 +13,24 @@ from nautilus.api.arguments import Arguments
 from nautilus.api.variants import Variants, forget_schedules
 from nautilus.codegen.lower import lower
 from nautilus.errors import ArgumentError
-from nautilus.lang.algorithm import Algorithm
-from nautilus.lang.parser import parse_schedules
-from nautilus.lang.specialize import specialize
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse_schedules
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.transfer import host_values
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.selection import select
+from nautilus.schedule.select import select
 from nautilus.targets import Target
 from nautilus.tuners import driver
-from nautilus.tuners.bench import Setup
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.card import CudaCard
-from nautilus.tuners.cluster import check_address, ray_crew
-from nautilus.tuners.page import check_report_path, report_page
+from nautilus.tuners.explain.html_report import check_report_path, report_page
+from nautilus.tuners.measure.bench import Setup
+from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.measure.ray_cluster import check_address, ray_crew
+from nautilus.tuners.measure.reduced_problem import Resize
+from nautilus.tuners.measure.workers import Crew
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL
-from nautilus.tuners.reducing import Resize
 from nautilus.tuners.results import Progress, TuneResult
-from nautilus.tuners.workers import Crew
 
 
 def tune(

@@ -14,31 +14,31 @@ from nautilus.api.options import Options
 from nautilus.api.schedule_cache import Compiled, cached_code
 from nautilus.api.shortcuts import Shortcuts
 from nautilus.api.winners import is_winner, is_winner_for
+from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.lower import fallback_program, lower_versions
 from nautilus.codegen.module import Module
-from nautilus.codegen.thread import Function
 from nautilus.errors import ScheduleError
 from nautilus.forks import delaying_forks
-from nautilus.lang.algorithm import Algorithm
-from nautilus.lang.binding import Bindings, bind, scalar_values
-from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import TRUE, Expr
-from nautilus.lang.specialize import dynamic_sizes, specialize
-from nautilus.lang.syntax import Definition, Program
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import TRUE, Expr
+from nautilus.lang.sema.bind import Bindings, bind, scalar_values
+from nautilus.lang.sema.specialize import dynamic_sizes, specialize
+from nautilus.lang.syntax.ast import Definition, Program
 from nautilus.runtime.arrays import view_of
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, Number, Prepared
 from nautilus.schedule.alignment import Aligned, aligned_version
-from nautilus.schedule.checked_sums import needs_fallback
-from nautilus.schedule.conditions import negation
-from nautilus.schedule.flows import may_scatter_floats
-from nautilus.schedule.planner import apply_schedule
+from nautilus.schedule.plan.checked_sums import needs_fallback
+from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.rewrite.mask_bounds import negation
+from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
 from nautilus.schedule.schedule import Schedule
-from nautilus.schedule.selection import select
-from nautilus.tuners.records import Choice, choose, key_of, nearest_records
+from nautilus.schedule.select import select
+from nautilus.tuners.records.lookup import Choice, choose, key_of, nearest_records
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 

@@ -7,7 +7,7 @@ A comment on the first line marks a winner, and names its math unless that is th
 
 import re
 
-from nautilus.lang.directives import ScheduleBlock
+from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 from nautilus.schedule.alignment import alignment_of
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Problem, View

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.lang.algorithm import Algorithm
 from nautilus.lang.compare import Comparison, compare
-from nautilus.tuners.data import Array, sample_points
-from nautilus.tuners.reducing import work
-from nautilus.tuners.sampling import Oracle
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.tuners.measure.inputs import Array, sample_points
+from nautilus.tuners.measure.reduced_problem import work
+from nautilus.tuners.measure.sampled_check import Oracle
 
 _WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
 _POINTS = 1024

@@ -11,8 +11,8 @@ from typing import Any
 from pygments.lexer import RegexLexer, bygroups
 from pygments.token import Whitespace, string_to_tokentype
 
-from nautilus.lang.vocabulary import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
-from nautilus.schedule.catalogue import AXES, FORMS
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
+from nautilus.schedule.directives import AXES, FORMS
 
 KEYWORDS = ("if", "else", "for", "in", "and", "or", "not")
 SCOPES = {  # for each of Pygments's tokens

@@ -55,10 +55,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check a file; with --set, its bounds and hardware limits too."""
-    from nautilus.cli import checking
+    from nautilus.cli import check as commands
 
     with reporting(as_json):
-        _for(file, checking).check(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+        _for(file, commands).check(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
 
 
 @app.command()
@@ -82,11 +82,11 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a kernel, and compare its results with the reference."""
-    from nautilus.cli import running
+    from nautilus.cli import run as commands
 
     with reporting(as_json):
         request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _for(file, running).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
+        _for(file, commands).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
 
 
 @app.command()
@@ -101,10 +101,10 @@ def schedule(
     as_json: Json = False,
 ) -> None:
     """Print the completed schedule: the tuned one if there is one."""
-    from nautilus.cli import showing
+    from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, showing).schedule(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+        _for(file, commands).schedule(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
 
 
 @app.command()
@@ -122,10 +122,10 @@ def emit(
     as_json: Json = False,
 ) -> None:
     """Print the generated code, or one of the forms on the way to it."""
-    from nautilus.cli import showing
+    from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, showing).emit(Request.of(file, kernel, given, dynamic, target, device, math, as_json), form)
+        _for(file, commands).emit(Request.of(file, kernel, given, dynamic, target, device, math, as_json), form)
 
 
 @app.command()
@@ -143,10 +143,10 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Estimate what each kernel does, and say what limits it."""
-    from nautilus.cli import showing
+    from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, showing).explain(Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile)
+        _for(file, commands).explain(Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile)
 
 
 @app.command()
@@ -167,10 +167,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write CUDA source, a C header and a launcher that need no Python."""
-    from nautilus.cli import exporting
+    from nautilus.cli import export as commands
 
     with reporting(as_json):
-        _for(file, exporting).export(
+        _for(file, commands).export(
             Request.of(file, kernel, given, dynamic, target, device, math, as_json), folder, name
         )
 
@@ -216,11 +216,11 @@ def tune(
     from nautilus.tuners.budget import Budget
 
     budget = Budget.checked(trials, seconds)  # its time includes the imports
-    from nautilus.cli import tuning
+    from nautilus.cli import tune as commands
 
     with reporting(as_json):
         request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _for(file, tuning).tune(request, tuner, budget, seed, write, cost_model, report, workers)
+        _for(file, commands).tune(request, tuner, budget, seed, write, cost_model, report, workers)
 
 
 @app.command()
@@ -231,13 +231,13 @@ def tuners(
     as_json: Json = False,
 ) -> None:
     """List the installed tuners and cost models."""
-    from nautilus.cli import tuning
+    from nautilus.cli import tune as commands
 
     with reporting(as_json):
         if check is None:
-            tuning.tuners(as_json)
+            commands.tuners(as_json)
         else:
-            tuning.check_plugin(check, as_json)
+            commands.check_plugin(check, as_json)
 
 
 app.add_typer(records.app, name="records")

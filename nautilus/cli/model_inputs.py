@@ -12,7 +12,7 @@ from nautilus.errors import ArgumentError, suggest
 from nautilus.frontends.onnx.instances import Given, check_input
 from nautilus.frontends.onnx.reading import Network, Port
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
-from nautilus.lang.limits import MAX_EXTENT
+from nautilus.lang.ir.limits import MAX_EXTENT
 
 
 def inputs_of(

@@ -9,14 +9,14 @@ import numpy as np
 
 from nautilus.api.kernel import Form, Kernel
 from nautilus.cli.comparing import compared_in_time
-from nautilus.cli.exporting import write_files
+from nautilus.cli.export import write_files
 from nautilus.cli.model_inputs import inputs_of
 from nautilus.cli.npy import check_writable, write_array
 from nautilus.cli.output import INTERRUPTED, finish, note
 from nautilus.cli.request import Request
-from nautilus.codegen.export import exported_files
-from nautilus.codegen.export.device import nvcc_flag
-from nautilus.codegen.spelling import identifier
+from nautilus.codegen.cuda.c_syntax import identifier
+from nautilus.codegen.cuda.export import exported_files
+from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.errors import ArgumentError, suggest
 from nautilus.frontends.onnx.linking import link
 from nautilus.frontends.onnx.placing import Home
@@ -26,7 +26,7 @@ from nautilus.frontends.onnx.tensors import FROM_NUMPY
 from nautilus.frontends.onnx.tuning import check_kernel_name
 from nautilus.frontends.onnx.tuning import tune as tune_model
 from nautilus.lang.compare import Comparison
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_TUNER

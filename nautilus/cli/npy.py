@@ -10,9 +10,9 @@ import numpy as np
 
 from nautilus.cli.output import warn
 from nautilus.errors import ArgumentError
-from nautilus.lang.dtypes import BF16, DTYPES, F8E4M3, F8E5M2, DType
+from nautilus.lang.ir.dtypes import BF16, DTYPES, F8E4M3, F8E5M2, DType
 from nautilus.runtime.cache import write_atomically
-from nautilus.tuners.data import Array
+from nautilus.tuners.measure.inputs import Array
 
 _UNNAMED = (BF16, F8E4M3, F8E5M2)
 _MAGIC = b"\x93NUMPY"

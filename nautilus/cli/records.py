@@ -13,7 +13,7 @@ from nautilus.cli.output import finish, reporting, table, warn
 from nautilus.errors import TuningError
 
 if TYPE_CHECKING:
-    from nautilus.tuners.record_files import Record
+    from nautilus.tuners.records.format import Record
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export and merge tuning records.")
 
@@ -33,7 +33,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """List tuning records."""
-    from nautilus.tuners.record_files import as_data, records_dir
+    from nautilus.tuners.records.format import as_data, records_dir
     from nautilus.tuners.results import format_seconds
 
     with reporting(as_json):
@@ -65,7 +65,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Copy the records that calls use into a bundle or a folder, which keeps those that it has."""
-    from nautilus.tuners.record_files import records_dir
+    from nautilus.tuners.records.format import records_dir
 
     with reporting(as_json):
         records, faults = _read(None, kernel, card, measured)
@@ -86,7 +86,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Take in records. Of two for the same call and card, the measured one stays, and then the faster."""
-    from nautilus.tuners.record_files import records_dir
+    from nautilus.tuners.records.format import records_dir
 
     with reporting(as_json):
         records, faults = _read(sources, kernel, card, measured)
@@ -98,8 +98,8 @@ def merge(
 def _read(
     sources: list[Path] | None, kernel: str | None, card: str | None, measured: bool
 ) -> tuple[list[Record], list[str]]:
-    from nautilus.tuners.record_files import records_dir
-    from nautilus.tuners.record_sets import read_records
+    from nautilus.tuners.records.bundles import read_records
+    from nautilus.tuners.records.format import records_dir
 
     found = [read_records(source) for source in sources or ()]
     if not sources and records_dir().is_dir():
@@ -118,7 +118,7 @@ def _read(
 
 
 def _merge(destination: Path, records: list[Record], faults: list[str], as_json: bool, status: int) -> None:
-    from nautilus.tuners.record_sets import merge_into
+    from nautilus.tuners.records.bundles import merge_into
 
     merged = merge_into(destination, records)
     text = f"{destination}: {merged.added} added, {merged.replaced} replaced, {merged.kept} kept as they were"

@@ -39,6 +39,6 @@ class Request:
 
     def load(self) -> Variants:
         from nautilus.api.loading import variants_of
-        from nautilus.lang.parser import parse_file
+        from nautilus.lang.syntax.parser import parse_file
 
         return variants_of(parse_file(self.file), self.kernel, self.options)

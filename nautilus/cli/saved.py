@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.source import encoding_of
+from nautilus.lang.syntax.source import encoding_of
 from nautilus.runtime.files import update_file
 
 LINE_END = re.compile(r"\r\n|\r|\n")

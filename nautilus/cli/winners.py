@@ -10,11 +10,11 @@ from nautilus.api.variants import Variants
 from nautilus.api.winners import conditions_of, has_conditions_of, is_winner, is_winner_for, winner_mark
 from nautilus.cli.saved import LINE_END, SavedText, edit_text
 from nautilus.errors import ScheduleError, TuningError
-from nautilus.lang.parser import parse, parse_schedules
+from nautilus.lang.syntax.parser import parse, parse_schedules
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.records import Choice
+from nautilus.tuners.records.lookup import Choice
 from nautilus.tuners.results import format_seconds
 
 _COMMENT = re.compile(r"#[^\r\n]*")

@@ -6,32 +6,32 @@ from dataclasses import replace
 from functools import reduce
 from typing import Literal
 
-from nautilus.codegen.arrange import arrange_shared
-from nautilus.codegen.build import build_tiles
-from nautilus.codegen.distribute import distribute
-from nautilus.codegen.emit import comment, emit
-from nautilus.codegen.fallback import only_if_flagged
-from nautilus.codegen.lagging import lag_products
-from nautilus.codegen.layouts import infer_layouts
-from nautilus.codegen.listing import list_kernel, list_loops
+from nautilus.codegen.cuda.c_syntax import identifier
+from nautilus.codegen.cuda.emit import comment, emit
+from nautilus.codegen.cuda.prelude import prelude_for
+from nautilus.codegen.ir.print_tile import list_kernel, list_loops
+from nautilus.codegen.ir.thread import Function
+from nautilus.codegen.ir.tile import Kernel
 from nautilus.codegen.module import Argument, Launch, Module, TensorMap, Workspace
-from nautilus.codegen.operands import select_instructions
-from nautilus.codegen.pipeline import pipeline
-from nautilus.codegen.prelude import prelude_for
-from nautilus.codegen.resources import allocate
-from nautilus.codegen.roles import assign_roles
-from nautilus.codegen.spelling import identifier
-from nautilus.codegen.synchronize import synchronize
-from nautilus.codegen.thread import Function
-from nautilus.codegen.tidy import name_values, prune, unroll
-from nautilus.codegen.tile import Kernel
+from nautilus.codegen.passes.allocate import allocate
+from nautilus.codegen.passes.barriers import synchronize
+from nautilus.codegen.passes.infer_layouts import infer_layouts
+from nautilus.codegen.passes.overlap_mma import lag_products
+from nautilus.codegen.passes.pipeline import pipeline
+from nautilus.codegen.passes.select_instructions import select_instructions
+from nautilus.codegen.passes.swizzle import arrange_shared
+from nautilus.codegen.passes.warp_specialize import assign_roles
+from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
+from nautilus.codegen.to_threads.distribute import distribute
+from nautilus.codegen.to_tiles.fallback import only_if_flagged
+from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.errors import ScheduleError
-from nautilus.lang.expr import TRUE, ZERO, Expr, maximum, select
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, maximum, select
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.naming import fresh
-from nautilus.schedule.plan import Plan
-from nautilus.schedule.planner import apply_schedule
+from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.plan import Plan
+from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import Expr
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import Expr
 from nautilus.targets import Target
 
 

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.affine import Ranges
-from nautilus.lang.algorithm import Algorithm, Stage
-from nautilus.lang.dtypes import BF16, F16, F32, F64, DType
-from nautilus.lang.evaluate import Array, cast_array
-from nautilus.lang.expr import Const, Expr, Op, Read, nodes
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
+from nautilus.lang.ir.evaluate import Array, cast_array
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes
 from nautilus.lang.reference import reference, reference_at
 from nautilus.lang.reference.products import factors_of
 

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 
-from nautilus.lang.algorithm import Algorithm, Range
-from nautilus.lang.expr import Const, Expr, Op, Read, Var, nodes
-from nautilus.lang.wrapping import unwrapped
+from nautilus.lang.arith.overflow import unwrapped
+from nautilus.lang.ir.algorithm import Algorithm, Range
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 
 
 def fingerprint(algorithm: Algorithm) -> str:

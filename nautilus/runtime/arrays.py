@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nautilus.lang.affine import simplify
-from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import ONE, Const, Expr
+from nautilus.lang.arith.simplify import simplify
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import ONE, Const, Expr
 from nautilus.schedule.problem import View
 from nautilus.targets import VECTOR_BYTES
 

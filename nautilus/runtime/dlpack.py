@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.dtypes import DTYPES, DType
+from nautilus.lang.ir.dtypes import DTYPES, DType
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library, unsupported_type

@@ -11,7 +11,7 @@ from cupy_backends.cuda.api import driver
 
 from nautilus.codegen.module import Argument, Module, Pointer, Scalar, TensorMap
 from nautilus.errors import DeviceError
-from nautilus.lang.affine import evaluate
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import CUDA_ERRORS, current_device, on_device
 from nautilus.runtime.nvrtc import Binary
 from nautilus.runtime.tensor_maps import Descriptor

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.dtypes import DTYPES, U8, DType
+from nautilus.lang.ir.dtypes import DTYPES, U8, DType
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 

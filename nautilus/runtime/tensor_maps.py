@@ -7,7 +7,7 @@ from typing import Any
 
 from nautilus.codegen.module import TensorMap
 from nautilus.errors import CompilerBug
-from nautilus.lang.affine import evaluate
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import libcuda
 
 _BYTES, _ALIGNMENT = 128, 64

@@ -10,9 +10,9 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
 
-from nautilus.lang.affine import divisor_of, evaluate, simplify
-from nautilus.lang.algorithm import Algorithm, Range, Reduction, Stage, Tensor
-from nautilus.lang.expr import ONE, Expr, Var, all_of, equal, substitute
+from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
+from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
+from nautilus.lang.ir.expr import ONE, Expr, Var, all_of, equal, substitute
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View
 from nautilus.targets import VECTOR_BYTES
 

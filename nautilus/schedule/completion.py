@@ -8,26 +8,26 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.directives import Directive
-from nautilus.schedule.catalogue import ATTACHING
+from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser, fill_holes
-from nautilus.schedule.homes import JointError, placements
-from nautilus.schedule.plan import Placed, Plan
-from nautilus.schedule.planner import Planner, apply_schedule
+from nautilus.schedule.placement import JointError, placements
+from nautilus.schedule.plan.plan import Placed, Plan
+from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.restructuring import restructured
-from nautilus.schedule.rules.caching import fill_options, staged_write, wished_caches
+from nautilus.schedule.rewrite.add_stages import restructured
+from nautilus.schedule.rules.choose_repack import repacks
+from nautilus.schedule.rules.choose_rewrites import restructurings
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.draft import Draft
-from nautilus.schedule.rules.launch import launch_directives
-from nautilus.schedule.rules.maps import shape_map
-from nautilus.schedule.rules.partition import FUSIONS
-from nautilus.schedule.rules.placement import place
-from nautilus.schedule.rules.products import shape_product
+from nautilus.schedule.rules.elementwise import shape_map
+from nautilus.schedule.rules.fusion import FUSIONS
+from nautilus.schedule.rules.launch_config import launch_directives
+from nautilus.schedule.rules.matmul import shape_product
+from nautilus.schedule.rules.place_stages import place
 from nautilus.schedule.rules.ragged import shape_ragged
-from nautilus.schedule.rules.repacking import repacks
-from nautilus.schedule.rules.restructuring import restructurings
-from nautilus.schedule.rules.stencils import shape_stencil
+from nautilus.schedule.rules.stage_operands import fill_options, staged_write, wished_caches
+from nautilus.schedule.rules.stencil import shape_stencil
 from nautilus.schedule.schedule import Schedule, make, site_of, subject
 
 #: The first three shape contractions for that instruction. `plain` treats them as any stage; `bare` only places stages.

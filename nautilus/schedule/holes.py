@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.algorithm import Algorithm
-from nautilus.lang.directives import Directive, Hole, Site, Value
-from nautilus.schedule.catalogue import Slot, check_number, slots
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value
+from nautilus.schedule.directives import Slot, check_number, slots
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.schedule import as_value, integer, subject
 

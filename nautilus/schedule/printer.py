@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from nautilus.lang.directives import Directive, Formula, Hole, Site, Value, Word
-from nautilus.lang.printer import print_expr
+from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Value, Word
 from nautilus.schedule.alignment import alignment_of
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule, make, subject

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from nautilus.lang.affine import evaluate, simplify
-from nautilus.lang.algorithm import Algorithm
-from nautilus.lang.expr import ONE, Const, Expr, as_int
+from nautilus.lang.arith.simplify import evaluate, simplify
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.expr import ONE, Const, Expr, as_int
 from nautilus.targets import VECTOR_BYTES, Target
 
 Math = Literal["ieee", "split", "tf32"]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.errors import ScheduleError, suggest
-from nautilus.lang.affine import evaluate
-from nautilus.lang.directives import Directive, Formula, Site, Value, Word
-from nautilus.lang.expr import Const, Var
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.expr import Const, Var
+from nautilus.lang.syntax.schedule_ast import Directive, Formula, Site, Value, Word
 
 
 @dataclass(frozen=True)

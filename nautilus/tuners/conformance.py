@@ -18,17 +18,17 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
-from nautilus.lang.dtypes import F32
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
-from nautilus.tuners.modelling import ModelledSpace
 from nautilus.tuners.practice import HOLES, PracticeSpace
 from nautilus.tuners.protocol import BareSpace, CostModel, Outcome, Tuner
+from nautilus.tuners.search.modelled_space import ModelledSpace
+from nautilus.tuners.search.survey import Judge, Survey
 from nautilus.tuners.space import Candidate, Hole, Sketch, is_candidate_of
-from nautilus.tuners.survey import Judge, Survey
 
 __all__ = ["check_cost_model", "check_tuner"]
 

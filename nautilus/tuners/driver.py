@@ -9,27 +9,27 @@ from functools import partial as bound
 
 from nautilus.errors import TuningError
 from nautilus.forks import let_forks_pass
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.bench import REFERENCE_SECONDS, Bench, Setup
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.building import BuildPool, cores
-from nautilus.tuners.card import Card
-from nautilus.tuners.estimating import Estimator, most_registers, shortlist, spilled_bytes
-from nautilus.tuners.journal import Journal
-from nautilus.tuners.keeping import Keeper
-from nautilus.tuners.lowerer import Lowerer, pooled_survey
-from nautilus.tuners.measuring import CardsLost, Final, Measurer
-from nautilus.tuners.modelling import ModelledSpace
+from nautilus.tuners.measure.bench import REFERENCE_SECONDS, Bench, Setup
+from nautilus.tuners.measure.compile_pool import BuildPool, cores
+from nautilus.tuners.measure.compile_worker import Lowerer, pooled_survey
+from nautilus.tuners.measure.device import Card
+from nautilus.tuners.measure.emulate import Rehearsal, reduced_call
+from nautilus.tuners.measure.offline import Estimator, most_registers, shortlist, spilled_bytes
+from nautilus.tuners.measure.on_gpu import CardsLost, Final, Measurer
+from nautilus.tuners.measure.reduced_problem import Resize
+from nautilus.tuners.measure.workers import Crew, LocalProcess
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Outcome
-from nautilus.tuners.reducing import Resize
+from nautilus.tuners.records.checkpoint import Keeper
+from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
-from nautilus.tuners.rehearsal import Rehearsal, reduced_call
 from nautilus.tuners.results import Phase, Progress, TuneResult, format_candidate, format_seconds
-from nautilus.tuners.search import Report, Search
+from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.modelled_space import ModelledSpace
+from nautilus.tuners.search.survey import Judge
 from nautilus.tuners.space import Candidate, SearchSpace
-from nautilus.tuners.survey import Judge
-from nautilus.tuners.workers import Crew, LocalProcess
 
 _GPU_SECONDS, _ESTIMATES = 60.0, 256  # the budget, if none is given
 _MOST_BUILDERS = 32  # more would outrun one tuner and one card

@@ -4,8 +4,8 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 
+from nautilus.tuners.cost.features import hole_features
 from nautilus.tuners.space import Candidate, Hole, Sketch, Violation
-from nautilus.tuners.traits import hole_features
 
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256)
 _SHARED = 800

@@ -13,14 +13,14 @@ _DISTRIBUTION = "nautilus-compiler"
 
 # As in pyproject.toml. A checkout that is only on the path has no entry points, and must tune all the same.
 BUILT_IN = {
-    "cmaes": "nautilus.tuners.optuna_tuners:CmaEs",
-    "guided": "nautilus.tuners.guided:Guided",
-    "random": "nautilus.tuners.random_search:RandomSearch",
-    "tpe": "nautilus.tuners.optuna_tuners:Tpe",
+    "cmaes": "nautilus.tuners.search.optuna_tuners:CmaEs",
+    "guided": "nautilus.tuners.search.guided:Guided",
+    "random": "nautilus.tuners.search.random_search:RandomSearch",
+    "tpe": "nautilus.tuners.search.optuna_tuners:Tpe",
 }
 BUILT_IN_MODELS = {
-    "boosted": "nautilus.tuners.cost_models:Boosted",
-    "roofline": "nautilus.tuners.cost_models:Roofline",
+    "boosted": "nautilus.tuners.cost.models:Boosted",
+    "roofline": "nautilus.tuners.cost.models:Roofline",
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
 from nautilus.tuners.protocol import Failure, Outcome
 
 if TYPE_CHECKING:

@@ -9,22 +9,22 @@ from functools import cached_property
 from typing import TypeGuard
 
 from nautilus.codegen.lower import tile_program
-from nautilus.codegen.resources import allocate
+from nautilus.codegen.passes.allocate import allocate
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
-from nautilus.lang import directives
-from nautilus.lang.affine import evaluate
-from nautilus.schedule.catalogue import slots
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.syntax import schedule_ast
 from nautilus.schedule.completion import SKETCHES, complete
-from nautilus.schedule.computation import extent_of
+from nautilus.schedule.directives import slots
 from nautilus.schedule.holes import Choice, Chooser
-from nautilus.schedule.plan import Plan
+from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.rules.placement import UNFUSED
-from nautilus.schedule.rules.restructuring import BLIND_FORKS
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
+from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.features import Work, count_work
+from nautilus.tuners.cost.roofline import describe
+from nautilus.tuners.cost.work import Work, count_work
 from nautilus.tuners.protocol import BareSpace
-from nautilus.tuners.roofline import describe
 
 _REPAIRS = 60  # candidates that are judged to make a sketch's first guess feasible
 POLISHES = 24  # and to improve the best
@@ -226,7 +226,7 @@ class SearchSpace:
 
         error = max(reversed(verdicts), key=relevance).error
         assert error is not None
-        holes = [x for d in self._partial.directives for _, _, x in slots(d) if isinstance(x, directives.Hole)]
+        holes = [x for d in self._partial.directives for _, _, x in slots(d) if isinstance(x, schedule_ast.Hole)]
         if holes and isinstance(error, LimitError):
             names = ", ".join(dict.fromkeys(f"?{hole.name}" for hole in holes))
             return ScheduleError(f"no choice for {names} is feasible: {error.message}", holes[0].span, error.hint)

@@ -8,7 +8,7 @@ from typer.main import get_command
 
 import nautilus
 from nautilus.cli.main import app
-from nautilus.tuners.reports import KernelReport
+from nautilus.tuners.explain.reports import KernelReport
 
 ROOT = Path(__file__).parents[2]
 

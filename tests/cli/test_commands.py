@@ -157,5 +157,5 @@ def test_run_compares_only_what_the_reference_has_time_for(nautilus, monkeypatch
     monkeypatch.setattr("nautilus.cli.comparing._WHOLE", 0)
     assert "at 1,028 sampled elements" in nautilus(command).stdout
     monkeypatch.setattr("nautilus.cli.comparing._REFERENCE_SECONDS", 0.05)
-    monkeypatch.setattr("nautilus.tuners.sampling.compare", lambda *_: time.sleep(60))
+    monkeypatch.setattr("nautilus.tuners.measure.sampled_check.compare", lambda *_: time.sleep(60))
     assert "C was not compared: the reference is too slow" in nautilus(command).stdout

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from nautilus.cli.highlighting import SCOPES, NauLexer, textmate_grammar
-from nautilus.lang.parser import parse_file
-from nautilus.lang.vocabulary import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
-from nautilus.schedule.catalogue import FORMS
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
+from nautilus.lang.syntax.parser import parse_file
+from nautilus.schedule.directives import FORMS
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.nau"))

@@ -10,7 +10,7 @@ import pytest
 from tuners.cards import TEXT, EmulatedCard
 
 from nautilus.api.options import Options
-from nautilus.cli import profiling
+from nautilus.cli import profile
 
 # It prints a row for each metric, as `ncu --csv` does, between that tool's other lines.
 NCU = """#!{python}
@@ -38,7 +38,7 @@ EXPLAIN = "explain double.nau --set N=1000 --profile"
 def ncu(nautilus, tmp_path, monkeypatch):
     Path("double.nau").write_text(TEXT.replace("?{CHOICES}", "32"))
     monkeypatch.setattr(Options, "card_to_tune", lambda self, place: 0)
-    monkeypatch.setattr(profiling, "partial", lambda *_: partial(EmulatedCard, {}))
+    monkeypatch.setattr(profile, "partial", lambda *_: partial(EmulatedCard, {}))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
 
     def install(complaint="", kernel="nau_double_Y", runs=False):

@@ -14,8 +14,8 @@ import pytest
 from nautilus import load
 from nautilus.api import tuning
 from nautilus.api.variants import forget_schedules
-from nautilus.tuners.record_files import Record, write_record
-from nautilus.tuners.records import key_of
+from nautilus.tuners.records.format import Record, write_record
+from nautilus.tuners.records.lookup import key_of
 from nautilus.tuners.results import TuneResult
 
 TEXT = """# 加倍 {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from compiler.support import problem_of, scheduled
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.parser import parse
-from nautilus.schedule.planner import apply_schedule
-from nautilus.schedule.selection import select
+from nautilus.lang.syntax.parser import parse
+from nautilus.schedule.plan.planner import apply_schedule
+from nautilus.schedule.select import select
 
 _EXTENTS = (1, 2, 3, 7, 8, 16, 24, 31, 32, 33, 40, 48, 64, 72, 100, 136)
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 7, 8, 8, 16, 16, 32, 48, 64)

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.codegen.tile import Let, Loop, Map, Scan, Signal, map_expressions
-from nautilus.lang import affine
-from nautilus.lang.evaluate import evaluate
-from nautilus.lang.expr import ZERO, substitute
+from nautilus.codegen.ir.tile import Let, Loop, Map, Scan, Signal, map_expressions
+from nautilus.lang.arith import simplify
+from nautilus.lang.ir.evaluate import evaluate
+from nautilus.lang.ir.expr import ZERO, substitute
 
 COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 COMBINE |= {"and": np.logical_and, "or": np.logical_or}
@@ -20,14 +20,14 @@ def interpret(kernels, inputs, values):
     for kernel in kernels:
         sizes = {name: values[name] for name in kernel.sizes}
         for tile in kernel.tiles.values():
-            shape = [affine.evaluate(extent, sizes) for extent in tile.shape] + [tile.slots] * (tile.slots > 1)
+            shape = [simplify.evaluate(extent, sizes) for extent in tile.shape] + [tile.slots] * (tile.slots > 1)
             dtype = np.float64 if tile.dtype.is_float else tile.dtype.carrier.numpy
             memory[tile.name] = np.full(shape, np.nan if tile.dtype.is_float else 1, dtype)
             if tile.view:  # two kernels may see one array with different axes
                 data = flat.setdefault(tile.name, memory[tile.name].ravel())
-                strides = [affine.evaluate(stride, sizes) * data.itemsize for stride in tile.view.strides]
+                strides = [simplify.evaluate(stride, sizes) * data.itemsize for stride in tile.view.strides]
                 memory[tile.name] = np.ndarray(shape, data.dtype, data, 0, strides)
-        extents = [range(affine.evaluate(extent, sizes)) for _, extent in kernel.grid]
+        extents = [range(simplify.evaluate(extent, sizes)) for _, extent in kernel.grid]
         for point in itertools.product(*extents):
             _run(kernel.body, memory, values | dict(zip((name for name, _ in kernel.grid), point, strict=True)))
     return flat

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 import nautilus
-from nautilus.lang.binding import bind
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
+from nautilus.lang.sema.bind import bind
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.selection import select
+from nautilus.schedule.select import select
 from nautilus.targets import TARGETS
-from nautilus.tuners.data import random_inputs
+from nautilus.tuners.measure.inputs import random_inputs
 from nautilus.tuners.space import POLISHES, SearchSpace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -8,7 +8,7 @@ from compiler.support import assert_close, check, example, inputs_of, kernels_in
 
 import nautilus
 from nautilus.errors import ScheduleError
-from nautilus.schedule.planner import apply_schedule
+from nautilus.schedule.plan.planner import apply_schedule
 
 ROWS, STENCILS = example("rows"), example("stencils")
 IMAGE, TABLE = {"H": 37, "W": 70}, {"T": "f32", "M": 11, "N": 301}

@@ -12,9 +12,9 @@ from compiler.support import EXAMPLES, check
 import nautilus
 from nautilus.errors import ScheduleError
 from nautilus.runtime.nvrtc import compile_cuda
-from nautilus.schedule.catalogue import FORMS, LEVELS
 from nautilus.schedule.completion import SKETCHES
-from nautilus.schedule.rules.partition import FUSIONS
+from nautilus.schedule.directives import FORMS, LEVELS
+from nautilus.schedule.rules.fusion import FUSIONS
 from nautilus.targets import TARGETS
 
 PAGES = {

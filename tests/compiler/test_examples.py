@@ -3,7 +3,7 @@
 import pytest
 from compiler.support import EXAMPLES, check, example
 
-from nautilus.lang.parser import parse
+from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.nvrtc import compile_cuda
 from nautilus.targets import TARGETS
 

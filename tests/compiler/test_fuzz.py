@@ -16,22 +16,22 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nautilus
-from nautilus.codegen.build import build_tiles
-from nautilus.codegen.digits import registers
-from nautilus.codegen.distribute import distribute
+from nautilus.codegen.ir.layout import registers
+from nautilus.codegen.ir.tile import Loop, Map, Reduce, Signal, walk
+from nautilus.codegen.ir.verify import verify_function, verify_kernel
 from nautilus.codegen.lower import THREAD_PASSES, TILE_PASSES, lower, tile_program
-from nautilus.codegen.resources import allocate
-from nautilus.codegen.roles import assign_roles
-from nautilus.codegen.tile import Loop, Map, Reduce, Signal, walk
-from nautilus.codegen.verify import verify_function, verify_kernel
+from nautilus.codegen.passes.allocate import allocate
+from nautilus.codegen.passes.warp_specialize import assign_roles
+from nautilus.codegen.to_threads.distribute import distribute
+from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.errors import ScheduleError
-from nautilus.lang.affine import evaluate
-from nautilus.lang.evaluate import cast_array
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.evaluate import cast_array
 from nautilus.schedule.alignment import aligned_version
-from nautilus.schedule.catalogue import FORMS
-from nautilus.schedule.checked_sums import needs_fallback
 from nautilus.schedule.completion import complete
-from nautilus.schedule.planner import apply_schedule
+from nautilus.schedule.directives import FORMS
+from nautilus.schedule.plan.checked_sums import needs_fallback
+from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.printer import print_schedule
 
 LONG = int(os.environ.get("NAUTILUS_FUZZ", "0"))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.module import Launch, Module, Pointer, TensorMap
-from nautilus.codegen.prelude import prelude_for
-from nautilus.lang.dtypes import DTYPES
-from nautilus.lang.expr import Const
+from nautilus.lang.ir.dtypes import DTYPES
+from nautilus.lang.ir.expr import Const
 from nautilus.runtime.emulator import emulate
 from nautilus.targets import DEFAULT_TARGET
 

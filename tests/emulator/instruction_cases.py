@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from emulator.harness import C_TYPES, Case, kernel_text, map_of, module_of, small_integers
 
-from nautilus.lang.dtypes import DTYPES
+from nautilus.lang.ir.dtypes import DTYPES
 
 
 def product(a, b):

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from emulator.harness import C_TYPES, Case, module_of, scrambled
 
-from nautilus.lang.dtypes import DTYPES
+from nautilus.lang.ir.dtypes import DTYPES
 
 CARRIERS = ("bool", "i32", "u32", "i64", "u64", "f32", "f64")
 

@@ -9,8 +9,8 @@ from emulator.harness import C_TYPES, Case, kernel_text, module_of, scrambled
 from emulator.record import compiled, on_device
 
 from nautilus.errors import DeviceError
-from nautilus.lang.dtypes import DTYPES
-from nautilus.lang.expr import Const
+from nautilus.lang.ir.dtypes import DTYPES
+from nautilus.lang.ir.expr import Const
 from nautilus.runtime.emulator import emulate
 from nautilus.targets import TARGETS
 

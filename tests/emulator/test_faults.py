@@ -10,7 +10,7 @@ from emulator.record import CASES
 
 from nautilus.codegen.module import Workspace
 from nautilus.errors import DeviceError
-from nautilus.lang.expr import Const
+from nautilus.lang.ir.expr import Const
 from nautilus.runtime.emulator import emulate
 
 SEEDS = range(6)

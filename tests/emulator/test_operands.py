@@ -9,7 +9,7 @@ from emulator.instruction_cases import product
 from emulator.record import compiled, on_device
 
 from nautilus.errors import CompilerBug
-from nautilus.lang.dtypes import DTYPES
+from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.runtime.nvrtc import compile_cuda
 from nautilus.targets import TARGETS
 

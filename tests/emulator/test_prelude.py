@@ -7,8 +7,8 @@ import pytest
 from emulator.instruction_cases import HOPPER, PORTABLE
 from emulator.number_cases import NUMBERS
 
-from nautilus.codegen import prelude
-from nautilus.codegen.prelude import prelude_for
+from nautilus.codegen.cuda import prelude
+from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.errors import CompilerBug, DeviceError
 from nautilus.runtime import nvrtc
 from nautilus.targets import TARGETS

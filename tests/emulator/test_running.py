@@ -13,8 +13,8 @@ from emulator.record import CASES
 
 from nautilus.codegen.module import Launch, Module, Pointer, Scalar, Workspace
 from nautilus.errors import CompilerBug, DeviceError
-from nautilus.lang.dtypes import BOOL, F32, F64, I32, I64
-from nautilus.lang.expr import Const, Var
+from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, I64
+from nautilus.lang.ir.expr import Const, Var
 from nautilus.runtime.emulator import available, emulate
 from nautilus.targets import DEFAULT_TARGET, TARGETS
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from nautilus.codegen.module import Pointer, Scalar, TensorMap
-from nautilus.lang.dtypes import DTYPES
-from nautilus.lang.expr import Const
+from nautilus.lang.ir.dtypes import DTYPES
+from nautilus.lang.ir.expr import Const
 from nautilus.runtime.emulator import emulate
 
 RUNTIME = Path(__file__).with_name("runtime.cpp")

@@ -11,10 +11,10 @@ import nautilus
 from nautilus.api.arguments import Arguments
 from nautilus.errors import ArgumentError, ProgramError, ScheduleError
 from nautilus.lang.compare import compare
-from nautilus.lang.parser import parse, parse_file
-from nautilus.lang.specialize import check
-from nautilus.tuners.data import random_inputs, shape_of
-from nautilus.tuners.reducing import work
+from nautilus.lang.sema.specialize import check
+from nautilus.lang.syntax.parser import parse, parse_file
+from nautilus.tuners.measure.inputs import random_inputs, shape_of
+from nautilus.tuners.measure.reduced_problem import work
 
 
 def _kernels():

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from compiler.support import space_of
 from faults.damage import damaged_bytes, damaged_json, damaged_program, fuzz
+from measured_spaces.files import Entry, Recording, read_recording, write_recording
+from measured_spaces.replay import distance, replay
 from tuners.toys import ToySpace
 from typer.testing import CliRunner
 
@@ -18,20 +20,18 @@ import nautilus
 from nautilus.cli.main import app
 from nautilus.cli.npy import read_array
 from nautilus.errors import ArgumentError, TuningError
-from nautilus.lang.dtypes import BF16, DTYPES
+from nautilus.lang.ir.dtypes import BF16, DTYPES
 from nautilus.runtime import nvrtc
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners import Outcome
-from nautilus.tuners.forest import Forest, read_forest
-from nautilus.tuners.journal import Journal
-from nautilus.tuners.keeping import Keeper
-from nautilus.tuners.random_search import RandomSearch
-from nautilus.tuners.record_files import as_file
-from nautilus.tuners.recorded import Entry, Recording, read_recording, write_recording
-from nautilus.tuners.replaying import distance, replay
+from nautilus.tuners.cost.forest import Forest, read_forest
+from nautilus.tuners.records.checkpoint import Keeper
+from nautilus.tuners.records.format import as_file
+from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.results import Trial
+from nautilus.tuners.search.random_search import RandomSearch
 
 DOUBLE = "def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }"
 

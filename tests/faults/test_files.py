@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 import nautilus
 from nautilus.cli.main import app
 from nautilus.cli.npy import read_array
-from nautilus.codegen.emit import comment
-from nautilus.codegen.export.header import header
-from nautilus.codegen.export.interface import Interface
-from nautilus.lang.dtypes import F32
+from nautilus.codegen.cuda.emit import comment
+from nautilus.codegen.cuda.export.header import header
+from nautilus.codegen.cuda.export.interface import Interface
+from nautilus.lang.ir.dtypes import F32
 
 AWKWARD = ("a */ b", 'a" b', "a\\", "a??/", "a\n#error b", "a\r#error b", "a\0b", "a\u2028b", "a\u202eb", "\udcff")
 

@@ -12,16 +12,16 @@ from pathlib import Path
 import pytest
 from faults import extremes
 from faults.damage import TIMES
+from measured_spaces.files import read_recording
 
 from benchmarks.scaling import PROGRAMS, compile_text
 from nautilus import TuningError
-from nautilus.codegen.tidy import MAX_UNROLLED
-from nautilus.lang import limits
-from nautilus.schedule.computation import MAX_NODES
-from nautilus.tuners import stored
-from nautilus.tuners.forest import read_forest
-from nautilus.tuners.record_sets import read_records
-from nautilus.tuners.recorded import read_recording
+from nautilus.codegen.to_threads.cleanup import MAX_UNROLLED
+from nautilus.lang.ir import limits
+from nautilus.schedule.rewrite.computation import MAX_NODES
+from nautilus.tuners.cost.forest import read_forest
+from nautilus.tuners.records import stored_json
+from nautilus.tuners.records.bundles import read_records
 
 slow = pytest.mark.skipif(not TIMES, reason="takes minutes: set NAUTILUS_FUZZ_INPUT")
 
@@ -39,7 +39,7 @@ def test_programs_at_and_beyond_each_limit(cases, seconds):
 
 def test_a_huge_stored_file_and_a_pipe_are_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(stored.MAX_STORED_BYTES + 1)
+        file.truncate(stored_json.MAX_STORED_BYTES + 1)
     os.mkfifo(tmp_path / "pipe.json")
     words = "not a regular file of at most 256 MB"
     assert [words in fault for fault in read_records(tmp_path).faults] == [True, True]
@@ -50,7 +50,7 @@ def test_a_huge_stored_file_and_a_pipe_are_refused_unread(tmp_path):
 
 
 def test_a_small_file_does_not_unpack_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "MAX_STORED_BYTES", 1 << 20)
+    monkeypatch.setattr(stored_json, "MAX_STORED_BYTES", 1 << 20)
     (tmp_path / "a.json.xz").write_bytes(lzma.compress(b" " * (2 << 20), preset=0))
     with pytest.raises(TuningError, match="unpacks to more than 1 MB"):
         read_recording(tmp_path / "a.json.xz")

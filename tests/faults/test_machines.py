@@ -119,7 +119,8 @@ import signal, sys, time
 from contextlib import nullcontext
 from functools import partial
 from nautilus.api import options, tuning
-from nautilus.cli import main, tuning as command
+from nautilus.cli import main
+from nautilus.cli import tune as command
 from tuners.cards import EmulatedCard
 
 def pause(progress):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import nautilus
-from nautilus.frontends import indexing, operations, views, windows
-from nautilus.frontends.graph import Unsupported, placeholder
-from nautilus.frontends.operations import elementwise
-from nautilus.frontends.printing import print_graph
-from nautilus.frontends.sizes import quotient, symbol
-from nautilus.frontends.windows import Slide
-from nautilus.lang.dtypes import DTYPES, F32, I8, I32, I64, U8
+from nautilus.frontends.compile.to_nau import print_graph
+from nautilus.frontends.graph import views
+from nautilus.frontends.graph.symbolic import quotient, symbol
+from nautilus.frontends.graph.tensors import Unsupported, placeholder
+from nautilus.frontends.ops import arithmetic, conv_pool, indexing
+from nautilus.frontends.ops.arithmetic import elementwise
+from nautilus.frontends.ops.conv_pool import Slide
+from nautilus.lang.ir.dtypes import DTYPES, F32, I8, I32, I64, U8
 
 TYPES = {dtype.numpy: dtype for dtype in DTYPES.values()}
 RNG = np.random.default_rng(0)
@@ -37,18 +38,18 @@ CASES = {
     ),
     "crop": (lambda a: elementwise("y", "-a", a=views.narrow(a, 2, 0, 2)), (A,), -A[..., :2]),
     "identity": (lambda a: a, (A,), A),
-    "reduce": (lambda a: operations.reduce("max", a, [0, 2], keep=True), (A,), A.max((0, 2), keepdims=True)),
-    "scan": (lambda a: operations.scan("sum", a, 1), (A,), A.cumsum(1)),
-    "softmax": (lambda a: operations.softmax(a, -1), (A,), softmax(A)),
+    "reduce": (lambda a: arithmetic.reduce("max", a, [0, 2], keep=True), (A,), A.max((0, 2), keepdims=True)),
+    "scan": (lambda a: arithmetic.scan("sum", a, 1), (A,), A.cumsum(1)),
+    "softmax": (lambda a: arithmetic.softmax(a, -1), (A,), softmax(A)),
     "norm": (
-        lambda a: operations.normalize(a, [-1], 0.5).value,
+        lambda a: arithmetic.normalize(a, [-1], 0.5).value,
         (A,),
         (A - A.mean(-1, keepdims=True)) / np.sqrt(A.var(-1, keepdims=True) + 0.5),
     ),
-    "matmul": (operations.matmul, (A, B), A @ B),
-    "vector": (operations.matmul, (A, B[:, 0]), A @ B[:, 0]),
+    "matmul": (arithmetic.matmul, (A, B), A @ B),
+    "vector": (arithmetic.matmul, (A, B[:, 0]), A @ B[:, 0]),
     "attention": (
-        lambda a: operations.attention(a, a, a, causal=0).value,
+        lambda a: arithmetic.attention(a, a, a, causal=0).value,
         (A,),
         softmax(np.where(np.tri(3), A @ A.transpose(0, 2, 1) / 2, -np.inf)) @ A,
     ),
@@ -69,19 +70,19 @@ CASES = {
         for border in ("constant", "edge", "reflect", "wrap")
     },
     "convolve": (
-        lambda a, w: windows.convolve(a, w, None, [Slide(1)]),
+        lambda a, w: conv_pool.convolve(a, w, None, [Slide(1)]),
         (A, C[None]),
         np.einsum("ncx,c->nx", A, C[:, 0])[:, None],
     ),
-    "pool": (lambda a: windows.max_pool(a, [Slide(2, 2)]), (A,), A.reshape(2, 3, 2, 2).max(-1)),
+    "pool": (lambda a: conv_pool.max_pool(a, [Slide(2, 2)]), (A,), A.reshape(2, 3, 2, 2).max(-1)),
     "average": (
-        lambda a: windows.average_pool(a, [Slide(3, 3, 1, 1)], count_padding=False),
+        lambda a: conv_pool.average_pool(a, [Slide(3, 3, 1, 1)], count_padding=False),
         (A,),
         A.reshape(2, 3, 2, 2).mean(-1),
     ),
     "narrow sums wrap": (lambda a: elementwise("y", "a + a", a=a), (np.int8([100, -100]),), np.int8([-56, 56])),
     **{
-        f"casts to {to} wrap": (lambda a, to=to: operations.cast(a, to), (big,), big.astype(to.numpy))
+        f"casts to {to} wrap": (lambda a, to=to: arithmetic.cast(a, to), (big,), big.astype(to.numpy))
         for to in (I8, U8, I32)
         for big in [np.array([-1, 300, 2**31, -(2**40) - 7])]
     },
@@ -98,7 +99,7 @@ def test_an_operation_agrees_with_numpy(name):
 
 def test_any_name_is_safe():
     names = ["def", "exp", "", "0", "a.b/c:0", "a_b_c_0", "}\n# x", "权重", "inf", "True", "i", "x" * 999, "x" * 999]
-    total = operations.full((2,), 0.0, F32)
+    total = arithmetic.full((2,), 0.0, F32)
     for name in names:
         total = elementwise(name, "a + b", a=total, b=placeholder(name, (2,), F32))
     text = print_graph("for", [total])
@@ -107,7 +108,7 @@ def test_any_name_is_safe():
 
 def test_the_text_reads_as_if_written_by_hand():
     x, w = placeholder("x", (8, 4), F32), placeholder("fc.weight", (2, 4), F32)
-    y = elementwise("relu", "max(x, 0)", x=operations.matmul(x, views.transpose(w)))
+    y = elementwise("relu", "max(x, 0)", x=arithmetic.matmul(x, views.transpose(w)))
     assert print_graph("layer", [y]).source == (
         "def layer(X: f32[8, 4], FcWeight: f32[2, 4]) -> Relu: f32[8, 2] {\n"
         "  Product[i, j] = sum(X[i, k] * FcWeight[j, k] for k < 4)\n"
@@ -120,7 +121,7 @@ def test_dynamic_sizes_pass_through_a_reshape():
     b, s = symbol("batch size"), symbol("s")
     assert quotient(b * (s + 1) * 6, 2 * s + 2) == 3 * b
     x = placeholder("x", (b, s, 4), F32)
-    text = print_graph("f", [operations.reduce("sum", views.reshape(x, (-1, 4)), [1])])
+    text = print_graph("f", [arithmetic.reduce("sum", views.reshape(x, (-1, 4)), [1])])
     assert sorted(text.sizes.values()) == ["batch size", "s"]
     kernel = nautilus.parse(text.source, dynamic=text.sizes, device="cpu")
     np.testing.assert_allclose(kernel(A), A.reshape(-1, 4).sum(1), atol=1e-6)
@@ -129,6 +130,6 @@ def test_dynamic_sizes_pass_through_a_reshape():
 def test_operands_that_do_not_fit_are_refused():
     x = placeholder("x", (2, 3), I64)
     with pytest.raises(Unsupported, match=r"\[2, 3\] and \[2, 3\] have no matrix product"):
-        operations.matmul(x, x)
+        arithmetic.matmul(x, x)
     with pytest.raises(Unsupported, match=r"cannot become \[4, 1\]"):
         views.reshape(x, (4, -1))

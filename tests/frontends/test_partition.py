@@ -3,15 +3,16 @@
 import numpy as np
 
 import nautilus
-from nautilus.frontends import operations, views, windows
-from nautilus.frontends.graph import placeholder
-from nautilus.frontends.grouping import MOST_STAGES
-from nautilus.frontends.operations import elementwise, matmul
-from nautilus.frontends.partition import partition
-from nautilus.frontends.printing import print_graph
-from nautilus.frontends.running import Runner
-from nautilus.frontends.sizes import symbol
-from nautilus.lang.dtypes import BF16, F32
+from nautilus.frontends.compile.grouping import MOST_STAGES
+from nautilus.frontends.compile.partition import partition
+from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.compile.to_nau import print_graph
+from nautilus.frontends.graph import views
+from nautilus.frontends.graph.symbolic import symbol
+from nautilus.frontends.graph.tensors import placeholder
+from nautilus.frontends.ops import arithmetic, conv_pool
+from nautilus.frontends.ops.arithmetic import elementwise, matmul
+from nautilus.lang.ir.dtypes import BF16, F32
 
 
 def layers(batch, length, width, count, dtype):
@@ -23,10 +24,10 @@ def layers(batch, length, width, count, dtype):
         return inputs[-1]
 
     for _ in range(count):
-        normal = operations.normalize(x, [-1], 1e-5, weight(width)).value
+        normal = arithmetic.normalize(x, [-1], 1e-5, weight(width)).value
         qkv = views.reshape(matmul(normal, weight(width, 3 * width)), (batch, length, 3, 2, width // 2))
         q, k, v = (views.transpose(views.take(qkv, 2, n), 1, 2) for n in range(3))
-        mixed = matmul(operations.softmax(matmul(q, views.transpose(k)), -1), v)
+        mixed = matmul(arithmetic.softmax(matmul(q, views.transpose(k)), -1), v)
         mixed = views.reshape(views.transpose(mixed, 1, 2), x.shape)
         x = elementwise("add", "x + y + b", x=x, y=matmul(mixed, weight(width, width)), b=weight(width))
     return inputs, x
@@ -53,7 +54,7 @@ def test_the_pieces_give_what_the_whole_does_at_any_size():
 def test_a_convolution_takes_its_epilogue_and_stores_channels_last():
     x, w, scale = (placeholder("x", shape, BF16) for shape in [(2, 8, 6, 6), (8, 8, 3, 3), (8, 1, 1)])
     for _ in range(2):
-        y = windows.convolve(x, w, None, [windows.Slide(3, 1, 1, 1)] * 2)
+        y = conv_pool.convolve(x, w, None, [conv_pool.Slide(3, 1, 1, 1)] * 2)
         x = elementwise("relu", "max(y * s + x, 0)", y=y, s=scale, x=x)
     first, second = partition([x]).pieces
     assert (first.outputs[0].shape, first.outputs[0].strides) == ((2, 6, 6, 8), (288, 48, 8, 1))

@@ -6,7 +6,7 @@ import pytest
 
 import nautilus
 from nautilus.api import variants
-from nautilus.frontends.preparing import shares
+from nautilus.frontends.compile.precompile import shares
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from nautilus.frontends.preparing import Prepared
+from nautilus.frontends.compile.precompile import Prepared
 from nautilus.frontends.pytorch.report import Fallback, Report
 from nautilus.frontends.pytorch.settings import Settings
 

@@ -7,16 +7,16 @@ import pytest
 from fuzz.integers import LEAST, MOST, Drawer, draw_number, wrap
 from fuzz.seeds import seeds
 
-from nautilus.lang.affine import Ranges
-from nautilus.lang.algorithm import Range
-from nautilus.lang.canonical import canonical
-from nautilus.lang.dtypes import I64
-from nautilus.lang.expr import Const, Var, nodes
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
-from nautilus.lang.wrapping import Wrapping
-from nautilus.schedule.conditions import bounds_of, for_every, for_some
-from nautilus.schedule.headroom import with_headroom
+from nautilus.lang.arith.overflow import Wrapping
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import Range
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import Const, Var, nodes
+from nautilus.lang.sema.canonical import canonical
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
+from nautilus.schedule.rewrite.headroom import with_headroom
+from nautilus.schedule.rewrite.mask_bounds import bounds_of, for_every, for_some
 
 _PLAIN = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "invert")},

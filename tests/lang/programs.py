@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from nautilus.errors import NautilusError
-from nautilus.lang.binding import bind, scalar_values
-from nautilus.lang.dtypes import DTYPES
-from nautilus.lang.parser import parse
+from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.reference import reference
-from nautilus.lang.specialize import specialize
+from nautilus.lang.sema.bind import bind, scalar_values
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}

@@ -5,11 +5,11 @@ import pytest
 from lang.programs import example, refusal
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.binding import bind, scalar_values
-from nautilus.lang.dtypes import BF16, F32, I32
-from nautilus.lang.expr import Const, Var
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
+from nautilus.lang.ir.dtypes import BF16, F32, I32
+from nautilus.lang.ir.expr import Const, Var
+from nautilus.lang.sema.bind import bind, scalar_values
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 
 
 def bound(signature, shapes, **given):

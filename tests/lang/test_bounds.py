@@ -8,9 +8,9 @@ import pytest
 from lang.programs import build, example, f32, i32, marked, refusal, run, stage
 
 from nautilus.errors import ProgramError
-from nautilus.lang.evaluate import evaluate
-from nautilus.lang.guards import reaches
-from nautilus.lang.printer import print_expr
+from nautilus.lang.ir.evaluate import evaluate
+from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.sema.guards import reaches
 
 SIGNATURE = "def f(X: f32[N], Ids: i32[N], Byte: u8[N], n: i32) -> Y: f32[N]"
 

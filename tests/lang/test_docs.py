@@ -4,9 +4,9 @@ import re
 
 from lang.programs import EXAMPLES, refusal
 
-from nautilus.lang.binding import bind
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
+from nautilus.lang.sema.bind import bind
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 
 PAGE = (EXAMPLES.parent / "docs" / "language.md").read_text(encoding="utf-8")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from lang.programs import build, f32, refusal, run
 
-from nautilus.lang.expr import nodes
-from nautilus.lang.parser import parse
+from nautilus.lang.ir.expr import nodes
+from nautilus.lang.syntax.parser import parse
 
 
 def kernel(value, before=""):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from lang.programs import build, f32, marked, refusal, run
 
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import check
+from nautilus.lang.sema.specialize import check
+from nautilus.lang.syntax.parser import parse
 
 OTHERS = "def half(x, by=2) = x / by\ndef copy(A: T[M], gain: f32 = 1) -> B: T[M] { B[i] = gain * A[i] }\n"
 

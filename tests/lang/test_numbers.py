@@ -6,9 +6,9 @@ from lang.programs import build, f32, i32, run, stage
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
-from nautilus.lang.dtypes import BF16, DTYPES, F8E4M3, F16, F32, I8, I64, U8, U64
-from nautilus.lang.evaluate import cast_array, evaluate
-from nautilus.lang.expr import Const, Op, Read, Var, nodes
+from nautilus.lang.ir.dtypes import BF16, DTYPES, F8E4M3, F16, F32, I8, I64, U8, U64
+from nautilus.lang.ir.evaluate import cast_array, evaluate
+from nautilus.lang.ir.expr import Const, Op, Read, Var, nodes
 
 EVERY_TYPE = ", ".join(f"{name.upper()}: {name}[N]" for name in DTYPES)
 

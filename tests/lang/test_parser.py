@@ -5,12 +5,12 @@ import codecs
 import pytest
 from lang.programs import EXAMPLES, marked, refusal
 
-from nautilus.lang.directives import Directive, Formula, Hole, Site, Word
-from nautilus.lang.dtypes import F32
-from nautilus.lang.expr import Const, Var
 from nautilus.lang.fingerprint import fingerprint
-from nautilus.lang.parser import parse, parse_file, parse_schedules
-from nautilus.lang.specialize import check, specialize
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.expr import Const, Var
+from nautilus.lang.sema.specialize import check, specialize
+from nautilus.lang.syntax.parser import parse, parse_file, parse_schedules
+from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Word
 
 CLEAN = "# 加倍\ndef double(X: f32[N]) -> Y: f32[N] {\n  Y[i] = 2 * X[i]  # 每个元素\n}\n"
 

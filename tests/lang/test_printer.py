@@ -6,7 +6,7 @@ import pytest
 from lang.programs import build, example
 
 from nautilus.lang.fingerprint import fingerprint
-from nautilus.lang.printer import print_algorithm, print_expr
+from nautilus.lang.ir.printer import print_algorithm, print_expr
 
 
 def test_an_algorithm_shows_regions_and_types():

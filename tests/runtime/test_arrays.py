@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.affine import evaluate
-from nautilus.lang.dtypes import DTYPES
-from nautilus.lang.expr import Const, Var
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.dtypes import DTYPES
+from nautilus.lang.ir.expr import Const, Var
 from nautilus.runtime.arrays import may_overlap, may_overlap_itself, view_of
 from nautilus.runtime.dlpack import Foreign
 from nautilus.runtime.libraries import NUMPY, known_library

@@ -7,8 +7,8 @@ import pytest
 
 from nautilus.codegen.module import Launch, Module, Pointer, Scalar, TensorMap, Workspace
 from nautilus.errors import DeviceError
-from nautilus.lang.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64
-from nautilus.lang.expr import ONE, Const, Var
+from nautilus.lang.ir.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64
+from nautilus.lang.ir.expr import ONE, Const, Var
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable

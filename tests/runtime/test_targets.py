@@ -5,8 +5,8 @@ import pytest
 import nautilus
 from nautilus.runtime import gpu, nvrtc
 from nautilus.targets import target_named
-from nautilus.tuners.record_files import Record, write_record
-from nautilus.tuners.records import key_of
+from nautilus.tuners.records.format import Record, write_record
+from nautilus.tuners.records.lookup import key_of
 
 TEXT = "def twice(X: f32[4096]) -> Y: f32[4096] { Y[i] = 2 * X[i] }\n"
 SOURCE = 'extern "C" __global__ void fill(float* p) { *p = 1; }'

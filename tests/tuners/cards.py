@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from nautilus.codegen.module import Launch, Module
-from nautilus.lang.expr import ONE
+from nautilus.lang.ir.expr import ONE
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.emulator import emulate
 from nautilus.targets import DEFAULT_TARGET
-from nautilus.tuners.card import CudaCard
+from nautilus.tuners.measure.device import CudaCard
 
 TEXT = """
 def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }

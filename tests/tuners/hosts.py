@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from nautilus.tuners.checking import Verdict
+from nautilus.tuners.measure.check import Verdict
 
 
 class Host:

@@ -17,9 +17,9 @@ import nautilus
 from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.targets import DEFAULT_TARGET, TARGETS
-from nautilus.tuners import cluster
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.workers import Crew, LocalProcess, MachineLost
+from nautilus.tuners.measure import ray_cluster
+from nautilus.tuners.measure.workers import Crew, LocalProcess, MachineLost
 
 pytestmark = pytest.mark.usefixtures("empty_records")
 with_ray = pytest.mark.skipif(not os.environ.get("NAUTILUS_TEST_RAY"), reason="set NAUTILUS_TEST_RAY=1; needs Ray")
@@ -90,14 +90,14 @@ import sys
 from ray.cluster_utils import Cluster
 
 cluster, small = Cluster(), {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 100 << 20}
-cluster.add_node(num_gpus=1, include_dashboard=False, ray_client_server_port=int(sys.argv[1]), **small)
-second = cluster.add_node(num_gpus=2, **small)
+ray_cluster.add_node(num_gpus=1, include_dashboard=False, ray_client_server_port=int(sys.argv[1]), **small)
+second = ray_cluster.add_node(num_gpus=2, **small)
 print("ready", flush=True)
 if sys.stdin.readline():
-    cluster.remove_node(second, allow_graceful=False)
+    ray_cluster.remove_node(second, allow_graceful=False)
     print("killed", flush=True)
     sys.stdin.read()
-cluster.shutdown()
+ray_cluster.shutdown()
 """
 
 
@@ -105,7 +105,7 @@ cluster.shutdown()
 def two_nodes(tmp_path, monkeypatch):
     """On loopback. Its GPUs are only counts, for the cards are emulated. Gives its address, and what kills a node."""
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    for name, value in (cluster.private_environment(tmp_path) | token).items():
+    for name, value in (ray_cluster.private_environment(tmp_path) | token).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -127,7 +127,7 @@ def test_on_a_real_cluster_a_node_dies_and_another_kind_of_card_is_left_out(on_c
     sizes = [32, 36, 40, 44, 48, 52, 56, 60, 64, 68]
     kernel = on_card("cpu", ", ".join(map(str, sizes)), {})
     kernel._variants.options = replace(kernel._variants.options, device="auto")
-    monkeypatch.setattr(cluster, "identify", cluster_card)
+    monkeypatch.setattr(ray_cluster, "identify", cluster_card)
     monkeypatch.setattr(tuning, "partial", lambda *_: partial(ClusterCard, {36: "crash"}))
 
     result = search(kernel, address, lambda progress: progress.trials >= 2 and kill_second())
@@ -166,9 +166,9 @@ def test_ray_alone_starts_a_cluster_on_this_machine_for_each_search(monkeypatch)
 
 UNDER_UV = """
 import os, sys
-from nautilus.tuners import cluster
+from nautilus.tuners.measure import ray_cluster
 
-with cluster._connected("ray") as ray:
+with ray_cluster._connected("ray") as ray:
     assert not ray.get_runtime_context().runtime_env, ray.get_runtime_context().runtime_env
     assert ray.get(ray.remote(lambda: (sys.prefix, os.getcwd())).remote()) == (sys.prefix, os.getcwd())
 """

@@ -15,8 +15,8 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.record_files import Record, read_family, write_record
-from nautilus.tuners.records import key_of
+from nautilus.tuners.records.format import Record, read_family, write_record
+from nautilus.tuners.records.lookup import key_of
 
 pytestmark = pytest.mark.usefixtures("empty_records")
 
@@ -68,8 +68,8 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.record_files import Record, read_family, write_record
-from nautilus.tuners.records import key_of
+from nautilus.tuners.records.format import Record, read_family, write_record
+from nautilus.tuners.records.lookup import key_of
 from tuners.cards import EmulatedCard
 
 Options.card_to_tune = lambda self, place: 0

@@ -13,12 +13,12 @@ from tuners.toys import BEST, ToyEvaluator, ToySpace, modelled, searched
 from nautilus.tuners import Outcome
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.conformance import check_cost_model, check_tuner
-from nautilus.tuners.cost_models import Boosted, Roofline
-from nautilus.tuners.forest import Forest, read_forest
-from nautilus.tuners.guided import Guided
-from nautilus.tuners.modelling import ModelledSpace
+from nautilus.tuners.cost.forest import Forest, read_forest
+from nautilus.tuners.cost.models import Boosted, Roofline
 from nautilus.tuners.registry import installed_cost_models, load_cost_model, load_tuner
-from nautilus.tuners.search import Search
+from nautilus.tuners.search.guided import Guided
+from nautilus.tuners.search.loop import Search
+from nautilus.tuners.search.modelled_space import ModelledSpace
 
 SPACE = ToySpace()
 FEASIBLE = [candidate for candidate in SPACE.everything() if not SPACE.violations(candidate)]

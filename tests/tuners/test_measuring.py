@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from tuners.hosts import NumberBench
 
 from nautilus.tuners import Candidate
-from nautilus.tuners.building import Build
-from nautilus.tuners.measuring import Measurer
+from nautilus.tuners.measure.compile_pool import Build
+from nautilus.tuners.measure.on_gpu import Measurer
 
 
 def outcomes(entries, signal):

@@ -9,6 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from measured_spaces.files import Entry, Recording, read_recording, write_recording
+from measured_spaces.measure import record_space
+from measured_spaces.replay import RecordedSpace, distance, replay
+from measured_spaces.train import improves_calls, left_out, quality, train
 from tuners.cards import EmulatedCard, X
 from tuners.toys import BEST, ToySpace
 
@@ -17,12 +21,8 @@ from nautilus.api.arguments import Arguments
 from nautilus.api.tuning import setup_of
 from nautilus.tuners import Outcome
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.forest import read_forest
-from nautilus.tuners.random_search import RandomSearch
-from nautilus.tuners.recorded import Entry, Recording, read_recording, write_recording
-from nautilus.tuners.recording import record_space
-from nautilus.tuners.replaying import RecordedSpace, distance, replay
-from nautilus.tuners.training import improves_calls, left_out, quality, train
+from nautilus.tuners.cost.forest import read_forest
+from nautilus.tuners.search.random_search import RandomSearch
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners import driver
-from nautilus.tuners.sampling import Oracle
+from nautilus.tuners.measure.sampled_check import Oracle
 
 SUMS = """
 def sums(X: f32[N], K: const) -> Y: f32[N] { Y[i] = sum(f32((i + k) % 2) for k < 2 * K) + X[i] }
@@ -56,7 +56,9 @@ def test_a_point_that_needs_a_huge_stage_is_not_begun(monkeypatch):
     algorithm = variants.static(variants.bind(Arguments({"N": 1 << 16})))
     huge = Oracle(algorithm, {"X": np.zeros(1 << 16, np.float32)}, {}, "ieee", 60)
     assert huge.compare("Row", POINTS[:8], np.full(8, 1 << 16, np.float32)).ok
-    monkeypatch.setattr("nautilus.tuners.sampling.compare", lambda *_: pytest.fail("it would allocate 32 GB"))
+    monkeypatch.setattr(
+        "nautilus.tuners.measure.sampled_check.compare", lambda *_: pytest.fail("it would allocate 32 GB")
+    )
     assert huge.compare("All", np.zeros((1, 0), np.int64), np.zeros(1, np.float32)) is None
 
 

@@ -9,7 +9,7 @@ from tuners.toys import BEST, ToyEvaluator, ToySpace, searched
 from nautilus.errors import CompilerBug
 from nautilus.tuners import Candidate, Outcome
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.search import Report, Search
+from nautilus.tuners.search.loop import Report, Search
 
 
 class Blind:

@@ -10,13 +10,13 @@ import pytest
 
 import nautilus
 from nautilus.api.arguments import Arguments
-from nautilus.tuners import records
-from nautilus.tuners.building import BuildPool
-from nautilus.tuners.forest import Forest
-from nautilus.tuners.lowerer import Lowerer, pooled_survey
-from nautilus.tuners.record_files import Record, write_record
-from nautilus.tuners.records import key_of, kindred_candidates
-from nautilus.tuners.survey import Judge, Survey
+from nautilus.tuners.cost.forest import Forest
+from nautilus.tuners.measure.compile_pool import BuildPool
+from nautilus.tuners.measure.compile_worker import Lowerer, pooled_survey
+from nautilus.tuners.records import lookup
+from nautilus.tuners.records.format import Record, write_record
+from nautilus.tuners.records.lookup import key_of, kindred_candidates
+from nautilus.tuners.search.survey import Judge, Survey
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WINNER = {"C.rows": 256, "C.columns": 128, "C.chunk": 64, "C.depth": 4, "C.group": 2, "C.staged": 0}
@@ -93,7 +93,7 @@ def test_pretrained_trees_guide_a_call_only_if_they_have_earned_it(monkeypatch, 
 
     usual = int(re.search(r"threads\((\d+)\)", schedule())[1])
     nodes = [0], [0, 0, 0], [usual - 0.5, -1.0, 0.0], [1, 1, 2]  # one tree, which likes fewer threads
-    monkeypatch.setattr(records, "pretrained", lambda target: Forest(["threads"], *map(np.array, nodes), guides_calls))
+    monkeypatch.setattr(lookup, "pretrained", lambda target: Forest(["threads"], *map(np.array, nodes), guides_calls))
     assert f"threads({usual // 2 if guides_calls else usual})" in schedule()
 
 

@@ -7,7 +7,7 @@ from tuners.toys import BEST, HOLES, ToySpace, alone, searched
 
 from nautilus.tuners import Hole, Sketch
 from nautilus.tuners.conformance import check_tuner
-from nautilus.tuners.cost_models import Boosted
+from nautilus.tuners.cost.models import Boosted
 from nautilus.tuners.registry import load_tuner
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ import pytest
 from tuners.hosts import Host
 
 from nautilus.errors import CompilerBug, LimitError
-from nautilus.tuners.workers import RemoteError, Worker, WorkerLost, WorkerTimeout
+from nautilus.tuners.measure.workers import RemoteError, Worker, WorkerLost, WorkerTimeout
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_script_needs_no_main_guard_and_a_hung_worker_dies_with_it(tmp_path):
     script.write_text(
         f"import sys; sys.path[:0] = {sys.path!r}\n"
         "from tuners.hosts import Host\n"
-        "from nautilus.tuners.workers import Worker\n"
+        "from nautilus.tuners.measure.workers import Worker\n"
         "worker = Worker(Host)\n"
         "print(worker.call(60, Host.pid), flush=True)\n"
         "worker.call(600, Host.hang)\n"

@@ -5,10 +5,10 @@ from functools import partial
 
 from nautilus.tuners import Candidate, Outcome
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.cost_models import Boosted
-from nautilus.tuners.modelling import ModelledSpace
+from nautilus.tuners.cost.models import Boosted
 from nautilus.tuners.practice import HOLES, PracticeSpace
-from nautilus.tuners.search import Report, Search
+from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.modelled_space import ModelledSpace
 
 __all__ = ["BEST", "HOLES", "ToyEvaluator", "ToySpace", "alone", "modelled", "searched"]
 

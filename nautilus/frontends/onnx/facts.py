@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nautilus.frontends.graph import Check, Formula, Pick, Tensor, Unsupported, ancestry, placeholder
+from nautilus.frontends.graph.symbolic import Size, Symbolic, index, value_of
+from nautilus.frontends.graph.tensors import Check, Formula, Pick, Tensor, Unsupported, ancestry, placeholder
+from nautilus.frontends.graph.views import count
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
-from nautilus.frontends.operations import full
-from nautilus.frontends.sizes import Size, Symbolic, index, value_of
-from nautilus.frontends.views import count
-from nautilus.lang.affine import Ranges
+from nautilus.frontends.ops.arithmetic import full
+from nautilus.lang.arith.simplify import Ranges
 
 _MOST_READ = 64  # elements of an input that may decide a shape
 

@@ -12,15 +12,15 @@ from functools import partial, reduce
 
 import numpy as np
 
-from nautilus.frontends.folding import evaluated
-from nautilus.frontends.graph import Formula, Input, Tensor, ancestry, axes, tensor_of, terms
+from nautilus.frontends.compile.to_nau import print_graph
+from nautilus.frontends.graph.symbolic import Size, symbol, value_of
+from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.views import base_subscripts, count
 from nautilus.frontends.onnx.facts import Facts, symbols_in
 from nautilus.frontends.onnx.tensors import Array
-from nautilus.frontends.printing import print_graph
-from nautilus.frontends.sizes import Size, symbol, value_of
-from nautilus.frontends.views import base_subscripts, count
-from nautilus.lang.dtypes import BOOL, I32, I64, DType
-from nautilus.lang.expr import Const, Expr, Op, Read, Var
+from nautilus.frontends.ops.const_masks import evaluated
+from nautilus.lang.ir.dtypes import BOOL, I32, I64, DType
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var
 
 _SMALL = 4096  # elements of a constant that is worked out once, and not at each call
 _MOST_TERMS = 64

@@ -7,16 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from nautilus.errors import ArgumentError
-from nautilus.frontends.graph import Input, Tensor, ancestry, placeholder
+from nautilus.frontends.compile.partition import Plan, partition
+from nautilus.frontends.graph.symbolic import Shape, Size, symbol, value_of
+from nautilus.frontends.graph.tensors import Input, Tensor, ancestry, placeholder
 from nautilus.frontends.onnx.facts import Condition, Facts
 from nautilus.frontends.onnx.folding import settled
 from nautilus.frontends.onnx.reading import Network, Port
 from nautilus.frontends.onnx.tensors import Array
 from nautilus.frontends.onnx.translating import translate
-from nautilus.frontends.partition import Plan, partition
-from nautilus.frontends.sizes import Shape, Size, symbol, value_of
-from nautilus.lang.dtypes import F8E4M3, F8E5M2, DType
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
+from nautilus.lang.ir.dtypes import F8E4M3, F8E5M2, DType
 
 
 @dataclass(frozen=True)

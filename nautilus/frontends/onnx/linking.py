@@ -9,28 +9,28 @@ from typing import assert_never
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.variants import Variants
-from nautilus.codegen.export import WEIGHTS_MARK
-from nautilus.codegen.export.device import KERNEL
-from nautilus.codegen.export.interface import Interface, Limit, Part
+from nautilus.codegen.cuda.export import WEIGHTS_MARK
+from nautilus.codegen.cuda.export.device import KERNEL
+from nautilus.codegen.cuda.export.interface import Interface, Limit, Part
+from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap, Workspace
-from nautilus.codegen.prelude import prelude_for
 from nautilus.errors import ArgumentError
-from nautilus.frontends.graph import Tensor
-from nautilus.frontends.layouts import Place
-from nautilus.frontends.naming import Names
+from nautilus.frontends.compile.partition import Piece
+from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.graph.symbolic import Size, index
+from nautilus.frontends.graph.tensor_names import Names
+from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.views import count, dense_strides
 from nautilus.frontends.onnx.facts import Condition
 from nautilus.frontends.onnx.instances import Instance
 from nautilus.frontends.onnx.plans import Plans
 from nautilus.frontends.onnx.stopping import trapping_module
-from nautilus.frontends.partition import Piece
-from nautilus.frontends.sizes import Size, index
-from nautilus.frontends.views import count, dense_strides
-from nautilus.lang import algorithm
-from nautilus.lang.affine import divisor_of, simplify
-from nautilus.lang.dtypes import BOOL, U8
-from nautilus.lang.expr import ZERO, Expr, Op, Var, substitute
-from nautilus.lang.printer import print_expr
-from nautilus.schedule.naming import fresh
+from nautilus.lang.arith.simplify import divisor_of, simplify
+from nautilus.lang.ir import algorithm
+from nautilus.lang.ir.dtypes import BOOL, U8
+from nautilus.lang.ir.expr import ZERO, Expr, Op, Var, substitute
+from nautilus.lang.ir.printer import print_expr
+from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import View
 from nautilus.targets import VECTOR_BYTES
 

@@ -9,7 +9,7 @@ from nautilus.frontends.onnx.instances import Given, check_input
 from nautilus.frontends.onnx.placing import Home
 from nautilus.frontends.onnx.plans import Plans, by_reference
 from nautilus.frontends.onnx.tuning import tune
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
 from nautilus.runtime.libraries import known_library
 from nautilus.runtime.transfer import host_values
 from nautilus.tuners.budget import Budget

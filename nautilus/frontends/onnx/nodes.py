@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nautilus.frontends.graph import Check, Tensor, Unsupported, axis_of
+from nautilus.frontends.graph.symbolic import Size
+from nautilus.frontends.graph.tensors import Check, Tensor, Unsupported, axis_of
 from nautilus.frontends.onnx.facts import Facts, number_of
 from nautilus.frontends.onnx.folding import sizes_of, values_of
-from nautilus.frontends.sizes import Size
 
 Number = bool | int | float
 _T = TypeVar("_T")

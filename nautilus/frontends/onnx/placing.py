@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from nautilus.frontends.compile.run import Arrays, Memory
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
-from nautilus.frontends.running import Arrays, Memory
 from nautilus.runtime import gpu
 from nautilus.runtime.libraries import NUMPY, CuPy, Library
 from nautilus.runtime.transfer import host_values

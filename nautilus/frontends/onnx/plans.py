@@ -13,17 +13,17 @@ from nautilus.api.options import Options
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.forks import delaying_forks
+from nautilus.frontends.compile.partition import Piece
+from nautilus.frontends.compile.precompile import Prepared, Refused, prepare
+from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.onnx.instances import Given, Instance, instantiate
 from nautilus.frontends.onnx.placing import Home, Shelf
 from nautilus.frontends.onnx.reading import Network
 from nautilus.frontends.onnx.stopping import stop_unless
 from nautilus.frontends.onnx.tensors import FROM_NUMPY
-from nautilus.frontends.partition import Piece
-from nautilus.frontends.preparing import Prepared, Refused, prepare
-from nautilus.frontends.running import Runner
-from nautilus.lang.evaluate import cast_array
-from nautilus.lang.parser import parse
-from nautilus.lang.specialize import specialize
+from nautilus.lang.ir.evaluate import cast_array
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.libraries import NUMPY, cupy_library
 
 _KEPT = 64  # plans; their kernels are kept for good

@@ -13,11 +13,11 @@ import onnx
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto, defs
 
 from nautilus.errors import ArgumentError, ProgramError
-from nautilus.frontends.graph import Unsupported
+from nautilus.frontends.graph.tensors import Unsupported
 from nautilus.frontends.onnx.external import load_external_data
 from nautilus.frontends.onnx.operators import OPERATORS
 from nautilus.frontends.onnx.tensors import Array, array_of, bytes_of, type_named
-from nautilus.lang.dtypes import DType
+from nautilus.lang.ir.dtypes import DType
 
 OLDEST_OPSET = 7  # earlier ones broadcast in another way
 NEWEST_OPSET = 29  # a later version of an operator may mean something else, so only its function body is trusted

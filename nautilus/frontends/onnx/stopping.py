@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from nautilus.codegen.export.device import KERNEL
+from nautilus.codegen.cuda.export.device import KERNEL
+from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.module import Launch, Module, Pointer
-from nautilus.codegen.prelude import prelude_for
 from nautilus.errors import ArgumentError
 from nautilus.frontends.onnx.placing import Home
-from nautilus.lang.expr import Const
+from nautilus.lang.ir.expr import Const
 from nautilus.runtime import gpu
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.launch import Executable

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, external_data_helper, numpy_helper
 
-from nautilus.frontends.graph import Unsupported
-from nautilus.lang.dtypes import DTYPES, DType
+from nautilus.frontends.graph.tensors import Unsupported
+from nautilus.lang.ir.dtypes import DTYPES, DType
 
 Array = NDArray[Any]
 

@@ -1,4 +1,4 @@
-"""Finds the values of an ONNX graph that a test or a rank depends on. `frontends/rounding.py` says why."""
+"""Finds the values of an ONNX graph that a test or a rank depends on. `frontends/ops/rounding.py` says why."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,7 @@ from onnx import NodeProto
 
 from nautilus.frontends.onnx.reading import Network, names_read, with_inner
 from nautilus.frontends.onnx.tensors import FLOAT_CODES
-from nautilus.frontends.rounding import upstream
+from nautilus.frontends.ops.rounding import upstream
 
 _TESTS = {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "ThresholdedRelu"),

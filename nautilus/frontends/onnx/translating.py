@@ -8,7 +8,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper
 
 from nautilus.errors import ArgumentError, NautilusError, ProgramError, suggest
-from nautilus.frontends.graph import Tensor, Unsupported
+from nautilus.frontends.graph.tensors import Tensor, Unsupported
 from nautilus.frontends.onnx.facts import Facts
 from nautilus.frontends.onnx.folding import settled, sizes_of
 from nautilus.frontends.onnx.nodes import Node
@@ -25,8 +25,8 @@ from nautilus.frontends.onnx.reading import (
 )
 from nautilus.frontends.onnx.tensors import CODES, array_of, name_in_schemas
 from nautilus.frontends.onnx.tested import tested_names
-from nautilus.frontends.rounding import rounded
-from nautilus.lang.limits import MAX_CALL_DEPTH
+from nautilus.frontends.ops.rounding import rounded
+from nautilus.lang.ir.limits import MAX_CALL_DEPTH
 
 _Inputs = Sequence[Tensor | None]
 _VARIADIC, _SINGLE = defs.OpSchema.FormalParameterOption.Variadic, defs.OpSchema.FormalParameterOption.Single

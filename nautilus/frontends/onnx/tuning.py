@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from nautilus.errors import ArgumentError, TuningError, suggest
+from nautilus.frontends.compile.precompile import fill_for_tuning, shares
 from nautilus.frontends.onnx.instances import Given
 from nautilus.frontends.onnx.placing import Home
 from nautilus.frontends.onnx.plans import Plans, prepared
-from nautilus.frontends.preparing import fill_for_tuning, shares
-from nautilus.lang.vocabulary import count
+from nautilus.lang.ir.builtins import count
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.results import TuneResult
 

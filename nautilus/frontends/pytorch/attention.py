@@ -2,13 +2,23 @@
 
 from functools import partial
 
-from nautilus.frontends.folding import as_condition
-from nautilus.frontends.graph import Cut, Tensor, Unsupported
-from nautilus.frontends.indexing import pad
-from nautilus.frontends.operations import Attended, attention, cast, elementwise, mix, pairs, reduce, scores, widened
+from nautilus.frontends.graph.symbolic import Shape, Size
+from nautilus.frontends.graph.tensors import Cut, Tensor, Unsupported
+from nautilus.frontends.graph.views import narrow, pick, reshape, unsqueeze
+from nautilus.frontends.ops.arithmetic import (
+    Attended,
+    attention,
+    cast,
+    elementwise,
+    mix,
+    pairs,
+    reduce,
+    scores,
+    widened,
+)
+from nautilus.frontends.ops.const_masks import as_condition
+from nautilus.frontends.ops.indexing import pad
 from nautilus.frontends.pytorch.rules import Call, rule
-from nautilus.frontends.sizes import Shape, Size
-from nautilus.frontends.views import narrow, pick, reshape, unsqueeze
 
 
 def _relabelled(call: Call, x: Tensor, shape: Shape) -> Tensor:

@@ -21,16 +21,16 @@ from torch.utils.checkpoint import CheckpointPolicy
 from nautilus.api.kernel import Kernel
 from nautilus.errors import CompilerBug, NautilusError, ProgramError
 from nautilus.forks import delaying_forks
-from nautilus.frontends.graph import Unsupported
-from nautilus.frontends.partition import Piece
-from nautilus.frontends.preparing import Refused, prepare
+from nautilus.frontends.compile.partition import Piece
+from nautilus.frontends.compile.precompile import Refused, prepare
+from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.graph.tensors import Unsupported
 from nautilus.frontends.pytorch.report import Fallback, GraphKind, Report
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tensors import TorchMemory
 from nautilus.frontends.pytorch.translation import Filler, Node, Translation, is_unordered
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
-from nautilus.frontends.running import Runner
 
 # Beyond PyTorch's core set.
 _ALSO_DECOMPOSED = (

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from nautilus.errors import ArgumentError
-from nautilus.frontends.partition import NAME_DIGITS, Piece, digest_of
-from nautilus.lang.parser import parse_file
+from nautilus.frontends.compile.partition import NAME_DIGITS, Piece, digest_of
+from nautilus.lang.syntax.parser import parse_file
 from nautilus.runtime.cache import write_atomically
 
 _MARK = "# generated def "

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from nautilus.frontends import windows
-from nautilus.frontends.graph import Cut, Indices, Tensor, Unsupported, compute, fold
-from nautilus.frontends.indexing import padded
-from nautilus.frontends.operations import reduce
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import index
+from nautilus.frontends.graph.tensors import Cut, Indices, Tensor, Unsupported, compute, fold
+from nautilus.frontends.graph.views import count, dense_strides, pick, reshape, unsqueeze
+from nautilus.frontends.ops import conv_pool
+from nautilus.frontends.ops.arithmetic import reduce
+from nautilus.frontends.ops.conv_pool import Slide, channels_first, positions, sources
+from nautilus.frontends.ops.indexing import padded
 from nautilus.frontends.pytorch.moves import fixed
 from nautilus.frontends.pytorch.rules import Call, rule
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import index
-from nautilus.frontends.views import count, dense_strides, pick, reshape, unsqueeze
-from nautilus.frontends.windows import Slide, channels_first, positions, sources
-from nautilus.lang.expr import Expr, all_of, maximum
+from nautilus.lang.ir.expr import Expr, all_of, maximum
 
 
 def _slides(call: Call, sizes: Sequence[Any], rank: int) -> list[Slide]:
@@ -32,8 +32,8 @@ def _slides(call: Call, sizes: Sequence[Any], rank: int) -> list[Slide]:
 def _convolution(call: Call) -> Tensor:
     slides, groups = _slides(call, call.weight.shape[2:], call.x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
-        return windows.convolve_transposed(call.x, call.weight, call.bias, slides, call.shape[2:], groups)
-    return windows.convolve(call.x, call.weight, call.bias, slides, groups)
+        return conv_pool.convolve_transposed(call.x, call.weight, call.bias, slides, call.shape[2:], groups)
+    return conv_pool.convolve(call.x, call.weight, call.bias, slides, groups)
 
 
 @rule("convolution_backward")
@@ -41,16 +41,16 @@ def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
     g, x, weight = call.grad_output, call.input, call.weight
     slides, groups = _slides(call, weight.shape[2:], x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
-        whole = windows.convolve(g, weight, None, slides, groups)
+        whole = conv_pool.convolve(g, weight, None, slides, groups)
         of_input = pick(whole, x.shape, map(Cut, range(x.rank)))
     else:
-        of_input = windows.convolve_transposed(g, weight, None, slides, x.shape[2:], groups)
+        of_input = conv_pool.convolve_transposed(g, weight, None, slides, x.shape[2:], groups)
     coarse, fine = (x, g) if call.transposed else (g, x)
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
 
     def element(i: Indices, k: Indices) -> Expr:
         channel = i[-1] if groups == 1 else i[0] // index(outputs) * index(inputs) + i[-1]
-        pixel = windows.tap(fine, slides, [k[0], channel, *positions(slides, k[1:], i[1:-1])], 0)
+        pixel = conv_pool.tap(fine, slides, [k[0], channel, *positions(slides, k[1:], i[1:-1])], 0)
         return scalar("g * x", g=coarse[(k[0], i[0], *k[1:])], x=pixel)
 
     shape, over = (weight.shape[0], *weight.shape[2:], inputs), (x.shape[0], *coarse.shape[2:])
@@ -79,8 +79,8 @@ def _batched(x: Tensor, rank: int) -> Tensor:
 
 @_pooling("max_pool{}d_with_indices")
 def _max_pool(call: Call, slides: list[Slide], x: Tensor) -> tuple[Tensor, Tensor]:
-    value, sizes = windows.max_pool(x, slides, call.ceil_mode), tuple(s.size for s in slides)
-    shape = windows.channels_last(value).shape
+    value, sizes = conv_pool.max_pool(x, slides, call.ceil_mode), tuple(s.size for s in slides)
+    shape = conv_pool.channels_last(value).shape
 
     def at(i: Indices, tap: Expr) -> list[Expr]:
         taps = tuple(tap // index(stride) % n for stride, n in zip(dense_strides(sizes), sizes, strict=True))
@@ -117,7 +117,7 @@ def _spread(x: Tensor, slides: list[Slide], share: Callable[[list[Expr], Indices
         places, hits = sources(slides, i[1:-1], k)
         return scalar("x if hits else 0", x=share([i[0], i[-1], *places], i), hits=hits)
 
-    return channels_first(fold("spread", "sum", windows.channels_last(x).shape, [s.size for s in slides], element))
+    return channels_first(fold("spread", "sum", conv_pool.channels_last(x).shape, [s.size for s in slides], element))
 
 
 @_pooling("max_pool{}d_with_indices_backward")
@@ -132,7 +132,7 @@ def _max_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor:
 
 @_pooling("avg_pool{}d")
 def _average_pool(call: Call, slides: list[Slide], x: Tensor) -> Tensor:
-    return windows.average_pool(x, slides, call.ceil_mode, call.count_include_pad, call.divisor_override)
+    return conv_pool.average_pool(x, slides, call.ceil_mode, call.count_include_pad, call.divisor_override)
 
 
 @_pooling("avg_pool{}d_backward")
@@ -140,7 +140,7 @@ def _average_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor
     x = _batched(call.self, len(slides))
 
     def share(at: list[Expr], _: Indices) -> Expr:
-        number = windows.window_counts(x.shape[2:], slides, tuple(at[2:]), call.count_include_pad)
+        number = conv_pool.window_counts(x.shape[2:], slides, tuple(at[2:]), call.count_include_pad)
         return scalar("g / n", g=padded(g, at, 0), n=call.divisor_override or maximum(number, 1))
 
     return _spread(x, slides, share)
@@ -155,7 +155,7 @@ def _even_slides(fine: Tensor, coarse: Sequence[Any]) -> list[Slide]:
 
 @_pooling("_adaptive_avg_pool{}d")
 def _adaptive_pool(call: Call, rank: int, x: Tensor) -> Tensor:
-    return windows.average_pool(x, _even_slides(x, call.shape[-rank:]))
+    return conv_pool.average_pool(x, _even_slides(x, call.shape[-rank:]))
 
 
 @_pooling("_adaptive_avg_pool{}d_backward")

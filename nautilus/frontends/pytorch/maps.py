@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from nautilus.frontends.graph import Tensor, Unsupported, compute, constant_of
-from nautilus.frontends.operations import Operand, arange, cast, elementwise, full
+from nautilus.frontends.graph.scalars import Scalar, scalar, term, wrapped_number
+from nautilus.frontends.graph.scalars import converted as converted_scalar
+from nautilus.frontends.graph.symbolic import Symbolic, least, most
+from nautilus.frontends.graph.tensors import Tensor, Unsupported, compute, constant_of
+from nautilus.frontends.graph.views import broadcast, count
+from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
 from nautilus.frontends.pytorch.rules import Call, rule
 from nautilus.frontends.pytorch.tensors import OUR_TYPES, TORCH_TYPES
-from nautilus.frontends.scalars import Scalar, scalar, term, wrapped_number
-from nautilus.frontends.scalars import converted as converted_scalar
-from nautilus.frontends.sizes import Symbolic, least, most
-from nautilus.frontends.views import broadcast, count
-from nautilus.lang.dtypes import BOOL, I64, DType
-from nautilus.lang.expr import Const
-from nautilus.lang.limits import MAX_EXTENT
+from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.lang.ir.expr import Const
+from nautilus.lang.ir.limits import MAX_EXTENT
 
 _MEAN = 1  # among the reductions of a loss
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"

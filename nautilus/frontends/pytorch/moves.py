@@ -3,16 +3,17 @@
 from functools import partial
 from itertools import accumulate
 
-from nautilus.frontends import indexing, views
-from nautilus.frontends.graph import Cut, Indices, Input, Tensor, Unsupported, axis_of, compute, fold
-from nautilus.frontends.operations import cast, elementwise
+from nautilus.frontends.graph import views
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import Shape, Size, index, least, most
+from nautilus.frontends.graph.tensors import Cut, Indices, Input, Tensor, Unsupported, axis_of, compute, fold
+from nautilus.frontends.graph.views import count, narrow, replaced, reshape
+from nautilus.frontends.ops import indexing
+from nautilus.frontends.ops.arithmetic import cast, elementwise
 from nautilus.frontends.pytorch.maps import apply, converted, element
 from nautilus.frontends.pytorch.rules import Call, rule
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Shape, Size, index, least, most
-from nautilus.frontends.views import count, narrow, replaced, reshape
-from nautilus.lang.dtypes import I64
-from nautilus.lang.expr import Expr
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import Expr
 
 
 def fixed(value: Size, what: str) -> int:

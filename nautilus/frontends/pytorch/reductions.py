@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.frontends import operations
-from nautilus.frontends.graph import Tensor
-from nautilus.frontends.operations import elementwise, matmul, moments, normalize, reduce, widened
+from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.views import count, reshape
+from nautilus.frontends.ops import arithmetic
+from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.pytorch.maps import apply, converted
 from nautilus.frontends.pytorch.rules import Call, rule
-from nautilus.frontends.views import count, reshape
-from nautilus.lang.algorithm import Kind
-from nautilus.lang.dtypes import BOOL
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import BOOL
 
 
 def _axes(call: Call) -> list[int]:
@@ -56,7 +56,7 @@ rule("min.dim")(lambda call: (_reduce("min", call), _position("argmin", call)))
 
 def _scan(kind: Kind, call: Call) -> Tensor:
     x = converted(call.x, call.dtype)
-    return operations.scan(kind, x, call.dim) if x.rank else x
+    return arithmetic.scan(kind, x, call.dim) if x.rank else x
 
 
 rule("cumsum")(partial(_scan, "sum"))
@@ -78,7 +78,7 @@ rule("var.correction")(lambda call: _variance_and_mean(call)[0])
 
 def _softmax(log: bool, call: Call) -> Tensor:
     x = converted(call.x, call.dtype)
-    return reshape(operations.softmax(x if x.rank else reshape(x, (1,)), call.dim, log), call.shape)
+    return reshape(arithmetic.softmax(x if x.rank else reshape(x, (1,)), call.dim, log), call.shape)
 
 
 rule("_softmax")(partial(_softmax, False))

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nautilus.frontends.preparing import Prepared
-from nautilus.lang.vocabulary import count
+from nautilus.frontends.compile.precompile import Prepared
+from nautilus.lang.ir.builtins import count
 from nautilus.tuners.results import format_seconds
 
 GraphKind = Literal["inference", "forward", "backward"]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nautilus.frontends.graph import Check
+from nautilus.frontends.graph.symbolic import Shape, Size
+from nautilus.frontends.graph.tensors import Check
 from nautilus.frontends.pytorch.tensors import Described
-from nautilus.frontends.sizes import Shape, Size
-from nautilus.lang.dtypes import DType
+from nautilus.lang.ir.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from nautilus.api.kernel import Kernel
 from nautilus.api.loading import variants_of
 from nautilus.api.options import Options
 from nautilus.errors import ArgumentError, suggest
-from nautilus.frontends.partition import Piece
+from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.pytorch.folders import file_for, write_def
 from nautilus.frontends.pytorch.report import Report
-from nautilus.lang import parser
-from nautilus.lang.syntax import Program
+from nautilus.lang.syntax import parser
+from nautilus.lang.syntax.ast import Program
 
 _KERNELS_KEPT = 4096
 

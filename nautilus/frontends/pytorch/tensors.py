@@ -9,11 +9,11 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nautilus.frontends.graph import Unsupported
-from nautilus.frontends.running import Ints
-from nautilus.frontends.sizes import Shape, Size, integer_name, least, most, symbol, value_of
-from nautilus.frontends.views import count
-from nautilus.lang.dtypes import DTYPES, DType
+from nautilus.frontends.compile.run import Ints
+from nautilus.frontends.graph.symbolic import Shape, Size, integer_name, least, most, symbol, value_of
+from nautilus.frontends.graph.tensors import Unsupported
+from nautilus.frontends.graph.views import count
+from nautilus.lang.ir.dtypes import DTYPES, DType
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
 OUR_TYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_TYPES.items()}

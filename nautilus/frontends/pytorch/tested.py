@@ -1,11 +1,11 @@
-"""Finds the values of an ATen graph that a test or a rank depends on. `frontends/rounding.py` says why."""
+"""Finds the values of an ATen graph that a test or a rank depends on. `frontends/ops/rounding.py` says why."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from nautilus.frontends.rounding import upstream
+from nautilus.frontends.ops.rounding import upstream
 
 # Their results are floats, but jump with an operand. The gradient of an extreme compares it with each element.
 _JUMPS = {

@@ -13,22 +13,22 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from nautilus.errors import NautilusError
-from nautilus.frontends.folding import folded
-from nautilus.frontends.graph import Check, Cut, Input, Tensor, Unsupported, constant_of, placeholder
-from nautilus.frontends.layouts import Layouts
-from nautilus.frontends.operations import cast, full
-from nautilus.frontends.partition import Plan, partition
+from nautilus.frontends.compile.partition import Plan, partition
+from nautilus.frontends.compile.run import Outside
+from nautilus.frontends.compile.strides import Layouts
+from nautilus.frontends.graph.symbolic import Size, Symbolic, value_of
+from nautilus.frontends.graph.tensors import Check, Cut, Input, Tensor, Unsupported, constant_of, placeholder
+from nautilus.frontends.graph.views import pick
+from nautilus.frontends.ops.arithmetic import cast, full
+from nautilus.frontends.ops.const_masks import folded
+from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rules import RULES, UNORDERED, VIEWS, Call
 from nautilus.frontends.pytorch.tensors import TORCH_TYPES, Described, Symbols, TorchMemory, numbers
 from nautilus.frontends.pytorch.tested import tested_nodes
-from nautilus.frontends.rounding import rounded
-from nautilus.frontends.running import Outside
-from nautilus.frontends.sizes import Size, Symbolic, value_of
-from nautilus.frontends.views import pick
-from nautilus.lang.dtypes import U8
-from nautilus.lang.expr import TRUE
+from nautilus.lang.ir.dtypes import U8
+from nautilus.lang.ir.expr import TRUE
 
 Node = Any
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.lang.algorithm import Range, Reduction
-from nautilus.lang.dtypes import BOOL, I64, DType
-from nautilus.lang.evaluate import Array
-from nautilus.lang.expr import ONE, TRUE, Const, Expr, Op, Var, all_of, conjuncts, select
-from nautilus.lang.guards import bounds_of
+from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.lang.ir.evaluate import Array
+from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Var, all_of, conjuncts, select
 from nautilus.lang.reference.grids import BLOCK, Evaluator, Grid, blocks, coordinates, shape_of, window
 from nautilus.lang.reference.products import factors_of, sum_products
+from nautilus.lang.sema.guards import bounds_of
 
 _COMBINE: dict[str, np.ufunc] = {
     "sum": np.add,

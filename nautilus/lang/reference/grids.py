@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.lang.evaluate import Array
-from nautilus.lang.expr import Expr
+from nautilus.lang.ir.evaluate import Array
+from nautilus.lang.ir.expr import Expr
 
 BLOCK = 2**20  # elements of the largest temporary array
 

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from nautilus.lang.dtypes import DType
-from nautilus.lang.expr import Const, Expr, Op, Var, nodes
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import Const, Expr, Op, Var, nodes
 
 Interval = tuple[int, int]  # both ends included
 

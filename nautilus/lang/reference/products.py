@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.lang.evaluate import Array
-from nautilus.lang.expr import Const, Expr, Op, conjuncts
+from nautilus.lang.ir.evaluate import Array
+from nautilus.lang.ir.expr import Const, Expr, Op, conjuncts
 from nautilus.lang.reference.grids import Evaluator, Grid, coordinates, shape_of, volume
 
 

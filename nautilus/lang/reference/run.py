@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError, suggest
-from nautilus.lang.affine import linear
-from nautilus.lang.algorithm import Algorithm, Range, Written
-from nautilus.lang.dtypes import F32
-from nautilus.lang.evaluate import Array, carried, cast_array, evaluate
-from nautilus.lang.expr import Expr, Op, Read, Var, nodes, reads, rebuild, rewrite, select, substitute
-from nautilus.lang.guards import clamped, within
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.algorithm import Algorithm, Range, Written
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, nodes, reads, rebuild, rewrite, select, substitute
 from nautilus.lang.reference.folds import fold
 from nautilus.lang.reference.grids import Grid, blocks, coordinates, halves, shape_of, volume, window
 from nautilus.lang.reference.intervals import Interval, interval
+from nautilus.lang.sema.guards import clamped, within
 
 _LIGHT = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
 _HELD = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nautilus.codegen.module import Argument, Pointer, Scalar, TensorMap
 from nautilus.errors import DeviceError
-from nautilus.lang.affine import evaluate
-from nautilus.lang.dtypes import F32, F64
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.dtypes import F32, F64
 
 Arrays = Mapping[str, NDArray[Any]]
 Scalars = Mapping[str, int | float | bool]

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from nautilus.codegen import prelude
+from nautilus.codegen.cuda import prelude
 from nautilus.codegen.module import Module
 from nautilus.errors import CompilerBug, DeviceError
 from nautilus.runtime.cache import cache_dir, warn_unwritable, write_atomically

@@ -7,7 +7,7 @@ import threading
 from nautilus.codegen.module import Launch, Module
 from nautilus.errors import DeviceError
 from nautilus.forks import let_forks_pass
-from nautilus.lang.affine import evaluate
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.emulator import build
 from nautilus.runtime.emulator.arguments import Arrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
 from nautilus.targets import WARPGROUP

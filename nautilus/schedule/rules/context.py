@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from nautilus.lang.affine import linear
-from nautilus.lang.directives import Site
-from nautilus.lang.expr import Expr, Read, Var, as_int
-from nautilus.schedule.caches import contiguous_axis
-from nautilus.schedule.computation import Computation, Scatter, extent_of
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.expr import Expr, Read, Var, as_int
+from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.planner import Planner
-from nautilus.schedule.rules.partition import Index, Partition
+from nautilus.schedule.plan.caches import contiguous_axis
+from nautilus.schedule.plan.planner import Planner
+from nautilus.schedule.rewrite.computation import Computation, Scatter, extent_of
+from nautilus.schedule.rules.fusion import Index, Partition
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from itertools import combinations
 
 import networkx as nx
 
-from nautilus.lang.directives import Directive, Site
-from nautilus.schedule.naming import fresh
-from nautilus.schedule.nest import GRID, Loop, size_of
-from nautilus.schedule.ordering import bounded_by
-from nautilus.schedule.plan import Placed
+from nautilus.lang.syntax.schedule_ast import Directive, Site
+from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.loop_nest import GRID, Loop, size_of
+from nautilus.schedule.plan.loop_order import bounded_by
+from nautilus.schedule.plan.plan import Placed
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
 from nautilus.schedule.schedule import make
 

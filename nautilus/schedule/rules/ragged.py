@@ -2,11 +2,11 @@
 
 import math
 
-from nautilus.lang.directives import Site
-from nautilus.lang.expr import as_int, reads
-from nautilus.schedule.computation import extent_of
-from nautilus.schedule.conditions import data_bounds
-from nautilus.schedule.nest import size_of
+from nautilus.lang.ir.expr import as_int, reads
+from nautilus.lang.syntax.schedule_ast import Site
+from nautilus.schedule.plan.loop_nest import size_of
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rules.context import CacheWish, Context
 from nautilus.schedule.rules.draft import POWERS, Draft, up_to
 from nautilus.targets import WARP

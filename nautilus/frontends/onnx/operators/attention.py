@@ -2,16 +2,16 @@
 
 import math
 
-from nautilus.frontends.graph import Indices, Tensor, Unsupported, compute, fold
-from nautilus.frontends.indexing import concatenate, pad
+from nautilus.frontends.graph.scalars import Scalar, scalar
+from nautilus.frontends.graph.symbolic import Size, quotient
+from nautilus.frontends.graph.tensors import Indices, Tensor, Unsupported, compute, fold
+from nautilus.frontends.graph.views import broadcast, reshape, transpose, unsqueeze
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
-from nautilus.frontends.operations import cast, elementwise, heads, reduce, scores
-from nautilus.frontends.scalars import Scalar, scalar
-from nautilus.frontends.sizes import Size, quotient
-from nautilus.frontends.views import broadcast, reshape, transpose, unsqueeze
-from nautilus.lang.dtypes import BOOL, F64
-from nautilus.lang.expr import Expr
+from nautilus.frontends.ops.arithmetic import cast, elementwise, heads, reduce, scores
+from nautilus.frontends.ops.indexing import concatenate, pad
+from nautilus.lang.ir.dtypes import BOOL, F64
+from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from nautilus.frontends import indexing
-from nautilus.frontends.graph import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import Size, index
+from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.views import count, dense_strides, replaced, reshape, take
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.shapes import extents, sliced
-from nautilus.frontends.operations import arange, cast, elementwise
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Size, index
-from nautilus.frontends.views import count, dense_strides, replaced, reshape, take
-from nautilus.lang.algorithm import Kind
-from nautilus.lang.dtypes import BOOL, I32, I64
-from nautilus.lang.expr import Expr
+from nautilus.frontends.ops import indexing
+from nautilus.frontends.ops.arithmetic import arange, cast, elementwise
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import BOOL, I32, I64
+from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 

@@ -4,17 +4,17 @@ import re
 from collections import Counter
 from functools import partial, reduce
 
-from nautilus.frontends import operations
-from nautilus.frontends.graph import Indices, Tensor, axis_of, compute, fold
-from nautilus.frontends.indexing import padded
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import Size, index, quotient
+from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.views import broadcast, count, replaced, reshape, transpose
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
-from nautilus.frontends.operations import cast, elementwise, matmul, moments, normalize, widened
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Size, index, quotient
-from nautilus.frontends.views import broadcast, count, replaced, reshape, transpose
-from nautilus.lang.dtypes import F64
-from nautilus.lang.expr import Expr
+from nautilus.frontends.ops import arithmetic
+from nautilus.frontends.ops.arithmetic import cast, elementwise, matmul, moments, normalize, widened
+from nautilus.frontends.ops.indexing import padded
+from nautilus.lang.ir.dtypes import F64
+from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 
@@ -138,7 +138,7 @@ def _layer_norm(node: Node) -> list[Tensor]:
 @operator("LpNormalization")
 def _lp_norm(node: Node) -> Tensor:
     term, root = node.choice("p", {1: ("abs(x)", "total"), 2: ("x ** 2", "sqrt(total)")})
-    total = operations.reduce("sum", elementwise("term", term, x=widened(node[0])), [node.option("axis")], keep=True)
+    total = arithmetic.reduce("sum", elementwise("term", term, x=widened(node[0])), [node.option("axis")], keep=True)
     return elementwise("normalized", f"0 if total == 0 else x / {root}", node[0].dtype, x=node[0], total=total)
 
 

@@ -2,12 +2,12 @@
 
 from functools import reduce
 
-from nautilus.frontends.graph import Tensor
+from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.views import broadcast, common_shape, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
-from nautilus.frontends.operations import Operand, cast, elementwise, full
-from nautilus.frontends.views import broadcast, common_shape, reshape
-from nautilus.lang.dtypes import BOOL, F64, DType
+from nautilus.frontends.ops.arithmetic import Operand, cast, elementwise, full
+from nautilus.lang.ir.dtypes import BOOL, F64, DType
 
 operator = Registry()
 

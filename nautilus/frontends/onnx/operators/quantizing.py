@@ -1,12 +1,12 @@
 """Linear quantization, and products of quantized operands."""
 
-from nautilus.frontends.graph import Tensor, axis_of, compute
+from nautilus.frontends.graph.tensors import Tensor, axis_of, compute
+from nautilus.frontends.graph.views import broadcast, count, replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.windows import convolution
 from nautilus.frontends.onnx.tensors import type_named
-from nautilus.frontends.operations import cast, elementwise, matmul, widened
-from nautilus.frontends.views import broadcast, count, replaced, reshape
-from nautilus.lang.dtypes import F32, I32, U8, DType
+from nautilus.frontends.ops.arithmetic import cast, elementwise, matmul, widened
+from nautilus.lang.ir.dtypes import F32, I32, U8, DType
 
 operator = Registry()
 

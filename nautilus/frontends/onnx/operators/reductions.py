@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from nautilus.frontends.graph import Indices, Tensor, axis_of, compute, fold
-from nautilus.frontends.indexing import gather_along
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.views import count, flip, replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
-from nautilus.frontends.operations import cast, elementwise, reduce, scan, softmax, widened
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.views import count, flip, replaced, reshape
-from nautilus.lang.algorithm import Kind
-from nautilus.lang.dtypes import BOOL, F64, I64
-from nautilus.lang.expr import Expr
+from nautilus.frontends.ops.arithmetic import cast, elementwise, reduce, scan, softmax, widened
+from nautilus.frontends.ops.indexing import gather_along
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import BOOL, F64, I64
+from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 

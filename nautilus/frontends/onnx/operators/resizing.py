@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.frontends.graph import Indices, Tensor, Unsupported, compute
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.tensors import Indices, Tensor, Unsupported, compute
+from nautilus.frontends.graph.views import replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import Array
-from nautilus.frontends.operations import cast, elementwise, reduce, widened
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.views import replaced, reshape
-from nautilus.lang.expr import Expr
+from nautilus.frontends.ops.arithmetic import cast, elementwise, reduce, widened
+from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 

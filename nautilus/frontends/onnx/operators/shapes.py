@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from nautilus.frontends import indexing
-from nautilus.frontends.graph import Tensor, Unsupported, axis_of, compute
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import Size, index
+from nautilus.frontends.graph.tensors import Tensor, Unsupported, axis_of, compute
+from nautilus.frontends.graph.views import broadcast, common_shape, count, narrow, permute, replaced, reshape
 from nautilus.frontends.onnx.facts import number_of
 from nautilus.frontends.onnx.folding import sizes_of
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, array_of, type_named
-from nautilus.frontends.operations import arange, full
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Size, index
-from nautilus.frontends.views import broadcast, common_shape, count, narrow, permute, replaced, reshape
-from nautilus.lang.dtypes import I64
+from nautilus.frontends.ops import indexing
+from nautilus.frontends.ops.arithmetic import arange, full
+from nautilus.lang.ir.dtypes import I64
 
 operator = Registry()
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nautilus.frontends.graph import Indices, Tensor, compute, fold
-from nautilus.frontends.indexing import padded
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.symbolic import Size, index
+from nautilus.frontends.graph.tensors import Indices, Tensor, compute, fold
+from nautilus.frontends.graph.views import count, dense_strides
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.shapes import extents
-from nautilus.frontends.operations import elementwise, reduce, widened
-from nautilus.frontends.scalars import scalar
-from nautilus.frontends.sizes import Size, index
-from nautilus.frontends.views import count, dense_strides
-from nautilus.frontends.windows import (
+from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
+from nautilus.frontends.ops.conv_pool import (
     Slide,
     average_pool,
     channels_first,
@@ -22,8 +21,9 @@ from nautilus.frontends.windows import (
     max_pool,
     positions,
 )
-from nautilus.lang.dtypes import I64
-from nautilus.lang.expr import Expr, all_of
+from nautilus.frontends.ops.indexing import padded
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import Expr, all_of
 
 operator = Registry()
 

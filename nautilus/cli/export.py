@@ -1,0 +1,93 @@
+"""`nautilus export`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from nautilus.api.arguments import Arguments
+from nautilus.api.variants import Instance, Variants
+from nautilus.cli.output import finish
+from nautilus.cli.request import Request
+from nautilus.codegen.cuda.export import MARK, WEIGHTS_MARK, exported_files
+from nautilus.codegen.cuda.export.device import nvcc_flag
+from nautilus.codegen.cuda.export.interface import Interface, Limit
+from nautilus.errors import ArgumentError
+from nautilus.lang.ir.builtins import TYPES
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import Var
+from nautilus.lang.sema.bind import scalar_values
+from nautilus.lang.sema.signature import written
+from nautilus.runtime.cache import write_atomically
+
+_ORIGINS = {
+    "default": "the default one: `nautilus tune`, with the same options, may find a faster",
+    "nearest": "that of the nearest tuning record",
+    "tuned": "the tuned one",
+}
+
+
+def export(request: Request, folder: Path, name: str | None) -> None:
+    variants = request.load()
+    instance = variants.instance(Arguments(request.given))
+    interface = _interface(variants, instance, request.given, variants.definition.name if name is None else name)
+    variant = variants.variant(instance)
+    files = write_files(folder, exported_files(interface, variant.module))
+
+    origin = variant.choice.origin
+    is_open = not variants.written(instance.problem).as_written
+    lines = [f"wrote {' and '.join(files)}; build with nvcc {nvcc_flag(variant.module)}"]
+    lines += [f"the schedule is {_ORIGINS[origin]}"] * is_open
+    facts = {
+        "kernel": variants.definition.name,
+        "name": interface.name,
+        "target": instance.problem.target.name,
+        "origin": origin,
+        "files": files,
+        "nvcc": nvcc_flag(variant.module),
+    }
+    finish(request.as_json, facts, "\n".join(lines))
+
+
+def _interface(variants: Variants, instance: Instance, given: Mapping[str, object], name: str) -> Interface:
+    """A scalar that has a value from --set is fixed, and the others are parameters."""
+    definition, scalars, notes = variants.definition, {}, {}
+    for param in definition.scalars:
+        assert param.type is not None
+        dtype = TYPES.get(param.type.text) or instance.bindings[param.type.text]
+        assert isinstance(dtype, DType)
+        if param.name.text not in given:
+            scalars[param.name.text] = dtype
+        if param.default:
+            notes[param.name.text] = f"its default is {written(param.default)}"
+    rest = replace(definition, params=tuple(param for param in definition.params if param.name.text not in scalars))
+    fixed = scalar_values(variants.program, rest, instance.bindings, given)
+    algorithm = instance.general.algorithm
+    values = "".join(f", {key}={value}" for key, value in (*algorithm.types, *algorithm.constants, *fixed.items()))
+    title = f"The kernel {definition.name}{values}"
+    limits = tuple(Limit.on_product([*map(Var, limit.sizes)], limit.most) for limit in algorithm.limits)
+    tensors = algorithm.inputs, algorithm.outputs
+    return Interface(name, title, *tensors, algorithm.dynamic, scalars, fixed, notes, limits=limits)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
+    """Only what an earlier export wrote is replaced. Gives the paths."""
+    files = {folder / name: data for name, data in contents.items()}
+    try:
+        for path in files:
+            if path.exists() and not _is_exported(path):
+                message = f"{path} exists, and `nautilus export` did not write it"
+                raise ArgumentError(message, hint="move it away, or choose another folder or --name")
+        for path, data in files.items():
+            write_atomically(Path(os.path.realpath(path)), data, is_users=True)
+    except OSError as error:
+        reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
+        raise ArgumentError(f"cannot write {path}: {reason}") from None
+    return list(map(str, files))
+
+
+def _is_exported(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MARK)).startswith((MARK.encode(), WEIGHTS_MARK.encode()))

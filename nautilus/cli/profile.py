@@ -1,0 +1,38 @@
+"""`nautilus explain --profile`."""
+
+import textwrap
+from dataclasses import asdict
+from functools import partial
+
+from nautilus.api.arguments import Arguments
+from nautilus.api.tuning import setup_of
+from nautilus.api.variants import Variants
+from nautilus.cli.output import table
+from nautilus.errors import DeviceError
+from nautilus.tuners.explain.ncu import Counter, find_ncu, profile
+from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.results import format_seconds
+
+
+def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], str]:
+    """As facts, and as text."""
+    card = variants.options.card_to_tune(None)
+    if card is None:
+        raise DeviceError("--profile needs a GPU of the target", hint="without it, explain gives the estimates alone")
+    ncu, (setup, _) = find_ncu(), setup_of(variants, arguments, 0)
+    kernels = profile(ncu, setup, variants.variant(variants.instance(arguments)).choice, partial(CudaCard, card))
+    texts = [
+        f"kernel {kernel.name}, in one run under Nsight Compute:\n"
+        + textwrap.indent(table([("", "predicted", "measured", "ratio"), *map(_row, kernel.counters)]), "  ")
+        for kernel in kernels
+    ]
+    return [asdict(kernel) for kernel in kernels], "\n\n".join(texts)
+
+
+def _row(counter: Counter) -> tuple[str, str, str, str]:
+    def shown(value: float) -> str:
+        return format_seconds(value) if counter.feature == "seconds" else f"{value:,.{0 if value > 9 else 2}f}"
+
+    measured = "n/a" if counter.measured is None else shown(counter.measured)
+    ratio = f"{counter.predicted / counter.measured:.2f}" if counter.measured else ""
+    return counter.feature, shown(counter.predicted), measured, ratio

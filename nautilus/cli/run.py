@@ -1,0 +1,81 @@
+"""`nautilus run`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from nautilus.api.kernel import Kernel
+from nautilus.api.variants import Variants
+from nautilus.cli.comparing import compared_in_time
+from nautilus.cli.npy import check_writable, read_array, write_array
+from nautilus.cli.output import finish
+from nautilus.cli.request import Request
+from nautilus.errors import ArgumentError, suggest
+from nautilus.lang.ir.builtins import TYPES
+from nautilus.lang.ir.dtypes import DTYPES, DType
+from nautilus.lang.sema.bind import bind, scalar_values
+from nautilus.lang.syntax.ast import Param
+from nautilus.runtime.gpu import target_at_hand
+from nautilus.tuners.measure.inputs import Array, random_array, shape_of
+
+_FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path], is_compared: bool, seed: int) -> None:
+    variants = request.load()
+    program, definition, options = variants.program, variants.definition, request.options
+    _check_names(variants, sources, definition.inputs, "input")
+    _check_names(variants, sinks, definition.outputs, "output")
+    check_writable(sinks)
+    params = {param.name.text: param for param in definition.inputs}
+    loaded = {name: read_array(path, _wanted(params[name], request)) for name, path in sources.items()}
+    found = {name: (array.shape, _FROM_NUMPY[array.dtype]) for name, array in loaded.items()}
+    bindings = bind(program, definition, found, request.given)
+    algorithm, scalars = variants.static(bindings), scalar_values(program, definition, bindings, request.given)
+    card, rng = options.card_to_run(None), np.random.default_rng(seed)
+    inputs = {t.name: loaded[t.name] if t.name in loaded else random_array(algorithm, t, rng) for t in algorithm.inputs}
+
+    result = Kernel(variants, request.given)(*inputs.values())
+    results = result if isinstance(result, tuple) else (result,)
+    outputs: dict[str, Array] = {t.name: array for t, array in zip(algorithm.outputs, results, strict=True)}
+    for name, path in sinks.items():  # first, so that a slow or failed comparison loses nothing
+        write_array(path, outputs[name])
+
+    comparisons = compared_in_time(algorithm, inputs, outputs, scalars, options.math, rng) if is_compared else {}
+
+    target = options.target_for(None).name
+    place = "the emulator" if card is None else target_at_hand(card).card
+    drawn = [name for name in inputs if name not in loaded]
+    lines = [f"{algorithm.name} for {target} ran {'in' if card is None else 'on'} {place}"]
+    lines[0] += f", with random {', '.join(drawn)}" if drawn else ""
+    reports = {}
+    for tensor in algorithm.outputs:
+        name, shape, comparison = tensor.name, list(shape_of(tensor)), comparisons.get(tensor.name)
+        lines.append(f"{name}: {tensor.dtype}{shape}" + (f", saved to {sinks[name]}" if name in sinks else ""))
+        if comparison:
+            is_sampled = comparison.ok and comparison.checked < outputs[name].size
+            lines.append(f"{comparison}" + (f", at {comparison.checked:,} sampled elements" if is_sampled else ""))
+        elif is_compared and outputs[name].size:
+            lines.append(f"{name} was not compared: the reference is too slow at these sizes, so try smaller ones")
+        reports[name] = {
+            "type": tensor.dtype.name,
+            "shape": shape,
+            "file": str(sinks[name]) if name in sinks else None,
+            "comparison": comparison and {k: v for k, v in asdict(comparison).items() if k != "output"},
+        }
+    facts = {"kernel": algorithm.name, "target": target, "device": "cpu" if card is None else "gpu", "outputs": reports}
+    finish(request.as_json, facts, "\n".join(lines), status=int(not all(c.ok for c in comparisons.values())))
+
+
+def _check_names(variants: Variants, files: Mapping[str, Path], params: Sequence[Param], kind: str) -> None:
+    known = [param.name.text for param in params]
+    for name in files:
+        if name not in known:
+            raise ArgumentError(f"{variants.definition.name} has no {kind} {name}", hint=suggest(name, known))
+
+
+def _wanted(param: Param, request: Request) -> DType | None:
+    declared = param.type.text if param.type else ""
+    return TYPES.get(declared) or TYPES.get(str(request.given.get(declared)))

@@ -1,0 +1,51 @@
+"""`nautilus schedule`, `nautilus emit` and `nautilus explain`."""
+
+from dataclasses import asdict
+
+from nautilus.api.arguments import Arguments
+from nautilus.api.kernel import Form, Kernel
+from nautilus.cli.output import finish, note
+from nautilus.cli.request import Request
+from nautilus.tuners.results import format_seconds
+
+
+def schedule(request: Request) -> None:
+    variants = request.load()
+    instance = variants.instance(Arguments(request.given))
+    variant = variants.variant(instance)
+    choice = variant.choice
+    facts: dict[str, object] = {
+        "kernel": variants.definition.name,
+        "target": instance.problem.target.name,
+        "origin": choice.origin,
+        "schedule": variant.text,
+    }
+    if record := choice.record:
+        if choice.borrowed:
+            sizes = ", ".join(f"{name}={size}" for name, size in record.key.sizes.items())
+            origin = f"the choices are those of the nearest tuning record, for {sizes or 'other strides'}"
+        else:
+            facts |= {"seconds": record.seconds, "measured": record.measured}
+            how = f"measured on {record.key.card}" if record.measured else "estimated"
+            origin = f"tuned: {format_seconds(record.seconds)} ({how})"
+        if not request.as_json:
+            note(origin)
+    finish(request.as_json, facts, variant.text)
+
+
+def emit(request: Request, form: Form) -> None:
+    kernel = Kernel(request.load(), request.given)
+    text = kernel.emit(form)
+    finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)
+
+
+def explain(request: Request, profile: bool) -> None:
+    variants = request.load()
+    explanation = Kernel(variants, request.given).explain()
+    facts, text = {"estimated": True, **asdict(explanation)}, str(explanation)
+    if profile:
+        from nautilus.cli.profile import counters
+
+        facts["profile"], table = counters(variants, Arguments(request.given))
+        text = f"{text.replace(' Nothing was run.', '', 1)}\n\n{table}"
+    finish(request.as_json, facts, text)

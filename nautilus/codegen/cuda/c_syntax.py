@@ -1,0 +1,183 @@
+"""How names, types and expressions are spelt in CUDA C."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from nautilus.codegen.ir.thread import Array
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.dtypes import BOOL, F32, I32, I64, DType
+from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, nodes
+
+_TYPES = {
+    **{"bool": "bool", "f32": "float", "f64": "double", "i8": "signed char", "u8": "unsigned char"},
+    **{"i16": "short", "u16": "unsigned short", "i32": "int", "u32": "unsigned"},
+    **{"i64": "long long", "u64": "unsigned long long"},
+}
+_OPERATORS = {  # with C's precedence: higher binds tighter
+    **{"mul": ("*", 10), "div": ("/", 10), "floordiv": ("/", 10), "mod": ("%", 10), "add": ("+", 9), "sub": ("-", 9)},
+    **{"lt": ("<", 7), "le": ("<=", 7), "gt": (">", 7), "ge": (">=", 7), "eq": ("==", 6), "ne": ("!=", 6)},
+    **{"bitand": ("&", 5), "bitxor": ("^", 4), "bitor": ("|", 3), "and": ("&&", 2), "or": ("||", 1)},
+}
+_CHOICE, _SUM, _UNARY, _ATOM = 0, 9, 11, 12
+Spelt = tuple[str, int]  # the text, and the precedence of its outermost operator
+
+
+def c_type(dtype: DType) -> str:
+    if dtype.kind == "pair":
+        return f"nau::Pair<{_TYPES[dtype.name.removeprefix('pair<').removesuffix('>')]}>"
+    return _TYPES.get(dtype.name, f"nau::{dtype.name}")
+
+
+def identifier(name: str) -> str:
+    return "_".join(re.findall("[A-Za-z0-9]+", name))
+
+
+class Names:
+    """Keywords and macros are all in one case, so such a name of the user's gets an underscore after it."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._given:
+            text = identifier(name)
+            if not text[:1].isalpha():
+                text = f"u_{text}".rstrip("_")
+            is_safe = name.startswith("$") or len(text) == 1 or re.match(r"[A-Z](\d+$|.*[a-z])", text)
+            found, number = text if is_safe else f"{text}_", 1
+            while found in self._taken:
+                number += 1
+                found = f"{text}_v{number}"
+            self._given[name] = found
+            self._taken.add(found)
+        return self._given[name]
+
+
+def _inside(spelt: Spelt, least: int) -> str:
+    return spelt[0] if spelt[1] >= least else f"({spelt[0]})"
+
+
+class Spelling:
+    """An i64 is an `int` wherever its interval allows, and wraps explicitly wherever it has none."""
+
+    def __init__(self, arrays: Mapping[str, Array], ranges: Ranges) -> None:
+        self.arrays, self.ranges, self.names = arrays, ranges, Names()
+
+    def __call__(self, expr: Expr) -> str:
+        return self._spell(expr)[0]
+
+    def _fits(self, expr: Expr, bits: int) -> bool:
+        lo, hi = self.ranges.bounds(expr)
+        return expr.dtype == I64 and -(2 ** (bits - 1)) <= lo <= hi < 2 ** (bits - 1)
+
+    def type_of(self, expr: Expr) -> str:
+        return "int" if self._fits(expr, 32) else c_type(expr.dtype.carrier)
+
+    def bound(self, expr: Expr) -> str:
+        """As the right side of a comparison."""
+        return _inside(self._spell(expr), _SUM)
+
+    def address(self, array: str, offset: Expr) -> str:
+        name = self.names[array]
+        return name if offset is ZERO else f"{name} + {_inside(self._spell(offset), _SUM + 1)}"
+
+    def element(self, array: str, offset: Expr) -> str:
+        """As it is stored."""
+        if self.arrays[array].space in ("private", "spilled"):
+            return f"{self.names[array]}[{self(offset)}]"
+        return f"nau::load({self.address(array, offset)})"
+
+    def stored(self, value: Expr, dtype: DType) -> str:
+        """A value in a type for storage. What is only copied is not converted."""
+        match value:
+            case _ if dtype == dtype.carrier:
+                return self(value)
+            case Read(array, (offset, *guard)) if self.arrays[array].dtype == dtype:
+                text = self.element(array, offset)
+                return (
+                    f"{_inside(self._spell(guard[0]), 1)} ? {text} : {self.stored(guard[1], dtype)}" if guard else text
+                )
+            case Op("cast", (exact,)) if value.dtype == dtype:
+                value = exact
+        return f"nau::cast<{c_type(dtype)}>({self(value)})"
+
+    def _spell(self, expr: Expr) -> Spelt:
+        match expr:
+            case Const(value):
+                return _constant(value, I32 if self._fits(expr, 32) else expr.dtype.carrier)
+            case Var(name):
+                return self.names[name], _ATOM
+            case Read(array, (offset, *guard)):
+                text, dtype = self.element(array, offset), self.arrays[array].dtype
+                text = text if dtype == dtype.carrier else f"nau::widen({text})"
+                return (
+                    (f"{_inside(self._spell(guard[0]), 1)} ? {text} : {self(guard[1])}", _CHOICE)
+                    if guard
+                    else (text, _ATOM)
+                )
+        assert isinstance(expr, Op)
+        return self._operation(expr) if expr.args else (expr.name, _ATOM)
+
+    def _operation(self, op: Op) -> Spelt:
+        name, dtype, first = op.name, op.dtype, op.args[0]
+        args = [self._spell(arg) for arg in op.args]
+        if name == "wrapped":
+            return args[0]
+        if name == "promote" or (name == "cast" and first.dtype.carrier == dtype == dtype.carrier):
+            is_same = first.dtype.carrier == dtype.carrier or self._fits(op, 32)
+            return args[0] if is_same else (f"({c_type(dtype.carrier)}){_inside(args[0], _UNARY)}", _UNARY)
+        if name == "cast":
+            text = f"nau::cast<{c_type(dtype)}>({args[0][0]})"
+            return text if dtype == dtype.carrier else f"nau::widen({text})", _ATOM
+        at = int(name == "select")
+        is_wide = first.dtype == I64 if name == "pair" else dtype == I64 and not self._fits(op, 32)
+        if is_wide and all(self._fits(arg, 32) for arg in op.args[at : None if name in _OPERATORS else at + 1]):
+            args[at] = f"(long long){_inside(args[at], _UNARY)}", _UNARY
+        if name == "select" and self._is_better_eager(op):
+            return f"nau::select({', '.join(text for text, _ in args)})", _ATOM
+        if name == "select":
+            return f"{_inside(args[0], 1)} ? {_inside(args[1], 1)} : {args[2][0]}", _CHOICE
+        if name in ("not", "invert") or (name == "neg" and self._is_plain(op)):
+            return {"not": "!", "invert": "!" if dtype == BOOL else "~", "neg": "-"}[name] + _inside(
+                args[0], _ATOM
+            ), _UNARY
+        if name in _OPERATORS and self._is_plain(op):
+            symbol, level = _OPERATORS[name]
+            least = _UNARY if 3 <= level <= 5 else 3 if name == "or" else 8 if 6 <= level <= 7 else level
+            text = f"{_inside(args[0], least)} {symbol} {_inside(args[1], max(least, level + 1))}"
+            return (f"bool({text})", _ATOM) if dtype == BOOL and 3 <= level <= 5 else (text, level)
+        return f"nau::{name}({', '.join(text for text, _ in args)})", _ATOM
+
+    def _is_better_eager(self, choice: Op) -> bool:
+        """`?:` around a function becomes a branch for each element, and hides the function from the optimizer."""
+        sides = choice.args[1:]
+        in_registers = all(self.arrays[name].space == "private" for side in sides for name in side.tensors)
+        calls = any(isinstance(x, Op) and x.name.startswith(("fast_", "exp", "min", "max")) for x in nodes(*sides))
+        return choice.dtype.carrier == F32 and in_registers and calls
+
+    def _is_plain(self, op: Op) -> bool:
+        """Whether C's own operator means the same."""
+        if op.name in ("floordiv", "mod"):
+            return op.dtype == I64 and self.ranges.bounds(op.args[0])[0] >= 0 and self.ranges.bounds(op.args[1])[0] > 0
+        if op.name in ("add", "sub", "mul", "neg") and op.dtype.carrier.kind == "int":
+            return self._fits(op, 63) and all(self._fits(arg, 64) for arg in op.args)
+        return True
+
+
+def _constant(value: float, dtype: DType) -> Spelt:
+    if dtype == BOOL:
+        return str(value).lower(), _ATOM
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            size = abs(dtype.numpy.type(value))
+        special = "nan" if math.isnan(size) else "infinity" if math.isinf(size) else ""
+        text = f"nau::{special}<{c_type(dtype)}>()" if special else f"{size!s}{'f' * (dtype == F32)}"
+        return (f"-{text}", _UNARY) if math.copysign(1, value) < 0 and special != "nan" else (text, _ATOM)
+    suffix = "u" * (dtype.kind == "uint") + "ll" * (dtype.bytes == 8)
+    if value == -(2 ** (8 * dtype.bytes - 1)):
+        return f"{value + 1}{suffix} - 1", _SUM
+    return f"{value}{suffix}", _UNARY if value < 0 else _ATOM

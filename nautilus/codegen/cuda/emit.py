@@ -1,0 +1,106 @@
+"""Prints the Thread form as CUDA C."""
+
+from collections.abc import Iterable, Iterator
+
+from nautilus.codegen.cuda.c_syntax import Spelling, c_type
+from nautilus.codegen.ir.thread import (
+    Address,
+    Assign,
+    Call,
+    Comment,
+    Declare,
+    For,
+    Function,
+    If,
+    Let,
+    Name,
+    Operand,
+    Statement,
+    Store,
+)
+from nautilus.codegen.module import Argument, Pointer, Scalar
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import ONE, Expr, Var
+
+
+def emit(function: Function, symbol: str) -> str:
+    printer = _Printer(function)
+    parameters = ",\n    ".join(printer.parameter(*parameter) for parameter in function.parameters)
+    cluster = f" __cluster_dims__({function.cluster}, 1, 1)" * (function.cluster > 1)
+    head = f'extern "C" __global__ void __launch_bounds__({function.threads}, {function.occupancy}){cluster} {symbol}('
+    return "\n".join([f"{head}\n    {parameters}) {{", *printer.block(function.body), "}\n"])
+
+
+def comment(text: str) -> str:
+    """Whatever the text holds, it stays inside the comment."""
+    text = text.replace("??/", "?? /")  # in C99 that is a backslash
+    return "// " + "".join(c if c.isprintable() and c != "\\" else " " for c in text).rstrip()
+
+
+class _Printer:
+    def __init__(self, function: Function) -> None:
+        self.function, self.spell = function, Spelling(function.arrays, Ranges(function.intervals))
+        self.names = self.spell.names
+
+    def parameter(self, name: str, argument: Argument) -> str:
+        if isinstance(argument, Scalar):
+            return f"const {c_type(argument.dtype)} {self.names[name]}"
+        if isinstance(argument, Pointer):
+            qualifier = "" if name in self.function.written else "const "
+            return f"{qualifier}{c_type(self.function.arrays[name].dtype)}* __restrict__ {self.names[name]}"
+        return f"const __grid_constant__ nau::TensorMap {self.names[name]}"
+
+    def operand(self, operand: Operand) -> str:
+        match operand:
+            case Address(array, offset):
+                return self.spell.address(array, offset)
+            case Name(text):
+                return self.names[text]
+            case Call(function, args, parameters):
+                template = ", ".join(c_type(p) if isinstance(p, DType) else str(p).lower() for p in parameters)
+                return f"nau::{function}{f'<{template}>' if template else ''}({', '.join(map(self.operand, args))})"
+        return self.spell(operand)
+
+    def block(self, block: Iterable[Statement]) -> Iterator[str]:
+        return (f"  {line}" for statement in block for line in self._lines(statement))
+
+    def _lines(self, statement: Statement) -> Iterator[str]:
+        names, spell = self.names, self.spell
+        match statement:
+            case Comment(text):
+                yield comment(text)
+            case Declare():
+                yield self._declaration(statement)
+            case Let(name, value, is_mutable):
+                dtype = spell.type_of(Var(name, value.dtype))
+                yield f"{'' if is_mutable else 'const '}{dtype} {names[name]} = {spell(value)};"
+            case Assign(name, value):
+                yield f"{names[name]} = {spell(value)};"
+            case Store(Address(name, offset), value):
+                array = self.function.arrays[name]
+                text = spell.stored(value, array.dtype) if isinstance(value, Expr) else self.operand(value)
+                if array.space in ("private", "spilled"):
+                    yield f"{spell.element(name, offset)} = {text};"
+                else:
+                    yield f"nau::store({spell.address(name, offset)}, {text});"
+            case Call():
+                yield f"{self.operand(statement)};"
+            case For(name, stop, body, unroll, start, step):
+                dtype, counter = spell.type_of(Var(name) + step), names[name]
+                advance = f"++{counter}" if step is ONE else f"{counter} += {spell(step)}"
+                yield from ["#pragma unroll"] * unroll
+                yield f"for ({dtype} {counter} = {spell(start)}; {counter} < {spell.bound(stop)}; {advance}) {{"
+                yield from (*self.block(body), "}")
+            case If(condition, body, otherwise):
+                yield from (f"if ({spell(condition)}) {{", *self.block(body))
+                yield from ("} else {", *self.block(otherwise), "}") if otherwise else "}"
+
+    def _declaration(self, declare: Declare) -> str:
+        array = declare.array
+        dtype, name = c_type(array.dtype), self.names[array.name]
+        if array.space == "private":
+            return f"{dtype} {name}[{array.size}];"
+        if declare.at:
+            return f"{dtype}* const {name} = {self.operand(declare.at)};"
+        return f"{dtype}* const {name} = ({dtype}*)(nau::shared_memory() + {array.start});  // {array.size} of them"

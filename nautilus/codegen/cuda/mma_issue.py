@@ -1,0 +1,132 @@
+"""Products on tensor cores, as one thread issues them."""
+
+from dataclasses import replace
+
+from nautilus.codegen.cuda.mma_layouts import RUN, WORD, Shares, column_shares, row_shares, terms_of, width_of
+from nautilus.codegen.cuda.smem_descriptors import group_stride, operand_axis
+from nautilus.codegen.ir.addresses import SWIZZLE_ROWS, chunk_size
+from nautilus.codegen.ir.thread import Address, Call, For, Name, Statement, Store, nest
+from nautilus.codegen.ir.tile import Digit, Layout, Reduce
+from nautilus.codegen.to_threads.frame import Frame, Spread, packed_name, without_trivial
+from nautilus.lang.ir.dtypes import U32
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_int, less
+from nautilus.targets import WARP
+
+
+def issue_product(step: Reduce, frame: Frame) -> list[Statement]:
+    product = _Product(step, frame)
+    return product.wgmma() if product.instruction.name == "wgmma" else product.mma()
+
+
+def pack(left: Read, frame: Frame) -> list[Statement]:
+    """A left operand in registers is rounded, and packed into words as it lies."""
+    array, word, count = frame.arrays[packed_name(left.tensor)], Var("$word"), WORD // left.dtype.bytes
+    simplify = frame.note({word.name: (0, array.size - 1)}).simplify
+    parts = tuple(Read(left.tensor, (simplify(word * count + n),), left.dtype) for n in range(count))
+    store = Store(Address(array.name, word), Call("pack", parts, (left.dtype,)))
+    return [For(word.name, Const(array.size), (store,), unroll=True)]
+
+
+class _Product:
+    def __init__(self, step: Reduce, frame: Frame) -> None:
+        assert step.instruction is not None
+        self.step, self.frame, self.instruction, self.dtype = step, frame, step.instruction, step.value.dtype
+        self.rows, self.columns, self.inner = row_shares(step), column_shares(step), step.axes[self.instruction.inner]
+        left, right = step.value.args
+        assert isinstance(left, Read)
+        assert isinstance(right, Read)
+        self.left, self.right = left, right
+        self.spread = Spread(step, self._outer_digits(), frame)
+        self.packed = frame.arrays.get(packed_name(left.tensor))
+
+    def _outer_digits(self) -> Layout:
+        """The digits that tell one instruction from another."""
+        least, terms, found = dict([*self.rows, *self.columns]), terms_of(self.step), []
+        for digit in self.step.layout or ():
+            if digit.axis == self.instruction.inner:
+                found.append(replace(digit, scale=terms, extent=digit.extent // terms))
+            elif digit.scale >= least.get(digit.axis, 1):
+                found.append(digit)
+        return tuple(digit for digit in found if digit.extent > 1)
+
+    def _is_transposed(self, operand: Read) -> bool:
+        arrangement, terms = self.frame.kernel.tiles[operand.tensor].arrangement, operand_axis(operand, self.inner)
+        assert arrangement is not None
+        assert terms is not None
+        return arrangement.order[-1] != terms[0]
+
+    def _packed_left(self) -> Address:
+        assert self.packed is not None
+        return Address(
+            self.packed.name, self.spread.at(self.spread.address(self.left).offset // (WORD // self.dtype.bytes))
+        )
+
+    def _descriptor(self, operand: Read, shares: Shares) -> Call:
+        tile = self.frame.kernel.tiles[operand.tensor]
+        assert tile.arrangement is not None
+        order, swizzle = tile.arrangement.order, tile.arrangement.swizzle
+        leading, rows = chunk_size(tile) * tile.dtype.bytes, SWIZZLE_ROWS
+        if not self._is_transposed(operand):
+            leading, rows = 16, group_stride(tile, order, operand, self.step, shares) or 0
+        sizes = map(Const, (leading, rows * swizzle, swizzle))
+        return Call("descriptor", (self.spread.address(operand, swizzled=False), *sizes))
+
+    def wgmma(self) -> list[Statement]:
+        total, right = self.spread.address(self.step.target), self._descriptor(self.right, self.columns)
+        shape, flag = (width_of(self.step), self.dtype), int(self._is_transposed(self.right))
+        pinned = [Call("pin", (Name(self.packed.name),))] if self.packed else []
+        terms = sum((Var(axis.name) for axis in self.step.axes if axis.name not in self.step.target.free), start=ZERO)
+        adds = [self.spread.at(less(0, terms))] * self.instruction.is_fresh
+        if self.packed:
+            call = Call("wgmma_registers", (total, self._packed_left(), right, *adds), (*shape, flag))
+        else:
+            flags = int(self._is_transposed(self.left)), flag
+            call = Call("wgmma", (total, self._descriptor(self.left, self.rows), right, *adds), (*shape, *flags))
+        issues = nest([replace(loop, unroll=True) for loop in self.spread.loops], TRUE, [call])
+        return [*pinned, Call("wgmma_fence"), *issues, Call("wgmma_commit")]
+
+    def _load_matrices(self, into: Address, operand: Read, is_left: bool, count: int, start: Expr = ZERO) -> Call:
+        """Each lane gives the address of one row, 16 bytes long, of one matrix of 8 rows."""
+        line, low, high = (self.frame.digit(Digit(0, 1, n, lane)) for lane, n in ((1, 8), (8, 2), (WARP // 2, 2)))
+        self.spread.intervals |= {line.name: (0, 7), low.name: (0, 1), high.name: (0, 1)}
+        self.spread.ranges = self.frame.note(self.spread.intervals)
+        outer, terms = (low, high) if is_left else (high * (count // 4), low)
+        is_transposed = self._is_transposed(operand)
+        across = start + outer * RUN + line * (not is_transposed)
+        shifts = {self.inner.name: terms * (terms_of(self.step) // 2) + line * is_transposed}
+        *inner, (last, _) = self.rows if is_left else self.columns
+        for at, share in inner:
+            shifts[self.step.axes[at].name], across = across % share, across // share
+        shifts[self.step.axes[last].name] = across
+        return Call("ldmatrix", (into, self.spread.address(operand, shifts)), (count, is_transposed))
+
+    def _walking(self, shares: Shares) -> list[For]:
+        names = {f"{self.step.axes[at].name}.{share}" for at, share in shares}
+        return [replace(loop, unroll=True) for loop in self.spread.loops if loop.name in names]
+
+    def mma(self) -> list[Statement]:
+        spread, rows = self.spread, self._walking(self.rows)
+        (columns,) = self._walking(self.columns) or [spread.loop("$column", 1)]
+        others = [replace(x, unroll=True) for x in spread.loops if all(x.name != own.name for own in (*rows, columns))]
+        body: list[Statement] = []
+        if self.packed:
+            left = self._packed_left()
+        else:
+            down = 1
+            number: Expr = ZERO
+            for loop in rows:
+                down, number = down * (as_int(loop.stop) or 1), number * loop.stop + Var(loop.name)
+            body.append(declared := self.frame.temporary(f"{self.left.tensor}.fragments", U32, 4 * down))
+            left = Address(declared.array.name, spread.at(number * 4))
+            body += nest(rows, TRUE, [self._load_matrices(left, self.left, True, 4)])
+        across = as_int(columns.stop) or 1
+        body.append(declared := self.frame.temporary(f"{self.right.tensor}.fragments", U32, 2 * across))
+        runs = 2 - across % 2  # of 8 columns, in one load
+        batch = spread.loop(f"{columns.name}.{runs}", across // runs)
+        into = Address(declared.array.name, spread.at(Var(batch.name) * (2 * runs)))
+        first = (Var(batch.name) * runs - Var(columns.name)) * RUN
+        body += nest(without_trivial([batch]), TRUE, [self._load_matrices(into, self.right, False, 2 * runs, first)])
+        right = Address(declared.array.name, spread.at(Var(columns.name) * 2))
+        call = Call("mma", (spread.address(self.step.target), left, right), (self.dtype,))
+        body += nest([*rows, *without_trivial([columns])], TRUE, [call])
+        return nest(others, TRUE, body)

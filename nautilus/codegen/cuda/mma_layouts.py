@@ -1,0 +1,111 @@
+"""Tensor-core instructions as data, and the layouts that they demand.
+
+mma and wgmma share one fragment: a warp has 16 rows, and thread t of it holds rows t // 4 and t // 4 + 8, and in each
+run of 8 columns the two from 2 * (t % 4). A left operand in registers lies the same way, with 4 bytes of terms in place
+of two columns. Rows and columns may each count through several axes, as those of an image's pixels.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from nautilus.codegen.ir.layout import completed, room
+from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce
+from nautilus.schedule.plan.operand_formats import TERM_BYTES
+from nautilus.schedule.plan.tensorize import SHAPES
+from nautilus.targets import WARP
+
+WARP_ROWS, RUN = 16, 8
+WORD = 4  # bytes
+
+Shares = list[tuple[int, int]]  # the positions of axes, fastest first, each with how much of it one instruction takes
+
+
+@dataclass(frozen=True)
+class Unit:
+    warps: int  # that issue one instruction together, stacked along the rows
+    shares_columns: bool  # spare threads may take other columns
+
+
+UNITS = {"mma": Unit(1, True), "wgmma": Unit(4, False)}
+
+
+def terms_of(step: Reduce) -> int:
+    """Of one instruction."""
+    return TERM_BYTES // step.value.dtype.bytes
+
+
+def row_shares(step: Reduce) -> Shares:
+    """Where the axes do not fill the instruction, the last is padded."""
+    assert step.instruction is not None
+    rows, left, shares = step.instruction.rows, SHAPES[step.instruction.name][0], []
+    for at in rows:
+        extent = step.axes[at].extent
+        shares.append((at, left if at == rows[-1] or left % extent else extent))
+        left //= shares[-1][1]
+    return shares
+
+
+def column_shares(step: Reduce) -> Shares:
+    assert step.instruction is not None
+    if step.instruction.name == "mma":
+        return [(step.instruction.columns[0], RUN)]
+    return [(at, step.axes[at].extent) for at in step.instruction.columns]
+
+
+def width_of(step: Reduce) -> int:
+    """The columns of one instruction."""
+    return math.prod(share for _, share in column_shares(step))
+
+
+def _unmarked(step: Reduce) -> list[Axis]:
+    """The order of a fragment's registers is the instruction's, whatever is vectorized."""
+    return [replace(axis, mark="") for axis in step.axes]
+
+
+def _along_rows(scale: int, extent: int, lane: int, shares: Shares) -> Iterator[Digit]:
+    """A digit of the instruction's rows, cut where it goes from one axis into the next."""
+    start = 1
+    for at, share in shares:
+        lo, hi = max(scale, start), min(scale * extent, start * share)
+        if lo < hi:
+            yield Digit(at, lo // start, hi // lo, lane * lo // scale)
+        start *= share
+
+
+def _rows_and_warps(step: Reduce, threads: int) -> tuple[list[Digit], int, int]:
+    """The row digits above a warp's 16 rows; the warps that are left for columns, and the lane at which they start."""
+    assert step.instruction is not None
+    unit, shares = UNITS[step.instruction.name], row_shares(step)
+    digits, lane = [], unit.warps * WARP
+    spare = room(step.axes, threads) // lane
+    for at, share in reversed(shares):
+        repeats = -(-step.axes[at].extent // share)
+        down = math.gcd(spare, repeats)
+        digits += [Digit(at, share * repeats // down, down, lane), Digit(at, share, repeats // down)]
+        spare, lane = spare // down, lane * down
+    return [*digits, *_along_rows(WARP_ROWS, unit.warps, WARP, shares)], spare if unit.shares_columns else 1, lane
+
+
+def _within_warp(step: Reduce, axis: int, extent: int, run: int) -> list[Digit]:
+    """`run` neighbours along the axis are one thread's."""
+    shares = row_shares(step)
+    in_registers = [Digit(axis, 4 * run, extent // (4 * run)), *_along_rows(8, 2, 0, shares), Digit(axis, 1, run)]
+    return [*_along_rows(1, 8, 4, shares), Digit(axis, run, 4, lane=1), *in_registers]
+
+
+def product_layout(step: Reduce, threads: int) -> Layout:
+    """Threads that no bound loop uses share out the rows, then the columns."""
+    (column, _), *above = column_shares(step)
+    (rows, spare, lane), extent = _rows_and_warps(step, threads), step.axes[column].extent
+    across = math.gcd(spare, extent // RUN)
+    digits = [Digit(column, extent // across, across, lane), *rows, *(Digit(at, 1, n) for at, n in reversed(above))]
+    return completed([*digits, *_within_warp(step, column, extent // across, 2)], _unmarked(step))
+
+
+def left_layout(step: Reduce, threads: int) -> Layout:
+    """Of a left operand in registers, over the product's axes."""
+    assert step.instruction is not None
+    inner, run = step.instruction.inner, WORD // step.value.dtype.bytes
+    digits = [*_rows_and_warps(step, threads)[0], *_within_warp(step, inner, step.axes[inner].extent, run)]
+    return completed(digits, _unmarked(step))

@@ -1,0 +1,90 @@
+"""TMA: a copy of a tile is one box for each chunk of its rows, issued by a single thread."""
+
+import math
+
+from nautilus.codegen.ir.addresses import alignment, chunk_width, offset, slot_variable
+from nautilus.codegen.ir.layout import THREAD
+from nautilus.codegen.ir.thread import Address, Call, Statement, nest, when
+from nautilus.codegen.ir.tile import Kernel, Map, Ring, sources
+from nautilus.codegen.module import TensorMap
+from nautilus.codegen.to_threads.frame import Frame, Spread, without_trivial
+from nautilus.lang.arith.simplify import Ranges, linear
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
+
+_OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
+
+
+def full_barrier(ring: str) -> Address:
+    return Address(f"${ring}.full", slot_variable(ring))
+
+
+def bytes_of(ring: Ring, kernel: Kernel) -> int:
+    """What arrives in one slot, zeros included."""
+    return sum(math.prod(kernel.tiles[name].extents) * kernel.tiles[name].dtype.bytes for name in ring.tiles)
+
+
+def _step(near: Expr, far: Expr) -> int:
+    """How far apart in the tensor the neighbours in a tile are."""
+    return linear(far).terms.get(near, 1)
+
+
+def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
+    """Replaces a coordinate that does not fit an i32 by one whose box holds only zeros, as its own would."""
+    (lo, hi), least, most = ranges.bounds(coordinate), -(2**31), 2**31 - 1
+    tests = (at_most(least, coordinate) if lo < least else TRUE, at_most(coordinate, most) if hi > most else TRUE)
+    return select(all_of(tests), coordinate, _OUTSIDE)
+
+
+def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
+    tiles, spread = frame.kernel.tiles, Spread(copy, (), frame)
+    loads = tiles[copy.target.tensor].space == "shared"
+    (source,) = sources(copy)
+    near, far = (copy.target, source) if loads else (source, copy.target)
+    tile, tensor = tiles[near.tensor], tiles[far.tensor]
+    assert tile.arrangement is not None
+    assert tensor.view is not None
+    fast, *slow = reversed(tile.arrangement.order)
+    width = chunk_width(tile)
+    box, steps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
+    chunks = spread.loop("$chunk", tile.extents[fast] // width)
+    shifts: dict[int, Expr] = {fast: Var(chunks.name) * width}
+    blocks, rank = frame.kernel.launching.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
+    speaks: Expr = TRUE
+    if tile.is_multicast:  # each block loads some of the chunks, or some rows of each; or else the first loads all
+        outer = next((axis for axis in reversed(slow) if box[axis] > 1), fast)
+        if (count := tile.extents[fast] // width) % blocks == 0:
+            chunks = spread.loop(chunks.name, count // blocks)
+            shifts[fast] += rank * (count // blocks * width)
+        elif (
+            outer != fast
+            and box[outer] % blocks == math.prod(box.values()) // blocks * tile.dtype.bytes % alignment(tile) == 0
+        ):
+            box[outer] //= blocks
+            shifts[outer] = rank * box[outer]
+        else:
+            speaks = equal(rank, 0)
+    wanted = TensorMap(
+        tensor.name,
+        tensor.dtype,
+        tuple(tensor.shape[axis] for axis in (fast, *slow)),
+        tuple(spread.at(tensor.view.strides[axis] * tensor.dtype.bytes) for axis in slow),
+        tuple(box[axis] for axis in (fast, *slow)),
+        tile.arrangement.swizzle,
+        tuple(steps[axis] for axis in (fast, *slow)) if max(steps) > 1 else (),
+    )
+    inside, outside = list(spread.at(near).args), list(spread.at(far).args)
+    for axis, shift in shifts.items():
+        inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * steps[axis]
+    place = Address(tile.name, spread.at(offset(tile, inside, swizzled=False)))
+    name, corner = frame.tensor_map(wanted), [spread.at(outside[axis]) for axis in (fast, *slow)]
+    if loads:
+        corner = [_in_32_bits(coordinate, spread.ranges) for coordinate in corner]
+    if tile.is_multicast:
+        load = Call("tma_multicast", (place, name, full_barrier(tile.ring), Const((1 << blocks) - 1), *corner))
+        return nest(without_trivial([chunks]), speaks, [load])
+    if loads:
+        return nest(
+            without_trivial([chunks]), TRUE, [Call("tma_load", (place, name, full_barrier(tile.ring), *corner))]
+        )
+    stores = nest(without_trivial([chunks]), TRUE, [Call("tma_store", (name, place, *corner))])
+    return when(equal(THREAD, 0), *stores, Call("tma_commit"))

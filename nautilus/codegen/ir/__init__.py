@@ -1,0 +1,1 @@
+"""The Tile and Thread forms, with their layouts, addresses and invariants."""

@@ -1,0 +1,78 @@
+"""Addresses: where an element of a tile lies, counted in elements from the tile's start."""
+
+import math
+from collections.abc import Sequence
+
+from nautilus.codegen.ir.layout import register_index, registers
+from nautilus.codegen.ir.tile import Tile
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import ZERO, Expr, Op, Var
+from nautilus.targets import VECTOR_BYTES
+
+SWIZZLE_ROWS = 8  # a swizzle's pattern repeats after this many rows
+_LINE = 128  # bytes: one pass over the banks, and the alignment that TMA needs
+
+
+def slot_variable(ring: str) -> Var:
+    return Var(f"${ring}.slot")
+
+
+def alignment(tile: Tile) -> int:
+    """Of the tile's start and of each slot, in bytes. A swizzle depends on the address, so its pattern must align."""
+    if tile.view is not None:
+        return tile.view.alignment
+    return max(_LINE, SWIZZLE_ROWS * tile.arrangement.swizzle) if tile.arrangement else VECTOR_BYTES
+
+
+def chunk_width(tile: Tile) -> int:
+    """The elements of a row that lie together."""
+    assert tile.arrangement is not None
+    order, swizzle = tile.arrangement.order, tile.arrangement.swizzle
+    return swizzle // tile.dtype.bytes if swizzle else tile.extents[order[-1]] if order else 1
+
+
+def chunk_size(tile: Tile) -> int:
+    assert tile.arrangement is not None
+    rows = math.prod(tile.extents[axis] for axis in tile.arrangement.order[:-1])
+    if tile.arrangement.swizzle:
+        rows = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS
+    return rows * (chunk_width(tile) + tile.arrangement.pad)
+
+
+def slot_size(tile: Tile) -> int:
+    """In elements: for the block in shared memory, for one thread in registers."""
+    if tile.layout is not None:
+        return registers(tile.layout)
+    assert tile.arrangement is not None
+    order, unit = tile.arrangement.order, alignment(tile) // tile.dtype.bytes
+    chunks = tile.extents[order[-1]] // chunk_width(tile) if order else 1
+    return -(-chunks * chunk_size(tile) // unit) * unit
+
+
+def size_in_bytes(tile: Tile) -> int:
+    return slot_size(tile) * tile.slots * tile.dtype.bytes
+
+
+def offset(tile: Tile, subscripts: Sequence[Expr], swizzled: bool = True) -> Expr:
+    """With `swizzled` off: the address that TMA and wgmma take, which apply the swizzle themselves."""
+    if tile.view is not None:
+        return sum(map(Expr.__mul__, subscripts, tile.view.strides), start=ZERO)
+    has_slot = len(subscripts) > len(tile.shape)
+    start = (subscripts[-1] if has_slot else slot_variable(tile.ring) if tile.ring else ZERO) * slot_size(tile)
+    if tile.layout is not None:
+        return start + register_index(tile.layout, subscripts)
+    assert tile.arrangement is not None
+    if not tile.arrangement.order:
+        return start
+    *slow, fast = tile.arrangement.order
+    row: Expr = ZERO
+    for axis in slow:
+        row = row * tile.extents[axis] + subscripts[axis]
+    column, width, swizzle = subscripts[fast], chunk_width(tile), tile.arrangement.swizzle
+    if not swizzle:
+        return start + row * (width + tile.arrangement.pad) + column
+    unit, within = VECTOR_BYTES // tile.dtype.bytes, column % width
+    if swizzled:  # each 16 bytes trade places within their row, by the number of the row's 128-byte line
+        line = row // (_LINE // swizzle) % (swizzle // VECTOR_BYTES)
+        within = Op("bitxor", (within // unit, line), I64) * unit + column % unit
+    return start + column // width * chunk_size(tile) + row * width + within

@@ -1,0 +1,1 @@
+"""Passes on the Tile form, in the order that `codegen/lower.py` gives."""

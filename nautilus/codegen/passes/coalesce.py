@@ -1,0 +1,108 @@
+"""The layout of a step that nothing else constrains: neighbouring threads touch neighbouring memory, 16 bytes each."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from nautilus.codegen.ir.layout import completed, room
+from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
+from nautilus.lang.arith.simplify import divisor_of, linear
+from nautilus.lang.ir.expr import ONE, Read, Var, as_int
+from nautilus.targets import VECTOR_BYTES, WARP
+
+_FAR = 1 << 40
+_MOST_SHORT = 64  # elements in the short rows of one thread
+
+
+def _strides(access: Read, tile: Tile, axes: Sequence[Axis]) -> list[int]:
+    """Roughly how far apart in memory the neighbours along each axis are; 0 where the access does not vary."""
+    if tile.view:
+        steps = [_FAR if step is None else abs(step) for step in map(as_int, tile.view.strides)]
+    else:
+        steps = [math.prod(tile.extents[at + 1 :]) for at in range(len(tile.shape))]
+    return [
+        sum(
+            step * (abs(linear(subscript).terms.get(Var(axis.name), 1)) if not subscript.tensors else _FAR)
+            for subscript, step in zip(access.args, steps, strict=False)
+            if axis.name in subscript.free
+        )
+        for axis in axes
+    ]
+
+
+def _vector(access: Read, tile: Tile, axis: Axis, has_interior: bool) -> int:
+    """How many elements along an axis of stride 1 one access could take, at least in interior tiles."""
+    size = tile.dtype.bytes
+    if tile.view is None:
+        return math.gcd(VECTOR_BYTES // size, axis.extent)
+    rows = [divisor_of(step) * size for step in tile.view.strides if step is not ONE]
+    lengths = [extent for extent, step in zip(tile.shape, tile.view.strides, strict=True) if step is ONE]
+    ends = [divisor_of(n) * size for n in lengths if not has_interior or (as_int(n) or math.inf) < 4 * axis.extent]
+    return math.gcd(max(math.gcd(tile.view.alignment, *rows, *ends[-1:]) // size, 1), axis.extent)
+
+
+def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool = True) -> Layout:
+    axes, spare = step.axes, room(step.axes, threads)
+    free = [at for at, axis in enumerate(axes) if not axis.lane and not axis.mark and axis.extent > 1]
+    if spare == 1 or not free:
+        return completed((), axes)
+
+    def weight(access: Read) -> tuple[bool, int]:
+        points = math.prod(axis.extent for axis in axes if axis.name in access.free)
+        return tiles[access.tensor].space == "global" and points > 1, points
+
+    access = max((step.target, *sources(step)), key=weight)
+    strides = _strides(access, tiles[access.tensor], axes)
+    reducing = {at for at in free if isinstance(step, Reduce) and axes[at].name not in step.target.free}
+    order = sorted(free, key=lambda at: (strides[at] or 2 * _FAR, at in reducing, -at))
+    # Threads share a result only if the results are too few for them, or a long reduction runs along memory.
+    if math.prod(axes[at].extent for at in free if at not in reducing) >= spare:
+        order = [at for at in order if at not in reducing or (at == order[0] and axes[at].extent >= WARP)]
+    vector = 1
+    if vectors and (short := _short_rows(step, access, tiles[access.tensor], order, strides, spare)):
+        return short
+    if vectors and strides[order[0]] == 1 and not any(axis.mark == "vectorize" for axis in axes):
+        vector = _vector(access, tiles[access.tensor], axes[order[0]], not getattr(step, "via", ""))
+        least = 1 if getattr(step, "via", "") != "async" else vector
+        while vector > least and math.prod(axes[at].extent for at in order) // vector < spare:
+            vector //= 2
+    spread, walked, lane = [], {}, 1
+    for position, at in enumerate(order):
+        scale = vector if position == 0 else 1
+        count, later = axes[at].extent // scale, math.prod(axes[other].extent for other in order[position + 1 :])
+        share = _share(count, later, spare // lane)
+        spread.append(Digit(at, scale, share, lane))
+        walked[at] = Digit(at, scale * share, -(-count // share))
+        lane *= share
+    return completed([*spread, *(walked[at] for at in sorted(walked)), Digit(order[0], 1, vector)], axes)
+
+
+def _short_rows(
+    step: Step, access: Read, tile: Tile, order: list[int], strides: list[int], threads: int
+) -> Layout | None:
+    """Rows that no vector divides, and that follow each other in memory: a thread takes a few whole ones."""
+    if len(order) != 2 or tile.view is None or getattr(step, "via", "") == "async" or any(x.mark for x in step.axes):
+        return None
+    (along, across), width = order, max(tile.view.alignment // tile.dtype.bytes, 1)
+    length, count = step.axes[along].extent, step.axes[across].extent
+    rows = width // math.gcd(width, length)
+    if (
+        rows == 1
+        or rows * length > _MOST_SHORT
+        or (strides[along], strides[across]) != (1, length)
+        or count % (rows * threads)
+    ):
+        return None
+    digits = [Digit(across, rows, threads, 1), Digit(across, rows * threads, count // (rows * threads))]
+    return completed([*digits, Digit(across, 1, rows), Digit(along, 1, length)], step.axes)
+
+
+def _share(count: int, later: int, threads: int) -> int:
+    """How many of the threads go along an axis: of the counts that leave the fewest passes over the tile, the one
+    nearest to a warp, in which a row merges without a barrier."""
+    shares = [n for n in range(1, threads + 1) if threads % n == 0]
+    shares = [n for n in shares if n >= min(count, threads, WARP // 4)]
+    enough = next((n for n in shares if n >= count), threads)
+    return min(
+        (n for n in shares if n <= enough),
+        key=lambda n: (-(-count // n) * -(-later * n // threads), n < WARP, abs(n - WARP)),
+    )

@@ -1,0 +1,207 @@
+"""Infers layouts: what instructions and the schedule demand, what follows from that, and then what coalesces.
+
+A tile on the chip stays in registers if every thread reads only what it holds, and goes to shared memory otherwise.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nautilus.codegen.cuda.mma_layouts import left_layout, product_layout
+from nautilus.codegen.ir.layout import completed, is_local, layout_of_step, layout_of_tile, room, threads_used
+from nautilus.codegen.ir.tile import (
+    Kernel,
+    Layout,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    Signal,
+    Step,
+    expand,
+    sources,
+    steps,
+    targets,
+)
+from nautilus.codegen.passes.coalesce import coalesced
+from nautilus.errors import CompilerBug, ScheduleError
+from nautilus.lang.ir.expr import Read
+from nautilus.targets import WARP
+
+
+def infer_layouts(kernel: Kernel) -> Kernel:
+    inference = _Inference(kernel)
+    inference.demand()
+    while inference.forward() or inference.backward() or inference.choose():
+        pass
+    inference.settle()
+    laid = iter(inference.steps)
+
+    def rule(node: Node) -> list[Node]:
+        if isinstance(node, Signal) and node.kind == "merge":
+            parts = inference.parts.get(node.places[0].tensor)
+            return [replace(node, digits=parts)] if parts else []
+        return [next(laid) if isinstance(node, Map | Reduce) else node]
+
+    return replace(kernel, body=expand(kernel.body, rule), tiles=inference.tiles)
+
+
+class _Inference:
+    def __init__(self, kernel: Kernel) -> None:
+        self.steps, self.tiles = steps(kernel.body), dict(kernel.tiles)
+        self.threads, self.ranges = kernel.launching.threads, kernel.ranges()
+        self.parts: dict[str, Layout] = {}  # for an accumulator, the thread digits that have parts of one result
+        #: the step that decides each tile's layout; for an accumulator, its reduction
+        self.writer = {step.target.tensor: at for at, step in enumerate(self.steps)}
+        reductions = [
+            (at, step) for at, step in enumerate(self.steps) if isinstance(step, Reduce) and not step.is_atomic
+        ]
+        self.accumulators = {place.tensor: at for at, step in reductions for place in targets(step)}
+        self.writer |= self.accumulators
+        self.tried: set[str] = set()
+        self.operands: set[str] = set()  # laid out by an instruction
+
+    def _is_open(self, name: str) -> bool:
+        return self.tiles[name].space in ("chip", "register") and self.tiles[name].layout is None
+
+    def _accumulator(self, step: Step) -> Read | None:
+        """For the steps that start and finish a reduction, which can only lie as it does."""
+        accesses = [step.target, *sources(step)] if isinstance(step, Map) else [step.value]
+        return next((x for x in accesses if isinstance(x, Read) and x.tensor in self.accumulators), None)
+
+    def _unlaid(self) -> Iterator[tuple[int, Step]]:
+        return ((at, step) for at, step in enumerate(self.steps) if step.layout is None)
+
+    def _lay(self, at: int, layout: Layout | None) -> bool:
+        if layout is not None:
+            self.steps[at] = replace(self.steps[at], layout=layout)
+        return layout is not None
+
+    def _derive(self, access: Read, step: Step, layout: Layout | None = None) -> bool:
+        tile, layout = self.tiles[access.tensor], step.layout if layout is None else layout
+        assert layout is not None
+        found = layout_of_tile(tile, access, layout, step.axes, self.ranges)
+        self.tiles[tile.name] = replace(tile, layout=found)
+        return found is not None
+
+    def _follow(self, at: int, access: Read, whole: bool = True) -> bool:
+        step, tile = self.steps[at], self.tiles[access.tensor]
+        if tile.layout is None or (whole and any(x.extent > 1 and x.name not in access.free for x in step.axes)):
+            return False
+        return self._lay(at, layout_of_step(step.axes, access, tile, self.threads))
+
+    def demand(self) -> None:
+        for at, step in enumerate(self.steps):
+            if isinstance(step, Reduce) and step.instruction:
+                self._lay(at, product_layout(step, self.threads))
+                left = step.value.args[0]
+                if isinstance(left, Read) and self._is_open(left.tensor):
+                    self.operands.add(left.tensor)
+                    self._derive(left, step, left_layout(step, self.threads))
+                    self._follow(self.writer[left.tensor], left)
+            elif isinstance(step, Map) and step.via == "tma":
+                self._lay(at, ())
+            elif room(step.axes, self.threads) == 1 and not self._accumulator(step):
+                self._lay(at, completed((), step.axes))
+
+    def forward(self) -> bool:
+        """A tile lies as it is written, and a step as what it reads."""
+        progress = False
+        for at, step in enumerate(self.steps):
+            if step.layout is None and (total := self._accumulator(step)):
+                progress |= self._lay(at, self._as_accumulator(step, total))
+            elif step.layout is None:
+                progress |= any(self._follow(at, read) for read in sources(step))
+            for place in targets(step) if self.steps[at].layout is not None else ():
+                if self._is_open(name := place.tensor) and self.writer[name] == at and name not in self.tried:
+                    self.tried.add(name)
+                    progress |= self._derive(place, self.steps[at])
+        return progress
+
+    def _as_accumulator(self, step: Step, total: Read) -> Layout | None:
+        """Such a step has the accumulator's axes, and so its very digits."""
+        layout = self.tiles[total.tensor].layout
+        return layout and tuple(sorted(layout, key=lambda digit: step.axes[digit.axis].mark == "vectorize"))
+
+    def backward(self) -> bool:
+        """A step lies as its result is wanted, or else the largest tile as it is read."""
+        for at, step in self._unlaid():
+            total = self._accumulator(step)
+            if total is None and isinstance(step, Map) and self._follow(at, step.target):
+                return True
+            update = self.writer[total.tensor] if total else at
+            is_free = (
+                total
+                and not isinstance(self.steps[update], Scan)
+                and self.steps[update].layout is None
+                and not self._would_idle(update, step.target)
+            )
+            if is_free and self._follow(update, step.target, whole=False):
+                return True
+        wanted = [
+            (read, step)
+            for step in self.steps
+            if step.layout and not (isinstance(step, Reduce) and step.instruction)
+            for read in sources(step)
+            if self._is_open(read.tensor) and read.tensor not in self.tried | self.accumulators.keys()
+            if self.tiles[read.tensor].space == "register"
+            or all(step.axes[digit.axis].name in read.free for digit in step.layout if digit.lane)
+        ]
+        wanted.sort(key=lambda pair: -math.prod(self.tiles[pair[0].tensor].extents))
+        return any(self._derive(read, step) for read, step in wanted)
+
+    def _would_idle(self, update: int, result: Read) -> bool:
+        """Whether threads that could share a long reduction would each do all of it, if it lay as its result."""
+        step = self.steps[update]
+        terms = math.prod(axis.extent for axis in step.axes if axis.name not in step.target.free)
+        return terms >= WARP and 2 * threads_used(self.tiles[result.tensor].layout or ()) <= self.threads
+
+    def choose(self) -> bool:
+        """The largest step that is still free goes by memory. Copies come last, as they serve the others, unless
+        they take global memory straight to registers."""
+        free = [(at, step) for at, step in self._unlaid() if not self._accumulator(step)]
+        if not free:
+            return False
+
+        def urgency(step: Step) -> tuple[bool, int, bool]:
+            is_far = any(self.tiles[access.tensor].space == "global" for access in (step.target, *sources(step)))
+            leads = not getattr(step, "via", "") or (is_far and self._is_open(step.target.tensor))
+            return leads, math.prod(axis.extent for axis in step.axes), is_far
+
+        at, step = max(free, key=lambda pair: urgency(pair[1]))
+        return self._lay(at, coalesced(step, self.tiles, self.threads))
+
+    def _is_private(self, name: str) -> bool:
+        tile = self.tiles[name]
+        return tile.layout is not None and all(
+            is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
+            for step in self.steps
+            if not (isinstance(step, Reduce) and step.instruction)
+            for access, strict in [(step.target, True), *((read, tile.space == "chip") for read in sources(step))]
+            if access.tensor == name
+        )
+
+    def settle(self) -> None:
+        # Readers first: a cache that is laid out again changes what it asks of its source.
+        for name, at in sorted(self.writer.items(), key=lambda pair: -pair[1]):
+            tile, step = self.tiles[name], self.steps[at]
+            assert step.layout is not None
+            if name in self.accumulators:
+                self.parts[name] = tuple(
+                    d for d in step.layout if d.lane and step.axes[d.axis].name not in step.target.free
+                )
+            elif tile.space == "chip":
+                kept = self._is_private(name)
+                self.tiles[name] = (
+                    replace(tile, space="register") if kept else replace(tile, space="shared", layout=None)
+                )
+            elif tile.space == "register" and not self._is_private(name):
+                if name in self.operands:
+                    raise CompilerBug(f"{name} cannot be written as its instruction reads it")
+                if self._accumulator(step):
+                    message = f"{name.rpartition('.')[0]} cannot be staged in registers: other threads would store it"
+                    raise ScheduleError(message, tile.span, "bind its loops to thread, or use cache(shared, ...)")
+                # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.
+                self._lay(at, completed((), step.axes))
+                if not self._derive(step.target, self.steps[at]) or not self._is_private(name):
+                    raise CompilerBug(f"{name} has no layout in registers")

@@ -1,0 +1,141 @@
+"""Selects instructions: each operand of a tensor-core product is given a place that the instruction can read.
+
+A read of a tile in shared memory is used where it is, if the tile can be arranged to suit. Anything else (computed,
+gathered, masked, of another type) is first written to a tile of its own: the left in registers, the right in shared.
+"""
+
+from dataclasses import replace
+
+from nautilus.codegen.cuda.mma_layouts import column_shares, row_shares, width_of
+from nautilus.codegen.cuda.smem_descriptors import arrange_operand
+from nautilus.codegen.ir.tile import Axis, Body, Kernel, Loop, Map, Node, Reduce, Signal, Tile, goes_on, sources, steps
+from nautilus.errors import LimitError
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
+from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS
+from nautilus.schedule.rewrite.mask_bounds import for_some, negation
+
+
+def select_instructions(kernel: Kernel) -> Kernel:
+    selection = _Selection(kernel)
+
+    def scope(body: Body) -> Body:
+        result: list[Node] = []
+        start = 0  # of a run of products, whose operands are all made before the first
+        for at, node in enumerate(body):
+            if not goes_on(body, at):
+                start = len(result)
+                selection.made.clear()
+            *before, node = selection.rule(
+                replace(node, body=scope(node.body)) if isinstance(node, Loop) else node, body
+            )
+            result[start:] = [*before, *result[start:], node]
+        return tuple(result)
+
+    return replace(kernel, body=scope(kernel.body), tiles=selection.tiles)
+
+
+class _Selection:
+    def __init__(self, kernel: Kernel) -> None:
+        self.tiles, self.steps, self.kernel = dict(kernel.tiles), steps(kernel.body), kernel
+        self.copies = {step.target.tensor: step for step in self.steps if isinstance(step, Map) and step.via}
+        self.made: dict[tuple[Expr, bool], Expr] = {}
+
+    def rule(self, step: Node, body: Body) -> list[Node]:
+        if not isinstance(step, Reduce) or step.instruction is None:
+            return [step]
+        before: list[Node] = []
+        operands = []
+        for value, is_left in zip(step.value.args, (True, False), strict=True):
+            read, making = self._cleared(value, step, body)
+            choices = [step] if is_left else _widths(step)
+            if found := next((choice for choice in choices if self._use_in_place(read, choice, is_left)), None):
+                step = found
+            elif (value, is_left) in self.made:
+                step, read, making = choices[0], self.made[value, is_left], []
+            else:
+                step, (read, making) = choices[0], self._placed(value, choices[0], is_left)
+                self.made[value, is_left] = read
+            before += making
+            operands.append(read)
+        return [*before, replace(step, value=step.value.with_args(tuple(operands)))]
+
+    def _cleared(self, value: Expr, step: Reduce, body: Body) -> tuple[Expr, list[Node]]:
+        """A masked read of a cache that is filled for this step alone becomes a plain one, after zeros are written."""
+        conditions, read = [], value
+        while isinstance(read, Op) and read.name == "select" and read.args[2] is Const(0, read.dtype):
+            conditions.append(read.args[0])
+            read = read.args[1]
+        if not conditions or not isinstance(read, Read) or self.copies.get(read.tensor) not in body:
+            return value, []
+        readers = [x for other in self.steps for x in sources(other) if x.tensor == read.tensor]
+        dropped, names = negation(all_of(conditions)), {axis.name for axis in step.axes}
+        is_once = all(_is_injective(subscript, step) for subscript in read.args)
+        if readers != [read] or not dropped.free & names <= read.free or read.tensor in dropped.tensors or not is_once:
+            return value, []
+        axes = tuple(Axis(axis.name, axis.extent) for axis in step.axes if axis.name in read.free)
+        is_near = any(self.tiles[name].space != "global" for name in dropped.tensors)
+        anywhere = TRUE if is_near else for_some(dropped, names, self.kernel.ranges())
+        return read, [Map(read, Const(0, read.dtype), axes, all_of([anywhere, dropped]))]
+
+    def _use_in_place(self, value: Expr, step: Reduce, is_left: bool) -> bool:
+        tile = self.tiles.get(value.tensor) if isinstance(value, Read) else None
+        if tile is None or tile.dtype != step.value.dtype or tile.space not in ("shared", *["chip"] * (not is_left)):
+            return False
+        shares, copy = row_shares(step) if is_left else column_shares(step), self.copies.get(tile.name)
+        if any(step.axes[at].extent % share for at, share in shares):
+            return False
+        # A tile keeps the order of global memory if it can, and only a copy through registers can change that.
+        fast = _source_axis(copy, self.tiles) if copy else None
+        found = arrange_operand(tile, value, step, shares, fast)
+        if found is None and fast is not None and copy and copy.via == "load":
+            found = arrange_operand(tile, value, step, shares, None)
+        if found:
+            self.tiles[tile.name] = replace(tile, space="shared", arrangement=found)
+        return found is not None
+
+    def _placed(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
+        assert step.instruction is not None
+        dtype, span, shares = step.value.dtype, step.instruction.span, (row_shares if is_left else column_shares)(step)
+        own = [step.axes[at] for at in (*(at for at, _ in reversed(shares)), step.instruction.inner)]
+        axes = tuple(
+            replace(x, mark="") for x in (*(x for x in step.axes if x.name in value.free and x not in own), *own)
+        )
+        name = fresh(f"{step.target.tensor.rpartition('.')[0]}.{'left' if is_left else 'right'}", self.tiles)
+        place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
+        if is_left:
+            self.tiles[name] = Tile(name, dtype.carrier, shape, "register", span=span)
+            return place, [Map(place, value, axes), Signal("pack", places=(place,))]
+        tile = Tile(name, dtype, shape, "shared", span=span)
+        self.tiles[name] = replace(tile, arrangement=arrange_operand(tile, place, step, shares, None))
+        return place, [Map(place, value, tuple(Axis(axis.name, axis.extent) for axis in axes))]
+
+
+def _widths(step: Reduce) -> list[Reduce]:
+    """The step with as many axes along one instruction's columns as fit, and then with fewer."""
+    instruction = step.instruction
+    assert instruction is not None
+    counts = range(1 if instruction.name == "mma" else len(instruction.columns), 0, -1)
+    choices = [replace(step, instruction=replace(instruction, columns=instruction.columns[:count])) for count in counts]
+    if (width := width_of(choices[-1])) > MAX_WGMMA_COLUMNS:
+        message = f"wgmma would span {width} columns, and the limit is {MAX_WGMMA_COLUMNS}"
+        raise LimitError(message, instruction.span, "split the column loop", width, MAX_WGMMA_COLUMNS)
+    return [choice for choice in choices if width_of(choice) <= MAX_WGMMA_COLUMNS]
+
+
+def _is_injective(subscript: Expr, step: Reduce) -> bool:
+    """Different points of the step give different values."""
+    terms, span = linear(subscript).terms, 1
+    used = sorted((abs(terms.get(Var(x.name), 0)), x.extent) for x in step.axes if x.name in subscript.free)
+    for stride, extent in used:
+        if stride < span:
+            return False
+        span = stride * extent
+    return True
+
+
+def _source_axis(copy: Map, tiles: dict[str, Tile]) -> int | None:
+    """The axis of a cache that is contiguous in global memory."""
+    view = tiles[sources(copy)[-1].tensor].view if sources(copy) else None
+    return max((at for at, stride in enumerate(view.strides) if stride is ONE), default=None) if view else None

@@ -1,0 +1,51 @@
+"""Which part of a merge or a scan stays inside a warp, where shuffles do it, and which goes through shared memory."""
+
+import math
+from dataclasses import replace
+
+from nautilus.codegen.ir.tile import Digit, Layout, Scan
+from nautilus.targets import WARP
+
+_SCRATCH_BYTES = 16 << 10
+
+
+def _within_warp(digit: Digit, threads: int) -> int:
+    return math.gcd(digit.extent, WARP // digit.lane) if threads % WARP == 0 and WARP % digit.lane == 0 else 1
+
+
+def shuffle_masks(digits: Layout, threads: int) -> list[int]:
+    return sorted(d.lane << bit for d in digits for bit in range(_within_warp(d, threads).bit_length() - 1))
+
+
+def across_warps(digits: Layout, threads: int) -> Layout:
+    """What is left of the digits after the shuffles."""
+    lows = [(digit, _within_warp(digit, threads)) for digit in digits]
+    return tuple(replace(d, extent=d.extent // low, lane=d.lane * low) for d, low in lows if d.extent > low)
+
+
+def batch_of(registers: int, bytes_each: int) -> int:
+    """How many of a thread's registers go through the scratch in one round."""
+    most = min(registers, max(_SCRATCH_BYTES // bytes_each, 1))
+    return next(count for count in range(most, 0, -1) if registers % count == 0)
+
+
+def is_within_warp(digit: Digit, threads: int) -> bool:
+    return _within_warp(digit, threads) == digit.extent
+
+
+def scan_levels(step: Scan, threads: int) -> list[Digit]:
+    """The digits along a scan, least significant first. One that spans warps is cut where a warp ends."""
+    levels = []
+    digits = (digit for digit in step.layout or () if digit.axis in step.along)
+    for digit in sorted(digits, key=lambda digit: (-step.along.index(digit.axis), digit.scale)):
+        low = _within_warp(digit, threads) if digit.lane else digit.extent
+        levels += [replace(digit, extent=low), replace(digit, extent=digit.extent // low, lane=digit.lane * low)]
+    return [digit for digit in levels if digit.extent > 1]
+
+
+def scan_scratch(step: Scan, threads: int) -> int:
+    """The elements of shared memory through which warps pass their totals."""
+    levels = scan_levels(step, threads)
+    first = next((at for at, x in enumerate(levels) if x.lane and not is_within_warp(x, threads)), None)
+    others = (digit for digit in step.layout or () if digit.axis not in step.along)
+    return 0 if first is None else math.prod(digit.extent for digit in (*levels[first:], *others))

@@ -1,0 +1,1 @@
+"""From the Tile form to the Thread form. `distribute.py` is the way in."""

@@ -1,0 +1,161 @@
+"""The last passes on the Thread form: which loops are unrolled, names for repeated values, and what is unused."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from nautilus.codegen.ir.thread import (
+    Address,
+    Block,
+    Call,
+    Declare,
+    For,
+    Function,
+    If,
+    Let,
+    Name,
+    Operand,
+    Statement,
+    Store,
+    operands,
+    statements,
+    transform,
+)
+from nautilus.codegen.module import Pointer, Scalar
+from nautilus.codegen.passes.allocate import REGISTER_BYTES
+from nautilus.errors import LimitError
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads
+
+MAX_UNROLLED = 1 << 16  # statements in one kernel
+_WORTH_UNROLLING = 1 << 13  # statements in one loop that no directive marked
+_LINE = 24  # operations in an expression before a part of it is named
+
+
+def _size(block: Iterable[Statement]) -> int:
+    total = 0
+    for statement in block:
+        if isinstance(statement, For):
+            total += _size(statement.body) * ((as_int(statement.stop) or 1) if statement.unroll else 1)
+        else:
+            total += _size((*statement.body, *statement.otherwise)) if isinstance(statement, If) else 1
+    return total
+
+
+def unroll(function: Function) -> Function:
+    """An array stays in registers only if every subscript of it is a constant, so the loops in those are unrolled."""
+    arrays = function.arrays
+    small = {n for n, a in arrays.items() if a.space == "private" and a.size * a.dtype.bytes <= REGISTER_BYTES}
+
+    def subscripts(block: Block) -> set[str]:
+        found: set[str] = set()
+        for operand in (operand for statement in statements(block) for operand in operands(statement)):
+            if isinstance(operand, Address) and operand.array in small:
+                found |= operand.offset.free
+            elif isinstance(operand, Expr) and not small.isdisjoint(operand.tensors):
+                found.update(*(read.args[0].free for read in reads(operand) if read.tensor in small))
+        return found
+
+    def rule(loop: Statement) -> list[Statement]:
+        if not isinstance(loop, For):
+            return [loop]
+        count = as_int(loop.stop)
+        if count is None or loop.start.free:
+            return [replace(loop, unroll=False)]
+        is_needed = count * _size(loop.body) <= _WORTH_UNROLLING and loop.name in subscripts(loop.body)
+        return [replace(loop, unroll=loop.unroll or is_needed)] if loop.body else []
+
+    body = transform(function.body, rule)
+    if (size := _size(body)) > MAX_UNROLLED:
+        message = f"unrolling makes {size} statements, and the limit is {MAX_UNROLLED}"
+        raise LimitError(message, function.span, "unroll fewer or shorter loops", size, MAX_UNROLLED)
+    return replace(function, body=body)
+
+
+def name_values(function: Function) -> Function:
+    """Within a statement, a value that is used twice, or that makes the line long, is computed first."""
+    ranges, intervals, count = Ranges(function.intervals), dict(function.intervals), 0
+
+    def rule(statement: Statement) -> list[Statement]:
+        nonlocal count
+        roots = [operand for operand in operands(statement) if isinstance(operand, Expr)]
+        order = list(nodes(*roots))
+        if isinstance(statement, For) or len(order) <= _LINE // 2:
+            return [statement]
+        uses = Counter([*roots, *(arg for node in order for arg in node.args)])
+        lets: list[Statement] = []
+        done: dict[Expr, Expr] = {}
+        sizes: dict[Expr, int] = {}
+        for node in order:
+            done[node] = node.with_args(tuple(done[arg] for arg in node.args))
+            sizes[node] = bool(node.args) + sum(sizes[arg] for arg in node.args)
+            is_worth = sizes[node] > _LINE or (uses[node] > 1 and sizes[node] > (1 if node.tensors else 2))
+            if is_worth and (isinstance(node, Op) or uses[node] > 1) and not (node in roots and uses[node] == 1):
+                count += 1
+                variable = Var(f"$x{count}", node.dtype)
+                intervals[variable.name] = ranges.bounds(node)
+                lets.append(Let(variable.name, done[node]))
+                done[node], sizes[node] = variable, 0
+        return [*lets, _with_values(statement, done)]
+
+    return replace(function, body=transform(function.body, rule), intervals=intervals)
+
+
+def _with_values(statement: Statement, done: dict[Expr, Expr]) -> Statement:
+    def changed(operand: Operand) -> Operand:
+        match operand:
+            case Address(array, offset):
+                return Address(array, done[offset])
+            case Call(_, args):
+                return replace(operand, args=tuple(map(changed, args)))
+        return done[operand] if isinstance(operand, Expr) else operand
+
+    match statement:
+        case Store(Address(array, offset), value):
+            new = changed(value)
+            assert isinstance(new, Expr | Call)
+            return Store(Address(array, done[offset]), new)
+        case Call(_, args):
+            return replace(statement, args=tuple(map(changed, args)))
+        case If(condition):
+            return replace(statement, condition=done[condition])
+        case Let(_, value):
+            return replace(statement, value=done[value])
+    return statement
+
+
+def _mentions(statement: Statement) -> set[str]:
+    found: set[str] = set()
+    for operand in operands(statement):
+        if isinstance(operand, Expr):
+            found |= operand.free | operand.tensors
+        elif isinstance(operand, Address | Name):
+            found.add(operand.array if isinstance(operand, Address) else operand.text)
+    return found
+
+
+def _pruned(block: Block, used: set[str]) -> Block:
+    """Adds to `used` what the block mentions."""
+    kept: list[Statement] = []
+    for statement in reversed(block):
+        name = statement.name if isinstance(statement, Let) else None
+        if (name := statement.array.name if isinstance(statement, Declare) else name) and name not in used:
+            continue
+        if isinstance(statement, If):
+            inside, otherwise = set[str](), set[str]()
+            statement = If(
+                statement.condition, _pruned(statement.body, inside), _pruned(statement.otherwise, otherwise)
+            )
+            used |= inside | otherwise
+        elif isinstance(statement, For):
+            statement = replace(statement, body=_pruned(statement.body, used))
+        used |= _mentions(statement)
+        kept.append(statement)
+    return tuple(reversed(kept))
+
+
+def prune(function: Function) -> Function:
+    used: set[str] = set()
+    body = _pruned(function.body, used)
+    parameters = tuple((n, p) for n, p in function.parameters if n in used or not isinstance(p, Pointer | Scalar))
+    return replace(function, body=body, parameters=parameters)

@@ -1,0 +1,165 @@
+"""From tiles to threads: the grid, the roles, and each step as the loops of one thread."""
+
+from collections.abc import Iterator, Sequence
+
+from nautilus.codegen.cuda.mma_issue import issue_product
+from nautilus.codegen.cuda.sync import end_rings, end_turns, send, start_rings, start_turns
+from nautilus.codegen.cuda.tma import copy_boxes
+from nautilus.codegen.ir import tile
+from nautilus.codegen.ir.layout import THREAD, pinned
+from nautilus.codegen.ir.thread import (
+    Address,
+    Array,
+    Call,
+    Comment,
+    Declare,
+    For,
+    Function,
+    If,
+    Let,
+    Name,
+    Statement,
+    when,
+)
+from nautilus.codegen.ir.tile import Body, Kernel, Loop, Map, Reduce, Scan, Signal, Step, sources, tiles_written
+from nautilus.codegen.module import Argument, Pointer, Scalar, Workspace
+from nautilus.codegen.passes.allocate import LOADER_REGISTERS, Resources
+from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
+from nautilus.codegen.to_threads.frame import Frame
+from nautilus.codegen.to_threads.scan import scan_tile
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.dtypes import I32, I64
+from nautilus.lang.ir.expr import Const, Expr, Op, Var, as_int, equal, less, maximum, minimum, product, substitute
+from nautilus.schedule.problem import Problem
+
+BLOCK, TASK = Var("$block"), Var("$task")
+
+
+def distribute(kernel: Kernel, resources: Resources, problem: Problem) -> Function:
+    frame, algorithm, launching = Frame(kernel, resources), problem.algorithm, kernel.launching
+    blocks = resources.tasks
+    if launching.persistent:
+        resident = problem.target.multiprocessors * launching.occupancy
+        blocks = Ranges(kernel.sizes).simplify(minimum(blocks, resident - resident % launching.cluster))
+    most = Ranges(kernel.sizes).bounds(resources.tasks)[1]
+    frame.note({BLOCK.name: (0, max(min(most, problem.target.blocks_per_grid), 1) - 1)})
+    declarations, workspaces = _private_tiles(frame, blocks)
+    setup = start_rings(frame)
+    body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, blocks)]
+    if launching.turns:
+        body = [*start_turns(frame), *body, *end_turns(frame)]
+    if kernel.drains:
+        body += send(Signal("stored"), frame)
+    if kernel.rings:
+        loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
+        body = _with_loader(body, loader, frame)
+    numbers = [Let(THREAD.name, Op("threadIdx.x", (), I64)), Let(BLOCK.name, Op("blockIdx.x", (), I64))]
+    digits = [Let(name, value) for name, value in sorted(frame.thread_digits.items())]
+    shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]
+
+    users = {tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)}
+    for tensor in (x for x in kernel.tiles.values() if x.space == "global" and x.name not in users):
+        size = product(maximum(extent, 0) for extent in tensor.shape) * tensor.dtype.bytes
+        workspaces.append(Workspace(tensor.name, Ranges(kernel.sizes).simplify(size)))
+    parameters: list[tuple[str, Argument]] = [(name, wanted) for wanted, name in frame.maps.items()]
+    parameters += [(array.name, Pointer(array.name)) for array in frame.arrays.values() if array.space == "global"]
+    parameters += [(scalar.name, Scalar(scalar.name, scalar.dtype.carrier)) for scalar in algorithm.scalars]
+    parameters += [(size, Scalar(size, I32)) for size in algorithm.dynamic]
+    return Function(
+        f"{algorithm.name}.{kernel.name}",
+        tuple(parameters),
+        frozenset(tiles_written(kernel.body) | {space.name for space in workspaces if space.name not in kernel.tiles}),
+        frame.arrays,
+        (*numbers, *digits, *shared, *setup, *body),
+        frame.intervals,
+        blocks,
+        resources.threads,
+        launching.occupancy,
+        resources.shared_bytes,
+        tuple(workspaces),
+        kernel.span,
+        launching.cluster,
+    )
+
+
+def _private_tiles(frame: Frame, blocks: Expr) -> tuple[list[Statement], list[Workspace]]:
+    declarations: list[Statement] = []
+    workspaces = []
+    for array in list(frame.arrays.values()):
+        if array.space == "private":
+            declarations.append(Declare(array))
+        elif array.space == "spilled":
+            name, simplify = f"{array.name}.all", frame.note({}).simplify
+            frame.arrays[name] = Array(name, array.dtype, "global")
+            workspaces.append(Workspace(name, simplify(blocks * (frame.threads * array.size * array.dtype.bytes))))
+            declarations.append(Declare(array, Address(name, simplify((BLOCK * frame.threads + THREAD) * array.size))))
+    return declarations, workspaces
+
+
+def _scope(body: Body, frame: Frame) -> list[Statement]:
+    result: list[Statement] = []
+    for node in body:
+        if isinstance(node, Signal):
+            result += send(node, frame)
+        elif isinstance(node, tile.Let):
+            own = {node.axes[digit.axis].name: frame.digit(digit) for digit in pinned(node.axes)}
+            result.append(Let(node.name, uniform(substitute(node.value, own), frame)))
+        elif isinstance(node, Loop):
+            result.append(For(node.name, node.extent, tuple(_scope(node.body, frame)), node.unroll))
+        elif statements := _step(node, frame):
+            result += [Comment(_summary(node)), *statements]
+    return result
+
+
+def _step(step: Step, frame: Frame) -> list[Statement]:
+    if isinstance(step, Reduce) and step.instruction:
+        return issue_product(step, frame)
+    if isinstance(step, Scan):
+        return scan_tile(step, frame)
+    return copy_boxes(step, frame) if isinstance(step, Map) and step.via == "tma" else walk_elements(step, frame)
+
+
+def _summary(step: Step) -> str:
+    names = ", ".join(dict.fromkeys(read.tensor for read in sources(step)))
+    action = f"{step.combine} over" if isinstance(step, Reduce) else "from"
+    return f"{step.target.tensor}: {action} {names}" if names else f"{step.target.tensor}: fill"
+
+
+def _over_grid(body: Sequence[Statement], frame: Frame, blocks: Expr) -> list[Statement]:
+    kernel, tasks = frame.kernel, frame.resources.tasks
+    if not kernel.launching.persistent:
+        return [*_place_in_grid(BLOCK, frame), *body]
+    frame.note({TASK.name: (0, max(Ranges(kernel.sizes).bounds(tasks)[1] - 1, 0))})
+    return [For(TASK.name, tasks, (*_place_in_grid(TASK, frame), *body), start=BLOCK, step=blocks)]
+
+
+def _place_in_grid(task: Var, frame: Frame) -> Iterator[Statement]:
+    """The last loop varies fastest. A grouped loop moves, a few of its values at a time, inside all faster ones."""
+    grid, group = frame.kernel.grid, frame.kernel.launching.group
+    simplify = Ranges({**frame.kernel.sizes, task.name: frame.intervals[task.name]}).simplify
+    rest: Expr = task
+    if (cluster := frame.kernel.launching.cluster) > 1:  # its blocks are neighbours, whatever is grouped
+        yield Let(grid[-1][0], simplify(task % cluster))
+        grid, rest = grid[:-1], task // cluster
+    for at, (name, extent) in enumerate(grid):
+        faster = product(extent for _, extent in grid[at + 1 :])
+        if group and name == group[0]:
+            count, size = group[1], as_int(extent)
+            first, within = rest // (faster * count) * count, rest % (faster * count)
+            rows = Const(count) if size is not None and size % count == 0 else minimum(extent - first, count)
+            value, rest = first + within % rows, within // rows
+        else:
+            value, rest = rest // faster, rest % faster
+        yield Let(name, simplify(value))
+
+
+def _with_loader(workers: Sequence[Statement], loader: Sequence[Statement], frame: Frame) -> list[Statement]:
+    resources = frame.resources
+    fetches = [Call("tma_prefetch", (Name(name),)) for name in frame.maps.values()]
+    # The loader's other threads have left by its end, and so count as arrived.
+    loading = when(equal(THREAD, frame.threads), *fetches, *loader, *end_rings(frame))
+    workers = [*workers, *end_rings(frame)]
+    if resources.worker_registers > resources.registers:
+        workers = [Call("claim_registers", parameters=(resources.worker_registers,)), *workers]
+        loading = [Call("release_registers", parameters=(LOADER_REGISTERS,)), *loading]
+    return [If(less(THREAD, frame.threads), (Comment("the workers"), *workers), (Comment("the loader"), *loading))]

@@ -1,0 +1,59 @@
+"""A step with masks or clamps gets a second version without them, for the tiles that they leave alone."""
+
+from dataclasses import replace
+
+from nautilus.codegen.ir.layout import coordinates, registers, variables
+from nautilus.codegen.ir.tile import Kernel, Map, Step
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import FALSE, TRUE, Expr, Op, all_of, at_most, conjuncts, nodes, reads, rewrite, substitute
+from nautilus.schedule.rewrite.mask_bounds import for_every, tests_in
+
+_LEAST = 8  # elements for each thread, from which on a branch pays
+
+
+def _cuts_vectors(step: Step, ranges: Ranges) -> bool:
+    """Whether the mask can part neighbours that a thread would move in one access."""
+    layout = step.layout or ()
+    values, intervals = coordinates(layout, step.axes)
+    mask = (ranges | intervals).simplify(substitute(step.mask, values))
+    return not layout[-1].lane and layout[-1].scale == 1 and variables(layout, step.axes)[-1].name in mask.free
+
+
+def _hinders_loads(step: Step, kernel: Kernel) -> bool:
+    """Branches keep neighbours from sharing a load, and a load from starting before the store ahead of it."""
+    far = [read.tensor for read in reads(step.value) if kernel.tiles[read.tensor].view]
+    return len(far) > len(set(far)) or bool(far and kernel.tiles[step.target.tensor].view)
+
+
+def interior(step: Step, kernel: Kernel, ranges: Ranges) -> tuple[Expr, Step] | None:
+    """A condition that is the same for a whole block, and the step where it holds."""
+    if registers(step.layout or ()) < _LEAST or (isinstance(step, Map) and step.depth != 1):
+        return None
+    axes = {axis.name for axis in step.axes}
+    ranges |= {axis.name: (0, axis.extent - 1) for axis in step.axes}  # a scan's steps pad the kernel's
+    choices: dict[Expr, tuple[Expr, Expr]] = {test: (test, TRUE) for test in tests_in(step.value)}
+    for node in nodes(step.value):
+        if isinstance(node, Op) and node.name in ("min", "max") and node.dtype == I64:
+            moving, fixed = sorted(node.args, key=lambda arg: arg.free.isdisjoint(axes))
+            choices[node] = (at_most(moving, fixed) if node.name == "min" else at_most(fixed, moving)), moving
+    if choices or not isinstance(step, Map) or _cuts_vectors(step, ranges):  # else a mask costs next to nothing
+        choices |= {test: (test, TRUE) for test in conjuncts(step.mask)}
+    elif _hinders_loads(step, kernel):
+        walked = {axis.name for axis in step.axes if not axis.lane}
+        choices |= {test: (test, TRUE) for test in conjuncts(step.mask) if not test.free.isdisjoint(walked)}
+    conditions, done = [], dict[Expr, Expr]()
+
+    def settled(expr: Expr) -> Expr:
+        return ranges.simplify(rewrite(expr, lambda node: done.get(node, node), lambda node: bool(node.free)))
+
+    for node, (test, result) in choices.items():
+        if not test.free.isdisjoint(axes) and all(kernel.tiles[name].space == "global" for name in test.tensors):
+            condition = for_every(settled(test), axes, ranges)
+            if condition is not FALSE:
+                conditions.append(condition)
+                done[node] = done[node.with_args(tuple(map(settled, node.args)))] = settled(result)
+    whole = ranges.simplify(all_of(conditions))
+    if not conditions or whole is FALSE:
+        return None
+    return whole, replace(step, value=settled(step.value), mask=settled(step.mask))

@@ -1,0 +1,87 @@
+"""Merges of partial results, as one thread sees them: by shuffles, through shared memory, and across a cluster."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+from nautilus.codegen.ir.layout import threads_used
+from nautilus.codegen.ir.thread import Address, Array, Call, For, Statement, Store, nest
+from nautilus.codegen.ir.tile import Digit, Signal
+from nautilus.codegen.passes.allocate import scratch_name, scratch_size
+from nautilus.codegen.passes.shuffles import across_warps, shuffle_masks
+from nautilus.codegen.to_threads.frame import Frame, without_trivial
+from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var
+
+
+def _number(digits: Iterable[Digit], frame: Frame) -> Expr:
+    number: Expr = ZERO
+    for digit in sorted(digits, key=lambda digit: -digit.lane):
+        number = number * digit.extent + frame.digit(digit)
+    return number
+
+
+def merge_threads(merge: Signal, frame: Frame) -> list[Statement]:
+    """Afterwards every thread that had a part has the whole, and all have the same bits."""
+    tile = frame.kernel.tiles[merge.places[0].tensor]
+    size, dtype, register = frame.arrays[tile.name].size, tile.dtype, Var("$r")
+    frame.note({register.name: (0, size - 1)})
+    own = Read(tile.name, (register,), dtype)
+    rounds = [
+        Store(
+            Address(tile.name, register), Op(merge.subject, (own, Op("shuffle_xor", (own, Const(mask)), dtype)), dtype)
+        )
+        for mask in shuffle_masks(merge.digits, frame.threads)
+    ]
+    if merge.subject in ("and", "or"):  # lazy operators would let a thread skip the shuffle
+        rounds = [Store(x.place, x.value.with_args(x.value.args[::-1])) for x in rounds if isinstance(x.value, Op)]
+    result: list[Statement] = [For(register.name, Const(size), tuple(rounds))] if rounds else []
+    remaining = across_warps(merge.digits, frame.threads)
+    if not remaining:
+        return result
+
+    name, kept = scratch_name(merge), [digit for digit in tile.layout or () if digit.lane]
+    scratch = Array(name, dtype, "shared", scratch_size(merge, tile, frame.threads), frame.resources.starts[name])
+    frame.arrays[name] = scratch
+    parts, holders = threads_used(remaining), threads_used(kept)
+    batch = scratch.size // (parts * holders)
+    outer, inner, part = For("$round", Const(size // batch), ()), For("$b", Const(batch), ()), Var("$p")
+    loops = {outer.name: size // batch, inner.name: batch, part.name: parts}
+    simplify = frame.note({name: (0, extent - 1) for name, extent in loops.items()}).simplify
+    place = Address(tile.name, simplify(Var(outer.name) * batch + Var(inner.name)))
+    own = Read(tile.name, (place.offset,), dtype)
+
+    def cell(number: Expr) -> Expr:
+        return simplify((Var(inner.name) * parts + number) * holders + _number(kept, frame))
+
+    write = Store(Address(name, cell(_number(remaining, frame))), own)
+    add = Store(place, Op(merge.subject, (own, Read(name, (cell(part),), dtype)), dtype))
+    gather: list[Statement] = [
+        Store(place, Read(name, (cell(ZERO),), dtype)),
+        For(part.name, Const(parts), (add,), start=ONE),
+    ]
+    body = [
+        *nest(without_trivial([inner]), frame.is_owner((*kept, *remaining)), [write]),
+        frame.barrier(),
+        *nest(without_trivial([inner]), TRUE, gather),
+        frame.barrier(),
+    ]
+    return [*result, *nest(without_trivial([outer]), TRUE, body)]
+
+
+def exchange(signal: Signal, frame: Frame) -> list[Statement]:
+    """Each block publishes its part in its own shared memory, and collects all of them in order of rank."""
+    tile, name = frame.kernel.tiles[signal.places[0].tensor], scratch_name(signal)
+    size, blocks = frame.arrays[tile.name].size, frame.kernel.launching.cluster
+    kept = tuple(digit for digit in tile.layout or () if digit.lane)
+    frame.arrays[name] = Array(name, tile.dtype, "shared", size * threads_used(kept), frame.resources.starts[name])
+    each, ranks = For("$r", Const(size), ()), For("$rank", Const(blocks), ())
+    simplify = frame.note({each.name: (0, size - 1), ranks.name: (0, blocks - 1)}).simplify
+    place = Address(tile.name, simplify(Var(each.name)))
+    cell = Address(name, simplify(place.offset * threads_used(kept) + _number(kept, frame)))
+    if signal.kind == "publish":
+        own = Read(tile.name, (place.offset,), tile.dtype)
+        return nest(without_trivial([each]), frame.is_owner(kept), [Store(cell, own)])
+    parts = frame.temporary(f"{tile.name}.theirs", tile.dtype, blocks)
+    load = Store(Address(parts.array.name, Var(ranks.name)), Call("load_remote", (cell, Var(ranks.name))))
+    values: list[Expr] = [Read(parts.array.name, (Const(rank),), tile.dtype) for rank in range(blocks)]
+    total = reduce(lambda a, b: Op(signal.subject, (a, b), tile.dtype), values)
+    return nest(without_trivial([each]), TRUE, [parts, *nest([ranks], TRUE, [load]), Store(place, total)])

@@ -1,0 +1,1 @@
+"""From a graph to `.nau` programs, and running them in turn."""

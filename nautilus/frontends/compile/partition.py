@@ -1,0 +1,127 @@
+"""A whole graph as a list of small programs, in which equal layers share one text."""
+
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nautilus.errors import ProgramError
+from nautilus.frontends.compile.grouping import Group, group
+from nautilus.frontends.compile.strides import Layouts, Place
+from nautilus.frontends.compile.structure import accesses
+from nautilus.frontends.compile.to_nau import Text, meaning, print_graph
+from nautilus.frontends.graph.symbolic import Size
+from nautilus.frontends.graph.tensor_names import Names
+from nautilus.frontends.graph.tensors import Formula, Tensor, ancestry, placeholder, tensor_of
+from nautilus.frontends.graph.views import chain, is_whole
+from nautilus.lang.ir.dtypes import U8
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
+from nautilus.targets import VECTOR_BYTES
+
+NAME_DIGITS = 6  # of a def's digest that end its name
+EMPTY = placeholder("empty", (0,), U8)  # a view of it passes sizes to a def, and no data
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One call of a def."""
+
+    name: str
+    source: str
+    digest: str  # of the def without its name: the same in every graph and every run
+    sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
+    extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]  # each is all of its root
+    stages: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Piece | Tensor, ...]  # a tensor is an Input with `needs`, which the framework makes
+    places: Mapping[Tensor, Place]  # of the outputs, and of what those inputs need
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [step for step in self.steps if isinstance(step, Piece)]
+
+    @property
+    def source(self) -> str:
+        """A .nau file with each distinct def."""
+        return "\n".join(dict.fromkeys(piece.source for piece in self.pieces))
+
+
+def partition(outputs: Sequence[Tensor], layouts: Layouts | None = None, trusted: bool = False) -> Plan:
+    """Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
+
+    If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
+    """
+    if layouts is None:
+        layouts = Layouts()
+        outputs = [layouts.demand(tensor) for tensor in outputs]
+    for tensor in ancestry(outputs):
+        layouts.arrange(tensor)
+    steps: list[Piece | Tensor] = []
+    names, known = Names(), dict[Hashable, Piece]()
+    for found in group([chain(tensor)[-1] for tensor in outputs]):
+        first = next(iter(found.members))
+        steps.append(_piece(found, layouts, names, known, trusted) if isinstance(first.source, Formula) else first)
+    needed = [*outputs, *(x for step in steps if isinstance(step, Tensor) for x in step.operands)]
+    return Plan(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
+
+
+def _located(tensor: Tensor, layouts: Layouts) -> Place:
+    place = layouts.locate(tensor)
+    assert place, f"{tensor} was not demanded"
+    return place
+
+
+def _piece(found: Group, layouts: Layouts, names: Names, known: dict[Hashable, Piece], trusted: bool) -> Piece:
+    stages = sorted(found.members, key=lambda tensor: tensor.serial)
+    outside = (tensor_of(read) for stage in stages for read, root in accesses(stage) if root not in found.members)
+    inputs = list(dict.fromkeys(_argument(view, layouts) for view in outside))
+    outputs = [stage for stage in stages if stage in found.stored]
+    places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
+    if same := known.get(key := meaning(outputs, inputs)):
+        empty = same.inputs[len(inputs) :]
+        return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
+    folds = [stage for stage in stages if isinstance(stage.source, Formula) and stage.source.kind]
+    digest = digest_of(print_graph("f", outputs, inputs).source)
+    words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
+    name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
+    text = print_graph(name, outputs, inputs)
+    if trusted and (text.sizes or text.extents) and not _is_proved(text):
+        text = print_graph(name, outputs, inputs, trusted=True)
+    if shape := text.empty_shape:
+        places[0] += (Place(EMPTY, shape, (0,) * len(shape)),)
+    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages))
+    return known[key]
+
+
+def digest_of(source: str) -> str:
+    """Of a def that is named `f`."""
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
+def _is_proved(text: Text) -> bool:
+    try:
+        program = parse(text.source)
+        specialize(program, program.definition(), {}, program.definition().sizes)
+    except ProgramError:
+        return False
+    return True
+
+
+def _argument(view: Tensor, layouts: Layouts) -> Tensor:
+    """Strides take over as much of a view as they can, which keeps subscripts plain. Transposes are plain as it is."""
+    *views, root = chain(view)
+    return next((x for x in views if not is_whole(x) and (place := layouts.locate(x)) and _is_steady(place)), root)
+
+
+def _is_steady(place: Place) -> bool:
+    """Whether one binary serves the array at all sizes: each dynamic stride is where the next faster axis ends."""
+    ends = [stride * extent for stride, extent in zip(place.strides, place.shape, strict=True)]
+    strides = (stride for stride, extent in zip(place.strides, place.shape, strict=True) if extent != 1)
+    is_aligned = isinstance(place.offset * place.root.dtype.bytes % VECTOR_BYTES, int)
+    return is_aligned and all(isinstance(stride, int) or stride in ends for stride in strides)

@@ -1,0 +1,96 @@
+"""Where a graph's tensors lie in memory, and which views of them strides can describe."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from nautilus.frontends.graph.symbolic import Shape, Size
+from nautilus.frontends.graph.tensors import Formula, Input, Pick, Reshape, Tensor, compute
+from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation
+
+
+@dataclass(frozen=True)
+class Place:
+    """An array in the memory of an input or a formula. Strides and offset count elements, and are never negative."""
+
+    root: Tensor
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+
+class Layouts:
+    """A formula is stored densely in the order of its axes, unless other strides were asked for."""
+
+    def __init__(self) -> None:
+        self._fixed: dict[Tensor, Shape] = {}
+
+    def strides(self, root: Tensor) -> Shape:
+        given = root.source.strides if isinstance(root.source, Input) else self._fixed.get(root)
+        return dense_strides(root.shape) if given is None else given
+
+    def prefer(self, x: Tensor, strides: Shape) -> bool:
+        """Gives `x` these strides, if it shows all of a formula whose layout is still open."""
+        *views, root = chain(x)
+        found: Shape | None = strides
+        for view in views:
+            found = _of_base(view, found) if found is not None and is_invertible(view) else None
+        if found is None or root in self._fixed or not isinstance(root.source, Formula):
+            return False
+        self._fixed[root] = found
+        return True
+
+    def arrange(self, view: Tensor) -> None:
+        """What is transposed and then reshaped is stored transposed, if its layout is still open."""
+        if isinstance(view.source, Reshape) and is_permutation(base := view.source.base) and not self.locate(view):
+            self.prefer(base, dense_strides(base.shape))
+
+    def demand(self, x: Tensor, strides: Shape | None = None) -> Tensor:
+        """`x` or a copy, with these strides or dense ones, in memory that no input and no other demand shares."""
+        strides = dense_strides(x.shape) if strides is None else strides
+        if self.prefer(x, strides):
+            return x
+        copy = compute("copy", x.shape, lambda i: x[i], x.dtype)
+        self._fixed[copy] = strides
+        return copy
+
+    def locate(self, x: Tensor) -> Place | None:
+        """None if it takes more than strides to find its elements."""
+        *views, root = chain(x)
+        strides = self.strides(root)
+        offset: Size = 0
+        for view in reversed(views):
+            if isinstance(view.source, Pick):
+                pairs = list(zip(view.source.cuts, strides, strict=True))
+                if any(cut.step < 0 for cut, _ in pairs):
+                    return None
+                offset += sum(cut.start * stride for cut, stride in pairs)
+                strides = tuple(sum(c.step * s for c, s in pairs if c.axis == axis) for axis in range(view.rank))
+            elif (found := _restrided(view.operands[0].shape, strides, view.shape)) is None:
+                return None
+            else:
+                strides = found
+        return Place(root, x.shape, strides, offset)
+
+
+def strided(x: Tensor) -> Tensor:
+    """`x`, or a copy if it would take divisions to find its elements. Tensor cores are fed by strides."""
+    layouts = Layouts()
+    for view in reversed(chain(x)):
+        layouts.arrange(view)
+    return x if layouts.locate(x) else compute(x.name, x.shape, lambda i: x[i], x.dtype)
+
+
+def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    found = list(dense_strides(new))
+    for theirs, ours in groups(old, new) if 0 not in old else ():
+        if any(strides[a] != strides[b] * old[b] for a, b in pairwise(theirs)):
+            return None
+        for axis, stride in zip(ours, dense_strides(tuple(new[axis] for axis in ours)), strict=True):
+            found[axis] = stride * strides[theirs[-1]]
+    return tuple(found)
+
+
+def _of_base(view: Tensor, strides: Shape) -> Shape | None:
+    if isinstance(view.source, Pick):
+        return tuple(1 if cut.axis is None else strides[cut.axis] for cut in view.source.cuts)
+    return _restrided(view.shape, strides, view.operands[0].shape)

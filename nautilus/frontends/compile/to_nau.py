@@ -1,0 +1,221 @@
+"""A graph, or a part of one, as a def of the language."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, has_integers, index
+from nautilus.frontends.graph.tensor_names import Names
+from nautilus.frontends.graph.tensors import Formula, Input, Tensor, Unsupported, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.views import base_subscripts, is_permutation
+from nautilus.frontends.ops.rounding import is_rounded
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.builtins import GUARDS
+from nautilus.lang.ir.dtypes import F16, I64
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
+from nautilus.lang.ir.printer import print_expr
+
+_WIDTH = 120
+
+
+@dataclass(frozen=True)
+class Text:
+    source: str
+    inputs: tuple[Tensor, ...]  # the def's, in order; its outputs are those that were asked for
+    sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
+    extents: Mapping[str, Size]  # its other sizes, which the caller works out from integers of any sign
+    empty_shape: Shape | None  # of a last input with no elements, which declares the sizes that no other tensor has
+
+
+def print_graph(
+    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor] | None = None, trusted: bool = False
+) -> Text:
+    """A def that computes `outputs` from `inputs`, which may be any tensors. By default they are the placeholders.
+
+    A `trusted` def needs no proof of its bounds: each read that is not plainly inside is guarded by `edge`, and each
+    size that bounds a stage is declared.
+    """
+    if inputs is None:
+        everything = ancestry(outputs, lambda tensor: not isinstance(tensor.source, Input))
+        inputs = [tensor for tensor in everything if isinstance(tensor.source, Input)]
+    return _Printer(inputs, lambda tensor: tensor.name, trusted).text(name, outputs)
+
+
+def meaning(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Hashable:
+    """Equal for parts of graphs that differ only in the names of their tensors."""
+    text = _Printer(inputs, lambda tensor: "T").text("f", outputs)
+    return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.shape, tensor.dtype, Formula(tensor[axes(tensor.rank)]), tensor.name)
+
+
+class _Printer:
+    def __init__(self, inputs: Sequence[Tensor], wish: Callable[[Tensor], str], trusted: bool = False) -> None:
+        self._inputs, self._given = tuple(inputs), frozenset(inputs)
+        self._names, self._wish, self._trusted = Names(), wish, trusted
+        self._copies: dict[Tensor, Tensor] = {}
+        self._guarded: set[Tensor] = set()
+        self._tensors: dict[Tensor, str] = {}
+        self._variables: dict[str, Expr] = {}
+        self._sizes: dict[str, str] = {}
+        self._extents: dict[Size, str] = {}
+        self._bounds: list[Size] = []  # of stages and of reductions
+
+    def text(self, name: str, outputs: Sequence[Tensor]) -> Text:
+        results: list[Tensor] = []
+        for tensor in outputs:
+            is_stage = isinstance(tensor.source, Formula) and tensor not in self._given and tensor not in results
+            results.append(tensor if is_stage else _copy(tensor))
+        stages = self._stages(results)
+        name = self._names.fresh(name)
+        for tensor in (*self._inputs, *stages):
+            self._tensors[tensor] = self._names.capital(self._wish(tensor))
+        params, returned = ([self._parameter(tensor) for tensor in group] for group in (self._inputs, results))
+        lines = [self._statement(tensor, formula) for tensor, formula in stages.items()]
+        result = returned[0] if len(returned) == 1 else f"({', '.join(returned)})"
+        declared = {size for tensor in (*self._inputs, *results) for n in tensor.shape for size in self._sizes_in(n)}
+        missing = [n for n in dict.fromkeys(self._bounds) if not self._sizes_in(n) <= declared]
+        empty_shape = (0, *missing) if missing and self._trusted else None
+        if empty_shape:
+            params.append(f"{self._names.capital('sizes')}: u8[{', '.join(map(self._extent, empty_shape))}]")
+            declared = declared.union(*map(self._sizes_in, missing))
+        params += [f"{ours}: i64" for ours in (*self._sizes, *self._extents.values()) if ours not in declared]
+        head = f"def {name}({', '.join(params)}) -> {result} {{"
+        if len(head) > _WIDTH:
+            head = "\n".join([f"def {name}(", *(f"    {param}," for param in params), f") -> {result} {{"])
+        source = "\n".join([head, *(f"  {line}" for line in lines), "}\n"])
+        return Text(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
+
+    def _stages(self, results: Sequence[Tensor]) -> dict[Tensor, Formula]:
+        """The formulas, with no view left in them, and each after its operands."""
+        resolved: dict[Tensor, Formula] = {}
+        ordered: dict[Tensor, Formula] = {}
+        stack = list(reversed(results))
+        while stack:
+            tensor = stack[-1]
+            if tensor in resolved or tensor in self._given:
+                if stack.pop() in resolved:
+                    ordered.setdefault(tensor, resolved[tensor])
+                continue
+            if not isinstance(tensor.source, Formula):
+                raise Unsupported(f"the outputs need {tensor.name}, which is not among the inputs")
+            formula = resolved[tensor] = self._resolved(tensor, tensor.source)
+            for node in nodes(formula.body, formula.where):
+                if isinstance(node, Op) and node.name in GUARDS and isinstance(node.args[0], Read):
+                    self._guarded.add(tensor_of(node.args[0]))
+            stack += reversed([tensor_of(read) for read in reads(formula.body, formula.where)])
+        return ordered
+
+    def _resolved(self, tensor: Tensor, formula: Formula) -> Formula:
+        extents = dict(
+            zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
+        )
+        lasts = {min(i.free): max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT for i, n in extents.items()}
+        ranges = Ranges({name: (0, last) for name, last in lasts.items()})
+
+        def through_views(read: Read, is_guarded: bool) -> Read:
+            base, at = tensor_of(read), read.args
+            while base not in self._given and not isinstance(base.source, Formula | Input):
+                if is_guarded and not _keeps_bounds(base, tuple(map(ranges.simplify, at))):
+                    base = self._copies.setdefault(base, _copy(base))
+                else:
+                    base, at = base.operands[0], base_subscripts(base, at)
+            return base[[_unsigned(ranges.simplify(subscript)) for subscript in at]]
+
+        def clamped(read: Read) -> Expr:
+            def is_inside(at: Expr, extent: Size) -> bool:
+                lo, hi = ranges.bounds(at)
+                return extents.get(at) == extent or (isinstance(extent, int) and lo >= 0 and hi < extent)
+
+            if not self._trusted or all(map(is_inside, read.args, tensor_of(read).shape)):
+                return read
+            return Op("edge", (read,), read.dtype)
+
+        def resolve(root: Expr) -> Expr:
+            done: dict[Expr, Expr] = {}
+            unguarded: dict[Expr, Read] = {}
+            for node in nodes(root):
+                done[node] = new = node.with_args(tuple(done[arg] for arg in node.args))
+                if isinstance(new, Read):
+                    unguarded[node], done[node] = new, clamped(through_views(new, False))
+                elif isinstance(new, Op) and new.name in GUARDS:
+                    done[node] = new.with_args((through_views(unguarded[node.args[0]], True), *new.args[1:]))
+                elif new.dtype == I64 and not new.tensors:
+                    done[node] = ranges.simplify(new)
+            return done[root]
+
+        return Formula(resolve(formula.body), formula.kind, formula.over, resolve(formula.where))
+
+    def _parameter(self, tensor: Tensor) -> str:
+        return f"{self._tensors[tensor]}: {tensor.dtype}[{', '.join(map(self._extent, tensor.shape))}]"
+
+    def _statement(self, tensor: Tensor, formula: Formula) -> str:
+        own = dict(zip(axes(tensor.rank), tensor.shape, strict=True))
+        bounded = set(own) if tensor in self._guarded else set()
+        for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
+            bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
+        heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
+        value = self._print(self._with_operands_cast(formula))
+        if formula.kind:
+            ranges = ", ".join(map(self._below, terms(len(formula.over)), formula.over))
+            where = "" if formula.where is TRUE else f" if {self._print(formula.where)}"
+            value = f"{formula.kind}({value} for {ranges}{where})"
+        return f"{self._tensors[tensor]}[{', '.join(heads)}] = {value}"
+
+    def _with_operands_cast(self, formula: Formula) -> Expr:
+        """Frameworks round the operands of a product. Tensor cores take a computed f16 as such only if it is cast."""
+
+        def cast(x: Expr) -> Expr:
+            is_computed = isinstance(x, Read) and tensor_of(x) not in self._given and not is_rounded(tensor_of(x))
+            return Op("cast", (x,), F16) if is_computed and x.dtype == F16 else x
+
+        body = formula.body
+        is_product = formula.kind == "sum" and isinstance(body, Op) and body.name == "mul"
+        return body.with_args(tuple(map(cast, body.args))) if is_product else body
+
+    def _below(self, variable: Expr, extent: Size) -> str:
+        self._bounds.append(extent)
+        return f"{self._print(variable)} < {self._extent(extent)}"
+
+    def _extent(self, extent: Size) -> str:
+        if not has_integers(extent):
+            return self._print(index(extent))
+        if extent not in self._extents:
+            self._extents[extent] = self._names.capital("length")
+        return self._extents[extent]
+
+    def _sizes_in(self, extent: Size) -> set[str]:
+        """The def's names in an extent that has been printed."""
+        if has_integers(extent):
+            return {self._extents[extent]}
+        return {ours for ours, theirs in self._sizes.items() if theirs in index(extent).free}
+
+    def _print(self, expr: Expr) -> str:
+        for node in nodes(expr):
+            if isinstance(node, Var) and node.name not in self._variables:
+                self._variables[node.name] = Var(self._variable(node.name))
+
+        def renamed(node: Expr) -> Expr:
+            return Read(self._tensors[tensor_of(node)], node.args, node.dtype) if isinstance(node, Read) else node
+
+        return print_expr(rewrite(substitute(expr, self._variables), renamed))
+
+    def _variable(self, name: str) -> str:
+        if name.startswith("\0"):
+            letters, number = "ijlmn" if name[1] == "i" else "kpqr", int(name[2:])
+            return self._names.fresh(letters[number] if number < len(letters) else f"{letters[0]}{number}")
+        ours = self._names.capital(name)
+        self._sizes[ours] = name
+        return ours
+
+
+def _keeps_bounds(view: Tensor, at: Sequence[Expr]) -> bool:
+    """Whether the subscripts are outside the view just where they are outside its base."""
+    return is_permutation(view) and all(n != 1 or i is ZERO for i, n in zip(at, view.shape, strict=True))
+
+
+def _unsigned(subscript: Expr) -> Expr:
+    """The language takes `X[-1]` for a slip. Here it is a read that a guard or a condition leaves out."""
+    value = as_int(subscript) or 0
+    return ZERO - -value if value < 0 else subscript

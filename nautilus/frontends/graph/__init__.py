@@ -1,0 +1,1 @@
+"""A graph of tensors that knows no framework."""

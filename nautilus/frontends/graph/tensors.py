@@ -1,0 +1,211 @@
+"""A graph of tensors. Each is an input, a formula in earlier ones, or a view of one. Nothing in it ever changes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Self
+
+from nautilus.errors import NautilusError
+from nautilus.frontends.graph.scalars import Scalar, converted, term, type_of
+from nautilus.frontends.graph.symbolic import Shape, Size, index
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import BF16, BOOL, F32, I64, U64, DType
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, reads
+from nautilus.lang.ir.limits import MAX_RANK
+
+Indices = tuple[Expr, ...]
+
+_serials = count()
+
+
+class Unsupported(NautilusError):
+    """An operation that has no translation, or operands that do not fit it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """An argument; or with `needs`, the result of a step that the framework takes once those are in memory."""
+
+    strides: Shape | None = None  # in elements; None for dense
+    needs: tuple["Tensor", ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """`body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
+
+    body: Expr  # in `axes` and `terms`
+    kind: Kind | None = None
+    over: Shape = ()
+    where: Expr = TRUE
+    follows: bool = False  # it is a map of a reduction of its own shape, so it is not to be written in another
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One subscript of a Pick: `start`, plus `step` times the view's index on `axis`, if there is one."""
+
+    axis: int | None
+    start: Size = 0
+    step: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """A transpose, slice, broadcast or diagonal: any view that strides can always describe."""
+
+    base: "Tensor"
+    cuts: tuple[Cut, ...]  # one for each axis of the base
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape:
+    base: "Tensor"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    shape: Shape
+    dtype: DType
+    source: Input | Formula | Pick | Reshape
+    name: str  # a wish, and any text: printing makes it safe and unique
+    serial: int = field(default_factory=_serials.__next__)  # a tensor's operands have lower ones
+
+    def __post_init__(self) -> None:
+        if self.rank > MAX_RANK:
+            raise Unsupported(f"a tensor has {self.rank} axes, and the limit is {MAX_RANK}")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def operands(self) -> tuple["Tensor", ...]:
+        match self.source:
+            case Formula(body=body, where=where):
+                return tuple(dict.fromkeys(map(tensor_of, reads(body, where))))
+            case Input(needs=needs):
+                return needs or ()
+            case view:
+                return (view.base,)
+
+    def __getitem__(self, subscripts: Size | Expr | Sequence[Size | Expr]) -> Read:
+        """One element, for a formula."""
+        listed = tuple(map(index, subscripts if isinstance(subscripts, Sequence) else (subscripts,)))
+        assert len(listed) == self.rank
+        return Read(_Handle(self), listed, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on data, without which the program must stop."""
+
+    holds: Tensor  # one bool, with no axes
+    message: str
+
+
+class _Handle(str):
+    """The name in a Read, which leads back to the tensor."""
+
+    tensor: Tensor
+
+    def __new__(cls, tensor: Tensor) -> Self:
+        handle = super().__new__(cls, f"%{tensor.serial}")
+        handle.tensor = tensor
+        return handle
+
+
+def tensor_of(read: Read) -> Tensor:
+    assert isinstance(read.tensor, _Handle)
+    return read.tensor.tensor
+
+
+def axes(rank: int) -> Indices:
+    """The indices of every formula and view. No size has such a name."""
+    return tuple(Var(f"\0i{axis:02}") for axis in range(rank))
+
+
+def terms(rank: int) -> Indices:
+    return tuple(Var(f"\0k{axis:02}") for axis in range(rank))
+
+
+def placeholder(name: str, shape: Iterable[Size], dtype: DType, strides: Iterable[Size] | None = None) -> Tensor:
+    return Tensor(tuple(shape), dtype, Input(None if strides is None else tuple(strides)), name)
+
+
+def compute(
+    name: str, shape: Iterable[Size], element: Callable[[Indices], Scalar], dtype: DType | None = None
+) -> Tensor:
+    """The tensor whose elements are `element(indices)`. Without a `dtype`, it has the formula's."""
+    shape = tuple(shape)
+    body = term(element(axes(len(shape))))
+    dtype = dtype or type_of(body)
+    return Tensor(shape, dtype, Formula(converted(body, dtype)), name)
+
+
+def fold(
+    name: str,
+    kind: Kind,
+    shape: Iterable[Size],
+    over: Iterable[Size],
+    element: Callable[[Indices, Indices], Scalar],
+    where: Callable[[Indices, Indices], Expr] | None = None,
+) -> Tensor:
+    """The reduction of `element(indices, terms)` for all `terms` below `over`.
+
+    Its type is the language's, but a sum or a product of integers wraps to the type of its terms.
+    """
+    shape, over = tuple(shape), tuple(over) or (1,)
+    i, k = axes(len(shape)), terms(len(over))
+    body = term(element(i, k))
+    of_terms = type_of(body)
+    total = Tensor(shape, _total_type(kind, of_terms), Formula(body, kind, over, where(i, k) if where else TRUE), name)
+    if kind not in ("sum", "prod") or not of_terms.is_integer or of_terms == total.dtype:
+        return total
+    return Tensor(shape, of_terms, Formula(converted(total[i], of_terms), follows=True), name)
+
+
+def _total_type(kind: Kind, dtype: DType) -> DType:
+    if kind in ("any", "all"):
+        return BOOL
+    if kind in ("argmin", "argmax"):
+        return I64
+    if kind in ("min", "max"):
+        return dtype
+    if dtype.is_float:
+        return BF16 if dtype.bytes == 1 else dtype
+    return F32 if kind == "mean" else U64 if dtype == U64 else I64
+
+
+def constant_of(tensor: Tensor) -> Expr | None:
+    """The formula, with its type, of a tensor whose elements are all one number."""
+    while isinstance(source := tensor.source, Pick | Reshape):
+        tensor = source.base
+    if not isinstance(source, Formula) or source.kind:
+        return None
+    match source.body:
+        case Const() as number:
+            return number if tensor.dtype == BOOL else Op("cast", (number,), tensor.dtype)
+        case Op("cast", (Const(),)):
+            return source.body
+    return None
+
+
+def ancestry(outputs: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambda tensor: True) -> list[Tensor]:
+    """The outputs and all that they need, operands first. What `enter` refuses is listed, but not its operands."""
+    seen, stack = set[Tensor](), list(outputs)
+    while stack:
+        if (tensor := stack.pop()) not in seen:
+            seen.add(tensor)
+            stack += tensor.operands if enter(tensor) else ()
+    return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """Counts a negative axis from the end."""
+    if not -rank <= axis < rank:
+        raise Unsupported(f"there is no axis {axis} among {rank}")
+    return axis % rank

@@ -1,0 +1,1 @@
+"""Operations on that graph, with which each framework translates its own."""

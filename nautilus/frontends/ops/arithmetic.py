@@ -1,0 +1,280 @@
+"""Arithmetic on tensors: maps, reductions, norms, products and attention."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nautilus.frontends.compile.aligning import aligned, follows, is_rearranged, unwrapped
+from nautilus.frontends.compile.strides import strided
+from nautilus.frontends.graph.scalars import Scalar, converted, scalar, type_of
+from nautilus.frontends.graph.symbolic import Size, Symbolic, index, quotient
+from nautilus.frontends.graph.tensors import (
+    Cut,
+    Formula,
+    Indices,
+    Pick,
+    Reshape,
+    Tensor,
+    Unsupported,
+    axes,
+    axis_of,
+    compute,
+    constant_of,
+    fold,
+)
+from nautilus.frontends.graph.views import (
+    broadcast,
+    common_shape,
+    count,
+    groups,
+    pick,
+    redo,
+    repeated_axes,
+    replaced,
+    reshape,
+    take,
+    transpose,
+    unsqueeze,
+    with_ones,
+)
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, DType
+from nautilus.lang.ir.expr import Expr
+
+Operand = Tensor | Symbolic | bool | int | float
+
+
+def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operands: Operand) -> Tensor:
+    """As in `elementwise("silu", "x * sigmoid(x)", x=x)`. Operands broadcast, and promote as in the language."""
+    shape = common_shape(*(x.shape for x in operands.values() if isinstance(x, Tensor)))
+    tensors = {n: broadcast(x, shape) for n, x in operands.items() if isinstance(x, Tensor)}
+    small = with_ones(shape, set(range(len(shape))).intersection(*map(repeated_axes, tensors.values())))
+    if small != shape:  # what is the same along an axis is computed once
+        once = {n: pick(x, small, map(Cut, range(x.rank))) for n, x in tensors.items()}
+        return broadcast(elementwise(name, formula, dtype, **{**operands, **once}), shape)
+    if found := aligned(tensors):
+        return redo(found[0], elementwise(name, formula, dtype, **{**operands, **found[1]}))
+    at = axes(len(shape))
+    body = scalar(formula, **{n: _element(tensors.get(n, x), at) for n, x in operands.items()})
+    dtype = dtype or type_of(body)
+    return Tensor(shape, dtype, Formula(converted(body, dtype), follows=any(map(follows, tensors.values()))), name)
+
+
+def _element(x: Operand, at: Indices) -> Scalar:
+    return constant_of(x) or unwrapped(x)[at] if isinstance(x, Tensor) else x
+
+
+def full(shape: Iterable[Size], value: Scalar, dtype: DType) -> Tensor:
+    return broadcast(compute("constant", (), lambda _: value, dtype), shape)
+
+
+def arange(length: Size, start: Scalar, step: Scalar, dtype: DType) -> Tensor:
+    formula = ("i" if step == 1 else "i * step") + ("" if start == 0 else " + start")
+    return compute("arange", (length,), lambda i: scalar(formula, i=i[0], start=start, step=step), dtype)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """As C++ converts: a float goes to a narrow integer by way of an int, so -1.0 is 255 as a u8."""
+    if x.dtype.is_float and dtype.is_integer and dtype.bytes < I32.bytes:
+        x = cast(x, I32)
+    return x if x.dtype == dtype else elementwise(f"as_{dtype}", "x", dtype, x=x)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In f32 or f64. What an operation works out on its way then loses nothing if it has to be stored."""
+    return cast(x, F64 if x.dtype == F64 else F32)
+
+
+def reduce(kind: Kind, x: Tensor, over: Iterable[int], keep: bool = False) -> Tensor:
+    """With `keep`, those axes stay, with one element. `argmin` and `argmax` take one axis."""
+    gone = sorted({axis_of(axis, x.rank) for axis in over})
+    kept = [axis for axis in range(x.rank) if axis not in gone]
+
+    def element(i: Indices, k: Indices) -> Expr:
+        return x[[k[gone.index(axis)] if axis in gone else i[kept.index(axis)] for axis in range(x.rank)]]
+
+    shape = [x.shape[axis] for axis in kept]
+    total = _reduced_in_base(kind, x, gone) or fold(kind, kind, shape, [x.shape[axis] for axis in gone], element)
+    return reshape(total, with_ones(x.shape, gone) if keep else shape)
+
+
+def _reduced_in_base(kind: Kind, view: Tensor, gone: Sequence[int]) -> Tensor | None:
+    """Like a map, a reduction is computed in the shape of the stage that it reads."""
+    source = view.source
+    if not isinstance(source, Pick | Reshape) or not is_rearranged(view) or kind.startswith("arg") or 0 in view.shape:
+        return None
+    if isinstance(source, Pick):
+        total = reduce(kind, source.base, [axis for axis, cut in enumerate(source.cuts) if cut.axis in gone], True)
+        return pick(total, with_ones(view.shape, gone), source.cuts)
+    runs = [(old, [axis in gone for axis in new]) for old, new in groups(source.base.shape, view.shape)]
+    if any(any(reduced) != all(reduced) for _, reduced in runs):
+        return None
+    return reduce(kind, source.base, [axis for old, reduced in runs if reduced[0] for axis in old])
+
+
+def scan(kind: Kind, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """A running sum, product or extreme."""
+    axis = axis_of(axis, x.rank)
+    test = f"k {'>' if reverse else '<'}{'' if exclusive else '='} i"
+    return fold(
+        f"running_{kind}",
+        kind,
+        x.shape,
+        (x.shape[axis],),
+        lambda i, k: x[replaced(i, axis, k[0])],
+        lambda i, k: scalar(test, i=i[axis], k=k[0]),
+    )
+
+
+def softmax(x: Tensor, axis: int, log: bool = False) -> Tensor:
+    wide = widened(x)
+    top = reduce("max", wide, [axis], keep=True)
+    weight = elementwise("weight", "exp(x - top)", x=wide, top=top)
+    total = reduce("sum", weight, [axis], keep=True)
+    if log:
+        return elementwise("log_softmax", "x - top - log(total)", x.dtype, x=wide, top=top, total=total)
+    return elementwise("softmax", "weight / total", x.dtype, weight=weight, total=total)
+
+
+def moments(x: Tensor, over: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, widened, with the axes kept."""
+    wide = widened(x)
+    mean = reduce("mean", wide, over, keep=True)
+    return mean, reduce("mean", elementwise("square", "(x - mean) ** 2", x=wide, mean=mean), over, keep=True)
+
+
+@dataclass(frozen=True)
+class Normalized:
+    value: Tensor
+    mean: Tensor | None  # these two are widened, and keep the reduced axes
+    inverse_deviation: Tensor
+
+
+def normalize(
+    x: Tensor,
+    over: Sequence[int],
+    eps: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    centre: bool = True,
+) -> Normalized:
+    """A layer, group or instance norm; or without `centre`, an RMS norm. `weight` and `bias` broadcast against `x`."""
+    if centre:
+        mean, variance = moments(x, over)
+    else:
+        mean, variance = None, reduce("mean", elementwise("square", "x ** 2", x=widened(x)), over, keep=True)
+    scale = elementwise("inverse_deviation", "rsqrt(variance + eps)", variance=variance, eps=eps)
+    given = {name: t for name, t in (("mean", mean), ("weight", weight), ("bias", bias)) if t is not None}
+    formula = ("(x - mean)" if centre else "x") + " * scale" + " * weight" * bool(weight) + " + bias" * bool(bias)
+    return Normalized(elementwise("normalized", formula, x.dtype, x=x, scale=scale, **given), mean, scale)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As NumPy's: leading axes broadcast, and a vector loses its axis."""
+    if 0 in (a.rank, b.rank):
+        raise Unsupported("a matrix product needs operands with axes")
+    if b.rank == 1:
+        return take(matmul(a, unsqueeze(b, 1)), -1, 0)
+    if a.rank == 1:
+        return take(matmul(unsqueeze(a, 0), b), -2, 0)
+    if a.shape[-1] != b.shape[-2]:
+        raise Unsupported(f"the shapes {list(a.shape)} and {list(b.shape)} have no matrix product")
+    if a.shape[-1] == 1:
+        return elementwise("product", "a * b", a=a, b=b)
+    if a.rank > 2 and b.rank == 2:  # one tall product wastes less of its tiles than many short ones
+        rows = count(a.shape[:-1])
+        return reshape(matmul(reshape(a, (rows, a.shape[-1])), b), (*a.shape[:-1], b.shape[-1]))
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    for x in (a, b) if a.shape[:-2] == b.shape[:-2] else ():  # batch axes that were merged need not be
+        if isinstance(x.source, Reshape) and (base := x.source.base).shape[-2:] == x.shape[-2:] and base.rank > x.rank:
+            a, b = (reshape(y, (*base.shape[:-2], *y.shape[-2:])) for y in (a, b))
+            return reshape(matmul(a, b), (*batch, a.shape[-2], b.shape[-1]))
+    a, b = (x if batch else strided(x) for x in (a, b))
+    left, right = broadcast(a, (*batch, *a.shape[-2:])), broadcast(b, (*batch, *b.shape[-2:]))
+    return fold(
+        "product",
+        "sum",
+        (*batch, a.shape[-2], b.shape[-1]),
+        a.shape[-1:],
+        lambda i, k: scalar("a * b", a=left[(*i[:-1], k[0])], b=right[(*i[:-2], k[0], i[-1])]),
+    )
+
+
+def heads(x: Tensor, number: Size, at: Indices) -> Expr:
+    """An element of keys or values, [..., G, L, D], for one of `number` heads of queries that share them."""
+    if x.rank < 3 or x.shape[-3] == number:
+        return x[at]
+    if (sharing := quotient(number, x.shape[-3])) is None:
+        raise Unsupported(f"{number} heads cannot share {x.shape[-3]} heads of keys")
+    return x[(*at[:-3], at[-3] // index(sharing), *at[-2:])]
+
+
+def pairs(name: str, q: Tensor, k: Tensor, by_key: bool = False) -> Tensor:
+    """The product of each query with each key: [..., queries, keys], or `by_key`, [..., keys, queries]."""
+
+    def element(i: Indices, d: Indices) -> Expr:
+        query, key = (i[-1], i[-2]) if by_key else i[-2:]
+        number = q.shape[-3] if q.rank > 2 else 1
+        return scalar("q * k", q=q[(*i[:-2], query, d[0])], k=heads(k, number, (*i[:-2], key, d[0])))
+
+    lengths = (k.shape[-2], q.shape[-2]) if by_key else (q.shape[-2], k.shape[-2])
+    return fold(name, "sum", (*q.shape[:-2], *lengths), q.shape[-1:], element)
+
+
+def scores(
+    q: Tensor, k: Tensor, mask: Tensor | None, causal: Size | None, scale: float | None, by_key: bool = False
+) -> Tensor:
+    """What attention takes the softmax of, widened."""
+    formula = "x / sqrt(depth)" if scale is None else "x * scale"
+    x = elementwise("scaled", formula, x=widened(pairs("score", q, k, by_key)), depth=q.shape[-1], scale=scale or 0.0)
+    if mask is not None:
+        mask = broadcast(mask, (*q.shape[:-1], k.shape[-2]))
+        formula = "x if mask else -inf" if mask.dtype == BOOL else "x + mask"
+        x = elementwise("masked", formula, x.dtype, x=x, mask=transpose(mask) if by_key else mask)
+    if causal is None:
+        return x
+    formula = "x if key <= query else -inf" if causal == 0 else "x if key <= query + shift else -inf"
+    query, key = (-1, -2) if by_key else (-2, -1)
+    return compute("causal", x.shape, lambda i: scalar(formula, x=x[i], query=i[query], key=i[key], shift=causal))
+
+
+def mix(name: str, weights: Tensor, v: Tensor) -> Tensor:
+    """A matrix product in which the heads of `weights` may share those of `v`."""
+    number = weights.shape[-3] if weights.rank > 2 else 1
+    return fold(
+        name,
+        "sum",
+        (*weights.shape[:-1], v.shape[-1]),
+        v.shape[-2:-1],
+        lambda i, j: scalar("p * v", p=weights[(*i[:-1], j[0])], v=heads(v, number, (*i[:-2], j[0], i[-1]))),
+    )
+
+
+@dataclass(frozen=True)
+class Attended:
+    value: Tensor
+    top: Tensor  # each query's largest score
+    total: Tensor  # each query's sum of exp(score - top)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: Size | None = None, scale: float | None = None
+) -> Attended:
+    """Scaled dot-product attention. Operands are [..., heads, length, depth]; keys may have fewer heads.
+
+    A mask of bools keeps, and one of floats is added. With `causal`, query i sees the keys up to i + causal. A query
+    whose keys a mask hides all gives zeros.
+    """
+    if not q.rank == k.rank == v.rank >= 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise Unsupported(f"the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)} do not fit attention")
+    if q.rank > 3:
+        batch = common_shape(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        q, k, v = (broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
+    x = scores(q, k, mask, causal, scale)
+    top = reduce("max", x, [-1])
+    weight = elementwise("weight", "exp(x - top)", x=x, top=unsqueeze(top, -1))
+    total = reduce("sum", weight, [-1])
+    share = elementwise("share", "weight / total", v.dtype, weight=weight, total=unsqueeze(total, -1))
+    result = mix("attention", share, v)
+    if mask is not None:
+        result = elementwise("attended", "0 if top == -inf else x", x=result, top=unsqueeze(top, -1))
+    return Attended(result, top, total)

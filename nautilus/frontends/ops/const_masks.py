@@ -1,0 +1,67 @@
+"""Masks that are known before anything runs. Models build them from ranges, and many turn out to hide nothing."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nautilus.frontends.compile.structure import elements
+from nautilus.frontends.compile.to_nau import Text, print_graph
+from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, constant_of, tensor_of
+from nautilus.frontends.graph.views import chain, redo
+from nautilus.frontends.ops.arithmetic import full
+from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.expr import Const, Expr, Op, Read
+from nautilus.lang.reference import reference
+from nautilus.lang.sema.bind import bind, scalar_values
+from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.syntax.parser import parse
+
+_MOST_ELEMENTS = 1 << 25
+
+
+def evaluated(text: Text, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
+    """The one output of a def, by NumPy and in the def's own types: an f32 overflows and rounds as in a kernel."""
+    program, given = parse(text.source), {ours: sizes[theirs] for ours, theirs in text.sizes.items()}
+    bindings = bind(program, definition := program.definition(), {}, given)
+    algorithm = specialize(program, definition, bindings)
+    inputs = {param.name: array for param, array in zip(algorithm.inputs, arrays, strict=True)}
+    (result,) = reference(algorithm, inputs, scalar_values(program, definition, bindings, given), wide=False).values()
+    return np.asarray(result)
+
+
+def folded(x: Tensor) -> Tensor:
+    """A constant in place of bools that read no input and are all the same."""
+    root = chain(x)[-1]
+    if x.dtype != BOOL or not isinstance(root.source, Formula) or constant_of(x) or not elements(x):
+        return x
+    for tensor in ancestry([root], lambda tensor: not isinstance(tensor.source, Input)):
+        is_static = all(isinstance(extent, int) for extent in tensor.shape)
+        if isinstance(tensor.source, Input) or not is_static or elements(tensor) > _MOST_ELEMENTS:
+            return x
+    text = print_graph("mask", [root])
+    if text.sizes or text.extents:
+        return x
+    values = evaluated(text, [], {})
+    return full(x.shape, bool(values.all()), BOOL) if values.all() == values.any() else x
+
+
+def as_condition(mask: Tensor) -> Tensor | None:
+    """An added mask that is 0 or -inf as the bools that choose, which can bound a loop; None if it keeps all."""
+    *views, root = chain(mask)
+    match root.source:
+        case Formula(body=Op("select", (Read(_, at) as test, a, b)), kind=None) if at == axes(root.rank):
+            if test.dtype == BOOL and (_number(a), _number(b)) == (0, -math.inf):
+                mask = tensor_of(test)
+                for view in reversed(views):
+                    mask = redo(view, mask)
+    value = constant_of(mask)
+    return None if value and _number(value) == (mask.dtype == BOOL) else mask
+
+
+def _number(expr: Expr) -> float | None:
+    while isinstance(expr, Op) and expr.name == "cast":
+        expr = expr.args[0]
+    return expr.value if isinstance(expr, Const) else None

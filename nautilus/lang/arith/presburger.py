@@ -1,0 +1,178 @@
+"""Conditions on integers as linear formulas, together with what each nonlinear term in them means."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import combinations
+
+import numpy as np
+
+from nautilus.lang.arith.fourier_motzkin import All, Either, Formula
+from nautilus.lang.arith.overflow import may_overflow
+from nautilus.lang.arith.simplify import Interval, Linear, Ranges, linear
+from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Read, Var, maximum, minimum, nodes
+
+_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+_EXACT = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "bitand", "bitor", "bitxor")
+_MAX_PRODUCTS = 8  # that are compared with each other
+_SMALL = 2**30  # a bound beyond this says no more than that a size is a size
+
+
+def limits_of(dtype: DType) -> Interval:
+    limits = np.iinfo(dtype.numpy)
+    return int(limits.min), int(limits.max)
+
+
+class Abstraction:
+    """Rewrites integers and conditions as i64 arithmetic on variables alone.
+
+    What is read from data, or may have wrapped, becomes a variable that can take any value of its type.
+    """
+
+    def __init__(self, intervals: Mapping[str, Interval], stored: Collection[str]) -> None:
+        self.ranges = Ranges(intervals)
+        self.opaque: set[str] = set()
+        self._stored = stored  # the tensors whose values lie in their own type, not only in its carrier
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, expr: Expr) -> Expr:
+        for node in nodes(expr, enter=lambda node: node not in self._done and not node.dtype.is_float):
+            self._done[node] = self._rewrite(node)
+        return self._done[expr]
+
+    def _anything(self, dtype: DType) -> Expr:
+        name = f"#{len(self.opaque)}"
+        self.opaque.add(name)
+        if dtype != BOOL:
+            self.ranges.add({name: limits_of(dtype)})
+        return Var(name, BOOL if dtype == BOOL else I64)
+
+    def _fits(self, expr: Expr, dtype: DType) -> bool:
+        (lo, hi), (least, most) = self.ranges.bounds(expr), limits_of(dtype)
+        return least <= lo and hi <= most
+
+    def _rewrite(self, node: Expr) -> Expr:
+        if isinstance(node, Const):
+            return node if node.dtype == BOOL else Const(node.value)
+        if isinstance(node, Var):
+            return node if node.dtype in (I64, BOOL) else self._anything(node.dtype)
+        if isinstance(node, Read):
+            return self._anything(node.dtype if node.tensor in self._stored else node.dtype.carrier)
+        assert isinstance(node, Op)
+        if any(arg.dtype.is_float for arg in node.args):
+            return self._anything(node.dtype)
+        args = tuple(self._done[arg] for arg in node.args)
+        if node.dtype == BOOL:
+            is_logic = node.name in ("and", "or", "not") or (node.name in _OPPOSITE and args[0].dtype == I64)
+            return Op(node.name, args, BOOL) if is_logic else self._anything(BOOL)
+        found = self._integer(node, args)
+        is_index = node.dtype == I64 and found is not None and self.opaque.isdisjoint(found.free)
+        if found is not None and (is_index or self._fits(found, node.dtype.carrier)):
+            return found
+        return self._anything(node.dtype.carrier)
+
+    def _integer(self, node: Op, args: tuple[Expr, ...]) -> Expr | None:
+        match node.name, args:
+            case "cast" | "promote", (value,) if value.dtype == BOOL:
+                return Op("select", (value, ONE, ZERO), I64)
+            case "cast", (value,) if not self._fits(value, node.dtype):
+                least, most = limits_of(node.dtype)
+                return maximum(minimum(value, int(most)), int(least))
+            case "cast" | "promote" | "edge", (value,):
+                return value
+            case "wrapped", (value,):
+                return value if not may_overflow(node.args[0]) or self._fits(value, I64) else None
+            case "pad", (value, filler):
+                return Op("select", (self._anything(BOOL), self._anything(node.args[0].dtype.carrier), filler), I64)
+            case "shr" | "shl", (value, Const(count)) if 0 <= count < 32:
+                return value // (1 << int(count)) if node.name == "shr" else value * (1 << int(count))
+        return Op(node.name, args, I64) if node.name in (*_EXACT, "select") else None
+
+
+def at_least(a: Expr, b: Expr, gap: int = 0) -> Linear:
+    """a >= b + gap."""
+    return linear(a) - linear(b) - Linear({}, gap)
+
+
+def same(a: Expr, b: Expr) -> All:
+    return All((at_least(a, b), at_least(b, a)))
+
+
+def formula(condition: Expr, holds: bool = True) -> Formula:
+    match condition:
+        case Const(value):
+            return All() if bool(value) == holds else Either()
+        case Var(name):
+            flag = Var(f"#{name}")
+            return at_least(flag, ONE) if holds else at_least(ZERO, flag)
+        case Op("not", (inner,)):
+            return formula(inner, not holds)
+        case Op("and" | "or" as name, (a, b)):
+            return (All if (name == "and") == holds else Either)((formula(a, holds), formula(b, holds)))
+    assert isinstance(condition, Op)
+    a, b = condition.args
+    match condition.name if holds else _OPPOSITE[condition.name]:
+        case "eq":
+            return same(a, b)
+        case "ne":
+            return Either((at_least(a, b, 1), at_least(b, a, 1)))
+        case "gt" | "ge" as name:
+            return at_least(a, b, name == "gt")
+        case name:
+            return at_least(b, a, name == "lt")
+
+
+def meanings(roots: Collection[Expr], abstraction: Abstraction, is_bounded: Callable[[str], bool]) -> Iterator[Formula]:
+    """What is known of each term that is not linear, and of each variable whose interval is all there is to know."""
+    products: list[tuple[Expr, Expr, Expr]] = []
+    for node in nodes(*roots):
+        is_atom = node.dtype == I64 and not isinstance(node, Const) and node in linear(node).terms
+        if not is_atom or (isinstance(node, Var) and not is_bounded(node.name)):
+            continue
+        lo, hi = abstraction.ranges.bounds(node)
+        reach = math.inf if isinstance(node, Var) else _SMALL
+        yield from [at_least(node, Const(int(lo)))] if abs(lo) < reach else []
+        yield from [at_least(Const(int(hi)), node)] if abs(hi) < reach else []
+        yield from _meaning(node)
+        match node:
+            case Op("mul", (a, b)):
+                products += [(a, b, node), (b, a, node)]
+            case Op("floordiv", (_, b)) if not isinstance(b, Const):
+                products += [(b, node, b * node)]
+    for factor, x, product in products:
+        yield _ordered(factor, x, product, ZERO, ZERO)
+    for (factor, x, first), (other, y, second) in combinations(products[: 2 * _MAX_PRODUCTS], 2):
+        if factor is other:
+            yield _ordered(factor, x, first, y, second)
+
+
+def _ordered(factor: Expr, x: Expr, first: Expr, y: Expr, second: Expr) -> Formula:
+    """first = factor * x and second = factor * y lie as x and y do, a whole factor apart."""
+    above = All((at_least(factor, ONE), at_least(x, y, 1), at_least(first, second + factor)))
+    below = All((at_least(factor, ONE), at_least(y, x, 1), at_least(second, first + factor)))
+    level = All((same(x, y), same(first, second)))
+    zero = All((same(factor, ZERO), same(first, ZERO), same(second, ZERO)))
+    return Either((at_least(ZERO, factor, 1), zero, above, below, level))
+
+
+def _meaning(node: Expr) -> Iterator[Formula]:
+    match node:
+        case Op("floordiv", (a, Const(c) as b)) if c > 0:
+            yield All((at_least(a, node * b), at_least(node * b + b, a, 1)))
+        case Op("mod", (a, Const(c) as b)) if c > 0:
+            yield same(a, (a // b) * b + node)
+        case Op("floordiv", (a, b)) if not isinstance(b, Const):
+            positive = All((at_least(b, ONE), at_least(a, b * node), at_least(b * node + b, a, 1)))
+            yield Either((at_least(ZERO, b, 1), All((same(b, ZERO), same(node, ZERO))), positive))
+            yield Either((at_least(ZERO, b, 1), at_least(ZERO, a, 1), at_least(a, node)))
+        case Op("mod", (_, b)):
+            positive = All((at_least(node, ZERO), at_least(b, node, 1)))
+            yield Either((at_least(ZERO, b, 1), All((same(b, ZERO), same(node, ZERO))), positive))
+        case Op("min", (a, b)):
+            yield All((at_least(a, node), at_least(b, node), Either((at_least(node, a), at_least(node, b)))))
+        case Op("max", (a, b)):
+            yield All((at_least(node, a), at_least(node, b), Either((at_least(a, node), at_least(b, node)))))
+        case Op("abs", (a,)):
+            yield All((at_least(node, a), at_least(node, ZERO - a), Either((same(node, a), same(node, ZERO - a)))))
+        case Op("select", (condition, a, b)):
+            yield Either((All((formula(condition), same(node, a))), All((formula(condition, False), same(node, b)))))

@@ -1,0 +1,1 @@
+"""Expressions and algorithms: the forms that every later step reads."""

@@ -1,0 +1,132 @@
+"""The Algorithm form: a typed DAG of pure stages, for known types and constants.
+
+Sizes are constants, except dynamic ones, which are variables. Helpers and calls are expanded, and every reduction is a
+stage of its own.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from nautilus.errors import Span
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Var
+
+Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or an output."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values of an index: lo <= index < hi."""
+
+    name: str
+    lo: Expr
+    hi: Expr
+
+
+@dataclass(frozen=True)
+class Reduction:
+    kind: Kind
+    ranges: tuple[Range, ...]  # bounds may read the stage's axes, earlier ranges and tensors; data is already clipped
+    where: Expr = TRUE
+    hull: tuple[Range, ...] = ()  # for each range, bounds in sizes alone that hold it everywhere in the stage's region
+    origin: Expr = ZERO  # added to the index that argmin or argmax finds
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.where, *(end for range_ in self.ranges for end in (range_.lo, range_.hi))]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
+        """With each expression that may read a tensor changed."""
+        ranges = tuple(Range(r.name, change(r.lo), change(r.hi)) for r in self.ranges)
+        return replace(self, ranges=ranges, where=change(self.where), origin=change(self.origin))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`name[axes] = body`, or with a reduction, `name[axes] = kind(body for ranges if where)`.
+
+    The axes' ranges, in sizes alone, are the region: a box that holds every point that the outputs need; for an output,
+    its shape. The stage can be computed at every point of it: no unguarded read that is reached there falls outside an
+    input's shape or an earlier stage's region. `pad` and `edge` stand only on reads of inputs and of stages whose
+    `shape` is given, and guard against that shape.
+
+    The value is held in `dtype.carrier`, or as the i64 that a sum of integers is. If the stage is `rounded`, it is then
+    cast to `dtype`, and readers see that.
+    """
+
+    name: str
+    axes: tuple[Range, ...]
+    dtype: DType
+    body: Expr
+    reduction: Reduction | None = None
+    rounded: bool = False  # a declared output, of this def or of one that it calls
+    shape: tuple[Expr, ...] | None = None  # given wherever a read of this stage is guarded
+    host: str | None = None  # the statement's stage, for a reduction lifted out of a larger expression
+    span: Span | None = field(default=None, compare=False)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Stage":
+        """With each expression that may read a tensor changed."""
+        return replace(self, body=change(self.body), reduction=self.reduction and self.reduction.mapped(change))
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    """The code is right only where the product of these dynamic sizes is at most this."""
+
+    sizes: tuple[str, ...]
+    most: int
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        """A size that has no value yet is taken to be small."""
+        return math.prod(values.get(name, 1) for name in self.sizes) <= self.most
+
+
+@dataclass(frozen=True)
+class Written:
+    """A stage as its statement says it, with its types decided and nothing simplified. See Stage."""
+
+    name: str
+    axes: tuple[str, ...]
+    dtype: DType
+    body: Expr
+    reduction: Reduction | None
+    rounded: bool
+    shape: tuple[Expr, ...] | None
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # each is the stage of that name
+    stages: tuple[Stage, ...]  # producers before their consumers; those that no output needs are left out
+    scalars: tuple[Var, ...] = ()  # passed at launch, in their carrier types
+    dynamic: tuple[str, ...] = ()  # sizes passed at launch, each below 2**31
+    constants: tuple[tuple[str, int], ...] = ()  # the values of static sizes and of `const` parameters
+    types: tuple[tuple[str, DType], ...] = ()  # the values of type variables
+    unused: tuple[str, ...] = ()  # the stages that were left out
+    shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
+    limits: tuple[SizeLimit, ...] = ()
+    is_fallback: bool = False  # so each term is computed as it is written: no tensor cores, and no factor moved
+    # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
+    written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def spans(self) -> object:
+        """Where the stages were written, which in a cache's key tells equal algorithms from different files apart."""
+        return tuple(stage.span for stage in self.stages)

@@ -1,0 +1,39 @@
+"""The built-in names: types, constants, functions and reductions. A user's name hides any of them."""
+
+import math
+from typing import get_args
+
+from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.dtypes import DTYPES, DType
+
+TYPES: dict[str, DType] = DTYPES | {dtype.numpy.name: dtype for dtype in DTYPES.values()}
+CONSTANTS: dict[str, float] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "True": True, "False": False}
+REDUCTIONS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
+GUARDS = ("pad", "edge")
+REAL_FUNCTIONS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("erf", "erfc", "sigmoid"),
+)
+ROUNDINGS = ("floor", "ceil", "round")
+FLOAT_TESTS = ("isnan", "isinf")
+
+# The number of arguments. min and max also take more.
+FUNCTIONS: dict[str, int] = {
+    **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, "abs", "edge", *TYPES), 1),
+    **dict.fromkeys(("atan2", "min", "max", "pad"), 2),
+    "clamp": 3,
+}
+
+COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
+BITS = {"&": "bitand", "|": "bitor", "^": "bitxor", "<<": "shl", ">>": "shr"}
+
+
+def is_type_variable(name: str) -> bool:
+    return len(name) == 1 and name.isupper()
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    """`1 axis`, `2 axes`: for messages."""
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"

@@ -1,0 +1,88 @@
+"""Expressions and algorithms as text, in the notation of the language."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor
+from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, nodes
+
+# From the loosest binding to the tightest.
+_LEVELS = ("if", "or", "and", "not", "< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %", "~", "**")
+_LEVEL = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
+_ATOM = len(_LEVELS)
+_INFIX = {name: symbol for symbol, name in (ARITHMETIC | BITS | COMPARISONS | {"and": "and", "or": "or"}).items()}
+_PREFIX = {"neg": ("-", _LEVEL["~"]), "invert": ("~", _LEVEL["~"]), "not": ("not ", _LEVEL["not"])}
+
+_Text = tuple[str, int]  # with the level of its loosest operator
+
+
+def print_expr(expr: Expr) -> str:
+    """With only the parentheses that are needed. Promotions are implicit in the language, and so they are here."""
+    return _operand(expr, 0)
+
+
+def _operand(expr: Expr, level: int) -> str:
+    done: dict[Expr, _Text] = {}
+    for node in nodes(expr):
+        done[node] = _node(node, [done[arg] for arg in node.args])
+    return _within(done[expr], level)
+
+
+def _within(text: _Text, level: int) -> str:
+    return text[0] if text[1] >= level else f"({text[0]})"
+
+
+def _node(node: Expr, args: Sequence[_Text]) -> _Text:
+    if isinstance(node, Const):
+        with np.errstate(over="ignore"):
+            text = str(np.float32(node.value)) if node.dtype.carrier == F32 else repr(node.value)
+        return text, _LEVEL["~"] if text.startswith("-") else _ATOM
+    if isinstance(node, Var):
+        return node.name, _ATOM
+    listed = ", ".join(text for text, _ in args)
+    if isinstance(node, Read):
+        return f"{node.tensor}[{listed}]", _ATOM
+    assert isinstance(node, Op)
+    if node.name in ("promote", "wrapped", "weak"):
+        return args[0]
+    if node.name == "select":
+        return f"{_within(args[1], 1)} if {_within(args[0], 1)} else {args[2][0]}", 0
+    if node.name in _PREFIX:
+        symbol, level = _PREFIX[node.name]
+        return symbol + _within(args[0], level), level
+    if node.name in _INFIX:
+        symbol = _INFIX[node.name]
+        level = _LEVEL[symbol]
+        left, right = (_ATOM, _LEVEL["~"]) if symbol == "**" else (level + (symbol in COMPARISONS), level + 1)
+        return f"{_within(args[0], left)} {symbol} {_within(args[1], right)}", level
+    return f"{node.dtype.name if node.name == 'cast' else node.name}({listed})", _ATOM
+
+
+def print_algorithm(algorithm: Algorithm) -> str:
+    """A def with one line for each stage, which shows its region and its type."""
+    params = [*map(_tensor, algorithm.inputs), *(f"{scalar.name}: {scalar.dtype}" for scalar in algorithm.scalars)]
+    outputs = ", ".join(map(_tensor, algorithm.outputs))
+    head = (
+        f"def {algorithm.name}({', '.join(params)}) -> {outputs if len(algorithm.outputs) == 1 else f'({outputs})'} {{"
+    )
+    return "\n".join([head, *(f"  {_stage(stage)}" for stage in algorithm.stages), "}\n"])
+
+
+def _tensor(tensor: Tensor) -> str:
+    return f"{tensor.name}: {tensor.dtype}[{', '.join(map(print_expr, tensor.shape))}]"
+
+
+def _range(range_: Range) -> str:
+    lo, hi = (_operand(end, _LEVEL["|"]) for end in (range_.lo, range_.hi))
+    return f"{range_.name} < {hi}" if range_.lo is ZERO else f"{range_.name} in {lo}..{hi}"
+
+
+def _stage(stage: Stage) -> str:
+    value = print_expr(stage.body)
+    if reduction := stage.reduction:
+        where = "" if reduction.where is TRUE else f" if {_operand(reduction.where, _LEVEL['or'])}"
+        value = f"{reduction.kind}({value} for {', '.join(map(_range, reduction.ranges))}{where})"
+    return f"{stage.name}[{', '.join(map(_range, stage.axes))}] = {value}  # {stage.dtype}{', rounded' * stage.rounded}"

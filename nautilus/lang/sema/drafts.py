@@ -1,0 +1,143 @@
+"""The stages of a kernel as they are collected, before their regions are known."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from nautilus.errors import ProgramError, Span
+from nautilus.lang.ir.algorithm import Reduction
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import Expr, Op, Read, nodes, replace_reads, substitute
+from nautilus.lang.ir.limits import MAX_DEPTH, MAX_LOOKED_THROUGH, MAX_OPERATIONS, MAX_STAGES
+from nautilus.lang.sema.extents import Table, agreed
+from nautilus.lang.syntax.ast import Definition, Helper, Program
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    axes: tuple[str, ...]
+    dtype: DType
+    body: Expr
+    reduction: Reduction | None  # without its hull
+    span: Span
+    places: Mapping[Expr, Span] = field(repr=False)  # where each read was written
+    bounds: tuple[Expr | None, ...] = ()  # of the axes that its readers must stay inside
+    rounded: bool = False
+    host: str | None = None
+    in_f64: Expr | None = None  # the body of a weak f32 stage, for readers in f64
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    @property
+    def value(self) -> Expr:
+        """What readers see, of a stage with no reduction."""
+        return Op("cast", (self.body,), self.dtype) if self.rounded else self.body
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Draft":
+        """With each expression changed, and each read still known by its place."""
+        places = {change(read): span for read, span in reversed(list(self.places.items()))}
+        reduction = self.reduction and self.reduction.mapped(change)
+        return replace(self, body=change(self.body), reduction=reduction, places=places)
+
+
+class Drafts:
+    """With `sizes_known` false, sizes and consts are variables, and only what is wrong for all of them is an error."""
+
+    def __init__(self, program: Program, sizes_known: bool = True, types_known: bool = True) -> None:
+        self.functions: dict[str, Definition | Helper] = {item.name: item for item in program.definitions}
+        self.functions |= {item.name: item for item in program.helpers}
+        self.sizes_known, self.types_known = sizes_known, types_known
+        self.stages: list[Draft] = []
+        self.shapes: dict[str, tuple[Expr, ...]] = {}  # of the tensors whose reads are guarded
+        self.lengths: dict[str, tuple[Expr | None, ...]] = {}  # an extent for each axis of a stage that has one
+        self.variables: set[str] = set()  # dynamic sizes and scalars
+        self.stored: set[str] = set()  # inputs, rounded stages and their copies: the values lie in their own types
+        self.scalars: set[str] = set()
+        self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
+        self._taken: set[str] = set()
+        self._numbers: dict[str, int] = {}
+        self.operations = 0
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._taken.update(names)
+
+    def fresh(self, stem: str) -> str:
+        """The first of stem, stem2, stem3 that is free."""
+        name = stem
+        while name in self._taken:
+            self._numbers[stem] = self._numbers.get(stem, 1) + 1
+            name = f"{stem}{self._numbers[stem]}"
+        self._taken.add(name)
+        return name
+
+    def is_data(self, expr: Expr) -> bool:
+        """Whether the value comes from a tensor or a scalar parameter, and so could be anything."""
+        return bool(expr.tensors) or not self.scalars.isdisjoint(expr.free)
+
+    def is_stored(self, expr: Expr) -> bool:
+        """Whether the value certainly lies in its own type, and not only in that type's carrier."""
+        is_cast = isinstance(expr, Op) and expr.name == "cast"
+        return is_cast or (isinstance(expr, Read) and expr.tensor in self.stored)
+
+    def endless_maps(self) -> dict[str, Draft]:
+        """The stages with no reduction and no bound, which are defined on all integers."""
+        return {draft.name: draft for draft in self.stages if not draft.reduction and not any(draft.bounds)}
+
+    def looked_through(self, expr: Expr) -> Expr:
+        """The expression with its reads of integer and bool maps replaced by what defines them, as far as is cheap."""
+        for draft in reversed(self.stages):
+            if draft.name not in expr.tensors or draft.reduction or draft.dtype.is_float:
+                continue
+            found = inlined(expr, draft.name, draft.axes, draft.value)
+            if sum(1 for _ in nodes(found)) <= MAX_LOOKED_THROUGH:
+                expr = found
+        return expr
+
+    def step(self, span: Span) -> None:
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            message = f"with its calls expanded, the kernel has more than the limit of {MAX_OPERATIONS:,} operations"
+            raise ProgramError(message, span)
+
+    def add(self, draft: Draft, is_weak: bool = False) -> None:
+        if len(self.stages) == MAX_STAGES:
+            raise ProgramError(f"the kernel has more than the limit of {MAX_STAGES:,} stages", draft.span)
+        check_size(draft.expressions, draft.name, draft.span)
+        self.stages.append(draft)
+        if is_weak:
+            self.weak.add(draft.name)
+        is_copy = draft.reduction is None and self.is_stored(draft.body)
+        if draft.rounded or is_copy:
+            self.stored.add(draft.name)
+
+    def shape_of(self, table: Table, span: Span) -> tuple[Expr, ...]:
+        hint = f"bound it where it is defined, as in {table.name}[i < N, ...] = ..."
+        return tuple(
+            agreed(extents, f"axis {axis} of {table.name}", span, hint, self.sizes_known)
+            for axis, extents in enumerate(table.axes)
+        )
+
+
+def inlined(expr: Expr, name: str, axes: Sequence[str], body: Expr) -> Expr:
+    """The expression with a stage's body in place of each unguarded read of it."""
+    guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
+
+    def inline(read: Read) -> Expr:
+        is_plain = read.tensor == name and read not in guarded
+        return substitute(body, dict(zip(axes, read.args, strict=True))) if is_plain else read
+
+    return replace_reads(expr, inline)
+
+
+def check_size(roots: Iterable[Expr], what: str, span: Span) -> None:
+    depth: dict[Expr, int] = {}
+    size: dict[Expr, int] = {}
+    for node in nodes(*roots):
+        depth[node] = 1 + max((depth[arg] for arg in node.args), default=0)
+        size[node] = 1 + sum(size[arg] for arg in node.args)
+        if depth[node] > MAX_DEPTH or size[node] > MAX_OPERATIONS:
+            limit = f"a depth of {MAX_DEPTH}" if depth[node] > MAX_DEPTH else f"{MAX_OPERATIONS:,} operations"
+            hint = "give some of its parts stages of their own"
+            raise ProgramError(f"written out in full, {what} exceeds the limit of {limit}", span, hint)

@@ -1,0 +1,240 @@
+"""From the syntax of one statement to typed expressions: helpers are expanded, and reductions become stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from nautilus.errors import ProgramError, Span
+from nautilus.lang.arith.overflow import Policy, Wrapping
+from nautilus.lang.arith.simplify import simplify
+from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, REDUCTIONS, TYPES
+from nautilus.lang.ir.dtypes import BOOL, F32, I64, U64, DType
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, minimum, nodes
+from nautilus.lang.ir.limits import MAX_NESTING
+from nautilus.lang.sema import operators
+from nautilus.lang.sema.drafts import Draft, Drafts, check_size
+from nautilus.lang.sema.extents import Access, Loop, Table, agreed
+from nautilus.lang.sema.guards import padded
+from nautilus.lang.sema.long_chains import balanced
+from nautilus.lang.sema.types import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
+from nautilus.lang.sema.usage import match_arguments
+from nautilus.lang.syntax.ast import Call, Chain, Choice, Element, Helper, Index, Name, Node, Number, Reduce, Unary
+
+Scope = Mapping[str, Value | Loop | Table | DType]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A reduction, ready to be a stage."""
+
+    term: Expr
+    reduction: Reduction
+    dtype: DType  # of the result
+    term_dtype: DType  # the same, but before a sum or a product of integers is widened
+    weak_term: Value | None  # the term, if the result is weak
+
+
+def in_f64(weak: Value | None) -> Expr | None:
+    """The body that a stage has for readers in f64, if it has one of its own."""
+    return weak.expr if weak and own_type(weak) == F32 else None
+
+
+class Elaborator:
+    def __init__(self, drafts: Drafts, host: str = "") -> None:
+        self.accesses: list[Access] = []
+        self.places: dict[Expr, Span] = {}
+        self._drafts, self._host = drafts, host
+        self._loops: list[Loop] = []
+        self._depth = 0
+
+    def open(self, name: Name) -> Loop:
+        """A new index. One of a called def or a helper is renamed if its caller already has that name."""
+        text = name.text
+        while text in self._drafts.variables or any(loop.var.name == text for loop in self._loops):
+            text += "_"
+        self._loops.append(Loop(name, Var(text)))
+        return self._loops[-1]
+
+    def value(self, node: Node, scope: Scope) -> Value:
+        self._drafts.step(node.span)
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            message = f"with its helpers expanded, this is nested deeper than the limit of {MAX_NESTING} levels"
+            raise ProgramError(message, node.span)
+        match node:
+            case Number(number):
+                result = literal(number)
+            case Name():
+                result = self._name(node, scope)
+            case Element():
+                table = scope[node.tensor.text]
+                assert isinstance(table, Table)
+                result = table.value(self._read(node, scope, guarded=False))
+                result = table.constant or result
+            case Unary(symbol, operand):
+                result = operators.unary(symbol.text, self.value(operand, scope), symbol.span)
+            case Chain():
+                result = self._chain(node, scope)
+            case Choice():
+                result = self._choice(node, scope)
+            case Call():
+                result = self._call(node, scope)
+            case Reduce() if not self._host:
+                raise ProgramError("a shape or a default cannot hold a reduction", node.span)
+            case Reduce():
+                name = self._drafts.fresh(f"{self._host}_{node.kind.text}")
+                result = self.lift(name, self.reduction(node, scope), node.span)
+        self._depth -= 1
+        return result
+
+    def integer(self, node: Node, scope: Scope, what: str) -> Expr:
+        value = self.value(node, scope)
+        if not value.dtype.is_integer:
+            hint = "divide with //, or cast with i64(...)" if value.dtype.is_float else "cast it with i64(...)"
+            raise ProgramError(f"{what} must be an integer, but this is {own_type(value)}", node.span, hint)
+        if not value.expr.args and value.dtype == I64:
+            return value.expr
+        check_size([value.expr], what, node.span)
+        return cast(value, I64) if value.dtype == U64 else promote(value.expr, I64)
+
+    def size(self, node: Node, scope: Scope, what: str) -> Expr:
+        """An extent or a const, in canonical form."""
+        expr = self.integer(node, scope, what)
+        return simplify(Wrapping(expr.free, {}).mark(expr, Policy.TRUST)) if expr.args else expr
+
+    def _name(self, name: Name, scope: Scope) -> Value:
+        match scope.get(name.text):
+            case Loop(_, var):
+                return Value(var, weak=True)
+            case Table(tensor, dtype) as table:
+                return table.value(Read(tensor, (), dtype))
+            case Value() as value:
+                return value
+        return literal(CONSTANTS[name.text])
+
+    def _read(self, node: Element, scope: Scope, guarded: bool) -> Read:
+        table = scope[node.tensor.text]
+        assert isinstance(table, Table)
+        subscripts = []
+        for axis, subscript in enumerate(node.subscripts):
+            meaning = scope.get(subscript.text) if isinstance(subscript, Name) else None
+            loop = meaning if isinstance(meaning, Loop) else None
+            if loop:
+                loop.stands_on(table.axes[axis], guarded)
+            if table.is_input:
+                self.accesses.append(Access(table, axis, loop, guarded, node.span))
+            subscripts.append(loop.var if loop else self.integer(subscript, scope, "a subscript"))
+        read = Read(table.name, tuple(subscripts), table.dtype)
+        if not guarded:
+            self.places.setdefault(read, node.span)
+        return read
+
+    def _tested(self, accesses: Sequence[Access], condition: Expr) -> None:
+        """Marks the accesses at an index that the condition tests as guarded."""
+        tested = set(nodes(condition, enter=lambda node: not isinstance(node, Read))) if accesses else set()
+        for access in accesses:
+            access.guarded |= access.loop is not None and access.loop.var in tested
+
+    def _chain(self, node: Chain, scope: Scope) -> Value:
+        symbols, values = node.operators, []
+        for operand in node.operands:
+            start = len(self.accesses)
+            values.append(self.value(operand, scope))
+            if symbols[0].text in ("and", "or"):
+                for earlier in values[-9:-1]:
+                    self._tested(self.accesses[start:], earlier.expr)
+        if symbols[0].text in COMPARISONS:
+            pairs = zip(symbols, values, values[1:], strict=False)
+            values = [operators.binary(symbol.text, a, b, symbol.span) for symbol, a, b in pairs]
+            symbols = tuple(Name("and", symbol.span) for symbol in symbols[1:])
+        return balanced(values, symbols)
+
+    def _choice(self, node: Choice, scope: Scope) -> Value:
+        start = len(self.accesses)
+        then = self.value(node.then, scope)
+        middle = len(self.accesses)
+        condition = operators.truth(self.value(node.condition, scope))
+        end = len(self.accesses)
+        otherwise = self.value(node.otherwise, scope)
+        self._tested(self.accesses[start:middle] + self.accesses[end:], condition)
+        return operators.choose(condition, then, otherwise, node.span)
+
+    def _call(self, call: Call, scope: Scope) -> Value:
+        name = call.function.text
+        bound, helper = scope.get(name), self._drafts.functions.get(name)
+        if bound is None and isinstance(helper, Helper):
+            given = {key: self.value(argument, scope) for key, argument in match_arguments(call, helper).items()}
+            defaults = {p.name.text: p.default for p in helper.params if p.default and p.name.text not in given}
+            return self.value(helper.body, given | {key: self.value(node, {}) for key, node in defaults.items()})
+        if name in GUARDS:
+            return self._guard(call, scope)
+        values = [self.value(argument, scope) for argument in call.args]
+        dtype = bound if isinstance(bound, DType) else TYPES.get(name)
+        return Value(cast(values[0], dtype)) if dtype else operators.function(name, values, call.function.span)
+
+    def _guard(self, call: Call, scope: Scope) -> Value:
+        element = call.args[0]
+        assert isinstance(element, Element)
+        read, table = self._read(element, scope, guarded=True), scope[element.tensor.text]
+        assert isinstance(table, Table)
+        shape = self._drafts.shapes[table.name] = self._drafts.shape_of(table, element.span)
+        self.places.setdefault(read, element.span)
+        if call.function.text == "edge":
+            return table.value(Op("edge", (read,), read.dtype))
+        return padded(read, table, shape, self.value(call.args[1], scope), call.span)
+
+    def reduction(self, node: Reduce, scope: Scope, meets: DType | None = None) -> Reduced:
+        loops = [self.open(index.name) for index in node.indices]
+        inner = {**scope, **{loop.name.text: loop for loop in loops}}
+        kind, start = REDUCTIONS[node.kind.text], len(self.accesses)
+        term = self.value(node.body, inner)
+        accesses = self.accesses[start:]
+        written = [self._bounds(index, inner) for index in node.indices]
+        where = operators.truth(self.value(node.where, inner)) if node.where else TRUE
+        self._tested(accesses, where)
+        del self._loops[-len(loops) :]
+        if kind in ("any", "all"):
+            term = Value(operators.truth(term))
+        elif kind == "mean":
+            term = real(term)
+        elif term.dtype == BOOL and kind in ("min", "max"):
+            kind = "all" if kind == "min" else "any"
+        elif term.dtype == BOOL or kind in ("sum", "prod"):
+            term = numeric(term)
+        body = settled(term, meets)
+        ranges = tuple(self._range(loop, *bounds) for loop, bounds in zip(loops, written, strict=True))
+        reduction = Reduction(kind, ranges, where)
+        dtype = own = I64 if kind in ("argmin", "argmax") else body.dtype
+        if kind in ("min", "max") and dtype.is_integer and not self._drafts.is_stored(body):
+            # The fold starts from the extreme of the term's type, and a carried value can lie beyond a narrow one.
+            body = operators.labelled(body, dtype.carrier)
+        elif kind in ("sum", "prod") and dtype.is_integer and dtype != U64:
+            body, dtype = promote(body, I64), I64
+        reads_data = any(expr.tensors - self._drafts.weak for expr in (body, *reduction.expressions))
+        is_weak = term.weak and dtype.is_float and not meets and not reads_data
+        return Reduced(body, reduction, dtype, own, term if is_weak else None)
+
+    def _bounds(self, index: Index, scope: Scope) -> tuple[Expr, Expr | None]:
+        lo = self.integer(index.lo, scope, "a bound") if index.lo else ZERO
+        return lo, self.integer(index.hi, scope, "a bound") if index.hi else None
+
+    def _range(self, loop: Loop, lo: Expr, hi: Expr | None) -> Range:
+        if hi is None:
+            hint = f"give it a bound: for {loop.name.text} < n"
+            hi = agreed(loop.extents, loop.name.text, loop.name.span, hint, self._drafts.sizes_known)
+        elif lengths := [extent.length for extent in loop.unguarded]:
+            lo = maximum(lo, 0) if self._drafts.is_data(lo) else lo
+            hi = reduce(minimum, lengths, hi) if self._drafts.is_data(hi) else hi
+        return Range(loop.var.name, lo, hi)
+
+    def lift(self, name: str, found: Reduced, span: Span) -> Value:
+        """Makes a reduction a stage, over the enclosing indices that it uses, and reads it."""
+        used = found.term.free.union(*(expr.free for expr in found.reduction.expressions))
+        axes = tuple(loop.var for loop in self._loops if loop.var.name in used)
+        names = tuple(axis.name for axis in axes)
+        draft = Draft(name, names, found.dtype, found.term, found.reduction, span, self.places, host=self._host)
+        self._drafts.add(replace(draft, in_f64=in_f64(found.weak_term)), is_weak=bool(found.weak_term))
+        read = Read(name, axes, found.dtype)
+        self.places[read] = span
+        return weak_element(read) if found.weak_term else Value(read)

@@ -1,0 +1,185 @@
+"""From the statements of a def to drafts of stages. Calls of other defs are expanded in place."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nautilus.errors import ProgramError
+from nautilus.lang.ir.algorithm import Reduction
+from nautilus.lang.ir.dtypes import I64, DType
+from nautilus.lang.ir.expr import Expr, as_int
+from nautilus.lang.ir.limits import MAX_CALL_DEPTH, MAX_EXTENT
+from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.sema.drafts import Draft, Drafts
+from nautilus.lang.sema.elaborate import Elaborator, Scope, in_f64
+from nautilus.lang.sema.extents import Extent, Loop, Table, check_no_shrinking, declared, differ
+from nautilus.lang.sema.signature import Mismatch, Signature
+from nautilus.lang.sema.types import Value, cast, fits_32_bits, own_type, settled, weakened
+from nautilus.lang.sema.usage import match_arguments
+from nautilus.lang.syntax.ast import Call, Definition, Index, Name, Node, Param, Reduce, Statement, walk
+
+Output = tuple[DType, tuple[Expr, ...]]
+
+
+def scalar_argument(value: Value, dtype: DType, param: Param, place: Node) -> Expr:
+    """A value for a scalar parameter, in the parameter's type."""
+    if value.dtype.is_float and not dtype.is_float:
+        raise ProgramError(f"{param.name.text} is {dtype}, but is given {own_type(value)}", place.span)
+    expr = settled(value, dtype)
+    return expr if expr.dtype == dtype == dtype.carrier else cast(value, dtype)
+
+
+class Expansion:
+    """One def with its arguments. `names` gives each of its stages a name in the kernel."""
+
+    def __init__(
+        self,
+        drafts: Drafts,
+        definition: Definition,
+        scope: Scope,
+        outputs: Mapping[str, Output],
+        names: Mapping[str, str],
+        depth: int = 0,
+    ) -> None:
+        self.scope = dict(scope)
+        self._drafts, self._definition, self._outputs = drafts, definition, outputs
+        self._names, self._depth = names, depth
+
+    def run(self) -> None:
+        for statement in self._definition.statements:
+            value, target = statement.value, statement.targets[0].text
+            callee = self._drafts.functions.get(value.function.text) if isinstance(value, Call) else None
+            if isinstance(value, Call) and isinstance(callee, Definition) and callee.name not in self.scope:
+                self._call(statement, value, callee)
+            elif statement.axes is None and target not in self._outputs and not self._reduces(statement):
+                self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
+            else:
+                self._stage(statement)
+
+    @staticmethod
+    def _reduces(statement: Statement) -> bool:
+        return any(isinstance(node, Reduce) for node in walk(statement.value))
+
+    def _stage(self, statement: Statement) -> None:
+        target, node, indices = statement.targets[0], statement.value, statement.axes or ()
+        name, known = self._names[target.text], self._drafts.sizes_known
+        elaborator = Elaborator(self._drafts, name)
+        loops = [elaborator.open(index.name) for index in indices]
+        scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
+        dtype, shape = self._outputs.get(target.text, (None, (None,) * len(loops)))
+        bounds = tuple(self._bound(index, length, elaborator) for index, length in zip(indices, shape, strict=True))
+        reduction: Reduction | None = None
+        if isinstance(node, Reduce):
+            found = elaborator.reduction(node, scope, dtype)
+            body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak_term
+            if dtype and dtype.carrier != found.term_dtype.carrier:
+                lifted = self._drafts.fresh(f"{name}_{node.kind.text}")
+                body, reduction = cast(elaborator.lift(lifted, found, node.span), dtype), None
+        else:
+            value = elaborator.value(node, scope)
+            body = settled(value, dtype)
+            body = cast(value, dtype) if dtype and dtype.carrier != body.dtype.carrier else body
+            own, weak = body.dtype, value if value.weak and not dtype else None
+        if dtype:
+            free = {loop: n for loop, index, n in zip(loops, indices, bounds, strict=True) if n and not index.hi}
+            check_no_shrinking(target.text, free, elaborator.accesses, known)
+        axes, places = tuple(loop.var.name for loop in loops), elaborator.places
+        draft = Draft(name, axes, dtype or own, body, reduction, target.span, places, bounds, bool(dtype))
+        self._drafts.add(replace(draft, in_f64=in_f64(weak)), is_weak=bool(weak))
+        extents = tuple(_extents(name, axis, *pair) for axis, pair in enumerate(zip(loops, bounds, strict=True)))
+        self.scope[target.text] = Table(
+            name,
+            dtype or own,
+            extents,
+            weak=bool(weak),
+            adapts=bool(weak)
+            or (reduction is not None and reduction.kind in ("sum", "prod") and not dtype and own == I64),
+            constant=weak if weak and not fits_32_bits(weak) else None,
+        )
+        self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
+
+    def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:
+        if index.hi is None:
+            return length
+        bound = elaborator.size(index.hi, self.scope, "a bound")
+        if self._drafts.is_data(bound):
+            raise ProgramError("the bound of a stage cannot depend on data", index.hi.span, "use sizes and consts")
+        if length is not None and differ(bound, length, self._drafts.sizes_known):
+            message = f"{index.name.text} is bounded by {print_expr(bound)}, but this axis of the output"
+            raise ProgramError(f"{message} is declared as {print_expr(length)}", index.hi.span)
+        if not 0 <= (as_int(bound) or 0) <= MAX_EXTENT:
+            raise ProgramError(f"this bound is {bound}, but must be from 0 to 2**48", index.hi.span)
+        return bound if length is None else length
+
+    def _call(self, statement: Statement, call: Call, callee: Definition) -> None:
+        if self._depth == MAX_CALL_DEPTH:
+            raise ProgramError(f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}", call.span)
+        self._drafts.step(call.span)
+        try:
+            scope, outputs = self._arguments(call, callee, self._names[statement.targets[0].text])
+        except Mismatch as error:
+            span = match_arguments(call, callee).get(error.param, call).span
+            raise ProgramError(f"in this call of {callee.name}, {error.message}", span, error.hint) from None
+        names = {o.name.text: self._names[t.text] for o, t in zip(callee.outputs, statement.targets, strict=True)}
+        prefix = self._names[statement.targets[0].text]
+        inner = (target.text for other in callee.statements for target in other.targets)
+        names |= {text: self._drafts.fresh(f"{prefix}_{text}") for text in inner if text not in names}
+        expansion = Expansion(self._drafts, callee, scope, outputs, names, self._depth + 1)
+        expansion.run()
+        for output, target in zip(outputs, statement.targets, strict=True):
+            self.scope[target.text] = expansion.scope[output]
+            if target.text in self._outputs:
+                self._check_result(target, callee.name, outputs[output], self._outputs[target.text])
+
+    def _arguments(self, call: Call, callee: Definition, host: str) -> tuple[Scope, dict[str, Output]]:
+        given, elaborator = match_arguments(call, callee), Elaborator(self._drafts, host)
+        integers = {}
+        for name in (*callee.sizes, *(param.name.text for param in callee.consts)):
+            if name in given:
+                integers[name] = elaborator.size(given[name], self.scope, name)
+                if self._drafts.is_data(integers[name]):
+                    raise Mismatch(name, f"{name} must be known at compile time", "pass a number, a size or a const")
+        signature = Signature(self._drafts, callee, integers)
+        scope: dict[str, Value | Table | DType] = {}
+        shapes = {}
+        tables = [(param, self._table(given[param.name.text])) for param in callee.inputs]
+        for param, table in sorted(tables, key=lambda pair: pair[1].adapts):  # the others decide the type variables
+            name, dtype = param.name.text, table.seen_as or table.dtype
+            shapes[name] = self._drafts.shape_of(table, given[name].span)
+            if table.adapts and (wanted := signature.known_dtype(param)) and wanted.kind != "bool":
+                dtype = wanted if wanted.is_float == dtype.is_float else dtype
+            try:
+                signature.match_type(param, dtype)
+            except Mismatch:
+                if self._drafts.types_known:
+                    raise
+            passed = replace(table, axes=declared(table.name, shapes[name]), is_input=True)
+            scope[name] = replace(passed, adapts=False, seen_as=dtype, constant=None)
+        signature.match_shapes(shapes)
+        for name in signature.missing():
+            hint = None if name in callee.type_variables else f"pass it by keyword: {name}=..."
+            raise Mismatch(name, f"{name} does not follow from the arguments", hint)
+        scope |= signature.scope
+        for param in callee.scalars:
+            node = given.get(param.name.text) or param.default
+            assert node is not None
+            value = elaborator.value(node, self.scope if param.name.text in given else scope)
+            scope[param.name.text] = weakened(scalar_argument(value, signature.dtype(param), param, call))
+        return scope, {param.name.text: (signature.dtype(param), signature.shape(param)) for param in callee.outputs}
+
+    def _table(self, argument: Node) -> Table:
+        table = self.scope[argument.text] if isinstance(argument, Name) else None
+        assert isinstance(table, Table)
+        return table
+
+    def _check_result(self, target: Name, callee: str, found: Output, wanted: Output) -> None:
+        wrong_shape = any(differ(a, b, self._drafts.sizes_known) for a, b in zip(found[1], wanted[1], strict=True))
+        if wrong_shape or (found[0] != wanted[0] and self._drafts.types_known):
+            gives, declares = (f"{t}[{', '.join(map(print_expr, shape))}]" for t, shape in (found, wanted))
+            hint = f"to convert or crop, name the result otherwise, and define {target.text}[...] from it"
+            raise ProgramError(
+                f"{callee} gives {gives}, but {target.text} is declared as {declares}", target.span, hint
+            )
+
+
+def _extents(name: str, axis: int, loop: Loop, bound: Expr | None) -> tuple[Extent, ...]:
+    return loop.extents if bound is None else (Extent(bound, f"axis {axis} of {name}"),)

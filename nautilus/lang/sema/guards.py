@@ -1,0 +1,86 @@
+"""`pad` and `edge`, and the conditions under which each read of an expression is reached."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nautilus.errors import Span
+from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, all_of, at_most, conjuncts, less, maximum, minimum, select
+from nautilus.lang.sema.extents import Table
+from nautilus.lang.sema.operators import choose
+from nautilus.lang.sema.types import Value, unify
+
+
+def within(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    return all_of(test for s, n in zip(subscripts, shape, strict=True) for test in (at_most(0, s), less(s, n)))
+
+
+def clamped(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(maximum(minimum(s, n - 1), 0) for s, n in zip(subscripts, shape, strict=True))
+
+
+def padded(read: Read, table: Table, shape: Sequence[Expr], value: Value, span: Span) -> Value:
+    safe = Op("pad", (read, Const(0, read.dtype)), read.dtype)
+    inside = table.value(safe)
+    (_, filler), dtype, weak = unify([inside, value], span)
+    if inside.expr is safe and dtype == read.dtype and not filler.tensors:
+        return Value(Op("pad", (read, filler), dtype), weak)
+    return choose(within(read.args, shape), inside, value, span)
+
+
+def unless_empty(edge: Expr, shape: Sequence[Expr]) -> Expr:
+    """An empty tensor has no edge. Where that is known only at launch, it reads as 0."""
+    return select(all_of(less(0, length) for length in shape if length.free), edge, Const(0, edge.dtype))
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A read, its guard if it has one, and what holds whenever it is evaluated."""
+
+    read: Read
+    guard: str | None
+    conditions: tuple[Expr, ...]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Reach":
+        """With each subscript and each condition changed."""
+        read = self.read.with_args(tuple(map(change, self.read.args)))
+        return Reach(read, self.guard, tuple(part for test in self.conditions for part in conjuncts(change(test))))
+
+
+def bounds_of(range_: Range) -> tuple[Expr, Expr]:
+    return at_most(range_.lo, Var(range_.name)), less(Var(range_.name), range_.hi)
+
+
+def reaches(body: Expr, reduction: Reduction | None) -> Iterator[Reach]:
+    """Every read of a stage, with the bounds of the loops around it among its conditions."""
+    known: tuple[Expr, ...] = ()
+    if reduction:
+        for range_ in reduction.ranges:
+            yield from _reaches(range_.lo, known)
+            yield from _reaches(range_.hi, known)
+            known += bounds_of(range_)
+        yield from _reaches(reduction.where, known)
+        known += tuple(conjuncts(reduction.where))
+    yield from _reaches(body, known)
+
+
+def _reaches(root: Expr, known: tuple[Expr, ...]) -> Iterator[Reach]:
+    stack, seen = [(root, known)], set()
+    while stack:
+        node, known = entry = stack.pop()
+        if not node.tensors or entry in seen:
+            continue
+        seen.add(entry)
+        parts = [(arg, known) for arg in node.args]
+        match node:
+            case Read():
+                yield Reach(node, None, known)
+            case Op("pad" | "edge" as guard, (Read() as read, *rest)):
+                yield Reach(read, guard, known)
+                parts = [(arg, known) for arg in (*read.args, *rest)]
+            case Op("select", (condition, then, otherwise)):
+                parts[1:] = (then, (*known, condition)), (otherwise, (*known, Op("not", (condition,), BOOL)))
+            case Op("and" | "or" as name, (first, second)):
+                parts[1] = second, (*known, first if name == "and" else Op("not", (first,), BOOL))
+        stack.extend(reversed(parts))

@@ -1,0 +1,171 @@
+"""Checks that need neither sizes nor types: every name is defined once and used as what it is."""
+
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from nautilus.errors import ProgramError, Span, suggest
+from nautilus.lang.ir.builtins import TYPES, count, is_type_variable
+from nautilus.lang.ir.dtypes import DTYPES
+from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK
+from nautilus.lang.sema.usage import Meaning, Uses, declare, match_arguments
+from nautilus.lang.syntax.ast import Call, Definition, Helper, Name, Param, Program, Statement, walk
+
+Functions = Mapping[str, Definition | Helper]
+
+
+def check_names(program: Program) -> None:
+    items: list[Definition | Helper] = [*program.definitions, *program.helpers]
+    functions: dict[str, Definition | Helper] = {}
+    for item in sorted(items, key=lambda item: (item.span.line, item.span.column)):
+        if item.name in functions:
+            raise ProgramError(f"{item.name} is already a def, on line {functions[item.name].span.line}", item.span)
+        functions[item.name] = item
+    _check_cycles(functions)
+    for helper in program.helpers:
+        _check_helper(helper, functions)
+    signatures = [_signature(definition, functions) for definition in program.definitions]
+    for definition, scope in zip(program.definitions, signatures, strict=True):
+        _check_body(definition, scope, functions)
+    kernels = [definition.name for definition in program.definitions]
+    for block in program.schedules:
+        if block.kernel.text not in kernels:
+            message = f"there is no kernel {block.kernel.text} to schedule"
+            raise ProgramError(message, block.kernel.span, suggest(block.kernel.text, kernels))
+
+
+def _check_cycles(functions: Functions) -> None:
+    calls: dict[str, dict[str, Span]] = {}
+    for name, item in functions.items():
+        bodies = [item.body] if isinstance(item, Helper) else [statement.value for statement in item.statements]
+        called = (node.function for node in walk(*bodies) if isinstance(node, Call))
+        calls[name] = {f.text: f.span for f in called if type(functions.get(f.text)) is type(item)}
+        if isinstance(item, Definition):  # a def is called only as a whole statement
+            whole = {s.value.function.text for s in item.statements if s.axes is None and isinstance(s.value, Call)}
+            calls[name] = {callee: span for callee, span in calls[name].items() if callee in whole}
+    try:
+        TopologicalSorter(calls).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        path = f": {' -> '.join(cycle)}" if len(cycle) > 2 else ""
+        raise ProgramError(f"{cycle[0]} calls itself{path}", calls[cycle[0]][cycle[1]]) from None
+
+
+def _check_helper(helper: Helper, functions: Functions) -> None:
+    scope: dict[str, Meaning] = {}
+    for param in helper.params:
+        if param.type:
+            message = "the parameters of a helper take no type"
+            raise ProgramError(message, param.type.span, "a def on tensors needs `-> Y: f32[N] { ... }`")
+        if param.default:
+            Uses(functions, "a default").check(param.default, {})
+        declare(scope, param.name, Meaning("a parameter", param.name.span))
+    Uses(functions).check(helper.body, scope)
+
+
+def _signature(definition: Definition, functions: Functions) -> dict[str, Meaning]:
+    scope: dict[str, Meaning] = {}
+    params = definition.params + definition.outputs
+    if len(params) > MAX_PARAMETERS:
+        message = f"{definition.name} has more than the limit of {MAX_PARAMETERS:,} parameters and outputs"
+        raise ProgramError(message, params[MAX_PARAMETERS].name.span)
+    for at, param in enumerate(params):
+        _check_param(param, is_output=at >= len(definition.params))
+        if param.type and is_type_variable(param.type.text) and param.type.text not in scope:
+            scope[param.type.text] = Meaning("a type", param.type.span)
+    for param in definition.params:
+        kind = "an input" if param.shape is not None else "a const" if param.is_const else "a scalar"
+        declare(scope, param.name, Meaning(kind, param.name.span, None if param.shape is None else len(param.shape)))
+    extents = [extent for param in params for extent in param.shape or ()]
+    undeclared = set(definition.sizes)
+    for node in walk(*extents):
+        if isinstance(node, Name) and node.text in undeclared:
+            declare(scope, node, Meaning("a size", node.span))
+            undeclared.remove(node.text)
+    for extent in extents:
+        Uses(functions, "a shape").check(extent, scope)
+    for param in definition.params:
+        if param.default:
+            Uses(functions, "a default").check(param.default, scope)
+    outputs = dict(scope)
+    for param in definition.outputs:
+        if param.name.text in scope and scope[param.name.text].kind == "an input":
+            message = f"the output {param.name.text} has the name of an input"
+            raise ProgramError(message, param.name.span, "give it another name; pass out= to update an array in place")
+        declare(outputs, param.name, Meaning("an output", param.name.span))
+    return scope
+
+
+def _check_param(param: Param, is_output: bool) -> None:
+    name, span = param.name.text, param.name.span
+    if name == "out" and not is_output and param.shape is None:
+        raise ProgramError("out is reserved for passing the output arrays", span, "give it another name")
+    if param.type is None:
+        raise ProgramError(f"{name} needs a type", span, f"write it like {name}: f32[M, N]")
+    type_ = param.type.text
+    if type_ not in TYPES and not param.is_const and not is_type_variable(type_):
+        usual = {"float": "f32", "double": "f64", "half": "f16", "int": "i32", "long": "i64"}
+        hint = f"did you mean {usual[type_]}?" if type_ in usual else suggest(type_, DTYPES)
+        raise ProgramError(f"there is no type {type_}", param.type.span, hint)
+    if param.shape is None:
+        if is_output:
+            raise ProgramError(f"the output {name} needs a shape", span, f"a single number is {name}: {type_}[]")
+    elif param.is_const:
+        raise ProgramError("a const is one integer, and has no shape", param.type.span)
+    elif param.default:
+        raise ProgramError(f"the tensor {name} cannot have a default", param.default.span)
+    elif len(param.shape) > MAX_RANK:
+        raise ProgramError(f"{name} has more than the limit of {MAX_RANK} axes", span)
+
+
+def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Functions) -> None:
+    targets = [target for statement in definition.statements for target in statement.targets]
+    uses = Uses(functions, later={target.text: target.span for target in reversed(targets)})
+    ranks = {output.name.text: len(output.shape or ()) for output in definition.outputs}
+    for statement in definition.statements:
+        uses.defining = [target.text for target in statement.targets]
+        for target in statement.targets:
+            if target.text in scope:
+                declare(scope, target, scope[target.text])
+        for target, rank in zip(statement.targets, _check_statement(statement, scope, uses), strict=True):
+            if target.text in ranks and ranks[target.text] != (rank or 0):
+                declared = count(ranks[target.text], "axis", "axes")
+                raise ProgramError(f"{target.text} is declared with {declared}, but has {rank or 0} here", target.span)
+            rank = ranks.get(target.text, rank)
+            declare(scope, target, Meaning("a value" if rank is None else "a stage", target.span, rank))
+    for output in definition.outputs:
+        if output.name.text not in scope:
+            hint = f"the stages are: {', '.join(target.text for target in targets[:20])}" if targets else None
+            raise ProgramError(f"the output {output.name.text} is never defined", output.name.span, hint)
+
+
+def _check_statement(statement: Statement, scope: dict[str, Meaning], uses: Uses) -> list[int | None]:
+    """The rank of each target; None for a named value."""
+    value, first = statement.value, statement.targets[0]
+    if statement.axes is not None:
+        inner = dict(scope)
+        if len(statement.axes) > MAX_RANK:
+            raise ProgramError(f"{first.text} has more than the limit of {MAX_RANK} axes", first.span)
+        for axis in statement.axes:
+            declare(inner, axis.name, Meaning("an index", axis.name.span))
+        for axis in statement.axes:
+            if axis.hi:
+                Uses(uses.functions, "the bound of a stage").check(axis.hi, inner)
+        uses.check(value, inner)
+        return [len(statement.axes)]
+    callee = uses.functions.get(value.function.text) if isinstance(value, Call) else None
+    if not isinstance(value, Call) or not isinstance(callee, Definition) or callee.name in scope:
+        uses.check(value, scope)
+        if len(statement.targets) > 1:
+            raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
+        return [None]
+    if len(callee.outputs) != len(statement.targets):
+        message = f"{callee.name} has {count(len(callee.outputs), 'output')}, not {len(statement.targets)}"
+        raise ProgramError(message, first.span)
+    given = match_arguments(value, callee)
+    for param in callee.params:
+        if param.shape is not None:
+            uses.check_tensor(given[param.name.text], scope, param, callee.name)
+    for name, argument in given.items():
+        if all(name != param.name.text for param in callee.inputs):
+            uses.check(argument, scope)
+    return [len(output.shape or ()) for output in callee.outputs]

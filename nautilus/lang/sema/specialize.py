@@ -1,0 +1,185 @@
+"""From a def and the values of its sizes, types and consts to an Algorithm."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice, product
+
+from nautilus.errors import ArgumentError, ProgramError, suggest
+from nautilus.lang.arith.overflow import Wrapping, launch_limits
+from nautilus.lang.arith.prover import Givens
+from nautilus.lang.arith.simplify import evaluate, is_wrapped
+from nautilus.lang.ir.algorithm import Algorithm, SizeLimit, Tensor, Written
+from nautilus.lang.ir.dtypes import F32, I32, DType
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, at_most, nodes
+from nautilus.lang.ir.limits import LONGEST_AXIS_IN_32_BITS, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
+from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.sema.bounds import Regions, unguarded_gather
+from nautilus.lang.sema.cse import share_reductions
+from nautilus.lang.sema.drafts import Drafts
+from nautilus.lang.sema.elaborate import Elaborator
+from nautilus.lang.sema.expand import Expansion, scalar_argument
+from nautilus.lang.sema.extents import Table, declared
+from nautilus.lang.sema.guards import reaches
+from nautilus.lang.sema.integer_sums import narrow_sums
+from nautilus.lang.sema.signature import Mismatch, Signature
+from nautilus.lang.sema.types import Value, weakened
+from nautilus.lang.sema.weak_stages import settle_weak_stages
+from nautilus.lang.syntax.ast import Definition, Program
+
+_MAX_TYPINGS = 16  # that `check` tries for a def with type variables
+
+
+def specialize(
+    program: Program, definition: Definition, bindings: Mapping[str, int | DType], dynamic: Iterable[str] = ()
+) -> Algorithm:
+    """The sizes named in `dynamic` stay variables, whatever `bindings` says of them."""
+    dynamic = dynamic_sizes(definition, dynamic)
+    given: dict[str, Expr | DType] = {name: v if isinstance(v, DType) else Const(v) for name, v in bindings.items()}
+    names = (*definition.sizes, *(param.name.text for param in definition.consts), *definition.type_variables)
+    given = {name: given[name] for name in names if name in given} | {name: Var(name) for name in dynamic}
+    drafts = Drafts(program)
+    try:
+        signature = Signature(drafts, definition, given)
+        signature.match_shapes({})
+        signature.require_all()
+        inputs, outputs, scalars = _expand(drafts, definition, signature)
+    except Mismatch as error:
+        raise ArgumentError(error.message, hint=error.hint) from None
+    lengths = dict.fromkeys(length for tensor in inputs + outputs for length in tensor.shape if length.free)
+    givens = Givens(frozenset(dynamic), tuple(at_most(0, n) for n in lengths if not isinstance(n, Var)), drafts.stored)
+    settle_weak_stages(drafts, [tensor.name for tensor in outputs])
+    regions = Regions(drafts, {t.name: t.shape for t in inputs}, {t.name: t.shape for t in outputs}, givens)
+    stages, limits = narrow_sums(regions.stages(), givens)
+    loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
+    _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
+    extents = [*lengths, *(givens.ranges.simplify(axis.hi - axis.lo) for stage in stages for axis in stage.axes)]
+    limits += [*launch_limits(regions.assumed), *_extent_limits(extents, givens)]
+    used = {stage.name for stage in stages}
+    stages, shared = share_reductions(stages)
+    values = {name: signature.scope[name] for name in names}
+    constants = {name: value.expr for name, value in values.items() if isinstance(value, Value)}
+    return Algorithm(
+        definition.name,
+        inputs,
+        outputs,
+        stages,
+        scalars,
+        dynamic,
+        tuple((name, int(value.value)) for name, value in constants.items() if isinstance(value, Const)),
+        tuple((name, value) for name, value in values.items() if isinstance(value, DType)),
+        tuple(draft.name for draft in drafts.stages if draft.name not in used),
+        shared,
+        _tightest(limits),
+        written=tuple(
+            Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
+            for d in drafts.stages
+        ),
+    )
+
+
+def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimit]:
+    """An extent that is computed from dynamic sizes fits 32 bits, as they do."""
+    wrapping = Wrapping(givens.sizes, {})
+    for extent in dict.fromkeys(extents):
+        if extent.free and givens.ranges.bounds(extent)[1] > MAX_DYNAMIC_SIZE:
+            terms = dict(wrapping.magnitude(extent).above.terms)
+            room = LONGEST_AXIS_IN_32_BITS - terms.pop((), 0)
+            yield from (SizeLimit(sizes, room // len(terms) // factor) for sizes, factor in terms.items())
+
+
+def _tightest(limits: Iterable[SizeLimit]) -> tuple[SizeLimit, ...]:
+    return tuple({limit.sizes: limit for limit in sorted(limits, key=lambda limit: -limit.most)}.values())
+
+
+def _check_launchable(extents: Iterable[Expr]) -> None:
+    """Extents are computed at each launch, by index arithmetic alone."""
+    for extent in dict.fromkeys(extents):
+        message = f"{', '.join(sorted(extent.free))} cannot be dynamic, because of the extent {print_expr(extent)}"
+        if any(map(is_wrapped, nodes(extent))):
+            raise ArgumentError(message, hint="for some sizes it overflows")
+        try:
+            evaluate(extent, dict.fromkeys(extent.free, 1))
+        except ValueError:
+            raise ArgumentError(message, hint="dynamic sizes may be combined with + - * // % min max") from None
+
+
+def dynamic_sizes(definition: Definition, dynamic: Iterable[str]) -> tuple[str, ...]:
+    """The named sizes, in the order of the signature."""
+    names: Collection[str] = [dynamic] if isinstance(dynamic, str) else list(dynamic)
+    for name in names:
+        if name not in definition.sizes:
+            message = f"{name} is not a size of {definition.name}, so it cannot be dynamic"
+            raise ArgumentError(message, hint=suggest(str(name), definition.sizes))
+    return tuple(size for size in definition.sizes if size in names)
+
+
+def _expand(
+    drafts: Drafts, definition: Definition, signature: Signature
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[Var, ...]]:
+    inputs, outputs = (
+        tuple(Tensor(param.name.text, signature.dtype(param), signature.shape(param)) for param in params)
+        for params in (definition.inputs, definition.outputs)
+    )
+    scalars = tuple(Var(param.name.text, signature.dtype(param).carrier) for param in definition.scalars)
+    for param in definition.params:
+        if param.default and param.is_const:
+            Elaborator(drafts).integer(param.default, signature.scope, f"the default of {param.name.text}")
+        elif param.default:
+            value = Elaborator(drafts).value(param.default, signature.scope)
+            scalar_argument(value, signature.dtype(param), param, param.default)
+    names = {target.text: target.text for statement in definition.statements for target in statement.targets}
+    drafts.stored.update(tensor.name for tensor in inputs)
+    drafts.scalars.update(scalar.name for scalar in scalars)
+    drafts.variables.update(drafts.scalars, *(v.expr.free for v in signature.scope.values() if isinstance(v, Value)))
+    drafts.reserve([*names, *signature.scope, *(param.name.text for param in definition.params)])
+    scope = {
+        **signature.scope,
+        **{
+            tensor.name: Table(tensor.name, tensor.dtype, declared(tensor.name, tensor.shape), True)
+            for tensor in inputs
+        },
+        **{scalar.name: weakened(scalar) for scalar in scalars},
+    }
+    Expansion(drafts, definition, scope, {t.name: (t.dtype, t.shape) for t in outputs}, names).run()
+    return inputs, outputs, scalars
+
+
+def check(program: Program) -> None:
+    """Raises the first error that is there for all sizes and types. Names were checked by the parser."""
+    operations = 0
+    for definition in program.definitions:
+        errors = []
+        for types in islice(product((F32, I32), repeat=len(definition.type_variables)), _MAX_TYPINGS):
+            try:
+                operations += _check(program, definition, dict(zip(definition.type_variables, types, strict=True)))
+                break
+            except ProgramError as error:
+                errors.append(error)
+        else:
+            raise max(errors, key=lambda error: (error.span.line, error.span.column) if error.span else (0, 0))
+        if operations > MAX_FILE_OPERATIONS:
+            message = f"with its calls expanded, the file has more than the limit of {MAX_FILE_OPERATIONS:,} operations"
+            raise ProgramError(message, definition.span, "put some of its kernels in another file")
+
+
+def _check(program: Program, definition: Definition, types: Mapping[str, DType]) -> int:
+    """Gives the number of its operations."""
+    integers = (*definition.sizes, *(param.name.text for param in definition.consts))
+    drafts = Drafts(program, sizes_known=not integers, types_known=not types)
+    signature = Signature(drafts, definition, {**types, **{name: Var(name) for name in integers}})
+    try:
+        _expand(drafts, definition, signature)
+    except Mismatch as error:
+        raise ProgramError(error.message, definition.span, error.hint) from None
+    if not integers and not types:
+        specialize(program, definition, {})
+    inputs, endless = {param.name.text for param in definition.inputs}, drafts.endless_maps()
+    for draft in drafts.stages:
+        is_plain = draft.reduction is None or draft.reduction.where is TRUE
+        for reach in reaches(draft.body, draft.reduction) if is_plain else ():
+            for subscript in reach.read.args if not reach.guard and reach.read.tensor not in endless else ():
+                data = subscript.args[0] if isinstance(subscript, Op) and subscript.name == "promote" else subscript
+                is_tested = any(data.tensors & drafts.looked_through(test).tensors for test in reach.conditions)
+                is_input = isinstance(data, Read) and data.tensor in inputs
+                if is_input and data.dtype.kind == "int" and draft.rounded and not is_tested:
+                    raise unguarded_gather(draft, reach.read, subscript)
+    return drafts.operations

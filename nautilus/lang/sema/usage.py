@@ -1,0 +1,195 @@
+"""Checks the names in one expression against a scope."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nautilus.errors import ProgramError, Span, suggest
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, REDUCTIONS, count
+from nautilus.lang.ir.limits import MAX_RANK
+from nautilus.lang.syntax.ast import (
+    Call,
+    Definition,
+    Element,
+    Helper,
+    Name,
+    Node,
+    Number,
+    Param,
+    Reduce,
+    Unary,
+    children,
+)
+from nautilus.lang.syntax.error_hints import COMMENT_HINT, follows_slashes
+
+_SPELT = {"pow": "x ** y", "where": "a if condition else b", "relu": "max(x, 0)"}  # functions of other languages
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: str  # as messages say it: "an input"
+    span: Span
+    rank: int | None = None  # of a tensor
+
+
+Scope = Mapping[str, Meaning]
+_STATIC = ("a size", "a const", "a value")
+
+
+def declare(scope: dict[str, Meaning], name: Name, meaning: Meaning) -> None:
+    if earlier := scope.get(name.text):
+        hint = "each stage is defined once: give this one another name" if earlier.rank is not None else "rename one"
+        raise ProgramError(f"{name.text} is already {earlier.kind}, on line {earlier.span.line}", name.span, hint)
+    scope[name.text] = meaning
+
+
+def match_arguments(call: Call, callee: Definition | Helper) -> dict[str, Node]:
+    """The argument of each parameter that is given one. A def also takes its sizes by keyword."""
+    names = [param.name.text for param in callee.params]
+    if len(call.args) > len(names):
+        message = f"{callee.name} takes {count(len(names), 'argument')}, not {len(call.args)}"
+        raise ProgramError(message, call.span, f"its parameters are: {', '.join(names)}" if names else None)
+    given = dict(zip(names, call.args, strict=False))
+    known = [*names, *(callee.sizes if isinstance(callee, Definition) else ())]
+    for key, value in call.keywords:
+        if key.text not in known:
+            raise ProgramError(f"{callee.name} has no parameter {key.text}", key.span, suggest(key.text, known))
+        if key.text in given:
+            raise ProgramError(f"{key.text} is given twice", key.span)
+        given[key.text] = value
+    for param in callee.params:
+        if param.name.text not in given and param.default is None:
+            raise ProgramError(f"{callee.name} needs an argument for {param.name.text}", call.span)
+    return given
+
+
+@dataclass
+class Uses:
+    functions: Mapping[str, Definition | Helper]
+    static: str | None = None  # what the expression is, if it may use only sizes and consts
+    later: Mapping[str, Span] = field(default_factory=dict)  # where each stage of the def is defined
+    defining: Sequence[str] = ()
+
+    def check(self, node: Node, scope: Scope) -> None:
+        match node:
+            case Name():
+                self._value(node, scope)
+            case Element():
+                self._element(node, scope)
+            case Call():
+                self._call(node, scope)
+            case Reduce():
+                return self._reduction(node, scope)
+        for child in children(node):
+            self.check(child, scope)
+
+    def check_tensor(self, node: Node, scope: Scope, param: Param, callee: str) -> None:
+        if isinstance(node, Name) and node.text not in scope:
+            raise self._unknown(node, [name for name, meaning in scope.items() if meaning.rank is not None])
+        rank = scope[node.text].rank if isinstance(node, Name) else None
+        if rank is None:
+            message = f"{callee} needs the name of a tensor for {param.name.text}"
+            raise ProgramError(message, node.span, "define a stage first, and pass its name")
+        if rank != len(param.shape or ()):
+            wanted = count(len(param.shape or ()), "axis", "axes")
+            raise ProgramError(f"{callee} needs {wanted} for {param.name.text}, but this has {rank}", node.span)
+
+    def _unknown(self, name: Name, known: Sequence[str]) -> ProgramError:
+        if name.text in self.defining:
+            return ProgramError(f"{name.text} reads itself", name.span, "a running total is sum(X[k] for k < i + 1)")
+        if name.text in self.later:
+            message = f"{name.text} is used before it is defined, on line {self.later[name.text].line}"
+            return ProgramError(message, name.span, "a stage reads only inputs and earlier stages")
+        if name.text in self.functions or name.text in FUNCTIONS:
+            return ProgramError(f"{name.text} is a function", name.span, f"call it: {name.text}(...)")
+        hint = suggest(name.text, known)
+        if follows_slashes(name.span):
+            hint = f"// is floor division; {COMMENT_HINT}" + (f". Or {hint}" if hint and "mean" in hint else "")
+        return ProgramError(f"{name.text} is not defined", name.span, hint)
+
+    def _check_static(self, name: Name, meaning: Meaning) -> None:
+        if self.static and meaning.kind not in _STATIC:
+            hint = f"declare it as {name.text}: const" if meaning.kind == "a scalar" else "use sizes and consts"
+            raise ProgramError(f"{self.static} cannot depend on {name.text}, which is {meaning.kind}", name.span, hint)
+
+    def _value(self, name: Name, scope: Scope) -> None:
+        text, meaning = name.text, scope.get(name.text)
+        if meaning is None:
+            if text in CONSTANTS:
+                return
+            raise self._unknown(name, [*(n for n, m in scope.items() if not m.rank), "inf", "nan", "pi"])
+        self._check_static(name, meaning)
+        if meaning.kind == "a type":
+            raise ProgramError(f"{text} is a type, not a value", name.span, f"a cast is {text}(x)")
+        if meaning.rank:
+            example = ", ".join("ijklmnopqrstuvwx"[: meaning.rank])
+            raise ProgramError(
+                f"{text} needs {count(meaning.rank, 'subscript')}", name.span, f"write {text}[{example}]"
+            )
+
+    def _element(self, node: Element, scope: Scope) -> None:
+        name, meaning = node.tensor, scope.get(node.tensor.text)
+        if meaning is None:
+            raise self._unknown(name, [text for text, other in scope.items() if other.rank is not None])
+        if meaning.rank is None:
+            raise ProgramError(f"{name.text} is {meaning.kind}, and takes no subscripts", node.span)
+        self._check_static(name, meaning)
+        if meaning.rank != len(node.subscripts):
+            has, given = count(meaning.rank, "axis", "axes"), count(len(node.subscripts), "subscript")
+            raise ProgramError(f"{name.text} has {has}, but is read with {given}", node.span)
+        for subscript in node.subscripts:
+            match subscript:
+                case Unary(Name("-"), Number(value)) if value:
+                    hint = f"subscripts do not count from the end: write the size, as in N - {value}"
+                    raise ProgramError("a subscript cannot be a negative number", subscript.span, hint)
+
+    def _call(self, call: Call, scope: Scope) -> None:
+        name, span = call.function.text, call.function.span
+        meaning, callee = scope.get(name), self.functions.get(name)
+        if meaning and meaning.kind != "a type":
+            hint = f"read it with brackets: {name}[...]" if meaning.rank is not None else None
+            hint = f"it hides the function {name}: rename it" if callee or name in FUNCTIONS else hint
+            raise ProgramError(f"{name} is {meaning.kind}, not a function", span, hint)
+        if not meaning and isinstance(callee, Helper):
+            match_arguments(call, callee)
+            return
+        if not meaning and callee:
+            message = f"{name} works on whole tensors, so its call must be a statement of its own"
+            raise ProgramError(message, span, f"write Result = {name}(...), and read Result[...]")
+        if not meaning and name not in FUNCTIONS:
+            if name in REDUCTIONS:
+                raise ProgramError(f"{name} needs an index to run over", span, f"write {name}(X[k] for k)")
+            hint = f"write {_SPELT[name]}" if name in _SPELT else suggest(name, [*self.functions, *FUNCTIONS])
+            raise ProgramError(f"there is no function {name}", span, hint)
+        if call.keywords:
+            raise ProgramError(f"{name} takes no keywords", call.keywords[0][0].span)
+        wanted = FUNCTIONS.get(name, 1)
+        if len(call.args) < wanted or (len(call.args) > wanted and name not in REDUCTIONS):
+            hint = f"over an axis, write {name}(X[k] for k)" if name in REDUCTIONS else None
+            raise ProgramError(f"{name} takes {count(wanted, 'argument')}, not {len(call.args)}", call.span, hint)
+        if name in GUARDS and not isinstance(call.args[0], Element):
+            hint = "write pad(X[i], 0) or edge(X[i]) around each read"
+            raise ProgramError(f"{name} guards one read of a tensor", call.args[0].span, hint)
+
+    def _reduction(self, node: Reduce, scope: Scope) -> None:
+        name, span = node.kind.text, node.kind.span
+        if name not in REDUCTIONS:
+            raise ProgramError(f"there is no reduction {name}", span, suggest(name, REDUCTIONS))
+        if name in scope or isinstance(self.functions.get(name), Helper):
+            kind = scope[name].kind if name in scope else "a helper"
+            raise ProgramError(f"{name} is {kind} here, which hides the reduction", span, "rename it")
+        if self.static:
+            raise ProgramError(f"{self.static} cannot hold a reduction", span)
+        if name in ("argmin", "argmax") and len(node.indices) > 1:
+            hint = "run over one flat index k, and read X[k // N, k % N]"
+            raise ProgramError(f"{name} takes one index", node.indices[1].name.span, hint)
+        if len(node.indices) > MAX_RANK:
+            raise ProgramError(f"this has more than the limit of {MAX_RANK} indices", span)
+        inner = dict(scope)
+        for index in node.indices:
+            for bound in (index.lo, index.hi):
+                if bound:
+                    self.check(bound, inner)
+            declare(inner, index.name, Meaning("an index", index.name.span))
+        self.check(node.body, inner)
+        if node.where:
+            self.check(node.where, inner)

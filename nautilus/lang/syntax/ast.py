@@ -1,0 +1,188 @@
+"""The syntax tree of algorithms: what was written, before names are resolved."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nautilus.errors import ArgumentError, ProgramError, Span, suggest
+from nautilus.lang.syntax.schedule_ast import ScheduleBlock
+
+
+@dataclass(frozen=True)
+class Number:
+    value: int | float
+    span: Span
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class Element:
+    """`X[i, j]`."""
+
+    tensor: Name
+    subscripts: tuple["Node", ...]
+    span: Span
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Name
+    args: tuple["Node", ...]
+    keywords: tuple[tuple[Name, "Node"], ...]
+    span: Span
+
+
+@dataclass(frozen=True)
+class Index:
+    """`k`, `k < hi` or `k in lo..hi`."""
+
+    name: Name
+    lo: "Node | None" = None
+    hi: "Node | None" = None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    kind: Name
+    body: "Node"
+    indices: tuple[Index, ...]
+    where: "Node | None"
+    span: Span
+
+
+@dataclass(frozen=True)
+class Unary:
+    operator: Name
+    operand: "Node"
+    span: Span
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Operands with operators of one precedence between them: `a - b + c`, `a < b <= c`, `a ** b`."""
+
+    operands: tuple["Node", ...]
+    operators: tuple[Name, ...]
+    span: Span
+
+
+@dataclass(frozen=True)
+class Choice:
+    then: "Node"
+    condition: "Node"
+    otherwise: "Node"
+    span: Span
+
+
+Node = Number | Name | Element | Call | Reduce | Unary | Chain | Choice
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Element(_, parts) | Chain(parts):
+            return parts
+        case Call(_, args, keywords):
+            return (*args, *(value for _, value in keywords))
+        case Reduce(_, body, indices, where):
+            bounds = [bound for index in indices for bound in (index.lo, index.hi)]
+            return tuple(part for part in (body, *bounds, where) if part is not None)
+        case Unary(_, operand):
+            return (operand,)
+        case Choice(then, condition, otherwise):
+            return then, condition, otherwise
+    return ()
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Every node, in source order."""
+    stack = list(reversed(roots))
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(children(node)))
+
+
+@dataclass(frozen=True)
+class Param:
+    """A tensor if it has a shape, else a `const` or a scalar. A helper's parameters have no type."""
+
+    name: Name
+    type: Name | None
+    shape: tuple[Node, ...] | None
+    default: Node | None
+
+    @property
+    def is_const(self) -> bool:
+        return self.type is not None and self.type.text == "const"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`Y[i, j] = value`; without axes, `A, B = call(...)` or `name = value`."""
+
+    targets: tuple[Name, ...]
+    axes: tuple[Index, ...] | None
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Helper:
+    name: str
+    params: tuple[Param, ...]
+    body: Node
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    params: tuple[Param, ...]
+    outputs: tuple[Param, ...]
+    statements: tuple[Statement, ...]
+    span: Span
+    sizes: tuple[str, ...]  # the new names in its shapes, in order
+    type_variables: tuple[str, ...]
+
+    @property
+    def inputs(self) -> tuple[Param, ...]:
+        return tuple(param for param in self.params if param.shape is not None)
+
+    @property
+    def consts(self) -> tuple[Param, ...]:
+        return tuple(param for param in self.params if param.shape is None and param.is_const)
+
+    @property
+    def scalars(self) -> tuple[Param, ...]:
+        return tuple(param for param in self.params if param.shape is None and not param.is_const)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A parsed file whose names are all in order."""
+
+    definitions: tuple[Definition, ...]
+    helpers: tuple[Helper, ...]
+    schedules: tuple[ScheduleBlock, ...]
+    text: str = field(repr=False)
+    file: str
+
+    def definition(self, name: str | None = None) -> Definition:
+        """The def of that name; by default, the one that no other calls."""
+        known = {definition.name: definition for definition in self.definitions}
+        if not known:
+            hint = "a kernel looks like: def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }"
+            raise ProgramError(f"{self.file} defines no kernel", hint=hint)
+        if name is None:
+            values = (statement.value for definition in self.definitions for statement in definition.statements)
+            called = {value.function.text for value in values if isinstance(value, Call)}
+            roots = [candidate for candidate in known if candidate not in called]
+            if len(roots) > 1:
+                raise ArgumentError(f"{self.file} has {len(roots)} kernels: name one", hint=suggest("", roots))
+            name = roots[0]
+        if name not in known:
+            raise ArgumentError(f"{self.file} has no kernel {name}", hint=suggest(name, known))
+        return known[name]

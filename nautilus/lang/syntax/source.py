@@ -1,0 +1,49 @@
+"""Source text: decoding a file as its author saved it, and turning offsets into spans."""
+
+import json
+import os
+from bisect import bisect_right
+from itertools import accumulate
+
+from nautilus.errors import ProgramError, Span
+from nautilus.lang.ir.limits import MAX_FILE_BYTES
+
+
+class Source:
+    """A text with plain line ends and no byte-order mark."""
+
+    def __init__(self, text: str, file: str) -> None:
+        if len(text) > MAX_FILE_BYTES:
+            raise _too_large(file)
+        self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.file = file
+        self.lines = self.text.split("\n")
+        self._starts = [0, *accumulate(len(line) + 1 for line in self.lines[:-1])]
+
+    def span(self, start: int, end: int) -> Span:
+        """The stretch between two offsets, cut at the end of its first line."""
+        row = bisect_right(self._starts, start) - 1
+        line, column = self.lines[row], start - self._starts[row]
+        return Span(self.file, row + 1, column + 1, max(1, min(end - start, len(line) - column)), line)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(path, "rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ProgramError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise _too_large(os.fspath(path))
+    # Bytes that do not decode become U+FFFD: harmless in a comment, and a located error anywhere else.
+    return data.decode(encoding_of(data), errors="replace")
+
+
+def encoding_of(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, by a name under which a byte-order mark stays in the text and the order is kept."""
+    name = json.detect_encoding(data).removesuffix("-sig")
+    return f"{name}-{'le' if data[0] == 0xFF else 'be'}" if name in ("utf-16", "utf-32") else name
+
+
+def _too_large(file: str) -> ProgramError:
+    return ProgramError(f"{file} is larger than the limit of {MAX_FILE_BYTES:,} bytes")

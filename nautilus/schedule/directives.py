@@ -1,0 +1,179 @@
+"""Every directive's form: what it takes, and the choices of a bare `?` in each place."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nautilus.errors import ScheduleError, suggest
+from nautilus.lang.ir.expr import as_int
+from nautilus.lang.ir.limits import MAX_CACHE_DEPTH
+from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Value, Word
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one value."""
+
+    kind: Literal["loop", "number", "word", "site"]
+    choices: tuple[int | str, ...] = ()  # for a word, all that is allowed
+    least: int = 1
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Form:
+    usage: str
+    args: tuple[Slot, ...] = ()
+    more: Slot | None = None  # may follow any number of times
+    options: Mapping[str, Slot] = field(default_factory=dict)
+    required: tuple[str, ...] = ()
+
+
+LEVELS = ("block", "cluster", "warpgroup", "warp", "thread")  # outermost first
+AXES = ("z", "y", "x")  # slowest first
+LOOP, SITE = Slot("loop"), Slot("site")
+FACTOR = Slot("number", (1, 2, 4, 8, 16, 32, 64, 128, 256))
+LEVEL = Slot("word", LEVELS)
+
+FORMS = {
+    "split": Form("split(i, 8, 4) -> i0, i1, i2", (LOOP, FACTOR), FACTOR),
+    "tile": Form("tile(i, j, 64, 64) -> io, jo, ii, ji", (LOOP, LOOP, FACTOR, FACTOR)),
+    "fuse": Form("fuse(i, j) -> ij", (LOOP, LOOP)),
+    "reorder": Form("reorder(a, b, ...)", (LOOP,), LOOP),
+    "bind": Form("bind(a, b, to=thread)", (LOOP,), LOOP, {"to": LEVEL}, required=("to",)),
+    "unroll": Form("unroll(a, ...)", (LOOP,), LOOP),
+    "vectorize": Form("vectorize(a)", (LOOP,)),
+    "reverse": Form("reverse(a, ...)", (LOOP,), LOOP),
+    "compute_root": Form("compute_root()"),
+    "inline": Form("inline()"),
+    "compute_at": Form("compute_at(C.jo)", (SITE,)),
+    "compute_with": Form("compute_with(C.jo)", (SITE,)),
+    "roll": Form("roll(O.jo)", (SITE,)),
+    "scan": Form("scan(j)", (LOOP,)),
+    "scatter": Form("scatter(b, ...)", (LOOP,), LOOP),
+    "balance": Form("balance(p, 64, ...)", (LOOP, FACTOR), FACTOR),
+    "phases": Form("phases(r, ...)", (LOOP,), LOOP),
+    "store_root": Form("store_root()"),
+    "store_at": Form("store_at(C.yo)", (SITE,)),
+    "cache": Form(
+        "cache(shared, at=C.ko, depth=2, via=load)",
+        (Slot("word", ("shared", "register")),),
+        options={
+            "at": SITE,
+            "depth": Slot("number", (1, 2, 3, 4, 5, 6), most=MAX_CACHE_DEPTH),
+            "via": Slot("word", ("load", "async", "tma")),
+            "pad": Slot("number", (0, 1, 2, 4, 8), least=0),
+            "swizzle": Slot("number", (32, 64, 128)),
+            "width": Slot("number", (32, 64, 128, 256)),
+            "multicast": Slot("word", ("false", "true")),
+        },
+        required=("at",),
+    ),
+    "repack": Form(
+        "repack(1, pieces=3)", (Slot("number", (0, 1, 2, 3, 4), least=0),), options={"pieces": Slot("number", (1, 3))}
+    ),
+    "tensorize": Form("tensorize(wgmma)", (Slot("word", ("fma", "mma", "wgmma")),)),
+    "lag": Form("lag(1)", (Slot("number", (0, 1), least=0),)),
+    "threads": Form("threads(256)", (Slot("number", (32, 64, 128, 256, 512, 1024)),)),
+    "occupancy": Form("occupancy(2)", (Slot("number", (1, 2, 3, 4)),)),
+    "persistent": Form("persistent()"),
+    "group": Form("group(io, 8)", (LOOP, Slot("number", (1, 2, 4, 8, 16)))),
+    "roles": Form(
+        "roles(loaders=1, turns=true)",
+        options={"loaders": Slot("number", (0, 1), least=0), "turns": Slot("word", ("false", "true"))},
+        required=("loaders",),
+    ),
+    "as_written": Form("as_written()"),
+    "when": Form("when(T=bf16, aligned=16)"),
+}
+WHOLE_SCHEDULE = ("as_written", "when")
+PLACEMENTS = ("compute_root", "inline", "compute_at", "compute_with", "roll")
+RESTRUCTURING = ("balance", "phases")  # they make stages, wherever they stand
+FLOWS = ("scan", "scatter")  # they change which loops a stage starts with, wherever they stand
+ATTACHING = ("compute_at", "compute_with", "roll", "store_at", "cache")  # those that name a site
+OF_A_TENSOR = ("cache", "repack")  # those that an input takes too
+OF_A_KERNEL = ("threads", "occupancy", "persistent", "group", "roles")
+
+
+def slots(directive: Directive) -> Iterator[tuple[str, Slot, Value]]:
+    """Each value of a well-formed directive, with its position or its option's name, and its slot."""
+    form = FORMS[directive.name]
+    for position, value in enumerate(directive.args):
+        slot = form.args[position] if position < len(form.args) else form.more
+        assert slot is not None
+        yield str(position), slot, value
+    for key, value in directive.options:
+        yield key.text, form.options[key.text], value
+
+
+def result_count(directive: Directive) -> int:
+    return {"split": len(directive.args), "tile": 4, "fuse": 1}.get(directive.name, 0)
+
+
+def check_form(directive: Directive) -> None:
+    """Refuses a directive that is wrong whatever it is applied to."""
+    name, span = directive.name, directive.span
+    form = FORMS.get(name)
+    if form is None:
+        raise ScheduleError(f"there is no directive {name}", span, suggest(name, FORMS))
+    usage = f"write it like {form.usage}"
+    if len(directive.args) < len(form.args) or (len(directive.args) > len(form.args) and not form.more):
+        wanted = f"{'at least ' if form.more else ''}{len(form.args)} argument{'' if len(form.args) == 1 else 's'}"
+        raise ScheduleError(f"{name} takes {wanted}, not {len(directive.args)}", span, usage)
+    if directive.results and len(directive.results) != result_count(directive):
+        made = f"{result_count(directive)} loops" if result_count(directive) != 1 else "1 loop"
+        raise ScheduleError(f"this {name} makes {made}, but {len(directive.results)} are named", span, usage)
+    keys = [key.text for key, _ in directive.options]
+    for position, (key, _) in enumerate(directive.options):
+        if key.text in keys[:position]:
+            raise ScheduleError(f"{key.text} is given twice", key.span)
+        if name != "when" and key.text not in form.options:
+            raise ScheduleError(f"{name} has no option {key.text}", key.span, suggest(key.text, form.options) or usage)
+    for missing in form.required:
+        if missing not in keys:
+            raise ScheduleError(f"{name} needs the option {missing}", span, usage)
+    if name not in WHOLE_SCHEDULE and not directive.subjects:
+        raise ScheduleError(f"{name} needs a stage to apply to", span, "name one before it, with a colon: `C:`")
+    if name != "when":
+        for _, slot, value in slots(directive):
+            _check_value(slot, value, usage)
+
+
+def _check_value(slot: Slot, value: Value, usage: str) -> None:
+    match slot.kind, value:
+        case "loop", Word():
+            pass
+        case "loop", _:
+            raise ScheduleError("the name of a loop belongs here", value.span, usage)
+        case _, Hole(_, choices):
+            for choice in choices:
+                if isinstance(choice, Hole):
+                    raise ScheduleError("a hole cannot be a choice of another hole", choice.span)
+                _check_value(slot, choice, usage)
+        case "site", Site():
+            pass
+        case "site", _:
+            raise ScheduleError("a stage and one of its loops belong here", value.span, usage)
+        case "number", Formula(expr) if (number := as_int(expr)) is not None:
+            check_number(slot, number, value)
+        case "number", Formula() | Word():
+            pass
+        case "number", _:
+            raise ScheduleError("a whole number belongs here", value.span, usage)
+        case _, Site(level, axis) if slot is LEVEL and level in ("block", "thread") and axis in AXES:
+            pass
+        case _, Word(text) if text in slot.choices:
+            pass
+        case _:
+            allowed = [str(choice) for choice in slot.choices] + ["block.x", "thread.y", "..."] * (slot is LEVEL)
+            what = value.text if isinstance(value, Word) else "this"
+            raise ScheduleError(f"{what} is not allowed here", value.span, f"choose from: {', '.join(allowed)}")
+
+
+def check_number(slot: Slot, number: int, value: Value) -> int:
+    if slot.most is not None and number > slot.most:
+        raise ScheduleError(f"this must be at most {slot.most}, but it is {number}", value.span)
+    if not slot.least <= number < 2**31:
+        bound = f"at least {slot.least}" if number < slot.least else "below 2**31"
+        raise ScheduleError(f"this must be {bound}, but it is {number}", value.span)
+    return number

@@ -1,0 +1,117 @@
+"""Names in a schedule: each subject exists, new loops are named, and a lifted reduction is found through its host."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from nautilus.errors import ScheduleError, suggest
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
+from nautilus.schedule.directives import FLOWS, LOOP, OF_A_TENSOR, RESTRUCTURING, slots
+from nautilus.schedule.schedule import subject, word
+
+
+def fresh(wanted: str, taken: Collection[str]) -> str:
+    return next(name for n in range(1, len(taken) + 2) if (name := f"{wanted}{n if n > 1 else ''}") not in taken)
+
+
+class _Names:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm = algorithm
+        self.stages = {stage.name: stage for stage in algorithm.stages}
+        self.loops = {  # every name that the stage has had
+            stage.name: {r.name for r in (*stage.axes, *(stage.reduction.ranges if stage.reduction else ()))}
+            for stage in algorithm.stages
+        }
+
+    def check(self, name: Word, may_be_input: bool) -> None:
+        inputs = [tensor.name for tensor in self.algorithm.inputs]
+        if name.text in self.stages or (may_be_input and name.text in inputs):
+            return
+        if name.text in inputs:
+            raise ScheduleError(
+                f"{name.text} is an input, so it has no loops",
+                name.span,
+                "an input takes only cache(...) and repack(...)",
+            )
+        if other := dict(self.algorithm.shared).get(name.text):
+            raise ScheduleError(f"{name.text} equals {other}, and is computed once", name.span, f"schedule {other}")
+        if name.text in self.algorithm.unused:
+            raise ScheduleError(f"no output needs {name.text}, so it is never computed", name.span)
+        hint = suggest(name.text, [*self.stages, *inputs])
+        raise ScheduleError(f"{self.algorithm.name} has no stage or input {name.text}", name.span, hint)
+
+    def lifted(self, host: str) -> list[str]:
+        return [stage.name for stage in self.stages.values() if stage.host == host]
+
+    def owner(self, host: str, loop: Word) -> str:
+        """The stage that a loop's name means: the host itself if it has one, else the one reduction in it that does."""
+        owners = [] if loop.text in self.loops[host] else [s for s in self.lifted(host) if loop.text in self.loops[s]]
+        if len(owners) > 1:
+            message = f"{loop.text} is a loop of more than one reduction in {host}"
+            raise ScheduleError(message, loop.span, f"name one: {', '.join(owners)}")
+        return owners[0] if owners else host
+
+    def retarget(self, directive: Directive) -> Directive:
+        host = subject(directive)
+        loops = [value for _, slot, value in slots(directive) if slot is LOOP and isinstance(value, Word)]
+        stage = next((owner for loop in loops if (owner := self.owner(host, loop)) != host), host)
+        if (
+            directive.name in ("tensorize", "lag", "roll", *FLOWS)
+            and not self.stages[host].reduction
+            and len(self.lifted(host)) == 1
+        ):
+            (stage,) = self.lifted(host)
+        for loop in loops:
+            if loop.text in self.loops[host] and loop.text not in self.loops[stage]:
+                message = f"{loop.text} is a loop of {host}, but the others here are loops of {stage}"
+                raise ScheduleError(
+                    message, loop.span, f"schedule {host} and {stage} apart, and join them by compute_at"
+                )
+        return replace(directive, subjects=(replace(directive.subjects[0], text=stage),))
+
+    def name_results(self, directive: Directive) -> Directive:
+        taken, args = self.loops[subject(directive)], directive.args
+        match directive.name:
+            case _ if directive.results:
+                wanted = []
+            case "split":
+                wanted = [word(args[0]) + str(end) for end in ("oi" if len(args) == 2 else range(len(args)))]
+            case "tile":
+                wanted = [word(arg) + end for end in "oi" for arg in args[:2]]
+            case "fuse":
+                wanted = [word(args[0]) + word(args[1])]
+            case _:
+                wanted = []
+        for name in wanted:
+            directive = replace(directive, results=(*directive.results, Word(fresh(name, taken), directive.span)))
+            taken.add(directive.results[-1].text)
+        taken.update(result.text for result in directive.results)
+        return directive
+
+    def site(self, value: Value) -> Value:
+        match value:
+            case Hole(_, choices):
+                return replace(value, choices=tuple(map(self.site, choices)))
+            case Site(stage, loop, span):
+                self.check(Word(stage, span), may_be_input=False)
+                return replace(value, stage=self.owner(stage, Word(loop, span)))
+        return value
+
+
+def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
+    names, resolved = _Names(algorithm), []
+    for directive in directives:
+        names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
+        is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)
+        resolved.append(directive if is_direct else names.name_results(names.retarget(directive)))
+    # Sites are read last, since one may name a loop that a later line makes.
+    return tuple(
+        directive
+        if directive.name == "bind"
+        else replace(
+            directive,
+            args=tuple(map(names.site, directive.args)),
+            options=tuple((key, names.site(value)) for key, value in directive.options),
+        )
+        for directive in resolved
+    )

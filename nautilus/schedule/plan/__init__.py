@@ -1,0 +1,1 @@
+"""Applies directives: loop nests, placements and caches, and whether they are legal."""

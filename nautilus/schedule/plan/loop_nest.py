@@ -1,0 +1,238 @@
+"""Loop nests, and the directives that reshape one. Every loop is a digit of an index, or of fused indices."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from nautilus.errors import ScheduleError, Span, suggest
+from nautilus.lang.arith.simplify import ceil_div, simplify
+from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Var, as_int, less, substitute
+from nautilus.lang.ir.limits import MAX_LOOPS
+from nautilus.lang.syntax.schedule_ast import Directive, Site, Value, Word
+from nautilus.schedule.directives import AXES, FACTOR, check_number
+from nautilus.schedule.schedule import integer, option, word
+
+GRID = ("block", "cluster")  # the levels whose loops stand still within a block
+
+
+@dataclass(frozen=True)
+class Loop:
+    stage: str
+    name: str
+    extent: Expr
+    indices: tuple[str, ...]  # of which it is a digit
+    reduces: bool
+    level: str = ""  # what it is bound to; a loop with none is sequential
+    axis: str = ""  # x, y or z, if its binding named one
+    turn: int = 0  # among the loops of its level, a later turn varies faster
+    mark: str = ""  # unroll or vectorize
+    span: Span | None = field(default=None, compare=False)  # of the directive that last touched it
+    rank: str = field(default="", compare=False)  # for a cluster's loop: the variable that its kernel's stages share
+
+    @property
+    def id(self) -> str:
+        """Its variable's name, which no user's name can equal."""
+        return f"{self.stage}.{self.name}"
+
+    @property
+    def var(self) -> Expr:
+        return Var(self.rank or self.id)
+
+    @property
+    def size(self) -> int | None:
+        """Its extent, unless that is known only at run time."""
+        return as_int(self.extent)
+
+    @property
+    def is_threaded(self) -> bool:
+        return self.level not in ("", *GRID)
+
+
+def size_of(loops: Iterable[Loop]) -> int:
+    """The product of the extents that are known."""
+    return math.prod(loop.size or 1 for loop in loops)
+
+
+@dataclass(frozen=True)
+class Nest:
+    stage: str
+    loops: tuple[Loop, ...]  # outermost first
+    counts: Mapping[str, Expr]  # for each index, how far it is from its start, in the loops' variables
+    tails: tuple[Expr, ...] = ()  # conditions that switch off the iterations beyond an extent
+    digits: tuple[str, ...] = ()  # the loops, most significant first within each index
+    successors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of loops that are gone
+    orders: tuple[tuple[tuple[str, ...], ...], ...] = ()  # each reorder: for each loop it named, what that is now
+
+    @staticmethod
+    def of(stage: str, spatial: Mapping[str, Expr], reducing: Mapping[str, Expr]) -> "Nest":
+        """A loop for each index. An empty one gets one masked iteration, so that no loop is empty."""
+        extents = {**spatial, **reducing}
+        loops = [Loop(stage, i, ONE if n is ZERO else n, (i,), i in reducing) for i, n in extents.items()]
+        tails = tuple(less(loop.var, 0) for loop in loops if extents[loop.name] is ZERO)
+        return Nest(stage, tuple(loops), {loop.name: loop.var for loop in loops}, tails, tuple(extents))
+
+    def loop(self, name: str, span: Span | None = None) -> Loop:
+        for loop in self.loops:
+            if loop.name == name:
+                return loop
+        names = [loop.name for loop in self.loops]
+        if name in self.successors:
+            message = f"{self.stage}.{name} is gone: it became {', '.join(self.successors[name])}"
+            raise ScheduleError(message, span, f"the loops of {self.stage} are: {', '.join(names)}")
+        raise ScheduleError(f"{self.stage} has no loop {name}", span, suggest(name, names))
+
+    def position(self, name: str) -> int:
+        return [loop.name for loop in self.loops].index(name)
+
+    def digits_of(self, index: str) -> list[Loop]:
+        return [loop for name in self.digits if index in (loop := self.loop(name)).indices]
+
+    def bound_to(self, level: str) -> list[Loop]:
+        """Slowest first: loops bound to the bare level, then z, y and x."""
+        loops = [loop for loop in self.loops if loop.level == level]
+        return sorted(loops, key=lambda loop: (("", *AXES).index(loop.axis), loop.turn))
+
+    @property
+    def grid(self) -> list[Loop]:
+        return [loop for level in GRID for loop in self.bound_to(level)]
+
+    def with_rank(self, rank: str) -> "Nest":
+        """The loop that is bound to the cluster, if there is one, counts by this variable."""
+        for loop in self.bound_to("cluster"):
+            return self._with(replace(loop, rank=rank))._substitute({loop.id: Var(rank)})
+        return self
+
+    def apply(self, directive: Directive, constants: Mapping[str, int]) -> "Nest":
+        """The nest after a directive; the same one, if the directive does not concern loops."""
+        args, names = directive.args, directive.results
+
+        def factors(values: Sequence[Value]) -> list[int]:
+            return [check_number(FACTOR, integer(value, constants), value) for value in values]
+
+        match directive.name:
+            case "split":
+                return self._split(args[0], factors(args[1:]), names)
+            case "tile":
+                self._distinct(args[:2])
+                a, b = factors(args[2:])
+                return self._split(args[0], [a], names[::2])._split(args[1], [b], names[1::2])._reorder(names)
+            case "fuse":
+                return self._fuse(args, names[0])
+            case "reorder":
+                return replace(self._reorder(args), orders=(*self.orders, tuple((word(arg),) for arg in args)))
+            case "bind":
+                return self._bind(args, option(directive, "to"))
+            case "unroll" | "vectorize":
+                return self._mark(args, directive.name)
+            case "reverse":
+                flips = {loop.id: loop.extent - 1 - loop.var for loop in self._distinct(args)}
+                return self._substitute(flips)
+        return self
+
+    def _distinct(self, names: Sequence[Value]) -> list[Loop]:
+        loops = [self.loop(word(name), name.span) for name in names]
+        for position, loop in enumerate(loops):
+            if loop in loops[:position]:
+                raise ScheduleError(f"{loop.name} is named twice", names[position].span)
+        return loops
+
+    def _plain(self, name: Value, action: str) -> Loop:
+        loop = self.loop(word(name), name.span)
+        if loop.level or loop.mark:
+            state = f"bound to {loop.level}" if loop.level else f"marked {loop.mark}"
+            hint = "a loop is bound, unrolled or vectorized once, after it is split and fused"
+            raise ScheduleError(f"cannot {action} {loop.name}: it is already {state}", name.span, hint)
+        return loop
+
+    def _substitute(self, values: Mapping[str, Expr]) -> "Nest":
+        counts = {index: substitute(count, values) for index, count in self.counts.items()}
+        return replace(self, counts=counts, tails=tuple(substitute(tail, values) for tail in self.tails))
+
+    def _exchange(self, old: Sequence[Loop], new: Sequence[Loop]) -> "Nest":
+        """Puts new loops in the place of old ones."""
+        gone, names = [loop.name for loop in old], tuple(loop.name for loop in new)
+        kept = [loop for loop in self.loops if loop not in old]
+        for position, loop in enumerate(new):
+            if loop.name in (*(other.name for other in kept), *names[:position]):
+                raise ScheduleError(f"{self.stage} already has a loop {loop.name}", loop.span)
+
+        def renamed(group: Iterable[str]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(x for name in group for x in (names if name in gone else (name,))))
+
+        at = self.loops.index(old[0])
+        return replace(
+            self,
+            loops=(*kept[:at], *new, *kept[at:]),
+            digits=renamed(self.digits),
+            successors={**{k: renamed(v) for k, v in self.successors.items()}, **dict.fromkeys(gone, names)},
+            orders=tuple(tuple(map(renamed, order)) for order in self.orders),
+        )
+
+    def _split(self, name: Value, factors: Sequence[int], names: Sequence[Word]) -> "Nest":
+        if (count := len(self.loops) + len(factors)) > MAX_LOOPS:
+            raise ScheduleError(f"{self.stage} would have {count} loops, and the limit is {MAX_LOOPS}", name.span)
+        loop, inner = self._plain(name, "split"), math.prod(factors)
+        check_number(FACTOR, inner, name)
+        extents = [ceil_div(loop.extent, inner), *map(Const, factors)]
+        new = [replace(loop, name=n.text, extent=e, span=n.span) for n, e in zip(names, extents, strict=True)]
+        value = new[0].var
+        for digit in new[1:]:
+            value = value * digit.extent + digit.var
+        nest = self._exchange([loop], new)._substitute({loop.id: value})
+        divides = loop.size is not None and loop.size % inner == 0
+        return nest if divides else replace(nest, tails=(*nest.tails, less(value, loop.extent)))
+
+    def _fuse(self, names: Sequence[Value], result: Word) -> "Nest":
+        self._distinct(names)
+        a, b = (self._plain(name, "fuse") for name in names)
+        if self.position(b.name) != self.position(a.name) + 1:
+            message = f"cannot fuse {a.name} and {b.name}: {b.name} is not directly inside {a.name}"
+            order = ", ".join(loop.name for loop in self.loops)
+            raise ScheduleError(message, names[1].span, f"the order is {order}; change it with reorder first")
+        if a.reduces != b.reduces:
+            message = f"cannot fuse {a.name} and {b.name}: one is a reduction's loop and the other is not"
+            raise ScheduleError(message, names[1].span, "fuse two loops of the same kind")
+        indices = tuple(dict.fromkeys((*a.indices, *b.indices)))
+        new = Loop(self.stage, result.text, simplify(a.extent * b.extent), indices, a.reduces, span=result.span)
+        return self._exchange([a, b], [new])._substitute({a.id: new.var // b.extent, b.id: new.var % b.extent})
+
+    def _reorder(self, names: Sequence[Value]) -> "Nest":
+        named = self._distinct(names)
+        queue = iter(named)
+        return replace(self, loops=tuple(next(queue) if loop in named else loop for loop in self.loops))
+
+    def _with(self, changed: Loop) -> "Nest":
+        return replace(self, loops=tuple(changed if loop.name == changed.name else loop for loop in self.loops))
+
+    def _static(self, name: Value, action: str) -> Loop:
+        loop = self._plain(name, action)
+        if loop.size is None:
+            message = f"cannot {action} {loop.name}: its extent is known only at run time"
+            raise ScheduleError(message, name.span, "split it, and use the inner loop")
+        return loop
+
+    def _bind(self, names: Sequence[Value], to: Value | None) -> "Nest":
+        assert to is not None
+        level, axis = (to.stage, to.loop) if isinstance(to, Site) else (word(to), "")
+        nest = self
+        for name in names:
+            loop = nest._plain(name, "bind") if level == "block" else nest._static(name, "bind")
+            for other in nest.loops:
+                if axis and (other.level, other.axis) == (level, axis):
+                    message = f"{level}.{axis} takes 1 loop, but this makes 2: {other.name} and {loop.name}"
+                    raise ScheduleError(message, name.span, f"fuse them, use another axis, or bind both to={level}")
+                if other.level == level == "cluster":
+                    message = f"a cluster takes 1 loop of a stage, but this makes 2: {other.name} and {loop.name}"
+                    raise ScheduleError(message, name.span, "fuse them")
+            turn = max(other.turn for other in nest.loops) + 1
+            nest = nest._with(replace(loop, level=level, axis=axis, turn=turn, span=name.span))
+        return nest
+
+    def _mark(self, names: Sequence[Value], mark: str) -> "Nest":
+        nest = self
+        for name in names:
+            for other in nest.loops:
+                if other.mark == mark == "vectorize":
+                    raise ScheduleError(f"{self.stage} already vectorizes {other.name}", name.span, "unroll this one")
+            nest = nest._with(replace(nest._static(name, mark), mark=mark, span=name.span))
+        return nest

@@ -1,0 +1,1 @@
+"""Rewrites of stages that come before any loop is made. `order.py` lists them."""

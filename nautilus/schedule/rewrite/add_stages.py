@@ -1,0 +1,60 @@
+"""The directives that give an algorithm more stages. They take effect before any other."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.syntax.schedule_ast import Directive, Hole
+from nautilus.schedule.directives import FACTOR, RESTRUCTURING, check_number
+from nautilus.schedule.names import fresh
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.balance import balanced, row_axis
+from nautilus.schedule.rewrite.polyphase import phased, phases_of
+from nautilus.schedule.schedule import integer, subject, word
+
+
+def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
+    algorithm = problem.algorithm
+    for directive in (directive for directive in directives if directive.name in RESTRUCTURING):
+        algorithm = _applied(algorithm, directive, algorithm.spans)
+    return replace(problem, algorithm=algorithm)
+
+
+@lru_cache(maxsize=64)
+def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
+    name, stages = subject(directive), algorithm.stages
+    stage = next((stage for stage in stages if stage.name == name), None)
+    if stage is None:  # resolving the names says so
+        return algorithm
+    lifted = [other for other in stages if other.host == name and not stage.reduction]
+    stage = lifted[0] if len(lifted) == 1 else stage
+    taken = {*(other.name for other in stages), *(tensor.name for tensor in algorithm.inputs)}
+    if directive.name == "balance":
+        made = _balanced(stage, directive, taken, dict(algorithm.constants))
+    else:
+        made = _phased(stage, directive, taken)
+    at = stages.index(stage)
+    return replace(algorithm, stages=(*stages[:at], *made, *stages[at + 1 :]))
+
+
+def _balanced(stage: Stage, directive: Directive, taken: set[str], constants: Mapping[str, int]) -> list[Stage]:
+    """A hole stands for any factor, as names do not depend on it."""
+    found, (index, *values) = row_axis(stage), directive.args
+    if stage.reduction and not isinstance(found, str) and stage.reduction.ranges[0].name != word(index):
+        found = f"its terms go along {stage.reduction.ranges[0].name}"
+    if isinstance(found, str):
+        raise ScheduleError(f"{subject(directive)} cannot be balanced: {found}", directive.span, "remove balance")
+    factors = [2 if isinstance(x, Hole) else check_number(FACTOR, integer(x, constants), x) for x in values]
+    return balanced(stage, found, factors, taken)
+
+
+def _phased(stage: Stage, directive: Directive, taken: set[str]) -> list[Stage]:
+    found, phases = phases_of(stage), []
+    for index in directive.args:
+        if word(index) not in found:
+            hint = f"it takes an index from 0 whose condition is like `(y + 1 - {word(index)}) % 2 == 0`, once"
+            raise ScheduleError(f"{subject(directive)} has no phases along {word(index)}", index.span, hint)
+        phases.append(found.pop(word(index)))
+    return phased(stage, phases, fresh(f"{stage.name}_phases", taken))

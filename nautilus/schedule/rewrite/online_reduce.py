@@ -1,0 +1,389 @@
+"""Rolling: reductions that advance in one loop, though some read the results of others.
+
+Factors that do not vary with the term move to the finish, where the others are final. Exponentials are taken against
+a running extreme, and their sums are repaired as it moves. Two stages are made for that, so that each is computed
+once: `R.terms`, the extreme's masked terms, and `R.weights`, the exponentials.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nautilus.lang.arith.simplify import Ranges, simplify
+from nautilus.lang.ir.algorithm import Range
+from nautilus.lang.ir.dtypes import BOOL, F16, DType
+from nautilus.lang.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    conjuncts,
+    equal,
+    maximum,
+    minimum,
+    nodes,
+    product,
+    reads,
+    replace_reads,
+    select,
+    substitute,
+)
+from nautilus.lang.sema.types import fold as folded
+from nautilus.lang.sema.types import promote
+from nautilus.schedule.names import fresh
+from nautilus.schedule.placement import JointError
+from nautilus.schedule.rewrite.computation import TOTAL, Computation, Factor, Fold, extent_of, scaled_by
+from nautilus.schedule.rewrite.hoist import checked
+from nautilus.schedule.rewrite.mask_bounds import holds_somewhere
+from nautilus.schedule.rewrite.online_exp import Separation, logarithm_of_base, separate, split_mask, split_scale
+from nautilus.schedule.rewrite.polynomials import Polynomial, atom, constant, plus, spelt, times
+from nautilus.schedule.rewrite.value_ranges import sums_safely
+
+RUNNING, BEFORE = "running", "before"  # operations on a read of an extreme: its value now, and one iteration ago
+
+
+def roll(
+    stages: Mapping[str, Computation], host: str, guests: Collection[str], on_chip: Collection[str], ranges: Ranges
+) -> dict[str, Computation]:
+    """The stages once the guests advance in a loop of the host."""
+    group = _Group(dict(stages), host, [name for name in stages if name in guests or name == host], on_chip, ranges)
+    group.check_ranges()
+    group.absorb_maps()
+    shrinks = group.shrinks_weights()
+    for name in group.members:
+        stage = _Term(group, group.stages[name], shrinks).rewritten()
+        group.stages[name] = stage if name == host else replace(stage, host=host)
+    for name in sorted(group.absorbed.keys() - group.stages.keys()):
+        raise group.refuse(f"{name} reads a result that is not final in the loop", f"inline {name}")
+    return group.stages
+
+
+def _fold(stage: Computation) -> Fold:
+    assert stage.fold is not None
+    return stage.fold
+
+
+@dataclass
+class _Group:
+    stages: dict[str, Computation]
+    host: str
+    members: list[str]
+    on_chip: Collection[str]
+    ranges: Ranges
+    absorbed: dict[str, Computation] = field(default_factory=dict)  # the user's own stages of weights
+    origins: dict[Expr, Read] = field(default_factory=dict)  # for an exponential, the read of such a stage that it was
+    weights: dict[object, str] = field(default_factory=dict)
+    orders: dict[str, list[int]] = field(default_factory=dict)  # of a stage's axes, among the variables in its value
+
+    def __post_init__(self) -> None:
+        self.written = dict(self.stages)
+
+    def refuse(self, reason: str, hint: str = "compute_at a loop outside the reduction takes two passes") -> JointError:
+        guests = ", ".join(name for name in self.members if name != self.host)
+        return JointError(f"{guests} cannot advance in a loop of {self.host}: {reason}", hint, self.members)
+
+    def check_ranges(self) -> None:
+        def ends(name: str) -> list[tuple[Expr, Expr]]:
+            return [(self.ranges.simplify(r.lo), self.ranges.simplify(r.hi)) for r in _fold(self.stages[name]).ranges]
+
+        for name in self.members:
+            if ends(name) != ends(self.host):
+                raise self.refuse(f"{name} and {self.host} do not reduce over the same range")
+            if not all(end.free <= self.ranges.intervals.keys() for pair in ends(name) for end in pair):
+                raise self.refuse(f"the range of {name} moves with its result", "write its bounds as an `if`")
+
+    def absorb_maps(self) -> None:
+        """A map on the chip between two members is substituted, and may come back as the stage of weights."""
+        needed = set(self.members)
+        for name, stage in reversed(self.stages.items()):
+            needed.update(*(expr.tensors for expr in stage.inner if name in needed))
+        for name, stage in list(self.stages.items()):
+            if name in self.members or (name in needed and name in self.on_chip and not stage.fold):
+                stage = self.stages[name] = replace(stage, value=replace_reads(stage.value, self._absorbed))
+                if name not in self.members and not stage.value.tensors.isdisjoint(self.members):
+                    self.absorbed[name] = self.stages.pop(name)
+        for name, stage in self.stages.items():
+            for lost in sorted(self.absorbed.keys() & {tensor for expr in stage.inner for tensor in expr.tensors}):
+                raise self.refuse(f"{name} reads {lost}, which is not final in the loop", f"inline {lost}")
+
+    def _absorbed(self, read: Read) -> Expr:
+        stage = self.absorbed.get(read.tensor)
+        if stage is None:
+            return read
+        value = self.ranges.simplify(
+            substitute(stage.value, dict(zip((x.name for x in stage.axes), read.args, strict=True)))
+        )
+        self.origins.update({node: read for node in nodes(value) if logarithm_of_base(node)})
+        return value
+
+    def add(self, name: str, axes: Collection[Range], value: Expr, like: Computation, fold: Fold | None = None) -> str:
+        name = fresh(name, self.stages)
+        self.stages[name] = Computation(name, tuple(axes), value.dtype.carrier, value, fold, like.span, self.host)
+        return name
+
+    def shrinks_weights(self) -> bool:
+        """Whether weights are divided by the number of terms, so that no weighted sum overflows before it is scaled.
+
+        That is needless where they multiply nothing. And beside f16 they may be rounded to it, which lacks the range.
+        """
+        terms = [self.stages[name].value for name in self.members if _fold(self.stages[name]).combine == "add"]
+        outside = nodes(*terms, enter=lambda node: node.dtype.is_float and not logarithm_of_base(node))
+        multiplies = any(isinstance(node, Op) and node.name in ("mul", "div") for node in outside)
+        return multiplies and all(node.dtype != F16 for node in nodes(*terms))
+
+    def expose(self, name: str) -> float:
+        """Makes an extreme that of a stage of masked terms. Returns the scale that was taken out of those."""
+        stage, fold = self.written[name], _fold(self.written[name])
+        mask, core = _split_term(stage)
+        bare, scale = split_scale(core)
+        if f"{name}.terms" not in self.stages:
+            mask = all_of([fold.where, mask])
+            terms = self.add(
+                f"{name}.terms", stage.indices, select(mask, bare, Const(_worst(stage), bare.dtype)), stage
+            )
+            total = Var(TOTAL, stage.value.dtype)
+            finish = substitute(fold.finish, {TOTAL: _with_operand(core, bare, total)})
+            read = Read(terms, tuple(Var(index.name) for index in stage.indices), bare.dtype)
+            fold = replace(fold, where=TRUE, support=mask, finish=finish, is_running=True)
+            self.stages[name] = replace(self.stages[name], value=read, fold=fold)
+        return scale
+
+
+def _with_operand(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return new if expr is old else expr.with_args(tuple(_with_operand(arg, old, new) for arg in expr.args))
+
+
+def _worst(extreme: Computation) -> float:
+    return -math.inf if _fold(extreme).combine == "max" else math.inf
+
+
+def _split_term(extreme: Computation) -> tuple[Expr, Expr]:
+    return split_mask(extreme.value, _worst(extreme))
+
+
+class _Term:
+    """Takes out of one member's term all that it reads of the others."""
+
+    def __init__(self, group: _Group, stage: Computation, shrinks: bool) -> None:
+        self.shrinks = shrinks
+        self.group, self.stage, self.fold, self.dtype = group, stage, _fold(stage), stage.value.dtype
+        self.indices = {r.name for r in self.fold.ranges}
+        self.total: Expr = Var(TOTAL, self.dtype)
+        self.repair: Expr | None = None
+        self.support = self.fold.support
+        self.moved: list[Factor] = []  # from the term to the finish
+        self.shrinkage: list[Factor] = []  # what undoes the shrinking of its weights, last of all
+
+    def _reads_members(self, expr: Expr) -> bool:
+        return not expr.tensors.isdisjoint(self.group.members)
+
+    def _is_fixed(self, expr: Expr) -> bool:
+        return expr.free.isdisjoint(self.indices) and all(
+            name in self.group.members or name not in self.group.on_chip for name in expr.tensors
+        )
+
+    def _refuse(self, expr: Expr) -> JointError:
+        other = min(expr.tensors & {*self.group.members})
+        return self.group.refuse(f"the terms of {self.stage.name} cannot be repaired as {other} moves")
+
+    def rewritten(self) -> Computation:
+        value, fold = self.stage.value, self.fold
+        if self._reads_members(fold.where) or (self._reads_members(value) and not self.dtype.is_float):
+            raise self._refuse(fold.where if self._reads_members(fold.where) else value)
+        if not self._reads_members(value):
+            return self.stage
+        rest = self._of_product(value, TRUE, "mul") if fold.combine == "add" else self._of_extreme(value)
+        if rest.dtype != self.dtype:
+            is_product = isinstance(rest, Op) and rest.name == "mul"
+            rest = Op("mul", rest.args, self.dtype) if is_product else Op("promote", (rest,), self.dtype)
+        if fold.combine == "add" and not self.shrinkage and not sums_safely(rest, self.group.stages):
+            fold = checked(fold, self.moved, fits=False)
+        finish = substitute(fold.finish, {TOTAL: scaled_by(self.total, self.shrinkage)})
+        fold = replace(fold, finish=finish, repair=self.repair, support=self.support)
+        return replace(self.stage, value=rest, fold=fold)
+
+    def _of_extreme(self, expr: Expr) -> Expr:
+        """max(a + c) is max(a) + c."""
+        match expr:
+            case Op("add" | "sub" as name, (a, b)) if self.fold.combine in ("min", "max"):
+                a, b = (b, a) if name == "add" and self._is_fixed(a) else (a, b)
+                if self._is_fixed(b):
+                    rest = self._of_extreme(a) if self._reads_members(a) else a
+                    self.total = Op(name, (self.total, select(self._is_kept(TRUE), b, Const(0, b.dtype))), self.dtype)
+                    return rest
+        raise self._refuse(expr)
+
+    def _of_product(self, expr: Expr, within: Expr, action: str) -> Expr:
+        """What stays in the loop of a factor, or with `action` div of a divisor, that counts where `within` holds."""
+        one = Const(1, expr.dtype)
+        if not self._reads_members(expr):
+            return expr
+        if self._is_fixed(expr):
+            self._hoist(expr, within, action)
+            return one
+        match expr:
+            case Op("mul" | "div" as name, (a, b)):
+                a = self._of_product(a, within, action)
+                b = self._of_product(b, within, "mul" if name == action else "div")
+                return a if _is_one(b) else b if _is_one(a) and name == "mul" else expr.with_args((a, b))
+            case Op("neg", (a,)):
+                self._hoist(Const(-1, expr.dtype), within, "mul")
+                return self._of_product(a, within, action)
+            case Op("promote" | "cast", (a,)) if a.dtype.carrier == expr.dtype.carrier and expr.dtype.bytes > 1:
+                rest = self._of_product(a, within, action)
+                if expr.name == "promote" or expr.dtype == expr.dtype.carrier or self._is_weights(rest):
+                    return rest
+            case Op("select", (mask, a, Const(0.0) as zero)) if action == "mul" and not self._reads_members(mask):
+                rest = self._of_product(a, all_of([within, mask]), action)
+                return rest if self._is_weights(rest) else select(mask, rest, zero)
+            case _ if action == "mul" and (unit := logarithm_of_base(expr)):
+                for read in reads(exponent := expr.args[-1]):
+                    if found := self._against(read, exponent, within):
+                        return self._weights(expr, read, *found, within, unit)
+        raise self._refuse(expr)
+
+    def _is_weights(self, expr: Expr) -> bool:
+        return isinstance(expr, Read) and expr.tensor in self.group.weights.values()
+
+    def _hoist(self, factor: Expr, within: Expr, action: str) -> None:
+        """With no term kept, the sum stays 0 whatever the factor is."""
+        kept = select(self._is_kept(within), factor, Const(1, factor.dtype))
+        self.total = Op(action, (self.total, kept), self.dtype)
+        self.moved.append((action, kept))
+
+    def _is_kept(self, within: Expr) -> Expr:
+        """Whether any term counts: from the bounds if they can tell, else from one more reduction in the loop."""
+        group, condition = self.group, all_of([self.fold.where, within])
+        found: Expr | None = condition
+        for index in reversed(self.fold.ranges):
+            found = found and holds_somewhere(found, index.name, index.lo, index.hi)
+        if found and found.tensors.isdisjoint(group.on_chip):
+            axes = {x.name: (group.ranges.bounds(x.lo)[0], group.ranges.bounds(x.hi)[1] - 1) for x in self.stage.axes}
+            return (group.ranges | axes).simplify(found)
+        own = [axis for axis in self.stage.axes if axis.name in condition.free]
+        fold = Fold("or", FALSE, self.fold.ranges, TRUE, Var(TOTAL, BOOL), {}, support=condition)
+        key = self.stage.name, condition
+        if key not in group.weights:
+            group.weights[key] = group.add(f"{self.stage.name}.kept", own, condition, self.stage, fold)
+        return Read(group.weights[key], tuple(Var(axis.name) for axis in own), BOOL)
+
+    def _against(self, read: Read, exponent: Expr, within: Expr) -> tuple[Separation, Expr, bool] | None:
+        """How an exponent parts around an extreme; the weights' mask; and whether the extreme has that very mask."""
+        extreme = self.group.written.get(read.tensor) if read.tensor in self.group.members else None
+        if extreme is None or _fold(extreme).combine not in ("min", "max") or not self._is_fixed(read):
+            return None
+        if self._reads_members(extreme.value) or extreme.storage != exponent.dtype.carrier:
+            return None
+        here = dict(zip((x.name for x in extreme.indices), self._subscripts(read), strict=True))
+
+        def moved(expr: Expr) -> Expr:
+            return self.group.ranges.simplify(substitute(expr, here))
+
+        # Unless the slope's sign is known, a mask that is spelt with infinities must stay inside the exponent.
+        spellings = (split_mask(exponent, -math.inf), _split_term(extreme)), ((TRUE, exponent), (TRUE, extreme.value))
+        for (hidden, core), (its_hidden, its_core) in spellings:
+            mask = self.group.ranges.simplify(all_of([self.fold.where, within, hidden]))
+            own, its = set(conjuncts(mask)), set(conjuncts(moved(all_of([_fold(extreme).where, its_hidden]))))
+            found = separate(core, moved(its_core), read, self.indices)
+            if found and its <= own:
+                slope, rest = (spelt(part, exponent.dtype) for part in (found.slope, found.rest))
+                if not self._reads_members(slope) and self._is_fixed(slope) and self._is_fixed(rest):
+                    return found, mask, its == own
+        return None
+
+    def _subscripts(self, read: Read) -> tuple[Expr, ...]:
+        return (*read.args, *(Var(index.name) for index in self.fold.ranges))
+
+    def _weights(
+        self, written: Expr, read: Read, found: Separation, mask: Expr, is_masked: bool, within: Expr, unit: float
+    ) -> Expr:
+        group, dtype, extreme = self.group, written.dtype, self.group.written[read.tensor]
+        slope = _finite(times(found.slope, constant(unit * group.expose(read.tensor))), dtype)
+        worst, one, zero = (Const(number, read.dtype) for number in (_worst(extreme), 1, 0))
+        running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
+
+        term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
+        bits = _bits_of(self.fold, dtype) if self.shrinks else None
+        if bits:
+            self.shrinkage.append(("mul", folded("exp2", (bits,), dtype)))
+        value = _exponential(term, select(equal(running, worst), zero, running), slope, dtype, bits)
+        vanishes = is_masked and isinstance(slope, Const) and slope.value * worst.value < 0
+        stands = Op("or", (equal(before, worst), equal(before, running)), BOOL)
+        repair = select(stands, one, _exponential(before, running, slope, dtype))
+        self.repair = Op("mul", (self.repair, repair), dtype) if self.repair else repair
+        self.support = all_of([self.support, mask])
+        if not is_masked:  # a NaN among the extreme's other terms reaches the repair, even of a sum that has none
+            self.total = select(self._is_kept(within), self.total, Const(0, self.dtype))
+
+        rest = spelt(times(found.rest, constant(unit)), dtype)
+        if found.rest:
+            self._hoist(Op("exp", (rest,), dtype), within, "mul")
+        # If every term is infinite, the exponent as written may be inf - inf.
+        is_undefined = equal(read, worst)
+        if any(read.tensor in factor.tensors for monomial in found.rest for factor, _ in monomial):
+            own = times(found.slope, atom(read))
+            apart = Op("add", (spelt(own, dtype), spelt(plus(found.rest, own, -1), dtype)), dtype)
+            is_undefined = all_of([is_undefined, Op("isnan", (apart,), BOOL)])
+        self._hoist(select(is_undefined, Const(math.nan, dtype), one), within, "mul")
+        return self._stage_of(value if vanishes else select(mask, value, Const(0, dtype)), mask, written, read.tensor)
+
+    def _stage_of(self, value: Expr, mask: Expr, written: Expr, extreme: str) -> Read:
+        """Members whose weights are the same, but for the names of indices, share one stage."""
+        group, own = self.group, {index.name: index for index in self.stage.indices}
+        names = [node.name for node in nodes(value, mask) if isinstance(node, Var) and node.name in own]
+        axes, name = [own[index] for index in own if index in names], f"{extreme}.weights"
+        origin = group.origins.get(written)
+        if origin and set(origin.args) == set(map(Var, names)) and len(origin.args) == len(names):
+            axes, name = [own[min(arg.free)] for arg in origin.args], origin.tensor
+        numbered = {index: Var(f".{at}") for at, index in enumerate(names)}
+        spans = tuple((own[index].lo, extent_of(own[index])) for index in names)
+        key = *(group.ranges.simplify(substitute(expr, numbered)) for expr in (value, mask)), spans
+        if key not in group.weights:
+            theirs = group.absorbed[name].axes if name in group.absorbed else axes
+            renamed = {mine.name: Var(axis.name) for mine, axis in zip(axes, theirs, strict=True)}
+            axes = [replace(mine, name=axis.name) for mine, axis in zip(axes, theirs, strict=True)]
+            name = group.weights[key] = group.add(name, axes, substitute(value, renamed), self.stage)
+            group.stages[name] = replace(group.stages[name], zero_unless=substitute(mask, renamed), is_weights=True)
+            group.orders[name] = [names.index(index) for index in renamed]
+        name = group.weights[key]
+        return Read(name, tuple(Var(names[at]) for at in group.orders[name]), value.dtype)
+
+
+def _is_one(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.value == 1
+
+
+def _finite(slope: Polynomial, dtype: DType) -> Expr:
+    """A slope with a divisor, as a temperature is, capped where its reciprocal overflows: 0 times it must stay 0."""
+    value, zero = spelt(slope, dtype), Const(0, dtype)
+    divisors = sorted({factor for monomial in slope for factor, power in monomial if power < 0}, key=repr)
+    if not divisors:
+        return value
+    most = float(np.finfo(dtype.carrier.numpy).max) / 2  # which leaves room for a change of base
+    capped = maximum(minimum(value, Const(most, dtype)), Const(-most, dtype))
+    return select(all_of(Op("ne", (divisor, zero), BOOL) for divisor in divisors), capped, value)
+
+
+def _bits_of(reduction: Fold, dtype: DType) -> Expr:
+    """The base-2 logarithm of the number of terms, rounded up."""
+    count = promote(simplify(maximum(product(map(extent_of, reduction.ranges)), 1)), dtype)
+    return folded("ceil", (folded("log2", (count,), dtype),), dtype)
+
+
+def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType, shift: Expr | None = None) -> Expr:
+    """exp((x - r) * slope) / 2**shift. The difference comes first, so it is exact for the extreme term."""
+    difference = Op("sub", (x, r), dtype)
+    if dtype.bytes > 2 and not shift:
+        return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
+    bits = Const(1 / math.log(2), dtype)
+    slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)
+    exponent = Op("mul", (difference, slope), dtype)
+    return Op(
+        "exp2" if dtype.bytes > 2 else "fast_exp2", (Op("sub", (exponent, shift), dtype) if shift else exponent,), dtype
+    )

@@ -1,0 +1,136 @@
+"""Two kinds of masked reduction that need only linear work.
+
+A scan keeps the terms up to its own index, so each result is the one before it and one more term. A scatter keeps the
+terms whose subscript equals its own index, so each term can go straight to its result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.arith.simplify import Linear, Ranges, linear
+from nautilus.lang.ir.algorithm import Algorithm, Range
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, nodes, substitute
+from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.rewrite.computation import Computation, Flow, Fold, Scan, Scatter, extent_of
+from nautilus.schedule.rewrite.mask_bounds import bounds_of
+
+
+def _inside(value: Expr, index: Range) -> Expr:
+    return all_of([at_most(index.lo, value), less(value, index.hi)])
+
+
+def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
+    """The stage as a scan along one of its indices; or what stands in the way."""
+    fold, axis = stage.fold, next((axis for axis in stage.axes if axis.name == name), None)
+    if fold is None or len(fold.ranges) != 1 or axis is None:
+        return f"it is not a reduction over one index, with a result for each {name}"
+    (terms,), own = fold.ranges, Var(name)
+    tests = [test for test in conjuncts(fold.where) if name in test.free]
+    lo, hi = bounds_of(tests[0], terms.name) if len(tests) == 1 and not tests[0].tensors else (None, None)
+    end = lo or (hi and hi - 1)
+    shift = sizes.simplify((linear(sizes.simplify(end)) - Linear({own: 1})).expr) if end else own
+    if name in stage.value.free | terms.lo.free or (lo and hi) or not shift.free <= sizes.intervals.keys():
+        return f"its terms must be the same for every {name}, and end at {name} plus a constant"
+    if not sizes.proves(at_most(terms.hi, axis.hi + shift) if lo else at_most(axis.lo + shift, terms.lo)):
+        return f"its first result along {name} already has several terms"
+    here = {terms.name: own + shift}
+    where = all_of(
+        [_inside(own + shift, terms), *(substitute(x, here) for x in conjuncts(fold.where) if x not in tests)]
+    )
+    scan = Scan(fold.combine, fold.start, sizes.simplify(where), fold.finish, name, is_backward=lo is not None)
+    return replace(stage, value=sizes.simplify(substitute(stage.value, here)), fold=None, flow=scan)
+
+
+def depends_on_order(reduction: Fold | Flow) -> bool:
+    """Whether the result has other bits when its terms come in another order, as they do through atomics."""
+    return reduction.combine in ("add", "mul", "tally") and not reduction.start.dtype.is_integer
+
+
+@lru_cache(maxsize=64)
+def may_scatter_floats(algorithm: Algorithm) -> bool:
+    """Whether some schedule could add floats with atomics."""
+    sums = (x for x in algorithm.stages if x.reduction and x.reduction.kind in ("sum", "prod", "mean"))
+    parts = nodes(*(expr for stage in algorithm.stages for expr in stage.expressions))
+    has_key = any(isinstance(x, Op) and x.name == "eq" and x.args[0].dtype == I64 for x in parts)
+    return has_key and any(stage.dtype.is_float for stage in sums)
+
+
+def _counts_if(stage: Computation, fold: Fold) -> Expr:
+    """A term is left out by the reduction's condition, and from a sum also by choosing 0."""
+    value = stage.value
+    while isinstance(value, Op) and value.name in ("promote", "cast"):
+        (value,) = value.args
+    match value:
+        case Op("select", (condition, _, Const(0))) if fold.combine == "add":
+            return all_of([fold.where, condition])
+    return fold.where
+
+
+def scatter_subscripts(stage: Computation) -> dict[str, tuple[Expr, Expr]]:
+    """For each of its indices that the condition sets equal to something of the term: that test, and that value."""
+    found: dict[str, tuple[Expr, Expr]] = {}
+    axes = {axis.name for axis in stage.axes}
+    for test in conjuncts(_counts_if(stage, stage.fold)) if stage.fold else ():
+        sides = test.args if isinstance(test, Op) and test.name == "eq" and test.args[0].dtype == I64 else ()
+        for index, value in (sides, sides[::-1]) if sides else ():
+            is_free = isinstance(index, Var) and index.name in axes - found.keys() - value.free
+            if is_free and not value.free.isdisjoint(stage.reducing) and value.free.isdisjoint(found):
+                found.setdefault(min(index.free), (test, value))
+    return found
+
+
+def as_scatter(stage: Computation, names: Sequence[str], sizes: Ranges) -> Computation | str:
+    """The stage as a map over its terms, each of which goes to one result; or what stands in the way."""
+    fold, found = stage.fold, scatter_subscripts(stage)
+    for name in (name for name in names if name not in found):
+        return f"its condition does not set {name} equal to something that varies with the term"
+    assert fold is not None
+    values = {name: found[name][1] for name in names}
+    if fold.combine in ("argmin", "argmax"):
+        return f"{fold.combine} has no atomic instruction"
+    if any(not value.free.isdisjoint(names) for value in values.values()) or any(
+        not (index.lo.free | index.hi.free) <= sizes.intervals.keys() for index in fold.ranges
+    ):
+        return "its subscripts or its range depend on its own indices"
+    used = [found[name][0] for name in names]
+    where = all_of(substitute(test, values) for test in conjuncts(fold.where) if test not in used)
+    subscripts = tuple(values.get(axis.name, Var(axis.name)) for axis in stage.axes)
+    scatter = Scatter(fold.combine, fold.start, where, fold.finish, stage.axes, subscripts)
+    axes = (*fold.ranges, *(axis for axis in stage.axes if axis.name not in names))
+    return replace(stage, axes=axes, value=substitute(stage.value, values), fold=None, flow=scatter)
+
+
+def scan_loops(placed: Placed) -> list[Loop]:
+    """Most significant first; none if the stage is not a scan."""
+    flow = placed.stage.flow
+    return placed.nest.digits_of(flow.index) if isinstance(flow, Scan) else []
+
+
+def check_scan(placed: Placed, serial: Sequence[Loop]) -> None:
+    stage, flow, site = placed.stage, placed.stage.flow, placed.site
+    if not isinstance(flow, Scan):
+        return
+    loops, at = scan_loops(placed), [axis.name for axis in stage.axes].index(flow.index)
+    if site:
+        cover, axis = placed.region[at], stage.axes[at]
+        if (
+            cover.base is not axis.lo
+            or not cover.is_dense
+            or placed.window
+            or extent_of(axis) is not Const(cover.extent)
+        ):
+            message = f"{stage.name} is a scan, so it must be computed for all of {flow.index} at once"
+            raise ScheduleError(message, site.span, "use a loop further out, or compute_root()")
+    terms, stepping = linear(placed.nest.counts[flow.index]).terms, [loop for loop in serial if loop in loops]
+    outer = [*loops[:1] * (loops[0].level == "block"), *stepping]
+    for position, loop in enumerate(loops):
+        is_ordered = loop == outer[position] if position < len(outer) else loop.level not in ("block", "cluster")
+        if len(loop.indices) > 1 or terms.get(loop.var, 0) <= 0 or not is_ordered:
+            hint = "its loops go upwards, unfused: the first may be bound to block, then come the serial ones in order"
+            raise ScheduleError(
+                f"the scan along {flow.index} cannot run through {loop.name} there", loop.span or stage.span, hint
+            )

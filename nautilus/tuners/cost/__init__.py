@@ -1,0 +1,1 @@
+"""Cost models, and the counts and features that they judge by."""

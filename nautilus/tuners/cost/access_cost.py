@@ -1,0 +1,71 @@
+"""What one access of a step costs a warp, from the addresses of its 32 threads."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nautilus.codegen.ir.addresses import offset
+from nautilus.codegen.ir.tile import Step, Tile
+from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
+from nautilus.targets import VECTOR_BYTES, WARP
+
+SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
+_LANES = np.arange(WARP)
+_SCATTERED = _LANES * 9973  # stands for any value that is read from data
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "bitxor": operator.xor},
+    **{"min": np.minimum, "max": np.maximum},
+    "floordiv": lambda a, b: a // np.maximum(b, 1),
+    "mod": lambda a, b: a % np.maximum(b, 1),
+}
+
+
+@dataclass(frozen=True)
+class AccessCost:
+    instructions: float  # of one thread, each time that the step runs
+    cycles: float  # that L1 or shared memory needs for one of them
+    conflicts: float  # shared memory: passes over the banks, as a multiple of the fewest
+    efficiency: float  # global memory: the share of the sectors' bytes that the instruction uses
+
+
+def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any:
+    done: dict[Expr, Any] = {}
+    for node in nodes(place):
+        if isinstance(node, Const | Var):
+            done[node] = node.value if isinstance(node, Const) else values.get(node.name, 1)
+        elif isinstance(node, Op) and node.name in _OPERATIONS and node.dtype == I64:
+            value = _OPERATIONS[node.name](*(done[arg] for arg in node.args))
+            done[node] = 0 if isinstance(value, int) and abs(value) >= 2**63 else value  # NumPy would refuse it
+        else:
+            done[node] = _SCATTERED if node.free & varying else 0
+    return np.broadcast_to(done[place], (3, WARP))
+
+
+def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) -> AccessCost:
+    layout, size = step.layout or (), tile.dtype.bytes
+    own = [digit for digit in layout if not digit.lane and step.axes[digit.axis].name in access.free]
+    values: dict[str, Any] = {**sizes, **{axis.name: np.zeros((3, WARP), np.int64) for axis in step.axes}}
+    for digit in (digit for digit in layout if digit.lane):
+        values[step.axes[digit.axis].name] += _LANES // digit.lane % digit.extent * digit.scale
+    for row, digit in zip((1, 2), reversed(own), strict=False):  # a thread's next element along its two last digits
+        values[step.axes[digit.axis].name][row] += digit.scale
+    varying = {step.axes[digit.axis].name for digit in layout if 0 < digit.lane < WARP}
+    first, following, beyond = _addresses(offset(tile, access.args), values, varying).tolist()
+    width = 1
+    if own and following[-1] == first[-1] + 1:
+        run = own[-1].extent * (own[-2].extent if len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent else 1)
+        width = math.gcd(run, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
+    instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
+    fewest = max(1.0, width * size / 4)  # registers are filled 128 bytes a cycle, even by a broadcast
+    if tile.space == "global":
+        used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
+        return AccessCost(instructions, max(fewest, len({start // LINE for start in starts})), 1, min(used, 1))
+    words = {start // 4 + n for start in starts for n in range(int(fewest))}
+    passes = max(Counter(word % WARP for word in words).values())
+    return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1)

@@ -1,0 +1,1 @@
+"""Reports on a schedule and on a search."""

@@ -1,0 +1,98 @@
+"""How a kernel's warps touch memory, and which loop of the schedule is the cause."""
+
+from collections.abc import Iterator, Mapping
+
+from nautilus.codegen.ir.addresses import offset
+from nautilus.codegen.ir.tile import Kernel, Map, Step, Tile, sources, steps
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.expr import Read
+from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.plan import Plan
+from nautilus.tuners.cost.access_cost import access_cost
+from nautilus.tuners.explain.reports import AccessReport
+
+_POOR = 0.5  # of the bytes moved
+
+
+def access_reports(kernel: Kernel, plan: Plan, sizes: Mapping[str, int]) -> dict[AccessReport, str | None]:
+    """The worst read and write of each tile in memory; for a poor one, with what is wrong in words."""
+    worst: dict[tuple[str, str], tuple[AccessReport, str | None]] = {}
+    for step in steps((*kernel.preload, *kernel.loader, *kernel.body)):
+        for access, action in [*((read, "read") for read in sources(step)), (step.target, "write")]:
+            tile = kernel.tiles[access.tensor]
+            if tile.layout is None:
+                report = _report(access, action, step, tile, plan, sizes)
+                found = report, _complaint(report, access, step, tile, plan, sizes)
+                worst[tile.name, action] = max(worst.get((tile.name, action), found), found, key=_badness)
+    return dict(worst.values())
+
+
+def _badness(found: tuple[AccessReport, str | None]) -> tuple[bool, float]:
+    report, complaint = found
+    return complaint is not None, 1 / report.efficiency if report.efficiency else report.conflicts or 0
+
+
+def _report(access: Read, action: str, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]) -> AccessReport:
+    tensor = tile.name.partition(".")[0] if tile.space == "shared" else tile.name
+    via = (step.via if isinstance(step, Map) else step.instruction and step.instruction.name) or "load"
+    if via not in ("load", "async"):
+        return AccessReport(tensor, tile.space, action, via)
+    cost, is_global = access_cost(access, step, tile, sizes), tile.space == "global"
+    efficiency, conflicts = (cost.efficiency, None) if is_global else (None, cost.conflicts)
+    fastest = next((digit for digit in step.layout or () if digit.lane == 1), None)
+    if fastest is None:
+        return AccessReport(tensor, tile.space, action, via, efficiency, conflicts, 0)
+    axis = step.axes[fastest.axis].name
+    stride = _stride(access, tile, axis, fastest.scale, sizes)
+    loop = next((loop for loop in _loops(step, plan) if loop.id == axis and loop.is_threaded), None)
+    names = (loop.id, f"{loop.level}.{loop.axis}".strip(".")) if loop else (None, None)
+    return AccessReport(tensor, tile.space, action, via, efficiency, conflicts, stride, *names)
+
+
+def _loops(step: Step, plan: Plan) -> Iterator[Loop]:
+    names = {axis.name for axis in step.axes}
+    return (loop for placed in plan.stages.values() for loop in placed.nest.loops if loop.id in names)
+
+
+def _stride(access: Read, tile: Tile, axis: str, by: int, sizes: Mapping[str, int]) -> int | None:
+    """In bytes, for a step of an axis. Other loops are one step in, away from any clamped edge."""
+    place = offset(tile, access.args, swizzled=False)
+    if axis not in place.free:
+        return 0
+    if place.tensors:
+        return None
+    values = {**dict.fromkeys(place.free, 1), **sizes}
+    try:
+        first, second = (evaluate(place, {**values, axis: at}) for at in (0, by))
+    except ValueError:
+        return None
+    return (second - first) * tile.dtype.bytes
+
+
+def _complaint(
+    report: AccessReport, access: Read, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]
+) -> str | None:
+    what = f"The {report.action} of {report.tensor}"
+    if report.conflicts and report.conflicts >= 2:
+        cause = f"{_cause(report)}, and meet in the same banks" if report.stride else "threads meet in the same banks"
+        is_cache = tile.name in (copy.name for copy in (*plan.copies.values(), *plan.staged.values()))
+        cure = " Try pad= or swizzle= in its cache." if is_cache else ""
+        return f"{what} in shared memory has {report.conflicts:.2g}-way bank conflicts: {cause}.{cure}"
+    if report.efficiency is None or report.efficiency > _POOR:
+        return None
+    waste = f"only {report.efficiency:.0%} of the bytes moved are used"
+    if report.stride is None:
+        return f"{what} is scattered, for data decides its addresses: at worst, {waste}."
+    if abs(report.stride) <= tile.dtype.bytes:  # a broadcast or a short row, which takes few sectors
+        return None
+    complaint = f"{what} is strided: {_cause(report)}, and {waste}."
+    for loop in _loops(step, plan) if report.loop else ():
+        if not loop.reduces and _stride(access, tile, loop.id, 1, sizes) == tile.dtype.bytes:
+            cure = "bind that to thread.x, or go through a cache in shared memory"
+            return f"{complaint} {report.tensor} is contiguous along {loop.id}: {cure}."
+    return complaint + " A cache of it in shared memory would stage the write." * (access is step.target)
+
+
+def _cause(report: AccessReport) -> str:
+    apart = f"neighbouring threads are {abs(report.stride or 0):,} bytes apart"
+    return f"{report.loop} is bound to {report.binding}, so {apart}" if report.loop else apart

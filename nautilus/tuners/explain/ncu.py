@@ -1,0 +1,143 @@
+"""Nsight Compute's counters for one run of a schedule, beside what the features predict."""
+
+import csv
+import math
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nautilus.errors import DeviceError
+from nautilus.runtime.cache import cached_binary
+from nautilus.schedule.plan.planner import apply_schedule
+from nautilus.tuners.cost.access_cost import SECTOR
+from nautilus.tuners.cost.features import traits
+from nautilus.tuners.measure.bench import Bench, Setup
+from nautilus.tuners.measure.device import Card
+from nautilus.tuners.measure.workers import child_command
+from nautilus.tuners.records.lookup import Choice
+from nautilus.tuners.space import works_of
+
+_TIMEOUT = 600.0
+
+#: For each feature, the metric that measures it, and the feature's worth of one of the metric's base units.
+_METRICS = {
+    "seconds": ("gpu__time_duration.sum", 1e-9),
+    "memory_bytes": ("dram__bytes.sum", 1),
+    "l2_bytes": ("lts__t_sectors_srcunit_tex.sum", SECTOR),
+    "l2_hit_rate": ("lts__t_sector_hit_rate.pct", 0.01),
+    "instructions": ("smsp__inst_executed.sum", 1),
+    "active_lanes": ("smsp__thread_inst_executed_per_inst_executed.ratio", 1 / 32),
+    "read_coalescing": ("smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct", 0.01),
+    "write_coalescing": ("smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct", 0.01),
+    "registers": ("launch__registers_per_thread", 1),
+    "occupancy": ("sm__warps_active.avg.pct_of_peak_sustained_active", 0.01),
+}
+_CONFLICTS, _PASSES = (
+    "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
+    "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum",
+)
+
+
+@dataclass(frozen=True)
+class Counter:
+    feature: str
+    predicted: float
+    measured: float | None  # None if this card or this kernel has no such count
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    name: str
+    counters: tuple[Counter, ...]
+
+
+def find_ncu() -> str:
+    toolkits = [*filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))), "/usr/local/cuda"]
+    places = [None, *(os.path.join(toolkit, "bin") for toolkit in toolkits)]
+    if found := next(filter(None, (shutil.which("ncu", path=place) for place in places)), None):
+        return found
+    raise DeviceError("profiling needs ncu, which is not on the PATH", hint="it comes with NVIDIA Nsight Compute")
+
+
+def profile(ncu: str, setup: Setup, choice: Choice, make_card: Callable[[], Card]) -> list[KernelProfile]:
+    """On random inputs, from a cold L2. The card's clocks are left alone."""
+    problem, module = setup.problem, choice.module
+    metrics = [*(metric for metric, _ in _METRICS.values()), _CONFLICTS, _PASSES]
+    with tempfile.TemporaryDirectory(prefix="nautilus-profile-") as folder:
+        job = Path(folder, "job")
+        job.write_bytes(pickle.dumps((setup, make_card, module, cached_binary(module.source, problem.target))))
+        options = ["--csv", "--print-units", "base", "--clock-control", "none", "--metrics", ",".join(metrics)]
+        counts = parse_counts(_output_of([ncu, *options, *child_command(run, str(job))]))
+    profiles = []
+    works = works_of(problem, apply_schedule(problem, choice.schedule), setup.sizes)
+    for work, launch in zip(works, module.launches, strict=True):
+        if not work.tasks:
+            continue
+        if launch.function not in counts:
+            raise DeviceError(f"ncu gave no counters for the kernel {launch.function}")
+        predicted, measured = traits([work], problem.target, setup.sizes), _features(counts[launch.function])
+        counters = (Counter(name, predicted.get(name, 0), value) for name, value in measured.items())
+        profiles.append(KernelProfile(work.kernel.name, tuple(counters)))
+    return profiles
+
+
+def _output_of(command: list[str]) -> str:
+    environment = {**os.environ, "LC_ALL": "C"}  # ncu groups digits as the locale does
+    try:
+        ncu = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment, start_new_session=True
+        )
+    except OSError as error:
+        raise DeviceError(f"cannot run {command[0]}: {error.strerror or error}") from None
+    with ncu:
+        try:
+            output, errors = (data.decode(errors="replace") for data in ncu.communicate(timeout=_TIMEOUT))
+        except subprocess.TimeoutExpired:
+            raise DeviceError(f"ncu did not finish in {_TIMEOUT:.0f} s") from None
+        finally:
+            if ncu.returncode is None:
+                with suppress(OSError):
+                    os.killpg(ncu.pid, signal.SIGKILL)  # with the process that it profiles
+    complaints = [x.removeprefix("==ERROR==").strip() for x in f"{output}\n{errors}".splitlines() if "==ERROR==" in x]
+    if ncu.returncode or complaints:
+        cause = " ".join([*complaints[:1], *errors.strip().splitlines()[-1:]]) or f"its status was {ncu.returncode}"
+        is_denied = "ERR_NVGPUCTRPERM" in cause
+        hint = "the driver keeps the counters for root, unless NVreg_RestrictProfilingToAdminUsers=0" * is_denied
+        raise DeviceError(f"ncu failed: {cause}", hint=hint or None)
+    return output
+
+
+def parse_counts(text: str) -> dict[str, dict[str, float]]:
+    """By kernel and metric, from `ncu --csv`: a row for each metric, among lines of chatter. `n/a` is left out."""
+    rows = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
+    if not {"Kernel Name", "Metric Name", "Metric Value"} <= set(rows.fieldnames or ()):
+        raise DeviceError("ncu printed no table of counters", hint=next(reversed(text.strip().splitlines()), None))
+    counts: dict[str, dict[str, float]] = {}
+    for row in rows:
+        with suppress(ValueError):
+            if math.isfinite(value := float((row["Metric Value"] or "").replace(",", ""))):
+                counts.setdefault(row["Kernel Name"].partition("(")[0], {})[row["Metric Name"]] = value
+    return counts
+
+
+def _features(counts: Mapping[str, float]) -> dict[str, float | None]:
+    found = {name: counts[metric] * unit if metric in counts else None for name, (metric, unit) in _METRICS.items()}
+    for name in ("read_coalescing", "write_coalescing"):
+        found[name] = found[name] or None  # TMA and cp.async are not counted
+    passes = counts.get(_PASSES) if _CONFLICTS in counts else None
+    return found | {"conflict_share": counts[_CONFLICTS] / passes if passes else None}
+
+
+def run(job: str) -> None:
+    """The process that ncu watches."""
+    setup, make_card, module, binary = pickle.loads(Path(job).read_bytes())
+    bench = Bench(setup, make_card)
+    bench.load("", module, binary)
+    bench.run("")

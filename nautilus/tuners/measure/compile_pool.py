@@ -1,0 +1,170 @@
+"""Lowering and compiling candidates in parallel processes. Lowering is pure Python, so threads would take turns."""
+
+import hashlib
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, Generic, Protocol, TypeVar
+
+from nautilus.codegen.module import Module
+from nautilus.errors import CompilerBug, ScheduleError
+from nautilus.runtime.nvrtc import Binary
+from nautilus.tuners.measure.workers import (
+    Launcher,
+    LocalProcess,
+    MachineLost,
+    RemoteError,
+    Worker,
+    WorkerLost,
+    WorkerTimeout,
+)
+from nautilus.tuners.protocol import Outcome
+
+Plan = TypeVar("Plan", contravariant=True)
+Value = TypeVar("Value")
+Job = Callable[[Worker[Any]], None]
+
+_TIMEOUT = 60.0  # a candidate that compiles for longer is of no use to a call
+_END, _ERRAND, _BUILD = range(3)  # the order in which jobs are taken
+_COMMENT = re.compile(r"^[ \t]*//.*\n", re.MULTILINE)
+
+
+class Builder(Protocol[Plan]):
+    """The work of one process."""
+
+    def lower(self, plan: Plan, /) -> Module: ...
+
+    def compile(self, module: Module, guard: bool, /) -> Binary: ...
+
+
+@dataclass(frozen=True)
+class Build:
+    """Candidates that give the same code get the same Build."""
+
+    key: str
+    module: Module
+    binary: Binary | None  # None, with a failure
+    guarded: Binary | None = None  # the same with waits that trap, if that was asked for and it has any
+    failure: Outcome | None = None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class BuildPool(Generic[Plan]):
+    """A future gives a Build, or the Outcome of a candidate that did not lower, or raises a CompilerBug."""
+
+    def __init__(self, make: Callable[[], Builder[Plan]], size: int, launchers: Sequence[Launcher] = ()) -> None:
+        """Its processes are those of the launchers, if there are any, and else `size` on this machine."""
+        self._workers = [Worker(make, launch) for launch in launchers or [LocalProcess] * size]
+        self.size = len(self._workers)
+        self.losses: list[str] = []  # why each process of another machine has gone
+        self._reserve = Worker(make)  # it starts if all the others have
+        self._lock = threading.Lock()
+        self._jobs: queue.PriorityQueue[tuple[int, int, Job | None]] = queue.PriorityQueue()
+        self._numbers = count()
+        self._by_code: dict[str, Future[Build | Outcome]] = {}
+        for worker in self._workers:
+            threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
+
+    def submit(self, plan: Plan, guard: bool = False) -> Future[Build | Outcome]:
+        future: Future[Build | Outcome] = Future()
+        self._put(_BUILD, partial(self._try_build, plan, guard, future))
+        return future
+
+    def errand(self, method: Callable[..., Value], *args: object) -> Future[Value | None]:
+        """A short call of a builder's method, ahead of all builds. It can be cancelled, and gives None if it fails."""
+        future: Future[Value | None] = Future()
+
+        def run(worker: Worker[Any]) -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(worker.call(_TIMEOUT, method, *args))
+                except Exception:  # the caller then does it itself, and meets the error where it can report it
+                    future.set_result(None)
+
+        self._put(_ERRAND, run)
+        return future
+
+    def close(self) -> None:
+        """Ends the processes, in the middle of their work if need be."""
+        for worker in (*self._workers, self._reserve):
+            worker.close()
+            self._put(_END, None)
+
+    def _put(self, rank: int, job: Job | None) -> None:
+        self._jobs.put((rank, next(self._numbers), job))
+
+    def _serve(self, worker: Worker[Builder[Plan]]) -> None:
+        with suppress(Exception):  # the first job starts it again, and reports why it cannot
+            worker.start()
+        while job := self._jobs.get()[2]:
+            try:
+                job(worker)
+            except MachineLost as error:
+                self._put(_ERRAND, job)  # it has waited its turn
+                with self._lock:
+                    self.losses.append(str(error))
+                    if len(self.losses) < self.size:
+                        return
+                worker = self._reserve
+
+    def _try_build(self, plan: Plan, guard: bool, future: Future[Build | Outcome], worker: Worker[Any]) -> None:
+        try:
+            self._build(worker, plan, guard, future)
+        except MachineLost:
+            raise
+        except RemoteError as error:
+            future.set_exception(CompilerBug(str(error)))
+        except Exception as error:
+            future.set_exception(error)
+
+    def _build(self, worker: Worker[Builder[Plan]], plan: Plan, guard: bool, future: Future[Build | Outcome]) -> None:
+        try:
+            module: Module = worker.call(_TIMEOUT, Builder.lower, plan)
+        except ScheduleError as error:
+            return future.set_result(Outcome(None, "infeasible", error.message))
+        except WorkerLost as error:
+            return future.set_result(lost(error, "lowering"))
+        key = _code_key(module)
+        first = self._by_code.setdefault(key, future)
+        if first is not future:
+            return first.add_done_callback(lambda done: _forward(done, future))
+        try:
+            binary: Binary = worker.call(_TIMEOUT, Builder.compile, module, False)
+            if binary.wgmma_serialized:
+                build = Build(key, module, None, failure=Outcome(None, "serialized", "ptxas serialized its wgmma"))
+            elif guard and "NAUTILUS_GUARD" in module.source:
+                build = Build(key, module, binary, worker.call(_TIMEOUT, Builder.compile, module, True))
+            else:
+                build = Build(key, module, binary)
+        except WorkerLost as error:
+            build = Build(key, module, None, failure=lost(error, "compiling"))
+        return future.set_result(build)
+
+
+def lost(error: Exception, doing: str) -> Outcome:
+    """The outcome of a candidate that cost a worker its life."""
+    cause = getattr(error, "message", None) or str(error).splitlines()[-1]
+    return Outcome(None, "timeout" if isinstance(error, WorkerTimeout) else "crashed", f"{doing}: {cause}")
+
+
+def _code_key(module: Module) -> str:
+    """Comments are left out: they quote the schedule, and different schedules can give the same code."""
+    text = f"{_COMMENT.sub('', module.source)}{module.launches}{module.workspaces}"
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _forward(done: Future[Build | Outcome], future: Future[Build | Outcome]) -> None:
+    if error := done.exception():
+        future.set_exception(error)
+    else:
+        future.set_result(done.result())

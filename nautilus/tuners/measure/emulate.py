@@ -1,0 +1,99 @@
+"""A run of a schedule at reduced sizes, compared with the reference.
+
+With no GPU it is the last word on the winner, in the emulator. On a card it stands in for a check at the real sizes,
+where the reference is too slow for those.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from nautilus.codegen.lower import lower
+from nautilus.codegen.module import Module
+from nautilus.errors import DeviceError, ScheduleError
+from nautilus.lang.compare import compare
+from nautilus.runtime import emulator
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.schedule import Schedule
+from nautilus.tuners.budget import Budget
+from nautilus.tuners.measure.bench import Setup
+from nautilus.tuners.measure.difference import poison_byte
+from nautilus.tuners.measure.inputs import Array, Placement, random_inputs
+from nautilus.tuners.measure.reduced_problem import Resize, reduce_sizes, reduced_problem, work
+from nautilus.tuners.measure.workers import Worker, WorkerLost, WorkerTimeout
+
+_MOST_WORK = 2e9  # operations, at sizes that could not be reduced
+_MOST_SECONDS = 120.0
+_UNCHECKED = "the winner's result was not checked"
+
+
+class Rehearsal:
+    """The emulator runs in another process, which can be ended when the time is up."""
+
+    def __init__(self, setup: Setup, resize: Resize, budget: Budget) -> None:
+        self._budget = budget
+        small, self._changed = reduce_sizes(setup.static, resize)
+        self._is_small = work(small) <= _MOST_WORK
+        problem = reduced_problem(setup.problem, small, setup.sizes)
+        self._worker = Worker(partial(Emulation, problem, setup, bool(self._changed)))
+
+    def check(self, schedule: Schedule) -> tuple[str | None, str]:
+        """The fault, if there is one, and a note that says what was done."""
+        if not emulator.available():
+            return None, f"{_UNCHECKED}: the emulator needs g++"
+        if not self._is_small:
+            return None, f"{_UNCHECKED}: its sizes cannot be reduced enough for the emulator"
+        sizes = ", ".join(f"{name}={size}" for name, size in self._changed.items()) or "these sizes"
+        try:
+            self._worker.start(min(self._budget.seconds_left, _MOST_SECONDS))
+            fault = self._worker.call(min(self._budget.seconds_left, _MOST_SECONDS), Emulation.fault, schedule)
+        except WorkerTimeout:
+            return None, f"{_UNCHECKED}: the emulator did not finish in time"
+        except WorkerLost as error:
+            fault = f"the emulator crashed: {error}"
+        except (ScheduleError, DeviceError) as error:
+            return None, f"{_UNCHECKED}: at {sizes}, {error.message}"
+        return fault, f"in the emulator, at {sizes}, its result matches the reference"
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setup, Module] | None:
+    """The call at reduced sizes, with the schedule's code for it. None if the sizes or the schedule forbid that."""
+    small, changed = reduce_sizes(setup.static, resize)
+    if not changed:
+        return None
+    problem = reduced_problem(setup.problem, small, setup.sizes)
+    try:
+        return Setup(problem, small, {}, setup.scalars, {}, setup.seed), lower(problem, schedule)
+    except ScheduleError:
+        return None
+
+
+class Emulation:
+    """The other process's side."""
+
+    def __init__(self, problem: Problem, setup: Setup, is_reduced: bool) -> None:
+        self._problem, self._scalars = problem, setup.scalars
+        self._inputs = random_inputs(problem.algorithm, setup.seed) | ({} if is_reduced else dict(setup.inputs))
+
+    def fault(self, schedule: Schedule) -> str | None:
+        """Raises if the run cannot be made, which says nothing of the schedule at its own sizes."""
+        problem, algorithm = self._problem, self._problem.algorithm
+        module = lower(problem, schedule)
+        arrays: dict[str, Array] = {}
+        for tensor in (*algorithm.inputs, *algorithm.outputs):
+            place = Placement.of(tensor, problem.views[tensor.name], {})
+            poisoned = np.full(place.bytes, poison_byte(tensor.dtype), np.uint8)
+            arrays[tensor.name] = place.view(poisoned.view(tensor.dtype.numpy))
+            if tensor.name in self._inputs:
+                arrays[tensor.name][...] = self._inputs[tensor.name]
+        try:
+            emulator.emulate(module, arrays, self._scalars)
+        except DeviceError as error:
+            if not error.message.startswith(("kernel ", "the tensor map ")):  # the machine's trouble, not the code's
+                raise
+            return error.message
+        comparisons = compare(algorithm, self._inputs, arrays, self._scalars, problem.math)
+        return next((str(comparison) for comparison in comparisons if not comparison.ok), None)

@@ -1,0 +1,140 @@
+"""Random inputs that make sense for an algorithm, and where they lie in memory."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.algorithm import Algorithm, Tensor
+from nautilus.lang.ir.dtypes import DType
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads
+from nautilus.schedule.problem import View
+from nautilus.targets import VECTOR_BYTES
+
+Array = NDArray[Any]
+
+# Large tensors repeat a pool of values, which is a hundred times faster than drawing them all. Its length is a prime,
+# so that no wrong stride or tile offset lands on the same values.
+_POOL = 1_000_003
+_MARGIN = 1024  # bytes on each side of a tensor, where stray writes show
+_SMALL = 8  # integers with no other use stay below this, so that long sums of their products do not wrap
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A tensor inside a flat buffer whose own address is well aligned. All in elements."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    origin: int  # of element 0
+    length: int  # of the buffer
+
+    @staticmethod
+    def of(tensor: Tensor, view: View, sizes: Mapping[str, int]) -> "Placement":
+        """With the view's strides, and no better aligned than the view promises."""
+        shape, strides = (tuple(evaluate(e, sizes) for e in exprs) for exprs in (tensor.shape, view.strides))
+        reaches = [max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+        margin = _MARGIN // tensor.dtype.bytes
+        origin = margin * (1 + math.ceil(-sum(min(0, reach) for reach in reaches) / margin))
+        if view.alignment < VECTOR_BYTES:
+            origin += max(1, view.alignment // tensor.dtype.bytes)
+        length = origin + sum(max(0, reach) for reach in reaches) + 1 + margin
+        return Placement(tensor.dtype, shape, strides, origin, length)
+
+    @property
+    def bytes(self) -> int:
+        return self.length * self.dtype.bytes
+
+    def view(self, buffer: Array) -> Array:
+        """The tensor, in a buffer of elements of its size."""
+        size = self.dtype.bytes
+        return np.ndarray(self.shape, buffer.dtype, buffer, self.origin * size, [s * size for s in self.strides])
+
+    def offset(self, point: tuple[int, ...]) -> int:
+        return self.origin + sum(index * stride for index, stride in zip(point, self.strides, strict=True))
+
+    def point(self, offset: int) -> tuple[int, ...] | None:
+        """The element at that place of the buffer, if there is one. The tensor must not overlap itself."""
+        lowest = [extent - 1 if stride < 0 else 0 for extent, stride in zip(self.shape, self.strides, strict=True)]
+        point, rest = list(lowest), offset - self.offset(tuple(lowest))
+        for axis in sorted(range(len(point)), key=lambda axis: -abs(self.strides[axis])):
+            if self.shape[axis] > 1:
+                steps, rest = divmod(rest, abs(self.strides[axis]))
+                point[axis] += steps if self.strides[axis] > 0 else -steps
+        inside = all(0 <= index < extent for index, extent in zip(point, self.shape, strict=True))
+        return tuple(point) if inside and not rest else None
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """For an algorithm with no dynamic sizes."""
+    return tuple(evaluate(extent, {}) for extent in tensor.shape)
+
+
+def random_inputs(algorithm: Algorithm, seed: int = 0) -> dict[str, Array]:
+    """A dense array for each input of an algorithm with no dynamic sizes."""
+    rng = np.random.default_rng(seed)
+    return {tensor.name: random_array(algorithm, tensor, rng) for tensor in algorithm.inputs}
+
+
+def random_array(algorithm: Algorithm, tensor: Tensor, rng: np.random.Generator) -> Array:
+    """Floats are normal. Integers that serve as subscripts stay in range, and those that delimit rows ascend."""
+    shape, dtype = shape_of(tensor), tensor.dtype
+    count = math.prod(shape)
+    if dtype.is_float:
+        return random_floats(dtype, count, rng).reshape(shape)
+    if dtype.kind == "bool":
+        return np.resize(rng.random(min(count, _POOL)) < 0.5, shape)
+    limits = np.iinfo(dtype.numpy)
+    if uses := list(_index_uses(algorithm, tensor.name)):
+        low, high = 0, max(1, min(extent for extent, _ in uses))
+    else:
+        low, high = (0, 256) if dtype.name == "u8" else (max(limits.min, -_SMALL), _SMALL)
+    values = np.resize(rng.integers(low, min(high, limits.max + 1), min(count, _POOL)).astype(dtype.numpy), shape)
+    return np.sort(values, axis=-1) if shape and any(ascending for _, ascending in uses) else values
+
+
+def random_floats(dtype: DType, count: int, rng: np.random.Generator) -> Array:
+    return np.resize(rng.standard_normal(min(count, _POOL)).astype(dtype.numpy), count)
+
+
+def sample_points(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array:
+    """Rows of subscripts: the corners, where tails are, and `count` random points; of a small array, all its points."""
+    if math.prod(shape) <= count:
+        return np.array(list(np.ndindex(shape)), np.int64).reshape(math.prod(shape), len(shape))
+    corners = list(islice(product(*({0, extent - 1} for extent in shape)), count))
+    return np.concatenate([np.array(corners, np.int64), rng.integers(0, shape, (count, len(shape)))])
+
+
+def _index_uses(algorithm: Algorithm, name: str) -> Iterator[tuple[int, bool]]:
+    """For each use of the tensor as an index: how many values make sense, and whether they should ascend."""
+    extents: dict[str, tuple[Expr, ...]] = {s.name: tuple(axis.hi for axis in s.axes) for s in algorithm.stages}
+    extents |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
+    for stage in algorithm.stages:
+        ends, roots = {axis.name: axis.hi for axis in stage.axes}, [stage.body]
+        if reduction := stage.reduction:
+            roots.append(reduction.where)
+            for bounds, hull in zip(reduction.ranges, reduction.hull or reduction.ranges, strict=True):
+                ends[bounds.name] = hull.hi
+                places = [read for read in reads(bounds.lo, bounds.hi) if read.tensor == name]
+                if places and (end := as_int(hull.hi)) is not None:
+                    yield end + 1, len(places) > 1
+        for node in nodes(*roots, enter=lambda node: name in node.tensors):
+            for subscript, extent in _indexed(node, extents, ends):
+                if name in subscript.tensors and (end := as_int(extent)) is not None:
+                    yield end, False
+
+
+def _indexed(node: Expr, extents: Mapping[str, tuple[Expr, ...]], ends: Mapping[str, Expr]) -> list[tuple[Expr, Expr]]:
+    """The operands that stand as a subscript or are compared with an index, each with that axis's extent."""
+    if isinstance(node, Read):
+        return list(zip(node.args, extents[node.tensor], strict=True))
+    if isinstance(node, Op) and node.name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        pairs = zip(node.args, reversed(node.args), strict=True)
+        return [(value, ends[index.name]) for value, index in pairs if isinstance(index, Var) and index.name in ends]
+    return []

@@ -1,0 +1,76 @@
+"""Tuning with no GPU: a search on estimates, whose best few are compiled, and whose winner is emulated."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from nautilus.runtime.nvrtc import Binary
+from nautilus.tuners.budget import Budget
+from nautilus.tuners.measure.compile_pool import Build, BuildPool
+from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.modelled_space import ModelledSpace
+from nautilus.tuners.space import Candidate
+
+Plan = TypeVar("Plan")
+
+_SHORTLIST = 12  # distinct candidates that are compiled, at most
+_LOWERED = 48  # and that are lowered, counting repeats
+
+
+class Estimator:
+    """An Evaluator that answers with the cost model."""
+
+    width = 1
+
+    def __init__(self, space: ModelledSpace) -> None:
+        self._space = space
+        self._reports: list[Report] = []
+
+    def submit(self, candidate: Candidate) -> None:
+        self._reports.append(Report(candidate, Outcome(self._space.predict_here([candidate])[0])))
+
+    def collect(self, timeout: float) -> list[Report]:
+        reports, self._reports = self._reports, []
+        return reports
+
+
+def shortlist(
+    search: Search, pool: BuildPool[Plan], plan_of: Callable[[Candidate], Plan], budget: Budget
+) -> Iterator[tuple[Candidate, Binary]]:
+    """The best-estimated candidates that compile, in order, except that those that spill registers come last.
+
+    One is compiled only as far ahead as keeps the pool busy. It ends early when the time does.
+    """
+    waiting = [trial.candidate for trial in search.ranking[:_LOWERED]]
+    started: list[tuple[Candidate, Future[Build | Outcome]]] = []
+    spilling: list[tuple[Candidate, Binary]] = []
+    seen: set[str] = set()
+    while (waiting or started) and len(seen) < _SHORTLIST:
+        while waiting and len(started) < pool.size:
+            started.append((waiting[0], pool.submit(plan_of(waiting.pop(0)))))
+        candidate, future = started.pop(0)
+        try:
+            build = future.result(min(budget.seconds_left, 3600))
+        except TimeoutError:
+            break
+        if isinstance(build, Outcome):
+            search.settle(Report(candidate, build))
+        elif build.binary is None:
+            search.settle(Report(candidate, build.failure or Outcome(None, "crashed")))
+            seen.add(build.key)
+        elif build.key not in seen:
+            seen.add(build.key)
+            if spilled_bytes(build.binary):
+                spilling.append((candidate, build.binary))
+            else:
+                yield candidate, build.binary
+    yield from sorted(spilling, key=lambda entry: spilled_bytes(entry[1]))
+
+
+def spilled_bytes(binary: Binary) -> int:
+    return sum(usage.spill_bytes for usage in binary.functions.values())
+
+
+def most_registers(binary: Binary) -> int:
+    return max((usage.registers for usage in binary.functions.values()), default=0)

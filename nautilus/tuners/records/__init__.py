@@ -1,0 +1,1 @@
+"""What tuning stores, and how a call finds it again."""

@@ -48,7 +48,8 @@ def test_functions_keep_their_whole_range(dtype, tolerance, place):
 
 def test_logarithms_of_powers_are_whole(place):
     powers = torch.arange(16, dtype=torch.float64, device=place)
-    found = compiled(lambda x, y: (x.log10(), y.log2()))[0](powers.new_tensor([10**n for n in range(16)]), 2**powers)
+    tens, twos = (powers.new_tensor([base**n for n in range(16)]) for base in (10, 2))  # a card's pow is inexact
+    found = compiled(lambda x, y: (x.log10(), y.log2()))[0](tens, twos)
     assert [x.tolist() for x in found] == [powers.tolist()] * 2
 
 

@@ -46,6 +46,7 @@ from nautilus.schedule.rewrite.polynomials import Polynomial, atom, constant, pl
 from nautilus.schedule.rewrite.value_ranges import sums_safely
 
 RUNNING, BEFORE = "running", "before"  # operations on a read of an extreme: its value now, and one iteration ago
+_FARTHEST_OFFSET = 1e30  # no f32 overflows when this is added to it
 
 
 def roll(
@@ -309,13 +310,19 @@ class _Term:
         running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
 
         term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
-        bits = _bits_of(self.fold, dtype) if self.shrinks else None
-        if bits:
-            self.shrinkage.append(("mul", folded("exp2", (bits,), dtype)))
-        value = _exponential(term, select(equal(running, worst), zero, running), slope, dtype, bits)
+        origin = select(equal(running, worst), zero, running)
+        offset = _offset(self.fold, slope, dtype) if self.shrinks else None
+
+        def beyond(extreme: Expr) -> Expr:
+            return Op("add", (extreme, offset), extreme.dtype) if offset else extreme
+
+        if offset:
+            undoing = _exponential(beyond(origin), origin, slope, dtype)
+            self.shrinkage.append(("mul", select(self._is_kept(within), undoing, Const(1, dtype))))
+        value = _exponential(term, beyond(origin), slope, dtype)
         vanishes = is_masked and isinstance(slope, Const) and slope.value * worst.value < 0
         stands = Op("or", (equal(before, worst), equal(before, running)), BOOL)
-        repair = select(stands, one, _exponential(before, running, slope, dtype))
+        repair = select(stands, one, _exponential(beyond(before), beyond(running), slope, dtype))
         self.repair = Op("mul", (self.repair, repair), dtype) if self.repair else repair
         self.support = all_of([self.support, mask])
         if not is_masked:  # a NaN among the extreme's other terms reaches the repair, even of a sum that has none
@@ -370,20 +377,24 @@ def _finite(slope: Polynomial, dtype: DType) -> Expr:
     return select(all_of(Op("ne", (divisor, zero), BOOL) for divisor in divisors), capped, value)
 
 
-def _bits_of(reduction: Fold, dtype: DType) -> Expr:
-    """The base-2 logarithm of the number of terms, rounded up."""
+def _offset(reduction: Fold, slope: Expr, dtype: DType) -> Expr:
+    """How far beyond the extreme the weights are taken from, so that they shrink by at least the number of terms.
+
+    That is by a power of two, which keeps the largest weight exact. It costs nothing for each term, and what rounding
+    makes of the offset is undone with it.
+    """
     count = promote(simplify(maximum(product(map(extent_of, reduction.ranges)), 1)), dtype)
-    return folded("ceil", (folded("log2", (count,), dtype),), dtype)
+    bits = folded("ceil", (folded("log2", (count,), dtype),), dtype)
+    offset = folded("div", (folded("mul", (bits, Const(math.log(2), dtype)), dtype), slope), dtype)
+    is_finite = folded("lt", (folded("abs", (offset,), dtype), Const(_FARTHEST_OFFSET, dtype)), BOOL)
+    return select(is_finite, offset, Const(0, dtype))
 
 
-def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType, shift: Expr | None = None) -> Expr:
-    """exp((x - r) * slope) / 2**shift. The difference comes first, so it is exact for the extreme term."""
+def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType) -> Expr:
+    """exp((x - r) * slope). The difference is taken first, so that it is exact for the extreme term, however large."""
     difference = Op("sub", (x, r), dtype)
-    if dtype.bytes > 2 and not shift:
+    if dtype.bytes > 2:
         return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
     bits = Const(1 / math.log(2), dtype)
     slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)
-    exponent = Op("mul", (difference, slope), dtype)
-    return Op(
-        "exp2" if dtype.bytes > 2 else "fast_exp2", (Op("sub", (exponent, shift), dtype) if shift else exponent,), dtype
-    )
+    return Op("fast_exp2", (Op("mul", (difference, slope), dtype),), dtype)

@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {why_no_gpu()}")
 
 
+@pytest.fixture(autouse=True)
+def schedule_cache(monkeypatch):
+    """Each test schedules for itself, for it may have changed the compiler, or count what that does."""
+    monkeypatch.setattr("nautilus.api.variants.cached_code", lambda _, make: make())
+
+
 @pytest.fixture(params=["cpu", *([pytest.param("gpu", marks=pytest.mark.gpu)] if gpu_available() else [])])
 def device(request):
     """The emulator, and also the card if there is one."""

@@ -23,7 +23,6 @@ def numbers(*shape, dtype=np.float32):
 def compiled(monkeypatch):
     """The problems for which code was made."""
     problems, choose = [], variants.choose
-    monkeypatch.setattr(variants, "cached_code", lambda _, make: make())  # other tests have filled the cache
     monkeypatch.setattr(variants, "choose", lambda problem, *rest: problems.append(problem) or choose(problem, *rest))
     return problems
 

@@ -15,6 +15,11 @@ SUM = "def f(X: T[M, N]) -> Y: T[M] { Y[i] = sum(X[i, j] for j) }"
 X = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
 
 
+@pytest.fixture
+def schedule_cache():
+    """Here it stays on."""
+
+
 @pytest.mark.parametrize("dynamic", [[], ["N"]])
 def test_a_second_process_neither_completes_nor_lowers(dynamic, empty_cache):
     source = nautilus.parse(SUM, dynamic=dynamic).given(M=64, N=48, T="f32").source()

@@ -21,16 +21,18 @@ class Homes:
     rolled: frozenset[tuple[str, str]] = frozenset()  # each with its host
     beside: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with its host
     flows: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
+    tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
 
     @staticmethod
-    def of(placed: Mapping[str, Directive], directives: Iterable[Directive] = ()) -> "Homes":
+    def of(placed: Mapping[str, Directive], directives: Sequence[Directive] = ()) -> "Homes":
         def hosts(kind: str) -> frozenset[tuple[str, str]]:
             return frozenset((name, site_of(d).stage) for name, d in placed.items() if d.name == kind)
 
         inlined = frozenset(name for name, d in placed.items() if d.name == "inline")
         on_chip = frozenset(name for name, d in placed.items() if d.name not in ("inline", "compute_root"))
         flows = frozenset((subject(d), d.name, tuple(map(word, d.args))) for d in directives if d.name in FLOWS)
-        return Homes(inlined, on_chip, hosts("roll"), hosts("compute_with"), flows)
+        tensorized = frozenset(subject(d) for d in directives if d.name == "tensorize" and word(d.args[0]) != "fma")
+        return Homes(inlined, on_chip, hosts("roll"), hosts("compute_with"), flows, tensorized)
 
 
 def placements(directives: Iterable[Directive], algorithm: Algorithm) -> dict[str, Directive]:

@@ -128,3 +128,8 @@ def test_a_long_chain_converts_from_left_to_right(device):
     chain = " + ".join(["X[i]"] + ["B[i]"] * 70)
     kernel = nautilus.parse(f"def f(X: i64[N], B: i32[N]) -> Y: i64[N] {{ Y[i] = {chain} }}", device=device)
     assert kernel(np.int64([1]), np.int32([2**30])).tolist() == [70 * 2**30 + 1]
+
+
+def test_a_short_loop_from_data_is_not_balanced_over_all_integers():
+    text = "def f(U: i32[70]) -> Y: i64[70] { Y[i] = sum(k * 3 for k in U[i]..U[i] + 3) }"
+    assert "balance" not in nautilus.parse(text).schedule()

@@ -152,7 +152,7 @@ class Drawer:
 
     def read(self, subscript):
         name = self.rng.choice(list(TENSORS))
-        if not subscript.operands:  # a negative literal is refused there
+        if not subscript.indices:  # a negative literal is refused there
             subscript = _made("(0 + {})", [subscript], subscript.kind, subscript.value)
         kind = "i64" if name == "A" else "i32"
 

@@ -23,7 +23,9 @@ from nautilus.schedule.rewrite.computation import (
 from nautilus.schedule.rewrite.value_ranges import sums_safely
 
 
-def hoist(stage: Computation, on_chip: Collection[str], stages: Stages, algorithm: Algorithm) -> Computation:
+def hoist(
+    stage: Computation, on_chip: Collection[str], stages: Stages, algorithm: Algorithm, is_tensorized: bool
+) -> Computation:
     """Turns sum(c * a * b for k) into c * sum(a * b for k) where c does not vary with k, and likewise for a divisor.
 
     That leaves plain operands for a product instruction. But c may be what keeps the sum in range, and an infinite c
@@ -52,7 +54,7 @@ def hoist(stage: Computation, on_chip: Collection[str], stages: Stages, algorith
     if fits and inner:
         moved, term = [*(("mul", factor) for factor in inner), *moved], rest
     is_safe = fits and has_terms and len(moved) == 1
-    if not moved or not (is_safe or has_products(stage)):
+    if not moved or not (is_safe or is_tensorized or has_products(stage)):
         return stage
     if not has_terms:  # a factor's reads are known to be in bounds only where there is a term
         moved = [(name, select(in_regions(x, regions_of(algorithm)), x, Const(1, x.dtype))) for name, x in moved]

@@ -25,7 +25,9 @@ def _computations(algorithm: Algorithm, homes: Homes, spans: object) -> dict[str
     stages = _rolled_in_order(algorithm, homes)
     on_chip = homes.on_chip | {name for name, stage in stages.items() if stage.host}
     if not algorithm.is_fallback:
-        stages = {name: hoist(stage, on_chip, stages, algorithm) for name, stage in stages.items()}
+        stages = {
+            name: hoist(stage, on_chip, stages, algorithm, name in homes.tensorized) for name, stage in stages.items()
+        }
     return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
 
 

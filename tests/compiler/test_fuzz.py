@@ -12,6 +12,7 @@ from compiler.drawing import draw_case
 from compiler.families import Gambler, draw_family
 from compiler.interpreter import interpret
 from compiler.support import assert_close, inputs_of, problem_of, space_of
+from fuzz.seeds import seeds
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -162,9 +163,9 @@ def test_a_case_gives_the_reference_or_a_located_error(rng, device):
     check_case(draw_case(rng), rng, device)
 
 
-@pytest.mark.parametrize("seed", range(LONG or 24))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_a_family_gives_the_reference_under_any_forks(seed, device):
-    check_family(random.Random(random.random() if LONG else seed), device)
+    check_family(random.Random(seed), device)
 
 
 def test_most_families_run():

@@ -133,3 +133,8 @@ def test_a_long_chain_converts_from_left_to_right(device):
 def test_a_short_loop_from_data_is_not_balanced_over_all_integers():
     text = "def f(U: i32[70]) -> Y: i64[70] { Y[i] = sum(k * 3 for k in U[i]..U[i] + 3) }"
     assert "balance" not in nautilus.parse(text).schedule()
+
+
+def test_a_loop_whose_end_has_wrapped_is_empty(device):
+    text = f"def f(X: i64[300]) -> Y: i64[] {{ Y = sum(1 for k in {2**63 - 1}..{2**63 - 1} + 3) }}"
+    assert nautilus.parse(text, device=device)(X) == 0

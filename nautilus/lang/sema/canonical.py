@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nautilus.lang.arith.overflow import Policy, Wrapping, wrapped
-from nautilus.lang.arith.simplify import is_exact, linear, simplify
+from nautilus.lang.arith.simplify import FAR, is_exact, linear, simplify
 from nautilus.lang.ir.algorithm import Range, Reduction
 from nautilus.lang.ir.builtins import COMPARISONS
 from nautilus.lang.ir.dtypes import BOOL, I64
@@ -27,9 +27,15 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
             wrapping.mark(subscript, Policy.ASSUME)
     draft = draft.mapped(lambda expr: canonical(wrapping.mark(expr)))
     if draft.reduction:
-        ranges = tuple(Range(r.name, simplify(r.lo), simplify(r.hi)) for r in draft.reduction.ranges)
+        ranges = tuple(Range(r.name, _end(r.lo), _end(r.hi)) for r in draft.reduction.ranges)
         draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges))
     return draft
+
+
+def _end(bound: Expr) -> Expr:
+    """A bound of a loop, simplified. A constant is capped, so that the length of an empty loop cannot wrap."""
+    bound = simplify(bound)
+    return Const(max(-FAR, min(bound.value, FAR))) if isinstance(bound, Const) else bound
 
 
 def _enter_loop(draft: Draft, at: int, wrapping: Wrapping) -> Draft:

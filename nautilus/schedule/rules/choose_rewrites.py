@@ -17,7 +17,7 @@ from nautilus.schedule.schedule import make, site_of, subject
 #: Forks whose worth depends on the data, so that only a measurement can favour them.
 BLIND_FORKS = ("unbalanced",)
 _MANY = 1 << 16  # terms in all, from which on one row could hold up the rest
-_ALL_I32 = 2**32
+_ALL_I32 = 2**32 - 1  # terms
 _DEEP = 64  # terms of a result, from which on skipping most pays for another pass over the results
 
 

@@ -168,6 +168,10 @@ def test_a_family_gives_the_reference_under_any_forks(seed, device):
     check_family(random.Random(seed), device)
 
 
+def test_a_schedule_that_has_fused_two_taps_is_completed():
+    assert check_family(random.Random(7663))
+
+
 def test_most_families_run():
     assert np.mean([check_family(random.Random(seed)) for seed in range(100, 106)]) > 0.6
 

@@ -46,7 +46,8 @@ def chunk_size(draft: Draft, context: Context, choices: tuple[int, ...], default
 def cut_terms(draft: Draft, size: int) -> tuple[list[Loop], list[Loop]]:
     """The unbound loops from chunk to chunk, and those within one."""
     index = main_index(draft)
-    steps = [loop for other in draft.reducing if other != index for loop in draft.nest.digits_of(other)]
+    others = (loop for other in draft.reducing if other != index for loop in draft.nest.digits_of(other))
+    steps = list({loop.name: loop for loop in others}.values())  # a fused loop is a digit of several indices
     within = [loop for loop in steps if loop.mark or index in loop.indices]
     draft.cut(index, size, exact=True)
     chunk = draft.inner(index)

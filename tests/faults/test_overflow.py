@@ -138,3 +138,9 @@ def test_a_short_loop_from_data_is_not_balanced_over_all_integers():
 def test_a_loop_whose_end_has_wrapped_is_empty(device):
     text = f"def f(X: i64[300]) -> Y: i64[] {{ Y = sum(1 for k in {2**63 - 1}..{2**63 - 1} + 3) }}"
     assert nautilus.parse(text, device=device)(X) == 0
+
+
+def test_short_loops_from_distant_starts_take_only_their_own_terms(device):
+    text = "def f(U: i32[N]) -> Y: i64[N] { Y[i] = sum(k for k in i64(U[i])..i64(U[i]) + 3) }"
+    starts = np.int32([-(2**31), 0, 2**31 - 1, 5])
+    assert nautilus.parse(text, device=device)(starts).tolist() == [3 * start + 3 for start in starts.tolist()]

@@ -43,14 +43,16 @@ def _enter_loop(draft: Draft, at: int, wrapping: Wrapping) -> Draft:
     loop = draft.reduction.ranges[at]
     lo, hi = (wrapping.mark(end, Policy.ASSUME) for end in (loop.lo, loop.hi))
     start, end = wrapping.magnitude(lo), wrapping.magnitude(hi)
-    if not wrapping.is_small(start.below) or not any(map(wrapping.is_small, (start.above, end.above))):
+    is_near = wrapping.is_small(start.below) and any(map(wrapping.is_small, (start.above, end.above)))
+    slides_with_data = bool(loop.lo.tensors) and isinstance(_length(loop), Const)  # its hull is all that a type holds
+    if slides_with_data or not is_near:
         return _enter_loop(_from_zero(draft, draft.reduction, at), at, wrapping)
     wrapping.enter(Range(loop.name, lo, hi))
     return draft
 
 
 def _from_zero(draft: Draft, reduction: Reduction, at: int) -> Draft:
-    """Makes a loop that may start at any i64 count from 0, so that its own arithmetic cannot overflow."""
+    """Makes a loop that may start anywhere count from 0, so that it is short and its arithmetic cannot overflow."""
     loop = reduction.ranges[at]
     draft = draft.mapped(lambda expr: substitute(expr, {loop.name: loop.lo + Var(loop.name)}))
     assert draft.reduction is not None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nautilus.lang.ir.dtypes import BOOL, DType
-from nautilus.lang.ir.expr import Const, Expr, Op
+from nautilus.lang.ir.expr import Op, as_int
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
 
 Monomial = tuple[str, ...]  # a product of dynamic sizes, sorted
@@ -110,13 +110,9 @@ def _either_sign(size: Bound) -> Magnitude:
     return Magnitude(size, size)
 
 
-def _constant(expr: Expr) -> int | None:
-    return int(expr.value) if isinstance(expr, Const) else None
-
-
 def magnitude_of(op: Op, operands: Sequence[Magnitude]) -> Magnitude:
     """The magnitude of an operation on i64 operands, if it did not overflow."""
-    a, b, last = operands[0], operands[-1], _constant(op.args[-1])
+    a, b, last = operands[0], operands[-1], as_int(op.args[-1])
     match op.name:
         case "add":
             return Magnitude(a.below + b.below, a.above + b.above)

@@ -152,8 +152,8 @@ class Expansion:
             except Mismatch:
                 if self._drafts.types_known:
                     raise
-            passed = replace(table, axes=declared(table.name, shapes[name]), is_input=True)
-            scope[name] = replace(passed, adapts=False, seen_as=dtype, constant=None)
+            axes = declared(table.name, shapes[name])
+            scope[name] = replace(table, axes=axes, is_input=True, adapts=False, seen_as=dtype, constant=None)
         signature.match_shapes(shapes)
         for name in signature.missing():
             hint = None if name in callee.type_variables else f"pass it by keyword: {name}=..."

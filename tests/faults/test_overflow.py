@@ -144,3 +144,11 @@ def test_short_loops_from_distant_starts_take_only_their_own_terms(device):
     text = "def f(U: i32[N]) -> Y: i64[N] { Y[i] = sum(k for k in i64(U[i])..i64(U[i]) + 3) }"
     starts = np.int32([-(2**31), 0, 2**31 - 1, 5])
     assert nautilus.parse(text, device=device)(starts).tolist() == [3 * start + 3 for start in starts.tolist()]
+
+
+def test_an_argmin_with_no_terms_does_not_read_where_its_loop_starts(device):
+    text = """def f(A: i64[N]) -> Y: i64[N] {
+      Start[i] = A[i] + i
+      Y[i] = argmin(A[0] for k in Start[i]..Start[i] + 3 if N < 0)
+    }"""
+    assert nautilus.parse(text, device=device)(np.arange(3)).tolist() == [-1, -1, -1]

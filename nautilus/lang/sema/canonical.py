@@ -8,7 +8,7 @@ from nautilus.lang.arith.simplify import FAR, is_exact, linear, simplify
 from nautilus.lang.ir.algorithm import Range, Reduction
 from nautilus.lang.ir.builtins import COMPARISONS
 from nautilus.lang.ir.dtypes import BOOL, I64
-from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Var, all_of, less, reads, rewrite, substitute
+from nautilus.lang.ir.expr import FALSE, ZERO, Const, Expr, Op, Var, all_of, less, reads, rewrite, substitute
 from nautilus.lang.sema.drafts import Draft
 from nautilus.lang.sema.operators import labelled, logic
 from nautilus.lang.sema.types import fold
@@ -28,7 +28,9 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
     draft = draft.mapped(lambda expr: canonical(wrapping.mark(expr)))
     if draft.reduction:
         ranges = tuple(Range(r.name, _end(r.lo), _end(r.hi)) for r in draft.reduction.ranges)
-        draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges))
+        # With no term there is no index to find, and no longer a test that reads what the origin does.
+        origin = ZERO if draft.reduction.where is FALSE else draft.reduction.origin
+        draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges, origin=origin))
     return draft
 
 

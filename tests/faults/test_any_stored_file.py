@@ -9,10 +9,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-from compiler.support import space_of
 from faults.damage import damaged_bytes, damaged_json, damaged_program, fuzz
 from measured_spaces.files import Entry, Recording, read_recording, write_recording
 from measured_spaces.replay import distance, replay
+from support import space_of
 from tuners.toys import ToySpace
 from typer.testing import CliRunner
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from compiler.support import MATMUL, check, scheduled
 from ml_dtypes import bfloat16
+from support import MATMUL, check, scheduled
 
 import nautilus
 

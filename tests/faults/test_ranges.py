@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from compiler.support import example, kernels_in, scheduled
 from ml_dtypes import bfloat16
+from support import example, kernels_in, scheduled
 
 import nautilus
 

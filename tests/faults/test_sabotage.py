@@ -7,7 +7,7 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 import pytest
-from compiler.support import MATMUL, scheduled, space_of
+from support import MATMUL, scheduled, space_of
 
 from nautilus.codegen.lower import lower
 from nautilus.errors import DeviceError

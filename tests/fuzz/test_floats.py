@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from compiler.support import scheduled
 from fuzz.floats import draw_case
 from fuzz.seeds import seeds
+from support import scheduled
 
 import nautilus
 

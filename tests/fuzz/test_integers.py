@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from compiler.support import problem_of, scheduled
 from fuzz.integers import TENSORS, Drawer, draw_values, program
 from fuzz.seeds import seeds
+from support import problem_of, scheduled
 
 import nautilus
 

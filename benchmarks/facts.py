@@ -21,7 +21,7 @@ from rows import EXAMPLES, RECORDS, ROWS, Input, Row  # noqa: E402
 
 import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
-from nautilus.codegen.ir.tile import Kernel, Map, Reduce, Step, steps  # noqa: E402
+from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noqa: E402
 from nautilus.codegen.lower import tile_program  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
 from nautilus.schedule.plan.planner import apply_schedule  # noqa: E402
@@ -64,7 +64,7 @@ def facts_of(variant: Variant) -> list[str]:
     return lines
 
 
-def _tiles(kernel: Kernel) -> Iterator[str]:
+def _tiles(kernel: TileKernel) -> Iterator[str]:
     """The tile of each product on tensor cores; without any, the largest tile of all."""
     work = steps(kernel.body)
     products: list[Step] = [step for step in work if isinstance(step, Reduce) and step.instruction]
@@ -78,7 +78,7 @@ def _tiles(kernel: Kernel) -> Iterator[str]:
     return iter(dict.fromkeys(found))
 
 
-def _accesses(kernel: Kernel, text: str) -> Iterator[str]:
+def _accesses(kernel: TileKernel, text: str) -> Iterator[str]:
     """How each global tensor is moved: by TMA, by cp.async, or in accesses of at most so many elements."""
     copies = [step for step in steps((*kernel.preload, *kernel.loader, *kernel.body)) if isinstance(step, Map)]
     for tile in (tile for tile in kernel.tiles.values() if tile.space == "global"):

@@ -11,7 +11,7 @@ from nautilus.codegen.cuda.emit import comment, emit
 from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.ir.print_tile import list_kernel, list_loops
 from nautilus.codegen.ir.thread import Function
-from nautilus.codegen.ir.tile import Kernel
+from nautilus.codegen.ir.tile import TileKernel
 from nautilus.codegen.module import Argument, Launch, Module, TensorMap, Workspace
 from nautilus.codegen.passes.allocate import allocate
 from nautilus.codegen.passes.barriers import synchronize
@@ -36,7 +36,7 @@ from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 
-TILE_PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
+TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     select_instructions,
     infer_layouts,
     arrange_shared,
@@ -49,7 +49,7 @@ THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, name_values
 _FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest; `bare` is the last resort
 
 
-def tile_program(plan: Plan) -> list[Kernel]:
+def tile_program(plan: Plan) -> list[TileKernel]:
     kernels = list(build_tiles(plan))
     for run in TILE_PASSES:
         kernels = [run(kernel) for kernel in kernels]
@@ -107,7 +107,7 @@ def fallback_program(problem: Problem) -> list[Function]:
     def by(sketch: str) -> list[Function]:
         _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
         # Nearly always these kernels have nothing to do, and then their cost is that of starting their blocks.
-        kernels = {root: replace(launching, persistent=True) for root, launching in plan.kernels.items()}
+        kernels = {root: replace(config, persistent=True) for root, config in plan.kernels.items()}
         return thread_program(replace(plan, kernels=kernels))
 
     for sketch in _FALLBACK_SKETCHES:

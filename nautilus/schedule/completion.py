@@ -12,14 +12,14 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser, fill_holes
 from nautilus.schedule.placement import JointError, placements
-from nautilus.schedule.plan.plan import Placed, Plan
+from nautilus.schedule.plan.plan import Member, Plan
 from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rules.choose_repack import repacks
 from nautilus.schedule.rules.choose_rewrites import restructurings
 from nautilus.schedule.rules.context import Context
-from nautilus.schedule.rules.draft import Draft
+from nautilus.schedule.rules.draft import StageScheduler
 from nautilus.schedule.rules.elementwise import shape_map
 from nautilus.schedule.rules.fusion import FUSIONS
 from nautilus.schedule.rules.launch_config import launch_directives
@@ -55,13 +55,13 @@ class _Completion:
         self.added = list(restructurings(problem.algorithm, written, chooser)) if self.shapes else []
         problem = restructured(problem, [*written, *self.added])
         try:
-            placing, self.partition, homes = place(written, problem, fusion if self.shapes else None, chooser)
+            placing, self.partition, placement = place(written, problem, fusion if self.shapes else None, chooser)
         except JointError as error:
             raise error.located(written) from None
         self.added += placing
         chooser.forks += [x for x in FUSIONS if {x} != {*self.partition.fusions.values(), x} and not fusion]
         self.given = placements([*written, *self.added], problem.algorithm)
-        self.planner = Planner(problem, [*written, *self.added], homes)
+        self.planner = Planner(problem, [*written, *self.added], placement)
         self.context = Context(self.planner, chooser, sketch, self.partition)
 
     def _add(self, directives: Iterable[Directive]) -> None:
@@ -74,7 +74,7 @@ class _Completion:
         outputs = {tensor.name for tensor in algorithm.outputs}
         self._add(repacks(self.context) if self.shapes else ())
         for name in reversed(planner.stages):
-            if name not in self.partition.members:  # made by rolling
+            if name not in self.partition.assigned:  # made by rolling
                 planner.close(planner.open(name))
                 continue
             if name in planner.buffers and name not in self.given and name not in outputs:
@@ -92,19 +92,21 @@ class _Completion:
 
     def _seat_guests(self, host: str) -> Iterator[Directive]:
         """Places the stages that were waiting for this one's loops."""
-        for name, member in self.partition.members.items():
-            if name == host or (member.host or member.root) != host:
+        for name, assignment in self.partition.assigned.items():
+            if name == host or (assignment.host or assignment.root) != host:
                 continue
-            if member.is_stored and not self.planner.find(name, "store_root"):
+            if assignment.is_stored and not self.planner.find(name, "store_root"):
                 yield make(name, "store_root")  # first, so that no prefix lacks it
-            if seats := self.context.seats.get(host):
-                yield make(name, "compute_at", seats.site)
-                yield from [make(name, "store_at", seats.store)] if seats.store and member.halo else []
+            if thread_sites := self.context.thread_sites.get(host):
+                yield make(name, "compute_at", thread_sites.site)
+                yield from (
+                    [make(name, "store_at", thread_sites.store)] if thread_sites.store and assignment.halo else []
+                )
             elif name not in self.given:
-                site = self.context.steps.get(host) if member.host else self.context.block_site(host)
+                site = self.context.steps.get(host) if assignment.host else self.context.block_site(host)
                 if site is None:
                     raise ScheduleError(f"{host} has no loop left for {name}")
-                yield make(name, {"rolled": "roll", "beside": "compute_with"}.get(member.kind, "compute_at"), site)
+                yield make(name, {"rolled": "roll", "beside": "compute_with"}.get(assignment.kind, "compute_at"), site)
 
     def _cache(self, tensor: str) -> None:
         if not self.shapes:
@@ -115,7 +117,7 @@ class _Completion:
                 self.written[at] = own[own.index(directive)] = fill_options(directive, tensor, self.context)
         self._add(list(wished_caches(tensor, self.context)))
 
-    def _shape(self, placed: Placed) -> Placed:
+    def _shape(self, placed: Member) -> Member:
         nest = placed.nest
         attaching = [(d, site_of(d)) for d in (*self.written, *self.given.values()) if d.name in ATTACHING]
         sites = {nest.loop(site.loop, site.span).name for _, site in attaching if site.stage == placed.name}
@@ -128,7 +130,7 @@ class _Completion:
                 if inner.stage == placed.name:
                     windows |= {x.name for x in nest.loops[start : nest.position(inner.loop) + 1] if not x.level}
         rolls = {site.loop for d, site in attaching if d.name in ("roll", "compute_at") and site.stage == placed.name}
-        draft = Draft(self.planner.problem, placed, sites, windows, rolls)
+        draft = StageScheduler(self.planner.problem, placed, sites, windows, rolls)
         if not any(shape(draft, self.context) for shape in (shape_product, shape_stencil, shape_ragged)):
             shape_map(draft, self.context)
         self._add(draft.added)

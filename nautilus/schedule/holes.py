@@ -25,7 +25,7 @@ class Chooser:
     forks: list[str] = field(
         default_factory=list
     )  # other ways to fuse or to multiply, which would lead to other questions
-    has_products: bool = False  # otherwise the sketch's instruction made no difference
+    has_matmul: bool = False  # otherwise the sketch's instruction made no difference
     taken: Sequence[str] = ()  # the forks that the sketch's name asks for
 
     def fork(self, ways: tuple[str, str], prefers_second: bool, is_worth: bool = True) -> bool:

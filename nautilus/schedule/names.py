@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
-from nautilus.schedule.directives import FLOWS, LOOP, OF_A_TENSOR, RESTRUCTURING, slots
+from nautilus.schedule.directives import LINEAR_FORMS, LOOP, OF_A_TENSOR, RESTRUCTURING, slots
 from nautilus.schedule.schedule import subject, word
 
 
@@ -56,7 +56,7 @@ class _Names:
         loops = [value for _, slot, value in slots(directive) if slot is LOOP and isinstance(value, Word)]
         stage = next((owner for loop in loops if (owner := self.owner(host, loop)) != host), host)
         if (
-            directive.name in ("tensorize", "lag", "roll", *FLOWS)
+            directive.name in ("tensorize", "lag", "roll", *LINEAR_FORMS)
             and not self.stages[host].reduction
             and len(self.lifted(host)) == 1
         ):

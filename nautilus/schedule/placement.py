@@ -9,30 +9,32 @@ import networkx as nx
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.directives import FLOWS, PLACEMENTS
+from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.schedule import site_of, subject, word
 
 
 @dataclass(frozen=True)
-class Homes:
+class Placement:
     inlined: frozenset[str] = frozenset()
     on_chip: frozenset[str] = frozenset()  # computed inside a loop of another stage, in any of the three ways
     rolled: frozenset[tuple[str, str]] = frozenset()  # each with its host
-    beside: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with its host
-    flows: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
+    siblings: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with its host
+    linear_forms: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
     tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
 
     @staticmethod
-    def of(placed: Mapping[str, Directive], directives: Sequence[Directive] = ()) -> "Homes":
+    def of(placed: Mapping[str, Directive], directives: Sequence[Directive] = ()) -> "Placement":
         def hosts(kind: str) -> frozenset[tuple[str, str]]:
             return frozenset((name, site_of(d).stage) for name, d in placed.items() if d.name == kind)
 
         inlined = frozenset(name for name, d in placed.items() if d.name == "inline")
         on_chip = frozenset(name for name, d in placed.items() if d.name not in ("inline", "compute_root"))
-        flows = frozenset((subject(d), d.name, tuple(map(word, d.args))) for d in directives if d.name in FLOWS)
+        linear_forms = frozenset(
+            (subject(d), d.name, tuple(map(word, d.args))) for d in directives if d.name in LINEAR_FORMS
+        )
         tensorized = frozenset(subject(d) for d in directives if d.name == "tensorize" and word(d.args[0]) != "fma")
-        return Homes(inlined, on_chip, hosts("roll"), hosts("compute_with"), flows, tensorized)
+        return Placement(inlined, on_chip, hosts("roll"), hosts("compute_with"), linear_forms, tensorized)
 
 
 def placements(directives: Iterable[Directive], algorithm: Algorithm) -> dict[str, Directive]:
@@ -72,9 +74,9 @@ class JointError(ScheduleError):
         self.stages = stages
 
     def located(self, directives: Iterable[Directive]) -> ScheduleError:
-        kinds = (*FLOWS, "roll", "compute_with", "compute_at")
+        kinds = (*LINEAR_FORMS, "roll", "compute_with", "compute_at")
         own = [d for d in directives if subject(d) in self.stages and d.name in kinds and d.span]
-        culprit = min(own, key=lambda d: (d.name not in FLOWS, self.stages.index(subject(d))), default=None)
+        culprit = min(own, key=lambda d: (d.name not in LINEAR_FORMS, self.stages.index(subject(d))), default=None)
         return ScheduleError(self.message, culprit.span if culprit else None, self.hint)
 
 
@@ -99,19 +101,19 @@ def kernel_order(stages: Mapping[str, Computation], roots: Mapping[str, str]) ->
     return _sorted(graph, members)
 
 
-def in_order(stages: Mapping[str, Computation], homes: Homes) -> dict[str, Computation]:
+def in_order(stages: Mapping[str, Computation], placement: Placement) -> dict[str, Computation]:
     """Producers come before their readers, and guests before their hosts.
 
     A rolled stage is final only with its host, so its other readers come after that.
     """
-    graph, beside = nx.DiGraph(), dict(homes.beside)
+    graph, siblings = nx.DiGraph(), dict(placement.siblings)
     graph.add_nodes_from(stages)
-    graph.add_edges_from((name, host) for name, host in homes.beside if host in stages)
+    graph.add_edges_from((name, host) for name, host in placement.siblings if host in stages)
     for name, stage in stages.items():
         graph.add_edges_from([(name, stage.host)] * bool(stage.host))
         for producer in (stages[tensor] for tensor in sorted(stage.tensors) if tensor in stages):
             graph.add_edge(producer.name, name)
-            if producer.host and producer.host not in (name, stage.host, beside.get(name)):
+            if producer.host and producer.host not in (name, stage.host, siblings.get(name)):
                 graph.add_edge(producer.host, name)
-    guests = {host: [name for name, other in sorted(homes.rolled) if other == host] for _, host in homes.rolled}
+    guests = {host: [name for name, other in sorted(placement.rolled) if other == host] for _, host in placement.rolled}
     return {name: stages[name] for name in _sorted(graph, guests)}

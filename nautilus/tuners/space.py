@@ -100,7 +100,7 @@ def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Wor
 
 def _product_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
     """Of the stages on tensor cores, with a multiply-add as two, and without the padding of their tiles."""
-    stages = (placed.stage for placed in plan.stages.values() if placed.product)
+    stages = (placed.stage for placed in plan.stages.values() if placed.matmul)
     return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
 
 
@@ -171,7 +171,7 @@ class SearchSpace:
                 continue
             if name in (*self._problem.target.instructions, "plain") or len(names) == 1:
                 guesses[name] = self._descend(name, self._judge(name, {}), _REPAIRS, until_feasible=True)
-                if len(guesses) == 1 < len(names) and not guesses[name].chooser.has_products:
+                if len(guesses) == 1 < len(names) and not guesses[name].chooser.has_matmul:
                     guesses = {"plain": guesses[name]}
                     break
         best = min(reversed(guesses), key=lambda name: guesses[name].rank)

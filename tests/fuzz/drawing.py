@@ -199,7 +199,7 @@ class _Schedule:
 
     def _company(self):
         """What chance alone would hardly ever make legal."""
-        rng, folds = self.rng, [name for name, placed in self.plan.stages.items() if placed.stage.fold]
+        rng, folds = self.rng, [name for name, placed in self.plan.stages.items() if placed.stage.reduction]
         for host in folds[::-1][:2]:
             index, size = self.plan.stages[host].stage.reducing[0], rng.choice((3, 8, 16, 32, 64))
             self._try(f"{host}: split({index}, {size}) -> {host}o, {host}i")
@@ -225,7 +225,7 @@ class _Schedule:
         terms = [
             loop.id for x in stages if x.name != name and "." not in x.name for loop in x.nest.loops if loop.reduces
         ]
-        roll = f"roll({self.rng.choice(terms)})" if terms and self.plan.stages[name].stage.fold else "inline()"
+        roll = f"roll({self.rng.choice(terms)})" if terms and self.plan.stages[name].stage.reduction else "inline()"
         stored = self.rng.choice((f"{site}; store_root()", f"{roll}; store_root()", f"compute_with({self._site()})"))
         return self.rng.choice(
             ("inline()", "compute_root()", site, site, site, window, window, roll, roll, roll, stored)

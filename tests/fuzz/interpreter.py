@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.codegen.ir.tile import Let, Loop, Map, Scan, Signal, map_expressions
+from nautilus.codegen.ir.tile import Let, Loop, Map, Scan, Sync, map_expressions
 from nautilus.lang.arith import simplify
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import ZERO, substitute
@@ -28,7 +28,7 @@ def interpret(kernels, inputs, values):
                 strides = [simplify.evaluate(stride, sizes) * data.itemsize for stride in tile.view.strides]
                 memory[tile.name] = np.ndarray(shape, data.dtype, data, 0, strides)
         extents = [range(simplify.evaluate(extent, sizes)) for _, extent in kernel.grid]
-        for point in itertools.product(*extents):
+        for point in itertools.matmul(*extents):
             _run(kernel.body, memory, values | dict(zip((name for name, _ in kernel.grid), point, strict=True)))
     return flat
 
@@ -44,7 +44,7 @@ def _run(body, memory, values):
                 _run(node.body, memory, values | {node.name: count})
         elif isinstance(node, Let):
             values = values | {node.name: int(evaluate(node.value, values, partial(_read, memory)))}
-        elif not isinstance(node, Signal):
+        elif not isinstance(node, Sync):
             _step(node, memory, values)
 
 

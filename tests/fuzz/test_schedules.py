@@ -18,7 +18,7 @@ from support import assert_close, inputs_of, problem_of, space_of
 
 import nautilus
 from nautilus.codegen.ir.layout import registers
-from nautilus.codegen.ir.tile import Loop, Map, Reduce, Signal, walk
+from nautilus.codegen.ir.tile import Loop, Map, Reduce, Sync, walk
 from nautilus.codegen.ir.verify import verify_function, verify_kernel
 from nautilus.codegen.lower import THREAD_PASSES, TILE_PASSES, lower, tile_program
 from nautilus.codegen.passes.allocate import allocate
@@ -73,14 +73,14 @@ def _size(problem, schedule, sizes):
     for kernel in tile_program(apply_schedule(problem, schedule)):
         ranges = kernel.ranges() | {name: (size, size) for name, size in sizes.items()}
         largest = lambda extent, ranges=ranges: max(ranges.bounds(extent)[1], 0)  # noqa: E731
-        total += count(kernel.body, kernel.launching.threads) * math.prod(largest(x) for _, x in kernel.grid)
+        total += count(kernel.body, kernel.config.threads) * math.prod(largest(x) for _, x in kernel.grid)
     return total
 
 
 def _check_passes(problem, schedule, case, arrays, expected, is_short):
     """Each form is verified after each pass, and tile programs are run for as long as they have one role."""
     algorithm, kernels = problem.algorithm, list(build_tiles(apply_schedule(problem, schedule)))
-    has_clusters = any(isinstance(x, Signal) and x.kind == "cluster" for kernel in kernels for x in walk(kernel.body))
+    has_clusters = any(isinstance(x, Sync) and x.kind == "cluster" for kernel in kernels for x in walk(kernel.body))
     for run in TILE_PASSES:
         if run is assign_roles and is_short and "arg" not in case.algorithm and not has_clusters:
             inputs = dict(zip((tensor.name for tensor in algorithm.inputs), arrays, strict=True))

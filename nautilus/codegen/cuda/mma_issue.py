@@ -50,10 +50,10 @@ class _Product:
         return tuple(digit for digit in found if digit.extent > 1)
 
     def _is_transposed(self, operand: Read) -> bool:
-        arrangement, terms = self.frame.kernel.tiles[operand.tensor].arrangement, operand_axis(operand, self.inner)
-        assert arrangement is not None
+        shared_layout, terms = self.frame.kernel.tiles[operand.tensor].shared_layout, operand_axis(operand, self.inner)
+        assert shared_layout is not None
         assert terms is not None
-        return arrangement.order[-1] != terms[0]
+        return shared_layout.order[-1] != terms[0]
 
     def _packed_left(self) -> Address:
         assert self.packed is not None
@@ -63,8 +63,8 @@ class _Product:
 
     def _descriptor(self, operand: Read, shares: Shares) -> Call:
         tile = self.frame.kernel.tiles[operand.tensor]
-        assert tile.arrangement is not None
-        order, swizzle = tile.arrangement.order, tile.arrangement.swizzle
+        assert tile.shared_layout is not None
+        order, swizzle = tile.shared_layout.order, tile.shared_layout.swizzle
         leading, rows = chunk_size(tile) * tile.dtype.bytes, SWIZZLE_ROWS
         if not self._is_transposed(operand):
             leading, rows = 16, group_stride(tile, order, operand, self.step, shares) or 0

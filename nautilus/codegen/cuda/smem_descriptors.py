@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nautilus.codegen.cuda.mma_layouts import RUN, Shares, terms_of
-from nautilus.codegen.ir.tile import Arrangement, Axis, Reduce, Tile
+from nautilus.codegen.ir.tile import Axis, Reduce, SharedLayout, Tile
 from nautilus.lang.arith.simplify import Linear, divisor_of, linear
 from nautilus.lang.ir.expr import Expr, Var
 
@@ -36,7 +36,7 @@ def group_stride(tile: Tile, order: Sequence[int], read: Expr, step: Reduce, sha
     return stride if all(row == at // RUN * stride + at % RUN for at, row in enumerate(rows)) else None
 
 
-def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: int | None) -> Arrangement | None:
+def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: int | None) -> SharedLayout | None:
     """The operand's axes innermost, under the widest swizzle that fits. `fast` is the axis that must come last.
 
     The swizzle depends only on the address, so an operand may start at any row: a tap of a window is such a start.
@@ -62,7 +62,7 @@ def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: 
     if order[-1] == terms[0] and not is_warp and not group_stride(tile, order, read, step, shares):
         return None
     for swizzle in (tile.swizzle,) if tile.swizzle else SWIZZLES:
-        arrangement = Arrangement(order, swizzle=swizzle)
-        if span * tile.dtype.bytes % swizzle == 0 and tile.arrangement in (None, arrangement):
-            return arrangement
+        shared_layout = SharedLayout(order, swizzle=swizzle)
+        if span * tile.dtype.bytes % swizzle == 0 and tile.shared_layout in (None, shared_layout):
+            return shared_layout
     return None

@@ -17,7 +17,7 @@ from nautilus.codegen.ir.thread import (
     Statement,
     when,
 )
-from nautilus.codegen.ir.tile import Digit, Ring, Signal
+from nautilus.codegen.ir.tile import Digit, Ring, Sync
 from nautilus.codegen.to_threads.element_loops import uniform
 from nautilus.codegen.to_threads.frame import WORKERS_BARRIER, Frame
 from nautilus.codegen.to_threads.reduce import exchange, merge_threads
@@ -40,7 +40,7 @@ def start_rings(frame: Frame) -> list[Statement]:
     for ring in frame.kernel.rings:
         slot, inits = Var("$s"), []
         frame.note({slot.name: (0, ring.slots - 1), _phase(ring.name).name: (0, 1)})
-        blocks = frame.kernel.launching.cluster if ring.is_multicast else 1
+        blocks = frame.kernel.config.cluster if ring.is_multicast else 1
         for at, count in enumerate((1, blocks * (frame.threads // WARP if ring.by_warp else frame.threads))):
             name = (full_barrier(ring.name), _empty_barrier(ring.name, slot))[at].array
             start = frame.resources.starts[ring.name] + at * ring.slots * BARRIER.bytes
@@ -80,11 +80,11 @@ def _take_turns(kind: str, frame: Frame) -> list[Statement]:
     ]
 
 
-def send(signal: Signal, frame: Frame) -> list[Statement]:
+def send(signal: Sync, frame: Frame) -> list[Statement]:
     return when(uniform(signal.mask, frame), *_unmasked(signal, frame))
 
 
-def _unmasked(signal: Signal, frame: Frame) -> list[Statement]:
+def _unmasked(signal: Sync, frame: Frame) -> list[Statement]:
     match signal.kind:
         case "barrier":
             return [frame.barrier()]
@@ -115,7 +115,7 @@ def _unmasked(signal: Signal, frame: Frame) -> list[Statement]:
     return _on_ring(signal, ring, frame)
 
 
-def _on_ring(signal: Signal, ring: Ring, frame: Frame) -> list[Statement]:
+def _on_ring(signal: Sync, ring: Ring, frame: Frame) -> list[Statement]:
     slot, phase, full = slot_variable(ring.name), _phase(ring.name), full_barrier(ring.name)
     other = Op("bitxor", (phase, ONE), phase.dtype)
     match signal.kind:
@@ -133,7 +133,7 @@ def _on_ring(signal: Signal, ring: Ring, frame: Frame) -> list[Statement]:
 
 
 def _release(empty: Address, ring: Ring, frame: Frame) -> list[Statement]:
-    lane, blocks = frame.digit(Digit(0, 1, WARP, 1)), frame.kernel.launching.cluster
+    lane, blocks = frame.digit(Digit(0, 1, WARP, 1)), frame.kernel.config.cluster
     if ring.by_warp and ring.is_multicast:
         return when(less(lane, blocks), Call("barrier_arrive_remote", (empty, lane)))
     if ring.by_warp:

@@ -5,7 +5,7 @@ import math
 from nautilus.codegen.ir.addresses import alignment, chunk_width, offset, slot_variable
 from nautilus.codegen.ir.layout import THREAD
 from nautilus.codegen.ir.thread import Address, Call, Statement, nest, when
-from nautilus.codegen.ir.tile import Kernel, Map, Ring, sources
+from nautilus.codegen.ir.tile import Map, Ring, TileKernel, sources
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.to_threads.frame import Frame, Spread, without_trivial
 from nautilus.lang.arith.simplify import Ranges, linear
@@ -18,7 +18,7 @@ def full_barrier(ring: str) -> Address:
     return Address(f"${ring}.full", slot_variable(ring))
 
 
-def bytes_of(ring: Ring, kernel: Kernel) -> int:
+def bytes_of(ring: Ring, kernel: TileKernel) -> int:
     """What arrives in one slot, zeros included."""
     return sum(math.prod(kernel.tiles[name].extents) * kernel.tiles[name].dtype.bytes for name in ring.tiles)
 
@@ -41,14 +41,14 @@ def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
     (source,) = sources(copy)
     near, far = (copy.target, source) if loads else (source, copy.target)
     tile, tensor = tiles[near.tensor], tiles[far.tensor]
-    assert tile.arrangement is not None
+    assert tile.shared_layout is not None
     assert tensor.view is not None
-    fast, *slow = reversed(tile.arrangement.order)
+    fast, *slow = reversed(tile.shared_layout.order)
     width = chunk_width(tile)
     box, steps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
     chunks = spread.loop("$chunk", tile.extents[fast] // width)
     shifts: dict[int, Expr] = {fast: Var(chunks.name) * width}
-    blocks, rank = frame.kernel.launching.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
+    blocks, rank = frame.kernel.config.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
     speaks: Expr = TRUE
     if tile.is_multicast:  # each block loads some of the chunks, or some rows of each; or else the first loads all
         outer = next((axis for axis in reversed(slow) if box[axis] > 1), fast)
@@ -69,7 +69,7 @@ def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
         tuple(tensor.shape[axis] for axis in (fast, *slow)),
         tuple(spread.at(tensor.view.strides[axis] * tensor.dtype.bytes) for axis in slow),
         tuple(box[axis] for axis in (fast, *slow)),
-        tile.arrangement.swizzle,
+        tile.shared_layout.swizzle,
         tuple(steps[axis] for axis in (fast, *slow)) if max(steps) > 1 else (),
     )
     inside, outside = list(spread.at(near).args), list(spread.at(far).args)

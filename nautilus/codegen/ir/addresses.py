@@ -21,30 +21,30 @@ def alignment(tile: Tile) -> int:
     """Of the tile's start and of each slot, in bytes. A swizzle depends on the address, so its pattern must align."""
     if tile.view is not None:
         return tile.view.alignment
-    return max(_LINE, SWIZZLE_ROWS * tile.arrangement.swizzle) if tile.arrangement else VECTOR_BYTES
+    return max(_LINE, SWIZZLE_ROWS * tile.shared_layout.swizzle) if tile.shared_layout else VECTOR_BYTES
 
 
 def chunk_width(tile: Tile) -> int:
     """The elements of a row that lie together."""
-    assert tile.arrangement is not None
-    order, swizzle = tile.arrangement.order, tile.arrangement.swizzle
+    assert tile.shared_layout is not None
+    order, swizzle = tile.shared_layout.order, tile.shared_layout.swizzle
     return swizzle // tile.dtype.bytes if swizzle else tile.extents[order[-1]] if order else 1
 
 
 def chunk_size(tile: Tile) -> int:
-    assert tile.arrangement is not None
-    rows = math.prod(tile.extents[axis] for axis in tile.arrangement.order[:-1])
-    if tile.arrangement.swizzle:
+    assert tile.shared_layout is not None
+    rows = math.prod(tile.extents[axis] for axis in tile.shared_layout.order[:-1])
+    if tile.shared_layout.swizzle:
         rows = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS
-    return rows * (chunk_width(tile) + tile.arrangement.pad)
+    return rows * (chunk_width(tile) + tile.shared_layout.pad)
 
 
 def slot_size(tile: Tile) -> int:
     """In elements: for the block in shared memory, for one thread in registers."""
     if tile.layout is not None:
         return registers(tile.layout)
-    assert tile.arrangement is not None
-    order, unit = tile.arrangement.order, alignment(tile) // tile.dtype.bytes
+    assert tile.shared_layout is not None
+    order, unit = tile.shared_layout.order, alignment(tile) // tile.dtype.bytes
     chunks = tile.extents[order[-1]] // chunk_width(tile) if order else 1
     return -(-chunks * chunk_size(tile) // unit) * unit
 
@@ -61,16 +61,16 @@ def offset(tile: Tile, subscripts: Sequence[Expr], swizzled: bool = True) -> Exp
     start = (subscripts[-1] if has_slot else slot_variable(tile.ring) if tile.ring else ZERO) * slot_size(tile)
     if tile.layout is not None:
         return start + register_index(tile.layout, subscripts)
-    assert tile.arrangement is not None
-    if not tile.arrangement.order:
+    assert tile.shared_layout is not None
+    if not tile.shared_layout.order:
         return start
-    *slow, fast = tile.arrangement.order
+    *slow, fast = tile.shared_layout.order
     row: Expr = ZERO
     for axis in slow:
         row = row * tile.extents[axis] + subscripts[axis]
-    column, width, swizzle = subscripts[fast], chunk_width(tile), tile.arrangement.swizzle
+    column, width, swizzle = subscripts[fast], chunk_width(tile), tile.shared_layout.swizzle
     if not swizzle:
-        return start + row * (width + tile.arrangement.pad) + column
+        return start + row * (width + tile.shared_layout.pad) + column
     unit, within = VECTOR_BYTES // tile.dtype.bytes, column % width
     if swizzled:  # each 16 bytes trade places within their row, by the number of the row's 128-byte line
         line = row // (_LINE // swizzle) % (swizzle // VECTOR_BYTES)

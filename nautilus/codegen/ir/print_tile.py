@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from nautilus.codegen.ir.tile import Body, Kernel, Layout, Let, Loop, Map, Signal, Step, Tile
+from nautilus.codegen.ir.tile import Body, Layout, Let, Loop, Map, Step, Sync, Tile, TileKernel
 from nautilus.lang.ir.expr import TRUE
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.syntax.schedule_ast import Site
-from nautilus.schedule.plan.plan import Copy, Placed, Plan
+from nautilus.schedule.plan.plan import Cache, Member, Plan
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -15,22 +15,22 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def list_loops(plan: Plan) -> str:
     lines = []
-    for root, launching in plan.kernels.items():
-        notes = [f"{launching.threads} threads", *["persistent"] * launching.persistent]
+    for root, config in plan.kernels.items():
+        notes = [f"{config.threads} threads", *["persistent"] * config.persistent]
         lines += [f"kernel {root}: {', '.join(notes)}", *_indented(_loops(plan.stages[root], 0, plan))]
     return "\n".join([*lines, ""])
 
 
-def _region(item: Copy | Placed) -> str:
+def _region(item: Cache | Member) -> str:
     return " x ".join(str(axis.extent) for axis in item.region) or "1"
 
 
-def _loops(placed: Placed, depth: int, plan: Plan) -> list[str]:
+def _loops(placed: Member, depth: int, plan: Plan) -> list[str]:
     if depth == len(placed.nest.loops):
         stage = placed.stage
-        operator = f"{stage.fold.combine}=" if stage.fold else "="
+        operator = f"{stage.reduction.combine}=" if stage.reduction else "="
         line = f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {print_expr(stage.value)}"
-        return [line + (f"  # {placed.product.instruction}" if placed.product else "")]
+        return [line + (f"  # {placed.matmul.instruction}" if placed.matmul else "")]
     loop = placed.nest.loops[depth]
     site, body = Site(placed.name, loop.name), []
     for copy in (copy for copy in plan.copies.values() if copy.site == site):
@@ -50,9 +50,9 @@ def _loops(placed: Placed, depth: int, plan: Plan) -> list[str]:
     return [f"{kind} {loop.id} < {print_expr(loop.extent)}", *_indented(body)]
 
 
-def list_kernel(kernel: Kernel) -> str:
+def list_kernel(kernel: TileKernel) -> str:
     grid = ", ".join(f"{name} < {print_expr(extent)}" for name, extent in kernel.grid) or "of one block"
-    lines = [f"kernel {kernel.name}: grid {grid}; {kernel.launching.threads} threads"]
+    lines = [f"kernel {kernel.name}: grid {grid}; {kernel.config.threads} threads"]
     lines += _indented(map(_tile, kernel.tiles.values()))
     if kernel.preload:
         lines += ["loader, once", *_indented(_nodes(kernel.preload))]
@@ -71,8 +71,8 @@ def _tile(tile: Tile) -> str:
     notes = [f"{tile.space} {tile.name}: {tile.dtype}[{', '.join(map(print_expr, tile.shape))}]"]
     if tile.layout is not None:
         notes.append(_layout(tile.layout, [str(axis) for axis in range(len(tile.shape))]))
-    if arrangement := tile.arrangement:
-        notes += [f"order {arrangement.order}", f"pad {arrangement.pad}", f"swizzle {arrangement.swizzle}"]
+    if shared_layout := tile.shared_layout:
+        notes += [f"order {shared_layout.order}", f"pad {shared_layout.pad}", f"swizzle {shared_layout.swizzle}"]
     return ", ".join([*notes, *[f"ring of {tile.slots}"] * (tile.slots > 1)])
 
 
@@ -94,7 +94,7 @@ def _nodes(body: Body) -> Iterator[str]:
             yield from (f"loop {node.name} < {print_expr(node.extent)}", *_indented(_nodes(node.body)))
         elif isinstance(node, Let):
             yield f"{node.name} = {print_expr(node.value)}"
-        elif isinstance(node, Signal):
+        elif isinstance(node, Sync):
             words = [node.kind, node.subject, *(place.tensor for place in node.places)]
             words += [f"({node.count})"] * bool(node.count) + [f"if {print_expr(node.mask)}"] * (node.mask is not TRUE)
             yield " ".join(filter(None, words))

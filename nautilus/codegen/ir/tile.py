@@ -12,7 +12,7 @@ from nautilus.errors import Span
 from nautilus.lang.arith.simplify import ANY, Interval, Ranges
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, Expr, Read, as_int, reads, substitute
-from nautilus.schedule.plan.plan import Launching
+from nautilus.schedule.plan.plan import LaunchConfig
 from nautilus.schedule.problem import View
 
 
@@ -32,7 +32,7 @@ Layout = tuple[Digit, ...]  # register digits are listed slowest first
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class SharedLayout:
     """How a tile lies in shared memory. With a swizzle, rows are cut into chunks that wide, stored in turn."""
 
     order: tuple[int, ...]  # the axes, slowest first
@@ -53,7 +53,7 @@ class Tile:
     space: Literal["global", "shared", "register", "chip"]
     view: View | None = None
     layout: Layout | None = None
-    arrangement: Arrangement | None = None
+    shared_layout: SharedLayout | None = None
     slots: int = 1
     ring: str = ""
     pad: int | None = None  # as the schedule asked
@@ -146,7 +146,7 @@ class Let:
 
 
 @dataclass(frozen=True)
-class Signal:
+class Sync:
     """Something that threads do together, or wait for.
 
     barrier         all workers meet
@@ -176,7 +176,7 @@ class Signal:
 
 
 Step = Map | Reduce
-Node = Map | Reduce | Loop | Let | Signal
+Node = Map | Reduce | Loop | Let | Sync
 Body = tuple[Node, ...]
 
 
@@ -192,12 +192,12 @@ class Ring:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TileKernel:
     name: str
     grid: tuple[tuple[str, Expr], ...]  # slowest first
     tiles: Mapping[str, Tile]
     body: Body
-    launching: Launching
+    config: LaunchConfig
     sizes: Mapping[str, Interval]  # the dynamic ones
     rings: tuple[Ring, ...] = ()
     loader: Body = ()  # the slice of the body that the loader runs
@@ -226,12 +226,12 @@ class Kernel:
                     count(axis.name, axis.extent)
                 (a, b), (c, d) = known.bounds(node.value), node.interval
                 known.add({node.name: (max(a, c), min(b, d))})
-            elif not isinstance(node, Signal):
+            elif not isinstance(node, Sync):
                 for axis in node.axes:
                     count(axis.name, axis.extent)
         return known
 
-    def with_tiles(self, tiles: Iterable[Tile]) -> "Kernel":
+    def with_tiles(self, tiles: Iterable[Tile]) -> "TileKernel":
         return replace(self, tiles={**self.tiles, **{tile.name: tile for tile in tiles}})
 
 
@@ -279,7 +279,7 @@ def map_expressions(body: Iterable[Node], change: Callable[[Expr], Expr]) -> Bod
             return [replace(node, extent=change(node.extent))]
         if isinstance(node, Let):
             return [replace(node, value=change(node.value))]
-        if isinstance(node, Signal):
+        if isinstance(node, Sync):
             return [replace(node, places=tuple(map(place, node.places)), mask=change(node.mask))]
         return [replace(node, target=place(node.target), value=change(node.value), mask=change(node.mask))]
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from nautilus.codegen.ir import tile
 from nautilus.codegen.ir.layout import covers, threads_used
 from nautilus.codegen.ir.thread import Address, Block, Declare, For, Function, If, Let, Name, operands
-from nautilus.codegen.ir.tile import Body, Kernel, Loop, Signal, Step, sources
+from nautilus.codegen.ir.tile import Body, Loop, Step, Sync, TileKernel, sources
 from nautilus.errors import CompilerBug
 from nautilus.lang.ir.expr import Expr
 
@@ -16,7 +16,7 @@ def _require(holds: object, where: str, what: str) -> None:
         raise CompilerBug(f"in the kernel of {where}: {what}")
 
 
-def verify_kernel(kernel: Kernel, scalars: Collection[str]) -> None:
+def verify_kernel(kernel: TileKernel, scalars: Collection[str]) -> None:
     def scope(body: Body, known: set[str]) -> None:
         for node in body:
             if isinstance(node, Loop):
@@ -29,14 +29,14 @@ def verify_kernel(kernel: Kernel, scalars: Collection[str]) -> None:
                     f"{node.name} is misplaced",
                 )
                 known = {*known, node.name}
-            elif not isinstance(node, Signal):
+            elif not isinstance(node, Sync):
                 _verify_step(node, kernel, known)
 
     for body in (kernel.body, kernel.loader, kernel.preload):
         scope(body, {*scalars, *kernel.sizes, *(name for name, _ in kernel.grid)})
 
 
-def _verify_step(step: Step, kernel: Kernel, known: set[str]) -> None:
+def _verify_step(step: Step, kernel: TileKernel, known: set[str]) -> None:
     name = step.target.tensor
     unknown = (step.target.free | step.value.free | step.mask.free) - known - {axis.name for axis in step.axes}
     _require(not unknown, kernel.name, f"the step for {name} uses {sorted(unknown)} outside their loops")
@@ -53,7 +53,7 @@ def _verify_step(step: Step, kernel: Kernel, known: set[str]) -> None:
             b.lane % (a.period or a.lane * a.extent) == 0 or a.period == b.period > 0 for a, b in pairwise(lanes)
         )
         _require(are_apart, kernel.name, f"the thread digits for {name} depend on each other")
-        _require(threads_used(step.layout) <= kernel.launching.threads, kernel.name, f"{name} has too few threads")
+        _require(threads_used(step.layout) <= kernel.config.threads, kernel.name, f"{name} has too few threads")
 
 
 def verify_function(function: Function) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nautilus.codegen.cuda.mma_layouts import width_of
 from nautilus.codegen.ir.addresses import alignment, size_in_bytes
 from nautilus.codegen.ir.layout import registers, threads_used
-from nautilus.codegen.ir.tile import Kernel, Reduce, Scan, Signal, Tile, is_wgmma, steps, tiles_written, walk
+from nautilus.codegen.ir.tile import Reduce, Scan, Sync, Tile, TileKernel, is_wgmma, steps, tiles_written, walk
 from nautilus.codegen.passes.shuffles import across_warps, batch_of, scan_scratch
 from nautilus.errors import LimitError
 from nautilus.lang.arith.simplify import Ranges
@@ -32,11 +32,11 @@ class Resources:
     tasks: Expr  # the points of the grid
 
 
-def scratch_name(merge: Signal) -> str:
+def scratch_name(merge: Sync) -> str:
     return f"{merge.places[0].tensor}.{'parts' if merge.kind == 'merge' else 'sent'}"
 
 
-def scratch_size(merge: Signal, tile: Tile, threads: int) -> int:
+def scratch_size(merge: Sync, tile: Tile, threads: int) -> int:
     """In elements: 0 if shuffles are enough."""
     assert tile.layout is not None
     remaining = across_warps(merge.digits, threads)
@@ -51,18 +51,18 @@ def register_limit(threads: int, resident: int, target: Target) -> int:
     )
 
 
-def allocate(kernel: Kernel, target: Target) -> Resources:
-    launching = kernel.launching
+def allocate(kernel: TileKernel, target: Target) -> Resources:
+    config = kernel.config
     shared = [tile for tile in kernel.tiles.values() if tile.space == "shared"]
     wanted = {tile.name: (size_in_bytes(tile), alignment(tile)) for tile in shared}
     for node in walk(kernel.body):
-        if isinstance(node, Signal) and node.kind == "merge":
+        if isinstance(node, Sync) and node.kind == "merge":
             tile = kernel.tiles[node.places[0].tensor]
-            wanted[scratch_name(node)] = scratch_size(node, tile, launching.threads) * tile.dtype.bytes, VECTOR_BYTES
+            wanted[scratch_name(node)] = scratch_size(node, tile, config.threads) * tile.dtype.bytes, VECTOR_BYTES
         elif isinstance(node, Scan):
-            size = scan_scratch(node, launching.threads) * kernel.tiles[node.into.tensor].dtype.bytes
+            size = scan_scratch(node, config.threads) * kernel.tiles[node.into.tensor].dtype.bytes
             wanted[f"{node.into.tensor}.parts"] = size, VECTOR_BYTES
-        elif isinstance(node, Signal) and node.kind == "publish":
+        elif isinstance(node, Sync) and node.kind == "publish":
             tile = kernel.tiles[node.places[0].tensor]
             wanted[scratch_name(node)] = size_in_bytes(tile) * threads_used(tile.layout or ()), VECTOR_BYTES
     wanted |= {ring.name: (2 * ring.slots * 8, 8) for ring in kernel.rings}
@@ -70,28 +70,28 @@ def allocate(kernel: Kernel, target: Target) -> Resources:
     for name, (size, unit) in sorted(wanted.items(), key=lambda item: -item[1][1]):
         starts[name] = -(-end // unit) * unit
         end = starts[name] + size
-    limit = min(target.shared_per_block, target.shared_per_multiprocessor // launching.occupancy - 1024)
+    limit = min(target.shared_per_block, target.shared_per_multiprocessor // config.occupancy - 1024)
     if end > limit:
         largest = max(shared, key=size_in_bytes, default=None)
         message = f"the kernel of {kernel.name} needs {end} bytes of shared memory, and the limit is {limit}"
         hint = f"{largest.name} takes {size_in_bytes(largest)}: use smaller or fewer tiles" if largest else None
         raise LimitError(message, (largest.span if largest else None) or kernel.span, hint, end, limit)
 
-    threads = block_threads(launching.threads, launching.loaders, bool(kernel.rings))
-    at_launch = worker = register_limit(threads, launching.occupancy, target)
-    if launching.loaders and kernel.rings:
-        spare = (at_launch // 8 * 8 * threads - LOADER_REGISTERS * WARPGROUP) // launching.threads
+    threads = block_threads(config.threads, config.loaders, bool(kernel.rings))
+    at_launch = worker = register_limit(threads, config.occupancy, target)
+    if config.loaders and kernel.rings:
+        spare = (at_launch // 8 * 8 * threads - LOADER_REGISTERS * WARPGROUP) // config.threads
         worker = max(at_launch, min(spare // 8 * 8, 240))
     _check_products(kernel, at_launch, worker)
 
     tasks = Ranges(kernel.sizes).simplify(product(extent for _, extent in kernel.grid))
-    if (count := as_int(tasks) or 0) > target.blocks_per_grid and not launching.persistent:
+    if (count := as_int(tasks) or 0) > target.blocks_per_grid and not config.persistent:
         message = f"the kernel of {kernel.name} has {count} blocks, and the limit is {target.blocks_per_grid}"
         raise LimitError(message, kernel.span, "use larger tiles, or persistent()", count, target.blocks_per_grid)
     return Resources(starts, end, threads, at_launch, worker, tasks)
 
 
-def _check_products(kernel: Kernel, at_launch: int, worker: int) -> None:
+def _check_products(kernel: TileKernel, at_launch: int, worker: int) -> None:
     """Tensor-core accumulators and operands cannot spill."""
     products = [step for step in steps(kernel.body) if isinstance(step, Reduce) and step.instruction]
     totals = sum(registers(kernel.tiles[name].layout or ()) for name in tiles_written(products))

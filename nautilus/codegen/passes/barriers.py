@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from nautilus.codegen.ir.tile import Body, Kernel, Let, Loop, Map, Node, Signal, is_wgmma, sources, steps, tiles_read
+from nautilus.codegen.ir.tile import Body, Let, Loop, Map, Node, Sync, TileKernel, is_wgmma, sources, steps, tiles_read
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, substitute
 
@@ -18,9 +18,9 @@ class _Touch:
 _Pending = frozenset[_Touch]
 
 
-def synchronize(kernel: Kernel) -> Kernel:
+def synchronize(kernel: TileKernel) -> TileKernel:
     barriers = _Barriers(kernel)
-    if kernel.launching.persistent:
+    if kernel.config.persistent:
         body, _ = barriers.loop(kernel.body, None)
     else:
         body, _ = barriers.scope(kernel.body, frozenset())
@@ -28,7 +28,7 @@ def synchronize(kernel: Kernel) -> Kernel:
 
 
 class _Barriers:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         self.tiles, self.ranges = kernel.tiles, kernel.ranges()
         stores = [
             s for s in steps(kernel.body) if isinstance(s, Map) and s.via == "tma" and self.tiles[s.target.tensor].view
@@ -64,14 +64,14 @@ class _Barriers:
             if isinstance(node, Let):
                 result.append(node)
                 continue
-            if isinstance(node, Signal):
+            if isinstance(node, Sync):
                 if node.kind == "landed":
                     pending |= self._touches(node.places, True)
                 result.append(node)
                 continue
             touches = self._touches(sources(node), False) | self._touches([node.target], True)
             if node.target.tensor in self.stored:
-                result += [Signal("stored", count=self.tiles[node.target.tensor].slots - 1), *self._barrier(pending)]
+                result += [Sync("stored", count=self.tiles[node.target.tensor].slots - 1), *self._barrier(pending)]
                 pending = frozenset()
             elif any(self._conflict(a, b) for a in touches for b in pending):
                 result += self._barrier(pending)
@@ -83,7 +83,7 @@ class _Barriers:
 
     def _barrier(self, pending: _Pending) -> list[Node]:
         needs_fence = any(touch.writes and touch.tile in self.fenced for touch in pending)
-        return [*[Signal("fence")] * needs_fence, Signal("barrier")]
+        return [*[Sync("fence")] * needs_fence, Sync("barrier")]
 
     def _enter(self, loop: Loop, pending: _Pending) -> tuple[list[Node], Body, _Pending]:
         """A loop that needs no barrier of its own gets one in front, if it needs any."""

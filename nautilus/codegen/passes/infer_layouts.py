@@ -10,14 +10,14 @@ from dataclasses import replace
 from nautilus.codegen.cuda.mma_layouts import left_layout, product_layout
 from nautilus.codegen.ir.layout import completed, is_local, layout_of_step, layout_of_tile, room, threads_used
 from nautilus.codegen.ir.tile import (
-    Kernel,
     Layout,
     Map,
     Node,
     Reduce,
     Scan,
-    Signal,
     Step,
+    Sync,
+    TileKernel,
     expand,
     sources,
     steps,
@@ -29,7 +29,7 @@ from nautilus.lang.ir.expr import Read
 from nautilus.targets import WARP
 
 
-def infer_layouts(kernel: Kernel) -> Kernel:
+def infer_layouts(kernel: TileKernel) -> TileKernel:
     inference = _Inference(kernel)
     inference.demand()
     while inference.forward() or inference.backward() or inference.choose():
@@ -38,7 +38,7 @@ def infer_layouts(kernel: Kernel) -> Kernel:
     laid = iter(inference.steps)
 
     def rule(node: Node) -> list[Node]:
-        if isinstance(node, Signal) and node.kind == "merge":
+        if isinstance(node, Sync) and node.kind == "merge":
             parts = inference.parts.get(node.places[0].tensor)
             return [replace(node, digits=parts)] if parts else []
         return [next(laid) if isinstance(node, Map | Reduce) else node]
@@ -47,9 +47,9 @@ def infer_layouts(kernel: Kernel) -> Kernel:
 
 
 class _Inference:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         self.steps, self.tiles = steps(kernel.body), dict(kernel.tiles)
-        self.threads, self.ranges = kernel.launching.threads, kernel.ranges()
+        self.threads, self.ranges = kernel.config.threads, kernel.ranges()
         self.parts: dict[str, Layout] = {}  # for an accumulator, the thread digits that have parts of one result
         #: the step that decides each tile's layout; for an accumulator, its reduction
         self.writer = {step.target.tensor: at for at, step in enumerate(self.steps)}

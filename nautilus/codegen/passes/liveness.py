@@ -3,10 +3,10 @@
 from functools import cache
 
 from nautilus.codegen.ir.addresses import size_in_bytes
-from nautilus.codegen.ir.tile import Body, Kernel, Loop, Map, Reduce, Signal, sources, targets
+from nautilus.codegen.ir.tile import Body, Loop, Map, Reduce, Sync, TileKernel, sources, targets
 
 
-def live_registers(kernel: Kernel) -> float:
+def live_registers(kernel: TileKernel) -> float:
     """The most between two steps. A tile lives from a step that writes it afresh to its last reader."""
     held = {name: tile for name, tile in kernel.tiles.items() if tile.layout is not None}
     # Of a tile that slides, only the newest rows are needed again.
@@ -23,7 +23,7 @@ def live_registers(kernel: Kernel) -> float:
         for node in reversed(body):
             if isinstance(node, Loop):
                 live = before(node.body, live | entering(node.body))
-            elif isinstance(node, Signal) and node.kind == "pack":
+            elif isinstance(node, Sync) and node.kind == "pack":
                 live = live - {(node.places[0].tensor, True)} | {(node.places[0].tensor, False)}
             elif isinstance(node, Map | Reduce):
                 instruction, target = node.instruction if isinstance(node, Reduce) else None, node.target.tensor

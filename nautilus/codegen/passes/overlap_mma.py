@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.addresses import size_in_bytes
 from nautilus.codegen.ir.tile import (
-    Kernel,
     Loop,
     Node,
     Reduce,
-    Signal,
+    Sync,
+    TileKernel,
     at_iteration,
     expand,
     is_wgmma,
@@ -30,7 +30,7 @@ from nautilus.lang.ir.expr import ONE, ZERO, Var, minimum
 _WORTH_PINNING = 32  # bytes; a pin on the results of rows would only keep equal expressions apart
 
 
-def lag_products(kernel: Kernel) -> Kernel:
+def lag_products(kernel: TileKernel) -> TileKernel:
     waiting = {step.target.tensor: step for step in steps(kernel.body) if _lags(step)}
 
     def rule(node: Node) -> list[Node]:
@@ -62,10 +62,10 @@ def _refusal(step: Node, reason: str) -> ScheduleError:
 
 
 def _is_signal(node: Node, *kinds: str) -> bool:
-    return isinstance(node, Signal) and node.kind in kinds
+    return isinstance(node, Sync) and node.kind in kinds
 
 
-def _rotated(loop: Loop, late: Reduce, kernel: Kernel) -> list[Node]:
+def _rotated(loop: Loop, late: Reduce, kernel: TileKernel) -> list[Node]:
     body, operands, total = list(loop.body), tiles_read([late]), late.target.tensor
     start = end = body.index(late)
     while start and _is_signal(body[start - 1], "pin", "acquire"):
@@ -75,7 +75,7 @@ def _rotated(loop: Loop, late: Reduce, kernel: Kernel) -> list[Node]:
     rings = {kernel.tiles[name].ring for name in operands}
 
     def conflicts(node: Node) -> bool:
-        if isinstance(node, Signal):
+        if isinstance(node, Sync):
             return node.subject in rings - {""} or any(
                 place.tensor in (total, *operands) for place in node.places if node.kind == "pack"
             )
@@ -93,18 +93,18 @@ def _rotated(loop: Loop, late: Reduce, kernel: Kernel) -> list[Node]:
         raise _refusal(late, "threads write one of its operands to shared memory")
 
     front, wait, rest = head[:first], head[first + 1], head[first + 2 :]
-    assert isinstance(wait, Signal)
+    assert isinstance(wait, Sync)
     free = next((at for at, node in enumerate(rest) if conflicts(node)), len(rest))
     made = {read for step in steps(rest[free:]) for read in sources(step) if read.tensor in tiles_written(rest[:free])}
     made |= {
         place
         for node in rest[free:]
-        if isinstance(node, Signal)
+        if isinstance(node, Sync)
         for place in node.places
         if place.tensor in tiles_written(rest[:free])
     }
     pins = tuple({x.tensor: x for x in sorted(made, key=repr) if _can_pin(x.tensor, kernel)}.values())
-    turn, done = ([Signal(kind)] * kernel.launching.turns for kind in ("turn", "turned"))
+    turn, done = ([Sync(kind)] * kernel.config.turns for kind in ("turn", "turned"))
 
     def following(nodes: Sequence[Node]) -> Sequence[Node]:
         return at_iteration(nodes, loop.name, Var(loop.name) + 1)
@@ -113,9 +113,9 @@ def _rotated(loop: Loop, late: Reduce, kernel: Kernel) -> list[Node]:
         *following([*front, *turn, head[first]]),
         *issue,
         *done,
-        *following([replace(wait, count=1), *rest[:free], Signal("pin", places=pins)]),
+        *following([replace(wait, count=1), *rest[:free], Sync("pin", places=pins)]),
         # Waiting again for a slot that is full ends a basic block, so ptxas cannot move the next wait above the work.
-        *[Signal("acquire", ring) for ring in sorted(rings - {""})][:1],
+        *[Sync("acquire", ring) for ring in sorted(rings - {""})][:1],
         *finish,
         *following(rest[free:]),
     )
@@ -129,7 +129,7 @@ def _rotated(loop: Loop, late: Reduce, kernel: Kernel) -> list[Node]:
     return [Loop(f"{loop.name}.any", minimum(loop.extent, ONE), tuple(whole))] if may_be_empty else whole
 
 
-def _can_pin(name: str, kernel: Kernel) -> bool:
+def _can_pin(name: str, kernel: TileKernel) -> bool:
     """Pinned, a tile is computed before the wait, where it costs nothing."""
     tile = kernel.tiles[name]
     return tile.layout is not None and tile.dtype == F32 and _WORTH_PINNING <= size_in_bytes(tile) <= REGISTER_BYTES

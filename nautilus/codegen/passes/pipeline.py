@@ -10,12 +10,12 @@ from dataclasses import replace
 from nautilus.codegen.ir.layout import layout_of_tile
 from nautilus.codegen.ir.tile import (
     Body,
-    Kernel,
     Loop,
     Map,
     Node,
-    Signal,
+    Sync,
     Tile,
+    TileKernel,
     at_iteration,
     expand,
     map_expressions,
@@ -26,7 +26,7 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, Var, all_of, as_int, less, minimum, replace_reads
 
 
-def pipeline(kernel: Kernel) -> Kernel:
+def pipeline(kernel: TileKernel) -> TileKernel:
     pipeliner = _Pipeliner(kernel)
     body = expand(expand(kernel.body, pipeliner.rule), _await_copy)
     return replace(kernel, body=map_expressions(body, kernel.ranges().simplify), tiles=pipeliner.tiles)
@@ -35,7 +35,7 @@ def pipeline(kernel: Kernel) -> Kernel:
 def _await_copy(node: Node) -> list[Node]:
     """A cp.async that no pipeline took is waited for at once."""
     if isinstance(node, Map) and node.via == "async" and node.depth:
-        return [node, Signal("commit"), Signal("landed", places=(node.target,))]
+        return [node, Sync("commit"), Sync("landed", places=(node.target,))]
     return [node]
 
 
@@ -46,7 +46,7 @@ def _masked(body: Sequence[Map], condition: Expr) -> list[Map]:
 class _Pipeliner:
     """A copy that it has dealt with gets depth 0."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         self.tiles, self.ranges = dict(kernel.tiles), kernel.ranges()
         self.primers: dict[str, Body] = {}  # of each loop whose pipeline runs in registers alone
 
@@ -90,11 +90,11 @@ class _Pipeliner:
         landings: list[Node] = []
         if asynchronous := [copy for copy in copies if copy.via == "async"]:
             depth = min(self.tiles[copy.target.tensor].slots for copy in asynchronous)
-            landed = [Signal("landed", count=depth - 2, places=tuple(copy.target for copy in asynchronous))]
+            landed = [Sync("landed", count=depth - 2, places=tuple(copy.target for copy in asynchronous))]
             for iteration in range(depth - 1):
-                primer += [*at(asynchronous, Const(iteration)), Signal("commit")]
+                primer += [*at(asynchronous, Const(iteration)), Sync("commit")]
             primer += at_iteration(landed, name, ZERO)
-            issues += [*at(asynchronous, now + (depth - 1)), Signal("commit")]
+            issues += [*at(asynchronous, now + (depth - 1)), Sync("commit")]
             landings += at_iteration(landed, name, now + 1)
         plain = [copy for copy in copies if copy.via == "load"]
         direct = [copy for copy in plain if self.tiles[copy.target.tensor].space == "register"]

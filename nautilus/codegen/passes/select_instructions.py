@@ -8,7 +8,20 @@ from dataclasses import replace
 
 from nautilus.codegen.cuda.mma_layouts import column_shares, row_shares, width_of
 from nautilus.codegen.cuda.smem_descriptors import arrange_operand
-from nautilus.codegen.ir.tile import Axis, Body, Kernel, Loop, Map, Node, Reduce, Signal, Tile, goes_on, sources, steps
+from nautilus.codegen.ir.tile import (
+    Axis,
+    Body,
+    Loop,
+    Map,
+    Node,
+    Reduce,
+    Sync,
+    Tile,
+    TileKernel,
+    goes_on,
+    sources,
+    steps,
+)
 from nautilus.errors import LimitError
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
@@ -17,7 +30,7 @@ from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS
 from nautilus.schedule.rewrite.mask_bounds import for_some, negation
 
 
-def select_instructions(kernel: Kernel) -> Kernel:
+def select_instructions(kernel: TileKernel) -> TileKernel:
     selection = _Selection(kernel)
 
     def scope(body: Body) -> Body:
@@ -37,7 +50,7 @@ def select_instructions(kernel: Kernel) -> Kernel:
 
 
 class _Selection:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         self.tiles, self.steps, self.kernel = dict(kernel.tiles), steps(kernel.body), kernel
         self.copies = {step.target.tensor: step for step in self.steps if isinstance(step, Map) and step.via}
         self.made: dict[tuple[Expr, bool], Expr] = {}
@@ -92,7 +105,7 @@ class _Selection:
         if found is None and fast is not None and copy and copy.via == "load":
             found = arrange_operand(tile, value, step, shares, None)
         if found:
-            self.tiles[tile.name] = replace(tile, space="shared", arrangement=found)
+            self.tiles[tile.name] = replace(tile, space="shared", shared_layout=found)
         return found is not None
 
     def _placed(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
@@ -106,9 +119,9 @@ class _Selection:
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
         if is_left:
             self.tiles[name] = Tile(name, dtype.carrier, shape, "register", span=span)
-            return place, [Map(place, value, axes), Signal("pack", places=(place,))]
+            return place, [Map(place, value, axes), Sync("pack", places=(place,))]
         tile = Tile(name, dtype, shape, "shared", span=span)
-        self.tiles[name] = replace(tile, arrangement=arrange_operand(tile, place, step, shares, None))
+        self.tiles[name] = replace(tile, shared_layout=arrange_operand(tile, place, step, shares, None))
         return place, [Map(place, value, tuple(Axis(axis.name, axis.extent) for axis in axes))]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nautilus.codegen.cuda.smem_descriptors import SWIZZLES
-from nautilus.codegen.ir.tile import Arrangement, Digit, Kernel, Map, Node, Step, Tile, expand, sources, steps
+from nautilus.codegen.ir.tile import Digit, Map, Node, SharedLayout, Step, Tile, TileKernel, expand, sources, steps
 from nautilus.codegen.passes.coalesce import coalesced
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import linear
@@ -12,23 +12,25 @@ from nautilus.schedule.plan.caches import ASYNC_BYTES
 from nautilus.targets import VECTOR_BYTES, WARP
 
 
-def arrange_shared(kernel: Kernel) -> Kernel:
+def arrange_shared(kernel: TileKernel) -> TileKernel:
     all_steps = steps(kernel.body)
-    unarranged = [tile for tile in kernel.tiles.values() if tile.space == "shared" and tile.arrangement is None]
-    kernel = kernel.with_tiles(replace(tile, arrangement=_arrangement(tile, all_steps, kernel)) for tile in unarranged)
+    unarranged = [tile for tile in kernel.tiles.values() if tile.space == "shared" and tile.shared_layout is None]
+    kernel = kernel.with_tiles(
+        replace(tile, shared_layout=_arrangement(tile, all_steps, kernel)) for tile in unarranged
+    )
 
     def narrow(node: Node) -> list[Node]:
         """cp.async cannot take a vector apart, so one that transposes copies single elements."""
         if isinstance(node, Map) and node.via == "async":
             tile = kernel.tiles[node.target.tensor]
-            if tile.arrangement and tile.arrangement.order[-1:] != _order_in_memory(tile, node, kernel)[-1:]:
-                return [replace(node, layout=coalesced(node, kernel.tiles, kernel.launching.threads, vectors=False))]
+            if tile.shared_layout and tile.shared_layout.order[-1:] != _order_in_memory(tile, node, kernel)[-1:]:
+                return [replace(node, layout=coalesced(node, kernel.tiles, kernel.config.threads, vectors=False))]
         return [node]
 
     return replace(kernel, body=expand(kernel.body, narrow))
 
 
-def _order_in_memory(tile: Tile, copy: Step | None, kernel: Kernel) -> tuple[int, ...]:
+def _order_in_memory(tile: Tile, copy: Step | None, kernel: TileKernel) -> tuple[int, ...]:
     """The order of the tensor at the other end of a copy, if that is in global memory."""
     ends = [kernel.tiles[access.tensor] for access in (copy.target, *sources(copy))] if copy else []
     view = next((end.view for end in ends if end.view and len(end.shape) == len(tile.shape)), None)
@@ -45,14 +47,14 @@ def _axis_moved(access: Read, step: Step, digit: Digit) -> tuple[int, int] | Non
     return next((move for move in moves if move[1]), None)
 
 
-def _arrangement(tile: Tile, all_steps: list[Step], kernel: Kernel) -> Arrangement:
+def _arrangement(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> SharedLayout:
     readers = [(step, read) for step in all_steps for read in sources(step) if read.tensor == tile.name]
     writers = [(step, step.target) for step in all_steps if step.target.tensor == tile.name]
     copies = [step for step, _ in (*writers, *readers) if isinstance(step, Map) and step.via]
     copy = next((s for s in copies if any(kernel.tiles[x.tensor].view for x in (s.target, *sources(s)))), None)
     order = _order_in_memory(tile, copy, kernel)
     if not order:
-        return Arrangement(())
+        return SharedLayout(())
     via, is_staged = (copy.via, copy.target.tensor != tile.name) if copy else ("", False)
     may_transpose = via in ("load", "") or (via == "async" and tile.dtype.bytes >= ASYNC_BYTES)
     if may_transpose and not is_staged:
@@ -65,15 +67,17 @@ def _arrangement(tile: Tile, all_steps: list[Step], kernel: Kernel) -> Arrangeme
     if tile.swizzle or tile.pad is not None:
         if via == "async" and (tile.pad or 0) * tile.dtype.bytes % ASYNC_BYTES:
             raise ScheduleError(f"with via=async, the pad must be a multiple of {ASYNC_BYTES} bytes", tile.span)
-        return Arrangement(order, tile.pad or 0, tile.swizzle or 0)
+        return SharedLayout(order, tile.pad or 0, tile.swizzle or 0)
     crosses = any(_crosses_rows(access, step, order[-1], tile) for step, access in (*readers, *writers))
     if via == "tma":
-        return Arrangement(order, swizzle=next((n for n in SWIZZLES if row % n == 0), 0) if is_staged or crosses else 0)
+        return SharedLayout(
+            order, swizzle=next((n for n in SWIZZLES if row % n == 0), 0) if is_staged or crosses else 0
+        )
     is_vectorized = any(_vector_axis(read, step) == order[-1] for step, read in readers)
     if is_vectorized and row % VECTOR_BYTES and row > VECTOR_BYTES and not is_staged:  # so that each row is aligned
-        return Arrangement(order, pad=-row % VECTOR_BYTES // tile.dtype.bytes)
+        return SharedLayout(order, pad=-row % VECTOR_BYTES // tile.dtype.bytes)
     is_padded = crosses and row % (2 * VECTOR_BYTES) == 0
-    return Arrangement(order, pad=VECTOR_BYTES // tile.dtype.bytes * is_padded)
+    return SharedLayout(order, pad=VECTOR_BYTES // tile.dtype.bytes * is_padded)
 
 
 def _vector_axis(read: Read, step: Step) -> int | None:

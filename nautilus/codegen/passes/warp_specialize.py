@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.tile import (
     Body,
-    Kernel,
     Let,
     Loop,
     Map,
     Node,
     Reduce,
     Ring,
-    Signal,
+    Sync,
+    TileKernel,
     goes_on,
     is_wgmma,
     steps,
@@ -24,7 +24,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.lang.ir.expr import Const, Var, all_of, conjuncts, less
 
 
-def assign_roles(kernel: Kernel) -> Kernel:
+def assign_roles(kernel: TileKernel) -> TileKernel:
     roles = _Roles(kernel)
     body, loader = roles.scope(kernel.body)
     slots = [
@@ -47,14 +47,14 @@ def _fresh(body: Body) -> dict[int, int]:
 
 
 class _Roles:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         self.kernel = kernel
         self.rings: list[Ring] = []
         self.preload: list[Node] = []
 
     def _is_resident(self, copy: Map, body: Body) -> bool:
         """What is the same for every tile of a persistent block is loaded once."""
-        is_once = self.kernel.launching.persistent and body is self.kernel.body and copy.depth == 1
+        is_once = self.kernel.config.persistent and body is self.kernel.body and copy.depth == 1
         is_kept = copy.target.tensor not in tiles_written(node for node in body if node is not copy)
         return is_once and is_kept and copy.value.free.isdisjoint(name for name, _ in self.kernel.grid)
 
@@ -77,7 +77,7 @@ class _Roles:
             by_warp = all(is_wgmma(step) for step in steps(body) if not tiles_read([step]).isdisjoint(names))
             is_multicast = any(self.kernel.tiles[name].is_multicast for name in names)
             self.rings.append(Ring(f"ring{len(self.rings) or ''}", depth, names, by_warp, is_multicast))
-            self.preload += [Signal("reserve", self.rings[-1].name), *copies] * is_resident
+            self.preload += [Sync("reserve", self.rings[-1].name), *copies] * is_resident
             found.append((self.rings[-1], [], first, -1) if is_resident else (self.rings[-1], copies, first, last))
         return found
 
@@ -96,7 +96,7 @@ class _Roles:
         loader: list[Node] = []
         fresh = _fresh(body)
         for at, node in enumerate(body):
-            workers += [Signal("acquire", ring.name) for ring, _, first, _ in rings if first == at]
+            workers += [Sync("acquire", ring.name) for ring, _, first, _ in rings if first == at]
             loader += self._loads([ring for ring in rings if ring[2] == at])  # in the order in which they are needed
             if isinstance(node, Loop):
                 done, loading = self._lagging(node) if self._may_lag(node.body) else self._in_order(node)
@@ -107,13 +107,13 @@ class _Roles:
             elif isinstance(node, Reduce) and is_wgmma(node):
                 assert node.instruction is not None
                 product = replace(node, instruction=replace(node.instruction, is_fresh=at in fresh))
-                workers += [Signal("pin", places=(node.target,))] * (at not in fresh and not goes_on(body, at))
-                workers += [product, *[Signal("retired", places=(node.target,))] * (not goes_on(body, at + 1))]
+                workers += [Sync("pin", places=(node.target,))] * (at not in fresh and not goes_on(body, at))
+                workers += [product, *[Sync("retired", places=(node.target,))] * (not goes_on(body, at + 1))]
             elif not self._is_load(node) and at not in fresh.values():
                 workers += [node, *self._after_clearing(node)]
-                loader += [node] * (isinstance(node, Let) or (isinstance(node, Signal) and node.kind == "cluster"))
+                loader += [node] * (isinstance(node, Let) or (isinstance(node, Sync) and node.kind == "cluster"))
             for ring in (ring for ring, _, _, last in rings if last == at):
-                workers += [Signal("release", ring.name), Signal("advance", ring.name)]
+                workers += [Sync("release", ring.name), Sync("advance", ring.name)]
         return tuple(workers), tuple(loader)
 
     def _after_clearing(self, node: Node) -> list[Node]:
@@ -122,12 +122,12 @@ class _Roles:
             return []
         axes, tiles = {axis.name for axis in node.axes}, self.kernel.tiles
         tests = (x for x in conjuncts(node.mask) if x.free.isdisjoint(axes) and all(tiles[t].view for t in x.tensors))
-        return [Signal("fence", mask=(mask := all_of(tests))), Signal("barrier", mask=mask)]
+        return [Sync("fence", mask=(mask := all_of(tests))), Sync("barrier", mask=mask)]
 
     def _loads(self, rings: list[tuple[Ring, list[Map], int, int]]) -> list[Node]:
         nodes: list[Node] = []
         for ring, copies, _, _ in rings:
-            nodes += [Signal("reserve", ring.name), *copies, Signal("advance", ring.name)] if copies else []
+            nodes += [Sync("reserve", ring.name), *copies, Sync("advance", ring.name)] if copies else []
         return nodes
 
     def _in_order(self, loop: Loop) -> tuple[list[Node], Body]:
@@ -140,11 +140,11 @@ class _Roles:
         totals = tuple(node.target for node in loop.body if isinstance(node, Reduce))
         body: list[Node] = []
         for at, node in enumerate(loop.body):
-            body += [*(Signal("acquire", ring.name) for ring, _, first, _ in rings if first == at)]
+            body += [*(Sync("acquire", ring.name) for ring, _, first, _ in rings if first == at)]
             body += [] if self._is_load(node) else [node]
-        releases = [Signal("release", ring.name, count=1) for ring, _, _, _ in rings]
-        body.append(Signal("retired", count=len(totals)))
+        releases = [Sync("release", ring.name, count=1) for ring, _, _, _ in rings]
+        body.append(Sync("retired", count=len(totals)))
         body += [replace(release, mask=less(0, Var(loop.name))) for release in releases]
-        body += [Signal("advance", ring.name) for ring, _, _, _ in rings]
-        after = [Signal("retired", places=totals), *(replace(x, mask=less(0, loop.extent)) for x in releases)]
-        return [Signal("pin", places=totals), replace(loop, body=tuple(body)), *after], tuple(self._loads(rings))
+        body += [Sync("advance", ring.name) for ring, _, _, _ in rings]
+        after = [Sync("retired", places=totals), *(replace(x, mask=less(0, loop.extent)) for x in releases)]
+        return [Sync("pin", places=totals), replace(loop, body=tuple(body)), *after], tuple(self._loads(rings))

@@ -21,7 +21,7 @@ from nautilus.codegen.ir.thread import (
     Statement,
     when,
 )
-from nautilus.codegen.ir.tile import Body, Kernel, Loop, Map, Reduce, Scan, Signal, Step, sources, tiles_written
+from nautilus.codegen.ir.tile import Body, Loop, Map, Reduce, Scan, Step, Sync, TileKernel, sources, tiles_written
 from nautilus.codegen.module import Argument, Pointer, Scalar, Workspace
 from nautilus.codegen.passes.allocate import LOADER_REGISTERS, Resources
 from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
@@ -35,21 +35,21 @@ from nautilus.schedule.problem import Problem
 BLOCK, TASK = Var("$block"), Var("$task")
 
 
-def distribute(kernel: Kernel, resources: Resources, problem: Problem) -> Function:
-    frame, algorithm, launching = Frame(kernel, resources), problem.algorithm, kernel.launching
+def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Function:
+    frame, algorithm, config = Frame(kernel, resources), problem.algorithm, kernel.config
     blocks = resources.tasks
-    if launching.persistent:
-        resident = problem.target.multiprocessors * launching.occupancy
-        blocks = Ranges(kernel.sizes).simplify(minimum(blocks, resident - resident % launching.cluster))
+    if config.persistent:
+        resident = problem.target.multiprocessors * config.occupancy
+        blocks = Ranges(kernel.sizes).simplify(minimum(blocks, resident - resident % config.cluster))
     most = Ranges(kernel.sizes).bounds(resources.tasks)[1]
     frame.note({BLOCK.name: (0, max(min(most, problem.target.blocks_per_grid), 1) - 1)})
     declarations, workspaces = _private_tiles(frame, blocks)
     setup = start_rings(frame)
     body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, blocks)]
-    if launching.turns:
+    if config.turns:
         body = [*start_turns(frame), *body, *end_turns(frame)]
     if kernel.drains:
-        body += send(Signal("stored"), frame)
+        body += send(Sync("stored"), frame)
     if kernel.rings:
         loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
         body = _with_loader(body, loader, frame)
@@ -74,11 +74,11 @@ def distribute(kernel: Kernel, resources: Resources, problem: Problem) -> Functi
         frame.intervals,
         blocks,
         resources.threads,
-        launching.occupancy,
+        config.occupancy,
         resources.shared_bytes,
         tuple(workspaces),
         kernel.span,
-        launching.cluster,
+        config.cluster,
     )
 
 
@@ -99,7 +99,7 @@ def _private_tiles(frame: Frame, blocks: Expr) -> tuple[list[Statement], list[Wo
 def _scope(body: Body, frame: Frame) -> list[Statement]:
     result: list[Statement] = []
     for node in body:
-        if isinstance(node, Signal):
+        if isinstance(node, Sync):
             result += send(node, frame)
         elif isinstance(node, tile.Let):
             own = {node.axes[digit.axis].name: frame.digit(digit) for digit in pinned(node.axes)}
@@ -127,7 +127,7 @@ def _summary(step: Step) -> str:
 
 def _over_grid(body: Sequence[Statement], frame: Frame, blocks: Expr) -> list[Statement]:
     kernel, tasks = frame.kernel, frame.resources.tasks
-    if not kernel.launching.persistent:
+    if not kernel.config.persistent:
         return [*_place_in_grid(BLOCK, frame), *body]
     frame.note({TASK.name: (0, max(Ranges(kernel.sizes).bounds(tasks)[1] - 1, 0))})
     return [For(TASK.name, tasks, (*_place_in_grid(TASK, frame), *body), start=BLOCK, step=blocks)]
@@ -135,10 +135,10 @@ def _over_grid(body: Sequence[Statement], frame: Frame, blocks: Expr) -> list[St
 
 def _place_in_grid(task: Var, frame: Frame) -> Iterator[Statement]:
     """The last loop varies fastest. A grouped loop moves, a few of its values at a time, inside all faster ones."""
-    grid, group = frame.kernel.grid, frame.kernel.launching.group
+    grid, group = frame.kernel.grid, frame.kernel.config.group
     simplify = Ranges({**frame.kernel.sizes, task.name: frame.intervals[task.name]}).simplify
     rest: Expr = task
-    if (cluster := frame.kernel.launching.cluster) > 1:  # its blocks are neighbours, whatever is grouped
+    if (cluster := frame.kernel.config.cluster) > 1:  # its blocks are neighbours, whatever is grouped
         yield Let(grid[-1][0], simplify(task % cluster))
         grid, rest = grid[:-1], task // cluster
     for at, (name, extent) in enumerate(grid):

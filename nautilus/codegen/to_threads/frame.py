@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.codegen.ir.addresses import offset, slot_size, slot_variable
 from nautilus.codegen.ir.layout import THREAD, coordinates, thread_value, thread_variable, threads_used, variables
 from nautilus.codegen.ir.thread import Address, Array, Call, Declare, For, Name
-from nautilus.codegen.ir.tile import Digit, Kernel, Layout, Signal, Step, Tile, sources, walk
+from nautilus.codegen.ir.tile import Digit, Layout, Step, Sync, Tile, TileKernel, sources, walk
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.passes.allocate import STACK_BYTES, Resources
 from nautilus.lang.arith.simplify import Interval, Ranges
@@ -23,11 +23,11 @@ def packed_name(tile: str) -> str:
 
 
 class Frame:
-    def __init__(self, kernel: Kernel, resources: Resources) -> None:
-        self.kernel, self.resources, self.threads = kernel, resources, kernel.launching.threads
+    def __init__(self, kernel: TileKernel, resources: Resources) -> None:
+        self.kernel, self.resources, self.threads = kernel, resources, kernel.config.threads
         self.arrays = {name: self._array(tile) for name, tile in kernel.tiles.items()}
         for node in walk(kernel.body):
-            if isinstance(node, Signal) and node.kind == "pack":
+            if isinstance(node, Sync) and node.kind == "pack":
                 (left,), name = node.places, packed_name(node.places[0].tensor)
                 self.arrays[name] = Array(name, U32, "private", self.arrays[left.tensor].size * left.dtype.bytes // 4)
         self.maps: dict[TensorMap, str] = {}

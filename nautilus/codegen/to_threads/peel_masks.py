@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nautilus.codegen.ir.layout import coordinates, registers, variables
-from nautilus.codegen.ir.tile import Kernel, Map, Step
+from nautilus.codegen.ir.tile import Map, Step, TileKernel
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import FALSE, TRUE, Expr, Op, all_of, at_most, conjuncts, nodes, reads, rewrite, substitute
@@ -20,13 +20,13 @@ def _cuts_vectors(step: Step, ranges: Ranges) -> bool:
     return not layout[-1].lane and layout[-1].scale == 1 and variables(layout, step.axes)[-1].name in mask.free
 
 
-def _hinders_loads(step: Step, kernel: Kernel) -> bool:
+def _hinders_loads(step: Step, kernel: TileKernel) -> bool:
     """Branches keep neighbours from sharing a load, and a load from starting before the store ahead of it."""
     far = [read.tensor for read in reads(step.value) if kernel.tiles[read.tensor].view]
     return len(far) > len(set(far)) or bool(far and kernel.tiles[step.target.tensor].view)
 
 
-def interior(step: Step, kernel: Kernel, ranges: Ranges) -> tuple[Expr, Step] | None:
+def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step] | None:
     """A condition that is the same for a whole block, and the step where it holds."""
     if registers(step.layout or ()) < _LEAST or (isinstance(step, Map) and step.depth != 1):
         return None

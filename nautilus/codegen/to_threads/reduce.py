@@ -5,7 +5,7 @@ from functools import reduce
 
 from nautilus.codegen.ir.layout import threads_used
 from nautilus.codegen.ir.thread import Address, Array, Call, For, Statement, Store, nest
-from nautilus.codegen.ir.tile import Digit, Signal
+from nautilus.codegen.ir.tile import Digit, Sync
 from nautilus.codegen.passes.allocate import scratch_name, scratch_size
 from nautilus.codegen.passes.shuffles import across_warps, shuffle_masks
 from nautilus.codegen.to_threads.frame import Frame, without_trivial
@@ -19,7 +19,7 @@ def _number(digits: Iterable[Digit], frame: Frame) -> Expr:
     return number
 
 
-def merge_threads(merge: Signal, frame: Frame) -> list[Statement]:
+def merge_threads(merge: Sync, frame: Frame) -> list[Statement]:
     """Afterwards every thread that had a part has the whole, and all have the same bits."""
     tile = frame.kernel.tiles[merge.places[0].tensor]
     size, dtype, register = frame.arrays[tile.name].size, tile.dtype, Var("$r")
@@ -67,10 +67,10 @@ def merge_threads(merge: Signal, frame: Frame) -> list[Statement]:
     return [*result, *nest(without_trivial([outer]), TRUE, body)]
 
 
-def exchange(signal: Signal, frame: Frame) -> list[Statement]:
+def exchange(signal: Sync, frame: Frame) -> list[Statement]:
     """Each block publishes its part in its own shared memory, and collects all of them in order of rank."""
     tile, name = frame.kernel.tiles[signal.places[0].tensor], scratch_name(signal)
-    size, blocks = frame.arrays[tile.name].size, frame.kernel.launching.cluster
+    size, blocks = frame.arrays[tile.name].size, frame.kernel.config.cluster
     kept = tuple(digit for digit in tile.layout or () if digit.lane)
     frame.arrays[name] = Array(name, tile.dtype, "shared", size * threads_used(kept), frame.resources.starts[name])
     each, ranks = For("$r", Const(size), ()), For("$rank", Const(blocks), ())

@@ -11,19 +11,19 @@ from nautilus.lang.ir.dtypes import BF16, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, all_of, conjuncts, nodes, select, substitute
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.dependences import Use
-from nautilus.schedule.plan.footprints import Cover
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.operand_formats import plain_read
-from nautilus.schedule.plan.plan import Buffer, Copy, Placed, Plan
+from nautilus.schedule.plan.plan import Buffer, Cache, Member, Plan
 from nautilus.schedule.rewrite.computation import clamp, shapes_of
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 
 
-def shape_of(private: Sequence[Loop], region: Sequence[Cover]) -> tuple[Expr, ...]:
+def shape_of(private: Sequence[Loop], region: Sequence[Footprint]) -> tuple[Expr, ...]:
     return (*(loop.extent for loop in private), *(Const(axis.extent) for axis in region))
 
 
-class Places:
+class TileTable:
     """Collects the tiles that one kernel touches."""
 
     def __init__(self, plan: Plan, root: str) -> None:
@@ -48,7 +48,7 @@ class Places:
         tile = Tile(name, dtype.carrier, tuple(Const(axis.extent) for axis in axes), space)
         return self.at(tile, [Var(axis.name) for axis in axes], dtype)
 
-    def in_copy(self, copy: Copy, counts: Sequence[Expr], dtype: DType | None = None) -> Read:
+    def in_copy(self, copy: Cache, counts: Sequence[Expr], dtype: DType | None = None) -> Read:
         storage, shape = self.storage(copy.tensor), shape_of(copy.private, copy.region)
         if copy.space == "register":
             tile = Tile(copy.name, storage.carrier, shape, "register", span=copy.span)
@@ -57,7 +57,7 @@ class Places:
             tile = replace(tile, is_multicast=copy.is_multicast)
         return self.at(tile, [*(loop.var for loop in copy.private), *counts], dtype or storage)
 
-    def in_stage(self, placed: Placed, counts: Sequence[Expr], dtype: DType | None = None, state: str = "") -> Read:
+    def in_stage(self, placed: Member, counts: Sequence[Expr], dtype: DType | None = None, state: str = "") -> Read:
         """With a `state`: in the tile that has a running extreme, now or one iteration ago."""
         counts, span = list(counts), placed.site.span if placed.site else None
         if window := placed.window:  # folded, so that an element keeps its place as the region slides
@@ -70,7 +70,7 @@ class Places:
 
     def state(self, name: str, tensor: str, subscripts: Sequence[Expr]) -> Read:
         placed = self.plan.stages[tensor]
-        return self.in_stage(placed, list(map(Cover.count, placed.region, subscripts)), state=name)
+        return self.in_stage(placed, list(map(Footprint.count, placed.region, subscripts)), state=name)
 
     def in_memory(self, buffer: Buffer, subscripts: Iterable[Expr], dtype: DType | None = None) -> Read:
         tile = Tile(
@@ -86,10 +86,12 @@ class Places:
         if buffer := self.buffers.get(source):
             return self.in_memory(buffer, map(clamp, subscripts, self.shapes[source]) if clamped else subscripts, dtype)
         if copy := plan.copies.get(source):
-            return self.in_copy(copy, list(map(Cover.count, copy.region, subscripts)), dtype)
-        return self.in_stage(plan.stages[source], list(map(Cover.count, plan.stages[source].region, subscripts)), dtype)
+            return self.in_copy(copy, list(map(Footprint.count, copy.region, subscripts)), dtype)
+        return self.in_stage(
+            plan.stages[source], list(map(Footprint.count, plan.stages[source].region, subscripts)), dtype
+        )
 
-    def resolve(self, expr: Expr, reader: Placed, served: bool = True) -> Expr:
+    def resolve(self, expr: Expr, reader: Member, served: bool = True) -> Expr:
         """A stage's expression in terms of loops and tiles. With `served` off, it reads no cache."""
         done: dict[Expr, Expr] = {}
         pending: dict[Read, tuple[Expr, ...]] = {}  # placed where used, as that says whether it is clamped
@@ -118,7 +120,7 @@ class Places:
                 done[node] = node.with_args(tuple(map(get, node.args)))
         return self.plan.ranges.simplify(get(expr))
 
-    def _zero_padded(self, node: Expr, reader: Placed) -> Expr | None:
+    def _zero_padded(self, node: Expr, reader: Member) -> Expr | None:
         is_padded = isinstance(node, Op) and node.name == "select" and node.args[2] is Const(0, node.dtype)
         return self._cached_where(node.args[1], reader) if is_padded else None
 
@@ -142,17 +144,17 @@ class Places:
                 return [self.at(replace(tile, name=piece_name(name, n)), subscripts, BF16) for n in range(count)]
         return []
 
-    def nonzero_only_if(self, operand: Expr, reader: Placed) -> Expr | None:
+    def nonzero_only_if(self, operand: Expr, reader: Member) -> Expr | None:
         """A condition without which a plain read gives 0: masked weights do, and so does a cache beyond its tensor."""
         operand = plain_read(operand) or operand
-        if isinstance(operand, Read) and (weights := self.plan.stages.get(operand.tensor)) and reader.stage.fold:
+        if isinstance(operand, Read) and (weights := self.plan.stages.get(operand.tensor)) and reader.stage.reduction:
             here = dict(zip((axis.name for axis in weights.stage.result_axes), operand.args, strict=True))
             zeroed = conjuncts(simplify(substitute(weights.stage.zero_unless, here)))
-            if tests := [test for test in conjuncts(reader.stage.fold.where) if test in zeroed]:
+            if tests := [test for test in conjuncts(reader.stage.reduction.where) if test in zeroed]:
                 return self.resolve(all_of(tests), reader)
         return self._cached_where(operand, reader)
 
-    def _cached_where(self, operand: Expr, reader: Placed) -> Expr | None:
+    def _cached_where(self, operand: Expr, reader: Member) -> Expr | None:
         if not isinstance(operand, Read) or operand.tensor not in self.buffers:
             return None
         name = self.plan.serving.get(Use(reader.name, operand, False))

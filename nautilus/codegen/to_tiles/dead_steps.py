@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.tile import (
     Body,
-    Kernel,
     Let,
     Loop,
     Map,
     Node,
     Reduce,
     Scan,
-    Signal,
+    Sync,
+    TileKernel,
     expand,
     tiles_read,
     tiles_written,
@@ -20,7 +20,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.lang.ir.expr import FALSE, ONE
 
 
-def cleaned(kernel: Kernel) -> Kernel:
+def cleaned(kernel: TileKernel) -> TileKernel:
     """Without steps that are masked everywhere, those whose tile nothing reads, and loops of one iteration."""
     body, before = kernel.body, None
     while body != before:
@@ -47,7 +47,7 @@ def _kept(node: Node, live: set[str]) -> Body:
             if (node.mask is not FALSE or isinstance(node, Scan)) and not live.isdisjoint(tiles_written([node]))
             else ()
         )
-    if isinstance(node, Signal):
+    if isinstance(node, Sync):
         return (node,) if all(place.tensor in live for place in node.places) else ()
     if isinstance(node, Loop) and node.extent is ONE and not any(map(_needs_its_loop, node.body)):
         return node.body
@@ -62,6 +62,6 @@ def _needs_its_loop(node: Node) -> bool:
 
 def _without_idle_meetings(body: Body) -> Body:
     """A cluster meets after it has collected, lest a block leave or overwrite its part. A later meeting serves too."""
-    meetings = [at for at, node in enumerate(body) if isinstance(node, Signal) and node.kind == "cluster"]
+    meetings = [at for at, node in enumerate(body) if isinstance(node, Sync) and node.kind == "cluster"]
     idle = {at for at in meetings[:-1] if getattr(body[at - 1], "kind", "") == "collect"}
     return tuple(node for at, node in enumerate(body) if at not in idle)

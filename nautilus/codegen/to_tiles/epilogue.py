@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nautilus.codegen.ir.tile import Axis, Loop, Map, Node, Tile, expand
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, conjuncts, reads, substitute
 from nautilus.schedule.plan.caches import points
-from nautilus.schedule.plan.plan import Copy, Placed
+from nautilus.schedule.plan.plan import Cache, Member
 
 
 def stage_write(
-    body: Sequence[Node], copy: Copy, placed: Placed, axes: Sequence[Axis], mask: Expr, places: Places
+    body: Sequence[Node], copy: Cache, placed: Member, axes: Sequence[Axis], mask: Expr, places: TileTable
 ) -> list[Node]:
     """`body` fills the copy's tile, by loops `axes` under `mask`. Adds the steps that empty it."""
     own = [placed.indices[axis.name] for axis in placed.stage.axes]
@@ -47,7 +47,7 @@ def stage_write(
     return [*body, store] if width == last else _in_pieces(body, store, copy, width, places)
 
 
-def _in_pieces(body: Sequence[Node], store: Map, copy: Copy, width: int, places: Places) -> list[Node]:
+def _in_pieces(body: Sequence[Node], store: Map, copy: Cache, width: int, places: TileTable) -> list[Node]:
     """The results wait in registers, and pass through a narrow tile one piece after another."""
     staging, staged = places.tiles[copy.name], store.value
     assert isinstance(staged, Read)

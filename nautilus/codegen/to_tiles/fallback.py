@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from nautilus.codegen.ir import thread
-from nautilus.codegen.ir.tile import Axis, Kernel, Map, Node, Reduce, Signal, Tile
+from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Sync, Tile, TileKernel
 from nautilus.codegen.module import Pointer
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
 from nautilus.lang.sema.operators import logic
-from nautilus.schedule.plan.plan import Launching, Plan
+from nautilus.schedule.plan.plan import LaunchConfig, Plan
 from nautilus.schedule.problem import View
-from nautilus.schedule.rewrite.computation import Fold, scaled_by, size_ranges
+from nautilus.schedule.rewrite.computation import Accumulation, scaled_by, size_ranges
 from nautilus.schedule.rewrite.mask_bounds import negation
 from nautilus.targets import WARP
 
@@ -24,18 +24,18 @@ _FLAG = Read(_FLAG_TILE.name, (ZERO,), BOOL)
 _MAGNIFYING = 2.0**10  # what underflow has lost shows only next to the least numbers, unless it is scaled by this
 
 
-def reset_kernel(plan: Plan) -> Kernel:
+def reset_kernel(plan: Plan) -> TileKernel:
     """The kernel that clears the flag, before all others."""
     tiles, sizes = {_FLAG_TILE.name: _FLAG_TILE}, size_ranges(plan.problem.algorithm)
-    return Kernel("reset", (), tiles, (Map(_FLAG, FALSE, ()),), Launching(WARP), sizes)
+    return TileKernel("reset", (), tiles, (Map(_FLAG, FALSE, ()),), LaunchConfig(WARP), sizes)
 
 
-def is_suspect(total: Expr, fold: Fold, resolve: Callable[[Expr], Expr]) -> Expr:
+def is_suspect(total: Expr, reduction: Accumulation, resolve: Callable[[Expr], Expr]) -> Expr:
     """Whether a total is not finite with its moved factors, or may have underflowed before one of them scaled it up."""
-    factors = [(name, resolve(factor)) for name, factor in fold.moved_factors]
+    factors = [(name, resolve(factor)) for name, factor in reduction.moved_factors]
     found = _reaches(scaled_by(total, factors), math.inf)
     tiny, one = float(np.finfo(total.dtype.carrier.numpy).tiny) * _MAGNIFYING, Const(1, total.dtype)
-    for at in range(0 if fold.may_underflow else 1, len(factors)):
+    for at in range(0 if reduction.may_underflow else 1, len(factors)):
         is_tiny = negation(_reaches(scaled_by(total, factors[:at]), tiny))
         found = logic("or", found, all_of([is_tiny, _reaches(scaled_by(one, factors[at:]), _MAGNIFYING)]))
     return logic("or", found, _reaches(total, math.inf)) if factors else found
@@ -46,12 +46,12 @@ def _reaches(value: Expr, size: float) -> Expr:
     return negation(less(Op("abs", (value,), value.dtype), Const(size, value.dtype)))
 
 
-def set_flag(condition: Expr, axes: Sequence[Axis], mask: Expr, places: Places) -> Reduce:
+def set_flag(condition: Expr, axes: Sequence[Axis], mask: Expr, places: TileTable) -> Reduce:
     """The step that sets the flag if the condition holds at any point under the mask."""
     return Reduce(places.at(_FLAG_TILE, [ZERO]), "or", condition, tuple(axes), mask, is_atomic=True)
 
 
-def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: Expr, places: Places) -> list[Node]:
+def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: Expr, places: TileTable) -> list[Node]:
     """As `set_flag`, with one store for each row of a tile rather than for each element."""
     rows = tuple(axis for axis in axes if axis.lane or axis is not axes[-1])
     found = places.whole(f"{name}.suspect", BOOL, rows)
@@ -59,7 +59,7 @@ def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: E
     return [
         Map(found, FALSE, rows),
         search,
-        Signal("merge", "or", places=(found,)),
+        Sync("merge", "or", places=(found,)),
         set_flag(found, rows, TRUE, places),
     ]
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from nautilus.codegen.ir.tile import (
     Axis,
     Body,
-    Kernel,
     Loop,
     Map,
     Node,
     Reduce,
     Scan,
-    Signal,
+    Sync,
+    TileKernel,
     at_iteration,
 )
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.codegen.to_tiles.dead_steps import cleaned
 from nautilus.codegen.to_tiles.epilogue import stage_write
 from nautilus.codegen.to_tiles.fallback import is_suspect, reset_kernel, set_flag_by_rows
@@ -31,15 +31,15 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan import loop_nest
 from nautilus.schedule.plan.caches import points
 from nautilus.schedule.plan.checked_sums import is_checked
-from nautilus.schedule.plan.plan import Copy, Lane, Placed, Plan, rank_of
+from nautilus.schedule.plan.plan import Cache, Lane, Member, Plan, rank_of
 from nautilus.schedule.plan.sliding_window import renewed
 from nautilus.schedule.rewrite import computation
-from nautilus.schedule.rewrite.computation import TOTAL, Fold, Scatter, extent_of, size_ranges
+from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, Scatter, extent_of, size_ranges
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 from nautilus.schedule.rewrite.scan_scatter import scan_loops
 
 
-def build_tiles(plan: Plan) -> Iterator[Kernel]:
+def build_tiles(plan: Plan) -> Iterator[TileKernel]:
     if plan.has_fallback:
         yield reset_kernel(plan)
     yield from repack_kernels(plan, outputs=False)
@@ -47,28 +47,28 @@ def build_tiles(plan: Plan) -> Iterator[Kernel]:
     yield from repack_kernels(plan, outputs=True)
 
 
-def _scheduled(plan: Plan) -> Iterator[Kernel]:
+def _scheduled(plan: Plan) -> Iterator[TileKernel]:
     sizes = size_ranges(plan.problem.algorithm)
-    for name, launching in plan.kernels.items():
+    for name, config in plan.kernels.items():
         root = plan.stages[name]
         stores = any(plan.root_of(other) == name for other in plan.exports)
         if not stores and any(extent_of(axis) is ZERO for axis in root.stage.result_axes):
             continue
         grid = [(loop.id, loop.extent) for loop in root.nest.bound_to("block")]
-        grid += [(rank_of(name), Const(launching.cluster))] * (launching.cluster > 1)
+        grid += [(rank_of(name), Const(config.cluster))] * (config.cluster > 1)
         kernels = []
         # Blocks that share a scan first find their own totals, in a kernel with the same loops.
         for is_first in (True, False) if any(loop.level == "block" for loop in scan_loops(root)) else (False,):
-            places = Places(plan, name)
+            places = TileTable(plan, name)
             body, title = _StageBuilder(root, places, is_first).scope(0), name + ".totals" * is_first
-            kernel = Kernel(title, tuple(grid), places.tiles, body, launching, sizes, span=root.stage.span)
+            kernel = TileKernel(title, tuple(grid), places.tiles, body, config, sizes, span=root.stage.span)
             kernels.append(cleaned(replace(kernel, renewed=renewed(plan))))
-        yield from around_scatter(kernels, root, plan) if isinstance(root.stage.flow, Scatter) else kernels
+        yield from around_scatter(kernels, root, plan) if isinstance(root.stage.linear_form, Scatter) else kernels
         for placed in (*plan.rolled_in(name), root) if root.is_shared_by_blocks else ():
             yield merge_kernel(placed, plan)
 
 
-def axes_of(loops: Iterable[loop_nest.Loop], placed: Placed) -> tuple[Axis, ...]:
+def axes_of(loops: Iterable[loop_nest.Loop], placed: Member) -> tuple[Axis, ...]:
     return tuple(
         Axis(loop.id, loop_nest.size_of([loop]), lane.stride, lane.period, loop.mark)
         for loop in loops
@@ -77,7 +77,7 @@ def axes_of(loops: Iterable[loop_nest.Loop], placed: Placed) -> tuple[Axis, ...]
 
 
 class _StageBuilder:
-    def __init__(self, placed: Placed, places: Places, only_totals: bool = False) -> None:
+    def __init__(self, placed: Member, places: TileTable, only_totals: bool = False) -> None:
         self.placed, self.places, self.plan, self.only_totals = placed, places, places.plan, only_totals
         self.along = scan_loops(placed)
         self.masks = Masks(placed, places)
@@ -113,24 +113,28 @@ class _StageBuilder:
         if depth < len(self.serial):
             loop = self.serial[depth]
             body = [Loop(loop.id, loop.extent, self.scope(depth + 1), unroll=bool(loop.mark))]
-            if loop in self.along and getattr(placed.stage.flow, "is_backward", False) and isinstance(body[0], Loop):
+            if (
+                loop in self.along
+                and getattr(placed.stage.linear_form, "is_backward", False)
+                and isinstance(body[0], Loop)
+            ):
                 body = [replace(body[0], body=at_iteration(body[0].body, loop.id, loop.extent - 1 - loop.var))]
             elif loop.reduces and not placed.is_rolled and not loop.mark and isinstance(body[0], Loop):
                 body = trimmed(body[0], placed, axes_of((*self.serial[depth + 1 :], *self.inner), placed), self.places)
-        elif placed.stage.fold:
+        elif placed.stage.reduction:
             body = self._update()
-        elif isinstance(flow := placed.stage.flow, computation.Scan):
-            body = self._scan(flow)
-        elif flow:
+        elif isinstance(linear_form := placed.stage.linear_form, computation.PrefixScan):
+            body = self._scan(linear_form)
+        elif linear_form:
             body = list(scatter_terms(placed, axes_of(self.inner, placed), self.masks.writes, self.places))
         else:
             body = self._write(self.places.resolve(placed.stage.value, placed), axes_of(self.inner, placed))
-        if placed.stage.fold and depth == self.outside and not placed.is_rolled:
+        if placed.stage.reduction and depth == self.outside and not placed.is_rolled:
             group = [*(_StageBuilder(guest, self.places) for guest in self.plan.rolled_in(placed.name)), self]
             body = [*(member.start() for member in group), *body, *self._end(group)]
         if self.along and depth == self.outside:
             body = carried(body, placed, self._accumulator(), self.spanned, self.only_totals, self.places)
-        if staged and self._depth(staged.site) == depth and isinstance(placed.stage.flow, Scatter):
+        if staged and self._depth(staged.site) == depth and isinstance(placed.stage.linear_form, Scatter):
             body = through_shared(body, staged, placed, self.places)
         elif staged and self._depth(staged.site) == depth and not self.only_totals:
             loops = [x for x in (*self.serial[depth:], *self.inner) if not x.reduces]
@@ -148,9 +152,9 @@ class _StageBuilder:
             if placed.site:
                 yield from (step for copy in copies if copy.tensor == placed.name for step in self._fill(copy))
         if any(self._depth(guest.site) == depth for guest in self.plan.rolled_in(self.placed.name)):
-            yield from self.repair()
+            yield from self.rescale()
 
-    def _fill(self, copy: Copy) -> list[Map]:
+    def _fill(self, copy: Cache) -> list[Map]:
         clamped = any(axis.edge is not None for axis in copy.region)
         source = self.places.element(copy.source, points(copy), clamped)
         value = select(self.places.has_room_for(source), source, Const(0, source.dtype))
@@ -162,53 +166,53 @@ class _StageBuilder:
         return [Map(at, piece, axes, TRUE, via, copy.depth) for at, piece in pairs if isinstance(at, Read)]
 
     @property
-    def fold(self) -> Fold:
-        assert self.placed.stage.fold is not None
-        return self.placed.stage.fold
+    def reduction(self) -> Accumulation:
+        assert self.placed.stage.reduction is not None
+        return self.placed.stage.reduction
 
     def _accumulator(self) -> Read:
         return self.places.whole(
-            f"{self.placed.name}.total", (self.placed.stage.flow or self.fold).start.dtype, self.spanned
+            f"{self.placed.name}.total", (self.placed.stage.linear_form or self.reduction).start.dtype, self.spanned
         )
 
-    def _scan(self, flow: computation.Scan) -> list[Node]:
+    def _scan(self, linear_form: computation.PrefixScan) -> list[Node]:
         placed, axes, total = self.placed, axes_of(self.inner, self.placed), self._accumulator()
         value = self.places.resolve(placed.stage.value, placed)
-        mask = all_of([self.masks.writes, self.masks.region, self.places.resolve(flow.where, placed)])
+        mask = all_of([self.masks.writes, self.masks.region, self.places.resolve(linear_form.where, placed)])
         if self.only_totals:
-            return [Reduce(total, flow.combine, value, axes, mask)]
+            return [Reduce(total, linear_form.combine, value, axes, mask)]
         into = self.places.whole(f"{placed.name}.running", total.dtype, axes)
         along = tuple(self.inner.index(loop) for loop in self.along if loop in self.inner)
         scan = Scan(
             total,
-            flow.combine,
+            linear_form.combine,
             value,
             axes,
             mask,
             into=into,
-            start=flow.start,
+            start=linear_form.start,
             along=along,
-            is_backward=flow.is_backward,
+            is_backward=linear_form.is_backward,
         )
-        return [scan, *self._write(substitute(self.places.resolve(flow.finish, placed), {TOTAL: into}), axes)]
+        return [scan, *self._write(substitute(self.places.resolve(linear_form.finish, placed), {TOTAL: into}), axes)]
 
     def start(self) -> Map:
-        return Map(self._accumulator(), self.fold.start, self.spanned)
+        return Map(self._accumulator(), self.reduction.start, self.spanned)
 
-    def merge(self) -> Signal:
+    def merge(self) -> Sync:
         """Layout inference drops it, unless threads have parts of one result."""
-        return Signal("merge", self.fold.combine, places=(self._accumulator(),))
+        return Sync("merge", self.reduction.combine, places=(self._accumulator(),))
 
-    def repair(self) -> list[Node]:
-        if self.fold.repair is None:
+    def rescale(self) -> list[Node]:
+        if self.reduction.rescale is None:
             return []
-        total, factor = self._accumulator(), self.places.resolve(self.fold.repair, self.placed, served=False)
+        total, factor = self._accumulator(), self.places.resolve(self.reduction.rescale, self.placed, served=False)
         return [Map(total, Op("mul", (total, factor), total.dtype), self.spanned, self.masks.of_result(factor))]
 
     def advance(self, moving: list[Node]) -> list[Node]:
         """`moving` adds terms and merges them. Only a running extreme needs the merge at once."""
-        if not self.fold.is_running:
-            return [*self.repair(), *moving[:-1]]
+        if not self.reduction.is_running:
+            return [*self.rescale(), *moving[:-1]]
         counts = [self.placed.nest.counts[axis.name] for axis in self.placed.stage.axes]
         before, running = (
             Map(
@@ -225,13 +229,13 @@ class _StageBuilder:
         """Merges and finishes this reduction, and those that rolled in its loop."""
         is_shared = any(loop.reduces and loop.size != 1 for loop in self.placed.nest.bound_to("cluster"))
         for member in group:
-            total, combine = (member._accumulator(),), member.fold.combine
+            total, combine = (member._accumulator(),), member.reduction.combine
             kinds = ("publish", "cluster", "collect", "cluster") if is_shared else ()
-            exchange: list[Node] = [Signal(kind, combine, places=total) for kind in kinds]
-            if member.fold.is_running:
+            exchange: list[Node] = [Sync(kind, combine, places=total) for kind in kinds]
+            if member.reduction.is_running:
                 yield from member.advance(exchange) if is_shared else ()
             else:
-                yield from (*(member.repair() if is_shared else ()), member.merge(), *exchange)
+                yield from (*(member.rescale() if is_shared else ()), member.merge(), *exchange)
         for member in group:
             if self.plan.has_fallback and is_checked(member.placed):
                 yield from member.check(in_parts=self.placed.is_shared_by_blocks)
@@ -239,17 +243,17 @@ class _StageBuilder:
 
     def _update(self) -> list[Node]:
         placed, axes = self.placed, axes_of(self.inner, self.placed)
-        if placed.product:
+        if placed.matmul:
             return multiply(self._accumulator(), placed, axes, self.masks, self.places)
         value = self.places.resolve(placed.stage.value, placed)
-        return [Reduce(self._accumulator(), self.fold.combine, value, axes, self.masks.of_terms(value))]
+        return [Reduce(self._accumulator(), self.reduction.combine, value, axes, self.masks.of_terms(value))]
 
     def check(self, in_parts: bool) -> list[Node]:
         """Asks for the fallback if the total is suspect. That of several blocks is checked where it is merged."""
         if in_parts:
             return []
         suspect = is_suspect(
-            self._accumulator(), self.fold, lambda x: self.places.resolve(x, self.placed, served=False)
+            self._accumulator(), self.reduction, lambda x: self.places.resolve(x, self.placed, served=False)
         )
         used = all_of([self.masks.writes, self.masks.region])
         return set_flag_by_rows(self.placed.name, suspect, self.spanned, used, self.places)
@@ -259,7 +263,7 @@ class _StageBuilder:
         if in_parts:
             mask = all_of([self.masks.writes, self.masks.region, placed.owner or TRUE])
             return [Map(partial_place(placed, self.places), total, self.spanned, self._once(mask))]
-        finish = self.places.resolve(self.fold.finish, placed, served=False)
+        finish = self.places.resolve(self.reduction.finish, placed, served=False)
         return self._write(substitute(finish, {TOTAL: total}), self.spanned)
 
     def _once(self, mask: Expr) -> Expr:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, all_of, at_most, conjuncts, equal, less, reads, select
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.rewrite.computation import factors
 from nautilus.schedule.rewrite.mask_bounds import exactly_for_some
 
 
 class Masks:
-    def __init__(self, placed: Placed, places: Places) -> None:
+    def __init__(self, placed: Member, places: TileTable) -> None:
         self.placed, self.places = placed, places
         simplify = places.plan.ranges.simplify
         reducing = {loop.rank or loop.id for loop in placed.nest.loops if loop.reduces}
@@ -26,8 +26,8 @@ class Masks:
         self.region = simplify(all_of(inside))
         #: the terms that count
         self.terms = simplify(all_of([*(x for x in tails if not x.free.isdisjoint(reducing)), *placed.tails]))
-        if placed.stage.fold:
-            self.terms = all_of([self.terms, places.resolve(placed.stage.fold.where, placed)])
+        if placed.stage.reduction:
+            self.terms = all_of([self.terms, places.resolve(placed.stage.reduction.where, placed)])
 
     def _is_safe(self, *exprs: Expr) -> bool:
         return all(self.places.holds(read) is TRUE for read in reads(*exprs))
@@ -47,7 +47,7 @@ class Masks:
     def of_terms(self, value: Expr) -> Expr:
         """Mask the term, not just the load; but a product of zeros adds nothing, and unused results may be anything."""
         stage = self.placed.stage
-        zeroed = self._zeroed(factors(stage.value)) if stage.fold and stage.fold.combine == "add" else set()
+        zeroed = self._zeroed(factors(stage.value)) if stage.reduction and stage.reduction.combine == "add" else set()
         terms = all_of([self.is_new, *(test for test in conjuncts(self.terms) if test not in zeroed)])
         return terms if self._is_safe(value, terms) else all_of([self.writes, self.region, self.terms])
 
@@ -70,7 +70,7 @@ class Masks:
         return select(all_of(filter(None, relaxed.values())), value, Const(0, value.dtype)), unknown
 
 
-def _is_new(placed: Placed) -> Expr:
+def _is_new(placed: Member) -> Expr:
     """In a sliding window, the elements that the last iteration did not have."""
     window = placed.window
     if window is None:

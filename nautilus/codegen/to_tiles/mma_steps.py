@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from nautilus.codegen.ir.tile import Axis, Instruction, Map, Node, Reduce, Signal
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.ir.tile import Axis, Instruction, Map, Node, Reduce, Sync
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.codegen.to_tiles.masks import Masks
 from nautilus.codegen.to_tiles.repack_kernels import pieces_of
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op, Read, all_of, reads, select
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.plan.plan import Member
 
 
-def multiply(total: Read, placed: Placed, axes: tuple[Axis, ...], masks: Masks, places: Places) -> list[Node]:
-    product, names = placed.product, [axis.name for axis in axes]
-    assert product is not None
-    form = product.format
-    rows, columns = ([loop for loop in side if loop.id in names] for side in (product.rows, product.columns))
+def multiply(total: Read, placed: Member, axes: tuple[Axis, ...], masks: Masks, places: TileTable) -> list[Node]:
+    matmul, names = placed.matmul, [axis.name for axis in axes]
+    assert matmul is not None
+    form = matmul.format
+    rows, columns = ([loop for loop in side if loop.id in names] for side in (matmul.rows, matmul.columns))
     body: list[Node] = []
     sides = []
-    for side, own, other in ((product.left, rows, columns), (product.right, columns, rows)):
+    for side, own, other in ((matmul.left, rows, columns), (matmul.right, columns, rows)):
         value, unknown = masks.operand(side, own, other)
         if unknown is not TRUE:
             search, kept = _kept_by_any(unknown, value, axes, placed.name, places)
@@ -31,12 +31,12 @@ def multiply(total: Read, placed: Placed, axes: tuple[Axis, ...], masks: Masks, 
         return tuple(names.index(loop.id) for loop in loops)
 
     instruction = Instruction(
-        product.instruction,
+        matmul.instruction,
         positions(rows),
         positions(columns),
-        names.index(product.inner.id),
-        product.span,
-        product.lag,
+        names.index(matmul.inner.id),
+        matmul.span,
+        matmul.lag,
     )
     kept_apart = tuple(axis for axis in axes if axis.lane or axis.name in total.free or axis.extent == 1)
     target = places.whole(f"{placed.name}.chunk", total.dtype, kept_apart) if form.is_flushed else total
@@ -54,7 +54,7 @@ def multiply(total: Read, placed: Placed, axes: tuple[Axis, ...], masks: Masks, 
 
 
 def _kept_by_any(
-    condition: Expr, operand: Expr, axes: tuple[Axis, ...], stage: str, places: Places
+    condition: Expr, operand: Expr, axes: tuple[Axis, ...], stage: str, places: TileTable
 ) -> tuple[list[Node], Read]:
     """Finds for which elements of an operand a condition holds anywhere in the tile."""
     axes = tuple(Axis(axis.name, axis.extent) for axis in axes if axis.name in condition.free)
@@ -63,4 +63,4 @@ def _kept_by_any(
     kept = places.whole(fresh(f"{stage}.needed", places.tiles), BOOL, own, "chip")
     inside = all_of(places.holds(read) for read in reads(condition))
     search = Reduce(total, "or", all_of([inside, condition]), axes)
-    return [Map(total, FALSE, own), search, Signal("merge", "or", places=(total,)), Map(kept, total, own)], kept
+    return [Map(total, FALSE, own), search, Sync("merge", "or", places=(total,)), Map(kept, total, own)], kept

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
-from nautilus.codegen.ir.tile import Axis, Kernel, Map, Tile
+from nautilus.codegen.ir.tile import Axis, Map, Tile, TileKernel
 from nautilus.lang.arith.simplify import Ranges, ceil_div, simplify
 from nautilus.lang.ir.dtypes import BF16, F32
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Read, Var, as_int, maximum, minimum, select
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.caches import contiguous_axis
-from nautilus.schedule.plan.plan import Buffer, Launching, Plan
+from nautilus.schedule.plan.plan import Buffer, LaunchConfig, Plan
 from nautilus.schedule.plan.repack import memory_order
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import size_ranges
@@ -61,13 +61,13 @@ def _runs(buffer: Buffer, original: Buffer) -> list[_Run]:
     return [*runs, axes[fast]]
 
 
-def repack_kernels(plan: Plan, outputs: bool) -> Iterator[Kernel]:
+def repack_kernels(plan: Plan, outputs: bool) -> Iterator[TileKernel]:
     for name, buffer in plan.buffers.items():
         if buffer.of and (name in plan.stages) == outputs and ZERO not in buffer.shape:
             yield _kernel(buffer, buffer.of, outputs, plan)
 
 
-def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> Kernel:
+def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> TileKernel:
     runs, name = _runs(buffer, original), f"{original.name}.repack"
     turns = runs[-2].theirs is ONE and runs[-1].theirs is not ONE
 
@@ -103,4 +103,4 @@ def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> Ke
         body.append(
             Map(Read(target.name, place, target.dtype), piece, axes, known.simplify(within(place, target.shape)))
         )
-    return Kernel(name, grid, {tile.name: tile for tile in tiles}, tuple(body), Launching(_THREADS), sizes)
+    return TileKernel(name, grid, {tile.name: tile for tile in tiles}, tuple(body), LaunchConfig(_THREADS), sizes)

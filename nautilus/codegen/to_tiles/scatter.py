@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from nautilus.codegen.ir.tile import Axis, Kernel, Map, Node, Reduce, Tile
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Tile, TileKernel
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import (
@@ -22,25 +22,25 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.schedule.plan.caches import points
-from nautilus.schedule.plan.plan import Copy, Launching, Placed, Plan
+from nautilus.schedule.plan.plan import Cache, LaunchConfig, Member, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import TOTAL, Scatter, size_ranges
 
 _THREADS = 256
 
 
-def _flow(placed: Placed) -> Scatter:
-    assert isinstance(placed.stage.flow, Scatter)
-    return placed.stage.flow
+def _flow(placed: Member) -> Scatter:
+    assert isinstance(placed.stage.linear_form, Scatter)
+    return placed.stage.linear_form
 
 
-def _is_direct(placed: Placed) -> bool:
+def _is_direct(placed: Member) -> bool:
     """The totals are the result, so they are kept where that belongs."""
-    flow = _flow(placed)
-    return isinstance(flow.finish, Var) and placed.stage.storage == flow.start.dtype.carrier
+    linear_form = _flow(placed)
+    return isinstance(linear_form.finish, Var) and placed.stage.storage == linear_form.start.dtype.carrier
 
 
-def _total(placed: Placed, subscripts: Sequence[Expr], places: Places) -> Read:
+def _total(placed: Member, subscripts: Sequence[Expr], places: TileTable) -> Read:
     buffer = places.plan.buffers[placed.name]
     if not _is_direct(placed):
         buffer = replace(
@@ -49,21 +49,21 @@ def _total(placed: Placed, subscripts: Sequence[Expr], places: Places) -> Read:
     return places.in_memory(buffer, subscripts)
 
 
-def _in_shared(copy: Copy, counts: Sequence[Expr], placed: Placed, places: Places) -> Read:
+def _in_shared(copy: Cache, counts: Sequence[Expr], placed: Member, places: TileTable) -> Read:
     shape = tuple(Const(cover.extent) for cover in copy.region)
     return places.at(Tile(copy.name, _flow(placed).start.dtype.carrier, shape, "shared", span=copy.span), counts)
 
 
-def scatter_terms(placed: Placed, axes: tuple[Axis, ...], mask: Expr, places: Places) -> Iterator[Node]:
+def scatter_terms(placed: Member, axes: tuple[Axis, ...], mask: Expr, places: TileTable) -> Iterator[Node]:
     """Subscripts and terms are first loaded as tiles, which lets that happen in wide accesses."""
-    flow, staged = _flow(placed), places.plan.staged.get(placed.name)
-    kept = all_of([mask, places.resolve(flow.where, placed)])
+    linear_form, staged = _flow(placed), places.plan.staged.get(placed.name)
+    kept = all_of([mask, places.resolve(linear_form.where, placed)])
 
     def tile(name: str, value: Expr) -> Read:
         return places.whole(f"{placed.name}.{name}", value.dtype.carrier, axes, "chip")
 
     subscripts, tests = [], [kept]
-    for axis, subscript in zip(flow.axes, flow.subscripts, strict=True):
+    for axis, subscript in zip(linear_form.axes, linear_form.subscripts, strict=True):
         value = places.resolve(subscript, placed)
         if value.tensors:
             narrow = value.args[0] if isinstance(value, Op) and value.name == "promote" else value
@@ -78,25 +78,25 @@ def scatter_terms(placed: Placed, axes: tuple[Axis, ...], mask: Expr, places: Pl
     if staged:
         counts = [cover.count(subscript) for cover, subscript in zip(staged.region, subscripts, strict=True)]
     target = _in_shared(staged, counts, placed, places) if staged else _total(placed, subscripts, places)
-    yield Reduce(target, flow.combine, term, axes, inside, is_atomic=True)
+    yield Reduce(target, linear_form.combine, term, axes, inside, is_atomic=True)
 
 
-def through_shared(body: Sequence[Node], copy: Copy, placed: Placed, places: Places) -> list[Node]:
+def through_shared(body: Sequence[Node], copy: Cache, placed: Member, places: TileTable) -> list[Node]:
     """A block keeps totals of its own while `body` runs, and then adds them to those of all."""
-    flow, axes = _flow(placed), tuple(Axis(*digit) for digit in copy.digits)
+    linear_form, axes = _flow(placed), tuple(Axis(*digit) for digit in copy.digits)
     places.plan.ranges.add({name: (0, extent - 1) for name, extent in copy.digits})
     own, total = _in_shared(copy, copy.counts, placed, places), _total(placed, points(copy), places)
     return [
-        Map(own, flow.start, axes),
+        Map(own, linear_form.start, axes),
         *body,
-        Reduce(total, flow.combine, own, axes, places.holds(total), is_atomic=True),
+        Reduce(total, linear_form.combine, own, axes, places.holds(total), is_atomic=True),
     ]
 
 
 def _over_results(
-    placed: Placed, name: str, plan: Plan, step: Callable[[Sequence[Expr], Places], tuple[Read, Expr]]
-) -> Kernel:
-    places, buffer = Places(plan, ""), plan.buffers[placed.name]
+    placed: Member, name: str, plan: Plan, step: Callable[[Sequence[Expr], TileTable], tuple[Read, Expr]]
+) -> TileKernel:
+    places, buffer = TileTable(plan, ""), plan.buffers[placed.name]
     size, block, within = simplify(product(buffer.shape)), f"{name}.block", f"{name}.element"
     rest = element = Var(block) * _THREADS + Var(within)
     subscripts: list[Expr] = []
@@ -104,18 +104,18 @@ def _over_results(
         subscripts, rest = [axis.lo + rest % extent, *subscripts], rest // extent
     body = Map(*step(subscripts, places), (Axis(within, _THREADS),), simplify(less(element, size)))
     grid, sizes = ((block, ceil_div(size, _THREADS)),), size_ranges(plan.problem.algorithm)
-    return Kernel(name, grid, places.tiles, (body,), Launching(_THREADS), sizes, span=placed.stage.span)
+    return TileKernel(name, grid, places.tiles, (body,), LaunchConfig(_THREADS), sizes, span=placed.stage.span)
 
 
-def around_scatter(kernels: Sequence[Kernel], placed: Placed, plan: Plan) -> Iterator[Kernel]:
-    flow = _flow(placed)
+def around_scatter(kernels: Sequence[TileKernel], placed: Member, plan: Plan) -> Iterator[TileKernel]:
+    linear_form = _flow(placed)
 
-    def start(subscripts: Sequence[Expr], places: Places) -> tuple[Read, Expr]:
-        return _total(placed, subscripts, places), flow.start
+    def start(subscripts: Sequence[Expr], places: TileTable) -> tuple[Read, Expr]:
+        return _total(placed, subscripts, places), linear_form.start
 
-    def finish(subscripts: Sequence[Expr], places: Places) -> tuple[Read, Expr]:
-        values = {axis.name: subscript for axis, subscript in zip(flow.axes, subscripts, strict=True)}
-        value = substitute(flow.finish, {**values, TOTAL: _total(placed, subscripts, places)})
+    def finish(subscripts: Sequence[Expr], places: TileTable) -> tuple[Read, Expr]:
+        values = {axis.name: subscript for axis, subscript in zip(linear_form.axes, subscripts, strict=True)}
+        value = substitute(linear_form.finish, {**values, TOTAL: _total(placed, subscripts, places)})
         return places.element(placed.name, subscripts), value
 
     yield _over_results(placed, f"{placed.name}.start", plan, start)

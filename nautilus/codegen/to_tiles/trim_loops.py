@@ -12,20 +12,20 @@ from nautilus.codegen.ir.tile import (
     Map,
     Node,
     Reduce,
-    Signal,
+    Sync,
     at_iteration,
     tiles_read,
     tiles_written,
     walk,
 )
-from nautilus.codegen.to_tiles.accesses import Places
+from nautilus.codegen.to_tiles.accesses import TileTable
 from nautilus.lang.ir.expr import ZERO, Expr, Var, all_of, as_int, conjuncts, maximum, minimum, reads
-from nautilus.schedule.plan.plan import Placed, rank_of
+from nautilus.schedule.plan.plan import Member, rank_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, for_some, hull
 
 
-def trimmed(loop: Loop, host: Placed, later: Sequence[Axis], places: Places) -> list[Node]:
+def trimmed(loop: Loop, host: Member, later: Sequence[Axis], places: TileTable) -> list[Node]:
     """`later` are the host's loops that vary within one iteration."""
     plan = places.plan
     members, own = [host, *plan.rolled_in(host.name)], _own_axes(loop, host, later, places)
@@ -36,7 +36,7 @@ def trimmed(loop: Loop, host: Placed, later: Sequence[Axis], places: Places) -> 
     lo, hi = reduce(hull, (_bounds(loop, placed, varying, places) for placed in members))
     slides = any(placed.window and placed.window.loop.id == loop.name for placed in plan.stages.values())
     stores = any(places.tiles[name].space == "global" for name in tiles_written(loop.body))
-    meets = any(isinstance(node, Signal) and node.kind == "cluster" for node in walk(loop.body))
+    meets = any(isinstance(node, Sync) and node.kind == "cluster" for node in walk(loop.body))
     if (lo is None and hi is None) or slides or stores or meets:
         return [loop]
     # One iteration stays, unless each thread is on its own. Masks make it harmless, and a pipeline can count on it.
@@ -53,31 +53,35 @@ def trimmed(loop: Loop, host: Placed, later: Sequence[Axis], places: Places) -> 
     return [*lets, replace(loop, extent=Var(lets[-1].name), body=body)]
 
 
-def _own_axes(loop: Loop, host: Placed, later: Sequence[Axis], places: Places) -> tuple[Axis, ...]:
+def _own_axes(loop: Loop, host: Member, later: Sequence[Axis], places: TileTable) -> tuple[Axis, ...]:
     """The thread loops on which bounds from data depend, if threads need not walk the loop in step."""
-    fold = host.stage.fold
-    assert fold is not None
+    reduction = host.stage.reduction
+    assert reduction is not None
     work = [node for node in walk(loop.body) if not isinstance(node, Loop)]
     if not all(x.depth == 1 if isinstance(x, Map) else isinstance(x, Reduce) and not x.instruction for x in work):
         return ()
     if any(places.tiles[name].space not in ("global", "register") for name in tiles_read(work) | tiles_written(work)):
         return ()
     rows = {x.id for x in host.threaded if not x.reduces}
-    data = reads(places.resolve(fold.where, host, served=False))
+    data = reads(places.resolve(reduction.where, host, served=False))
     return tuple(axis for axis in later if axis.name in rows and any(axis.name in read.free for read in data))
 
 
-def _typical(loop: Loop, host: Placed) -> int | None:
+def _typical(loop: Loop, host: Member) -> int | None:
     """Rows whose starts come from data are taken to share the terms evenly."""
-    needed = set().union(*host.stage.fold.needs.values()) if host.stage.fold else set()
+    needed = set().union(*host.stage.reduction.needs.values()) if host.stage.reduction else set()
     sizes = [as_int(loop.extent), *(as_int(extent_of(axis)) for axis in host.stage.axes if axis.name in needed)]
     return None if None in sizes else (sizes[0] or 0) // math.prod(size or 1 for size in sizes[1:]) + 1
 
 
-def _bounds(loop: Loop, placed: Placed, later: Sequence[str], places: Places) -> Bounds:
-    fold = placed.stage.fold
-    assert fold is not None
-    tests = (test for test in conjuncts(all_of([fold.where, fold.support])) if test.tensors <= places.buffers.keys())
+def _bounds(loop: Loop, placed: Member, later: Sequence[str], places: TileTable) -> Bounds:
+    reduction = placed.stage.reduction
+    assert reduction is not None
+    tests = (
+        test
+        for test in conjuncts(all_of([reduction.where, reduction.support]))
+        if test.tensors <= places.buffers.keys()
+    )
     condition: Expr = places.resolve(all_of(tests), placed, served=False)
     own = (*placed.private, *placed.nest.loops) if placed.is_rolled else ()
     return bounds_of(for_some(condition, {*later, *(x.id for x in own)}, places.plan.ranges), loop.name)

@@ -9,12 +9,12 @@ from nautilus.lang.ir.expr import Expr, Read, Var, all_of, equal, substitute
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import OF_A_KERNEL
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Placed, root_of
+from nautilus.schedule.plan.plan import Member, root_of
 from nautilus.schedule.plan.sites import Access, Path, path_to
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 
 
-def check_guest(placed: Placed, host: Placed, rank: str, directives: Sequence[Directive]) -> None:
+def check_guest(placed: Member, host: Member, rank: str, directives: Sequence[Directive]) -> None:
     """What belongs to a whole kernel cannot be asked of a stage inside one."""
     assert placed.site is not None
     where = f"{placed.name} is computed at {placed.site.stage}.{placed.site.loop}"
@@ -32,7 +32,7 @@ def check_guest(placed: Placed, host: Placed, rank: str, directives: Sequence[Di
         raise ScheduleError(message, placed.site.span, "use compute_at, or bind no reduction to the cluster")
 
 
-def check_company(guest: Placed, accesses: Sequence[Access], placed: Mapping[str, Placed]) -> Path:
+def check_company(guest: Member, accesses: Sequence[Access], placed: Mapping[str, Member]) -> Path:
     """The path to the site of a roll or a compute_with, if every reader in the kernel comes after it."""
     site = guest.site
     assert site is not None
@@ -61,7 +61,7 @@ def check_company(guest: Placed, accesses: Sequence[Access], placed: Mapping[str
     return path
 
 
-def check_inside_roll(guest: Placed, path: Path, roll: Site | None) -> None:
+def check_inside_roll(guest: Member, path: Path, roll: Site | None) -> None:
     if roll and guest.site and not any((loop.stage, loop.name) == (roll.stage, roll.loop) for loop in path):
         message = (
             f"{guest.name} reads a result that advances in {roll.stage}.{roll.loop}, so it belongs inside that loop"
@@ -69,13 +69,13 @@ def check_inside_roll(guest: Placed, path: Path, roll: Site | None) -> None:
         raise ScheduleError(message, guest.site.span, f"use compute_at({roll.stage}.{roll.loop}), or inline()")
 
 
-def matched_subscripts(stage: Computation, host: Placed) -> tuple[Expr, ...]:
+def matched_subscripts(stage: Computation, host: Member) -> tuple[Expr, ...]:
     """For a stage that nothing in the kernel reads: the host's index of the same name and range, or else any value."""
     anywhere = Read(stage.name, (), I64)
     return tuple(host.indices[axis.name] if axis in host.stage.axes else anywhere for axis in stage.axes)
 
 
-def around_reduction(host: Placed, site: Site, path: Path) -> Path:
+def around_reduction(host: Member, site: Site, path: Path) -> Path:
     """Of the path to a roll's site, the loops that stand around the host's accumulator."""
     start = next((at for at, x in enumerate(path) if x.stage == host.name and x.reduces and not x.level), len(path))
     terms = [loop.id for loop in host.nest.loops if loop.reduces and not loop.level]
@@ -94,29 +94,29 @@ def around_reduction(host: Placed, site: Site, path: Path) -> Path:
     return path[:start]
 
 
-def chunk_loops(host: Placed, path: Path) -> list[list[Loop]]:
+def chunk_loops(host: Member, path: Path) -> list[list[Loop]]:
     """For each index of the host's reduction, the digits that vary within one iteration of the site."""
-    assert host.stage.fold is not None
+    assert host.stage.reduction is not None
     return [
         [x for x in host.nest.digits_of(index.name) if x.is_threaded or not (x.level or x in path)]
-        for index in host.stage.fold.ranges
+        for index in host.stage.reduction.ranges
     ]
 
 
-def chunk_terms(host: Placed, path: Path, counts: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+def chunk_terms(host: Member, path: Path, counts: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
     """The host's indices and its tails, where a guest has counted this far through the chunk."""
-    assert host.stage.fold is not None
+    assert host.stage.reduction is not None
     values = {}
     for loops, count in zip(chunk_loops(host, path), counts, strict=True):
         for at, loop in enumerate(loops):
             digit = count // size_of(loops[at + 1 :])
             values[loop.id] = digit % loop.extent if at else digit
     reducing = {name for loop in host.nest.loops if loop.reduces for name in loop.var.free}
-    indices = [r.lo + substitute(host.nest.counts[r.name], values) for r in host.stage.fold.ranges]
+    indices = [r.lo + substitute(host.nest.counts[r.name], values) for r in host.stage.reduction.ranges]
     return indices, [substitute(tail, values) for tail in host.nest.tails if not tail.free.isdisjoint(reducing)]
 
 
-def owner_of(placed: Placed, around: Collection[Loop], ranges: Ranges) -> Expr:
+def owner_of(placed: Member, around: Collection[Loop], ranges: Ranges) -> Expr:
     """The condition on the loops around a stage under which its regions hold each element exactly once."""
     assert placed.site is not None
     unused = {loop.var: loop for loop in around if loop.size != 1}

@@ -13,9 +13,9 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import FORMS, check_number
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.dependences import Use
-from nautilus.schedule.plan.footprints import Cover, cover, reach
+from nautilus.schedule.plan.footprints import Footprint, cover, reach
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Buffer, Copy, Placed
+from nautilus.schedule.plan.plan import Buffer, Cache, Member
 from nautilus.schedule.plan.sites import Access
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of
@@ -29,7 +29,7 @@ ASYNC_BYTES = 4  # the narrowest cp.async
 
 
 @dataclass(frozen=True)
-class Viewpoint:
+class Scope:
     """What stands still at a site, and so decides the regions there."""
 
     site: Site
@@ -42,7 +42,7 @@ class Viewpoint:
 
     def region(
         self, tensor: str, accesses: Sequence[Access], axes: Sequence[Range], shape: Sequence[Expr]
-    ) -> tuple[Cover, ...]:
+    ) -> tuple[Footprint, ...]:
         covers, clamped = [], any(access.clamped for access in accesses)
         for position, axis in enumerate(axes):
             reaches = [reach(access.subscripts[position], self.fixed, self.ranges) for access in accesses]
@@ -58,11 +58,11 @@ class Viewpoint:
 def new_copy(
     directive: Directive,
     served: Sequence[Access],
-    region: tuple[Cover, ...],
+    region: tuple[Footprint, ...],
     private: tuple[Loop, ...],
     taken: Collection[str],
     constants: Mapping[str, int],
-) -> Copy:
+) -> Cache:
     def number(name: str) -> int | None:
         value = option(directive, name)
         return check_number(FORMS["cache"].options[name], integer(value, constants), value) if value else None
@@ -79,7 +79,7 @@ def new_copy(
             variable = fresh(f"{name}.{label}", digits)
             digits[variable], count = extent, count * extent + Var(variable)
         counts.append(simplify(count))
-    return Copy(
+    return Cache(
         *(name, tensor, tensor, space, site_of(directive), region, private, tuple(digits.items()), tuple(counts)),
         *(number("depth") or 1, word(via) if via else "load", number("pad"), number("swizzle"), number("width")),
         directive.span,
@@ -87,7 +87,7 @@ def new_copy(
     )
 
 
-def points(copy: Copy) -> tuple[Expr, ...]:
+def points(copy: Cache) -> tuple[Expr, ...]:
     """The tensor's subscripts for each element of the copy, before any clamping."""
     return tuple(replace(axis, edge=None).point(count) for axis, count in zip(copy.region, copy.counts, strict=True))
 
@@ -105,7 +105,7 @@ def row_alignment(buffer: Buffer) -> int:
     return math.gcd(buffer.view.alignment, *steps)
 
 
-def run_bytes(buffer: Buffer, region: Sequence[Cover]) -> int:
+def run_bytes(buffer: Buffer, region: Sequence[Footprint]) -> int:
     """The widest access that can copy a region: each is aligned, and wholly inside the tensor or wholly outside."""
     axis, size = contiguous_axis(buffer), buffer.dtype.bytes
     if axis is None or region[axis].edge is not None or not region[axis].digits or region[axis].digits[-1][0] != 1:
@@ -122,7 +122,7 @@ def _suits_tma(stride: Expr, size: int) -> bool:
     return is_positive and (as_int(stride) or 0) * size < TMA_STRIDE
 
 
-def tma_obstacle(buffer: Buffer, region: Sequence[Cover] = (), writes: bool = False) -> str | None:
+def tma_obstacle(buffer: Buffer, region: Sequence[Footprint] = (), writes: bool = False) -> str | None:
     """Why TMA cannot copy this tensor, or this region of it."""
     axis = contiguous_axis(buffer)
     if axis is None:
@@ -150,7 +150,7 @@ def tma_obstacle(buffer: Buffer, region: Sequence[Cover] = (), writes: bool = Fa
     return None
 
 
-def check_copy(copy: Copy, buffer: Buffer | None, writes: bool, target: Target) -> None:
+def check_copy(copy: Cache, buffer: Buffer | None, writes: bool, target: Target) -> None:
     """`buffer` is the other end of the copy, if that is in global memory."""
 
     def refuse(reason: str) -> ScheduleError:
@@ -181,7 +181,7 @@ def check_copy(copy: Copy, buffer: Buffer | None, writes: bool, target: Target) 
         raise refuse(f"its rows can be copied only {run} bytes at a time, and the least is {ASYNC_BYTES}")
 
 
-def check_multicast(copy: Copy, members: Sequence[Placed], rank: str) -> None:
+def check_multicast(copy: Cache, members: Sequence[Member], rank: str) -> None:
     """`members` are the stages of its kernel."""
     loops = [loop for placed in members for loop in placed.nest.bound_to("cluster")]
     if any(rank in cover.base.free for cover in copy.region):

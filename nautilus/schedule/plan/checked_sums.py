@@ -6,33 +6,33 @@ again, on ordinary cores and with each term as it is written (see codegen/to_til
 """
 
 from nautilus.lang.ir.expr import Expr, Op, conjuncts
-from nautilus.schedule.plan.plan import Placed, Plan, Product
-from nautilus.schedule.rewrite.computation import Computation, Fold
+from nautilus.schedule.plan.plan import Matmul, Member, Plan
+from nautilus.schedule.rewrite.computation import Accumulation, Computation
 
 
 def needs_fallback(plan: Plan) -> bool:
     return any(map(is_checked, plan.stages.values()))
 
 
-def is_checked(placed: Placed) -> bool:
-    stage, fold, product = placed.stage, placed.stage.fold, placed.product
-    if fold is None or not stage.value.dtype.is_float:
+def is_checked(placed: Member) -> bool:
+    stage, reduction, matmul = placed.stage, placed.stage.reduction, placed.matmul
+    if reduction is None or not stage.value.dtype.is_float:
         return False
-    if fold.moved_factors:
+    if reduction.moved_factors:
         return True
-    return product is not None and (_masks_with_zeros(stage, fold, product) or _is_regrouped(stage.value, product))
+    return matmul is not None and (_masks_with_zeros(stage, reduction, matmul) or _is_regrouped(stage.value, matmul))
 
 
-def _masks_with_zeros(stage: Computation, fold: Fold, product: Product) -> bool:
+def _masks_with_zeros(stage: Computation, reduction: Accumulation, matmul: Matmul) -> bool:
     """Whether an operand's element can count for one result of a tile and be left out of another."""
     axes = {axis.name for axis in stage.axes}
-    tiled = {index for loop in (*product.rows, *product.columns) for index in loop.indices}
-    shared_along = tiled | (axes - (product.left.free & product.right.free))
-    return any(not test.free.isdisjoint(shared_along) for test in conjuncts(fold.where))
+    tiled = {index for loop in (*matmul.rows, *matmul.columns) for index in loop.indices}
+    shared_along = tiled | (axes - (matmul.left.free & matmul.right.free))
+    return any(not test.free.isdisjoint(shared_along) for test in conjuncts(reduction.where))
 
 
-def _is_regrouped(term: Expr, product: Product) -> bool:
+def _is_regrouped(term: Expr, matmul: Matmul) -> bool:
     """Whether the operands multiply the factors in another order than the term does. For fp8 that cannot show."""
-    is_as_written = isinstance(term, Op) and term.name == "mul" and set(term.args) == set(product.sides)
-    is_fp8 = product.format.dtype.bytes == 1
+    is_as_written = isinstance(term, Op) and term.name == "mul" and set(term.args) == set(matmul.sides)
+    is_fp8 = matmul.format.dtype.bytes == 1
     return not is_as_written and not is_fp8

@@ -16,7 +16,7 @@ _HUGE = 2**30  # a width beyond this comes from a size that is known only at run
 
 
 @dataclass(frozen=True)
-class Cover:
+class Footprint:
     """The points base + sum(stride * d), for each digit d below its extent. Digits are listed largest first."""
 
     base: Expr
@@ -50,7 +50,7 @@ class Cover:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AccessRange:
     """The values of one subscript: base + offset + sum(stride * d) for each term's d below its extent."""
 
     base: Expr
@@ -62,7 +62,7 @@ class Reach:
         return sum(stride * (extent - 1) for stride, extent in self.terms) + 1
 
 
-def reach(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> Reach | None:
+def reach(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> AccessRange | None:
     """What a subscript can be while the `fixed` variables stand still. None if that has no known bound."""
     form = linear(ranges.simplify(subscript))
     base, terms = Linear({}, form.constant), []
@@ -73,7 +73,7 @@ def reach(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> Reach | No
         low, width = found
         base += linear(low if coefficient > 0 else low + (width - 1)) * coefficient
         terms += [(abs(coefficient), width)] * (width > 1)
-    return Reach(Linear(base.terms).expr, base.constant, tuple(terms))
+    return AccessRange(Linear(base.terms).expr, base.constant, tuple(terms))
 
 
 def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Expr, int] | None:
@@ -86,9 +86,9 @@ def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Exp
         return whole
     parts = [reach(arg, fixed, ranges) for arg in atom.args] if atom.name in ("floordiv", "min", "max") else []
     match parts:
-        case [Reach() as a, Reach() as b] if atom.name != "floordiv":
+        case [AccessRange() as a, AccessRange() as b] if atom.name != "floordiv":
             width = max(a.width, b.width)
-        case [Reach() as a, Reach() as b] if b.base is ZERO and not b.terms and b.offset > 0:
+        case [AccessRange() as a, AccessRange() as b] if b.base is ZERO and not b.terms and b.offset > 0:
             width = (a.width + b.offset - 2) // b.offset + 1
         case _:
             return whole
@@ -96,12 +96,12 @@ def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Exp
     return whole if whole and whole[1] <= width else (low, width)
 
 
-def cover(reaches: Sequence[Reach | None], whole: Range, edge: Expr | None) -> Cover | None:
+def cover(reaches: Sequence[AccessRange | None], whole: Range, edge: Expr | None) -> Footprint | None:
     """One cover for several subscripts. With no common base it is the whole axis, or None if that has no fixed size."""
     known = [found for found in reaches if found is not None]
     if len(known) < len(reaches) or len({found.base for found in known}) > 1:
         size = as_int(extent_of(whole))
-        return None if size is None else Cover(whole.lo, ((1, max(size, 1)),), edge, is_whole=True)
+        return None if size is None else Footprint(whole.lo, ((1, max(size, 1)),), edge, is_whole=True)
     start = min(found.offset for found in known)
     shapes, shifts = {tuple(sorted(found.terms)) for found in known}, {found.offset - start for found in known}
     if len(shapes) == 1:
@@ -109,7 +109,7 @@ def cover(reaches: Sequence[Reach | None], whole: Range, edge: Expr | None) -> C
         terms = [*shapes.pop(), *([(step, max(shifts) // step + 1)] if step else [])]
     else:
         terms = [(1, max(found.offset - start + found.width for found in known))]
-    return Cover((linear(known[0].base) + Linear({}, start)).expr, _merge(terms), edge)
+    return Footprint((linear(known[0].base) + Linear({}, start)).expr, _merge(terms), edge)
 
 
 def _merge(terms: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:

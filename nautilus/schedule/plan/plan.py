@@ -10,7 +10,7 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ZERO, Expr
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.dependences import Use
-from nautilus.schedule.plan.footprints import Cover
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, Nest
 from nautilus.schedule.plan.operand_formats import Format
 from nautilus.schedule.problem import Problem, View
@@ -26,7 +26,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """A reduction as tensor cores see it: the term is left * right.
 
     The instruction owns the loop of terms, and the first loop of the rows and of the columns. It goes on through the
@@ -49,15 +49,15 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Placed:
+class Member:
     stage: Computation
     nest: Nest
     site: Site | None = None  # none for a stage that is the root of a kernel
-    region: tuple[Cover, ...] = ()  # what it computes each time, if it has a site
+    region: tuple[Footprint, ...] = ()  # what it computes each time, if it has a site
     private: tuple[Loop, ...] = ()  # the thread loops around its site: each of their iterations has its own tile
     indices: Mapping[str, Expr] = field(default_factory=dict)  # each index in terms of loops, its own and outer ones
     lanes: Mapping[str, Lane] = field(default_factory=dict)  # of its thread loops and the private ones, by id
-    product: Product | None = None
+    matmul: Matmul | None = None
     window: "Window | None" = None
     comes_last: bool = False  # by compute_with: after the rest of its site's body
     tails: tuple[Expr, ...] = ()  # for a rolled stage, its host's conditions on the terms
@@ -69,7 +69,7 @@ class Placed:
 
     @property
     def is_rolled(self) -> bool:
-        return bool(self.stage.host and self.stage.fold)
+        return bool(self.stage.host and self.stage.reduction)
 
     @property
     def is_shared_by_blocks(self) -> bool:
@@ -91,7 +91,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Copy:
+class Cache:
     """One tile of a cache. Reads with no common base, as in A[i, k] * A[j, k], get a tile each."""
 
     name: str
@@ -99,7 +99,7 @@ class Copy:
     source: str  # the tensor, or a copy further out
     space: str
     site: Site
-    region: tuple[Cover, ...]
+    region: tuple[Footprint, ...]
     private: tuple[Loop, ...]
     digits: tuple[tuple[str, int], ...]  # a variable and its extent for each digit of the region
     counts: tuple[Expr, ...]  # the tile's subscripts, in those variables
@@ -134,7 +134,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Launching:
+class LaunchConfig:
     """The decisions that concern a whole kernel."""
 
     threads: int  # that compute; a loader comes on top
@@ -149,13 +149,13 @@ class Launching:
 @dataclass(frozen=True)
 class Plan:
     problem: Problem
-    stages: Mapping[str, Placed]  # producers first
+    stages: Mapping[str, Member]  # producers first
     buffers: Mapping[str, Buffer]
     exports: Mapping[str, Buffer]  # of stages that their own kernel has on the chip, and others read from memory
-    copies: Mapping[str, Copy]  # for each tensor, outermost first
+    copies: Mapping[str, Cache]  # for each tensor, outermost first
     serving: Mapping[Use, str]  # the copy that serves a read, if any does
-    staged: Mapping[str, Copy]  # the copy through which a root is written, if any
-    kernels: Mapping[str, Launching]  # by root, in order
+    staged: Mapping[str, Cache]  # the copy through which a root is written, if any
+    kernels: Mapping[str, LaunchConfig]  # by root, in order
     serial: Mapping[str, tuple[Loop, ...]]  # each stage's serial loops; its other loops are the grid or tile axes
     ranges: Ranges  # of every loop, digit and dynamic size
     has_fallback: bool = False  # its checked sums set the flag for one
@@ -163,11 +163,11 @@ class Plan:
     def root_of(self, stage: str) -> str:
         return root_of(stage, self.stages)
 
-    def rolled_in(self, host: str) -> list[Placed]:
+    def rolled_in(self, host: str) -> list[Member]:
         return [placed for placed in self.stages.values() if placed.is_rolled and placed.stage.host == host]
 
 
-def root_of(stage: str, placed: Mapping[str, Placed]) -> str:
+def root_of(stage: str, placed: Mapping[str, Member]) -> str:
     while site := placed[stage].site:
         stage = site.stage
     return stage

@@ -11,8 +11,8 @@ from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, substitute
 from nautilus.lang.syntax.schedule_ast import Directive, Site
-from nautilus.schedule.directives import FLOWS, OF_A_KERNEL, RESTRUCTURING
-from nautilus.schedule.placement import Homes, JointError, kernel_order, placements
+from nautilus.schedule.directives import LINEAR_FORMS, OF_A_KERNEL, RESTRUCTURING
+from nautilus.schedule.placement import JointError, Placement, kernel_order, placements
 from nautilus.schedule.plan.attach import (
     around_reduction,
     check_company,
@@ -23,17 +23,17 @@ from nautilus.schedule.plan.attach import (
     matched_subscripts,
     owner_of,
 )
-from nautilus.schedule.plan.caches import Viewpoint, check_copy, check_multicast, new_copy, points
+from nautilus.schedule.plan.caches import Scope, check_copy, check_multicast, new_copy, points
 from nautilus.schedule.plan.dependences import Dependences, Use
-from nautilus.schedule.plan.footprints import Cover
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import GRID, Loop, Nest, size_of
 from nautilus.schedule.plan.loop_order import check_reorder, serial_loops
-from nautilus.schedule.plan.plan import Buffer, Copy, Placed, Plan, rank_of, root_of
+from nautilus.schedule.plan.plan import Buffer, Cache, Member, Plan, rank_of, root_of
 from nautilus.schedule.plan.repack import check_repack, only_as_operand, repacked
 from nautilus.schedule.plan.sites import Access, Path, check_site, loops_of, path_to, threads_on
 from nautilus.schedule.plan.sliding_window import slide
-from nautilus.schedule.plan.tensorize import find_product, with_lag
-from nautilus.schedule.plan.thread_binding import lanes_of, launching
+from nautilus.schedule.plan.tensorize import find_matmul, with_lag
+from nautilus.schedule.plan.thread_binding import config, lanes_of
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import Scatter, extent_of, shapes_of, size_ranges
@@ -41,14 +41,16 @@ from nautilus.schedule.rewrite.order import computations
 from nautilus.schedule.rewrite.scan_scatter import check_scan, depends_on_order
 from nautilus.schedule.schedule import Schedule, site_of, subject, word
 
-_ONCE = (*OF_A_KERNEL, "tensorize", "lag", "store_at", "store_root", "repack", *FLOWS)
+_ONCE = (*OF_A_KERNEL, "tensorize", "lag", "store_at", "store_root", "repack", *LINEAR_FORMS)
 
 
 def apply_schedule(problem: Problem, schedule: Schedule) -> Plan:
     """The plan of a schedule that has no holes. A stage that it does not place is the root of a kernel."""
     problem = restructured(problem, schedule.directives)
     planner = Planner(
-        problem, schedule.directives, Homes.of(placements(schedule.directives, problem.algorithm), schedule.directives)
+        problem,
+        schedule.directives,
+        Placement.of(placements(schedule.directives, problem.algorithm), schedule.directives),
     )
     for name in reversed(planner.stages):
         planner.close(planner.open(name))
@@ -58,27 +60,27 @@ def apply_schedule(problem: Problem, schedule: Schedule) -> Plan:
 class Planner:
     """Stages are opened and closed in turn. In between, completion may add directives."""
 
-    def __init__(self, problem: Problem, directives: Sequence[Directive], homes: Homes) -> None:
+    def __init__(self, problem: Problem, directives: Sequence[Directive], placement: Placement) -> None:
         algorithm = problem.algorithm
-        self.problem, self.constants, self.homes = problem, dict(algorithm.constants), homes
+        self.problem, self.constants, self.placement = problem, dict(algorithm.constants), placement
         self.shapes = shapes_of(algorithm)
         self.ranges = Ranges(size_ranges(algorithm))
-        self.placed: dict[str, Placed] = {}
-        self.copies: dict[str, Copy] = {}
+        self.placed: dict[str, Member] = {}
+        self.copies: dict[str, Cache] = {}
         self.serving: dict[Use, str] = {}
         self.buffers: dict[str, Buffer] = {}
         self.directives: dict[str, list[Directive]] = defaultdict(list)
         for directive in directives:
-            if subject(directive) in homes.inlined and directive.name not in ("inline", *RESTRUCTURING):
+            if subject(directive) in placement.inlined and directive.name not in ("inline", *RESTRUCTURING):
                 message = f"{subject(directive)} is inlined, so {directive.name} has nothing to apply to"
                 raise ScheduleError(message, directive.span, "remove one of the two")
             self.add(directive)
         try:
-            self.stages = computations(algorithm, homes)
+            self.stages = computations(algorithm, placement)
         except JointError as error:
             raise error.located(chain(*self.directives.values())) from None
         for stage in self.stages.values():
-            if problem.deterministic and isinstance(stage.flow, Scatter) and depends_on_order(stage.flow):
+            if problem.deterministic and isinstance(stage.linear_form, Scatter) and depends_on_order(stage.linear_form):
                 message = f"{stage.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"
                 scatter = self.find(stage.name, "scatter")
                 raise ScheduleError(message, scatter.span if scatter else None, "remove scatter(...)")
@@ -88,8 +90,8 @@ class Planner:
             for x in (*algorithm.inputs, *algorithm.outputs)
             for view in [problem.views[x.name].without_unit_axes(x.shape)]
         }
-        self.exports = {name: tensors.pop(name) for name in list(tensors) if name in homes.on_chip}
-        roots = (name for name, stage in self.stages.items() if name not in homes.on_chip and not stage.host)
+        self.exports = {name: tensors.pop(name) for name in list(tensors) if name in placement.on_chip}
+        roots = (name for name, stage in self.stages.items() if name not in placement.on_chip and not stage.host)
         self.buffers = {name: self._workspace(name) for name in roots} | tensors
         for directive in (directive for directive in directives if directive.name == "repack"):
             self._repack(directive)
@@ -115,18 +117,20 @@ class Planner:
             self._repack(directive)
         if directive.name == "lag" and name in self.placed:  # it changes no loop, so it may come late
             self.placed[name] = replace(
-                self.placed[name], product=with_lag(self.placed[name].product, directive, self.constants)
+                self.placed[name], matmul=with_lag(self.placed[name].matmul, directive, self.constants)
             )
 
     def find(self, stage: str, *names: str) -> Directive | None:
         return next((directive for directive in self.directives[stage] if directive.name in names), None)
 
-    def open(self, name: str) -> Placed:
+    def open(self, name: str) -> Member:
         """The stage in its place, with the directives so far applied to its loops."""
         stage, accesses = self.stages[name], self._serve(name)
         spatial = {axis.name: self.ranges.simplify(extent_of(axis)) for axis in stage.axes}
-        reducing = {r.name: self.ranges.simplify(extent_of(r)) for r in stage.fold.ranges} if stage.fold else {}
-        placed = Placed(stage, Nest.of(name, spatial, reducing))
+        reducing = (
+            {r.name: self.ranges.simplify(extent_of(r)) for r in stage.reduction.ranges} if stage.reduction else {}
+        )
+        placed = Member(stage, Nest.of(name, spatial, reducing))
         if name not in self.buffers:
             placed = self._attach(placed, accesses)
             spatial = {index: Const(axis.extent) for index, axis in zip(spatial, placed.region, strict=True)}
@@ -143,24 +147,24 @@ class Planner:
                 check_reorder(stage, nest, directive)
         return replace(placed, nest=nest)
 
-    def _path(self, placed: Placed) -> Path:
+    def _path(self, placed: Member) -> Path:
         return path_to(placed.site, self.placed) if placed.site else ()
 
     def _roll_site(self, host: str) -> Site:
-        found = (self.find(name, "roll") for name, its_host in sorted(self.homes.rolled) if its_host == host)
+        found = (self.find(name, "roll") for name, its_host in sorted(self.placement.rolled) if its_host == host)
         first, *others = (site_of(directive) for directive in found if directive)
         for site in (site for site in others if site != first):
             message = f"the reductions that roll in {host} must share one loop, but another names {first.loop}"
             raise ScheduleError(message, site.span, f"use roll({host}.{first.loop})")
         return first
 
-    def _attach(self, placed: Placed, accesses: list[Access]) -> Placed:
+    def _attach(self, placed: Member, accesses: list[Access]) -> Member:
         """Gives a stage on the chip its site, its region and its owner."""
         name, stage = placed.name, placed.stage
         directive = self.find(name, "compute_at", "compute_with")
         site = site_of(directive) if directive else self._roll_site(stage.host)
         placed = replace(placed, site=site, comes_last=bool(directive and directive.name == "compute_with"))
-        if isinstance(stage.flow, Scatter):
+        if isinstance(stage.linear_form, Scatter):
             raise ScheduleError(
                 f"{name} is a scatter, so any block may add to any part of it", site.span, "use compute_root()"
             )
@@ -185,7 +189,7 @@ class Planner:
         around = around_reduction(host, site, path) if placed.is_rolled else path
         if not accesses:
             accesses = [Access(name, matched_subscripts(stage, host), False, path, private)]
-        region = self._viewpoint(site, around, private).region(name, accesses, stage.axes, self.shapes.get(name, ()))
+        region = self._scope(site, around, private).region(name, accesses, stage.axes, self.shapes.get(name, ()))
         placed = replace(placed, region=region, private=private)
         grid = [loop for loop in loops_of(site.stage, self.placed) if loop.level in GRID]
         if placed.is_rolled and host.is_shared_by_blocks:
@@ -196,7 +200,7 @@ class Planner:
         loops = [*grid, *private, *(loop for loop in around if not loop.level)]
         return replace(placed, owner=owner_of(placed, loops, self.ranges))
 
-    def close(self, placed: Placed) -> None:
+    def close(self, placed: Member) -> None:
         stage, host = placed.stage, self.placed[placed.site.stage] if placed.site else None
         rank = rank_of(self.root_of(host.name) if host else stage.name)
         nest = placed.nest.with_rank(rank)
@@ -207,7 +211,7 @@ class Planner:
         for position, axis in enumerate(stage.axes):
             count = nest.counts[axis.name]
             indices[axis.name] = placed.region[position].point(count) if placed.site else axis.lo + count
-        ranges = stage.fold.ranges if stage.fold else ()
+        ranges = stage.reduction.ranges if stage.reduction else ()
         tails: list[Expr] = []
         if host and placed.is_rolled:
             terms, tails = chunk_terms(host, self._path(placed), [nest.counts[r.name] for r in ranges])
@@ -218,25 +222,25 @@ class Planner:
         indices = {index: self.ranges.simplify(value) for index, value in indices.items()}
         placed = replace(placed, nest=nest, indices=indices, tails=tuple(tails))
         tensorize = self.find(stage.name, "tensorize")
-        product = find_product(placed, tensorize, self.problem, self.stages, self.ranges) if tensorize else None
+        matmul = find_matmul(placed, tensorize, self.problem, self.stages, self.ranges) if tensorize else None
         lag = self.find(stage.name, "lag")
         self.placed[stage.name] = replace(
             placed,
             lanes=lanes_of(placed, host.lanes if host else {}),
-            product=with_lag(product, lag, self.constants) if lag else product,
+            matmul=with_lag(matmul, lag, self.constants) if lag else matmul,
         )
-        for name in sorted(stage.tensors & self.stages.keys() & self.buffers.keys()) if product else ():
+        for name in sorted(stage.tensors & self.stages.keys() & self.buffers.keys()) if matmul else ():
             self._narrow(name)
 
     def _narrow(self, name: str) -> None:
         """Tensor cores round their operands, so a stage that only they read is stored rounded."""
         readers = [self.placed.get(other) for other, stage in self.stages.items() if name in stage.tensors]
         types = {
-            x.product.format.dtype if x and x.product and only_as_operand(name, x.stage, x.product.sides) else None
+            x.matmul.format.dtype if x and x.matmul and only_as_operand(name, x.stage, x.matmul.sides) else None
             for x in readers
         }
         stage = self.stages[name]
-        is_free = name not in self.problem.views and not (stage.fold or stage.flow)
+        is_free = name not in self.problem.views and not (stage.reduction or stage.linear_form)
         if is_free and types == {stage.value.dtype} and stage.value.dtype in (F16, BF16):
             self.buffers[name] = replace(self.buffers[name], dtype=stage.value.dtype)
 
@@ -248,7 +252,7 @@ class Planner:
         staged = {name: copy for name in stages if (copy := self._staged(name))}
         sites = [placed.site for placed in stages.values() if placed.site]
         sites += [copy.site for copy in (*copies.values(), *staged.values())]
-        members: dict[str, list[Placed]] = defaultdict(list)
+        members: dict[str, list[Member]] = defaultdict(list)
         for placed in stages.values():
             members[self.root_of(placed.name)].append(placed)
         loaded = {self.root_of(copy.site.stage) for copy in copies.values() if copy.via == "tma"}
@@ -256,7 +260,7 @@ class Planner:
             roots = kernel_order(self.stages, {name: self.root_of(name) for name in stages})
         except JointError as error:
             raise error.located(chain(*self.directives.values())) from None
-        kernels = {r: launching(members[r], self.directives[r], r in loaded, self.problem) for r in roots}
+        kernels = {r: config(members[r], self.directives[r], r in loaded, self.problem) for r in roots}
         serial = {name: serial_loops(p, sites, kernels[self.root_of(name)].threads) for name, p in stages.items()}
         for copy in (copy for copy in copies.values() if copy.is_multicast):
             check_multicast(copy, members[root := self.root_of(copy.site.stage)], rank_of(root))
@@ -276,31 +280,31 @@ class Planner:
         """Whether a site is one of the loops of a closed stage, or stands around them."""
         return any((loop.stage, loop.name) == (site.stage, site.loop) for loop in loops_of(stage, self.placed))
 
-    def regions(self, tensor: str, site: Site) -> list[tuple[Cover, ...]]:
+    def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
         """What a shared cache there would hold, once the tensor's readers are closed."""
         path, groups = path_to(site, self.placed), defaultdict(list)
-        viewpoint = self._viewpoint(site, path, ())
+        scope = self._scope(site, path, ())
         for access in map(self._access, self.graph.uses_of(tensor)):
             if access.is_inside(path, ()):
-                groups[viewpoint.bases(access)].append(access)
+                groups[scope.bases(access)].append(access)
         axes = self.buffers[tensor].axes if tensor in self.buffers else self.stages[tensor].axes
-        return [viewpoint.region(tensor, group, axes, self.shapes.get(tensor, ())) for group in groups.values()]
+        return [scope.region(tensor, group, axes, self.shapes.get(tensor, ())) for group in groups.values()]
 
-    def written_region(self, name: str, site: Site, private: Sequence[Loop] = ()) -> tuple[Cover, ...]:
+    def written_region(self, name: str, site: Site, private: Sequence[Loop] = ()) -> tuple[Footprint, ...]:
         """What a closed stage writes inside one of its loops."""
-        viewpoint = self._viewpoint(site, path_to(site, self.placed), private)
-        return viewpoint.region(name, [self._write(name)], self.stages[name].result_axes, ())
+        scope = self._scope(site, path_to(site, self.placed), private)
+        return scope.region(name, [self._write(name)], self.stages[name].result_axes, ())
 
     def _write(self, name: str) -> Access:
         stage = self.stages[name]
         return self._access(Use(name, Read(name, stage.result_subscripts, stage.storage), False))
 
-    def _viewpoint(self, site: Site, path: Path, private: Sequence[Loop]) -> Viewpoint:
+    def _scope(self, site: Site, path: Path, private: Sequence[Loop]) -> Scope:
         root = self.root_of(site.stage)
         loops = (*self.placed[root].nest.grid, *private, *(loop for loop in path if not loop.level))
         fixed = {rank_of(root), *(loop.id for loop in loops)}
         algorithm = self.problem.algorithm
-        return Viewpoint(site, {*fixed, *algorithm.dynamic, *(x.name for x in algorithm.scalars)}, self.ranges)
+        return Scope(site, {*fixed, *algorithm.dynamic, *(x.name for x in algorithm.scalars)}, self.ranges)
 
     def _access(self, use: Use) -> Access:
         reader = self.placed[use.reader]
@@ -331,11 +335,11 @@ class Planner:
         names = []
         for directive in sorted(caches, key=lambda d: (-len(self._place_cache(d)[0]), word(d.args[0]) == "shared")):
             (path, private), site = self._place_cache(directive), site_of(directive)
-            viewpoint = self._viewpoint(site, path, private)
+            scope = self._scope(site, path, private)
             groups: dict[object, list[Access]] = defaultdict(list)
             for access in accesses:
                 if access.is_inside(path, private):
-                    groups[viewpoint.bases(access)].append(access)
+                    groups[scope.bases(access)].append(access)
             if word(directive.args[0]) == "register":  # registers have no addresses, so gathers stay in memory
                 plain = {key: x for key, x in groups.items() if not any(s.tensors for a in x for s in a.subscripts)}
                 groups = plain or groups
@@ -343,7 +347,7 @@ class Planner:
                 message = f"this cache serves no read of {tensor} inside {site.stage}.{site.loop}"
                 raise ScheduleError(message, site.span, self._cache_hint(tensor))
             for group in groups.values():
-                region = viewpoint.region(tensor, group, axes, self.shapes.get(tensor, ()))
+                region = scope.region(tensor, group, axes, self.shapes.get(tensor, ()))
                 copy = new_copy(directive, group, region, private, self.copies, self.constants)
                 self.ranges.add({name: (0, extent - 1) for name, extent in copy.digits})
                 self.copies[copy.name] = copy
@@ -359,7 +363,7 @@ class Planner:
             check_copy(self.copies[name], self.buffers.get(self.copies[name].source), False, self.problem.target)
         return accesses
 
-    def _staged(self, name: str) -> Copy | None:
+    def _staged(self, name: str) -> Cache | None:
         """A cache of a stage at one of its own loops is a staged write."""
         own = [d for d in self.directives[name] if d.name == "cache" and site_of(d).stage == name]
         if not own:
@@ -374,7 +378,9 @@ class Planner:
                 message = f"the write of {name} cannot be staged at {site.loop}: it has no result inside {loop.name}"
                 raise ScheduleError(message, site.span, f"use a loop outside {loop.name}")
         private = tuple(loop for loop in private if not loop.reduces)
-        if isinstance(placed.stage.flow, Scatter) and (word(own[0].args[0]) != "shared" or len(own[0].options) > 1):
+        if isinstance(placed.stage.linear_form, Scatter) and (
+            word(own[0].args[0]) != "shared" or len(own[0].options) > 1
+        ):
             message = f"the totals of {name} can be kept only in plain shared memory"
             raise ScheduleError(message, own[0].span, f"write cache(shared, at={site.stage}.{site.loop})")
         region = self.written_region(name, site, private)

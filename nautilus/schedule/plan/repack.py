@@ -9,7 +9,7 @@ from nautilus.lang.ir.dtypes import BF16, F32
 from nautilus.lang.ir.expr import Expr, Op, as_int, nodes
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.operand_formats import PIECES, plain_read
-from nautilus.schedule.plan.plan import Buffer, Placed
+from nautilus.schedule.plan.plan import Buffer, Member
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.schedule import integer, option, subject
@@ -45,7 +45,7 @@ def repacked(buffer: Buffer, directive: Directive, problem: Problem) -> Buffer:
     )
 
 
-def check_repack(directive: Directive, buffer: Buffer, placed: Mapping[str, Placed]) -> None:
+def check_repack(directive: Directive, buffer: Buffer, placed: Mapping[str, Member]) -> None:
     name = subject(directive)
     for reader in (reader for reader in placed.values() if name in reader.stage.tensors):
         if name in placed:
@@ -56,11 +56,11 @@ def check_repack(directive: Directive, buffer: Buffer, placed: Mapping[str, Plac
             raise ScheduleError(message, directive.span, hint)
 
 
-def _takes_in_pieces(reader: Placed, name: str) -> bool:
-    product, stage = reader.product, reader.stage
-    if product is None or product.format.pieces == 1:
+def _takes_in_pieces(reader: Member, name: str) -> bool:
+    matmul, stage = reader.matmul, reader.stage
+    if matmul is None or matmul.format.pieces == 1:
         return False
-    return only_as_operand(name, stage, product.sides)
+    return only_as_operand(name, stage, matmul.sides)
 
 
 def only_as_operand(name: str, stage: Computation, sides: Iterable[Expr]) -> bool:

@@ -8,7 +8,7 @@ from nautilus.lang.ir.expr import Expr
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.plan.plan import Member
 
 Path = tuple[Loop, ...]  # the loops around a point of the program, outermost first
 
@@ -31,12 +31,12 @@ class Access:
         return self.path[: len(path)] == path and all(loop in self.threads for loop in private)
 
 
-def loops_of(stage: str, placed: Mapping[str, Placed]) -> Path:
+def loops_of(stage: str, placed: Mapping[str, Member]) -> Path:
     site = placed[stage].site
     return (*(path_to(site, placed) if site else ()), *placed[stage].nest.loops)
 
 
-def path_to(site: Site, placed: Mapping[str, Placed]) -> Path:
+def path_to(site: Site, placed: Mapping[str, Member]) -> Path:
     loops = loops_of(site.stage, placed)
     return loops[: loops.index(placed[site.stage].nest.loop(site.loop, site.span)) + 1]
 
@@ -53,13 +53,13 @@ def legal_sites(accesses: Sequence[Access]) -> Path:
     return common
 
 
-def check_site(stage: Placed, site: Site, accesses: Sequence[Access], placed: Mapping[str, Placed]) -> Path:
+def check_site(stage: Member, site: Site, accesses: Sequence[Access], placed: Mapping[str, Member]) -> Path:
     """The path to a compute_at's site, if the stage may be computed there."""
     legal = legal_sites(accesses)
     for position, loop in enumerate(legal):
         if (loop.stage, loop.name) == (site.stage, site.loop):
             return legal[: position + 1]
-    options = ["compute_root()", *["inline()"] * (not stage.stage.fold), *(f"compute_at({x.id})" for x in legal)]
+    options = ["compute_root()", *["inline()"] * (not stage.stage.reduction), *(f"compute_at({x.id})" for x in legal)]
     if site.stage not in placed:
         reason = f"{site.stage} does not read it, or has no loops since it is inlined"
     else:

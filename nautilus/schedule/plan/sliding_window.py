@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.plan.footprints import Cover
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Placed, Plan, Window
+from nautilus.schedule.plan.plan import Member, Plan, Window
 from nautilus.schedule.plan.sites import path_to
 from nautilus.schedule.schedule import site_of
 
 
-def slide(stage: Placed, directive: Directive, placed: Mapping[str, Placed]) -> Window | None:
+def slide(stage: Member, directive: Directive, placed: Mapping[str, Member]) -> Window | None:
     """The window of a `store_at`: along the innermost loop in between that moves the region by less than its extent.
 
     With no such loop there is nothing to reuse, and the tile is filled anew each time.
@@ -37,7 +37,7 @@ def slide(stage: Placed, directive: Directive, placed: Mapping[str, Placed]) -> 
     return None
 
 
-def _window(region: Sequence[Cover], loop: Loop) -> Window | None:
+def _window(region: Sequence[Footprint], loop: Loop) -> Window | None:
     moving = [axis for axis, cover in enumerate(region) if loop.id in cover.base.free]
     if len(moving) != 1:
         return None

@@ -11,7 +11,7 @@ from nautilus.lang.ir.expr import Expr, Op, Var, as_int, conjuncts, nodes, reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.operand_formats import formats, in_bytes
-from nautilus.schedule.plan.plan import Placed, Product
+from nautilus.schedule.plan.plan import Matmul, Member
 from nautilus.schedule.plan.thread_binding import ISSUERS, UNITS
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import Computation, Stages, extent_of, factors, product_of
@@ -50,14 +50,14 @@ def shared_run(stage: Computation, index: str) -> int:
 
 def is_contraction(stage: Computation, by_row: Varies, by_column: Varies) -> bool:
     """Whether values of the reduction are reused both ways, in any semiring."""
-    reducing = {r.name for r in stage.fold.ranges} if stage.fold else set()
+    reducing = {r.name for r in stage.reduction.ranges} if stage.reduction else set()
     kinds = {(by_row(read), by_column(read)) for read in reads(stage.value) if not read.free.isdisjoint(reducing)}
     return kinds >= {(True, False), (False, True)}
 
 
-def has_products(stage: Computation) -> bool:
+def has_matmul(stage: Computation) -> bool:
     axes = [axis.name for axis in stage.axes if as_int(extent_of(axis)) != 1]
-    return stage.fold is not None and any(
+    return stage.reduction is not None and any(
         is_contraction(stage, varies_with(row, run or 1), varies_with(column))
         for row, column in permutations(axes, 2)
         for run in {0, shared_run(stage, row)}
@@ -66,15 +66,15 @@ def has_products(stage: Computation) -> bool:
 
 def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Expr, Expr] | str:
     """The term as left * right, for tensor cores; or what stands in the way."""
-    fold, dtype = stage.fold, stage.value.dtype
+    reduction, dtype = stage.reduction, stage.value.dtype
     term, divisors = stage.value, list[Expr]()
     while isinstance(term, Op) and term.name == "div" and term.args[0].dtype == dtype:
         term, divisors = term.args[0], [term.args[1], *divisors]
     # A product that belongs to one side stays whole, for its order may be what keeps it in range.
     parts = factors(term, lambda part: by_row(part) and by_column(part))
-    if fold is None or fold.combine != "add" or len(parts) < 2:
+    if reduction is None or reduction.combine != "add" or len(parts) < 2:
         return "it is not a sum of products"
-    if any(by_row(test) and by_column(test) for test in conjuncts(fold.where)):
+    if any(by_row(test) and by_column(test) for test in conjuncts(reduction.where)):
         return "its bounds or its condition vary with both the row and the column"
     on_right = list(map(by_column, parts))
     if not any(on_right):  # the columns are padding, or read nothing but padding
@@ -89,9 +89,9 @@ def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Exp
     return sides[0], sides[1]
 
 
-def find_product(
-    placed: Placed, directive: Directive, problem: Problem, stages: Stages, ranges: Ranges
-) -> Product | None:
+def find_matmul(
+    placed: Member, directive: Directive, problem: Problem, stages: Stages, ranges: Ranges
+) -> Matmul | None:
     """What a `tensorize` means in this nest. FMA is what every reduction gets anyway, and owns no loop."""
     stage, nest, target = placed.stage, placed.nest, problem.target
     instruction, span = word(directive.args[0]), directive.args[0].span
@@ -99,7 +99,7 @@ def find_product(
     def refuse(reason: str, hint: str | None = "tensorize(fma) serves any reduction") -> ScheduleError:
         return ScheduleError(f"{stage.name} cannot use {instruction}: {reason}", span, hint)
 
-    if stage.fold is None:
+    if stage.reduction is None:
         raise refuse("it has no reduction", "tensorize applies to a sum of products")
     if instruction == "fma":
         return None
@@ -139,21 +139,21 @@ def find_product(
             elif operands(stage, by(*rows), by(*columns, loop)) == sides:
                 columns.append(loop)
         left, right = (in_bytes(side, stages) or side for side in sides) if form.dtype.bytes == 1 else sides
-        return Product(instruction, tuple(rows), tuple(columns), inner, left, right, form, span)
+        return Matmul(instruction, tuple(rows), tuple(columns), inner, left, right, form, span)
     if column.size == 1 or all(row.size == 1 for row in spatial[1:]):
         raise refuse("it has a single row or a single column", "split that loop by 64, which pads it")
     raise refuse(next((sides for sides in found if isinstance(sides, str)), "no unbound loop runs along its rows"))
 
 
-def with_lag(product: Product | None, directive: Directive, constants: Mapping[str, int]) -> Product | None:
+def with_lag(matmul: Matmul | None, directive: Directive, constants: Mapping[str, int]) -> Matmul | None:
     (value,) = directive.args
     lag = integer(value, constants)
     if lag == 0:
-        return product
-    if lag != 1 or product is None or product.instruction != "wgmma" or product.format.is_flushed:
+        return matmul
+    if lag != 1 or matmul is None or matmul.instruction != "wgmma" or matmul.format.is_flushed:
         reason = "only wgmma runs in the background" if lag == 1 else f"a lag is 0 or 1, not {lag}"
-        reason = "each chunk's sum is needed at once" if lag == 1 and product and product.format.is_flushed else reason
+        reason = "each chunk's sum is needed at once" if lag == 1 and matmul and matmul.format.is_flushed else reason
         raise ScheduleError(
             f"{subject(directive)} cannot lag: {reason}", directive.span, "use lag(1) with tensorize(wgmma)"
         )
-    return replace(product, lag=lag, span=directive.span or product.span)
+    return replace(matmul, lag=lag, span=directive.span or matmul.span)

@@ -6,7 +6,7 @@ from nautilus.errors import LimitError, ScheduleError
 from nautilus.lang.syntax.schedule_ast import Directive, Value
 from nautilus.schedule.directives import FACTOR, Slot, check_number
 from nautilus.schedule.plan.loop_nest import Nest, size_of
-from nautilus.schedule.plan.plan import Lane, Launching, Placed
+from nautilus.schedule.plan.plan import Lane, LaunchConfig, Member
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import integer, option, word
 from nautilus.targets import WARP, WARPGROUP, Target
@@ -15,7 +15,7 @@ UNITS = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}  # threads in one it
 ISSUERS = {"mma": "warp", "wgmma": "warpgroup"}  # who runs an instruction together
 
 
-def lanes_of(placed: Placed, inherited: Mapping[str, Lane]) -> dict[str, Lane]:
+def lanes_of(placed: Member, inherited: Mapping[str, Lane]) -> dict[str, Lane]:
     lanes = {loop.id: inherited[loop.id] for loop in placed.private}
     for level, unit in UNITS.items():
         loops = placed.nest.bound_to(level)
@@ -44,7 +44,7 @@ def threads_needed(nest: Nest) -> int:
     return max((unit * size_of(loops) for level, unit in UNITS.items() if (loops := nest.bound_to(level))), default=1)
 
 
-def launching(members: Sequence[Placed], directives: Sequence[Directive], has_tma: bool, problem: Problem) -> Launching:
+def config(members: Sequence[Member], directives: Sequence[Directive], has_tma: bool, problem: Problem) -> LaunchConfig:
     """For the kernel of `members`, whose last is its root, from the root's directives."""
     root, given = members[-1], {directive.name: directive for directive in directives}
     constants, target = dict(problem.algorithm.constants), problem.target
@@ -55,7 +55,7 @@ def launching(members: Sequence[Placed], directives: Sequence[Directive], has_tm
 
     widest = max(members, key=lambda placed: threads_needed(placed.nest))
     span = next((loop.span for loop in reversed(widest.nest.loops) if loop.is_threaded), None)
-    unit = max((UNITS[ISSUERS[placed.product.instruction]] for placed in members if placed.product), default=1)
+    unit = max((UNITS[ISSUERS[placed.matmul.instruction]] for placed in members if placed.matmul), default=1)
     unit = max(unit, WARP if has_tma else 1)  # the loader starts at a warp's boundary
     threads = -(-threads_needed(widest.nest) // unit) * unit
     if "threads" in given:
@@ -70,7 +70,7 @@ def launching(members: Sequence[Placed], directives: Sequence[Directive], has_tm
     if (
         turns
         and takes_turns
-        and (threads < 2 * WARPGROUP or not any(placed.product and placed.product.lag for placed in members))
+        and (threads < 2 * WARPGROUP or not any(placed.matmul and placed.matmul.lag for placed in members))
     ):
         hint = "turns need two warpgroups or more, and a product with lag(1)"
         raise ScheduleError(f"the warpgroups of {root.name} have no turns to take", turns.span, hint)
@@ -102,10 +102,12 @@ def launching(members: Sequence[Placed], directives: Sequence[Directive], has_tm
             hint = "group takes a loop that is bound to block, with a faster block loop after it"
             raise ScheduleError(f"cannot group {loop.name}", name.span, hint)
         group = loop.id, number(count)
-    return Launching(threads, occupancy, "persistent" in given, group, loaders, takes_turns, _cluster(members, target))
+    return LaunchConfig(
+        threads, occupancy, "persistent" in given, group, loaders, takes_turns, _cluster(members, target)
+    )
 
 
-def _cluster(members: Sequence[Placed], target: Target) -> int:
+def _cluster(members: Sequence[Member], target: Target) -> int:
     loops = [loop for placed in reversed(members) for loop in placed.nest.bound_to("cluster")]
     for loop in loops:
         size = size_of([loop])

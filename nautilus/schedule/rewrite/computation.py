@@ -42,7 +42,7 @@ Factor = tuple[str, Expr]  # mul or div, and by what
 
 
 @dataclass(frozen=True)
-class Fold:
+class Accumulation:
     """total = start; for ranges if where: total = combine(total, value); the stage is finish."""
 
     combine: str
@@ -52,14 +52,14 @@ class Fold:
     finish: Expr
     needs: Mapping[str, frozenset[str]]  # for each index, the indices that its bounds depend on
     support: Expr = TRUE  # where this fails, the term is the identity
-    repair: Expr | None = None  # multiplies the total whenever an extreme that it reads has moved
+    rescale: Expr | None = None  # multiplies the total whenever an extreme that it reads has moved
     is_running: bool = False  # it is such an extreme
     moved_factors: tuple[Factor, ...] = ()  # that have gone to the finish, and may have kept the total in range
     may_underflow: bool = False  # without them
 
 
 @dataclass(frozen=True)
-class Flow:
+class LinearForm:
     """A reduction that has one term, the stage's value, for each point of the stage's axes."""
 
     combine: str
@@ -69,7 +69,7 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Scan(Flow):
+class PrefixScan(LinearForm):
     """Each result has the terms up to its own along an index, or from its own on."""
 
     index: str
@@ -77,7 +77,7 @@ class Scan(Flow):
 
 
 @dataclass(frozen=True)
-class Scatter(Flow):
+class Scatter(LinearForm):
     """Each term goes to the result at these subscripts, if there is one."""
 
     axes: tuple[Range, ...]  # of the results
@@ -90,24 +90,28 @@ class Computation:
     axes: tuple[Range, ...]
     storage: DType
     value: Expr  # the stage's value, or the term of its fold. `pad` is now a select; `edge` remains
-    fold: Fold | None
+    reduction: Accumulation | None
     span: Span | None
     host: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
     zero_unless: Expr = TRUE
-    flow: Flow | None = None
+    linear_form: LinearForm | None = None
     is_weights: bool = False  # exponentials against a running extreme, so none is above 1
 
     @property
     def result_axes(self) -> tuple[Range, ...]:
-        return self.flow.axes if isinstance(self.flow, Scatter) else self.axes
+        return self.linear_form.axes if isinstance(self.linear_form, Scatter) else self.axes
 
     @property
     def result_subscripts(self) -> tuple[Expr, ...]:
-        return self.flow.subscripts if isinstance(self.flow, Scatter) else tuple(Var(axis.name) for axis in self.axes)
+        return (
+            self.linear_form.subscripts
+            if isinstance(self.linear_form, Scatter)
+            else tuple(Var(axis.name) for axis in self.axes)
+        )
 
     @property
     def indices(self) -> tuple[Range, ...]:
-        return (*self.axes, *(self.fold.ranges if self.fold else ()))
+        return (*self.axes, *(self.reduction.ranges if self.reduction else ()))
 
     @property
     def reducing(self) -> list[str]:
@@ -116,7 +120,7 @@ class Computation:
     @property
     def late(self) -> tuple[Expr, ...]:
         """What is evaluated once for each result."""
-        return () if self.fold is None else (self.fold.finish, *filter(None, [self.fold.repair]))
+        return () if self.reduction is None else (self.reduction.finish, *filter(None, [self.reduction.rescale]))
 
     @property
     def tensors(self) -> frozenset[str]:
@@ -125,9 +129,9 @@ class Computation:
     @property
     def inner(self) -> tuple[Expr, ...]:
         """What is evaluated in the innermost loop."""
-        if self.flow:
-            return self.value, self.flow.where, *self.result_subscripts
-        return (self.value, self.fold.where) if self.fold else (self.value,)
+        if self.linear_form:
+            return self.value, self.linear_form.where, *self.result_subscripts
+        return (self.value, self.reduction.where) if self.reduction else (self.value,)
 
 
 Stages = Mapping[str, Computation]
@@ -213,13 +217,13 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
 
     found = {}
     for stage in algorithm.stages:
-        value, fold = stage.body, None
+        value, reduction = stage.body, None
         if stage.reduction:
             # A bound that had a name is as good as one in place, for finding scans and shortening loops.
             loops = tuple(Range(x.name, bound(x.lo, stage), bound(x.hi, stage)) for x in stage.reduction.ranges)
-            value, fold = _fold(stage, replace(stage.reduction, ranges=loops), set(algorithm.dynamic))
-            finish = expand(fold.finish, stage) if stage.reduction.origin is not ZERO else fold.finish
-            fold = replace(fold, where=expand(fold.where, stage), finish=_rounded(finish, stage))
+            value, reduction = _fold(stage, replace(stage.reduction, ranges=loops), set(algorithm.dynamic))
+            finish = expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
+            reduction = replace(reduction, where=expand(reduction.where, stage), finish=_rounded(finish, stage))
             value = expand(value, stage)
         else:
             value = _rounded(expand(value, stage), stage)
@@ -227,7 +231,7 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
             bodies[stage.name] = tuple(axis.name for axis in stage.axes), value
         else:
             storage = stage.dtype if stage.rounded else stage.dtype.carrier
-            found[stage.name] = Computation(stage.name, stage.axes, storage, value, fold, stage.span)
+            found[stage.name] = Computation(stage.name, stage.axes, storage, value, reduction, stage.span)
     return found
 
 
@@ -251,7 +255,7 @@ def _each_bound(end: Expr, tightest: str) -> list[Expr]:
     return [end]
 
 
-def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Fold]:
+def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Accumulation]:
     ranges, bounds, term, kind = list[Range](), list[Expr](), stage.body, reduction.kind
     combine: str
     start: Expr
@@ -286,7 +290,7 @@ def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Fo
         if kind == "mean":
             finish = Op("div", (finish, convert(simplify(count), term.dtype)), term.dtype)
     needs = {r.name: (r.lo.free | r.hi.free) - sizes for r in reduction.ranges}
-    return term, Fold(combine, start, tuple(ranges), where, finish, needs)
+    return term, Accumulation(combine, start, tuple(ranges), where, finish, needs)
 
 
 def factors(product: Expr, splits: Callable[[Expr], bool] = lambda part: True) -> list[Expr]:

@@ -39,18 +39,18 @@ def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> di
     asked = dict.fromkeys(outputs, _Need.EXACT)  # of each stage, by its readers
     result: dict[str, Computation] = {}
     for name, stage in reversed(list(stages.items())):
-        fold, needs = stage.fold, dict[Expr, _Need]()
+        reduction, needs = stage.reduction, dict[Expr, _Need]()
         need = _Need.ROUGH if _is_narrow(stage.storage) else asked.get(name, _Need.ROUGH)
-        _mark(fold.finish if fold else stage.value, need, needs)
-        for expr in stage.inner if stage.flow else ():
+        _mark(reduction.finish if reduction else stage.value, need, needs)
+        for expr in stage.inner if stage.linear_form else ():
             _mark(expr, _Need.EXACT, needs)
-        if fold:
-            _mark(stage.value, need if fold.combine in ("add", "min", "max") else _Need.EXACT, needs)
-            _mark(fold.where, _Need.EXACT, needs)
-            fold = replace(fold, finish=_cheaper(fold.finish, needs))
+        if reduction:
+            _mark(stage.value, need if reduction.combine in ("add", "min", "max") else _Need.EXACT, needs)
+            _mark(reduction.where, _Need.EXACT, needs)
+            reduction = replace(reduction, finish=_cheaper(reduction.finish, needs))
         for read in (node for node in needs if isinstance(node, Read)):
             asked[read.tensor] = max(needs[read], asked.get(read.tensor, _Need.ROUGH))
-        result[name] = replace(stage, value=_cheaper(stage.value, needs), fold=fold)
+        result[name] = replace(stage, value=_cheaper(stage.value, needs), reduction=reduction)
     return dict(reversed(result.items()))
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Var, less, reads, select, substitute
-from nautilus.schedule.plan.tensorize import has_products
+from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.rewrite.computation import (
     TOTAL,
+    Accumulation,
     Computation,
     Factor,
-    Fold,
     Stages,
     extent_of,
     factors,
@@ -32,10 +32,10 @@ def hoist(
     makes NaN of an empty sum. Where either can happen, c moves only in a contraction, and the total is checked (see
     checked_sums.py). From inside the term it moves only if the types of a and b keep their product in range.
     """
-    term, fold, dtype = stage.value, stage.fold, stage.value.dtype
-    if fold is None or fold.combine != "add" or not dtype.is_float:
+    term, reduction, dtype = stage.value, stage.reduction, stage.value.dtype
+    if reduction is None or reduction.combine != "add" or not dtype.is_float:
         return stage
-    has_terms = fold.where is TRUE and all(simplify(less(0, extent_of(r))) is TRUE for r in fold.ranges)
+    has_terms = reduction.where is TRUE and all(simplify(less(0, extent_of(r))) is TRUE for r in reduction.ranges)
 
     def is_fixed(factor: Expr) -> bool:
         is_plain = all(isinstance(at, Var) for read in reads(factor) for at in read.args)
@@ -54,14 +54,18 @@ def hoist(
     if fits and inner:
         moved, term = [*(("mul", factor) for factor in inner), *moved], rest
     is_safe = fits and has_terms and len(moved) == 1
-    if not moved or not (is_safe or is_tensorized or has_products(stage)):
+    if not moved or not (is_safe or is_tensorized or has_matmul(stage)):
         return stage
     if not has_terms:  # a factor's reads are known to be in bounds only where there is a term
         moved = [(name, select(in_regions(x, regions_of(algorithm)), x, Const(1, x.dtype))) for name, x in moved]
-    fold = replace(fold, finish=substitute(fold.finish, {TOTAL: scaled_by(Var(TOTAL, dtype), moved)}))
-    return replace(stage, value=term, fold=fold if is_safe and not fold.moved_factors else checked(fold, moved, fits))
+    reduction = replace(reduction, finish=substitute(reduction.finish, {TOTAL: scaled_by(Var(TOTAL, dtype), moved)}))
+    return replace(
+        stage,
+        value=term,
+        reduction=reduction if is_safe and not reduction.moved_factors else checked(reduction, moved, fits),
+    )
 
 
-def checked(fold: Fold, moved: Sequence[Factor], fits: bool) -> Fold:
+def checked(reduction: Accumulation, moved: Sequence[Factor], fits: bool) -> Accumulation:
     """The sum, with its total to be checked against these factors too. `fits` says that it stays in range itself."""
-    return replace(fold, moved_factors=(*moved, *fold.moved_factors), may_underflow=not fits)
+    return replace(reduction, moved_factors=(*moved, *reduction.moved_factors), may_underflow=not fits)

@@ -20,7 +20,7 @@ from nautilus.lang.ir.expr import (
     nodes,
     select,
 )
-from nautilus.schedule.rewrite.computation import Fold
+from nautilus.schedule.rewrite.computation import Accumulation
 from nautilus.schedule.rewrite.headroom import saturated
 
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
@@ -166,8 +166,8 @@ def tests_in(*exprs: Expr) -> list[Expr]:
     return list(dict.fromkeys(test for node in selects for test in conjuncts(node.args[0])))
 
 
-def data_bounds(fold: Fold | None) -> list[Expr]:
+def data_bounds(reduction: Accumulation | None) -> list[Expr]:
     """Both bounds of a reduction over one index, if data gives both, as for the rows of a sparse matrix."""
-    ends = bounds_of(fold.where, fold.ranges[0].name) if fold and len(fold.ranges) == 1 else ()
+    ends = bounds_of(reduction.where, reduction.ranges[0].name) if reduction and len(reduction.ranges) == 1 else ()
     found = [end for end in ends if end and end.tensors]
     return found if len(found) == 2 else []

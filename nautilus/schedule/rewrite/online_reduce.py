@@ -38,7 +38,7 @@ from nautilus.lang.sema.types import fold as folded
 from nautilus.lang.sema.types import promote
 from nautilus.schedule.names import fresh
 from nautilus.schedule.placement import JointError
-from nautilus.schedule.rewrite.computation import TOTAL, Computation, Factor, Fold, extent_of, scaled_by
+from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, Computation, Factor, extent_of, scaled_by
 from nautilus.schedule.rewrite.hoist import checked
 from nautilus.schedule.rewrite.mask_bounds import holds_somewhere
 from nautilus.schedule.rewrite.online_exp import Separation, logarithm_of_base, separate, split_mask, split_scale
@@ -65,9 +65,9 @@ def roll(
     return group.stages
 
 
-def _fold(stage: Computation) -> Fold:
-    assert stage.fold is not None
-    return stage.fold
+def _reduction(stage: Computation) -> Accumulation:
+    assert stage.reduction is not None
+    return stage.reduction
 
 
 @dataclass
@@ -91,7 +91,9 @@ class _Group:
 
     def check_ranges(self) -> None:
         def ends(name: str) -> list[tuple[Expr, Expr]]:
-            return [(self.ranges.simplify(r.lo), self.ranges.simplify(r.hi)) for r in _fold(self.stages[name]).ranges]
+            return [
+                (self.ranges.simplify(r.lo), self.ranges.simplify(r.hi)) for r in _reduction(self.stages[name]).ranges
+            ]
 
         for name in self.members:
             if ends(name) != ends(self.host):
@@ -105,7 +107,7 @@ class _Group:
         for name, stage in reversed(self.stages.items()):
             needed.update(*(expr.tensors for expr in stage.inner if name in needed))
         for name, stage in list(self.stages.items()):
-            if name in self.members or (name in needed and name in self.on_chip and not stage.fold):
+            if name in self.members or (name in needed and name in self.on_chip and not stage.reduction):
                 stage = self.stages[name] = replace(stage, value=replace_reads(stage.value, self._absorbed))
                 if name not in self.members and not stage.value.tensors.isdisjoint(self.members):
                     self.absorbed[name] = self.stages.pop(name)
@@ -123,9 +125,11 @@ class _Group:
         self.origins.update({node: read for node in nodes(value) if logarithm_of_base(node)})
         return value
 
-    def add(self, name: str, axes: Collection[Range], value: Expr, like: Computation, fold: Fold | None = None) -> str:
+    def add(
+        self, name: str, axes: Collection[Range], value: Expr, like: Computation, reduction: Accumulation | None = None
+    ) -> str:
         name = fresh(name, self.stages)
-        self.stages[name] = Computation(name, tuple(axes), value.dtype.carrier, value, fold, like.span, self.host)
+        self.stages[name] = Computation(name, tuple(axes), value.dtype.carrier, value, reduction, like.span, self.host)
         return name
 
     def shrinks_weights(self) -> bool:
@@ -133,26 +137,26 @@ class _Group:
 
         That is needless where they multiply nothing. And beside f16 they may be rounded to it, which lacks the range.
         """
-        terms = [self.stages[name].value for name in self.members if _fold(self.stages[name]).combine == "add"]
+        terms = [self.stages[name].value for name in self.members if _reduction(self.stages[name]).combine == "add"]
         outside = nodes(*terms, enter=lambda node: node.dtype.is_float and not logarithm_of_base(node))
         multiplies = any(isinstance(node, Op) and node.name in ("mul", "div") for node in outside)
         return multiplies and all(node.dtype != F16 for node in nodes(*terms))
 
     def expose(self, name: str) -> float:
         """Makes an extreme that of a stage of masked terms. Returns the scale that was taken out of those."""
-        stage, fold = self.written[name], _fold(self.written[name])
+        stage, reduction = self.written[name], _reduction(self.written[name])
         mask, core = _split_term(stage)
         bare, scale = split_scale(core)
         if f"{name}.terms" not in self.stages:
-            mask = all_of([fold.where, mask])
+            mask = all_of([reduction.where, mask])
             terms = self.add(
                 f"{name}.terms", stage.indices, select(mask, bare, Const(_worst(stage), bare.dtype)), stage
             )
             total = Var(TOTAL, stage.value.dtype)
-            finish = substitute(fold.finish, {TOTAL: _with_operand(core, bare, total)})
+            finish = substitute(reduction.finish, {TOTAL: _with_operand(core, bare, total)})
             read = Read(terms, tuple(Var(index.name) for index in stage.indices), bare.dtype)
-            fold = replace(fold, where=TRUE, support=mask, finish=finish, is_running=True)
-            self.stages[name] = replace(self.stages[name], value=read, fold=fold)
+            reduction = replace(reduction, where=TRUE, support=mask, finish=finish, is_running=True)
+            self.stages[name] = replace(self.stages[name], value=read, reduction=reduction)
         return scale
 
 
@@ -161,7 +165,7 @@ def _with_operand(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def _worst(extreme: Computation) -> float:
-    return -math.inf if _fold(extreme).combine == "max" else math.inf
+    return -math.inf if _reduction(extreme).combine == "max" else math.inf
 
 
 def _split_term(extreme: Computation) -> tuple[Expr, Expr]:
@@ -173,11 +177,11 @@ class _Term:
 
     def __init__(self, group: _Group, stage: Computation, shrinks: bool) -> None:
         self.shrinks = shrinks
-        self.group, self.stage, self.fold, self.dtype = group, stage, _fold(stage), stage.value.dtype
-        self.indices = {r.name for r in self.fold.ranges}
+        self.group, self.stage, self.reduction, self.dtype = group, stage, _reduction(stage), stage.value.dtype
+        self.indices = {r.name for r in self.reduction.ranges}
         self.total: Expr = Var(TOTAL, self.dtype)
-        self.repair: Expr | None = None
-        self.support = self.fold.support
+        self.rescale: Expr | None = None
+        self.support = self.reduction.support
         self.moved: list[Factor] = []  # from the term to the finish
         self.shrinkage: list[Factor] = []  # what undoes the shrinking of its weights, last of all
 
@@ -194,25 +198,25 @@ class _Term:
         return self.group.refuse(f"the terms of {self.stage.name} cannot be repaired as {other} moves")
 
     def rewritten(self) -> Computation:
-        value, fold = self.stage.value, self.fold
-        if self._reads_members(fold.where) or (self._reads_members(value) and not self.dtype.is_float):
-            raise self._refuse(fold.where if self._reads_members(fold.where) else value)
+        value, reduction = self.stage.value, self.reduction
+        if self._reads_members(reduction.where) or (self._reads_members(value) and not self.dtype.is_float):
+            raise self._refuse(reduction.where if self._reads_members(reduction.where) else value)
         if not self._reads_members(value):
             return self.stage
-        rest = self._of_product(value, TRUE, "mul") if fold.combine == "add" else self._of_extreme(value)
+        rest = self._of_product(value, TRUE, "mul") if reduction.combine == "add" else self._of_extreme(value)
         if rest.dtype != self.dtype:
             is_product = isinstance(rest, Op) and rest.name == "mul"
             rest = Op("mul", rest.args, self.dtype) if is_product else Op("promote", (rest,), self.dtype)
-        if fold.combine == "add" and not self.shrinkage and not sums_safely(rest, self.group.stages):
-            fold = checked(fold, self.moved, fits=False)
-        finish = substitute(fold.finish, {TOTAL: scaled_by(self.total, self.shrinkage)})
-        fold = replace(fold, finish=finish, repair=self.repair, support=self.support)
-        return replace(self.stage, value=rest, fold=fold)
+        if reduction.combine == "add" and not self.shrinkage and not sums_safely(rest, self.group.stages):
+            reduction = checked(reduction, self.moved, fits=False)
+        finish = substitute(reduction.finish, {TOTAL: scaled_by(self.total, self.shrinkage)})
+        reduction = replace(reduction, finish=finish, rescale=self.rescale, support=self.support)
+        return replace(self.stage, value=rest, reduction=reduction)
 
     def _of_extreme(self, expr: Expr) -> Expr:
         """max(a + c) is max(a) + c."""
         match expr:
-            case Op("add" | "sub" as name, (a, b)) if self.fold.combine in ("min", "max"):
+            case Op("add" | "sub" as name, (a, b)) if self.reduction.combine in ("min", "max"):
                 a, b = (b, a) if name == "add" and self._is_fixed(a) else (a, b)
                 if self._is_fixed(b):
                     rest = self._of_extreme(a) if self._reads_members(a) else a
@@ -260,24 +264,24 @@ class _Term:
 
     def _is_kept(self, within: Expr) -> Expr:
         """Whether any term counts: from the bounds if they can tell, else from one more reduction in the loop."""
-        group, condition = self.group, all_of([self.fold.where, within])
+        group, condition = self.group, all_of([self.reduction.where, within])
         found: Expr | None = condition
-        for index in reversed(self.fold.ranges):
+        for index in reversed(self.reduction.ranges):
             found = found and holds_somewhere(found, index.name, index.lo, index.hi)
         if found and found.tensors.isdisjoint(group.on_chip):
             axes = {x.name: (group.ranges.bounds(x.lo)[0], group.ranges.bounds(x.hi)[1] - 1) for x in self.stage.axes}
             return (group.ranges | axes).simplify(found)
         own = [axis for axis in self.stage.axes if axis.name in condition.free]
-        fold = Fold("or", FALSE, self.fold.ranges, TRUE, Var(TOTAL, BOOL), {}, support=condition)
+        reduction = Accumulation("or", FALSE, self.reduction.ranges, TRUE, Var(TOTAL, BOOL), {}, support=condition)
         key = self.stage.name, condition
         if key not in group.weights:
-            group.weights[key] = group.add(f"{self.stage.name}.kept", own, condition, self.stage, fold)
+            group.weights[key] = group.add(f"{self.stage.name}.kept", own, condition, self.stage, reduction)
         return Read(group.weights[key], tuple(Var(axis.name) for axis in own), BOOL)
 
     def _against(self, read: Read, exponent: Expr, within: Expr) -> tuple[Separation, Expr, bool] | None:
         """How an exponent parts around an extreme; the weights' mask; and whether the extreme has that very mask."""
         extreme = self.group.written.get(read.tensor) if read.tensor in self.group.members else None
-        if extreme is None or _fold(extreme).combine not in ("min", "max") or not self._is_fixed(read):
+        if extreme is None or _reduction(extreme).combine not in ("min", "max") or not self._is_fixed(read):
             return None
         if self._reads_members(extreme.value) or extreme.storage != exponent.dtype.carrier:
             return None
@@ -289,8 +293,8 @@ class _Term:
         # Unless the slope's sign is known, a mask that is spelt with infinities must stay inside the exponent.
         spellings = (split_mask(exponent, -math.inf), _split_term(extreme)), ((TRUE, exponent), (TRUE, extreme.value))
         for (hidden, core), (its_hidden, its_core) in spellings:
-            mask = self.group.ranges.simplify(all_of([self.fold.where, within, hidden]))
-            own, its = set(conjuncts(mask)), set(conjuncts(moved(all_of([_fold(extreme).where, its_hidden]))))
+            mask = self.group.ranges.simplify(all_of([self.reduction.where, within, hidden]))
+            own, its = set(conjuncts(mask)), set(conjuncts(moved(all_of([_reduction(extreme).where, its_hidden]))))
             found = separate(core, moved(its_core), read, self.indices)
             if found and its <= own:
                 slope, rest = (spelt(part, exponent.dtype) for part in (found.slope, found.rest))
@@ -299,7 +303,7 @@ class _Term:
         return None
 
     def _subscripts(self, read: Read) -> tuple[Expr, ...]:
-        return (*read.args, *(Var(index.name) for index in self.fold.ranges))
+        return (*read.args, *(Var(index.name) for index in self.reduction.ranges))
 
     def _weights(
         self, written: Expr, read: Read, found: Separation, mask: Expr, is_masked: bool, within: Expr, unit: float
@@ -311,7 +315,7 @@ class _Term:
 
         term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
         origin = select(equal(running, worst), zero, running)
-        offset = _offset(self.fold, slope, dtype) if self.shrinks else None
+        offset = _offset(self.reduction, slope, dtype) if self.shrinks else None
 
         def beyond(extreme: Expr) -> Expr:
             return Op("add", (extreme, offset), extreme.dtype) if offset else extreme
@@ -322,8 +326,8 @@ class _Term:
         value = _exponential(term, beyond(origin), slope, dtype)
         vanishes = is_masked and isinstance(slope, Const) and slope.value * worst.value < 0
         stands = Op("or", (equal(before, worst), equal(before, running)), BOOL)
-        repair = select(stands, one, _exponential(beyond(before), beyond(running), slope, dtype))
-        self.repair = Op("mul", (self.repair, repair), dtype) if self.repair else repair
+        rescale = select(stands, one, _exponential(beyond(before), beyond(running), slope, dtype))
+        self.rescale = Op("mul", (self.rescale, rescale), dtype) if self.rescale else rescale
         self.support = all_of([self.support, mask])
         if not is_masked:  # a NaN among the extreme's other terms reaches the repair, even of a sum that has none
             self.total = select(self._is_kept(within), self.total, Const(0, self.dtype))
@@ -377,7 +381,7 @@ def _finite(slope: Polynomial, dtype: DType) -> Expr:
     return select(all_of(Op("ne", (divisor, zero), BOOL) for divisor in divisors), capped, value)
 
 
-def _offset(reduction: Fold, slope: Expr, dtype: DType) -> Expr:
+def _offset(reduction: Accumulation, slope: Expr, dtype: DType) -> Expr:
     """How far beyond the extreme the weights are taken from, so that they shrink by at least the number of terms.
 
     That is by a power of two, which keeps the largest weight exact. It costs nothing for each term, and what rounding

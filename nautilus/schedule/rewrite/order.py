@@ -6,7 +6,7 @@ from functools import lru_cache
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm
-from nautilus.schedule.placement import Homes, JointError, in_order
+from nautilus.schedule.placement import JointError, Placement, in_order
 from nautilus.schedule.rewrite.computation import Computation, expanded, size_ranges
 from nautilus.schedule.rewrite.fast_math import approximate
 from nautilus.schedule.rewrite.hoist import hoist
@@ -15,42 +15,43 @@ from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
 
-def computations(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
+def computations(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
     """The stages that are not inlined, in the order of `in_order`."""
-    return dict(_computations(algorithm, homes, algorithm.spans))
+    return dict(_computations(algorithm, placement, algorithm.spans))
 
 
 @lru_cache(maxsize=64)
-def _computations(algorithm: Algorithm, homes: Homes, spans: object) -> dict[str, Computation]:
-    stages = _rolled_in_order(algorithm, homes)
-    on_chip = homes.on_chip | {name for name, stage in stages.items() if stage.host}
+def _computations(algorithm: Algorithm, placement: Placement, spans: object) -> dict[str, Computation]:
+    stages = _rolled_in_order(algorithm, placement)
+    on_chip = placement.on_chip | {name for name, stage in stages.items() if stage.host}
     if not algorithm.is_fallback:
         stages = {
-            name: hoist(stage, on_chip, stages, algorithm, name in homes.tensorized) for name, stage in stages.items()
+            name: hoist(stage, on_chip, stages, algorithm, name in placement.tensorized)
+            for name, stage in stages.items()
         }
     return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
 
 
 @lru_cache(maxsize=64)
-def are_legal(algorithm: Algorithm, homes: Homes) -> bool:
+def are_legal(algorithm: Algorithm, placement: Placement) -> bool:
     """Whether `computations` would succeed. Completion asks for each stage, so this runs only what can fail."""
     try:
-        _rolled_in_order(algorithm, homes)
+        _rolled_in_order(algorithm, placement)
     except ScheduleError:
         return False
     return True
 
 
-def _rolled_in_order(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
-    stages, groups = before_rolling(algorithm, homes), defaultdict(set)
-    for name, host in sorted(homes.rolled):
+def _rolled_in_order(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
+    stages, groups = before_rolling(algorithm, placement), defaultdict(set)
+    for name, host in sorted(placement.rolled):
         groups[host].add(name)
     for host, guests in groups.items():
-        stages = roll(stages, host, guests, homes.on_chip, Ranges(size_ranges(algorithm)))
+        stages = roll(stages, host, guests, placement.on_chip, Ranges(size_ranges(algorithm)))
     for name, stage in stages.items():
-        if algorithm.is_fallback and stage.fold and stage.fold.moved_factors:
+        if algorithm.is_fallback and stage.reduction and stage.reduction.moved_factors:
             raise ScheduleError(f"without its scale, a term of {name} could overflow", stage.span)
-    return in_order(stages, homes)
+    return in_order(stages, placement)
 
 
 @lru_cache(maxsize=16)
@@ -62,14 +63,14 @@ def after_inlining(algorithm: Algorithm, inlined: frozenset[str]) -> dict[str, C
     return dict(_expanded(algorithm, inlined, algorithm.spans))
 
 
-def before_rolling(algorithm: Algorithm, homes: Homes) -> dict[str, Computation]:
-    stages, sizes = after_inlining(algorithm, homes.inlined), Ranges(size_ranges(algorithm))
-    for name, kind, indices in sorted(homes.flows):
+def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
+    stages, sizes = after_inlining(algorithm, placement.inlined), Ranges(size_ranges(algorithm))
+    for name, kind, indices in sorted(placement.linear_forms):
         if name not in stages:
             raise JointError(f"{name} is inlined, so {kind} has nothing to apply to", "remove one of the two", [name])
         stage = stages[name]
         found = as_scan(stage, indices[0], sizes) if kind == "scan" else as_scatter(stage, indices, sizes)
-        if any(name in pair for pair in homes.rolled):
+        if any(name in pair for pair in placement.rolled):
             found = "it has a part in a roll"
         if isinstance(found, str):
             raise JointError(f"{name} is no {kind}: {found}", f"without {kind}(...), it is computed as written", [name])

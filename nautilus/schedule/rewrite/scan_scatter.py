@@ -14,8 +14,8 @@ from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, nodes, substitute
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Placed
-from nautilus.schedule.rewrite.computation import Computation, Flow, Fold, Scan, Scatter, extent_of
+from nautilus.schedule.plan.plan import Member
+from nautilus.schedule.rewrite.computation import Accumulation, Computation, LinearForm, PrefixScan, Scatter, extent_of
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
 
 
@@ -25,11 +25,11 @@ def _inside(value: Expr, index: Range) -> Expr:
 
 def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
     """The stage as a scan along one of its indices; or what stands in the way."""
-    fold, axis = stage.fold, next((axis for axis in stage.axes if axis.name == name), None)
-    if fold is None or len(fold.ranges) != 1 or axis is None:
+    reduction, axis = stage.reduction, next((axis for axis in stage.axes if axis.name == name), None)
+    if reduction is None or len(reduction.ranges) != 1 or axis is None:
         return f"it is not a reduction over one index, with a result for each {name}"
-    (terms,), own = fold.ranges, Var(name)
-    tests = [test for test in conjuncts(fold.where) if name in test.free]
+    (terms,), own = reduction.ranges, Var(name)
+    tests = [test for test in conjuncts(reduction.where) if name in test.free]
     lo, hi = bounds_of(tests[0], terms.name) if len(tests) == 1 and not tests[0].tensors else (None, None)
     end = lo or (hi and hi - 1)
     shift = sizes.simplify((linear(sizes.simplify(end)) - Linear({own: 1})).expr) if end else own
@@ -39,13 +39,15 @@ def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
         return f"its first result along {name} already has several terms"
     here = {terms.name: own + shift}
     where = all_of(
-        [_inside(own + shift, terms), *(substitute(x, here) for x in conjuncts(fold.where) if x not in tests)]
+        [_inside(own + shift, terms), *(substitute(x, here) for x in conjuncts(reduction.where) if x not in tests)]
     )
-    scan = Scan(fold.combine, fold.start, sizes.simplify(where), fold.finish, name, is_backward=lo is not None)
-    return replace(stage, value=sizes.simplify(substitute(stage.value, here)), fold=None, flow=scan)
+    scan = PrefixScan(
+        reduction.combine, reduction.start, sizes.simplify(where), reduction.finish, name, is_backward=lo is not None
+    )
+    return replace(stage, value=sizes.simplify(substitute(stage.value, here)), reduction=None, linear_form=scan)
 
 
-def depends_on_order(reduction: Fold | Flow) -> bool:
+def depends_on_order(reduction: Accumulation | LinearForm) -> bool:
     """Whether the result has other bits when its terms come in another order, as they do through atomics."""
     return reduction.combine in ("add", "mul", "tally") and not reduction.start.dtype.is_integer
 
@@ -59,22 +61,22 @@ def may_scatter_floats(algorithm: Algorithm) -> bool:
     return has_key and any(stage.dtype.is_float for stage in sums)
 
 
-def _counts_if(stage: Computation, fold: Fold) -> Expr:
+def _counts_if(stage: Computation, reduction: Accumulation) -> Expr:
     """A term is left out by the reduction's condition, and from a sum also by choosing 0."""
     value = stage.value
     while isinstance(value, Op) and value.name in ("promote", "cast"):
         (value,) = value.args
     match value:
-        case Op("select", (condition, _, Const(0))) if fold.combine == "add":
-            return all_of([fold.where, condition])
-    return fold.where
+        case Op("select", (condition, _, Const(0))) if reduction.combine == "add":
+            return all_of([reduction.where, condition])
+    return reduction.where
 
 
 def scatter_subscripts(stage: Computation) -> dict[str, tuple[Expr, Expr]]:
     """For each of its indices that the condition sets equal to something of the term: that test, and that value."""
     found: dict[str, tuple[Expr, Expr]] = {}
     axes = {axis.name for axis in stage.axes}
-    for test in conjuncts(_counts_if(stage, stage.fold)) if stage.fold else ():
+    for test in conjuncts(_counts_if(stage, stage.reduction)) if stage.reduction else ():
         sides = test.args if isinstance(test, Op) and test.name == "eq" and test.args[0].dtype == I64 else ()
         for index, value in (sides, sides[::-1]) if sides else ():
             is_free = isinstance(index, Var) and index.name in axes - found.keys() - value.free
@@ -85,36 +87,36 @@ def scatter_subscripts(stage: Computation) -> dict[str, tuple[Expr, Expr]]:
 
 def as_scatter(stage: Computation, names: Sequence[str], sizes: Ranges) -> Computation | str:
     """The stage as a map over its terms, each of which goes to one result; or what stands in the way."""
-    fold, found = stage.fold, scatter_subscripts(stage)
+    reduction, found = stage.reduction, scatter_subscripts(stage)
     for name in (name for name in names if name not in found):
         return f"its condition does not set {name} equal to something that varies with the term"
-    assert fold is not None
+    assert reduction is not None
     values = {name: found[name][1] for name in names}
-    if fold.combine in ("argmin", "argmax"):
-        return f"{fold.combine} has no atomic instruction"
+    if reduction.combine in ("argmin", "argmax"):
+        return f"{reduction.combine} has no atomic instruction"
     if any(not value.free.isdisjoint(names) for value in values.values()) or any(
-        not (index.lo.free | index.hi.free) <= sizes.intervals.keys() for index in fold.ranges
+        not (index.lo.free | index.hi.free) <= sizes.intervals.keys() for index in reduction.ranges
     ):
         return "its subscripts or its range depend on its own indices"
     used = [found[name][0] for name in names]
-    where = all_of(substitute(test, values) for test in conjuncts(fold.where) if test not in used)
+    where = all_of(substitute(test, values) for test in conjuncts(reduction.where) if test not in used)
     subscripts = tuple(values.get(axis.name, Var(axis.name)) for axis in stage.axes)
-    scatter = Scatter(fold.combine, fold.start, where, fold.finish, stage.axes, subscripts)
-    axes = (*fold.ranges, *(axis for axis in stage.axes if axis.name not in names))
-    return replace(stage, axes=axes, value=substitute(stage.value, values), fold=None, flow=scatter)
+    scatter = Scatter(reduction.combine, reduction.start, where, reduction.finish, stage.axes, subscripts)
+    axes = (*reduction.ranges, *(axis for axis in stage.axes if axis.name not in names))
+    return replace(stage, axes=axes, value=substitute(stage.value, values), reduction=None, linear_form=scatter)
 
 
-def scan_loops(placed: Placed) -> list[Loop]:
+def scan_loops(placed: Member) -> list[Loop]:
     """Most significant first; none if the stage is not a scan."""
-    flow = placed.stage.flow
-    return placed.nest.digits_of(flow.index) if isinstance(flow, Scan) else []
+    linear_form = placed.stage.linear_form
+    return placed.nest.digits_of(linear_form.index) if isinstance(linear_form, PrefixScan) else []
 
 
-def check_scan(placed: Placed, serial: Sequence[Loop]) -> None:
-    stage, flow, site = placed.stage, placed.stage.flow, placed.site
-    if not isinstance(flow, Scan):
+def check_scan(placed: Member, serial: Sequence[Loop]) -> None:
+    stage, linear_form, site = placed.stage, placed.stage.linear_form, placed.site
+    if not isinstance(linear_form, PrefixScan):
         return
-    loops, at = scan_loops(placed), [axis.name for axis in stage.axes].index(flow.index)
+    loops, at = scan_loops(placed), [axis.name for axis in stage.axes].index(linear_form.index)
     if site:
         cover, axis = placed.region[at], stage.axes[at]
         if (
@@ -123,14 +125,16 @@ def check_scan(placed: Placed, serial: Sequence[Loop]) -> None:
             or placed.window
             or extent_of(axis) is not Const(cover.extent)
         ):
-            message = f"{stage.name} is a scan, so it must be computed for all of {flow.index} at once"
+            message = f"{stage.name} is a scan, so it must be computed for all of {linear_form.index} at once"
             raise ScheduleError(message, site.span, "use a loop further out, or compute_root()")
-    terms, stepping = linear(placed.nest.counts[flow.index]).terms, [loop for loop in serial if loop in loops]
+    terms, stepping = linear(placed.nest.counts[linear_form.index]).terms, [loop for loop in serial if loop in loops]
     outer = [*loops[:1] * (loops[0].level == "block"), *stepping]
     for position, loop in enumerate(loops):
         is_ordered = loop == outer[position] if position < len(outer) else loop.level not in ("block", "cluster")
         if len(loop.indices) > 1 or terms.get(loop.var, 0) <= 0 or not is_ordered:
             hint = "its loops go upwards, unfused: the first may be bound to block, then come the serial ones in order"
             raise ScheduleError(
-                f"the scan along {flow.index} cannot run through {loop.name} there", loop.span or stage.span, hint
+                f"the scan along {linear_form.index} cannot run through {loop.name} there",
+                loop.span or stage.span,
+                hint,
             )

@@ -28,13 +28,13 @@ def round_extreme_terms(stages: Stages) -> dict[str, Computation]:
             elif isinstance(part, Read) and part.tensor in stages and part.tensor not in followed:
                 followed.add(part.tensor)
                 source = stages[part.tensor]
-                is_sum = source.fold and not _is_extreme(source)
-                pending.append((source.name, source.fold.finish if source.fold and is_sum else source.value))
+                is_sum = source.reduction and not _is_extreme(source)
+                pending.append((source.name, source.reduction.finish if source.reduction and is_sum else source.value))
     return {name: _rounded(stage, products[name]) if name in products else stage for name, stage in stages.items()}
 
 
 def _is_extreme(stage: Computation | None) -> bool:
-    return bool(stage and stage.fold and stage.fold.combine in ("min", "max") and stage.value.dtype.is_float)
+    return bool(stage and stage.reduction and stage.reduction.combine in ("min", "max") and stage.value.dtype.is_float)
 
 
 def _meetings(stages: Stages) -> Iterator[tuple[str, Expr]]:
@@ -59,5 +59,7 @@ def _rounded(stage: Computation, products: set[Expr]) -> Computation:
     def change(root: Expr) -> Expr:
         return rebuild(root, lambda old, new: Op("rounded_mul", new.args, new.dtype) if old in products else new)
 
-    fold = stage.fold and replace(stage.fold, where=change(stage.fold.where), finish=change(stage.fold.finish))
-    return replace(stage, value=change(stage.value), fold=fold)
+    reduction = stage.reduction and replace(
+        stage.reduction, where=change(stage.reduction.where), finish=change(stage.reduction.finish)
+    )
+    return replace(stage, value=change(stage.value), reduction=reduction)

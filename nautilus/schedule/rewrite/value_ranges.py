@@ -35,9 +35,11 @@ def _sources(dtype: DType, node: Expr, stages: Stages) -> list[Expr] | None:
         case _ if node.dtype == BOOL:
             return []
         case Read(tensor) if (stage := stages.get(tensor)) and not _is_within(stage.storage, dtype):
-            fold = stage.fold
-            picks = fold is None or (fold.combine in ("min", "max") and not fold.finish.args and dtype.bytes > 1)
-            return [stage.value] if picks and not stage.flow else None
+            reduction = stage.reduction
+            picks = reduction is None or (
+                reduction.combine in ("min", "max") and not reduction.finish.args and dtype.bytes > 1
+            )
+            return [stage.value] if picks and not stage.linear_form else None
         case Read() | Op("cast", _) if _is_within(node.dtype, dtype):
             return []
         case Op("promote" | "cast", (inner,)) if _is_within(dtype, node.dtype):

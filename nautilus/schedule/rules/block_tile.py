@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nautilus.lang.ir.expr import Const, Read, Var, reads
 from nautilus.schedule.rules.context import Context
-from nautilus.schedule.rules.draft import POWERS, Draft, round_up, up_to
+from nautilus.schedule.rules.draft import POWERS, StageScheduler, round_up, up_to
 from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, halo_along
 from nautilus.schedule.rules.pixel_tile import Box, Side, best_boxes
@@ -20,7 +20,7 @@ _MANY = 1 << 22  # points that a kernel with a dynamic size is taken to visit, a
 EACH = 32  # elements of a row that a thread holds
 
 
-def block_tile(draft: Draft, context: Context, per_thread: bool) -> dict[str, int]:
+def block_tile(draft: StageScheduler, context: Context, per_thread: bool) -> dict[str, int]:
     """Without the indices that a block takes whole."""
     found = None if per_thread else next(contractions_in(draft.name, context), None)
     if found and (found[0] == draft.name or not draft.is_threaded):
@@ -28,20 +28,20 @@ def block_tile(draft: Draft, context: Context, per_thread: bool) -> dict[str, in
     return _map_tile(draft, context, per_thread)
 
 
-def _parted(draft: Draft, context: Context) -> list[str]:
+def _parted(draft: StageScheduler, context: Context) -> list[str]:
     whole = context.partition.whole
     return [index for index in draft.spatial if (draft.name, index) not in whole or draft.written_size(index)]
 
 
-def _product_tile(draft: Draft, context: Context, stage: str, found: Contraction) -> dict[str, int]:
+def _product_tile(draft: StageScheduler, context: Context, stage: str, found: Contraction) -> dict[str, int]:
     """By default the largest that leaves work for nearly every multiprocessor."""
     sizes = {index: draft.fixed_size(index) or draft.written_size(index) or 1 for index in _parted(draft, context)}
-    follows, instruction, wish = (
-        context.partition.members[stage].follows,
+    index_map, instruction, wish = (
+        context.partition.assigned[stage].index_map,
         found.instruction,
         context.kernels[draft.name],
     )
-    leaders = {own: x[1] for own, x in follows.items() if x and x[0] == draft.name and x[1] in sizes}
+    leaders = {own: x[1] for own, x in index_map.items() if x and x[0] == draft.name and x[1] in sizes}
     sides = [[x for x in side if side[0] in leaders and x in leaders] for side in (found.rows, found.columns)]
     if found.run:
         above = [leaders[x] for x in found.rows[1:] if x in leaders and sizes[leaders[x]] == 1]
@@ -58,7 +58,9 @@ def _product_tile(draft: Draft, context: Context, stage: str, found: Contraction
     wish.is_light, wish.instruction = _is_light(stage, instruction, context), instruction
     wish.rows = leaders[found.row] if sides[0] and not found.taps else ""
     if instruction == "wgmma" and found.terms and not found.run and not context.partition.whole:
-        is_single = all(member.kind in ("block", "rolled") for member in context.partition.guests(draft.name).values())
+        is_single = all(
+            assignment.kind in ("block", "rolled") for assignment in context.partition.fused(draft.name).values()
+        )
         wish.pairs = tuple(leaders[x] for x in sides[0] if is_single and not is_trimmed(stage, context))
     options, defaults = found.sizes, shapes[-1] if wish.is_light else next(iter(fits), shapes[-1])
     for side, name, choices, unit, default in zip(
@@ -86,7 +88,7 @@ def _cost(shape: tuple[int, int], extents: list[int], copies: int, context: Cont
 
 
 def _box(
-    draft: Draft,
+    draft: StageScheduler,
     context: Context,
     stage: str,
     found: Contraction,
@@ -116,7 +118,7 @@ def shares_columns(found: Contraction, stage: str, context: Context) -> bool:
 
 def _is_light(stage: str, instruction: str, context: Context) -> bool:
     """Two narrow products in a short loop: most of a block's time would go into starting, ending and waiting."""
-    members, root = context.partition.members, context.root_of(stage)
+    members, root = context.partition.assigned, context.root_of(stage)
     is_chained = any(members[name].kind == "terms" for name, _ in contractions_in(root, context))
     width = math.prod(context.extent(index) for index in context.partition.whole if index[0] == root)
     return (
@@ -129,47 +131,47 @@ def _is_light(stage: str, instruction: str, context: Context) -> bool:
 
 def kernel_reads(root: str, context: Context) -> Iterator[tuple[str, Read]]:
     """The reads of global memory by each stage of a kernel."""
-    for name in (root, *context.partition.guests(root)):
+    for name in (root, *context.partition.fused(root)):
         for stage in (x for x in context.planner.stages.values() if name in (x.name, x.name.rpartition(".")[0])):
             yield from ((name, read) for read in reads(*stage.inner) if read.tensor in context.planner.buffers)
 
 
 def longest_row(root: str, context: Context) -> int:
     """The most points that go into one result, or that a block takes whole."""
-    members = context.partition.members
+    members = context.partition.assigned
 
     def work(name: str) -> int:
         host = members[name].host
         return context.terms(name) * (work(host) if members[name].kind == "terms" else 1)
 
     whole = math.prod(context.extent(index) for index in context.partition.whole if index[0] == root)
-    return max(whole, *map(work, (root, *context.partition.guests(root))))
+    return max(whole, *map(work, (root, *context.partition.fused(root))))
 
 
-def _map_tile(draft: Draft, context: Context, per_thread: bool) -> dict[str, int]:
+def _map_tile(draft: StageScheduler, context: Context, per_thread: bool) -> dict[str, int]:
     """The two fastest indices are holes. Slower ones fill the tile up, if those are short."""
-    parted, guests = _parted(draft, context), context.partition.guests(draft.name)
+    parted, fused = _parted(draft, context), context.partition.fused(draft.name)
     accesses = list(kernel_reads(draft.name, context))
     along: set[Index | None] = set()
     if accesses:
         reader, widest = max(accesses, key=lambda access: len(access[1].free))
-        along = {context.partition.members[reader].follows.get(index) for index in context.runs_along(widest)}
+        along = {context.partition.assigned[reader].index_map.get(index) for index in context.runs_along(widest)}
     runs = {index for index in parted if (draft.name, index) in along}
     order = [index for index in context.fastest_first(draft.stage) if index in parted]
     order = sorted(order, key=lambda index: (draft.extent(index) == 1, index != order[0] and index not in runs))
     terms, holds_rows = longest_row(draft.name, context), len(parted) < len(draft.spatial)
     terms = max(terms // math.prod(n for index, n in context.partition.runs.items() if index[0] == draft.name), 1)
-    halo = max((member.halo for member in guests.values()), default=0)
+    halo = max((assignment.halo for assignment in fused.values()), default=0)
     if draft.is_threaded:
         points = 1
     elif (terms >= WARP or holds_rows) and along and not runs:
-        is_streamed = any(member.kind == "rolled" for member in guests.values()) and not holds_rows
-        points = max(THREADS // WARP if is_streamed else 1, (EACH if guests else 16) * THREADS // terms)
+        is_streamed = any(assignment.kind == "rolled" for assignment in fused.values()) and not holds_rows
+        points = max(THREADS // WARP if is_streamed else 1, (EACH if fused else 16) * THREADS // terms)
     elif holds_rows:
         points = max(EACH * THREADS // terms, 4 * VECTOR_BYTES // draft.stage.storage.bytes)
     else:
         points = THREADS * (1 if per_thread or terms >= WARP else 2 * VECTOR_BYTES // min(draft.stage.storage.bytes, 8))
-        points *= 4 if draft.stage.flow else 2 if halo or (len(order) > 1 and order[1] in runs) else 1
+        points *= 4 if draft.stage.linear_form else 2 if halo or (len(order) > 1 and order[1] in runs) else 1
     total, least = math.prod(map(draft.extent, order)), max(THREADS // terms, WARP if runs else 1)
     is_open = any(loop.size is None for index in order for loop in draft.nest.digits_of(index))
     total = max(total, _MANY // terms) if is_open else total
@@ -197,26 +199,26 @@ def _map_tile(draft: Draft, context: Context, per_thread: bool) -> dict[str, int
 
 def _bounds_follow_data(root: str, index: str, context: Context) -> bool:
     """A loop can be trimmed to bounds from data only if the whole block has the same."""
-    for name in (root, *context.partition.guests(root)):
-        fold, follows = context.planner.stages[name].fold, context.partition.members[name].follows
-        terms = {r.name for r in fold.ranges} if fold else set()
-        for read in reads(fold.where) if fold and context.terms(name) > THREADS else ():
-            if read.free.isdisjoint(terms) and any(follows.get(own) == (root, index) for own in read.free):
+    for name in (root, *context.partition.fused(root)):
+        reduction, index_map = context.planner.stages[name].reduction, context.partition.assigned[name].index_map
+        terms = {r.name for r in reduction.ranges} if reduction else set()
+        for read in reads(reduction.where) if reduction and context.terms(name) > THREADS else ():
+            if read.free.isdisjoint(terms) and any(index_map.get(own) == (root, index) for own in read.free):
                 return True
     return False
 
 
 def held_tensors(root: str, context: Context) -> list[str]:
     """Those that several stages of a kernel read, element for element, along a row that the block takes whole."""
-    members, seen = context.partition.members, dict[str, dict[tuple[object, ...], set[str]]]()
+    members, seen = context.partition.assigned, dict[str, dict[tuple[object, ...], set[str]]]()
     for reader, read in kernel_reads(root, context):
-        leaders = (members[reader].follows.get(x.name) if isinstance(x, Var) else x for x in read.args)
+        leaders = (members[reader].index_map.get(x.name) if isinstance(x, Var) else x for x in read.args)
         is_row = [
             index is None or (isinstance(index, tuple) and index[0] != root) or index in context.partition.whole
             for index in leaders
         ]
         pattern = tuple(
-            "row" if row else members[reader].follows.get(getattr(x, "name", ""), x)
+            "row" if row else members[reader].index_map.get(getattr(x, "name", ""), x)
             for row, x in zip(is_row, read.args, strict=True)
         )
         if any(is_row) and all(isinstance(x, Var) for x in read.args):
@@ -224,23 +226,25 @@ def held_tensors(root: str, context: Context) -> list[str]:
     return [tensor for tensor, patterns in seen.items() if len(patterns) == 1 and len(*patterns.values()) > 1]
 
 
-def share_row(draft: Draft, context: Context) -> None:
+def share_row(draft: StageScheduler, context: Context) -> None:
     """A row that is too long for the registers of one block is held by a cluster."""
     partition, root, wish = context.partition, draft.name, context.kernels[draft.name]
-    guests, row = partition.guests(root), longest_row(root, context)
+    fused, row = partition.fused(root), longest_row(root, context)
     whole = [index for index in draft.spatial if (root, index) in partition.whole]
     if (
         partition.fusions.get(root) != "held"
         or wish.instruction
-        or draft.stage.fold
-        or draft.stage.flow
+        or draft.stage.reduction
+        or draft.stage.linear_form
         or len(whole) > 1
     ):
         return
-    for name, member in guests.items():
+    for name, assignment in fused.items():
         stage = context.planner.stages[name]
-        is_plain = stage.fold is None or (len(stage.fold.ranges) == 1 and stage.fold.ranges[0].hi is Const(row))
-        if not is_plain or None in member.follows.values() or context.planner.directives[name] or member.halo:
+        is_plain = stage.reduction is None or (
+            len(stage.reduction.ranges) == 1 and stage.reduction.ranges[0].hi is Const(row)
+        )
+        if not is_plain or None in assignment.index_map.values() or context.planner.directives[name] or assignment.halo:
             return
     if any(len(draft.nest.digits_of(index)) > 1 or draft.extent(index) != row for index in whole):
         return
@@ -255,7 +259,7 @@ def share_row(draft: Draft, context: Context) -> None:
             bind_to_cluster(draft, index, context)
 
 
-def bind_to_cluster(draft: Draft, index: str, context: Context) -> None:
+def bind_to_cluster(draft: StageScheduler, index: str, context: Context) -> None:
     wish = context.kernels[context.root_of(draft.name)]
     outer, _ = draft.split(draft.nest.loop(index), round_up(-(-wish.row // wish.cluster), VECTOR_BYTES), "ci")
     draft.bind([outer], "cluster")

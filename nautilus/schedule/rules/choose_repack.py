@@ -20,7 +20,9 @@ _LARGE = 1 << 27  # multiplications, from which on one more launch does
 def repacks(context: Context) -> Iterator[Directive]:
     planner = context.planner
     for root in [
-        name for name, member in context.partition.members.items() if member.kind == "root" and name in planner.buffers
+        name
+        for name, assignment in context.partition.assigned.items()
+        if assignment.kind == "root" and name in planner.buffers
     ]:
         for name, found in list(contractions_in(root, context)):
             work = math.prod(context.extent((name, index.name)) for index in planner.stages[name].indices)

@@ -15,7 +15,7 @@ from nautilus.schedule.rules.fusion import Index, Partition
 
 
 @dataclass(frozen=True)
-class CacheWish:
+class CacheHint:
     """A rule wants a tensor in shared memory at a site, in registers at a site, or both."""
 
     shared: Site | None
@@ -26,7 +26,7 @@ class CacheWish:
 
 
 @dataclass(frozen=True)
-class Seats:
+class ThreadSites:
     """Where the guests of a kernel are computed, if each thread has its own; and where they are kept, if they slide."""
 
     site: Site
@@ -34,7 +34,7 @@ class Seats:
 
 
 @dataclass
-class KernelWish:
+class KernelHints:
     threads: int = 0
     instruction: str = ""  # of its products, if it has any
     rows: str = ""  # the root's index along their rows
@@ -57,12 +57,12 @@ class Context:
     sketch: str
     partition: Partition
     steps: dict[str, Site] = field(default_factory=dict)  # for a reduction that has guests: its loop over chunks
-    seats: dict[str, Seats] = field(default_factory=dict)  # by root
-    caches: dict[str, list[CacheWish]] = field(default_factory=lambda: defaultdict(list))
-    kernels: dict[str, KernelWish] = field(default_factory=lambda: defaultdict(KernelWish))
+    thread_sites: dict[str, ThreadSites] = field(default_factory=dict)  # by root
+    caches: dict[str, list[CacheHint]] = field(default_factory=lambda: defaultdict(list))
+    kernels: dict[str, KernelHints] = field(default_factory=lambda: defaultdict(KernelHints))
 
     def root_of(self, stage: str) -> str:
-        return self.partition.members[stage].root
+        return self.partition.assigned[stage].root
 
     def block_site(self, root: str) -> Site:
         """Where something stands that a block does once."""
@@ -82,12 +82,14 @@ class Context:
 
     def fastest_first(self, stage: Computation) -> list[str]:
         """A stage's indices: those that follow a reduction, then by their stride in the memory that the root writes."""
-        member, names = self.partition.members[stage.name], [axis.name for axis in stage.axes]
-        root = self.planner.stages[member.root]
+        assignment, names = self.partition.assigned[stage.name], [axis.name for axis in stage.axes]
+        root = self.planner.stages[assignment.root]
         strides = [abs(as_int(step) or 2**62) for step in self.planner.buffers[root.name].view.strides]
         steps = {(root.name, axis.name): step for axis, step in zip(root.result_axes, strides, strict=True)}
-        far = 2**63 if isinstance(root.flow, Scatter) else 0
-        return sorted(names, key=lambda name: (steps.get(member.follows[name] or ("", ""), far), -names.index(name)))
+        far = 2**63 if isinstance(root.linear_form, Scatter) else 0
+        return sorted(
+            names, key=lambda name: (steps.get(assignment.index_map[name] or ("", ""), far), -names.index(name))
+        )
 
     def runs_along(self, read: Read) -> set[str]:
         """The indices along which a read goes through neighbours in memory."""

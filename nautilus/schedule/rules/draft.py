@@ -11,7 +11,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import GRID, Loop, size_of
 from nautilus.schedule.plan.loop_order import bounded_by
-from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
 from nautilus.schedule.schedule import make
 
@@ -29,9 +29,9 @@ def up_to(options: Iterable[int], extent: int, unit: int = 1) -> tuple[int, ...]
     return tuple(sorted({min(option, round_up(extent, unit)) for option in options}))
 
 
-class Draft:
+class StageScheduler:
     def __init__(
-        self, problem: Problem, placed: Placed, sites: Collection[str], windows: Collection[str], rolls: Collection[str]
+        self, problem: Problem, placed: Member, sites: Collection[str], windows: Collection[str], rolls: Collection[str]
     ) -> None:
         """`sites` are the loops to which the user attached something, `rolls` those of them that hold stages, and
         `windows` the loops that must stay serial."""
@@ -39,7 +39,7 @@ class Draft:
         self.sites, self.windows, self.rolls, self._likely = sites, windows, rolls, problem.likely
         self.added: list[Directive] = []
         self.spatial = [axis.name for axis in self.stage.axes]
-        self.reducing = [r.name for r in self.stage.fold.ranges] if self.stage.fold else []
+        self.reducing = [r.name for r in self.stage.reduction.ranges] if self.stage.reduction else []
         self.is_threaded = any(loop.is_threaded for loop in placed.threaded)
         self.outer: list[str] = [loop.name for loop in self.nest.grid]  # beyond the cuts so far
         ends = [at for at, x in enumerate(self.nest.loops) if x.name in sites and not x.reduces and not x.is_threaded]

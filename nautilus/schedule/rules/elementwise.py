@@ -4,7 +4,7 @@ import math
 
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.rewrite.computation import Scan
+from nautilus.schedule.rewrite.computation import PrefixScan
 from nautilus.schedule.rules.block_tile import (
     EACH,
     THREADS,
@@ -15,8 +15,8 @@ from nautilus.schedule.rules.block_tile import (
     longest_row,
     share_row,
 )
-from nautilus.schedule.rules.context import CacheWish, Context
-from nautilus.schedule.rules.draft import POWERS, Draft, round_up, up_to
+from nautilus.schedule.rules.context import CacheHint, Context
+from nautilus.schedule.rules.draft import POWERS, StageScheduler, round_up, up_to
 from nautilus.schedule.rules.split_reduction import (
     chunk_size,
     cut_terms,
@@ -35,13 +35,13 @@ _LEAST_PART = 1 << 13  # terms for a block, when a reduction is shared between b
 _MOST_HELD = 1 << 16  # elements in the registers of one block
 
 
-def cut_grid(draft: Draft, context: Context, per_thread: bool = False, last: tuple[str, ...] = ()) -> None:
+def cut_grid(draft: StageScheduler, context: Context, per_thread: bool = False, last: tuple[str, ...] = ()) -> None:
     """Binds the tiles of a root to blocks. The `last` indices vary fastest, in that order."""
     sizes, order = block_tile(draft, context, per_thread), context.fastest_first(draft.stage)
-    wish, guests = context.kernels[draft.name], context.partition.guests(draft.name)
-    exact = bool(guests) or bool(draft.stage.fold and any(draft.stage.fold.needs.values()))
+    wish, fused = context.kernels[draft.name], context.partition.fused(draft.name)
+    exact = bool(fused) or bool(draft.stage.reduction and any(draft.stage.reduction.needs.values()))
     if (
-        not sizes and draft.spatial and (guests or not isinstance(draft.stage.flow, Scan))
+        not sizes and draft.spatial and (fused or not isinstance(draft.stage.linear_form, PrefixScan))
     ):  # guests need a loop to stand in
         sizes = {order[-1]: 1} if draft.extent(order[-1]) == 1 else {}
         draft.bind([] if sizes else [draft.split_off(order[-1])], "block")
@@ -52,7 +52,7 @@ def cut_grid(draft: Draft, context: Context, per_thread: bool = False, last: tup
     long_first(draft, context)
 
 
-def _paired(draft: Draft, context: Context, outer: list[Loop]) -> list[Loop]:
+def _paired(draft: StageScheduler, context: Context, outer: list[Loop]) -> list[Loop]:
     """Two tiles with the same columns may form a cluster, which loads their right operand once."""
     wish, nest = context.kernels[draft.name], draft.nest
     loop = next((x for x in reversed(outer) if set(x.indices) <= set(wish.pairs) and (x.size or 1) % 2 == 0), None)
@@ -70,23 +70,23 @@ def _paired(draft: Draft, context: Context, outer: list[Loop]) -> list[Loop]:
     return [rest if other == loop else other for other in outer]
 
 
-def shape_map(draft: Draft, context: Context) -> None:
+def shape_map(draft: StageScheduler, context: Context) -> None:
     is_root, wish = draft.placed.site is None, context.kernels[context.root_of(draft.name)]
     has_serial_terms = any(
         x.reduces and not x.level and (x.size is None or x.name in draft.sites) for x in draft.nest.loops
     )
-    is_host = bool(context.partition.hosted(draft.name))
+    is_host = bool(context.partition.attached_to(draft.name))
     per_thread = not draft.is_threaded and (
         draft.has_inner_site or (has_serial_terms and bool(draft.nest.orders) and not is_host)
     )
     if is_root:
         cut_grid(draft, context, per_thread)
         share_row(draft, context)
-    elif wish.cluster > 1 and draft.stage.fold:
+    elif wish.cluster > 1 and draft.stage.reduction:
         bind_to_cluster(draft, draft.reducing[0], context)
     steps = _step_through_terms(draft, context, is_host)
-    if isinstance(flow := draft.stage.flow, Scan):
-        steps = _step_along_scan(draft, context, flow.index)
+    if isinstance(linear_form := draft.stage.linear_form, PrefixScan):
+        steps = _step_along_scan(draft, context, linear_form.index)
     for loop in draft.nest.loops:
         if loop.size is None and not loop.level and loop.name not in (*draft.sites, *draft.outer):
             draft.split(loop, _CHUNK * (1 if loop.reduces else 4))
@@ -110,9 +110,9 @@ def shape_map(draft: Draft, context: Context) -> None:
         _fill_block(draft, context)
 
 
-def _step_through_terms(draft: Draft, context: Context, is_host: bool) -> list[str]:
+def _step_through_terms(draft: StageScheduler, context: Context, is_host: bool) -> list[str]:
     """Terms go in chunks if guests need that, or if a mask lets some be skipped. Returns the loops over chunks."""
-    if draft.stage.fold is None or draft.placed.is_rolled:
+    if draft.stage.reduction is None or draft.placed.is_rolled:
         return []
     results = size_of(loop for loop in draft.nest.loops if not loop.reduces and loop.level not in ("block", "cluster"))
     inside = longest_row(draft.name, context) // context.terms(draft.name) if draft.placed.site is None else 1
@@ -128,7 +128,7 @@ def _step_through_terms(draft: Draft, context: Context, is_host: bool) -> list[s
     return [loop.name for loop in steps]
 
 
-def _step_along_scan(draft: Draft, context: Context, index: str) -> list[str]:
+def _step_along_scan(draft: StageScheduler, context: Context, index: str) -> list[str]:
     """A long scan goes in chunks, and with too few rows to fill the GPU, blocks share each."""
     (loop, *written), name = draft.nest.digits_of(index), draft.name
     if written or loop.level or loop.mark:
@@ -151,7 +151,7 @@ def _step_along_scan(draft: Draft, context: Context, index: str) -> list[str]:
     return [step.name]
 
 
-def _share_terms(draft: Draft, context: Context) -> None:
+def _share_terms(draft: StageScheduler, context: Context) -> None:
     """With too few results to fill the GPU, blocks share a long reduction."""
     multiprocessors, loops = context.planner.problem.target.multiprocessors, draft.nest.loops
     first = next((loop for loop in loops if loop.reduces and (loop.size or 2) > 1), None)
@@ -171,7 +171,7 @@ def _share_terms(draft: Draft, context: Context) -> None:
         draft.bind([draft.split(first, round_up(share, VECTOR_BYTES) if share > THREADS else share, "bi")[0]], "block")
 
 
-def _fill_block(draft: Draft, context: Context) -> None:
+def _fill_block(draft: StageScheduler, context: Context) -> None:
     """The threads of a kernel without products, and what it keeps on the chip."""
     root, wish, partition = draft.name, context.kernels[draft.name], context.partition
     parted = [
@@ -187,13 +187,13 @@ def _fill_block(draft: Draft, context: Context) -> None:
     wish.threads = context.chooser.pick(f"{root}.threads", choices, default)
     wish.held = points * len(held)
     for tensor in held:
-        context.caches[tensor].append(CacheWish(None, site))
+        context.caches[tensor].append(CacheHint(None, site))
     sizes = {index: size_of(draft.inner(index)) for index in context.fastest_first(draft.stage)}
     for reader, read in (
-        kernel_reads(root, context) if site and not (draft.stage.fold or draft.stage.flow) and sizes else ()
+        kernel_reads(root, context) if site and not (draft.stage.reduction or draft.stage.linear_form) and sizes else ()
     ):
         fastest, *others = (index for index in sizes)
         across = [index for index in others if index in context.runs_along(read)]
         is_plain = reader == root and not any(arg.tensors for arg in read.args) and read.tensor not in held
         if is_plain and fastest in read.free and across and min(sizes[fastest], sizes[across[0]]) >= 8:
-            context.caches[read.tensor].append(CacheWish(site, turns=True))
+            context.caches[read.tensor].append(CacheHint(site, turns=True))

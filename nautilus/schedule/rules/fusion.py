@@ -17,10 +17,10 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Directive, Site
-from nautilus.schedule.placement import Homes
+from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use, uses_in
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, has_products
-from nautilus.schedule.rewrite.computation import Computation, Scan, extent_of
+from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, has_matmul
+from nautilus.schedule.rewrite.computation import Computation, PrefixScan, extent_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
 from nautilus.schedule.schedule import make, site_of
@@ -37,13 +37,13 @@ Kind = Literal["root", "block", "terms", "rolled", "beside", "elsewhere"]
 
 
 @dataclass(frozen=True)
-class Member:
+class Assignment:
     """It is computed once for each `block`; for each chunk of its host's `terms`; `rolled` in the host's loop; `beside`
     the root, after it; or `elsewhere`, by the user's choice."""
 
     root: str
     kind: Kind
-    follows: Mapping[str, Index | None]  # for each of its indices; None if a block needs all of it
+    index_map: Mapping[str, Index | None]  # for each of its indices; None if a block needs all of it
     host: str = ""
     halo: int = 0
     is_stored: bool = False  # for readers in other kernels
@@ -51,44 +51,48 @@ class Member:
 
 @dataclass
 class Partition:
-    members: dict[str, Member] = field(default_factory=dict)
+    assigned: dict[str, Assignment] = field(default_factory=dict)
     whole: set[Index] = field(default_factory=set)
     runs: dict[Index, int] = field(default_factory=dict)  # a tile along such an index takes a multiple of this
     fusions: dict[str, str] = field(default_factory=dict)  # of the kernels for which that was a question
 
-    def guests(self, root: str) -> dict[str, Member]:
-        return {name: member for name, member in self.members.items() if member.root == root and name != root}
+    def fused(self, root: str) -> dict[str, Assignment]:
+        return {
+            name: assignment for name, assignment in self.assigned.items() if assignment.root == root and name != root
+        }
 
-    def hosted(self, host: str) -> list[str]:
-        return [name for name, member in self.members.items() if member.host == host]
+    def attached_to(self, host: str) -> list[str]:
+        return [name for name, assignment in self.assigned.items() if assignment.host == host]
 
 
 def partition(
     algorithm: Algorithm,
-    homes: Homes,
+    placement: Placement,
     given: Mapping[str, Directive],
     rooted: Collection[str],
     shut: Collection[str],
     fusion: str,
-) -> tuple[Partition, Homes]:
+) -> tuple[Partition, Placement]:
     """`rooted` stages need their own kernels, and `shut` ones take no guests. With no `fusion`, each kernel chooses."""
-    parts = _Partitioner(algorithm, homes, {*given, *rooted}, shut, fusion)
+    parts = _Partitioner(algorithm, placement, {*given, *rooted}, shut, fusion)
     graph = nx.DiGraph()
     graph.add_nodes_from(parts.stages)
     graph.add_edges_from((reader, name) for name in parts.stages for reader in parts.graph.consumers(name))
-    graph.add_edges_from((host, name) for name, host in (*homes.rolled, *homes.beside) if host in graph)
+    graph.add_edges_from((host, name) for name, host in (*placement.rolled, *placement.siblings) if host in graph)
     rank = {name: (-len(stage.axes), -at) for at, (name, stage) in enumerate(parts.stages.items())}
     order = (
         nx.lexicographical_topological_sort(graph, rank.get) if nx.is_directed_acyclic_graph(graph) else reversed(rank)
     )
     for name in order:
         stage = parts.stages[name]
-        member = parts.as_given(stage, given[name]) if name in given else None if name in rooted else parts.join(stage)
+        assignment = (
+            parts.as_given(stage, given[name]) if name in given else None if name in rooted else parts.join(stage)
+        )
         own = {index.name: (name, index.name) for index in stage.indices}
-        parts.result.members[name] = member or Member(name, "root", own)
-        if isinstance(stage.flow, Scan) and not member:
-            parts.result.whole.add((name, stage.flow.index))
-    return parts.result, parts.homes
+        parts.result.assigned[name] = assignment or Assignment(name, "root", own)
+        if isinstance(stage.linear_form, PrefixScan) and not assignment:
+            parts.result.whole.add((name, stage.linear_form.index))
+    return parts.result, parts.placement
 
 
 def _run(subscript: Expr) -> int:
@@ -99,15 +103,15 @@ def _run(subscript: Expr) -> int:
 
 class _Partitioner:
     def __init__(
-        self, algorithm: Algorithm, homes: Homes, taken: Collection[str], shut: Collection[str], fusion: str
+        self, algorithm: Algorithm, placement: Placement, taken: Collection[str], shut: Collection[str], fusion: str
     ) -> None:
         self.taken = taken
-        self.algorithm, self.homes, self.shut, self.fusion = algorithm, homes, shut, fusion
-        self.stages = before_rolling(algorithm, homes)
+        self.algorithm, self.placement, self.shut, self.fusion = algorithm, placement, shut, fusion
+        self.stages = before_rolling(algorithm, placement)
         self.graph = Dependences({name: uses_in(name, *stage.inner) for name, stage in self.stages.items()})
         self.outputs = {tensor.name for tensor in algorithm.outputs}
         self.result = Partition()
-        self.members = self.result.members
+        self.assigned = self.result.assigned
 
     def _extent(self, index: Index) -> float:
         found = as_int(extent_of(next(x for x in self.stages[index[0]].indices if x.name == index[1])))
@@ -116,105 +120,116 @@ class _Partitioner:
     def _is_term(self, index: Index | None) -> bool:
         return index is not None and all(axis.name != index[1] for axis in self.stages[index[0]].axes)
 
-    def _leader(self, subscript: Expr, reader: str) -> tuple[Index | None, int]:
+    def _followed(self, subscript: Expr, reader: str) -> tuple[Index | None, int]:
         """The index that a subscript follows, and how far it strays from that."""
         if (run := _run(subscript)) > 1:
             subscript = subscript.args[0]
-        member, form = self.members[reader], linear(subscript)
-        if not all(isinstance(x, Var) and x.name in member.follows and abs(c) == 1 for x, c in form.terms.items()):
+        assignment, form = self.assigned[reader], linear(subscript)
+        if not all(
+            isinstance(x, Var) and x.name in assignment.index_map and abs(c) == 1 for x, c in form.terms.items()
+        ):
             return None, 0
-        names = sorted(subscript.free, key=lambda name: self._is_term(member.follows[name]))
+        names = sorted(subscript.free, key=lambda name: self._is_term(assignment.index_map[name]))
         if not names or form.terms[Var(names[0])] < 0:
             return None, 0
         reach = abs(form.constant) + sum(self._extent((reader, name)) - 1 for name in names[1:])
         reach += math.inf if reach and run > 1 else 0
-        return (member.follows[names[0]], int(reach)) if reach <= _MOST_HALO else (None, 0)
+        return (assignment.index_map[names[0]], int(reach)) if reach <= _MOST_HALO else (None, 0)
 
     def _follows(self, stage: Computation, uses: list[Use]) -> tuple[dict[str, Index | None], int]:
-        follows: dict[str, Index | None] = {index.name: (stage.name, index.name) for index in stage.indices}
+        index_map: dict[str, Index | None] = {index.name: (stage.name, index.name) for index in stage.indices}
         halo = 0
         for at, axis in enumerate(stage.axes):
-            found = [self._leader(use.read.args[at], use.reader) for use in uses]
-            leaders = {leader for leader, _ in found}
-            follows[axis.name] = leaders.pop() if len(leaders) == 1 else None
+            found = [self._followed(use.read.args[at], use.reader) for use in uses]
+            followed = {index for index, _ in found}
+            index_map[axis.name] = followed.pop() if len(followed) == 1 else None
             halo = max(
-                [halo, *(far + self.members[use.reader].halo for (_, far), use in zip(found, uses, strict=True))]
+                [halo, *(far + self.assigned[use.reader].halo for (_, far), use in zip(found, uses, strict=True))]
             )
-        return follows, halo
+        return index_map, halo
 
-    def _rolled(self, stage: Computation, member: Member, host: str) -> Member:
+    def _rolled(self, stage: Computation, assignment: Assignment, host: str) -> Assignment:
         pairs = zip(
             stage.indices[len(stage.axes) :], self.stages[host].indices[len(self.stages[host].axes) :], strict=False
         )
-        follows = {**member.follows, **{own.name: (host, its.name) for own, its in pairs}}
-        return replace(member, kind="rolled", follows=follows, host=host)
+        index_map = {**assignment.index_map, **{own.name: (host, its.name) for own, its in pairs}}
+        return replace(assignment, kind="rolled", index_map=index_map, host=host)
 
     def _by_name(self, stage: Computation, root: str) -> dict[str, Index | None]:
         shared = {axis.name: (root, axis.name) if axis in self.stages[root].axes else None for axis in stage.axes}
         return {index.name: (stage.name, index.name) for index in stage.indices} | shared
 
-    def as_given(self, stage: Computation, directive: Directive) -> Member | None:
+    def as_given(self, stage: Computation, directive: Directive) -> Assignment | None:
         host = site_of(directive).stage if directive.args else ""
-        if host not in self.members:
+        if host not in self.assigned:
             return None
-        root, uses = self.members[host].root, self.graph.uses_of(stage.name)
-        uses = [use for use in uses if use.reader in self.members and self.members[use.reader].root == root]
-        follows, halo = self._follows(stage, uses) if uses else (self._by_name(stage, root), 0)
-        member = Member(root, "elsewhere", follows, halo=halo)
+        root, uses = self.assigned[host].root, self.graph.uses_of(stage.name)
+        uses = [use for use in uses if use.reader in self.assigned and self.assigned[use.reader].root == root]
+        index_map, halo = self._follows(stage, uses) if uses else (self._by_name(stage, root), 0)
+        assignment = Assignment(root, "elsewhere", index_map, halo=halo)
         if directive.name == "roll":
             is_stored = len(uses) < len(self.graph.uses_of(stage.name))
-            member = replace(self._rolled(stage, member, host), is_stored=is_stored)
-        elif any(self._is_term(index) and index and index[0] == host for index in follows.values()):
-            member = replace(member, kind="terms", host=host)
-        if member.host and math.prod(map(self._extent, lacks := self._lacks(member))) <= MAX_WGMMA_COLUMNS:
+            assignment = replace(self._rolled(stage, assignment, host), is_stored=is_stored)
+        elif any(self._is_term(index) and index and index[0] == host for index in index_map.values()):
+            assignment = replace(assignment, kind="terms", host=host)
+        if assignment.host and math.prod(map(self._extent, lacks := self._lacks(assignment))) <= MAX_WGMMA_COLUMNS:
             self.result.whole |= lacks
-        return member
+        return assignment
 
-    def _lacks(self, member: Member) -> set[Index]:
-        root = self.stages[member.root]
+    def _lacks(self, assignment: Assignment) -> set[Index]:
+        root = self.stages[assignment.root]
         return {
             x
             for axis in root.axes
-            if (x := (root.name, axis.name)) not in member.follows.values() and self._extent(x) > 1
+            if (x := (root.name, axis.name)) not in assignment.index_map.values() and self._extent(x) > 1
         }
 
-    def join(self, stage: Computation) -> Member | None:
+    def join(self, stage: Computation) -> Assignment | None:
         uses = self.graph.uses_of(stage.name)
-        if host := dict(self.homes.rolled).get(stage.name):  # promised to a total that reads it
+        if host := dict(self.placement.rolled).get(stage.name):  # promised to a total that reads it
             return self.as_given(stage, make(stage.name, "roll", Site(host, "")))
-        if any(use.reader not in self.members or use.reader in self.shut for use in uses):
+        if any(use.reader not in self.assigned or use.reader in self.shut for use in uses):
             return None
-        roots = list(dict.fromkeys(self.members[use.reader].root for use in uses))
-        counts = Counter(member.root for member in self.members.values())
+        roots = list(dict.fromkeys(self.assigned[use.reader].root for use in uses))
+        counts = Counter(assignment.root for assignment in self.assigned.values())
         if len(roots) == 1:
             return self._join_readers(stage, roots[0], uses) if counts[roots[0]] < _MOST_STAGES else None
-        for root in roots or [name for name, member in self.members.items() if member.kind == "root"]:
+        for root in roots or [name for name, assignment in self.assigned.items() if assignment.kind == "root"]:
             is_open = root not in self.shut and counts[root] < _MOST_STAGES
-            if is_open and (member := self._join_and_store(stage, root, uses)):
-                return member
+            if is_open and (assignment := self._join_and_store(stage, root, uses)):
+                return assignment
         return None
 
-    def _join_and_store(self, stage: Computation, root: str, uses: list[Use]) -> Member | None:
+    def _join_and_store(self, stage: Computation, root: str, uses: list[Use]) -> Assignment | None:
         """For an output that nothing reads, or a stage that other kernels read too."""
-        near = [use for use in uses if self.members[use.reader].root == root]
-        company = [other.name for other in self._company(root)]
+        near = [use for use in uses if self.assigned[use.reader].root == root]
+        others = [other.name for other in self._kernel_stages(root)]
         later = {
-            other.name for use in uses if use not in near for other in self._company(self.members[use.reader].root)
+            other.name
+            for use in uses
+            if use not in near
+            for other in self._kernel_stages(self.assigned[use.reader].root)
         }
-        follows, halo = self._follows(stage, near) if near else (self._by_name(stage, root), 0)
-        member = Member(root, "beside", follows, is_stored=bool(uses))
-        if halo or None in follows.values() or any(later & self.graph.ancestors(name) for name in company):
+        index_map, halo = self._follows(stage, near) if near else (self._by_name(stage, root), 0)
+        assignment = Assignment(root, "beside", index_map, is_stored=bool(uses))
+        if halo or None in index_map.values() or any(later & self.graph.ancestors(name) for name in others):
             return None
-        for host in self._hosts(root) if stage.fold and self._can_fit(stage, member) else ():
+        for host in self._hosts(root) if stage.reduction and self._can_fit(stage, assignment) else ():
             is_streamed = host == root or self._fusion(stage, root) == "streamed"
             is_named = near or all(axis in self.stages[host].axes for axis in stage.axes)
-            if is_streamed and is_named and self._try_rolling(stage, member, host):
-                return self._admit(stage, self._rolled(stage, member, host))
+            if is_streamed and is_named and self._try_rolling(stage, assignment, host):
+                return self._admit(stage, self._rolled(stage, assignment, host))
         if near:
-            is_row = stage.fold and not self.stages[root].fold and not any(map(has_products, self._company(root)))
+            is_row = (
+                stage.reduction
+                and not self.stages[root].reduction
+                and not any(map(has_matmul, self._kernel_stages(root)))
+            )
             is_plain = all(isinstance(arg, Var) for use in near for arg in use.read.args)
             joined = (
-                self._join_readers(stage, root, near) if is_row and is_plain and not self._is_term_of(member) else None
+                self._join_readers(stage, root, near)
+                if is_row and is_plain and not self._is_term_of(assignment)
+                else None
             )
             return joined and replace(joined, is_stored=True)
         own = [
@@ -225,20 +240,22 @@ class _Partitioner:
                 if x in self.stages and self.graph.consumers(x) == [stage.name]
             ),
         ]
-        is_related = any(self._has_common_source(part, name) for part in own for name in company)
-        may_follow = not stage.fold or not (has_products(stage) or self._lacks(member))
-        return self._admit(stage, member) if is_related and may_follow and self.stages[root].axes else None
+        is_related = any(self._has_common_source(part, name) for part in own for name in others)
+        may_follow = not stage.reduction or not (has_matmul(stage) or self._lacks(assignment))
+        return self._admit(stage, assignment) if is_related and may_follow and self.stages[root].axes else None
 
-    def _is_term_of(self, member: Member) -> bool:
-        return any(index and index[0] in self.members and self._is_term(index) for index in member.follows.values())
+    def _is_term_of(self, assignment: Assignment) -> bool:
+        return any(
+            index and index[0] in self.assigned and self._is_term(index) for index in assignment.index_map.values()
+        )
 
-    def _join_readers(self, stage: Computation, root: str, uses: list[Use]) -> Member | None:
-        follows, halo = self._follows(stage, uses)
-        spatial = [follows[axis.name] for axis in stage.axes]
+    def _join_readers(self, stage: Computation, root: str, uses: list[Use]) -> Assignment | None:
+        index_map, halo = self._follows(stage, uses)
+        spatial = [index_map[axis.name] for axis in stage.axes]
         hosts = {index[0] for index in spatial if index and self._is_term(index)}
-        member = Member(root, "terms" if hosts else "block", follows, min(hosts, default=""), halo)
+        assignment = Assignment(root, "terms" if hosts else "block", index_map, min(hosts, default=""), halo)
         known = [index for index in spatial if index]
-        if len(hosts) > 1 or len(set(known)) < len(known) or root in self.shut or not self._can_fit(stage, member):
+        if len(hosts) > 1 or len(set(known)) < len(known) or root in self.shut or not self._can_fit(stage, assignment):
             return None
         if stage.name in self.outputs and (
             halo or not all(isinstance(x, Var) or _run(x) > 1 for use in uses for x in use.read.args)
@@ -249,54 +266,58 @@ class _Partitioner:
         }
         if runs and (
             hosts
-            or not (stage.fold or stage.name in self.outputs)
-            or any(map(has_products, (stage, *self._company(root))))
+            or not (stage.reduction or stage.name in self.outputs)
+            or any(map(has_matmul, (stage, *self._kernel_stages(root))))
         ):
             return None
         if hosts:
-            terms = [(member.host, index) for index in self.stages[member.host].reducing]
+            terms = [(assignment.host, index) for index in self.stages[assignment.host].reducing]
             is_once = all(index in spatial or self._extent(index) == 1 for index in terms) and not halo
             # Each ragged row has terms of its own, so a tile of rows has no chunk in common.
-            is_once &= not (data_bounds(self.stages[member.host].fold) and self._lacks(member))
-            return self._admit(stage, member) if is_once and self._fusion(stage, root) != "apart" else None
-        is_pointwise = len(uses) == 1 and not (halo or runs or None in spatial or self._lacks(member))
-        is_pointwise &= not self.stages[uses[0].reader].fold
+            is_once &= not (data_bounds(self.stages[assignment.host].reduction) and self._lacks(assignment))
+            return self._admit(stage, assignment) if is_once and self._fusion(stage, root) != "apart" else None
+        is_pointwise = len(uses) == 1 and not (halo or runs or None in spatial or self._lacks(assignment))
+        is_pointwise &= not self.stages[uses[0].reader].reduction
         fusion = (
-            "" if is_pointwise and (data_bounds(stage.fold) or not self._hosts(root)) else self._fusion(stage, root)
+            ""
+            if is_pointwise and (data_bounds(stage.reduction) or not self._hosts(root))
+            else self._fusion(stage, root)
         )
-        for host in self._hosts(root) if fusion == "streamed" and stage.fold and not runs else ():
-            if self._try_rolling(stage, member, host):
-                return self._admit(stage, self._rolled(stage, member, host))
+        for host in self._hosts(root) if fusion == "streamed" and stage.reduction and not runs else ():
+            if self._try_rolling(stage, assignment, host):
+                return self._admit(stage, self._rolled(stage, assignment, host))
         may_join = bool(self.stages[root].axes) and (is_pointwise or fusion != "apart")
         for index, run in runs if may_join else ():
             self.result.runs[index] = math.lcm(run, self.result.runs.get(index, 1))
-        return self._admit(stage, member) if may_join else None
+        return self._admit(stage, assignment) if may_join else None
 
     def _hosts(self, root: str) -> list[str]:
         return [
-            x for x, m in self.members.items() if m.root == root and m.kind in ("root", "block") and self.stages[x].fold
+            x
+            for x, m in self.assigned.items()
+            if m.root == root and m.kind in ("root", "block") and self.stages[x].reduction
         ]
 
-    def _company(self, root: str) -> list[Computation]:
-        return [self.stages[name] for name, member in self.members.items() if member.root == root]
+    def _kernel_stages(self, root: str) -> list[Computation]:
+        return [self.stages[name] for name, assignment in self.assigned.items() if assignment.root == root]
 
     def _fusion(self, stage: Computation, root: str) -> str:
         if root not in self.result.fusions:
             terms = math.prod(self._extent((stage.name, index.name)) for index in stage.indices[len(stage.axes) :])
             sources = [self.stages[name] for name in self.graph.ancestors(stage.name) if name in self.stages]
-            streams = terms > MOST_HELD or any(map(has_products, (stage, *sources, *self._company(root))))
+            streams = terms > MOST_HELD or any(map(has_matmul, (stage, *sources, *self._kernel_stages(root))))
             self.result.fusions[root] = self.fusion or ("streamed" if streams else "held")
         return self.result.fusions[root]
 
-    def _can_fit(self, stage: Computation, member: Member) -> bool:
+    def _can_fit(self, stage: Computation, assignment: Assignment) -> bool:
         """Whether a block can take whole all that the member needs whole."""
-        own = math.prod(self._extent((stage.name, x.name)) for x in stage.axes if member.follows[x.name] is None)
-        lacks = self._lacks(member) | {index for index in self.result.whole if index[0] == member.root}
+        own = math.prod(self._extent((stage.name, x.name)) for x in stage.axes if assignment.index_map[x.name] is None)
+        lacks = self._lacks(assignment) | {index for index in self.result.whole if index[0] == assignment.root}
         size, multiplies = (
             math.prod(map(self._extent, lacks)),
-            any(map(has_products, (stage, *self._company(member.root)))),
+            any(map(has_matmul, (stage, *self._kernel_stages(assignment.root)))),
         )
-        if member.halo and (multiplies or lacks or own > 1 or member.halo > _MOST_HALO):
+        if assignment.halo and (multiplies or lacks or own > 1 or assignment.halo > _MOST_HALO):
             return False
         if multiplies:
             return max(size, own) <= MAX_WGMMA_COLUMNS
@@ -307,50 +328,59 @@ class _Partitioner:
 
         def sources(reader: Computation) -> set[str]:
             terms = {index.name for index in reader.indices[len(reader.axes) :]}
-            return {x.tensor for x in reads(reader.value) if not stage.fold or not x.free.isdisjoint(terms)}
+            return {x.tensor for x in reads(reader.value) if not stage.reduction or not x.free.isdisjoint(terms)}
 
         return not sources(stage).isdisjoint(sources(self.stages[other]))
 
-    def _try_rolling(self, stage: Computation, member: Member, host: str) -> bool:
-        group = [host, *(name for name in self.result.hosted(host) if self.members[name].kind == "rolled")]
-        if not self.stages[host].fold or host in self.shut or self.fusion == "held" or self._is_host(stage.name):
+    def _try_rolling(self, stage: Computation, assignment: Assignment, host: str) -> bool:
+        group = [host, *(name for name in self.result.attached_to(host) if self.assigned[name].kind == "rolled")]
+        if not self.stages[host].reduction or host in self.shut or self.fusion == "held" or self._is_host(stage.name):
             return False
         is_related = any(stage.name in self.stages[x].tensors or self._has_common_source(stage, x) for x in group)
-        if not is_related or not {member.follows[x.name] for x in stage.axes} <= {
-            *self.members[host].follows.values()
+        if not is_related or not {assignment.index_map[x.name] for x in stage.axes} <= {
+            *self.assigned[host].index_map.values()
         } - {None}:
             return False
         # A total may be read where only its extreme, which has not been placed yet, makes a repair possible.
         extremes = [
-            x for x in sorted(stage.tensors) if x in self.stages and x not in self.members and self._is_free_extreme(x)
+            x for x in sorted(stage.tensors) if x in self.stages and x not in self.assigned and self._is_free_extreme(x)
         ]
         for more in dict.fromkeys([(), tuple(extremes)]):
-            homes = self._with(stage.name, self._rolled(stage, member, host))
-            homes = replace(homes, on_chip=homes.on_chip | {*more}, rolled=homes.rolled | {(x, host) for x in more})
-            if are_legal(self.algorithm, homes):
-                self.homes = homes
+            placement = self._with(stage.name, self._rolled(stage, assignment, host))
+            placement = replace(
+                placement, on_chip=placement.on_chip | {*more}, rolled=placement.rolled | {(x, host) for x in more}
+            )
+            if are_legal(self.algorithm, placement):
+                self.placement = placement
                 return True
         return False
 
     def _is_host(self, name: str) -> bool:
-        return any(host == name for _, host in self.homes.rolled)
+        return any(host == name for _, host in self.placement.rolled)
 
     def _is_free_extreme(self, name: str) -> bool:
-        fold = self.stages[name].fold
+        reduction = self.stages[name].reduction
         return (
-            fold is not None and fold.combine in ("min", "max") and name not in self.taken and not self._is_host(name)
+            reduction is not None
+            and reduction.combine in ("min", "max")
+            and name not in self.taken
+            and not self._is_host(name)
         )
 
-    def _with(self, name: str, member: Member) -> Homes:
-        homes = replace(self.homes, on_chip=self.homes.on_chip | {name})
-        if member.kind == "rolled":
-            return replace(homes, rolled=homes.rolled | {(name, member.host)})
-        return replace(homes, beside=homes.beside | {(name, member.root)}) if member.kind == "beside" else homes
+    def _with(self, name: str, assignment: Assignment) -> Placement:
+        placement = replace(self.placement, on_chip=self.placement.on_chip | {name})
+        if assignment.kind == "rolled":
+            return replace(placement, rolled=placement.rolled | {(name, assignment.host)})
+        return (
+            replace(placement, siblings=placement.siblings | {(name, assignment.root)})
+            if assignment.kind == "beside"
+            else placement
+        )
 
-    def _admit(self, stage: Computation, member: Member) -> Member | None:
-        homes = self._with(stage.name, member)
-        if (homes.rolled or homes.beside) and not are_legal(self.algorithm, homes):
+    def _admit(self, stage: Computation, assignment: Assignment) -> Assignment | None:
+        placement = self._with(stage.name, assignment)
+        if (placement.rolled or placement.siblings) and not are_legal(self.algorithm, placement):
             return None  # a finish may need it in memory
-        self.homes = homes
-        self.result.whole |= self._lacks(member) if member.kind != "beside" else set()
-        return member
+        self.placement = placement
+        self.result.whole |= self._lacks(assignment) if assignment.kind != "beside" else set()
+        return assignment

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.plan.plan import Placed
+from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.schedule import make, option, site_of, word
@@ -17,7 +17,7 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
     planner, chooser, wish = context.planner, context.chooser, context.kernels[root]
     members = [placed for name, placed in planner.placed.items() if planner.root_of(name) == root]
     bound = max(threads_needed(placed.nest) for placed in members)
-    uses_wgmma = any(placed.product and placed.product.instruction == "wgmma" for placed in members)
+    uses_wgmma = any(placed.matmul and placed.matmul.instruction == "wgmma" for placed in members)
     threads = -(-wish.threads // WARPGROUP) * WARPGROUP if uses_wgmma else wish.threads
 
     def is_open(name: str) -> bool:
@@ -31,7 +31,10 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
         choices = [n for n in (1, 2, 3, 4, 6, 8) if n * threads <= target.threads_per_multiprocessor]
         if (resident := chooser.pick(f"{root}.occupancy", choices, fitting * (threads > _LARGE))) > 1:
             yield make(root, "occupancy", resident)
-    if root in context.seats and (resident := chooser.pick(f"{root}.occupancy", (1, 2, 3, 4, 6), 4 * wish.slides)) > 1:
+    if (
+        root in context.thread_sites
+        and (resident := chooser.pick(f"{root}.occupancy", (1, 2, 3, 4, 6), 4 * wish.slides)) > 1
+    ):
         yield make(root, "occupancy", resident)
     if not wish.instruction:
         return
@@ -42,7 +45,7 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
         if directive.name == "cache" and planner.root_of(site_of(directive).stage) == root
     )
     lagging = [placed.name for placed in members if has_tma and _may_lag(placed, context)]
-    lags = any(placed.product and placed.product.lag for placed in members)
+    lags = any(placed.matmul and placed.matmul.lag for placed in members)
     if lagging and not lags and (lags := chooser.decide(f"{root}.lag", True)):
         yield make(lagging[0], "lag", 1)
     if uses_wgmma and has_tma and is_open("roles"):
@@ -67,22 +70,20 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
         yield make(root, "persistent")
 
 
-def _may_lag(placed: Placed, context: Context) -> bool:
+def _may_lag(placed: Member, context: Context) -> bool:
     """The second of two products in a loop can run while the results of the first are worked on."""
     planner = context.planner
-    feeders = [planner.placed[name] for name in context.partition.hosted(placed.name) if name in planner.placed]
-    stages = [placed, *(other for other in feeders if other.product and not other.is_rolled)]
+    feeders = [planner.placed[name] for name in context.partition.attached_to(placed.name) if name in planner.placed]
+    stages = [placed, *(other for other in feeders if other.matmul and not other.is_rolled)]
     if (
         len(stages) < 2
         or planner.find(placed.name, "lag")
-        or not all(x.product and x.product.instruction == "wgmma" and not x.product.format.is_flushed for x in stages)
+        or not all(x.matmul and x.matmul.instruction == "wgmma" and not x.matmul.format.is_flushed for x in stages)
     ):
         return False
-    assert placed.product is not None
-    caches = [d for d in planner.directives[getattr(placed.product.right, "tensor", "")] if d.name == "cache"]
+    assert placed.matmul is not None
+    caches = [d for d in planner.directives[getattr(placed.matmul.right, "tensor", "")] if d.name == "cache"]
     is_loaded = any(
         (via := option(d, "via")) and word(via) == "tma" and site_of(d).stage == placed.name for d in caches
     )
-    return is_loaded and not any(
-        other.name in context.steps or (other.is_rolled and other.product) for other in feeders
-    )
+    return is_loaded and not any(other.name in context.steps or (other.is_rolled and other.matmul) for other in feeders)

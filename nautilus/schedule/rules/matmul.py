@@ -9,8 +9,8 @@ from nautilus.schedule.plan.caches import tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, SHAPES, varies_with
 from nautilus.schedule.rules.block_tile import kernel_reads, shares_columns
-from nautilus.schedule.rules.context import CacheWish, Context
-from nautilus.schedule.rules.draft import Draft, round_up
+from nautilus.schedule.rules.context import CacheHint, Context
+from nautilus.schedule.rules.draft import StageScheduler, round_up
 from nautilus.schedule.rules.elementwise import cut_grid
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, find_contraction
 from nautilus.schedule.rules.split_reduction import (
@@ -30,7 +30,7 @@ _RESIDENT = 80 << 10  # bytes
 _ONE_CHUNK = 256  # terms, at most, that a product inside another's loop takes at once
 
 
-def shape_product(draft: Draft, context: Context) -> bool:
+def shape_product(draft: StageScheduler, context: Context) -> bool:
     """False if the rule does not apply."""
     found = find_contraction(draft.stage, {index: draft.extent(index) for index in draft.spatial}, context)
     placed = draft.placed
@@ -48,7 +48,7 @@ def shape_product(draft: Draft, context: Context) -> bool:
     steps, chunk = product.cut_terms()
     bound, walked = product.lay_out_fma() if found.instruction == "fma" else product.lay_out_tensor_cores()
     batch = [loop for index in draft.spatial if index not in product.indices for loop in draft.inner(index)]
-    middle = (*steps, *bound) if context.partition.hosted(draft.name) else (*bound, *steps)
+    middle = (*steps, *bound) if context.partition.attached_to(draft.name) else (*bound, *steps)
     draft.arrange([*draft.nest.grid, *outer, *middle, *chunk, *batch, *walked])
     if found.instruction != "fma" and not is_asked:
         draft.do("tensorize", found.instruction)
@@ -61,45 +61,45 @@ def shape_product(draft: Draft, context: Context) -> bool:
     return True
 
 
-def _wish_for_biases(draft: Draft, context: Context, site: Site, row: str) -> None:
+def _wish_for_biases(draft: StageScheduler, context: Context, site: Site, row: str) -> None:
     """What has an element for each result of the first product is loaded ahead too, or each step would wait for it."""
-    members = context.partition.members
-    both = {members[draft.name].follows[row], (draft.name, main_index(draft))}
+    members = context.partition.assigned
+    both = {members[draft.name].index_map[row], (draft.name, main_index(draft))}
     for reader, read in kernel_reads(members[draft.name].root, context):
-        leaders = {members[reader].follows.get(index) for index in read.free}
+        leaders = {members[reader].index_map.get(index) for index in read.free}
         is_plain = all(isinstance(arg, Var) for arg in read.args) and not context.caches[read.tensor]
         if is_plain and both <= leaders and context.chooser.decide(f"{draft.name}.{read.tensor}.cached", True):
-            context.caches[read.tensor].append(CacheWish(site))
+            context.caches[read.tensor].append(CacheHint(site))
 
 
-def _wish_for_addends(draft: Draft, context: Context, found: Contraction, site: Site) -> None:
+def _wish_for_addends(draft: StageScheduler, context: Context, found: Contraction, site: Site) -> None:
     """What an epilogue reads for each result arrives while the product runs, or the tensor cores would wait for it."""
-    members, planner = context.partition.members, context.planner
-    root, both = members[draft.name].root, {members[draft.name].follows[x] for x in (found.row, found.column)}
+    members, planner = context.partition.assigned, context.planner
+    root, both = members[draft.name].root, {members[draft.name].index_map[x] for x in (found.row, found.column)}
     accesses = list(kernel_reads(root, context))
     for reader, read in accesses:
         is_plain = all(isinstance(arg, Var) for arg in read.args) and not planner.directives[read.tensor]
         is_plain &= [other.tensor for _, other in accesses].count(read.tensor) == 1
         is_late = (
             reader == root != draft.name
-            and not planner.stages[root].fold
+            and not planner.stages[root].reduction
             and tma_obstacle(planner.buffers[read.tensor]) is None
         )
-        if is_plain and is_late and both <= {members[reader].follows.get(index) for index in read.free}:
+        if is_plain and is_late and both <= {members[reader].index_map.get(index) for index in read.free}:
             wanted = context.chooser.decide(f"{root}.{read.tensor}.cached", True)
-            context.caches[read.tensor] += [CacheWish(site)] * wanted
+            context.caches[read.tensor] += [CacheHint(site)] * wanted
             context.kernels[root].step_bytes *= not wanted
 
 
 class _Product:
-    def __init__(self, draft: Draft, context: Context, found: Contraction) -> None:
+    def __init__(self, draft: StageScheduler, context: Context, found: Contraction) -> None:
         self.draft, self.context, self.instruction, self.run = draft, context, found.instruction, found.run
         self.row, self.column, self.pick = found.row, found.column, context.chooser.pick
-        self.member = context.partition.members[draft.name]
-        self.root, self.found = self.member.root, found
+        self.assignment = context.partition.assigned[draft.name]
+        self.root, self.found = self.assignment.root, found
         self.sides = found.rows[:1] if found.run else found.rows, found.columns
         self.indices = tuple(index for side in self.sides for index in reversed(side))
-        self.is_chained = self.member.kind == "terms" or bool(feeder(draft, context))
+        self.is_chained = self.assignment.kind == "terms" or bool(feeder(draft, context))
 
     def cut_results(self) -> list[Loop]:
         """Returns the outer loops that stay serial, as they do inside another stage's loop."""
@@ -126,10 +126,10 @@ class _Product:
     def cut_terms(self) -> tuple[list[Loop], list[Loop]]:
         """The loops from chunk to chunk, and those within one."""
         draft, found, options, unit = self.draft, self.found, self.found.sizes, self.found.units[2]
-        index, is_host = main_index(draft), bool(self.context.partition.hosted(draft.name))
+        index, is_host = main_index(draft), bool(self.context.partition.attached_to(draft.name))
         extent, digits = draft.extent(index), draft.nest.digits_of(index)
         is_short = len(draft.reducing) == len(digits) == 1 and (digits[0].size or math.inf) <= _ONE_CHUNK
-        if self.member.host and is_short and not draft.sites and not is_host:
+        if self.assignment.host and is_short and not draft.sites and not is_host:
             if found.format is None and extent > _UNROLLED and extent % 8 == 0 and not draft.is_pinned(digits[0]):
                 return [], list(draft.split(digits[0], self.pick(f"{draft.name}.unrolled", (4, 8, 16), 8)))
             return [], digits if extent % unit == 0 else cut_terms(draft, round_up(extent, unit))[1]
@@ -217,8 +217,8 @@ class _Product:
 
     def wish_for_caches(self, site: Site | None, steps: list[Loop], chunk: list[Loop]) -> None:
         """For the operands that vary along the terms, and that several results share."""
-        draft, context, member, found = self.draft, self.context, self.member, self.found
-        if site is None and member.host not in context.steps:
+        draft, context, assignment, found = self.draft, self.context, self.assignment, self.found
+        if site is None and assignment.host not in context.steps:
             return
         registers = self._register_site(site, chunk)
         accesses = [read for read in reads(draft.stage.value) if read.tensor in context.planner.buffers]
@@ -228,11 +228,11 @@ class _Product:
             is_shared = not any(by_row(read) and by_column(read) for read in own)
             is_plain = not any(arg.tensors for read in own for arg in read.args)
             if is_shared and is_plain and any(not read.free.isdisjoint(draft.reducing) for read in own):
-                leaders = [member.follows.get(index) for read in own for index in read.free]
+                leaders = [assignment.index_map.get(index) for read in own for index in read.free]
                 moves = any(
-                    x and x[0] == member.host and x[1] in context.planner.stages[x[0]].reducing for x in leaders
+                    x and x[0] == assignment.host and x[1] in context.planner.stages[x[0]].reducing for x in leaders
                 )
-                outside = context.steps.get(member.host) if moves else None
+                outside = context.steps.get(assignment.host) if moves else None
                 is_straight = all(context.runs_along(read).isdisjoint(draft.reducing) for read in own)
                 at = site or outside or context.block_site(self.root)
                 has_halo = found.has_halo and any(_slides(x, found) for read in own for x in read.args)
@@ -241,7 +241,7 @@ class _Product:
                     at = Site(draft.name, chunks[-1].name)
                 elif self._stays(own):
                     at = self.block_site()
-                context.caches[tensor].append(CacheWish(at, registers, has_halo=has_halo, is_straight=is_straight))
+                context.caches[tensor].append(CacheHint(at, registers, has_halo=has_halo, is_straight=is_straight))
 
     def step_bytes(self, chunk: list[Loop]) -> int:
         form, is_alone = self.found.format, sum(1 for _ in contractions_in(self.root, self.context)) == 1

@@ -71,14 +71,14 @@ def find_contraction(stage: Computation, extents: Mapping[str, int], context: Co
     asked, problem = context.planner.find(stage.name, "tensorize"), context.planner.problem
     instruction = word(asked.args[0]) if asked else context.sketch
     needs_tensor_cores = asked is not None and instruction != "fma"
-    if stage.fold is None or instruction not in SIZES or (context.sketch not in SIZES and not needs_tensor_cores):
+    if stage.reduction is None or instruction not in SIZES or (context.sketch not in SIZES and not needs_tensor_cores):
         return None
     order = sorted(context.fastest_first(stage), key=lambda index: extents[index] == 1)
     order = [index for index in order if extents[index] > 1 or needs_tensor_cores]
     found = next(filter(None, (_along(column, order, stage, extents, instruction) for column in order)), None)
     if found is None:
         return None
-    context.chooser.has_products = True
+    context.chooser.has_matmul = True
     sides = operands(stage, varies_with(found.row, found.run or 1), varies_with(found.column))
     found = replace(found, sides=() if isinstance(sides, str) else sides)
     possible = [] if isinstance(sides, str) else formats(*sides, stage.value.dtype, problem, context.planner.stages)
@@ -111,9 +111,9 @@ def _along(
 
 def _is_alone(stage: Computation, context: Context) -> bool:
     """No other product or reduction shares its loops, so it may lay them out as it likes."""
-    members = context.partition.members
-    others = (x for x, member in members.items() if member.root == members[stage.name].root and x != stage.name)
-    return not members[stage.name].host and not any(context.planner.stages[x].fold for x in others)
+    members = context.partition.assigned
+    others = (x for x, assignment in members.items() if assignment.root == members[stage.name].root and x != stage.name)
+    return not members[stage.name].host and not any(context.planner.stages[x].reduction for x in others)
 
 
 def _widened(found: Contraction, order: Sequence[str], stage: Computation, context: Context) -> Contraction:
@@ -154,8 +154,8 @@ def halo_along(index: str, found: Contraction, stage: str, context: Context) -> 
 
 def contractions_in(root: str, context: Context) -> Iterator[tuple[str, Contraction]]:
     """The products of a kernel, consumers first, but for those that the user placed at loops of their own choice."""
-    for name, member in context.partition.members.items():
-        if member.root == root and member.kind != "elsewhere":
+    for name, assignment in context.partition.assigned.items():
+        if assignment.root == root and assignment.kind != "elsewhere":
             stage = context.planner.stages[name]
             extents = {axis.name: context.extent((name, axis.name)) for axis in stage.axes}
             if found := find_contraction(stage, extents, context):

@@ -7,8 +7,8 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.loop_nest import size_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
-from nautilus.schedule.rules.context import CacheWish, Context
-from nautilus.schedule.rules.draft import POWERS, Draft, up_to
+from nautilus.schedule.rules.context import CacheHint, Context
+from nautilus.schedule.rules.draft import POWERS, StageScheduler, up_to
 from nautilus.targets import WARP
 
 _LONG, _UNKNOWN = 1024, 32  # terms of an average row: beyond the first, a block takes each; the second is a guess
@@ -16,17 +16,17 @@ _LONG, _UNKNOWN = 1024, 32  # terms of an average row: beyond the first, a block
 
 def _rows_of(name: str, context: Context) -> set[str]:
     """The root's indices on which both bounds of a stage's terms depend, through data."""
-    ends, follows = data_bounds(context.planner.stages[name].fold), context.partition.members[name].follows
-    return {leader[1] for end in ends for own in end.free if (leader := follows.get(own))}
+    ends, index_map = data_bounds(context.planner.stages[name].reduction), context.partition.assigned[name].index_map
+    return {leader[1] for end in ends for own in end.free if (leader := index_map.get(own))}
 
 
 def _ragged(root: str, context: Context) -> tuple[set[str], int]:
     """For a kernel of such reductions and of maps, which the user has left alone: their rows, and an average length."""
-    planner, guests = context.planner, context.partition.guests(root)
-    folds = [name for name in (root, *guests) if planner.stages[name].fold or planner.stages[name].flow]
+    planner, fused = context.planner, context.partition.fused(root)
+    folds = [name for name in (root, *fused) if planner.stages[name].reduction or planner.stages[name].linear_form]
     rows = [_rows_of(name, context) for name in folds]
-    is_plain = all(x.kind == "block" and not x.halo and None not in x.follows.values() for x in guests.values())
-    is_open = all(d.name == "balance" for name in (root, *guests) for d in planner.directives[name])
+    is_plain = all(x.kind == "block" and not x.halo and None not in x.index_map.values() for x in fused.values())
+    is_open = all(d.name == "balance" for name in (root, *fused) for d in planner.directives[name])
     if not (folds and all(rows) and is_plain and is_open) or any(x[0] == root for x in context.partition.whole):
         return set(), 0
     indices = set.union(*rows)
@@ -35,7 +35,7 @@ def _ragged(root: str, context: Context) -> tuple[set[str], int]:
     return indices, _UNKNOWN if extents else max(map(context.terms, folds)) // count
 
 
-def shape_ragged(draft: Draft, context: Context) -> bool:
+def shape_ragged(draft: StageScheduler, context: Context) -> bool:
     """False if the rule does not apply."""
     root, pick = context.root_of(draft.name), context.chooser.pick
     wish = context.kernels[root]
@@ -53,7 +53,7 @@ def shape_ragged(draft: Draft, context: Context) -> bool:
         tiles = [draft.cut(x, sizes.get(x, 1), exact=x in sizes) for x in reversed(order)]
         draft.bind([loop for tile in tiles for loop in tile], "block")
         draft.arrange(draft.nest.grid)
-    if wish.lanes and draft.stage.fold:
+    if wish.lanes and draft.stage.reduction:
         each = pick(f"{root}.each", (1, 2, 4, 8), 4)
         step, chunk = draft.split(draft.nest.loop(draft.reducing[0]), wish.lanes * each)
         # A thread takes neighbours in one wide load, or the threads of a row do in narrow ones.
@@ -61,7 +61,7 @@ def shape_ragged(draft: Draft, context: Context) -> bool:
         lane, own = draft.split(chunk, each, "le") if is_wide else draft.split(chunk, wish.lanes, "el")[::-1]
         for read in reads(draft.stage.value) if is_wide else ():
             if context.runs_along(read) == set(draft.reducing) and not any(arg.tensors for arg in read.args):
-                context.caches[read.tensor].append(CacheWish(None, Site(draft.name, step.name)))
+                context.caches[read.tensor].append(CacheHint(None, Site(draft.name, step.name)))
         order = context.fastest_first(draft.stage)[::-1]
         results = [loop for index in order for loop in draft.inner(index) if size_of([loop]) > 1]
         draft.arrange([*draft.nest.grid, *results, lane, step, own])

@@ -9,7 +9,7 @@ from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
 from nautilus.schedule.plan.caches import ASYNC_BYTES, run_bytes, tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Placed, rank_of
+from nautilus.schedule.plan.plan import Member, rank_of
 from nautilus.schedule.rewrite.computation import Scatter
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, word
@@ -36,7 +36,9 @@ def _options(tensor: str, site: Site, context: Context, given: Directive | None 
     vias = ["load"]
     if all(run_bytes(buffer, region) >= ASYNC_BYTES for region in regions) and padding % ASYNC_BYTES == 0:
         vias.append("async")
-    is_stencil = context.root_of(site.stage) in context.seats and any(wish.has_halo for wish in context.caches[tensor])
+    is_stencil = context.root_of(site.stage) in context.thread_sites and any(
+        wish.has_halo for wish in context.caches[tensor]
+    )
     if (instruction == "wgmma" or is_stencil) and "tma" in target.instructions and not padding:
         vias += ["tma"] * all(tma_obstacle(buffer, region) is None for region in regions)
     if given and (asked := option(given, "via")):
@@ -52,7 +54,7 @@ def _options(tensor: str, site: Site, context: Context, given: Directive | None 
     is_common = all(rank_of(root) not in cover.base.free for region in regions for cover in region)
     multicast = {"multicast": "true"} if context.kernels[root].is_paired and via == "tma" and is_common else {}
     choices, default = _DEPTHS[instruction]
-    is_fed = any(context.partition.members[name].kind == "terms" for name in context.partition.hosted(site.stage))
+    is_fed = any(context.partition.assigned[name].kind == "terms" for name in context.partition.attached_to(site.stage))
     has_halo = instruction != "fma" and any(wish.has_halo for wish in context.caches[tensor])
     choices, default = ((1, 2, 3, 4), 2) if is_fed or has_halo else (choices, default)
     if step := context.kernels[root].step_bytes:  # small tiles need more of them in flight
@@ -111,7 +113,7 @@ def _turned(tensor: str, site: Site, context: Context) -> dict[str, int | str] |
     }
 
 
-def _own_totals(placed: Placed, grid: list[Loop], context: Context) -> Iterator[Directive]:
+def _own_totals(placed: Member, grid: list[Loop], context: Context) -> Iterator[Directive]:
     """Where a block has many terms for each result, it adds them up in shared memory first."""
     planner, root = context.planner, placed.name
     results = math.prod(as_int(extent) or _LARGEST for extent in planner.buffers[root].shape)
@@ -126,7 +128,7 @@ def staged_write(root: str, context: Context) -> Iterator[Directive]:
     planner, instruction = context.planner, context.kernels[root].instruction
     placed, buffer = planner.placed[root], planner.buffers[root]
     grid = [loop for loop in placed.nest.loops if loop.level == "block"]
-    if isinstance(placed.stage.flow, Scatter):
+    if isinstance(placed.stage.linear_form, Scatter):
         yield from _own_totals(placed, grid, context)
         return
     members = [x for x in planner.placed.values() if planner.root_of(x.name) == root]

@@ -13,8 +13,8 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.caches import row_alignment
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.rules.block_tile import kernel_reads
-from nautilus.schedule.rules.context import CacheWish, Context, Seats
-from nautilus.schedule.rules.draft import Draft, up_to
+from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites
+from nautilus.schedule.rules.draft import StageScheduler, up_to
 from nautilus.schedule.rules.pick_mma import contractions_in
 from nautilus.targets import WARP
 
@@ -26,14 +26,14 @@ _WORTH, _LARGE = 1 << 16, 1 << 20  # results, from which on the rule is tried, a
 
 def _shifted(root: str, context: Context) -> dict[str, set[str]]:
     """For each tensor whose elements several results need: the root's indices along which they do."""
-    members, found = context.partition.members, dict[str, set[str]]()
+    members, found = context.partition.assigned, dict[str, set[str]]()
     seen: dict[tuple[str, int, str], int] = {}
     for reader, read in kernel_reads(root, context):
-        member, terms = members[reader], set(context.planner.stages[reader].reducing)
+        assignment, terms = members[reader], set(context.planner.stages[reader].reducing)
         for at, subscript in enumerate(read.args if not any(arg.tensors for arg in read.args) else ()):
             form = linear(subscript)
             for own in (atom.name for atom in form.terms if isinstance(atom, Var)):
-                leader = member.follows.get(own)
+                leader = assignment.index_map.get(own)
                 if leader and own not in terms:
                     differs = seen.setdefault((read.tensor, at, leader[1]), form.constant) != form.constant
                     if differs or not terms.isdisjoint(subscript.free):
@@ -43,28 +43,28 @@ def _shifted(root: str, context: Context) -> dict[str, set[str]]:
 
 def _passed_on(root: str, context: Context) -> set[str]:
     """The root's indices along which its guests have halos."""
-    members, graph = context.partition.members, context.planner.graph
+    members, graph = context.partition.assigned, context.planner.graph
     return {
         leader[1]
-        for name, member in context.partition.guests(root).items()
+        for name, assignment in context.partition.fused(root).items()
         for use in graph.uses_of(name)
         for axis, subscript in zip(context.planner.stages[name].axes, use.read.args, strict=True)
-        if (leader := member.follows[axis.name]) and not isinstance(subscript, Var) and use.reader in members
+        if (leader := assignment.index_map[axis.name]) and not isinstance(subscript, Var) and use.reader in members
     }
 
 
-def _is_local(draft: Draft, context: Context) -> bool:
+def _is_local(draft: StageScheduler, context: Context) -> bool:
     """Each result needs only a few points of each stage, and the user has not shaped the kernel."""
-    root, planner, guests = draft.name, context.planner, context.partition.guests(draft.name)
-    stages = [planner.stages[name] for name in (root, *guests)]
+    root, planner, fused = draft.name, context.planner, context.partition.fused(draft.name)
+    stages = [planner.stages[name] for name in (root, *fused)]
     is_plain = all(
-        member.kind == "block" and None not in member.follows.values() and not member.is_stored
-        for member in guests.values()
+        assignment.kind == "block" and None not in assignment.index_map.values() and not assignment.is_stored
+        for assignment in fused.values()
     )
     is_open = not draft.sites and not any(planner.directives[stage.name] for stage in stages)
-    is_short = all(not stage.flow and context.terms(stage.name) <= _MOST_TAPS for stage in stages)
+    is_short = all(not stage.linear_form and context.terms(stage.name) <= _MOST_TAPS for stage in stages)
     is_parted = all(index[0] != root for index in (*context.partition.whole, *context.partition.runs))
-    return is_plain and is_open and is_short and is_parted and planner.exports.keys().isdisjoint(guests)
+    return is_plain and is_open and is_short and is_parted and planner.exports.keys().isdisjoint(fused)
 
 
 def _fitting(choices: tuple[int, ...], extent: int, wanted: int) -> int:
@@ -73,7 +73,7 @@ def _fitting(choices: tuple[int, ...], extent: int, wanted: int) -> int:
 
 
 def _sizes(
-    draft: Draft, context: Context, order: list[str], shifts: set[str], window: str
+    draft: StageScheduler, context: Context, order: list[str], shifts: set[str], window: str
 ) -> Iterator[tuple[int, int]]:
     """For each index, fastest first: the results of one thread, and the threads."""
     buffer, pick = context.planner.buffers[draft.name], context.chooser.pick
@@ -97,13 +97,13 @@ def _sizes(
         yield each, across
 
 
-def shape_stencil(draft: Draft, context: Context) -> bool:
+def shape_stencil(draft: StageScheduler, context: Context) -> bool:
     """False if the rule does not apply."""
     root = context.root_of(draft.name)
     if draft.placed.site:
-        if root in context.seats:
+        if root in context.thread_sites:
             _walk_taps(draft, context)
-        return root in context.seats
+        return root in context.thread_sites
     if not _is_local(draft, context) or any(contractions_in(root, context)):
         return False
     shifted, halos = _shifted(root, context), _passed_on(root, context)
@@ -127,14 +127,16 @@ def shape_stencil(draft: Draft, context: Context) -> bool:
     if unrolled := [loop.name for loop in walked[:-1] or walked[: bool(window)]]:
         draft.do("unroll", *unrolled)
     own_site, block_site = Site(root, threads[-1].name), Site(root, blocks[-1].name)
-    context.seats[root] = Seats(Site(root, walked[0].name) if window else own_site, own_site if window else None)
+    context.thread_sites[root] = ThreadSites(
+        Site(root, walked[0].name) if window else own_site, own_site if window else None
+    )
     context.kernels[root].slides = bool(window)
-    is_deep = bool(halos) or any(context.terms(name) > _SMALL for name in (root, *context.partition.guests(root)))
+    is_deep = bool(halos) or any(context.terms(name) > _SMALL for name in (root, *context.partition.fused(root)))
     is_staged = context.chooser.decide(f"{root}.staged", is_deep)
     for tensor in (x for x in _cached(root, context, shifted) if is_staged):
-        context.caches[tensor].append(CacheWish(block_site, has_halo=tensor in shifted))
+        context.caches[tensor].append(CacheHint(block_site, has_halo=tensor in shifted))
     for tensor in (x for x in shifted if is_staged and not _in_long_windows(x, root, context)):
-        context.caches[tensor].append(CacheWish(None, context.seats[root].site))
+        context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
     _walk_taps(draft, context)
     return True
 
@@ -152,11 +154,11 @@ def _window_reads(name: str, context: Context) -> list[Read]:
 
 
 def _in_long_windows(tensor: str, root: str, context: Context) -> bool:
-    stages = (root, *context.partition.guests(root))
+    stages = (root, *context.partition.fused(root))
     return any(read.tensor == tensor for name in stages for read in _window_reads(name, context))
 
 
-def _walk_taps(draft: Draft, context: Context) -> None:
+def _walk_taps(draft: StageScheduler, context: Context) -> None:
     """A long window goes row by row, each for all of a thread's results."""
     tensors = dict.fromkeys(read.tensor for read in _window_reads(draft.name, context))
     taps = [loop for loop in draft.nest.loops if loop.reduces]
@@ -167,4 +169,4 @@ def _walk_taps(draft: Draft, context: Context) -> None:
     draft.arrange([*(loop for loop in draft.nest.loops if loop.level), *taps])
     draft.do("unroll", taps[-1].name)
     for tensor in tensors:
-        context.caches[tensor].append(CacheWish(None, Site(draft.name, taps[-2].name)))
+        context.caches[tensor].append(CacheHint(None, Site(draft.name, taps[-2].name)))

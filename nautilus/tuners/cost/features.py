@@ -63,12 +63,12 @@ def _traffic(totals: Mapping[str, float], works: Sequence[Work], target: Target)
 
 
 def _launch(work: Work, guess: Estimate, target: Target) -> dict[str, float]:
-    launching, resources, count = work.kernel.launching, work.resources, target.multiprocessors
+    config, resources, count = work.kernel.config, work.resources, target.multiprocessors
     extents = [extent for extent in work.extents.values() if extent > 1]
     moved = sum(traffic.bytes for traffic in work.traffic.values())
     return {
         "occupancy": guess.resident * resources.threads / target.threads_per_multiprocessor,
-        "occupancy_asked": launching.occupancy,
+        "occupancy_asked": config.occupancy,
         "register_limit": resources.worker_registers,
         "register_pressure": work.registers / resources.worker_registers,
         "shared_share": guess.resident * resources.shared_bytes / target.shared_per_multiprocessor,
@@ -76,18 +76,18 @@ def _launch(work: Work, guess: Estimate, target: Target) -> dict[str, float]:
         "busy_multiprocessors": _ratio(work.tasks, math.ceil(work.tasks / count) * count),
         "grid_axes": len(extents),
         "grid_fastest": extents[-1] if extents else 1,
-        "grid_group": launching.group[1] if launching.group else 1,
-        "cluster": launching.cluster,
-        "persistent": launching.persistent,
-        "warps": math.ceil(launching.threads / WARP),
-        "loaders": launching.loaders,
-        "turns": launching.turns,
+        "grid_group": config.group[1] if config.group else 1,
+        "cluster": config.cluster,
+        "persistent": config.persistent,
+        "warps": math.ceil(config.threads / WARP),
+        "loaders": config.loaders,
+        "turns": config.turns,
         "lagged": work.overlaps,
         "mma": work.instruction == "mma",
         "wgmma": work.instruction == "wgmma",
         "block_bytes": moved,
-        "thread_bytes": moved / launching.threads,
-        "warp_instructions": work.issued / math.ceil(launching.threads / WARP),
+        "thread_bytes": moved / config.threads,
+        "warp_instructions": work.issued / math.ceil(config.threads / WARP),
         "instructions_per_barrier": work.issued / (1 + work.barriers),
     }
 
@@ -119,7 +119,7 @@ def _points(step: Step) -> int:
 
 def _tiles(work: Work) -> dict[str, float]:
     """Of the largest step, and of a product if there is one: its tile, and what one thread has of it."""
-    body, threads = steps(work.kernel.body), work.kernel.launching.threads
+    body, threads = steps(work.kernel.body), work.kernel.config.threads
     if not body:
         return {}
     step = max(body, key=lambda step: (isinstance(step, Reduce), _points(step)))

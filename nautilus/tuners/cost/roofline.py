@@ -39,9 +39,9 @@ def _blend(*times: float) -> float:
 
 
 def _resident(work: Work, target: Target) -> int:
-    resources, launching = work.resources, work.kernel.launching
-    if launching.persistent or launching.loaders:
-        return launching.occupancy
+    resources, config = work.resources, work.kernel.config
+    if config.persistent or config.loaders:
+        return config.occupancy
     threads = math.ceil(resources.threads / WARP) * WARP
     # Unless it is told otherwise, ptxas uses more registers than a kernel needs.
     registers = min(round(work.registers * 1.2), resources.registers)
@@ -52,7 +52,7 @@ def _resident(work: Work, target: Target) -> int:
 
 def _memory_bytes(work: Work, together: int, target: Target) -> float:
     """Blocks that run together share what they read, and L2 keeps it for later ones only if it all fits."""
-    spans, left, group = dict[str, float](), float(together), work.kernel.launching.group
+    spans, left, group = dict[str, float](), float(together), work.kernel.config.group
     if group:
         spans[group[0]] = min(group[1], work.extents[group[0]], together)
         left /= max(spans[group[0]], 1)
@@ -69,10 +69,10 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
 
 
 def estimate(work: Work, target: Target) -> Estimate:
-    count, launching = target.multiprocessors, work.kernel.launching
+    count, config = target.multiprocessors, work.kernel.config
     each = math.ceil(work.tasks / count)  # points of the grid, for the busiest multiprocessor
     resident = max(1, min(_resident(work, target), each))
-    warps = math.ceil(launching.threads / WARP) * resident
+    warps = math.ceil(config.threads / WARP) * resident
     spilled = max(work.registers - work.resources.worker_registers, 0)
     # One warp cannot issue in every cycle, so a scheduler needs two or more.
     issue = work.issued / min(warps, _SCHEDULERS) * (1 + 0.45 * min(_SCHEDULERS / warps, 1) ** 2) * (1 + spilled / 12)
@@ -84,13 +84,13 @@ def estimate(work: Work, target: Target) -> Estimate:
         max(tensor, work.operand_cycles) + _RETIRE * work.retirements / resident,
         max(issue, work.local_cycles) + min(issue, work.local_cycles) / 2 + _THIN * work.thin_bytes,
     )
-    hidden = 0.8 if launching.turns else 0.5 if work.overlaps or (resident > 1 and work.instruction) else 0
+    hidden = 0.8 if config.turns else 0.5 if work.overlaps or (resident > 1 and work.instruction) else 0
     core = products + threads - hidden * min(products, threads)
     port = min(_L2_PORT, target.l2_rate / target.clock / max(min(work.tasks, count), 1))
     moved = sum(traffic.bytes for traffic in work.traffic.values())
     l2 = (moved + _SLACK * work.slack_bytes - _MULTICAST * work.multicast_bytes) / port
-    once = 0 if launching.persistent else _LATENCY * bool(work.paced and not work.stalls) + _START
-    once += _FILL * work.overlaps * (1 if launching.persistent else 2)
+    once = 0 if config.persistent else _LATENCY * bool(work.paced and not work.stalls) + _START
+    once += _FILL * work.overlaps * (1 if config.persistent else 2)
     alone = _blend(core, work.paced * _COLD) + work.stalls * _LATENCY + work.barriers * _BARRIER + once
     rounds = math.ceil(each / resident) if resident < 4 else each / resident
     cycles = max(each * core, rounds * alone) + 0.1 * min(each * core, rounds * (alone - core))
@@ -104,7 +104,7 @@ def estimate(work: Work, target: Target) -> Estimate:
         "memory": memory / target.memory_rate,
     }
     seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + _LAUNCH
-    seconds += _CLUSTER * (launching.cluster > 1) / target.clock
+    seconds += _CLUSTER * (config.cluster > 1) / target.clock
     if not work.paced:  # a block loads, computes and stores in turn, and only others can fill its gaps
         seconds += min(cycles / target.clock, bounds["memory"]) / resident**2
     return Estimate(seconds, bounds, resident, work.tasks / (count * resident), memory, spilled)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nautilus.codegen.cuda.mma_layouts import RUN, WARP_ROWS, terms_of
 from nautilus.codegen.ir.addresses import chunk_width
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
-from nautilus.codegen.ir.tile import Body, Kernel, Let, Loop, Map, Reduce, Signal, Step, sources
+from nautilus.codegen.ir.tile import Body, Let, Loop, Map, Reduce, Step, Sync, TileKernel, sources
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
@@ -45,7 +45,7 @@ class Traffic:
 class Work:
     """The work of one block, for one point of the grid."""
 
-    kernel: Kernel
+    kernel: TileKernel
     resources: Resources
     extents: dict[str, int]  # of the grid
     registers: int = 0  # that a thread needs
@@ -73,7 +73,7 @@ class Work:
         return math.prod(self.extents.values())
 
 
-def count_work(kernel: Kernel, resources: Resources, sizes: Mapping[str, int]) -> Work:
+def count_work(kernel: TileKernel, resources: Resources, sizes: Mapping[str, int]) -> Work:
     work = Work(kernel, resources, {name: evaluate(extent, sizes) for name, extent in kernel.grid})
     counter = _Counter(work, sizes)
     counter.scope(kernel.body, 1, False)
@@ -101,7 +101,7 @@ def _padding(step: Step, axis: int) -> float:
 class _Counter:
     def __init__(self, work: Work, sizes: Mapping[str, int]) -> None:
         self.work, self.sizes, self.tiles = work, sizes, work.kernel.tiles
-        self.warps = math.ceil(work.kernel.launching.threads / WARP)
+        self.warps = math.ceil(work.kernel.config.threads / WARP)
         self.from_data: set[str] = set()  # bounds, which differ from block to block
         self.typical = {**sizes, **{name: extent // 2 for name, extent in work.extents.items()}}
 
@@ -114,10 +114,10 @@ class _Counter:
         rows = max(math.prod(evaluate(extent, self.sizes) for extent in self.tiles[x].shape) for x in value.tensors)
         return (most + 1) // 2 if most <= _RAGGED else -(-most // max(rows, 2))
 
-    def _barriers(self, signal: Signal) -> float:
+    def _barriers(self, signal: Sync) -> float:
         """Its cost, in barriers."""
         if signal.kind == "merge":
-            return 3 if across_warps(signal.digits, self.work.kernel.launching.threads) else 0.5
+            return 3 if across_warps(signal.digits, self.work.kernel.config.threads) else 0.5
         return {"barrier": 1, "cluster": 10}.get(signal.kind, 0) * (1 if signal.mask is TRUE else 0.2)
 
     def scope(self, body: Body, times: float, is_loop: bool) -> None:
@@ -130,7 +130,7 @@ class _Counter:
                 self.scope(node.body, times * count, True)
             elif isinstance(node, Let):
                 self.typical[node.name] = node.typical or self._typical(node.value, node.name)
-            elif isinstance(node, Signal):
+            elif isinstance(node, Sync):
                 self.work.retirements += times * (node.kind == "retired")
                 self.work.barriers += times * self._barriers(node)
                 self.work.issued += times * self.warps * (1 + 2 * math.log2(threads_used(node.digits)))
@@ -152,7 +152,7 @@ class _Counter:
             return 0
         far = [access for access in accesses if self.tiles[access.tensor].space == "global"]
         if isinstance(step, Map) and step.via == "tma":
-            sharers = work.kernel.launching.cluster if self.tiles[step.target.tensor].is_multicast else 1
+            sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
             self._move(far[0], step, times, 1)
             work.multicast_bytes += (
                 times * math.prod(x.extent for x in step.axes) * far[0].dtype.bytes * (1 - 1 / sharers)
@@ -215,7 +215,7 @@ class _Counter:
         work, instruction = self.work, step.instruction
         assert instruction is not None
         work.instruction, layout = instruction.name, step.layout or ()
-        copies = work.kernel.launching.threads / threads_used(layout)
+        copies = work.kernel.config.threads / threads_used(layout)
         operations = 2 * times * copies * math.prod(axis.extent for axis in step.axes)
         operations *= math.prod(_padding(step, axis) for axis in instruction.rows)
         work.tensor_operations += operations

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from nautilus.codegen.ir.addresses import offset
-from nautilus.codegen.ir.tile import Kernel, Map, Step, Tile, sources, steps
+from nautilus.codegen.ir.tile import Map, Step, Tile, TileKernel, sources, steps
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Loop
@@ -14,7 +14,7 @@ from nautilus.tuners.explain.reports import AccessReport
 _POOR = 0.5  # of the bytes moved
 
 
-def access_reports(kernel: Kernel, plan: Plan, sizes: Mapping[str, int]) -> dict[AccessReport, str | None]:
+def access_reports(kernel: TileKernel, plan: Plan, sizes: Mapping[str, int]) -> dict[AccessReport, str | None]:
     """The worst read and write of each tile in memory; for a poor one, with what is wrong in words."""
     worst: dict[tuple[str, str], tuple[AccessReport, str | None]] = {}
     for step in steps((*kernel.preload, *kernel.loader, *kernel.body)):

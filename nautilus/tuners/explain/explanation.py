@@ -111,13 +111,13 @@ def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
     threads = math.ceil(work.resources.threads / WARP) * WARP
     registers = math.ceil(max(usage.registers, 1) / _REGISTER_UNIT) * _REGISTER_UNIT
     system = target.shared_per_multiprocessor - target.shared_per_block
-    launching = work.kernel.launching
+    config = work.kernel.config
     return {
         "threads": target.threads_per_multiprocessor // threads,
         "shared memory": target.shared_per_multiprocessor // (work.resources.shared_bytes + system),
         "registers": target.registers_per_multiprocessor // (threads * registers),
         "the hardware": _MOST_BLOCKS,
-        **({"persistent()": launching.occupancy} if launching.persistent else {}),
+        **({"persistent()": config.occupancy} if config.persistent else {}),
         "the grid": math.ceil(work.tasks / target.multiprocessors),
     }
 
@@ -154,5 +154,5 @@ def _troubles(work: Work, usage: Usage, is_serialized: bool, target: Target) -> 
         yield f"Only {work.tasks} of the {count} multiprocessors get a tile."
     elif (idle := 1 - work.tasks / (math.ceil(work.tasks / count) * count)) > _IDLE:
         yield f"{work.tasks} tiles do not divide among {count} multiprocessors, which idle for {idle:.0%} of the time."
-    if work.kernel.launching.threads < WARP:
-        yield f"A block has {work.kernel.launching.threads} of a warp's {WARP} threads, and the other lanes idle."
+    if work.kernel.config.threads < WARP:
+        yield f"A block has {work.kernel.config.threads} of a warp's {WARP} threads, and the other lanes idle."

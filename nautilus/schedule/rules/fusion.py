@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from enum import StrEnum
 
 import networkx as nx
 
@@ -33,16 +33,25 @@ _MOST_HALO = 16  # elements by which a tile grows along one index
 _MOST_STAGES = 48  # in one kernel, with which the time of several passes grows as the square
 
 Index = tuple[str, str]  # a stage, and one of its indices
-Kind = Literal["root", "block", "terms", "rolled", "beside", "elsewhere"]
+
+
+class Attachment(StrEnum):
+    """Where in its kernel a stage is computed."""
+
+    ROOT = "root"  # the kernel has its loops
+    BLOCK = "block"  # once for each block's tile
+    TERMS = "terms"  # for each K tile of its consumer's reduction
+    ROLLED = "rolled"  # as an online reduction, in its consumer's loop
+    BESIDE = "beside"  # after the root, as a sibling
+    ELSEWHERE = "elsewhere"  # at a loop that the user chose
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """It is computed once for each `block`; for each chunk of its host's `terms`; `rolled` in the host's loop; `beside`
-    the root, after it; or `elsewhere`, by the user's choice."""
+    """The kernel that computes a stage, and where in it."""
 
     root: str
-    kind: Kind
+    kind: Attachment
     index_map: Mapping[str, Index | None]  # for each of its indices; None if a block needs all of it
     host: str = ""
     halo: int = 0
@@ -89,7 +98,7 @@ def partition(
             parts.as_given(stage, given[name]) if name in given else None if name in rooted else parts.join(stage)
         )
         own = {index.name: (name, index.name) for index in stage.indices}
-        parts.result.assigned[name] = assignment or Assignment(name, "root", own)
+        parts.result.assigned[name] = assignment or Assignment(name, Attachment.ROOT, own)
         if isinstance(stage.linear_form, PrefixScan) and not assignment:
             parts.result.whole.add((name, stage.linear_form.index))
     return parts.result, parts.placement
@@ -153,7 +162,7 @@ class _Partitioner:
             stage.indices[len(stage.axes) :], self.stages[host].indices[len(self.stages[host].axes) :], strict=False
         )
         index_map = {**assignment.index_map, **{own.name: (host, its.name) for own, its in pairs}}
-        return replace(assignment, kind="rolled", index_map=index_map, host=host)
+        return replace(assignment, kind=Attachment.ROLLED, index_map=index_map, host=host)
 
     def _by_name(self, stage: Computation, root: str) -> dict[str, Index | None]:
         shared = {axis.name: (root, axis.name) if axis in self.stages[root].axes else None for axis in stage.axes}
@@ -166,12 +175,12 @@ class _Partitioner:
         root, uses = self.assigned[host].root, self.graph.uses_of(stage.name)
         uses = [use for use in uses if use.reader in self.assigned and self.assigned[use.reader].root == root]
         index_map, halo = self._follows(stage, uses) if uses else (self._by_name(stage, root), 0)
-        assignment = Assignment(root, "elsewhere", index_map, halo=halo)
+        assignment = Assignment(root, Attachment.ELSEWHERE, index_map, halo=halo)
         if directive.name == "roll":
             is_stored = len(uses) < len(self.graph.uses_of(stage.name))
             assignment = replace(self._rolled(stage, assignment, host), is_stored=is_stored)
         elif any(self._is_term(index) and index and index[0] == host for index in index_map.values()):
-            assignment = replace(assignment, kind="terms", host=host)
+            assignment = replace(assignment, kind=Attachment.TERMS, host=host)
         if assignment.host and math.prod(map(self._extent, lacks := self._lacks(assignment))) <= MAX_WGMMA_COLUMNS:
             self.result.whole |= lacks
         return assignment
@@ -194,7 +203,7 @@ class _Partitioner:
         counts = Counter(assignment.root for assignment in self.assigned.values())
         if len(roots) == 1:
             return self._join_readers(stage, roots[0], uses) if counts[roots[0]] < _MOST_STAGES else None
-        for root in roots or [name for name, assignment in self.assigned.items() if assignment.kind == "root"]:
+        for root in roots or [name for name, assignment in self.assigned.items() if assignment.kind == Attachment.ROOT]:
             is_open = root not in self.shut and counts[root] < _MOST_STAGES
             if is_open and (assignment := self._join_and_store(stage, root, uses)):
                 return assignment
@@ -211,7 +220,7 @@ class _Partitioner:
             for other in self._kernel_stages(self.assigned[use.reader].root)
         }
         index_map, halo = self._follows(stage, near) if near else (self._by_name(stage, root), 0)
-        assignment = Assignment(root, "beside", index_map, is_stored=bool(uses))
+        assignment = Assignment(root, Attachment.BESIDE, index_map, is_stored=bool(uses))
         if halo or None in index_map.values() or any(later & self.graph.ancestors(name) for name in others):
             return None
         for host in self._hosts(root) if stage.reduction and self._can_fit(stage, assignment) else ():
@@ -253,7 +262,9 @@ class _Partitioner:
         index_map, halo = self._follows(stage, uses)
         spatial = [index_map[axis.name] for axis in stage.axes]
         hosts = {index[0] for index in spatial if index and self._is_term(index)}
-        assignment = Assignment(root, "terms" if hosts else "block", index_map, min(hosts, default=""), halo)
+        assignment = Assignment(
+            root, Attachment.TERMS if hosts else Attachment.BLOCK, index_map, min(hosts, default=""), halo
+        )
         known = [index for index in spatial if index]
         if len(hosts) > 1 or len(set(known)) < len(known) or root in self.shut or not self._can_fit(stage, assignment):
             return None
@@ -295,7 +306,7 @@ class _Partitioner:
         return [
             x
             for x, m in self.assigned.items()
-            if m.root == root and m.kind in ("root", "block") and self.stages[x].reduction
+            if m.root == root and m.kind in (Attachment.ROOT, Attachment.BLOCK) and self.stages[x].reduction
         ]
 
     def _kernel_stages(self, root: str) -> list[Computation]:
@@ -333,7 +344,10 @@ class _Partitioner:
         return not sources(stage).isdisjoint(sources(self.stages[other]))
 
     def _try_rolling(self, stage: Computation, assignment: Assignment, host: str) -> bool:
-        group = [host, *(name for name in self.result.attached_to(host) if self.assigned[name].kind == "rolled")]
+        group = [
+            host,
+            *(name for name in self.result.attached_to(host) if self.assigned[name].kind == Attachment.ROLLED),
+        ]
         if not self.stages[host].reduction or host in self.shut or self.fusion == "held" or self._is_host(stage.name):
             return False
         is_related = any(stage.name in self.stages[x].tensors or self._has_common_source(stage, x) for x in group)
@@ -369,11 +383,11 @@ class _Partitioner:
 
     def _with(self, name: str, assignment: Assignment) -> Placement:
         placement = replace(self.placement, on_chip=self.placement.on_chip | {name})
-        if assignment.kind == "rolled":
+        if assignment.kind == Attachment.ROLLED:
             return replace(placement, rolled=placement.rolled | {(name, assignment.host)})
         return (
             replace(placement, siblings=placement.siblings | {(name, assignment.root)})
-            if assignment.kind == "beside"
+            if assignment.kind == Attachment.BESIDE
             else placement
         )
 
@@ -382,5 +396,5 @@ class _Partitioner:
         if (placement.rolled or placement.siblings) and not are_legal(self.algorithm, placement):
             return None  # a finish may need it in memory
         self.placement = placement
-        self.result.whole |= self._lacks(assignment) if assignment.kind != "beside" else set()
+        self.result.whole |= self._lacks(assignment) if assignment.kind != Attachment.BESIDE else set()
         return assignment

@@ -25,6 +25,7 @@ from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_tiles.fallback import only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
+from nautilus.codegen.workspaces import share_workspaces
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, maximum, select
 from nautilus.schedule.completion import complete
@@ -97,7 +98,7 @@ def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], fallback:
             spaces.setdefault(space.name, []).append(select(when, space.bytes, ZERO))
     workspaces = tuple(Workspace(name, reduce(maximum, dict.fromkeys(sizes))) for name, sizes in spaces.items())
     source = "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(code), code]))
-    return Module(source, versions[0][0].target, tuple(launches), workspaces)
+    return share_workspaces(Module(source, versions[0][0].target, tuple(launches), workspaces))
 
 
 def fallback_program(problem: Problem) -> list[Function]:

@@ -1,7 +1,9 @@
 """What lowering hands to the runtime: CUDA text, and how to launch it. Expressions here name only dynamic sizes."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Expr
 from nautilus.targets import Target
@@ -16,7 +18,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """A scalar parameter or a dynamic size, passed as `dtype`."""
+    """A scalar parameter, a dynamic size or the counter of a loop around the launch, passed as `dtype`."""
 
     name: str
     dtype: DType
@@ -65,10 +67,58 @@ class Launch:
     arguments: tuple[Argument, ...]
     cluster: int = 1  # blocks in each, as the kernel's __cluster_dims__ says; a GPU reads it from the binary
 
+    @property
+    def tensors(self) -> frozenset[str]:
+        """The inputs, outputs and workspaces that it reads or writes."""
+        return frozenset(argument.tensor for argument in self.arguments if not isinstance(argument, Scalar))
+
+
+@dataclass(frozen=True)
+class LaunchLoop:
+    """A loop on the host. Its launches take its counter as a Scalar; no grid or tensor map depends on it."""
+
+    counter: str
+    count: Expr
+    body: tuple["Step", ...]
+
+
+Step = Launch | LaunchLoop
+
 
 @dataclass(frozen=True)
 class Module:
+    """A small program for the host: launches, loops around them, and the workspaces that pass values between them."""
+
     source: str  # complete CUDA C++, which includes no header
     target: Target
-    launches: tuple[Launch, ...]  # in order, on one stream
+    steps: tuple[Step, ...]  # in order, on one stream
     workspaces: tuple[Workspace, ...] = ()
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        """Each launch as it stands in the program, however often it runs."""
+        return tuple(step for step in _walk(self.steps) if isinstance(step, Launch))
+
+    @property
+    def loops(self) -> tuple[LaunchLoop, ...]:
+        return tuple(step for step in _walk(self.steps) if isinstance(step, LaunchLoop))
+
+    def unrolled(self, sizes: Mapping[str, int]) -> Iterator[tuple[Launch, Mapping[str, int]]]:
+        """The launches of one call in order, each with the sizes and the counters of the loops around it."""
+        return _unrolled(self.steps, sizes)
+
+
+def _walk(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, LaunchLoop):
+            yield from _walk(step.body)
+
+
+def _unrolled(steps: Iterable[Step], values: Mapping[str, int]) -> Iterator[tuple[Launch, Mapping[str, int]]]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step, values
+        else:
+            for iteration in range(evaluate(step.count, values)):
+                yield from _unrolled(step.body, {**values, step.counter: iteration})

@@ -4,12 +4,13 @@ import ctypes
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from cupy_backends.cuda.api import driver
 
-from nautilus.codegen.module import Argument, Module, Pointer, Scalar, TensorMap
+from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import CUDA_ERRORS, current_device, on_device
@@ -39,11 +40,11 @@ class Executable:
         self._sizes = sorted(_sizes_in(module))
         with on_device(self.device):
             loaded = _load(binary.cubin, self.device)
-            self.functions = [driver.moduleGetFunction(loaded, launch.function) for launch in module.launches]
-            for function, launch in zip(self.functions, module.launches, strict=True):
+            self.functions = {x.function: driver.moduleGetFunction(loaded, x.function) for x in module.launches}
+            for launch in module.launches:
                 if launch.shared_bytes > 48 << 10:  # what a kernel may have without asking
                     attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    driver.funcSetAttribute(function, attribute, launch.shared_bytes)
+                    driver.funcSetAttribute(self.functions[launch.function], attribute, launch.shared_bytes)
 
     def launch(self, pointers: Mapping[str, int], scalars: Mapping[str, Number], stream: int = 0) -> None:
         """Queues the kernels. `scalars` holds the dynamic sizes too.
@@ -69,10 +70,31 @@ def _sizes_in(module: Module) -> set[str]:
     maps = [a for launch in module.launches for a in launch.arguments if isinstance(a, TensorMap)]
     formulas = [
         *(launch.blocks for launch in module.launches),
+        *(loop.count for loop in module.loops),
         *(workspace.bytes for workspace in module.workspaces),
         *(formula for tensor_map in maps for formula in (*tensor_map.shape, *tensor_map.strides)),
     ]
     return {name for formula in formulas for name in formula.free}
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A scalar argument whose value follows from the sizes: one of them, or the counter of a loop."""
+
+    scalar: Scalar
+    value: int
+
+
+def _running(module: Module, sizes: Mapping[str, int]) -> list[tuple[Launch, int, list[Argument | _Known]]]:
+    """The launches of a call that have any blocks, each with their number and its arguments."""
+    found = []
+    for launch, values in module.unrolled(sizes):
+        if (blocks := evaluate(launch.blocks, sizes)) > 0:
+            own = [
+                _Known(a, values[a.name]) if isinstance(a, Scalar) and a.name in values else a for a in launch.arguments
+            ]
+            found.append((launch, blocks, own))
+    return found
 
 
 class Prepared:
@@ -96,11 +118,10 @@ class Prepared:
                     -(-evaluate(workspace.bytes, sizes) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
                 )
 
-        grids = [evaluate(launch.blocks, sizes) for launch in module.launches]
-        running = [item for item in zip(executable.functions, grids, module.launches, strict=True) if item[1] > 0]
-        arguments = dict.fromkeys(argument for _, _, launch in running for argument in launch.arguments)
-        scalars = [a for a in arguments if isinstance(a, Scalar) and a.name not in sizes]
-        fixed = [a for a in arguments if isinstance(a, Scalar) and a.name in sizes]
+        running = _running(module, sizes)
+        arguments = dict.fromkeys(argument for _, _, own in running for argument in own)
+        scalars = [a for a in arguments if isinstance(a, Scalar)]
+        fixed = [a for a in arguments if isinstance(a, _Known)]
         descriptors = {a: Descriptor(a, sizes) for a in arguments if isinstance(a, TensorMap)}
 
         self._block = ctypes.create_string_buffer(_SLOT * (len(slots) + len(scalars) + len(fixed)))
@@ -108,23 +129,23 @@ class Prepared:
         self._addresses: list[int] | None = None  # those that the block and the descriptors hold
         self._pack_addresses = struct.Struct("Q" * len(slots)).pack_into
         self._pack_scalars = partial(struct.Struct(_format(scalars)).pack_into, self._block, _SLOT * len(slots))
-        struct.pack_into(
-            _format(fixed), self._block, _SLOT * (len(slots) + len(scalars)), *(sizes[a.name] for a in fixed)
-        )
-        order: list[Argument] = [*map(Pointer, slots), *scalars, *fixed]
+        start = _SLOT * (len(slots) + len(scalars))
+        struct.pack_into(_format([a.scalar for a in fixed]), self._block, start, *(a.value for a in fixed))
+        order: list[Argument | _Known] = [*map(Pointer, slots), *scalars, *fixed]
         locations = {argument: ctypes.addressof(self._block) + _SLOT * slot for slot, argument in enumerate(order)}
         locations.update({tensor_map: descriptor.location for tensor_map, descriptor in descriptors.items()})
 
         self._descriptors = [(slots[a.tensor], d) for a, d in descriptors.items() if not d.is_unused]
         self._held: list[object] = [descriptors]  # memory that the driver is given only the address of
         self._launches: list[tuple[int, int, int, int, int]] = []
-        for function, blocks, launch in running:
+        for launch, blocks, own in running:
             if blocks > module.target.blocks_per_grid:
                 raise DeviceError(
                     f"these sizes need {blocks:,} blocks, and the limit is {module.target.blocks_per_grid:,}"
                 )
-            table = (ctypes.c_void_p * len(launch.arguments))(*(locations[a] for a in launch.arguments))
+            table = (ctypes.c_void_p * len(own))(*(locations[a] for a in own))
             self._held.append(table)
+            function = executable.functions[launch.function]
             self._launches.append((function, blocks, launch.threads, launch.shared_bytes, ctypes.addressof(table)))
 
     def launch(self, addresses: list[int], scratch: int, scalars: Mapping[str, Number], stream: int) -> None:

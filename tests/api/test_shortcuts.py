@@ -29,7 +29,7 @@ def call(monkeypatch):
     seen, events, long_way, describe = {}, [], kernel.call, Torch.describe
 
     def load(self, module, binary, device):
-        self.module, self.device, self.functions = module, device, module.launches
+        self.module, self.device, self.functions = module, device, {x.function: x for x in module.launches}
 
     def launch_kernel(function, *rest):
         for argument, address in zip(function.arguments, (ctypes.c_void_p * 8).from_address(rest[-2]), strict=False):

@@ -42,8 +42,9 @@ def emulate(module: Module, arrays: Arrays, scalars: Scalars, *, seed: int = 0) 
     with _lock:
         build.runtime()
     with build.entries(module) as entries:
-        for launch, entry in zip(module.launches, entries, strict=True):
-            _run(module, launch, entry, memory, scalars, seed)
+        by_name = {launch.function: entry for launch, entry in zip(module.launches, entries, strict=True)}
+        for launch, counters in module.unrolled(sizes_among(scalars)):
+            _run(module, launch, by_name[launch.function], memory, {**counters, **scalars}, seed)
             for name, space in spaces.items():
                 if (space[:_MARGIN] != _POISON).any() or (space[-_MARGIN:] != _POISON).any():
                     raise DeviceError(f"kernel {launch.function}: out of bounds: it wrote outside the workspace {name}")

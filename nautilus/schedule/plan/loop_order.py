@@ -69,8 +69,6 @@ def serial_loops(placed: Member, sites: Iterable[Site], threads: int) -> tuple[L
     for loop in serial:
         if matmul and loop in owned:
             last = nest.loops[max(ends) - 1].name
-            message = (
-                f"{matmul.instruction} owns {loop.name}, so nothing can be attached at or inside it, as at {last}"
-            )
+            message = f"{matmul.instruction} owns {loop.name}, so nothing can be attached at or inside it, as at {last}"
             raise ScheduleError(message, matmul.span, f"split {loop.name}, or reorder it inside {last}")
     return serial

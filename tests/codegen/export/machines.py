@@ -97,7 +97,7 @@ class Emulated:
                 arrays[argument.tensor], argument = self._from(address), replace(found, tensor=argument.tensor)
             arguments.append(argument)
         seen = replace(launch, blocks=Const(blocks), threads=threads, shared_bytes=shared, arguments=tuple(arguments))
-        emulate(replace(module, launches=(seen,), workspaces=()), arrays, scalars)
+        emulate(replace(module, steps=(seen,), workspaces=()), arrays, scalars)
         return 0
 
 

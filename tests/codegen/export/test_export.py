@@ -342,7 +342,8 @@ def test_the_launcher_knows_every_field_of_a_module():
         "TensorMap": "tensor dtype shape strides box swizzle steps",
         "Workspace": "name bytes",
         "Launch": "function blocks threads shared_bytes arguments cluster",
-        "Module": "source target launches workspaces",
+        "LaunchLoop": "counter count body",
+        "Module": "source target steps workspaces",
     }
     classes = [x for x in vars(description).values() if getattr(x, "__module__", None) == description.__name__]
     assert {x.__name__: " ".join(field.name for field in fields(x)) for x in classes} == known

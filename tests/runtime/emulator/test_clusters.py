@@ -158,6 +158,6 @@ def test_a_deadlock_says_where_each_block_waits():
 )
 def test_a_launch_is_checked(change, target, message):
     case = exchange().edited(r".*nau::(cluster_|\w+_remote).*", "")
-    module = replace(case.module, target=TARGETS[target], launches=(replace(case.module.launches[0], **change),))
+    module = replace(case.module, target=TARGETS[target], steps=(replace(case.module.launches[0], **change),))
     with pytest.raises(DeviceError, match=message):
         emulate(module, case.arrays(), {})

@@ -181,7 +181,7 @@ def test_a_tensor_map_is_checked_as_the_driver_would(change, message):
     launch = case.module.launches[0]
     launch = replace(launch, arguments=(replace(launch.arguments[0], **change), *launch.arguments[1:]))
     with pytest.raises(DeviceError, match=message):
-        emulate(replace(case.module, launches=(launch,)), case.arrays(), {})
+        emulate(replace(case.module, steps=(launch,)), case.arrays(), {})
 
 
 @pytest.mark.parametrize(
@@ -196,4 +196,4 @@ def test_a_tensor_map_is_checked_as_the_driver_would(change, message):
 def test_a_launch_is_checked(change, message):
     case = CASES["tiled"]()
     with pytest.raises(DeviceError, match=message):
-        emulate(replace(case.module, launches=(replace(case.module.launches[0], **change),)), case.arrays(), {})
+        emulate(replace(case.module, steps=(replace(case.module.launches[0], **change),)), case.arrays(), {})

@@ -4,6 +4,7 @@ It checks and encodes all that it can before the first launch, so a call that it
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import assert_never
 
@@ -12,7 +13,7 @@ from nautilus.codegen.cuda.export import tensor_maps
 from nautilus.codegen.cuda.export.device import nvcc_flag, symbol
 from nautilus.codegen.cuda.export.formulas import formula, literal, string
 from nautilus.codegen.cuda.export.interface import Interface
-from nautilus.codegen.module import Argument, Module, Pointer, Scalar, TensorMap
+from nautilus.codegen.module import Argument, LaunchLoop, Module, Pointer, Scalar, Step, TensorMap
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import ZERO
 from nautilus.targets import VECTOR_BYTES
@@ -99,16 +100,29 @@ def _launches(interface: Interface, module: Module) -> Iterator[str]:
     for name, part in interface.parts.items():
         moved = f"(const char*)({addresses[part.base]}) + host::Size({formula(part.offset, interface.spelt)}).value"
         addresses[name] = addresses[part.base] if simplify(part.offset) is ZERO else moved
-    arguments = dict.fromkeys(argument for launch in module.launches for argument in launch.arguments)
-    variables = {argument: f"argument{at}" for at, argument in enumerate(arguments)}
-    for argument, variable in variables.items():
-        yield from _argument(argument, variable, addresses, interface)
-    for at, launch in enumerate(module.launches):
-        kernel = symbol(interface, launch)
-        grid = f"plan.blocks[{at}], {launch.threads}, {launch.shared_bytes}"
-        table = ", ".join(f"&{variables[argument]}" for argument in launch.arguments)
-        yield f'NAUTILUS_TRY(host::launch("launching {kernel}", (const void*)::{kernel},'
-        yield f"    {grid}, {{{table}}}, stream));"
+    counters = {loop.counter: f"counter{at}" for at, loop in enumerate(module.loops)}
+    variables: dict[Argument, str] = {}
+    for at, argument in enumerate(dict.fromkeys(x for launch in module.launches for x in launch.arguments)):
+        if isinstance(argument, Scalar) and argument.name in counters:
+            variables[argument] = counters[argument.name]
+        else:
+            variables[argument] = f"argument{at}"
+            yield from _argument(argument, variables[argument], addresses, interface)
+    numbers = count()
+
+    def lines(steps: Iterable[Step]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, LaunchLoop):
+                name, end = counters[step.counter], formula(step.count, interface.spelt)
+                yield f"for (int {name} = 0; {name} < host::Size({end}).value; ++{name}) {{"
+                yield from (f"  {line}" for line in lines(step.body))
+                yield "}"
+                continue
+            kernel, table = symbol(interface, step), ", ".join(f"&{variables[x]}" for x in step.arguments)
+            yield f'NAUTILUS_TRY(host::launch("launching {kernel}", (const void*)::{kernel},'
+            yield f"    plan.blocks[{next(numbers)}], {step.threads}, {step.shared_bytes}, {{{table}}}, stream));"
+
+    yield from lines(module.steps)
 
 
 def _argument(argument: Argument, variable: str, addresses: dict[str, str], interface: Interface) -> Iterator[str]:

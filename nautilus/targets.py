@@ -1,4 +1,4 @@
-"""Each GPU as data.
+"""Each GPU as data: its instructions, limits and rates.
 
 Limits are from the CUDA C++ Programming Guide's table of compute capabilities. Rates are the datasheet's for the card
 named, except Hopper's tensor and memory rates, which were measured. L2 rates are estimates, and so is the B200's tensor
@@ -9,23 +9,26 @@ import re
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ArgumentError, suggest
+from nautilus.instructions import FMA, MMA, UNITS, WGMMA, MatmulUnit, MmaInstruction, Via, instruction_for
+from nautilus.lang.ir.dtypes import DType
 
-WARP = 32
-WARPGROUP = 4 * WARP
-VECTOR_BYTES = 16  # the widest access of one thread
+_KB, _MB = 1 << 10, 1 << 20
+SYSTEM_SHARED_BYTES = _KB  # that each resident block takes on top of its own
+SCHEDULERS = 4  # of a multiprocessor; each has a quarter of its registers, and whole warps
+REGISTER_STEP = 8  # a thread gets its registers so many at a time
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     card: str  # whose rates these are
-    instructions: frozenset[str]  # of fma, mma, wgmma, async, tma
+    instructions: frozenset[str]  # the names of its matmul units, and its ways to copy besides `load`
     multiprocessors: int
     shared_per_block: int  # bytes
     threads_per_multiprocessor: int
     clock: float  # Hz
     fma_rate: float  # FLOP/s in f32
-    tensor_rate: float  # FLOP/s on 16-bit operands, summed in f32
+    tensor_rate: float  # FLOP/s of its fastest unit on 16-bit operands, summed in f32
     memory_rate: float  # bytes/s
     l2_rate: float  # bytes/s
     l2_bytes: int
@@ -34,10 +37,10 @@ class Target:
     registers_per_thread: int = 255
     blocks_per_grid: int = 2**31 - 1
     blocks_per_cluster: int = 1
-    has_fp8: bool = False  # on its tensor cores
+    older_unit_share: float = 1.0  # of `tensor_rate`, that its other tensor-core units reach
 
     def __repr__(self) -> str:
-        """The same in every process, so that it can be part of a key."""
+        """The fields in a text that is the same in every process, so that it can be part of a key."""
         return f"Target({vars(self) | {'instructions': sorted(self.instructions)}})"
 
     @property
@@ -47,90 +50,56 @@ class Target:
 
     @property
     def shared_per_multiprocessor(self) -> int:
-        """Each resident block also takes 1 KB for the system."""
-        return self.shared_per_block + 1024
+        return self.shared_per_block + SYSTEM_SHARED_BYTES
+
+    @property
+    def units(self) -> list[MatmulUnit]:
+        """Its matmul units, the slowest first."""
+        return [unit for name, unit in UNITS.items() if name in self.instructions]
+
+    def rate_of(self, unit: MatmulUnit) -> float:
+        """The FLOP/s of a tensor-core unit on 16-bit operands."""
+        return self.tensor_rate * (1 if unit == self.units[-1] else self.older_unit_share)
+
+    def instruction_for(self, unit: MatmulUnit, operand: DType) -> MmaInstruction | None:
+        """The unit's instruction for a type of operand, if this GPU has one."""
+        found = instruction_for(unit, operand) if unit.name in self.instructions else None
+        return found if found and found.since <= self.capability else None
 
 
-_AMPERE = frozenset({"fma", "mma", "async"})
-_HOPPER = _AMPERE | {"wgmma", "tma"}
-_KB, _MB = 1 << 10, 1 << 20
-_SM_86 = Target("sm_86", "RTX 3090", _AMPERE, 82, 99 * _KB, 1536, 1.70e9, 35.6e12, 71e12, 0.936e12, 2.2e12, 6 * _MB)
+_AMPERE = frozenset({FMA.name, MMA.name, Via.ASYNC.value})
+_HOPPER = _AMPERE | {WGMMA.name, Via.TMA.value}
+
+# fmt: off
+_A100, _RTX_3090, _RTX_4090, _H100, _B200, _RTX_5090 = (Target(*row) for row in (
+    #                               SMs  shared     threads clock   fma       tensor    memory    L2      L2 size
+    ("sm_80",  "A100",     _AMPERE, 108, 163 * _KB, 2048,   1.41e9, 19.5e12,  312e12,   1.555e12, 4e12,   40 * _MB),
+    ("sm_86",  "RTX 3090", _AMPERE, 82,  99 * _KB,  1536,   1.70e9, 35.6e12,  71e12,    0.936e12, 2.2e12, 6 * _MB),
+    ("sm_89",  "RTX 4090", _AMPERE, 128, 99 * _KB,  1536,   2.52e9, 82.6e12,  165e12,   1.008e12, 5e12,   72 * _MB),
+    ("sm_90a", "H100",     _HOPPER, 132, 227 * _KB, 2048,   1.98e9, 67e12,    790e12,   3.0e12,   14e12,  50 * _MB),
+    ("sm_100", "B200",     _AMPERE, 148, 227 * _KB, 2048,   1.97e9, 75e12,    550e12,   7.7e12,   16e12,  126 * _MB),
+    ("sm_120", "RTX 5090", _AMPERE, 170, 99 * _KB,  1536,   2.41e9, 104.8e12, 209.5e12, 1.792e12, 7e12,   96 * _MB),
+))
+# fmt: on
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", "A100", _AMPERE, 108, 163 * _KB, 2048, 1.41e9, 19.5e12, 312e12, 1.555e12, 4e12, 40 * _MB),
-        _SM_86,
-        replace(_SM_86, name="sm_87", shared_per_block=163 * _KB),
-        replace(_SM_86, name="sm_88"),
-        Target(
-            "sm_89",
-            "RTX 4090",
-            _AMPERE,
-            128,
-            99 * _KB,
-            1536,
-            2.52e9,
-            82.6e12,
-            165e12,
-            1.008e12,
-            5e12,
-            72 * _MB,
-            has_fp8=True,
-        ),
-        Target(
-            "sm_90a",
-            "H100",
-            _HOPPER,
-            132,
-            227 * _KB,
-            2048,
-            1.98e9,
-            67e12,
-            790e12,
-            3.0e12,
-            14e12,
-            50 * _MB,
-            blocks_per_cluster=8,
-            has_fp8=True,
-        ),
-        Target(
-            "sm_100",
-            "B200",
-            _AMPERE,
-            148,
-            227 * _KB,
-            2048,
-            1.97e9,
-            75e12,
-            550e12,
-            7.7e12,
-            16e12,
-            126 * _MB,
-            has_fp8=True,
-        ),
-        Target(
-            "sm_120",
-            "RTX 5090",
-            _AMPERE,
-            170,
-            99 * _KB,
-            1536,
-            2.41e9,
-            104.8e12,
-            209.5e12,
-            1.792e12,
-            7e12,
-            96 * _MB,
-            has_fp8=True,
-        ),
+        _A100,
+        _RTX_3090,
+        replace(_RTX_3090, name="sm_87", shared_per_block=163 * _KB),
+        replace(_RTX_3090, name="sm_88"),
+        _RTX_4090,
+        replace(_H100, blocks_per_cluster=8, older_unit_share=0.62),
+        _B200,
+        _RTX_5090,
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90a"]
 
 
 def target_named(name: str) -> Target:
-    """From sm_100 on, every compute capability is a target. One that is not listed is like the last one before it."""
+    """Finds a target. From sm_100 on, any compute capability is one: an unlisted one is like the last before it."""
     if found := TARGETS.get("sm_90a" if name == "sm_90" else name):
         return found
     if not (match := re.fullmatch(r"sm_([1-9][0-9]{2})", name)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("errors", "forks", "targets", "lang", "schedule", "codegen", "runtime", "tuners"),
+    *("errors", "forks", "lang", "instructions", "targets", "schedule", "codegen", "runtime", "tuners"),
     *("api", "frontends", "__init__", "cli", "__main__"),
 ]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.builtins import TYPES
 from nautilus.lang.ir.dtypes import F32, F64, DType
 from nautilus.lang.sema.bind import Bindings, scalar_values
@@ -19,7 +20,6 @@ from nautilus.runtime.launch import Number, Prepared
 from nautilus.runtime.libraries import DirectLibrary
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
-from nautilus.targets import VECTOR_BYTES
 
 _MOST = 4096  # a dynamic size, or a scalar in `given`, makes a new one for each of its values
 _LATEST = 4  # these are tried in turn, which is quicker than building a key

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, Const, Expr
 from nautilus.schedule.problem import View
-from nautilus.targets import VECTOR_BYTES
 
 _OVERLAP_EFFORT = 10_000  # the exact test is NP-complete; past this many steps, NumPy gives up
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import Array, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library
-from nautilus.targets import VECTOR_BYTES
 
 _GAPS_WORTH_SKIPPING = 1 << 20  # bytes
 

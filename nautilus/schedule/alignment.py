@@ -10,11 +10,11 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.expr import ONE, Expr, Var, all_of, equal, substitute
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View
-from nautilus.targets import VECTOR_BYTES
 
 _MINOR = 16  # an array this many times smaller than the largest is not worth a version
 

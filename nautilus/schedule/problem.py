@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate, simplify
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import ONE, Const, Expr, as_int
-from nautilus.targets import VECTOR_BYTES, Target
+from nautilus.targets import Target
 
 Math = Literal["ieee", "split", "tf32"]
 

@@ -8,9 +8,9 @@ from nautilus.codegen.ir.addresses import SWIZZLE_ROWS, chunk_size
 from nautilus.codegen.ir.thread import Address, Call, For, Name, Statement, Store, nest
 from nautilus.codegen.ir.tile import Digit, Layout, Reduce
 from nautilus.codegen.to_threads.frame import Frame, Spread, packed_name, without_trivial
+from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import U32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_int, less
-from nautilus.targets import WARP
 
 
 def issue_product(step: Reduce, frame: Frame) -> list[Statement]:

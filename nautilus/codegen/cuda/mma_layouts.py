@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce
+from nautilus.instructions import WARP
 from nautilus.schedule.plan.operand_formats import TERM_BYTES
 from nautilus.schedule.plan.tensorize import SHAPES
-from nautilus.targets import WARP
 
 WARP_ROWS, RUN = 16, 8
 WORD = 4  # bytes

@@ -21,8 +21,8 @@ from nautilus.codegen.ir.tile import Digit, Ring, Sync
 from nautilus.codegen.to_threads.element_loops import uniform
 from nautilus.codegen.to_threads.frame import WORKERS_BARRIER, Frame
 from nautilus.codegen.to_threads.reduce import exchange, merge_threads
+from nautilus.instructions import WARP, WARPGROUP
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Var, equal, less, select
-from nautilus.targets import WARP, WARPGROUP
 
 
 def _phase(ring: str) -> Var:

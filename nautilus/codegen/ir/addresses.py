@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from nautilus.codegen.ir.layout import register_index, registers
 from nautilus.codegen.ir.tile import Tile
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Var
-from nautilus.targets import VECTOR_BYTES
 
 SWIZZLE_ROWS = 8  # a swizzle's pattern repeats after this many rows
 _LINE = 128  # bytes: one pass over the banks, and the alignment that TMA needs

@@ -10,10 +10,11 @@ from nautilus.codegen.ir.layout import registers, threads_used
 from nautilus.codegen.ir.tile import Reduce, Scan, Sync, Tile, TileKernel, is_wgmma, steps, tiles_written, walk
 from nautilus.codegen.passes.shuffles import across_warps, batch_of, scan_scratch
 from nautilus.errors import LimitError
+from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, as_int, product
 from nautilus.schedule.plan.thread_binding import block_threads
-from nautilus.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
+from nautilus.targets import Target
 
 LOADER_REGISTERS = 24
 STACK_BYTES = 16 << 10  # a larger private tile goes to a workspace

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import divisor_of, linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
-from nautilus.targets import VECTOR_BYTES, WARP
 
 _FAR = 1 << 40
 _MOST_SHORT = 64  # elements in the short rows of one thread

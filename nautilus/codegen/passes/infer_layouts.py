@@ -25,8 +25,8 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.codegen.passes.coalesce import coalesced
 from nautilus.errors import CompilerBug, ScheduleError
+from nautilus.instructions import WARP
 from nautilus.lang.ir.expr import Read
-from nautilus.targets import WARP
 
 
 def infer_layouts(kernel: TileKernel) -> TileKernel:

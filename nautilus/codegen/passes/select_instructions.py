@@ -23,10 +23,10 @@ from nautilus.codegen.ir.tile import (
     steps,
 )
 from nautilus.errors import LimitError
+from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
 from nautilus.schedule.names import fresh
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS
 from nautilus.schedule.rewrite.mask_bounds import for_some, negation
 
 
@@ -131,10 +131,10 @@ def _widths(step: Reduce) -> list[Reduce]:
     assert instruction is not None
     counts = range(1 if instruction.name == "mma" else len(instruction.columns), 0, -1)
     choices = [replace(step, instruction=replace(instruction, columns=instruction.columns[:count])) for count in counts]
-    if (width := width_of(choices[-1])) > MAX_WGMMA_COLUMNS:
-        message = f"wgmma would span {width} columns, and the limit is {MAX_WGMMA_COLUMNS}"
-        raise LimitError(message, instruction.span, "split the column loop", width, MAX_WGMMA_COLUMNS)
-    return [choice for choice in choices if width_of(choice) <= MAX_WGMMA_COLUMNS]
+    if (width := width_of(choices[-1])) > WIDEST_MATMUL:
+        message = f"wgmma would span {width} columns, and the limit is {WIDEST_MATMUL}"
+        raise LimitError(message, instruction.span, "split the column loop", width, WIDEST_MATMUL)
+    return [choice for choice in choices if width_of(choice) <= WIDEST_MATMUL]
 
 
 def _is_injective(subscript: Expr, step: Reduce) -> bool:

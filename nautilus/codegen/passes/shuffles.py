@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from nautilus.codegen.ir.tile import Digit, Layout, Scan
-from nautilus.targets import WARP
+from nautilus.instructions import WARP
 
 _SCRATCH_BYTES = 16 << 10
 

@@ -6,10 +6,9 @@ from nautilus.codegen.cuda.smem_descriptors import SWIZZLES
 from nautilus.codegen.ir.tile import Digit, Map, Node, SharedLayout, Step, Tile, TileKernel, expand, sources, steps
 from nautilus.codegen.passes.coalesce import coalesced
 from nautilus.errors import ScheduleError
+from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
-from nautilus.schedule.plan.caches import ASYNC_BYTES
-from nautilus.targets import VECTOR_BYTES, WARP
 
 
 def arrange_shared(kernel: TileKernel) -> TileKernel:

@@ -11,6 +11,7 @@ from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store,
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
 from nautilus.codegen.to_threads.frame import Frame, Spread, without_trivial
 from nautilus.codegen.to_threads.peel_masks import interior
+from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES
 from nautilus.lang.arith.simplify import Ranges, divisor_of, linear
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (
@@ -30,8 +31,6 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.lang.sema.guards import within
-from nautilus.schedule.plan.caches import ASYNC_BYTES
-from nautilus.targets import VECTOR_BYTES
 
 
 def combined(combine: str, total: Expr, term: Expr) -> Expr:

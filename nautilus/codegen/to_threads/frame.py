@@ -9,11 +9,11 @@ from nautilus.codegen.ir.thread import Address, Array, Call, Declare, For, Name
 from nautilus.codegen.ir.tile import Digit, Layout, Step, Sync, Tile, TileKernel, sources, walk
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.passes.allocate import STACK_BYTES, Resources
+from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Interval, Ranges
 from nautilus.lang.ir.dtypes import I64, U32, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, equal, less, substitute
 from nautilus.schedule.names import fresh
-from nautilus.targets import VECTOR_BYTES, WARP, WARPGROUP
 
 WORKERS_BARRIER = 1  # 0 is the whole block's
 

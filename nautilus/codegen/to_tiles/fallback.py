@@ -10,6 +10,7 @@ from nautilus.codegen.ir import thread
 from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Sync, Tile, TileKernel
 from nautilus.codegen.module import Pointer
 from nautilus.codegen.to_tiles.accesses import TileTable
+from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
 from nautilus.lang.sema.operators import logic
@@ -17,7 +18,6 @@ from nautilus.schedule.plan.plan import LaunchConfig, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import Accumulation, scaled_by, size_ranges
 from nautilus.schedule.rewrite.mask_bounds import negation
-from nautilus.targets import WARP
 
 _FLAG_TILE = Tile("$fallback", BOOL, (ONE,), "global", View((ONE,)))
 _FLAG = Read(_FLAG_TILE.name, (ZERO,), BOOL)

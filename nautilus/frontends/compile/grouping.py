@@ -23,8 +23,8 @@ from nautilus.frontends.compile.structure import (
 )
 from nautilus.frontends.graph.symbolic import Shape
 from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, tensor_of, terms
+from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.ir.expr import Read
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS
 
 MOST_STAGES = 48  # of a group: the time to schedule one grows faster than its size
 _MOST_COPIES = 3  # groups that each compute a map again, unless it reads no memory
@@ -93,7 +93,7 @@ class _Grouper:
         assert isinstance(last.source, Formula)
         size, (k,) = (*last.shape[:-1], *last.source.over), terms(1)
         operand = next((x for read, x in accesses(last) if read.args == (*axes(last.rank)[:-1], k)), None)
-        if operand is None or not last.rank or operand.shape != size or typical(last.shape[-1]) > MAX_WGMMA_COLUMNS:
+        if operand is None or not last.rank or operand.shape != size or typical(last.shape[-1]) > WIDEST_MATMUL:
             return set()
         found: set[Tensor] = set()
 
@@ -102,7 +102,7 @@ class _Grouper:
 
         for x in ancestry([operand], lambda x: is_passed(x) or not isinstance(x.source, Formula | Input)):
             if is_product(x) and x.shape == size and isinstance(x.source, Formula):
-                found |= {x} if typical(x.source.over[0]) <= MAX_WGMMA_COLUMNS else set()
+                found |= {x} if typical(x.source.over[0]) <= WIDEST_MATMUL else set()
             elif is_passed(x) and not found.isdisjoint(self.sources[x]):
                 if not all(is_in_step(x, read) for read, source in accesses(x) if source in found):
                     return set()

@@ -13,10 +13,10 @@ from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensor_names import Names
 from nautilus.frontends.graph.tensors import Formula, Tensor, ancestry, placeholder, tensor_of
 from nautilus.frontends.graph.views import chain, is_whole
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.sema.specialize import specialize
 from nautilus.lang.syntax.parser import parse
-from nautilus.targets import VECTOR_BYTES
 
 NAME_DIGITS = 6  # of a def's digest that end its name
 EMPTY = placeholder("empty", (0,), U8)  # a view of it passes sizes to a def, and no data

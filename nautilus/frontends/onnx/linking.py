@@ -25,6 +25,7 @@ from nautilus.frontends.onnx.facts import Condition
 from nautilus.frontends.onnx.instances import Instance
 from nautilus.frontends.onnx.plans import Plans
 from nautilus.frontends.onnx.stopping import trapping_module
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import divisor_of, simplify
 from nautilus.lang.ir import algorithm
 from nautilus.lang.ir.dtypes import BOOL, U8
@@ -32,7 +33,6 @@ from nautilus.lang.ir.expr import ZERO, Expr, Op, Var, substitute
 from nautilus.lang.ir.printer import print_expr
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import View
-from nautilus.targets import VECTOR_BYTES
 
 _ALIGNMENT = 256
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from nautilus.codegen.cuda import prelude
 from nautilus.codegen.module import Module
 from nautilus.errors import CompilerBug, DeviceError
+from nautilus.instructions import Via
 from nautilus.runtime.cache import cache_dir, warn_unwritable, write_atomically
 
 NATIVE = Path(__file__).parent / "native"
@@ -152,7 +153,7 @@ def entries(module: Module) -> Iterator[Sequence[Entry]]:
     table = ", ".join(f"Thunk<&::{launch.function}>::entry" for launch in module.launches)
     exported = 'extern "C" __attribute__((visibility("default"))) const Entry nau_entries[]'
     flags = [*_KERNEL_FLAGS]
-    if "wgmma" in module.target.instructions:
+    if Via.TMA in module.target.instructions:
         flags.append("-DNAUTILUS_HOPPER")
     if _compiler()[1] >= 12:
         flags.append("-ftrivial-auto-var-init=pattern")  # a float that was never set is -1.7e38

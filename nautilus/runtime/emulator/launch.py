@@ -7,14 +7,13 @@ import threading
 from nautilus.codegen.module import Launch, Module
 from nautilus.errors import DeviceError
 from nautilus.forks import let_forks_pass
+from nautilus.instructions import WARPGROUP
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.emulator import build
 from nautilus.runtime.emulator.arguments import Arrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
-from nautilus.targets import WARPGROUP
 
 _POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096  # around a workspace: threads may index one without the checked loads and stores
-_LARGEST_CLUSTER = 8  # the portable limit; native/block.h has it too
 _lock = threading.Lock()  # the runtime holds one cluster
 
 
@@ -80,7 +79,7 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: Arrays, sca
     for what, given, least, most in (
         ("blocks", blocks, 1, target.blocks_per_grid),
         ("threads", launch.threads, 1, min(most_threads, target.threads_per_block)),
-        ("blocks in a cluster", launch.cluster, 1, _LARGEST_CLUSTER if "wgmma" in target.instructions else 1),
+        ("blocks in a cluster", launch.cluster, 1, target.blocks_per_cluster),
         ("bytes of shared memory", launch.shared_bytes, 0, target.shared_per_block),
     ):
         if not least <= given <= most:

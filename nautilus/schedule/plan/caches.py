@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ScheduleError
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import Ranges, divisor_of, evaluate, simplify
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import ONE, ZERO, Expr, Var, as_int
@@ -20,7 +21,7 @@ from nautilus.schedule.plan.sites import Access
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
-from nautilus.targets import VECTOR_BYTES, Target
+from nautilus.targets import Target
 
 TMA_RANK, TMA_BOX, TMA_STEP = 5, 256, 8  # cuTensorMapEncodeTiled's limits: axes, elements along one, and their step
 TMA_STRIDE = 2**40  # and bytes between two of them

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nautilus.instructions import MMA
 from nautilus.lang.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, select
 from nautilus.schedule.problem import Problem
@@ -59,7 +60,12 @@ def formats(left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Sta
         return []
     found = []
     a, b = in_bytes(left, stages), in_bytes(right, stages)
-    if a and b and a.dtype == b.dtype and (problem.target.has_fp8 if a.dtype in _FP8 else dtype.carrier == I32):
+    if (
+        a
+        and b
+        and a.dtype == b.dtype
+        and (problem.target.instruction_for(MMA, a.dtype) if a.dtype in _FP8 else dtype.carrier == I32)
+    ):
         found.append(Format(a.dtype))
     if dtype == BF16:
         found.append(Format(BF16))

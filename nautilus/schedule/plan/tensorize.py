@@ -19,7 +19,6 @@ from nautilus.schedule.schedule import integer, subject, word
 from nautilus.targets import TARGETS
 
 SHAPES = {"mma": (16, 8), "wgmma": (64, 8)}  # the smallest product: rows and columns
-MAX_WGMMA_COLUMNS = 256
 _OTHER_TYPES = (
     'tensorize(fma) serves any type; they also take two i8, u8 or fp8 operands, and f32 with math "split" or "tf32"'
 )

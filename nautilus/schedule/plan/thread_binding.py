@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from nautilus.errors import LimitError, ScheduleError
+from nautilus.instructions import WARP, WARPGROUP
 from nautilus.lang.syntax.schedule_ast import Directive, Value
 from nautilus.schedule.directives import FACTOR, Slot, check_number
 from nautilus.schedule.plan.loop_nest import Nest, size_of
 from nautilus.schedule.plan.plan import Lane, LaunchConfig, Member
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import integer, option, word
-from nautilus.targets import WARP, WARPGROUP, Target
+from nautilus.targets import Target
 
 UNITS = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}  # threads in one iteration of a loop of each level
 ISSUERS = {"mma": "warp", "wgmma": "warpgroup"}  # who runs an instruction together

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.ir.expr import Const, Read, Var, reads
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.draft import POWERS, StageScheduler, round_up, up_to
@@ -10,7 +11,6 @@ from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, halo_along
 from nautilus.schedule.rules.pixel_tile import Box, Side, best_boxes
 from nautilus.schedule.rules.split_reduction import is_trimmed
-from nautilus.targets import VECTOR_BYTES, WARP
 
 THREADS = 256
 _LIGHT = 1 << 17  # multiplications for one row of results

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import Read, reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.caches import contiguous_axis, row_alignment, tma_obstacle
@@ -11,7 +12,6 @@ from nautilus.schedule.plan.repack import only_as_operand
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in
 from nautilus.schedule.schedule import make
-from nautilus.targets import VECTOR_BYTES
 
 _REUSED = {"fma": 1024, "mma": 256, "wgmma": 256}  # products with each element, from which on a copy of it pays
 _LARGE = 1 << 27  # multiplications, from which on one more launch does

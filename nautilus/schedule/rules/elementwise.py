@@ -2,6 +2,7 @@
 
 import math
 
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rewrite.computation import PrefixScan
@@ -28,7 +29,6 @@ from nautilus.schedule.rules.split_reduction import (
     share_open_loop,
     share_steps,
 )
-from nautilus.targets import VECTOR_BYTES, WARP
 
 _CHUNK = 1024  # of a loop whose extent is known only at run time
 _LEAST_PART = 1 << 13  # terms for a block, when a reduction is shared between blocks

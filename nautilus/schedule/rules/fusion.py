@@ -13,13 +13,14 @@ from enum import StrEnum
 
 import networkx as nx
 
+from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use, uses_in
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, has_matmul
+from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.rewrite.computation import Computation, PrefixScan, extent_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
@@ -181,7 +182,7 @@ class _Partitioner:
             assignment = replace(self._rolled(stage, assignment, host), is_stored=is_stored)
         elif any(self._is_term(index) and index and index[0] == host for index in index_map.values()):
             assignment = replace(assignment, kind=Attachment.TERMS, host=host)
-        if assignment.host and math.prod(map(self._extent, lacks := self._lacks(assignment))) <= MAX_WGMMA_COLUMNS:
+        if assignment.host and math.prod(map(self._extent, lacks := self._lacks(assignment))) <= WIDEST_MATMUL:
             self.result.whole |= lacks
         return assignment
 
@@ -331,7 +332,7 @@ class _Partitioner:
         if assignment.halo and (multiplies or lacks or own > 1 or assignment.halo > _MOST_HALO):
             return False
         if multiplies:
-            return max(size, own) <= MAX_WGMMA_COLUMNS
+            return max(size, own) <= WIDEST_MATMUL
         return own <= MOST_HELD // 8 and (size <= _MOST_WHOLE or (size == math.inf and len(lacks) == 1))
 
     def _has_common_source(self, stage: Computation, other: str) -> bool:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Collection
 from itertools import permutations
 
+from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import Var, as_int, nodes
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of, factors
 
@@ -60,7 +60,7 @@ def stored_operands(algorithm: Algorithm, graph: Dependences, free: Collection[s
 
     for name in (name for name in stages if name in free and not stages[name].reduction):
         least = min(map(reuse, graph.uses_of(name)), default=0) * (plain_read(stages[name].body) is None)
-        if least > MAX_WGMMA_COLUMNS and chooser.fork(("computed", "stored"), least >= _REUSED):
+        if least > WIDEST_MATMUL and chooser.fork(("computed", "stored"), least >= _REUSED):
             found.add(name)
     return found
 

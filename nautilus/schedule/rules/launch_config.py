@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from nautilus.instructions import WARPGROUP
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.schedule import make, option, site_of, word
-from nautilus.targets import WARPGROUP
 
 _LARGE = 256  # threads
 _BESIDE_ROWS = 32  # registers of a thread

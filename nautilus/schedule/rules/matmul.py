@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
+from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP, WIDEST_MATMUL
 from nautilus.lang.ir.expr import Expr, Read, Var, reads
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.caches import tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, SHAPES, varies_with
+from nautilus.schedule.plan.tensorize import SHAPES, varies_with
 from nautilus.schedule.rules.block_tile import kernel_reads, shares_columns
 from nautilus.schedule.rules.context import CacheHint, Context
 from nautilus.schedule.rules.draft import StageScheduler, round_up
@@ -22,7 +23,6 @@ from nautilus.schedule.rules.split_reduction import (
     note_steps,
     share_steps,
 )
-from nautilus.targets import VECTOR_BYTES, WARP, WARPGROUP
 
 _LANES = (4, 8)  # a warp's threads along rows and columns: each of its reads of shared memory is then one pass
 _UNROLLED = 32  # terms; more would not fit the instruction cache
@@ -112,7 +112,7 @@ class _Product:
             self.sides, (1 if self.run else rows, terms if self.is_chained else columns), strict=True
         ):
             index = side[0]
-            size = min(round_up(draft.extent(index), unit), MAX_WGMMA_COLUMNS)
+            size = min(round_up(draft.extent(index), unit), WIDEST_MATMUL)
             is_uncut = draft.inner(index) == draft.nest.digits_of(index)
             is_filled = len(side) > 1 and side is self.sides[0] and self._size(side) % unit == 0
             if is_uncut and size != draft.extent(index) and not is_filled:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nautilus.schedule.plan.tensorize import MAX_WGMMA_COLUMNS, SHAPES
+from nautilus.instructions import WIDEST_MATMUL
+from nautilus.schedule.plan.tensorize import SHAPES
 
 _KEPT = 4
 _GROUP = 8  # rows that wgmma wants side by side
@@ -46,7 +47,7 @@ def _width(side: Side, box: Box) -> int:
     has_gaps = side.instruction == "wgmma" and any(side.halos)
     if not side.is_rows:
         width = math.prod(sizes[: 1 if side.instruction == "mma" else 1 + (sizes[0] == _GROUP) if has_gaps else None])
-        return width * (sizes[0] % side.unit == 0 and width <= MAX_WGMMA_COLUMNS)
+        return width * (sizes[0] % side.unit == 0 and width <= WIDEST_MATMUL)
     left = SHAPES[side.instruction][0]
     is_regular = sizes[0] % left == 0 or (sizes[0] == _GROUP and math.prod(sizes[:2]) % left == 0)
     for size in sizes:

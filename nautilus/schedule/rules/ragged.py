@@ -2,6 +2,7 @@
 
 import math
 
+from nautilus.instructions import WARP
 from nautilus.lang.ir.expr import as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.loop_nest import size_of
@@ -9,7 +10,6 @@ from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rules.context import CacheHint, Context
 from nautilus.schedule.rules.draft import POWERS, StageScheduler, up_to
-from nautilus.targets import WARP
 
 _LONG, _UNKNOWN = 1024, 32  # terms of an average row: beyond the first, a block takes each; the second is a guess
 

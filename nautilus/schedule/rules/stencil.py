@@ -7,6 +7,7 @@ chain of stages slides down the tile, so that only a few rows of each are live.
 import math
 from collections.abc import Iterator
 
+from nautilus.instructions import WARP
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Read, Var
 from nautilus.lang.syntax.schedule_ast import Site
@@ -16,7 +17,6 @@ from nautilus.schedule.rules.block_tile import kernel_reads
 from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites
 from nautilus.schedule.rules.draft import StageScheduler, up_to
 from nautilus.schedule.rules.pick_mma import contractions_in
-from nautilus.targets import WARP
 
 _THREADS, _RESULTS = 128, 32  # of a block, and of a thread
 _EACH, _ACROSS = (1, 2, 3, 4, 6, 7, 8, 14, 16), (1, 2, 4, 8, 16, 32, 64, 128, 256)

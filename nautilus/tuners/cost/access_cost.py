@@ -11,9 +11,9 @@ import numpy as np
 
 from nautilus.codegen.ir.addresses import offset
 from nautilus.codegen.ir.tile import Step, Tile
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
-from nautilus.targets import VECTOR_BYTES, WARP
 
 SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
 _LANES = np.arange(WARP)

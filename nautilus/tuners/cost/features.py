@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
 from nautilus.codegen.ir.tile import Body, Loop, Map, Reduce, Step, sources, steps
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import TRUE
-from nautilus.targets import VECTOR_BYTES, WARP, Target
+from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE, access_cost
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
 from nautilus.tuners.cost.work import Work

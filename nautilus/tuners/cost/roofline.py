@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nautilus.targets import WARP, Target
+from nautilus.instructions import WARP
+from nautilus.targets import Target
 from nautilus.tuners.cost.work import Work
 
 _LAUNCH = 2.5e-6  # seconds

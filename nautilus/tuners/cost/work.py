@@ -12,10 +12,10 @@ from nautilus.codegen.ir.tile import Body, Let, Loop, Map, Reduce, Step, Sync, T
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import Ranges, evaluate
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, nodes
-from nautilus.targets import VECTOR_BYTES, WARP
 from nautilus.tuners.cost.access_cost import LINE, SECTOR, AccessCost, access_cost
 
 _CHEAP = frozenset(

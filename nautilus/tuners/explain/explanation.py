@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from nautilus.codegen.ir.tile import Reduce, Step, steps
+from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import BF16, F16, F32
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.nvrtc import Usage
@@ -11,7 +12,7 @@ from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import factors
-from nautilus.targets import WARP, Target
+from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE
 from nautilus.tuners.cost.roofline import Estimate, estimate
 from nautilus.tuners.cost.work import Work

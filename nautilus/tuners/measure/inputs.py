@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.algorithm import Algorithm, Tensor
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads
 from nautilus.schedule.problem import View
-from nautilus.targets import VECTOR_BYTES
 
 Array = NDArray[Any]
 

@@ -5,7 +5,7 @@ from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.codegen.cuda.export.formulas import literal, string
 from nautilus.codegen.cuda.export.interface import Interface, declared
 from nautilus.codegen.module import Module
-from nautilus.targets import VECTOR_BYTES
+from nautilus.instructions import VECTOR_BYTES
 
 # Every header has the same list, and a program may include several. So a code never changes its value or its meaning.
 _STATUS = """\

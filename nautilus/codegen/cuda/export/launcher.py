@@ -14,9 +14,9 @@ from nautilus.codegen.cuda.export.device import nvcc_flag, symbol
 from nautilus.codegen.cuda.export.formulas import formula, literal, string
 from nautilus.codegen.cuda.export.interface import Interface
 from nautilus.codegen.module import Argument, LaunchLoop, Module, Pointer, Scalar, Step, TensorMap
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import ZERO
-from nautilus.targets import VECTOR_BYTES
 
 _INCLUDES = ("cmath", "cstdarg", "cstdio", "initializer_list", "cuda.h", "cuda_runtime.h")
 _NARROW = {  # CUDA's own types round a scalar as a call from Python does

@@ -1,13 +1,10 @@
-"""What the fuzzers of both front ends share: values at the edges of each type, seeds, and the judge of results."""
+"""What the fuzzers of both front ends share: values at the edges of each type, and the check of results."""
 
 import math
-import os
-import random
 
 import ml_dtypes
 import numpy as np
 
-_LONG = int(os.environ.get("NAUTILUS_FUZZ", "0"))
 # Where some function overflows, underflows, changes its formula or has a tie.
 _LANDMARKS = [0.1, 0.5, 1.5, 2.5, 3, 6, 10, 11.5, 17, 21, 40, 88.5, 89.3, 100, 104, 300, 709.5, 710.3, 1000, 1e5, 3e9]
 
@@ -56,15 +53,3 @@ def assert_as_good(found, wanted, wide, tolerance):
         found, wanted, wide = (x.astype(np.float64) for x in (found, wanted, wide))
     is_steady = np.isclose(wanted, wide, tolerance / 8, tolerance / 8, equal_nan=True)
     np.testing.assert_allclose(found[is_steady], wanted[is_steady], tolerance, tolerance)
-
-
-def case_numbers(seeded):
-    """That many cases; or with NAUTILUS_FUZZ=5000, that many. NAUTILUS_FUZZ_SEED runs one case again."""
-    return range(1 if "NAUTILUS_FUZZ_SEED" in os.environ else _LONG or seeded)
-
-
-def seed_for(number):
-    """A long run draws its cases afresh."""
-    seed = int(os.environ.get("NAUTILUS_FUZZ_SEED", random.SystemRandom().getrandbits(32) if _LONG else number))
-    print(f"NAUTILUS_FUZZ_SEED={seed}")
-    return seed

@@ -1,4 +1,4 @@
-"""The fuzzer. NAUTILUS_FUZZ=5000 draws that many cases afresh, in place of the seeded few."""
+"""The fuzzer. NAUTILUS_FUZZ=5000 draws that many cases, in place of the usual few."""
 
 import math
 import os

@@ -5,8 +5,9 @@ import random
 import numpy as np
 import onnx
 import pytest
-from frontends.extremes import assert_as_good, blur, case_numbers, draw_values, seed_for
+from frontends.extremes import assert_as_good, blur, draw_values
 from frontends.onnx.samples import expected
+from fuzz.seeds import seeds
 from onnx import helper
 
 import nautilus
@@ -241,6 +242,6 @@ def check_model(seed, device):
 
 
 @pytest.mark.filterwarnings("ignore:each new size is compiled")
-@pytest.mark.parametrize("number", case_numbers(10))
-def test_a_random_model(number, device):
-    check_model(seed_for(number), device)
+@pytest.mark.parametrize("seed", seeds(10))
+def test_a_random_model(seed, device):
+    check_model(seed, device)

@@ -7,8 +7,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from frontends.extremes import case_numbers, seed_for  # noqa: E402
 from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal, use_the_reference  # noqa: E402
+from fuzz.seeds import seeds  # noqa: E402
 
 
 def draw(rng, values):
@@ -42,9 +42,8 @@ def draw(rng, values):
     )
 
 
-@pytest.mark.parametrize("number", case_numbers(12))
-def test_a_random_program(number, monkeypatch):
-    seed = seed_for(number)
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_random_program(seed, monkeypatch):
     use_the_reference(monkeypatch)
     rng, lines = random.Random(seed), []
     inputs = [normal(5, 4, 6), normal(6, 4).T, normal(4, 12)[:, 1:7]]

@@ -9,8 +9,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from frontends.extremes import assert_as_good, blur, case_numbers, draw_values, seed_for  # noqa: E402
+from frontends.extremes import assert_as_good, blur, draw_values  # noqa: E402
 from frontends.pytorch.support import compiled, fallbacks, from_numpy, numpy_type, outcome, to_numpy  # noqa: E402
+from fuzz.seeds import seeds  # noqa: E402
 
 FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 INTEGERS = {"u8": torch.uint8, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64}
@@ -197,7 +198,7 @@ def pytorch_compiles_it(source, arguments, is_dynamic, tolerance):
     return True
 
 
-@pytest.mark.parametrize("number", case_numbers(10))
-def test_a_random_program(number, place):
-    if not check_program(seed_for(number), place):
+@pytest.mark.parametrize("seed", seeds(10))
+def test_a_random_program(seed, place):
+    if not check_program(seed, place):
         pytest.skip("PyTorch itself does not run every call of it")

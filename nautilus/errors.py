@@ -1,4 +1,4 @@
-"""Located errors: every mistake of a user is a NautilusError."""
+"""The errors of Nautilus. Every mistake of a user is a NautilusError, which can point at its place in the source."""
 
 import difflib
 import unicodedata
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _CONTEXT = 80  # characters shown on each side of the caret, on a very long line
+_MOST_LISTED = 20  # names in a hint
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Span:
         return f"{self.file}:{self.line}:{self.column}"
 
     def excerpt(self) -> str:
-        """The line, and carets under the stretch."""
+        """Returns the source line, with carets under this span on a second line."""
         text = "".join(c if c.isprintable() else " " for c in self.line_text)
         start = self.column - 1
         before, rest = text[max(0, start - _CONTEXT) : start].lstrip(), text[start : start + 2 * _CONTEXT].rstrip()
@@ -30,6 +31,7 @@ class Span:
 
 
 def _width(text: str) -> int:
+    """Counts the terminal columns that a text takes. Wide East Asian characters take two."""
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
@@ -78,13 +80,17 @@ class TuningError(NautilusError):
 
 
 class CompilerBug(Exception):
-    """A form failed its verifier, or generated code did not compile. Never the user's fault, and never swallowed."""
+    """A form failed its verifier, or generated code did not compile.
+
+    It is never the user's fault, and no search catches it.
+    """
 
 
 def suggest(name: str, known: Iterable[str]) -> str | None:
-    """A hint for a misspelt name: the nearest of the known ones, or else the list."""
+    """Returns a hint for a misspelt name: the nearest of the known names, or else a list of them."""
     names = list(dict.fromkeys(known))
     near = [n for n in names if n.lower() == name.lower()] or difflib.get_close_matches(name, names, n=1)
     if near:
         return f"did you mean {near[0]}?"
-    return f"choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}" if names else None
+    shown = names if len(names) <= _MOST_LISTED else [*names[:_MOST_LISTED], "..."]
+    return f"choose from: {', '.join(shown)}" if names else None

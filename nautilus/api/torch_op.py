@@ -22,7 +22,7 @@ from nautilus.lang.sema.bind import Bindings, bind, scalar_values
 from nautilus.lang.sema.drafts import Drafts
 from nautilus.lang.sema.signature import Signature
 from nautilus.lang.sema.specialize import specialize
-from nautilus.lang.syntax.ast import Name
+from nautilus.lang.syntax.ast import Identifier
 from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.libraries import unsupported_type
 
@@ -153,7 +153,7 @@ class _Operator:
             node.text: extent
             for param, tensor in zip(definition.inputs, tensors, strict=True)
             for node, extent in zip(param.shape or (), tensor.shape, strict=False)
-            if isinstance(node, Name) and node.text in definition.sizes and isinstance(extent, torch.SymInt)
+            if isinstance(node, Identifier) and node.text in definition.sizes and isinstance(extent, torch.SymInt)
         }
         bindings = self._bind([[_hint(extent) for extent in x.shape] for x in tensors], tensors, given)
         defaulted = {param.name.text for param in definition.consts if param.default} - given.keys()

@@ -1,4 +1,4 @@
-"""Whether computed outputs agree with the reference, as closely as their types and reductions allow.
+"""Checks that computed outputs agree with the reference, as closely as their types and reductions allow.
 
 An element may be off by the rounding of its own type, plus a multiple of the size of its neighbours, since a sum that
 happens to be near zero is no more accurate than the others. That multiple grows as the root of the number of roundings.
@@ -20,19 +20,25 @@ from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.evaluate import Array, cast_array
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes
 from nautilus.lang.reference import reference, reference_at
-from nautilus.lang.reference.products import factors_of
+from nautilus.lang.reference.contractions import factors_of
 
 _MARGIN = 4  # over the typical error, for the worst of millions of elements
 _EXP = 1e-5  # the relative error that the language allows `exp` in f32
-_TF32 = 2**-10
+_TF32 = 2**-10  # the spacing of tf32 numbers near 1
+_MOST_ROUNDINGS = 2**24  # of a reduction that count: so many in f32 already allow an error as large as 0.2%
+_TRUNCATION = 16  # tensor cores truncate as they accumulate, which multiplies the variance by about this
+_HIDDEN_ERROR = 1 / 8  # of the last place of a narrow float: what an approximation may lose, since rounding hides it
+_TINY = 1e-300  # stands for 0 in a ratio of errors
 _TIES = 1e-3  # the share of elements where a near tie between computed floats may fall the other way
 _DYNAMIC_DEPTH = 2**14  # assumed for a reduction over a dynamic size that is not given
-_JUMPS = ("lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "mod")
+_DISCONTINUOUS = ("lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "mod")
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """|got - expected| may be `rounding * |expected| + noise * (|expected| + the size of its neighbours)`."""
+    """The error that an output may have. |got - expected| may be `rounding * |expected| + noise * (|expected| + the
+    size of its neighbours)`.
+    """
 
     rounding: float
     noise: float
@@ -41,6 +47,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing one output with the reference."""
+
     output: str
     ok: bool
     checked: int
@@ -81,7 +89,7 @@ def compare(
 
     expected, allowed = run(wide=True), tolerances(algorithm, math, scalars)
     dtypes = {output.name: output.dtype for output in algorithm.outputs}
-    rough: dict[str, Array] = {}
+    in_f32: dict[str, Array] = {}
     found = []
     for name, want in expected.items():
         got, rows = np.asarray(outputs[name]), None if points is None else np.asarray(points[name], np.int64)
@@ -90,34 +98,35 @@ def compare(
         result = _compare(name, got, want, want, dtypes[name], allowed[name], rows)
         if not result.ok:
             # A formula that cancels or overflows loses precision under every schedule. A run in f32 shows how much.
-            rough = rough or run(wide=False)
-            result = _compare(name, got, want, rough[name], dtypes[name], allowed[name], rows)
+            in_f32 = in_f32 or run(wide=False)
+            result = _compare(name, got, want, in_f32[name], dtypes[name], allowed[name], rows)
         found.append(result)
     return tuple(found)
 
 
 def _compare(
-    name: str, got: Array, want: Array, rough: Array, dtype: DType, tolerance: Tolerance, rows: Array | None
+    name: str, got: Array, want: Array, in_f32: Array, dtype: DType, tolerance: Tolerance, rows: Array | None
 ) -> Comparison:
+    """Compares one output with `want`. Where the reference's run in f32 differs from that, more error is allowed."""
     if not want.size:
         return Comparison(name, True, 0, 0, 0, (), 0, 0, 0)
     with np.errstate(all="ignore"):
-        same = (got == want) | (got == rough) if not dtype.is_float else None
-        got, want, rough = (np.asarray(array, np.float64) for array in (got, want, rough))
+        same = (got == want) | (got == in_f32) if not dtype.is_float else None
+        got, want, in_f32 = (np.asarray(array, np.float64) for array in (got, want, in_f32))
         allowed = np.zeros(want.shape)
         if same is None:
             same = np.zeros(want.shape, bool)
-            for answer in (want, rough):
+            for answer in (want, in_f32):
                 rounded = cast_array(answer, dtype).astype(np.float64)
                 same = same | (got == rounded) | (np.isnan(got) & np.isnan(rounded))
-            size, lost = np.abs(_finite(want)), np.abs(_finite(rough - want))
+            size, lost = np.abs(_finite(want)), np.abs(_finite(in_f32 - want))
             allowed = tolerance.rounding * size + tolerance.noise * (size + _neighbours(size, rows is not None))
             allowed = allowed + 2 * _MARGIN * (lost + _neighbours(lost, rows is not None))
             allowed = allowed + float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
         error = np.where(same & ~np.isfinite(got - want), 0, np.abs(got - want))
         error = np.where(np.isnan(error), np.inf, error)
         wrong = ~same & (~(error <= allowed) | (not dtype.is_float))
-        excess = np.where(wrong, np.maximum(error, 1e-300) / np.maximum(allowed, 1e-300) + 1, 0)
+        excess = np.where(wrong, np.maximum(error, _TINY) / np.maximum(allowed, _TINY) + 1, 0)
     place = int(np.argmax(excess if wrong.any() else error))
     worst = np.unravel_index(place, want.shape) if rows is None else rows[place]
     count = int(wrong.sum())
@@ -131,7 +140,11 @@ def _finite(array: Array) -> Array:
 
 
 def _neighbours(sizes: Array, is_sample: bool) -> Array:
-    """The root mean square of all the sizes, or of a line through the element if that is larger."""
+    """Returns the typical size around each element.
+
+    That is the root mean square of all the sizes, or of a line through the element if that is larger. For a sample of
+    points it is the largest size.
+    """
     top = sizes.max()
     if is_sample or not top:
         return np.asarray(top)
@@ -145,26 +158,28 @@ def _neighbours(sizes: Array, is_sample: bool) -> Array:
 def tolerances(
     algorithm: Algorithm, math: str = "ieee", sizes: Mapping[str, Any] | None = None
 ) -> dict[str, Tolerance]:
-    """For each output. `sizes` may give the values of dynamic sizes."""
+    """Estimates the error that each output may have. `sizes` may give the values of dynamic sizes."""
     ranges = Ranges({name: ((sizes or {}).get(name, _DYNAMIC_DEPTH),) * 2 for name in algorithm.dynamic})
     exact = {tensor.name for tensor in algorithm.inputs}
     stored = exact | {stage.name for stage in algorithm.stages if stage.rounded}
     variance: dict[str, float] = {}  # of the relative error of each stage, as its readers see it
-    jumps: set[str] = set()
+    discontinuous: set[str] = set()
     found = {}
     for stage in algorithm.stages:
         roots = [stage.body, stage.reduction.where] if stage.reduction else [stage.body]
         producers = frozenset[str]().union(*(root.tensors for root in roots))
         own = max((variance.get(name, 0) for name in producers), default=0)
         own += sum(_error_of(node) ** 2 for node in nodes(*roots)) + _reduction_variance(stage, ranges, stored, math)
-        is_arg = stage.reduction is not None and stage.reduction.kind in ("argmin", "argmax")
-        decided = [stage.body] * is_arg + [arg for node in nodes(*roots) if _jumps(node) for arg in node.args]
-        if producers & jumps or any(_is_computed(expr, exact) for expr in decided):
-            jumps.add(stage.name)
+        decided = [arg for node in nodes(*roots) if _is_discontinuous(node) for arg in node.args]
+        if stage.reduction and stage.reduction.kind in ("argmin", "argmax"):
+            decided.append(stage.body)
+        if producers & discontinuous or any(_is_computed(expr, exact) for expr in decided):
+            discontinuous.add(stage.name)
         rounding = _epsilon(stage.dtype) if stage.rounded and stage.dtype.is_float else 0
         variance[stage.name] = own + (rounding / _MARGIN) ** 2
-        hidden = rounding / 8 if stage.dtype.bytes <= 2 else 0  # approximations that the rounding hides
-        found[stage.name] = Tolerance(rounding, _MARGIN * own**0.5 + hidden, _TIES * (stage.name in jumps))
+        hidden = rounding * _HIDDEN_ERROR if stage.dtype.bytes <= 2 else 0
+        ties = _TIES if stage.name in discontinuous else 0.0
+        found[stage.name] = Tolerance(rounding, _MARGIN * own**0.5 + hidden, ties)
     return {output.name: found[output.name] for output in algorithm.outputs}
 
 
@@ -173,6 +188,7 @@ def _epsilon(dtype: DType) -> float:
 
 
 def _error_of(node: Expr) -> float:
+    """Returns the typical relative error that one operation adds."""
     if not isinstance(node, Op) or not node.dtype.is_float or node.name in ("select", "pad", "edge", "min", "max"):
         return 0
     if node.name == "cast":
@@ -183,20 +199,21 @@ def _error_of(node: Expr) -> float:
 
 
 def _reduction_variance(stage: Stage, ranges: Ranges, stored: set[str], mode: str) -> float:
+    """Returns the variance of the relative error that a stage's reduction adds."""
     reduction, dtype = stage.reduction, stage.body.dtype
     if reduction is None or reduction.kind not in ("sum", "mean", "prod") or not dtype.is_float:
         return 0
     depth = math.prod(max(1, ranges.bounds(r.hi - r.lo)[1]) for r in reduction.hull)
-    variance = min(depth, 2**24) * _epsilon(dtype.carrier) ** 2
+    variance = min(depth, _MOST_ROUNDINGS) * _epsilon(dtype.carrier) ** 2
     factors = factors_of(stage.body)
     if len(factors) < 2:
         return variance
     if dtype == F32 and mode == "tf32":
         return variance + (_TF32 / 2) ** 2
     if dtype in (F16, BF16) or mode == "split":
-        variance *= 16  # tensor cores truncate as they accumulate
+        variance *= _TRUNCATION
     is_rounded = dtype in (F16, BF16) and not all(_is_stored(factor, stored) for factor in factors)
-    return variance + is_rounded * (_epsilon(dtype) / 3) ** 2
+    return variance + (_epsilon(dtype) / 3) ** 2 if is_rounded else variance
 
 
 def _is_stored(expr: Expr, stored: set[str]) -> bool:
@@ -207,8 +224,10 @@ def _is_stored(expr: Expr, stored: set[str]) -> bool:
 
 
 def _is_computed(expr: Expr, exact: set[str]) -> bool:
+    """Whether the value is a float that has been through arithmetic, and so may be rounded differently."""
     return expr.dtype.is_float and bool(expr.args) and not _is_stored(expr, exact)
 
 
-def _jumps(node: Expr) -> bool:
-    return isinstance(node, Op) and (node.name in _JUMPS or (node.name == "cast" and not node.dtype.is_float))
+def _is_discontinuous(node: Expr) -> bool:
+    """Whether the smallest change in an operand can change the result by much, as in a comparison."""
+    return isinstance(node, Op) and (node.name in _DISCONTINUOUS or (node.name == "cast" and not node.dtype.is_float))

@@ -9,7 +9,11 @@ from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 
 
 def fingerprint(algorithm: Algorithm) -> str:
-    """Comments, layout, the file, helpers' names and unused stages do not count. Names that a schedule can use do."""
+    """Returns a hash of the algorithm's meaning.
+
+    Comments, layout, the file's name, helpers' names and unused stages do not change it. Names that a schedule can use
+    do.
+    """
     numbers: dict[Expr, int] = {}
     table: list[object] = []
 

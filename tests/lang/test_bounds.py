@@ -10,7 +10,7 @@ from lang.programs import build, example, f32, i32, marked, refusal, run, stage
 from nautilus.errors import ProgramError
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.printer import print_expr
-from nautilus.lang.sema.guards import reaches
+from nautilus.lang.sema.guards import conditional_reads
 
 SIGNATURE = "def f(X: f32[N], Ids: i32[N], Byte: u8[N], n: i32) -> Y: f32[N]"
 
@@ -185,14 +185,14 @@ def _assert_safe(algorithm, n, text):
         loops = each.axes + (each.reduction.hull if each.reduction else ())
         grid = np.array(list(_points(loops, {"N": n})), int).reshape(-1, len(loops))
         values = {"N": n} | {loop.name: column for loop, column in zip(loops, grid.T, strict=True)}
-        for reach in reaches(each.body, each.reduction):
+        for access in conditional_reads(each.body, each.reduction):
             keep = np.ones(len(grid), bool)
-            for condition in reach.conditions:
+            for condition in access.conditions:
                 keep &= evaluate(condition, values)
-            subscripts = [np.broadcast_to(evaluate(s, values), len(grid))[keep] for s in reach.read.args]
-            if reach.guard:
+            subscripts = [np.broadcast_to(evaluate(s, values), len(grid))[keep] for s in access.read.args]
+            if access.guard:
                 at = subscripts[0]
                 subscripts = [
-                    at[(at >= 0) & (at < n)] if reach.guard == "pad" else np.maximum(np.minimum(at, n - 1), 0)
+                    at[(at >= 0) & (at < n)] if access.guard == "pad" else np.maximum(np.minimum(at, n - 1), 0)
                 ]
-            assert set(zip(*subscripts, strict=True)) <= regions[reach.read.tensor], text
+            assert set(zip(*subscripts, strict=True)) <= regions[access.read.tensor], text

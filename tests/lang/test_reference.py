@@ -202,7 +202,7 @@ def test_a_large_product_is_quick():
 
 
 def test_large_stages_are_never_held_whole(monkeypatch):
-    monkeypatch.setattr("nautilus.lang.reference.run._HELD", 2**17)
+    monkeypatch.setattr("nautilus.lang.reference.interpreter._MOST_IN_MEMORY", 2**17)
     q, k, v = (normal(1, 4, 512, 8, dtype=bfloat16, seed=seed) for seed in range(3))
     arguments = prepare(example("attention"), q, k, v, kernel="attention")
     tracemalloc.start()

@@ -11,26 +11,33 @@ from dataclasses import dataclass
 from nautilus.lang.arith.simplify import Linear
 from nautilus.lang.ir.expr import Expr
 
-_MAX_SPLITS = 200
+_MAX_SPLITS = 200  # of disjunctions into cases, for one constraint
 _MAX_PAIRS = 400  # new rows from one elimination
 
 
 @dataclass(frozen=True)
 class All:
-    parts: tuple["Formula", ...] = ()
+    """A conjunction. With no parts it is true."""
+
+    parts: tuple["Constraint", ...] = ()
 
 
 @dataclass(frozen=True)
 class Either:
-    parts: tuple["Formula", ...] = ()
+    """A disjunction. With no parts it is false."""
+
+    parts: tuple["Constraint", ...] = ()
 
 
-Formula = Linear | All | Either
+Constraint = Linear | All | Either
 
 
-def cases(formula: Formula, splits: int = _MAX_SPLITS) -> Iterator[list[Linear]]:
-    """Systems whose solutions together hold all of the formula's. Those found to have none are left out."""
-    stack: list[tuple[list[Linear], list[Either], Formula]] = [([], [], formula)]
+def cases(constraint: Constraint, splits: int = _MAX_SPLITS) -> Iterator[list[Linear]]:
+    """Splits a constraint into systems of rows, whose solutions together include all of its own.
+
+    Systems that are found to have no solution are left out.
+    """
+    stack: list[tuple[list[Linear], list[Either], Constraint]] = [([], [], constraint)]
     while stack:
         rows, choices, new = stack.pop()
         rows, choices, todo = list(rows), list(choices), [new]
@@ -52,20 +59,9 @@ def cases(formula: Formula, splits: int = _MAX_SPLITS) -> Iterator[list[Linear]]
 
 
 def eliminate(system: Iterable[Linear], keep: Callable[[Expr], bool]) -> list[Linear] | None:
-    """What the rows say about the atoms to keep; None if they contradict each other."""
+    """Eliminates all but the atoms to keep, and returns the rows that remain; None if they contradict each other."""
     rows = _tightest(system)
-    while rows is not None:
-        signs: dict[Expr, list[int]] = {}
-        for row in rows:
-            for atom, c in row.terms.items():
-                if not keep(atom):
-                    counts = signs.setdefault(atom, [0, 0, 1])
-                    counts[c < 0] += 1
-                    counts[2] = max(counts[2], abs(c))
-        if not signs:
-            break
-        # Eliminating an atom whose coefficients are all 1 or -1 loses nothing over the integers, so those go first.
-        atom = min(signs, key=lambda atom: (signs[atom][2] > 1, signs[atom][0] * signs[atom][1]))
+    while rows is not None and (atom := _next_atom(rows, keep)) is not None:
         lower = [row for row in rows if row.terms.get(atom, 0) > 0]
         upper = [row for row in rows if row.terms.get(atom, 0) < 0]
         pairs = [(a, b) for a in lower for b in upper][:_MAX_PAIRS]
@@ -74,8 +70,27 @@ def eliminate(system: Iterable[Linear], keep: Callable[[Expr], bool]) -> list[Li
     return rows
 
 
+def _next_atom(rows: Iterable[Linear], keep: Callable[[Expr], bool]) -> Expr | None:
+    """Picks the atom whose elimination makes the fewest new rows.
+
+    Eliminating an atom whose coefficients are all 1 or -1 loses nothing over the integers, so those go first.
+    """
+    coefficients: dict[Expr, list[int]] = {}
+    for row in rows:
+        for atom, c in row.terms.items():
+            if not keep(atom):
+                coefficients.setdefault(atom, []).append(c)
+
+    def cost(atom: Expr) -> tuple[bool, int]:
+        own = coefficients[atom]
+        upper_bounds = len([c for c in own if c < 0])
+        return max(map(abs, own)) > 1, upper_bounds * (len(own) - upper_bounds)
+
+    return min(coefficients, key=cost, default=None)
+
+
 def _tightest(system: Iterable[Linear]) -> list[Linear] | None:
-    """The rows in lowest terms, and of parallel ones the strongest."""
+    """Reduces the rows to lowest terms, and keeps the strongest of parallel ones. None if a row is plainly false."""
     best: dict[frozenset[tuple[Expr, int]], Linear] = {}
     for row in system:
         if not row.terms:

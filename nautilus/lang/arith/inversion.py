@@ -1,4 +1,4 @@
-"""Which points of a nest of loops read a given element."""
+"""Inverts subscripts: finds the points of a loop nest that read a given element, as a gradient needs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,10 @@ _ANY_SIZE = (0, MAX_DYNAMIC_SIZE)
 
 @dataclass(frozen=True)
 class Readers:
-    """For all values of `loops` that pass the `conditions`, the point that has these `values` for its other indices."""
+    """The points that read an element.
+
+    There is one for each value of `loops` that passes the `conditions`, and `values` gives its other indices.
+    """
 
     loops: tuple[Range, ...]
     values: Mapping[str, Expr]
@@ -23,7 +26,9 @@ class Readers:
 
 
 def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence[Range]) -> Readers:
-    """`element` has an index for each subscript. All bounds are in sizes alone.
+    """Solves `subscripts == element` for the indices of the nest.
+
+    `element` has an index for each subscript. All bounds are in sizes alone.
 
     Each equation that can be solved for an index takes a loop away. The others stay as conditions, which is a scatter.
     """
@@ -45,9 +50,11 @@ def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence
     left: list[Expr] = []
     for subscript, target in sorted(pending, key=lambda pair: not isinstance(pair[0], Var)):
         match now(subscript):
-            case Op("floordiv", (Var(name), run)) if name in loops and not run.tensors and _is_run(run, known):
-                within = known[f"{name} within"] = loops[f"{name} within"] = Range(f"{name} within", ZERO, run)
-                assign(name, target * run + Var(within.name))
+            case Op("floordiv", (Var(name), divisor)) if (
+                name in loops and not divisor.tensors and _is_fixed_divisor(divisor, known)
+            ):
+                within = known[f"{name} within"] = loops[f"{name} within"] = Range(f"{name} within", ZERO, divisor)
+                assign(name, target * divisor + Var(within.name))
             case found if solved := _solved(found, target, loops):
                 name, value, test = solved
                 tests.append(test)
@@ -63,12 +70,16 @@ def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence
     )
 
 
-def _is_run(run: Expr, indices: Mapping[str, Range]) -> bool:
-    return run.free.isdisjoint(indices) and (as_int(run) is None or (as_int(run) or 0) > 0)
+def _is_fixed_divisor(divisor: Expr, indices: Mapping[str, Range]) -> bool:
+    """Whether the divisor varies with no index, and is positive if it is a constant."""
+    return divisor.free.isdisjoint(indices) and (as_int(divisor) is None or (as_int(divisor) or 0) > 0)
 
 
 def _solved(subscript: Expr, target: Expr, loops: Mapping[str, Range]) -> tuple[str, Expr, Expr] | None:
-    """The longest loop that the subscript is linear in, its value, and whether that is whole."""
+    """Solves `subscript == target` for the longest loop that the subscript is linear in.
+
+    Returns the loop's name, its value, and the condition that the value is a whole number.
+    """
     may_wrap = is_wrapped(subscript)
     form = linear(subscript.args[0] if may_wrap else subscript)
     options = [
@@ -86,6 +97,7 @@ def _solved(subscript: Expr, target: Expr, loops: Mapping[str, Range]) -> tuple[
 
 
 def _ranges(loops: Sequence[Range]) -> Ranges:
+    """Returns the interval of each loop's index, for any values of the sizes."""
     sizes = {name for loop in loops for name in loop.lo.free | loop.hi.free}
     outer = Ranges(dict.fromkeys(sizes, _ANY_SIZE))
     spans = {loop.name: (outer.bounds(loop.lo)[0], outer.bounds(loop.hi)[1] - 1) for loop in loops}

@@ -5,14 +5,12 @@ moved across a comparison, and nothing overflows.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from nautilus.lang.ir.dtypes import BOOL, DType
+from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Op, as_int
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
 
@@ -23,13 +21,13 @@ MOST_TERMS, _HIGHEST_DEGREE = 64, 16
 
 
 def largest(monomial: Monomial, coefficient: int) -> int:
-    """The most that a term can be, for any dynamic sizes."""
+    """Returns the most that a term can be, for any dynamic sizes."""
     return coefficient * int(MAX_DYNAMIC_SIZE ** len(monomial))
 
 
 @dataclass(frozen=True)
 class Bound:
-    """A polynomial with positive coefficients."""
+    """An upper bound, as a polynomial in the dynamic sizes with positive coefficients."""
 
     terms: Mapping[Monomial, int]
 
@@ -39,13 +37,14 @@ class Bound:
 
     @cached_property
     def worst(self) -> int:
+        """Its value where every dynamic size is as large as can be."""
         return sum(largest(*term) for term in self.terms.items())
 
     def __add__(self, other: "Bound") -> "Bound":
         return _tractable(Counter(self.terms) + Counter(other.terms))
 
     def __or__(self, other: "Bound") -> "Bound":
-        """A bound on the greater of the two."""
+        """Returns a bound on the greater of the two."""
         return _tractable(Counter(self.terms) | Counter(other.terms))
 
     def __mul__(self, other: "Bound") -> "Bound":
@@ -56,6 +55,7 @@ class Bound:
         return _tractable(terms)
 
     def divided(self, divisor: int) -> "Bound":
+        """Divides each coefficient, rounding up."""
         return Bound({monomial: -(-c // divisor) for monomial, c in self.terms.items()})
 
 
@@ -63,12 +63,13 @@ _NOTHING, _UNBOUNDED = Bound.of(0), Bound.of(2**63)
 
 
 def _tractable(terms: Mapping[Monomial, int]) -> Bound:
+    """Returns the bound with these terms, or no bound at all if they are too many or too large."""
     is_huge = any(len(monomial) > _HIGHEST_DEGREE or c > 2**63 for monomial, c in terms.items())
     return _UNBOUNDED if is_huge or len(terms) > MOST_TERMS else Bound(terms)
 
 
 class Magnitude(NamedTuple):
-    """The value lies from -below to above."""
+    """Bounds on both sides of a value: it lies from -below to above."""
 
     below: Bound
     above: Bound
@@ -83,12 +84,7 @@ class Magnitude(NamedTuple):
 
     @staticmethod
     def of_type(dtype: DType) -> "Magnitude":
-        if dtype == BOOL:
-            return Magnitude.between(0, 1)
-        if dtype.is_float or dtype.bytes == 8:
-            return ANY_I64
-        limits = np.iinfo(dtype.numpy)
-        return Magnitude.between(int(limits.min), int(limits.max))
+        return ANY_I64 if dtype.is_float or dtype.bytes == 8 else Magnitude.between(*dtype.limits)
 
     @staticmethod
     def of_size(name: str) -> "Magnitude":
@@ -111,43 +107,56 @@ def _either_sign(size: Bound) -> Magnitude:
 
 
 def magnitude_of(op: Op, operands: Sequence[Magnitude]) -> Magnitude:
-    """The magnitude of an operation on i64 operands, if it did not overflow."""
-    a, b, last = operands[0], operands[-1], as_int(op.args[-1])
-    match op.name:
-        case "add":
-            return Magnitude(a.below + b.below, a.above + b.above)
-        case "sub":
-            return Magnitude(a.below + b.above, a.above + b.below)
-        case "neg":
-            return Magnitude(a.above, a.below)
-        case "mul":
-            return _times(a, b)
-        case "abs":
-            return Magnitude(_NOTHING, a.below | a.above)
-        case "min":
-            return Magnitude(a.below | b.below, _lesser(a.above, b.above))
-        case "max":
-            return Magnitude(_lesser(a.below, b.below), a.above | b.above)
-        case "select":
-            return Magnitude(a.below | b.below, a.above | b.above)
-        case "floordiv" if last is not None and last > 0:
-            return Magnitude(a.below.divided(last), a.above.divided(last))
+    """Returns the magnitude of an operation on i64 operands, provided that it does not overflow."""
+    a, b = operands[0], operands[-1]
+    if rule := _RULES.get(op.name):
+        return rule(a, b)
+    return _scaled(op.name, a, b, as_int(op.args[-1]))
+
+
+def _scaled(name: str, a: Magnitude, b: Magnitude, constant: int | None) -> Magnitude:
+    """Bounds a quotient or a shift, of which more is known if its second operand is a constant."""
+    match name:
+        case "floordiv" if constant is not None and constant > 0:
+            return Magnitude(a.below.divided(constant), a.above.divided(constant))
         case "floordiv":
             return _either_sign(a.size) if b.below.terms else a
-        case "mod":
-            return b
-        case "shl" if last is not None and 0 <= last < 64:
-            return _times(a, Magnitude.between(0, 1 << last))
-        case "shr" if last is not None and 0 <= last < 64:
-            return Magnitude(a.below.divided(1 << last), a.above.divided(1 << last))
-        case "shr" | "cast" | "promote":
+        case "shl" if constant is not None and 0 <= constant < 64:
+            return _times(a, Magnitude.between(0, 1 << constant))
+        case "shr" if constant is not None and 0 <= constant < 64:
+            return Magnitude(a.below.divided(1 << constant), a.above.divided(1 << constant))
+        case "shr":
             return a
-        case "invert":
-            return Magnitude(a.above + Bound.of(1), a.below)
-        case "bitand" if masks := [x.above for x in operands if not x.below.terms]:
-            return Magnitude(_NOTHING, _lesser(masks[0], masks[-1]))
-        case "bitor" | "bitxor" if not a.below.terms and not b.below.terms:
-            return Magnitude(_NOTHING, a.above + b.above)
-        case "bitand" | "bitor" | "bitxor":
-            return _either_sign((a.size | b.size) * Bound.of(2))
     return ANY_I64
+
+
+def _bitwise(a: Magnitude, b: Magnitude) -> Magnitude:
+    if not a.below.terms and not b.below.terms:
+        return Magnitude(_NOTHING, a.above + b.above)
+    return _either_sign((a.size | b.size) * Bound.of(2))
+
+
+def _masked(a: Magnitude, b: Magnitude) -> Magnitude:
+    """Bounds `a & b`, which is no more than an operand that is never negative."""
+    masks = [x.above for x in (a, b) if not x.below.terms]
+    return Magnitude(_NOTHING, _lesser(masks[0], masks[-1])) if masks else _bitwise(a, b)
+
+
+# Each takes the first and the last i64 operand.
+_RULES: dict[str, Callable[[Magnitude, Magnitude], Magnitude]] = {
+    "add": lambda a, b: Magnitude(a.below + b.below, a.above + b.above),
+    "sub": lambda a, b: Magnitude(a.below + b.above, a.above + b.below),
+    "neg": lambda a, _: Magnitude(a.above, a.below),
+    "mul": _times,
+    "mod": lambda _, b: b,
+    "abs": lambda a, _: Magnitude(_NOTHING, a.below | a.above),
+    "min": lambda a, b: Magnitude(a.below | b.below, _lesser(a.above, b.above)),
+    "max": lambda a, b: Magnitude(_lesser(a.below, b.below), a.above | b.above),
+    "select": lambda a, b: Magnitude(a.below | b.below, a.above | b.above),
+    "cast": lambda a, _: a,
+    "promote": lambda a, _: a,
+    "invert": lambda a, _: Magnitude(a.above + Bound.of(1), a.below),
+    "bitand": _masked,
+    "bitor": _bitwise,
+    "bitxor": _bitwise,
+}

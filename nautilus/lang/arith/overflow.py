@@ -22,12 +22,12 @@ ASSUMED = SAFE // 2 // MOST_TERMS  # what an assumed term stays below
 FARTHEST_INDEX = MAX_EXTENT  # no loop that starts near 0 gets beyond this, whatever its bound says
 _STRIDE = 2**24  # a larger factor beside a dynamic size is taken for a hash's, and nothing is assumed of it
 _TILE = 2**10  # an index is taken to reach at least this, since tiles overhang a short loop
-_RING = ("add", "sub", "mul", "neg")
-_OVERFLOWING = (*_RING, "shl", "abs")
+_POLYNOMIAL = ("add", "sub", "mul", "neg")  # these may be regrouped even where they wrap
+_OVERFLOWING = (*_POLYNOMIAL, "shl", "abs")
 
 
 class Policy(Enum):
-    """What becomes of a product of dynamic sizes that is not yet assumed to be small."""
+    """How to treat a product of dynamic sizes that is not yet assumed to be small."""
 
     WRAP = "it may overflow"
     ASSUME = "it is assumed from now on, which becomes a limit on the sizes"
@@ -35,11 +35,12 @@ class Policy(Enum):
 
 
 def wrapped(expr: Expr) -> Expr:
+    """Marks a value as one that may have overflowed."""
     return expr if isinstance(expr, Const) or is_wrapped(expr) else Op("wrapped", (expr,), I64)
 
 
 def unwrapped(expr: Expr) -> Expr:
-    """The same value, with no marks."""
+    """Removes all the `wrapped` marks from an expression. Its value stays the same."""
     return rewrite(expr, lambda node: node.args[0] if is_wrapped(node) else node)
 
 
@@ -65,7 +66,10 @@ class Wrapping:
         self._marked: dict[Expr, Expr] = {}
 
     def enter(self, index: Range) -> None:
-        """Declares an index with marked ends, before any expression that uses it is marked."""
+        """Declares an index, whose ends are marked already.
+
+        Call it before marking any expression that uses the index.
+        """
         below, above = self.magnitude(index.lo).below, self.magnitude(index.hi).above
         if not self.is_small(above, Policy.TRUST):
             above = Bound.of(FARTHEST_INDEX)
@@ -74,16 +78,13 @@ class Wrapping:
         self._variables[index.name] = Magnitude(below, above)
 
     def mark(self, expr: Expr, policy: Policy = Policy.WRAP) -> Expr:
-        """The expression with every mark that it needs, and no other."""
+        """Returns the expression with every `wrapped` mark that it needs, and no other."""
         for node in nodes(expr, enter=lambda node: node not in self._marked):
             args = [self._marked[arg] for arg in node.args]
             if is_wrapped(node):
-                found = (
-                    args[0]
-                    if self.cannot_overflow(args[0], Policy.WRAP if policy is Policy.TRUST else policy)
-                    else wrapped(*args)
-                )
-            elif _is_one_of(_RING, node):
+                is_safe = self.cannot_overflow(args[0], Policy.WRAP if policy is Policy.TRUST else policy)
+                found = args[0] if is_safe else wrapped(*args)
+            elif _is_one_of(_POLYNOMIAL, node):
                 found = node.with_args(tuple(args))
             else:
                 found = node.with_args(tuple(self._operand(arg, policy) for arg in args))
@@ -91,7 +92,7 @@ class Wrapping:
         return self._operand(self._marked[expr], policy)
 
     def _operand(self, expr: Expr, policy: Policy) -> Expr:
-        is_data = bool(expr.tensors) and not _is_one_of(_RING, expr)  # which no rule takes apart
+        is_data = bool(expr.tensors) and not _is_one_of(_POLYNOMIAL, expr)  # which no rule takes apart
         return expr if expr.dtype != I64 or is_data or self.cannot_overflow(expr, policy) else wrapped(expr)
 
     def cannot_overflow(self, expr: Expr, policy: Policy = Policy.WRAP) -> bool:
@@ -115,7 +116,7 @@ class Wrapping:
         return True
 
     def magnitude(self, expr: Expr) -> Magnitude:
-        """Of an i64 expression that is marked already."""
+        """Bounds an i64 expression that is marked already."""
         for node in nodes(expr, enter=lambda node: node.dtype == I64 and node not in self._magnitudes):
             self._magnitudes[node] = self._measure(node)
         return self._magnitudes[expr]
@@ -138,5 +139,5 @@ class Wrapping:
 
 
 def launch_limits(assumed: Mapping[Monomial, int]) -> list[SizeLimit]:
-    """The most that each assumed product of sizes may be."""
+    """Turns each product of sizes that was assumed to be small into a limit that launches check."""
     return [SizeLimit(monomial, ASSUMED // factor) for monomial, factor in assumed.items()]

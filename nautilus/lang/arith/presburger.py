@@ -1,12 +1,10 @@
-"""Conditions on integers as linear formulas, together with what each nonlinear term in them means."""
+"""Translates conditions on integers into linear constraints, with what is known of each nonlinear term in them."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import combinations
 
-import numpy as np
-
-from nautilus.lang.arith.fourier_motzkin import All, Either, Formula
+from nautilus.lang.arith.fourier_motzkin import All, Constraint, Either
 from nautilus.lang.arith.overflow import may_overflow
 from nautilus.lang.arith.simplify import Interval, Linear, Ranges, linear
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
@@ -16,11 +14,6 @@ _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "
 _EXACT = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "bitand", "bitor", "bitxor")
 _MAX_PRODUCTS = 8  # that are compared with each other
 _SMALL = 2**30  # a bound beyond this says no more than that a size is a size
-
-
-def limits_of(dtype: DType) -> Interval:
-    limits = np.iinfo(dtype.numpy)
-    return int(limits.min), int(limits.max)
 
 
 class Abstraction:
@@ -41,14 +34,15 @@ class Abstraction:
         return self._done[expr]
 
     def _anything(self, dtype: DType) -> Expr:
+        """Makes a new variable that can take any value of the type."""
         name = f"#{len(self.opaque)}"
         self.opaque.add(name)
         if dtype != BOOL:
-            self.ranges.add({name: limits_of(dtype)})
+            self.ranges.add({name: dtype.limits})
         return Var(name, BOOL if dtype == BOOL else I64)
 
     def _fits(self, expr: Expr, dtype: DType) -> bool:
-        (lo, hi), (least, most) = self.ranges.bounds(expr), limits_of(dtype)
+        (lo, hi), (least, most) = self.ranges.bounds(expr), dtype.limits
         return least <= lo and hi <= most
 
     def _rewrite(self, node: Expr) -> Expr:
@@ -72,12 +66,13 @@ class Abstraction:
         return self._anything(node.dtype.carrier)
 
     def _integer(self, node: Op, args: tuple[Expr, ...]) -> Expr | None:
+        """Returns the operation in exact i64 arithmetic, or None if it has no such form."""
         match node.name, args:
             case "cast" | "promote", (value,) if value.dtype == BOOL:
                 return Op("select", (value, ONE, ZERO), I64)
             case "cast", (value,) if not self._fits(value, node.dtype):
-                least, most = limits_of(node.dtype)
-                return maximum(minimum(value, int(most)), int(least))
+                least, most = node.dtype.limits
+                return maximum(minimum(value, most), least)
             case "cast" | "promote" | "edge", (value,):
                 return value
             case "wrapped", (value,):
@@ -90,15 +85,17 @@ class Abstraction:
 
 
 def at_least(a: Expr, b: Expr, gap: int = 0) -> Linear:
-    """a >= b + gap."""
+    """Returns the row for a >= b + gap."""
     return linear(a) - linear(b) - Linear({}, gap)
 
 
 def same(a: Expr, b: Expr) -> All:
+    """Returns the constraint a == b."""
     return All((at_least(a, b), at_least(b, a)))
 
 
-def formula(condition: Expr, holds: bool = True) -> Formula:
+def constraint_of(condition: Expr, holds: bool = True) -> Constraint:
+    """Translates a condition that went through an Abstraction; without `holds`, its negation."""
     match condition:
         case Const(value):
             return All() if bool(value) == holds else Either()
@@ -106,39 +103,48 @@ def formula(condition: Expr, holds: bool = True) -> Formula:
             flag = Var(f"#{name}")
             return at_least(flag, ONE) if holds else at_least(ZERO, flag)
         case Op("not", (inner,)):
-            return formula(inner, not holds)
+            return constraint_of(inner, not holds)
         case Op("and" | "or" as name, (a, b)):
-            return (All if (name == "and") == holds else Either)((formula(a, holds), formula(b, holds)))
+            return (All if (name == "and") == holds else Either)((constraint_of(a, holds), constraint_of(b, holds)))
     assert isinstance(condition, Op)
-    a, b = condition.args
-    match condition.name if holds else _OPPOSITE[condition.name]:
-        case "eq":
-            return same(a, b)
-        case "ne":
-            return Either((at_least(a, b, 1), at_least(b, a, 1)))
-        case "gt" | "ge" as name:
-            return at_least(a, b, name == "gt")
-        case name:
-            return at_least(b, a, name == "lt")
+    return _comparison(condition.name if holds else _OPPOSITE[condition.name], *condition.args)
 
 
-def meanings(roots: Collection[Expr], abstraction: Abstraction, is_bounded: Callable[[str], bool]) -> Iterator[Formula]:
-    """What is known of each term that is not linear, and of each variable whose interval is all there is to know."""
+def _comparison(name: str, a: Expr, b: Expr) -> Constraint:
+    if name == "eq":
+        return same(a, b)
+    if name == "ne":
+        return Either((at_least(a, b, 1), at_least(b, a, 1)))
+    gap = 1 if name in ("gt", "lt") else 0
+    return at_least(a, b, gap) if name in ("gt", "ge") else at_least(b, a, gap)
+
+
+def nonlinear_facts(
+    roots: Collection[Expr], abstraction: Abstraction, is_bounded: Callable[[str], bool]
+) -> Iterator[Constraint]:
+    """Yields what is known of each nonlinear term, and the interval of each variable that `is_bounded` names."""
     products: list[tuple[Expr, Expr, Expr]] = []
     for node in nodes(*roots):
         is_atom = node.dtype == I64 and not isinstance(node, Const) and node in linear(node).terms
         if not is_atom or (isinstance(node, Var) and not is_bounded(node.name)):
             continue
         lo, hi = abstraction.ranges.bounds(node)
-        reach = math.inf if isinstance(node, Var) else _SMALL
-        yield from [at_least(node, Const(int(lo)))] if abs(lo) < reach else []
-        yield from [at_least(Const(int(hi)), node)] if abs(hi) < reach else []
-        yield from _meaning(node)
+        largest_useful = math.inf if isinstance(node, Var) else _SMALL
+        if abs(lo) < largest_useful:
+            yield at_least(node, Const(int(lo)))
+        if abs(hi) < largest_useful:
+            yield at_least(Const(int(hi)), node)
+        yield from _definition_of(node)
         match node:
             case Op("mul", (a, b)):
                 products += [(a, b, node), (b, a, node)]
             case Op("floordiv", (_, b)) if not isinstance(b, Const):
                 products += [(b, node, b * node)]
+    yield from _orderings(products)
+
+
+def _orderings(products: list[tuple[Expr, Expr, Expr]]) -> Iterator[Constraint]:
+    """Compares each (factor, x, factor * x) with 0, and with the others that have the same factor."""
     for factor, x, product in products:
         yield _ordered(factor, x, product, ZERO, ZERO)
     for (factor, x, first), (other, y, second) in combinations(products[: 2 * _MAX_PRODUCTS], 2):
@@ -146,8 +152,8 @@ def meanings(roots: Collection[Expr], abstraction: Abstraction, is_bounded: Call
             yield _ordered(factor, x, first, y, second)
 
 
-def _ordered(factor: Expr, x: Expr, first: Expr, y: Expr, second: Expr) -> Formula:
-    """first = factor * x and second = factor * y lie as x and y do, a whole factor apart."""
+def _ordered(factor: Expr, x: Expr, first: Expr, y: Expr, second: Expr) -> Constraint:
+    """States that first = factor * x and second = factor * y are ordered as x and y are, a whole factor apart."""
     above = All((at_least(factor, ONE), at_least(x, y, 1), at_least(first, second + factor)))
     below = All((at_least(factor, ONE), at_least(y, x, 1), at_least(second, first + factor)))
     level = All((same(x, y), same(first, second)))
@@ -155,7 +161,8 @@ def _ordered(factor: Expr, x: Expr, first: Expr, y: Expr, second: Expr) -> Formu
     return Either((at_least(ZERO, factor, 1), zero, above, below, level))
 
 
-def _meaning(node: Expr) -> Iterator[Formula]:
+def _definition_of(node: Expr) -> Iterator[Constraint]:
+    """Yields the linear constraints that define a quotient, a remainder, `min`, `max`, `abs` or `select`."""
     match node:
         case Op("floordiv", (a, Const(c) as b)) if c > 0:
             yield All((at_least(a, node * b), at_least(node * b + b, a, 1)))
@@ -175,4 +182,6 @@ def _meaning(node: Expr) -> Iterator[Formula]:
         case Op("abs", (a,)):
             yield All((at_least(node, a), at_least(node, ZERO - a), Either((same(node, a), same(node, ZERO - a)))))
         case Op("select", (condition, a, b)):
-            yield Either((All((formula(condition), same(node, a))), All((formula(condition, False), same(node, b)))))
+            yield Either(
+                (All((constraint_of(condition), same(node, a))), All((constraint_of(condition, False), same(node, b))))
+            )

@@ -19,11 +19,12 @@ ANY: Interval = (-math.inf, math.inf)
 ALL_I64: Interval = (-(2**63), 2**63 - 1)
 SAFE = 2**58  # a few values up to this size can be added to each other, and to a clamped one, with no overflow
 FAR = 2**60  # beyond every safe value: to clamp a value here changes no comparison with one
+_LARGEST_COEFFICIENT = 2**62  # a sum with a larger one stays as it was written, since the constant may not fit an i64
 
 
 @dataclass(frozen=True)
 class Linear:
-    """The sum of `constant` and of each atom times its coefficient."""
+    """A linear form: the sum of `constant` and of each atom times its coefficient."""
 
     terms: Mapping[Expr, int]
     constant: int = 0
@@ -41,11 +42,12 @@ class Linear:
         return self + other * -1
 
     def partition(self, belongs: Callable[[Expr, int], bool]) -> tuple["Linear", "Linear"]:
-        """The terms that belong, and the rest with the constant."""
+        """Splits the form in two: the terms that `belongs` accepts, and the rest with the constant."""
         chosen = {atom: c for atom, c in self.terms.items() if belongs(atom, c)}
         return Linear(chosen), Linear({a: c for a, c in self.terms.items() if a not in chosen}, self.constant)
 
     def divided(self, divisor: int) -> "Linear":
+        """Divides each coefficient and the constant, rounding down."""
         return Linear({atom: c // divisor for atom, c in self.terms.items()}, self.constant // divisor)
 
     @property
@@ -66,6 +68,7 @@ class Linear:
 
 @lru_cache(maxsize=1 << 14)
 def _order(atom: Expr) -> str:
+    """Returns the key that sorts atoms with equal coefficients, the same in every process."""
     if isinstance(atom, Var):
         return atom.name
     return " ".join(getattr(node, "name", None) or getattr(node, "tensor", None) or repr(node) for node in nodes(atom))
@@ -73,7 +76,7 @@ def _order(atom: Expr) -> str:
 
 @lru_cache(maxsize=1 << 16)
 def linear(expr: Expr) -> Linear:
-    """The linear form of an expression as it stands: nothing inside an atom is simplified."""
+    """Returns the linear form of an expression as it stands: nothing inside an atom is simplified."""
     if expr.dtype == I64:
         match expr:
             case Const(value):
@@ -99,7 +102,7 @@ def is_exact(form: Linear) -> bool:
 
 
 def divisor_of(expr: Expr) -> int:
-    """The largest number known to divide every value of the expression; 0 if it is always 0."""
+    """Returns the largest number known to divide every value of the expression; 0 if it is always 0."""
     form = linear(expr)
     return math.gcd(form.constant, *(c * _atom_divisor(atom) for atom, c in form.terms.items()))
 
@@ -135,11 +138,64 @@ def _wrap(value: int) -> int:
 
 
 def _times(a: float, b: float) -> float:
+    """Multiplies two ends of intervals. Zero times infinity is zero."""
     return a * b if a and b else 0
 
 
 def _floor(a: float, b: float) -> float:
+    """Divides two ends of intervals, either of which may be infinite."""
     return a if math.isinf(a) else 0 if math.isinf(b) and a >= 0 else a // b
+
+
+def _product_bounds(x: Interval, y: Interval) -> Interval:
+    corners = [_times(a, b) for a in x for b in y]
+    return min(corners), max(corners)
+
+
+def _quotient_bounds(x: Interval, divisor: Interval) -> Interval:
+    (a, b), (c, d) = x, divisor
+    if c < 0:
+        return -max(-a, b), max(-a, b)
+    corners = [_floor(end, by) for end in x for by in (max(c, 1), max(d, 1))]
+    if c == 0:
+        corners.append(0)  # x // 0 is 0
+    return min(corners), max(corners)
+
+
+def _remainder_bounds(x: Interval, divisor: Interval) -> Interval:
+    (a, b), (c, d) = x, divisor
+    if c < 0:
+        return c + 1, max(0, d - 1)
+    return 0, max(0, min(d - 1, b) if a >= 0 else d - 1)
+
+
+def _and_bounds(x: Interval, y: Interval) -> Interval:
+    masks = [hi for lo, hi in (x, y) if lo >= 0]
+    return (0, min(masks)) if masks else ANY
+
+
+def _or_bounds(x: Interval, y: Interval) -> Interval:
+    most = max(x[1], y[1])
+    return (0, (1 << int(most).bit_length()) - 1) if min(x[0], y[0]) >= 0 and most < math.inf else ANY
+
+
+# Interval arithmetic: each takes the intervals of the operands.
+_BOUNDS: dict[str, Callable[..., Interval]] = {
+    "add": lambda x, y: (x[0] + y[0], x[1] + y[1]),
+    "sub": lambda x, y: (x[0] - y[1], x[1] - y[0]),
+    "neg": lambda x: (-x[1], -x[0]),
+    "mul": _product_bounds,
+    "floordiv": _quotient_bounds,
+    "mod": _remainder_bounds,
+    "min": lambda x, y: (min(x[0], y[0]), min(x[1], y[1])),
+    "max": lambda x, y: (max(x[0], y[0]), max(x[1], y[1])),
+    "select": lambda _, x, y: (min(x[0], y[0]), max(x[1], y[1])),
+    "bitand": _and_bounds,
+    "bitor": _or_bounds,
+    "bitxor": _or_bounds,
+    "uniform": lambda x: x,
+    "wrapped": lambda x: x,
+}
 
 
 # Candidates of one search simplify much the same expressions. The key has the intervals of the variables.
@@ -148,7 +204,10 @@ _MOST_REMEMBERED = 1 << 17
 
 
 class Ranges:
-    """The interval of each variable, and what follows from them. A variable that is not listed may be anything."""
+    """Bounds and simplifies expressions, given an interval for each variable.
+
+    One that is not listed may be anything.
+    """
 
     def __init__(self, intervals: Mapping[str, Interval] | None = None) -> None:
         self.intervals = dict(intervals or {})
@@ -159,12 +218,13 @@ class Ranges:
         return Ranges({**self.intervals, **more})
 
     def add(self, more: Mapping[str, Interval]) -> None:
+        """Sets the intervals of more variables, in place."""
         self.intervals.update(more)
         self._bounds.clear()
         self._simplified.clear()
 
     def bounds(self, expr: Expr) -> Interval:
-        """An interval that holds every value of an i64 expression."""
+        """Returns an interval that holds every value of an i64 expression."""
         if expr not in self._bounds:
             for node in nodes(expr, enter=lambda node: node not in self._bounds):
                 lo, hi = self._node_bounds(node) if node.dtype == I64 else ANY
@@ -179,43 +239,13 @@ class Ranges:
             return self.intervals.get(node.name, ANY)
         if not isinstance(node, Op):
             return ANY
-        match node.name, [self._bounds[arg] for arg in node.args]:
-            case "add", [(a, b), (c, d)]:
-                return a + c, b + d
-            case "sub", [(a, b), (c, d)]:
-                return a - d, b - c
-            case "promote", _ if node.args[0].dtype.carrier == I32:
-                return -(2**31), 2**31 - 1
-            case "promote", _ if node.args[0].dtype == U32:
-                return 0, 2**32 - 1
-            case "uniform" | "wrapped", [same]:
-                return same
-            case "neg", [(a, b)]:
-                return -b, -a
-            case "abs", [(a, b)] if not node.tensors:
-                return max(0, a, -b), max(-a, b)
-            case "mul", [(a, b), (c, d)]:
-                corners = [_times(x, y) for x in (a, b) for y in (c, d)]
-                return min(corners), max(corners)
-            case "min", [(a, b), (c, d)]:
-                return min(a, c), min(b, d)
-            case "max", [(a, b), (c, d)]:
-                return max(a, c), max(b, d)
-            case "select", [_, (a, b), (c, d)]:
-                return min(a, c), max(b, d)
-            case "floordiv", [(a, b), (c, d)] if c >= 0:
-                corners = [_floor(x, y) for x in (a, b) for y in (max(c, 1), max(d, 1))] + [0] * (c == 0)
-                return min(corners), max(corners)
-            case "mod", [(a, b), (c, d)] if c >= 0:
-                return 0, max(0, min(d - 1, b) if a >= 0 else d - 1)
-            case "floordiv", [(a, b), _]:
-                return -max(-a, b), max(-a, b)
-            case "mod", [_, (c, d)]:
-                return c + 1, max(0, d - 1)
-            case "bitand", [(a, b), (c, d)] if a >= 0 or c >= 0:
-                return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
-            case "bitor" | "bitxor", [(a, b), (c, d)] if min(a, c) >= 0 and max(b, d) < math.inf:
-                return 0, (1 << int(max(b, d)).bit_length()) - 1
+        if rule := _BOUNDS.get(node.name):
+            return rule(*[self._bounds[arg] for arg in node.args])
+        if node.name == "promote" and node.args[0].dtype.carrier in (I32, U32):
+            return node.args[0].dtype.carrier.limits
+        if node.name == "abs" and not node.tensors:
+            lo, hi = self._bounds[node.args[0]]
+            return max(0, lo, -hi), max(-lo, hi)
         return ANY
 
     def _span(self, form: Linear) -> Interval:
@@ -233,10 +263,11 @@ class Ranges:
         return abs(form.constant) + sum(sizes) <= SAFE
 
     def proves(self, condition: Expr) -> bool:
+        """Whether the condition simplifies to true."""
         return self.simplify(condition) is TRUE
 
     def simplify(self, expr: Expr) -> Expr:
-        """An equal expression with its index arithmetic and logic in canonical form. Floats are left alone."""
+        """Returns an equal expression with its index arithmetic and logic in canonical form. Floats are left alone."""
         done = self._simplified
         if expr in done:
             return done[expr]
@@ -257,26 +288,14 @@ class Ranges:
         return done[expr]
 
     def _rule(self, node: Expr) -> Expr:
+        """Simplifies one node, whose operands are simplified already."""
         if isinstance(node, Var) and node.dtype == I64:
             lo, hi = self.intervals.get(node.name, ANY)
             return Const(int(lo)) if lo == hi else node
         if not isinstance(node, Op):
             return node
-        match node:
-            case Op("select", (condition, then, otherwise)):
-                if isinstance(condition, Const):
-                    return select(condition, then, otherwise)
-                return then if then is otherwise else node
-            case Op("and", _):
-                return all_of(node.args)
-            case Op("or", (a, b)):
-                return TRUE if TRUE in (a, b) else b if a is FALSE else a if b is FALSE or a is b else node
-            case Op("not", (Const(value),)):
-                return Const(not value, BOOL)
-            case Op("not", (Op("lt", (a, b)),)) if a.dtype == I64:
-                return self._rule(Op("le", (b, a), BOOL))
-            case Op("not", (Op("le", (a, b)),)) if a.dtype == I64:
-                return self._rule(Op("lt", (b, a), BOOL))
+        if node.name in ("select", "and", "or", "not"):
+            return self._logic(node)
         if any(arg.dtype != I64 for arg in node.args) or node.tensors:
             return node
         if node.dtype == BOOL and node.name in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -290,33 +309,58 @@ class Ranges:
             return Const(_wrap(_FOLD[node.name](*values)))
         return self._arithmetic(node)
 
+    def _logic(self, node: Op) -> Expr:
+        match node.name, node.args:
+            case "select", (condition, then, otherwise):
+                if isinstance(condition, Const):
+                    return select(condition, then, otherwise)
+                return then if then is otherwise else node
+            case "and", _:
+                return all_of(node.args)
+            case "or", (a, b):
+                return TRUE if TRUE in (a, b) else b if a is FALSE else a if b is FALSE or a is b else node
+            case "not", (Const(value),):
+                return Const(not value, BOOL)
+            case "not", (Op("lt", (a, b)),) if a.dtype == I64:
+                return self._rule(Op("le", (b, a), BOOL))
+            case "not", (Op("le", (a, b)),) if a.dtype == I64:
+                return self._rule(Op("lt", (b, a), BOOL))
+        return node
+
     def _arithmetic(self, node: Op) -> Expr:
-        match node:
-            case Op("cast", (a,)):
-                return a
-            case Op("wrapped", (a,)) if isinstance(a, Const) or is_wrapped(a) or self.cannot_overflow(a):
-                return a
-            case Op("floordiv", (a, Const(c))) if 0 < c <= SAFE and is_exact(linear(a)):
-                return self._quotient(linear(a), int(c)).expr
-            case Op("mod", (a, Const(c))) if 0 < c <= SAFE and is_exact(linear(a)):
-                return self._remainder(linear(a), int(c)).expr
-            case Op("min" | "max" as name, (a, b)):
-                lo, hi = self._span(linear(a) - linear(b))
-                if hi <= 0 or lo >= 0:
-                    return a if (hi <= 0) == (name == "min") else b
-                form = linear(a)
-                if b is Const(0) and (common := math.gcd(form.constant, *form.terms.values())) > 1:
-                    return node.with_args((form.divided(common).expr, b)) * common  # so that comparisons see the factor
-            case Op("bitxor" | "bitor", (a, Const(0)) | (Const(0), a)):
-                return a
-            case Op("add" | "sub" | "neg" | "mul", _):
+        match node.name, node.args:
+            case "add" | "sub" | "neg" | "mul", _:
                 form = _recombine(linear(node))
-                if all(abs(c) < 2**62 for c in (form.constant, *form.terms.values())):
+                if all(abs(c) < _LARGEST_COEFFICIENT for c in (form.constant, *form.terms.values())):
                     return form.expr
+            case "cast", (a,):
+                return a
+            case "wrapped", (a,) if isinstance(a, Const) or is_wrapped(a) or self.cannot_overflow(a):
+                return a
+            case "floordiv", (a, Const(c)) if 0 < c <= SAFE and is_exact(linear(a)):
+                return self._quotient(linear(a), int(c)).expr
+            case "mod", (a, Const(c)) if 0 < c <= SAFE and is_exact(linear(a)):
+                return self._remainder(linear(a), int(c)).expr
+            case "min" | "max", (a, b):
+                return self._min_or_max(node, a, b)
+            case "bitxor" | "bitor", (a, Const(0)) | (Const(0), a):
+                return a
+        return node
+
+    def _min_or_max(self, node: Op, a: Expr, b: Expr) -> Expr:
+        lo, hi = self._span(linear(a) - linear(b))
+        if hi <= 0 or lo >= 0:
+            return a if (hi <= 0) == (node.name == "min") else b
+        form = linear(a)
+        if b is Const(0) and (common := math.gcd(form.constant, *form.terms.values())) > 1:
+            return node.with_args((form.divided(common).expr, b)) * common  # so that comparisons see the factor
         return node
 
     def _separate(self, form: Linear, divisor: int) -> tuple[int, Linear, Linear]:
-        """The largest g dividing `divisor` with form = g * high + low and 0 <= low < g."""
+        """Finds the largest g that divides `divisor`, with form = g * high + low and 0 <= low < g.
+
+        Returns all three.
+        """
         for g in sorted({divisor, *(math.gcd(divisor, c) for c in form.terms.values())} - {1}, reverse=True):
             high, low = form.partition(lambda _, c, g=g: c % g == 0)  # type: ignore[misc]
             lo, hi = self._span(low)
@@ -354,17 +398,20 @@ class Ranges:
                 return Linear({inner % divisor: 1})
 
     def _compare(self, name: str, difference: Linear) -> Expr:
+        """Simplifies the comparison of `difference` with 0."""
         if name in ("eq", "ne"):
             lo, hi = self._span(difference)
             if lo > 0 or hi < 0 or lo == hi:
                 return Const((lo == hi == 0) == (name == "eq"), BOOL)
             left, right = difference.partition(lambda _, c: c > 0)
             return Op(name, (left.expr, (right * -1).expr), BOOL)
-        negative = (difference if name in ("lt", "le") else difference * -1) - Linear({}, name in ("le", "ge"))
+        negative = difference if name in ("lt", "le") else difference * -1
+        if name in ("le", "ge"):
+            negative -= Linear({}, 1)
         lo, hi = self._span(negative)  # the condition is now `negative < 0`
         if hi < 0 or lo >= 0:
             return TRUE if hi < 0 else FALSE
-        # Low digits that cannot change the answer are dropped: 4 * i + v < 8 is i < 2 for v < 4.
+        # Small terms that cannot change the answer are dropped: 4 * i + v < 8 is i < 2 for v < 4.
         for g in sorted({abs(c) for c in negative.terms.values()} - {1}, reverse=True):
             found, high, _ = self._separate(negative, g)
             if found > 1:
@@ -376,7 +423,7 @@ class Ranges:
 
 
 def _recombine(form: Linear) -> Linear:
-    """x // c * c + x % c is x."""
+    """Rewrites x // c * c + x % c as x."""
     for atom, coefficient in form.terms.items():
         match atom:
             case Op("mod", (x, Const(c))) if c > 0 and form.terms.get(x // int(c)) == coefficient * c:
@@ -396,7 +443,7 @@ def ceil_div(extent: Expr, factor: int) -> Expr:
 
 
 def evaluate(expr: Expr, values: Mapping[str, int]) -> int:
-    """The value of an expression in sizes."""
+    """Computes an expression in sizes, given their values. Raises ValueError if it does not become a constant."""
     result = Ranges({name: (value, value) for name, value in values.items()}).simplify(expr)
     if not isinstance(result, Const):
         raise ValueError(f"{expr} has no value from {dict(values)}")

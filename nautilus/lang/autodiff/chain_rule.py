@@ -1,15 +1,27 @@
-"""The chain rule inside one expression: how much of a gradient reaches each of its reads, and on what conditions."""
+"""The chain rule inside one expression: the gradient that reaches each read, and the conditions under which it does.
+
+An element of a reduction that a condition leaves out gets no gradient, even if its derivative is NaN. A stage that only
+such elements read must get none either, rather than 0 times its derivative. So each gradient of a stage comes with the
+condition that it is there.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from nautilus.lang.ir.expr import Expr, Op, Read, nodes
+import networkx as nx
+import numpy as np
+
+from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.evaluate import evaluate
+from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, all_of, as_int, conjuncts, nodes
+from nautilus.lang.sema.operators import logic
 from nautilus.lang.sema.templates import fill
 
 # For each operand, in the gradient `g`, the operands `a` and `b`, and the result `y`.
-_SLOPES = {
+_DERIVATIVES = {
     "add": ("g", "g"),
     "sub": ("g", "-g"),
     "neg": ("-g",),
@@ -49,33 +61,39 @@ _SLOPES = {
 }
 
 Conditions = tuple[Expr, ...]  # each is evaluated only if those before it hold
+_MOST_TRIED = 2**22  # points, to see whether a condition on indices always holds somewhere
 
 
 @dataclass(frozen=True)
-class Flow:
+class Adjoint:
+    """The gradient that reaches one read, where the conditions hold."""
+
     read: Read
     guard: str | None  # pad or edge
     conditions: Conditions
     gradient: Expr
 
 
-def flows(root: Expr, gradient: Expr, varying: Collection[str]) -> list[Flow]:
-    """To the reads of the `varying` tensors. A branch that is not taken gets nothing, even if its slope is NaN."""
+def adjoints(root: Expr, gradient: Expr, varying: Collection[str]) -> list[Adjoint]:
+    """Propagates the gradient of `root` back to its reads of the `varying` tensors.
+
+    A branch that is not taken gets nothing, even if its derivative is NaN.
+    """
 
     def varies(node: Expr) -> bool:
         return node.dtype.is_float and not node.tensors.isdisjoint(varying)
 
-    found: list[Flow] = []
+    found: list[Adjoint] = []
     arrived: dict[Expr, dict[Conditions, Expr]] = defaultdict(dict, {root: {(): gradient}})
     for node in reversed(list(nodes(root, enter=varies))):
         for conditions, g in arrived.pop(node, {}).items():
             if isinstance(node, Read):
-                found.append(Flow(node, None, conditions, g))
+                found.append(Adjoint(node, None, conditions, g))
                 continue
             assert isinstance(node, Op)
             if node.name in ("pad", "edge") and (read := _guarded(node)) and varies(read):
-                found.append(Flow(read, node.name, conditions, g))
-            for operand, more, share in _shares(node, g):
+                found.append(Adjoint(read, node.name, conditions, g))
+            for operand, more, share in _operand_gradients(node, g):
                 earlier = arrived[operand].get(key := conditions + more)
                 arrived[operand][key] = share if earlier is None else fill("a + b", a=earlier, b=share)
     return found
@@ -86,7 +104,8 @@ def _guarded(node: Op) -> Read:
     return node.args[0]
 
 
-def _shares(node: Op, g: Expr) -> Iterator[tuple[Expr, Conditions, Expr]]:
+def _operand_gradients(node: Op, g: Expr) -> Iterator[tuple[Expr, Conditions, Expr]]:
+    """Yields each operand that gets some of the gradient `g`, the conditions for that, and what it gets."""
     a, b = node.args[0], node.args[-1]
     match node.name:
         case "select":
@@ -105,5 +124,64 @@ def _shares(node: Op, g: Expr) -> Iterator[tuple[Expr, Conditions, Expr]]:
         case "edge":
             return
         case name:
-            for operand, formula in zip(node.args, _SLOPES[name], strict=False):
+            for operand, formula in zip(node.args, _DERIVATIVES[name], strict=False):
                 yield operand, (), fill(formula, g=g, a=a, b=b, y=node)
+
+
+def somewhere(
+    where: Expr, loops: Sequence[Range], axes: Sequence[Range], stage: Callable[[Sequence[Range], Reduction], Expr]
+) -> Conditions:
+    """Returns conditions on the axes, under which `where` holds at some point of the loops.
+
+    `stage` adds a stage that computes an `any`, and returns a read of it.
+    """
+    names = {loop.name for loop in loops}
+    tests = conjuncts(where)
+    ties = nx.Graph()
+    for test in tests:
+        nx.add_path(ties, sorted(test.free & names))
+    found = [test for test in tests if test.free.isdisjoint(names)]
+    outer = tuple(found)
+    for group in nx.connected_components(ties):
+        own = [test for test in tests if not test.free.isdisjoint(group)]
+        if any(test.tensors for test in own):  # its reads may rely on the other conditions
+            return (*outer, _any(where, loops, axes, stage))
+        inner = [loop for loop in loops if loop.name in group]
+        if not _always_somewhere(all_of(own), inner, axes):
+            found.append(_any(all_of(own), inner, axes, stage))
+    return tuple(found)
+
+
+def _any(
+    where: Expr, loops: Sequence[Range], axes: Sequence[Range], stage: Callable[[Sequence[Range], Reduction], Expr]
+) -> Expr:
+    used = tuple(loop for loop in loops if loop.name in where.free)
+    return stage([axis for axis in axes if axis.name in where.free], Reduction("any", used, where))
+
+
+def _always_somewhere(where: Expr, loops: Sequence[Range], axes: Sequence[Range]) -> bool:
+    """Whether, at each point of the axes, `where` holds at some point of the loops.
+
+    It tries them all, if they are few.
+    """
+    indices = [*(axis for axis in axes if axis.name in where.free), *loops]
+    ends = [(as_int(index.lo), as_int(index.hi)) for index in indices]
+    spans = [range(lo, hi) for lo, hi in ends if lo is not None and hi is not None]
+    is_known = len(spans) == len(indices) and where.free <= {index.name for index in indices}
+    if not is_known or math.prod(map(len, spans)) > _MOST_TRIED:
+        return False
+    grid = np.ix_(*(np.arange(span.start, span.stop) for span in spans))
+    holds = evaluate(where, {index.name: values for index, values in zip(indices, grid, strict=True)})
+    return bool(np.broadcast_to(holds, tuple(map(len, spans))).any(tuple(range(-len(loops), 0))).all())
+
+
+def either(ways: Sequence[Conditions]) -> Conditions:
+    """Returns conditions that hold wherever all the conditions of at least one of the ways do."""
+    needed: list[Conditions] = []
+    for way in sorted(ways, key=len):
+        if not any(set(other) <= set(way) for other in needed):
+            needed.append(way)
+    if len(needed) == 1:
+        return needed[0]
+    found = reduce(lambda a, b: logic("or", a, b), map(all_of, needed))
+    return () if found is TRUE else (found,)

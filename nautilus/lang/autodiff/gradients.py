@@ -1,4 +1,4 @@
-"""The backward algorithm of a forward one, as a program of its own."""
+"""Derives the backward algorithm of a forward one, and writes it as a .nau program of its own."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,7 @@ from functools import cache, partial
 
 from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
-from nautilus.lang.autodiff.chain_rule import Conditions, Flow, flows
-from nautilus.lang.autodiff.reached import either, somewhere
+from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.dtypes import BOOL, I32, I64, DType
 from nautilus.lang.ir.expr import (
@@ -43,14 +42,20 @@ _TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
 
 @dataclass(frozen=True)
 class Backward:
-    """It takes the inputs, and then the gradient of each output of floats. It gives the gradients that were wanted."""
+    """The source of a backward def.
+
+    It takes the inputs, and then the gradient of each output of floats. It gives the gradients that were wanted.
+    """
 
     source: str
     names: Mapping[str, str]  # what it calls each scalar and each dynamic size
 
 
 def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
-    """`wanted` are inputs of floats. The forward stages are computed again, so that nothing but inputs is saved."""
+    """Derives the gradients of the `wanted` inputs, which hold floats.
+
+    The forward stages are computed again, so that nothing but inputs is saved.
+    """
     algorithm = _without_sparse_maps(algorithm)
     varying = set(wanted)
     for stage in algorithm.stages:
@@ -63,11 +68,11 @@ def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
         derived.pass_through(stage, any(seed.name == f"d {stage.name}" for seed in seeds))
     for tensor in (t for t in algorithm.inputs if t.name in wanted):
         derived.total(f"d {tensor.name}", tensor.name, tensor.dtype, [])
-    return _Writer().text(algorithm, seeds, results, derived.stages)
+    return _BackwardPrinter().text(algorithm, seeds, results, derived.stages)
 
 
 def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
-    """Substitutes each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
+    """Inlines each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
     sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
 
     def points(indices: Iterable[Range]) -> float:
@@ -90,7 +95,7 @@ def _at(axes: Iterable[Range]) -> tuple[Expr, ...]:
 
 
 class _Derivation:
-    """Its names have spaces, so they meet none of the user's."""
+    """Collects the stages of the backward algorithm. Their names have spaces, so they clash with none of the user's."""
 
     def __init__(self, algorithm: Algorithm, varying: Collection[str]) -> None:
         self.varying, self.stages = varying, list(algorithm.stages)
@@ -109,103 +114,119 @@ class _Derivation:
         self.parts: dict[str, list[Expr]] = defaultdict(list)  # of each gradient, at the indices in `axes`
         self.reached: dict[str, list[Conditions]] = defaultdict(list)  # where each of those parts has any term
 
-    def add(self, name: str, axes: Sequence[Range], dtype: DType, body: Expr, how: Reduction | None = None) -> Read:
-        self.stages.append(Stage(name, tuple(axes), dtype, body, how))
+    def add(
+        self, name: str, axes: Sequence[Range], dtype: DType, body: Expr, reduction: Reduction | None = None
+    ) -> Read:
+        """Adds a stage, and returns a read of it at its own axes."""
+        self.stages.append(Stage(name, tuple(axes), dtype, body, reduction))
         return Read(name, _at(axes), dtype)
 
     def total(self, name: str, of: str, dtype: DType, seed: list[Expr]) -> None:
+        """Adds a stage that sums all the parts of the gradient of the tensor `of`."""
         first, *others = [*seed, *self.parts[of]] or [Const(0.0, dtype)]
         for part in others:
             first = fill("a + b", a=first, b=part)
         self.add(name, self.axes[of], dtype, first)
 
     def pass_through(self, stage: Stage, is_seeded: bool) -> None:
+        """Propagates a stage's gradient to the tensors that it reads. `is_seeded` says that the stage is an output."""
         name = f"d {stage.name}"
         if stage.name not in self.varying or not (is_seeded or self.parts[stage.name]):
             return
         if self.parts[stage.name]:
             seed: list[Expr] = [Read(name, _at(self.axes[stage.name]), stage.dtype)] if is_seeded else []
-            name += " in all" * is_seeded
+            name = f"{name} in all" if is_seeded else name
             self.total(name, stage.name, stage.dtype, seed)
         g: Expr = Read(name, _at(stage.axes), stage.dtype)
         nest, conditions = stage.axes, Conditions() if is_seeded else self._where_reached(stage)
-        if how := stage.reduction:
-            nest, kept = (*nest, *how.hull), _kept(how)
-            g, more = self._per_term(stage, how, g)
+        if reduction := stage.reduction:
+            nest, kept = (*nest, *reduction.hull), _kept(reduction)
+            g, more = self._per_term(stage, reduction, g)
             conditions += kept + more
-        for flow in flows(stage.body, g, self.varying):
-            self._send(stage, nest, replace(flow, conditions=conditions + flow.conditions))
+        for adjoint in adjoints(stage.body, g, self.varying):
+            self._send(stage, nest, replace(adjoint, conditions=conditions + adjoint.conditions))
 
     def _where_reached(self, stage: Stage) -> Conditions:
         own = {general.name: Var(axis.name) for general, axis in zip(self.axes[stage.name], stage.axes, strict=True)}
         return tuple(substitute(test, own) for test in either(self.reached[stage.name]))
 
-    def _per_term(self, stage: Stage, how: Reduction, g: Expr) -> tuple[Expr, Conditions]:
-        """The gradient of a term, and which terms have one."""
+    def _per_term(self, stage: Stage, reduction: Reduction, g: Expr) -> tuple[Expr, Conditions]:
+        """Returns the gradient of one element of a reduction, and the conditions on which elements have one."""
 
-        def reduced(what: str, body: Expr, reduction: Reduction) -> Read:
-            return self.add(f"{stage.name} {what}", stage.axes, body.dtype, body, reduction)
+        def reduced(what: str, body: Expr, own: Reduction) -> Read:
+            return self.add(f"{stage.name} {what}", stage.axes, body.dtype, body, own)
 
-        x, extents = stage.body, [simplify(loop.hi - loop.lo) for loop in how.hull]
-        if how.kind == "mean":
-            is_even = not _kept(how)
-            number = simplify(product(extents)) if is_even else reduced("count", ONE, replace(how, kind="sum"))
+        x, extents = stage.body, [simplify(loop.hi - loop.lo) for loop in reduction.hull]
+        if reduction.kind == "mean":
+            is_even = not _kept(reduction)
+            number = simplify(product(extents)) if is_even else reduced("count", ONE, replace(reduction, kind="sum"))
             return fill("g / n", g=g, n=number), ()
-        if how.kind == "prod":  # a zero is no divisor
-            rest = reduced("without zeros", fill("1 if x == 0 else x", x=x), how)
-            zeros = reduced("zeros", fill("1 if x == 0 else 0", x=x), replace(how, kind="sum"))
+        if reduction.kind == "prod":  # a zero is no divisor
+            rest = reduced("without zeros", fill("1 if x == 0 else x", x=x), reduction)
+            zeros = reduced("zeros", fill("1 if x == 0 else 0", x=x), replace(reduction, kind="sum"))
             return fill("g * (p / x if z == 0 else p if z == 1 and x == 0 else 0)", g=g, p=rest, x=x, z=zeros), ()
-        if how.kind == "sum":
+        if reduction.kind == "sum":
             return g, ()
-        # By position, for a term that is computed again may differ from the extreme in its last bit.
+        # By position, for a term that is computed again may differ from the min or max in its last bit.
         flat, strides = Var("term "), [simplify(product(extents[at + 1 :])) for at in range(len(extents))]
         digits = [
             flat // stride % n if at else flat // stride
             for at, (stride, n) in enumerate(zip(strides, extents, strict=True))
         ]
-        at = {loop.name: simplify(digit + loop.lo) for loop, digit in zip(how.hull, digits, strict=True)}
-        inside = [test for loop in how.hull if len(at) > 1 for test in bounds_of(loop)]
-        where = all_of(substitute(test, at) for test in (*inside, *_kept(how)))
+        at = {loop.name: simplify(digit + loop.lo) for loop, digit in zip(reduction.hull, digits, strict=True)}
+        inside = [test for loop in reduction.hull if len(at) > 1 for test in bounds_of(loop)]
+        where = all_of(substitute(test, at) for test in (*inside, *_kept(reduction)))
         every = (Range(flat.name, ZERO, simplify(product(extents))),)
-        best = reduced("best", substitute(x, at), Reduction("argmax" if how.kind == "max" else "argmin", every, where))
+        best = reduced(
+            "best", substitute(x, at), Reduction("argmax" if reduction.kind == "max" else "argmin", every, where)
+        )
         own = sum(
-            ((Var(loop.name) - loop.lo) * stride for loop, stride in zip(how.hull, strides, strict=True)), ZERO + 0
+            ((Var(loop.name) - loop.lo) * stride for loop, stride in zip(reduction.hull, strides, strict=True)),
+            ZERO + 0,
         )
         return g, (equal(simplify(own), Read(best.tensor, best.args, I64)),)
 
-    def _send(self, stage: Stage, nest: Sequence[Range], flow: Flow) -> None:
-        target, subscripts = flow.read.tensor, flow.read.args
-        if flow.guard == "edge":
+    def _send(self, stage: Stage, nest: Sequence[Range], adjoint: Adjoint) -> None:
+        """Adds an adjoint to the gradient of the tensor that it reads, summed over all the points that read each
+        element.
+        """
+        target, subscripts = adjoint.read.tensor, adjoint.read.args
+        if adjoint.guard == "edge":
             pairs = zip(subscripts, self.shapes[target], strict=True)
             subscripts = tuple(minimum(maximum(subscript, 0), extent - 1) for subscript, extent in pairs)
         found = readers(nest, subscripts, self.axes[target])
-        where = all_of([*found.conditions, *(substitute(test, found.values) for test in flow.conditions)])
-        body, name = substitute(flow.gradient, found.values), f"d {target} from {stage.name} {len(self.parts[target])}"
+        where = all_of([*found.conditions, *(substitute(test, found.values) for test in adjoint.conditions)])
+        body, name = (
+            substitute(adjoint.gradient, found.values),
+            f"d {target} from {stage.name} {len(self.parts[target])}",
+        )
         if found.loops:
-            body = self.add(name, self.axes[target], flow.read.dtype, body, Reduction("sum", found.loops, where))
+            body = self.add(name, self.axes[target], adjoint.read.dtype, body, Reduction("sum", found.loops, where))
         elif where is not TRUE:
             body = fill("x if c else 0", x=body, c=where)
         self.parts[target].append(body)
         if target not in self.inputs:
 
-            def search(axes: Sequence[Range], how: Reduction) -> Expr:
-                return self.add(f"{target} reached {len(self.stages)}", axes, BOOL, TRUE, how)
+            def search(axes: Sequence[Range], reduction: Reduction) -> Expr:
+                return self.add(f"{target} reached {len(self.stages)}", axes, BOOL, TRUE, reduction)
 
             self.reached[target].append(somewhere(where, found.loops, self.axes[target], search))
 
 
-def _kept(how: Reduction) -> Conditions:
-    """Which points of a reduction's hull are its terms."""
+def _kept(reduction: Reduction) -> Conditions:
+    """Returns the conditions under which a point of a reduction's hull takes part in it."""
     tests = (
         test
-        for loop, hull in zip(how.ranges, how.hull, strict=True)
+        for loop, hull in zip(reduction.ranges, reduction.hull, strict=True)
         for test, of_hull in zip(bounds_of(loop), bounds_of(hull), strict=True)
         if test is not of_hull
     )
-    return (*tests, *conjuncts(how.where))
+    return (*tests, *conjuncts(reduction.where))
 
 
-class _Writer:
+class _BackwardPrinter:
+    """Prints the backward algorithm as a def, with valid identifiers."""
+
     def __init__(self) -> None:
         fresh = Identifiers().fresh
         self.name = cache(lambda name: fresh(name.replace("d ", "d", 1) if name.startswith("d ") else name))
@@ -232,19 +253,22 @@ class _Writer:
         if shape:
             axes = [f"{axis} < {self.bound(extent)}" for axis, extent in zip(axes, shape, strict=True)]
         value = self.expr(stage.body)
-        if how := stage.reduction:
-            loops = ", ".join(f"{self.name(x.name)} in {self.bound(x.lo)}..{self.bound(x.hi)}" for x in how.ranges)
-            value = f"{how.kind}({value} for {loops}{'' if how.where is TRUE else f' if {self.bound(how.where)}'})"
+        if reduction := stage.reduction:
+            loops = ", ".join(
+                f"{self.name(x.name)} in {self.bound(x.lo)}..{self.bound(x.hi)}" for x in reduction.ranges
+            )
+            where = "" if reduction.where is TRUE else f" if {self.bound(reduction.where)}"
+            value = f"{reduction.kind}({value} for {loops}{where})"
         return f"{self.name(stage.name)}[{', '.join(axes)}] = {f'{stage.dtype}({value})' if stage.rounded else value}"
 
     def bound(self, expr: Expr) -> str:
         return f"({self.expr(expr)})" if isinstance(expr, Op) and expr.name == "select" else self.expr(expr)
 
     def expr(self, root: Expr) -> str:
-        return print_expr(rewrite(root, self._spelt))
+        return print_expr(rewrite(root, self._printable))
 
-    def _spelt(self, node: Expr) -> Expr:
-        """With safe names, and with the conversions that the text would otherwise leave to chance."""
+    def _printable(self, node: Expr) -> Expr:
+        """Gives a node a valid name, and makes explicit the conversions that the text would otherwise lose."""
         match node:
             case Var(name):
                 return Var(self.name(name), node.dtype)

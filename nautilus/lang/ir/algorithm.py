@@ -7,7 +7,7 @@ stage of its own.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
 from nautilus.errors import Span
 from nautilus.lang.ir.dtypes import DType
@@ -36,6 +36,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Reduction:
+    """The loops and the condition of `kind(body for ranges if where)`. The body is its stage's."""
+
     kind: Kind
     ranges: tuple[Range, ...]  # bounds may read the stage's axes, earlier ranges and tensors; data is already clipped
     where: Expr = TRUE
@@ -47,14 +49,31 @@ class Reduction:
         return [self.where, *(end for range_ in self.ranges for end in (range_.lo, range_.hi))]
 
     def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
-        """With each expression that may read a tensor changed."""
+        """Applies `change` to the bounds, the condition and the origin, which may all read tensors."""
         ranges = tuple(Range(r.name, change(r.lo), change(r.hi)) for r in self.ranges)
         return replace(self, ranges=ranges, where=change(self.where), origin=change(self.origin))
 
 
+class StageBase:
+    """What each form of a stage has: a body, and perhaps a reduction over it. The subclasses are dataclasses."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    body: Expr
+    reduction: Reduction | None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """The body, and then the reduction's condition and bounds."""
+        return [self.body, *(self.reduction.expressions if self.reduction else ())]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Self:
+        """Applies `change` to each expression that may read a tensor."""
+        return replace(self, body=change(self.body), reduction=self.reduction and self.reduction.mapped(change))
+
+
 @dataclass(frozen=True)
-class Stage:
-    """`name[axes] = body`, or with a reduction, `name[axes] = kind(body for ranges if where)`.
+class Stage(StageBase):
+    """A pure function of indices: `name[axes] = body`, or `name[axes] = kind(body for ranges if where)`.
 
     The axes' ranges, in sizes alone, are the region: a box that holds every point that the outputs need; for an output,
     its shape. The stage can be computed at every point of it: no unguarded read that is reached there falls outside an
@@ -75,30 +94,25 @@ class Stage:
     host: str | None = None  # the statement's stage, for a reduction lifted out of a larger expression
     span: Span | None = field(default=None, compare=False)
 
-    @property
-    def expressions(self) -> list[Expr]:
-        return [self.body, *(self.reduction.expressions if self.reduction else ())]
-
-    def mapped(self, change: Callable[[Expr], Expr]) -> "Stage":
-        """With each expression that may read a tensor changed."""
-        return replace(self, body=change(self.body), reduction=self.reduction and self.reduction.mapped(change))
-
 
 @dataclass(frozen=True)
 class SizeLimit:
-    """The code is right only where the product of these dynamic sizes is at most this."""
+    """A condition that each launch checks: the product of these dynamic sizes is at most `most`."""
 
     sizes: tuple[str, ...]
     most: int
 
     def holds(self, values: Mapping[str, int]) -> bool:
-        """A size that has no value yet is taken to be small."""
+        """Whether these values of the sizes meet the limit. A size that has no value yet counts as 1."""
         return math.prod(values.get(name, 1) for name in self.sizes) <= self.most
 
 
 @dataclass(frozen=True)
-class Written:
-    """A stage as its statement says it, with its types decided and nothing simplified. See Stage."""
+class Written(StageBase):
+    """A stage as the user wrote it, with its types decided and nothing simplified.
+
+    The reference runs these. The fields mean what those of Stage do.
+    """
 
     name: str
     axes: tuple[str, ...]
@@ -111,6 +125,8 @@ class Written:
 
 @dataclass(frozen=True)
 class Algorithm:
+    """What a kernel computes, with nothing said about how."""
+
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]  # each is the stage of that name
@@ -128,5 +144,5 @@ class Algorithm:
 
     @property
     def spans(self) -> object:
-        """Where the stages were written, which in a cache's key tells equal algorithms from different files apart."""
+        """Where the stages were written. In a cache's key, this tells equal algorithms from different files apart."""
         return tuple(stage.span for stage in self.stages)

@@ -35,5 +35,5 @@ def is_type_variable(name: str) -> bool:
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
-    """`1 axis`, `2 axes`: for messages."""
+    """Puts a number before a noun, for messages: `1 axis`, `2 axes`."""
     return f"{number} {noun if number == 1 else plural or noun + 's'}"

@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class DType:
+    """The type of a tensor's elements, or of an expression."""
+
     name: str
     kind: Literal["bool", "int", "uint", "float", "pair"]
     bytes: int
@@ -33,6 +35,14 @@ class DType:
         if self.kind == "bool" or self.bytes > 2:
             return self
         return F32 if self.is_float else I32
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type or of bool."""
+        if self.kind == "bool":
+            return 0, 1
+        count = 1 << 8 * self.bytes
+        return (-count // 2, count // 2 - 1) if self.kind == "int" else (0, count - 1)
 
     @property
     def numpy(self) -> np.dtype[Any]:

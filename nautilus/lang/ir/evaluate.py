@@ -1,4 +1,4 @@
-"""The value of an expression, on NumPy arrays that broadcast against each other."""
+"""Evaluates expressions on NumPy arrays that broadcast against each other."""
 
 import math
 from collections import Counter
@@ -25,7 +25,9 @@ def evaluate(
     wide: bool = True,
     extra: Mapping[str, Callable[..., Any]] = MappingProxyType({}),
 ) -> Array:
-    """Each result is in its carrier type; with `wide`, floats are in float64 and are rounded only at a cast.
+    """Computes an expression for the given values of its variables.
+
+    Each result is in its carrier type; with `wide`, floats are in float64 and are rounded only at a cast.
 
     `read(tensor, subscripts)` gives elements. Nothing is lazy here, so it must give some value for subscripts that are
     out of bounds. `extra[name](*operands)` computes operations that are not in the language, and the guards.
@@ -60,12 +62,12 @@ def evaluate(
 
 
 def carried(values: ArrayLike, dtype: DType, wide: bool = True) -> Array:
-    """The values as they are held while computing."""
+    """Converts values to the type in which they are computed: the carrier, or with `wide`, float64 for floats."""
     return np.asarray(values).astype(np.float64 if wide and dtype.is_float else dtype.carrier.numpy, copy=False)
 
 
 def cast_array(values: ArrayLike, dtype: DType) -> Array:
-    """The language's cast, into an array of `dtype` itself: one rounding, and saturation for integers and fp8."""
+    """Casts as the language does, into an array of `dtype` itself: it rounds once, and saturates integers and fp8."""
     array = np.asarray(values)
     if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:  # any byte but 0 is true
         array = np.asarray(array.view(np.uint8) != 0)
@@ -86,7 +88,7 @@ def cast_array(values: ArrayLike, dtype: DType) -> Array:
 
 
 def _odd_float32(array: Array) -> Array:
-    """Rounds to odd, so that rounding again to a narrow float gives what one rounding would."""
+    """Rounds to float32 by the round-to-odd rule, so that rounding again to a narrow float equals one rounding."""
     near = array.astype(np.float32)
     inexact = (near != array) & ~np.isnan(array)
     bits = near.view(np.uint32) - (inexact & (np.abs(near) > np.abs(array))).astype(np.uint32)
@@ -94,6 +96,7 @@ def _odd_float32(array: Array) -> Array:
 
 
 def _saturated(array: Array, dtype: DType) -> Array:
+    """Converts to an integer type, clamping to its range. NaN becomes 0."""
     limits = np.iinfo(dtype.numpy)
     if array.dtype.kind == "b":
         return array.astype(dtype.numpy)

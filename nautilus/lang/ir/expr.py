@@ -36,7 +36,7 @@ _NONE: frozenset[str] = frozenset()
 
 
 def _renew_lock() -> None:
-    """The thread that held it at a fork is not in the child."""
+    """Gives a forked child a new lock, since the thread that held the old one is not in the child."""
     global _lock
     _lock = threading.Lock()
 
@@ -45,7 +45,10 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Expr:
-    """The operators build integer arithmetic, as for subscripts. They do not simplify."""
+    """A node of an expression.
+
+    Python's operators on it build integer arithmetic, as for subscripts, and do not simplify.
+    """
 
     __slots__ = ("__weakref__", "args", "dtype", "free", "tensors")
     args: tuple["Expr", ...]
@@ -68,6 +71,7 @@ class Expr:
         return cast(Self, node)
 
     def with_args(self, args: tuple["Expr", ...]) -> "Expr":
+        """Returns the same kind of node with other operands."""
         return self
 
     def __add__(self, other: "Expr | int") -> "Expr":
@@ -138,6 +142,8 @@ class Read(Expr):
 
 
 class Op(Expr):
+    """An operation on `args`. The module's docstring lists the names."""
+
     __slots__ = ("name",)
     __match_args__ = ("name", "args")
     name: str
@@ -164,7 +170,7 @@ def as_expr(value: Expr | int) -> Expr:
 
 
 def as_int(expr: Expr) -> int | None:
-    """The value of an integer constant; None for anything else."""
+    """Returns the value of an integer constant, or None for anything else."""
     return int(expr.value) if isinstance(expr, Const) and expr.dtype.is_integer else None
 
 
@@ -199,7 +205,7 @@ def product(factors: Iterable[Expr | int]) -> Expr:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    """The parts of `a and b and ...`, in order; none for TRUE."""
+    """Splits `a and b and ...` into its parts, in order. TRUE has none."""
     parts, stack = [], [condition]
     while stack:
         node = stack.pop()
@@ -211,6 +217,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
+    """Joins conditions with `and`, in order and without repeats."""
     parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
     if FALSE in parts:
         return FALSE
@@ -218,7 +225,10 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def nodes(*roots: Expr, enter: Callable[[Expr], bool] = lambda node: True) -> Iterator[Expr]:
-    """Each distinct node once, operands first. A node that `enter` refuses is left out, with all that is under it."""
+    """Yields each distinct node once, operands first.
+
+    A node that `enter` refuses is left out, with all that is under it.
+    """
     seen: set[Expr] = set()
     entered: list[Expr] = []
     stack: list[Expr | None] = list(reversed(roots))  # None: the operands of the last node entered are done
@@ -233,6 +243,7 @@ def nodes(*roots: Expr, enter: Callable[[Expr], bool] = lambda node: True) -> It
 
 
 def reads(*roots: Expr) -> list[Read]:
+    """Lists the distinct reads in the expressions, with a read inside a subscript before the read that it is in."""
     return list(_reads(roots))
 
 
@@ -251,7 +262,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr], enter: Callable[[Expr], bo
 
 
 def rebuild(root: Expr, rule: Callable[[Expr, Expr], Expr], enter: Callable[[Expr], bool] = lambda node: True) -> Expr:
-    """As `rewrite`, but `rule` gets each node twice: as it was, and with its new operands."""
+    """Applies `rule` as `rewrite` does, but passes it each node twice: as it was, and with its new operands."""
     done: dict[Expr, Expr] = {}
     for node in nodes(root, enter=enter):
         done[node] = rule(node, node.with_args(tuple(done.get(arg, arg) for arg in node.args)))
@@ -274,4 +285,5 @@ def _substitute(root: Expr, replacements: tuple[Expr | None, ...]) -> Expr:
 
 
 def replace_reads(root: Expr, rule: Callable[[Read], Expr]) -> Expr:
+    """Replaces each read with what `rule` returns for it."""
     return rewrite(root, lambda node: rule(node) if isinstance(node, Read) else node, lambda node: bool(node.tensors))

@@ -1,4 +1,4 @@
-"""Expressions and algorithms as text, in the notation of the language."""
+"""Prints expressions and algorithms in the notation of the language."""
 
 from collections.abc import Sequence
 
@@ -16,26 +16,30 @@ _ATOM = len(_LEVELS)
 _INFIX = {name: symbol for symbol, name in (ARITHMETIC | BITS | COMPARISONS | {"and": "and", "or": "or"}).items()}
 _PREFIX = {"neg": ("-", _LEVEL["~"]), "invert": ("~", _LEVEL["~"]), "not": ("not ", _LEVEL["not"])}
 
-_Text = tuple[str, int]  # with the level of its loosest operator
+_Printed = tuple[str, int]  # with the level of its loosest operator
 
 
 def print_expr(expr: Expr) -> str:
-    """With only the parentheses that are needed. Promotions are implicit in the language, and so they are here."""
+    """Prints an expression with only the parentheses that it needs.
+
+    Promotions are left implicit, as in the language.
+    """
     return _operand(expr, 0)
 
 
 def _operand(expr: Expr, level: int) -> str:
-    done: dict[Expr, _Text] = {}
+    done: dict[Expr, _Printed] = {}
     for node in nodes(expr):
         done[node] = _node(node, [done[arg] for arg in node.args])
     return _within(done[expr], level)
 
 
-def _within(text: _Text, level: int) -> str:
+def _within(text: _Printed, level: int) -> str:
+    """Returns the text, in parentheses if its loosest operator binds less tightly than `level`."""
     return text[0] if text[1] >= level else f"({text[0]})"
 
 
-def _node(node: Expr, args: Sequence[_Text]) -> _Text:
+def _node(node: Expr, args: Sequence[_Printed]) -> _Printed:
     if isinstance(node, Const):
         with np.errstate(over="ignore"):
             text = str(np.float32(node.value)) if node.dtype.carrier == F32 else repr(node.value)
@@ -56,13 +60,21 @@ def _node(node: Expr, args: Sequence[_Text]) -> _Text:
     if node.name in _INFIX:
         symbol = _INFIX[node.name]
         level = _LEVEL[symbol]
-        left, right = (_ATOM, _LEVEL["~"]) if symbol == "**" else (level + (symbol in COMPARISONS), level + 1)
+        left, right = _operand_levels(symbol)
         return f"{_within(args[0], left)} {symbol} {_within(args[1], right)}", level
     return f"{node.dtype.name if node.name == 'cast' else node.name}({listed})", _ATOM
 
 
+def _operand_levels(symbol: str) -> tuple[int, int]:
+    """Returns the loosest levels that need no parentheses on the left and on the right of an operator."""
+    if symbol == "**":
+        return _ATOM, _LEVEL["~"]
+    level = _LEVEL[symbol]
+    return level + 1 if symbol in COMPARISONS else level, level + 1  # without them, comparisons would chain
+
+
 def print_algorithm(algorithm: Algorithm) -> str:
-    """A def with one line for each stage, which shows its region and its type."""
+    """Prints a def with one line for each stage, which shows its region and its type."""
     params = [*map(_tensor, algorithm.inputs), *(f"{scalar.name}: {scalar.dtype}" for scalar in algorithm.scalars)]
     outputs = ", ".join(map(_tensor, algorithm.outputs))
     head = (
@@ -85,4 +97,5 @@ def _stage(stage: Stage) -> str:
     if reduction := stage.reduction:
         where = "" if reduction.where is TRUE else f" if {_operand(reduction.where, _LEVEL['or'])}"
         value = f"{reduction.kind}({value} for {', '.join(map(_range, reduction.ranges))}{where})"
-    return f"{stage.name}[{', '.join(map(_range, stage.axes))}] = {value}  # {stage.dtype}{', rounded' * stage.rounded}"
+    note = f"{stage.dtype}, rounded" if stage.rounded else stage.dtype
+    return f"{stage.name}[{', '.join(map(_range, stage.axes))}] = {value}  # {note}"

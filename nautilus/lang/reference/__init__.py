@@ -1,5 +1,5 @@
-"""What an algorithm computes, by NumPy alone: the standard that generated code is checked against."""
+"""The reference: computes an algorithm with NumPy alone. Generated code is checked against it."""
 
-from nautilus.lang.reference.run import reference, reference_at
+from nautilus.lang.reference.interpreter import reference, reference_at
 
 __all__ = ["reference", "reference_at"]

@@ -1,4 +1,4 @@
-"""Sums of products at the speed of matrix multiplication."""
+"""Computes sums of products at the speed of matrix multiplication."""
 
 import math
 import sys
@@ -9,10 +9,11 @@ import numpy as np
 
 from nautilus.lang.ir.evaluate import Array
 from nautilus.lang.ir.expr import Const, Expr, Op, conjuncts
-from nautilus.lang.reference.grids import Evaluator, Grid, coordinates, shape_of, volume
+from nautilus.lang.reference.grids import EvaluateAt, Grid, coordinates, shape_of, volume
 
 
 def factors_of(term: Expr) -> list[Expr]:
+    """Splits a product into its factors. A divisor counts as its reciprocal."""
     found, stack = [], [term]
     while stack:
         match node := stack.pop():
@@ -26,9 +27,12 @@ def factors_of(term: Expr) -> list[Expr]:
 
 
 def sum_products(
-    at: Evaluator, factors: list[Expr], mask: Expr, grid: Grid, kept: int, total: np.dtype[Any]
+    at: EvaluateAt, factors: list[Expr], mask: Expr, grid: Grid, kept: int, total: np.dtype[Any]
 ) -> Array | None:
-    """The sum over all but the first `kept` indices; None where regrouping the factors or the mask could show."""
+    """Sums the product of the factors over all but the first `kept` indices, where the mask holds.
+
+    Returns None if regrouping the factors or the mask could change the result.
+    """
     values = coordinates(grid)
     operands = [np.array(at(factor, values), copy=None, ndmin=len(grid)) for factor in factors]
     dtype = operands[0].dtype
@@ -58,16 +62,20 @@ def _may_underflow(operands: list[Array]) -> bool:
 
 
 def _covers(a: Array, b: Array) -> bool:
+    """Whether `b` broadcasts to the shape of `a`."""
     return all(n >= m for n, m in zip(a.shape, b.shape, strict=True))
 
 
 def _contract(operands: list[Array], shape: tuple[int, ...], kept: int) -> Array:
-    """Each operand has the grid's rank, with length 1 along the axes where it does not vary."""
+    """Sums the product of the operands over all but the first `kept` axes.
+
+    Each operand has the grid's rank, with length 1 along the axes where it does not vary.
+    """
     merged: list[Array] = []
     for operand in sorted(operands, key=lambda operand: -operand.size):
-        hosts = [place for place, host in enumerate(merged) if _covers(host, operand)]
-        if hosts:
-            merged[hosts[-1]] = merged[hosts[-1]] * operand
+        covering = [place for place, other in enumerate(merged) if _covers(other, operand)]
+        if covering:
+            merged[covering[-1]] = merged[covering[-1]] * operand
         else:
             merged.append(operand)
     summed = range(kept, len(shape))
@@ -86,6 +94,8 @@ def _contract(operands: list[Array], shape: tuple[int, ...], kept: int) -> Array
 
 
 def _matmul(a: Array, b: Array, kept: int) -> Array:
+    """Contracts two operands as one batched matmul."""
+
     def axes(start: int, stop: int, in_a: bool, in_b: bool) -> list[int]:
         return [axis for axis in range(start, stop) if (a.shape[axis] > 1, b.shape[axis] > 1) == (in_a, in_b)]
 

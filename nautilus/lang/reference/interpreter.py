@@ -1,11 +1,10 @@
-"""Computes boxes of the outputs, and of each stage only the box that they need.
+"""The reference's interpreter. It computes the outputs a box at a time, and of each stage only the box that they need.
 
 It runs the stages as they were written, before any simplification. The compiler's regions serve only to cut a box that
 intervals make far too large, and a read outside a box gives a value that will be noticed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,44 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Range, Written
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, nodes, reads, rebuild, rewrite, select, substitute
-from nautilus.lang.reference.folds import fold
-from nautilus.lang.reference.grids import Grid, blocks, coordinates, halves, shape_of, volume, window
-from nautilus.lang.reference.intervals import Interval, interval
-from nautilus.lang.sema.guards import clamped, within
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, reads, rebuild, rewrite, select, substitute
+from nautilus.lang.reference.grids import (
+    Grid,
+    Interval,
+    blocks,
+    coordinates,
+    halves,
+    interval,
+    shape_of,
+    volume,
+    window,
+)
+from nautilus.lang.reference.reductions import reduce_box
+from nautilus.lang.sema.guards import clamped, guarded_reads, within
 
-_LIGHT = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
-_HELD = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
+_SMALL_INPUTS = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
+_MOST_IN_MEMORY = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
 _SLACK, _HALO = 1.125, 8  # a box may be this much longer than the region: as a factor, and then in elements
 _MOST_WRITTEN_OUT = 4096  # reads; a chain of stencils would take exponential work
+_WORTH_HALVING = 0.8  # a box is cut only if a half needs less than this share of the memory
+_POINT_COST, _POINT_COST_OF_LARGE = (
+    64,
+    2,
+)  # of a single point, in elements of a whole output: for small inputs, and else
 _POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as far as its type holds it
 
 
 def reference(
     algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any] | None = None, wide: bool = True
 ) -> dict[str, Array]:
-    """Each output: floats in float64 and not yet rounded to their declared type, the others in their own types.
+    """Computes each output: floats in float64 and not yet rounded to their declared type, the others in their own
+    types.
 
     `scalars` also holds any dynamic size that the inputs' shapes do not show. Without `wide`, floats are computed in
     their carrier types, which shows how much precision the formula itself loses.
     """
-    run = _Run(algorithm, inputs, scalars or {}, wide)
-    return {output.name: run.whole(output.name) for output in algorithm.outputs}
+    interpreter = _Interpreter(algorithm, inputs, scalars or {}, wide)
+    return {output.name: interpreter.whole(output.name) for output in algorithm.outputs}
 
 
 def reference_at(
@@ -48,34 +62,42 @@ def reference_at(
     scalars: Mapping[str, Any] | None = None,
     wide: bool = True,
 ) -> dict[str, Array]:
-    """As `reference`, at chosen points: for each output named, an array with one row of subscripts for each point."""
-    run, names = _Run(algorithm, inputs, scalars or {}, wide), [output.name for output in algorithm.outputs]
+    """Computes outputs as `reference` does, but only at chosen points.
+
+    For each output that it names, `points` has an array with one row of subscripts for each point.
+    """
+    interpreter, names = (
+        _Interpreter(algorithm, inputs, scalars or {}, wide),
+        [output.name for output in algorithm.outputs],
+    )
     for name in points.keys() - names:
         raise ArgumentError(f"{algorithm.name} has no output {name}", hint=suggest(name, names))
-    return {name: run.points(name, np.asarray(rows, np.int64)) for name, rows in points.items()}
+    return {name: interpreter.points(name, np.asarray(rows, np.int64)) for name, rows in points.items()}
 
 
-class _Run:
+class _Interpreter:
+    """Runs one algorithm on one set of inputs. It keeps the latest box of each stage in memory."""
+
     def __init__(
         self, algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any], wide: bool
     ) -> None:
         self._wide, self._written_out = wide, 0
-        self._held, self._values = _arguments(algorithm, inputs, scalars)
-        self._starts: dict[str, tuple[int, ...]] = {name: (0,) * array.ndim for name, array in self._held.items()}
+        self._arrays, self._values = _arguments(algorithm, inputs, scalars)
+        self._starts: dict[str, tuple[int, ...]] = {name: (0,) * array.ndim for name, array in self._arrays.items()}
         integers = (*algorithm.dynamic, *(scalar.name for scalar in algorithm.scalars if scalar.dtype.is_integer))
         self._integers: dict[str, Interval] = {name: (int(self._values[name]),) * 2 for name in integers}
         shapes = {stage.name: stage.shape for stage in algorithm.written if stage.shape is not None}
         shapes |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
         self._stages: dict[str, Written] = {}
         for stage in algorithm.written:
-            self._stages[stage.name] = _mapped(stage, lambda expr: _unguarded(self._gathered(expr), shapes))
+            self._stages[stage.name] = stage.mapped(lambda expr: _unguarded(self._gathered(expr), shapes))
         self._regions = {s.name: {axis.name: self._span(axis) for axis in s.axes} for s in algorithm.stages}
         self._reads = {name: self._stage_reads(stage) for name, stage in self._stages.items()}
         self._boxes: dict[str, Grid] = {}  # of the stages that are held
 
     def _gathered(self, expr: Expr) -> Expr:
-        """The expression with each map that it reads at a subscript from data, where no box serves, written out."""
-        guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
+        """Inlines each map that is read at a subscript from data, since no box would hold such reads."""
+        guarded = guarded_reads(expr)
 
         def rule(old: Expr, new: Expr) -> Expr:
             stage = self._stages.get(old.tensor) if isinstance(old, Read) and old not in guarded else None
@@ -91,14 +113,13 @@ class _Run:
         return range(int(self._at(range_.lo, {})), int(self._at(range_.hi, {})))
 
     def _stage_reads(self, stage: Written) -> list[Read]:
-        roots = [stage.body, *(stage.reduction.expressions if stage.reduction else ())]
-        return [read for read in reads(*roots) if read.tensor in self._stages]
+        return [read for read in reads(*stage.expressions) if read.tensor in self._stages]
 
     def _at(self, expr: Expr, indices: Mapping[str, Any]) -> Array:
         return evaluate(expr, {**self._values, **indices}, self._read, self._wide)
 
     def _read(self, tensor: str, subscripts: Sequence[Array]) -> ArrayLike:
-        array = self._held.get(tensor)
+        array = self._arrays.get(tensor)
         if array is None or not array.size:
             return self._outside(tensor)
         offsets = [subscript - start for subscript, start in zip(subscripts, self._starts[tensor], strict=True)]
@@ -110,38 +131,41 @@ class _Run:
         return found
 
     def _outside(self, tensor: str) -> Array:
+        """Returns what a read outside a box gives. For a stage it is a value that will be noticed."""
         if tensor not in self._stages:
             return np.array(0)
         return np.array(np.nan if self._stages[tensor].dtype.is_float else _POISON)
 
     def whole(self, name: str) -> Array:
+        """Computes a whole output, in as many boxes as memory needs."""
         region = self._regions[name]
         result = self._finished(name, np.zeros(shape_of(region), self._stages[name].dtype.numpy))
         stack: list[Grid] = [region] if volume(region) else []
         while stack:
             box = stack.pop()
             plan = self._plan(name, box)
-            if cut := self._cut(name, box, _load(plan)):
+            if cut := self._cut(name, box, _footprint(plan)):
                 stack.extend(reversed(halves(box, cut)))
             else:
                 result[window(box, region)] = self._execute(name, box, plan)
         return result
 
-    def _cut(self, name: str, box: Grid, load: int) -> str | None:
-        """The axis along which halving the box saves most memory, if memory is short and it saves enough."""
-        if load <= _HELD:
+    def _cut(self, name: str, box: Grid, footprint: int) -> str | None:
+        """Picks the axis along which halving the box saves most memory, if memory is short and it saves enough."""
+        if footprint <= _MOST_IN_MEMORY:
             return None
-        loads = {axis: _load(self._plan(name, halves(box, axis)[1])) for axis in box if len(box[axis]) > 1}
-        best = min(loads, key=loads.__getitem__, default=None)
-        return best if best and loads[best] < 0.8 * load else None
+        footprints = {axis: _footprint(self._plan(name, halves(box, axis)[1])) for axis in box if len(box[axis]) > 1}
+        best = min(footprints, key=footprints.__getitem__, default=None)
+        return best if best and footprints[best] < _WORTH_HALVING * footprint else None
 
     def points(self, name: str, rows: Array) -> Array:
+        """Computes an output at the points that the rows give."""
         region = self._regions[name]
         rows = rows.reshape(0, len(region)) if len(rows) == 0 else rows
         if rows.ndim != 2 or rows.shape[1] != len(region) or ((rows < 0) | (rows >= shape_of(region))).any():
             raise ArgumentError(f"each point of {name} must be a row of subscripts inside {list(shape_of(region))}")
-        is_light = sum(array.size for array in self._held.values()) <= _LIGHT
-        if (64 if is_light else 2) * len(rows) >= volume(region):
+        has_small_inputs = sum(array.size for array in self._arrays.values()) <= _SMALL_INPUTS
+        if (_POINT_COST if has_small_inputs else _POINT_COST_OF_LARGE) * len(rows) >= volume(region):
             return np.broadcast_to(self.whole(name)[tuple(rows.T)], len(rows)).copy()
         result = self._finished(name, np.zeros(len(rows), self._stages[name].dtype.numpy))
         for place in np.lexsort(rows.T[::-1]):  # neighbours can reuse the stages that are held
@@ -150,7 +174,7 @@ class _Run:
         return result
 
     def _plan(self, output: str, box: Grid) -> dict[str, Grid]:
-        """The box to compute of each stage that is not already held, consumers first."""
+        """Returns the box to compute of each stage that is not already in memory, consumers first."""
         wanted, plan = {output: box}, {}
         for name in reversed(self._stages):
             if name not in wanted or (name != output and _contains(self._boxes.get(name), wanted[name])):
@@ -168,7 +192,10 @@ class _Run:
         return plan
 
     def _region_of(self, name: str, axis: str) -> range:
-        """A stage that the compiler shares with another, or finds unread, has none: the longest of all stands in."""
+        """Returns a stage's region along one axis.
+
+        A stage that the compiler merged with another, or found unread, has none: the span of all regions stands in.
+        """
         if name in self._regions:
             return self._regions[name][axis]
         spans = [span for region in self._regions.values() for span in region.values()]
@@ -184,18 +211,18 @@ class _Run:
     def _execute(self, output: str, box: Grid, plan: Mapping[str, Grid]) -> Array:
         for name in reversed([name for name in plan if name != output]):
             stage = self._stages[name]
-            self._held.pop(name, None)
+            self._arrays.pop(name, None)
             values = self._compute(stage, plan[name])
             # Rounding to f32 is no more part of the formula than any other rounding in f32.
             is_cast = stage.rounded and stage.dtype != F32
-            self._held[name] = cast_array(values, stage.dtype) if is_cast else values
+            self._arrays[name] = cast_array(values, stage.dtype) if is_cast else values
             self._boxes[name], self._starts[name] = plan[name], tuple(span.start for span in plan[name].values())
         return self._finished(output, self._compute(self._stages[output], box))
 
     def _compute(self, stage: Written, box: Grid) -> Array:
         if stage.reduction:
             with np.errstate(all="ignore"):
-                return fold(self._at, stage.body, stage.reduction, box)
+                return reduce_box(self._at, stage.body, stage.reduction, box)
         values = np.empty(shape_of(box), carried(0, stage.dtype, self._wide).dtype)
         for part in blocks(box):
             values[window(part, box)] = self._at(stage.body, coordinates(part))
@@ -206,7 +233,7 @@ class _Run:
         return values.astype(np.float64, copy=False) if dtype.is_float else cast_array(values, dtype)
 
 
-def _load(plan: Mapping[str, Grid]) -> int:
+def _footprint(plan: Mapping[str, Grid]) -> int:
     return sum(volume(box) for box in plan.values())
 
 
@@ -215,18 +242,19 @@ def _contains(outer: Grid | None, inner: Grid) -> bool:
 
 
 def _affordable(ends: Interval, region: range) -> range:
-    """The interval itself; but if it is much longer than the region, which conditions have cut, its part in that."""
+    """Returns the range to compute: the interval, or if it is much longer than the region, their intersection.
+
+    Intervals ignore conditions, which the region takes into account.
+    """
     lo, hi = ends
     if hi - lo <= _SLACK * len(region) + _HALO:
         return range(lo, hi + 1)
     return range(max(lo, region.start), min(hi + 1, region.stop))
 
 
-def _mapped(stage: Written, change: Callable[[Expr], Expr]) -> Written:
-    return replace(stage, body=change(stage.body), reduction=stage.reduction and stage.reduction.mapped(change))
-
-
 def _unguarded(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
+    """Rewrites `pad` as a `select`, and `edge` as clamped subscripts."""
+
     def rule(node: Expr) -> Expr:
         match node:
             case Op("pad", (Read(tensor, subscripts) as read, value)):
@@ -241,7 +269,7 @@ def _unguarded(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
 def _arguments(
     algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any]
 ) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The inputs as arrays, and the values of the scalars and the dynamic sizes."""
+    """Checks the arguments. Returns the inputs as arrays, and the values of the scalars and the dynamic sizes."""
     for name in [tensor.name for tensor in algorithm.inputs if tensor.name not in inputs]:
         raise ArgumentError(f"{algorithm.name} needs an array for {name}")
     arrays = {tensor.name: cast_array(inputs[tensor.name], tensor.dtype) for tensor in algorithm.inputs}

@@ -1,4 +1,4 @@
-"""From the arrays and keywords of a call to the values of sizes, types, consts and scalars."""
+"""Binds the arrays and keywords of a call to the values of a def's sizes, types, consts and scalars."""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from nautilus.errors import ArgumentError, suggest
 from nautilus.lang.ir.builtins import TYPES
-from nautilus.lang.ir.dtypes import BOOL, DTYPES, DType
+from nautilus.lang.ir.dtypes import BOOL, DTYPES, I64, DType
 from nautilus.lang.ir.evaluate import cast_array
 from nautilus.lang.ir.expr import Const, Expr, Var
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
@@ -17,7 +17,7 @@ from nautilus.lang.sema.elaborate import Elaborator
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.specialize import dynamic_sizes
 from nautilus.lang.sema.types import Value
-from nautilus.lang.syntax.ast import Definition, Program
+from nautilus.lang.syntax.ast import Definition, Param, Program
 
 Bindings = dict[str, int | DType]  # sizes and consts, and type variables
 
@@ -29,7 +29,7 @@ def bind(
     given: Mapping[str, Any],
     dynamic: Iterable[str] = (),
 ) -> Bindings:
-    """Every size, const and type variable of the def.
+    """Finds the value of every size, const and type variable of the def.
 
     `arrays` may hold any of its inputs and outputs. `given` holds sizes, types, consts and scalars; the scalars are for
     `scalar_values`. A size in `dynamic` may be left without a value.
@@ -41,19 +41,8 @@ def bind(
             raise ArgumentError(f"{definition.name} has no tensor {name}", hint=suggest(name, tensors))
     drafts = Drafts(program)
     signature = Signature(drafts, definition, _compile_time(definition, given))
-    shapes = {name: tuple(map(Const, shape)) for name, (shape, _) in arrays.items()}
     try:
-        for name, param in tensors.items():
-            if name in arrays:
-                signature.match_type(param, arrays[name][1])
-        signature.match_shapes(shapes)
-        if unset := [name for name in signature.missing() if name in dynamic]:
-            signature.assume({name: Var(name) for name in unset})
-            signature.match_shapes({})
-        signature.require_all()
-        for name, param in tensors.items():
-            if name not in arrays:
-                signature.shape(param)
+        _match_arrays(signature, tensors, arrays, dynamic)
     except Mismatch as error:
         raise ArgumentError(error.message, hint=error.hint) from None
     bindings: Bindings = {}
@@ -67,10 +56,30 @@ def bind(
     return bindings
 
 
+def _match_arrays(
+    signature: Signature,
+    tensors: Mapping[str, Param],
+    arrays: Mapping[str, tuple[Sequence[int], DType]],
+    dynamic: Sequence[str],
+) -> None:
+    """Solves the signature from the arrays, and checks that each tensor without an array has a valid shape."""
+    for name, param in tensors.items():
+        if name in arrays:
+            signature.match_type(param, arrays[name][1])
+    signature.match_shapes({name: tuple(map(Const, shape)) for name, (shape, _) in arrays.items()})
+    if unset := [name for name in signature.missing() if name in dynamic]:
+        signature.assume({name: Var(name) for name in unset})
+        signature.match_shapes({})
+    signature.require_all()
+    for name, param in tensors.items():
+        if name not in arrays:
+            signature.shape(param)
+
+
 def scalar_values(
     program: Program, definition: Definition, bindings: Mapping[str, int | DType], given: Mapping[str, Any]
 ) -> dict[str, bool | int | float]:
-    """The value of each scalar parameter, given or by default, rounded to its type."""
+    """Returns the value of each scalar parameter, given or by default, rounded to its type."""
     values = {}
     for param in definition.scalars:
         assert param.type is not None
@@ -89,6 +98,7 @@ def scalar_values(
 
 
 def _compile_time(definition: Definition, given: Mapping[str, Any]) -> dict[str, Expr | DType]:
+    """Picks the sizes, consts and types out of a call's keywords, and refuses unknown names."""
     consts, scalars = ([param.name.text for param in params] for params in (definition.consts, definition.scalars))
     found: dict[str, Expr | DType] = {}
     for name, value in given.items():
@@ -97,7 +107,7 @@ def _compile_time(definition: Definition, given: Mapping[str, Any]) -> dict[str,
         elif name in definition.sizes:
             found[name] = Const(_integer(f"the size {name}", value, 0, MAX_EXTENT))
         elif name in consts:
-            found[name] = Const(_integer(f"the const {name}", value, -(2**63), 2**63 - 1))
+            found[name] = Const(_integer(f"the const {name}", value, *I64.limits))
         elif name not in scalars:
             hint = suggest(name, [*scalars, *consts, *definition.sizes, *definition.type_variables])
             raise ArgumentError(f"{definition.name} has no scalar, const, size or type named {name}", hint=hint)
@@ -105,7 +115,7 @@ def _compile_time(definition: Definition, given: Mapping[str, Any]) -> dict[str,
 
 
 def _dtype(name: str, value: Any) -> DType:
-    """From a DType, a name, or a type of NumPy or PyTorch."""
+    """Converts a DType, a type's name, or a type of NumPy or PyTorch."""
     if isinstance(value, DType):
         return value
     text = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
@@ -137,8 +147,7 @@ def _scalar(name: str, value: Any, dtype: DType) -> bool | int | float:
     if dtype == BOOL:
         return bool(_integer(what, value, 0, 1))
     if dtype.is_integer:
-        limits = np.iinfo(dtype.numpy)
-        return _integer(what, value, limits.min, limits.max)
+        return _integer(what, value, *dtype.limits)
     try:
         return float(cast_array(float(_number(what, value)), dtype))
     except OverflowError:

@@ -1,8 +1,8 @@
-"""The region of each stage, from the outputs backwards, and the proof that every read is in bounds.
+"""Bounds inference: finds the region of each stage, from the outputs backwards, and proves that reads are in bounds.
 
 A region is a box, so it may hold points that no output needs. A read that is out of bounds only at such points is not
-the author's mistake: it is given a `pad`, so that the whole box can be computed. So is a read whose proof
-needs the definition of the stage that gives its subscript, or needs arithmetic on scalars not to overflow.
+the author's mistake: it is given a `pad`, so that the whole box can be computed. So is a read whose proof needs the
+definition of the stage that gives its subscript, or needs arithmetic on scalars not to overflow.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.canonical import canonical, canonical_draft
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size, inlined
-from nautilus.lang.sema.guards import Reach, bounds_of, clamped, reaches, unless_empty, within
+from nautilus.lang.sema.guards import ConditionalRead, bounds_of, clamped, conditional_reads, unless_empty, within
 
 _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one read
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
@@ -43,41 +43,48 @@ _FARTHEST_END = SAFE // 4  # of a region, so that the sum of both ends is safe w
 
 Box = tuple[tuple[Expr, Expr], ...]
 Shapes = Mapping[str, tuple[Expr, ...]]
-Repairs = dict[tuple[Expr, str | None], list[Box]]  # reads with their guards; for a stage, the boxes to stay inside
+AddedGuards = dict[tuple[Expr, str | None], list[Box]]  # reads with their guards; for a stage, the boxes to stay inside
 
 
 @dataclass(frozen=True)
-class _Use:
+class _StageRead:
+    """A read of a stage, and the stage that makes it."""
+
     reader: Draft
-    reach: Reach
+    access: ConditionalRead
 
 
 @dataclass(frozen=True)
 class _Proof:
-    reach: Reach
-    form: Reach  # in which it is in bounds
+    """Why a read is in bounds."""
+
+    access: ConditionalRead
+    form: ConditionalRead  # in which it is in bounds
     boxes: list[Box]  # that it needs of a stage
     needs_guard: bool
 
 
 class Regions:
+    """Infers the regions of one kernel's stages, and turns each Draft into a Stage."""
+
     def __init__(self, drafts: Drafts, inputs: Shapes, outputs: Shapes, givens: Givens) -> None:
         self._drafts, self._outputs, self._givens = drafts, outputs, givens
         self._fixed = {**inputs, **outputs}
         self._shapes = {**drafts.shapes, **self._fixed}
         self._bounds = {**{draft.name: draft.bounds for draft in drafts.stages}, **self._fixed}
         self._endless = drafts.endless_maps()
-        self._uses: dict[str, list[_Use]] = {}
+        self._uses: dict[str, list[_StageRead]] = {}
         self._wanted: dict[str, list[Box]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
         self.assumed: dict[Monomial, int] = {}  # see Wrapping
 
     def stages(self) -> tuple[Stage, ...]:
-        """The stages that the outputs need."""
+        """Returns the stages that the outputs need, producers first."""
         needed = (draft for draft in reversed(self._drafts.stages) if draft.name in self._wanted)
         return tuple(reversed([self._finish(draft) for draft in needed]))
 
     def _finish(self, draft: Draft) -> Stage:
+        """Gives a stage the box that holds all that its readers need, and records what it needs of other stages."""
         boxes, givens = self._wanted[draft.name], self._givens
         axes = tuple(
             Range(name, givens.least(box[axis][0] for box in boxes), givens.greatest(box[axis][1] for box in boxes))
@@ -87,23 +94,23 @@ class Regions:
         )
         inside = self._inside[draft.name] = tuple(test for axis in axes for test in bounds_of(axis))
         draft, proofs = self._proved(draft, axes)
-        repairs: Repairs = {}
+        added: AddedGuards = {}
         for proof in proofs:
-            tensor = proof.reach.read.tensor
+            tensor = proof.access.read.tensor
             if proof.needs_guard:
-                repairs.setdefault((proof.reach.read, proof.reach.guard), []).extend(proof.boxes)
+                added.setdefault((proof.access.read, proof.access.guard), []).extend(proof.boxes)
             if tensor not in self._fixed:
-                self._uses.setdefault(tensor, []).append(_Use(draft, proof.form))
+                self._uses.setdefault(tensor, []).append(_StageRead(draft, proof.form))
                 self._wanted.setdefault(tensor, []).extend(proof.boxes)
         reduction = draft.reduction and replace(draft.reduction, hull=self._hull(draft.reduction.ranges, inside))
         shape = self._shapes.get(draft.name)
         stage = Stage(
             draft.name, axes, draft.dtype, draft.body, reduction, draft.rounded, shape, draft.host, draft.span
         )
-        return stage.mapped(lambda expr: self._repair(expr, repairs))
+        return stage.mapped(lambda expr: self._add_guards(expr, added))
 
     def _proved(self, written: Draft, axes: Sequence[Range]) -> tuple[Draft, list[_Proof]]:
-        """The stage in canonical form, and the proof for each of its reads.
+        """Returns the stage in canonical form, with a proof for each of its reads.
 
         A map that is defined on all integers may be read anywhere, even at a subscript from data. It then has no
         region, so its body takes the place of the read.
@@ -115,11 +122,11 @@ class Regions:
             wrapping, proofs = Wrapping(self._givens.sizes, self.assumed), []
             draft = canonical_draft(written, axes, wrapping)
             try:
-                for reach in reaches(draft.body, draft.reduction):
-                    proofs.append(self._prove(draft, reach, self._forms(reach, wrapping), facts))
+                for access in conditional_reads(draft.body, draft.reduction):
+                    proofs.append(self._prove(draft, access, self._forms(access, wrapping), facts))
             except ProgramError as error:
-                first_error, source = first_error or error, self._endless.get(reach.read.tensor)
-                if source is None or reach.guard:
+                first_error, source = first_error or error, self._endless.get(access.read.tensor)
+                if source is None or access.guard:
                     raise first_error from None
                 written = written.mapped(partial(inlined, name=source.name, axes=source.axes, body=source.value))
                 check_size(written.expressions, written.name, written.span)
@@ -128,35 +135,36 @@ class Regions:
             else:
                 return draft, proofs
 
-    def _forms(self, reach: Reach, wrapping: Wrapping) -> Iterator[Reach]:
-        """A read as it stands, and then in forms of which more can be shown."""
-        yield reach
-        reach = reach.mapped(lambda expr: simplify(canonical(wrapping.mark(self._drafts.looked_through(expr)))))
-        yield reach
-        if any(expr.free & self._drafts.variables for expr in (reach.read, *reach.conditions)):
-            yield reach.mapped(lambda expr: simplify(unwrapped(expr)))
+    def _forms(self, access: ConditionalRead, wrapping: Wrapping) -> Iterator[ConditionalRead]:
+        """Yields a read as it stands, and then rewritten in ways that let more be proved."""
+        yield access
+        access = access.mapped(lambda expr: simplify(canonical(wrapping.mark(self._drafts.looked_through(expr)))))
+        yield access
+        if any(expr.free & self._drafts.variables for expr in (access.read, *access.conditions)):
+            yield access.mapped(lambda expr: simplify(unwrapped(expr)))
 
     def _prove(
         self,
         draft: Draft,
-        reach: Reach,
-        forms: Iterator[Reach],
+        access: ConditionalRead,
+        forms: Iterator[ConditionalRead],
         facts_of: Callable[[tuple[Expr, ...]], Facts],
     ) -> _Proof:
         """Shows that a read is in bounds in one of its forms."""
-        tensor, errors = reach.read.tensor, {}
+        tensor, errors = access.read.tensor, {}
         for form in (form for form in forms if form not in errors):
             facts = facts_of(form.conditions)
             try:
-                strays = self._needs_repair(draft, form, facts)
+                escapes = self._needs_guard(draft, form, facts)
                 boxes = [self._box(draft, form, facts)] if tensor not in self._fixed and facts.is_possible else []
             except ProgramError as error:
                 errors[form] = error
                 continue
-            return _Proof(reach, form, boxes, strays or bool(errors))
-        raise errors[reach]
+            return _Proof(access, form, boxes, escapes or bool(errors))
+        raise errors[access]
 
     def _hull(self, ranges: Sequence[Range], known: tuple[Expr, ...]) -> tuple[Range, ...]:
+        """Returns, for each loop of a reduction, bounds in sizes alone that hold all its values."""
         hull = []
         for range_ in ranges:
             known += bounds_of(range_)
@@ -169,44 +177,46 @@ class Regions:
             hull.append(Range(range_.name, lo, self._givens.ranges.simplify(hi + 1)))
         return tuple(hull)
 
-    def _box(self, draft: Draft, reach: Reach, facts: Facts) -> Box:
+    def _box(self, draft: Draft, access: ConditionalRead, facts: Facts) -> Box:
+        """Returns the box of a stage that one read can touch."""
         box, givens = [], self._givens
-        for axis, subscript in enumerate(reach.read.args):
+        for axis, subscript in enumerate(access.read.args):
             lo, hi = facts.limits(subscript)
-            if reach.guard:
-                last = givens.ranges.simplify(self._shapes[reach.read.tensor][axis] - 1)
+            if access.guard:
+                last = givens.ranges.simplify(self._shapes[access.read.tensor][axis] - 1)
                 lo, hi = givens.greatest([lo or ZERO, ZERO]), givens.least([hi or last, last])
-                if reach.guard == "edge":
+                if access.guard == "edge":
                     lo, hi = (
                         givens.greatest([givens.least([lo, last]), ZERO]),
                         givens.least([givens.greatest([hi, ZERO]), last]),
                     )
             elif givens.sizes and (hi is None or not _is_affine(subscript)):
                 # Products of dynamic sizes have no useful limits, but may be shown to stay inside the stage's extent.
-                lengths = self._drafts.lengths.get(reach.read.tensor)
+                lengths = self._drafts.lengths.get(access.read.tensor)
                 if lengths and (n := lengths[axis]) and not facts.escapes(subscript, n):
                     lo, hi = ZERO, givens.ranges.simplify(n - 1)
-            most = _MAX_GATHER if self._drafts.is_data(subscript) and not reach.guard else MAX_EXTENT
+            most = _MAX_GATHER if self._drafts.is_data(subscript) and not access.guard else MAX_EXTENT
             is_far = any(abs(as_int(end) or 0) > _FARTHEST_END for end in (lo, hi) if end)
             if lo is None or hi is None or is_far or (as_int(givens.ranges.simplify(hi - lo)) or 0) > most:
-                raise self._error(draft, reach, axis, facts, None)
+                raise self._error(draft, access, axis, facts, None)
             box.append((lo, givens.ranges.simplify(hi + 1)))
         return tuple(box)
 
-    def _needs_repair(self, draft: Draft, reach: Reach, facts: Facts) -> bool:
-        tensor = reach.read.tensor
-        if reach.guard == "edge":
+    def _needs_guard(self, draft: Draft, access: ConditionalRead, facts: Facts) -> bool:
+        """Whether a read goes out of bounds at points that no output needs. At any other point that is an error."""
+        tensor = access.read.tensor
+        if access.guard == "edge":
             empty = [less(length, 1) for length in self._shapes[tensor] if (as_int(length) or 0) < 1]
-            if ZERO in self._shapes[tensor] and self._is_reached(draft, reach.conditions):
-                raise ProgramError(f"{tensor} is empty, so it has no edge", draft.places.get(reach.read, draft.span))
+            if ZERO in self._shapes[tensor] and self._is_reached(draft, access.conditions):
+                raise ProgramError(f"{tensor} is empty, so it has no edge", draft.places.get(access.read, draft.span))
             return any(facts.allows(way) for way in empty)
-        strays = False
-        for axis, length in enumerate(() if reach.guard else self._bounds[tensor]):
-            for way in facts.escapes(reach.read.args[axis], length) if length else ():
-                if self._is_reached(draft, (*reach.conditions, way)):
-                    raise self._error(draft, reach, axis, facts, length)
-                strays = True
-        return strays and tensor in self._fixed  # any other stage is simply computed beyond its bounds
+        escapes = False
+        for axis, length in enumerate(() if access.guard else self._bounds[tensor]):
+            for way in facts.escapes(access.read.args[axis], length) if length else ():
+                if self._is_reached(draft, (*access.conditions, way)):
+                    raise self._error(draft, access, axis, facts, length)
+                escapes = True
+        return escapes and tensor in self._fixed  # any other stage is simply computed beyond its bounds
 
     def _is_reached(self, draft: Draft, conditions: tuple[Expr, ...]) -> bool:
         """Whether the outputs may need a point of the stage where the conditions hold."""
@@ -221,10 +231,10 @@ class Regions:
                 return True
             local = [r.name for r in draft.reduction.ranges] if draft.reduction else []
             for use in self._uses[draft.name]:
-                subscripts, around = use.reach.read.args, use.reach.conditions
-                if use.reach.guard == "pad":
+                subscripts, around = use.access.read.args, use.access.conditions
+                if use.access.guard == "pad":
                     around += (within(subscripts, self._shapes[draft.name]),)
-                elif use.reach.guard == "edge":
+                elif use.access.guard == "edge":
                     subscripts = clamped(subscripts, self._shapes[draft.name])
                 values = {name: Var(f"{name}'{step}") for name in local} | dict(
                     zip(draft.axes, subscripts, strict=True)
@@ -232,8 +242,9 @@ class Regions:
                 stack.append((use.reader, around + tuple(substitute(c, values) for c in conditions)))
         return True
 
-    def _repair(self, expr: Expr, repairs: Repairs) -> Expr:
-        if not repairs:
+    def _add_guards(self, expr: Expr, added: AddedGuards) -> Expr:
+        """Guards the reads that may go out of bounds in the part of the region that no output needs."""
+        if not added:
             return expr
         bare: dict[Expr, Expr] = {}  # each node with its operands repaired
         done: dict[Expr, Expr] = {}
@@ -243,34 +254,38 @@ class Regions:
                 args[0] = bare[node.args[0]]
             bare[node] = done[node] = node.with_args(tuple(args))
             match node:
-                case Read(tensor) if (node, None) in repairs and tensor in self._fixed:
+                case Read(tensor) if (node, None) in added and tensor in self._fixed:
                     done[node] = Op("pad", (bare[node], Const(0, node.dtype)), node.dtype)
-                case Read() if (node, None) in repairs:
-                    done[node] = self._kept_inside(bare[node], repairs[node, None])
-                case Op("edge", (Read(tensor) as read,)) if (read, "edge") in repairs:
+                case Read() if (node, None) in added:
+                    done[node] = self._kept_inside(bare[node], added[node, None])
+                case Op("edge", (Read(tensor) as read,)) if (read, "edge") in added:
                     done[node] = unless_empty(bare[node], self._shapes[tensor])
         return done[expr]
 
     def _kept_inside(self, read: Expr, boxes: Sequence[Box]) -> Expr:
-        """A read of a stage that gives 0 outside the box around these."""
+        """Makes a read of a stage give 0 outside the smallest box that holds these boxes."""
         tests: list[Expr] = [] if boxes else [FALSE]
         for subscript, ends in zip(read.args, zip(*boxes, strict=True), strict=False):
             lo, hi = self._givens.least(lo for lo, _ in ends), self._givens.greatest(hi for _, hi in ends)
             tests += [at_most(lo, subscript), less(subscript, hi)]
         return select(all_of(tests), read, Const(0, read.dtype))
 
-    def _error(self, draft: Draft, reach: Reach, axis: int, facts: Facts, length: Expr | None) -> ProgramError:
-        tensor, subscript = reach.read.tensor, reach.read.args[axis]
-        span, shown = draft.places.get(reach.read, draft.span), print_expr(subscript)
+    def _error(
+        self, draft: Draft, access: ConditionalRead, axis: int, facts: Facts, length: Expr | None
+    ) -> ProgramError:
+        """Returns the error for a subscript that cannot be shown to stay in bounds."""
+        tensor, subscript = access.read.tensor, access.read.args[axis]
+        span, shown = draft.places.get(access.read, draft.span), print_expr(subscript)
         hint = _guard_hint(tensor)
         lo, hi = facts.limits(subscript)
         if self._drafts.is_data(subscript):
-            return unguarded_gather(draft, reach.read, subscript)
+            return unguarded_gather(draft, access.read, subscript)
         if lo is None or hi is None or length is None:
             return ProgramError(f"the subscript {shown} of {tensor} has no limit that can be shown", span, hint)
         runs = f"is {print_expr(lo)}" if lo is hi else f"runs from {print_expr(lo)} to {print_expr(hi)}"
         cause = f"the subscript {shown + ' ' if subscript.free - self._givens.sizes else ''}{runs}"
-        message = f"{cause}, but axis {axis} of {tensor} has {print_expr(length)} element{'s' * (as_int(length) != 1)}"
+        elements = "element" if as_int(length) == 1 else "elements"
+        message = f"{cause}, but axis {axis} of {tensor} has {print_expr(length)} {elements}"
         if sizes := sorted(lo.free | hi.free | length.free):
             hint += f"; a read must be safe for every value of the dynamic {', '.join(sizes)}"
             return ProgramError(f"{tensor} may be read out of bounds: {message}", span, hint)
@@ -278,6 +293,7 @@ class Regions:
 
 
 def unguarded_gather(draft: Draft, read: Read, subscript: Expr) -> ProgramError:
+    """Returns the error for a read at a subscript from data that has no guard."""
     message = f"the subscript {print_expr(subscript)} comes from data, so it may be outside {read.tensor}"
     return ProgramError(message, draft.places.get(read, draft.span), _guard_hint(read.tensor))
 
@@ -287,5 +303,11 @@ def _guard_hint(tensor: str) -> str:
 
 
 def _is_affine(subscript: Expr) -> bool:
-    products = (node for node in nodes(subscript) if isinstance(node, Op) and node.name in ("mul", "floordiv", "mod"))
-    return all(any(isinstance(arg, Const) for arg in node.args[node.name != "mul" :]) for node in products)
+    """Whether each product has a constant factor, and each quotient and remainder a constant divisor."""
+    for node in nodes(subscript):
+        match node:
+            case Op("mul", (a, b)) if not isinstance(a, Const) and not isinstance(b, Const):
+                return False
+            case Op("floordiv" | "mod", (_, b)) if not isinstance(b, Const):
+                return False
+    return True

@@ -17,7 +17,7 @@ _TESTS = frozenset(COMPARISONS.values())
 
 
 def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> Draft:
-    """The draft with its overflows marked, and its subscripts, bounds and tests of indices simplified."""
+    """Marks what may overflow in a stage, and simplifies its subscripts, bounds and tests of indices."""
     for axis in axes:
         wrapping.enter(axis)
     for at in range(len(draft.reduction.ranges) if draft.reduction else 0):
@@ -28,19 +28,20 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
     draft = draft.mapped(lambda expr: canonical(wrapping.mark(expr)))
     if draft.reduction:
         ranges = tuple(Range(r.name, _end(r.lo), _end(r.hi)) for r in draft.reduction.ranges)
-        # With no term there is no index to find, and no longer a test that reads what the origin does.
+        # An empty reduction has no index to find, and no longer a test that reads what the origin does.
         origin = ZERO if draft.reduction.where is FALSE else draft.reduction.origin
         draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges, origin=origin))
     return draft
 
 
 def _end(bound: Expr) -> Expr:
-    """A bound of a loop, simplified. A constant is capped, so that the length of an empty loop cannot wrap."""
+    """Simplifies a bound of a loop. A constant is capped, so that the length of an empty loop cannot wrap."""
     bound = simplify(bound)
     return Const(max(-FAR, min(bound.value, FAR))) if isinstance(bound, Const) else bound
 
 
 def _enter_loop(draft: Draft, at: int, wrapping: Wrapping) -> Draft:
+    """Declares one loop of the reduction to `wrapping`, after shifting it to start at 0 if its start may be far."""
     assert draft.reduction is not None
     loop = draft.reduction.ranges[at]
     lo, hi = (wrapping.mark(end, Policy.ASSUME) for end in (loop.lo, loop.hi))
@@ -66,7 +67,7 @@ def _from_zero(draft: Draft, reduction: Reduction, at: int) -> Draft:
 
 
 def _length(loop: Range) -> Expr:
-    """hi - lo, with what the two share cancelled."""
+    """Returns hi - lo, with the terms that the two share cancelled."""
     form = linear(loop.hi) - linear(loop.lo)
     return form.expr if is_exact(form) else loop.hi - loop.lo
 
@@ -92,7 +93,7 @@ def _rule(node: Expr) -> Expr:
 
 
 def _without_abs(test: Expr) -> Expr:
-    """A limit on a distance between indices is two bounds, which can shorten a loop."""
+    """Rewrites abs(x) < n as x < n and -x < n. Such bounds can shorten a loop."""
     match test:
         case Op("gt" | "ge" as name, (limit, Op("abs", _) as distance)):
             return _without_abs(Op("lt" if name == "gt" else "le", (distance, limit), BOOL))

@@ -1,4 +1,4 @@
-"""A reduction that is written out again inside a larger expression is computed once."""
+"""Common subexpression elimination for reductions: one that is repeated inside a larger expression is computed once."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,10 @@ from nautilus.lang.ir.expr import Expr, Read, Var, nodes, replace_reads, substit
 
 
 def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[tuple[str, str], ...]]:
-    """The stages that are left; and each of the others, with the one that serves in its place."""
+    """Removes each lifted reduction that equals an earlier one.
+
+    Returns the stages that are left, and the name of each removed stage with that of its replacement.
+    """
     kept: list[Stage] = []
     seen: dict[object, tuple[str, list[int]]] = {}
     moved: dict[str, tuple[str, list[int]]] = {}
@@ -33,7 +36,10 @@ def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[
 
 
 def _unnamed(stage: Stage, reduction: Reduction) -> tuple[object, list[int]]:
-    """What a stage is, with its indices numbered as they are met; and the numbers of its axes."""
+    """Returns a key that is equal for stages that differ only in the names of indices, and the numbers of the axes.
+
+    Indices are numbered in the order in which they are met.
+    """
     own = [index.name for index in (*stage.axes, *reduction.ranges)]
     met = [node.name for node in nodes(stage.body, reduction.where) if isinstance(node, Var) and node.name in own]
     numbers = {name: at for at, name in enumerate(dict.fromkeys([*met, *own]))}

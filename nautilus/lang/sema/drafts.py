@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
-from nautilus.lang.ir.algorithm import Reduction
+from nautilus.lang.ir.algorithm import Reduction, StageBase
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes, replace_reads, substitute
 from nautilus.lang.ir.limits import MAX_DEPTH, MAX_LOOKED_THROUGH, MAX_OPERATIONS, MAX_STAGES
-from nautilus.lang.sema.extents import Table, agreed
+from nautilus.lang.sema.extents import TensorSymbol, agreed
+from nautilus.lang.sema.guards import guarded_reads
 from nautilus.lang.syntax.ast import Definition, Helper, Program
 
 
 @dataclass(frozen=True)
-class Draft:
+class Draft(StageBase):
+    """A stage whose types are known, but not yet its region. See Stage for the fields that they share."""
+
     name: str
     axes: tuple[str, ...]
     dtype: DType
@@ -27,23 +30,21 @@ class Draft:
     in_f64: Expr | None = None  # the body of a weak f32 stage, for readers in f64
 
     @property
-    def expressions(self) -> list[Expr]:
-        return [self.body, *(self.reduction.expressions if self.reduction else ())]
-
-    @property
     def value(self) -> Expr:
-        """What readers see, of a stage with no reduction."""
+        """The value that readers see, for a stage with no reduction."""
         return Op("cast", (self.body,), self.dtype) if self.rounded else self.body
 
     def mapped(self, change: Callable[[Expr], Expr]) -> "Draft":
-        """With each expression changed, and each read still known by its place."""
+        """Applies `change` to each expression, and keeps track of where each read was written."""
         places = {change(read): span for read, span in reversed(list(self.places.items()))}
-        reduction = self.reduction and self.reduction.mapped(change)
-        return replace(self, body=change(self.body), reduction=reduction, places=places)
+        return replace(super().mapped(change), places=places)
 
 
 class Drafts:
-    """With `sizes_known` false, sizes and consts are variables, and only what is wrong for all of them is an error."""
+    """Collects the stages of one kernel, with what is known of its names.
+
+    With `sizes_known` false, sizes and consts are variables, and only what is wrong for all their values is an error.
+    """
 
     def __init__(self, program: Program, sizes_known: bool = True, types_known: bool = True) -> None:
         self.functions: dict[str, Definition | Helper] = {item.name: item for item in program.definitions}
@@ -61,10 +62,11 @@ class Drafts:
         self.operations = 0
 
     def reserve(self, names: Iterable[str]) -> None:
+        """Keeps `fresh` from giving these names."""
         self._taken.update(names)
 
     def fresh(self, stem: str) -> str:
-        """The first of stem, stem2, stem3 that is free."""
+        """Returns the first of stem, stem2, stem3 and so on that is free."""
         name = stem
         while name in self._taken:
             self._numbers[stem] = self._numbers.get(stem, 1) + 1
@@ -82,11 +84,11 @@ class Drafts:
         return is_cast or (isinstance(expr, Read) and expr.tensor in self.stored)
 
     def endless_maps(self) -> dict[str, Draft]:
-        """The stages with no reduction and no bound, which are defined on all integers."""
+        """Returns the stages with no reduction and no bound, which are defined on all integers."""
         return {draft.name: draft for draft in self.stages if not draft.reduction and not any(draft.bounds)}
 
     def looked_through(self, expr: Expr) -> Expr:
-        """The expression with its reads of integer and bool maps replaced by what defines them, as far as is cheap."""
+        """Inlines the integer and bool stages that an expression reads, as far as that is cheap, for the prover."""
         for draft in reversed(self.stages):
             if draft.name not in expr.tensors or draft.reduction or draft.dtype.is_float:
                 continue
@@ -96,6 +98,7 @@ class Drafts:
         return expr
 
     def step(self, span: Span) -> None:
+        """Counts one operation against the kernel's limit."""
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             message = f"with its calls expanded, the kernel has more than the limit of {MAX_OPERATIONS:,} operations"
@@ -112,7 +115,8 @@ class Drafts:
         if draft.rounded or is_copy:
             self.stored.add(draft.name)
 
-    def shape_of(self, table: Table, span: Span) -> tuple[Expr, ...]:
+    def shape_of(self, table: TensorSymbol, span: Span) -> tuple[Expr, ...]:
+        """Returns the shape of a tensor, or raises an error if an axis has no extent or several."""
         hint = f"bound it where it is defined, as in {table.name}[i < N, ...] = ..."
         return tuple(
             agreed(extents, f"axis {axis} of {table.name}", span, hint, self.sizes_known)
@@ -121,8 +125,8 @@ class Drafts:
 
 
 def inlined(expr: Expr, name: str, axes: Sequence[str], body: Expr) -> Expr:
-    """The expression with a stage's body in place of each unguarded read of it."""
-    guarded = {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in ("pad", "edge")}
+    """Replaces each unguarded read of a stage with the stage's body."""
+    guarded = guarded_reads(expr)
 
     def inline(read: Read) -> Expr:
         is_plain = read.tensor == name and read not in guarded
@@ -132,6 +136,7 @@ def inlined(expr: Expr, name: str, axes: Sequence[str], body: Expr) -> Expr:
 
 
 def check_size(roots: Iterable[Expr], what: str, span: Span) -> None:
+    """Refuses expressions that would be too deep or too large if written out as trees."""
     depth: dict[Expr, int] = {}
     size: dict[Expr, int] = {}
     for node in nodes(*roots):

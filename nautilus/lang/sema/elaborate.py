@@ -1,4 +1,4 @@
-"""From the syntax of one statement to typed expressions: helpers are expanded, and reductions become stages."""
+"""Turns the syntax of one statement into typed expressions: helpers are expanded, and reductions become stages."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +14,28 @@ from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, mini
 from nautilus.lang.ir.limits import MAX_NESTING
 from nautilus.lang.sema import operators
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size
-from nautilus.lang.sema.extents import Access, Loop, Table, agreed
+from nautilus.lang.sema.extents import IndexVariable, InputSubscript, TensorSymbol, agreed
 from nautilus.lang.sema.guards import padded
-from nautilus.lang.sema.long_chains import balanced
+from nautilus.lang.sema.operators import balanced
 from nautilus.lang.sema.types import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
 from nautilus.lang.sema.usage import match_arguments
-from nautilus.lang.syntax.ast import Call, Chain, Choice, Element, Helper, Index, Name, Node, Number, Reduce, Unary
+from nautilus.lang.syntax.ast import (
+    Chain,
+    Conditional,
+    Element,
+    FunctionCall,
+    Helper,
+    Identifier,
+    Index,
+    Node,
+    Number,
+    ReductionCall,
+    Unary,
+)
 
-Scope = Mapping[str, Value | Loop | Table | DType]
+_GUARDING_OPERANDS = 8  # in a chain of `and` or `or`, so many operands before a read can guard it
+
+Environment = Mapping[str, Value | IndexVariable | TensorSymbol | DType]
 
 
 @dataclass(frozen=True)
@@ -36,27 +50,30 @@ class Reduced:
 
 
 def in_f64(weak: Value | None) -> Expr | None:
-    """The body that a stage has for readers in f64, if it has one of its own."""
+    """Returns the body that a weak f32 stage has for readers in f64; None for any other stage."""
     return weak.expr if weak and own_type(weak) == F32 else None
 
 
 class Elaborator:
-    def __init__(self, drafts: Drafts, host: str = "") -> None:
-        self.accesses: list[Access] = []
+    """Types the expressions of one statement. `owner` is its stage, after which lifted reductions are named."""
+
+    def __init__(self, drafts: Drafts, owner: str = "") -> None:
+        self.accesses: list[InputSubscript] = []
         self.places: dict[Expr, Span] = {}
-        self._drafts, self._host = drafts, host
-        self._loops: list[Loop] = []
+        self._drafts, self._owner = drafts, owner
+        self._loops: list[IndexVariable] = []
         self._depth = 0
 
-    def open(self, name: Name) -> Loop:
-        """A new index. One of a called def or a helper is renamed if its caller already has that name."""
+    def open(self, name: Identifier) -> IndexVariable:
+        """Declares an index. One of a called def or a helper is renamed if its caller already has that name."""
         text = name.text
         while text in self._drafts.variables or any(loop.var.name == text for loop in self._loops):
             text += "_"
-        self._loops.append(Loop(name, Var(text)))
+        self._loops.append(IndexVariable(name, Var(text)))
         return self._loops[-1]
 
-    def value(self, node: Node, scope: Scope) -> Value:
+    def value(self, node: Node, scope: Environment) -> Value:
+        """Returns the typed value of an expression."""
         self._drafts.step(node.span)
         self._depth += 1
         if self._depth > MAX_NESTING:
@@ -65,30 +82,34 @@ class Elaborator:
         match node:
             case Number(number):
                 result = literal(number)
-            case Name():
+            case Identifier():
                 result = self._name(node, scope)
             case Element():
                 table = scope[node.tensor.text]
-                assert isinstance(table, Table)
+                assert isinstance(table, TensorSymbol)
                 result = table.value(self._read(node, scope, guarded=False))
                 result = table.constant or result
             case Unary(symbol, operand):
                 result = operators.unary(symbol.text, self.value(operand, scope), symbol.span)
             case Chain():
                 result = self._chain(node, scope)
-            case Choice():
-                result = self._choice(node, scope)
-            case Call():
+            case Conditional():
+                result = self._conditional(node, scope)
+            case FunctionCall():
                 result = self._call(node, scope)
-            case Reduce() if not self._host:
-                raise ProgramError("a shape or a default cannot hold a reduction", node.span)
-            case Reduce():
-                name = self._drafts.fresh(f"{self._host}_{node.kind.text}")
-                result = self.lift(name, self.reduction(node, scope), node.span)
+            case ReductionCall():
+                result = self._nested_reduction(node, scope)
         self._depth -= 1
         return result
 
-    def integer(self, node: Node, scope: Scope, what: str) -> Expr:
+    def _nested_reduction(self, node: ReductionCall, scope: Environment) -> Value:
+        if not self._owner:
+            raise ProgramError("a shape or a default cannot hold a reduction", node.span)
+        name = self._drafts.fresh(f"{self._owner}_{node.kind.text}")
+        return self.lift(name, self.reduction(node, scope), node.span)
+
+    def integer(self, node: Node, scope: Environment, what: str) -> Expr:
+        """Returns the value of an expression that must be an integer, as an i64. `what` names it in errors."""
         value = self.value(node, scope)
         if not value.dtype.is_integer:
             hint = "divide with //, or cast with i64(...)" if value.dtype.is_float else "cast it with i64(...)"
@@ -98,59 +119,59 @@ class Elaborator:
         check_size([value.expr], what, node.span)
         return cast(value, I64) if value.dtype == U64 else promote(value.expr, I64)
 
-    def size(self, node: Node, scope: Scope, what: str) -> Expr:
-        """An extent or a const, in canonical form."""
+    def size(self, node: Node, scope: Environment, what: str) -> Expr:
+        """Returns the value of an extent or a const, in canonical form."""
         expr = self.integer(node, scope, what)
         return simplify(Wrapping(expr.free, {}).mark(expr, Policy.TRUST)) if expr.args else expr
 
-    def _name(self, name: Name, scope: Scope) -> Value:
+    def _name(self, name: Identifier, scope: Environment) -> Value:
         match scope.get(name.text):
-            case Loop(_, var):
+            case IndexVariable(_, var):
                 return Value(var, weak=True)
-            case Table(tensor, dtype) as table:
+            case TensorSymbol(tensor, dtype) as table:
                 return table.value(Read(tensor, (), dtype))
             case Value() as value:
                 return value
         return literal(CONSTANTS[name.text])
 
-    def _read(self, node: Element, scope: Scope, guarded: bool) -> Read:
+    def _read(self, node: Element, scope: Environment, guarded: bool) -> Read:
         table = scope[node.tensor.text]
-        assert isinstance(table, Table)
+        assert isinstance(table, TensorSymbol)
         subscripts = []
         for axis, subscript in enumerate(node.subscripts):
-            meaning = scope.get(subscript.text) if isinstance(subscript, Name) else None
-            loop = meaning if isinstance(meaning, Loop) else None
+            meaning = scope.get(subscript.text) if isinstance(subscript, Identifier) else None
+            loop = meaning if isinstance(meaning, IndexVariable) else None
             if loop:
                 loop.stands_on(table.axes[axis], guarded)
             if table.is_input:
-                self.accesses.append(Access(table, axis, loop, guarded, node.span))
+                self.accesses.append(InputSubscript(table, axis, loop, guarded, node.span))
             subscripts.append(loop.var if loop else self.integer(subscript, scope, "a subscript"))
         read = Read(table.name, tuple(subscripts), table.dtype)
         if not guarded:
             self.places.setdefault(read, node.span)
         return read
 
-    def _tested(self, accesses: Sequence[Access], condition: Expr) -> None:
+    def _tested(self, accesses: Sequence[InputSubscript], condition: Expr) -> None:
         """Marks the accesses at an index that the condition tests as guarded."""
         tested = set(nodes(condition, enter=lambda node: not isinstance(node, Read))) if accesses else set()
         for access in accesses:
             access.guarded |= access.loop is not None and access.loop.var in tested
 
-    def _chain(self, node: Chain, scope: Scope) -> Value:
+    def _chain(self, node: Chain, scope: Environment) -> Value:
         symbols, values = node.operators, []
         for operand in node.operands:
             start = len(self.accesses)
             values.append(self.value(operand, scope))
             if symbols[0].text in ("and", "or"):
-                for earlier in values[-9:-1]:
+                for earlier in values[-1 - _GUARDING_OPERANDS : -1]:
                     self._tested(self.accesses[start:], earlier.expr)
         if symbols[0].text in COMPARISONS:
             pairs = zip(symbols, values, values[1:], strict=False)
             values = [operators.binary(symbol.text, a, b, symbol.span) for symbol, a, b in pairs]
-            symbols = tuple(Name("and", symbol.span) for symbol in symbols[1:])
+            symbols = tuple(Identifier("and", symbol.span) for symbol in symbols[1:])
         return balanced(values, symbols)
 
-    def _choice(self, node: Choice, scope: Scope) -> Value:
+    def _conditional(self, node: Conditional, scope: Environment) -> Value:
         start = len(self.accesses)
         then = self.value(node.then, scope)
         middle = len(self.accesses)
@@ -160,7 +181,7 @@ class Elaborator:
         self._tested(self.accesses[start:middle] + self.accesses[end:], condition)
         return operators.choose(condition, then, otherwise, node.span)
 
-    def _call(self, call: Call, scope: Scope) -> Value:
+    def _call(self, call: FunctionCall, scope: Environment) -> Value:
         name = call.function.text
         bound, helper = scope.get(name), self._drafts.functions.get(name)
         if bound is None and isinstance(helper, Helper):
@@ -173,18 +194,19 @@ class Elaborator:
         dtype = bound if isinstance(bound, DType) else TYPES.get(name)
         return Value(cast(values[0], dtype)) if dtype else operators.function(name, values, call.function.span)
 
-    def _guard(self, call: Call, scope: Scope) -> Value:
+    def _guard(self, call: FunctionCall, scope: Environment) -> Value:
         element = call.args[0]
         assert isinstance(element, Element)
         read, table = self._read(element, scope, guarded=True), scope[element.tensor.text]
-        assert isinstance(table, Table)
+        assert isinstance(table, TensorSymbol)
         shape = self._drafts.shapes[table.name] = self._drafts.shape_of(table, element.span)
         self.places.setdefault(read, element.span)
         if call.function.text == "edge":
             return table.value(Op("edge", (read,), read.dtype))
         return padded(read, table, shape, self.value(call.args[1], scope), call.span)
 
-    def reduction(self, node: Reduce, scope: Scope, meets: DType | None = None) -> Reduced:
+    def reduction(self, node: ReductionCall, scope: Environment, meets: DType | None = None) -> Reduced:
+        """Types a reduction and finds the ranges of its indices. `meets` is the type of the output that it defines."""
         loops = [self.open(index.name) for index in node.indices]
         inner = {**scope, **{loop.name.text: loop for loop in loops}}
         kind, start = REDUCTIONS[node.kind.text], len(self.accesses)
@@ -207,7 +229,7 @@ class Elaborator:
         reduction = Reduction(kind, ranges, where)
         dtype = own = I64 if kind in ("argmin", "argmax") else body.dtype
         if kind in ("min", "max") and dtype.is_integer and not self._drafts.is_stored(body):
-            # The fold starts from the extreme of the term's type, and a carried value can lie beyond a narrow one.
+            # The reduction starts from the limit of the term's type, and a carried value can lie beyond a narrow one.
             body = operators.labelled(body, dtype.carrier)
         elif kind in ("sum", "prod") and dtype.is_integer and dtype != U64:
             body, dtype = promote(body, I64), I64
@@ -215,11 +237,15 @@ class Elaborator:
         is_weak = term.weak and dtype.is_float and not meets and not reads_data
         return Reduced(body, reduction, dtype, own, term if is_weak else None)
 
-    def _bounds(self, index: Index, scope: Scope) -> tuple[Expr, Expr | None]:
+    def _bounds(self, index: Index, scope: Environment) -> tuple[Expr, Expr | None]:
         lo = self.integer(index.lo, scope, "a bound") if index.lo else ZERO
         return lo, self.integer(index.hi, scope, "a bound") if index.hi else None
 
-    def _range(self, loop: Loop, lo: Expr, hi: Expr | None) -> Range:
+    def _range(self, loop: IndexVariable, lo: Expr, hi: Expr | None) -> Range:
+        """Returns an index's range.
+
+        It has the extent of its axes if no end is written, and ends from data are clipped.
+        """
         if hi is None:
             hint = f"give it a bound: for {loop.name.text} < n"
             hi = agreed(loop.extents, loop.name.text, loop.name.span, hint, self._drafts.sizes_known)
@@ -233,7 +259,7 @@ class Elaborator:
         used = found.term.free.union(*(expr.free for expr in found.reduction.expressions))
         axes = tuple(loop.var for loop in self._loops if loop.var.name in used)
         names = tuple(axis.name for axis in axes)
-        draft = Draft(name, names, found.dtype, found.term, found.reduction, span, self.places, host=self._host)
+        draft = Draft(name, names, found.dtype, found.term, found.reduction, span, self.places, host=self._owner)
         self._drafts.add(replace(draft, in_f64=in_f64(found.weak_term)), is_weak=bool(found.weak_term))
         read = Read(name, axes, found.dtype)
         self.places[read] = span

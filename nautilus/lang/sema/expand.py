@@ -1,4 +1,4 @@
-"""From the statements of a def to drafts of stages. Calls of other defs are expanded in place."""
+"""Turns the statements of a def into drafts of stages. Calls of other defs are expanded in place."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,18 +10,28 @@ from nautilus.lang.ir.expr import Expr, as_int
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import Draft, Drafts
-from nautilus.lang.sema.elaborate import Elaborator, Scope, in_f64
-from nautilus.lang.sema.extents import Extent, Loop, Table, check_no_shrinking, declared, differ
+from nautilus.lang.sema.elaborate import Elaborator, Environment, in_f64
+from nautilus.lang.sema.extents import Extent, IndexVariable, TensorSymbol, check_no_shrinking, declared, differ
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.types import Value, cast, fits_32_bits, own_type, settled, weakened
 from nautilus.lang.sema.usage import match_arguments
-from nautilus.lang.syntax.ast import Call, Definition, Index, Name, Node, Param, Reduce, Statement, walk
+from nautilus.lang.syntax.ast import (
+    Definition,
+    FunctionCall,
+    Identifier,
+    Index,
+    Node,
+    Param,
+    ReductionCall,
+    Statement,
+    walk,
+)
 
 Output = tuple[DType, tuple[Expr, ...]]
 
 
 def scalar_argument(value: Value, dtype: DType, param: Param, place: Node) -> Expr:
-    """A value for a scalar parameter, in the parameter's type."""
+    """Converts a value to the type of the scalar parameter that it is passed to."""
     if value.dtype.is_float and not dtype.is_float:
         raise ProgramError(f"{param.name.text} is {dtype}, but is given {own_type(value)}", place.span)
     expr = settled(value, dtype)
@@ -29,13 +39,13 @@ def scalar_argument(value: Value, dtype: DType, param: Param, place: Node) -> Ex
 
 
 class Expansion:
-    """One def with its arguments. `names` gives each of its stages a name in the kernel."""
+    """Expands one def for given arguments. `names` gives each of its stages a name in the kernel."""
 
     def __init__(
         self,
         drafts: Drafts,
         definition: Definition,
-        scope: Scope,
+        scope: Environment,
         outputs: Mapping[str, Output],
         names: Mapping[str, str],
         depth: int = 0,
@@ -45,10 +55,11 @@ class Expansion:
         self._names, self._depth = names, depth
 
     def run(self) -> None:
+        """Adds the def's stages to the drafts, and its names to `scope`."""
         for statement in self._definition.statements:
             value, target = statement.value, statement.targets[0].text
-            callee = self._drafts.functions.get(value.function.text) if isinstance(value, Call) else None
-            if isinstance(value, Call) and isinstance(callee, Definition) and callee.name not in self.scope:
+            callee = self._drafts.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
+            if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in self.scope:
                 self._call(statement, value, callee)
             elif statement.axes is None and target not in self._outputs and not self._reduces(statement):
                 self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
@@ -57,7 +68,7 @@ class Expansion:
 
     @staticmethod
     def _reduces(statement: Statement) -> bool:
-        return any(isinstance(node, Reduce) for node in walk(statement.value))
+        return any(isinstance(node, ReductionCall) for node in walk(statement.value))
 
     def _stage(self, statement: Statement) -> None:
         target, node, indices = statement.targets[0], statement.value, statement.axes or ()
@@ -68,7 +79,7 @@ class Expansion:
         dtype, shape = self._outputs.get(target.text, (None, (None,) * len(loops)))
         bounds = tuple(self._bound(index, length, elaborator) for index, length in zip(indices, shape, strict=True))
         reduction: Reduction | None = None
-        if isinstance(node, Reduce):
+        if isinstance(node, ReductionCall):
             found = elaborator.reduction(node, scope, dtype)
             body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak_term
             if dtype and dtype.carrier != found.term_dtype.carrier:
@@ -86,18 +97,19 @@ class Expansion:
         draft = Draft(name, axes, dtype or own, body, reduction, target.span, places, bounds, bool(dtype))
         self._drafts.add(replace(draft, in_f64=in_f64(weak)), is_weak=bool(weak))
         extents = tuple(_extents(name, axis, *pair) for axis, pair in enumerate(zip(loops, bounds, strict=True)))
-        self.scope[target.text] = Table(
+        is_integer_sum = reduction is not None and reduction.kind in ("sum", "prod") and not dtype and own == I64
+        self.scope[target.text] = TensorSymbol(
             name,
             dtype or own,
             extents,
             weak=bool(weak),
-            adapts=bool(weak)
-            or (reduction is not None and reduction.kind in ("sum", "prod") and not dtype and own == I64),
+            adapts=bool(weak) or is_integer_sum,
             constant=weak if weak and not fits_32_bits(weak) else None,
         )
         self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
 
     def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:
+        """Returns the extent of a stage's axis: its written bound, which must agree with a declared `length`."""
         if index.hi is None:
             return length
         bound = elaborator.size(index.hi, self.scope, "a bound")
@@ -110,7 +122,7 @@ class Expansion:
             raise ProgramError(f"this bound is {bound}, but must be from 0 to 2**48", index.hi.span)
         return bound if length is None else length
 
-    def _call(self, statement: Statement, call: Call, callee: Definition) -> None:
+    def _call(self, statement: Statement, call: FunctionCall, callee: Definition) -> None:
         if self._depth == MAX_CALL_DEPTH:
             raise ProgramError(f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}", call.span)
         self._drafts.step(call.span)
@@ -130,8 +142,9 @@ class Expansion:
             if target.text in self._outputs:
                 self._check_result(target, callee.name, outputs[output], self._outputs[target.text])
 
-    def _arguments(self, call: Call, callee: Definition, host: str) -> tuple[Scope, dict[str, Output]]:
-        given, elaborator = match_arguments(call, callee), Elaborator(self._drafts, host)
+    def _arguments(self, call: FunctionCall, callee: Definition, owner: str) -> tuple[Environment, dict[str, Output]]:
+        """Binds a call's arguments. Returns the callee's scope, and the type and shape of each of its outputs."""
+        given, elaborator = match_arguments(call, callee), Elaborator(self._drafts, owner)
         integers = {}
         for name in (*callee.sizes, *(param.name.text for param in callee.consts)):
             if name in given:
@@ -139,7 +152,7 @@ class Expansion:
                 if self._drafts.is_data(integers[name]):
                     raise Mismatch(name, f"{name} must be known at compile time", "pass a number, a size or a const")
         signature = Signature(self._drafts, callee, integers)
-        scope: dict[str, Value | Table | DType] = {}
+        scope: dict[str, Value | TensorSymbol | DType] = {}
         shapes = {}
         tables = [(param, self._table(given[param.name.text])) for param in callee.inputs]
         for param, table in sorted(tables, key=lambda pair: pair[1].adapts):  # the others decide the type variables
@@ -166,12 +179,12 @@ class Expansion:
             scope[param.name.text] = weakened(scalar_argument(value, signature.dtype(param), param, call))
         return scope, {param.name.text: (signature.dtype(param), signature.shape(param)) for param in callee.outputs}
 
-    def _table(self, argument: Node) -> Table:
-        table = self.scope[argument.text] if isinstance(argument, Name) else None
-        assert isinstance(table, Table)
+    def _table(self, argument: Node) -> TensorSymbol:
+        table = self.scope[argument.text] if isinstance(argument, Identifier) else None
+        assert isinstance(table, TensorSymbol)
         return table
 
-    def _check_result(self, target: Name, callee: str, found: Output, wanted: Output) -> None:
+    def _check_result(self, target: Identifier, callee: str, found: Output, wanted: Output) -> None:
         wrong_shape = any(differ(a, b, self._drafts.sizes_known) for a, b in zip(found[1], wanted[1], strict=True))
         if wrong_shape or (found[0] != wanted[0] and self._drafts.types_known):
             gives, declares = (f"{t}[{', '.join(map(print_expr, shape))}]" for t, shape in (found, wanted))
@@ -181,5 +194,5 @@ class Expansion:
             )
 
 
-def _extents(name: str, axis: int, loop: Loop, bound: Expr | None) -> tuple[Extent, ...]:
+def _extents(name: str, axis: int, loop: IndexVariable, bound: Expr | None) -> tuple[Extent, ...]:
     return loop.extents if bound is None else (Extent(bound, f"axis {axis} of {name}"),)

@@ -1,4 +1,4 @@
-"""What is known about the length of each axis and index, and the rules on it."""
+"""Infers the extent of each index from the axes that it subscripts, and checks that extents agree."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,18 +9,20 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ZERO, Expr, Var
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.types import Value, cast, weak_element
-from nautilus.lang.syntax.ast import Name
+from nautilus.lang.syntax.ast import Identifier
 
 
 @dataclass(frozen=True)
 class Extent:
+    """A length that an axis or an index should have, and where it comes from."""
+
     length: Expr
     origin: str  # as messages say it: "axis 0 of X"
     guarded: bool = False  # it comes through pad or edge, so it counts only where there is no other
 
 
 @dataclass(frozen=True)
-class Table:
+class TensorSymbol:
     """An input or a stage, as its readers see it. An axis of a stage may have no extent, or several that disagree."""
 
     name: str
@@ -33,7 +35,7 @@ class Table:
     constant: Value | None = None  # its value, if that is an integer which a narrow tensor must refuse
 
     def value(self, element: Expr) -> Value:
-        """An element of it, guarded or not, as its readers see it."""
+        """Gives an element of this tensor, guarded or not, the type that its readers see."""
         value = weak_element(element) if self.weak else Value(element)
         if self.seen_as is None:
             return value
@@ -42,14 +44,15 @@ class Table:
 
 
 @dataclass(eq=False)
-class Loop:
-    """An index, with the extents of the axes where it stands alone."""
+class IndexVariable:
+    """An index, with the extents of the axes where it is the whole subscript."""
 
-    name: Name
+    name: Identifier
     var: Var
     seen: dict[tuple[Expr, bool], Extent] = field(default_factory=dict)
 
     def stands_on(self, extents: Iterable[Extent], guarded: bool) -> None:
+        """Notes that the index is the whole subscript of an axis with these extents."""
         for extent in extents:
             found = Extent(extent.length, extent.origin, guarded or extent.guarded)
             self.seen.setdefault((found.length, found.guarded), found)
@@ -64,22 +67,23 @@ class Loop:
 
 
 @dataclass
-class Access:
+class InputSubscript:
     """One subscript of a read of an input."""
 
-    table: Table
+    table: TensorSymbol
     axis: int
-    loop: Loop | None  # the index, if it stands alone
+    loop: IndexVariable | None  # the index, if it stands alone
     guarded: bool  # by pad or edge, or by a condition on the index
     span: Span
 
 
 def declared(name: str, shape: Iterable[Expr]) -> tuple[tuple[Extent, ...], ...]:
+    """Returns the extents of a tensor whose shape is declared."""
     return tuple((Extent(length, f"axis {axis} of {name}"),) for axis, length in enumerate(shape))
 
 
 def differ(a: Expr, b: Expr, sizes_known: bool) -> bool:
-    """Whether two lengths may not be taken as equal. Before sizes are known, only if they never can be."""
+    """Whether two lengths count as different. Before sizes are known, they do only if they can never be equal."""
     if a is b:
         return False
     gap = simplify(a - b)
@@ -87,6 +91,7 @@ def differ(a: Expr, b: Expr, sizes_known: bool) -> bool:
 
 
 def agreed(extents: Sequence[Extent], what: str, span: Span, hint: str, sizes_known: bool) -> Expr:
+    """Returns the length that all the extents have, or raises an error if they disagree or there is none."""
     if not extents:
         raise ProgramError(f"{what} has no extent: it stands alone on no axis whose length is known", span, hint)
     first = extents[0]
@@ -97,9 +102,14 @@ def agreed(extents: Sequence[Extent], what: str, span: Span, hint: str, sizes_kn
     return first.length
 
 
-def check_no_shrinking(output: str, lengths: dict[Loop, Expr], accesses: Iterable[Access], sizes_known: bool) -> None:
-    """An input's axis that is read only at one index of the output must be as long as that index runs."""
-    by_axis: dict[tuple[str, int], list[Access]] = {}
+def check_no_shrinking(
+    output: str, lengths: dict[IndexVariable, Expr], accesses: Iterable[InputSubscript], sizes_known: bool
+) -> None:
+    """Refuses an output that crops or overruns an input by accident.
+
+    An input's axis that is read only at one index of the output must be as long as that index runs.
+    """
+    by_axis: dict[tuple[str, int], list[InputSubscript]] = {}
     for access in accesses:
         by_axis.setdefault((access.table.name, access.axis), []).append(access)
     for same in by_axis.values():

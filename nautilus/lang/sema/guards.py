@@ -5,22 +5,40 @@ from dataclasses import dataclass
 
 from nautilus.errors import Span
 from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, all_of, at_most, conjuncts, less, maximum, minimum, select
-from nautilus.lang.sema.extents import Table
+from nautilus.lang.ir.expr import (
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    at_most,
+    conjuncts,
+    less,
+    maximum,
+    minimum,
+    nodes,
+    select,
+)
+from nautilus.lang.sema.extents import TensorSymbol
 from nautilus.lang.sema.operators import choose
 from nautilus.lang.sema.types import Value, unify
 
 
 def within(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """Returns the condition that the subscripts are inside the shape."""
     return all_of(test for s, n in zip(subscripts, shape, strict=True) for test in (at_most(0, s), less(s, n)))
 
 
 def clamped(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Returns the subscripts of the nearest element inside the shape."""
     return tuple(maximum(minimum(s, n - 1), 0) for s, n in zip(subscripts, shape, strict=True))
 
 
-def padded(read: Read, table: Table, shape: Sequence[Expr], value: Value, span: Span) -> Value:
+def padded(read: Read, table: TensorSymbol, shape: Sequence[Expr], value: Value, span: Span) -> Value:
+    """Builds `pad(read, value)`. If the value changes the type or reads a tensor, that becomes a `select`."""
     safe = Op("pad", (read, Const(0, read.dtype)), read.dtype)
     inside = table.value(safe)
     (_, filler), dtype, weak = unify([inside, value], span)
@@ -30,42 +48,50 @@ def padded(read: Read, table: Table, shape: Sequence[Expr], value: Value, span: 
 
 
 def unless_empty(edge: Expr, shape: Sequence[Expr]) -> Expr:
-    """An empty tensor has no edge. Where that is known only at launch, it reads as 0."""
+    """Makes `edge(...)` give 0 if its tensor turns out at launch to be empty, and so has no edge."""
     return select(all_of(less(0, length) for length in shape if length.free), edge, Const(0, edge.dtype))
 
 
+def guarded_reads(expr: Expr) -> set[Expr]:
+    """Returns the reads that stand in a `pad` or an `edge`."""
+    return {node.args[0] for node in nodes(expr) if isinstance(node, Op) and node.name in GUARDS}
+
+
 @dataclass(frozen=True)
-class Reach:
-    """A read, its guard if it has one, and what holds whenever it is evaluated."""
+class ConditionalRead:
+    """A read, its guard if it has one, and the conditions that hold whenever it is evaluated."""
 
     read: Read
     guard: str | None
     conditions: tuple[Expr, ...]
 
-    def mapped(self, change: Callable[[Expr], Expr]) -> "Reach":
-        """With each subscript and each condition changed."""
+    def mapped(self, change: Callable[[Expr], Expr]) -> "ConditionalRead":
+        """Applies `change` to each subscript and each condition."""
         read = self.read.with_args(tuple(map(change, self.read.args)))
-        return Reach(read, self.guard, tuple(part for test in self.conditions for part in conjuncts(change(test))))
+        return ConditionalRead(
+            read, self.guard, tuple(part for test in self.conditions for part in conjuncts(change(test)))
+        )
 
 
 def bounds_of(range_: Range) -> tuple[Expr, Expr]:
+    """Returns the conditions lo <= index and index < hi."""
     return at_most(range_.lo, Var(range_.name)), less(Var(range_.name), range_.hi)
 
 
-def reaches(body: Expr, reduction: Reduction | None) -> Iterator[Reach]:
-    """Every read of a stage, with the bounds of the loops around it among its conditions."""
+def conditional_reads(body: Expr, reduction: Reduction | None) -> Iterator[ConditionalRead]:
+    """Yields every read of a stage, with the bounds of the loops around it among its conditions."""
     known: tuple[Expr, ...] = ()
     if reduction:
         for range_ in reduction.ranges:
-            yield from _reaches(range_.lo, known)
-            yield from _reaches(range_.hi, known)
+            yield from _reads_under(range_.lo, known)
+            yield from _reads_under(range_.hi, known)
             known += bounds_of(range_)
-        yield from _reaches(reduction.where, known)
+        yield from _reads_under(reduction.where, known)
         known += tuple(conjuncts(reduction.where))
-    yield from _reaches(body, known)
+    yield from _reads_under(body, known)
 
 
-def _reaches(root: Expr, known: tuple[Expr, ...]) -> Iterator[Reach]:
+def _reads_under(root: Expr, known: tuple[Expr, ...]) -> Iterator[ConditionalRead]:
     stack, seen = [(root, known)], set()
     while stack:
         node, known = entry = stack.pop()
@@ -75,9 +101,9 @@ def _reaches(root: Expr, known: tuple[Expr, ...]) -> Iterator[Reach]:
         parts = [(arg, known) for arg in node.args]
         match node:
             case Read():
-                yield Reach(node, None, known)
+                yield ConditionalRead(node, None, known)
             case Op("pad" | "edge" as guard, (Read() as read, *rest)):
-                yield Reach(read, guard, known)
+                yield ConditionalRead(read, guard, known)
                 parts = [(arg, known) for arg in (*read.args, *rest)]
             case Op("select", (condition, then, otherwise)):
                 parts[1:] = (then, (*known, condition)), (otherwise, (*known, Op("not", (condition,), BOOL)))

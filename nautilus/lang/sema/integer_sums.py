@@ -1,4 +1,4 @@
-"""A sum of integers is an i64. Where its terms and their number show that it fits an i32, it is computed in one."""
+"""Narrows sums of integers. Such a sum is an i64, but one that can be shown to fit an i32 is computed in one."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from nautilus.lang.ir.algorithm import Range, SizeLimit, Stage
 from nautilus.lang.ir.dtypes import I32, I64, DType
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, rewrite
 
-_MOST = 2**31 - 1
+_LARGEST_I32 = 2**31 - 1
 _LARGEST_OF_BYTES = 255 * 255  # of a product of two
 
 
 def narrow_sums(stages: Sequence[Stage], givens: Givens) -> tuple[tuple[Stage, ...], list[SizeLimit]]:
-    """The stages, and the limits on dynamic sizes that they then have."""
+    """Returns the stages with their sums narrowed, and the limits on dynamic sizes that this needs."""
     found: list[Stage] = []
     limits: list[SizeLimit] = []
     narrowed: dict[str, DType] = {}
@@ -46,14 +46,14 @@ def narrow_sums(stages: Sequence[Stage], givens: Givens) -> tuple[tuple[Stage, .
 
 
 def _limits(term: Expr, ranges: Sequence[Range], hull: Sequence[Range], givens: Givens) -> list[SizeLimit] | None:
-    """What the sizes must keep to for the sum to fit; None if it is better left as it is."""
+    """Returns the limits on sizes under which the sum fits an i32; None if it is better left wide."""
     sizes = givens.ranges
     indices = {r.name: (sizes.bounds(r.lo)[0], sizes.bounds(r.hi)[1] - 1) for r in hull}
     abstraction = Abstraction({**sizes.intervals, **indices}, givens.stored)
     value = abstraction(term)
     largest = int(max(1, *map(abs, abstraction.ranges.bounds(value))))
     lengths = [_length(exact, around, givens) for exact, around in zip(ranges, hull, strict=True)]
-    if largest * math.prod(max(0, sizes.bounds(length)[1]) for length in lengths) <= _MOST:
+    if largest * math.prod(max(0, sizes.bounds(length)[1]) for length in lengths) <= _LARGEST_I32:
         return []
     if not _is_product_of_bytes(term, largest):
         return None
@@ -68,7 +68,7 @@ def _limits(term: Expr, ranges: Sequence[Range], hull: Sequence[Range], givens: 
                 names.append(name)
             case _:
                 return None
-    return [SizeLimit(tuple(names), _MOST // largest)] if names and largest <= _MOST else None
+    return [SizeLimit(tuple(names), _LARGEST_I32 // largest)] if names and largest <= _LARGEST_I32 else None
 
 
 def _length(exact: Range, around: Range, givens: Givens) -> Expr:

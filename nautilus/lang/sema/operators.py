@@ -1,5 +1,6 @@
-"""The operators and built-in functions on typed values."""
+"""The operators and built-in functions on typed values. A long chain of operators becomes a shallow tree."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 from nautilus.errors import ProgramError, Span
@@ -7,13 +8,19 @@ from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS, FLOAT_TESTS
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op
 from nautilus.lang.sema.types import Value, cast, convert, fold, numeric, own_type, promote, real, settled, unify
+from nautilus.lang.syntax.ast import Identifier
 
 _LOGIC_OF_BITS = {"&": "and", "|": "or", "^": "!="}
 _SMALL_POWERS = (1, 2, 3, 4)  # computed as products
+_LONGEST_UNBALANCED = 32  # operands that are always combined from left to right, as written
+_OPPOSITE = {"+": "-", "-": "+"}
+_LOGIC = ({"and"}, {"or"})
+_BITS = ({"&"}, {"|"}, {"^"})
+_ARITHMETIC = ({"+", "-"}, {"*"})
 
 
 def truth(value: Value) -> Expr:
-    """A number counts as true when it is not zero."""
+    """Converts a value to a condition. A number counts as true when it is not zero."""
     if value.dtype == BOOL:
         return value.expr
     expr = settled(value)
@@ -60,6 +67,7 @@ def binary(symbol: str, a: Value, b: Value, span: Span) -> Value:
 
 
 def logic(name: str, a: Expr, b: Expr) -> Expr:
+    """Builds `a and b` or `a or b`, folding constants."""
     decides, neutral = (FALSE, TRUE) if name == "and" else (TRUE, FALSE)
     if decides in (a, b):
         return decides
@@ -85,6 +93,7 @@ def _comparison(name: str, a: Value, b: Value, span: Span) -> Expr:
 
 
 def choose(condition: Expr, then: Value, otherwise: Value, span: Span) -> Value:
+    """Builds `then if condition else otherwise`, in the type that the two have in common."""
     args, dtype, weak = unify([then, otherwise], span)
     if isinstance(condition, Const):
         return Value(labelled(args[0] if condition.value else args[1], dtype), weak)
@@ -92,16 +101,17 @@ def choose(condition: Expr, then: Value, otherwise: Value, span: Span) -> Value:
 
 
 def labelled(expr: Expr, dtype: DType) -> Expr:
-    """The same value, with exactly this type."""
+    """Gives a value exactly this type, without rounding it."""
     return expr if expr.dtype == dtype else fold("promote", (expr,), dtype)
 
 
 def function(name: str, values: list[Value], span: Span) -> Value:
+    """Applies a built-in function."""
     first = values[0]
     if name == "clamp":
         return function("min", [function("max", values[:2], span), values[2]], span)
     if name in ("min", "max"):
-        return reduce(lambda a, b: _extreme(name, a, b, span), values)
+        return reduce(lambda a, b: _min_or_max(name, a, b, span), values)
     if name in FLOAT_TESTS:
         return Value(fold(name, (settled(first),), BOOL) if first.dtype.is_float else FALSE)
     if name == "atan2":
@@ -116,7 +126,7 @@ def function(name: str, values: list[Value], span: Span) -> Value:
 
 
 def _saturated(value: Value, other: Value) -> Value:
-    """A weak integer in `min` or `max` stops at the limits of the other's type, so that a huge one is no limit."""
+    """Clamps a weak integer in `min` or `max` to the other operand's type, so that a huge one sets no limit."""
     dtype = numeric(other).dtype.carrier
     if not value.weak or other.weak or value.dtype != I64 or dtype.is_float or dtype == I64:
         return value
@@ -124,8 +134,45 @@ def _saturated(value: Value, other: Value) -> Value:
     return value if is_inside else Value(promote(cast(value, dtype), I64), weak=True)
 
 
-def _extreme(name: str, a: Value, b: Value, span: Span) -> Value:
+def _min_or_max(name: str, a: Value, b: Value, span: Span) -> Value:
     args, dtype, weak = unify([_saturated(a, b), _saturated(b, a)], span)
     if dtype == BOOL:
         return Value(logic("and" if name == "min" else "or", *args))
     return Value(fold(name, args, dtype), weak)
+
+
+def balanced(values: Sequence[Value], symbols: Sequence[Identifier]) -> Value:
+    """Builds `values[0] symbols[0] values[1] ...`, reassociated into a shallow tree if it is long."""
+    used = {symbol.text for symbol in symbols}
+    if len(values) <= _LONGEST_UNBALANCED or not any(used <= group for group in (*_LOGIC, *_BITS, *_ARITHMETIC)):
+        return _in_order(values, symbols)
+    if used in _LOGIC or (used in _BITS and all(value.dtype == BOOL for value in values)):
+        return _tree(values, symbols)
+    # Each operand is converted as it would be from left to right, so only a stretch with one type is regrouped.
+    stretch, joints = [values[0]], list[Identifier]()
+    for symbol, value in zip(symbols, values[1:], strict=True):
+        first = stretch[0]
+        _, dtype, weak = unify([numeric(first), numeric(value)], symbol.span)
+        if (dtype, weak) == (first.dtype, first.weak) and not (used in _BITS and dtype.is_float):
+            stretch.append(Value(convert(numeric(value), dtype), weak))
+            joints.append(symbol)
+        else:
+            stretch, joints = [binary(symbol.text, _tree(stretch, joints), value, symbol.span)], []
+    return _tree(stretch, joints)
+
+
+def _tree(values: Sequence[Value], symbols: Sequence[Identifier]) -> Value:
+    if len(values) <= _LONGEST_UNBALANCED:
+        return _in_order(values, symbols)
+    half = len(values) // 2
+    joint, rest = symbols[half - 1], symbols[half:]
+    if joint.text == "-":
+        rest = [Identifier(_OPPOSITE[symbol.text], symbol.span) for symbol in rest]
+    return binary(joint.text, _tree(values[:half], symbols[: half - 1]), _tree(values[half:], rest), joint.span)
+
+
+def _in_order(values: Sequence[Value], symbols: Sequence[Identifier]) -> Value:
+    total = values[0]
+    for symbol, value in zip(symbols, values[1:], strict=True):
+        total = binary(symbol.text, total, value, symbol.span)
+    return total

@@ -1,19 +1,30 @@
-"""Checks that need neither sizes nor types: every name is defined once and used as what it is."""
+"""Name resolution: checks that every name is defined once and used as what it is. It needs neither sizes nor types."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.builtins import TYPES, count, is_type_variable
 from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK
-from nautilus.lang.sema.usage import Meaning, Uses, declare, match_arguments
-from nautilus.lang.syntax.ast import Call, Definition, Helper, Name, Param, Program, Statement, walk
+from nautilus.lang.sema.usage import Meaning, NameChecker, declare, match_arguments
+from nautilus.lang.syntax.ast import (
+    Definition,
+    FunctionCall,
+    Helper,
+    Identifier,
+    Index,
+    Param,
+    Program,
+    Statement,
+    walk,
+)
 
 Functions = Mapping[str, Definition | Helper]
 
 
 def check_names(program: Program) -> None:
+    """Raises the first error in the names of a program."""
     items: list[Definition | Helper] = [*program.definitions, *program.helpers]
     functions: dict[str, Definition | Helper] = {}
     for item in sorted(items, key=lambda item: (item.span.line, item.span.column)):
@@ -34,13 +45,16 @@ def check_names(program: Program) -> None:
 
 
 def _check_cycles(functions: Functions) -> None:
+    """Refuses recursion."""
     calls: dict[str, dict[str, Span]] = {}
     for name, item in functions.items():
         bodies = [item.body] if isinstance(item, Helper) else [statement.value for statement in item.statements]
-        called = (node.function for node in walk(*bodies) if isinstance(node, Call))
+        called = (node.function for node in walk(*bodies) if isinstance(node, FunctionCall))
         calls[name] = {f.text: f.span for f in called if type(functions.get(f.text)) is type(item)}
         if isinstance(item, Definition):  # a def is called only as a whole statement
-            whole = {s.value.function.text for s in item.statements if s.axes is None and isinstance(s.value, Call)}
+            whole = {
+                s.value.function.text for s in item.statements if s.axes is None and isinstance(s.value, FunctionCall)
+            }
             calls[name] = {callee: span for callee, span in calls[name].items() if callee in whole}
     try:
         TopologicalSorter(calls).prepare()
@@ -57,12 +71,13 @@ def _check_helper(helper: Helper, functions: Functions) -> None:
             message = "the parameters of a helper take no type"
             raise ProgramError(message, param.type.span, "a def on tensors needs `-> Y: f32[N] { ... }`")
         if param.default:
-            Uses(functions, "a default").check(param.default, {})
+            NameChecker(functions, "a default").check(param.default, {})
         declare(scope, param.name, Meaning("a parameter", param.name.span))
-    Uses(functions).check(helper.body, scope)
+    NameChecker(functions).check(helper.body, scope)
 
 
 def _signature(definition: Definition, functions: Functions) -> dict[str, Meaning]:
+    """Checks a def's parameters and outputs, and returns the scope in which its body starts."""
     scope: dict[str, Meaning] = {}
     params = definition.params + definition.outputs
     if len(params) > MAX_PARAMETERS:
@@ -78,21 +93,25 @@ def _signature(definition: Definition, functions: Functions) -> dict[str, Meanin
     extents = [extent for param in params for extent in param.shape or ()]
     undeclared = set(definition.sizes)
     for node in walk(*extents):
-        if isinstance(node, Name) and node.text in undeclared:
+        if isinstance(node, Identifier) and node.text in undeclared:
             declare(scope, node, Meaning("a size", node.span))
             undeclared.remove(node.text)
     for extent in extents:
-        Uses(functions, "a shape").check(extent, scope)
+        NameChecker(functions, "a shape").check(extent, scope)
     for param in definition.params:
         if param.default:
-            Uses(functions, "a default").check(param.default, scope)
+            NameChecker(functions, "a default").check(param.default, scope)
+    _check_output_names(definition, scope)
+    return scope
+
+
+def _check_output_names(definition: Definition, scope: Mapping[str, Meaning]) -> None:
     outputs = dict(scope)
     for param in definition.outputs:
         if param.name.text in scope and scope[param.name.text].kind == "an input":
             message = f"the output {param.name.text} has the name of an input"
             raise ProgramError(message, param.name.span, "give it another name; pass out= to update an array in place")
         declare(outputs, param.name, Meaning("an output", param.name.span))
-    return scope
 
 
 def _check_param(param: Param, is_output: bool) -> None:
@@ -119,14 +138,14 @@ def _check_param(param: Param, is_output: bool) -> None:
 
 def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Functions) -> None:
     targets = [target for statement in definition.statements for target in statement.targets]
-    uses = Uses(functions, later={target.text: target.span for target in reversed(targets)})
+    checker = NameChecker(functions, later={target.text: target.span for target in reversed(targets)})
     ranks = {output.name.text: len(output.shape or ()) for output in definition.outputs}
     for statement in definition.statements:
-        uses.defining = [target.text for target in statement.targets]
+        checker.defining = [target.text for target in statement.targets]
         for target in statement.targets:
             if target.text in scope:
                 declare(scope, target, scope[target.text])
-        for target, rank in zip(statement.targets, _check_statement(statement, scope, uses), strict=True):
+        for target, rank in zip(statement.targets, _check_statement(statement, scope, checker), strict=True):
             if target.text in ranks and ranks[target.text] != (rank or 0):
                 declared = count(ranks[target.text], "axis", "axes")
                 raise ProgramError(f"{target.text} is declared with {declared}, but has {rank or 0} here", target.span)
@@ -138,34 +157,46 @@ def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Fu
             raise ProgramError(f"the output {output.name.text} is never defined", output.name.span, hint)
 
 
-def _check_statement(statement: Statement, scope: dict[str, Meaning], uses: Uses) -> list[int | None]:
-    """The rank of each target; None for a named value."""
-    value, first = statement.value, statement.targets[0]
+def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: NameChecker) -> list[int | None]:
+    """Checks the right side of a statement. Returns the rank of each target, or None for a named value."""
+    value = statement.value
     if statement.axes is not None:
-        inner = dict(scope)
-        if len(statement.axes) > MAX_RANK:
-            raise ProgramError(f"{first.text} has more than the limit of {MAX_RANK} axes", first.span)
-        for axis in statement.axes:
-            declare(inner, axis.name, Meaning("an index", axis.name.span))
-        for axis in statement.axes:
-            if axis.hi:
-                Uses(uses.functions, "the bound of a stage").check(axis.hi, inner)
-        uses.check(value, inner)
+        checker.check(value, _with_axes(statement.targets[0], statement.axes, scope, checker.functions))
         return [len(statement.axes)]
-    callee = uses.functions.get(value.function.text) if isinstance(value, Call) else None
-    if not isinstance(value, Call) or not isinstance(callee, Definition) or callee.name in scope:
-        uses.check(value, scope)
-        if len(statement.targets) > 1:
-            raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
-        return [None]
+    callee = checker.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
+    if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in scope:
+        _check_call(statement, value, callee, scope, checker)
+        return [len(output.shape or ()) for output in callee.outputs]
+    checker.check(value, scope)
+    if len(statement.targets) > 1:
+        raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
+    return [None]
+
+
+def _with_axes(
+    stage: Identifier, axes: Sequence[Index], scope: Mapping[str, Meaning], functions: Functions
+) -> dict[str, Meaning]:
+    """Checks the axes of a stage, and returns the scope with them added."""
+    inner = dict(scope)
+    if len(axes) > MAX_RANK:
+        raise ProgramError(f"{stage.text} has more than the limit of {MAX_RANK} axes", stage.span)
+    for axis in axes:
+        declare(inner, axis.name, Meaning("an index", axis.name.span))
+    for axis in axes:
+        if axis.hi:
+            NameChecker(functions, "the bound of a stage").check(axis.hi, inner)
+    return inner
+
+
+def _check_call(
+    statement: Statement, call: FunctionCall, callee: Definition, scope: Mapping[str, Meaning], checker: NameChecker
+) -> None:
     if len(callee.outputs) != len(statement.targets):
         message = f"{callee.name} has {count(len(callee.outputs), 'output')}, not {len(statement.targets)}"
-        raise ProgramError(message, first.span)
-    given = match_arguments(value, callee)
-    for param in callee.params:
-        if param.shape is not None:
-            uses.check_tensor(given[param.name.text], scope, param, callee.name)
+        raise ProgramError(message, statement.targets[0].span)
+    given = match_arguments(call, callee)
+    for param in callee.inputs:
+        checker.check_tensor(given[param.name.text], scope, param, callee.name)
     for name, argument in given.items():
         if all(name != param.name.text for param in callee.inputs):
-            uses.check(argument, scope)
-    return [len(output.shape or ()) for output in callee.outputs]
+            checker.check(argument, scope)

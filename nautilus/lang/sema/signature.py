@@ -1,6 +1,6 @@
 """Binds the sizes and types in a def's signature to the tensors that it is given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nautilus.lang.arith.simplify import Linear, linear, simplify
 from nautilus.lang.ir.builtins import TYPES, count
@@ -12,13 +12,13 @@ from nautilus.lang.sema.drafts import Drafts
 from nautilus.lang.sema.elaborate import Elaborator
 from nautilus.lang.sema.extents import differ
 from nautilus.lang.sema.types import Value
-from nautilus.lang.syntax.ast import Definition, Name, Node, Param, walk
+from nautilus.lang.syntax.ast import Definition, Identifier, Node, Param, walk
 
 _UNKNOWN = Var("?")
 
 
 class Mismatch(Exception):
-    """An argument does not fit its parameter. Whoever made the call knows where to point."""
+    """An argument does not fit its parameter. The caller catches it and adds the place, which only it knows."""
 
     def __init__(self, param: str, message: str, hint: str | None = None) -> None:
         super().__init__(param, message, hint)
@@ -26,12 +26,13 @@ class Mismatch(Exception):
 
 
 def written(node: Node) -> str:
+    """Returns the source text of a node."""
     span = node.span
     return span.line_text[span.column - 1 : span.column - 1 + span.length]
 
 
 class Signature:
-    """The values of a def's sizes, consts and type variables, as far as they are known."""
+    """Solves for a def's sizes, consts and type variables. `scope` holds those that are known so far."""
 
     def __init__(self, drafts: Drafts, definition: Definition, given: Mapping[str, Expr | DType]) -> None:
         self.scope: dict[str, Value | DType] = {}
@@ -41,6 +42,7 @@ class Signature:
         self.assume(given)
 
     def assume(self, given: Mapping[str, Expr | DType]) -> None:
+        """Takes these values as given."""
         for name, value in given.items():
             self.scope[name] = value if isinstance(value, DType) else Value(value, weak=True)
             self._origins[name] = "as given"
@@ -52,7 +54,7 @@ class Signature:
         return found
 
     def known_dtype(self, param: Param) -> DType | None:
-        """None while its type variable has no value."""
+        """Returns a parameter's type, or None while its type variable has no value."""
         assert param.type is not None
         return self.dtype(param) if param.type.text in TYPES or param.type.text in self.scope else None
 
@@ -66,6 +68,7 @@ class Signature:
         return shape
 
     def missing(self) -> list[str]:
+        """Lists the sizes, consts and type variables that have no value yet."""
         consts = (param.name.text for param in self._definition.consts)
         names = (*self._definition.sizes, *consts, *self._definition.type_variables)
         return [name for name in names if name not in self.scope]
@@ -79,6 +82,7 @@ class Signature:
             )
 
     def match_type(self, param: Param, dtype: DType) -> None:
+        """Checks an argument's type, and binds the parameter's type variable if it has no value yet."""
         assert param.type is not None
         name, declared = param.name.text, param.type.text
         if declared in self._definition.type_variables and declared not in self.scope:
@@ -96,18 +100,7 @@ class Signature:
                 wanted = f"{count(len(nodes), 'axis', 'axes')}, [{', '.join(map(written, nodes))}]"
                 raise Mismatch(name, f"{name} must have {wanted}, but its shape is {_show(shapes[name])}")
             axes += [(name, axis, node, shapes[name][axis]) for axis, node in enumerate(nodes) if name in shapes]
-        defaults = {param.name.text: param.default for param in self._definition.consts if param.default}
-        known = -1
-        while known != len(self.scope):
-            known = len(self.scope)
-            for name, axis, node, length in sorted(axes, key=lambda entry: not isinstance(entry[2], Name)):
-                unknown = self._unknown(node)
-                if len(unknown) == 1 and unknown[0] not in defaults:
-                    self._solve(unknown[0], name, axis, node, length)
-            for name, default in defaults.items():
-                if name not in self.scope and not self._unknown(default):
-                    value = self._elaborator.size(default, self.scope, f"the default of {name}")
-                    self.scope[name], self._origins[name] = Value(value, weak=True), "by default"
+        self._solve_all(axes)
         for name, axis, node, length in axes:
             if not self._unknown(node):
                 wanted_length = self._elaborator.size(node, self.scope, "an extent")
@@ -115,16 +108,32 @@ class Signature:
                     message = f"axis {axis} of {name} must be {self._explain(node, wanted_length)}"
                     raise Mismatch(name, f"{message}, but its shape is {_show(shapes[name])}")
 
+    def _solve_all(self, axes: Sequence[tuple[str, int, Node, Expr]]) -> None:
+        """Solves each extent that has one unknown, and applies defaults, until nothing more follows."""
+        defaults = {param.name.text: param.default for param in self._definition.consts if param.default}
+        known = -1
+        while known != len(self.scope):
+            known = len(self.scope)
+            for name, axis, node, length in sorted(axes, key=lambda entry: not isinstance(entry[2], Identifier)):
+                unknown = self._unknown(node)
+                if len(unknown) == 1 and unknown[0] not in defaults:
+                    self._solve(unknown[0], name, axis, node, length)
+            for name, default in defaults.items():
+                if name not in self.scope and not self._unknown(default):
+                    value = self._elaborator.size(default, self.scope, f"the default of {name}")
+                    self.scope[name], self._origins[name] = Value(value, weak=True), "by default"
+
     def _names(self, node: Node) -> list[str]:
-        names = (part.text for part in walk(node) if isinstance(part, Name) and part.text in self._integers)
+        names = (part.text for part in walk(node) if isinstance(part, Identifier) and part.text in self._integers)
         return list(dict.fromkeys(names))
 
     def _unknown(self, node: Node) -> list[str]:
         return [name for name in self._names(node) if name not in self.scope]
 
     def _solve(self, size: str, name: str, axis: int, node: Node, length: Expr) -> None:
+        """Binds `size` so that the extent `node` equals `length`, if the extent is linear in it."""
         solution = length
-        if not isinstance(node, Name):
+        if not isinstance(node, Identifier):
             form = linear(self._elaborator.size(node, {**self.scope, size: Value(_UNKNOWN, True)}, "an extent"))
             factor = form.terms.get(_UNKNOWN, 0)
             rest = (form - Linear({_UNKNOWN: factor})).expr
@@ -140,8 +149,8 @@ class Signature:
         self.scope[size], self._origins[size] = Value(solution, weak=True), f"from axis {axis} of {name}"
 
     def _explain(self, node: Node, length: Expr) -> str:
-        """`K // 2 = 8 (K = 16, from axis 1 of X)`."""
-        if isinstance(node, Name):
+        """Says how an extent got its value, for errors: `K // 2 = 8 (K = 16, from axis 1 of X)`."""
+        if isinstance(node, Identifier):
             return f"{node.text} = {print_expr(length)} ({self._origins[node.text]})"
         values = ((name, self.scope[name]) for name in self._names(node))
         parts = [f"{name} = {print_expr(v.expr)}, {self._origins[name]}" for name, v in values if isinstance(v, Value)]

@@ -1,4 +1,4 @@
-"""From a def and the values of its sizes, types and consts to an Algorithm."""
+"""Makes an Algorithm from a def and the values of its sizes, types and consts. It runs all of semantic analysis."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice, product
@@ -17,8 +17,8 @@ from nautilus.lang.sema.cse import share_reductions
 from nautilus.lang.sema.drafts import Drafts
 from nautilus.lang.sema.elaborate import Elaborator
 from nautilus.lang.sema.expand import Expansion, scalar_argument
-from nautilus.lang.sema.extents import Table, declared
-from nautilus.lang.sema.guards import reaches
+from nautilus.lang.sema.extents import TensorSymbol, declared
+from nautilus.lang.sema.guards import conditional_reads
 from nautilus.lang.sema.integer_sums import narrow_sums
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.types import Value, weakened
@@ -31,7 +31,7 @@ _MAX_TYPINGS = 16  # that `check` tries for a def with type variables
 def specialize(
     program: Program, definition: Definition, bindings: Mapping[str, int | DType], dynamic: Iterable[str] = ()
 ) -> Algorithm:
-    """The sizes named in `dynamic` stay variables, whatever `bindings` says of them."""
+    """Returns the Algorithm of a def. The sizes named in `dynamic` stay variables, whatever `bindings` says of them."""
     dynamic = dynamic_sizes(definition, dynamic)
     given: dict[str, Expr | DType] = {name: v if isinstance(v, DType) else Const(v) for name, v in bindings.items()}
     names = (*definition.sizes, *(param.name.text for param in definition.consts), *definition.type_variables)
@@ -77,7 +77,7 @@ def specialize(
 
 
 def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimit]:
-    """An extent that is computed from dynamic sizes fits 32 bits, as they do."""
+    """Yields limits under which each extent that is computed from dynamic sizes fits 32 bits, as the sizes do."""
     wrapping = Wrapping(givens.sizes, {})
     for extent in dict.fromkeys(extents):
         if extent.free and givens.ranges.bounds(extent)[1] > MAX_DYNAMIC_SIZE:
@@ -91,19 +91,23 @@ def _tightest(limits: Iterable[SizeLimit]) -> tuple[SizeLimit, ...]:
 
 
 def _check_launchable(extents: Iterable[Expr]) -> None:
-    """Extents are computed at each launch, by index arithmetic alone."""
+    """Refuses extents that a launch could not compute from the dynamic sizes, by index arithmetic alone."""
     for extent in dict.fromkeys(extents):
-        message = f"{', '.join(sorted(extent.free))} cannot be dynamic, because of the extent {print_expr(extent)}"
         if any(map(is_wrapped, nodes(extent))):
-            raise ArgumentError(message, hint="for some sizes it overflows")
+            raise _not_dynamic(extent, "for some sizes it overflows")
         try:
             evaluate(extent, dict.fromkeys(extent.free, 1))
         except ValueError:
-            raise ArgumentError(message, hint="dynamic sizes may be combined with + - * // % min max") from None
+            raise _not_dynamic(extent, "dynamic sizes may be combined with + - * // % min max") from None
+
+
+def _not_dynamic(extent: Expr, hint: str) -> ArgumentError:
+    sizes = ", ".join(sorted(extent.free))
+    return ArgumentError(f"{sizes} cannot be dynamic, because of the extent {print_expr(extent)}", hint=hint)
 
 
 def dynamic_sizes(definition: Definition, dynamic: Iterable[str]) -> tuple[str, ...]:
-    """The named sizes, in the order of the signature."""
+    """Checks the names of the dynamic sizes, and returns them in the order of the signature."""
     names: Collection[str] = [dynamic] if isinstance(dynamic, str) else list(dynamic)
     for name in names:
         if name not in definition.sizes:
@@ -115,6 +119,7 @@ def dynamic_sizes(definition: Definition, dynamic: Iterable[str]) -> tuple[str, 
 def _expand(
     drafts: Drafts, definition: Definition, signature: Signature
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[Var, ...]]:
+    """Fills the drafts with a def's stages. Returns its inputs, outputs and scalars."""
     inputs, outputs = (
         tuple(Tensor(param.name.text, signature.dtype(param), signature.shape(param)) for param in params)
         for params in (definition.inputs, definition.outputs)
@@ -134,7 +139,7 @@ def _expand(
     scope = {
         **signature.scope,
         **{
-            tensor.name: Table(tensor.name, tensor.dtype, declared(tensor.name, tensor.shape), True)
+            tensor.name: TensorSymbol(tensor.name, tensor.dtype, declared(tensor.name, tensor.shape), True)
             for tensor in inputs
         },
         **{scalar.name: weakened(scalar) for scalar in scalars},
@@ -162,7 +167,7 @@ def check(program: Program) -> None:
 
 
 def _check(program: Program, definition: Definition, types: Mapping[str, DType]) -> int:
-    """Gives the number of its operations."""
+    """Checks a def for these types and unknown sizes. Returns the number of its operations."""
     integers = (*definition.sizes, *(param.name.text for param in definition.consts))
     drafts = Drafts(program, sizes_known=not integers, types_known=not types)
     signature = Signature(drafts, definition, {**types, **{name: Var(name) for name in integers}})
@@ -172,14 +177,19 @@ def _check(program: Program, definition: Definition, types: Mapping[str, DType])
         raise ProgramError(error.message, definition.span, error.hint) from None
     if not integers and not types:
         specialize(program, definition, {})
-    inputs, endless = {param.name.text for param in definition.inputs}, drafts.endless_maps()
+    _check_gathers(drafts, {param.name.text for param in definition.inputs})
+    return drafts.operations
+
+
+def _check_gathers(drafts: Drafts, inputs: Collection[str]) -> None:
+    """Refuses an output that reads at a signed integer from an input, with no guard and no test of that input."""
+    endless = drafts.endless_maps()
     for draft in drafts.stages:
         is_plain = draft.reduction is None or draft.reduction.where is TRUE
-        for reach in reaches(draft.body, draft.reduction) if is_plain else ():
-            for subscript in reach.read.args if not reach.guard and reach.read.tensor not in endless else ():
+        for access in conditional_reads(draft.body, draft.reduction) if is_plain else ():
+            for subscript in access.read.args if not access.guard and access.read.tensor not in endless else ():
                 data = subscript.args[0] if isinstance(subscript, Op) and subscript.name == "promote" else subscript
-                is_tested = any(data.tensors & drafts.looked_through(test).tensors for test in reach.conditions)
+                is_tested = any(data.tensors & drafts.looked_through(test).tensors for test in access.conditions)
                 is_input = isinstance(data, Read) and data.tensor in inputs
                 if is_input and data.dtype.kind == "int" and draft.rounded and not is_tested:
-                    raise unguarded_gather(draft, reach.read, subscript)
-    return drafts.operations
+                    raise unguarded_gather(draft, access.read, subscript)

@@ -1,6 +1,6 @@
-"""Formulas that the compiler writes for itself, in the language's notation, to be printed into programs.
+"""Builds expressions from formulas in the language's notation, for programs that the compiler writes itself.
 
-They are syntax: only reads and casts carry their true type.
+The results are only for printing: only their reads and casts carry a true type.
 """
 
 import ast
@@ -20,12 +20,16 @@ _NAMES: dict[type, str] = {
 
 
 def fill(formula: str, /, **operands: Expr | float) -> Expr:
-    """As in `fill("x * sigmoid(x) if i < 3 else 0", x=read, i=index)`. The formula is never a user's text."""
+    """Parses a formula and puts the operands in place of its names.
+
+    For example, `fill("x * sigmoid(x) if i < 3 else 0", x=read, i=index)`. The formula is never a user's text.
+    """
     template = _parsed(formula)
     return substitute(template, {name: term(operands[name]) for name in template.free})
 
 
 def term(value: Expr | float) -> Expr:
+    """Converts a Python number to a constant, and leaves an expression as it is."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, bool):
@@ -39,7 +43,7 @@ def _parsed(formula: str) -> Expr:
 
 
 def _operation(name: str, *args: Expr) -> Expr:
-    """Never labelled i64, which the simplifier would take for arithmetic on indices."""
+    """Builds an operation. Its type is never i64, which the simplifier would take for arithmetic on indices."""
     if name in COMPARISONS.values() or name in ("and", "or", "not", *FLOAT_TESTS):
         return Op(name, args, BOOL)
     return Op(name, args, F64)

@@ -10,7 +10,10 @@ from nautilus.lang.ir.expr import Const, Expr, Op, as_int, nodes, rewrite
 
 @dataclass(frozen=True)
 class Value:
-    """A weak value is held as i64 or f64 until it meets something that decides its type."""
+    """A typed expression.
+
+    A weak one, such as a literal or an index, is held as i64 or f64 until it meets something that decides its type.
+    """
 
     expr: Expr
     weak: bool = False
@@ -29,18 +32,22 @@ def literal(number: float) -> Value:
 
 
 def weakened(expr: Expr) -> Value:
-    """A scalar parameter. No weak type can hold a bool or a u64, so those keep theirs."""
+    """Makes a scalar parameter weak. No weak type can hold a bool or a u64, so those keep their own."""
     if expr.dtype in (BOOL, U64):
         return Value(expr)
     return Value(promote(expr, F64 if expr.dtype.is_float else I64), weak=True)
 
 
 def weak_element(element: Expr) -> Value:
-    """An element of a weak stage. An f32 one stands in `weak(...)` until it meets a type (see weak_stages.py)."""
+    """Returns an element of a weak stage.
+
+    An f32 one stands in `weak(...)` until it meets a type (see weak_stages.py).
+    """
     return Value(Op("weak", (element,), F64) if element.dtype == F32 else element, weak=True)
 
 
 def fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
+    """Builds an operation, or its result if all the operands are constants."""
     node = Op(name, args, dtype)
     if all(isinstance(arg, Const) for arg in args):
         return Const(evaluate(node, {}, wide=False).item(), dtype)
@@ -48,7 +55,7 @@ def fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
 
 
 def promote(expr: Expr, dtype: DType) -> Expr:
-    """The expression in the carrier of `dtype`."""
+    """Converts an expression to the carrier of `dtype`."""
     if isinstance(expr, Const):
         return expr if expr.dtype == dtype else fold("promote", (expr,), dtype)
     if expr.dtype.carrier == dtype.carrier:
@@ -69,7 +76,7 @@ def _is_leaf(node: Expr) -> bool:
 
 
 def own_type(value: Value) -> DType:
-    """The type that a value takes when nothing else decides."""
+    """Returns the type that a value takes when nothing else decides."""
     if not value.weak or value.dtype != F64:
         return value.dtype
     leaves = (node for node in nodes(value.expr, enter=_in_f64) if _is_leaf(node))
@@ -77,7 +84,7 @@ def own_type(value: Value) -> DType:
 
 
 def _narrowed(expr: Expr) -> Expr:
-    """A weak float, computed in f32."""
+    """Rewrites a weak float so that it is computed in f32."""
 
     def narrow(node: Expr) -> Expr:
         if not isinstance(node, Op):
@@ -90,14 +97,14 @@ def _narrowed(expr: Expr) -> Expr:
 
 
 def convert(value: Value, dtype: DType) -> Expr:
-    """The value as an operand of an operation in `dtype`."""
+    """Converts a value for use as an operand of an operation in `dtype`."""
     if value.weak and value.dtype == F64 and dtype != F64 and not isinstance(value.expr, Const):
         return promote(_narrowed(value.expr), dtype)
     return promote(value.expr, dtype)
 
 
 def settled(value: Value, meets: DType | None = None) -> Expr:
-    """The value with a type of its own, on its way into a stage or a cast to `meets`."""
+    """Gives a weak value a definite type, on its way into a stage or into a cast to `meets`."""
     return convert(value, F64 if meets == value.dtype == F64 else own_type(value))
 
 
@@ -106,7 +113,7 @@ def cast(value: Value, dtype: DType) -> Expr:
 
 
 def numeric(value: Value) -> Value:
-    """In arithmetic, fp8 counts as bf16 and bool as i32."""
+    """Prepares a value for arithmetic, in which fp8 counts as bf16 and bool as i32."""
     if value.dtype == BOOL:
         return Value(promote(value.expr, I32))
     if value.dtype.is_float and value.dtype.bytes == 1:
@@ -115,14 +122,14 @@ def numeric(value: Value) -> Value:
 
 
 def real(value: Value) -> Value:
-    """An integer given to a function of floats becomes f32."""
+    """Prepares a value for a function of floats, for which an integer becomes f32."""
     if value.dtype.is_float:
         return numeric(value)
     return Value(promote(value.expr, F64 if value.weak else F32), value.weak)
 
 
 def unify(values: list[Value], span: Span) -> tuple[tuple[Expr, ...], DType, bool]:
-    """The operands in one carrier, the type of their result, and whether it is weak."""
+    """Converts operands to one carrier. Returns them, the type of their result, and whether that is weak."""
     strong = [value.dtype for value in values if not value.weak]
     weak = [value.dtype for value in values if value.weak]
     if not strong:
@@ -143,12 +150,13 @@ def unify(values: list[Value], span: Span) -> tuple[tuple[Expr, ...], DType, boo
 
 
 def fits_32_bits(value: Value) -> bool:
-    """False for a weak integer constant that neither an i32 nor a u32 can hold."""
+    """Whether a value may meet a 32-bit integer: all may, but a weak constant that fits neither i32 nor u32."""
     number = as_int(value.expr) if value.weak else None
     return number is None or -(2**31) <= number < 2**32
 
 
 def _common(a: DType, b: DType, span: Span) -> DType:
+    """Returns the type to which two types are promoted."""
     if a == b or b == BOOL:
         return a
     if a == BOOL:

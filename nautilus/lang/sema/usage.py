@@ -7,43 +7,50 @@ from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, REDUCTIONS, count
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
-    Call,
     Definition,
     Element,
+    FunctionCall,
     Helper,
-    Name,
+    Identifier,
     Node,
     Number,
     Param,
-    Reduce,
+    ReductionCall,
     Unary,
     children,
 )
 from nautilus.lang.syntax.error_hints import COMMENT_HINT, follows_slashes
 
-_SPELT = {"pow": "x ** y", "where": "a if condition else b", "relu": "max(x, 0)"}  # functions of other languages
+_FOREIGN_FUNCTIONS = {
+    "pow": "x ** y",
+    "where": "a if condition else b",
+    "relu": "max(x, 0)",
+}  # functions of other languages
 
 
 @dataclass(frozen=True)
 class Meaning:
+    """What a name stands for, and where it was declared."""
+
     kind: str  # as messages say it: "an input"
     span: Span
     rank: int | None = None  # of a tensor
 
 
-Scope = Mapping[str, Meaning]
+Declarations = Mapping[str, Meaning]
 _STATIC = ("a size", "a const", "a value")
 
 
-def declare(scope: dict[str, Meaning], name: Name, meaning: Meaning) -> None:
+def declare(scope: dict[str, Meaning], name: Identifier, meaning: Meaning) -> None:
+    """Adds a name to a scope, or refuses it if it is there already."""
     if earlier := scope.get(name.text):
         hint = "each stage is defined once: give this one another name" if earlier.rank is not None else "rename one"
         raise ProgramError(f"{name.text} is already {earlier.kind}, on line {earlier.span.line}", name.span, hint)
     scope[name.text] = meaning
 
 
-def match_arguments(call: Call, callee: Definition | Helper) -> dict[str, Node]:
-    """The argument of each parameter that is given one. A def also takes its sizes by keyword."""
+def match_arguments(call: FunctionCall, callee: Definition | Helper) -> dict[str, Node]:
+    """Returns the argument of each parameter that is given one. A def also takes its sizes by keyword."""
     names = [param.name.text for param in callee.params]
     if len(call.args) > len(names):
         message = f"{callee.name} takes {count(len(names), 'argument')}, not {len(call.args)}"
@@ -63,29 +70,32 @@ def match_arguments(call: Call, callee: Definition | Helper) -> dict[str, Node]:
 
 
 @dataclass
-class Uses:
+class NameChecker:
+    """Checks that each name in an expression is declared, and is used as what it is."""
+
     functions: Mapping[str, Definition | Helper]
     static: str | None = None  # what the expression is, if it may use only sizes and consts
     later: Mapping[str, Span] = field(default_factory=dict)  # where each stage of the def is defined
     defining: Sequence[str] = ()
 
-    def check(self, node: Node, scope: Scope) -> None:
+    def check(self, node: Node, scope: Declarations) -> None:
         match node:
-            case Name():
+            case Identifier():
                 self._value(node, scope)
             case Element():
                 self._element(node, scope)
-            case Call():
+            case FunctionCall():
                 self._call(node, scope)
-            case Reduce():
+            case ReductionCall():
                 return self._reduction(node, scope)
         for child in children(node):
             self.check(child, scope)
 
-    def check_tensor(self, node: Node, scope: Scope, param: Param, callee: str) -> None:
-        if isinstance(node, Name) and node.text not in scope:
+    def check_tensor(self, node: Node, scope: Declarations, param: Param, callee: str) -> None:
+        """Checks that an argument names a tensor with the parameter's rank."""
+        if isinstance(node, Identifier) and node.text not in scope:
             raise self._unknown(node, [name for name, meaning in scope.items() if meaning.rank is not None])
-        rank = scope[node.text].rank if isinstance(node, Name) else None
+        rank = scope[node.text].rank if isinstance(node, Identifier) else None
         if rank is None:
             message = f"{callee} needs the name of a tensor for {param.name.text}"
             raise ProgramError(message, node.span, "define a stage first, and pass its name")
@@ -93,7 +103,7 @@ class Uses:
             wanted = count(len(param.shape or ()), "axis", "axes")
             raise ProgramError(f"{callee} needs {wanted} for {param.name.text}, but this has {rank}", node.span)
 
-    def _unknown(self, name: Name, known: Sequence[str]) -> ProgramError:
+    def _unknown(self, name: Identifier, known: Sequence[str]) -> ProgramError:
         if name.text in self.defining:
             return ProgramError(f"{name.text} reads itself", name.span, "a running total is sum(X[k] for k < i + 1)")
         if name.text in self.later:
@@ -106,12 +116,12 @@ class Uses:
             hint = f"// is floor division; {COMMENT_HINT}" + (f". Or {hint}" if hint and "mean" in hint else "")
         return ProgramError(f"{name.text} is not defined", name.span, hint)
 
-    def _check_static(self, name: Name, meaning: Meaning) -> None:
+    def _check_static(self, name: Identifier, meaning: Meaning) -> None:
         if self.static and meaning.kind not in _STATIC:
             hint = f"declare it as {name.text}: const" if meaning.kind == "a scalar" else "use sizes and consts"
             raise ProgramError(f"{self.static} cannot depend on {name.text}, which is {meaning.kind}", name.span, hint)
 
-    def _value(self, name: Name, scope: Scope) -> None:
+    def _value(self, name: Identifier, scope: Declarations) -> None:
         text, meaning = name.text, scope.get(name.text)
         if meaning is None:
             if text in CONSTANTS:
@@ -126,7 +136,7 @@ class Uses:
                 f"{text} needs {count(meaning.rank, 'subscript')}", name.span, f"write {text}[{example}]"
             )
 
-    def _element(self, node: Element, scope: Scope) -> None:
+    def _element(self, node: Element, scope: Declarations) -> None:
         name, meaning = node.tensor, scope.get(node.tensor.text)
         if meaning is None:
             raise self._unknown(name, [text for text, other in scope.items() if other.rank is not None])
@@ -138,11 +148,11 @@ class Uses:
             raise ProgramError(f"{name.text} has {has}, but is read with {given}", node.span)
         for subscript in node.subscripts:
             match subscript:
-                case Unary(Name("-"), Number(value)) if value:
+                case Unary(Identifier("-"), Number(value)) if value:
                     hint = f"subscripts do not count from the end: write the size, as in N - {value}"
                     raise ProgramError("a subscript cannot be a negative number", subscript.span, hint)
 
-    def _call(self, call: Call, scope: Scope) -> None:
+    def _call(self, call: FunctionCall, scope: Declarations) -> None:
         name, span = call.function.text, call.function.span
         meaning, callee = scope.get(name), self.functions.get(name)
         if meaning and meaning.kind != "a type":
@@ -158,7 +168,11 @@ class Uses:
         if not meaning and name not in FUNCTIONS:
             if name in REDUCTIONS:
                 raise ProgramError(f"{name} needs an index to run over", span, f"write {name}(X[k] for k)")
-            hint = f"write {_SPELT[name]}" if name in _SPELT else suggest(name, [*self.functions, *FUNCTIONS])
+            hint = (
+                f"write {_FOREIGN_FUNCTIONS[name]}"
+                if name in _FOREIGN_FUNCTIONS
+                else suggest(name, [*self.functions, *FUNCTIONS])
+            )
             raise ProgramError(f"there is no function {name}", span, hint)
         if call.keywords:
             raise ProgramError(f"{name} takes no keywords", call.keywords[0][0].span)
@@ -170,7 +184,7 @@ class Uses:
             hint = "write pad(X[i], 0) or edge(X[i]) around each read"
             raise ProgramError(f"{name} guards one read of a tensor", call.args[0].span, hint)
 
-    def _reduction(self, node: Reduce, scope: Scope) -> None:
+    def _reduction(self, node: ReductionCall, scope: Declarations) -> None:
         name, span = node.kind.text, node.kind.span
         if name not in REDUCTIONS:
             raise ProgramError(f"there is no reduction {name}", span, suggest(name, REDUCTIONS))

@@ -4,8 +4,9 @@
 `weak(W[k])` wherever a reader computes in f64. A stage that is read both ways is computed twice.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes, rewrite
@@ -13,7 +14,7 @@ from nautilus.lang.sema.drafts import Draft, Drafts
 
 
 def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
-    """Leaves no `weak(...)` in the drafts."""
+    """Gives each weak stage the precision that its readers need, and removes every `weak(...)` from the drafts."""
     if not any(draft.in_f64 for draft in drafts.stages):
         return
     read_in_f32, read_in_f64 = set(outputs), set[str]()  # a stage that is not weak counts among the first
@@ -31,20 +32,22 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
             for expr in (expr for version in found for expr in version.expressions):
                 _note_reads(expr, read_in_f32, read_in_f64)
         versions += found
-
-    def widen(node: Expr) -> Expr:
-        if not _is_weak(node):
-            return node
-        element, read = node.args[0], _read_of(node)
-        wide = Read(wide_names.get(read.tensor, read.tensor), read.args, F64)
-        match element:
-            case Op("pad", _):
-                return Op("pad", (wide, Const(0, F64)), F64)
-            case Op("edge", _):
-                return Op("edge", (wide,), F64)
-        return wide
-
+    widen = partial(_widened, wide_names=wide_names)
     drafts.stages = [draft.mapped(lambda expr: rewrite(expr, widen)) for draft in reversed(versions)]
+
+
+def _widened(node: Expr, wide_names: Mapping[str, str]) -> Expr:
+    """Replaces `weak(element)` with the same element of the stage's f64 version."""
+    if not _is_weak(node):
+        return node
+    element, read = node.args[0], _read_of(node)
+    wide = Read(wide_names.get(read.tensor, read.tensor), read.args, F64)
+    match element:
+        case Op("pad", _):
+            return Op("pad", (wide, Const(0, F64)), F64)
+        case Op("edge", _):
+            return Op("edge", (wide,), F64)
+    return wide
 
 
 def _is_weak(node: Expr) -> bool:
@@ -52,7 +55,7 @@ def _is_weak(node: Expr) -> bool:
 
 
 def _read_of(weak: Expr) -> Read:
-    """The read inside `weak(...)`, which may be guarded."""
+    """Returns the read inside `weak(...)`, which may be guarded."""
     element = weak.args[0]
     read = element if isinstance(element, Read) else element.args[0]
     assert isinstance(read, Read)

@@ -1,1 +1,1 @@
-"""From text to syntax trees, with errors in the terms of the language."""
+"""Parsing: from text to syntax trees, with errors that speak of the language and not of its grammar."""

@@ -14,40 +14,42 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Name:
+class Identifier:
     text: str
     span: Span
 
 
 @dataclass(frozen=True)
 class Element:
-    """`X[i, j]`."""
+    """A read of a tensor: `X[i, j]`."""
 
-    tensor: Name
+    tensor: Identifier
     subscripts: tuple["Node", ...]
     span: Span
 
 
 @dataclass(frozen=True)
-class Call:
-    function: Name
+class FunctionCall:
+    function: Identifier
     args: tuple["Node", ...]
-    keywords: tuple[tuple[Name, "Node"], ...]
+    keywords: tuple[tuple[Identifier, "Node"], ...]
     span: Span
 
 
 @dataclass(frozen=True)
 class Index:
-    """`k`, `k < hi` or `k in lo..hi`."""
+    """The declaration of an index: `k`, `k < hi` or `k in lo..hi`."""
 
-    name: Name
+    name: Identifier
     lo: "Node | None" = None
     hi: "Node | None" = None
 
 
 @dataclass(frozen=True)
-class Reduce:
-    kind: Name
+class ReductionCall:
+    """A reduction: `kind(body for indices if where)`."""
+
+    kind: Identifier
     body: "Node"
     indices: tuple[Index, ...]
     where: "Node | None"
@@ -56,7 +58,7 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Unary:
-    operator: Name
+    operator: Identifier
     operand: "Node"
     span: Span
 
@@ -66,39 +68,41 @@ class Chain:
     """Operands with operators of one precedence between them: `a - b + c`, `a < b <= c`, `a ** b`."""
 
     operands: tuple["Node", ...]
-    operators: tuple[Name, ...]
+    operators: tuple[Identifier, ...]
     span: Span
 
 
 @dataclass(frozen=True)
-class Choice:
+class Conditional:
+    """A conditional expression: `then if condition else otherwise`."""
+
     then: "Node"
     condition: "Node"
     otherwise: "Node"
     span: Span
 
 
-Node = Number | Name | Element | Call | Reduce | Unary | Chain | Choice
+Node = Number | Identifier | Element | FunctionCall | ReductionCall | Unary | Chain | Conditional
 
 
 def children(node: Node) -> tuple[Node, ...]:
     match node:
         case Element(_, parts) | Chain(parts):
             return parts
-        case Call(_, args, keywords):
+        case FunctionCall(_, args, keywords):
             return (*args, *(value for _, value in keywords))
-        case Reduce(_, body, indices, where):
+        case ReductionCall(_, body, indices, where):
             bounds = [bound for index in indices for bound in (index.lo, index.hi)]
             return tuple(part for part in (body, *bounds, where) if part is not None)
         case Unary(_, operand):
             return (operand,)
-        case Choice(then, condition, otherwise):
+        case Conditional(then, condition, otherwise):
             return then, condition, otherwise
     return ()
 
 
 def walk(*roots: Node) -> Iterator[Node]:
-    """Every node, in source order."""
+    """Yields every node, in source order."""
     stack = list(reversed(roots))
     while stack:
         node = stack.pop()
@@ -108,10 +112,13 @@ def walk(*roots: Node) -> Iterator[Node]:
 
 @dataclass(frozen=True)
 class Param:
-    """A tensor if it has a shape, else a `const` or a scalar. A helper's parameters have no type."""
+    """A parameter or an output.
 
-    name: Name
-    type: Name | None
+    It is a tensor if it has a shape, and else a `const` or a scalar. A helper's parameters have no type.
+    """
+
+    name: Identifier
+    type: Identifier | None
     shape: tuple[Node, ...] | None
     default: Node | None
 
@@ -122,15 +129,17 @@ class Param:
 
 @dataclass(frozen=True)
 class Statement:
-    """`Y[i, j] = value`; without axes, `A, B = call(...)` or `name = value`."""
+    """One line of a def: `Y[i, j] = value`, or without axes, `A, B = call(...)` or `name = value`."""
 
-    targets: tuple[Name, ...]
+    targets: tuple[Identifier, ...]
     axes: tuple[Index, ...] | None
     value: Node
 
 
 @dataclass(frozen=True, eq=False)
 class Helper:
+    """A function of scalars, which is expanded wherever it is called."""
+
     name: str
     params: tuple[Param, ...]
     body: Node
@@ -139,6 +148,8 @@ class Helper:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A def on tensors: a kernel, or a part that other defs call."""
+
     name: str
     params: tuple[Param, ...]
     outputs: tuple[Param, ...]
@@ -162,7 +173,7 @@ class Definition:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A parsed file whose names are all in order."""
+    """A parsed file whose names have been checked."""
 
     definitions: tuple[Definition, ...]
     helpers: tuple[Helper, ...]
@@ -171,14 +182,14 @@ class Program:
     file: str
 
     def definition(self, name: str | None = None) -> Definition:
-        """The def of that name; by default, the one that no other calls."""
+        """Returns the def of that name; by default, the one that no other calls."""
         known = {definition.name: definition for definition in self.definitions}
         if not known:
             hint = "a kernel looks like: def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }"
             raise ProgramError(f"{self.file} defines no kernel", hint=hint)
         if name is None:
             values = (statement.value for definition in self.definitions for statement in definition.statements)
-            called = {value.function.text for value in values if isinstance(value, Call)}
+            called = {value.function.text for value in values if isinstance(value, FunctionCall)}
             roots = [candidate for candidate in known if candidate not in called]
             if len(roots) > 1:
                 raise ArgumentError(f"{self.file} has {len(roots)} kernels: name one", hint=suggest("", roots))

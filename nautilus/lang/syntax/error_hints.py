@@ -1,4 +1,4 @@
-"""Syntax errors in the user's terms: habits from other languages, and characters that only look right."""
+"""Explains syntax errors. It recognizes habits from other languages, and characters that only look right."""
 
 import re
 import unicodedata
@@ -9,6 +9,7 @@ from nautilus.errors import ProgramError, Span
 from nautilus.lang.syntax.source import Source
 
 COMMENT_HINT = "comments start with #"
+_NEARBY = 200  # characters searched on each side of an error, so that a very long line costs no more
 
 # Tried in order on the code near the error. The first group is what the caret marks.
 _HABITS = (
@@ -46,6 +47,7 @@ _TERMINALS = {
 
 
 def diagnose(error: UnexpectedInput, source: Source) -> ProgramError:
+    """Turns one of Lark's errors into a located error with a hint."""
     token = error.token if isinstance(error, UnexpectedToken) else None
     at_end = token is not None and token.type == "$END"
     start = (token.end_pos or 0) - 1 if token is not None and at_end else error.pos_in_stream or 0
@@ -57,7 +59,7 @@ def diagnose(error: UnexpectedInput, source: Source) -> ProgramError:
         return _character(found, span)
     assert isinstance(error, UnexpectedToken)
     accepted = error.accepts or error.expected
-    opened = _unclosed(source.text[: start + at_end])
+    opened = _unclosed(source.text[: start + 1 if at_end else start])
     if opened is not None:
         bracket, place = source.text[opened], source.span(opened, opened + 1)
         is_wrong_closer = found in _CLOSERS.values() and found != _CLOSERS[bracket]
@@ -74,6 +76,7 @@ def _is_accepted(text: str, accepted: set[str]) -> bool:
 
 
 def _expectation(found: str, accepted: set[str]) -> str:
+    """Returns a hint on what could stand in place of the token that was found."""
     if found.startswith("?") and "PLUS" in accepted:
         return "a choice is written `a if condition else b`; holes belong in schedules"
     if "NUMBER" in accepted:
@@ -85,16 +88,21 @@ def _expectation(found: str, accepted: set[str]) -> str:
     choices = [text for terminal, text in _TERMINALS.items() if terminal in accepted]
     if "PLUS" in accepted:
         choices = ["an operator", *(text for text in choices if text not in ("(", "["))]
-    return f"expected {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}" if choices else "remove it"
+    if len(choices) > 1:
+        return f"expected {', '.join(choices[:-1])} or {choices[-1]}"
+    return f"expected {choices[0]}" if choices else "remove it"
 
 
 def _habit(source: Source, span: Span) -> ProgramError | None:
-    """A line break ends nothing, so the cause may be on the last line of code before the error."""
+    """Looks near an error for a habit from another language.
+
+    A line break ends no statement, so the cause may be on the last line of code before the error.
+    """
     earlier = (row for row in range(span.line - 1, 0, -1) if source.lines[row - 1].partition("#")[0].strip())
     for row in (next(earlier, span.line), span.line):
         line = source.lines[row - 1]
-        start = max(0, span.column - 200) if row == span.line else max(0, len(line) - 200)
-        code = line.partition("#")[0][: start + 400]
+        start = max(0, span.column - _NEARBY) if row == span.line else max(0, len(line) - _NEARBY)
+        code = line.partition("#")[0][: start + 2 * _NEARBY]
         for pattern, message, hint in _HABITS:
             match = re.compile(pattern).search(code, start)
             if match and (row < span.line or match.start(1) <= span.column):
@@ -107,11 +115,12 @@ def _habit(source: Source, span: Span) -> ProgramError | None:
 
 def follows_slashes(span: Span) -> bool:
     """Whether only words lie between a `//` and this place, as in a comment."""
-    before = span.line_text[max(0, span.column - 200) : span.column - 1]
+    before = span.line_text[max(0, span.column - _NEARBY) : span.column - 1]
     return re.search(r"\s//[\w\s]*$", before) is not None and span.line_text[span.column - 1] not in ")]},"
 
 
 def _character(found: str, span: Span) -> ProgramError:
+    """Returns the error for a character that starts no token."""
     if found in "\ufffd\0":
         return ProgramError("this is not UTF-8 text", span, "save the file as UTF-8")
     if found.isascii() and found.isprintable():
@@ -123,7 +132,7 @@ def _character(found: str, span: Span) -> ProgramError:
 
 
 def _unclosed(text: str) -> int | None:
-    """The offset of the innermost bracket that is still open."""
+    """Finds the offset of the innermost bracket that is still open."""
     stack: list[int] = []
     for match in re.finditer(r"#[^\n]*|[][(){}]", text):
         if match[0] in _CLOSERS:

@@ -1,4 +1,4 @@
-"""From Lark's parse tree to the syntax tree of algorithms and to schedule blocks."""
+"""Builds the syntax trees of algorithms and of schedule blocks from Lark's parse tree."""
 
 import math
 import re
@@ -12,18 +12,18 @@ from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var
 from nautilus.lang.ir.limits import MAX_CHOICES, MAX_NESTING
 from nautilus.lang.syntax.ast import (
-    Call,
     Chain,
-    Choice,
+    Conditional,
     Definition,
     Element,
+    FunctionCall,
     Helper,
+    Identifier,
     Index,
-    Name,
     Node,
     Number,
     Param,
-    Reduce,
+    ReductionCall,
     Statement,
     Unary,
     walk,
@@ -35,10 +35,16 @@ Parsed = Tree[Any]
 
 
 def check_brackets(source: Source) -> None:
-    """Finds the usual kind of deep nesting in a small part of the time that parsing takes."""
+    """Refuses brackets that nest too deeply.
+
+    This finds the usual kind of deep nesting in a small part of the time that parsing takes.
+    """
     depth = 0
     for match in re.finditer(r"#[^\n]*|([(\[{])|([)\]}])", source.text):
-        depth += bool(match[1]) - bool(match[2])
+        if match[1]:
+            depth += 1
+        elif match[2]:
+            depth -= 1
         if depth > MAX_NESTING:
             raise _too_deep(source.span(*match.span()))
 
@@ -48,17 +54,20 @@ def _too_deep(span: Span) -> ProgramError:
     return ProgramError(message, span, "give some of its parts stages of their own")
 
 
-class Builder:
+class AstBuilder:
+    """Converts the parse tree of one file, giving each node its span."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
 
     def items(self, root: Parsed) -> list[Definition | Helper | ScheduleBlock]:
+        """Returns the file's defs, helpers and schedule blocks, in order."""
         self._check_nesting(root)
         build = {"definition": self._definition, "helper": self._helper, "schedule": self._schedule}
         return [build[tree.data](*tree.children) for tree in root.children]  # type: ignore[operator]
 
     def _check_nesting(self, root: Parsed) -> None:
-        """All that follows may then recurse."""
+        """Refuses a tree that is too deep, so that every later step may recurse."""
         stack = [(root, 0)]
         while stack:
             tree, depth = stack.pop()
@@ -70,14 +79,14 @@ class Builder:
         place = item.meta if isinstance(item, Tree) else item
         return self._source.span(place.start_pos or 0, place.end_pos or 0)
 
-    def _name(self, token: Token) -> Name:
-        return Name(str(token), self._span(token))
+    def _name(self, token: Token) -> Identifier:
+        return Identifier(str(token), self._span(token))
 
     def _definition(self, name: Token, params: Parsed, outputs: Parsed, *body: Parsed) -> Definition:
         given, results = tuple(map(self._param, params.children)), tuple(map(self._param, outputs.children))
         declared = {param.name.text for param in given + results}
         extents = [extent for param in given + results for extent in param.shape or ()]
-        sizes = [node.text for node in walk(*extents) if isinstance(node, Name) and node.text not in declared]
+        sizes = [node.text for node in walk(*extents) if isinstance(node, Identifier) and node.text not in declared]
         types = [param.type.text for param in given + results if param.type and is_type_variable(param.type.text)]
         statements, span = tuple(map(self._statement, body)), self._span(name)
         return Definition(
@@ -119,23 +128,27 @@ class Builder:
             case "call":
                 args, keywords = self._arguments(parts[1:])
                 named = tuple((self._name(key), self._node(value)) for key, value in keywords)
-                return Call(self._name(parts[0]), tuple(map(self._node, args)), named, span)
+                return FunctionCall(self._name(parts[0]), tuple(map(self._node, args)), named, span)
             case "reduction":
                 kind, body, ranges, where = parts
                 indices = tuple(map(self._index, ranges.children))
-                return Reduce(self._name(kind), self._node(body), indices, where and self._node(where), span)
+                return ReductionCall(self._name(kind), self._node(body), indices, where and self._node(where), span)
             case "unary":
                 return Unary(self._name(parts[0]), self._node(parts[1]), span)
             case "select":
-                return Choice(self._node(parts[0]), self._node(parts[1]), self._node(parts[2]), span)
-            case "comparison" if len(parts) > 3:
-                for operand in parts[::2]:
-                    if operand.data in ("bit_or", "bit_xor", "bit_and"):
-                        symbol = operand.children[1]
-                        message = f"{symbol} binds tighter than the comparisons around it"
-                        hint = "join comparisons with `and` or `or`, or add parentheses"
-                        raise ProgramError(message, self._span(symbol), hint)
+                return Conditional(self._node(parts[0]), self._node(parts[1]), self._node(parts[2]), span)
+            case "comparison" if len(parts[::2]) > 2:
+                self._refuse_bit_operators(parts[::2])
         return Chain(tuple(map(self._node, parts[::2])), tuple(map(self._name, parts[1::2])), span)
+
+    def _refuse_bit_operators(self, operands: list[Any]) -> None:
+        """Refuses `a < b & c < d`, which means `a < (b & c) < d` and is almost never meant so."""
+        for operand in operands:
+            if operand.data in ("bit_or", "bit_xor", "bit_and"):
+                symbol = operand.children[1]
+                message = f"{symbol} binds tighter than the comparisons around it"
+                hint = "join comparisons with `and` or `or`, or add parentheses"
+                raise ProgramError(message, self._span(symbol), hint)
 
     def _arguments(self, trees: list[Any]) -> tuple[list[Parsed], list[list[Any]]]:
         args, keywords = [], []
@@ -199,18 +212,19 @@ def _number(text: str, span: Span) -> int | float:
 
 
 def _formula(node: Node) -> Expr:
+    """Converts a directive's argument, which must be integer arithmetic on names."""
     match node:
         case Number(int(value)):
             return Const(value)
-        case Name(text):
+        case Identifier(text):
             return Var(text)
-        case Unary(Name("-"), Number(int(value))):
+        case Unary(Identifier("-"), Number(int(value))):
             return Const(-value)
-        case Unary(Name("-"), operand):
+        case Unary(Identifier("-"), operand):
             return Op("neg", (_formula(operand),), I64)
-        case Call(Name("min" | "max" as name), (a, b), ()):
+        case FunctionCall(Identifier("min" | "max" as name), (a, b), ()):
             return Op(name, (_formula(a), _formula(b)), I64)
-        case Chain((Number(int(base)), Number(int(power))), (Name("**"),)) if power < 64 and base**power < 2**63:
+        case Chain((Number(int(base)), Number(int(power))), (Identifier("**"),)) if power < 64 and base**power < 2**63:
             return Const(base**power)
         case Chain(operands, operators) if all(o.text in ("+", "-", "*", "//", "%") for o in operators):
             total = _formula(operands[0])

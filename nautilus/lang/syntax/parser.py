@@ -1,4 +1,4 @@
-"""Text to Program."""
+"""Parses .nau text into a Program."""
 
 import os
 from functools import cache
@@ -10,7 +10,7 @@ from nautilus.errors import ProgramError
 from nautilus.lang.sema.resolve import check_names
 from nautilus.lang.syntax.ast import Definition, Helper, Program
 from nautilus.lang.syntax.error_hints import diagnose
-from nautilus.lang.syntax.from_lark import Builder, check_brackets
+from nautilus.lang.syntax.from_lark import AstBuilder, check_brackets
 from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 from nautilus.lang.syntax.source import Source, read_text
 
@@ -52,7 +52,7 @@ def _items(source: Source) -> list[Definition | Helper | ScheduleBlock]:
         tree = _lark().parse(source.text)
     except UnexpectedInput as error:
         raise diagnose(error, source) from None
-    return Builder(source).items(tree)
+    return AstBuilder(source).items(tree)
 
 
 @cache

@@ -24,7 +24,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Site:
-    """`C.jo`, and also `block.x`."""
+    """A loop of a stage, such as `C.jo`. A level of the hardware, such as `block.x`, is written the same way."""
 
     stage: str
     loop: str
@@ -33,7 +33,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Hole:
-    """`?`, `?name`, `?{a, b}` or `?name{a, b}`."""
+    """A value that is left to the tuner: `?`, `?name`, `?{a, b}` or `?name{a, b}`."""
 
     name: str = ""
     choices: tuple["Value", ...] = ()
@@ -45,6 +45,8 @@ Value = Word | Formula | Site | Hole
 
 @dataclass(frozen=True)
 class Directive:
+    """One line of a schedule: its name, its arguments, and the names that it gives to new loops."""
+
     subjects: tuple[Word, ...]  # the latest `A, B:` before it; none if there was none
     name: str
     args: tuple[Value, ...] = ()
@@ -55,6 +57,8 @@ class Directive:
 
 @dataclass(frozen=True)
 class ScheduleBlock:
+    """The directives for one kernel, on one target or on all."""
+
     kernel: Word
     target: Word | None
     directives: tuple[Directive, ...]

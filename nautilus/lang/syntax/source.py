@@ -10,7 +10,7 @@ from nautilus.lang.ir.limits import MAX_FILE_BYTES
 
 
 class Source:
-    """A text with plain line ends and no byte-order mark."""
+    """The text of a file, with plain line ends and no byte-order mark."""
 
     def __init__(self, text: str, file: str) -> None:
         if len(text) > MAX_FILE_BYTES:
@@ -21,13 +21,14 @@ class Source:
         self._starts = [0, *accumulate(len(line) + 1 for line in self.lines[:-1])]
 
     def span(self, start: int, end: int) -> Span:
-        """The stretch between two offsets, cut at the end of its first line."""
+        """Returns the span between two offsets, cut at the end of its first line."""
         row = bisect_right(self._starts, start) - 1
         line, column = self.lines[row], start - self._starts[row]
         return Span(self.file, row + 1, column + 1, max(1, min(end - start, len(line) - column)), line)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """Reads a source file in whichever encoding it was saved."""
     try:
         with open(path, "rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
@@ -40,7 +41,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def encoding_of(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, by a name under which a byte-order mark stays in the text and the order is kept."""
+    """Detects UTF-8, UTF-16 or UTF-32.
+
+    The name that it returns states the byte order, and leaves a byte-order mark in the decoded text.
+    """
     name = json.detect_encoding(data).removesuffix("-sig")
     return f"{name}-{'le' if data[0] == 0xFF else 'be'}" if name in ("utf-16", "utf-32") else name
 

@@ -29,7 +29,7 @@ from networks import NETWORKS, objective
 from turns import enlist_inductor, turn
 
 from nautilus.frontends.pytorch.backend import backend, compile_graph, through_autograd
-from nautilus.frontends.pytorch.report import Report
+from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 
 FORMAT = 1
@@ -121,7 +121,7 @@ def kernel_times(step: Step) -> dict[str, float]:
 
 def measure(name: str, options: argparse.Namespace) -> Result:
     row = Row(name, options.tiny, "cuda" if torch.cuda.is_available() else "cpu")
-    reports: list[Report] = []
+    reports: list[GraphReport] = []
 
     def ours(seconds: float) -> Step:
         reports.clear()

@@ -8,17 +8,17 @@ from typing import Any
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.syntax.ast import Definition
-from nautilus.runtime.arrays import Array, may_overlap, may_overlap_itself
+from nautilus.runtime.arrays import StridedArray, may_overlap, may_overlap_itself
 from nautilus.runtime.dlpack import Foreign
 from nautilus.runtime.libraries import NUMPY, Library, known_library
 from nautilus.runtime.transfer import compact
 
 
 @dataclass(frozen=True)
-class Argument:
+class ArrayArgument:
     value: Any  # the user's object
     library: Library
-    array: Array
+    array: StridedArray
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Arguments:
     """With no arrays, it stands for dense ones of the given sizes and types."""
 
     given: Mapping[str, Any]
-    inputs: Mapping[str, Argument] = field(default_factory=dict)
-    outputs: Mapping[str, Argument] = field(default_factory=dict)  # all of them, or none
+    inputs: Mapping[str, ArrayArgument] = field(default_factory=dict)
+    outputs: Mapping[str, ArrayArgument] = field(default_factory=dict)  # all of them, or none
 
     @property
-    def all(self) -> dict[str, Argument]:
+    def all(self) -> dict[str, ArrayArgument]:
         return {**self.inputs, **self.outputs}
 
     @property
@@ -72,7 +72,7 @@ def read_arguments(definition: Definition, arrays: Sequence[Any], out: Any, give
     written = () if out is None else out if isinstance(out, tuple | list) else (out,)
     if out is not None and len(written) != len(outputs):
         raise ArgumentError(f"out must be {_counted(outputs)}, but it is {len(written)}")
-    read: dict[str, Argument] = {}
+    read: dict[str, ArrayArgument] = {}
     for name, value in zip((*inputs, *outputs), (*arrays, *written), strict=False):
         read[name] = _read(name, value, name in inputs, next(iter(read.values()), None))
     arguments = Arguments(
@@ -91,7 +91,7 @@ def _counted(names: Sequence[str]) -> str:
     return f"{count(len(names), 'array')} ({', '.join(names)})" if names else "no arrays"
 
 
-def _read(name: str, value: Any, is_input: bool, first: Argument | None) -> Argument:
+def _read(name: str, value: Any, is_input: bool, first: ArrayArgument | None) -> ArrayArgument:
     """The kernels will run on the current stream of the `first` argument's library."""
     library = known_library(value)
     if library is None:
@@ -103,10 +103,10 @@ def _read(name: str, value: Any, is_input: bool, first: Argument | None) -> Argu
         runner = first.library if first and first.array.device is not None else None
         library = Foreign(value, runner, is_output=not is_input)
     array = library.describe(name, value)
-    return Argument(value, library, compact(array) if is_input and array.device is None else array)
+    return ArrayArgument(value, library, compact(array) if is_input and array.device is None else array)
 
 
-def _check_outputs(outputs: Mapping[str, Array]) -> None:
+def _check_outputs(outputs: Mapping[str, StridedArray]) -> None:
     for name, array in outputs.items():
         if not array.writable:
             raise ArgumentError(

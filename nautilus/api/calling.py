@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from nautilus.api.arguments import Arguments
-from nautilus.api.variants import Instance, Variant, Variants
+from nautilus.api.variants import BoundCall, Variant, Variants
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array, dense_strides
+from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.execute import run_in_emulator, run_on_card
 from nautilus.runtime.streams import ordered_with_owners
 from nautilus.runtime.warming import warm_up
@@ -45,18 +45,18 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _allocate(instance: Instance, arguments: Arguments) -> dict[str, Array]:
+def _allocate(instance: BoundCall, arguments: Arguments) -> dict[str, StridedArray]:
     library, place, arrays = arguments.library, arguments.place, {}
     with nullcontext() if place is None else gpu.on_device(place):
         for tensor in instance.problem.algorithm.outputs:
             shape = tuple(evaluate(extent, instance.sizes) for extent in tensor.shape)
             value = library.allocator(shape, tensor.dtype, place)()
             address = library.address_of(value)
-            arrays[tensor.name] = Array(value, address, shape, dense_strides(shape), tensor.dtype, place)
+            arrays[tensor.name] = StridedArray(value, address, shape, dense_strides(shape), tensor.dtype, place)
     return arrays
 
 
-def _warn_if_slow(variants: Variants, variant: Variant, instance: Instance) -> None:
+def _warn_if_slow(variants: Variants, variant: Variant, instance: BoundCall) -> None:
     from nautilus.tuners.measure.reduced_problem import work  # a call on a card should not pay for these
     from nautilus.tuners.space import works_of
 

@@ -9,7 +9,7 @@ import numpy as np
 from nautilus.api.arguments import Arguments, in_order, read_arguments
 from nautilus.api.calling import call
 from nautilus.api.options import Options, one_of
-from nautilus.api.variants import Instance, Variant, Variants
+from nautilus.api.variants import BoundCall, Variant, Variants
 from nautilus.codegen.lower import show
 from nautilus.errors import ArgumentError, suggest
 from nautilus.forks import delaying_forks
@@ -167,7 +167,7 @@ class Kernel:
         return _restore, (program.text, program.file, self.name, self._variants.options, self._given)
 
     @delaying_forks()
-    def _scheduled(self, /, *arrays: Any, out: Any) -> tuple[Instance, Variant]:
+    def _scheduled(self, /, *arrays: Any, out: Any) -> tuple[BoundCall, Variant]:
         instance = self._variants.instance(self._described(arrays, out, {}))
         return instance, self._variants.variant(instance)
 

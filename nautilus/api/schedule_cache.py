@@ -13,7 +13,7 @@ from pathlib import Path
 from nautilus.codegen.module import Module
 from nautilus.lang.ir.expr import Expr
 from nautilus.runtime.cache import entry_path, read_entry, write_entry
-from nautilus.tuners.records.lookup import Choice
+from nautilus.tuners.records.lookup import ChosenSchedule
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (".py", ".lark", ".cuh", ".json")  # the last are the cost model's trees
@@ -23,7 +23,7 @@ _SOURCES = (".py", ".lark", ".cuh", ".json")  # the last are the cost model's tr
 class Compiled:
     """The code of a problem: one module, and a schedule for each of its versions, the most general one last."""
 
-    choices: tuple[Choice, ...]
+    choices: tuple[ChosenSchedule, ...]
     module: Module
     text: str
 

@@ -14,9 +14,9 @@ from nautilus.lang.ir.builtins import TYPES
 from nautilus.lang.ir.dtypes import F32, F64, DType
 from nautilus.lang.sema.bind import Bindings, scalar_values
 from nautilus.lang.syntax.ast import Definition, Program
-from nautilus.runtime.arrays import Array
+from nautilus.runtime.arrays import StridedArray
 from nautilus.runtime.direct import DirectCall, direct_call
-from nautilus.runtime.launch import Number, Prepared
+from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import DirectLibrary
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
@@ -50,7 +50,7 @@ class _Plain:
 class _Shortcut:
     call: DirectCall
     bindings: Bindings
-    scalars: Mapping[str, Number]  # of the first call
+    scalars: Mapping[str, ScalarValue]  # of the first call
     passed: Mapping[str, _Plain]  # those that each call brings as keywords
     deterministic: bool | None  # what PyTorch's setting must be, if the code depends on it
 
@@ -105,10 +105,10 @@ class Shortcuts:
         keywords: Mapping[str, Any],
         arguments: Arguments,
         bindings: Bindings,
-        scalars: Mapping[str, Number],
+        scalars: Mapping[str, ScalarValue],
         problem: Problem,
-        prepared: Prepared,
-        outputs: Sequence[Array],
+        prepared: LaunchPlan,
+        outputs: Sequence[StridedArray],
     ) -> None:
         """From a call that has just been launched the long way."""
         library, passed = arguments.library, arguments.all.values()

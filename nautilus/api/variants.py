@@ -28,7 +28,7 @@ from nautilus.lang.syntax.ast import Definition, Program
 from nautilus.runtime.arrays import view_of
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
-from nautilus.runtime.launch import Executable, Number, Prepared
+from nautilus.runtime.launch import Executable, LaunchPlan, ScalarValue
 from nautilus.schedule.alignment import Aligned, aligned_version
 from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.planner import apply_schedule
@@ -38,7 +38,7 @@ from nautilus.schedule.rewrite.mask_bounds import negation
 from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.select import select
-from nautilus.tuners.records.lookup import Choice, choose, key_of, nearest_records
+from nautilus.tuners.records.lookup import ChosenSchedule, choose, key_of, nearest_records
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
@@ -47,7 +47,7 @@ _lock = threading.RLock()  # two threads that need the same code make it once
 
 
 @dataclass(frozen=True)
-class Instance:
+class BoundCall:
     """What a call's arguments come to."""
 
     bindings: Bindings
@@ -72,22 +72,22 @@ class Instance:
 class Variant:
     """A problem with its schedule, the code and the schedules of all its versions, and on each card its binary."""
 
-    def __init__(self, problem: Problem, choice: Choice, module: Module, text: str) -> None:
+    def __init__(self, problem: Problem, choice: ChosenSchedule, module: Module, text: str) -> None:
         self.problem, self.choice, self.module, self.text = problem, choice, module, text
         self._executables: dict[int, Executable] = {}
         self._prepared = lru_cache(_PREPARED)(self._prepare)
 
-    def prepared(self, card: int, sizes: Mapping[str, int]) -> Prepared:
+    def prepared(self, card: int, sizes: Mapping[str, int]) -> LaunchPlan:
         with delaying_forks(), _lock:
             return self._prepared(card, tuple(sizes.items()))
 
-    def _prepare(self, card: int, sizes: tuple[tuple[str, int], ...]) -> Prepared:
+    def _prepare(self, card: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
         module, algorithm = self.module, self.problem.algorithm
         if card not in self._executables:
             # For the card, whatever the target: machine code for an older GPU does not load.
             self._executables[card] = Executable(module, cached_binary(module.source, target_at_hand(card)), card)
         tensors = [tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)]
-        return Prepared(self._executables[card], tensors, dict(sizes))
+        return LaunchPlan(self._executables[card], tensors, dict(sizes))
 
 
 class Variants:
@@ -106,14 +106,14 @@ class Variants:
         arrays = {name: (argument.array.shape, argument.array.dtype) for name, argument in arguments.all.items()}
         return bind(self.program, self.definition, arrays, arguments.given, self._dynamic)
 
-    def scalars(self, arguments: Arguments, bindings: Bindings) -> dict[str, Number]:
+    def scalars(self, arguments: Arguments, bindings: Bindings) -> dict[str, ScalarValue]:
         return scalar_values(self.program, self.definition, bindings, arguments.given)
 
     def static(self, bindings: Mapping[str, int | DType]) -> Algorithm:
         """The algorithm with its dynamic sizes fixed too."""
         return self._algorithm(bindings, ())
 
-    def instance(self, arguments: Arguments) -> Instance:
+    def instance(self, arguments: Arguments) -> BoundCall:
         bindings = self.bind(arguments)
         algorithm, passed = self._algorithm(bindings, self._dynamic), arguments.all
         sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
@@ -125,7 +125,7 @@ class Variants:
         }
         target = self.options.target_for(arguments.place)
         problem = Problem(algorithm, views, target, self.options.math)
-        return Instance(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
+        return BoundCall(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
 
     def _must_be_deterministic(self, problem: Problem) -> bool:
         if not (determinism.is_requested() and may_scatter_floats(problem.algorithm)):
@@ -140,13 +140,13 @@ class Variants:
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
         return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
 
-    def variant(self, instance: Instance) -> Variant:
+    def variant(self, instance: BoundCall) -> Variant:
         with delaying_forks(), _lock:
             if (key := _key(instance.general)) not in self._variants:
                 self._variants[key] = self._versions(instance)
             return self._variants[key][0 if instance.problem is not instance.general else -1]
 
-    def _versions(self, instance: Instance) -> list[Variant]:
+    def _versions(self, instance: BoundCall) -> list[Variant]:
         general, aligned = instance.general, instance.aligned
         problems = [aligned.problem, general] if aligned else [general]
         records = [nearest_records(key_of(problem, self.written(problem), instance.sizes)) for problem in problems]
@@ -155,7 +155,7 @@ class Variants:
         served = problems[-len(code.choices) :]
         return [Variant(*pair, code.module, code.text) for pair in zip(served, code.choices, strict=True)]
 
-    def _compiled(self, instance: Instance) -> Compiled:
+    def _compiled(self, instance: BoundCall) -> Compiled:
         general, aligned = instance.general, instance.aligned
         plain = choose(general, self.written(general), instance.sizes)
         fast = None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nautilus.api.arguments import Arguments
-from nautilus.api.variants import Instance, Variants
+from nautilus.api.variants import BoundCall, Variants
 from nautilus.cli.output import finish
 from nautilus.cli.request import Request
 from nautilus.codegen.cuda.export import MARK, WEIGHTS_MARK, exported_files
@@ -49,7 +49,7 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     finish(request.as_json, facts, "\n".join(lines))
 
 
-def _interface(variants: Variants, instance: Instance, given: Mapping[str, object], name: str) -> Interface:
+def _interface(variants: Variants, instance: BoundCall, given: Mapping[str, object], name: str) -> Interface:
     """A scalar that has a value from --set is fixed, and the others are parameters."""
     definition, scalars, notes = variants.definition, {}, {}
     for param in definition.scalars:

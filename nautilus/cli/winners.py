@@ -14,7 +14,7 @@ from nautilus.lang.syntax.parser import parse, parse_schedules
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.records.lookup import Choice
+from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.results import format_seconds
 
 _COMMENT = re.compile(r"#[^\r\n]*")
@@ -65,7 +65,7 @@ def _reloaded(saved: SavedText, variants: Variants) -> Variants:
     return variants_of(parse(saved.text, str(saved.path)), variants.definition.name, variants.options)
 
 
-def _remark(choice: Choice) -> str:
+def _remark(choice: ChosenSchedule) -> str:
     record = choice.record
     assert record is not None
     how = f"measured on {record.key.card}" if record.measured else "estimated"

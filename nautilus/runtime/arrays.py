@@ -18,7 +18,7 @@ _OVERLAP_EFFORT = 10_000  # the exact test is NP-complete; past this many steps,
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class StridedArray:
     owner: Any  # keeps the memory alive
     address: int  # of element 0
     shape: tuple[int, ...]
@@ -66,7 +66,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def view_of(array: Array, shape: tuple[Expr, ...]) -> View:
+def view_of(array: StridedArray, shape: tuple[Expr, ...]) -> View:
     """The array's strides, in terms of `shape` wherever an axis starts just where the faster ones end.
 
     So a dense array, in any order of axes, has the same view at every value of a dynamic size. The stride of an axis of
@@ -89,7 +89,7 @@ def view_of(array: Array, shape: tuple[Expr, ...]) -> View:
     return View(tuple(strides), array.alignment)
 
 
-def may_overlap_itself(array: Array) -> bool:
+def may_overlap_itself(array: StridedArray) -> bool:
     """False for every slice and permutation of a dense array."""
     reach = 0
     for stride, extent in sorted((abs(s), e) for s, e in zip(array.strides, array.shape, strict=True) if e > 1):
@@ -99,7 +99,7 @@ def may_overlap_itself(array: Array) -> bool:
     return False
 
 
-def may_overlap(a: Array, b: Array) -> bool:
+def may_overlap(a: StridedArray, b: StridedArray) -> bool:
     """Whether two arrays of one device may share a byte. Interleaved slices of one array do not."""
     (a_start, a_end), (b_start, b_end) = a.span, b.span
     if a.address + a_end <= b.address + b_start or b.address + b_end <= a.address + a_start:

@@ -6,20 +6,19 @@ Everything that follows from the layouts is worked out once, so a call only allo
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cupy_backends.cuda.api import driver
+# On the path of every call, where the same function of cuda-bindings takes longer.
+from cupy_backends.cuda.api.driver import ctxGetCurrent
 
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array
-from nautilus.runtime.launch import Number, Prepared
+from nautilus.runtime.arrays import StridedArray
+from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import DirectLibrary
 
-DirectCall = Callable[[list[int], Sequence[Any] | None, Mapping[str, Number]], Any]
-
-_current_context = driver.ctxGetCurrent
+DirectCall = Callable[[list[int], Sequence[Any] | None, Mapping[str, ScalarValue]], Any]
 
 
 def direct_call(
-    prepared: Prepared, library: DirectLibrary, inputs: Sequence[Array], outputs: Sequence[Array]
+    prepared: LaunchPlan, library: DirectLibrary, inputs: Sequence[StridedArray], outputs: Sequence[StridedArray]
 ) -> DirectCall:
     """Gives call(addresses, written, scalars), where `addresses` are those of the inputs, and then of any `written`.
 
@@ -39,8 +38,8 @@ def direct_call(
         for j in range(i)
     ]
 
-    def call(addresses: list[int], written: Sequence[Any] | None, scalars: Mapping[str, Number]) -> Any:
-        if _current_context() != context:
+    def call(addresses: list[int], written: Sequence[Any] | None, scalars: Mapping[str, ScalarValue]) -> Any:
+        if ctxGetCurrent() != context:
             with gpu.on_device(device):
                 return call(addresses, written, scalars)
         if written is not None:

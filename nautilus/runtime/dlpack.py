@@ -14,7 +14,7 @@ import numpy as np
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.dtypes import DTYPES, DType
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array, dense_strides
+from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library, unsupported_type
 
 # Values of DLDeviceType and DLDataTypeCode, and two flags, from dlpack.h.
@@ -42,7 +42,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _ManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("context", ctypes.c_void_p),
@@ -63,7 +63,7 @@ def _open(capsule: object) -> tuple[_Tensor, int | None]:
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(pointer)
+        managed = _ManagedTensorVersioned.from_address(pointer)
         return managed.tensor, managed.flags
     return _Tensor.from_address(pointer), None
 
@@ -116,7 +116,7 @@ class Foreign(Library):
         self._runner, self._is_output = runner or self._maker, is_output
         self.address_of = self._maker.address_of
 
-    def describe(self, name: str, value: Any) -> Array:
+    def describe(self, name: str, value: Any) -> StridedArray:
         kind, number = value.__dlpack_device__()
         if kind not in (*_ON_HOST, *_ON_CARD):
             raise ArgumentError(
@@ -140,7 +140,7 @@ class Foreign(Library):
             writable = self._is_output and _vouches_for_writes(value, address)
         else:
             writable = not flags & (_READ_ONLY | _IS_COPIED)
-        return Array(capsule, address, shape, strides, dtype, device, writable)
+        return StridedArray(capsule, address, shape, strides, dtype, device, writable)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
         allocate = self._maker.allocator(shape, DTYPES[f"u{8 * dtype.bytes}"] if self._from_dlpack else dtype, device)
@@ -151,7 +151,7 @@ class Foreign(Library):
             """A library may return an earlier result to CuPy's pool while its reads of it are only queued."""
             memory = allocate()
             if not gpu.is_capturing(self.stream_getter(device)()):
-                gpu.synchronize_card()
+                gpu.synchronize_device()
             return memory
 
         return unused_memory
@@ -175,5 +175,5 @@ class Foreign(Library):
                 )
         return result
 
-    def written(self, value: Any, array: Array) -> None:
+    def written(self, value: Any, array: StridedArray) -> None:
         """An exported array is never copied."""

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from nautilus.codegen.module import Module
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array, may_overlap
-from nautilus.runtime.launch import Number, Prepared
+from nautilus.runtime.arrays import StridedArray, may_overlap
+from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library
 from nautilus.runtime.transfer import copy_to_twin, download, has_gaps, twin
 
 
 def run_on_card(
-    prepared: Prepared,
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    scalars: Mapping[str, Number],
+    prepared: LaunchPlan,
+    inputs: Sequence[StridedArray],
+    outputs: Sequence[StridedArray],
+    scalars: Mapping[str, ScalarValue],
     library: Library,
 ) -> None:
     """Queues the kernels on the library's current stream. If the arrays are on the host, waits for the results."""
@@ -41,9 +41,9 @@ def run_on_card(
 
 def run_in_emulator(
     module: Module,
-    inputs: Mapping[str, Array],
-    outputs: Mapping[str, Array],
-    scalars: Mapping[str, Number],
+    inputs: Mapping[str, StridedArray],
+    outputs: Mapping[str, StridedArray],
+    scalars: Mapping[str, ScalarValue],
     library: Library,
 ) -> None:
     """`scalars` holds the dynamic sizes too."""
@@ -67,11 +67,11 @@ def run_in_emulator(
             gpu.synchronize(stream)
 
 
-def _is_overwritten(array: Array, outputs: Sequence[Array]) -> bool:
+def _is_overwritten(array: StridedArray, outputs: Sequence[StridedArray]) -> bool:
     return any(may_overlap(array, output) for output in outputs)
 
 
-def _copy(array: Array, library: Library, device: int | None, stream: int) -> Array:
+def _copy(array: StridedArray, library: Library, device: int | None, stream: int) -> StridedArray:
     copy = twin(array, library, device)
     copy_to_twin(copy, array, stream)
     return copy

@@ -1,41 +1,39 @@
-"""The cards of this machine: whether there are any, what they are, and their contexts.
+"""The GPUs of this machine: whether there are any, what they are, and their contexts, copies and streams."""
 
-CuPy's bindings are used wherever they have the call. They load in milliseconds, whereas `import cupy` takes most of a
-second, which a PyTorch user need not pay. The driver's other calls go through ctypes.
-"""
-
-import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
-from cupy_backends.cuda.api import driver, runtime
+from cuda.bindings import driver
 
 from nautilus.errors import DeviceError
 from nautilus.targets import DEFAULT_TARGET, Target, target_named
 
 _OLDEST_DRIVER = 13000  # it loads the machine code of every NVRTC 13
-
-# Values of CUdevice_attribute, from cuda.h.
-_MULTIPROCESSORS, _L2_BYTES, _THREADS_PER_MULTIPROCESSOR, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 38, 39, 75, 76, 97
-
-CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
+_OLDEST_MAJOR_CAPABILITY = 8  # Ampere brought bf16 and asynchronous copies
+_NAME_BYTES = 256
+_USE_THE_EMULATOR = "the device 'cpu' runs the same code in the emulator"
 
 
-@cache
-def libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def check(status: int, action: str) -> None:
-    """Raises for a status of the driver that is not success."""
+def call_driver(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    """Calls a function of the CUDA driver, and gives its result if it has one. A failure raises DeviceError."""
+    status, *results = function(*arguments)
     if status:
-        raise DeviceError(f"{action} failed: {driver.CUDADriverError(status)}")
+        raise DeviceError(f"the GPU reports {describe_status(status)}, in {function.__name__}")
+    return results[0] if results else None
+
+
+def describe_status(status: Any) -> str:
+    """The name of one of the driver's errors, and what it means."""
+    _, meaning = driver.cuGetErrorString(status)
+    return f"{status.name}: {meaning.decode()}" if meaning else str(status.name)
 
 
 def why_no_gpu() -> str | None:
+    """The reason why this process cannot use a GPU, or None if it can."""
     reason, process = _start_driver()
     if reason is None and process != os.getpid():
         return "this process was forked after CUDA had started, so it cannot use a card; start processes with 'spawn'"
@@ -44,12 +42,12 @@ def why_no_gpu() -> str | None:
 
 @cache
 def _start_driver() -> tuple[str | None, int]:
-    """Why it did not start, if so, and the process that tried."""
+    """Starts the driver. Gives the reason if it did not start, and the process that tried."""
     try:
-        status = libcuda().cuInit(0)
-    except OSError:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # the bindings found no libcuda
         return "no NVIDIA driver is installed", os.getpid()
-    return f"the NVIDIA driver says {driver.CUDADriverError(status)}" if status else None, os.getpid()
+    return f"the NVIDIA driver says {describe_status(status)}" if status else None, os.getpid()
 
 
 def gpu_available() -> bool:
@@ -58,112 +56,105 @@ def gpu_available() -> bool:
 
 def require_gpu() -> None:
     if reason := why_no_gpu():
-        raise DeviceError(f"there is no GPU: {reason}", hint="the device 'cpu' runs the same code in the emulator")
+        raise DeviceError(f"there is no GPU: {reason}", hint=_USE_THE_EMULATOR)
 
 
 def current_device() -> int:
-    """The card that this thread last chose, through PyTorch, CuPy or CUDA itself."""
+    """The number of the GPU that this thread last chose, through PyTorch, CuPy or CUDA itself."""
     require_gpu()
-    return int(driver.ctxGetDevice()) if driver.ctxGetCurrent() else 0
+    return int(call_driver(driver.cuCtxGetDevice)) if int(call_driver(driver.cuCtxGetCurrent)) else 0
 
 
 def target_at_hand(device: int | None = None) -> Target:
-    """The target of a card, by default the current one; with no GPU, the default target."""
+    """The target of a GPU, by default the current one; with no GPU, the default target."""
     if device is None and not gpu_available():
         return DEFAULT_TARGET
-    return _card(current_device() if device is None else device)
+    return _target_of(current_device() if device is None else device)
 
 
 @cache
-def _card(device: int) -> Target:
-    handle, value, name = _handle(device), ctypes.c_int(), ctypes.create_string_buffer(256)
+def _target_of(device: int) -> Target:
+    handle = _handle(device)
 
-    def attribute(code: int) -> int:
-        check(libcuda().cuDeviceGetAttribute(ctypes.byref(value), code, handle), f"asking about GPU {device}")
-        return value.value
+    def attribute(name: str) -> int:
+        code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call_driver(driver.cuDeviceGetAttribute, code, handle))
 
-    check(libcuda().cuDriverGetVersion(ctypes.byref(value)), "asking for the driver's version")
-    if value.value < _OLDEST_DRIVER:
+    if (version := call_driver(driver.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise DeviceError(
-            f"the NVIDIA driver supports CUDA {value.value // 1000}.{value.value % 1000 // 10}, and Nautilus needs 13",
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and Nautilus needs 13",
             hint="install driver 580 or later, or use the device 'cpu', which runs the same code in the emulator",
         )
-    check(libcuda().cuDeviceGetName(name, len(name), handle), f"asking about GPU {device}")
-    card = name.value.decode(errors="replace")
+    name = call_driver(driver.cuDeviceGetName, _NAME_BYTES, handle).partition(b"\0")[0].decode(errors="replace")
     return replace(
-        target_for(card, attribute(_MAJOR), attribute(_MINOR)),
-        multiprocessors=attribute(_MULTIPROCESSORS),
-        shared_per_block=attribute(_SHARED_PER_BLOCK),
-        threads_per_multiprocessor=attribute(_THREADS_PER_MULTIPROCESSOR),
-        l2_bytes=attribute(_L2_BYTES),
+        target_for(name, attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        threads_per_multiprocessor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
     )
 
 
-def target_for(card: str, major: int, minor: int) -> Target:
-    """The target of a compute capability."""
-    if major < 8:
+def target_for(name: str, major: int, minor: int) -> Target:
+    """The target of a GPU with this name and compute capability."""
+    if major < _OLDEST_MAJOR_CAPABILITY:
         raise DeviceError(
-            f"{card} has compute capability {major}.{minor}, and Nautilus needs 8.0 or later",
-            hint="the device 'cpu' runs the same code in the emulator",
+            f"{name} has compute capability {major}.{minor}, and Nautilus needs 8.0 or later", hint=_USE_THE_EMULATOR
         )
-    return replace(target_named(f"sm_{major}{minor}"), card=card)
+    return replace(target_named(f"sm_{major}{minor}"), card=name)
 
 
-def _handle(device: int) -> ctypes.c_int:
+def _handle(device: int) -> Any:
     require_gpu()
-    handle = ctypes.c_int()
-    check(libcuda().cuDeviceGet(ctypes.byref(handle), device), f"finding GPU {device}")
-    return handle
+    return call_driver(driver.cuDeviceGet, device)
 
 
 @cache
 def context_of(device: int) -> int:
-    """The card's primary context, which PyTorch and CuPy use too. It is held until the process ends."""
-    context = ctypes.c_void_p()
-    check(libcuda().cuDevicePrimaryCtxRetain(ctypes.byref(context), _handle(device)), f"starting GPU {device}")
-    return context.value or 0
+    """The GPU's primary context, which PyTorch and CuPy use too. It is held until the process ends."""
+    return int(call_driver(driver.cuDevicePrimaryCtxRetain, _handle(device)))
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """Makes a card current, for every library in this thread, and reports what fails on it as a DeviceError."""
+    """Makes a GPU current, for every library in this thread."""
     context = context_of(device)
-    previous = driver.ctxGetCurrent()
-    driver.ctxSetCurrent(context)
+    previous = int(call_driver(driver.cuCtxGetCurrent))
+    call_driver(driver.cuCtxSetCurrent, context)
     try:
         yield
-    except CUDA_ERRORS as error:
-        raise DeviceError(f"GPU {device} reports {error}") from error
     finally:
-        # A thread with no context is on card 0 already, and its next calls are quicker if the context stays.
+        # A thread with no context is on GPU 0 already, and its next calls are quicker if the context stays.
         if previous or device:
-            driver.ctxSetCurrent(previous)
+            call_driver(driver.cuCtxSetCurrent, previous)
 
 
 def copy_memory(destination: int, source: int, size: int, stream: int) -> None:
-    """Queues a copy between any two of the host and the current card."""
+    """Queues a copy between any two of the host and the current GPU."""
     if size:
-        runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream)
+        call_driver(driver.cuMemcpyAsync, destination, source, size, stream)
 
 
 def synchronize(stream: int) -> None:
-    runtime.streamSynchronize(stream)
+    """Waits for a stream of the current GPU."""
+    call_driver(driver.cuStreamSynchronize, stream)
 
 
-def synchronize_card() -> None:
-    """Waits for all streams of the current card."""
-    runtime.deviceSynchronize()
+def synchronize_device() -> None:
+    """Waits for all streams of the current GPU."""
+    call_driver(driver.cuCtxSynchronize)
 
 
 def queue_wait(stream: int, other: int) -> None:
     """Makes the later work of `stream` wait for what `other` holds now. The host does not wait."""
-    event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+    event = call_driver(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
     try:
-        runtime.eventRecord(event, other)
-        runtime.streamWaitEvent(stream, event)
+        call_driver(driver.cuEventRecord, event, other)
+        call_driver(driver.cuStreamWaitEvent, stream, event, 0)
     finally:
-        runtime.eventDestroy(event)  # CUDA keeps it until it has happened
+        call_driver(driver.cuEventDestroy, event)  # CUDA keeps it until it has happened
 
 
 def is_capturing(stream: int) -> bool:
-    return bool(stream) and bool(runtime.streamIsCapturing(stream))
+    """Whether the stream's work is being captured in a CUDA graph. That of the default stream never is."""
+    return stream != 0 and bool(call_driver(driver.cuStreamIsCapturing, stream))

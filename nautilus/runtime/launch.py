@@ -8,27 +8,39 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from cupy_backends.cuda.api import driver
+from cuda.bindings import driver
+
+# On the path of every call, where the same functions of cuda-bindings take two to four times as long.
+from cupy_backends.cuda.api.driver import CUDADriverError, launchKernel
 
 from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
-from nautilus.runtime.gpu import CUDA_ERRORS, current_device, on_device
+from nautilus.runtime.gpu import call_driver, current_device, on_device
 from nautilus.runtime.nvrtc import Binary
 from nautilus.runtime.tensor_maps import Descriptor
 
-Number = bool | int | float
+ScalarValue = bool | int | float
 
 _WORKSPACE_ALIGNMENT = 256
 _SLOT = 8  # bytes for each pointer and scalar
 _FORMATS = {"bool": "?7x", "i32": "i4x", "u32": "I4x", "f32": "f4x", "i64": "q", "u64": "Q", "f64": "d"}
-_launch_kernel = driver.launchKernel
+_DEFAULT_SHARED_BYTES = 48 << 10  # what a kernel may have without asking
 
 
 @cache
 def _load(cubin: bytes, device: int) -> int:
-    """Never unloaded: a CUDA graph may replay a kernel long after its Executable has gone."""
-    return int(driver.moduleLoadData(cubin))
+    """Loads a binary on the current GPU. It stays for good: a CUDA graph may outlive the Executable."""
+    return int(call_driver(driver.cuModuleLoadData, cubin))
+
+
+def _function(loaded: int, launch: Launch) -> int:
+    """Finds a launch's kernel in a loaded binary, and allows it the shared memory that it needs."""
+    function = call_driver(driver.cuModuleGetFunction, loaded, launch.function.encode())
+    if launch.shared_bytes > _DEFAULT_SHARED_BYTES:
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call_driver(driver.cuFuncSetAttribute, function, attribute, launch.shared_bytes)
+    return int(function)
 
 
 class Executable:
@@ -36,17 +48,13 @@ class Executable:
 
     def __init__(self, module: Module, binary: Binary, device: int | None = None) -> None:
         self.module, self.device = module, current_device() if device is None else device
-        self._prepared: dict[tuple[Any, ...], Prepared] = {}
+        self._prepared: dict[tuple[Any, ...], LaunchPlan] = {}
         self._sizes = sorted(_sizes_in(module))
         with on_device(self.device):
             loaded = _load(binary.cubin, self.device)
-            self.functions = {x.function: driver.moduleGetFunction(loaded, x.function) for x in module.launches}
-            for launch in module.launches:
-                if launch.shared_bytes > 48 << 10:  # what a kernel may have without asking
-                    attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    driver.funcSetAttribute(self.functions[launch.function], attribute, launch.shared_bytes)
+            self.functions = {launch.function: _function(loaded, launch) for launch in module.launches}
 
-    def launch(self, pointers: Mapping[str, int], scalars: Mapping[str, Number], stream: int = 0) -> None:
+    def launch(self, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue], stream: int = 0) -> None:
         """Queues the kernels. `scalars` holds the dynamic sizes too.
 
         If `pointers` lacks the workspaces they come from CuPy's pool, and `stream` must be CuPy's current one.
@@ -55,7 +63,7 @@ class Executable:
         key = (*pointers, *sizes.values())
         prepared = self._prepared.get(key)
         if prepared is None:
-            prepared = self._prepared[key] = Prepared(self, list(pointers), sizes)
+            prepared = self._prepared[key] = LaunchPlan(self, list(pointers), sizes)
         with on_device(self.device):
             scratch = None
             if prepared.scratch_bytes:
@@ -97,7 +105,7 @@ def _running(module: Module, sizes: Mapping[str, int]) -> list[tuple[Launch, int
     return found
 
 
-class Prepared:
+class LaunchPlan:
     """An executable at known sizes, with its arguments laid out so that a launch writes only addresses and scalars.
 
     `tensors` gives the order of the addresses at each launch. Workspaces that it does not name share one block of
@@ -148,7 +156,7 @@ class Prepared:
             function = executable.functions[launch.function]
             self._launches.append((function, blocks, launch.threads, launch.shared_bytes, ctypes.addressof(table)))
 
-    def launch(self, addresses: list[int], scratch: int, scalars: Mapping[str, Number], stream: int) -> None:
+    def launch(self, addresses: list[int], scratch: int, scalars: Mapping[str, ScalarValue], stream: int) -> None:
         """Queues the kernels, and keeps `addresses`. The card's context must be current.
 
         Every call pays for each line here.
@@ -167,8 +175,8 @@ class Prepared:
                 self._pack_scalars(*map(scalars.__getitem__, self._scalars))
             try:
                 for function, blocks, threads, shared_bytes, table in self._launches:
-                    _launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
-            except CUDA_ERRORS as error:
+                    launchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
+            except CUDADriverError as error:
                 raise DeviceError(f"a launch on GPU {self.device} failed: {error}") from error
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.dtypes import DTYPES, U8, DType
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array, dense_strides
+from nautilus.runtime.arrays import StridedArray, dense_strides
 
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
@@ -30,7 +30,7 @@ class Library(ABC):
     has_known_stream = True  # its own work on a card is queued on the stream that `stream_getter` gives
 
     @abstractmethod
-    def describe(self, name: str, value: Any) -> Array:
+    def describe(self, name: str, value: Any) -> StridedArray:
         """`name` is for errors. An array that no strides can describe is copied."""
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Library(ABC):
         return value
 
     @abstractmethod
-    def written(self, value: Any, array: Array) -> None:
+    def written(self, value: Any, array: StridedArray) -> None:
         """Called when `array`, which describes the user's `value`, has been written."""
 
 
@@ -79,7 +79,7 @@ class DirectLibrary(Library):
 class NumPy(Library):
     address_of = attrgetter("ctypes.data")
 
-    def describe(self, name: str, value: Any) -> Array:
+    def describe(self, name: str, value: Any) -> StridedArray:
         if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise ArgumentError(
                 f"{name} is a masked array, and a kernel would ignore its mask", hint="use its filled()"
@@ -92,12 +92,12 @@ class NumPy(Library):
         if not array.dtype.isnative or any(offset % dtype.bytes for offset in (array.ctypes.data, *array.strides)):
             array = np.array(array, dtype.numpy, order="C")
         strides = tuple(stride // dtype.bytes for stride in array.strides)
-        return Array(array, array.ctypes.data, array.shape, strides, dtype, None, writable)
+        return StridedArray(array, array.ctypes.data, array.shape, strides, dtype, None, writable)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
         return partial(np.empty, shape, dtype.numpy)
 
-    def written(self, value: Any, array: Array) -> None:
+    def written(self, value: Any, array: StridedArray) -> None:
         if not np.may_share_memory(value, array.owner):
             value[...] = array.owner
 
@@ -120,7 +120,7 @@ class CuPy(DirectLibrary):
             key += type(value), value.shape, value.strides, value.dtype, data.device_id, address & 15
         return addresses
 
-    def describe(self, name: str, value: Any) -> Array:
+    def describe(self, name: str, value: Any) -> StridedArray:
         dtype = _FROM_NUMPY.get(value.dtype)
         if dtype is None:
             raise unsupported_type(name, value.dtype)
@@ -129,7 +129,7 @@ class CuPy(DirectLibrary):
                 f"the address and strides of {name} must be multiples of its {dtype.bytes}-byte elements"
             )
         strides = tuple(stride // dtype.bytes for stride in value.strides)
-        return Array(value, value.data.ptr, value.shape, strides, dtype, value.data.device_id)
+        return StridedArray(value, value.data.ptr, value.shape, strides, dtype, value.data.device_id)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
         if dtype.is_float and dtype.bytes == 1:
@@ -164,7 +164,7 @@ class CuPy(DirectLibrary):
 
         return take, taken.pop
 
-    def written(self, value: Any, array: Array) -> None:
+    def written(self, value: Any, array: StridedArray) -> None:
         """CuPy's arrays are never copied."""
 
 
@@ -191,7 +191,7 @@ class Torch(DirectLibrary):
         check: Callable[..., bool] = guards.check
         return check
 
-    def describe(self, name: str, value: Any) -> Array:
+    def describe(self, name: str, value: Any) -> StridedArray:
         dtype = self._dtypes.get(value.dtype)
         if dtype is None:
             raise unsupported_type(name, value.dtype)
@@ -208,7 +208,7 @@ class Torch(DirectLibrary):
             raise ArgumentError(f"{name} must be a tensor with memory of its own: {error}") from None
         if not address and tensor.numel():
             raise ArgumentError(f"{name} must be a tensor with memory of its own, but is a {type(value).__name__}")
-        return Array(tensor, address, tuple(tensor.shape), tensor.stride(), dtype, tensor.device.index)
+        return StridedArray(tensor, address, tuple(tensor.shape), tensor.stride(), dtype, tensor.device.index)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
         place = self._torch.device("cpu") if device is None else self._torch.device("cuda", device)
@@ -238,7 +238,7 @@ class Torch(DirectLibrary):
     def stream_getter(self, device: int) -> Callable[[], int]:
         return partial(self._torch._C._cuda_getCurrentRawStream, device)
 
-    def written(self, value: Any, array: Array) -> None:
+    def written(self, value: Any, array: StridedArray) -> None:
         if array.owner is not value:
             value.detach().copy_(array.owner)
         self._torch.autograd.graph.increment_version(value)

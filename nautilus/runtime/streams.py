@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array
+from nautilus.runtime.arrays import StridedArray
 from nautilus.runtime.libraries import Library
 
-_captured: set[Array] = set()  # a CUDA graph may use them at any later time
+_captured: set[StridedArray] = set()  # a CUDA graph may use them at any later time
 
 
 @contextmanager
-def ordered_with_owners(arrays: Mapping[Array, Library], runner: Library, device: int | None) -> Iterator[None]:
+def ordered_with_owners(arrays: Mapping[StridedArray, Library], runner: Library, device: int | None) -> Iterator[None]:
     """Puts what is queued on the runner's stream after the earlier work of each array's library, and before its later.
 
     DLPack only orders the earlier work, and names no stream. So with such an array, the host waits for the kernels:

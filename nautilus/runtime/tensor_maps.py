@@ -5,27 +5,24 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
+from cuda.bindings import driver
+
 from nautilus.codegen.module import TensorMap
 from nautilus.errors import CompilerBug
 from nautilus.lang.arith.simplify import evaluate
-from nautilus.runtime.gpu import libcuda
+from nautilus.runtime.gpu import describe_status
 
-_BYTES, _ALIGNMENT = 128, 64
+_BYTES, _ALIGNMENT = 128, 64  # of a CUtensorMap
 _REMEMBERED = 256  # addresses, for each descriptor
 
-# Values of the CUtensorMap enums, from cuda.h. A copy only moves bits, so unsigned types serve all of their size.
-_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
-_FLOAT = {"f16": 6, "f32": 7, "f64": 8, "bf16": 9}
-_SIGNED = {"i32": 3, "i64": 5}
-_SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
-_NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_WITH_ZEROS = 0, 2, 0
+# A copy only moves bits, so an unsigned type stands for each type of its size that the driver does not have.
+_TYPES = {"f16": "FLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "bf16": "BFLOAT16", "i32": "INT32", "i64": "INT64"}
 
 
 @cache
-def _replace_address() -> Any:
-    function = libcuda()["cuTensorMapReplaceAddress"]
-    function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
-    return function
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 class Descriptor:
@@ -35,44 +32,53 @@ class Descriptor:
         self._map = tensor_map
         self._shape = [evaluate(extent, sizes) for extent in tensor_map.shape]
         self._strides = [evaluate(stride, sizes) for stride in tensor_map.strides]
-        self._memory = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
-        self.location = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
-        start = self.location - ctypes.addressof(self._memory)
-        self._bytes = memoryview(self._memory).cast("B")[start : start + _BYTES]
-        self._earlier: dict[int, bytes] = {}  # copying them back is quicker than a call through ctypes
+        memory = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:_BYTES]
+        self.location: int = aligned.ctypes.data
+        self._bytes, self._struct = aligned.data, driver.CUtensorMap(self.location)  # two views of the same memory
+        self._earlier: dict[int, bytes] = {}  # copying them back is quicker than a call of the driver
         self.address: int | None = None  # of the array that it describes
         self.is_unused = 0 in self._shape
 
     def point_at(self, address: int) -> None:
-        """Needs the card's context."""
+        """Makes it describe the array at this address. The GPU's context must be current."""
         if earlier := self._earlier.get(address):
             self._bytes[:], self.address = earlier, address
             return
-        status = self._encode(address) if self.address is None else _replace_address()(self.location, address)
+        if self.address is None:
+            status = self._encode(address)
+        else:
+            (status,) = driver.cuTensorMapReplaceAddress(self._struct, address)
         if status:
             raise CompilerBug(
-                f"the driver refuses the tensor map of {self._map.tensor} with status {status}: {self._map.dtype} at "
-                f"{address:#x}, shape {self._shape}, strides {self._strides}, box {self._map.box}, "
-                f"swizzle {self._map.swizzle}"
+                f"the driver refuses the tensor map of {self._map.tensor} with {describe_status(status)}: "
+                f"{self._map.dtype} at {address:#x}, shape {self._shape}, strides {self._strides}, "
+                f"box {self._map.box}, swizzle {self._map.swizzle}"
             )
         if len(self._earlier) >= _REMEMBERED:
             self._earlier.clear()
-        self._earlier[address], self.address = bytes(self._bytes), address
+        self._earlier[address], self.address = self._bytes.tobytes(), address
 
-    def _encode(self, address: int) -> int:
+    def _encode(self, address: int) -> Any:
+        """Fills in all of the descriptor, and gives the driver's status.
+
+        It uses ctypes, for the binding of this function writes to memory that is not aligned as the driver requires.
+        """
         rank, dtype = len(self._shape), self._map.dtype
+        element = _TYPES.get(dtype.name, f"UINT{8 * dtype.bytes}")
+        swizzle = f"{self._map.swizzle}B" if self._map.swizzle else "NONE"
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-        status: int = libcuda().cuTensorMapEncodeTiled(
+        status = _libcuda().cuTensorMapEncodeTiled(
             ctypes.c_void_p(self.location),
-            (_FLOAT | _SIGNED).get(dtype.name, _UNSIGNED[dtype.bytes]),
+            int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
             rank,
             ctypes.c_void_p(address),
             wide(*self._shape),
             wide(*self._strides),
             *(narrow(*numbers) for numbers in zip(*self._map.spans, strict=True)),
-            _NO_INTERLEAVE,
-            _SWIZZLE[self._map.swizzle],
-            _L2_PROMOTION_128,
-            _FILL_WITH_ZEROS,
+            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # which fills with zeros
         )
-        return status
+        return driver.CUresult(status)

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.runtime import gpu
-from nautilus.runtime.arrays import Array, dense_strides
+from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library
 
 _GAPS_WORTH_SKIPPING = 1 << 20  # bytes
 
 
-def twin(array: Array, library: Library, device: int | None) -> Array:
+def twin(array: StridedArray, library: Library, device: int | None) -> StridedArray:
     """New memory, laid out as the array is. A card that is named must be current."""
     start, end = array.span
     size = end - start + VECTOR_BYTES
@@ -25,7 +25,7 @@ def twin(array: Array, library: Library, device: int | None) -> Array:
     return replace(array, owner=memory, address=address, device=device, writable=True)
 
 
-def copy_to_twin(destination: Array, source: Array, stream: int) -> None:
+def copy_to_twin(destination: StridedArray, source: StridedArray, stream: int) -> None:
     """Copies the gaps between the elements too. A copy that involves a card is only queued."""
     start, end = source.span
     if destination.device is None and source.device is None:
@@ -34,7 +34,7 @@ def copy_to_twin(destination: Array, source: Array, stream: int) -> None:
         gpu.copy_memory(destination.address + start, source.address + start, end - start, stream)
 
 
-def download(array: Array, stream: int) -> Array:
+def download(array: StridedArray, stream: int) -> StridedArray:
     """A twin on the host, with what the array holds when the stream's work is done."""
     assert array.device is not None
     copy = twin(array, NUMPY, None)
@@ -44,17 +44,17 @@ def download(array: Array, stream: int) -> Array:
     return copy
 
 
-def host_values(array: Array, library: Library) -> NDArray[Any]:
+def host_values(array: StridedArray, library: Library) -> NDArray[Any]:
     """The array's elements; on the host, not a copy."""
     return (array if array.device is None else download(array, library.stream_getter(array.device)())).numpy()
 
 
-def has_gaps(array: Array) -> bool:
+def has_gaps(array: StridedArray) -> bool:
     start, end = array.span
     return end - start > array.size * array.dtype.bytes
 
 
-def compact(array: Array) -> Array:
+def compact(array: StridedArray) -> StridedArray:
     """A dense copy of an array on the host, if its span is mostly gaps, which would be sent to the card too."""
     start, end = array.span
     if end - start < 2 * array.size * array.dtype.bytes + _GAPS_WORTH_SKIPPING:

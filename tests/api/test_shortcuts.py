@@ -39,15 +39,15 @@ def call(monkeypatch):
 
     for owner, name, value in [
         (gpu, "why_no_gpu", lambda: None),
-        (gpu, "_card", lambda device: DEFAULT_TARGET),
+        (gpu, "_target_of", lambda device: DEFAULT_TARGET),
         (gpu, "context_of", lambda device: 1),
         (gpu, "on_device", lambda device: nullcontext()),
         (gpu, "copy_memory", lambda *_: events.append("copy")),
-        (direct, "_current_context", lambda: 1),
+        (direct, "ctxGetCurrent", lambda: 1),
         (calling, "warm_up", lambda device: None),
         (variants, "cached_binary", lambda *_: None),
         (launch.Executable, "__init__", load),
-        (launch, "_launch_kernel", launch_kernel),
+        (launch, "launchKernel", launch_kernel),
         (kernel, "call", lambda *arguments: events.append("long") or long_way(*arguments)),
         (Torch, "describe", lambda *arguments: replace(describe(*arguments), device=0)),
         (Torch, "allocator", lambda self, shape, *_: lambda: torch.empty(shape)),

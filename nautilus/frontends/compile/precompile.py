@@ -20,7 +20,7 @@ _LEAST_SECONDS = 4.0  # a shorter search hardly gets past starting its workers
 
 
 @dataclass(frozen=True)
-class Prepared:
+class KernelReport:
     """A def, for one layout of its arrays."""
 
     name: str
@@ -38,7 +38,7 @@ class Refused(Exception):
         self.errors = errors  # by the name of the def
 
 
-def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: float = 0) -> list[Prepared]:
+def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: float = 0) -> list[KernelReport]:
     """Makes `binaries` unless the emulator will run the code, and tunes for about `seconds` in all.
 
     Samples are made one at a time, so that they take little memory.
@@ -53,7 +53,7 @@ def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: f
                 errors[piece.name] = error
                 continue
             functions = tuple(launch.function for launch in variant.module.launches)
-            found.append(Prepared(piece.name, calls, functions, *_time(variant, instance.sizes)))
+            found.append(KernelReport(piece.name, calls, functions, *_time(variant, instance.sizes)))
             if binaries:
                 pending.append((piece.name, pool.submit(cached_binary, variant.module.source, variant.module.target)))
     for name, future in pending:
@@ -90,7 +90,7 @@ def fill_for_tuning(piece: Piece, inputs: Sequence[Any]) -> None:
             array[...] = place.root.dtype.kind == "bool"
 
 
-def _tuned(runner: Runner, sizes: Mapping[str, int], found: list[Prepared], seconds: float) -> list[Prepared]:
+def _tuned(runner: Runner, sizes: Mapping[str, int], found: list[KernelReport], seconds: float) -> list[KernelReport]:
     """What a GPU has measured before is not tuned again, so each new budget goes to the kernels that are left."""
     budget = Budget(seconds=seconds)
     planned = shares([0 if kernel.measured else kernel.seconds * kernel.calls for kernel in found], seconds)

@@ -14,7 +14,7 @@ from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.forks import delaying_forks
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.precompile import Prepared, Refused, prepare
+from nautilus.frontends.compile.precompile import KernelReport, Refused, prepare
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.onnx.instances import Given, Instance, instantiate
 from nautilus.frontends.onnx.placing import Home, Shelf
@@ -123,7 +123,7 @@ class Plans:
         return replace(instance, weights={x: self._shelf.put(values, Home()) for x, values in instance.weights.items()})
 
 
-def prepared(runner: Runner, sizes: dict[str, int], binaries: bool) -> list[Prepared]:
+def prepared(runner: Runner, sizes: dict[str, int], binaries: bool) -> list[KernelReport]:
     try:
         return prepare(runner, sizes, binaries)
     except Refused as refused:

@@ -25,7 +25,7 @@ from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.precompile import Refused, prepare
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.graph.tensors import Unsupported
-from nautilus.frontends.pytorch.report import Fallback, GraphKind, Report
+from nautilus.frontends.pytorch.report import Fallback, GraphKind, GraphReport
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tensors import TorchMemory
@@ -127,7 +127,7 @@ def _compile(settings: Settings, kind: GraphKind, module: Any, is_deterministic:
                     return whole.because(_reason(next(iter(refusal.errors.values()))))
                 refused |= found
     fallbacks, seconds = tuple(graph.fallbacks), time.monotonic() - start
-    report = Report(kind, len(graph.translated), fallbacks, tuple(kernels), graph.plan.source, seconds)
+    report = GraphReport(kind, len(graph.translated), fallbacks, tuple(kernels), graph.plan.source, seconds)
     settings.publish(report, graph.plan.pieces)
     return CompiledGraph(graph, runner, whole)
 
@@ -210,7 +210,7 @@ class _InPyTorch(Runnable):
             self._is_reported = True
             nodes = (node for node in self._module.graph.nodes if isinstance(node.target, OperatorBase))
             fallbacks = tuple(Fallback.of(node, reason) for node in nodes)
-            self._settings.publish(Report(self._kind, 0, fallbacks, (), "", 0), [])
+            self._settings.publish(GraphReport(self._kind, 0, fallbacks, (), "", 0), [])
         return self
 
     def __call__(self, arguments: list[Any]) -> Any:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nautilus.frontends.compile.precompile import Prepared
+from nautilus.frontends.compile.precompile import KernelReport
 from nautilus.lang.ir.builtins import count
 from nautilus.tuners.results import format_seconds
 
@@ -29,11 +29,11 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class Report:
+class GraphReport:
     kind: GraphKind
     translated: int  # operations
     fallbacks: tuple[Fallback, ...]
-    kernels: tuple[Prepared, ...]
+    kernels: tuple[KernelReport, ...]
     source: str  # a .nau file with the def of each kernel
     seconds: float  # spent on translating, compiling and tuning
 

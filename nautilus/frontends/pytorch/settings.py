@@ -15,7 +15,7 @@ from nautilus.api.options import Options
 from nautilus.errors import ArgumentError, suggest
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.pytorch.folders import file_for, write_def
-from nautilus.frontends.pytorch.report import Report
+from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.lang.syntax import parser
 from nautilus.lang.syntax.ast import Program
 
@@ -25,7 +25,7 @@ _KERNELS_KEPT = 4096
 @dataclass(frozen=True)
 class Settings:
     tune: float = 0  # seconds for each graph
-    report: Callable[[Report], object] | None = None
+    report: Callable[[GraphReport], object] | None = None
     folder: Path | None = None  # with a .nau file for each def
     target: str | None = None
     math: str = "ieee"
@@ -58,7 +58,7 @@ class Settings:
             return _kernel(piece.source, piece.name, options)
         return _dynamic(parser.parse_file(file_for(piece, self.folder)), piece.name, options)
 
-    def publish(self, report: Report, pieces: list[Piece]) -> None:
+    def publish(self, report: GraphReport, pieces: list[Piece]) -> None:
         for piece in pieces:
             if self.folder is not None and not self.is_users(piece):
                 write_def(piece, self.folder)

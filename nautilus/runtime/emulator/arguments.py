@@ -1,4 +1,4 @@
-"""Arrays, scalars and tensor maps, as the emulator's runtime takes them. The structures mirror native/*.h."""
+"""NamedArrays, scalars and tensor maps, as the emulator's runtime takes them. The structures mirror native/*.h."""
 
 import ctypes
 import struct
@@ -14,7 +14,7 @@ from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import F32, F64
 
-Arrays = Mapping[str, NDArray[Any]]
+NamedArrays = Mapping[str, NDArray[Any]]
 Scalars = Mapping[str, int | float | bool]
 _U64 = ctypes.c_uint64
 _MAP_BYTES = 128
@@ -91,7 +91,7 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
     return struct.pack("11Q12H", *fields, *steps, *unused).ljust(_MAP_BYTES, b"\0")
 
 
-def encode(argument: Argument, arrays: Arrays, scalars: Scalars) -> tuple[str, NDArray[np.uint8]]:
+def encode(argument: Argument, arrays: NamedArrays, scalars: Scalars) -> tuple[str, NDArray[np.uint8]]:
     """The letter of the parameter's type, as in a kernel's signature, and its bytes."""
     match argument:
         case Pointer(tensor):

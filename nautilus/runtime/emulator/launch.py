@@ -10,7 +10,7 @@ from nautilus.forks import let_forks_pass
 from nautilus.instructions import WARPGROUP
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.emulator import build
-from nautilus.runtime.emulator.arguments import Arrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
+from nautilus.runtime.emulator.arguments import NamedArrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
 
 _POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096  # around a workspace: threads may index one without the checked loads and stores
@@ -29,7 +29,7 @@ class _Launch(ctypes.Structure):
     )
 
 
-def emulate(module: Module, arrays: Arrays, scalars: Scalars, *, seed: int = 0) -> None:
+def emulate(module: Module, arrays: NamedArrays, scalars: Scalars, *, seed: int = 0) -> None:
     """Runs the module on NumPy arrays, and writes its outputs in place. The seed orders blocks and threads."""
     if not module.launches:
         return
@@ -71,7 +71,7 @@ def _check_cluster(module: Module, launch: Launch, blocks: int) -> None:
         raise DeviceError(f"{start}: the grid has {blocks}")
 
 
-def _run(module: Module, launch: Launch, entry: build.Entry, arrays: Arrays, scalars: Scalars, seed: int) -> None:
+def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays, scalars: Scalars, seed: int) -> None:
     target, blocks = module.target, evaluate(launch.blocks, sizes_among(scalars))
     if blocks == 0:
         return

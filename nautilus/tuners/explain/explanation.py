@@ -18,7 +18,7 @@ from nautilus.tuners.cost.roofline import Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
 from nautilus.tuners.explain.reports import Explanation, KernelReport
-from nautilus.tuners.records.lookup import Choice
+from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
 
 _MOST_BLOCKS = 32  # on a multiprocessor
@@ -43,7 +43,7 @@ _CURES = {
 }
 
 
-def explain(problem: Problem, choice: Choice, sizes: Mapping[str, int]) -> Explanation:
+def explain(problem: Problem, choice: ChosenSchedule, sizes: Mapping[str, int]) -> Explanation:
     """`sizes` holds values of the dynamic sizes, as far as they are known."""
     target, module, plan = problem.target, choice.module, apply_schedule(problem, choice.schedule)
     typical = problem.values(sizes)

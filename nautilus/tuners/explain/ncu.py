@@ -21,7 +21,7 @@ from nautilus.tuners.cost.features import traits
 from nautilus.tuners.measure.bench import Bench, Setup
 from nautilus.tuners.measure.device import Card
 from nautilus.tuners.measure.workers import child_command
-from nautilus.tuners.records.lookup import Choice
+from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
 
 _TIMEOUT = 600.0
@@ -66,7 +66,7 @@ def find_ncu() -> str:
     raise DeviceError("profiling needs ncu, which is not on the PATH", hint="it comes with NVIDIA Nsight Compute")
 
 
-def profile(ncu: str, setup: Setup, choice: Choice, make_card: Callable[[], Card]) -> list[KernelProfile]:
+def profile(ncu: str, setup: Setup, choice: ChosenSchedule, make_card: Callable[[], Card]) -> list[KernelProfile]:
     """On random inputs, from a cold L2. The card's clocks are left alone."""
     problem, module = setup.problem, choice.module
     metrics = [*(metric for metric, _ in _METRICS.values()), _CONFLICTS, _PASSES]

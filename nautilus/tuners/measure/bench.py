@@ -13,7 +13,7 @@ from nautilus.codegen.module import Module
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.algorithm import Algorithm, Tensor
 from nautilus.runtime.cache import cached_binary
-from nautilus.runtime.launch import Number
+from nautilus.runtime.launch import ScalarValue
 from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.problem import Problem
 from nautilus.tuners.measure.check import OutputCheck, Verdict
@@ -36,7 +36,7 @@ class Setup:
     problem: Problem
     static: Algorithm
     sizes: Mapping[str, int]
-    scalars: Mapping[str, Number]
+    scalars: Mapping[str, ScalarValue]
     inputs: Mapping[str, Array]  # the others are drawn at random
     seed: int
 

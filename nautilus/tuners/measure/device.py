@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
-from cupy_backends.cuda.api import driver, runtime
+from cuda.bindings import driver
 
 from nautilus.codegen.module import Module
-from nautilus.runtime.gpu import context_of, target_at_hand
-from nautilus.runtime.launch import Executable, Number
+from nautilus.runtime.gpu import call_driver, context_of, copy_memory, synchronize_device, target_at_hand
+from nautilus.runtime.launch import Executable, ScalarValue
 from nautilus.runtime.nvrtc import Binary
 from nautilus.tuners.measure.inputs import Array
 
@@ -33,7 +33,9 @@ class Card(Protocol):
 
     def copy(self, destination: int, source: int, size: int) -> None: ...
 
-    def bind(self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, Number]) -> Run:
+    def bind(
+        self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue]
+    ) -> Run:
         """Loads the module. The result queues one run of it."""
 
     def wait(self) -> None: ...
@@ -47,45 +49,47 @@ class CudaCard:
 
     def __init__(self, device: int) -> None:
         self._device = device
-        driver.ctxSetCurrent(context_of(device))
+        call_driver(driver.cuCtxSetCurrent, context_of(device))
         self._flush_bytes = _FLUSH * target_at_hand(device).l2_bytes
         self._flushed = self.allocate(self._flush_bytes)
-        self._events: list[tuple[int, int]] = []
+        self._events: list[tuple[object, object]] = []
 
     def allocate(self, size: int) -> int:
-        return int(runtime.malloc(max(size, 1)))
+        return int(call_driver(driver.cuMemAlloc, max(size, 1)))
 
     def upload(self, address: int, data: Array) -> None:
         dense = np.ascontiguousarray(data)
-        runtime.memcpy(address, dense.ctypes.data, dense.nbytes, runtime.memcpyHostToDevice)
+        call_driver(driver.cuMemcpyHtoD, address, dense.ctypes.data, dense.nbytes)
 
     def download(self, address: int, size: int) -> Array:
         data = np.empty(size, np.uint8)
-        runtime.memcpy(data.ctypes.data, address, size, runtime.memcpyDeviceToHost)
+        call_driver(driver.cuMemcpyDtoH, data.ctypes.data, address, size)
         return data
 
     def fill(self, address: int, byte: int, size: int) -> None:
-        runtime.memsetAsync(address, byte, size, _STREAM)
+        call_driver(driver.cuMemsetD8Async, address, byte, size, _STREAM)
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        runtime.memcpyAsync(destination, source, size, runtime.memcpyDeviceToDevice, _STREAM)
+        copy_memory(destination, source, size, _STREAM)
 
-    def bind(self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, Number]) -> Run:
+    def bind(
+        self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue]
+    ) -> Run:
         executable = Executable(module, binary, self._device)
         return lambda: executable.launch(pointers, scalars, _STREAM)
 
     def wait(self) -> None:
-        runtime.deviceSynchronize()
+        synchronize_device()
 
     def time(self, run: Run, count: int) -> list[float]:
         while len(self._events) < count:
-            self._events.append((runtime.eventCreate(), runtime.eventCreate()))
+            self._events.append((call_driver(driver.cuEventCreate, 0), call_driver(driver.cuEventCreate, 0)))
         for _ in range(_HEAD_START):
             self.fill(self._flushed, 0, self._flush_bytes)
         for start, end in self._events[:count]:
             self.fill(self._flushed, 0, self._flush_bytes)  # the launch is queued while this runs
-            runtime.eventRecord(start, _STREAM)
+            call_driver(driver.cuEventRecord, start, _STREAM)
             run()
-            runtime.eventRecord(end, _STREAM)
+            call_driver(driver.cuEventRecord, end, _STREAM)
         self.wait()
-        return [runtime.eventElapsedTime(start, end) / 1e3 for start, end in self._events[:count]]
+        return [call_driver(driver.cuEventElapsedTime, start, end) / 1e3 for start, end in self._events[:count]]

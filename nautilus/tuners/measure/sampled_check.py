@@ -18,7 +18,7 @@ from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.compare import Comparison, compare
 from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.expr import reads
-from nautilus.runtime.launch import Number
+from nautilus.runtime.launch import ScalarValue
 from nautilus.tuners.measure.inputs import Array
 
 _FEWEST = 8  # points: a tolerance follows the size of the sample's values, which fewer would not show
@@ -34,7 +34,7 @@ class Oracle:
 
     algorithm: Algorithm
     inputs: Mapping[str, Array]
-    scalars: Mapping[str, Number]
+    scalars: Mapping[str, ScalarValue]
     math: str
     seconds: float
 

@@ -33,7 +33,7 @@ _ANY_SIZE = 1024  # stands for a dynamic size when strides are ordered
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSchedule:
     """A completed schedule, and its code."""
 
     schedule: Schedule
@@ -47,7 +47,7 @@ class Choice:
         return "default" if self.record is None else "nearest" if self.borrowed else "tuned"
 
 
-def choose(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Choice:
+def choose(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> ChosenSchedule:
     """The schedule for a call: the record's, else the nearest record's, else the default.
 
     `sizes` holds the values of the dynamic sizes. They only say which record is nearest, so the default serves all.
@@ -77,16 +77,16 @@ def choose(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Cho
     return _lowered(problem, space.schedule(space.default))
 
 
-def read_back(record: Record, problem: Problem) -> Choice:
+def read_back(record: Record, problem: Problem) -> ChosenSchedule:
     """Raises a NautilusError if the text does not serve the problem, as after an edit or with a newer compiler."""
     schedule = select(parse_schedules(record.schedule, record.key.path.name), problem)
     if not schedule.as_written:
         raise ScheduleError("it has no completed schedule for this call")
-    return Choice(schedule, record.schedule, lower(problem, schedule), record)
+    return ChosenSchedule(schedule, record.schedule, lower(problem, schedule), record)
 
 
-def _lowered(problem: Problem, schedule: Schedule) -> Choice:
-    return Choice(schedule, print_schedule(schedule, problem), lower(problem, schedule))
+def _lowered(problem: Problem, schedule: Schedule) -> ChosenSchedule:
+    return ChosenSchedule(schedule, print_schedule(schedule, problem), lower(problem, schedule))
 
 
 def nearest_records(key: Key) -> list[Record]:

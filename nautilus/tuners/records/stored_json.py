@@ -40,12 +40,12 @@ def decoded(data: bytes) -> object:
 
 
 @dataclass(frozen=True)
-class _Versioned:
+class _FormatNumber:
     format: int
 
 
 def parsed(data: object, schema: type[T], known_format: int) -> T:
     """Decoded JSON as a dataclass. Fields that it does not have are ignored, so that adding one needs no new format."""
-    if (version := msgspec.convert(data, _Versioned).format) != known_format:
+    if (version := msgspec.convert(data, _FormatNumber).format) != known_format:
         raise ValueError(f"it has format {version}, and this version of Nautilus reads format {known_format}")
     return msgspec.convert(data, schema)

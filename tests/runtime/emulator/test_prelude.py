@@ -2,8 +2,10 @@
 
 import pickle
 import re
+from unittest.mock import Mock
 
 import pytest
+from cuda.pathfinder import DynamicLibNotFoundError
 from runtime.emulator.instruction_cases import HOPPER, PORTABLE
 from runtime.emulator.number_cases import NUMBERS
 
@@ -103,7 +105,6 @@ def test_a_failure_to_compile_is_a_bug_with_the_log():
 
 def test_without_nvrtc_it_says_what_to_install(monkeypatch):
     assert nvrtc.version().startswith("13.")
-    monkeypatch.setattr(nvrtc, "_LIBRARY", "libnvrtc.so.0")
-    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", Mock(side_effect=DynamicLibNotFoundError("libnvrtc.so.13")))
     with pytest.raises(DeviceError, match="pip install 'nvidia-cuda-nvrtc"):
         nvrtc.version()

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.variants import Variants
+from nautilus.cli.options import Request
 from nautilus.cli.output import finish
-from nautilus.cli.request import Request
 from nautilus.codegen.lower import lower
 from nautilus.errors import ArgumentError, ProgramError
 from nautilus.lang.ir.builtins import count
@@ -22,7 +22,10 @@ _ANY_SIZE = 256  # stands for every size where only names matter
 
 
 def check(request: Request) -> None:
-    """The whole file, as far as it needs no sizes; then in full the kernel that has them from --set, or needs none."""
+    """Checks the whole file, as far as that needs no sizes.
+
+    Then it lowers each chosen kernel that has its sizes from --set, or needs none.
+    """
     program = parse_file(request.file)
     specialize.check(program)
     check_blocks(program.schedules)
@@ -53,7 +56,10 @@ def _has_unknowns(definition: Definition) -> bool:
 
 
 def _check_stage_names(program: Program, definition: Definition) -> None:
-    """A def has the same stages at all sizes, so any at which it is valid will do."""
+    """Checks the names of stages in a def's schedules.
+
+    A def has the same stages at all sizes, so any at which it is valid will do.
+    """
     blocks = [block for block in program.schedules if block.kernel.text == definition.name]
     if not blocks:
         return

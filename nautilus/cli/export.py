@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.variants import BoundCall, Variants
+from nautilus.cli.options import Request
 from nautilus.cli.output import finish
-from nautilus.cli.request import Request
 from nautilus.codegen.cuda.export import MARK, WEIGHTS_MARK, exported_files
 from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.codegen.cuda.export.interface import Interface, Limit
@@ -28,6 +28,7 @@ _ORIGINS = {
 
 
 def export(request: Request, folder: Path, name: str | None) -> None:
+    """Writes the kernel as NAME.h and NAME.cu in the folder."""
     variants = request.load()
     instance = variants.instance(Arguments(request.given))
     interface = _interface(variants, instance, request.given, variants.definition.name if name is None else name)
@@ -37,7 +38,8 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     origin = variant.choice.origin
     is_open = not variants.written(instance.problem).as_written
     lines = [f"wrote {' and '.join(files)}; build with nvcc {nvcc_flag(variant.module)}"]
-    lines += [f"the schedule is {_ORIGINS[origin]}"] * is_open
+    if is_open:
+        lines.append(f"the schedule is {_ORIGINS[origin]}")
     facts = {
         "kernel": variants.definition.name,
         "name": interface.name,
@@ -50,7 +52,10 @@ def export(request: Request, folder: Path, name: str | None) -> None:
 
 
 def _interface(variants: Variants, instance: BoundCall, given: Mapping[str, object], name: str) -> Interface:
-    """A scalar that has a value from --set is fixed, and the others are parameters."""
+    """Describes the exported C function.
+
+    A scalar that has a value from --set is fixed, and the others are parameters.
+    """
     definition, scalars, notes = variants.definition, {}, {}
     for param in definition.scalars:
         assert param.type is not None
@@ -71,7 +76,7 @@ def _interface(variants: Variants, instance: BoundCall, given: Mapping[str, obje
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
-    """Only what an earlier export wrote is replaced. Gives the paths."""
+    """Writes files into the folder, and returns their paths. It replaces only files that an earlier export wrote."""
     files = {folder / name: data for name, data in contents.items()}
     try:
         for path in files:

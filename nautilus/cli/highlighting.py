@@ -1,6 +1,6 @@
 """Syntax highlighting for .nau: one table of rules, as a Pygments lexer and as a TextMate grammar.
 
-The words come from the language's vocabulary and the catalogue of directives. Run this module to print the grammar.
+The words come from the language's built-in names and the catalogue of directives. Run this module to print the grammar.
 """
 
 import json
@@ -36,16 +36,19 @@ SCOPES = {  # for each of Pygments's tokens
 
 
 @dataclass(frozen=True)
-class _Rule:
-    """The pattern means the same in Python and in Oniguruma. With several tokens, it has a group for each."""
+class _TokenRule:
+    """A pattern, and the tokens that it matches.
+
+    The pattern means the same in Python and in Oniguruma. With several tokens, it has a group for each.
+    """
 
     pattern: str
     tokens: tuple[str | None, ...]  # None for white space
     opens: str | None = None  # a state, which lasts until the next closing brace
 
 
-def _rule(pattern: str, *tokens: str | None, opens: str | None = None) -> _Rule:
-    return _Rule(pattern, tokens, opens)
+def _rule(pattern: str, *tokens: str | None, opens: str | None = None) -> _TokenRule:
+    return _TokenRule(pattern, tokens, opens)
 
 
 def _any(words: Iterable[object]) -> str:
@@ -89,13 +92,15 @@ _STATES = {
 }
 
 
-def _for_pygments(rule: _Rule) -> tuple[Any, ...]:
+def _for_pygments(rule: _TokenRule) -> tuple[Any, ...]:
     tokens = [string_to_tokentype(token) if token else Whitespace for token in rule.tokens]
     action = bygroups(*tokens) if len(tokens) > 1 else tokens[0]  # type: ignore[no-untyped-call]
     return rule.pattern, action, *([rule.opens] if rule.opens else [])
 
 
 class NauLexer(RegexLexer):
+    """The Pygments lexer for .nau files."""
+
     name = "Nautilus"
     aliases = ["nau", "nautilus"]  # noqa: RUF012
     filenames = ["*.nau"]  # noqa: RUF012
@@ -109,8 +114,8 @@ class NauLexer(RegexLexer):
     }
 
 
-def _for_textmate(rule: _Rule) -> dict[str, object]:
-    first = int(len(rule.tokens) > 1)  # group 0 is the whole match
+def _for_textmate(rule: _TokenRule) -> dict[str, object]:
+    first = 1 if len(rule.tokens) > 1 else 0  # group 0 is the whole match
     captures = {str(at): {"name": f"{SCOPES[token]}.nau"} for at, token in enumerate(rule.tokens, first) if token}
     if not rule.opens:
         return {"match": rule.pattern, **({"captures": captures} if first else captures["0"])}
@@ -124,6 +129,7 @@ def _for_textmate(rule: _Rule) -> dict[str, object]:
 
 
 def textmate_grammar() -> str:
+    """Returns the TextMate grammar, as JSON text."""
     grammar = {
         "comment": f"Printed by: python -m {__spec__.name}",
         "name": "Nautilus",

@@ -11,21 +11,35 @@ import typer
 
 from nautilus import __version__
 from nautilus.cli import records
-from nautilus.cli.options import Device, Dynamic, File, Json, KernelName, Math, Seed, Settings, TargetName, paths
+from nautilus.cli.options import (
+    Assignments,
+    DeviceName,
+    Dynamic,
+    File,
+    Json,
+    KernelName,
+    MathMode,
+    Request,
+    Seed,
+    TargetName,
+    paths,
+)
 from nautilus.cli.output import reporting
-from nautilus.cli.request import Request
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _for(file: Path, commands: ModuleType) -> ModuleType:
-    """The module that serves this kind of file. That of models has the same functions as those of .nau files."""
+def _commands_for(file: Path, commands: ModuleType) -> ModuleType:
+    """Returns the module that serves this kind of file.
+
+    That of ONNX models has the same functions as those of .nau files.
+    """
     if file.suffix.lower() != ".onnx":
         return commands
     from nautilus.frontends.onnx.loading import require_onnx
 
     require_onnx()
-    return import_module("nautilus.cli.models")
+    return import_module("nautilus.cli.onnx_commands")
 
 
 def _version(wanted: bool) -> None:
@@ -47,25 +61,25 @@ def _root(
 def check(
     file: File,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Check a file; with --set, its bounds and hardware limits too."""
     from nautilus.cli import check as commands
 
     with reporting(as_json):
-        _for(file, commands).check(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+        _commands_for(file, commands).check(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
 
 
 @app.command()
 def run(
     file: File,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="A=a.npy", help="An input's values; by default random. May be repeated."),
@@ -77,8 +91,8 @@ def run(
     seed: Seed = 0,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Run a kernel, and compare its results with the reference."""
@@ -86,25 +100,25 @@ def run(
 
     with reporting(as_json):
         request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _for(file, commands).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
+        _commands_for(file, commands).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
 
 
 @app.command()
 def schedule(
     file: File,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Print the completed schedule: the tuned one if there is one."""
     from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, commands).schedule(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+        _commands_for(file, commands).schedule(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
 
 
 @app.command()
@@ -114,18 +128,20 @@ def emit(
         Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"], typer.Option("--as", help="The form to print.")
     ] = "cuda",
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Print the generated code, or one of the forms on the way to it."""
     from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, commands).emit(Request.of(file, kernel, given, dynamic, target, device, math, as_json), form)
+        _commands_for(file, commands).emit(
+            Request.of(file, kernel, given, dynamic, target, device, math, as_json), form
+        )
 
 
 @app.command()
@@ -135,18 +151,20 @@ def explain(
         bool, typer.Option("--profile", help="Run it under Nsight Compute, and show the counters beside the estimates.")
     ] = False,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Estimate what each kernel does, and say what limits it."""
     from nautilus.cli import show as commands
 
     with reporting(as_json):
-        _for(file, commands).explain(Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile)
+        _commands_for(file, commands).explain(
+            Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile
+        )
 
 
 @app.command()
@@ -159,18 +177,18 @@ def export(
         str | None, typer.Option("--name", metavar="NAME", help="Of the files and functions; by default the def's.")
     ] = None,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Write CUDA source, a C header and a launcher that need no Python."""
     from nautilus.cli import export as commands
 
     with reporting(as_json):
-        _for(file, commands).export(
+        _commands_for(file, commands).export(
             Request.of(file, kernel, given, dynamic, target, device, math, as_json), folder, name
         )
 
@@ -185,7 +203,7 @@ def _positive(seconds: float | None) -> float | None:
 def tune(
     file: File,
     kernel: KernelName = None,
-    given: Settings = None,
+    given: Assignments = None,
     tuner: Annotated[
         str | None, typer.Option("--tuner", metavar="NAME", help="One that `nautilus tuners` lists; by default guided.")
     ] = None,
@@ -208,8 +226,8 @@ def tune(
     seed: Seed = 0,
     dynamic: Dynamic = None,
     target: TargetName = None,
-    device: Device = "auto",
-    math: Math = "ieee",
+    device: DeviceName = "auto",
+    math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
     """Search for the fastest schedule, and record it for later calls."""
@@ -220,7 +238,7 @@ def tune(
 
     with reporting(as_json):
         request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _for(file, commands).tune(request, tuner, budget, seed, write, cost_model, report, workers)
+        _commands_for(file, commands).tune(request, tuner, budget, seed, write, cost_model, report, workers)
 
 
 @app.command()
@@ -244,6 +262,7 @@ app.add_typer(records.app, name="records")
 
 
 def main() -> None:
+    """Runs the `nautilus` command."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a user's names may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")

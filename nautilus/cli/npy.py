@@ -19,7 +19,10 @@ _MAGIC = b"\x93NUMPY"
 
 
 def read_array(path: Path, wanted: DType | None) -> Array:
-    """`wanted` is the parameter's type, if that is known without the file."""
+    """Reads a .npy file as an array of one of the language's types.
+
+    `wanted` is the parameter's type, if that is known without the file.
+    """
     array = _load(path)
     if array.dtype.kind == "V" and array.dtype.names is None:  # how NumPy saves a type of ml_dtypes
         dtype = wanted or (BF16 if array.dtype.itemsize == BF16.bytes else None)
@@ -43,7 +46,7 @@ def read_array(path: Path, wanted: DType | None) -> Array:
 
 
 def check_writable(paths: Mapping[str, Path]) -> None:
-    """Finds the common mistakes before a long run, and creates nothing."""
+    """Refuses output paths that clash or cannot be written, before a long run. It creates nothing."""
     for (first, a), (second, b) in combinations(paths.items(), 2):
         if os.path.realpath(a) == os.path.realpath(b):
             raise ArgumentError(f"{first} and {second} cannot both be saved to {a}")
@@ -55,7 +58,7 @@ def check_writable(paths: Mapping[str, Path]) -> None:
 
 
 def write_array(path: Path, array: Array) -> None:
-    """bf16 and fp8 are saved as float32, which holds them exactly."""
+    """Saves an array as a .npy file. bf16 and fp8 are saved as float32, which holds them exactly."""
     if any(array.dtype == dtype.numpy for dtype in _UNNAMED):
         array = array.astype(np.float32)
     data = io.BytesIO()

@@ -1,14 +1,22 @@
-"""The options that several commands share, and the reading of `NAME=VALUE` lists. A malformed one is wrong usage."""
+"""The options that several commands share, and the Request that they make up.
 
-from collections.abc import Iterable
+A malformed `NAME=VALUE` list is a usage error.
+"""
+
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from nautilus.errors import ArgumentError
 from nautilus.targets import TARGETS, target_named
+
+if TYPE_CHECKING:
+    from nautilus.api.options import Options
+    from nautilus.api.variants import Variants
 
 Setting = bool | int | float | str
 
@@ -24,7 +32,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", help="A .nau file, or an .
 KernelName = Annotated[
     str | None, typer.Option("--kernel", metavar="NAME", help="The def to use; by default the one that no other calls.")
 ]
-Settings = Annotated[
+Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="M=4096,T=bf16", help="Sizes, types, consts and scalars. May be repeated."),
 ]
@@ -41,10 +49,10 @@ TargetName = Annotated[
         help=f"{', '.join(TARGETS)}, or a later one. By default the GPU at hand, else sm_90a.",
     ),
 ]
-Device = Annotated[
+DeviceName = Annotated[
     Literal["auto", "gpu", "cpu"], typer.Option("--device", help="cpu runs in the emulator, and tunes on estimates.")
 ]
-Math = Annotated[
+MathMode = Annotated[
     Literal["ieee", "split", "tf32"], typer.Option("--math", help="Whether products of f32 may use tensor cores.")
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="For all that is random.")]
@@ -52,16 +60,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def items(lists: Iterable[str] | None) -> list[str]:
+    """Splits the comma-separated values of a repeated option into one list."""
     return [item.strip() for text in lists or () for item in text.split(",") if item.strip()]
 
 
 def settings(lists: Iterable[str] | None) -> dict[str, Setting]:
-    """A later value of a name replaces an earlier one."""
+    """Parses the values of --set. A later value of a name replaces an earlier one."""
     return {name: _value(text) for name, text in (_pair(item, "--set", "M=4096") for item in items(lists))}
 
 
 def paths(pairs: Iterable[str] | None, option: str) -> dict[str, Path]:
-    """Commas do not separate these, for a path may hold one."""
+    """Parses `NAME=PATH` pairs. Commas do not separate them, since a path may hold one."""
     found: dict[str, Path] = {}
     for name, path in (_pair(pair, option, "A=a.npy") for pair in pairs or ()):
         if name in found:
@@ -82,3 +91,37 @@ def _value(text: str) -> Setting:
         with suppress(ValueError):
             return kind(text)
     return {"true": True, "false": False}.get(text.lower(), text)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The file, kernel, values and compiler options that a command was given."""
+
+    file: Path
+    kernel: str | None
+    given: Mapping[str, Setting]
+    options: "Options"
+    as_json: bool
+
+    @staticmethod
+    def of(
+        file: Path,
+        kernel: str | None,
+        given: list[str] | None,
+        dynamic: list[str] | None,
+        target: str | None,
+        device: str,
+        math: str,
+        as_json: bool,
+    ) -> "Request":
+        """Parses and checks the raw options."""
+        from nautilus.api.options import Options
+
+        return Request(file, kernel, settings(given), Options.checked(target, device, math, items(dynamic)), as_json)
+
+    def load(self) -> "Variants":
+        """Parses the .nau file, and returns the variants of the chosen kernel."""
+        from nautilus.api.loading import variants_of
+        from nautilus.lang.syntax.parser import parse_file
+
+        return variants_of(parse_file(self.file), self.kernel, self.options)

@@ -25,14 +25,17 @@ def note(message: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """In columns. A stranger's file may hold control characters, which must not reach the terminal."""
+    """Lays out rows in columns.
+
+    Control characters are escaped, since a stranger's file may hold some that must not reach the terminal.
+    """
     cells = [["".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def finish(as_json: bool, facts: Mapping[str, object], text: str, status: int = 0) -> None:
-    """Prints a command's result in one form or the other."""
+    """Prints a command's result, as JSON facts or as text, and exits if the status is not 0."""
     if as_json:
         print(json.dumps(_finite({"format": JSON_FORMAT, "ok": status == 0, **facts}), indent=2))
     elif text:
@@ -42,6 +45,7 @@ def finish(as_json: bool, facts: Mapping[str, object], text: str, status: int = 
 
 
 def describe(error: NautilusError) -> dict[str, object]:
+    """Returns an error as it appears in JSON output."""
     span = error.span
     place = {"file": span.file, "line": span.line, "column": span.column} if span else {}
     return {"kind": type(error).__name__, "message": error.message, "hint": error.hint, **place}
@@ -67,7 +71,7 @@ def reporting(as_json: bool) -> Iterator[None]:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN and no infinity."""
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

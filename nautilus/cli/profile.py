@@ -15,7 +15,7 @@ from nautilus.tuners.results import format_seconds
 
 
 def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], str]:
-    """As facts, and as text."""
+    """Profiles the kernel under Nsight Compute. Returns the counters as facts for JSON, and as text."""
     card = variants.options.card_to_tune(None)
     if card is None:
         raise DeviceError("--profile needs a GPU of the target", hint="without it, explain gives the estimates alone")

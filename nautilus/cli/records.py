@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export and merge tuning records.")
 
-Kernel = Annotated[str | None, typer.Option("--kernel", metavar="NAME", help="Only the records of this def.")]
-Card = Annotated[str | None, typer.Option("--card", metavar="TEXT", help="Only of cards whose name holds this.")]
+KernelFilter = Annotated[str | None, typer.Option("--kernel", metavar="NAME", help="Only the records of this def.")]
+CardFilter = Annotated[str | None, typer.Option("--card", metavar="TEXT", help="Only of cards whose name holds this.")]
 Measured = Annotated[bool, typer.Option("--measured", help="Leave out the estimates.")]
 
 
@@ -27,8 +27,8 @@ def show(
     sources: Annotated[
         list[Path] | None, typer.Argument(metavar="[SOURCE]...", help="Files or folders; by default what calls use.")
     ] = None,
-    kernel: Kernel = None,
-    card: Card = None,
+    kernel: KernelFilter = None,
+    card: CardFilter = None,
     measured: Measured = False,
     as_json: Json = False,
 ) -> None:
@@ -59,8 +59,8 @@ def show(
 @app.command()
 def export(
     destination: Annotated[Path, typer.Argument(metavar="DESTINATION", help="A bundle, ending in .json, or a folder.")],
-    kernel: Kernel = None,
-    card: Card = None,
+    kernel: KernelFilter = None,
+    card: CardFilter = None,
     measured: Measured = False,
     as_json: Json = False,
 ) -> None:
@@ -80,8 +80,8 @@ def merge(
     into: Annotated[
         Path | None, typer.Option("--into", metavar="PATH", help="A bundle or a folder; by default what calls use.")
     ] = None,
-    kernel: Kernel = None,
-    card: Card = None,
+    kernel: KernelFilter = None,
+    card: CardFilter = None,
     measured: Measured = False,
     as_json: Json = False,
 ) -> None:
@@ -92,12 +92,13 @@ def merge(
         records, faults = _read(sources, kernel, card, measured)
         if not records:
             raise TuningError(f"there are no such records in {', '.join(map(str, sources))}")
-        _merge(into or records_dir(), records, faults, as_json, int(bool(faults)))
+        _merge(into or records_dir(), records, faults, as_json, 1 if faults else 0)
 
 
 def _read(
     sources: list[Path] | None, kernel: str | None, card: str | None, measured: bool
 ) -> tuple[list[Record], list[str]]:
+    """Returns the records in the sources that pass the filters, and a message for each file that was skipped."""
     from nautilus.tuners.records.bundles import read_records
     from nautilus.tuners.records.format import records_dir
 

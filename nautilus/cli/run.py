@@ -1,29 +1,37 @@
-"""`nautilus run`."""
+"""`nautilus run`: runs a kernel on files or random inputs, and compares its outputs with the reference."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nautilus.api.kernel import Kernel
 from nautilus.api.variants import Variants
-from nautilus.cli.comparing import compared_in_time
 from nautilus.cli.npy import check_writable, read_array, write_array
+from nautilus.cli.options import Request
 from nautilus.cli.output import finish
-from nautilus.cli.request import Request
 from nautilus.errors import ArgumentError, suggest
+from nautilus.lang.compare import Comparison, compare
+from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.builtins import TYPES
 from nautilus.lang.ir.dtypes import DTYPES, DType
 from nautilus.lang.sema.bind import bind, scalar_values
 from nautilus.lang.syntax.ast import Param
 from nautilus.runtime.gpu import target_at_hand
-from nautilus.tuners.measure.inputs import Array, random_array, shape_of
+from nautilus.tuners.measure.inputs import Array, random_array, sample_points, shape_of
+from nautilus.tuners.measure.reduced_problem import work
+from nautilus.tuners.measure.sampled_check import Oracle
 
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
+_POINTS = 1024
+_REFERENCE_SECONDS = 60.0  # for the points of one output
 
 
 def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path], is_compared: bool, seed: int) -> None:
+    """Runs the kernel. `sources` and `sinks` are the .npy files of inputs and of outputs."""
     variants = request.load()
     program, definition, options = variants.program, variants.definition, request.options
     _check_names(variants, sources, definition.inputs, "input")
@@ -34,7 +42,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     found = {name: (array.shape, _FROM_NUMPY[array.dtype]) for name, array in loaded.items()}
     bindings = bind(program, definition, found, request.given)
     algorithm, scalars = variants.static(bindings), scalar_values(program, definition, bindings, request.given)
-    card, rng = options.card_to_run(None), np.random.default_rng(seed)
+    gpu, rng = options.card_to_run(None), np.random.default_rng(seed)
     inputs = {t.name: loaded[t.name] if t.name in loaded else random_array(algorithm, t, rng) for t in algorithm.inputs}
 
     result = Kernel(variants, request.given)(*inputs.values())
@@ -46,9 +54,9 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     comparisons = compared_in_time(algorithm, inputs, outputs, scalars, options.math, rng) if is_compared else {}
 
     target = options.target_for(None).name
-    place = "the emulator" if card is None else target_at_hand(card).card
+    place = "the emulator" if gpu is None else target_at_hand(gpu).card
     drawn = [name for name in inputs if name not in loaded]
-    lines = [f"{algorithm.name} for {target} ran {'in' if card is None else 'on'} {place}"]
+    lines = [f"{algorithm.name} for {target} ran {'in' if gpu is None else 'on'} {place}"]
     lines[0] += f", with random {', '.join(drawn)}" if drawn else ""
     reports = {}
     for tensor in algorithm.outputs:
@@ -65,8 +73,8 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
             "file": str(sinks[name]) if name in sinks else None,
             "comparison": comparison and {k: v for k, v in asdict(comparison).items() if k != "output"},
         }
-    facts = {"kernel": algorithm.name, "target": target, "device": "cpu" if card is None else "gpu", "outputs": reports}
-    finish(request.as_json, facts, "\n".join(lines), status=int(not all(c.ok for c in comparisons.values())))
+    facts = {"kernel": algorithm.name, "target": target, "device": "cpu" if gpu is None else "gpu", "outputs": reports}
+    finish(request.as_json, facts, "\n".join(lines), status=0 if all(c.ok for c in comparisons.values()) else 1)
 
 
 def _check_names(variants: Variants, files: Mapping[str, Path], params: Sequence[Param], kind: str) -> None:
@@ -77,5 +85,28 @@ def _check_names(variants: Variants, files: Mapping[str, Path], params: Sequence
 
 
 def _wanted(param: Param, request: Request) -> DType | None:
+    """Returns a parameter's type, if its declaration or --set gives it."""
     declared = param.type.text if param.type else ""
     return TYPES.get(declared) or TYPES.get(str(request.given.get(declared)))
+
+
+def compared_in_time(
+    algorithm: Algorithm,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    scalars: Mapping[str, Any],
+    math: str,
+    rng: np.random.Generator,
+) -> dict[str, Comparison]:
+    """Compares the outputs with the reference: whole if they are small, and else at as many points as time allows.
+
+    An output of which the reference could not compute even a few elements has no entry.
+    """
+    if work(algorithm) <= _WHOLE:
+        return {comparison.output: comparison for comparison in compare(algorithm, inputs, outputs, scalars, math)}
+    oracle, found = Oracle(algorithm, inputs, scalars, math, _REFERENCE_SECONDS), {}
+    for name, output in outputs.items():
+        points = sample_points(output.shape, _POINTS, rng)
+        if len(points) and (comparison := oracle.compare(name, points, output[tuple(points.T)].reshape(-1))):
+            found[name] = comparison
+    return found

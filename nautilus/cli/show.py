@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.kernel import Form, Kernel
+from nautilus.cli.options import Request
 from nautilus.cli.output import finish, note
-from nautilus.cli.request import Request
 from nautilus.tuners.results import format_seconds
 
 

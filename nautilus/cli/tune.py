@@ -8,9 +8,9 @@ from pathlib import Path
 
 from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
-from nautilus.cli import winners
+from nautilus.cli.options import Request
 from nautilus.cli.output import INTERRUPTED, describe, finish, note, table
-from nautilus.cli.request import Request
+from nautilus.cli.write_winner import check_writable, without_winners, write_winner
 from nautilus.errors import NautilusError, TuningError, suggest
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, DEFAULT_TUNER
@@ -28,11 +28,12 @@ def tune(
     report: Path | None,
     workers: str | None,
 ) -> None:
+    """Runs a search and prints the winner. With `write` it also puts the winner into the file."""
     variants, tuner, arguments = request.load(), DEFAULT_TUNER if tuner is None else tuner, Arguments(request.given)
     cost_model = DEFAULT_COST_MODEL if cost_model is None else cost_model
     if write:
-        variants = winners.without_winners(variants)
-        winners.check_writable(request.file, variants, arguments)
+        variants = without_winners(variants)
+        check_writable(request.file, variants, arguments)
     with _progress_bar() as progress:
         result = tuning.tune(
             variants, arguments, tuner, budget, seed, progress, cost_model=cost_model, workers=workers, report=report
@@ -43,14 +44,14 @@ def tune(
     elif report:
         status = status or 1
     problem = variants.instance(arguments).problem
-    if variants.written(problem) != winners.without_winners(variants).written(problem):
+    if variants.written(problem) != without_winners(variants).written(problem):
         notes.append("the file's winner leaves nothing to choose: --write searches anew, and replaces it")
     written: dict[str, object] = {"written": None}
     if write and result.interrupted:
         notes.append(f"{request.file} is left as it was")
     elif write:
         try:
-            winners.write_winner(request.file, variants, arguments)
+            write_winner(request.file, variants, arguments)
             written["written"] = str(request.file)
             notes.append(f"the schedule is now in {request.file}")
         except NautilusError as error:  # the winner is still worth printing
@@ -81,6 +82,7 @@ def tune(
 
 
 def tuners(as_json: bool) -> None:
+    """Lists the installed tuners and cost models."""
     found, models = installed_tuners(), installed_cost_models()
     rows = [(t.name, t.distribution, f"unusable: {t.error}" if t.error else t.summary) for t in (*found, *models)]
     lines = table(rows).splitlines()
@@ -94,6 +96,7 @@ def tuners(as_json: bool) -> None:
 
 
 def check_plugin(name: str, as_json: bool) -> None:
+    """Runs the conformance suite on a tuner or a cost model."""
     from nautilus.tuners.conformance import cost_model_faults, tuner_faults
 
     tuners, models = ([plugin.name for plugin in found] for found in (installed_tuners(), installed_cost_models()))
@@ -101,12 +104,12 @@ def check_plugin(name: str, as_json: bool) -> None:
         raise TuningError(f"there is no tuner or cost model {name!r}", hint=suggest(name, [*tuners, *models]))
     faults = tuner_faults(load_tuner(name)) if name in tuners else cost_model_faults(load_cost_model(name))
     text = table([("FAILED" if fault else "ok", check, fault or "") for check, fault in faults.items()])
-    finish(as_json, {"name": name, "checks": faults}, text, int(any(faults.values())))
+    finish(as_json, {"name": name, "checks": faults}, text, 1 if any(faults.values()) else 0)
 
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[Progress], None] | None]:
-    """On standard error, if that is a terminal."""
+    """Shows a progress bar on standard error, if that is a terminal, and yields the function that updates it."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -154,8 +154,8 @@ def test_without_gpp_run_and_tune_say_so(nautilus, monkeypatch, tmp_path):
 
 def test_run_compares_only_what_the_reference_has_time_for(nautilus, monkeypatch):
     command = "run matmul.nau --set M=64,N=64,K=64,T=f32"
-    monkeypatch.setattr("nautilus.cli.comparing._WHOLE", 0)
+    monkeypatch.setattr("nautilus.cli.run._WHOLE", 0)
     assert "at 1,028 sampled elements" in nautilus(command).stdout
-    monkeypatch.setattr("nautilus.cli.comparing._REFERENCE_SECONDS", 0.05)
+    monkeypatch.setattr("nautilus.cli.run._REFERENCE_SECONDS", 0.05)
     monkeypatch.setattr("nautilus.tuners.measure.sampled_check.compare", lambda *_: time.sleep(60))
     assert "C was not compared: the reference is too slow" in nautilus(command).stdout

@@ -14,7 +14,7 @@ from frontends.onnx.samples import assert_same, encoder, expected, model, normal
 from typer.testing import CliRunner
 
 import nautilus
-from nautilus.cli import models
+from nautilus.cli import onnx_commands
 from nautilus.cli.main import app
 
 SIZES = "--set batch=2,length=5 --dynamic batch,length"
@@ -86,8 +86,8 @@ def test_mistakes(line, message):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_whole_model_is_exported_as_one_function(device, tmp_path, monkeypatch):
-    linked, link = [], models.link
-    monkeypatch.setattr(models, "link", lambda *arguments: linked.append(link(*arguments)) or linked[0])
+    linked, link = [], onnx_commands.link
+    monkeypatch.setattr(onnx_commands, "link", lambda *arguments: linked.append(link(*arguments)) or linked[0])
     facts = command(f"export encoder.onnx {SIZES} -o . --json")
     assert facts["files"] == ["encoder.h", "encoder.cu", "encoder.weights"]
     header, weights = (tmp_path / "encoder.h").read_text(), np.fromfile("encoder.weights", np.uint8)

@@ -1,46 +1,51 @@
-"""The commands, for an .onnx file. A model is many kernels: they report on each distinct one, or on `--kernel`."""
+"""The commands as they work on an .onnx file.
+
+A model has many kernels, so they report on each distinct one, or on the one that `--kernel` names.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nautilus.api.kernel import Form, Kernel
-from nautilus.cli.comparing import compared_in_time
 from nautilus.cli.export import write_files
-from nautilus.cli.model_inputs import inputs_of
-from nautilus.cli.npy import check_writable, write_array
+from nautilus.cli.npy import check_writable, read_array, write_array
+from nautilus.cli.options import Request, Setting
 from nautilus.cli.output import INTERRUPTED, finish, note
-from nautilus.cli.request import Request
+from nautilus.cli.run import compared_in_time
 from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.export import exported_files
 from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.errors import ArgumentError, suggest
+from nautilus.frontends.onnx.instances import Given, check_input
 from nautilus.frontends.onnx.linking import link
 from nautilus.frontends.onnx.placing import Home
 from nautilus.frontends.onnx.plans import Plans, prepared
-from nautilus.frontends.onnx.reading import read
-from nautilus.frontends.onnx.tensors import FROM_NUMPY
+from nautilus.frontends.onnx.reading import Network, Port, read
+from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.frontends.onnx.tuning import check_kernel_name
 from nautilus.frontends.onnx.tuning import tune as tune_model
 from nautilus.lang.compare import Comparison
 from nautilus.lang.ir.builtins import count
+from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_TUNER
 
 
 def _load(request: Request, command: str | None = None) -> Plans:
-    """A `command` is one that works on the whole model only."""
+    """Reads the model. A command that works only on a whole model passes its name, so that --kernel is refused."""
     if command and request.kernel is not None:
         raise ArgumentError(f"{command} takes the whole of a model, and no --kernel")
     return Plans(read(request.file), request.options)
 
 
 def check(request: Request) -> None:
-    """Its operators; and once its sizes are known, its translation and every kernel's schedule."""
+    """Checks a model's operators; and once its sizes are known, its translation and every kernel's schedule."""
     plans = _load(request, "check")
     network, kernels = plans.network, []
     lines = [f"{request.file}: {count(len(network.nodes), 'node')}, all of supported operators"]
@@ -62,6 +67,7 @@ def check(request: Request) -> None:
 
 
 def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path], is_compared: bool, seed: int) -> None:
+    """Runs the model, and compares each kernel's result with the reference on the inputs that the kernel had."""
     plans, rng = _load(request, "run"), np.random.default_rng(seed)
     network, comparisons = plans.network, list[tuple[str, Comparison]]()
     for name in sinks:
@@ -76,7 +82,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         kernel(*inputs, out=outputs)
         found = _comparisons(kernel, inputs, outputs, rng)
         comparisons.extend((kernel.name, comparison) for comparison in found)
-        if len(found) < sum(output.size > 0 for output in outputs):
+        if len(found) < len([output for output in outputs if output.size]):
             too_slow.append(kernel.name)
 
     with (home := plans.home_for(Home(), given)).entered():
@@ -107,7 +113,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         "outputs": reports,
         "comparisons": [{"kernel": name, **asdict(comparison)} for name, comparison in comparisons],
     }
-    finish(request.as_json, facts, "\n".join(lines), status=int(bool(wrong)))
+    finish(request.as_json, facts, "\n".join(lines), status=1 if wrong else 0)
 
 
 def _comparisons(
@@ -124,7 +130,7 @@ def _comparisons(
 
 
 def _calls(request: Request) -> Iterator[tuple[Kernel, list[Any], list[Any], int]]:
-    """Each distinct call, and how often the model makes it."""
+    """Yields each distinct call of a kernel, with its inputs, its outputs, and how often the model makes it."""
     plans = _load(request)
     instance = plans.instance(given := inputs_of(plans.network, request.given))
     check_kernel_name(request.kernel, [piece.name for piece in instance.plan.pieces])
@@ -138,7 +144,10 @@ def schedule(request: Request) -> None:
 
 
 def emit(request: Request, form: Form) -> None:
-    """The algorithms are printed as the model's .nau text, which every command can read again."""
+    """Prints a form of each kernel.
+
+    Algorithms are printed as the model's .nau text, which every command can read again.
+    """
     found = [
         {"kernel": k.name, "text": k._variants.program.text if form == "algorithm" else k.emit(form, *x, out=y)}
         for k, x, y, _ in _calls(request)
@@ -148,6 +157,7 @@ def emit(request: Request, form: Form) -> None:
 
 
 def _refuse_options(**given: object) -> None:
+    """Raises an error if any of these options, which only .nau files take, was given."""
     for name, value in given.items():
         if value:
             hint = "`nautilus emit --as algorithm` prints a model's kernels as one"
@@ -183,10 +193,13 @@ def tune(
     found = [{"kernel": name, **{field: getattr(result, field) for field in fields}} for name, result in results]
     is_interrupted = any(result.interrupted for _, result in results)
     text = "\n".join(f"{result.schedule.rstrip()}\n# {name}: {result}" for name, result in results)
-    finish(request.as_json, {"kernels": found, "interrupted": is_interrupted}, text, INTERRUPTED * is_interrupted)
+    finish(
+        request.as_json, {"kernels": found, "interrupted": is_interrupted}, text, INTERRUPTED if is_interrupted else 0
+    )
 
 
 def export(request: Request, folder: Path, name: str | None) -> None:
+    """Writes the whole model as a header, a CUDA file and a file of weights."""
     plans = _load(request, "export")
     instance = plans.instance(given := inputs_of(plans.network, request.given))
     if fixed := [size for size in request.options.dynamic if size not in instance.places]:
@@ -197,3 +210,59 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     flag = nvcc_flag(linked.module)
     facts = {"name": linked.interface.name, "target": linked.module.target.name, "files": files, "nvcc": flag}
     finish(request.as_json, facts, f"wrote {', '.join(files)}; build with nvcc {flag}")
+
+
+def inputs_of(
+    network: Network,
+    settings: Mapping[str, Setting],
+    files: Mapping[str, Path] | None = None,
+    rng: np.random.Generator | None = None,
+) -> list[Given]:
+    """Returns the model's inputs, with shapes from --set and from files, and values from files or at random.
+
+    Without `rng`, the inputs that have no file have no values.
+    """
+    ports, sizes = {port.name: port for port in network.inputs}, _sizes(network, settings)
+    loaded = {}
+    for name, path in (files or {}).items():
+        if name not in ports:
+            raise ArgumentError(f"{network.file} has no input {name}", hint=suggest(name, ports))
+        array = loaded[name] = read_array(path, ports[name].dtype)
+        check_input(ports[name], array.shape, FROM_NUMPY[array.dtype])
+        for size, extent in zip(ports[name].shape or (), array.shape, strict=False):
+            if isinstance(size, str) and sizes.setdefault(size, extent) != extent and size in settings:
+                raise ArgumentError(f"{size} is set to {sizes[size]}, but in {path} it is {extent}")
+    others = [port for port in network.inputs if port.name not in loaded]
+    if shapeless := [port.name for port in others if port.shape is None]:
+        raise ArgumentError(f"the input {shapeless[0]} declares no shape", hint="`nautilus run` takes it by --input")
+    named = dict.fromkeys(size for port in others for size in port.shape or () if isinstance(size, str))
+    if missing := [size for size in named if size not in sizes]:
+        hint = f"as in --set {','.join(f'{size}=8' for size in missing)}"
+        raise ArgumentError(f"{network.file} needs a value for {', '.join(missing)}", hint=hint)
+
+    def given(port: Port) -> Given:
+        if port.name in loaded:
+            return Given(loaded[port.name].shape, lambda: loaded[port.name])
+        shape = tuple(sizes[size] if isinstance(size, str) else size for size in port.shape or ())
+        return Given(shape, cache(partial(_drawn, port, shape, rng)))
+
+    return list(map(given, network.inputs))
+
+
+def _sizes(network: Network, settings: Mapping[str, Setting]) -> dict[str, int]:
+    for name, value in settings.items():
+        if name not in network.sizes:
+            raise ArgumentError(
+                f"no input of {network.file} has a size named {name}", hint=suggest(name, network.sizes)
+            )
+        if type(value) is not int or not 0 <= value <= MAX_EXTENT:
+            raise ArgumentError(f"the size {name} must be a whole number from 0 to 2**48, but it is {value}")
+    return {name: int(value) for name, value in settings.items()}
+
+
+def _drawn(port: Port, shape: tuple[int, ...], rng: np.random.Generator | None) -> Array:
+    """Draws random values for an input. Integers are 0 or 1, which serves for masks and for indices into any table."""
+    if rng is None:
+        raise ArgumentError(f"a shape depends on the values in {port.name}, which only `nautilus run` can be given")
+    values = rng.standard_normal(shape, np.float32) if port.dtype.is_float else rng.integers(0, 2, shape)
+    return np.asarray(values).astype(port.dtype.numpy)

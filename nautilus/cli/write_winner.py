@@ -1,34 +1,103 @@
-"""`nautilus tune --write`: a winner as a schedule block of the user's file. A comment on its first line marks it."""
+"""`nautilus tune --write`: puts the winning schedule into the user's file, as a block that a comment marks.
 
+No byte outside that block changes, whatever the file's encoding and line ends.
+"""
+
+import os
 import re
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.loading import variants_of
 from nautilus.api.variants import Variants
 from nautilus.api.winners import conditions_of, has_conditions_of, is_winner, is_winner_for, winner_mark
-from nautilus.cli.saved import LINE_END, SavedText, edit_text
-from nautilus.errors import ScheduleError, TuningError
+from nautilus.errors import ArgumentError, ScheduleError, TuningError
 from nautilus.lang.syntax.parser import parse, parse_schedules
+from nautilus.lang.syntax.source import encoding_of
+from nautilus.runtime.files import update_file
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.results import format_seconds
 
+LINE_END = re.compile(r"\r\n|\r|\n")
+_MARK = "\ufeff"
 _COMMENT = re.compile(r"#[^\r\n]*")
 _BRACE_OR_COMMENT = re.compile(rf"[{{}}]|{_COMMENT.pattern}")
 
 
+@dataclass(frozen=True)
+class SavedText:
+    """A text file, with all that is needed to write it back byte for byte."""
+
+    path: Path
+    mark: str  # of the byte order, if it has one
+    encoding: str
+    text: str  # with its own line ends; bytes that are not UTF-8, as in a GBK comment, are lone surrogates
+
+    @staticmethod
+    def read(path: Path) -> "SavedText":
+        """Reads a file, and refuses one that could not be written back."""
+        try:
+            return SavedText.decoded(path, _writable(path).read_bytes())
+        except OSError as error:
+            raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
+
+    @staticmethod
+    def decoded(path: Path, data: bytes) -> "SavedText":
+        encoding = encoding_of(data)
+        try:
+            text = data.decode(encoding, _errors(encoding))
+        except UnicodeError as error:
+            raise ArgumentError(f"cannot read {path}: {error}") from None
+        return SavedText(path, _MARK if text.startswith(_MARK) else "", encoding, text.removeprefix(_MARK))
+
+    @property
+    def line_end(self) -> str:
+        first = LINE_END.search(self.text)
+        return first[0] if first else "\n"
+
+    def encoded(self) -> bytes:
+        return (self.mark + self.text).encode(self.encoding, _errors(self.encoding))
+
+
+def edit_text(path: Path, edit: Callable[[SavedText], SavedText]) -> None:
+    """Applies the edit to what the file holds now, and again if it is saved meanwhile."""
+    try:
+        update_file(_writable(path), lambda data: edit(SavedText.decoded(path, data)).encoded())
+    except OSError as error:
+        raise ArgumentError(f"cannot write to {path}: {error.strerror or error}") from None
+
+
+def _writable(path: Path) -> Path:
+    """Returns the file that a path leads to, after any links, or refuses it if it cannot be replaced."""
+    real = Path(os.path.realpath(path))
+    if not real.is_file():
+        raise ArgumentError(f"cannot write to {path}: it is not a regular file")
+    if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
+        raise ArgumentError(f"cannot write to {path}: it or its folder is read-only")
+    return real
+
+
+def _errors(encoding: str) -> str:
+    """Returns the error handler under which undecodable bytes survive decoding and encoding again."""
+    return "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+
+
 def without_winners(variants: Variants) -> Variants:
-    """A winner is complete, so a new search starts from what the user wrote."""
+    """Drops the winners that earlier searches wrote.
+
+    A winner leaves nothing to choose, so a new search starts from what the user wrote.
+    """
     blocks = tuple(block for block in variants.program.schedules if not is_winner(block))
     return Variants(replace(variants.program, schedules=blocks), variants.definition, variants.options)
 
 
 def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None:
-    """Finds before a search what would keep its winner out of the file."""
+    """Raises, before a search starts, any error that would keep its winner out of the file."""
     problem = variants.instance(arguments).problem
     written = variants.written(problem)
     block = _block(problem, Schedule(written.kernel, as_written=True), "")
@@ -73,7 +142,7 @@ def _remark(choice: ChosenSchedule) -> str:
 
 
 def _block(problem: Problem, schedule: Schedule, remark: str) -> list[str]:
-    """The lines of a winner."""
+    """Prints a winner's schedule block, as lines."""
     facts = ", ".join(f"{name}={value}" for name, value in conditions_of(problem).items())
     (when,) = parse_schedules(f"schedule {schedule.kernel} {{ when({facts}) }}")
     first, *rest = print_schedule(replace(schedule, conditions=when.directives), problem).splitlines()
@@ -81,12 +150,12 @@ def _block(problem: Problem, schedule: Schedule, remark: str) -> list[str]:
 
 
 def _with_winner(saved: SavedText, problem: Problem, block: list[str]) -> SavedText:
-    """In the place of an earlier winner for the same problem, whose comments it keeps; else at the end."""
+    """Puts the block in place of an earlier winner for the same problem, whose comments it keeps; else at the end."""
     text, end_of_line, (first, *rest) = saved.text, saved.line_end, block
     others = parse(text, str(saved.path)).schedules
     old = next((other.kernel.span for other in others if is_winner_for(other, problem)), None)
     if old is None:
-        gap = end_of_line * (1 if text.endswith(("\n", "\r")) else 2)
+        gap = end_of_line if text.endswith(("\n", "\r")) else 2 * end_of_line
         return replace(saved, text=text + gap + end_of_line.join([first, *rest, ""]))
     start = [0, *(match.end() for match in LINE_END.finditer(text))][old.line - 1]
     end, comments = _block_from(text, start)
@@ -95,7 +164,7 @@ def _with_winner(saved: SavedText, problem: Problem, block: list[str]) -> SavedT
 
 
 def _block_from(text: str, start: int) -> tuple[int, list[str]]:
-    """Where it ends, and its comments."""
+    """Returns the offset at which the block that begins at `start` ends, and its comments."""
     depth, comments = 0, []
     for match in _BRACE_OR_COMMENT.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(match[0], 0)

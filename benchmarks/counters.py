@@ -14,15 +14,15 @@ from record_spaces import FAMILIES, WORKLOADS, setup_row
 from nautilus.errors import NautilusError
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
-from nautilus.tuners.explain.ncu import Counter, find_ncu, profile
-from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.explain.ncu import ProfiledFeature, find_ncu, profile
+from nautilus.tuners.measure.device import CudaDevice
 from nautilus.tuners.records.lookup import choose
 
 FORMAT = 1
 _SHARES = ("l2_hit_rate", "active_lanes", "read_coalescing", "write_coalescing", "occupancy", "conflict_share")
 
 
-def summary(counters: list[Counter]) -> str:
+def summary(counters: list[ProfiledFeature]) -> str:
     """Shares are compared by their difference, and counts by their ratio."""
     errors = defaultdict(list)
     for counter in counters:
@@ -50,7 +50,7 @@ def main() -> int:
     for name in options.rows or FAMILIES:
         setup, written, _ = setup_row(WORKLOADS[name], 0)
         try:
-            kernels = profile(find_ncu(), setup, choose(setup.problem, written, {}), partial(CudaCard, 0))
+            kernels = profile(find_ncu(), setup, choose(setup.problem, written, {}), partial(CudaDevice, 0))
         except NautilusError as error:
             print(f"{name}: {error}", file=sys.stderr)
             status = 1

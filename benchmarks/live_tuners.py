@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from measured_spaces.files import SUFFIX, read_recording
+from measured_spaces.measure import StudyMeasurer
 from record_spaces import SPACES, WORKLOADS, setup_row
 
 from nautilus.runtime.cache import write_atomically
@@ -22,20 +23,20 @@ from nautilus.runtime.gpu import why_no_gpu
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners import Candidate, driver
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.bench import Bench, Setup
-from nautilus.tuners.measure.compile_pool import BuildPool
-from nautilus.tuners.measure.compile_worker import Lowerer
-from nautilus.tuners.measure.device import Card, CudaCard
-from nautilus.tuners.measure.on_gpu import Measurer
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler
+from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice
+from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.search.survey import Judge, Survey
 
 FORMAT = 1
 _RACE_SECONDS = 1.5
 
 
-def race(setup: Setup, space: Survey, judge: Judge, card: Callable[[], Card], entrants: list[Candidate]) -> list[float]:
-    pool: BuildPool[Schedule] = BuildPool(partial(Lowerer, judge), 2)
-    with closing(Measurer(pool, partial(Bench, setup, card), space.schedule, space.estimate)) as measurer:
+def race(
+    setup: Setup, space: Survey, judge: Judge, card: Callable[[], MeasuringDevice], entrants: list[Candidate]
+) -> list[float]:
+    pool: BuildPool[Schedule] = BuildPool(partial(ScheduleCompiler, judge), 2)
+    with closing(StudyMeasurer(pool, partial(Harness, setup, card), space.schedule, space.estimate)) as measurer:
         for candidate in set(entrants):
             measurer.submit(candidate)
         times: dict[Candidate, float | None] = {}
@@ -45,7 +46,9 @@ def race(setup: Setup, space: Survey, judge: Judge, card: Callable[[], Card], en
     return [again.get(candidate, float("inf")) for candidate in entrants]
 
 
-def compare(name: str, card: Callable[[], Card], options: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
+def compare(
+    name: str, card: Callable[[], MeasuringDevice], options: argparse.Namespace
+) -> dict[str, dict[str, list[float]]]:
     """For each tuner, the distances of its winners, and the seconds that its searches took."""
     setup, written, _ = setup_row(WORKLOADS[name], 0)
     judge = Judge(setup.problem, written, {})
@@ -91,7 +94,7 @@ def main() -> int:
         parser.error(f"needs a GPU: {reason}")
     rows = {}
     for name in options.rows:
-        rows[name] = results = compare(name, partial(CudaCard, 0), options)
+        rows[name] = results = compare(name, partial(CudaDevice, 0), options)
         write_atomically(options.json, json.dumps({"format": FORMAT, "trials": options.trials, "rows": rows}).encode())
         for who, result in results.items():
             took = f" in {statistics.fmean(result['seconds']):.1f} s" if result["seconds"] else ""

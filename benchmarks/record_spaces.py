@@ -32,9 +32,9 @@ from nautilus.lang.syntax.parser import parse_file  # noqa: E402
 from nautilus.runtime.gpu import why_no_gpu  # noqa: E402
 from nautilus.schedule.schedule import Schedule  # noqa: E402
 from nautilus.tuners.budget import Budget  # noqa: E402
-from nautilus.tuners.measure.bench import Setup  # noqa: E402
 from nautilus.tuners.measure.compile_pool import cores  # noqa: E402
-from nautilus.tuners.measure.device import Card, CudaCard  # noqa: E402
+from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice  # noqa: E402
+from nautilus.tuners.measure.harness import Setup  # noqa: E402
 from nautilus.tuners.measure.reduced_problem import Resize  # noqa: E402
 from nautilus.tuners.search.survey import Judge  # noqa: E402
 
@@ -73,13 +73,18 @@ def setup_row(row: Row, seed: int) -> tuple[Setup, Schedule, Resize]:
 
 
 def record_row(
-    row: Row, earlier: list[Recording], make_card: Callable[[], Card], budget: Budget, builders: int, seed: int
+    row: Row,
+    earlier: list[Recording],
+    make_device: Callable[[], MeasuringDevice],
+    budget: Budget,
+    builders: int,
+    seed: int,
 ) -> Recording:
     setup, written, _ = setup_row(row, seed)
     best = {other.workload: min(other.times, key=other.times.__getitem__) for other in earlier if other.times}
     winners = {name: (candidate.sketch, dict(candidate.values)) for name, candidate in best.items()}
     family = FAMILIES.get(row.name, Path(row.file).stem)
-    return record_space(row.name, family, setup, written, make_card, winners, budget, builders)
+    return record_space(row.name, family, setup, written, make_device, winners, budget, builders)
 
 
 def recounted(recording: Recording) -> Recording:
@@ -121,7 +126,7 @@ def main() -> int:
         for name in options.rows or FAMILIES:
             if any(recording.workload == name for recording in done):
                 continue
-            budget, card = Budget(options.candidates, options.seconds), partial(CudaCard, 0)
+            budget, card = Budget(options.candidates, options.seconds), partial(CudaDevice, 0)
             try:
                 recording = record_row(WORKLOADS[name], done, card, budget, max(1, cores() - 2), options.seed)
             except Exception:  # the other rows are still worth their time on the card

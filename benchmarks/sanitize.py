@@ -32,7 +32,7 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.runtime.nvrtc import Binary, compile_cuda
-from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.measure.device import CudaDevice
 from nautilus.tuners.measure.inputs import Array, random_inputs, shape_of
 from nautilus.tuners.measure.reduced_problem import reduce_sizes, reduced_problem
 
@@ -61,7 +61,7 @@ def job(name: str) -> Job:
 
 
 def launch(jobs: list[Job]) -> None:
-    card = CudaCard(0)
+    card = CudaDevice(0)
     for name, module, binary, memory, scalars in jobs:
         pointers = {tensor: card.allocate(array.nbytes) for tensor, array in memory.items()}
         for tensor, array in memory.items():

@@ -5,21 +5,22 @@ far, so that the best of the recording is near the best of the space. No cost mo
 """
 
 import random
+import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial as bound
 
 from measured_spaces.files import Entry, Recording
 from nautilus.errors import CompilerBug
+from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.bench import Bench, Setup
-from nautilus.tuners.measure.compile_pool import BuildPool
-from nautilus.tuners.measure.compile_worker import Lowerer, pooled_survey
-from nautilus.tuners.measure.device import Card
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_survey
+from nautilus.tuners.measure.device import MeasuringDevice
+from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.offline import most_registers, spilled_bytes
-from nautilus.tuners.measure.on_gpu import Measurer
+from nautilus.tuners.measure.on_gpu import HOST_TIMEOUT, DeviceSlot, Measurer
 from nautilus.tuners.protocol import Outcome
 from nautilus.tuners.records.transfer import Values, carried, kindred_sketch
 from nautilus.tuners.search.survey import Judge, Survey
@@ -33,12 +34,35 @@ _AGAIN, _AGAIN_WITHIN = 40, 1.15  # at most this many are timed again, within th
 _AGAIN_SHARE, _AGAIN_SECONDS = 0.12, 2.5
 
 
+class StudyMeasurer(Measurer[Schedule]):
+    """A Measurer that also times many candidates again, and shows their binaries."""
+
+    def time_again(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
+        """Ends the search, and times the candidates in turns on one GPU. Returns their medians, or none on failure."""
+
+        def run(slot: DeviceSlot) -> dict[Candidate, float]:
+            firsts = {other: self._builds[same[0]] for same in self._by_code.values() for other in same}
+            builds = {firsts[candidate].key: firsts[candidate] for candidate in candidates}
+            for build in builds.values():  # a harness that was lost has forgotten them
+                assert build.binary
+                slot.harness.call(HOST_TIMEOUT, Harness.load, build.key, build.module, build.binary)
+            timings = slot.harness.call(HOST_TIMEOUT, Harness.take_turns, list(builds), seconds)
+            return {candidate: statistics.median(timings[firsts[candidate].key]) for candidate in candidates}
+
+        return (self._run_last(run, HOST_TIMEOUT) if candidates else None) or {}
+
+    def binary(self, candidate: Candidate) -> Binary | None:
+        """Returns a candidate's binary, if it compiled and was the first to give its code."""
+        build = self._builds.get(candidate)
+        return build.binary if build else None
+
+
 def record_space(
     workload: str,
     family: str,
     setup: Setup,
     partial: Schedule,
-    make_card: Callable[[], Card],
+    make_device: Callable[[], MeasuringDevice],
     winners: Mapping[str, tuple[str, Values]],
     budget: Budget,
     builders: int,
@@ -46,10 +70,10 @@ def record_space(
     """`winners` are the sketches and values of other workloads' best, by name. Those that fit here are measured too."""
     judge, target = Judge(setup.problem, partial, setup.sizes), setup.problem.target
     with ExitStack() as stack:
-        pool: BuildPool[Schedule] = BuildPool(bound(Lowerer, judge), builders)
+        pool: BuildPool[Schedule] = BuildPool(bound(ScheduleCompiler, judge), builders)
         stack.callback(pool.close)
         space = pooled_survey(judge, pool)
-        measurer = Measurer(pool, bound(Bench, setup, make_card), space.schedule, space.estimate)
+        measurer = StudyMeasurer(pool, bound(Harness, setup, make_device), space.schedule, space.estimate)
         stack.callback(measurer.close)
         sweep = _Sweep(space, measurer, random.Random(setup.seed))
         sweep.submit(space.default, "default")
@@ -75,7 +99,7 @@ def record_space(
 
 
 class _Sweep:
-    def __init__(self, space: Survey, measurer: Measurer[Schedule], rng: random.Random) -> None:
+    def __init__(self, space: Survey, measurer: StudyMeasurer, rng: random.Random) -> None:
         self._space, self._measurer, self._rng = space, measurer, rng
         self._sketches = {sketch.name: sketch for sketch in space.sketches}
         self._limit = _SLOWEST * space.estimate(space.default)

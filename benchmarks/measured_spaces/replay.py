@@ -10,9 +10,9 @@ import numpy as np
 from measured_spaces.files import Recording
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import CostModel, Tuner
-from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.guided import Lattice
+from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
-from nautilus.tuners.search.screening import Lattice
 from nautilus.tuners.space import Candidate, Violation
 
 _NEIGHBOURS = 12  # about as many feasible ones as a real candidate has
@@ -77,11 +77,11 @@ class _Playback:
     def submit(self, candidate: Candidate) -> None:
         self._waiting.append(candidate)
 
-    def collect(self, timeout: float) -> list[Report]:
+    def collect(self, timeout: float) -> list[Evaluation]:
         if not (timeout and self._waiting):
             return []
         candidate = self._waiting.popleft()
-        return [Report(candidate, self._outcomes[candidate])]
+        return [Evaluation(candidate, self._outcomes[candidate])]
 
 
 def replay(

@@ -24,11 +24,11 @@ from nautilus.targets import Target
 from nautilus.tuners import driver
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.explain.html_report import check_report_path, report_page
-from nautilus.tuners.measure.bench import Setup
-from nautilus.tuners.measure.device import CudaCard
-from nautilus.tuners.measure.ray_cluster import check_address, ray_crew
+from nautilus.tuners.measure.device import CudaDevice
+from nautilus.tuners.measure.harness import Setup
+from nautilus.tuners.measure.ray_cluster import check_address, ray_pool
 from nautilus.tuners.measure.reduced_problem import Resize
-from nautilus.tuners.measure.workers import Crew
+from nautilus.tuners.measure.workers import WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL
 from nautilus.tuners.results import Progress, TuneResult
 
@@ -54,13 +54,13 @@ def tune(
     page = None if report is None else check_report_path(report)
     setup, resize = setup_of(variants, arguments, int(seed))
     target = None if variants.options.device == "cpu" else setup.problem.target
-    with _crew(workers, target, budget) as crew:
-        card = 0 if crew.target else variants.options.card_to_tune(arguments.place)
-        setup = replace(setup, problem=replace(setup.problem, target=crew.target or setup.problem.target))
-        make_card = None if card is None else partial(CudaCard, card)
+    with _worker_pool(workers, target, budget) as worker_pool:
+        card = 0 if worker_pool.target else variants.options.card_to_tune(arguments.place)
+        setup = replace(setup, problem=replace(setup.problem, target=worker_pool.target or setup.problem.target))
+        make_device = None if card is None else partial(CudaDevice, card)
         written = variants.written(setup.problem)
         try:
-            result = driver.tune(setup, written, resize, make_card, tuner, budget, progress, cost_model, crew)
+            result = driver.tune(setup, written, resize, make_device, tuner, budget, progress, cost_model, worker_pool)
         finally:
             forget_schedules()
     return _reported(result, page, setup.problem, tuner, cost_model) if page else result
@@ -83,8 +83,8 @@ def setup_of(variants: Variants, arguments: Arguments, seed: int) -> tuple[Setup
     return Setup(problem, static, instance.sizes, scalars, inputs, seed), resize
 
 
-def _crew(workers: object, target: Target | None, budget: Budget) -> AbstractContextManager[Crew]:
-    return nullcontext(Crew()) if workers is None else ray_crew(check_address(workers), target, budget.trials)
+def _worker_pool(workers: object, target: Target | None, budget: Budget) -> AbstractContextManager[WorkerPool]:
+    return nullcontext(WorkerPool()) if workers is None else ray_pool(check_address(workers), target, budget.trials)
 
 
 def _reported(result: TuneResult, path: Path, problem: Problem, tuner: str, cost_model: str) -> TuneResult:

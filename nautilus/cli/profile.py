@@ -9,8 +9,8 @@ from nautilus.api.tuning import setup_of
 from nautilus.api.variants import Variants
 from nautilus.cli.output import table
 from nautilus.errors import DeviceError
-from nautilus.tuners.explain.ncu import Counter, find_ncu, profile
-from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.explain.ncu import ProfiledFeature, find_ncu, profile
+from nautilus.tuners.measure.device import CudaDevice
 from nautilus.tuners.results import format_seconds
 
 
@@ -20,7 +20,7 @@ def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], st
     if card is None:
         raise DeviceError("--profile needs a GPU of the target", hint="without it, explain gives the estimates alone")
     ncu, (setup, _) = find_ncu(), setup_of(variants, arguments, 0)
-    kernels = profile(ncu, setup, variants.variant(variants.instance(arguments)).choice, partial(CudaCard, card))
+    kernels = profile(ncu, setup, variants.variant(variants.instance(arguments)).choice, partial(CudaDevice, card))
     texts = [
         f"kernel {kernel.name}, in one run under Nsight Compute:\n"
         + textwrap.indent(table([("", "predicted", "measured", "ratio"), *map(_row, kernel.counters)]), "  ")
@@ -29,7 +29,7 @@ def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], st
     return [asdict(kernel) for kernel in kernels], "\n\n".join(texts)
 
 
-def _row(counter: Counter) -> tuple[str, str, str, str]:
+def _row(counter: ProfiledFeature) -> tuple[str, str, str, str]:
     def shown(value: float) -> str:
         return format_seconds(value) if counter.feature == "seconds" else f"{value:,.{0 if value > 9 else 2}f}"
 

@@ -10,13 +10,15 @@ from nautilus.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Budget:
+    """Limits on a search's trials and seconds, with the time at which it started."""
+
     trials: float = math.inf
     seconds: float = math.inf
     start: float = field(default_factory=time.monotonic)
 
     @staticmethod
     def checked(trials: object, seconds: object) -> "Budget":
-        """From a user's limits, each of which may be None. The time runs from now."""
+        """Makes a budget from a user's limits, each of which may be None. The time runs from now."""
         if trials is not None and not (isinstance(trials, Integral) and int(trials) > 0):
             raise ArgumentError(f"trials must be a positive integer, not {trials!r}")
         if seconds is not None and not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
@@ -32,9 +34,9 @@ class Budget:
         return max(0.0, self.seconds - self.elapsed)
 
     def spent(self, trials: int) -> float:
-        """The larger of the shares of the trials and of the time that are gone."""
+        """Returns the share of the budget that is gone: that of the trials or that of the time, whichever is larger."""
         return min(1.0, max(trials / self.trials, self.elapsed / self.seconds))
 
     def less(self, share: float, at_most: float) -> "Budget":
-        """The same, with a share of the time kept back for what comes after."""
+        """Returns a budget that ends earlier, by a share of its time but by `at_most` seconds at most."""
         return replace(self, seconds=self.seconds - min(share * self.seconds, at_most))

@@ -24,15 +24,70 @@ from nautilus.lang.syntax.parser import parse
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
-from nautilus.tuners.practice import HOLES, PracticeSpace
+from nautilus.tuners.cost.features import hole_features
 from nautilus.tuners.protocol import BareSpace, CostModel, Outcome, Tuner
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.search.survey import Judge, Survey
-from nautilus.tuners.space import Candidate, Hole, Sketch, is_candidate_of
+from nautilus.tuners.space import Candidate, Hole, Sketch, Violation, is_candidate_of
 
+_SIDES = (16, 32, 48, 64, 96, 128, 192, 256)
+_SHARED = 800  # the practice space's limit on (rows + columns) * depth
+_MOST_DRAWS = 1000  # in search of a feasible sample
+HOLES = (Hole("rows", _SIDES), Hole("columns", _SIDES), Hole("depth", (1, 2, 3, 4, 5, 6)), Hole("via", ("load", "tma")))
 __all__ = ["check_cost_model", "check_tuner"]
 
 _FAILURES = [Outcome(None, cause, "on purpose") for cause in ("pruned", "serialized", "wrong", "crashed", "timeout")]
+
+
+class PracticeSpace:
+    """A made-up space that needs no compiler. Its numbers say nothing of any GPU.
+
+    Large tiles that are also deep are infeasible, and a tile of 96 by 128 has the best estimate.
+    """
+
+    def __init__(self, sketches: Sequence[Sketch] = (Sketch("fast", HOLES), Sketch("slow", HOLES))) -> None:
+        self.sketches = tuple(sketches)
+        self._holes = {sketch.name: sketch.holes for sketch in sketches}
+        self.default = self.candidate(self.sketches[0].name, {})
+
+    def candidate(self, sketch: str, values: Mapping[str, int | str]) -> Candidate:
+        holes = self._holes[sketch]
+        pairs = ((h.name, values[h.name] if values.get(h.name) in h.choices else h.choices[0]) for h in holes)
+        return Candidate(sketch, tuple(pairs))
+
+    def sample(self, rng: random.Random) -> Candidate:
+        for _ in range(_MOST_DRAWS):
+            sketch = rng.choice(self.sketches)
+            candidate = self.candidate(sketch.name, {hole.name: rng.choice(hole.choices) for hole in sketch.holes})
+            if not self.violations(candidate):
+                return candidate
+        return self.default
+
+    def violations(self, candidate: Candidate) -> list[Violation]:
+        values = {name: value for name, value in candidate.values if isinstance(value, int)}
+        needed = (values.get("rows", 0) + values.get("columns", 0)) * values.get("depth", 1)
+        return [Violation(f"{needed} of shared memory", needed / _SHARED - 1)] if needed > _SHARED else []
+
+    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+        values = dict(candidate.values)
+        return [
+            self.candidate(candidate.sketch, {**values, hole.name: hole.choices[place]})
+            for hole in self._holes[candidate.sketch]
+            for place in (hole.choices.index(values[hole.name]) + step for step in (-1, 1))
+            if 0 <= place < len(hole.choices)
+        ]
+
+    def features(self, candidate: Candidate) -> dict[str, float]:
+        if self.violations(candidate):
+            return {}
+        return {"seconds": self.estimate(candidate), **hole_features(dict(candidate.values, sketch=candidate.sketch))}
+
+    def estimate(self, candidate: Candidate) -> float:
+        if self.violations(candidate):
+            return math.inf
+        values = {name: value for name, value in candidate.values if isinstance(value, int)}
+        rows, columns = values.get("rows", 96) / 96, values.get("columns", 128) / 128
+        return 1e-4 * (1 + 0.3 * (math.log2(rows) ** 2 + math.log2(columns) ** 2))
 
 
 class _Fault(Exception):
@@ -40,45 +95,45 @@ class _Fault(Exception):
 
 
 def check_tuner(tuner: type[Tuner]) -> None:
-    """Raises an AssertionError that lists each check that fails."""
+    """Runs the suite on a tuner, and raises an AssertionError that lists each check that fails."""
     _require(tuner_faults(tuner))
 
 
 def check_cost_model(model: type[CostModel]) -> None:
-    """Likewise."""
+    """Runs the suite on a cost model, and raises an AssertionError that lists each check that fails."""
     _require(cost_model_faults(model))
 
 
 def tuner_faults(tuner: type[Tuner]) -> dict[str, str | None]:
-    """For each check, what went wrong, or None."""
-    session, practice = partial(_session, tuner), PracticeSpace()
+    """Runs the suite on a tuner. Returns, for each check, what went wrong, or None."""
+    drive, practice = partial(_drive, tuner), PracticeSpace()
     tiny = (), (Hole("via", ("tma",)),), (Hole("depth", (1, 2)),)
 
     def repeatable() -> None:
-        if session(practice, seed=3) != session(practice, seed=3):
+        if drive(practice, seed=3) != drive(practice, seed=3):
             raise _Fault("two searches with one seed differ; draw only from a generator made from the seed")
 
     return _faults(
         {
-            "proposes candidates of the space, at most as many as asked": lambda: session(practice),
+            "proposes candidates of the space, at most as many as asked": lambda: drive(practice),
             "gives the same candidates for the same seed": repeatable,
-            "takes any seed": lambda: session(practice, seed=2**64 + 1, rounds=2),
-            "is asked again before it is told, and told out of order": lambda: session(practice, lag=9),
-            "goes on when every candidate fails": lambda: session(practice, answer=random.Random(0).choice),
-            "takes times that are equal, or 0": lambda: session(practice, answer=lambda _: Outcome(0.0)),
-            "hears of candidates that it did not propose": lambda: session(practice, observed=6),
+            "takes any seed": lambda: drive(practice, seed=2**64 + 1, rounds=2),
+            "is asked again before it is told, and told out of order": lambda: drive(practice, lag=9),
+            "goes on when every candidate fails": lambda: drive(practice, answer=random.Random(0).choice),
+            "takes times that are equal, or 0": lambda: drive(practice, answer=lambda _: Outcome(0.0)),
+            "hears of candidates that it did not propose": lambda: drive(practice, observed=6),
             "takes sketches with no holes, or no choice": lambda: [
-                session(PracticeSpace((Sketch("only", holes),))) for holes in tiny
+                drive(PracticeSpace((Sketch("only", holes),))) for holes in tiny
             ],
-            "takes sketches with different holes": lambda: session(
+            "takes sketches with different holes": lambda: drive(
                 PracticeSpace((Sketch("one", HOLES[:2]), Sketch("none", ()), Sketch("other", HOLES[1:])))
             ),
-            "searches a real kernel's space": lambda: session(_real_space(), rounds=3),
+            "searches a real kernel's space": lambda: drive(_real_space(), rounds=3),
         }
     )
 
 
-def _session(
+def _drive(
     make: type[Tuner],
     space: BareSpace,
     *,
@@ -88,7 +143,11 @@ def _session(
     observed: int = 0,
     answer: Callable[[Sequence[Outcome]], Outcome] | None = None,
 ) -> list[Candidate]:
-    """`lag` outcomes are held back. `answer` is given the failures to choose from; without it, all are timed."""
+    """Drives a tuner through a short search, and returns the candidates that it proposed.
+
+    `lag` outcomes are held back. The tuner is first told of `observed` candidates that it did not propose. `answer` is
+    given the failures to choose from; without it, all candidates are timed.
+    """
     tuner, rng = make(ModelledSpace(space), seed), random.Random(0)
     asked, waiting = list[Candidate](), list[Candidate]()
 
@@ -100,13 +159,7 @@ def _session(
     for candidate in dict.fromkeys(space.sample(rng) for _ in range(observed)):
         getattr(tuner, "observe", lambda *_: None)(candidate, outcome(candidate))
     for turn in range(rounds):
-        count = (4, 1, 3)[turn % 3]
-        batch = list(islice(tuner.ask(count), count + 1))
-        if len(batch) > count:
-            raise _Fault(f"ask({count}) returned more than {count}")
-        for candidate in batch:
-            if not is_candidate_of(candidate, space):
-                raise _Fault(f"ask returned {candidate!r}; make candidates with space.candidate")
+        batch = _checked_ask(tuner, (4, 1, 3)[turn % 3], space)
         if not batch and not waiting:
             break
         asked += batch
@@ -119,7 +172,19 @@ def _session(
     return asked
 
 
+def _checked_ask(tuner: Tuner, count: int, space: BareSpace) -> list[Candidate]:
+    batch = list(islice(tuner.ask(count), count + 1))
+    if len(batch) > count:
+        raise _Fault(f"ask({count}) returned more than {count}")
+    for candidate in batch:
+        if not is_candidate_of(candidate, space):
+            raise _Fault(f"ask returned {candidate!r}; make candidates with space.candidate")
+    return batch
+
+
 def cost_model_faults(model: type[CostModel]) -> dict[str, str | None]:
+    """Runs the suite on a cost model. Returns, for each check, what went wrong, or None."""
+
     def rows(space: BareSpace, count: int) -> list[Mapping[str, float]]:
         rng = random.Random(0)
         return [space.features(space.sample(rng)) for _ in range(count)]
@@ -160,6 +225,7 @@ def _real_space() -> Survey:
 
 
 def _faults(checks: Mapping[str, Callable[[], object]]) -> dict[str, str | None]:
+    """Runs each check and notes how it fails. It adds one more: that none of them printed."""
     faults, printed = dict[str, str | None](), io.StringIO()
     for name, check in checks.items():
         try:

@@ -1,111 +1,132 @@
-"""One whole tuning: the budget, the search, the last word on the winner, and its record."""
+"""Runs one whole tuning: it starts the workers, runs the search, verifies the winner, and records it."""
 
 import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial as bound
+from functools import partial
 
 from nautilus.errors import TuningError
 from nautilus.forks import let_forks_pass
 from nautilus.lang.ir.builtins import count
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.bench import REFERENCE_SECONDS, Bench, Setup
-from nautilus.tuners.measure.compile_pool import BuildPool, cores
-from nautilus.tuners.measure.compile_worker import Lowerer, pooled_survey
-from nautilus.tuners.measure.device import Card
-from nautilus.tuners.measure.emulate import Rehearsal, reduced_call
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, cores, pooled_survey
+from nautilus.tuners.measure.device import MeasuringDevice
+from nautilus.tuners.measure.emulate import EmulatorCheck, reduced_call
+from nautilus.tuners.measure.harness import REFERENCE_SECONDS, Harness, Setup
 from nautilus.tuners.measure.offline import Estimator, most_registers, shortlist, spilled_bytes
-from nautilus.tuners.measure.on_gpu import CardsLost, Final, Measurer
+from nautilus.tuners.measure.on_gpu import DevicesLost, Finalist, Measurer
 from nautilus.tuners.measure.reduced_problem import Resize
-from nautilus.tuners.measure.workers import Crew, LocalProcess
+from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Outcome
 from nautilus.tuners.records.checkpoint import Keeper
 from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
 from nautilus.tuners.results import Phase, Progress, TuneResult, format_candidate, format_seconds
-from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.search.survey import Judge
 from nautilus.tuners.space import Candidate, SearchSpace
 
 _GPU_SECONDS, _ESTIMATES = 60.0, 256  # the budget, if none is given
-_MOST_BUILDERS = 32  # more would outrun one tuner and one card
+_MOST_COMPILERS = 32  # more would outrun one tuner and one GPU
 _FINALISTS, _CLOSE = 6, 1.1  # at most this many, within this ratio of the best
-_FINALS_SHARE, _FINALS_SECONDS = 0.15, 2.5  # the card's clock settles in about a second of steady work
-_AUDITION_SHARE, _AUDITION_SECONDS, _AUDITION_BUILDERS = 0.6, 20.0, 4  # for compiling and emulating, with no GPU
-_REFERENCE_SHARE, _LEAST_PATIENCE = 0.1, 1.5  # of the budget, and in seconds, for the reference to judge one output
-_NOISY = 0.1  # a spread that is worth a word
+_FINALS_SHARE, _FINALS_SECONDS = 0.15, 2.5  # the GPU's clock settles in about a second of steady work
+_OFFLINE_SHARE, _OFFLINE_SECONDS, _OFFLINE_COMPILERS = 0.6, 20.0, 4  # for compiling and emulating, with no GPU
+_REFERENCE_SHARE, _LEAST_REFERENCE_SECONDS = (
+    0.1,
+    1.5,
+)  # of the budget, and in seconds, for the reference to check one output
+_NOISY = 0.1  # a spread that is worth a note
 _RESUMED = 3  # of an interrupted search's candidates are timed again
-_LAST_WORDS = 0.1  # seconds kept for writing the record
-_TROUBLES = ("wrong", "crashed", "timeout")
+_RECORD_SECONDS = 0.1  # seconds kept for writing the record
+_FAULTS = ("wrong", "crashed", "timeout")  # failures that a correct compiler never has
+_SPARE_CORES = 2  # for the search itself, and for the process that measures
+_EXIT_SHARE, _EXIT_SECONDS = 0.01, 1.0  # kept for ending the workers
+_EMULATION_SHARE, _EMULATION_SECONDS = 0.1, 2.0  # with no GPU, compiling stops this long before the end
+_TIMED_SHARE = 0.7  # of the time for the finals, which they spend on timing; the rest is for checks
+_LONGEST_WAIT = 600.0  # seconds, for the finals of a search that has no limit on its time
 
 
 def tune(
     setup: Setup,
-    partial: Schedule,
+    written: Schedule,
     resize: Resize,
-    make_card: Callable[[], Card] | None,
+    make_device: Callable[[], MeasuringDevice] | None,
     tuner: str,
     budget: Budget,
     progress: Callable[[Progress], None] | None = None,
     cost_model: str = DEFAULT_COST_MODEL,
-    crew: Crew | None = None,
+    worker_pool: WorkerPool | None = None,
 ) -> TuneResult:
-    """Searches the completions of `partial`, on cards or else on estimates, and records the winner.
+    """Searches the completions of a partial schedule, on GPUs or else on estimates, and records the winner.
 
-    `resize` gives the static algorithm with other values of its constants. `make_card` is called in another process.
+    `resize` gives the static algorithm with other values of its constants. `make_device` is called in another process.
     """
-    problem, measured, crew = setup.problem, make_card is not None, crew or Crew()
+    problem, measured, worker_pool = setup.problem, make_device is not None, worker_pool or WorkerPool()
     budget = _with_defaults(budget, measured)
-    judge = Judge(problem, partial, setup.sizes)
+    judge = Judge(problem, written, setup.sizes)
     with ExitStack() as stack:
         # The processes start first, and load while this one builds the space and imports the tuner.
-        builders = min(cores() - 2, _MOST_BUILDERS, budget.trials) if measured else min(cores(), _AUDITION_BUILDERS)
-        pool: BuildPool[Schedule] = BuildPool(bound(Lowerer, judge), max(1, int(builders)), crew.builders)
+        pool: BuildPool[Schedule] = BuildPool(
+            partial(ScheduleCompiler, judge), _compilers(budget, measured), worker_pool.compiling
+        )
         stack.callback(pool.close)
-        survey = pooled_survey(judge, pool)
-        searching = budget.less(*(_FINALS_SHARE, _FINALS_SECONDS) if measured else (_AUDITION_SHARE, _AUDITION_SECONDS))
-        make_model = bound(load_cost_model(cost_model), problem.target.name, setup.seed)
-        prepare = bound(survey.prepare, is_late=lambda: not searching.seconds_left)
+        survey, losses = pooled_survey(judge, pool), {"building": pool.losses}
+        searching = budget.less(*(_FINALS_SHARE, _FINALS_SECONDS) if measured else (_OFFLINE_SHARE, _OFFLINE_SECONDS))
+        make_model = partial(load_cost_model(cost_model), problem.target.name, setup.seed)
+        prepare = partial(survey.prepare, is_late=lambda: not searching.seconds_left)
         space = ModelledSpace(survey, cost_model, make_model, prepare)
-        make_keeper = bound(Keeper, problem, partial, setup.sizes, survey, measured)
-        if make_card:
-            patience = min(max(_REFERENCE_SHARE * budget.seconds, _LEAST_PATIENCE), REFERENCE_SECONDS)
-            bench, benches = bound(Bench, setup, make_card, patience), crew.benches or [LocalProcess]
-            reduced = bound(reduced_call, setup, resize)
-            measurer = Measurer(pool, bench, survey.schedule, survey.estimate, launchers=benches, reduced=reduced)
+        make_keeper = partial(Keeper, problem, written, setup.sizes, survey, measured)
+        if make_device:
+            make_harness = partial(Harness, setup, make_device, _reference_seconds(budget))
+            launchers, reduced = worker_pool.measuring or [LocalProcess], partial(reduced_call, setup, resize)
+            measurer = Measurer(
+                pool, make_harness, survey.schedule, survey.estimate, launchers=launchers, reduced=reduced
+            )
             stack.callback(measurer.close)
-            keeper, search = make_keeper(), Search(space, measurer, searching, prune=True)
-            run = _Run(search, keeper, Journal(keeper.key.journal_path, space), budget, progress)
-            last_stage, losses = bound(_race, run, measurer, space.default), {"building": pool.losses}
             losses["measuring"] = measurer.losses
+            keeper, search = make_keeper(), Search(space, measurer, searching, prune=True)
+            tuning = _Tuning(search, keeper, Journal(keeper.key.journal_path, space), budget, progress)
+            pick_winner = partial(_run_finals, tuning, measurer, space.default)
         else:
-            rehearsal = Rehearsal(setup, resize, budget.less(0.01, _LAST_WORDS))
-            stack.callback(rehearsal.close)
+            emulator_check = EmulatorCheck(setup, resize, budget.less(_EXIT_SHARE, _RECORD_SECONDS))
+            stack.callback(emulator_check.close)
             search = Search(space, Estimator(space), searching, prune=False)
             search.notes.append(f"times are estimated by the cost model {cost_model!r}; nothing ran on a GPU")
-            run = _Run(search, make_keeper(), None, budget, progress)
-            last_stage, losses = bound(_audition, run, survey, pool, rehearsal), {"building": pool.losses}
+            tuning = _Tuning(search, make_keeper(), None, budget, progress)
+            pick_winner = partial(_verify_offline, tuning, survey, pool, emulator_check)
         winner, stop = None, None
         try:
-            run.begin(space.default)
-            search.run(tuner, load_tuner(tuner), setup.seed, run.step)
-            run.report("finals")
-            winner = last_stage()
-        except (KeyboardInterrupt, CardsLost) as error:
-            run.save()
+            tuning.begin(space.default)
+            search.run(tuner, load_tuner(tuner), setup.seed, tuning.step)
+            tuning.report("finals")
+            winner = pick_winner()
+        except (KeyboardInterrupt, DevicesLost) as error:
+            tuning.save()
             if not search.ranking:
                 raise
             stop = "interrupted" if isinstance(error, KeyboardInterrupt) else "no card is left"
             search.notes.append(f"{stop}: this is the best so far, without the last checks")
-        search.notes[:0] = crew.notes
+        search.notes[:0] = worker_pool.notes
         search.notes += space.notes
         for job, causes in losses.items():
-            search.notes += [f"{count(len(causes), f'{job} worker')} lost, first: {cause}" for cause in causes[:1]]
-        return replace(run.conclude(winner, is_done=stop is None), interrupted=stop == "interrupted")
+            if causes:
+                search.notes.append(f"{count(len(causes), f'{job} worker')} lost, first: {causes[0]}")
+        return replace(tuning.conclude(winner, is_done=stop is None), interrupted=stop == "interrupted")
+
+
+def _compilers(budget: Budget, measured: bool) -> int:
+    """Chooses the number of processes that compile."""
+    if measured:
+        return max(1, int(min(cores() - _SPARE_CORES, _MOST_COMPILERS, budget.trials)))
+    return min(cores(), _OFFLINE_COMPILERS)
+
+
+def _reference_seconds(budget: Budget) -> float:
+    return min(max(_REFERENCE_SHARE * budget.seconds, _LEAST_REFERENCE_SECONDS), REFERENCE_SECONDS)
 
 
 def _with_defaults(budget: Budget, measured: bool) -> Budget:
@@ -113,11 +134,13 @@ def _with_defaults(budget: Budget, measured: bool) -> Budget:
         budget = replace(budget, trials=_ESTIMATES)
     if budget.trials == budget.seconds == math.inf:
         budget = replace(budget, seconds=_GPU_SECONDS)
-    return budget.less(0.01, 1)
+    return budget.less(_EXIT_SHARE, _EXIT_SECONDS)
 
 
 @dataclass
-class _Run:
+class _Tuning:
+    """Keeps the journal, the record and the progress of one search up to date, and makes its result."""
+
     search: Search
     keeper: Keeper
     journal: Journal | None  # of a search that measures
@@ -130,7 +153,11 @@ class _Run:
         return self.journal is not None
 
     def begin(self, default: Candidate) -> None:
-        """An interrupted search's fastest are timed again, for only what this one has run can enter the finals."""
+        """Starts the search on the default, on earlier winners, and on those of similar workloads.
+
+        The fastest candidates of an interrupted search are timed again, since only what this one has run can enter the
+        finals.
+        """
         outcomes = self.journal.outcomes if self.journal else {}
         earlier, kindred = self.keeper.earlier, self.keeper.kindred
         again = [candidate for candidate, outcome in outcomes.items() if not outcome.failure][:_RESUMED]
@@ -144,11 +171,13 @@ class _Run:
             self.search.notes.append(f"resumed an interrupted search, with its {count(len(outcomes), 'measurement')}")
 
     def step(self) -> None:
+        """Runs after each step of the search."""
         self.save()
         self.report("searching")
         let_forks_pass()
 
     def save(self) -> None:
+        """Writes new measurements to the journal, and records the fastest candidate whenever that changes."""
         if self.journal:
             self.journal.add(self.search.history.values())
             leader = next(iter(self.search.ranking), None)
@@ -161,17 +190,17 @@ class _Run:
             trials, best = self.search.trials, next((trial.seconds for trial in self.search.ranking), None)
             self.progress(Progress(phase, self.budget.spent(trials), trials, best, self.measured))
 
-    def conclude(self, winner: Final | None, is_done: bool) -> TuneResult:
-        """With no winner from the last stage, the search's own best serves."""
+    def conclude(self, winner: Finalist | None, is_done: bool) -> TuneResult:
+        """Records the winner and returns the result. With no winner from the last checks, the search's best serves."""
         search = self.search
         if self.journal and is_done:
             self.journal.remove()
         if not search.ranking:
             self.keeper.keep(None, search)
             raise self.found_nothing()
-        winner = winner or Final(search.ranking[0].candidate, search.ranking[0].seconds, None)
+        winner = winner or Finalist(search.ranking[0].candidate, search.ranking[0].seconds, None)
         record = self.keeper.record(winner.candidate, winner.seconds)
-        notes = [*search.notes, *self._troubles()]
+        notes = [*search.notes, *self._faults()]
         if winner.spread and winner.spread > _NOISY:
             notes.append(f"the winner's timings spread by {winner.spread:.0%}: does other work share the GPU?")
         if (kept := self.keeper.keep(record, search)) and kept != record:
@@ -189,8 +218,8 @@ class _Run:
             card=self.keeper.key.card,
         )
 
-    def _troubles(self, causes: tuple[str, ...] = _TROUBLES) -> list[str]:
-        """The first of each kind of failure that a right compiler never has."""
+    def _faults(self, causes: tuple[str, ...] = _FAULTS) -> list[str]:
+        """Returns a note on the first candidate that failed for each of these causes."""
         notes = []
         for cause in causes:
             if failed := [trial for trial in self.search.history.values() if trial.outcome.failure == cause]:
@@ -199,20 +228,22 @@ class _Run:
         return notes
 
     def found_nothing(self) -> TuningError:
-        if reasons := self._troubles((*_TROUBLES, "serialized", "infeasible") if self.search.trials else _TROUBLES):
+        """Returns the error for a search that has no winner."""
+        if reasons := self._faults((*_FAULTS, "serialized", "infeasible") if self.search.trials else _FAULTS):
             return TuningError("no candidate worked", hint="\n  ".join([*reasons, *self.search.notes]))
         return TuningError(f"no candidate was ready in {self.budget.elapsed:.1f} s", hint="allow more seconds")
 
 
-def _race(run: _Run, measurer: Measurer[Schedule], default: Candidate) -> Final | None:
-    search, budget = run.search, run.budget
-    while (not search.ranking or search.awaits(default)) and budget.seconds_left > _LAST_WORDS:
-        if not search.collect(_LAST_WORDS / 2):  # a winner that beats the default is worth more than the finals
+def _run_finals(tuning: _Tuning, measurer: Measurer[Schedule], default: Candidate) -> Finalist | None:
+    """Checks the fastest candidates again, times them in turns, and returns the winner; None if that fails."""
+    search, budget = tuning.search, tuning.budget
+    while (not search.ranking or search.awaits(default)) and budget.seconds_left > _RECORD_SECONDS:
+        if not search.collect(_RECORD_SECONDS / 2):  # a winner that beats the default is worth more than the finals
             break
     search.collect(0)
     close = [t.candidate for t in search.ranking[:_FINALISTS] if t.seconds <= _CLOSE * search.ranking[0].seconds]
-    left = min(budget.seconds_left - _LAST_WORDS, 600)
-    finals = measurer.finals(close, 0.7 * min(left, _FINALS_SECONDS), left) if close and left > 0 else []
+    left = min(budget.seconds_left - _RECORD_SECONDS, _LONGEST_WAIT)
+    finals = measurer.finals(close, _TIMED_SHARE * min(left, _FINALS_SECONDS), left) if close and left > 0 else []
     measurer.close()
     search.collect(0)
     finals = [final for final in finals if not search.history[final.candidate].outcome.failure]
@@ -227,17 +258,21 @@ def _race(run: _Run, measurer: Measurer[Schedule], default: Candidate) -> Final 
     return next(iter(finals), None)
 
 
-def _audition(run: _Run, space: SearchSpace, pool: BuildPool[Schedule], rehearsal: Rehearsal) -> Final | None:
-    """The best-estimated candidate that compiles well and gives the right result."""
-    search = run.search
-    for candidate, binary in shortlist(search, pool, space.schedule, run.budget.less(0.1, 2)):
-        fault, note = rehearsal.check(space.schedule(candidate))
+def _verify_offline(
+    tuning: _Tuning, space: SearchSpace, pool: BuildPool[Schedule], emulator_check: EmulatorCheck
+) -> Finalist | None:
+    """Returns the best-estimated candidate that compiles well and gives the right result in the emulator."""
+    search = tuning.search
+    for candidate, binary in shortlist(
+        search, pool, space.schedule, tuning.budget.less(_EMULATION_SHARE, _EMULATION_SECONDS)
+    ):
+        fault, note = emulator_check.check(space.schedule(candidate))
         if fault is None:
             registers = most_registers(binary)
             search.notes += [f"compiled, it takes {registers} registers and spills {spilled_bytes(binary)} bytes", note]
-            return Final(candidate, search.history[candidate].seconds, None)
-        search.settle(Report(candidate, Outcome(None, "wrong", fault)))
-    if any(trial.outcome.failure in _TROUBLES for trial in search.history.values()):
-        raise run.found_nothing()
+            return Finalist(candidate, search.history[candidate].seconds, None)
+        search.settle(Evaluation(candidate, Outcome(None, "wrong", fault)))
+    if any(trial.outcome.failure in _FAULTS for trial in search.history.values()):
+        raise tuning.found_nothing()
     search.notes.append("the winner was neither compiled nor checked: none of the best compiled in time")
     return None

@@ -1,4 +1,4 @@
-"""What a tuner is, what it may ask of the space, and what it is told; and what a cost model is."""
+"""The protocol for plugins: tuners, cost models, and the space that they are given."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Failure = Literal["infeasible", "pruned", "serialized", "wrong", "crashed", "tim
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a candidate: its time, or None and the cause."""
+    """The result of trying a candidate: its time, or None and the cause."""
 
     seconds: float | None
     failure: Failure | None = None
@@ -32,34 +32,37 @@ class BareSpace(Protocol):
 
     @property
     def default(self) -> Candidate:
-        """What a call uses without tuning."""
+        """The candidate that a call uses without tuning."""
 
     def sample(self, rng: random.Random, /) -> Candidate:
-        """A random candidate: a feasible one, if it finds one."""
+        """Draws a random candidate: a feasible one, if it finds one."""
 
     def candidate(self, sketch: str, values: Mapping[str, int | str], /) -> Candidate:
-        """The candidate with these values. A hole whose value is missing, or is not a choice, gets its default."""
+        """Returns the candidate with these values.
+
+        A hole whose value is missing, or is not a choice, gets its default.
+        """
 
     def violations(self, candidate: Candidate, /) -> Sequence[Violation]:
-        """The limits that it breaks; none if it is feasible."""
+        """Lists the limits that a candidate breaks; none if it is feasible."""
 
     def neighbours(self, candidate: Candidate, /) -> Sequence[Candidate]:
-        """The candidates one step away, feasible or not."""
+        """Lists the candidates one step away, feasible or not."""
 
     def features(self, candidate: Candidate, /) -> Mapping[str, float]:
-        """Numbers that describe it, for a model to learn from."""
+        """Returns numbers that describe a candidate, for a model to learn from."""
 
     def estimate(self, candidate: Candidate, /) -> float:
-        """Its time by the roofline model, in seconds; inf if it is infeasible."""
+        """Returns a candidate's time by the roofline model, in seconds; inf if it is infeasible."""
 
 
 class Space(BareSpace, Protocol):
     """What a tuner searches: the completions, and the search's cost model."""
 
     def predict(self, candidates: Sequence[Candidate], /) -> Sequence[float]:
-        """Their times by the cost model, which learns as the search goes on; inf for the infeasible.
+        """Returns the candidates' times by the cost model, which learns as the search goes on; inf for the infeasible.
 
-        Ask for many at once: they are judged side by side, and the other methods then answer at once for them.
+        Ask for many at once: they are analyzed in parallel, and the other methods then answer at once for them.
         """
 
 
@@ -69,10 +72,13 @@ class CostModel(Protocol):
     def __init__(self, target: str, seed: int, /) -> None: ...
 
     def predict(self, features: Sequence[Mapping[str, float]], /) -> Sequence[float]:
-        """The seconds of each of these feasible candidates. It is called before `learn` too."""
+        """Returns the seconds of each of these feasible candidates. It is called before `learn` too."""
 
     def learn(self, features: Sequence[Mapping[str, float]], seconds: Sequence[float], /) -> None:
-        """All the measurements so far, which replace those of earlier calls. They are of one kind of card."""
+        """Learns from all the measurements so far, which replace those of earlier calls.
+
+        They are of one kind of GPU.
+        """
 
 
 class Tuner(Protocol):
@@ -85,7 +91,13 @@ class Tuner(Protocol):
     def __init__(self, space: Space, seed: int, /) -> None: ...
 
     def ask(self, count: int, /) -> Sequence[Candidate]:
-        """At most `count` candidates. Returning none ends the search, unless an outcome is still to be told."""
+        """Proposes at most `count` candidates.
+
+        Returning none ends the search, unless an outcome is still to be told.
+        """
 
     def tell(self, candidate: Candidate, outcome: Outcome, /) -> None:
-        """Called once for each candidate that `ask` returned, in any order, until the budget ends."""
+        """Takes an outcome.
+
+        It is called once for each candidate that `ask` returned, in any order, until the budget ends.
+        """

@@ -1,4 +1,4 @@
-"""Finding tuners and cost models, in the entry-point groups `nautilus.tuners` and `nautilus.cost_models`."""
+"""Finds tuners and cost models, in the entry-point groups `nautilus.tuners` and `nautilus.cost_models`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ BUILT_IN_MODELS = {
 
 @dataclass(frozen=True)
 class Installed:
+    """A tuner or a cost model, as `nautilus tuners` lists it."""
+
     name: str
     distribution: str
     summary: str  # the first line of the class's docstring
@@ -33,7 +35,9 @@ class Installed:
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _PluginKind:
+    """Loads and lists the plugins of one entry-point group. Each must have the `methods`."""
+
     noun: str
     group: str
     built_in: Mapping[str, str]
@@ -61,7 +65,10 @@ class _Kind:
         return found
 
     def _entry_points(self) -> list[EntryPoint]:
-        """Of two with one name, the built-in one comes first: installing a plugin never changes what `tpe` means."""
+        """Lists the entry points by name.
+
+        Of two with one name, the built-in one comes first: installing a plugin never changes what `tpe` means.
+        """
         points, own = list(entry_points(group=self.group)), self.built_in
         known = {(point.name, point.value) for point in points}
         points += [EntryPoint(name, value, self.group) for name, value in own.items() if (name, value) not in known]
@@ -78,8 +85,8 @@ class _Kind:
         return loaded
 
 
-_TUNERS = _Kind("tuner", GROUP, BUILT_IN, ("ask", "tell"))
-_MODELS = _Kind("cost model", MODEL_GROUP, BUILT_IN_MODELS, ("predict", "learn"))
+_TUNERS = _PluginKind("tuner", GROUP, BUILT_IN, ("ask", "tell"))
+_MODELS = _PluginKind("cost model", MODEL_GROUP, BUILT_IN_MODELS, ("predict", "learn"))
 
 
 def load_tuner(name: str) -> type[Tuner]:
@@ -92,7 +99,7 @@ def load_cost_model(name: str) -> type[CostModel]:
 
 
 def installed_tuners() -> list[Installed]:
-    """Every tuner, by name. A broken one is listed with its error."""
+    """Lists every tuner, by name. A broken one is listed with its error."""
     return _TUNERS.installed()
 
 

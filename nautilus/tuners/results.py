@@ -19,6 +19,8 @@ Phase = Literal["searching", "finals"]
 
 @dataclass(frozen=True)
 class Trial:
+    """A candidate that the search tried, with what was expected of it and what came of it."""
+
     candidate: Candidate
     estimate: float  # seconds, by the roofline model
     outcome: Outcome
@@ -34,6 +36,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a search has got, for a progress bar."""
+
     phase: Phase
     fraction: float  # of the budget
     trials: int
@@ -43,6 +47,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class TuneResult:
+    """The winner of a search, and how it was found."""
+
     seconds: float  # of the winner
     measured: bool  # False if every time is an estimate
     schedule: str  # the winner, as .nau text

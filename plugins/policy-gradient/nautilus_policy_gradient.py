@@ -18,13 +18,16 @@ _HEAD_START = 1.0  # of the logit of each default
 _EXPLORATION = 0.08  # the share of decisions that are uniform, so that no choice dies out
 _SPILL = 0.3  # of an update goes to the choices on either side, for neighbours are alike
 _MEMORY = 24  # rewards in the baseline
+_LEAST_DEVIATION = 0.02  # of the rewards, so that noise among equal ones is not taken for an advantage
 _PATIENCE = 200  # random draws, before the space counts as exhausted
 
 
 class Decision:
+    """A softmax policy over the choices of one hole, or over the sketches."""
+
     def __init__(self, choices: Sequence[int | str], default: int | str) -> None:
         self.choices = list(choices)
-        self.logits = [_HEAD_START * (choice == default) for choice in choices]
+        self.logits = [_HEAD_START if choice == default else 0.0 for choice in choices]
 
     def chances(self) -> list[float]:
         top = max(self.logits)
@@ -35,8 +38,9 @@ class Decision:
         return rng.choices(self.choices, None if rng.random() < _EXPLORATION else self.chances())[0]
 
     def reinforce(self, choice: int | str, step: float) -> None:
-        """Along the gradient of the logarithm of that choice's chance."""
-        own, spill = self.choices.index(choice), _SPILL * (isinstance(choice, int) and len(self.choices) > 2)
+        """Takes a step along the gradient of the logarithm of that choice's chance."""
+        is_ordered = isinstance(choice, int) and len(self.choices) > 2
+        own, spill = self.choices.index(choice), _SPILL if is_ordered else 0.0
         credit = [{0: 1, 1: spill}.get(abs(at - own), 0) for at in range(len(self.choices))]
         for at, chance in enumerate(self.chances()):
             self.logits[at] += step * (credit[at] / sum(credit) - chance)
@@ -63,11 +67,13 @@ class PolicyGradient:
         ranked = sorted(zip(episodes, times, strict=True), key=lambda pair: pair[1])
         found = list(dict.fromkeys(c for c, time in ranked if time < math.inf and c not in self.seen))[:count]
         self.seen.update(found)
-        for _ in range(_PATIENCE * (not found)):  # the policy only repeats itself
+        if found:
+            return found
+        for _ in range(_PATIENCE):  # the policy only repeats itself
             if (candidate := self.space.sample(self.rng)) not in self.seen:
                 self.seen.add(candidate)
                 return [candidate]
-        return found
+        return []
 
     def tell(self, candidate: Candidate, outcome: Outcome) -> None:
         self.seen.add(candidate)
@@ -87,8 +93,11 @@ class PolicyGradient:
 
 
 def _advantages(times: Sequence[float]) -> list[float]:
-    """The reward is the speed as a share of the best, squared; 0 for a failure. The baseline is its mean."""
+    """Returns each reward less the mean, in standard deviations.
+
+    A reward is the speed as a share of the best, squared; 0 for a failure.
+    """
     best = min(times, default=0)
     rewards = [0.0 if time == math.inf else (best / time) ** 2 if time else 1.0 for time in times]
     mean, deviation = statistics.fmean(rewards or [0]), statistics.pstdev(rewards or [0])
-    return [(reward - mean) / max(deviation, 0.02) for reward in rewards]
+    return [(reward - mean) / max(deviation, _LEAST_DEVIATION) for reward in rewards]

@@ -12,7 +12,7 @@ from nautilus.lang.ir.expr import ONE
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.emulator import emulate
 from nautilus.targets import DEFAULT_TARGET
-from nautilus.tuners.measure.device import CudaCard
+from nautilus.tuners.measure.device import CudaDevice
 
 TEXT = """
 def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }
@@ -86,7 +86,7 @@ class EmulatedCard:
         return [run.seconds] * count
 
 
-class FaultyCudaCard(CudaCard):
+class FaultyCudaCard(CudaDevice):
     def __init__(self, faults):
         super().__init__(0)
         self._faults = faults

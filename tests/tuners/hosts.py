@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from nautilus.tuners.measure.check import Verdict
+from nautilus.tuners.measure.output_check import CheckResult
 
 
 class Host:
@@ -43,7 +43,7 @@ class NumberBench:
         pass
 
     def check(self):
-        return Verdict(None, None)
+        return CheckResult(None, None)
 
     def time(self, key, best):
         return float(key)

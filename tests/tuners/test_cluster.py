@@ -19,7 +19,7 @@ from nautilus.api.arguments import Arguments
 from nautilus.targets import DEFAULT_TARGET, TARGETS
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure import ray_cluster
-from nautilus.tuners.measure.workers import Crew, LocalProcess, MachineLost
+from nautilus.tuners.measure.workers import LocalProcess, MachineLost, WorkerPool
 
 pytestmark = pytest.mark.usefixtures("empty_records")
 with_ray = pytest.mark.skipif(not os.environ.get("NAUTILUS_TEST_RAY"), reason="set NAUTILUS_TEST_RAY=1; needs Ray")
@@ -44,15 +44,17 @@ def search(kernel, workers="ray", progress=None):
 
 
 @pytest.fixture
-def crew(monkeypatch):
-    def hire(builders, benches):
-        monkeypatch.setattr(tuning, "ray_crew", lambda *_: nullcontext(Crew(builders, benches, DEFAULT_TARGET)))
+def worker_pool(monkeypatch):
+    def hire(compiling, measuring):
+        monkeypatch.setattr(
+            tuning, "ray_pool", lambda *_: nullcontext(WorkerPool(compiling, measuring, DEFAULT_TARGET))
+        )
 
     return hire
 
 
-def test_the_work_of_a_lost_machine_is_done_elsewhere(on_card, crew):
-    crew([partial(Mortal, "compile", 2)], [partial(Mortal, "load", 1), LocalProcess])
+def test_the_work_of_a_lost_machine_is_done_elsewhere(on_card, worker_pool):
+    worker_pool([partial(Mortal, "compile", 2)], [partial(Mortal, "load", 1), LocalProcess])
     result = search(on_card("cpu", "32, 36, 40, 44", {}))
     assert sorted(round(trial.seconds * 1e6) for trial in result.history) == [32, 36, 40, 44]
     assert (factor(result.schedule), result.failures, result.spread) == (32, {}, 0)
@@ -60,9 +62,9 @@ def test_the_work_of_a_lost_machine_is_done_elsewhere(on_card, crew):
     assert "1 measuring worker lost, first: the node died" in result.notes
 
 
-def test_with_the_last_card_the_search_ends_and_can_be_resumed(on_card, crew):
+def test_with_the_last_card_the_search_ends_and_can_be_resumed(on_card, worker_pool):
     kernel = on_card("cpu", "32, 36, 40, 44", {})
-    crew([], [partial(Mortal, "time", 3)])
+    worker_pool([], [partial(Mortal, "time", 3)])
     first = search(kernel)
     assert (first.trials, first.interrupted, kernel.schedule(X)) == (2, False, first.schedule)
     assert any(note.startswith("no card is left") for note in first.notes)

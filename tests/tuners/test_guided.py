@@ -43,16 +43,16 @@ def test_the_model_learns_what_the_roofline_misses():
 
     before = error()
     for candidate in FEASIBLE[::21]:
-        space.hear(candidate, Outcome(SPACE.truth(candidate)))
+        space.record_outcome(candidate, Outcome(SPACE.truth(candidate)))
     assert error() < before / 2
 
 
 def test_the_time_of_wrong_code_is_unlearnt():
     space = modelled(SPACE)
-    space.hear(SPACE.default, Outcome(SPACE.estimate(SPACE.default)))
-    space.hear(BEST, Outcome(1e-9))
+    space.record_outcome(SPACE.default, Outcome(SPACE.estimate(SPACE.default)))
+    space.record_outcome(BEST, Outcome(1e-9))
     assert space.predict([BEST])[0] < SPACE.estimate(BEST) / 10
-    space.hear(BEST, Outcome(None, "wrong"))
+    space.record_outcome(BEST, Outcome(None, "wrong"))
     assert space.predict([BEST]) == [pytest.approx(SPACE.estimate(BEST))]
 
 

@@ -9,7 +9,7 @@ from tuners.toys import BEST, ToyEvaluator, ToySpace, searched
 from nautilus.errors import CompilerBug
 from nautilus.tuners import Candidate, Outcome
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.loop import Evaluation, Search
 
 
 class Blind:
@@ -106,5 +106,5 @@ def test_when_the_time_is_gone_nothing_more_is_tried():
 def test_a_later_report_overrules_a_time():
     search, _ = searched(Blind, 10)
     fastest, second = search.ranking[:2]
-    search.settle(Report(fastest.candidate, Outcome(None, "wrong", "C[0] is 1, not 2")))
+    search.settle(Evaluation(fastest.candidate, Outcome(None, "wrong", "C[0] is 1, not 2")))
     assert (search.ranking[0], search.trials) == (second, 10)

@@ -11,8 +11,7 @@ import pytest
 import nautilus
 from nautilus.api.arguments import Arguments
 from nautilus.tuners.cost.forest import Forest
-from nautilus.tuners.measure.compile_pool import BuildPool
-from nautilus.tuners.measure.compile_worker import Lowerer, pooled_survey
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_survey
 from nautilus.tuners.records import lookup
 from nautilus.tuners.records.format import Record, write_record
 from nautilus.tuners.records.lookup import key_of, kindred_candidates
@@ -51,11 +50,11 @@ def test_features_tell_a_good_copy_from_a_poor_one():
 
 def test_features_of_a_product_are_the_same_from_any_process():
     judge = judge_of(load("matmul.nau"), T="bf16", **SQUARE)
-    pool, here = BuildPool(partial(Lowerer, judge), 1), Survey(judge)
+    pool, here = BuildPool(partial(ScheduleCompiler, judge), 1), Survey(judge)
     candidate = here.candidate("wgmma", WINNER)
     too_large = here.candidate("wgmma", {**WINNER, "C.chunk": 256})
     try:
-        remote, refused = (pool.errand(Lowerer.judge, c).result() for c in (candidate, too_large))
+        remote, refused = (pool.call_soon(ScheduleCompiler.analyze, c).result() for c in (candidate, too_large))
         pooled = pooled_survey(judge, pool)
         assert not pooled.prepare([too_large, candidate], lambda: True)
         assert pooled.prepare([too_large, candidate])

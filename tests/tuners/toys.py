@@ -5,9 +5,9 @@ from functools import partial
 
 from nautilus.tuners import Candidate, Outcome
 from nautilus.tuners.budget import Budget
+from nautilus.tuners.conformance import HOLES, PracticeSpace
 from nautilus.tuners.cost.models import Boosted
-from nautilus.tuners.practice import HOLES, PracticeSpace
-from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
 
 __all__ = ["BEST", "HOLES", "ToyEvaluator", "ToySpace", "alone", "modelled", "searched"]
@@ -48,7 +48,7 @@ class ToyEvaluator:
         if not timeout or not self.waiting:
             return []
         candidate = self.waiting.pop(len(self.submitted) % 2 - 1)
-        return [Report(candidate, Outcome(self.space.truth(candidate)))]
+        return [Evaluation(candidate, Outcome(self.space.truth(candidate)))]
 
 
 def modelled(space, model=Boosted):

@@ -1,1 +1,1 @@
-"""Cost models, and the counts and features that they judge by."""
+"""Cost models, and the counts and features from which they predict."""

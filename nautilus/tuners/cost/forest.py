@@ -21,13 +21,16 @@ Numbers = NDArray[np.float64]
 
 
 def matrix(rows: Sequence[Features], names: Sequence[str]) -> Numbers:
-    """A feature that is missing is 0."""
+    """Stacks the features into a matrix with a column for each name. A feature that is missing is 0."""
     return np.array([[row.get(name, 0.0) for name in names] for row in rows], np.float64).reshape(len(rows), len(names))
 
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """The nodes of all trees in one table. A node's children stand side by side; a leaf is its own first child."""
+    """Regression trees whose predictions are summed.
+
+    The nodes of all trees are in one table. A node's children stand side by side; a leaf is its own first child.
+    """
 
     names: Sequence[str]
     roots: NDArray[np.int64]
@@ -37,14 +40,16 @@ class Forest:
     guides_calls: bool = False  # in training it did not spoil the defaults of families that it had not seen
 
     def __call__(self, rows: Sequence[Features]) -> Numbers:
+        """Predicts a number for each row, by walking all the trees at once."""
         values, at = matrix(rows, self.names), np.tile(self.roots, (len(rows), 1))
         while (is_inner := self.child[at] != at).any():
-            at = self.child[at] + (is_inner & (np.take_along_axis(values, self.feature[at], 1) > self.number[at]))
+            is_above = is_inner & (np.take_along_axis(values, self.feature[at], 1) > self.number[at])
+            at = np.where(is_above, self.child[at] + 1, self.child[at])
         return np.asarray(self.number[at].sum(axis=1))
 
     @staticmethod
     def of_lightgbm(dump: Any, names: Sequence[str]) -> "Forest":
-        """From `Booster.dump_model()`, of a model with no categories and no missing values."""
+        """Converts the `Booster.dump_model()` of a model that has no categories and no missing values."""
         nodes = [tree["tree_structure"] for tree in dump["tree_info"]]
         roots, table, used = range(len(nodes)), [], dict[str, int]()
         for at, node in enumerate(nodes):  # which grows
@@ -57,6 +62,7 @@ class Forest:
         return Forest(list(used), np.array(roots), feature, number.astype(np.float64), child)
 
     def text(self, about: Mapping[str, object]) -> str:
+        """Returns the JSON text that `read_forest` reads, with the entries of `about` added."""
         columns = {name: getattr(self, name).tolist() for name in ("roots", "feature", "child")}
         columns["number"] = [float(f"{number:.6g}") for number in self.number]
         data = {"format": FORMAT, **about, "guides_calls": self.guides_calls, "names": self.names, **columns}
@@ -65,7 +71,7 @@ class Forest:
 
 
 @dataclass(frozen=True)
-class _File:
+class _StoredForest:
     names: list[str]
     roots: list[int]
     feature: list[int]
@@ -82,7 +88,7 @@ def read_forest(path: Path) -> Forest:
 
 
 def _parse(data: object) -> Forest:
-    file = stored_json.parsed(data, _File, FORMAT)
+    file = stored_json.parsed(data, _StoredForest, FORMAT)
     names, number, count = file.names, np.array(file.number, np.float64), len(file.number)
     roots, feature, child = (np.array(column, np.int64) for column in (file.roots, file.feature, file.child))
     if not len(feature) == len(child) == count:
@@ -97,5 +103,6 @@ def _parse(data: object) -> Forest:
 
 @cache
 def pretrained(target: str) -> Forest | None:
+    """Returns the trees that ship for a target, or None if it has none."""
     path = PRETRAINED / f"{target}.json"
     return read_forest(path) if path.exists() else None

@@ -8,7 +8,8 @@ from nautilus.tuners.cost.forest import Features, Forest, Numbers, matrix, pretr
 
 TICK = 1e-12  # added to a time before its logarithm is taken, for an empty problem may take none
 _FEWEST = 4  # measurements, below which only the scale is learnt
-_ROUNDS = 60
+_ROUNDS = 60  # of boosting, each time that the model learns
+_LEAST_WEIGHT = 0.05  # of a slow candidate, beside the fastest
 _ONLINE = {
     "learning_rate": 0.1,
     "num_leaves": 8,
@@ -54,13 +55,17 @@ class Boosted:
             self._online = fit(features, names, missed - self._offset, weights, _ONLINE, _ROUNDS, self._seed)
 
     def _expected(self, features: Sequence[Features]) -> Numbers:
+        """Returns the logarithm of each time by the roofline and the pretrained trees, before any measurement."""
         logs = np.log(matrix(features, ["seconds"])[:, 0] + TICK)
         return logs + self.prior(features) if self.prior else logs
 
 
 def emphasis(times: Numbers) -> Numbers:
-    """Telling the fast candidates apart matters more than knowing how slow the slow ones are."""
-    weights = np.maximum((times.min() / times) ** 2, 0.05)
+    """Weights measurements for learning.
+
+    Telling the fast candidates apart matters more than knowing how slow the slow ones are.
+    """
+    weights = np.maximum((times.min() / times) ** 2, _LEAST_WEIGHT)
     return np.asarray(weights / weights.mean())
 
 
@@ -73,7 +78,7 @@ def fit(
     rounds: int,
     seed: int,
 ) -> Forest | None:
-    """Least squares. None if no feature tells the rows apart."""
+    """Trains boosted trees by weighted least squares. Returns None if no feature tells the rows apart."""
     import lightgbm
 
     values = matrix(features, names)

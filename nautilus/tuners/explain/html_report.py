@@ -1,8 +1,13 @@
-"""A search's report: one HTML page that loads nothing and runs nothing."""
+"""The report on a search: one HTML page that loads nothing and runs nothing.
 
+Its scatter charts are inline SVG, which needs no script and no library, and each point has a tooltip.
+"""
+
+import math
 import os
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
 from itertools import accumulate
 from pathlib import Path
@@ -10,9 +15,13 @@ from pathlib import Path
 from nautilus.errors import ArgumentError
 from nautilus.schedule.problem import Problem
 from nautilus.targets import Target
-from nautilus.tuners.explain.charts import Axis, Point, chart
 from nautilus.tuners.results import Trial, TuneResult, format_candidate, format_seconds
 
+_MOST_TICKS = 7
+_WIDTH, _HEIGHT = 520, 340  # of a chart; the next four are the edges of its plot
+_LEFT, _RIGHT, _TOP, _BOTTOM = 78, 500, 12, 292
+
+Pair = tuple[float, float]
 _LISTED = 10  # of the fastest
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --dim: #5b6675; --rule: #d9dee5; --paper: #fff; --well: #f4f6f9 }
@@ -34,8 +43,82 @@ pre { background: var(--well); padding: 12px; overflow: auto; max-height: 40em; 
 """
 
 
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tip: str
+    kind: str = "trial"  # its class, for the page's style
+
+
+@dataclass(frozen=True)
+class ChartAxis:
+    title: str
+    low: float
+    high: float
+    label: Callable[[float], str]
+    is_log: bool = True
+
+    @staticmethod
+    def around(title: str, values: Sequence[float], label: Callable[[float], str]) -> "ChartAxis":
+        """Returns a logarithmic axis that holds the values, with a margin."""
+        low, high = min(values, default=1), max(values, default=1)
+        margin = max((high / low) ** 0.05, 1.02)
+        return ChartAxis(title, low / margin, high * margin, label)
+
+    def share(self, value: float) -> float:
+        """Returns how far along the axis a value lies, from 0 to 1."""
+        scale: Callable[[float], float] = math.log if self.is_log else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
+    def ticks(self) -> list[float]:
+        """Picks a few round numbers to mark."""
+        if self.is_log and self.high > 4 * self.low:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            for digits in ((1, 2, 5), (1, 3), (1,)):
+                found = [
+                    x for power in powers for digit in digits if self.low <= (x := digit * 10.0**power) <= self.high
+                ]
+                if len(found) <= _MOST_TICKS:
+                    break
+            return found[:: math.ceil(len(found) / _MOST_TICKS) or 1]
+        least = max((self.high - self.low) / 5, 0 if self.is_log else 1)
+        unit = 10.0 ** math.floor(math.log10(least))
+        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit >= least)
+        return [step * n for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+
+def chart(name: str, x: ChartAxis, y: ChartAxis, points: Sequence[Point], line: Sequence[Pair]) -> str:
+    """Draws a scatter chart with one line through it, as SVG."""
+
+    def across(value: float) -> str:
+        return f"{_LEFT + x.share(value) * (_RIGHT - _LEFT):.1f}"
+
+    def up(value: float) -> str:
+        return f"{_BOTTOM - y.share(value) * (_BOTTOM - _TOP):.1f}"
+
+    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(name)}">']
+    for tick in x.ticks():
+        parts.append(f'<path class="grid" d="M{across(tick)} {_TOP}V{_BOTTOM}"/>')
+        parts.append(f'<text x="{across(tick)}" y="{_BOTTOM + 18}" text-anchor="middle">{escape(x.label(tick))}</text>')
+    for tick in y.ticks():
+        parts.append(f'<path class="grid" d="M{_LEFT} {up(tick)}H{_RIGHT}"/>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{up(tick)}" dy="4" text-anchor="end">{escape(y.label(tick))}</text>')
+    middle = (_TOP + _BOTTOM) / 2
+    parts += [
+        f'<rect class="frame" x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"/>',
+        f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 8}" text-anchor="middle">{escape(x.title)}</text>',
+        f'<text transform="translate(13 {middle}) rotate(-90)" text-anchor="middle">{escape(y.title)}</text>',
+        f'<polyline points="{" ".join(f"{across(a)},{up(b)}" for a, b in line)}"/>',
+    ]
+    for point in sorted(points, key=lambda point: point.kind == "winner"):
+        place = f'cx="{across(point.x)}" cy="{up(point.y)}" r="{6 if point.kind == "winner" else 3.5}"'
+        parts.append(f'<circle class="{point.kind}" {place}><title>{escape(point.tip)}</title></circle>')
+    return "\n".join([*parts, "</svg>"])
+
+
 def check_report_path(path: object) -> Path:
-    """Before the search, so that no time is spent on a report that cannot be written."""
+    """Refuses a path where the report cannot be written, before any time is spent on the search."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"the report must be a file whose name ends in .html, not {str(path)!r}")
     real = Path(os.path.realpath(path))
@@ -46,6 +129,7 @@ def check_report_path(path: object) -> Path:
 
 
 def report_page(result: TuneResult, problem: Problem, source: str, tuner: str, cost_model: str) -> str:
+    """Returns the HTML of the report. `source` is the winner's CUDA."""
     algorithm, kind = problem.algorithm, "measured" if result.measured else "estimated"
     settings = ", ".join(f"{name}={value}" for name, value in (*algorithm.types, *algorithm.constants))
     about = f"{problem.target.card} ({problem.target.name}); the tuner {tuner}, with the cost model {cost_model}"
@@ -82,6 +166,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _difference(trial: Trial, first: Trial) -> str:
+    """Describes a candidate by the holes in which it differs from the first, if they have one sketch."""
     if trial is first or trial.candidate.sketch != first.candidate.sketch:
         return format_candidate(trial.candidate)
     changed = (
@@ -100,8 +185,8 @@ def _progress(result: TuneResult, kind: str) -> str:
     points = [_point(n, trial.seconds, trial, result) for n, trial in enumerate(trials, 1) if trial.outcome.seconds]
     bests, ends = accumulate((point.y for point in points), min), [*(point.x for point in points[1:]), len(trials)]
     line = [(x, best) for point, best, end in zip(points, bests, ends, strict=False) for x in (point.x, end)]
-    x = Axis("trial", 0, len(trials) + 1, "{:.0f}".format, is_log=False)
-    y = Axis.around(f"{kind} time", [point.y for point in points], format_seconds)
+    x = ChartAxis("trial", 0, len(trials) + 1, "{:.0f}".format, is_log=False)
+    y = ChartAxis.around(f"{kind} time", [point.y for point in points], format_seconds)
     words = "The line is the best so far, and the winner is orange."
     return f"<h2>Progress</h2><p>{words}</p>{chart('Progress', x, y, points, line)}"
 
@@ -113,7 +198,7 @@ def _agreement(result: TuneResult, timed: Sequence[Trial]) -> str:
         return f"<h2>{name}</h2><p>Nothing was measured, so there is nothing to compare the predictions with.</p>"
     error = statistics.median(abs(point.x / point.y - 1) for point in points)
     times = [time for point in points for time in (point.x, point.y)]
-    x, y = (Axis.around(title, times, format_seconds) for title in ("predicted time", "measured time"))
+    x, y = (ChartAxis.around(title, times, format_seconds) for title in ("predicted time", "measured time"))
     words = f"Each was predicted before it was measured. The median error is {error:.0%}."
     return f"<h2>{name}</h2><p>{words}</p>{chart(name, x, y, points, [(x.low, x.low), (x.high, x.high)])}"
 
@@ -129,8 +214,8 @@ def _roofline(result: TuneResult, timed: Sequence[Trial], target: Target, kind: 
     on_tensor_cores = any(trial.features.get("tensor_operations") for trial in timed)
     peak, slope = (target.tensor_rate if on_tensor_cores else target.fma_rate) / 1e12, target.memory_rate / 1e12
     ridge = peak / slope
-    x = Axis.around("operations a byte of memory", [ridge / 3, ridge * 3, *(p.x for p in points)], "{:g}".format)
-    y = Axis.around(f"{kind} TFLOP/s", [peak, x.low * slope, *(point.y for point in points)], "{:g}".format)
+    x = ChartAxis.around("operations a byte of memory", [ridge / 3, ridge * 3, *(p.x for p in points)], "{:g}".format)
+    y = ChartAxis.around(f"{kind} TFLOP/s", [peak, x.low * slope, *(point.y for point in points)], "{:g}".format)
     line = [(x.low, x.low * slope), (ridge, peak), (x.high, peak)]
     words = f"The roof is the target's {slope:.3g} TB/s and {peak:.3g} TFLOP/s. Counts are estimated."
     return f"<h2>Roofline</h2><p>{words}</p>{chart('Roofline', x, y, points, line)}"

@@ -18,8 +18,8 @@ from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.tuners.cost.access_cost import SECTOR
 from nautilus.tuners.cost.features import traits
-from nautilus.tuners.measure.bench import Bench, Setup
-from nautilus.tuners.measure.device import Card
+from nautilus.tuners.measure.device import MeasuringDevice
+from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.workers import child_command
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
@@ -46,7 +46,9 @@ _CONFLICTS, _PASSES = (
 
 
 @dataclass(frozen=True)
-class Counter:
+class ProfiledFeature:
+    """One feature, as predicted and as Nsight Compute measured it."""
+
     feature: str
     predicted: float
     measured: float | None  # None if this card or this kernel has no such count
@@ -55,7 +57,7 @@ class Counter:
 @dataclass(frozen=True)
 class KernelProfile:
     name: str
-    counters: tuple[Counter, ...]
+    counters: tuple[ProfiledFeature, ...]
 
 
 def find_ncu() -> str:
@@ -66,13 +68,18 @@ def find_ncu() -> str:
     raise DeviceError("profiling needs ncu, which is not on the PATH", hint="it comes with NVIDIA Nsight Compute")
 
 
-def profile(ncu: str, setup: Setup, choice: ChosenSchedule, make_card: Callable[[], Card]) -> list[KernelProfile]:
-    """On random inputs, from a cold L2. The card's clocks are left alone."""
+def profile(
+    ncu: str, setup: Setup, choice: ChosenSchedule, make_device: Callable[[], MeasuringDevice]
+) -> list[KernelProfile]:
+    """Runs a schedule once under Nsight Compute, on random inputs and from a cold L2.
+
+    The GPU's clocks are left alone.
+    """
     problem, module = setup.problem, choice.module
     metrics = [*(metric for metric, _ in _METRICS.values()), _CONFLICTS, _PASSES]
     with tempfile.TemporaryDirectory(prefix="nautilus-profile-") as folder:
         job = Path(folder, "job")
-        job.write_bytes(pickle.dumps((setup, make_card, module, cached_binary(module.source, problem.target))))
+        job.write_bytes(pickle.dumps((setup, make_device, module, cached_binary(module.source, problem.target))))
         options = ["--csv", "--print-units", "base", "--clock-control", "none", "--metrics", ",".join(metrics)]
         counts = parse_counts(_output_of([ncu, *options, *child_command(run, str(job))]))
     profiles = []
@@ -83,12 +90,13 @@ def profile(ncu: str, setup: Setup, choice: ChosenSchedule, make_card: Callable[
         if launch.function not in counts:
             raise DeviceError(f"ncu gave no counters for the kernel {launch.function}")
         predicted, measured = traits([work], problem.target, setup.sizes), _features(counts[launch.function])
-        counters = (Counter(name, predicted.get(name, 0), value) for name, value in measured.items())
+        counters = (ProfiledFeature(name, predicted.get(name, 0), value) for name, value in measured.items())
         profiles.append(KernelProfile(work.kernel.name, tuple(counters)))
     return profiles
 
 
 def _output_of(command: list[str]) -> str:
+    """Runs ncu and returns what it printed, or raises a DeviceError that says why it failed."""
     environment = {**os.environ, "LC_ALL": "C"}  # ncu groups digits as the locale does
     try:
         ncu = subprocess.Popen(
@@ -108,14 +116,16 @@ def _output_of(command: list[str]) -> str:
     complaints = [x.removeprefix("==ERROR==").strip() for x in f"{output}\n{errors}".splitlines() if "==ERROR==" in x]
     if ncu.returncode or complaints:
         cause = " ".join([*complaints[:1], *errors.strip().splitlines()[-1:]]) or f"its status was {ncu.returncode}"
-        is_denied = "ERR_NVGPUCTRPERM" in cause
-        hint = "the driver keeps the counters for root, unless NVreg_RestrictProfilingToAdminUsers=0" * is_denied
-        raise DeviceError(f"ncu failed: {cause}", hint=hint or None)
+        hint = "the driver keeps the counters for root, unless NVreg_RestrictProfilingToAdminUsers=0"
+        raise DeviceError(f"ncu failed: {cause}", hint=hint if "ERR_NVGPUCTRPERM" in cause else None)
     return output
 
 
 def parse_counts(text: str) -> dict[str, dict[str, float]]:
-    """By kernel and metric, from `ncu --csv`: a row for each metric, among lines of chatter. `n/a` is left out."""
+    """Parses the output of `ncu --csv` into values by kernel and metric.
+
+    It has a row for each metric, among other lines. A value of `n/a` is left out.
+    """
     rows = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
     if not {"Kernel Name", "Metric Name", "Metric Value"} <= set(rows.fieldnames or ()):
         raise DeviceError("ncu printed no table of counters", hint=next(reversed(text.strip().splitlines()), None))
@@ -128,6 +138,7 @@ def parse_counts(text: str) -> dict[str, dict[str, float]]:
 
 
 def _features(counts: Mapping[str, float]) -> dict[str, float | None]:
+    """Converts one kernel's metrics to the features that they measure."""
     found = {name: counts[metric] * unit if metric in counts else None for name, (metric, unit) in _METRICS.items()}
     for name in ("read_coalescing", "write_coalescing"):
         found[name] = found[name] or None  # TMA and cp.async are not counted
@@ -136,8 +147,8 @@ def _features(counts: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def run(job: str) -> None:
-    """The process that ncu watches."""
-    setup, make_card, module, binary = pickle.loads(Path(job).read_bytes())
-    bench = Bench(setup, make_card)
-    bench.load("", module, binary)
-    bench.run("")
+    """Runs the pickled job once. It is the main function of the process that ncu watches."""
+    setup, make_device, module, binary = pickle.loads(Path(job).read_bytes())
+    harness = Harness(setup, make_device)
+    harness.load("", module, binary)
+    harness.run("")

@@ -1,4 +1,4 @@
-"""What `explain` gives back, and how it reads."""
+"""The results of `explain`, and how they are printed."""
 
 import textwrap
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _WIDTH = 100
 
 @dataclass(frozen=True)
 class AccessReport:
-    """How a warp touches a tensor in memory. Of several such accesses, it is the worst."""
+    """How a warp accesses a tensor in memory. Of several such accesses, this is the worst."""
 
     tensor: str
     space: str  # global or shared
@@ -36,7 +36,7 @@ class AccessReport:
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One launch. `registers` and `spill_bytes` are from ptxas; counts and times are estimates."""
+    """The report on one launch. `registers` and `spill_bytes` are from ptxas; counts and times are estimates."""
 
     name: str
     tiles: int  # points of the grid; a persistent block takes several
@@ -88,6 +88,8 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Explanation:
+    """The report on one call, with a KernelReport for each launch."""
+
     kernel: str
     target: str
     card: str  # whose rates the estimates use
@@ -107,5 +109,7 @@ class Explanation:
 
 
 def _scaled(number: float, unit: str = "") -> str:
-    power = sum(number >= 999.5 * 1000**n for n in range(5))
-    return f"{number / 1000**power:.3g} {['', 'k', 'M', 'G', 'T', 'P'][power]}{unit}".rstrip()
+    """Prints three digits and an SI prefix. From 999.5 on, three digits would round to 1e+03."""
+    prefixes = "", "k", "M", "G", "T", "P"
+    power = next((n for n in range(len(prefixes)) if not number >= 999.5 * 1000**n), len(prefixes) - 1)
+    return f"{number / 1000**power:.3g} {prefixes[power]}{unit}".rstrip()

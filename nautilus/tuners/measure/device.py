@@ -12,22 +12,25 @@ from nautilus.runtime.launch import Executable, ScalarValue
 from nautilus.runtime.nvrtc import Binary
 from nautilus.tuners.measure.inputs import Array
 
-Run = Callable[[], None]
+BoundModule = Callable[[], None]
 
 _STREAM = 0  # the default one: all work of this process is in order
 _FLUSH = 5  # times the size of L2, which does not evict strictly by age
-_HEAD_START = 3  # flushes queued before the first timed run, so that the host stays ahead of the card
+_HEAD_START = 3  # flushes queued before the first timed run, so that the host stays ahead of the GPU
 
 
-class Card(Protocol):
-    """Addresses are 256-byte aligned. Work happens in the order of the calls, and `download` waits for it."""
+class MeasuringDevice(Protocol):
+    """A GPU, or a stand-in for one.
+
+    Addresses are 256-byte aligned. Work happens in the order of the calls, and `download` waits for it.
+    """
 
     def allocate(self, size: int) -> int: ...
 
     def upload(self, address: int, data: Array) -> None: ...
 
     def download(self, address: int, size: int) -> Array:
-        """Bytes."""
+        """Copies `size` bytes to the host."""
 
     def fill(self, address: int, byte: int, size: int) -> None: ...
 
@@ -35,17 +38,17 @@ class Card(Protocol):
 
     def bind(
         self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue]
-    ) -> Run:
+    ) -> BoundModule:
         """Loads the module. The result queues one run of it."""
 
     def wait(self) -> None: ...
 
-    def time(self, run: Run, count: int) -> list[float]:
-        """The seconds of each of `count` runs, from a cold L2, without the host's share."""
+    def time(self, run: BoundModule, count: int) -> list[float]:
+        """Times each of `count` runs, in seconds, from a cold L2 and without the host's share."""
 
 
-class CudaCard:
-    """It keeps its card current and frees nothing, so it belongs in a process of its own."""
+class CudaDevice:
+    """A real GPU. It keeps its context current and frees nothing, so it belongs in a process of its own."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -74,14 +77,14 @@ class CudaCard:
 
     def bind(
         self, module: Module, binary: Binary, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue]
-    ) -> Run:
+    ) -> BoundModule:
         executable = Executable(module, binary, self._device)
         return lambda: executable.launch(pointers, scalars, _STREAM)
 
     def wait(self) -> None:
         synchronize_device()
 
-    def time(self, run: Run, count: int) -> list[float]:
+    def time(self, run: BoundModule, count: int) -> list[float]:
         while len(self._events) < count:
             self._events.append((call_driver(driver.cuEventCreate, 0), call_driver(driver.cuEventCreate, 0)))
         for _ in range(_HEAD_START):

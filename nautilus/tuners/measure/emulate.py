@@ -1,6 +1,6 @@
-"""A run of a schedule at reduced sizes, compared with the reference.
+"""Checks a schedule against the reference at reduced sizes.
 
-With no GPU it is the last word on the winner, in the emulator. On a card it stands in for a check at the real sizes,
+With no GPU this is the last check of the winner, in the emulator. On a GPU it stands in for a check at the real sizes,
 where the reference is too slow for those.
 """
 
@@ -16,9 +16,9 @@ from nautilus.runtime import emulator
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.bench import Setup
-from nautilus.tuners.measure.difference import poison_byte
-from nautilus.tuners.measure.inputs import Array, Placement, random_inputs
+from nautilus.tuners.measure.harness import Setup
+from nautilus.tuners.measure.inputs import Array, BufferLayout, random_inputs
+from nautilus.tuners.measure.output_check import poison_byte
 from nautilus.tuners.measure.reduced_problem import Resize, reduce_sizes, reduced_problem, work
 from nautilus.tuners.measure.workers import Worker, WorkerLost, WorkerTimeout
 
@@ -27,8 +27,8 @@ _MOST_SECONDS = 120.0
 _UNCHECKED = "the winner's result was not checked"
 
 
-class Rehearsal:
-    """The emulator runs in another process, which can be ended when the time is up."""
+class EmulatorCheck:
+    """Checks schedules in the emulator. That runs in another process, which can be ended when the time is up."""
 
     def __init__(self, setup: Setup, resize: Resize, budget: Budget) -> None:
         self._budget = budget
@@ -38,7 +38,7 @@ class Rehearsal:
         self._worker = Worker(partial(Emulation, problem, setup, bool(self._changed)))
 
     def check(self, schedule: Schedule) -> tuple[str | None, str]:
-        """The fault, if there is one, and a note that says what was done."""
+        """Emulates a schedule. Returns its fault, if it has one, and a note that says what was done."""
         if not emulator.available():
             return None, f"{_UNCHECKED}: the emulator needs g++"
         if not self._is_small:
@@ -60,7 +60,10 @@ class Rehearsal:
 
 
 def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setup, Module] | None:
-    """The call at reduced sizes, with the schedule's code for it. None if the sizes or the schedule forbid that."""
+    """Returns the call at reduced sizes, with the schedule's code for it.
+
+    None if the sizes or the schedule forbid that.
+    """
     small, changed = reduce_sizes(setup.static, resize)
     if not changed:
         return None
@@ -72,19 +75,22 @@ def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setu
 
 
 class Emulation:
-    """The other process's side."""
+    """The part of an EmulatorCheck that lives in the other process."""
 
     def __init__(self, problem: Problem, setup: Setup, is_reduced: bool) -> None:
         self._problem, self._scalars = problem, setup.scalars
         self._inputs = random_inputs(problem.algorithm, setup.seed) | ({} if is_reduced else dict(setup.inputs))
 
     def fault(self, schedule: Schedule) -> str | None:
-        """Raises if the run cannot be made, which says nothing of the schedule at its own sizes."""
+        """Runs a schedule and describes what is wrong with its result, if anything.
+
+        It raises if the run cannot be made, which says nothing of the schedule at its own sizes.
+        """
         problem, algorithm = self._problem, self._problem.algorithm
         module = lower(problem, schedule)
         arrays: dict[str, Array] = {}
         for tensor in (*algorithm.inputs, *algorithm.outputs):
-            place = Placement.of(tensor, problem.views[tensor.name], {})
+            place = BufferLayout.of(tensor, problem.views[tensor.name], {})
             poisoned = np.full(place.bytes, poison_byte(tensor.dtype), np.uint8)
             arrays[tensor.name] = place.view(poisoned.view(tensor.dtype.numpy))
             if tensor.name in self._inputs:

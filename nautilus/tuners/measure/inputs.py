@@ -26,8 +26,8 @@ _SMALL = 8  # integers with no other use stay below this, so that long sums of t
 
 
 @dataclass(frozen=True)
-class Placement:
-    """A tensor inside a flat buffer whose own address is well aligned. All in elements."""
+class BufferLayout:
+    """Where a tensor lies in a flat buffer whose own address is well aligned. All numbers count elements."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -36,23 +36,25 @@ class Placement:
     length: int  # of the buffer
 
     @staticmethod
-    def of(tensor: Tensor, view: View, sizes: Mapping[str, int]) -> "Placement":
-        """With the view's strides, and no better aligned than the view promises."""
+    def of(tensor: Tensor, view: View, sizes: Mapping[str, int]) -> "BufferLayout":
+        """Lays a tensor out with the view's strides and a margin on each side, no better aligned than the view
+        promises.
+        """
         shape, strides = (tuple(evaluate(e, sizes) for e in exprs) for exprs in (tensor.shape, view.strides))
-        reaches = [max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+        spans = [max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
         margin = _MARGIN // tensor.dtype.bytes
-        origin = margin * (1 + math.ceil(-sum(min(0, reach) for reach in reaches) / margin))
+        origin = margin * (1 + math.ceil(-sum(min(0, span) for span in spans) / margin))
         if view.alignment < VECTOR_BYTES:
             origin += max(1, view.alignment // tensor.dtype.bytes)
-        length = origin + sum(max(0, reach) for reach in reaches) + 1 + margin
-        return Placement(tensor.dtype, shape, strides, origin, length)
+        length = origin + sum(max(0, span) for span in spans) + 1 + margin
+        return BufferLayout(tensor.dtype, shape, strides, origin, length)
 
     @property
     def bytes(self) -> int:
         return self.length * self.dtype.bytes
 
     def view(self, buffer: Array) -> Array:
-        """The tensor, in a buffer of elements of its size."""
+        """Returns the tensor as a view of a buffer, whose elements must have its size."""
         size = self.dtype.bytes
         return np.ndarray(self.shape, buffer.dtype, buffer, self.origin * size, [s * size for s in self.strides])
 
@@ -60,7 +62,7 @@ class Placement:
         return self.origin + sum(index * stride for index, stride in zip(point, self.strides, strict=True))
 
     def point(self, offset: int) -> tuple[int, ...] | None:
-        """The element at that place of the buffer, if there is one. The tensor must not overlap itself."""
+        """Returns the subscripts of the element at an offset, if there is one. The tensor must not overlap itself."""
         lowest = [extent - 1 if stride < 0 else 0 for extent, stride in zip(self.shape, self.strides, strict=True)]
         point, rest = list(lowest), offset - self.offset(tuple(lowest))
         for axis in sorted(range(len(point)), key=lambda axis: -abs(self.strides[axis])):
@@ -72,18 +74,22 @@ class Placement:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    """For an algorithm with no dynamic sizes."""
+    """Returns the shape of a tensor that has no dynamic sizes."""
     return tuple(evaluate(extent, {}) for extent in tensor.shape)
 
 
 def random_inputs(algorithm: Algorithm, seed: int = 0) -> dict[str, Array]:
-    """A dense array for each input of an algorithm with no dynamic sizes."""
+    """Draws a dense array for each input of an algorithm with no dynamic sizes."""
     rng = np.random.default_rng(seed)
     return {tensor.name: random_array(algorithm, tensor, rng) for tensor in algorithm.inputs}
 
 
 def random_array(algorithm: Algorithm, tensor: Tensor, rng: np.random.Generator) -> Array:
-    """Floats are normal. Integers that serve as subscripts stay in range, and those that delimit rows ascend."""
+    """Draws one input.
+
+    Floats are normally distributed. Integers that serve as subscripts stay in range, and those that delimit rows
+    ascend.
+    """
     shape, dtype = shape_of(tensor), tensor.dtype
     count = math.prod(shape)
     if dtype.is_float:
@@ -104,7 +110,10 @@ def random_floats(dtype: DType, count: int, rng: np.random.Generator) -> Array:
 
 
 def sample_points(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array:
-    """Rows of subscripts: the corners, where tails are, and `count` random points; of a small array, all its points."""
+    """Picks rows of subscripts: the corners, where partial tiles are, and `count` random points.
+
+    Of a small array it gives all the points.
+    """
     if math.prod(shape) <= count:
         return np.array(list(np.ndindex(shape)), np.int64).reshape(math.prod(shape), len(shape))
     corners = list(islice(product(*({0, extent - 1} for extent in shape)), count))
@@ -112,7 +121,7 @@ def sample_points(shape: tuple[int, ...], count: int, rng: np.random.Generator) 
 
 
 def _index_uses(algorithm: Algorithm, name: str) -> Iterator[tuple[int, bool]]:
-    """For each use of the tensor as an index: how many values make sense, and whether they should ascend."""
+    """Yields, for each use of the tensor as an index, how many values make sense and whether they should ascend."""
     extents: dict[str, tuple[Expr, ...]] = {s.name: tuple(axis.hi for axis in s.axes) for s in algorithm.stages}
     extents |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
     for stage in algorithm.stages:
@@ -131,7 +140,7 @@ def _index_uses(algorithm: Algorithm, name: str) -> Iterator[tuple[int, bool]]:
 
 
 def _indexed(node: Expr, extents: Mapping[str, tuple[Expr, ...]], ends: Mapping[str, Expr]) -> list[tuple[Expr, Expr]]:
-    """The operands that stand as a subscript or are compared with an index, each with that axis's extent."""
+    """Lists the operands that stand as a subscript or are compared with an index, each with that axis's extent."""
     if isinstance(node, Read):
         return list(zip(node.args, extents[node.tensor], strict=True))
     if isinstance(node, Op) and node.name in ("eq", "ne", "lt", "le", "gt", "ge"):

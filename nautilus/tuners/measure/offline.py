@@ -8,14 +8,15 @@ from nautilus.runtime.nvrtc import Binary
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import Build, BuildPool
 from nautilus.tuners.protocol import Outcome
-from nautilus.tuners.search.loop import Report, Search
+from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.space import Candidate
 
-Plan = TypeVar("Plan")
+PlanT = TypeVar("PlanT")
 
 _SHORTLIST = 12  # distinct candidates that are compiled, at most
 _LOWERED = 48  # and that are lowered, counting repeats
+_LONGEST_WAIT = 3600.0  # seconds for one build, if the budget has no limit
 
 
 class Estimator:
@@ -25,22 +26,22 @@ class Estimator:
 
     def __init__(self, space: ModelledSpace) -> None:
         self._space = space
-        self._reports: list[Report] = []
+        self._evaluations: list[Evaluation] = []
 
     def submit(self, candidate: Candidate) -> None:
-        self._reports.append(Report(candidate, Outcome(self._space.predict_here([candidate])[0])))
+        self._evaluations.append(Evaluation(candidate, Outcome(self._space.predict_here([candidate])[0])))
 
-    def collect(self, timeout: float) -> list[Report]:
-        reports, self._reports = self._reports, []
-        return reports
+    def collect(self, timeout: float) -> list[Evaluation]:
+        evaluations, self._evaluations = self._evaluations, []
+        return evaluations
 
 
 def shortlist(
-    search: Search, pool: BuildPool[Plan], plan_of: Callable[[Candidate], Plan], budget: Budget
+    search: Search, pool: BuildPool[PlanT], plan_of: Callable[[Candidate], PlanT], budget: Budget
 ) -> Iterator[tuple[Candidate, Binary]]:
-    """The best-estimated candidates that compile, in order, except that those that spill registers come last.
+    """Yields the best-estimated candidates that compile, in order, except that those that spill registers come last.
 
-    One is compiled only as far ahead as keeps the pool busy. It ends early when the time does.
+    It compiles only as far ahead as keeps the pool busy, and stops early when the time is up.
     """
     waiting = [trial.candidate for trial in search.ranking[:_LOWERED]]
     started: list[tuple[Candidate, Future[Build | Outcome]]] = []
@@ -51,13 +52,13 @@ def shortlist(
             started.append((waiting[0], pool.submit(plan_of(waiting.pop(0)))))
         candidate, future = started.pop(0)
         try:
-            build = future.result(min(budget.seconds_left, 3600))
+            build = future.result(min(budget.seconds_left, _LONGEST_WAIT))
         except TimeoutError:
             break
         if isinstance(build, Outcome):
-            search.settle(Report(candidate, build))
+            search.settle(Evaluation(candidate, build))
         elif build.binary is None:
-            search.settle(Report(candidate, build.failure or Outcome(None, "crashed")))
+            search.settle(Evaluation(candidate, build.failure or Outcome(None, "crashed")))
             seen.add(build.key)
         elif build.key not in seen:
             seen.add(build.key)

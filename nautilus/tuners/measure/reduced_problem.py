@@ -1,4 +1,4 @@
-"""A smaller copy of a problem, which the emulator runs in seconds."""
+"""Makes a smaller copy of a problem, which the emulator runs in seconds."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,10 +13,12 @@ from nautilus.tuners.measure.inputs import shape_of
 Resize = Callable[[Mapping[str, int]], Algorithm]
 
 _WORK = 1e8  # operations that the emulator and the reference finish in a few seconds
+# Each phase halves the sizes from twice a floor up to a ceiling, and keeps their remainders by a grain.
+_PHASES = ((128, 256, math.inf), (1, 2, 64), (16, 32, math.inf))  # grain, floor, ceiling
 
 
 def work(algorithm: Algorithm) -> float:
-    """Roughly the scalar operations of an algorithm with no dynamic sizes."""
+    """Roughly counts the scalar operations of an algorithm with no dynamic sizes."""
     total = 0.0
     for stage in algorithm.stages:
         inner = stage.reduction.hull or stage.reduction.ranges if stage.reduction else ()
@@ -33,7 +35,7 @@ def reduce_sizes(static: Algorithm, resize: Resize, most: float = _WORK) -> tupl
     its remainder, and so its tails and the alignment of its rows. A step that breaks the algorithm is passed over.
     """
     sizes, algorithm = dict(static.constants), static
-    for grain, floor, ceiling in ((128, 256, math.inf), (1, 2, 64), (16, 32, math.inf)):
+    for grain, floor, ceiling in _PHASES:
         stuck: set[str] = set()
         while work(algorithm) > most:
             movable = [name for name, size in sizes.items() if 2 * floor <= size <= ceiling and name not in stuck]
@@ -50,7 +52,10 @@ def reduce_sizes(static: Algorithm, resize: Resize, most: float = _WORK) -> tupl
 
 
 def reduced_problem(problem: Problem, small: Algorithm, sizes: Mapping[str, int]) -> Problem:
-    """Dense arrays, with the problem's order of axes and its alignment. `sizes` are those of its dynamic sizes."""
+    """Returns the problem for a smaller algorithm: dense arrays, with the original's order of axes and its alignment.
+
+    `sizes` are the values of the original's dynamic sizes.
+    """
     views = {}
     for tensor in (*small.inputs, *small.outputs):
         view, shape = problem.views[tensor.name], shape_of(tensor)

@@ -30,7 +30,10 @@ _REPEAT = 0.1  # seconds between alarms, since Python drops an exception that is
 
 @dataclass(frozen=True)
 class Oracle:
-    """The reference, on one call's inputs. It may take `seconds` for each question."""
+    """Answers whether values are right, by the reference on one call's inputs.
+
+    It may take `seconds` for each question.
+    """
 
     algorithm: Algorithm
     inputs: Mapping[str, Array]
@@ -39,7 +42,8 @@ class Oracle:
     seconds: float
 
     def compare(self, output: str, points: Array, values: Array) -> Comparison | None:
-        """At as many of the points as there is time for. None if there is no time or memory even for a few.
+        """Compares values with the reference, at as many of their points as there is time for. Returns None if there is
+        no time or memory even for a few.
 
         Points from the start and from the middle go first, so a sample may begin with those of special interest.
         """
@@ -61,13 +65,13 @@ class Oracle:
 
 
 def _halves_interleaved(count: int) -> Array:
-    """0, half, 1, half + 1, and so on."""
+    """Returns the order 0, half, 1, half + 1, and so on."""
     half = (count + 1) // 2
     return np.argsort(np.arange(count) % half, kind="stable")
 
 
 def _elements_for_a_point(algorithm: Algorithm, output: str) -> int:
-    """About how many elements of the stages one element of the output depends on."""
+    """Estimates how many elements of the stages one element of the output depends on."""
     extents = {stage.name: [_length(axis) for axis in stage.axes] for stage in algorithm.stages}
     needed = {output: [1] * len(extents[output])}  # for each stage, how many values of each axis
     for stage in reversed(algorithm.stages):
@@ -90,7 +94,10 @@ def _length(span: Range) -> int:
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, so that the code that it interrupts does not take it for an error of its own."""
+    """Interrupts the reference.
+
+    It is no Exception, so that the code that it interrupts does not take it for an error of its own.
+    """
 
 
 @contextmanager

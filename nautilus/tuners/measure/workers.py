@@ -1,4 +1,4 @@
-"""An object in another process, which may crash or hang and is then made again.
+"""Workers: objects that live in another process, which may crash or hang and is then started again.
 
 The process is a new interpreter. A fork would inherit the user's CUDA context, which does not survive one, and
 multiprocessing's spawn would run the user's script again.
@@ -21,8 +21,8 @@ from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, 
 from nautilus.errors import CompilerBug, NautilusError
 from nautilus.targets import Target
 
-Host = TypeVar("Host")
-Value = TypeVar("Value")
+ObjectT = TypeVar("ObjectT")
+ResultT = TypeVar("ResultT")
 Params = ParamSpec("Params")
 
 _START_TIMEOUT = 300.0
@@ -45,8 +45,10 @@ class MachineLost(Exception):
 
 
 class Process(Protocol):
+    """A worker's process, on this machine or on another."""
+
     def exchange(self, message: bytes, timeout: float) -> bytes:
-        """Gives the reply, or raises WorkerLost or MachineLost."""
+        """Sends a message and returns the reply, or raises WorkerLost or MachineLost."""
 
     def end(self) -> None: ...
 
@@ -55,19 +57,22 @@ Launcher = Callable[[], Process]
 
 
 @dataclass(frozen=True)
-class Crew:
-    """Where a search's workers run. What it leaves empty runs on this machine."""
+class WorkerPool:
+    """The launchers of a search's processes. Where it has none, the processes run on this machine."""
 
-    builders: Sequence[Launcher] = ()
-    benches: Sequence[Launcher] = ()  # each has a card of its own
-    target: Target | None = None  # of those cards
+    compiling: Sequence[Launcher] = ()
+    measuring: Sequence[Launcher] = ()  # each has a GPU of its own
+    target: Target | None = None  # of those GPUs
     notes: tuple[str, ...] = ()
 
 
-class Worker(Generic[Host]):
-    """Calls come from one thread; `close` may come from any. NautilusError and CompilerBug cross over as they are."""
+class Worker(Generic[ObjectT]):
+    """Makes an object in another process, and calls its methods there.
 
-    def __init__(self, make: Callable[[], Host], launch: Launcher | None = None) -> None:
+    Calls come from one thread; `close` may come from any. NautilusError and CompilerBug cross over as they are.
+    """
+
+    def __init__(self, make: Callable[[], ObjectT], launch: Launcher | None = None) -> None:
         self._make, self._launch = make, launch or LocalProcess
         self._process: Process | None = None
         self._closed = False
@@ -90,16 +95,16 @@ class Worker(Generic[Host]):
     def call(
         self,
         timeout: float,
-        method: Callable[Concatenate[Host, Params], Value],
+        method: Callable[Concatenate[ObjectT, Params], ResultT],
         *args: Params.args,
         **keywords: Params.kwargs,
-    ) -> Value:
+    ) -> ResultT:
         self.start()
         process = self._process
         if process is None:
             raise WorkerLost("the search has ended")
         try:
-            return cast(Value, _ask(process, (method.__name__, args, keywords), timeout))
+            return cast(ResultT, _ask(process, (method.__name__, args, keywords), timeout))
         except WorkerLost:
             self.discard()
             raise
@@ -112,6 +117,7 @@ class Worker(Generic[Host]):
             process.end()
 
     def close(self) -> None:
+        """Ends the process for good."""
         with self._lock:
             self._closed = True
         self.discard()
@@ -125,13 +131,17 @@ def _ask(process: Process, request: object, timeout: float) -> object:
 
 
 def child_command(main: Callable[..., None], *args: str) -> list[str]:
-    """Calls a module's function in a new interpreter, which finds the modules that this one does."""
+    """Returns the command that calls a module's function in a new interpreter, which finds the modules that this one
+    does.
+    """
     start = f"from {main.__module__} import {main.__name__} as main; main(*sys.argv[2:])"
     boot = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {start}"
     return [sys.executable, "-P", "-c", boot, json.dumps([str(entry) for entry in sys.path]), *args]
 
 
 class LocalProcess:
+    """A worker's process on this machine. Messages go through its standard input and output."""
+
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
         self._child = subprocess.Popen(
@@ -166,11 +176,11 @@ class LocalProcess:
             if late.is_set():
                 raise WorkerTimeout(f"no answer after {timeout:.1f} s")
             if reply is None:
-                raise WorkerLost(self._last_words())
+                raise WorkerLost(self._cause_of_exit())
         return cast(bytes, reply)
 
     def end(self) -> None:
-        """Does not wait: the driver can take seconds to release a process whose kernel hangs."""
+        """Kills the process without waiting: the driver can take seconds to release one whose kernel hangs."""
         self._child.kill()
         threading.Thread(target=self._reap, daemon=True).start()
 
@@ -181,7 +191,7 @@ class LocalProcess:
                 with suppress(OSError):
                     cast(IO[bytes], stream).close()
 
-    def _last_words(self) -> str:
+    def _cause_of_exit(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(1)
         lines: list[str] = []
@@ -197,22 +207,22 @@ def _send(stream: IO[bytes], message: bytes) -> None:
 
 
 def serve() -> None:
-    """The worker's side: the first request makes the object, and the others call its methods."""
+    """The main function of a worker's process. The first request makes the object, and the others call its methods."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not reach the parent as a reply
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), requests), daemon=True).start()
-    host: Any = None
+    served: Any = None
     while True:
         message = requests.get()
         value: object = None
         error: Exception | None = None
         try:
-            if host is None:
-                host = pickle.loads(message)()
+            if served is None:
+                served = pickle.loads(message)()
             else:
                 name, args, keywords = pickle.loads(message)
-                value = getattr(host, name)(*args, **keywords)
+                value = getattr(served, name)(*args, **keywords)
         except (NautilusError, CompilerBug) as known:
             error = known
             if isinstance(known, CompilerBug):
@@ -223,7 +233,10 @@ def serve() -> None:
 
 
 def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
-    """A thread of its own, so that the process ends with its parent even while a kernel hangs."""
+    """Reads requests, and exits when the parent does.
+
+    It has a thread of its own, so that this works even while a kernel hangs.
+    """
     try:
         while True:
             requests.put(pickle.load(stream))

@@ -1,8 +1,8 @@
-"""The search loop: which candidate is tried next, and who hears of its outcome.
+"""The search loop: it picks the next candidate to try, and passes its outcome on to the tuner and the cost model.
 
 Candidates come from three places, in this order of time: the opening (the default, earlier winners and each sketch's
-best estimates), the tuner, and the neighbours of the fastest so far. A tuner that steers gets only the first two of
-the opening's.
+best estimates), the tuner, and polishing, which tries the neighbours of the fastest so far. For a tuner that steers,
+the opening is only the default and earlier winners, and there is no polishing.
 """
 
 import math
@@ -27,15 +27,18 @@ _POLISH_FROM = 0.65  # of the budget
 _POLISHED = 3  # how many of the fastest have their neighbours tried
 _SLACK = 1.5  # a candidate is pruned if even a hopeful prediction is this many times the best time
 _BLIND_SLACK = 3.0  # the same among estimates, before anything is timed
-_CALIBRATED = 5  # timings after which a sketch is judged by its own
+_CALIBRATED = 5  # timings after which a sketch's estimates are scaled by its own timings
 _BATCH = 4  # asked at once: few, because nothing is collected while the tuner thinks
 _STEERED_BATCH = 16  # a tuner that steers ranks many candidates for each call, side by side
 _STRUGGLING, _STALLED = 24, 400  # proposals in a row that were repeats, infeasible or pruned
+_OPENING_PARTS = 3  # the opening takes at most one part in so many of the trials
+_LEAST_WAVES, _LEAST_WIDTH = 4, 4  # the trials go in at least this many waves, unless those would be narrower than this
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Report:
-    """An evaluator's word on a candidate. A later one on the same candidate overrules it."""
+class Evaluation:
+    """An evaluator's outcome for a candidate. A later one for the same candidate overrules it."""
 
     candidate: Candidate
     outcome: Outcome
@@ -43,7 +46,7 @@ class Report:
 
 
 class Evaluator(Protocol):
-    """Finds outcomes, many at once."""
+    """Finds the outcomes of candidates, many at once: by measuring, or by estimating."""
 
     @property
     def width(self) -> int:
@@ -51,13 +54,15 @@ class Evaluator(Protocol):
 
     def submit(self, candidate: Candidate) -> None: ...
 
-    def collect(self, timeout: float) -> list[Report]:
-        """The reports that are ready, after waiting at most this long for one."""
+    def collect(self, timeout: float) -> list[Evaluation]:
+        """Returns the evaluations that are ready, after waiting at most this long for one."""
 
 
 class Search:
+    """Runs a tuner against an evaluator, within a budget, and keeps the history and the ranking."""
+
     def __init__(self, space: BareSpace, evaluator: Evaluator, budget: Budget, *, prune: bool) -> None:
-        """`prune` is for outcomes that are measured. Only those teach the space's cost model, if it has one."""
+        """Set `prune` if outcomes are measured. Only those teach the space's cost model, if it has one."""
         self._space = space if isinstance(space, ModelledSpace) else ModelledSpace(space)
         self._evaluator, self._budget, self._prunes = evaluator, budget, prune
         self.history: dict[Candidate, Trial] = {}  # without repeats
@@ -84,10 +89,11 @@ class Search:
         return self._outcomes.get(candidate)
 
     def awaits(self, candidate: Candidate) -> bool:
+        """Whether the candidate is with the evaluator."""
         return candidate in self._pending
 
     def begin(self, first: Sequence[Candidate]) -> None:
-        """Starts on these, which are never pruned, so that the evaluator has work while the tuner loads."""
+        """Submits these candidates, which are never pruned, so that the evaluator has work while the tuner loads."""
         self._first += first
         while self._first and self._room() > 0:
             self._try(self._first.popleft(), prune=False)
@@ -105,7 +111,7 @@ class Search:
         with self._guard():
             self._tuner = tuner(self._space, seed)
         for candidate in self._recalled:
-            self._space.hear(candidate, self._outcomes[candidate])
+            self._space.record_outcome(candidate, self._outcomes[candidate])
             self._tell(candidate, self._outcomes[candidate])
         opening = deque([*self._first, *(() if self._is_steered else self._opening())])
         while self._budget.seconds_left:
@@ -117,28 +123,30 @@ class Search:
                 busy = room > 0 and self._propose(room)
             if not busy and not self._pending:
                 break
-            self.collect(0 if busy else min(0.1, self._budget.seconds_left))
+            self.collect(0 if busy else min(_POLL_SECONDS, self._budget.seconds_left))
             on_step()
         self.collect(0)
 
     def collect(self, timeout: float) -> bool:
-        """Takes in the evaluator's reports. Says whether more are to come."""
-        for report in self._evaluator.collect(timeout):
-            self.settle(report)
+        """Takes in the evaluator's outcomes. Returns whether more are to come."""
+        for evaluation in self._evaluator.collect(timeout):
+            self.settle(evaluation)
         return bool(self._pending)
 
-    def settle(self, report: Report) -> None:
-        candidate, outcome = report.candidate, report.outcome
+    def settle(self, evaluation: Evaluation) -> None:
+        """Records an outcome in the history and the ranking, and tells the tuner and the cost model of it."""
+        candidate, outcome = evaluation.candidate, evaluation.outcome
         known = candidate in self._outcomes
         self._outcomes[candidate] = outcome
         self._pending.discard(candidate)
-        if not report.repeat:
-            self.trials += not known and outcome.failure not in ("infeasible", "pruned")
+        if not evaluation.repeat:
+            if not known and outcome.failure not in ("infeasible", "pruned"):
+                self.trials += 1
             estimate, predicted = self._space.estimate(candidate), self._predicted.get(candidate)
             features = self._space.features(candidate)
             self.history[candidate] = Trial(candidate, estimate, outcome, self._budget.elapsed, predicted, features)
             if self._prunes:
-                self._space.hear(candidate, outcome)
+                self._space.record_outcome(candidate, outcome)
             if known or outcome.seconds is not None:
                 timed = (trial for trial in self.history.values() if trial.outcome.seconds is not None)
                 self._ranking = sorted(timed, key=lambda trial: trial.seconds)
@@ -150,19 +158,24 @@ class Search:
         return getattr(self._tuner, "steers", False) is True
 
     def _room(self) -> int:
+        """Returns how many more candidates may be submitted now."""
         width = self._evaluator.width
         if self._budget.trials < math.inf:  # a tuner learns nothing if all its trials are under way at once
-            width = min(width, max(4, int(self._budget.trials) // 4), int(self._budget.trials) - self.trials)
+            width = min(
+                width,
+                max(_LEAST_WIDTH, int(self._budget.trials) // _LEAST_WAVES),
+                int(self._budget.trials) - self.trials,
+            )
         return width - len(self._pending)
 
     def _opening(self) -> list[Candidate]:
-        """The best estimates of each sketch, in turns; at most a third of the trials."""
+        """Returns the best-estimated candidates of each sketch, with the sketches in turns."""
         lists = [self._best_estimated(sketch.name) for sketch in self._space.sketches]
         turns = (c for turn in zip_longest(*lists) for c in turn if c and self._is_new(c))
-        return list(islice(turns, int(min(self._budget.trials / 3, _OPENERS * len(lists)))))
+        return list(islice(turns, int(min(self._budget.trials / _OPENING_PARTS, _OPENERS * len(lists)))))
 
     def _best_estimated(self, sketch: str) -> list[Candidate]:
-        """A best-first walk from the sketch's default."""
+        """Finds a sketch's best estimates, by a best-first walk from its default."""
         start = self._space.candidate(sketch, {})
         estimates, frontier = {start: self._space.estimate(start)}, [start]
         while frontier and len(estimates) < _SCAN:
@@ -174,7 +187,7 @@ class Search:
         return sorted((c for c in estimates if estimates[c] < math.inf), key=estimates.__getitem__)[:_OPENERS]
 
     def _propose(self, room: int) -> bool:
-        """Tries some candidates. Says whether there were any."""
+        """Tries some candidates, from the tuner or by polishing. Returns whether there were any."""
         if self._is_steered:
             return self._ask(min(room, _STEERED_BATCH)) or not self._is_steered  # it may just have been dropped
         late = self._budget.spent(self.trials + len(self._pending)) >= _POLISH_FROM
@@ -186,6 +199,7 @@ class Search:
         return asked
 
     def _polish(self) -> bool:
+        """Tries the best-estimated new neighbour of one of the fastest candidates. Returns whether there was one."""
         for trial in self._ranking[:_POLISHED]:
             if untried := [other for other in self._space.neighbours(trial.candidate) if self._is_new(other)]:
                 self._try(min(untried, key=self._space.estimate))
@@ -213,16 +227,16 @@ class Search:
         return candidate not in self._outcomes and candidate not in self._pending
 
     def _try(self, candidate: Candidate, prune: bool = True) -> bool:
-        """Says whether the candidate went to the evaluator."""
+        """Submits a candidate, unless it is a repeat, infeasible or pruned. Returns whether it was submitted."""
         if not self._is_new(candidate):
             return False
         if violations := self._space.violations(candidate):
-            self.settle(Report(candidate, Outcome(None, "infeasible", violations[0].message)))
+            self.settle(Evaluation(candidate, Outcome(None, "infeasible", violations[0].message)))
             return False
         estimate = self._space.estimate(candidate)
         self._least_estimate = min(self._least_estimate, estimate)
         if prune and self._prunes and self._is_hopeless(candidate.sketch, estimate):
-            self.settle(Report(candidate, Outcome(None, "pruned", "estimated to be far slower than the best")))
+            self.settle(Evaluation(candidate, Outcome(None, "pruned", "estimated to be far slower than the best")))
             return False
         self._pending.add(candidate)
         self._evaluator.submit(candidate)
@@ -230,7 +244,7 @@ class Search:
         return True
 
     def _is_hopeless(self, sketch: str, estimate: float) -> bool:
-        """Scales the estimate by the kindest ratio of time to estimate seen so far.
+        """Whether a candidate would be far slower than the best, even at the lowest ratio of time to estimate so far.
 
         Once a sketch has its own ratio, one that runs slower than it promises loses its share of the trials, whatever
         the tuner asks for.
@@ -252,7 +266,7 @@ class Search:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """A tuner that raises is dropped, and the search goes on without it."""
+        """Drops the tuner if it raises, so that the search goes on without it."""
         try:
             yield
         except CompilerBug:  # it came through the tuner, from the space

@@ -1,4 +1,4 @@
-"""A space with a cost model, which is what a tuner gets. The model hears of every measurement of the search."""
+"""A space with a cost model, which is what a tuner gets. The model learns from every measurement of the search."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,10 @@ class TimeIsUp(BaseException):
 
 
 class ModelledSpace:
-    """Implements `Space`. `prepare` judges many candidates at once, and says whether the time sufficed."""
+    """Adds a cost model to a bare space, and so implements `Space`. If the model fails, the roofline takes over.
+
+    `prepare` analyzes many candidates at once, and returns whether the time sufficed.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,8 @@ class ModelledSpace:
         with self._guard():
             self._model = make_model() if make_model else None
 
-    def hear(self, candidate: Candidate, outcome: Outcome) -> None:
+    def record_outcome(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Notes a measurement for the model to learn from, or forgets the time of a candidate that has since failed."""
         if outcome.seconds is not None:
             self._times[candidate] = outcome.seconds
         elif self._times.pop(candidate, None) is not None:
@@ -49,8 +53,8 @@ class ModelledSpace:
         return self.predict_here(candidates)
 
     def predict_here(self, candidates: Sequence[Candidate]) -> list[float]:
-        """The same, in this process, and however late it is."""
-        self._teach()
+        """Predicts as `predict` does, but in this process, and however late it is."""
+        self._retrain()
         new = [c for c in dict.fromkeys(candidates) if c not in self._predictions and not self.violations(c)]
         if new and self._model:
             features = [self.features(candidate) for candidate in new]
@@ -61,7 +65,7 @@ class ModelledSpace:
                 self._predictions.update(zip(new, times, strict=True))
         return [self._predictions[c] if c in self._predictions else self.estimate(c) for c in candidates]
 
-    def _teach(self) -> None:
+    def _retrain(self) -> None:
         if self._model and self._learns and len(self._times) > self._learnt * _GROWTH:
             self._learnt, features = len(self._times), [self.features(candidate) for candidate in self._times]
             self._predictions.clear()
@@ -81,7 +85,7 @@ class ModelledSpace:
             self.notes.append(f"the cost model {self._name!r} gave way to the roofline: {_raised(error)}")
 
     def __getattr__(self, name: str) -> Any:
-        """The rest is the bare space's."""
+        """Passes every other attribute on to the bare space."""
         return getattr(object.__getattribute__(self, "_space"), name)
 
 

@@ -1,4 +1,4 @@
-"""The `tpe` and `cmaes` tuners: one Optuna study a sketch."""
+"""The `tpe` and `cmaes` tuners, which keep one Optuna study for each sketch."""
 
 import math
 import random
@@ -16,12 +16,17 @@ from nautilus.tuners.space import Candidate, Sketch
 # A score is a logarithm of seconds, plus one of these. Optuna learns nothing from a failed trial, so a failure is a
 # completed one with a penalty. Both samplers use only ranks, so that grading the penalty acts as a constraint.
 _PRUNED, _FAILED = 100.0, 200.0
+_HALVING_FAILURES = 8  # halve the share of a sketch that has no time yet
+_WALK = 4  # random steps from a repeat, in search of a new candidate
 _TICK = 1e-12  # an empty problem may take no time at all
 _LEAST_SHARE = 0.03  # of the draws, relative to the best sketch's
 
 
 class _Study:
-    """A sketch's holes as positions among their ordered choices: CMA-ES would draw categories at random."""
+    """The study of one sketch.
+
+    Holes are positions among their ordered choices, since CMA-ES would draw categories at random.
+    """
 
     def __init__(self, sketch: Sketch, sampler: BaseSampler) -> None:
         self.sketch = sketch
@@ -38,8 +43,11 @@ class _Study:
         self.timed = self.failed = 0
 
     def share(self, best: float) -> float:
-        """A sketch loses draws as the evidence grows that it is behind: a gradual form of successive halving."""
-        share = (best / self.best) ** (self.timed / 2) if self.timed else 0.5 ** (self.failed / 8)
+        """Returns this sketch's weight in the draws.
+
+        It falls as the evidence grows that the sketch is behind: a gradual form of successive halving.
+        """
+        share = (best / self.best) ** (self.timed / 2) if self.timed else 0.5 ** (self.failed / _HALVING_FAILURES)
         return max(float(share), _LEAST_SHARE)
 
 
@@ -99,7 +107,7 @@ class _OptunaTuner(ABC):
         return self._unseen_near(candidate) or unseen_sample(self._space, self._rng, self._seen)
 
     def _unseen_near(self, candidate: Candidate) -> Candidate | None:
-        for _ in range(4):
+        for _ in range(_WALK):
             near = list(self._space.neighbours(candidate))
             if unseen := [other for other in near if other not in self._seen]:
                 return self._rng.choice(unseen)

@@ -29,5 +29,6 @@ class RandomSearch:
 
 
 def unseen_sample(space: Space, rng: random.Random, seen: set[Candidate]) -> Candidate | None:
+    """Draws a random candidate that has not been seen, or None if the space seems exhausted."""
     draws = (space.sample(rng) for _ in range(_PATIENCE))
     return next((candidate for candidate in draws if candidate not in seen), None)

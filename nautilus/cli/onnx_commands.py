@@ -165,6 +165,7 @@ def _refuse_options(**given: object) -> None:
 
 
 def explain(request: Request, profile: bool) -> None:
+    """Prints the estimates for each kernel, beginning with the one that takes the most time in all its calls."""
     _refuse_options(profile=profile)
     found = [(kernel.explain(*x, out=y), calls) for kernel, x, y, calls in _calls(request)]
     found.sort(key=lambda entry: -entry[0].seconds * entry[1])
@@ -183,6 +184,7 @@ def tune(
     report: Path | None,
     workers: str | None,
 ) -> None:
+    """Tunes the model's kernels within one budget, and prints their winners."""
     _refuse_options(cost_model=cost_model, report=report, workers=workers)
     if write:
         raise ArgumentError("--write needs a .nau file", hint="a model's winners are kept as tuning records")

@@ -10,6 +10,7 @@ from nautilus.tuners.results import format_seconds
 
 
 def schedule(request: Request) -> None:
+    """Prints the schedule that a call would use, with a note if it comes from a tuning record."""
     variants = request.load()
     instance = variants.instance(Arguments(request.given))
     variant = variants.variant(instance)
@@ -40,6 +41,7 @@ def emit(request: Request, form: Form) -> None:
 
 
 def explain(request: Request, profile: bool) -> None:
+    """Prints the estimates for each launch; with `profile`, Nsight Compute's counters too."""
     variants = request.load()
     explanation = Kernel(variants, request.given).explain()
     facts, text = {"estimated": True, **asdict(explanation)}, str(explanation)

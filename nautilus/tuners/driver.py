@@ -24,7 +24,7 @@ from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Outcome
 from nautilus.tuners.records.checkpoint import Keeper
 from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
-from nautilus.tuners.results import Phase, Progress, TuneResult, format_candidate, format_seconds
+from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_candidate, format_seconds
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.search.survey import Judge
@@ -185,7 +185,7 @@ class _Tuning:
                 self.keeper.keep(self.keeper.record(leader.candidate, leader.seconds) if leader else None, self.search)
                 self._leader = leader
 
-    def report(self, phase: Phase) -> None:
+    def report(self, phase: SearchPhase) -> None:
         if self.progress:
             trials, best = self.search.trials, next((trial.seconds for trial in self.search.ranking), None)
             self.progress(Progress(phase, self.budget.spent(trials), trials, best, self.measured))

@@ -14,7 +14,7 @@ from nautilus.tuners.protocol import Failure, Outcome
 if TYPE_CHECKING:
     from nautilus.tuners.space import Candidate
 
-Phase = Literal["searching", "finals"]
+SearchPhase = Literal["searching", "finals"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Trial:
 class Progress:
     """How far a search has got, for a progress bar."""
 
-    phase: Phase
+    phase: SearchPhase
     fraction: float  # of the budget
     trials: int
     best: float | None  # seconds

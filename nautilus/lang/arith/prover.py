@@ -41,7 +41,7 @@ class Givens:
         return reduce(lambda a, b: self.ranges.simplify(maximum(a, b)), dict.fromkeys(ends))
 
 
-class Facts:
+class Prover:
     """Answers questions about the points where some conditions hold, such as the bounds of the loops around a read."""
 
     def __init__(self, givens: Givens, conditions: Sequence[Expr]) -> None:

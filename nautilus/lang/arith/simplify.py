@@ -93,6 +93,7 @@ def linear(expr: Expr) -> Linear:
 
 
 def is_wrapped(expr: Expr) -> bool:
+    """Whether the expression is marked as one that may have overflowed."""
     return isinstance(expr, Op) and expr.name == "wrapped"
 
 

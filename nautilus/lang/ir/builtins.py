@@ -31,6 +31,7 @@ BITS = {"&": "bitand", "|": "bitor", "^": "bitxor", "<<": "shl", ">>": "shr"}
 
 
 def is_type_variable(name: str) -> bool:
+    """Whether a type's name is a variable, as any single capital letter is."""
     return len(name) == 1 and name.isupper()
 
 

@@ -195,6 +195,7 @@ def maximum(a: Expr, b: Expr | int) -> Expr:
 
 
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """Builds `then if condition else otherwise`, or returns the branch that a constant condition takes."""
     if isinstance(condition, Const):
         return then if condition.value else otherwise
     return Op("select", (condition, then, otherwise), then.dtype)

@@ -25,6 +25,7 @@ def shape_of(grid: Grid) -> tuple[int, ...]:
 
 
 def volume(grid: Grid, names: Collection[str] | None = None) -> int:
+    """Counts the points of the grid, or of its projection on the named indices."""
     return math.prod(len(values) for name, values in grid.items() if names is None or name in names)
 
 
@@ -39,6 +40,7 @@ def window(part: Grid, whole: Grid) -> tuple[Any, ...]:
 
 
 def halves(grid: Grid, name: str) -> tuple[Grid, Grid]:
+    """Cuts the grid in two along one index."""
     middle = len(grid[name]) // 2
     return {**grid, name: grid[name][:middle]}, {**grid, name: grid[name][middle:]}
 

@@ -12,7 +12,7 @@ from functools import cache, partial
 from nautilus.errors import ProgramError
 from nautilus.lang.arith.magnitudes import Monomial
 from nautilus.lang.arith.overflow import FARTHEST_INDEX, Wrapping, unwrapped
-from nautilus.lang.arith.prover import Facts, Givens
+from nautilus.lang.arith.prover import Givens, Prover
 from nautilus.lang.arith.simplify import SAFE, simplify
 from nautilus.lang.ir.algorithm import Range, Stage
 from nautilus.lang.ir.expr import (
@@ -41,9 +41,11 @@ _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one 
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
 _FARTHEST_END = SAFE // 4  # of a region, so that the sum of both ends is safe with room to spare
 
-Box = tuple[tuple[Expr, Expr], ...]
+RegionBox = tuple[tuple[Expr, Expr], ...]
 Shapes = Mapping[str, tuple[Expr, ...]]
-AddedGuards = dict[tuple[Expr, str | None], list[Box]]  # reads with their guards; for a stage, the boxes to stay inside
+AddedGuards = dict[
+    tuple[Expr, str | None], list[RegionBox]
+]  # reads with their guards; for a stage, the boxes to stay inside
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class _Proof:
 
     access: ConditionalRead
     form: ConditionalRead  # in which it is in bounds
-    boxes: list[Box]  # that it needs of a stage
+    boxes: list[RegionBox]  # that it needs of a stage
     needs_guard: bool
 
 
@@ -74,7 +76,7 @@ class Regions:
         self._bounds = {**{draft.name: draft.bounds for draft in drafts.stages}, **self._fixed}
         self._endless = drafts.endless_maps()
         self._uses: dict[str, list[_StageRead]] = {}
-        self._wanted: dict[str, list[Box]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
+        self._wanted: dict[str, list[RegionBox]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
         self.assumed: dict[Monomial, int] = {}  # see Wrapping
 
@@ -116,14 +118,14 @@ class Regions:
         region, so its body takes the place of the read.
         """
         inside = self._inside[written.name]
-        facts = cache(lambda conditions: Facts(self._givens, inside + conditions))
+        prover = cache(lambda conditions: Prover(self._givens, inside + conditions))
         first_error: ProgramError | None = None
         while True:
             wrapping, proofs = Wrapping(self._givens.sizes, self.assumed), []
             draft = canonical_draft(written, axes, wrapping)
             try:
                 for access in conditional_reads(draft.body, draft.reduction):
-                    proofs.append(self._prove(draft, access, self._forms(access, wrapping), facts))
+                    proofs.append(self._prove(draft, access, self._forms(access, wrapping), prover))
             except ProgramError as error:
                 first_error, source = first_error or error, self._endless.get(access.read.tensor)
                 if source is None or access.guard:
@@ -148,15 +150,15 @@ class Regions:
         draft: Draft,
         access: ConditionalRead,
         forms: Iterator[ConditionalRead],
-        facts_of: Callable[[tuple[Expr, ...]], Facts],
+        prover_for: Callable[[tuple[Expr, ...]], Prover],
     ) -> _Proof:
         """Shows that a read is in bounds in one of its forms."""
         tensor, errors = access.read.tensor, {}
         for form in (form for form in forms if form not in errors):
-            facts = facts_of(form.conditions)
+            prover = prover_for(form.conditions)
             try:
-                escapes = self._needs_guard(draft, form, facts)
-                boxes = [self._box(draft, form, facts)] if tensor not in self._fixed and facts.is_possible else []
+                escapes = self._needs_guard(draft, form, prover)
+                boxes = [self._box(draft, form, prover)] if tensor not in self._fixed and prover.is_possible else []
             except ProgramError as error:
                 errors[form] = error
                 continue
@@ -171,17 +173,17 @@ class Regions:
             if self._givens.is_static(range_.lo) and self._givens.is_static(range_.hi):
                 hull.append(range_)
                 continue
-            lo, hi = Facts(self._givens, known).limits(Var(range_.name))
+            lo, hi = Prover(self._givens, known).limits(Var(range_.name))
             lo = Const(-SAFE) if lo is None or (as_int(lo) or 0) < -SAFE else lo
             hi = Const(FARTHEST_INDEX) if hi is None or (as_int(hi) or 0) > SAFE else hi
             hull.append(Range(range_.name, lo, self._givens.ranges.simplify(hi + 1)))
         return tuple(hull)
 
-    def _box(self, draft: Draft, access: ConditionalRead, facts: Facts) -> Box:
+    def _box(self, draft: Draft, access: ConditionalRead, prover: Prover) -> RegionBox:
         """Returns the box of a stage that one read can touch."""
         box, givens = [], self._givens
         for axis, subscript in enumerate(access.read.args):
-            lo, hi = facts.limits(subscript)
+            lo, hi = prover.limits(subscript)
             if access.guard:
                 last = givens.ranges.simplify(self._shapes[access.read.tensor][axis] - 1)
                 lo, hi = givens.greatest([lo or ZERO, ZERO]), givens.least([hi or last, last])
@@ -193,28 +195,28 @@ class Regions:
             elif givens.sizes and (hi is None or not _is_affine(subscript)):
                 # Products of dynamic sizes have no useful limits, but may be shown to stay inside the stage's extent.
                 lengths = self._drafts.lengths.get(access.read.tensor)
-                if lengths and (n := lengths[axis]) and not facts.escapes(subscript, n):
+                if lengths and (n := lengths[axis]) and not prover.escapes(subscript, n):
                     lo, hi = ZERO, givens.ranges.simplify(n - 1)
             most = _MAX_GATHER if self._drafts.is_data(subscript) and not access.guard else MAX_EXTENT
             is_far = any(abs(as_int(end) or 0) > _FARTHEST_END for end in (lo, hi) if end)
             if lo is None or hi is None or is_far or (as_int(givens.ranges.simplify(hi - lo)) or 0) > most:
-                raise self._error(draft, access, axis, facts, None)
+                raise self._error(draft, access, axis, prover, None)
             box.append((lo, givens.ranges.simplify(hi + 1)))
         return tuple(box)
 
-    def _needs_guard(self, draft: Draft, access: ConditionalRead, facts: Facts) -> bool:
+    def _needs_guard(self, draft: Draft, access: ConditionalRead, prover: Prover) -> bool:
         """Whether a read goes out of bounds at points that no output needs. At any other point that is an error."""
         tensor = access.read.tensor
         if access.guard == "edge":
             empty = [less(length, 1) for length in self._shapes[tensor] if (as_int(length) or 0) < 1]
             if ZERO in self._shapes[tensor] and self._is_reached(draft, access.conditions):
                 raise ProgramError(f"{tensor} is empty, so it has no edge", draft.places.get(access.read, draft.span))
-            return any(facts.allows(way) for way in empty)
+            return any(prover.allows(way) for way in empty)
         escapes = False
         for axis, length in enumerate(() if access.guard else self._bounds[tensor]):
-            for way in facts.escapes(access.read.args[axis], length) if length else ():
+            for way in prover.escapes(access.read.args[axis], length) if length else ():
                 if self._is_reached(draft, (*access.conditions, way)):
-                    raise self._error(draft, access, axis, facts, length)
+                    raise self._error(draft, access, axis, prover, length)
                 escapes = True
         return escapes and tensor in self._fixed  # any other stage is simply computed beyond its bounds
 
@@ -225,7 +227,7 @@ class Regions:
             if not stack:
                 return False
             draft, conditions = stack.pop()
-            if not Facts(self._givens, self._inside[draft.name] + conditions).allows():
+            if not Prover(self._givens, self._inside[draft.name] + conditions).allows():
                 continue
             if draft.name in self._outputs:
                 return True
@@ -262,7 +264,7 @@ class Regions:
                     done[node] = unless_empty(bare[node], self._shapes[tensor])
         return done[expr]
 
-    def _kept_inside(self, read: Expr, boxes: Sequence[Box]) -> Expr:
+    def _kept_inside(self, read: Expr, boxes: Sequence[RegionBox]) -> Expr:
         """Makes a read of a stage give 0 outside the smallest box that holds these boxes."""
         tests: list[Expr] = [] if boxes else [FALSE]
         for subscript, ends in zip(read.args, zip(*boxes, strict=True), strict=False):
@@ -271,13 +273,13 @@ class Regions:
         return select(all_of(tests), read, Const(0, read.dtype))
 
     def _error(
-        self, draft: Draft, access: ConditionalRead, axis: int, facts: Facts, length: Expr | None
+        self, draft: Draft, access: ConditionalRead, axis: int, prover: Prover, length: Expr | None
     ) -> ProgramError:
         """Returns the error for a subscript that cannot be shown to stay in bounds."""
         tensor, subscript = access.read.tensor, access.read.args[axis]
         span, shown = draft.places.get(access.read, draft.span), print_expr(subscript)
         hint = _guard_hint(tensor)
-        lo, hi = facts.limits(subscript)
+        lo, hi = prover.limits(subscript)
         if self._drafts.is_data(subscript):
             return unguarded_gather(draft, access.read, subscript)
         if lo is None or hi is None or length is None:

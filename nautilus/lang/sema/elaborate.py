@@ -28,7 +28,7 @@ from nautilus.lang.syntax.ast import (
     Identifier,
     Index,
     Node,
-    Number,
+    NumberLiteral,
     ReductionCall,
     Unary,
 )
@@ -80,7 +80,7 @@ class Elaborator:
             message = f"with its helpers expanded, this is nested deeper than the limit of {MAX_NESTING} levels"
             raise ProgramError(message, node.span)
         match node:
-            case Number(number):
+            case NumberLiteral(number):
                 result = literal(number)
             case Identifier():
                 result = self._name(node, scope)

@@ -41,6 +41,7 @@ def unary(symbol: str, value: Value, span: Span) -> Value:
 
 
 def binary(symbol: str, a: Value, b: Value, span: Span) -> Value:
+    """Applies a binary operator, after converting its operands to the type that they have in common."""
     if symbol in _LOGIC_OF_BITS and a.dtype == b.dtype == BOOL:
         symbol = _LOGIC_OF_BITS[symbol]
     if symbol in ("and", "or"):

@@ -24,6 +24,7 @@ class Value:
 
 
 def literal(number: float) -> Value:
+    """Returns the value of a number in the source. It is weak, unless it is a bool or only a u64 holds it."""
     if isinstance(number, bool):
         return Value(Const(number, BOOL))
     if isinstance(number, float):
@@ -109,6 +110,7 @@ def settled(value: Value, meets: DType | None = None) -> Expr:
 
 
 def cast(value: Value, dtype: DType) -> Expr:
+    """Builds the language's cast, which rounds or saturates to `dtype`."""
     return fold("cast", (value.expr if isinstance(value.expr, Const) else settled(value, dtype),), dtype)
 
 

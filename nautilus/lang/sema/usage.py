@@ -13,7 +13,7 @@ from nautilus.lang.syntax.ast import (
     Helper,
     Identifier,
     Node,
-    Number,
+    NumberLiteral,
     Param,
     ReductionCall,
     Unary,
@@ -148,7 +148,7 @@ class NameChecker:
             raise ProgramError(f"{name.text} has {has}, but is read with {given}", node.span)
         for subscript in node.subscripts:
             match subscript:
-                case Unary(Identifier("-"), Number(value)) if value:
+                case Unary(Identifier("-"), NumberLiteral(value)) if value:
                     hint = f"subscripts do not count from the end: write the size, as in N - {value}"
                     raise ProgramError("a subscript cannot be a negative number", subscript.span, hint)
 

@@ -8,7 +8,7 @@ from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberLiteral:
     value: int | float
     span: Span
 
@@ -82,7 +82,7 @@ class Conditional:
     span: Span
 
 
-Node = Number | Identifier | Element | FunctionCall | ReductionCall | Unary | Chain | Conditional
+Node = NumberLiteral | Identifier | Element | FunctionCall | ReductionCall | Unary | Chain | Conditional
 
 
 def children(node: Node) -> tuple[Node, ...]:

@@ -21,7 +21,7 @@ from nautilus.lang.syntax.ast import (
     Identifier,
     Index,
     Node,
-    Number,
+    NumberLiteral,
     Param,
     ReductionCall,
     Statement,
@@ -120,7 +120,7 @@ class AstBuilder:
             case "group":
                 return self._node(parts[0])
             case "number":
-                return Number(_number(parts[0], span), span)
+                return NumberLiteral(_number(parts[0], span), span)
             case "name":
                 return self._name(parts[0])
             case "read":
@@ -214,17 +214,19 @@ def _number(text: str, span: Span) -> int | float:
 def _formula(node: Node) -> Expr:
     """Converts a directive's argument, which must be integer arithmetic on names."""
     match node:
-        case Number(int(value)):
+        case NumberLiteral(int(value)):
             return Const(value)
         case Identifier(text):
             return Var(text)
-        case Unary(Identifier("-"), Number(int(value))):
+        case Unary(Identifier("-"), NumberLiteral(int(value))):
             return Const(-value)
         case Unary(Identifier("-"), operand):
             return Op("neg", (_formula(operand),), I64)
         case FunctionCall(Identifier("min" | "max" as name), (a, b), ()):
             return Op(name, (_formula(a), _formula(b)), I64)
-        case Chain((Number(int(base)), Number(int(power))), (Identifier("**"),)) if power < 64 and base**power < 2**63:
+        case Chain((NumberLiteral(int(base)), NumberLiteral(int(power))), (Identifier("**"),)) if (
+            power < 64 and base**power < 2**63
+        ):
             return Const(base**power)
         case Chain(operands, operators) if all(o.text in ("+", "-", "*", "//", "%") for o in operators):
             total = _formula(operands[0])

@@ -61,6 +61,7 @@ class KernelProfile:
 
 
 def find_ncu() -> str:
+    """Finds Nsight Compute's command, on the PATH or in a CUDA toolkit."""
     toolkits = [*filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))), "/usr/local/cuda"]
     places = [None, *(os.path.join(toolkit, "bin") for toolkit in toolkits)]
     if found := next(filter(None, (shutil.which("ncu", path=place) for place in places)), None):

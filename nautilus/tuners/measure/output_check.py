@@ -193,6 +193,7 @@ def poison_byte(dtype: DType) -> int:
 
 
 def poison_bits(dtype: DType) -> int:
+    """Returns the bits of an element that still holds the poison."""
     return int.from_bytes(bytes([poison_byte(dtype)] * dtype.bytes))
 
 

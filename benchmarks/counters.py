@@ -16,7 +16,8 @@ from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.tuners.explain.ncu import ProfiledFeature, find_ncu, profile
 from nautilus.tuners.measure.device import CudaDevice
-from nautilus.tuners.records.lookup import choose
+from nautilus.tuners.records.choose import choose
+from nautilus.tuners.records.lookup import Lookup, key_of
 
 FORMAT = 1
 _SHARES = ("l2_hit_rate", "active_lanes", "read_coalescing", "write_coalescing", "occupancy", "conflict_share")
@@ -50,7 +51,8 @@ def main() -> int:
     for name in options.rows or FAMILIES:
         setup, written, _ = setup_row(WORKLOADS[name], 0)
         try:
-            kernels = profile(find_ncu(), setup, choose(setup.problem, written, {}), partial(CudaDevice, 0))
+            chosen, _ = choose(setup.problem, written, Lookup.of(key_of(setup.problem, written, {})))
+            kernels = profile(find_ncu(), setup, chosen, partial(CudaDevice, 0))
         except NautilusError as error:
             print(f"{name}: {error}", file=sys.stderr)
             status = 1

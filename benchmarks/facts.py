@@ -22,7 +22,7 @@ from rows import EXAMPLES, RECORDS, ROWS, Input, Row  # noqa: E402
 import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
 from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noqa: E402
-from nautilus.codegen.lower import tile_program  # noqa: E402
+from nautilus.codegen.lower import lower, tile_program  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
 from nautilus.schedule.plan.planner import apply_schedule  # noqa: E402
 
@@ -51,7 +51,7 @@ def _untouched(spec: Input) -> np.ndarray:
 
 def facts_of(variant: Variant) -> list[str]:
     """A line for each kernel that does work."""
-    module = variant.choice.module
+    module = lower(variant.problem, variant.choice.schedule)
     binary = cached_binary(module.source, module.target)
     kernels = tile_program(apply_schedule(variant.problem, variant.choice.schedule))
     texts = module.source.split('extern "C"')[1:]

@@ -25,7 +25,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def schedule_cache(monkeypatch):
     """Each test schedules for itself, for it may have changed the compiler, or count what that does."""
-    monkeypatch.setattr("nautilus.api.variants.cached_code", lambda _, make: make())
+    monkeypatch.setattr("nautilus.api.schedule_cache.Entry.read", lambda *_: None)
+    monkeypatch.setattr("nautilus.api.schedule_cache.Entry.write", lambda *_: None)
+    monkeypatch.setattr("nautilus.api.schedule_cache._compiler_digest", lambda: "")
+    monkeypatch.setattr("nautilus.api.compile_server._cores", lambda: 1)
 
 
 @pytest.fixture(params=["cpu", *([pytest.param("gpu", marks=pytest.mark.gpu)] if gpu_available() else [])])

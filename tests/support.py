@@ -17,7 +17,7 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.select import select
 from nautilus.targets import TARGETS
 from nautilus.tuners.measure.inputs import random_inputs
-from nautilus.tuners.space import POLISHES, SearchSpace
+from nautilus.tuners.space import LOCAL_SEARCH_TRIALS, SearchSpace
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MATMUL = (EXAMPLES / "matmul.nau").read_text()
@@ -41,9 +41,9 @@ def problem_of(text, kernel=None, target="sm_90a", dynamic=(), math="ieee", **gi
     return problem, select([block for block in program.schedules if block.kernel.text == definition.name], problem)
 
 
-def space_of(text, kernel=None, polishes=POLISHES, typical=None, **options):
+def space_of(text, kernel=None, local_trials=LOCAL_SEARCH_TRIALS, typical=None, **options):
     problem, partial = problem_of(text, kernel, **options)
-    return problem, SearchSpace(problem, partial, typical, polishes=polishes, breadth=math.inf)
+    return problem, SearchSpace(problem, partial, typical, local_trials=local_trials, breadth=math.inf)
 
 
 def completed(text, kernel=None, sketch=None, values=None, fusion=None, **options):

@@ -17,9 +17,8 @@ import msgspec
 
 from nautilus.errors import TuningError
 from nautilus.runtime.cache import write_atomically
-from nautilus.tuners.protocol import Failure, Outcome
+from nautilus.tuners.protocol import Candidate, Failure, Hole, Outcome, Sketch
 from nautilus.tuners.records import stored_json
-from nautilus.tuners.space import Candidate, Hole, Sketch
 
 FORMAT = 1
 SUFFIX = ".json.xz"

@@ -21,10 +21,9 @@ from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.offline import most_registers, spilled_bytes
 from nautilus.tuners.measure.on_gpu import HOST_TIMEOUT, DeviceSlot, Measurer
-from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.protocol import Candidate, Outcome
 from nautilus.tuners.records.transfer import Values, carried, kindred_sketch
 from nautilus.tuners.search.survey import Judge, Survey
-from nautilus.tuners.space import Candidate
 
 _SLOWEST = 4.0  # times the default's estimate: slower candidates also take the longest to compile
 _ELITE = 12

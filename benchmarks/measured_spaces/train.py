@@ -9,10 +9,10 @@ from measured_spaces.files import Recording
 from measured_spaces.replay import RecordedSpace, distance
 from nautilus.errors import TuningError
 from nautilus.tuners.cost.features import HOLE
-from nautilus.tuners.cost.first_call import preferred
 from nautilus.tuners.cost.forest import Features, Forest, Numbers
 from nautilus.tuners.cost.models import Boosted, fit
-from nautilus.tuners.space import POLISHES
+from nautilus.tuners.records.choose import preferred
+from nautilus.tuners.space import LOCAL_SEARCH_TRIALS
 
 _ROUNDS = 200
 _MISSED = -0.15, 0.7  # where the roofline is further off than these logarithms, trees would learn only that workload
@@ -81,7 +81,9 @@ def quality(recording: Recording, prior: Forest | None) -> Quality:
     distances = times / times.min() - 1
     orders = [np.lexsort((np.random.default_rng(seed).random(len(rows)), predicted)) for seed in range(20)]
     first, eight = (float(np.mean([distances[order[:count]].min() for order in orders])) for count in (1, 8))
-    untuned = distance(recording, preferred(RecordedSpace(recording), prior, POLISHES) if prior else recording.default)
+    untuned = distance(
+        recording, preferred(RecordedSpace(recording), prior, LOCAL_SEARCH_TRIALS) if prior else recording.default
+    )
     return Quality(float(np.corrcoef(_ranks(predicted), _ranks(times))[0, 1]), first, eight, untuned)
 
 

@@ -13,7 +13,6 @@ from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.execute import run_in_emulator, run_on_card
 from nautilus.runtime.streams import ordered_with_owners
 from nautilus.runtime.warming import warm_up
-from nautilus.schedule.plan.planner import apply_schedule
 
 _SLOW_EMULATION = 1e10  # operations: several minutes
 
@@ -36,8 +35,9 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
         else:
             prepared, written = variant.prepared(card, instance.sizes), list(outputs.values())
             run_on_card(prepared, list(inputs.values()), written, scalars, library)
-            problem = instance.general
-            variants.shortcuts.learn(given, keywords, arguments, instance.bindings, scalars, problem, prepared, written)
+            variants.shortcuts.learn(
+                given, keywords, arguments, instance.bindings, scalars, variant.deterministic, prepared, written
+            )
     for argument in arguments.outputs.values():
         argument.library.written(argument.value, argument.array)
     results = [argument.value for argument in arguments.outputs.values()]
@@ -57,6 +57,7 @@ def _allocate(instance: BoundCall, arguments: Arguments) -> dict[str, StridedArr
 
 
 def _warn_if_slow(variants: Variants, variant: Variant, instance: BoundCall) -> None:
+    from nautilus.schedule.plan.planner import apply_schedule
     from nautilus.tuners.measure.reduced_problem import work  # a call on a card should not pay for these
     from nautilus.tuners.space import works_of
 

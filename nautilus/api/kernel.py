@@ -10,11 +10,9 @@ from nautilus.api.arguments import Arguments, in_order, read_arguments
 from nautilus.api.calling import call
 from nautilus.api.options import Options, one_of
 from nautilus.api.variants import BoundCall, Variant, Variants
-from nautilus.codegen.lower import show
 from nautilus.errors import ArgumentError, suggest
 from nautilus.forks import delaying_forks
 from nautilus.lang.ir.printer import print_algorithm
-from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.nvrtc import ptx
 from nautilus.runtime.transfer import host_values
 from nautilus.tuners.budget import Budget
@@ -124,6 +122,8 @@ class Kernel:
             return variant.module.source
         if form == "ptx":
             return ptx(variant.module.source, variant.module.target)
+        from nautilus.codegen.lower import show
+
         return show(variant.problem, variant.choice.schedule, form)
 
     @delaying_forks()
@@ -167,8 +167,11 @@ class Kernel:
         return _restore, (program.text, program.file, self.name, self._variants.options, self._given)
 
     @delaying_forks()
+    def _bound(self, /, *arrays: Any, out: Any) -> BoundCall:
+        return self._variants.instance(self._described(arrays, out, {}))
+
     def _scheduled(self, /, *arrays: Any, out: Any) -> tuple[BoundCall, Variant]:
-        instance = self._variants.instance(self._described(arrays, out, {}))
+        instance = self._bound(*arrays, out=out)
         return instance, self._variants.variant(instance)
 
     def _described(self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any]) -> Arguments:
@@ -181,5 +184,7 @@ class Kernel:
 
 @delaying_forks()
 def _restore(text: str, file: str, name: str, options: Options, given: Mapping[str, Any]) -> Kernel:
+    from nautilus.lang.syntax.parser import parse
+
     program = parse(text, file)
     return Kernel(Variants(program, program.definition(name), options), given)

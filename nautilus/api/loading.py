@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from nautilus.api.kernel import Kernel
 from nautilus.api.options import Device, Options
+from nautilus.api.schedule_cache import Entry
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
 from nautilus.forks import delaying_forks
 from nautilus.lang.sema.specialize import check
-from nautilus.lang.syntax import parser
 from nautilus.lang.syntax.ast import Program
+from nautilus.lang.syntax.source import read_text
 from nautilus.schedule.problem import Math
-from nautilus.schedule.select import check_blocks
 
 
 @delaying_forks()
@@ -41,7 +41,7 @@ def load(
         raise ArgumentError("load takes the path of a file, and this is a program", hint="use nautilus.parse(text)")
     if os.fsdecode(path).lower().endswith(".onnx"):
         raise ArgumentError("load takes a .nau file, and this is an ONNX model", hint="use nautilus.from_onnx(path)")
-    return Kernel(variants_of(parser.parse_file(path), kernel, options), {})
+    return Kernel(_pick(checked_program(read_text(path), os.fspath(path)), kernel, options), {})
 
 
 @delaying_forks()
@@ -59,13 +59,36 @@ def parse(
     if not isinstance(text, str):
         hint = "use nautilus.load(path)" if isinstance(text, os.PathLike) else None
         raise ArgumentError(f"parse takes a string, not a value of type {type(text).__name__}", hint=hint)
-    return Kernel(variants_of(parser.parse(text), kernel, options), {})
+    return Kernel(_pick(checked_program(text, "<string>"), kernel, options), {})
+
+
+@delaying_forks()
+def checked_program(text: str, file: str) -> Program:
+    """Parses a text and checks all that needs no sizes, unless an earlier process has left the result in the cache."""
+
+    def parse_and_check() -> Program:
+        from nautilus.lang.syntax import parser  # Lark and its tables take longer than all the rest of a cached call
+
+        return _checked(parser.parse(text, file))
+
+    return Entry("programs", [file, text]).read_or_make(Program, parse_and_check)
 
 
 @delaying_forks()
 def variants_of(program: Program, name: str | None, options: Options) -> Variants:
-    if not isinstance(name, str | None):
-        raise ArgumentError(f"kernel must be the name of a def, not {name!r}")
+    """Checks a parsed program, and picks one of its defs."""
+    return _pick(_checked(program), name, options)
+
+
+def _checked(program: Program) -> Program:
+    from nautilus.schedule.select import check_blocks  # a cached call needs none of the scheduler
+
     check(program)
     check_blocks(program.schedules)
+    return program
+
+
+def _pick(program: Program, name: str | None, options: Options) -> Variants:
+    if not isinstance(name, str | None):
+        raise ArgumentError(f"kernel must be the name of a def, not {name!r}")
     return Variants(program, program.definition(name), options)

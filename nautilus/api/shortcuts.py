@@ -18,8 +18,6 @@ from nautilus.runtime.arrays import StridedArray
 from nautilus.runtime.direct import DirectCall, direct_call
 from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import DirectLibrary
-from nautilus.schedule.problem import Problem
-from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
 
 _MOST = 4096  # a dynamic size, or a scalar in `given`, makes a new one for each of its values
 _LATEST = 4  # these are tried in turn, which is quicker than building a key
@@ -106,7 +104,7 @@ class Shortcuts:
         arguments: Arguments,
         bindings: Bindings,
         scalars: Mapping[str, ScalarValue],
-        problem: Problem,
+        deterministic: bool | None,
         prepared: LaunchPlan,
         outputs: Sequence[StridedArray],
     ) -> None:
@@ -131,7 +129,6 @@ class Shortcuts:
             self.clear()
         plain = {name: _Plain.of(self._dtype(name, bindings)) for name in keywords if name in self._scalars}
         call = direct_call(prepared, library, [argument.array for argument in arguments.inputs.values()], outputs)
-        deterministic = problem.deterministic if may_scatter_floats(problem.algorithm) else None
         shortcut = self._known[tuple(key)] = _Shortcut(call, bindings, scalars, plain, deterministic)
         if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and (matches := library.matcher(values)):
             self._latest = [(way, len(values), matches, library.address_of, shortcut), *self._latest][:_LATEST]

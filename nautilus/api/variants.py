@@ -2,8 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from weakref import WeakSet
@@ -11,17 +10,11 @@ from weakref import WeakSet
 from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
-from nautilus.api.schedule_cache import Compiled, cached_code
+from nautilus.api.schedule_cache import Compiled, Entry
 from nautilus.api.shortcuts import Shortcuts
-from nautilus.api.winners import is_winner, is_winner_for
-from nautilus.codegen.ir.thread import Function
-from nautilus.codegen.lower import fallback_program, lower_versions
-from nautilus.codegen.module import Module
-from nautilus.errors import ScheduleError
 from nautilus.forks import delaying_forks
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import TRUE, Expr
 from nautilus.lang.sema.bind import Bindings, bind, scalar_values
 from nautilus.lang.sema.specialize import dynamic_sizes, specialize
 from nautilus.lang.syntax.ast import Definition, Program
@@ -30,15 +23,9 @@ from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, LaunchPlan, ScalarValue
 from nautilus.schedule.alignment import Aligned, aligned_version
-from nautilus.schedule.plan.checked_sums import needs_fallback
-from nautilus.schedule.plan.planner import apply_schedule
-from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem, View
-from nautilus.schedule.rewrite.mask_bounds import negation
-from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
 from nautilus.schedule.schedule import Schedule
-from nautilus.schedule.select import select
-from nautilus.tuners.records.lookup import ChosenSchedule, choose, key_of, nearest_records
+from nautilus.tuners.records.lookup import ChosenSchedule
 
 _PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
@@ -72,10 +59,22 @@ class BoundCall:
 class Variant:
     """A problem with its schedule, the code and the schedules of all its versions, and on each card its binary."""
 
-    def __init__(self, problem: Problem, choice: ChosenSchedule, module: Module, text: str) -> None:
-        self.problem, self.choice, self.module, self.text = problem, choice, module, text
+    def __init__(self, problem: Problem, choice: ChosenSchedule, code: Compiled, identity: tuple[object, ...]) -> None:
+        self.problem, self.choice, self.module, self.text = problem, choice, code.module, code.text
+        self.deterministic = problem.deterministic if code.may_scatter_floats else None  # None where it is moot
+        self._identity = identity
         self._executables: dict[int, Executable] = {}
         self._prepared = lru_cache(_PREPARED)(self._prepare)
+
+    def estimated_seconds(self, sizes: Mapping[str, int]) -> float:
+        """The roofline model's time for a call with these values of the dynamic sizes."""
+
+        def estimate() -> float:
+            from nautilus.api.compiling import estimate_seconds
+
+            return float(estimate_seconds(self.problem, self.choice.schedule, sizes))
+
+        return Entry("estimates", [*self._identity, self.choice.text, sizes]).read_or_make(float, estimate)
 
     def prepared(self, card: int, sizes: Mapping[str, int]) -> LaunchPlan:
         with delaying_forks(), _lock:
@@ -128,7 +127,11 @@ class Variants:
         return BoundCall(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
 
     def _must_be_deterministic(self, problem: Problem) -> bool:
-        if not (determinism.is_requested() and may_scatter_floats(problem.algorithm)):
+        if not determinism.is_requested():
+            return False
+        from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats  # a cached call needs no scheduler
+
+        if not may_scatter_floats(problem.algorithm):
             return False
         if determinism.only_warns() and any(x.name == "scatter" for x in self.written(problem).directives):
             warnings.warn(f"the scatter in the schedule of {self.definition.name} is not deterministic", stacklevel=1)
@@ -137,38 +140,44 @@ class Variants:
 
     def written(self, problem: Problem) -> Schedule:
         """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""
+        from nautilus.api.winners import is_winner, is_winner_for  # a call that is in the cache needs none of these
+        from nautilus.schedule.select import select
+
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
         return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
 
     def variant(self, instance: BoundCall) -> Variant:
+        """Gives the code that serves a call: from this process, from the cache folder, or else newly compiled."""
         with delaying_forks(), _lock:
-            if (key := _key(instance.general)) not in self._variants:
-                self._variants[key] = self._versions(instance)
-            return self._variants[key][0 if instance.problem is not instance.general else -1]
+            if not self.has_code_for(instance):
+                from nautilus.api.compiling import compile_problem
 
-    def _versions(self, instance: BoundCall) -> list[Variant]:
-        general, aligned = instance.general, instance.aligned
-        problems = [aligned.problem, general] if aligned else [general]
-        records = [nearest_records(key_of(problem, self.written(problem), instance.sizes)) for problem in problems]
-        call = self.program.file, self.program.text, self.definition.name, general.algorithm.dynamic, general.math
-        code = cached_code([call, _key(general), records], lambda: self._compiled(instance))
-        served = problems[-len(code.choices) :]
-        return [Variant(*pair, code.module, code.text) for pair in zip(served, code.choices, strict=True)]
+                code = compile_problem(instance.general, instance.aligned, self.written, instance.sizes)
+                Entry("schedules", self._identity(instance)).write(code)
+                self._keep(instance, code)
+            return self._variants[_key(instance.general)][0 if instance.problem is not instance.general else -1]
 
-    def _compiled(self, instance: BoundCall) -> Compiled:
+    def has_code_for(self, instance: BoundCall) -> bool:
+        """Whether `variant` has nothing to compile. Stored code serves while the tuning records are as they were."""
+        with delaying_forks(), _lock:
+            if _key(instance.general) not in self._variants:
+                code = Entry("schedules", self._identity(instance)).read(Compiled)
+                dynamic = instance.general.algorithm.dynamic
+                if code is None or not all(lookup.still_holds(instance.sizes, dynamic) for lookup in code.lookups):
+                    return False
+                self._keep(instance, code)
+            return True
+
+    def _identity(self, instance: BoundCall) -> tuple[object, ...]:
+        """All that decides the code of a call, but for the tuning records and Nautilus itself."""
+        program, general = self.program, instance.general
+        return program.file, program.text, self.definition.name, general.algorithm.dynamic, general.math, _key(general)
+
+    def _keep(self, instance: BoundCall, code: Compiled) -> None:
         general, aligned = instance.general, instance.aligned
-        plain = choose(general, self.written(general), instance.sizes)
-        fast = None
-        with suppress(ScheduleError):  # the general version serves these sizes too
-            fast = aligned and choose(aligned.problem, self.written(aligned.problem), instance.sizes)
-        if not (aligned and fast):
-            only = [(general, plain.schedule, TRUE)]
-            fallback = _fallback(general, only)
-            return Compiled((plain,), lower_versions(only, fallback) if fallback else plain.module, plain.text)
-        condition = aligned.condition
-        versions = (aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))
-        module = lower_versions(versions, _fallback(general, versions))
-        return Compiled((fast, plain), module, f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}")
+        problems = [aligned.problem, general] if aligned and len(code.choices) > 1 else [general]
+        versions = zip(problems, code.choices, strict=True)
+        self._variants[_key(general)] = [Variant(*version, code, self._identity(instance)) for version in versions]
 
     def forget(self) -> None:
         self._variants.clear()
@@ -179,12 +188,6 @@ class Variants:
         if key not in self._algorithms:
             self._algorithms[key] = specialize(self.program, self.definition, bindings, dynamic)
         return self._algorithms[key]
-
-
-def _fallback(general: Problem, versions: Iterable[tuple[Problem, Schedule, Expr]]) -> list[Function]:
-    """The kernels that take over when a checked sum sets the flag; none if there is no such sum."""
-    is_needed = any(needs_fallback(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
-    return fallback_program(general) if is_needed else []
 
 
 def _key(problem: Problem) -> Hashable:

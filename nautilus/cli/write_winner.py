@@ -13,6 +13,7 @@ from nautilus.api.arguments import Arguments
 from nautilus.api.loading import variants_of
 from nautilus.api.variants import Variants
 from nautilus.api.winners import conditions_of, has_conditions_of, is_winner, is_winner_for, winner_mark
+from nautilus.codegen.lower import lower
 from nautilus.errors import ArgumentError, ScheduleError, TuningError
 from nautilus.lang.syntax.parser import parse, parse_schedules
 from nautilus.lang.syntax.source import encoding_of
@@ -114,6 +115,7 @@ def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
     """Writes the schedule that calls now use, into the file as it is now."""
     instance = variants.instance(arguments)
     choice = variants.variant(instance).choice
+    source = lower(instance.problem, choice.schedule).source
     block, checked = _block(instance.problem, choice.schedule, _remark(choice)), set[tuple[str, ...]]()
 
     def edit(saved: SavedText) -> SavedText:
@@ -121,7 +123,8 @@ def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
         words = tuple(_COMMENT.sub("", edited.text).split())
         if words not in checked:  # the check is slow, and a save that changed only comments needs no new one
             after = _reloaded(edited, variants)
-            if after.variant(after.instance(arguments)).choice.module.source != choice.module.source:
+            variant = after.variant(after.instance(arguments))
+            if lower(variant.problem, variant.choice.schedule).source != source:
                 message = f"{path} is left as it was: it would not give the winner's code"
                 raise TuningError(message, hint="was it just edited?")
             checked.add(words)

@@ -1,6 +1,5 @@
 """Searching the space of completed schedules. The names here are all that a plugin needs."""
 
-from nautilus.tuners.protocol import CostModel, Outcome, Space, Tuner
-from nautilus.tuners.space import Candidate, Hole, Sketch, Violation
+from nautilus.tuners.protocol import Candidate, CostModel, Hole, Outcome, Sketch, Space, Tuner, Violation
 
 __all__ = ["Candidate", "CostModel", "Hole", "Outcome", "Sketch", "Space", "Tuner", "Violation"]

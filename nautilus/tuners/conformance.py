@@ -25,10 +25,10 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners.cost.features import hole_features
-from nautilus.tuners.protocol import BareSpace, CostModel, Outcome, Tuner
+from nautilus.tuners.protocol import BareSpace, Candidate, CostModel, Hole, Outcome, Sketch, Tuner, Violation
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.search.survey import Judge, Survey
-from nautilus.tuners.space import Candidate, Hole, Sketch, Violation, is_candidate_of
+from nautilus.tuners.space import is_candidate_of
 
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256)
 _SHARED = 800  # the practice space's limit on (rows + columns) * depth

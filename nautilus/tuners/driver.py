@@ -20,7 +20,7 @@ from nautilus.tuners.measure.offline import Estimator, most_registers, shortlist
 from nautilus.tuners.measure.on_gpu import DevicesLost, Finalist, Measurer
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
-from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Outcome
+from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
 from nautilus.tuners.records.checkpoint import Keeper
 from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
@@ -28,7 +28,7 @@ from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_ca
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.search.survey import Judge
-from nautilus.tuners.space import Candidate, SearchSpace
+from nautilus.tuners.space import SearchSpace
 
 _GPU_SECONDS, _ESTIMATES = 60.0, 256  # the budget, if none is given
 _MOST_COMPILERS = 32  # more would outrun one tuner and one GPU

@@ -5,14 +5,43 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
-
-if TYPE_CHECKING:
-    from nautilus.tuners.space import Candidate, Sketch, Violation
+from typing import Literal, Protocol
 
 DEFAULT_TUNER, DEFAULT_COST_MODEL = "guided", "boosted"
 
 Failure = Literal["infeasible", "pruned", "serialized", "wrong", "crashed", "timeout"]
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A knob of a sketch."""
+
+    name: str
+    choices: tuple[int | str, ...]  # in order: neighbours are alike
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """One structure for a schedule, with the knobs that it leaves open."""
+
+    name: str
+    holes: tuple[Hole, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sketch with a value for each of its holes."""
+
+    sketch: str
+    values: tuple[tuple[str, int | str], ...]
+
+
+@dataclass(frozen=True)
+class Violation:
+    """Why a candidate is infeasible."""
+
+    message: str
+    excess: float  # how far over the limit, as a share of it; 1 if that has no measure
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nautilus.lang.ir.builtins import count
 from nautilus.tuners.protocol import Failure, Outcome
 
 if TYPE_CHECKING:
-    from nautilus.tuners.space import Candidate
+    from nautilus.tuners.protocol import Candidate
 
 SearchPhase = Literal["searching", "finals"]
 

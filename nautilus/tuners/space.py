@@ -1,10 +1,14 @@
-"""The search space: the completions of one schedule, as sketches with holes."""
+"""The search space: the completions of one schedule, as sketches with holes.
+
+Each sketch starts from the defaults of the rules. If those break a limit, holes are moved until they fit. The sketch
+with the best estimate is then improved by a short local search, and gives the space's default.
+"""
 
 import math
 import random
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeGuard
 
@@ -22,52 +26,37 @@ from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.cost.roofline import describe
+from nautilus.tuners.cost.roofline import describe, estimate
 from nautilus.tuners.cost.work import Work, count_work
-from nautilus.tuners.protocol import BareSpace
+from nautilus.tuners.protocol import BareSpace, Candidate, Hole, Sketch, Violation
 
-_REPAIRS = 60  # candidates that are judged to make a sketch's first guess feasible
-POLISHES = 24  # and to improve the best
-_LAST_RESORT = 400  # random draws, before a schedule with holes is refused
-_DRAWS = 12
+_FEASIBILITY_TRIALS = 60  # candidates that may be tried to make a sketch's first guess feasible
+_FORK_TRIALS = _FEASIBILITY_TRIALS // 2  # forks are many, and their stem is there to fall back on
+LOCAL_SEARCH_TRIALS = 24  # to improve the best guess, in a kernel of one stage
+_RANDOM_TRIALS = 400  # draws of the user's holes, before a schedule is refused as infeasible
+_DRAWS = 12  # of `sample`, before it settles for the defaults
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
+_FORK_PENALTY = 1.15  # by this much an estimate must favour a fork over the way of the rules
+_IMPROVEMENT = 0.98  # of the time: a move that gains less is within the estimate's noise
 _ON_ORDINARY_CORES = ("fma", "plain")  # sketches
-_DOUBT = 1.15  # by this much an estimate must favour a fork over the way of the rules
+_BARE = SKETCHES[-1]  # the sketch that only places stages
 
 
 @dataclass(frozen=True)
-class Hole:
-    name: str
-    choices: tuple[int | str, ...]  # in order: neighbours are alike
+class _Attempt:
+    """What came of completing a sketch with some values for its holes: a schedule and its estimate, or an error."""
 
-
-@dataclass(frozen=True)
-class Sketch:
-    name: str
-    holes: tuple[Hole, ...]
-
-
-@dataclass(frozen=True)
-class Candidate:
-    sketch: str
-    values: tuple[tuple[str, int | str], ...]
-
-
-@dataclass(frozen=True)
-class Violation:
-    message: str
-    excess: float  # how far over the limit, as a share of it; 1 if that has no measure
-
-
-@dataclass(frozen=True)
-class _Verdict:
     chooser: Chooser
     schedule: Schedule | None = None
     error: ScheduleError | None = None
     seconds: float = math.inf
-    features: Mapping[str, float] | None = None
     tensor_operations: float = 0
-    floor: float = 0  # seconds that no choice of its holes could go below
+    floor: float = 0  # after an error: seconds that no choice of its holes could go below
+
+    @property
+    def is_illegal(self) -> bool:
+        """Whether it failed for another reason than a limit of the hardware."""
+        return self.error is not None and not isinstance(self.error, LimitError)
 
     @property
     def excess(self) -> float:
@@ -75,11 +64,18 @@ class _Verdict:
 
     @property
     def rank(self) -> tuple[bool, float, float]:
-        return self.error is not None and not isinstance(self.error, LimitError), self.excess, self.seconds
+        """Sorts the feasible by time, then those over a limit by how far, then the illegal."""
+        return self.is_illegal, self.excess, self.seconds
+
+    def clearly_beats(self, other: "_Attempt") -> bool:
+        return self.rank < (other.is_illegal, other.excess, other.seconds * _IMPROVEMENT)
+
+
+_Guesses = dict[str, _Attempt]  # by the name of the sketch
 
 
 def is_candidate_of(candidate: object, space: BareSpace) -> TypeGuard[Candidate]:
-    """For what a plugin proposes."""
+    """Whether what a plugin has proposed is a candidate of this space."""
     return (
         isinstance(candidate, Candidate)
         and any(sketch.name == candidate.sketch for sketch in space.sketches)
@@ -93,13 +89,13 @@ def excess_of(error: ScheduleError) -> float:
 
 
 def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Work]:
-    """`sizes` are typical values of the dynamic ones."""
+    """Counts the work of each kernel of a plan. `sizes` are typical values of the dynamic ones."""
     typical = problem.values(sizes)
     return [count_work(kernel, allocate(kernel, problem.target), typical) for kernel in tile_program(plan)]
 
 
-def _product_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
-    """Of the stages on tensor cores, with a multiply-add as two, and without the padding of their tiles."""
+def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
+    """Counts the operations of the stages on tensor cores: two for a multiply-add, and none for padding."""
     stages = (placed.stage for placed in plan.stages.values() if placed.matmul)
     return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
 
@@ -111,6 +107,10 @@ def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
     return 2 * max(size - target.l2_bytes, 0) / target.memory_rate
 
 
+def _all_failed(guesses: _Guesses) -> bool:
+    return all(guess.error for guess in guesses.values())
+
+
 class SearchSpace:
     """Implements `Space`. If the schedule has no legal completion, `sketches` and `default` raise the reason."""
 
@@ -119,89 +119,67 @@ class SearchSpace:
         problem: Problem,
         partial: Schedule,
         sizes: Mapping[str, int] | None = None,
-        polishes: int = POLISHES,
+        local_trials: int = LOCAL_SEARCH_TRIALS,
         breadth: float = BREADTH,
     ) -> None:
-        self._problem, self._partial, self._sizes = problem.at(sizes or {}), partial, sizes or {}
-        self._breadth = breadth
-        self._verdicts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Verdict] = {}
-        self._costs: dict[Schedule, _Verdict] = {}
-        self.polishes = polishes * 2 // (len(problem.algorithm.stages) + 1)  # fewer, where each takes longer
+        self._problem, self._partial = problem.at(sizes or {}), partial
+        self._typical, self._breadth = problem.values(sizes or {}), breadth
+        self._attempts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Attempt] = {}
+        self._works: dict[Schedule, list[Work]] = {}  # many values of the holes come to the same schedule
+        self.local_trials = local_trials * 2 // (len(problem.algorithm.stages) + 1)  # fewer, where each takes longer
 
-    def _judge(self, sketch: str, values: Mapping[str, Choice]) -> _Verdict:
+    def _attempt(self, sketch: str, values: Mapping[str, Choice]) -> _Attempt:
         key = sketch, frozenset(values.items())
-        if key not in self._verdicts:
-            chooser, target, floor = Chooser(values), self._problem.target, 0.0
-            try:
-                schedule, plan = complete(self._problem, self._partial, sketch, chooser)
-                floor = _workspace_seconds(plan, self._problem.values(self._sizes))
-                if schedule not in self._costs:
-                    works = works_of(self._problem, plan, self._sizes)
-                    features, issued = describe(works, target), sum(x.tensor_operations * x.tasks for x in works)
-                    needed = min(issued, _product_operations(plan, self._problem.values(self._sizes)))
-                    self._costs[schedule] = _Verdict(chooser, schedule, None, features["seconds"], features, needed)
-                self._verdicts[key] = replace(self._costs[schedule], chooser=chooser)
-            except ScheduleError as error:
-                self._verdicts[key] = _Verdict(chooser, error=error.with_traceback(None), floor=floor)
-        return self._verdicts[key]
+        if key not in self._attempts:
+            self._attempts[key] = self._complete(sketch, Chooser(values))
+        return self._attempts[key]
 
-    def _descend(self, sketch: str, start: _Verdict, trials: int, until_feasible: bool) -> _Verdict:
+    def _complete(self, sketch: str, chooser: Chooser) -> _Attempt:
+        plan = None
+        try:
+            schedule, plan = complete(self._problem, self._partial, sketch, chooser)
+            if schedule not in self._works:
+                self._works[schedule] = works_of(self._problem, plan, self._typical)
+        except ScheduleError as error:
+            floor = _workspace_seconds(plan, self._typical) if plan else 0
+            return _Attempt(chooser, error=error.with_traceback(None), floor=floor)
+        works = self._works[schedule]
+        seconds = sum(estimate(work, self._problem.target).seconds for work in works)
+        issued = sum(work.tensor_operations * work.tasks for work in works)
+        return _Attempt(chooser, schedule, None, seconds, min(issued, _matmul_operations(plan, self._typical)))
+
+    def _descend(self, sketch: str, start: _Attempt, trials: int, until_feasible: bool) -> _Attempt:
         """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""
         best, has_moved = start, True
         while has_moved and not (until_feasible and best.error is None):
             has_moved, centre = False, best
             for name in centre.chooser.asked:
-                for value in _around(centre.chooser, name, everywhere=centre.rank[0]):
+                for value in _around(centre.chooser, name, everywhere=centre.is_illegal):
                     if trials <= 0:
                         return best
                     trials -= 1
-                    # A repair takes the best single move; polishing takes each that it finds.
-                    other = self._judge(sketch, {**(centre if until_feasible else best).chooser.given, name: value})
-                    if other.rank < (*best.rank[:2], best.seconds * 0.98):
+                    # Towards feasibility it takes the best single move; towards speed, each that it finds.
+                    other = self._attempt(sketch, {**(centre if until_feasible else best).chooser.given, name: value})
+                    if other.clearly_beats(best):
                         best, has_moved = other, True
         return best
 
+    def _first_guess(self, sketch: str, trials: int = _FEASIBILITY_TRIALS) -> _Attempt:
+        """The sketch's defaults, moved until they are feasible, or as near as these trials get."""
+        return self._descend(sketch, self._attempt(sketch, {}), trials, until_feasible=True)
+
     @cached_property
-    def _starts(self) -> dict[str, _Verdict]:
-        """For each sketch that has one, a feasible first guess."""
-        names = SKETCHES[-1:] if self._partial.as_written else SKETCHES
-        guesses: dict[str, _Verdict] = {}
-        for name in names:
-            if name in _ON_ORDINARY_CORES and self._need_tensor_cores(guesses.values()):
-                continue
-            if name in (*self._problem.target.instructions, "plain") or len(names) == 1:
-                guesses[name] = self._descend(name, self._judge(name, {}), _REPAIRS, until_feasible=True)
-                if len(guesses) == 1 < len(names) and not guesses[name].chooser.has_matmul:
-                    guesses = {"plain": guesses[name]}
-                    break
-        best = min(reversed(guesses), key=lambda name: guesses[name].rank)
-        forked: list[set[str]] = []
-        while best:  # forks of the best, and of those that are better still; of all, if even the best has failed
-            stems = list(guesses) if guesses[best].rank[0] else [best]
-            for name in (f"{stem}+{fork}" for stem in stems for fork in guesses[stem].chooser.forks):
-                if set(name.split("+")) not in forked:
-                    forked.append(set(name.split("+")))
-                    first = self._judge(name, {})
-                    is_hopeless = first.floor > self._breadth * guesses[best].seconds
-                    guesses[name] = self._descend(name, first, 0 if is_hopeless else _REPAIRS // 2, until_feasible=True)
-            leader = min(guesses, key=lambda name: guesses[name].rank)
-            best = leader if guesses[leader].rank < guesses[best].rank else ""
-        if "bare" not in guesses and all(guess.error for guess in guesses.values()):
-            for name in [f"{name}+{UNFUSED}" for name in guesses if "+" not in name]:
-                guesses[name] = self._descend(name, self._judge(name, {}), _REPAIRS, until_feasible=True)
-        if "bare" not in guesses and all(guess.error for guess in guesses.values()):
-            guesses["bare"] = self._descend("bare", self._judge("bare", {}), _REPAIRS, until_feasible=True)
-            if not guesses["bare"].error and not self._partial.directives:
-                reason = self._refusal({name: guess for name, guess in guesses.items() if guess.error}).message
-                message = f"{self._problem.algorithm.name} gets no tiles or threads, and will be very slow: {reason}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-        rng = random.Random(0)
-        for name, guess in guesses.items():
-            holes = {hole: choices for hole, choices in guess.chooser.asked.items() if hole.startswith("?")}
-            for _ in range(min(_LAST_RESORT, 2 * math.prod(map(len, holes.values()))) if holes else 0):
-                if all(other.error for other in guesses.values()):
-                    draw = self._judge(name, {hole: rng.choice(choices) for hole, choices in holes.items()})
-                    guesses[name] = min(guesses[name], draw, key=lambda verdict: verdict.rank)
+    def _starts(self) -> _Guesses:
+        """A feasible first guess for each sketch that has one."""
+        is_open = not self._partial.as_written
+        guesses = self._guess_by_instruction() if is_open else {_BARE: self._first_guess(_BARE)}
+        self._add_forks(guesses)
+        if is_open and _all_failed(guesses):
+            unfused = [f"{name}+{UNFUSED}" for name in guesses if "+" not in name]
+            guesses |= {name: self._first_guess(name) for name in unfused}
+        if is_open and _all_failed(guesses):
+            self._add_bare(guesses)
+        self._draw_written_holes(guesses)
         # Of sketches that come to the same, the plainest gives its name.
         plainest_last = sorted(guesses.items(), key=lambda item: -item[0].count("+"))
         distinct = {guess.schedule: name for name, guess in plainest_last if guess.error is None}
@@ -209,22 +187,72 @@ class SearchSpace:
             raise self._refusal(guesses)
         return {name: guesses[name] for name in distinct.values()}
 
-    def _need_tensor_cores(self, guesses: Iterable[_Verdict]) -> bool:
-        """Whether ordinary cores, even at their peak, would take too long for the products to be worth searching."""
+    def _guess_by_instruction(self) -> _Guesses:
+        """A first guess for each instruction that is worth a look, and for none. Without a matmul they are all one."""
+        guesses: _Guesses = {}
+        for name in (name for name in SKETCHES if name in (*self._problem.target.instructions, "plain")):
+            if name in _ON_ORDINARY_CORES and self._need_tensor_cores(guesses.values()):
+                continue
+            guess = self._first_guess(name)
+            if not guesses and not guess.chooser.has_matmul:
+                return {"plain": guess}
+            guesses[name] = guess
+        return guesses
+
+    def _need_tensor_cores(self, guesses: Iterable[_Attempt]) -> bool:
+        """Whether ordinary cores, even at their peak, would take too long for the matmuls to be worth searching."""
         peak = self._problem.target.fma_rate
         return any(guess.tensor_operations / peak > self._breadth * guess.seconds for guess in guesses)
 
-    def _refusal(self, guesses: Mapping[str, _Verdict]) -> ScheduleError:
-        """An error in what the user wrote, if there is one; else the limit that came nearest to being met."""
-        verdicts = list(guesses.values())  # nothing was added to the last
+    def _add_forks(self, guesses: _Guesses) -> None:
+        """Adds the forks of the best guess, then of any that beats it, and so on; of all, if the best is illegal."""
+        best = min(reversed(guesses), key=lambda name: guesses[name].rank)
+        tried: set[frozenset[str]] = set()
+        while True:
+            stems = list(guesses) if guesses[best].is_illegal else [best]
+            for name in (f"{stem}+{fork}" for stem in stems for fork in guesses[stem].chooser.forks):
+                if (parts := frozenset(name.split("+"))) not in tried:
+                    tried.add(parts)
+                    is_hopeless = self._attempt(name, {}).floor > self._breadth * guesses[best].seconds
+                    guesses[name] = self._first_guess(name, 0 if is_hopeless else _FORK_TRIALS)
+            leader = min(guesses, key=lambda name: guesses[name].rank)
+            if guesses[leader].rank >= guesses[best].rank:
+                return
+            best = leader
+
+    def _add_bare(self, failed: _Guesses) -> None:
+        """Adds the last resort. If that works and the user wrote no schedule, warns of why the others failed."""
+        bare = self._first_guess(_BARE)
+        if not bare.error and not self._partial.directives:
+            reason = self._refusal(failed).message
+            message = f"{self._problem.algorithm.name} gets no tiles or threads, and will be very slow: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        failed[_BARE] = bare
+
+    def _draw_written_holes(self, guesses: _Guesses) -> None:
+        """While no guess is feasible, tries random values for the holes that the user wrote."""
+        rng = random.Random(0)
+        for name, guess in guesses.items():
+            holes = {hole: choices for hole, choices in guess.chooser.asked.items() if hole.startswith("?")}
+            # Twice as many draws as there are points will meet most of them.
+            draws = min(_RANDOM_TRIALS, 2 * math.prod(map(len, holes.values()))) if holes else 0
+            for _ in range(draws):
+                if not _all_failed(guesses):
+                    return
+                draw = self._attempt(name, {hole: rng.choice(choices) for hole, choices in holes.items()})
+                guesses[name] = min(guesses[name], draw, key=lambda attempt: attempt.rank)
+
+    def _refusal(self, guesses: _Guesses) -> ScheduleError:
+        """Picks the error to report: one in what the user wrote, or else the limit that was nearest to being met."""
+        attempts = list(guesses.values())  # nothing was added to the last
         lines = {directive.span.line for directive in self._partial.directives if directive.span}
 
-        def relevance(verdict: _Verdict) -> tuple[bool, bool, bool, bool, float]:
-            span, is_limit = verdict.error.span if verdict.error else None, isinstance(verdict.error, LimitError)
+        def relevance(attempt: _Attempt) -> tuple[bool, bool, bool, bool, float]:
+            span, is_limit = attempt.error.span if attempt.error else None, isinstance(attempt.error, LimitError)
             is_written = span is not None and span.line in lines
-            return is_written, span is not None, is_limit, verdict is verdicts[-1], -verdict.excess
+            return is_written, span is not None, is_limit, attempt is attempts[-1], -attempt.excess
 
-        error = max(reversed(verdicts), key=relevance).error
+        error = max(reversed(attempts), key=relevance).error
         assert error is not None
         holes = [x for d in self._partial.directives for _, _, x in slots(d) if isinstance(x, schedule_ast.Hole)]
         if holes and isinstance(error, LimitError):
@@ -233,18 +261,23 @@ class SearchSpace:
         return error
 
     @cached_property
-    def _best(self) -> tuple[str, _Verdict]:
-        seeing = [name for name in self._starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or self._starts
-        name = min(seeing, key=lambda name: self._starts[name].seconds * (_DOUBT if "+" in name else 1))
-        polishes = self.polishes * (len(seeing) == len(self._starts))  # estimates know nothing of the data
-        return name, self._descend(name, self._starts[name], polishes, until_feasible=False)
+    def _best(self) -> tuple[str, _Attempt]:
+        """The default: the sketch with the best estimate, after a local search."""
+        starts = self._starts
+        # Estimates know nothing of the data, so they cannot rank or improve sketches whose speed depends on it.
+        ranked = [name for name in starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or list(starts)
+        name = min(ranked, key=lambda name: starts[name].seconds * (_FORK_PENALTY if "+" in name else 1))
+        trials = self.local_trials if len(ranked) == len(starts) else 0
+        return name, self._descend(name, starts[name], trials, until_feasible=False)
 
     @cached_property
     def _defaults(self) -> dict[str, tuple[Sketch, dict[str, Choice]]]:
+        """Each sketch with its holes, and their default values."""
         found = {}
+        best_name, best = self._best
         for name, start in self._starts.items():
             # Which questions a rule asks may depend on the answers so far.
-            choosers = [start.chooser, *[self._best[1].chooser] * (name == self._best[0])]
+            choosers = [start.chooser, best.chooser] if name == best_name else [start.chooser]
             holes: dict[str, dict[Choice, None]] = {}
             for hole, choices in (item for chooser in choosers for item in chooser.asked.items()):
                 holes.setdefault(hole, {}).update(dict.fromkeys(choices))
@@ -254,7 +287,7 @@ class SearchSpace:
 
     @property
     def sketches(self) -> tuple[Sketch, ...]:
-        """Those whose first guess is not hopeless, the most promising first."""
+        """The sketches whose first guess is not hopeless, the most promising first."""
         seconds = {name: self.estimate(self.candidate(name, {})) for name in self._defaults}
         names = [name for name in seconds if seconds[name] <= self._breadth * seconds[self._best[0]]]
         return tuple(self._defaults[name][0] for name in sorted(names, key=seconds.__getitem__))
@@ -273,10 +306,10 @@ class SearchSpace:
         return Candidate(sketch, tuple(zip((hole.name for hole in found.holes), chosen, strict=True)))
 
     def sample(self, rng: random.Random) -> Candidate:
-        """Each draw that fails keeps more of the sketch's defaults."""
+        """Draws a feasible candidate. After each draw that fails, the next keeps more of the sketch's defaults."""
         sketch = rng.choice(self.sketches)
-        for attempt in range(_DRAWS):
-            values = {hole.name: rng.choice(hole.choices) for hole in sketch.holes if rng.random() >= attempt / _DRAWS}
+        for draw in range(_DRAWS):
+            values = {hole.name: rng.choice(hole.choices) for hole in sketch.holes if rng.random() >= draw / _DRAWS}
             candidate = self.candidate(sketch.name, values)
             if not self.violations(candidate):
                 return candidate
@@ -288,24 +321,25 @@ class SearchSpace:
         moves = ((name, value) for name in values for value in _around(chooser, name, everywhere=False))
         return [self.candidate(candidate.sketch, {**values, name: value}) for name, value in moves]
 
-    def _verdict(self, candidate: Candidate) -> _Verdict:
-        return self._judge(candidate.sketch, dict(candidate.values))
+    def _outcome(self, candidate: Candidate) -> _Attempt:
+        return self._attempt(candidate.sketch, dict(candidate.values))
 
     def violations(self, candidate: Candidate) -> list[Violation]:
-        verdict = self._verdict(candidate)
-        return [Violation(verdict.error.message, verdict.excess)] if verdict.error else []
+        attempt = self._outcome(candidate)
+        return [Violation(attempt.error.message, attempt.excess)] if attempt.error else []
 
     def features(self, candidate: Candidate) -> dict[str, float]:
-        return dict(self._verdict(candidate).features or {})
+        attempt = self._outcome(candidate)
+        return {} if attempt.error else describe(self._works[self.schedule(candidate)], self._problem.target)
 
     def estimate(self, candidate: Candidate) -> float:
-        return self._verdict(candidate).seconds
+        return self._outcome(candidate).seconds
 
     def schedule(self, candidate: Candidate) -> Schedule:
-        verdict = self._verdict(candidate)
-        if verdict.schedule is None:
-            raise verdict.error or AssertionError
-        return verdict.schedule
+        attempt = self._outcome(candidate)
+        if attempt.schedule is None:
+            raise attempt.error or AssertionError
+        return attempt.schedule
 
 
 def _ordered(choices: Mapping[Choice, None]) -> tuple[Choice, ...]:
@@ -313,9 +347,9 @@ def _ordered(choices: Mapping[Choice, None]) -> tuple[Choice, ...]:
 
 
 def _around(chooser: Chooser, name: str, everywhere: bool) -> Iterator[Choice]:
-    """The choices next to a hole's answer; for words, all the others."""
+    """Yields the choices next to a hole's answer; for words, or if `everywhere`, all the others."""
     choices, answer = chooser.asked[name], chooser.answers[name]
     for at, choice in enumerate(choices):
         distance = abs(at - choices.index(answer))
-        if distance == 1 or (distance and (everywhere or isinstance(choice, str))):
+        if distance == 1 or (distance > 0 and (everywhere or isinstance(choice, str))):
             yield choice

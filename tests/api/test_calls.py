@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nautilus
-from nautilus.api import variants
+from nautilus.api import compiling
 
 ADD = "def add(A: T[M, N], B: T[M, N]) -> C: T[M, N] { C[i, j] = A[i, j] + 2 * B[i, j] }"
 SCALE = "def scale(X: f32[N], by: f32 = 2, plus: const = 0) -> Y: f32[N] { Y[i] = X[i] * by + plus }"
@@ -22,8 +22,8 @@ def numbers(*shape, dtype=np.float32):
 @pytest.fixture
 def compiled(monkeypatch):
     """The problems for which code was made."""
-    problems, choose = [], variants.choose
-    monkeypatch.setattr(variants, "choose", lambda problem, *rest: problems.append(problem) or choose(problem, *rest))
+    problems, choose = [], compiling.choose
+    monkeypatch.setattr(compiling, "choose", lambda problem, *rest: problems.append(problem) or choose(problem, *rest))
     return problems
 
 

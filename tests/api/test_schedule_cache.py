@@ -21,12 +21,13 @@ def schedule_cache():
 
 
 @pytest.mark.parametrize("dynamic", [[], ["N"]])
-def test_a_second_process_neither_completes_nor_lowers(dynamic, empty_cache):
+def test_a_second_process_loads_neither_the_parser_nor_the_compiler(dynamic, empty_cache):
     source = nautilus.parse(SUM, dynamic=dynamic).given(M=64, N=48, T="f32").source()
     code = f"""
-import nautilus, nautilus.api.variants as variants
-del variants.choose, variants.lower_versions
+import sys, nautilus
 print(nautilus.parse({SUM!r}, dynamic={dynamic}).given(M=64, N=48, T="f32").source(), end="")
+heavy = {{"networkx", "nautilus.lang.syntax.parser", "nautilus.schedule.completion", "nautilus.codegen.lower"}}
+assert heavy.isdisjoint(sys.modules), heavy & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == source
 

@@ -50,7 +50,7 @@ def _completion(text, case, rng=None):
     """A first guess, or with `rng` any candidate. None, after checking the error, if the schedule is refused."""
     try:
         options = {"target": case.target, "dynamic": case.dynamic, "math": case.math, "typical": _typical(case)}
-        problem, space = space_of(text, polishes=0, **options, **case.given)
+        problem, space = space_of(text, local_trials=0, **options, **case.given)
         return problem, space.schedule(space.sample(rng) if rng else space.default)
     except ScheduleError as error:
         assert error.span is not None, error
@@ -127,8 +127,8 @@ def _check_schedule(problem, schedule, case, rng, device):
     kernel = nautilus.parse(f"{case.algorithm}\n{text}", **options)
     arrays = inputs_of(case.algorithm, seed=rng.randrange(100), **case.given)
     instance, _ = kernel._scheduled(*arrays, out=None)
-    general = kernel._variants._versions(instance)[-1]  # the call's own source may also hold one for aligned rows
-    assert general.choice.module.source == module.source, text
+    general = instance.general  # the call's own source may also hold a version for aligned rows
+    assert lower(general, kernel._variants.written(general)).source == module.source, text
     is_extended = aligned_version(problem) or needs_fallback(apply_schedule(problem, schedule))
     assert kernel.source(*arrays) == module.source or is_extended, text
     sizes = {name: case.given[name] for name in case.dynamic}

@@ -49,7 +49,7 @@ def directives_of(schedule):
 
 
 def first_guess(text, kernel=None, **given):
-    problem, space = space_of(text, kernel, polishes=0, **given)
+    problem, space = space_of(text, kernel, local_trials=0, **given)
     return print_schedule(space.schedule(space.default), problem)
 
 
@@ -226,7 +226,7 @@ def user_holes(space):
     ],
 )
 def test_the_choices_of_a_hole(directives, choices):
-    assert list(user_holes(space_of(scheduled(MATMUL, directives), polishes=0, **BF16)[1]).values()) == choices
+    assert list(user_holes(space_of(scheduled(MATMUL, directives), local_trials=0, **BF16)[1]).values()) == choices
 
 
 def test_holes_of_one_name_get_one_value():

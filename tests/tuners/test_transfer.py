@@ -14,7 +14,8 @@ from nautilus.tuners.cost.forest import Forest
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_survey
 from nautilus.tuners.records import lookup
 from nautilus.tuners.records.format import Record, write_record
-from nautilus.tuners.records.lookup import key_of, kindred_candidates
+from nautilus.tuners.records.lookup import key_of
+from nautilus.tuners.records.transfer import kindred_candidates
 from nautilus.tuners.search.survey import Judge, Survey
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

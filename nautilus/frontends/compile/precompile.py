@@ -1,20 +1,19 @@
 """Schedules, compiles and tunes the kernels of a plan ahead of its first run."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nautilus.api.compile_server import fill_cache
 from nautilus.api.variants import Variant
 from nautilus.errors import CompilerBug, NautilusError, ProgramError, ScheduleError, TuningError
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.run import Runner
 from nautilus.runtime.cache import cached_binary
-from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.cost.roofline import estimate
-from nautilus.tuners.space import works_of
 
 _LEAST_SECONDS = 4.0  # a shorter search hardly gets past starting its workers
 
@@ -39,39 +38,45 @@ class Refused(Exception):
 
 
 def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: float = 0) -> list[KernelReport]:
-    """Makes `binaries` unless the emulator will run the code, and tunes for about `seconds` in all.
-
-    Samples are made one at a time, so that they take little memory.
-    """
+    """Schedules each distinct call of a run, makes its machine code if `binaries`, and tunes for about `seconds`."""
     errors: dict[str, NautilusError | CompilerBug] = {}
+    calls = []
+    for piece, kernel, inputs, outputs, count in runner.samples(sizes):  # one at a time, so they take little memory
+        with _noting(errors, piece.name):
+            calls.append((piece.name, kernel._variants, kernel._bound(*inputs, out=outputs), count))
+    fill_cache([(variants, call) for _, variants, call, _ in calls], binaries)
     found, pending = [], list[tuple[str, Future[Any]]]()
     with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL, so it works while the next is scheduled
-        for piece, kernel, inputs, outputs, calls in runner.samples(sizes):
-            try:
-                instance, variant = kernel._scheduled(*inputs, out=outputs)
-            except (ProgramError, ScheduleError, CompilerBug) as error:
-                errors[piece.name] = error
-                continue
-            functions = tuple(launch.function for launch in variant.module.launches)
-            found.append(KernelReport(piece.name, calls, functions, *_time(variant, instance.sizes)))
-            if binaries:
-                pending.append((piece.name, pool.submit(cached_binary, variant.module.source, variant.module.target)))
+        for name, variants, call, count in calls:
+            with _noting(errors, name):
+                variant = variants.variant(call)
+                functions = tuple(launch.function for launch in variant.module.launches)
+                found.append(KernelReport(name, count, functions, *_time(variant, call.sizes)))
+                if binaries:
+                    pending.append((name, pool.submit(cached_binary, variant.module.source, variant.module.target)))
     for name, future in pending:
-        try:
+        with _noting(errors, name):
             future.result()
-        except CompilerBug as error:
-            errors[name] = error
     if errors:
         raise Refused(errors)
     return _tuned(runner, sizes, found, seconds) if seconds else found
 
 
+@contextmanager
+def _noting(errors: dict[str, NautilusError | CompilerBug], name: str) -> Iterator[None]:
+    """Notes why a def does not compile, so that the others can still be tried."""
+    try:
+        yield
+    except (ProgramError, ScheduleError, CompilerBug) as error:
+        errors[name] = error
+
+
 def _time(variant: Variant, sizes: Mapping[str, int]) -> tuple[float, bool]:
-    problem, choice, record = variant.problem, variant.choice, variant.choice.record
-    if record and record.measured and not choice.borrowed:
+    """The seconds of one call, and whether they were measured."""
+    record = variant.choice.record
+    if record and record.measured and not variant.choice.borrowed:
         return record.seconds, True
-    works = works_of(problem, apply_schedule(problem, choice.schedule), sizes)
-    return sum(estimate(work, problem.target).seconds for work in works if work.tasks), False
+    return variant.estimated_seconds(sizes), False
 
 
 def shares(weights: Sequence[float], seconds: float) -> list[float]:

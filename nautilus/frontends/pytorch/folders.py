@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nautilus.errors import ArgumentError
 from nautilus.frontends.compile.partition import NAME_DIGITS, Piece, digest_of
-from nautilus.lang.syntax.parser import parse_file
+from nautilus.lang.syntax.source import Source, read_text
 from nautilus.runtime.cache import write_atomically
 
 _MARK = "# generated def "
@@ -21,7 +21,7 @@ def file_for(piece: Piece, folder: Path) -> Path:
     short, long = folder / f"{piece.name}.nau", folder / f"{piece.name}{piece.digest[NAME_DIGITS:]}.nau"
     if long.exists():
         return long
-    return long if short.exists() and _is_anothers(parse_file(short).text, piece) else short
+    return long if short.exists() and _is_anothers(Source(read_text(short), str(short)).text, piece) else short
 
 
 def write_def(piece: Piece, folder: Path) -> None:

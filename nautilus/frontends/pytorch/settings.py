@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from nautilus.api.kernel import Kernel
-from nautilus.api.loading import variants_of
+from nautilus.api.loading import checked_program
 from nautilus.api.options import Options
+from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, suggest
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.pytorch.folders import file_for, write_def
 from nautilus.frontends.pytorch.report import GraphReport
-from nautilus.lang.syntax import parser
 from nautilus.lang.syntax.ast import Program
+from nautilus.lang.syntax.source import read_text
 
 _KERNELS_KEPT = 4096
 
@@ -56,7 +57,8 @@ class Settings:
         options = Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
         if self.folder is None or not self.is_users(piece):
             return _kernel(piece.source, piece.name, options)
-        return _dynamic(parser.parse_file(file_for(piece, self.folder)), piece.name, options)
+        file = file_for(piece, self.folder)
+        return _dynamic(checked_program(read_text(file), str(file)), piece.name, options)
 
     def publish(self, report: GraphReport, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -69,9 +71,10 @@ class Settings:
 @lru_cache(_KERNELS_KEPT)
 def _kernel(source: str, name: str, options: Options) -> Kernel:
     """Shared by all graphs, so that layers which a graph break parts compile once too."""
-    return _dynamic(parser.parse(source, f"<{name}>"), name, options)
+    return _dynamic(checked_program(source, f"<{name}>"), name, options)
 
 
 def _dynamic(program: Program, name: str, options: Options) -> Kernel:
     """Static sizes are numbers in the text, so all that have names are dynamic."""
-    return Kernel(variants_of(program, name, replace(options, dynamic=program.definition(name).sizes)), {})
+    definition = program.definition(name)
+    return Kernel(Variants(program, definition, replace(options, dynamic=definition.sizes)), {})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from nautilus.codegen.ir.tile import Reduce, Step, steps
+from nautilus.codegen.lower import lower
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import BF16, F16, F32
 from nautilus.runtime.cache import cached_binary
@@ -45,7 +46,7 @@ _CURES = {
 
 def explain(problem: Problem, choice: ChosenSchedule, sizes: Mapping[str, int]) -> Explanation:
     """`sizes` holds values of the dynamic sizes, as far as they are known."""
-    target, module, plan = problem.target, choice.module, apply_schedule(problem, choice.schedule)
+    target, module, plan = problem.target, lower(problem, choice.schedule), apply_schedule(problem, choice.schedule)
     typical = problem.values(sizes)
     binary = cached_binary(module.source, target)
     kernels = tuple(

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nautilus.codegen.lower import lower
 from nautilus.errors import DeviceError
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.plan.planner import apply_schedule
@@ -76,7 +77,7 @@ def profile(
 
     The GPU's clocks are left alone.
     """
-    problem, module = setup.problem, choice.module
+    problem, module = setup.problem, lower(setup.problem, choice.schedule)
     metrics = [*(metric for metric, _ in _METRICS.values()), _CONFLICTS, _PASSES]
     with tempfile.TemporaryDirectory(prefix="nautilus-profile-") as folder:
         job = Path(folder, "job")

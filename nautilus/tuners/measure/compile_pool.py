@@ -28,9 +28,8 @@ from nautilus.tuners.measure.workers import (
     WorkerLost,
     WorkerTimeout,
 )
-from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.protocol import Candidate, Outcome
 from nautilus.tuners.search.survey import Judge, Judgement, Survey
-from nautilus.tuners.space import Candidate
 
 PlanT = TypeVar("PlanT", contravariant=True)
 ResultT = TypeVar("ResultT")

@@ -7,10 +7,9 @@ from typing import TypeVar
 from nautilus.runtime.nvrtc import Binary
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import Build, BuildPool
-from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.protocol import Candidate, Outcome
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
-from nautilus.tuners.space import Candidate
 
 PlanT = TypeVar("PlanT")
 

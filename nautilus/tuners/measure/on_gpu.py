@@ -17,9 +17,8 @@ from nautilus.tuners.measure.compile_pool import Build, BuildPool, lost
 from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.output_check import CheckResult
 from nautilus.tuners.measure.workers import Launcher, LocalProcess, MachineLost, RemoteError, Worker, WorkerLost
-from nautilus.tuners.protocol import Outcome
+from nautilus.tuners.protocol import Candidate, Outcome
 from nautilus.tuners.search.loop import Evaluation
-from nautilus.tuners.space import Candidate
 
 PlanT = TypeVar("PlanT")
 ResultT = TypeVar("ResultT")

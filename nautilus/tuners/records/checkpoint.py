@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 
+from nautilus.codegen.lower import lower
 from nautilus.errors import NautilusError
 from nautilus.runtime.files import locked
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
+from nautilus.tuners.protocol import Candidate
+from nautilus.tuners.records.choose import schedule_of
 from nautilus.tuners.records.format import Record, read_record, remove_record, write_record
-from nautilus.tuners.records.lookup import candidates_of, key_of, kindred_candidates, nearest_records, read_back
+from nautilus.tuners.records.lookup import key_of, nearest_records
+from nautilus.tuners.records.transfer import candidates_of, kindred_candidates
 from nautilus.tuners.search.loop import Search
-from nautilus.tuners.space import Candidate, SearchSpace
+from nautilus.tuners.space import SearchSpace
 
 
 class Keeper:
@@ -60,9 +64,10 @@ class Keeper:
 
     def _is_legal(self, record: Record) -> bool:
         try:
-            return bool(read_back(record, self._problem))
+            lower(self._problem, schedule_of(record, self._problem))
         except NautilusError:
             return False
+        return True
 
     def _text(self, candidate: Candidate) -> str:
         return print_schedule(self._space.schedule(candidate), self._problem)

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from nautilus.tuners.protocol import BareSpace, Outcome
+from nautilus.tuners.protocol import BareSpace, Candidate, Outcome
 from nautilus.tuners.records import stored_json
 from nautilus.tuners.results import Trial
-from nautilus.tuners.space import Candidate
 
 FORMAT = 1
 _Costly = Literal["serialized", "wrong", "crashed", "timeout"]  # the other failures are found again at once

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from nautilus.tuners.cost.features import HOLE
 from nautilus.tuners.cost.forest import Numbers
 from nautilus.tuners.cost.models import TICK
-from nautilus.tuners.protocol import Outcome, Space
-from nautilus.tuners.space import Candidate, Sketch
+from nautilus.tuners.protocol import Candidate, Outcome, Sketch, Space
 
 _RANKED = 6  # candidates that are ranked for each one that is proposed
 _AROUND = 32  # neighbours that are ranked at once: a long pipeline has hundreds, and each takes long

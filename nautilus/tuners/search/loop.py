@@ -15,10 +15,10 @@ from typing import Protocol
 
 from nautilus.errors import CompilerBug
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.protocol import BareSpace, Outcome, Tuner
+from nautilus.tuners.protocol import BareSpace, Candidate, Outcome, Tuner
 from nautilus.tuners.results import Trial
 from nautilus.tuners.search.modelled_space import ModelledSpace, TimeIsUp
-from nautilus.tuners.space import Candidate, is_candidate_of
+from nautilus.tuners.space import is_candidate_of
 
 _SCAN = 64  # estimates spent on each sketch, to find its opening candidates
 _SCAN_UNTIL = 0.15  # of the time

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from nautilus.tuners.protocol import BareSpace, CostModel, Outcome
-from nautilus.tuners.space import Candidate
+from nautilus.tuners.protocol import BareSpace, Candidate, CostModel, Outcome
 
 _GROWTH = 1.1  # the model learns again when the measurements have grown by this ratio
 

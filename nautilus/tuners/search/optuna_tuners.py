@@ -9,9 +9,8 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.samplers import BaseSampler, CmaEsSampler, TPESampler
 from optuna.trial import Trial, TrialState
 
-from nautilus.tuners.protocol import Outcome, Space
+from nautilus.tuners.protocol import Candidate, Outcome, Sketch, Space
 from nautilus.tuners.search.random_search import unseen_sample
-from nautilus.tuners.space import Candidate, Sketch
 
 # A score is a logarithm of seconds, plus one of these. Optuna learns nothing from a failed trial, so a failure is a
 # completed one with a penalty. Both samplers use only ranks, so that grading the penalty acts as a constraint.

@@ -2,8 +2,7 @@
 
 import random
 
-from nautilus.tuners.protocol import Outcome, Space
-from nautilus.tuners.space import Candidate
+from nautilus.tuners.protocol import Candidate, Outcome, Space
 
 _PATIENCE = 200  # repeats in a row, after which the space counts as exhausted
 

@@ -11,7 +11,8 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.cost.features import hole_features, traits
-from nautilus.tuners.space import Candidate, SearchSpace, Violation, excess_of, works_of
+from nautilus.tuners.protocol import Candidate, Violation
+from nautilus.tuners.space import SearchSpace, excess_of, works_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 import pytest
 
 import nautilus
-from nautilus.api import variants
+from nautilus.api import compiling
 from nautilus.frontends.compile.precompile import shares
 
 torch = pytest.importorskip("torch")
@@ -20,9 +20,9 @@ from nautilus.frontends.pytorch.backend import backend  # noqa: E402
 @pytest.fixture
 def scheduled(monkeypatch):
     """The name of each def that is scheduled from now on."""
-    names, choose = [], variants.choose
+    names, choose = [], compiling.choose
     settings._kernel.cache_clear()
-    monkeypatch.setattr(variants, "choose", lambda *args: names.append(args[0].algorithm.name) or choose(*args))
+    monkeypatch.setattr(compiling, "choose", lambda *args: names.append(args[0].algorithm.name) or choose(*args))
     return names
 
 
@@ -111,7 +111,7 @@ def test_a_kernel_that_does_not_compile_is_left_to_pytorch(monkeypatch):
     def broken(*_):
         raise nautilus.CompilerBug("a verifier failed")
 
-    monkeypatch.setattr(variants, "choose", broken)
+    monkeypatch.setattr(compiling, "choose", broken)
     ours, reports = compiled(lambda x: x.cos().tan())
     with pytest.warns(RuntimeWarning, match="(?s)Please report this: a verifier failed.*def tan_"):
         assert_agrees(ours, lambda x: x.cos().tan(), [normal(7).detach()])

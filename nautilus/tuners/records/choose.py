@@ -1,0 +1,83 @@
+"""Chooses the schedule of a call: its tuning record's, else that of a record for other sizes, else the default."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from nautilus.codegen.lower import lower
+from nautilus.codegen.module import Module
+from nautilus.errors import NautilusError, ScheduleError
+from nautilus.lang.syntax.parser import parse_schedules
+from nautilus.schedule.printer import print_schedule
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.select import select
+from nautilus.tuners.cost.forest import Forest, pretrained
+from nautilus.tuners.protocol import BareSpace, Candidate
+from nautilus.tuners.records.format import Record
+from nautilus.tuners.records.lookup import ChosenSchedule, Lookup
+from nautilus.tuners.records.transfer import candidates_of
+from nautilus.tuners.search.survey import Judge, Survey
+from nautilus.tuners.space import SearchSpace
+
+_TOLERANCE = 1.2  # a record from other sizes serves unless it is estimated to be this much slower than the default
+_CLEARLY_FASTER = 0.95  # of the default's predicted time: a smaller gain is within the error of the trees
+
+
+def choose(
+    problem: Problem, partial: Schedule, lookup: Lookup, lower: Callable[[Problem, Schedule], Module] = lower
+) -> tuple[ChosenSchedule, Module]:
+    """Gives the first schedule that `lower` accepts, and its code. Records are tried before the default."""
+    for record in lookup.exact:
+        try:
+            schedule = schedule_of(record, problem)
+            return ChosenSchedule(schedule, record.schedule, record), lower(problem, schedule)
+        except NautilusError as error:
+            message = f"the tuning record {record.key.path} is skipped: {error.message}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def lowered(candidate: Candidate, borrowed_from: Record | None = None) -> tuple[ChosenSchedule, Module]:
+        schedule, is_borrowed = space.schedule(candidate), borrowed_from is not None
+        chosen = ChosenSchedule(schedule, print_schedule(schedule, problem), borrowed_from, is_borrowed)
+        return chosen, lower(problem, schedule)
+
+    forest = pretrained(problem.target.name)
+    forest = forest if forest and forest.guides_calls else None
+    typical = lookup.others[0].key.sizes if lookup.others else {}
+    space = Survey(Judge(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
+    for candidate, borrowed_from in _better_than_default(space, lookup.others, forest):
+        with suppress(ScheduleError):
+            return lowered(candidate, borrowed_from)
+    return lowered(space.default)
+
+
+def _better_than_default(
+    space: SearchSpace, records: list[Record], forest: Forest | None
+) -> Iterator[tuple[Candidate, Record | None]]:
+    """Yields the candidates to try first: those of records for other sizes, then the one that the trees prefer."""
+    for candidate, record in candidates_of(records, space).items():
+        if space.estimate(candidate) <= _TOLERANCE * space.estimate(space.default):
+            yield candidate, record
+    if forest and space.local_trials:
+        yield preferred(space, forest, space.local_trials), None
+
+
+def preferred(space: BareSpace, forest: Forest, most: int) -> Candidate:
+    """Gives the default, or a neighbour of it that the pretrained trees clearly prefer.
+
+    It evaluates `most` neighbours at most, for a first call is waiting. Trees compare different sketches too poorly.
+    """
+    others = [other for other in space.neighbours(space.default) if other.sketch == space.default.sketch][:most]
+    near = [space.default, *(other for other in others if not space.violations(other))]
+    times = np.array([space.estimate(c) for c in near]) * np.exp(forest([space.features(c) for c in near]))
+    return near[int(times.argmin())] if times.min() < _CLEARLY_FASTER * times[0] else space.default
+
+
+def schedule_of(record: Record, problem: Problem) -> Schedule:
+    """Parses a record's schedule. Raises a NautilusError if it does not serve the problem, as after an edit."""
+    schedule = select(parse_schedules(record.schedule, record.key.path.name), problem)
+    if not schedule.as_written:
+        raise ScheduleError("it has no completed schedule for this call")
+    return schedule

@@ -26,16 +26,20 @@ from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler
 from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
-from nautilus.tuners.search.survey import Judge, Survey
+from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 
 FORMAT = 1
 _RACE_SECONDS = 1.5
 
 
 def race(
-    setup: Setup, space: Survey, judge: Judge, card: Callable[[], MeasuringDevice], entrants: list[Candidate]
+    setup: Setup,
+    space: FeatureSpace,
+    analyzer: Analyzer,
+    card: Callable[[], MeasuringDevice],
+    entrants: list[Candidate],
 ) -> list[float]:
-    pool: BuildPool[Schedule] = BuildPool(partial(ScheduleCompiler, judge), 2)
+    pool: BuildPool[Schedule] = BuildPool(partial(ScheduleCompiler, analyzer), 2)
     with closing(StudyMeasurer(pool, partial(Harness, setup, card), space.schedule, space.estimate)) as measurer:
         for candidate in set(entrants):
             measurer.submit(candidate)
@@ -51,8 +55,8 @@ def compare(
 ) -> dict[str, dict[str, list[float]]]:
     """For each tuner, the distances of its winners, and the seconds that its searches took."""
     setup, written, _ = setup_row(WORKLOADS[name], 0)
-    judge = Judge(setup.problem, written, {})
-    space = Survey(judge)
+    analyzer = Analyzer(setup.problem, written, {})
+    space = FeatureSpace(analyzer)
     entrants, took = [("default", space.default)], dict[str, list[float]]()
     if (path := options.spaces / f"{name}{SUFFIX}").exists():
         times = read_recording(path).times
@@ -74,7 +78,7 @@ def compare(
     entrants = [(who, candidate) for who, candidate in entrants if not space.violations(candidate)]
     with tempfile.TemporaryDirectory(prefix="nautilus-live-", ignore_cleanup_errors=True) as folder:
         os.environ["NAUTILUS_CACHE"] = folder
-        seconds = race(setup, space, judge, card, [candidate for _, candidate in entrants])
+        seconds = race(setup, space, analyzer, card, [candidate for _, candidate in entrants])
     results = {who: {"distances": list[float](), "seconds": took.get(who, [])} for who, _ in entrants}
     for (who, _), time in zip(entrants, seconds, strict=True):
         results[who]["distances"].append(time / min(seconds) - 1)

@@ -36,7 +36,7 @@ from nautilus.tuners.measure.compile_pool import cores  # noqa: E402
 from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice  # noqa: E402
 from nautilus.tuners.measure.harness import Setup  # noqa: E402
 from nautilus.tuners.measure.reduced_problem import Resize  # noqa: E402
-from nautilus.tuners.search.survey import Judge  # noqa: E402
+from nautilus.tuners.search.feature_space import Analyzer  # noqa: E402
 
 SPACES = HERE / "spaces"
 
@@ -90,9 +90,9 @@ def record_row(
 def recounted(recording: Recording) -> Recording:
     """With the features as they are counted now. The times still hold only if the candidates give the same code."""
     setup, written, _ = setup_row(WORKLOADS[recording.workload], 0)
-    judge = Judge(setup.problem, written, {})
+    analyzer = Analyzer(setup.problem, written, {})
     return replace(
-        recording, entries=tuple(replace(e, features=judge(e.candidate).features) for e in recording.entries)
+        recording, entries=tuple(replace(e, features=analyzer(e.candidate).features) for e in recording.entries)
     )
 
 

@@ -16,14 +16,14 @@ from nautilus.errors import CompilerBug
 from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_survey
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_space
 from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.offline import most_registers, spilled_bytes
 from nautilus.tuners.measure.on_gpu import HOST_TIMEOUT, DeviceSlot, Measurer
 from nautilus.tuners.protocol import Candidate, Outcome
-from nautilus.tuners.records.transfer import Values, carried, kindred_sketch
-from nautilus.tuners.search.survey import Judge, Survey
+from nautilus.tuners.records.transfer import Values, carried, similar_sketch
+from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 
 _SLOWEST = 4.0  # times the default's estimate: slower candidates also take the longest to compile
 _ELITE = 12
@@ -67,19 +67,19 @@ def record_space(
     builders: int,
 ) -> Recording:
     """`winners` are the sketches and values of other workloads' best, by name. Those that fit here are measured too."""
-    judge, target = Judge(setup.problem, partial, setup.sizes), setup.problem.target
+    analyzer, target = Analyzer(setup.problem, partial, setup.sizes), setup.problem.target
     with ExitStack() as stack:
-        pool: BuildPool[Schedule] = BuildPool(bound(ScheduleCompiler, judge), builders)
+        pool: BuildPool[Schedule] = BuildPool(bound(ScheduleCompiler, analyzer), builders)
         stack.callback(pool.close)
-        space = pooled_survey(judge, pool)
+        space = pooled_space(analyzer, pool)
         measurer = StudyMeasurer(pool, bound(Harness, setup, make_device), space.schedule, space.estimate)
         stack.callback(measurer.close)
         sweep = _Sweep(space, measurer, random.Random(setup.seed))
         sweep.submit(space.default, "default")
         transfers = {}
         for name, (sketch, values) in winners.items():
-            kin = kindred_sketch(sketch, values, space.sketches)
-            if candidate := kin and carried(values, kin, space):
+            similar = similar_sketch(sketch, values, space.sketches)
+            if candidate := similar and carried(values, similar, space):
                 transfers[name] = sweep.submit(candidate, f"from {name}")
         sweep.run(budget.less(_AGAIN_SHARE, _AGAIN_SECONDS))
         ranked = sweep.ranked()
@@ -98,7 +98,7 @@ def record_space(
 
 
 class _Sweep:
-    def __init__(self, space: Survey, measurer: StudyMeasurer, rng: random.Random) -> None:
+    def __init__(self, space: FeatureSpace, measurer: StudyMeasurer, rng: random.Random) -> None:
         self._space, self._measurer, self._rng = space, measurer, rng
         self._sketches = {sketch.name: sketch for sketch in space.sketches}
         self._limit = _SLOWEST * space.estimate(space.default)

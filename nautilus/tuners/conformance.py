@@ -26,8 +26,8 @@ from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners.cost.features import hole_features
 from nautilus.tuners.protocol import BareSpace, Candidate, CostModel, Hole, Outcome, Sketch, Tuner, Violation
+from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 from nautilus.tuners.search.modelled_space import ModelledSpace
-from nautilus.tuners.search.survey import Judge, Survey
 from nautilus.tuners.space import is_candidate_of
 
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -218,10 +218,10 @@ def cost_model_faults(model: type[CostModel]) -> dict[str, str | None]:
 
 
 @cache
-def _real_space() -> Survey:
+def _real_space() -> FeatureSpace:
     program = parse("def total(X: T[M, N]) -> Y: T[M] { Y[i] = sum(X[i, j] for j) }")
     algorithm = specialize(program, program.definition(None), {"M": 512, "N": 2048, "T": F32})
-    return Survey(Judge(Problem.dense(algorithm, DEFAULT_TARGET), Schedule(algorithm.name), {}))
+    return FeatureSpace(Analyzer(Problem.dense(algorithm, DEFAULT_TARGET), Schedule(algorithm.name), {}))
 
 
 def _faults(checks: Mapping[str, Callable[[], object]]) -> dict[str, str | None]:

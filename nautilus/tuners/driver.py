@@ -12,7 +12,7 @@ from nautilus.forks import let_forks_pass
 from nautilus.lang.ir.builtins import count
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, cores, pooled_survey
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, cores, pooled_space
 from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.emulate import EmulatorCheck, reduced_call
 from nautilus.tuners.measure.harness import REFERENCE_SECONDS, Harness, Setup
@@ -21,13 +21,13 @@ from nautilus.tuners.measure.on_gpu import DevicesLost, Finalist, Measurer
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
-from nautilus.tuners.records.checkpoint import Keeper
+from nautilus.tuners.records.checkpoint import Checkpoint
 from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
 from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_candidate, format_seconds
+from nautilus.tuners.search.feature_space import Analyzer
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
-from nautilus.tuners.search.survey import Judge
 from nautilus.tuners.space import SearchSpace
 
 _GPU_SECONDS, _ESTIMATES = 60.0, 256  # the budget, if none is given
@@ -67,37 +67,37 @@ def tune(
     """
     problem, measured, worker_pool = setup.problem, make_device is not None, worker_pool or WorkerPool()
     budget = _with_defaults(budget, measured)
-    judge = Judge(problem, written, setup.sizes)
+    analyzer = Analyzer(problem, written, setup.sizes)
     with ExitStack() as stack:
         # The processes start first, and load while this one builds the space and imports the tuner.
         pool: BuildPool[Schedule] = BuildPool(
-            partial(ScheduleCompiler, judge), _compilers(budget, measured), worker_pool.compiling
+            partial(ScheduleCompiler, analyzer), _compilers(budget, measured), worker_pool.compiling
         )
         stack.callback(pool.close)
-        survey, losses = pooled_survey(judge, pool), {"building": pool.losses}
+        features, losses = pooled_space(analyzer, pool), {"building": pool.losses}
         searching = budget.less(*(_FINALS_SHARE, _FINALS_SECONDS) if measured else (_OFFLINE_SHARE, _OFFLINE_SECONDS))
         make_model = partial(load_cost_model(cost_model), problem.target.name, setup.seed)
-        prepare = partial(survey.prepare, is_late=lambda: not searching.seconds_left)
-        space = ModelledSpace(survey, cost_model, make_model, prepare)
-        make_keeper = partial(Keeper, problem, written, setup.sizes, survey, measured)
+        prepare = partial(features.prepare, is_late=lambda: not searching.seconds_left)
+        space = ModelledSpace(features, cost_model, make_model, prepare)
+        make_checkpoint = partial(Checkpoint, problem, written, setup.sizes, features, measured)
         if make_device:
             make_harness = partial(Harness, setup, make_device, _reference_seconds(budget))
             launchers, reduced = worker_pool.measuring or [LocalProcess], partial(reduced_call, setup, resize)
             measurer = Measurer(
-                pool, make_harness, survey.schedule, survey.estimate, launchers=launchers, reduced=reduced
+                pool, make_harness, features.schedule, features.estimate, launchers=launchers, reduced=reduced
             )
             stack.callback(measurer.close)
             losses["measuring"] = measurer.losses
-            keeper, search = make_keeper(), Search(space, measurer, searching, prune=True)
-            tuning = _Tuning(search, keeper, Journal(keeper.key.journal_path, space), budget, progress)
+            checkpoint, search = make_checkpoint(), Search(space, measurer, searching, prune=True)
+            tuning = _Tuning(search, checkpoint, Journal(checkpoint.key.journal_path, space), budget, progress)
             pick_winner = partial(_run_finals, tuning, measurer, space.default)
         else:
             emulator_check = EmulatorCheck(setup, resize, budget.less(_EXIT_SHARE, _RECORD_SECONDS))
             stack.callback(emulator_check.close)
             search = Search(space, Estimator(space), searching, prune=False)
             search.notes.append(f"times are estimated by the cost model {cost_model!r}; nothing ran on a GPU")
-            tuning = _Tuning(search, make_keeper(), None, budget, progress)
-            pick_winner = partial(_verify_offline, tuning, survey, pool, emulator_check)
+            tuning = _Tuning(search, make_checkpoint(), None, budget, progress)
+            pick_winner = partial(_verify_offline, tuning, features, pool, emulator_check)
         winner, stop = None, None
         try:
             tuning.begin(space.default)
@@ -142,7 +142,7 @@ class _Tuning:
     """Keeps the journal, the record and the progress of one search up to date, and makes its result."""
 
     search: Search
-    keeper: Keeper
+    checkpoint: Checkpoint
     journal: Journal | None  # of a search that measures
     budget: Budget
     progress: Callable[[Progress], None] | None
@@ -159,12 +159,12 @@ class _Tuning:
         finals.
         """
         outcomes = self.journal.outcomes if self.journal else {}
-        earlier, kindred = self.keeper.earlier, self.keeper.kindred
+        earlier, similar = self.checkpoint.earlier, self.checkpoint.similar
         again = [candidate for candidate, outcome in outcomes.items() if not outcome.failure][:_RESUMED]
         own = [c for c in earlier[:1] if c not in outcomes or not outcomes[c].failure]
-        self.search.begin([*own, *again, *(c for c in (default, *earlier[1:], *kindred) if c not in outcomes)])
-        if kindred:
-            origins = dict.fromkeys(f"{record.key.kernel} on {record.key.card}" for record in kindred.values())
+        self.search.begin([*own, *again, *(c for c in (default, *earlier[1:], *similar) if c not in outcomes)])
+        if similar:
+            origins = dict.fromkeys(f"{record.key.kernel} on {record.key.card}" for record in similar.values())
             self.search.notes.append(f"started from the records of {', '.join(origins)}")
         if outcomes:
             self.search.recall(outcomes)
@@ -182,7 +182,9 @@ class _Tuning:
             self.journal.add(self.search.history.values())
             leader = next(iter(self.search.ranking), None)
             if leader is not self._leader:
-                self.keeper.keep(self.keeper.record(leader.candidate, leader.seconds) if leader else None, self.search)
+                self.checkpoint.keep(
+                    self.checkpoint.record(leader.candidate, leader.seconds) if leader else None, self.search
+                )
                 self._leader = leader
 
     def report(self, phase: SearchPhase) -> None:
@@ -196,14 +198,14 @@ class _Tuning:
         if self.journal and is_done:
             self.journal.remove()
         if not search.ranking:
-            self.keeper.keep(None, search)
+            self.checkpoint.keep(None, search)
             raise self.found_nothing()
         winner = winner or Finalist(search.ranking[0].candidate, search.ranking[0].seconds, None)
-        record = self.keeper.record(winner.candidate, winner.seconds)
+        record = self.checkpoint.record(winner.candidate, winner.seconds)
         notes = [*search.notes, *self._faults()]
         if winner.spread and winner.spread > _NOISY:
             notes.append(f"the winner's timings spread by {winner.spread:.0%}: does other work share the GPU?")
-        if (kept := self.keeper.keep(record, search)) and kept != record:
+        if (kept := self.checkpoint.keep(record, search)) and kept != record:
             notes.append(f"calls keep an earlier record, measured at {format_seconds(kept.seconds)}")
         return TuneResult(
             seconds=winner.seconds,
@@ -215,7 +217,7 @@ class _Tuning:
             notes=tuple(notes),
             history=tuple(search.history.values()),
             winner=winner.candidate,
-            card=self.keeper.key.card,
+            card=self.checkpoint.key.card,
         )
 
     def _faults(self, causes: tuple[str, ...] = _FAULTS) -> list[str]:

@@ -27,7 +27,7 @@ from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners import Outcome
 from nautilus.tuners.cost.forest import Forest, read_forest
-from nautilus.tuners.records.checkpoint import Keeper
+from nautilus.tuners.records.checkpoint import Checkpoint
 from nautilus.tuners.records.format import as_file
 from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.results import Trial
@@ -37,16 +37,16 @@ DOUBLE = "def double(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }"
 
 
 @cache
-def keeper_of(text, size):
+def checkpoint_of(text, size):
     problem, space = space_of(text, N=size)
-    return (lambda: Keeper(problem, Schedule("double"), {}, space, True)), space
+    return (lambda: Checkpoint(problem, Schedule("double"), {}, space, True)), space
 
 
 @pytest.fixture
 def record(tmp_path, monkeypatch):
     """The path and the bytes of a record for DOUBLE."""
     monkeypatch.setenv("NAUTILUS_RECORDS", str(tmp_path))
-    make, space = keeper_of(DOUBLE, 4096)
+    make, space = checkpoint_of(DOUBLE, 4096)
     made = make().record(space.default, 1e-5)
     return made.key.path, as_file(made)
 
@@ -62,9 +62,9 @@ def test_a_damaged_record_serves_or_is_skipped(record):
             warnings.simplefilter("always")
             assert "__global__" in nautilus.parse(DOUBLE, device="cpu").given(N=4096).source()
             for text in (DOUBLE, DOUBLE.replace("2 *", "1 +")):  # searches at another size, and of a similar kernel
-                make, space = keeper_of(text, 5000)
-                keeper = make()
-                assert not any(map(space.violations, [*keeper.earlier, *keeper.kindred]))
+                make, space = checkpoint_of(text, 5000)
+                checkpoint = make()
+                assert not any(map(space.violations, [*checkpoint.earlier, *checkpoint.similar]))
         assert all(f"{path} is skipped" in str(warning.message) for warning in caught)
         return "skipped" if caught else "read"
 

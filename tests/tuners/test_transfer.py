@@ -11,12 +11,12 @@ import pytest
 import nautilus
 from nautilus.api.arguments import Arguments
 from nautilus.tuners.cost.forest import Forest
-from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_survey
-from nautilus.tuners.records import lookup
+from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_space
+from nautilus.tuners.records import choose
 from nautilus.tuners.records.format import Record, write_record
 from nautilus.tuners.records.lookup import key_of
-from nautilus.tuners.records.transfer import kindred_candidates
-from nautilus.tuners.search.survey import Judge, Survey
+from nautilus.tuners.records.transfer import similar_candidates
+from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WINNER = {"C.rows": 256, "C.columns": 128, "C.chunk": 64, "C.depth": 4, "C.group": 2, "C.staged": 0}
@@ -25,13 +25,13 @@ SQUARE = dict.fromkeys("MNK", 2048)
 pytestmark = pytest.mark.usefixtures("empty_records")
 
 
-def judge_of(kernel, **given):
+def analyzer_of(kernel, **given):
     problem = kernel._variants.instance(Arguments(given)).problem
-    return Judge(problem, kernel._variants.written(problem), {})
+    return Analyzer(problem, kernel._variants.written(problem), {})
 
 
 def features(text, **given):
-    space = Survey(judge_of(nautilus.parse(text, device="cpu", target="sm_90a"), **given))
+    space = FeatureSpace(analyzer_of(nautilus.parse(text, device="cpu", target="sm_90a"), **given))
     return space.features(space.default)
 
 
@@ -50,13 +50,13 @@ def test_features_tell_a_good_copy_from_a_poor_one():
 
 
 def test_features_of_a_product_are_the_same_from_any_process():
-    judge = judge_of(load("matmul.nau"), T="bf16", **SQUARE)
-    pool, here = BuildPool(partial(ScheduleCompiler, judge), 1), Survey(judge)
+    analyzer = analyzer_of(load("matmul.nau"), T="bf16", **SQUARE)
+    pool, here = BuildPool(partial(ScheduleCompiler, analyzer), 1), FeatureSpace(analyzer)
     candidate = here.candidate("wgmma", WINNER)
     too_large = here.candidate("wgmma", {**WINNER, "C.chunk": 256})
     try:
         remote, refused = (pool.call_soon(ScheduleCompiler.analyze, c).result() for c in (candidate, too_large))
-        pooled = pooled_survey(judge, pool)
+        pooled = pooled_space(analyzer, pool)
         assert not pooled.prepare([too_large, candidate], lambda: True)
         assert pooled.prepare([too_large, candidate])
     finally:
@@ -69,14 +69,14 @@ def test_features_of_a_product_are_the_same_from_any_process():
 
 @pytest.fixture
 def winner():
-    judge = judge_of(load("matmul.nau"), T="bf16", **SQUARE)
-    write_record(record := Record(key_of(judge.problem, judge.partial, {}), "", "wgmma", WINNER, 3e-5, True))
+    analyzer = analyzer_of(load("matmul.nau"), T="bf16", **SQUARE)
+    write_record(record := Record(key_of(analyzer.problem, analyzer.partial, {}), "", "wgmma", WINNER, 3e-5, True))
     return record
 
 
 def starts(kernel, **given):
-    judge = judge_of(kernel, **given)
-    found = kindred_candidates(key_of(judge.problem, judge.partial, {}), Survey(judge))
+    analyzer = analyzer_of(kernel, **given)
+    found = similar_candidates(key_of(analyzer.problem, analyzer.partial, {}), FeatureSpace(analyzer))
     return [(c.sketch, {name.rpartition(".")[2]: value for name, value in c.values}) for c in found]
 
 
@@ -93,7 +93,7 @@ def test_pretrained_trees_guide_a_call_only_if_they_have_earned_it(monkeypatch, 
 
     usual = int(re.search(r"threads\((\d+)\)", schedule())[1])
     nodes = [0], [0, 0, 0], [usual - 0.5, -1.0, 0.0], [1, 1, 2]  # one tree, which likes fewer threads
-    monkeypatch.setattr(lookup, "pretrained", lambda target: Forest(["threads"], *map(np.array, nodes), guides_calls))
+    monkeypatch.setattr(choose, "pretrained", lambda target: Forest(["threads"], *map(np.array, nodes), guides_calls))
     assert f"threads({usual // 2 if guides_calls else usual})" in schedule()
 
 

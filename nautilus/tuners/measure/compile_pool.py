@@ -29,7 +29,7 @@ from nautilus.tuners.measure.workers import (
     WorkerTimeout,
 )
 from nautilus.tuners.protocol import Candidate, Outcome
-from nautilus.tuners.search.survey import Judge, Judgement, Survey
+from nautilus.tuners.search.feature_space import Analysis, Analyzer, FeatureSpace
 
 PlanT = TypeVar("PlanT", contravariant=True)
 ResultT = TypeVar("ResultT")
@@ -191,23 +191,23 @@ def _forward(done: Future[Build | Outcome], future: Future[Build | Outcome]) -> 
 class ScheduleCompiler:
     """The Compiler of real schedules. Binaries go through the cache, so the winner's is ready for the next call."""
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, analyzer: Analyzer) -> None:
+        self._analyzer = analyzer
 
-    def analyze(self, candidate: Candidate) -> Judgement:
+    def analyze(self, candidate: Candidate) -> Analysis:
         """Completes a candidate's schedule and counts its features."""
-        return self._judge(candidate)
+        return self._analyzer(candidate)
 
     def lower(self, schedule: Schedule) -> Module:
-        return lower(self._judge.problem, schedule)
+        return lower(self._analyzer.problem, schedule)
 
     def compile(self, module: Module, guard: bool) -> Binary:
         return cached_binary(module.source, module.target, guard=guard)
 
 
-def pooled_survey(judge: Judge, pool: BuildPool[Schedule]) -> Survey:
+def pooled_space(analyzer: Analyzer, pool: BuildPool[Schedule]) -> FeatureSpace:
     """Returns a space whose candidates the pool analyzes when asked for many.
 
     Its processes must hold ScheduleCompilers.
     """
-    return Survey(judge, lambda candidate: pool.call_soon(ScheduleCompiler.analyze, candidate))
+    return FeatureSpace(analyzer, lambda candidate: pool.call_soon(ScheduleCompiler.analyze, candidate))

@@ -12,12 +12,12 @@ from nautilus.tuners.protocol import Candidate
 from nautilus.tuners.records.choose import schedule_of
 from nautilus.tuners.records.format import Record, read_record, remove_record, write_record
 from nautilus.tuners.records.lookup import key_of, nearest_records
-from nautilus.tuners.records.transfer import candidates_of, kindred_candidates
+from nautilus.tuners.records.transfer import candidates_of, similar_candidates
 from nautilus.tuners.search.loop import Search
 from nautilus.tuners.space import SearchSpace
 
 
-class Keeper:
+class Checkpoint:
     def __init__(
         self, problem: Problem, partial: Schedule, sizes: Mapping[str, int], space: SearchSpace, measured: bool
     ) -> None:
@@ -25,7 +25,7 @@ class Keeper:
         self.key = key_of(problem, partial, sizes)
         records = nearest_records(self.key)
         self.earlier = list(candidates_of(records, space))  # a search starts from these
-        self.kindred = {c: r for c, r in kindred_candidates(self.key, space).items() if c not in self.earlier}
+        self.similar = {c: r for c, r in similar_candidates(self.key, space).items() if c not in self.earlier}
         self._legal: dict[str, bool] = {}  # for each schedule that was read back
         self._old = self._stored = next((record for record in records if record.key == self.key), None)
 

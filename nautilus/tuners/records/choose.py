@@ -19,7 +19,7 @@ from nautilus.tuners.protocol import BareSpace, Candidate
 from nautilus.tuners.records.format import Record
 from nautilus.tuners.records.lookup import ChosenSchedule, Lookup
 from nautilus.tuners.records.transfer import candidates_of
-from nautilus.tuners.search.survey import Judge, Survey
+from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 from nautilus.tuners.space import SearchSpace
 
 _TOLERANCE = 1.2  # a record from other sizes serves unless it is estimated to be this much slower than the default
@@ -46,7 +46,7 @@ def choose(
     forest = pretrained(problem.target.name)
     forest = forest if forest and forest.guides_calls else None
     typical = lookup.others[0].key.sizes if lookup.others else {}
-    space = Survey(Judge(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
+    space = FeatureSpace(Analyzer(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
     for candidate, borrowed_from in _better_than_default(space, lookup.others, forest):
         with suppress(ScheduleError):
             return lowered(candidate, borrowed_from)

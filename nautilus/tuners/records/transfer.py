@@ -30,11 +30,11 @@ def candidates_of(records: list[Record], space: SearchSpace) -> dict[Candidate, 
     return _carried([(record, sketches[record.sketch]) for record in usable], space)
 
 
-def kindred_candidates(key: Key, space: SearchSpace) -> dict[Candidate, Record]:
+def similar_candidates(key: Key, space: SearchSpace) -> dict[Candidate, Record]:
     """Carries over the nearest measured records of other kernels, types and targets, for a search to try."""
     sketches, seconds = space.sketches, space.estimate(space.default)
     measured = (record for record in read_others(key) if record.measured)
-    pairs = [(x, sketch) for x in measured if (sketch := kindred_sketch(x.sketch, x.values, sketches))]
+    pairs = [(x, sketch) for x in measured if (sketch := similar_sketch(x.sketch, x.values, sketches))]
     pairs.sort(key=lambda pair: _distance(key, seconds, *pair))
     return _carried(pairs[:_NEAREST], space)
 
@@ -82,7 +82,7 @@ def likeness(name: str, values: Values, sketch: Sketch) -> float:
     return shared * (1 if name == sketch.name else _OTHER_INSTRUCTION)
 
 
-def kindred_sketch(name: str, values: Values, sketches: Sequence[Sketch]) -> Sketch | None:
+def similar_sketch(name: str, values: Values, sketches: Sequence[Sketch]) -> Sketch | None:
     """Finds the sketch that a candidate of another space fits: its namesake, or that for other tensor cores."""
     alike = [sketch for sketch in sketches if likeness(name, values, sketch) >= _LEAST_LIKENESS]
     return max(alike, key=lambda sketch: sketch.name == name, default=None)

@@ -18,6 +18,7 @@ from torch._ops import OperatorBase
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
+from nautilus.api.compile_server import start_server
 from nautilus.api.kernel import Kernel
 from nautilus.errors import CompilerBug, NautilusError, ProgramError
 from nautilus.forks import delaying_forks
@@ -29,6 +30,7 @@ from nautilus.frontends.pytorch.report import Fallback, GraphKind, GraphReport
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tensors import TorchMemory
+from nautilus.frontends.pytorch.trace_cache import TraceCache, as_dynamo_calls
 from nautilus.frontends.pytorch.translation import Filler, Node, Translation, is_unordered
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
@@ -39,13 +41,25 @@ _ALSO_DECOMPOSED = (
     *("_addmm_activation", "addmv", "dist", "linalg_vector_norm", "grid_sampler_2d"),
     *("narrow_copy", "permute_copy", "unbind_copy", "view_copy"),
 )
+_NODES_FOR_A_SERVER = 16  # a smaller graph seldom has the kernels to keep several processes busy
 
 
 def backend(
     module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    settings = Settings.checked(options, mode)
-    return through_autograd(partial(compile_graph, settings), module, example_inputs)
+    """Compiles a graph of Dynamo's."""
+    settings, traces = Settings.checked(options, mode), TraceCache(module, example_inputs)
+    if (traced := traces.read()) is not None:
+        return as_dynamo_calls(compile_graph(settings, "inference", traced))
+    if sum(node.op != "placeholder" for node in module.graph.nodes) >= _NODES_FOR_A_SERVER:
+        start_server()  # its imports overlap with the tracing
+
+    def compiler(kind: GraphKind, graph: Any) -> Runnable:
+        if kind == "inference":
+            traces.write(graph)
+        return compile_graph(settings, kind, graph)
+
+    return through_autograd(compiler, module, example_inputs)
 
 
 def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, example_inputs: Sequence[Any]) -> Any:

@@ -90,11 +90,12 @@ def _measure_here(name: str, count: int) -> Cost:
 
 
 def measure(name: str, count: int, repeats: int) -> Cost:
-    """The fastest of some runs, with no tuning record to find."""
-    command = [sys.executable, __file__, name, "--child", str(count)]
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"NAUTILUS_RECORDS": empty}
-        costs = [Cost(**json.loads(subprocess.check_output(command, env=environment))) for _ in range(repeats)]
+    """Gives the fastest of some runs, each with an empty cache and no tuning records."""
+    command, costs = [sys.executable, __file__, name, "--child", str(count)], []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as empty:
+            environment = os.environ | {"NAUTILUS_CACHE": empty, "NAUTILUS_RECORDS": empty}
+            costs.append(Cost(**json.loads(subprocess.check_output(command, env=environment))))
     return min(costs, key=lambda cost: cost.seconds)
 
 

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from weakref import WeakSet
 
 from nautilus.api import determinism
@@ -114,7 +114,7 @@ class Variants:
 
     def instance(self, arguments: Arguments) -> BoundCall:
         bindings = self.bind(arguments)
-        algorithm, passed = self._algorithm(bindings, self._dynamic), arguments.all
+        algorithm, passed = self._algorithm(bindings, self._dynamic, is_stored=True), arguments.all
         sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
         if not all(limit.holds(sizes) for limit in algorithm.limits):
             algorithm = self.static(bindings)
@@ -183,10 +183,15 @@ class Variants:
         self._variants.clear()
         self.shortcuts.clear()
 
-    def _algorithm(self, bindings: Mapping[str, int | DType], dynamic: tuple[str, ...]) -> Algorithm:
-        key = dynamic, frozenset(item for item in bindings.items() if item[0] not in dynamic)
+    def _algorithm(
+        self, bindings: Mapping[str, int | DType], dynamic: tuple[str, ...], is_stored: bool = False
+    ) -> Algorithm:
+        """Specializes the def, once in this process; if it `is_stored`, once for all processes."""
+        key = dynamic, tuple(sorted(item for item in bindings.items() if item[0] not in dynamic))
         if key not in self._algorithms:
-            self._algorithms[key] = specialize(self.program, self.definition, bindings, dynamic)
+            make = partial(specialize, self.program, self.definition, bindings, dynamic)
+            entry = Entry("algorithms", [self.program.file, self.program.text, self.definition.name, key])
+            self._algorithms[key] = entry.read_or_make(Algorithm, make) if is_stored else make()
         return self._algorithms[key]
 
 

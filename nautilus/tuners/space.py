@@ -282,6 +282,7 @@ class SearchSpace:
             for hole, choices in (item for chooser in choosers for item in chooser.asked.items()):
                 holes.setdefault(hole, {}).update(dict.fromkeys(choices))
             values = {hole: value for chooser in choosers for hole, value in chooser.answers.items()}
+            self._attempts[name, frozenset(values.items())] = best if name == best_name else start  # it would recur
             found[name] = Sketch(name, tuple(Hole(hole, _ordered(choices)) for hole, choices in holes.items())), values
         return found
 
@@ -320,6 +321,9 @@ class SearchSpace:
         chooser = Chooser({}, {hole.name: hole.choices for hole in self._defaults[candidate.sketch][0].holes}, values)
         moves = ((name, value) for name in values for value in _around(chooser, name, everywhere=False))
         return [self.candidate(candidate.sketch, {**values, name: value}) for name, value in moves]
+
+    def _known(self, candidate: Candidate) -> _Attempt | None:
+        return self._attempts.get((candidate.sketch, frozenset(candidate.values)))
 
     def _outcome(self, candidate: Candidate) -> _Attempt:
         return self._attempt(candidate.sketch, dict(candidate.values))

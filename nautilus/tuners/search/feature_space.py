@@ -44,9 +44,13 @@ class Analyzer:
             works = (counted or {}).get(schedule) or works_of(problem, plan, typical)
         except ScheduleError as error:
             return Analysis(violation=Violation(error.message, excess_of(error)))
-        features = traits(works, problem.target, typical)
+        return self.analysis_of(candidate.sketch, chooser, schedule, works)
+
+    def analysis_of(self, sketch: str, chooser: Chooser, schedule: Schedule, works: list[Work]) -> Analysis:
+        """Computes the features of a candidate that has been completed."""
+        features = traits(works, self.problem.target, self.problem.values(self.sizes))
         # The answers leave out the holes that these values make moot, so equal schedules get equal features.
-        return Analysis(schedule, features | hole_features({"sketch": candidate.sketch, **chooser.answers}))
+        return Analysis(schedule, features | hole_features({"sketch": sketch, **chooser.answers}))
 
 
 class FeatureSpace(SearchSpace):
@@ -59,7 +63,7 @@ class FeatureSpace(SearchSpace):
         self, analyzer: Analyzer, delegate: Callable[[Candidate], Future[Analysis | None]] | None = None
     ) -> None:
         super().__init__(analyzer.problem, analyzer.partial, analyzer.sizes)
-        self._analyze, self._delegate = analyzer, delegate
+        self._analyzer, self._delegate = analyzer, delegate
         self._analyses: dict[Candidate, Analysis] = {}
 
     def prepare(self, candidates: Iterable[Candidate], is_late: Callable[[], bool] = lambda: False) -> bool:
@@ -86,7 +90,12 @@ class FeatureSpace(SearchSpace):
 
     def _analysis_of(self, candidate: Candidate) -> Analysis:
         if candidate not in self._analyses:
-            self._analyses[candidate] = self._analyze(candidate, self._works)
+            if (known := self._known(candidate)) and known.schedule:  # as a sketch's default is
+                works = self._works[known.schedule]
+                analysis = self._analyzer.analysis_of(candidate.sketch, known.chooser, known.schedule, works)
+            else:
+                analysis = self._analyzer(candidate, self._works)
+            self._analyses[candidate] = analysis
         return self._analyses[candidate]
 
     def violations(self, candidate: Candidate) -> list[Violation]:

@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Imported at first use, so that `nautilus --help` and the tuner's worker processes load only what they need.
-_HOMES = {
+_MODULE_OF = {
     "Explanation": "tuners.explain.reports",
     "from_onnx": "frontends.onnx.loading",
     "Kernel": "api.kernel",
@@ -55,12 +55,12 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
     @delaying_forks()
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         was_collecting = gc.isenabled()
         gc.disable()  # imports leave no garbage, and each search for some visits all of PyTorch's objects too
         try:
-            value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+            value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
         finally:
             if was_collecting:
                 gc.enable()

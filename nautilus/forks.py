@@ -71,7 +71,7 @@ os.register_at_fork(
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """A fork by another thread waits until this ends. It may be nested, and it goes outside any lock."""
+    """Makes a fork by another thread wait until this ends. It may be nested, and it goes outside any lock."""
     _gate.enter()
     try:
         yield
@@ -80,5 +80,5 @@ def delaying_forks() -> Iterator[None]:
 
 
 def let_forks_pass() -> None:
-    """For long work, at a point where it holds no lock. In nested `delaying_forks` it does nothing."""
+    """Lets a waiting fork go ahead, at a point of long work that holds no lock. Nested, it does nothing."""
     _gate.give_way()

@@ -25,8 +25,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def schedule_cache(monkeypatch):
     """Each test schedules for itself, for it may have changed the compiler, or count what that does."""
-    monkeypatch.setattr("nautilus.api.schedule_cache.Entry.read", lambda *_: None)
-    monkeypatch.setattr("nautilus.api.schedule_cache.Entry.write", lambda *_: None)
+    monkeypatch.setattr("nautilus.api.schedule_cache.CacheEntry.read", lambda *_: None)
+    monkeypatch.setattr("nautilus.api.schedule_cache.CacheEntry.write", lambda *_: None)
     monkeypatch.setattr("nautilus.api.schedule_cache._compiler_digest", lambda: "")
     monkeypatch.setattr("nautilus.api.compile_server._cores", lambda: 1)
 

@@ -1,4 +1,4 @@
-"""From what a user passes to arrays that are known to be usable together."""
+"""Reads the arrays that a user passes, and checks that they can be used together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from nautilus.errors import ArgumentError
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.syntax.ast import Definition
 from nautilus.runtime.arrays import StridedArray, may_overlap, may_overlap_itself
-from nautilus.runtime.dlpack import Foreign
+from nautilus.runtime.dlpack import DLPackLibrary
 from nautilus.runtime.libraries import NUMPY, Library, known_library
 from nautilus.runtime.transfer import compact
 
@@ -23,7 +23,7 @@ class ArrayArgument:
 
 @dataclass(frozen=True)
 class Arguments:
-    """With no arrays, it stands for dense ones of the given sizes and types."""
+    """The arrays and keywords of a call. With no arrays, it stands for dense ones of the given sizes and types."""
 
     given: Mapping[str, Any]
     inputs: Mapping[str, ArrayArgument] = field(default_factory=dict)
@@ -35,12 +35,12 @@ class Arguments:
 
     @property
     def library(self) -> Library:
-        """The first array's. It makes the outputs, and says which stream is current."""
+        """The library of the first array. It makes the outputs, and says which stream is current."""
         return next((argument.library for argument in self.all.values()), NUMPY)
 
     @property
     def place(self) -> int | None:
-        """The card that holds the arrays, or None for the host."""
+        """The GPU that holds the arrays, or None for the host."""
         return next((argument.array.device for argument in self.all.values()), None)
 
 
@@ -61,6 +61,7 @@ def in_order(
 
 
 def read_arguments(definition: Definition, arrays: Sequence[Any], out: Any, given: Mapping[str, Any]) -> Arguments:
+    """Describes each array, and checks their number, their devices, and that outputs can be written."""
     inputs = [param.name.text for param in definition.inputs]
     outputs = [param.name.text for param in definition.outputs]
     if len(arrays) != len(inputs):
@@ -92,7 +93,7 @@ def _counted(names: Sequence[str]) -> str:
 
 
 def _read(name: str, value: Any, is_input: bool, first: ArrayArgument | None) -> ArrayArgument:
-    """The kernels will run on the current stream of the `first` argument's library."""
+    """Describes one array. The kernels will run on the current stream of the `first` argument's library."""
     library = known_library(value)
     if library is None:
         if not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
@@ -101,7 +102,7 @@ def _read(name: str, value: Any, is_input: bool, first: ArrayArgument | None) ->
                 hint="pass an array of NumPy, CuPy or PyTorch, or any that has __dlpack__",
             )
         runner = first.library if first and first.array.device is not None else None
-        library = Foreign(value, runner, is_output=not is_input)
+        library = DLPackLibrary(value, runner, is_output=not is_input)
     array = library.describe(name, value)
     return ArrayArgument(value, library, compact(array) if is_input and array.device is None else array)
 

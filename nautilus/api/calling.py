@@ -1,4 +1,4 @@
-"""A call the long way: bind, compile if need be, allocate, and run on a card or in the emulator."""
+"""The slow path of a call: it binds, compiles if need be, allocates, and runs on a GPU or in the emulator."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,33 +10,34 @@ from nautilus.api.variants import BoundCall, Variant, Variants
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import StridedArray, dense_strides
-from nautilus.runtime.execute import run_in_emulator, run_on_card
-from nautilus.runtime.streams import ordered_with_owners
-from nautilus.runtime.warming import warm_up
+from nautilus.runtime.execute import ordered_with_owners, run_in_emulator, run_on_gpu, warm_up
 
 _SLOW_EMULATION = 1e10  # operations: several minutes
 
 
 def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping[str, Any]) -> Any:
-    """`given` and `keywords` are the two sources of `arguments.given`, by which a later call finds its shortcut."""
-    instance, library = variants.instance(arguments), arguments.library
-    scalars = variants.scalars(arguments, instance.bindings)
-    card = variants.options.card_to_run(arguments.place)
-    if card is not None:
-        warm_up(card)
-    variant = variants.variant(instance)
+    """Runs a call, and gives its results.
+
+    `given` and `keywords` are the two sources of `arguments.given`, by which the dispatch cache knows a later call.
+    """
+    bound, library = variants.bind_call(arguments), arguments.library
+    scalars = variants.scalars(arguments, bound.bindings)
+    device = variants.options.gpu_to_run(arguments.place)
+    if device is not None:
+        warm_up(device)
+    variant = variants.variant(bound)
     inputs = {name: argument.array for name, argument in arguments.inputs.items()}
-    outputs = {name: argument.array for name, argument in arguments.outputs.items()} or _allocate(instance, arguments)
+    outputs = {name: argument.array for name, argument in arguments.outputs.items()} or _allocate(bound, arguments)
     owners = {argument.array: argument.library for argument in arguments.all.values()}
     with ordered_with_owners(owners, library, arguments.place):
-        if card is None:
-            _warn_if_slow(variants, variant, instance)
-            run_in_emulator(variant.module, inputs, outputs, {**scalars, **instance.sizes}, library)
+        if device is None:
+            _warn_if_slow(variants, variant, bound)
+            run_in_emulator(variant.module, inputs, outputs, {**scalars, **bound.sizes}, library)
         else:
-            prepared, written = variant.prepared(card, instance.sizes), list(outputs.values())
-            run_on_card(prepared, list(inputs.values()), written, scalars, library)
-            variants.shortcuts.learn(
-                given, keywords, arguments, instance.bindings, scalars, variant.deterministic, prepared, written
+            plan, written = variant.launch_plan(device, bound.sizes), list(outputs.values())
+            run_on_gpu(plan, list(inputs.values()), written, scalars, library)
+            variants.dispatch_cache.learn(
+                given, keywords, arguments, bound.bindings, scalars, variant.deterministic, plan, written
             )
     for argument in arguments.outputs.values():
         argument.library.written(argument.value, argument.array)
@@ -45,26 +46,28 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _allocate(instance: BoundCall, arguments: Arguments) -> dict[str, StridedArray]:
+def _allocate(bound: BoundCall, arguments: Arguments) -> dict[str, StridedArray]:
+    """Makes the outputs, dense, with the library and on the device of the first argument."""
     library, place, arrays = arguments.library, arguments.place, {}
     with nullcontext() if place is None else gpu.on_device(place):
-        for tensor in instance.problem.algorithm.outputs:
-            shape = tuple(evaluate(extent, instance.sizes) for extent in tensor.shape)
+        for tensor in bound.problem.algorithm.outputs:
+            shape = tuple(evaluate(extent, bound.sizes) for extent in tensor.shape)
             value = library.allocator(shape, tensor.dtype, place)()
             address = library.address_of(value)
             arrays[tensor.name] = StridedArray(value, address, shape, dense_strides(shape), tensor.dtype, place)
     return arrays
 
 
-def _warn_if_slow(variants: Variants, variant: Variant, instance: BoundCall) -> None:
+def _warn_if_slow(variants: Variants, variant: Variant, bound: BoundCall) -> None:
+    """Warns of a call that would keep the emulator busy for minutes."""
     from nautilus.schedule.plan.planner import apply_schedule
-    from nautilus.tuners.measure.reduced_problem import work  # a call on a card should not pay for these
+    from nautilus.tuners.measure.reduced_problem import work  # a call on a GPU should not pay for these
     from nautilus.tuners.space import works_of
 
-    if work(variants.static(instance.bindings)) <= _SLOW_EMULATION:
+    if work(variants.static(bound.bindings)) <= _SLOW_EMULATION:
         return
     # Scans, scatters and masks take less than their formulas say.
-    works = works_of(variant.problem, apply_schedule(variant.problem, variant.choice.schedule), instance.sizes)
+    works = works_of(variant.problem, apply_schedule(variant.problem, variant.choice.schedule), bound.sizes)
     if (operations := sum(x.tasks * (x.operations + x.tensor_operations) for x in works)) > _SLOW_EMULATION:
         warnings.warn(
             f"{variants.definition.name} runs in the emulator, where its {operations:.0e} operations may take minutes "

@@ -32,6 +32,8 @@ _SECONDS_FOR_A_JOB = 300.0  # far beyond any kernel: it only ends a server that 
 
 @dataclass(frozen=True)
 class _Job:
+    """A call to compile, as plain data."""
+
     program: Program
     kernel: str
     options: Options
@@ -103,12 +105,12 @@ class _Client:
 
 @cache
 def _client(process: int) -> _Client:
-    """One for each process, since a forked child must not use its parent's pipes."""
+    """Starts the server of a process. A forked child must not use its parent's pipes, and so gets its own."""
     return _Client()
 
 
 class _Server:
-    """Lives in the server's process, which never starts CUDA and so may fork."""
+    """Runs jobs in forks of the server's process, which is safe since that never starts CUDA."""
 
     def __init__(self) -> None:
         import nautilus.api.compiling  # noqa: F401  (once, for all that are forked)

@@ -1,4 +1,4 @@
-"""Kernel: a def of a .nau file, as something to call, tune and inspect."""
+"""The class Kernel: a def of a .nau file, as something to call, tune and inspect."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,19 +22,20 @@ from nautilus.tuners.results import TuneResult
 if TYPE_CHECKING:
     from nautilus.tuners.explain.reports import Explanation
 
-Form = Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"]
+EmitForm = Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"]
 
 
 class Kernel:
-    """Made by `load` or `parse`. It compiles at the first call with each set of sizes, types and strides.
+    """A def that can be called on arrays. `load` and `parse` make it.
 
-    The methods that only look at arrays also work without any, once `given` has fixed every size and type.
+    It compiles at the first call with each set of sizes, types and strides. The methods that only look at arrays also
+    work without any, once `given` has fixed every size and type.
     """
 
     def __init__(self, variants: Variants, given: Mapping[str, Any]) -> None:
         self._variants, self._given = variants, dict(given)
         self._identity = repr(sorted(self._given.items()))
-        self._shortcut = variants.shortcuts.call
+        self._dispatch = variants.dispatch_cache.call
         self._inputs = frozenset(param.name.text for param in variants.definition.inputs)
 
     @property
@@ -48,7 +49,7 @@ class Kernel:
         """
         if keywords and not self._inputs.isdisjoint(keywords):
             arrays, keywords = in_order(self._variants.definition, arrays, keywords)
-        result = self._shortcut(self._identity, arrays, out, keywords)
+        result = self._dispatch(self._identity, arrays, out, keywords)
         if result is not None:
             return result
         with delaying_forks():
@@ -104,20 +105,20 @@ class Kernel:
     @delaying_forks()
     def schedule(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The completed schedule that such a call uses, as .nau text."""
-        return self._variants.variant(self._variants.instance(self._described(arrays, out, keywords))).text
+        return self._variants.variant(self._variants.bind_call(self._described(arrays, out, keywords))).text
 
     def source(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The CUDA C that such a call runs."""
         return self.emit("cuda", *arrays, out=out, **keywords)
 
     @delaying_forks()
-    def emit(self, form: Form, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
+    def emit(self, form: EmitForm, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The program of such a call, in one of the forms that it passes through."""
-        one_of("form", form, get_args(Form))
-        instance = self._variants.instance(self._described(arrays, out, keywords))
+        one_of("form", form, get_args(EmitForm))
+        bound = self._variants.bind_call(self._described(arrays, out, keywords))
         if form == "algorithm":
-            return print_algorithm(instance.general.algorithm)
-        variant = self._variants.variant(instance)
+            return print_algorithm(bound.general.algorithm)
+        variant = self._variants.variant(bound)
         if form == "cuda":
             return variant.module.source
         if form == "ptx":
@@ -131,9 +132,9 @@ class Kernel:
         """Estimates of what each kernel of such a call does, and what limits it. Print it, or read its fields."""
         from nautilus.tuners.explain.explanation import explain
 
-        instance = self._variants.instance(self._described(arrays, out, keywords))
-        variant = self._variants.variant(instance)
-        return explain(variant.problem, variant.choice, instance.sizes)
+        bound = self._variants.bind_call(self._described(arrays, out, keywords))
+        variant = self._variants.variant(bound)
+        return explain(variant.problem, variant.choice, bound.sizes)
 
     @delaying_forks()
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
@@ -162,19 +163,20 @@ class Kernel:
         return f"<nautilus.Kernel {self.name} of {self._variants.program.file}{f', given {given}' if given else ''}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts from the text, for loaded code belongs to one process."""
+        """Pickles the text and the options, for loaded code belongs to one process."""
         program = self._variants.program
         return _restore, (program.text, program.file, self.name, self._variants.options, self._given)
 
     @delaying_forks()
     def _bound(self, /, *arrays: Any, out: Any) -> BoundCall:
-        return self._variants.instance(self._described(arrays, out, {}))
+        return self._variants.bind_call(self._described(arrays, out, {}))
 
     def _scheduled(self, /, *arrays: Any, out: Any) -> tuple[BoundCall, Variant]:
-        instance = self._bound(*arrays, out=out)
-        return instance, self._variants.variant(instance)
+        bound = self._bound(*arrays, out=out)
+        return bound, self._variants.variant(bound)
 
     def _described(self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any]) -> Arguments:
+        """Reads the arguments of a method that only looks at arrays, and so may have none."""
         arrays, keywords = in_order(self._variants.definition, arrays, keywords)
         given = {**self._given, **keywords}
         if not arrays and out is None:

@@ -1,11 +1,11 @@
-"""From a file or a text to a Kernel."""
+"""Makes a Kernel from a file or a text."""
 
 import os
 from collections.abc import Iterable
 
 from nautilus.api.kernel import Kernel
 from nautilus.api.options import Device, Options
-from nautilus.api.schedule_cache import Entry
+from nautilus.api.schedule_cache import CacheEntry
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
 from nautilus.forks import delaying_forks
@@ -54,7 +54,7 @@ def parse(
     math: Math = "ieee",
     dynamic: Iterable[str] = (),
 ) -> Kernel:
-    """Like `load`, from the text of a program."""
+    """Makes a kernel from the text of a program, as `load` does from a file."""
     options = Options.checked(target, device, math, dynamic)
     if not isinstance(text, str):
         hint = "use nautilus.load(path)" if isinstance(text, os.PathLike) else None
@@ -71,7 +71,7 @@ def checked_program(text: str, file: str) -> Program:
 
         return _checked(parser.parse(text, file))
 
-    return Entry("programs", [file, text]).read_or_make(Program, parse_and_check)
+    return CacheEntry("programs", [file, text]).read_or_make(Program, parse_and_check)
 
 
 @delaying_forks()

@@ -50,7 +50,7 @@ class _DataUnpickler(pickle.Unpickler):
         return found
 
 
-class Entry:
+class CacheEntry:
     """The place of one value in the cache. The texts of `depends_on` must hold all that decides it but Nautilus."""
 
     def __init__(self, folder: str, depends_on: Iterable[object]) -> None:

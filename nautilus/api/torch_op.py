@@ -40,7 +40,10 @@ _library = torch.library.Library("nautilus", "FRAGMENT")
 
 
 def torch_op(variants: Variants, given: Mapping[str, Any], make: MakeKernel) -> Any:
-    """Its name follows from all that decides its results, as PyTorch's caches of compiled graphs assume."""
+    """Registers a kernel as an operator, once in a process.
+
+    The operator's name follows from all that decides its results, as PyTorch's caches of compiled graphs assume.
+    """
     identity = repr((variants.program.text, variants.definition.name, variants.options, sorted(given.items())))
     name = f"{Identifiers().fresh(variants.definition.name)}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
     with _lock:
@@ -50,6 +53,8 @@ def torch_op(variants: Variants, given: Mapping[str, Any], make: MakeKernel) -> 
 
 
 class _Operator:
+    """The implementations of an operator: its forward pass, its gradients, and the shapes of its outputs."""
+
     def __init__(self, variants: Variants, given: Mapping[str, Any], make: MakeKernel) -> None:
         self._variants, self._given, self._make, self._definition = variants, given, make, variants.definition
         if not self._definition.inputs:
@@ -101,7 +106,7 @@ class _Operator:
         return forward
 
     def _refuse_tangents(self, autograd: Any, keys: Any, /, *tensors: Any, **passed: Any) -> Any:
-        """PyTorch drops the tangents of a custom operator's inputs, so `torch.func.jvp` would give zeros."""
+        """Refuses forward-mode derivatives, for which PyTorch would silently give zeros."""
         if any(unpack_dual(x).tangent is not None for x in tensors):
             message = f"{self._definition.name} has no forward-mode derivative"
             raise ArgumentError(message, hint="use backward() or torch.autograd.grad")
@@ -124,6 +129,7 @@ class _Operator:
         return list(found) if isinstance(found, tuple) else [found]
 
     def _derived(self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any]) -> Callable[..., Any]:
+        """Makes the kernel that computes the wanted gradients for such inputs."""
         program, definition, options = self._variants.program, self._definition, self._variants.options
         bindings = self._bind([x.shape for x in inputs], inputs, given)
         algorithm = specialize(program, definition, bindings, options.dynamic)
@@ -147,7 +153,10 @@ class _Operator:
         return bind(self._variants.program, self._definition, arrays, fixed)
 
     def _empty_outputs(self, /, *tensors: Any, **passed: Any) -> Any:
-        """A size that is an axis of an input stays symbolic. PyTorch specializes on the others."""
+        """Makes fake outputs for tracing.
+
+        A size that is an axis of an input stays symbolic. PyTorch specializes on the others.
+        """
         definition, given = self._definition, {**self._given, **self._keywords(passed)}
         symbolic = {
             node.text: extent
@@ -188,7 +197,7 @@ def _evaluate(extent: Expr, sizes: Mapping[str, Any]) -> Any:
 
 
 def _in_schema(name: str, names: Sequence[str]) -> str:
-    """PyTorch's schemas have only ASCII names."""
+    """Spells a parameter's name for PyTorch's schemas, which have only ASCII names."""
     if name.isascii() and name[0].isalpha() and not keyword.iskeyword(name):
         return name
     return f"_arg{names.index(name)}"

@@ -1,4 +1,4 @@
-"""From a call's arguments to a search."""
+"""Sets up a search from a call's arguments, and runs it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -45,6 +45,7 @@ def tune(
     workers: object = None,
     report: object = None,
 ) -> TuneResult:
+    """Checks the options of a search, runs it, and makes every kernel of this process look at the records again."""
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise ArgumentError(f"seed must be an integer, 0 or more, not {seed!r}")
     for option, name in (("tuner", tuner), ("cost_model", cost_model)):
@@ -55,9 +56,9 @@ def tune(
     setup, resize = setup_of(variants, arguments, int(seed))
     target = None if variants.options.device == "cpu" else setup.problem.target
     with _worker_pool(workers, target, budget) as worker_pool:
-        card = 0 if worker_pool.target else variants.options.card_to_tune(arguments.place)
+        device = 0 if worker_pool.target else variants.options.gpu_to_tune(arguments.place)
         setup = replace(setup, problem=replace(setup.problem, target=worker_pool.target or setup.problem.target))
-        make_device = None if card is None else partial(CudaDevice, card)
+        make_device = None if device is None else partial(CudaDevice, device)
         written = variants.written(setup.problem)
         try:
             result = driver.tune(setup, written, resize, make_device, tuner, budget, progress, cost_model, worker_pool)
@@ -67,8 +68,9 @@ def tune(
 
 
 def setup_of(variants: Variants, arguments: Arguments, seed: int) -> tuple[Setup, Resize]:
-    instance = variants.instance(arguments)
-    problem, bindings = instance.problem, instance.bindings
+    """Gives what a search needs to know of a call, and a function that makes its algorithm at other sizes."""
+    bound = variants.bind_call(arguments)
+    problem, bindings = bound.problem, bound.bindings
     static, scalars = variants.static(bindings), variants.scalars(arguments, bindings)
     # Integers and bools may decide how much work there is. Floats are drawn at random: zeros would hide wrong code.
     inputs = {
@@ -80,7 +82,7 @@ def setup_of(variants: Variants, arguments: Arguments, seed: int) -> tuple[Setup
     def resize(sizes: Mapping[str, int]) -> Algorithm:
         return specialize(variants.program, variants.definition, {**bindings, **sizes})
 
-    return Setup(problem, static, instance.sizes, scalars, inputs, seed), resize
+    return Setup(problem, static, bound.sizes, scalars, inputs, seed), resize
 
 
 def _worker_pool(workers: object, target: Target | None, budget: Budget) -> AbstractContextManager[WorkerPool]:
@@ -88,7 +90,7 @@ def _worker_pool(workers: object, target: Target | None, budget: Budget) -> Abst
 
 
 def _reported(result: TuneResult, path: Path, problem: Problem, tuner: str, cost_model: str) -> TuneResult:
-    """A page that cannot be written does not cost the search its result."""
+    """Writes the HTML report. If that fails, the result gets a note and is still returned."""
     source = lower(problem, select(parse_schedules(result.schedule), problem)).source
     try:
         text = report_page(result, problem, source, tuner, cost_model)

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from weakref import WeakSet
 
-from nautilus.api import determinism
 from nautilus.api.arguments import Arguments
-from nautilus.api.options import Options
-from nautilus.api.schedule_cache import Compiled, Entry
-from nautilus.api.shortcuts import Shortcuts
+from nautilus.api.dispatch_cache import DispatchCache
+from nautilus.api.options import Options, determinism_is_requested, determinism_only_warns
+from nautilus.api.schedule_cache import CacheEntry, Compiled
 from nautilus.forks import delaying_forks
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.dtypes import DType
@@ -27,21 +26,22 @@ from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.records.lookup import ChosenSchedule
 
-_PREPARED = 1024  # values of the dynamic sizes whose launches are kept, for each variant
+_LAUNCH_PLANS_KEPT = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
-_everyone: "WeakSet[Variants]" = WeakSet()
+_all_variants: "WeakSet[Variants]" = WeakSet()
 _lock = threading.RLock()  # two threads that need the same code make it once
 
 
 @dataclass(frozen=True)
 class BoundCall:
-    """What a call's arguments come to."""
+    """A call whose arguments have given values to the def's sizes and types, and so made a problem."""
 
     bindings: Bindings
     general: Problem  # for all values of the dynamic sizes
 
     @cached_property
     def aligned(self) -> Aligned | None:
+        """The version for dynamic rows that are whole vectors, if one would be faster."""
         return aligned_version(self.general)
 
     @property
@@ -57,14 +57,14 @@ class BoundCall:
 
 
 class Variant:
-    """A problem with its schedule, the code and the schedules of all its versions, and on each card its binary."""
+    """One version of a problem with its schedule, and the module that holds the code of all its versions."""
 
     def __init__(self, problem: Problem, choice: ChosenSchedule, code: Compiled, identity: tuple[object, ...]) -> None:
         self.problem, self.choice, self.module, self.text = problem, choice, code.module, code.text
         self.deterministic = problem.deterministic if code.may_scatter_floats else None  # None where it is moot
         self._identity = identity
         self._executables: dict[int, Executable] = {}
-        self._prepared = lru_cache(_PREPARED)(self._prepare)
+        self._launch_plans = lru_cache(_LAUNCH_PLANS_KEPT)(self._plan_launches)
 
     def estimated_seconds(self, sizes: Mapping[str, int]) -> float:
         """The roofline model's time for a call with these values of the dynamic sizes."""
@@ -74,34 +74,36 @@ class Variant:
 
             return float(estimate_seconds(self.problem, self.choice.schedule, sizes))
 
-        return Entry("estimates", [*self._identity, self.choice.text, sizes]).read_or_make(float, estimate)
+        return CacheEntry("estimates", [*self._identity, self.choice.text, sizes]).read_or_make(float, estimate)
 
-    def prepared(self, card: int, sizes: Mapping[str, int]) -> LaunchPlan:
+    def launch_plan(self, device: int, sizes: Mapping[str, int]) -> LaunchPlan:
+        """Loads the binary on a GPU if need be, and lays out its arguments for these dynamic sizes."""
         with delaying_forks(), _lock:
-            return self._prepared(card, tuple(sizes.items()))
+            return self._launch_plans(device, tuple(sizes.items()))
 
-    def _prepare(self, card: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
+    def _plan_launches(self, device: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
         module, algorithm = self.module, self.problem.algorithm
-        if card not in self._executables:
-            # For the card, whatever the target: machine code for an older GPU does not load.
-            self._executables[card] = Executable(module, cached_binary(module.source, target_at_hand(card)), card)
+        if device not in self._executables:
+            # For the GPU, whatever the target: machine code for an older GPU does not load.
+            self._executables[device] = Executable(module, cached_binary(module.source, target_at_hand(device)), device)
         tensors = [tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)]
-        return LaunchPlan(self._executables[card], tensors, dict(sizes))
+        return LaunchPlan(self._executables[device], tensors, dict(sizes))
 
 
 class Variants:
-    """Shared by a kernel and all that `given` makes of it."""
+    """Makes and keeps the variants of a def. A kernel shares it with all that `given` makes of that kernel."""
 
     def __init__(self, program: Program, definition: Definition, options: Options) -> None:
         self.program, self.definition, self.options = program, definition, options
-        self.shortcuts = Shortcuts(program, definition)
+        self.dispatch_cache = DispatchCache(program, definition)
         self._dynamic = dynamic_sizes(definition, options.dynamic)
         self._algorithms: dict[Hashable, Algorithm] = {}
         self._variants: dict[Hashable, list[Variant]] = {}
         with delaying_forks(), _lock:
-            _everyone.add(self)
+            _all_variants.add(self)
 
     def bind(self, arguments: Arguments) -> Bindings:
+        """Works out the sizes, types and consts from the arguments."""
         arrays = {name: (argument.array.shape, argument.array.dtype) for name, argument in arguments.all.items()}
         return bind(self.program, self.definition, arrays, arguments.given, self._dynamic)
 
@@ -112,7 +114,8 @@ class Variants:
         """The algorithm with its dynamic sizes fixed too."""
         return self._algorithm(bindings, ())
 
-    def instance(self, arguments: Arguments) -> BoundCall:
+    def bind_call(self, arguments: Arguments) -> BoundCall:
+        """Makes the problem that the arguments pose. Sizes too large to stay dynamic are fixed."""
         bindings = self.bind(arguments)
         algorithm, passed = self._algorithm(bindings, self._dynamic, is_stored=True), arguments.all
         sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
@@ -127,61 +130,63 @@ class Variants:
         return BoundCall(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
 
     def _must_be_deterministic(self, problem: Problem) -> bool:
-        if not determinism.is_requested():
+        """Whether PyTorch's request for determinism rules out some schedules of this problem."""
+        if not determinism_is_requested():
             return False
         from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats  # a cached call needs no scheduler
 
         if not may_scatter_floats(problem.algorithm):
             return False
-        if determinism.only_warns() and any(x.name == "scatter" for x in self.written(problem).directives):
+        if determinism_only_warns() and any(x.name == "scatter" for x in self.written(problem).directives):
             warnings.warn(f"the scatter in the schedule of {self.definition.name} is not deterministic", stacklevel=1)
             return False
         return True
 
     def written(self, problem: Problem) -> Schedule:
-        """What the file says of the schedule: the user's blocks, and any winner that was tuned for this problem."""
+        """Selects the file's schedule: the user's blocks, and any winner that was tuned for this problem."""
         from nautilus.api.winners import is_winner, is_winner_for  # a call that is in the cache needs none of these
         from nautilus.schedule.select import select
 
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
         return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
 
-    def variant(self, instance: BoundCall) -> Variant:
+    def variant(self, bound: BoundCall) -> Variant:
         """Gives the code that serves a call: from this process, from the cache folder, or else newly compiled."""
         with delaying_forks(), _lock:
-            if not self.has_code_for(instance):
+            if not self.has_code_for(bound):
                 from nautilus.api.compiling import compile_problem
 
-                code = compile_problem(instance.general, instance.aligned, self.written, instance.sizes)
-                Entry("schedules", self._identity(instance)).write(code)
-                self._keep(instance, code)
-            return self._variants[_key(instance.general)][0 if instance.problem is not instance.general else -1]
+                code = compile_problem(bound.general, bound.aligned, self.written, bound.sizes)
+                CacheEntry("schedules", self._identity(bound)).write(code)
+                self._keep(bound, code)
+            return self._variants[_key(bound.general)][0 if bound.problem is not bound.general else -1]
 
-    def has_code_for(self, instance: BoundCall) -> bool:
+    def has_code_for(self, bound: BoundCall) -> bool:
         """Whether `variant` has nothing to compile. Stored code serves while the tuning records are as they were."""
         with delaying_forks(), _lock:
-            if _key(instance.general) not in self._variants:
-                code = Entry("schedules", self._identity(instance)).read(Compiled)
-                dynamic = instance.general.algorithm.dynamic
-                if code is None or not all(lookup.still_holds(instance.sizes, dynamic) for lookup in code.lookups):
+            if _key(bound.general) not in self._variants:
+                code = CacheEntry("schedules", self._identity(bound)).read(Compiled)
+                dynamic = bound.general.algorithm.dynamic
+                if code is None or not all(lookup.still_holds(bound.sizes, dynamic) for lookup in code.lookups):
                     return False
-                self._keep(instance, code)
+                self._keep(bound, code)
             return True
 
-    def _identity(self, instance: BoundCall) -> tuple[object, ...]:
+    def _identity(self, bound: BoundCall) -> tuple[object, ...]:
         """All that decides the code of a call, but for the tuning records and Nautilus itself."""
-        program, general = self.program, instance.general
+        program, general = self.program, bound.general
         return program.file, program.text, self.definition.name, general.algorithm.dynamic, general.math, _key(general)
 
-    def _keep(self, instance: BoundCall, code: Compiled) -> None:
-        general, aligned = instance.general, instance.aligned
+    def _keep(self, bound: BoundCall, code: Compiled) -> None:
+        general, aligned = bound.general, bound.aligned
         problems = [aligned.problem, general] if aligned and len(code.choices) > 1 else [general]
         versions = zip(problems, code.choices, strict=True)
-        self._variants[_key(general)] = [Variant(*version, code, self._identity(instance)) for version in versions]
+        self._variants[_key(general)] = [Variant(*version, code, self._identity(bound)) for version in versions]
 
     def forget(self) -> None:
+        """Drops the code that this process holds, so that the next call looks at the tuning records again."""
         self._variants.clear()
-        self.shortcuts.clear()
+        self.dispatch_cache.clear()
 
     def _algorithm(
         self, bindings: Mapping[str, int | DType], dynamic: tuple[str, ...], is_stored: bool = False
@@ -190,12 +195,13 @@ class Variants:
         key = dynamic, tuple(sorted(item for item in bindings.items() if item[0] not in dynamic))
         if key not in self._algorithms:
             make = partial(specialize, self.program, self.definition, bindings, dynamic)
-            entry = Entry("algorithms", [self.program.file, self.program.text, self.definition.name, key])
+            entry = CacheEntry("algorithms", [self.program.file, self.program.text, self.definition.name, key])
             self._algorithms[key] = entry.read_or_make(Algorithm, make) if is_stored else make()
         return self._algorithms[key]
 
 
 def _key(problem: Problem) -> Hashable:
+    """What tells the problems of one def apart."""
     algorithm = problem.algorithm
     return algorithm.constants, algorithm.types, tuple(problem.views.values()), problem.target, problem.deterministic
 
@@ -203,5 +209,5 @@ def _key(problem: Problem) -> Hashable:
 def forget_schedules() -> None:
     """Makes every kernel of this process look at the tuning records again."""
     with delaying_forks(), _lock:
-        for variants in _everyone:
+        for variants in _all_variants:
             variants.forget()

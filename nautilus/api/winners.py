@@ -18,6 +18,7 @@ _UNNAMED_MATH = "ieee"
 
 
 def winner_mark(remark: str, problem: Problem) -> str:
+    """The comment that marks a block as a winner."""
     return f"{_MARK} {remark}" + ("" if problem.math == _UNNAMED_MATH else f", with math {problem.math}")
 
 
@@ -31,7 +32,7 @@ def is_winner_for(block: ScheduleBlock, problem: Problem) -> bool:
 
 
 def conditions_of(problem: Problem) -> dict[str, str]:
-    """All that `when` can say of the problem."""
+    """The value of each condition that a `when` directive can put on the problem."""
     algorithm = problem.algorithm
     facts = {name: str(value) for name, value in (*algorithm.types, *algorithm.constants)}
     if "aligned" not in (*facts, *algorithm.dynamic):
@@ -48,7 +49,7 @@ def has_conditions_of(block: ScheduleBlock, problem: Problem) -> bool:
 
 
 def _tuned_math(block: ScheduleBlock) -> str | None:
-    """None for a block of the user's own."""
+    """The math that a winner was tuned for; None for a block of the user's own."""
     match = _FIRST_LINE.match(block.kernel.span.line_text) if block.kernel.span else None
     return (match["math"] or _UNNAMED_MATH) if match else None
 

@@ -36,7 +36,7 @@ def check(request: Request) -> None:
     sized = [definition for definition in chosen if request.given or not _has_unknowns(definition)]
     for definition in sized:
         variants = Variants(program, definition, request.options)
-        instance = variants.instance(Arguments(request.given))
+        instance = variants.bind_call(Arguments(request.given))
         for problem in (instance.general, *([instance.aligned.problem] if instance.aligned else [])):
             space = SearchSpace(problem, variants.written(problem))
             lower(problem, space.schedule(space.default))

@@ -30,7 +30,7 @@ _ORIGINS = {
 def export(request: Request, folder: Path, name: str | None) -> None:
     """Writes the kernel as NAME.h and NAME.cu in the folder."""
     variants = request.load()
-    instance = variants.instance(Arguments(request.given))
+    instance = variants.bind_call(Arguments(request.given))
     interface = _interface(variants, instance, request.given, variants.definition.name if name is None else name)
     variant = variants.variant(instance)
     files = write_files(folder, exported_files(interface, variant.module))

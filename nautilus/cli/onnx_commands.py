@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.api.kernel import Form, Kernel
+from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.export import write_files
 from nautilus.cli.npy import check_writable, read_array, write_array
 from nautilus.cli.options import Request, Setting
@@ -94,7 +94,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         plans.step_through(given, compared)
 
     target, drawn = request.options.target_for(None).name, [p.name for p in network.inputs if p.name not in sources]
-    card = request.options.card_to_run(None)
+    card = request.options.gpu_to_run(None)
     place = "in the emulator" if card is None else f"on {target_at_hand(card).card}"
     lines = [f"{request.file} for {target} ran {place}" + (f", with random {', '.join(drawn)}" if drawn else "")]
     reports = {}
@@ -143,7 +143,7 @@ def schedule(request: Request) -> None:
     finish(request.as_json, {"kernels": found}, "\n".join(entry["schedule"] for entry in found))
 
 
-def emit(request: Request, form: Form) -> None:
+def emit(request: Request, form: EmitForm) -> None:
     """Prints a form of each kernel.
 
     Algorithms are printed as the model's .nau text, which every command can read again.

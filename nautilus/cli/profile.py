@@ -16,11 +16,11 @@ from nautilus.tuners.results import format_seconds
 
 def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], str]:
     """Profiles the kernel under Nsight Compute. Returns the counters as facts for JSON, and as text."""
-    card = variants.options.card_to_tune(None)
+    card = variants.options.gpu_to_tune(None)
     if card is None:
         raise DeviceError("--profile needs a GPU of the target", hint="without it, explain gives the estimates alone")
     ncu, (setup, _) = find_ncu(), setup_of(variants, arguments, 0)
-    kernels = profile(ncu, setup, variants.variant(variants.instance(arguments)).choice, partial(CudaDevice, card))
+    kernels = profile(ncu, setup, variants.variant(variants.bind_call(arguments)).choice, partial(CudaDevice, card))
     texts = [
         f"kernel {kernel.name}, in one run under Nsight Compute:\n"
         + textwrap.indent(table([("", "predicted", "measured", "ratio"), *map(_row, kernel.counters)]), "  ")

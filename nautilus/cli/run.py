@@ -42,7 +42,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     found = {name: (array.shape, _FROM_NUMPY[array.dtype]) for name, array in loaded.items()}
     bindings = bind(program, definition, found, request.given)
     algorithm, scalars = variants.static(bindings), scalar_values(program, definition, bindings, request.given)
-    gpu, rng = options.card_to_run(None), np.random.default_rng(seed)
+    gpu, rng = options.gpu_to_run(None), np.random.default_rng(seed)
     inputs = {t.name: loaded[t.name] if t.name in loaded else random_array(algorithm, t, rng) for t in algorithm.inputs}
 
     result = Kernel(variants, request.given)(*inputs.values())

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from nautilus.api.arguments import Arguments
-from nautilus.api.kernel import Form, Kernel
+from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.options import Request
 from nautilus.cli.output import finish, note
 from nautilus.tuners.results import format_seconds
@@ -12,7 +12,7 @@ from nautilus.tuners.results import format_seconds
 def schedule(request: Request) -> None:
     """Prints the schedule that a call would use, with a note if it comes from a tuning record."""
     variants = request.load()
-    instance = variants.instance(Arguments(request.given))
+    instance = variants.bind_call(Arguments(request.given))
     variant = variants.variant(instance)
     choice = variant.choice
     facts: dict[str, object] = {
@@ -34,7 +34,7 @@ def schedule(request: Request) -> None:
     finish(request.as_json, facts, variant.text)
 
 
-def emit(request: Request, form: Form) -> None:
+def emit(request: Request, form: EmitForm) -> None:
     kernel = Kernel(request.load(), request.given)
     text = kernel.emit(form)
     finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)

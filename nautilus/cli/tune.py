@@ -43,7 +43,7 @@ def tune(
         notes.append(f"the report is in {report}")
     elif report:
         status = status or 1
-    problem = variants.instance(arguments).problem
+    problem = variants.bind_call(arguments).problem
     if variants.written(problem) != without_winners(variants).written(problem):
         notes.append("the file's winner leaves nothing to choose: --write searches anew, and replaces it")
     written: dict[str, object] = {"written": None}

@@ -99,7 +99,7 @@ def without_winners(variants: Variants) -> Variants:
 
 def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None:
     """Raises, before a search starts, any error that would keep its winner out of the file."""
-    problem = variants.instance(arguments).problem
+    problem = variants.bind_call(arguments).problem
     written = variants.written(problem)
     block = _block(problem, Schedule(written.kernel, as_written=True), "")
     edited = _with_winner(SavedText.read(path), problem, block)
@@ -113,7 +113,7 @@ def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None
 
 def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
     """Writes the schedule that calls now use, into the file as it is now."""
-    instance = variants.instance(arguments)
+    instance = variants.bind_call(arguments)
     choice = variants.variant(instance).choice
     source = lower(instance.problem, choice.schedule).source
     block, checked = _block(instance.problem, choice.schedule, _remark(choice)), set[tuple[str, ...]]()
@@ -123,7 +123,7 @@ def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
         words = tuple(_COMMENT.sub("", edited.text).split())
         if words not in checked:  # the check is slow, and a save that changed only comments needs no new one
             after = _reloaded(edited, variants)
-            variant = after.variant(after.instance(arguments))
+            variant = after.variant(after.bind_call(arguments))
             if lower(variant.problem, variant.choice.schedule).source != source:
                 message = f"{path} is left as it was: it would not give the winner's code"
                 raise TuningError(message, hint="was it just edited?")

@@ -19,12 +19,14 @@ _OVERLAP_EFFORT = 10_000  # the exact test is NP-complete; past this many steps,
 
 @dataclass(frozen=True, eq=False)
 class StridedArray:
+    """Where the elements of an array lie, whichever library made it."""
+
     owner: Any  # keeps the memory alive
     address: int  # of element 0
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     dtype: DType
-    device: int | None  # the card's number, or None for the host
+    device: int | None  # the GPU's number, or None for the host
     writable: bool = True
 
     @property
@@ -49,7 +51,7 @@ class StridedArray:
         return "the host" if self.device is None else f"GPU {self.device}"
 
     def numpy(self) -> NDArray[Any]:
-        """A view of the same memory. If that is on a card, only its addresses may be used."""
+        """A view of the same memory. If that is on a GPU, only its addresses may be used."""
         if not self.size:
             return np.empty(self.shape, self.dtype.numpy)
         interface = {
@@ -90,7 +92,7 @@ def view_of(array: StridedArray, shape: tuple[Expr, ...]) -> View:
 
 
 def may_overlap_itself(array: StridedArray) -> bool:
-    """False for every slice and permutation of a dense array."""
+    """Whether two elements may share an address. In a slice or a permutation of a dense array none do."""
     reach = 0
     for stride, extent in sorted((abs(s), e) for s, e in zip(array.strides, array.shape, strict=True) if e > 1):
         if stride <= reach:

@@ -28,9 +28,9 @@ def cache_dir() -> Path:
 
 
 def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None:
-    """Makes the file's folder if need be. A reader sees the old contents or the new; a failure raises OSError.
+    """Writes a file so that a reader sees the old contents or the new. A failure raises OSError.
 
-    A user's file also keeps its permissions, and outlasts a power cut.
+    It makes the folder if need be. A user's file also keeps its permissions, and outlasts a power cut.
     """
     with staged(path, data, is_users=is_users) as partial:
         partial.replace(path)
@@ -38,7 +38,7 @@ def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None
 
 @contextmanager
 def staged(path: Path, data: bytes, *, is_users: bool) -> Iterator[Path]:
-    """A hidden file with the data, ready to replace the one at `path`. It is removed if it does not."""
+    """Writes the data to a hidden file, ready to replace the one at `path`. It is removed if it does not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -73,7 +73,7 @@ def warn_unwritable(folder: Path, error: OSError) -> None:
 
 
 def cached_binary(source: str, target: Target, *, guard: bool = False) -> Binary:
-    """`compile_cuda`, once for all processes. Two that race both compile, and write the same entry."""
+    """Compiles CUDA text, once for all processes. Two that race both compile, and write the same entry."""
     path = entry_path("binaries", [_compiler(), target.name, guard, source])
     if body := read_entry(path):
         line, cubin = body.split(b"\n", 1)
@@ -89,7 +89,10 @@ def cached_binary(source: str, target: Target, *, guard: bool = False) -> Binary
 
 @cache
 def _compiler() -> str:
-    """NVRTC's version and its options. The text of the module that passes them cannot fall behind, as a list could."""
+    """Identifies NVRTC's version and its options.
+
+    The options are known by the text of the module that passes them, which cannot fall behind as a list could.
+    """
     return f"{nvrtc.version()} {hashlib.sha256(Path(nvrtc.__file__).read_bytes()).hexdigest()}"
 
 
@@ -103,11 +106,12 @@ def entry_path(folder: str, key: object) -> Path:
 
 
 def write_entry(path: Path, body: bytes) -> None:
+    """Stores a body with its checksum."""
     write_or_warn(path, b"\n".join([_HEADER, _checksum(path, body), body]))
 
 
 def read_entry(path: Path) -> bytes | None:
-    """What `write_entry` was given; None for an entry that is missing, damaged or of another version."""
+    """Gives what `write_entry` stored; None for an entry that is missing, damaged or of another version."""
     try:
         header, checksum, body = path.read_bytes().split(b"\n", 2)
     except (OSError, ValueError):

@@ -1,6 +1,6 @@
 """Arrays of any other library, through DLPack.
 
-The capsule is read here, because NumPy's `from_dlpack` refuses bf16, fp8 and arrays on a card.
+The capsule is read here, because NumPy's `from_dlpack` refuses bf16, fp8 and arrays on a GPU.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library, unsupported_type
 
 # Values of DLDeviceType and DLDataTypeCode, and two flags, from dlpack.h.
-_ON_HOST, _ON_CARD = (1, 3), (2, 13)  # plain or pinned; plain or managed
+_ON_HOST, _ON_GPU = (1, 3), (2, 13)  # plain or pinned; plain or managed
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 _CODES = {t: {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12}.get(t.name, _KINDS[t.kind]) for t in DTYPES.values()}
 _DTYPES = {(code, 8 * dtype.bytes, 1): dtype for dtype, code in _CODES.items()}
@@ -59,7 +59,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _open(capsule: object) -> tuple[_Tensor, int | None]:
-    """The tensor and its flags, which came with DLPack 1.0. The capsule is not consumed, and owns the memory."""
+    """Reads a capsule's tensor, and its flags if it is of DLPack 1.0 or later. The capsule still owns the memory."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
@@ -69,7 +69,7 @@ def _open(capsule: object) -> tuple[_Tensor, int | None]:
 
 
 def _capsule_of(value: Any, is_output: bool, stream: int | None) -> object:
-    """Asks with the newest options that the producer knows. Only an input may be copied."""
+    """Exports an array, with the newest options that its library knows. Only an input may be copied."""
     oldest = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
     if is_output:
         with suppress(TypeError):
@@ -100,29 +100,29 @@ class _Retyped:
         return self._bits.__dlpack_device__()
 
 
-class Foreign(Library):
+class DLPackLibrary(Library):
     """The library of one array. Results are made by NumPy or CuPy, and handed to its `from_dlpack` if it has one.
 
-    On a card, the array is made ready for the current stream of `runner`, which is CuPy unless it is given.
+    On a GPU, the array is made ready for the current stream of `runner`, which is CuPy unless it is given.
     """
 
     has_known_stream = False
 
     def __init__(self, example: Any, runner: Library | None = None, *, is_output: bool = False) -> None:
         namespace = getattr(example, "__array_namespace__", None)
-        home = namespace() if namespace else sys.modules.get(type(example).__module__.partition(".")[0])
-        self._from_dlpack = getattr(home, "from_dlpack", None)
-        self._maker = cupy_library() if example.__dlpack_device__()[0] in _ON_CARD else NUMPY
+        module = namespace() if namespace else sys.modules.get(type(example).__module__.partition(".")[0])
+        self._from_dlpack = getattr(module, "from_dlpack", None)
+        self._maker = cupy_library() if example.__dlpack_device__()[0] in _ON_GPU else NUMPY
         self._runner, self._is_output = runner or self._maker, is_output
         self.address_of = self._maker.address_of
 
     def describe(self, name: str, value: Any) -> StridedArray:
         kind, number = value.__dlpack_device__()
-        if kind not in (*_ON_HOST, *_ON_CARD):
+        if kind not in (*_ON_HOST, *_ON_GPU):
             raise ArgumentError(
                 f"{name} must be on the host or an NVIDIA GPU, but is on DLPack device type {int(kind)}"
             )
-        device = int(number) if kind in _ON_CARD else None
+        device = int(number) if kind in _ON_GPU else None
         try:
             capsule = _capsule_of(value, self._is_output, None if device is None else self.stream_getter(device)())
         except BufferError as error:
@@ -148,7 +148,7 @@ class Foreign(Library):
             return allocate
 
         def unused_memory() -> Any:
-            """A library may return an earlier result to CuPy's pool while its reads of it are only queued."""
+            """Allocates and waits: a library may free an earlier result while its reads of that are only queued."""
             memory = allocate()
             if not gpu.is_capturing(self.stream_getter(device)()):
                 gpu.synchronize_device()
@@ -176,4 +176,4 @@ class Foreign(Library):
         return result
 
     def written(self, value: Any, array: StridedArray) -> None:
-        """An exported array is never copied."""
+        """Does nothing, for an exported array is never copied."""

@@ -1,24 +1,33 @@
-"""Runs a module on a card or in the emulator, wherever its arrays are and however they overlap."""
+"""Runs a module on a GPU or in the emulator, wherever its arrays are and however they overlap."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from nautilus.codegen.module import Module
-from nautilus.runtime import gpu
+from nautilus.errors import DeviceError
+from nautilus.forks import delaying_forks
+from nautilus.runtime import gpu, nvrtc
 from nautilus.runtime.arrays import StridedArray, may_overlap
 from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library
-from nautilus.runtime.transfer import copy_to_twin, download, has_gaps, twin
+from nautilus.runtime.transfer import allocate_like, copy_span, download, has_gaps
+
+_WARM_UP_SOURCE = 'extern "C" __global__ void warm(float* x) { x[threadIdx.x] += 1; }'
+
+_captured: set[StridedArray] = set()  # a CUDA graph may use them at any later time
 
 
-def run_on_card(
-    prepared: LaunchPlan,
+def run_on_gpu(
+    plan: LaunchPlan,
     inputs: Sequence[StridedArray],
     outputs: Sequence[StridedArray],
     scalars: Mapping[str, ScalarValue],
     library: Library,
 ) -> None:
     """Queues the kernels on the library's current stream. If the arrays are on the host, waits for the results."""
-    device, from_host = prepared.device, outputs[0].device is None
+    device, from_host = plan.device, outputs[0].device is None
     library = cupy_library() if from_host else library
     with gpu.on_device(device):
         stream = library.stream_getter(device)()
@@ -26,16 +35,16 @@ def run_on_card(
             _copy(array, library, device, stream) if from_host or _is_overwritten(array, outputs) else array
             for array in inputs
         ]
-        results = [twin(array, library, device) if from_host else array for array in outputs]
-        scratch = library.scratch_allocator(prepared.scratch_bytes, device)() if prepared.scratch_bytes else None
+        results = [allocate_like(array, library, device) if from_host else array for array in outputs]
+        scratch = library.scratch_allocator(plan.scratch_bytes, device)() if plan.scratch_bytes else None
         addresses = [array.address for array in (*sources, *results)]
-        prepared.launch(addresses, 0 if scratch is None else library.address_of(scratch), scalars, stream)
+        plan.launch(addresses, 0 if scratch is None else library.address_of(scratch), scalars, stream)
         if from_host:
             for output, result in zip(outputs, results, strict=True):
                 if has_gaps(output):
                     output.numpy()[...] = download(result, stream).numpy()
                 else:
-                    copy_to_twin(output, result, stream)
+                    copy_span(output, result, stream)
             gpu.synchronize(stream)
 
 
@@ -46,7 +55,7 @@ def run_in_emulator(
     scalars: Mapping[str, ScalarValue],
     library: Library,
 ) -> None:
-    """`scalars` holds the dynamic sizes too."""
+    """Runs the module on the host, with copies of any arrays on a GPU. `scalars` holds the dynamic sizes too."""
     from nautilus.runtime.emulator import emulate
 
     written = list(outputs.values())
@@ -57,13 +66,13 @@ def run_in_emulator(
         return
     stream = library.stream_getter(device)()
     sources = {name: download(array, stream) for name, array in inputs.items()}
-    results = {name: twin(array, NUMPY, None) for name, array in outputs.items()}
+    results = {name: allocate_like(array, NUMPY, None) for name, array in outputs.items()}
     emulate(module, {name: array.numpy() for name, array in {**sources, **results}.items()}, scalars)
     for name, output in outputs.items():
         merged = download(output, stream)  # only now, for its gaps may hold an earlier output
         merged.numpy()[...] = results[name].numpy()
         with gpu.on_device(device):
-            copy_to_twin(output, merged, stream)
+            copy_span(output, merged, stream)
             gpu.synchronize(stream)
 
 
@@ -72,6 +81,50 @@ def _is_overwritten(array: StridedArray, outputs: Sequence[StridedArray]) -> boo
 
 
 def _copy(array: StridedArray, library: Library, device: int | None, stream: int) -> StridedArray:
-    copy = twin(array, library, device)
-    copy_to_twin(copy, array, stream)
+    copy = allocate_like(array, library, device)
+    copy_span(copy, array, stream)
     return copy
+
+
+@contextmanager
+def ordered_with_owners(arrays: Mapping[StridedArray, Library], runner: Library, device: int | None) -> Iterator[None]:
+    """Puts what is queued on the runner's stream after the earlier work of each array's library, and before its later.
+
+    DLPack only orders the earlier work, and names no stream. So with such an array, the host waits for the kernels:
+    afterwards its library may free, write or read it.
+    """
+    if device is None or all(library is runner and library.has_known_stream for library in arrays.values()):
+        yield
+        return
+    stream = runner.stream_getter(device)()
+    with gpu.on_device(device):
+        if gpu.is_capturing(stream):  # nothing runs now, and a graph cannot wait for what is outside it
+            _captured.update(array for array, library in arrays.items() if not library.has_known_stream)
+            yield
+            return
+        others = {library.stream_getter(device)() for library in arrays.values()} - {stream}
+        for other in others:
+            gpu.queue_wait(stream, other)
+        try:
+            yield
+        finally:
+            for other in others:
+                gpu.queue_wait(other, stream)
+            if not all(library.has_known_stream for library in arrays.values()):
+                gpu.synchronize(stream)
+
+
+@cache
+def warm_up(device: int) -> None:
+    # Not a daemon: an exit must not meet NVRTC with its locks held.
+    """Starts NVRTC and a GPU in the background, while the first call is still completing its schedule."""
+    thread = threading.Thread(target=_start_nvrtc_and_gpu, args=(device,), name="nautilus-warm-up", daemon=False)
+    with suppress(RuntimeError):  # no more threads can start
+        thread.start()
+
+
+@delaying_forks()
+def _start_nvrtc_and_gpu(device: int) -> None:
+    with suppress(DeviceError):  # the call meets the same error, and reports it
+        nvrtc.compile_cuda(_WARM_UP_SOURCE, gpu.target_at_hand(device))
+        gpu.context_of(device)

@@ -1,4 +1,4 @@
-"""Changes to a file that other processes may be changing too."""
+"""Changes files that other processes may be changing too."""
 
 import errno
 import fcntl
@@ -45,6 +45,7 @@ def _update(path: Path, edit: Callable[[bytes], bytes], deadline: float) -> None
 
 
 def _try_update(path: Path, edit: Callable[[bytes], bytes]) -> bool:
+    """Makes the edit once. Gives False if the file changed meanwhile, so that it must be made again."""
     old = path.read_bytes()
     try:
         new = edit(old)

@@ -1,4 +1,4 @@
-"""Loads a module's binary on a card, and launches its kernels."""
+"""Loads a module's binary on a GPU, and launches its kernels."""
 
 import ctypes
 import struct
@@ -44,11 +44,11 @@ def _function(loaded: int, launch: Launch) -> int:
 
 
 class Executable:
-    """A module on one card: by default, the current one."""
+    """A module on one GPU: by default, the current one."""
 
     def __init__(self, module: Module, binary: Binary, device: int | None = None) -> None:
         self.module, self.device = module, current_device() if device is None else device
-        self._prepared: dict[tuple[Any, ...], LaunchPlan] = {}
+        self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
         self._sizes = sorted(_sizes_in(module))
         with on_device(self.device):
             loaded = _load(binary.cubin, self.device)
@@ -61,16 +61,16 @@ class Executable:
         """
         sizes = {name: int(scalars[name]) for name in self._sizes}
         key = (*pointers, *sizes.values())
-        prepared = self._prepared.get(key)
-        if prepared is None:
-            prepared = self._prepared[key] = LaunchPlan(self, list(pointers), sizes)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._plans[key] = LaunchPlan(self, list(pointers), sizes)
         with on_device(self.device):
             scratch = None
-            if prepared.scratch_bytes:
+            if plan.scratch_bytes:
                 import cupy
 
-                scratch = cupy.cuda.alloc(prepared.scratch_bytes)
-            prepared.launch(list(pointers.values()), scratch.ptr if scratch else 0, scalars, stream)
+                scratch = cupy.cuda.alloc(plan.scratch_bytes)
+            plan.launch(list(pointers.values()), scratch.ptr if scratch else 0, scalars, stream)
 
 
 def _sizes_in(module: Module) -> set[str]:
@@ -157,7 +157,7 @@ class LaunchPlan:
             self._launches.append((function, blocks, launch.threads, launch.shared_bytes, ctypes.addressof(table)))
 
     def launch(self, addresses: list[int], scratch: int, scalars: Mapping[str, ScalarValue], stream: int) -> None:
-        """Queues the kernels, and keeps `addresses`. The card's context must be current.
+        """Queues the kernels, and keeps `addresses`. The GPU's context must be current.
 
         Every call pays for each line here.
         """

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from nautilus.errors import ArgumentError
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import DTYPES, U8, DType
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import StridedArray, dense_strides
 
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_MISALIGNMENT = VECTOR_BYTES - 1  # the bits of an address that decide how wide an access may be
 
 Workspaces = tuple[Callable[[int, int], int], Callable[[int], object]]
 
@@ -26,35 +28,38 @@ def unsupported_type(name: str, found: object) -> ArgumentError:
 
 
 class Library(ABC):
+    """What a call needs of an array library."""
+
     address_of: Callable[[Any], int]  # of an array that `allocator` made
-    has_known_stream = True  # its own work on a card is queued on the stream that `stream_getter` gives
+    has_known_stream = True  # its own work on a GPU is queued on the stream that `stream_getter` gives
 
     @abstractmethod
     def describe(self, name: str, value: Any) -> StridedArray:
-        """`name` is for errors. An array that no strides can describe is copied."""
+        """Says where an array's elements lie. One that no strides can describe is copied. `name` is for errors."""
 
     @abstractmethod
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Callable[[], Any]:
-        """A function that makes dense arrays, for the current stream. The card must be current when it is called."""
+        """Gives a function that makes dense arrays, for the current stream of the current GPU."""
 
     def stream_getter(self, device: int) -> Callable[[], int]:
+        """Gives a function that returns the library's current stream on a GPU."""
         return lambda: 0
 
     def scratch_allocator(self, size: int, device: int) -> Callable[[], Any]:
-        """Like `allocator`, for 256-byte aligned memory that is dropped as soon as its last use is queued."""
+        """Gives an allocator of 256-byte aligned memory, to be dropped once its last use is queued."""
         return self.allocator((size,), U8, device)
 
     def export(self, value: Any, dtype: DType) -> Any:
-        """What the user gets for an array from `allocator`, once its kernels are queued."""
+        """Turns an array from `allocator` into what the user gets, once its kernels are queued."""
         return value
 
     @abstractmethod
     def written(self, value: Any, array: StridedArray) -> None:
-        """Called when `array`, which describes the user's `value`, has been written."""
+        """Tells the library that `array`, which describes the user's `value`, has been written."""
 
 
-class DirectLibrary(Library):
-    """A library whose arrays on a card can be launched on with no preparation. Every call pays for each line here."""
+class FastLibrary(Library):
+    """A library whose arrays on a GPU can be launched on with no preparation. Every call pays for each line here."""
 
     count_write: Callable[[Sequence[Any]], object] | None = None  # tells the library that these arrays have changed
 
@@ -64,16 +69,19 @@ class DirectLibrary(Library):
         """Gives the arrays' addresses, and extends the key by what decides all else that `describe` says."""
 
     def matcher(self, values: Sequence[Any]) -> Callable[..., bool] | None:
-        """A test of as many arrays. Those that pass have the same key as these, but for their alignment."""
+        """Makes a quick test that as many other arrays have the same key as these, but for their alignment."""
         return None
 
     def quick_allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
-        """Like `allocator`, for a library that is already using the card."""
+        """Gives a faster `allocator`, for a library that is already using the GPU."""
         return self.allocator(shape, dtype, device)
 
     @abstractmethod
     def workspaces(self, device: int) -> Workspaces:
-        """take(bytes, current stream) gives an address, and release(address) follows once its last use is queued."""
+        """Gives the functions take(bytes, stream), which returns an address, and release(address).
+
+        A workspace is released as soon as its last use is queued.
+        """
 
 
 class NumPy(Library):
@@ -102,7 +110,7 @@ class NumPy(Library):
             value[...] = array.owner
 
 
-class CuPy(DirectLibrary):
+class CuPy(FastLibrary):
     address_of = attrgetter("data.ptr")
 
     def __init__(self) -> None:
@@ -117,7 +125,7 @@ class CuPy(DirectLibrary):
         for value in values:
             data = value.data
             addresses.append(address := data.ptr)
-            key += type(value), value.shape, value.strides, value.dtype, data.device_id, address & 15
+            key += type(value), value.shape, value.strides, value.dtype, data.device_id, address & _MISALIGNMENT
         return addresses
 
     def describe(self, name: str, value: Any) -> StridedArray:
@@ -165,11 +173,11 @@ class CuPy(DirectLibrary):
         return take, taken.pop
 
     def written(self, value: Any, array: StridedArray) -> None:
-        """CuPy's arrays are never copied."""
+        """Does nothing, for CuPy's arrays are never copied."""
 
 
-class Torch(DirectLibrary):
-    """A later call uses functions of `torch._C`, for their public wrappers take about as long as the launch."""
+class Torch(FastLibrary):
+    """PyTorch. The fast path uses functions of `torch._C`, whose public wrappers take about as long as a launch."""
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
@@ -183,7 +191,15 @@ class Torch(DirectLibrary):
         addresses = []
         for value in values:
             addresses.append(address := value.data_ptr())
-            key += type(value), value.shape, value.stride(), value.dtype, value.device, address & 15, value.is_neg()
+            key += (
+                type(value),
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.device,
+                address & _MISALIGNMENT,
+                value.is_neg(),
+            )
         return addresses
 
     def matcher(self, values: Sequence[Any]) -> Callable[..., bool] | None:
@@ -229,7 +245,10 @@ class Torch(DirectLibrary):
         return take, torch._C._cuda_cudaCachingAllocator_raw_delete
 
     def _where_current(self, device: int, quick: Callable[..., Any], careful: Callable[..., Any]) -> Callable[..., Any]:
-        """`quick` uses the card that PyTorch takes to be current, which need not be that of the current context."""
+        """Gives a function that calls `quick` if PyTorch takes this GPU to be current, and else `careful`.
+
+        `quick` uses PyTorch's current GPU, which need not be that of the current context.
+        """
         if self._torch._C._cuda_getDeviceCount() == 1:
             return quick
         current = self._torch._C._cuda_getDevice
@@ -258,7 +277,7 @@ def _torch_library() -> Torch:
 
 
 def known_library(value: object) -> Library | None:
-    """Imports nothing: whoever holds an array has imported its library."""
+    """Finds the library of an array, without importing any: whoever holds an array has imported its library."""
     if isinstance(value, np.ndarray | np.generic):
         return NUMPY
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):

@@ -30,6 +30,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Binary:
+    """Machine code, and what ptxas said of it."""
+
     cubin: bytes  # for a GPU that NVRTC does not know, PTX, which the driver compiles as it loads it
     functions: Mapping[str, Usage]
     wgmma_serialized: bool  # ptxas only mentions it, but it ruins the kernel's speed
@@ -96,11 +98,13 @@ def compile_cuda(source: str, target: Target, *, guard: bool = False) -> Binary:
 
 @delaying_forks()
 def ptx(source: str, target: Target) -> str:
+    """Compiles to PTX, as text."""
     text, _ = _compile(source, [f"-arch={_architecture(target).replace('sm_', 'compute_')}"], "PTX")
     return text.rstrip(b"\0").decode()
 
 
 @delaying_forks()
 def version() -> str:
+    """The version of NVRTC, such as "13.0"."""
     major, minor = _call(nvrtc.nvrtcVersion)
     return f"{major}.{minor}"

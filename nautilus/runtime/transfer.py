@@ -1,4 +1,4 @@
-"""Copies of arrays between the host and a card. A copy keeps strides and alignment, so the same binary serves it."""
+"""Copies arrays between the host and a GPU. A copy keeps strides and alignment, so the same binary serves it."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,8 +14,8 @@ from nautilus.runtime.libraries import NUMPY, Library
 _GAPS_WORTH_SKIPPING = 1 << 20  # bytes
 
 
-def twin(array: StridedArray, library: Library, device: int | None) -> StridedArray:
-    """New memory, laid out as the array is. A card that is named must be current."""
+def allocate_like(array: StridedArray, library: Library, device: int | None) -> StridedArray:
+    """Allocates memory for an array with the same strides and alignment. A GPU that is named must be current."""
     start, end = array.span
     size = end - start + VECTOR_BYTES
     maker = NUMPY if device is None else library
@@ -25,8 +25,8 @@ def twin(array: StridedArray, library: Library, device: int | None) -> StridedAr
     return replace(array, owner=memory, address=address, device=device, writable=True)
 
 
-def copy_to_twin(destination: StridedArray, source: StridedArray, stream: int) -> None:
-    """Copies the gaps between the elements too. A copy that involves a card is only queued."""
+def copy_span(destination: StridedArray, source: StridedArray, stream: int) -> None:
+    """Copies between arrays of one layout, gaps included. A copy that involves a GPU is only queued."""
     start, end = source.span
     if destination.device is None and source.device is None:
         destination.numpy()[...] = source.numpy()
@@ -35,11 +35,11 @@ def copy_to_twin(destination: StridedArray, source: StridedArray, stream: int) -
 
 
 def download(array: StridedArray, stream: int) -> StridedArray:
-    """A twin on the host, with what the array holds when the stream's work is done."""
+    """Copies an array to the host, as it is when the stream's work is done."""
     assert array.device is not None
-    copy = twin(array, NUMPY, None)
+    copy = allocate_like(array, NUMPY, None)
     with gpu.on_device(array.device):
-        copy_to_twin(copy, array, stream)
+        copy_span(copy, array, stream)
         gpu.synchronize(stream)
     return copy
 
@@ -55,7 +55,7 @@ def has_gaps(array: StridedArray) -> bool:
 
 
 def compact(array: StridedArray) -> StridedArray:
-    """A dense copy of an array on the host, if its span is mostly gaps, which would be sent to the card too."""
+    """Copies an array on the host to a dense one if its span is mostly gaps, which would be sent to the GPU too."""
     start, end = array.span
     if end - start < 2 * array.size * array.dtype.bytes + _GAPS_WORTH_SKIPPING:
         return array

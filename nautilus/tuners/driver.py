@@ -21,8 +21,7 @@ from nautilus.tuners.measure.on_gpu import DevicesLost, Finalist, Measurer
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
-from nautilus.tuners.records.checkpoint import Checkpoint
-from nautilus.tuners.records.journal import Journal
+from nautilus.tuners.records.checkpoint import Checkpoint, Journal
 from nautilus.tuners.registry import load_cost_model, load_tuner
 from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_candidate, format_seconds
 from nautilus.tuners.search.feature_space import Analyzer

@@ -7,8 +7,8 @@ import pytest
 
 import nautilus
 from nautilus.runtime import gpu
+from nautilus.runtime.execute import ordered_with_owners
 from nautilus.runtime.libraries import NUMPY, NumPy
-from nautilus.runtime.streams import ordered_with_owners
 
 TWICE = "def twice(X: f32[N]) -> Y: f32[N] { Y[i] = 2 * X[i] }"
 ADD = "def add(A: f32[N], B: f32[N]) -> C: f32[N] { C[i] = A[i] + B[i] }"

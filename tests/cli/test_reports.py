@@ -37,7 +37,7 @@ EXPLAIN = "explain double.nau --set N=1000 --profile"
 @pytest.fixture
 def ncu(nautilus, tmp_path, monkeypatch):
     Path("double.nau").write_text(TEXT.replace("?{CHOICES}", "32"))
-    monkeypatch.setattr(Options, "card_to_tune", lambda self, place: 0)
+    monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: 0)
     monkeypatch.setattr(profile, "partial", lambda *_: partial(EmulatedCard, {}))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
 
@@ -71,7 +71,7 @@ def test_what_keeps_ncu_from_working_is_explained(nautilus, ncu, monkeypatch):
     assert "no counters for the kernel nau_double_Y" in nautilus(EXPLAIN, 1).stderr
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     assert "needs ncu" in nautilus(EXPLAIN, 1).stderr
-    monkeypatch.setattr(Options, "card_to_tune", lambda self, place: None)
+    monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: None)
     assert "needs a GPU" in nautilus(EXPLAIN, 1).stderr
 
 

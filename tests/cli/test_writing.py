@@ -34,7 +34,7 @@ def quick(monkeypatch):
     partials = []
 
     def tune(variants, arguments, *_, **options):
-        instance = variants.instance(arguments)
+        instance = variants.bind_call(arguments)
         partials.append(variants.written(instance.problem))
         text = variants.variant(instance).choice.text
         write_record(Record(key_of(instance.problem, partials[-1], instance.sizes), text, "", {}, 1e-6, False))

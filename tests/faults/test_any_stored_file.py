@@ -27,9 +27,8 @@ from nautilus.schedule.schedule import Schedule
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners import Outcome
 from nautilus.tuners.cost.forest import Forest, read_forest
-from nautilus.tuners.records.checkpoint import Checkpoint
+from nautilus.tuners.records.checkpoint import Checkpoint, Journal
 from nautilus.tuners.records.format import as_file
-from nautilus.tuners.records.journal import Journal
 from nautilus.tuners.results import Trial
 from nautilus.tuners.search.random_search import RandomSearch
 

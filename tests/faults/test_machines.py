@@ -131,7 +131,7 @@ def pause(progress):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts by ignoring it
 if sys.argv.pop(1) == "cpu":
-    options.Options.card_to_tune = lambda self, place: 0
+    options.Options.gpu_to_tune = lambda self, place: 0
     tuning.partial = lambda *_: partial(EmulatedCard, {})
 if sys.argv.pop(1) == "pause":
     command._progress_bar = lambda: nullcontext(pause)

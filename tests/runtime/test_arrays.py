@@ -10,9 +10,9 @@ from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.ir.expr import Const, Var
 from nautilus.runtime.arrays import may_overlap, may_overlap_itself, view_of
-from nautilus.runtime.dlpack import Foreign
+from nautilus.runtime.dlpack import DLPackLibrary
 from nautilus.runtime.libraries import NUMPY, known_library
-from nautilus.runtime.transfer import compact, copy_to_twin, twin
+from nautilus.runtime.transfer import allocate_like, compact, copy_span
 
 BASE = np.arange(6 * 7 * 8, dtype=np.float32).reshape(6, 7, 8)
 slices = st.builds(
@@ -70,10 +70,10 @@ def test_broadcasts_and_windows_overlap_themselves():
 
 
 @given(views)
-def test_a_twin_has_the_same_layout_in_other_memory(value):
+def test_a_copy_has_the_same_layout_in_other_memory(value):
     array = describe(value)
-    copy = twin(array, NUMPY, None)
-    copy_to_twin(copy, array, 0)
+    copy = allocate_like(array, NUMPY, None)
+    copy_span(copy, array, 0)
     np.testing.assert_array_equal(copy.numpy(), value)
     assert (copy.strides, copy.alignment) == (array.strides, array.alignment)
     assert not may_overlap(copy, array)
@@ -100,7 +100,7 @@ def test_every_type_passes_through_numpy_torch_and_dlpack(dtype):
     torch = pytest.importorskip("torch")
     values = (np.arange(12).reshape(3, 4) % 5).astype(dtype.numpy)
     tensor = torch.from_numpy(values.view(f"u{dtype.bytes}")).view(getattr(torch, dtype.numpy.name))[1:].T
-    foreign = Foreign(tensor)
+    foreign = DLPackLibrary(tensor)
     for array in (describe(values[1:].T), describe(tensor), foreign.describe("X", tensor)):
         assert (array.dtype, array.strides, array.device) == (dtype, (1, 4), None)
         np.testing.assert_array_equal(array.numpy(), values[1:].T)
@@ -109,9 +109,9 @@ def test_every_type_passes_through_numpy_torch_and_dlpack(dtype):
 
 def test_dlpack_tells_of_arrays_that_are_read_only():
     value = np.zeros(3)
-    assert Foreign(value).describe("X", value).writable
+    assert DLPackLibrary(value).describe("X", value).writable
     value.flags.writeable = False
-    assert not Foreign(value).describe("X", value).writable
+    assert not DLPackLibrary(value).describe("X", value).writable
 
 
 def test_torch_tensors_without_plain_memory():

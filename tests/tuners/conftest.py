@@ -62,7 +62,7 @@ def on_card(monkeypatch):
 
     def make(device, choices, faults):
         card = partial(EmulatedCard if device == "cpu" else FaultyCudaCard, faults)
-        monkeypatch.setattr(Options, "card_to_tune", lambda self, place: 0)
+        monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: 0)
         monkeypatch.setattr(tuning, "partial", lambda *_: card)
         return nautilus.parse(TEXT.replace("CHOICES", choices), device=device)
 

@@ -54,7 +54,7 @@ def test_an_interrupted_search_is_kept_and_resumed_and_no_estimate_replaces_it(o
     assert (factor(second.schedule), second.seconds, second.spread) == (32, pytest.approx(32e-6), 0)
     assert kernel.explain(X).measured_seconds == second.seconds
 
-    monkeypatch.setattr(Options, "card_to_tune", lambda self, place: None)
+    monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: None)
     third = kernel.tune(X, tuner="random", trials=2)
     assert any(note.startswith("calls keep an earlier record, measured at 32 us") for note in third.notes)
     assert json.loads(path.read_text())["measured"]
@@ -72,7 +72,7 @@ from nautilus.tuners.records.format import Record, read_family, write_record
 from nautilus.tuners.records.lookup import key_of
 from tuners.cards import EmulatedCard
 
-Options.card_to_tune = lambda self, place: 0
+Options.gpu_to_tune = lambda self, place: 0
 tuning.partial = lambda *_: partial(EmulatedCard, {64: "idle"})
 die = lambda progress: progress.trials >= 3 and os.kill(os.getpid(), signal.SIGKILL)
 tuning.tune(nautilus.parse(sys.argv[1])._variants, Arguments({"N": 1000}), "guided", Budget(8), 0, die)
@@ -108,14 +108,14 @@ def test_with_nowhere_to_write_a_search_warns_and_its_winner_serves_this_process
     kernel = nautilus.parse(TEXT.replace("CHOICES", "1, 2, 256"), device="cpu")
     with pytest.warns(RuntimeWarning, match="cannot write to"):
         result = kernel.tune(X, trials=3)
-    assert kernel._variants.variant(kernel._variants.instance(Arguments({"N": X.size}))).choice.record
+    assert kernel._variants.variant(kernel._variants.bind_call(Arguments({"N": X.size}))).choice.record
     assert kernel.schedule(X) == result.schedule
 
 
 def test_a_measurement_that_is_stored_during_a_search_on_estimates_stays(empty_records):
     kernel, stored = nautilus.parse(TEXT.replace("CHOICES", "32, 64"), device="cpu"), []
     arguments = Arguments({"N": X.size})
-    problem = kernel._variants.instance(arguments).problem
+    problem = kernel._variants.bind_call(arguments).problem
     key = key_of(problem, kernel._variants.written(problem), {})
 
     def store(progress):

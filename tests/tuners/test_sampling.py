@@ -69,7 +69,7 @@ def test_a_search_starts_and_finds_wrong_code_though_the_reference_is_too_slow(m
     monkeypatch.setattr(driver, "REFERENCE_SECONDS", 2)
     kernel = nautilus.parse(SUMS, device="cpu").given(N=128, K=CountingCard.K)
     kernel(np.zeros(128, np.float32), K=1)  # builds the emulator, which would outlast a candidate's time limit
-    monkeypatch.setattr(Options, "card_to_tune", lambda self, place: 0)
+    monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: 0)
     monkeypatch.setattr(tuning, "partial", lambda *_: partial(CountingCard, faults))
     result = kernel.tune(tuner="random", trials=8)
     assert any(note.endswith("with a candidate that matched it at smaller ones") for note in result.notes)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("empty_records")
 
 
 def analyzer_of(kernel, **given):
-    problem = kernel._variants.instance(Arguments(given)).problem
+    problem = kernel._variants.bind_call(Arguments(given)).problem
     return Analyzer(problem, kernel._variants.written(problem), {})
 
 

@@ -19,8 +19,8 @@ _LEAST_SECONDS = 4.0  # a shorter search hardly gets past starting its workers
 
 
 @dataclass(frozen=True)
-class KernelReport:
-    """A def, for one layout of its arrays."""
+class KernelSummary:
+    """What a report says of a def, for one layout of its arrays."""
 
     name: str
     calls: int  # in a run
@@ -37,7 +37,7 @@ class Refused(Exception):
         self.errors = errors  # by the name of the def
 
 
-def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: float = 0) -> list[KernelReport]:
+def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: float = 0) -> list[KernelSummary]:
     """Schedules each distinct call of a run, makes its machine code if `binaries`, and tunes for about `seconds`."""
     errors: dict[str, NautilusError | CompilerBug] = {}
     calls = []
@@ -51,7 +51,7 @@ def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: f
             with _noting(errors, name):
                 variant = variants.variant(call)
                 functions = tuple(launch.function for launch in variant.module.launches)
-                found.append(KernelReport(name, count, functions, *_time(variant, call.sizes)))
+                found.append(KernelSummary(name, count, functions, *_time(variant, call.sizes)))
                 if binaries:
                     pending.append((name, pool.submit(cached_binary, variant.module.source, variant.module.target)))
     for name, future in pending:
@@ -80,7 +80,10 @@ def _time(variant: Variant, sizes: Mapping[str, int]) -> tuple[float, bool]:
 
 
 def shares(weights: Sequence[float], seconds: float) -> list[float]:
-    """The time for each search, by its weight. The lightest get none, rather than too little to be of use."""
+    """Divides the seconds among searches by their weights.
+
+    The lightest get none, rather than too little to be of use.
+    """
     chosen = sorted((at for at, weight in enumerate(weights) if weight > 0), key=lambda at: -weights[at])
     chosen = chosen[: max(1, int(seconds / (2 * _LEAST_SECONDS)))]
     base = min(_LEAST_SECONDS, seconds)
@@ -89,14 +92,17 @@ def shares(weights: Sequence[float], seconds: float) -> list[float]:
 
 
 def fill_for_tuning(piece: Piece, inputs: Sequence[Any]) -> None:
-    """A search draws its own floats. With these, masks keep everything and indices are valid."""
+    """Sets the bools and integers of a sample so that masks keep all and indices are valid.
+
+    A search draws its own floats.
+    """
     for array, place in zip(inputs, piece.inputs, strict=True):
         if not place.root.dtype.is_float:
             array[...] = place.root.dtype.kind == "bool"
 
 
-def _tuned(runner: Runner, sizes: Mapping[str, int], found: list[KernelReport], seconds: float) -> list[KernelReport]:
-    """What a GPU has measured before is not tuned again, so each new budget goes to the kernels that are left."""
+def _tuned(runner: Runner, sizes: Mapping[str, int], found: list[KernelSummary], seconds: float) -> list[KernelSummary]:
+    """Tunes the heaviest kernels. Those that a GPU has measured are left out, so a new budget goes to the next ones."""
     budget = Budget(seconds=seconds)
     planned = shares([0 if kernel.measured else kernel.seconds * kernel.calls for kernel in found], seconds)
     for at, (piece, kernel, inputs, outputs, _) in enumerate(runner.samples(sizes)):

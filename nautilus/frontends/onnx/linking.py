@@ -164,7 +164,7 @@ class _Linker:
         self._launches.append(replace(launch, function=function, arguments=(Pointer(outcome.name),)))
 
     def _compiled(self, piece: Piece, variants: Variants) -> tuple[Module, dict[str, Place]]:
-        instance = variants.instance(Arguments({ours: self._sizes[theirs] for ours, theirs in piece.sizes.items()}))
+        instance = variants.bind_call(Arguments({ours: self._sizes[theirs] for ours, theirs in piece.sizes.items()}))
         params = (*instance.general.algorithm.inputs, *instance.general.algorithm.outputs)
         tensors = {param.name: place for param, place in zip(params, (*piece.inputs, *piece.outputs), strict=True)}
         ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in instance.general.algorithm.dynamic}

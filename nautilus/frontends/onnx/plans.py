@@ -14,7 +14,7 @@ from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.forks import delaying_forks
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.precompile import KernelReport, Refused, prepare
+from nautilus.frontends.compile.precompile import KernelSummary, Refused, prepare
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.onnx.instances import Given, Instance, instantiate
 from nautilus.frontends.onnx.placing import Home, Shelf
@@ -58,7 +58,7 @@ class Plans:
         """Arrays on the host go to the card once, and not for each kernel; but CuPy cannot hold fp8."""
         if origin.card is not None:
             return origin
-        card = self.options.card_to_run(None)
+        card = self.options.gpu_to_run(None)
         return Home(NUMPY) if card is None or self.instance(given).has_fp8 else Home(cupy_library(), card)
 
     def instance(self, given: Sequence[Given]) -> Instance:
@@ -69,7 +69,7 @@ class Plans:
             instance, homes = self._find(given)
             if home not in homes:
                 runner = self.runner(instance, home)
-                if home.card is not None and self.options.card_to_run(home.card) is not None:
+                if home.card is not None and self.options.gpu_to_run(home.card) is not None:
                     prepared(runner, instance.sizes(given), binaries=True)
                 homes[home] = Ready(runner, [self._shelf.put(x, home) for x in instance.weights.values()])
         results = homes[home].runner([*arrays, *homes[home].weights], instance.sizes(given))
@@ -123,7 +123,7 @@ class Plans:
         return replace(instance, weights={x: self._shelf.put(values, Home()) for x, values in instance.weights.items()})
 
 
-def prepared(runner: Runner, sizes: dict[str, int], binaries: bool) -> list[KernelReport]:
+def prepared(runner: Runner, sizes: dict[str, int], binaries: bool) -> list[KernelSummary]:
     try:
         return prepare(runner, sizes, binaries)
     except Refused as refused:

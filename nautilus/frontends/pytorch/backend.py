@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="nautilus")`."""
+"""The backend of `torch.compile(model, backend="nautilus")`."""
 
 import re
 import time
@@ -86,7 +86,10 @@ def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, exa
 
 
 def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
-    """What is made of indices alone is never saved: a causal mask can bound a loop only while it is a formula."""
+    """Splits a joint graph in two, and has the backward half recompute what is made of indices alone.
+
+    A causal mask can bound a loop only while it is a formula.
+    """
     made: set[Node] = set()
     for node in joint.graph.nodes:
         sources = (x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt))
@@ -100,7 +103,7 @@ def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _decompositions() -> dict[Any, Any]:
-    """Random operators stay whole, so that they draw the same numbers as in eager PyTorch."""
+    """The decompositions to trace with. Random operators stay whole, to draw the numbers that eager would."""
     table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED])}
     return {
         target: function
@@ -110,7 +113,7 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def compile_graph(settings: Settings, kind: GraphKind, module: Any) -> "Runnable":
-    """Never fails for want of a translation: at worst, PyTorch runs the whole graph."""
+    """Compiles an ATen graph. It never fails for want of a translation: at worst, PyTorch runs all of it."""
     if any(map(is_unordered, module.graph.nodes)):
         return _EitherOrder(partial(_compile, settings, kind, module))
     return _compile(settings, kind, module, is_deterministic=False)
@@ -154,7 +157,7 @@ def _load(settings: Settings, device: Any, piece: Piece) -> Kernel:
 
 
 def _reason(error: Exception, source: str = "") -> str:
-    """For the report. What is a fault of ours also gets a warning."""
+    """Says in one line why something did not compile, for the report. A fault of ours also gets a warning."""
     if not isinstance(error, NautilusError):
         text = f"PyTorch runs what Nautilus failed to compile. Please report this: {error}\n{source}"
         warnings.warn(text, RuntimeWarning, stacklevel=1)
@@ -162,7 +165,7 @@ def _reason(error: Exception, source: str = "") -> str:
 
 
 def _to_refuse(graph: Translation, refusal: Refused, settings: Settings) -> dict[Node, str]:
-    """The nodes behind the pieces that did not compile."""
+    """Finds the nodes behind the pieces that did not compile. An error in a user's file is raised."""
     found = {}
     for name, error in refusal.errors.items():
         pieces = [piece for piece in graph.plan.pieces if piece.name == name]
@@ -190,17 +193,20 @@ class Runnable(ABC):
 
 
 class CompiledGraph(Runnable):
-    """It only allocates from PyTorch and launches on the current stream, so a CUDA graph can capture it."""
+    """Runs a graph's kernels and fallbacks.
+
+    It only allocates from PyTorch and launches on the current stream, so a CUDA graph can capture it.
+    """
 
     def __init__(self, graph: Translation, runner: Runner, whole: "_InPyTorch") -> None:
         super().__init__()
         self._runner, self._symbols, self._template, self._whole = runner, graph.symbols, graph.template, whole
-        self._card = graph.device.index if graph.device.type == "cuda" else None
+        self._device = graph.device.index if graph.device.type == "cuda" else None
         self._fill = None if graph.symbols.hints else Filler(graph.template, {})
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if self._card is not None and self._card != torch.cuda.current_device():
-            with torch.cuda.device(self._card):
+        if self._device is not None and self._device != torch.cuda.current_device():
+            with torch.cuda.device(self._device):
                 return self(arguments)
         sizes = self._symbols.values(arguments)
         try:

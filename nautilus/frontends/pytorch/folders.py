@@ -33,7 +33,10 @@ def write_def(piece: Piece, folder: Path) -> None:
 
 
 def _is_anothers(text: str, piece: Piece) -> bool:
-    """Without the comment, a def whose own digest fits the name is as it was generated. Any other is an edit."""
+    """Whether a file holds another def whose name is the same.
+
+    Without the comment, a def whose own digest fits the name is as it was generated. Any other is an edit.
+    """
     if marked := _MARKED.search(text):
         return marked[1] != piece.digest
     start = piece.digest[:NAME_DIGITS]
@@ -41,7 +44,7 @@ def _is_anothers(text: str, piece: Piece) -> bool:
 
 
 def _digests(text: str, name: str) -> list[str]:
-    """Of the def in a file, with its head as it stands and on one line, for a shorter name may let that fit."""
+    """Hashes the def in a file, with its head as it stands and on one line, for a shorter name may let that fit."""
     lines = (line.partition("#")[0].rstrip() for line in text.splitlines())
     found = re.search(rf"^def {re.escape(name)}(\(.*?\n\}})", "\n".join(filter(None, lines)), re.DOTALL | re.MULTILINE)
     if found is None:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nautilus.frontends.compile.precompile import KernelReport
+from nautilus.frontends.compile.precompile import KernelSummary
 from nautilus.lang.ir.builtins import count
 from nautilus.tuners.results import format_seconds
 
@@ -23,9 +23,8 @@ class Fallback:
     @staticmethod
     def of(node: Any, reason: str) -> "Fallback":
         frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-        return Fallback(
-            getattr(node.target, "name", lambda: str(node.target))(), reason, ":".join(*frames[-1:] or [()])
-        )
+        name = node.target.name() if hasattr(node.target, "name") else str(node.target)
+        return Fallback(name, reason, ":".join(frames[-1]) if frames else "")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class GraphReport:
     kind: GraphKind
     translated: int  # operations
     fallbacks: tuple[Fallback, ...]
-    kernels: tuple[KernelReport, ...]
+    kernels: tuple[KernelSummary, ...]
     source: str  # a .nau file with the def of each kernel
     seconds: float  # spent on translating, compiling and tuning
 

@@ -25,6 +25,8 @@ _KERNELS_KEPT = 4096
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of the backend."""
+
     tune: float = 0  # seconds for each graph
     report: Callable[[GraphReport], object] | None = None
     folder: Path | None = None  # with a .nau file for each def
@@ -54,6 +56,7 @@ class Settings:
         return self.folder is not None and file_for(piece, self.folder).exists()
 
     def load(self, piece: Piece, device: Any) -> Kernel:
+        """Makes the kernel of a piece, from the user's file if there is one."""
         options = Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
         if self.folder is None or not self.is_users(piece):
             return _kernel(piece.source, piece.name, options)
@@ -61,6 +64,7 @@ class Settings:
         return _dynamic(checked_program(read_text(file), str(file)), piece.name, options)
 
     def publish(self, report: GraphReport, pieces: list[Piece]) -> None:
+        """Writes the defs that the folder lacks, and hands the report to the user's function."""
         for piece in pieces:
             if self.folder is not None and not self.is_users(piece):
                 write_def(piece, self.folder)
@@ -70,11 +74,11 @@ class Settings:
 
 @lru_cache(_KERNELS_KEPT)
 def _kernel(source: str, name: str, options: Options) -> Kernel:
-    """Shared by all graphs, so that layers which a graph break parts compile once too."""
+    """Makes a def's kernel once for all graphs, so that layers which a graph break parts compile once too."""
     return _dynamic(checked_program(source, f"<{name}>"), name, options)
 
 
 def _dynamic(program: Program, name: str, options: Options) -> Kernel:
-    """Static sizes are numbers in the text, so all that have names are dynamic."""
+    """Makes a kernel in which every named size is dynamic. Static sizes are numbers in the text."""
     definition = program.definition(name)
     return Kernel(Variants(program, definition, replace(options, dynamic=definition.sizes)), {})

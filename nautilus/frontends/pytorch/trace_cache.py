@@ -23,7 +23,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from nautilus.api.schedule_cache import Entry
+from nautilus.api.schedule_cache import CacheEntry
 
 # Their public functions compute tensors, and change nothing else.
 _PURE_MODULES = {
@@ -44,12 +44,12 @@ class TraceCache:
     """The place in the cache for the trace of one graph of Dynamo's, if it can have one."""
 
     def __init__(self, module: Any, example_inputs: Any) -> None:
-        self._entry: Entry | None = None
+        self._entry: CacheEntry | None = None
         is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs)
         if is_plain and not torch._C._are_functorch_transforms_active():
             with suppress(_Unstorable):
                 nodes = [_describe_dynamo_node(node) for node in module.graph.nodes]
-                self._entry = Entry("traces", [_state_of_pytorch(example_inputs), json.dumps(nodes)])
+                self._entry = CacheEntry("traces", [_state_of_pytorch(example_inputs), json.dumps(nodes)])
         self._input_count = len(example_inputs)
 
     def read(self) -> Any:

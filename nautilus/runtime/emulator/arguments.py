@@ -1,4 +1,4 @@
-"""NamedArrays, scalars and tensor maps, as the emulator's runtime takes them. The structures mirror native/*.h."""
+"""Arrays, scalars and tensor maps, as the emulator's runtime takes them. The structures mirror native/*.h."""
 
 import ctypes
 import struct
@@ -17,7 +17,8 @@ from nautilus.lang.ir.dtypes import F32, F64
 NamedArrays = Mapping[str, NDArray[Any]]
 Scalars = Mapping[str, int | float | bool]
 _U64 = ctypes.c_uint64
-_MAP_BYTES = 128
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64  # of a CUtensorMap, the most demanding of arguments
+_MAP_AXES = 5
 
 
 class Region(ctypes.Structure):
@@ -30,7 +31,10 @@ class Region(ctypes.Structure):
 
 
 def region(name: str, array: NDArray[Any]) -> Region:
-    """The bytes that an array spans, and its gaps. Axes that overlap or interleave are taken to leave none."""
+    """Describes the bytes that an array spans, and its gaps.
+
+    Axes that overlap or interleave are taken to leave none.
+    """
     start, end = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
     run = reach = array.itemsize
     axes: list[int] = []
@@ -58,7 +62,7 @@ def sizes_among(scalars: Scalars) -> dict[str, int]:
 
 
 def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> bytes:
-    """Refuses what cuTensorMapEncodeTiled refuses."""
+    """Encodes a tensor map for the emulator. It refuses what cuTensorMapEncodeTiled refuses."""
     shape, strides = ([evaluate(e, sizes) for e in exprs] for exprs in (spec.shape, spec.strides))
     if 0 in shape:
         return bytes(_MAP_BYTES)
@@ -66,7 +70,7 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
     steps = [step for _, step in spec.spans]
     rules = {
         "1 to 5 axes, each with a box extent and all but the first with a stride": (
-            1 <= rank <= 5 and len(spec.box) == rank == len(strides) + 1
+            1 <= rank <= _MAP_AXES and len(spec.box) == rank == len(strides) + 1
         ),
         "an address that is a multiple of 16": address % 16 == 0,
         "extents up to 2^32": all(0 < n <= 2**32 for n in shape),
@@ -86,7 +90,7 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
                 f"it has shape {shape}, strides {strides}, box {list(spec.box)} of {spec.dtype}, swizzle {spec.swizzle}"
             )
             raise DeviceError(f"the tensor map of {spec.tensor} needs {rule}", hint=hint)
-    unused = [0] * (5 - rank)
+    unused = [0] * (_MAP_AXES - rank)
     fields = (address, *shape, *unused, spec.dtype.bytes, *strides, *unused, *spec.box, *unused, rank, spec.swizzle)
     return struct.pack("11Q12H", *fields, *steps, *unused).ljust(_MAP_BYTES, b"\0")
 
@@ -102,6 +106,6 @@ def encode(argument: Argument, arrays: NamedArrays, scalars: Scalars) -> tuple[s
                 data = np.array(scalars[name], dtype.numpy).tobytes()
         case TensorMap(tensor):
             letter, data = "m", _tensor_map(argument, arrays[tensor].ctypes.data, sizes_among(scalars))
-    value = aligned_bytes(len(data), 64)
+    value = aligned_bytes(len(data), _MAP_ALIGNMENT)
     value[:] = np.frombuffer(data, np.uint8)
     return letter, value

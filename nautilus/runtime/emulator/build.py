@@ -81,7 +81,7 @@ def _temporary_folder(process: int) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a truncated shared object kills the process. So each ends with its digest, which the loader ignores."""
+    """Whether a shared object ends with its digest, which the loader ignores. A truncated one kills the process."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -103,7 +103,10 @@ def _compile(command: list[str], source: str) -> bytes:
 
 
 def _load(source: str, flags: Sequence[str], mode: int) -> ctypes.CDLL:
-    """From the cache; or from a temporary folder, if the cache cannot be written or its files cannot be executed."""
+    """Loads a source's shared object, and compiles it if the cache lacks it.
+
+    It uses a temporary folder if the cache cannot be written, or its files cannot be executed.
+    """
     path, major = _compiler()
     command = [path, *_COMMON, *flags]
     key = hashlib.sha256(_own_sources() + repr((command, major, platform.platform(), source)).encode()).hexdigest()
@@ -132,7 +135,10 @@ def _load(source: str, flags: Sequence[str], mode: int) -> ctypes.CDLL:
 
 @cache
 def runtime() -> ctypes.CDLL:
-    """Loaded globally, which is how kernels find it. It is one translation unit, so headers are parsed only once."""
+    """Loads the emulator's runtime, globally, which is how kernels find it.
+
+    It is one translation unit, so headers are parsed only once.
+    """
     source = "".join(f'#include "{file.name}"\n' for file in sorted(NATIVE.glob("*.cpp")))
     flags = [flag for flag in RUNTIME_FLAGS if platform.machine() == "x86_64" or "cf-protection" not in flag]
     library = _load(source, flags, ctypes.RTLD_GLOBAL)
@@ -141,14 +147,14 @@ def runtime() -> ctypes.CDLL:
 
 
 class Entry(ctypes.Structure):
-    """See native/prelude.h."""
+    """The entry point of a kernel, as native/prelude.h declares it."""
 
     _fields_ = (("enter", ctypes.c_void_p), ("signature", ctypes.c_char_p))
 
 
 @contextmanager
 def entries(module: Module) -> Iterator[Sequence[Entry]]:
-    """The entry point of each launch. They are unloaded afterwards, since a process may run thousands of kernels."""
+    """Loads the entry point of each launch, and unloads them afterwards: a process may run thousands of kernels."""
     runtime()
     table = ", ".join(f"Thunk<&::{launch.function}>::entry" for launch in module.launches)
     exported = 'extern "C" __attribute__((visibility("default"))) const Entry nau_entries[]'

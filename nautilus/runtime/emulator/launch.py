@@ -18,7 +18,7 @@ _lock = threading.Lock()  # the runtime holds one cluster
 
 
 class _Launch(ctypes.Structure):
-    """See native/block.h."""
+    """One launch, as native/block.h declares it."""
 
     _fields_ = (
         ("enter", ctypes.c_void_p),
@@ -112,7 +112,7 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
 
 
 def _quote(source: str, report: str) -> str | None:
-    """The lines of the source that a report names."""
+    """Quotes the lines of the source that a report names."""
     lines = source.split("\n")
     numbers = dict.fromkeys(int(number) for number in re.findall(r"\bline (\d+)", report))
     return "\n  ".join(f"{n} | {lines[n - 1].strip()[:200]}" for n in numbers if 0 < n <= len(lines)) or None

@@ -31,7 +31,7 @@ class Merged:
 
 
 def read_records(source: Path, *, deep: bool = True) -> Found:
-    """From a record, a bundle, or a folder of either; if `deep`, from the folders in it too."""
+    """Reads a record, a bundle, or a folder of either; if `deep`, the folders in it too."""
     if not source.exists():
         raise TuningError(f"there is no file or folder {source}")
     found = Found()
@@ -59,23 +59,23 @@ def _entries(path: Path) -> Iterator[tuple[str, object]]:
 
 
 def _rank(record: Record) -> tuple[bool, float, str]:
-    """A measurement goes before an estimate, and then the faster. The text decides a tie, so order never matters."""
+    """Sorts measurements before estimates, and then by time. The text decides a tie, so order never matters."""
     return not record.measured, record.seconds, json.dumps(as_data(record), sort_keys=True)
 
 
 def best_of(records: Iterable[Record]) -> dict[str, Record]:
-    """One for each key, by its name and in the order of those. The card is in the key: two cards never compete."""
+    """Keeps the best record for each key, sorted by its name. The GPU is in the key, so two GPUs never compete."""
     return dict(sorted({record.key.name: record for record in sorted(records, key=_rank, reverse=True)}.items()))
 
 
 def bundle_text(records: Iterable[Record]) -> str:
-    """The same records always give the same text, so a committed bundle has small diffs."""
+    """Prints a bundle. The same records always give the same text, so a committed bundle has small diffs."""
     entries = [as_data(record) for record in best_of(records).values()]
     return json.dumps({"format": FORMAT, "records": entries}, indent=1, ensure_ascii=False) + "\n"
 
 
 def merge_into(destination: Path, records: Iterable[Record]) -> Merged:
-    """A destination that ends in .json is a bundle, and any other a folder. It loses only records that are beaten."""
+    """Adds records to a bundle, whose name ends in .json, or to a folder. It loses only records that are beaten."""
     is_bundle = destination.suffix == ".json" and not destination.is_dir()
     with locked(destination.resolve().parent if is_bundle else destination):
         return _merge(destination, best_of(records), is_bundle)
@@ -92,14 +92,15 @@ def _merge(destination: Path, new: Mapping[str, Record], is_bundle: bool) -> Mer
     changed = [name for name in new if after[name] != before.get(name)]
     if is_bundle:
         _write(destination, bundle_text(after.values()).encode())
-    for name in () if is_bundle else changed:
-        _write(destination / f"{name}.json", as_file(after[name]))
-    replaced = sum(name in before for name in changed)
+    else:
+        for name in changed:
+            _write(destination / f"{name}.json", as_file(after[name]))
+    replaced = len(before.keys() & changed)
     return Merged(len(changed) - replaced, replaced, len(new) - len(changed))
 
 
 def _readable(path: Path) -> list[Record]:
-    """What a file that is about to be written holds. It may be of a later format, or no record at all."""
+    """Reads a file that is about to be replaced, and raises if any of it cannot be read and so would be lost."""
     found = read_records(path) if path.exists() else Found()
     if found.faults:
         raise TuningError(f"nothing was written, for this would be lost: {found.faults[0]}", hint="move or delete it")

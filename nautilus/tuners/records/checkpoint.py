@@ -1,6 +1,12 @@
-"""Keeps the record of a search up to date, so that an interruption, even `kill -9`, loses no winner."""
+"""Keeps a search's best record and its outcomes on disk, so that an interruption, even `kill -9`, loses neither."""
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
 
 from nautilus.codegen.lower import lower
 from nautilus.errors import NautilusError
@@ -8,16 +14,24 @@ from nautilus.runtime.files import locked
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.protocol import Candidate
+from nautilus.tuners.protocol import BareSpace, Candidate, Outcome
+from nautilus.tuners.records import stored_json
 from nautilus.tuners.records.choose import schedule_of
 from nautilus.tuners.records.format import Record, read_record, remove_record, write_record
 from nautilus.tuners.records.lookup import key_of, nearest_records
 from nautilus.tuners.records.transfer import candidates_of, similar_candidates
+from nautilus.tuners.results import Trial
 from nautilus.tuners.search.loop import Search
 from nautilus.tuners.space import SearchSpace
 
+_JOURNAL_FORMAT = 1
+_Costly = Literal["serialized", "wrong", "crashed", "timeout"]  # the other failures are found again at once
+_COSTLY = get_args(_Costly)
+
 
 class Checkpoint:
+    """Finds the records that a search starts from, and keeps the search's own record up to date."""
+
     def __init__(
         self, problem: Problem, partial: Schedule, sizes: Mapping[str, int], space: SearchSpace, measured: bool
     ) -> None:
@@ -48,7 +62,10 @@ class Checkpoint:
         return chosen
 
     def _old_stands(self, new: Record, search: Search) -> bool:
-        """Times of different days do not compare well, so they decide only if the old winner was not tried again."""
+        """Whether the earlier record should stay.
+
+        Times of different days do not compare well, so they decide only if the old winner was not tried again.
+        """
         old = self._old
         if old is None or not old.measured:
             return False
@@ -71,3 +88,70 @@ class Checkpoint:
 
     def _text(self, candidate: Candidate) -> str:
         return print_schedule(self._space.schedule(candidate), self._problem)
+
+
+@dataclass(frozen=True)
+class _Line:
+    sketch: str
+    values: dict[str, int | bool | str]
+    failure: _Costly | None
+    seconds: stored_json.Seconds | None = None
+    detail: str = ""
+
+
+class Journal:
+    """The outcomes of a search that has not ended, so that the next need not measure them again, nor hang on them.
+
+    Each line is one JSON object. A search that ends removes its journal: the times of different days do not compare
+    well.
+    """
+
+    def __init__(self, path: Path, space: BareSpace) -> None:
+        self._path = path
+        self._written: dict[Candidate, Outcome] = {}
+        self.outcomes = _read_journal(path, space)  # from earlier searches, fastest first
+
+    def add(self, trials: Iterable[Trial]) -> None:
+        """Appends what is new, or overruled. If the disk refuses, the record's writer warns of it."""
+        new = {
+            trial.candidate: trial.outcome
+            for trial in trials
+            if trial.outcome.failure in (None, *_COSTLY) and self._written.get(trial.candidate) != trial.outcome
+        }
+        if not new:
+            return
+        self._written |= new
+        entries = (
+            {"format": _JOURNAL_FORMAT, "sketch": candidate.sketch, "values": dict(candidate.values), **vars(outcome)}
+            for candidate, outcome in new.items()
+        )
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write("".join(f"\n{json.dumps(entry)}" for entry in entries))  # the last line may be cut short
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def _read_journal(path: Path, space: BareSpace) -> dict[Candidate, Outcome]:
+    """Reads the outcomes, fastest first. It skips lines that are damaged or name no feasible candidate."""
+    try:
+        lines = stored_json.read_stored(path).splitlines()
+    except (OSError, ValueError):
+        return {}
+    sketches, outcomes = {sketch.name for sketch in space.sketches}, {}
+    for line in lines:
+        with suppress(ValueError):
+            entry = stored_json.parsed(stored_json.decoded(line), _Line, _JOURNAL_FORMAT)
+            if entry.sketch not in sketches:
+                continue
+            candidate = space.candidate(entry.sketch, entry.values)
+            if dict(candidate.values) != entry.values or space.violations(candidate):
+                continue
+            if entry.failure:
+                outcomes[candidate] = Outcome(None, entry.failure, entry.detail)
+            elif entry.seconds is not None:
+                outcomes[candidate] = Outcome(entry.seconds)
+    return dict(sorted(outcomes.items(), key=lambda item: math.inf if item[1].failure else item[1].seconds or 0))

@@ -34,7 +34,7 @@ class Key:
 
     @property
     def family(self) -> str:
-        """Shared by the records whose candidates may serve one another."""
+        """A name that is shared by the records whose candidates may serve one another."""
         digest = _digest([self.outline, self.written, self.types, self.layout, self.math, self.target])
         return f"{re.sub(r'[^A-Za-z0-9_]', '_', self.kernel)[:40]}-{digest}"
 
@@ -53,6 +53,8 @@ class Key:
 
 @dataclass(frozen=True)
 class Record:
+    """The winner of a search."""
+
     key: Key
     schedule: str  # completed, as .nau text
     sketch: str  # with `values`, the candidate that gave the schedule
@@ -78,6 +80,7 @@ def as_file(record: Record) -> bytes:
 
 
 def write_record(record: Record) -> None:
+    """Stores a record. If the disk refuses, it warns, and the record serves this process alone."""
     _unsaved[record.key.path] = record
     if write_or_warn(record.key.path, as_file(record)):
         del _unsaved[record.key.path]
@@ -94,12 +97,12 @@ def read_record(key: Key) -> Record | None:
 
 
 def read_family(key: Key) -> list[Record]:
-    """The readable records of the key's family."""
+    """Reads the records of the key's family, and warns of those that it cannot."""
     return [record for record in _read_files(f"{key.family}-*.json", warns=True) if record.key.family == key.family]
 
 
 def read_others(key: Key) -> list[Record]:
-    """The readable records of all other families. Those that are not readable are none of this key's business."""
+    """Reads the records of all other families, and passes silently over those that it cannot."""
     return [record for record in _read_files("*-*-*.json", warns=False) if record.key.family != key.family]
 
 
@@ -120,7 +123,7 @@ def _read_files(pattern: str, warns: bool) -> list[Record]:
 
 
 def parse_record(data: object) -> Record:
-    """The record that decoded JSON holds, or a ValueError."""
+    """Makes a record from decoded JSON, or raises a ValueError."""
     record = stored_json.parsed(data, Record, FORMAT)
     as_file(record)  # JSON can spell half of a character, which could not be written again
     return record

@@ -72,12 +72,13 @@ def nearest_records(key: Key) -> list[Record]:
 
 
 def key_of(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Key:
+    """Makes the key of the record for a problem, its written schedule, and these values of its dynamic sizes."""
     algorithm = problem.algorithm
     tensors = (*algorithm.inputs, *algorithm.outputs)
     views = {tensor.name: problem.views[tensor.name] for tensor in tensors}
     return Key(
         kernel=algorithm.name,
-        outline=_outline(algorithm),
+        outline=_structural_hash(algorithm),
         written=print_schedule(partial, problem),
         types={tensor.name: tensor.dtype.name for tensor in tensors},
         layout={name: _axis_order(view) for name, view in views.items()},
@@ -96,8 +97,12 @@ def _axis_order(view: View) -> str:
     return " ".join(str(axis) for axis in sorted(range(len(steps)), key=lambda axis: -steps[axis]))
 
 
-def _outline(algorithm: Algorithm) -> str:
-    """Integer arithmetic is left out, because sizes are folded into it. Fixed and dynamic sizes are alike."""
+def _structural_hash(algorithm: Algorithm) -> str:
+    """Hashes the stages and their operations, to the same value at all sizes, fixed or dynamic.
+
+    Integer arithmetic is left out, because sizes are folded into it. The hash is the `outline` of stored keys and part
+    of the names of records and journals, so the text that is hashed belongs to format 1.
+    """
     stages = [
         (
             stage.name,
@@ -108,4 +113,4 @@ def _outline(algorithm: Algorithm) -> str:
         )
         for stage in algorithm.stages
     ]
-    return hashlib.sha256(repr((stages, ())).encode()).hexdigest()[:16]  # stored names depend on this very text
+    return hashlib.sha256(repr((stages, ())).encode()).hexdigest()[:16]

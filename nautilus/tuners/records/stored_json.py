@@ -15,13 +15,14 @@ T = TypeVar("T")
 
 
 def read_stored(path: Path) -> bytes:
-    """The bytes of a regular file of moderate size. Opening a pipe would wait for ever."""
+    """Reads a regular file of moderate size, and refuses any other: opening a pipe would wait for ever."""
     if path.stat().st_size > MAX_STORED_BYTES or not path.is_file():
         raise ValueError(f"it is not a regular file of at most {MAX_STORED_BYTES >> 20} MB")
     return path.read_bytes()
 
 
 def unpacked(data: bytes) -> bytes:
+    """Decompresses xz data, up to the same size."""
     unpacker = lzma.LZMADecompressor(memlimit=MAX_STORED_BYTES)
     try:
         plain = unpacker.decompress(data, MAX_STORED_BYTES)
@@ -45,7 +46,7 @@ class _FormatNumber:
 
 
 def parsed(data: object, schema: type[T], known_format: int) -> T:
-    """Decoded JSON as a dataclass. Fields that it does not have are ignored, so that adding one needs no new format."""
+    """Converts decoded JSON to a dataclass. Unknown fields are ignored, so that adding one needs no new format."""
     if (version := msgspec.convert(data, _FormatNumber).format) != known_format:
         raise ValueError(f"it has format {version}, and this version of Nautilus reads format {known_format}")
     return msgspec.convert(data, schema)

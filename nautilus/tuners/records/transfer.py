@@ -89,7 +89,7 @@ def similar_sketch(name: str, values: Values, sketches: Sequence[Sketch]) -> Ske
 
 
 def carried(values: Values, sketch: Sketch, space: SearchSpace) -> Candidate | None:
-    """The feasible candidate of this sketch that keeps most of these choices, if one is near."""
+    """Finds the feasible candidate of this sketch that keeps most of these choices, if one is near."""
     theirs, names = _roles(values), [hole.name for hole in sketch.holes]
     wanted = {name: values[theirs[role]] for role, name in _roles(names).items() if role in theirs}
     wanted |= {name: values[name] for name in names if name in values}

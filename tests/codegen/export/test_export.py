@@ -89,7 +89,7 @@ def load(kind, folder):
     modules = {}
     for name, (_, _, given, _) in EXPORTS.items():
         variants = kernel_of(name)._variants
-        modules[name] = variants.variant(variants.instance(Arguments(given))).module
+        modules[name] = variants.variant(variants.bind_call(Arguments(given))).module
     return kind(sorted(folder.glob("*.o")), modules, folder / f"{kind.__name__}.so")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from nautilus.frontends.compile.precompile import KernelReport
+from nautilus.frontends.compile.precompile import KernelSummary
 from nautilus.frontends.pytorch.report import Fallback, GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 
@@ -23,5 +23,5 @@ def test_the_examples_run_and_print_the_def_that_is_shown(capsys):
 
 
 def test_every_option_and_field_is_documented():
-    names = [field.name for kind in (Settings, GraphReport, Fallback, KernelReport) for field in fields(kind)]
+    names = [field.name for kind in (Settings, GraphReport, Fallback, KernelSummary) for field in fields(kind)]
     assert [name for name in names if f"`{name}`" not in PAGE] == []

@@ -141,7 +141,7 @@ def by_numpy(monkeypatch):
     def call(kernel, *arrays, **keywords):
         types = [
             t.dtype
-            for t in kernel._variants.instance(kernel._described(arrays, None, keywords)).general.algorithm.outputs
+            for t in kernel._variants.bind_call(kernel._described(arrays, None, keywords)).general.algorithm.outputs
         ]
         found = kernel.reference(*arrays, **keywords)
         found = [

@@ -1,4 +1,4 @@
-"""What later calls hand to the driver. PyTorch's host tensors stand for a card's, and the driver only takes notes."""
+"""What later calls hand to the driver. PyTorch's host tensors stand for a GPU's, and the driver only takes notes."""
 
 import ctypes
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ import pytest
 import nautilus
 from nautilus.api import calling, kernel, variants
 from nautilus.codegen.module import Scalar
-from nautilus.runtime import direct, gpu, launch
+from nautilus.runtime import fast_launch, gpu, launch
 from nautilus.runtime.libraries import Torch
 from nautilus.targets import DEFAULT_TARGET
 
@@ -26,7 +26,7 @@ WORKSPACE = 1 << 40
 @pytest.fixture
 def call(monkeypatch):
     """Calls the kernel. Gives the result, the arguments of its launches by name, and the way that the call took."""
-    seen, events, long_way, describe = {}, [], kernel.call, Torch.describe
+    seen, events, slow_path, describe = {}, [], kernel.call, Torch.describe
 
     def load(self, module, binary, device):
         self.module, self.device, self.functions = module, device, {x.function: x for x in module.launches}
@@ -43,12 +43,12 @@ def call(monkeypatch):
         (gpu, "context_of", lambda device: 1),
         (gpu, "on_device", lambda device: nullcontext()),
         (gpu, "copy_memory", lambda *_: events.append("copy")),
-        (direct, "ctxGetCurrent", lambda: 1),
+        (fast_launch, "ctxGetCurrent", lambda: 1),
         (calling, "warm_up", lambda device: None),
         (variants, "cached_binary", lambda *_: None),
         (launch.Executable, "__init__", load),
         (launch, "launchKernel", launch_kernel),
-        (kernel, "call", lambda *arguments: events.append("long") or long_way(*arguments)),
+        (kernel, "call", lambda *arguments: events.append("slow") or slow_path(*arguments)),
         (Torch, "describe", lambda *arguments: replace(describe(*arguments), device=0)),
         (Torch, "allocator", lambda self, shape, *_: lambda: torch.empty(shape)),
         (Torch, "quick_allocator", lambda self, shape, *_: lambda: torch.empty(shape)),
@@ -61,21 +61,21 @@ def call(monkeypatch):
     def run(*arrays, **keywords):
         seen.clear()
         events.clear()
-        return SimpleNamespace(result=flip(*arrays, **keywords), seen=seen, events=events, is_long="long" in events)
+        return SimpleNamespace(result=flip(*arrays, **keywords), seen=seen, events=events, is_slow="slow" in events)
 
     return run
 
 
 def test_a_like_call_passes_its_own_addresses_and_scalars(call):
     arrays = torch.zeros(3, 64)
-    assert call(arrays[0], by=1).is_long
+    assert call(arrays[0], by=1).is_slow
     for x, by in [(arrays[0], 5), (arrays[1], 0.5), (arrays[2], -1)]:
         made = call(x, by=by)
         assert made.seen == {"X": x.data_ptr(), "by": by, "W": WORKSPACE, "Y": made.result.data_ptr()}
         assert made.events == ["launch", "launch", "release"]
 
 
-def test_each_difference_takes_the_long_way_once(call):
+def test_each_difference_takes_the_slow_path_once(call):
     x = torch.zeros(256)
     kinds = [
         lambda: call(x[:64]),
@@ -88,25 +88,25 @@ def test_each_difference_takes_the_long_way_once(call):
         lambda: call(x[:64], out=x[64:128]),
         lambda: call(x[:64], out=x[65:129]),
     ]
-    assert [kind().is_long for kind in kinds * 2] == [True] * len(kinds) + [False] * len(kinds)
+    assert [kind().is_slow for kind in kinds * 2] == [True] * len(kinds) + [False] * len(kinds)
 
 
-def test_what_a_launch_cannot_take_as_it_is_never_takes_the_shortcut(call):
+def test_what_a_launch_cannot_take_as_it_is_is_never_dispatched_from_the_cache(call):
     x = torch.zeros(256)
     call(x[:64], out=x[64:128])
-    assert not call(x[64:128], out=x[:64]).is_long
-    assert call(x[:64], out=x[60:124]).events[:2] == ["long", "copy"]
+    assert not call(x[64:128], out=x[:64]).is_slow
+    assert call(x[:64], out=x[60:124]).events[:2] == ["slow", "copy"]
     for _ in range(2):
-        assert call(x[:64]._neg_view(), out=x[64:128]).is_long
+        assert call(x[:64]._neg_view(), out=x[64:128]).is_slow
     with pytest.raises(nautilus.ArgumentError, match="X must be f32"):
         call(x[:64].int(), out=x[64:128])
     with pytest.raises(nautilus.ArgumentError, match="takes 1 array"):
         call(x[:64], x[64:128])
 
 
-def test_a_shortcut_counts_its_write(call):
+def test_a_cached_dispatch_counts_its_write(call):
     x, out = torch.zeros(64), torch.zeros(64)
     call(x, out=out)
     version = out._version
-    assert not call(x, out=out).is_long
+    assert not call(x, out=out).is_slow
     assert out._version == version + 1

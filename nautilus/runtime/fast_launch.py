@@ -1,4 +1,4 @@
-"""The quick way to launch: for arrays on a card that are laid out just as those of an earlier call were.
+"""The quick way to launch: for arrays on a GPU that are laid out just as those of an earlier call were.
 
 Everything that follows from the layouts is worked out once, so a call only allocates and passes addresses on.
 """
@@ -12,19 +12,20 @@ from cupy_backends.cuda.api.driver import ctxGetCurrent
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import StridedArray
 from nautilus.runtime.launch import LaunchPlan, ScalarValue
-from nautilus.runtime.libraries import DirectLibrary
+from nautilus.runtime.libraries import FastLibrary
 
-DirectCall = Callable[[list[int], Sequence[Any] | None, Mapping[str, ScalarValue]], Any]
+FastLaunch = Callable[[list[int], Sequence[Any] | None, Mapping[str, ScalarValue]], Any]
 
 
-def direct_call(
-    prepared: LaunchPlan, library: DirectLibrary, inputs: Sequence[StridedArray], outputs: Sequence[StridedArray]
-) -> DirectCall:
-    """Gives call(addresses, written, scalars), where `addresses` are those of the inputs, and then of any `written`.
+def fast_launcher(
+    plan: LaunchPlan, library: FastLibrary, inputs: Sequence[StridedArray], outputs: Sequence[StridedArray]
+) -> FastLaunch:
+    """Makes the function call(addresses, written, scalars), which launches the plan on arrays like these.
 
-    It returns the output, or a tuple of several; or None, having done nothing, if `written` may overlap anything.
+    `addresses` are those of the inputs, and then of any `written`. The function returns the output, or a tuple of
+    several; or None, having done nothing, if `written` may overlap anything.
     """
-    device, launch, scratch_bytes = prepared.device, prepared.launch, prepared.scratch_bytes
+    device, launch, scratch_bytes = plan.device, plan.launch, plan.scratch_bytes
     context, current_stream = gpu.context_of(device), library.stream_getter(device)
     address_of, count_write = library.address_of, library.count_write
     allocate, *others = (library.quick_allocator(output.shape, output.dtype, device) for output in outputs)

@@ -11,8 +11,6 @@ import pytest
 from tuners.cards import TEXT, X, factor
 
 import nautilus
-from nautilus.runtime.cache import cache_dir
-from nautilus.runtime.emulator import build
 from nautilus.targets import DEFAULT_TARGET
 from nautilus.tuners.records.bundles import bundle_text, merge_into, read_records
 
@@ -27,11 +25,9 @@ SHARES = """def shares(X: f32[M, N]) -> Y: f32[M, N] {
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    """A cache folder with the files. It has the emulator too, whose build would outlast a candidate's time limit."""
-    folder = shutil.copytree(STORED, tmp_path / "cache")
-    build.runtime.__wrapped__()
-    shutil.copytree(cache_dir() / "emulator", folder / "emulator", ignore=shutil.ignore_patterns("*.partial"))
-    monkeypatch.setenv("NAUTILUS_CACHE", str(folder))
+    """Records and journals are looked for in a copy of the files. Binaries and the emulator stay where they are."""
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    monkeypatch.setattr("nautilus.tuners.records.format.cache_dir", lambda: folder)
     monkeypatch.setattr("nautilus.runtime.gpu.target_at_hand", lambda device: DEFAULT_TARGET)
     return folder
 

@@ -23,7 +23,9 @@ import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
 from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noqa: E402
 from nautilus.codegen.lower import lower, tile_program  # noqa: E402
+from nautilus.instructions import Via  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
+from nautilus.schedule.plan.plan import Space  # noqa: E402
 from nautilus.schedule.plan.planner import apply_schedule  # noqa: E402
 
 FACTS = HERE / "facts.json"
@@ -67,13 +69,11 @@ def facts_of(variant: Variant) -> list[str]:
 def _tiles(kernel: TileKernel) -> Iterator[str]:
     """The tile of each product on tensor cores; without any, the largest tile of all."""
     work = steps(kernel.body)
-    products: list[Step] = [step for step in work if isinstance(step, Reduce) and step.instruction]
+    products: list[Step] = [step for step in work if isinstance(step, Reduce) and step.mma]
     largest = max(work, key=lambda step: np.prod([axis.extent for axis in step.axes]))
     found = []
     for step in products or [largest]:
-        unit = (
-            f"{step.instruction.name} {step.value.dtype}" if isinstance(step, Reduce) and step.instruction else "tile"
-        )
+        unit = f"{step.mma.unit.name} {step.value.dtype}" if isinstance(step, Reduce) and step.mma else "tile"
         found.append(f"{unit} {'x'.join(str(axis.extent) for axis in step.axes if axis.extent > 1) or 1}")
     return iter(dict.fromkeys(found))
 
@@ -81,8 +81,8 @@ def _tiles(kernel: TileKernel) -> Iterator[str]:
 def _accesses(kernel: TileKernel, text: str) -> Iterator[str]:
     """How each global tensor is moved: by TMA, by cp.async, or in accesses of at most so many elements."""
     copies = [step for step in steps((*kernel.preload, *kernel.loader, *kernel.body)) if isinstance(step, Map)]
-    for tile in (tile for tile in kernel.tiles.values() if tile.space == "global"):
-        ways = {step.via for step in copies if tile.name in step.value.tensors | step.target.tensors} & {"tma", "async"}
+    for tile in (tile for tile in kernel.tiles.values() if tile.space == Space.GLOBAL):
+        ways = {str(x.via) for x in copies if tile.name in x.value.tensors | x.target.tensors} & {Via.TMA, Via.ASYNC}
         name = re.sub(r"\W+", "_", tile.name) + "_?"
         widths = re.findall(rf"(?:load|store)_vector<(\d+)>\((?:[^,;]*, )?{name}\b", text)
         yield f"{tile.name} by {min(ways) if ways else max(map(int, widths), default=1)}"

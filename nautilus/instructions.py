@@ -12,6 +12,8 @@ from nautilus.lang.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8,
 WARP = 32  # threads
 WARPGROUP = 4 * WARP
 VECTOR_BYTES = 16  # the widest access of one thread
+MATRIX_ROWS = 8  # tensor cores read shared memory in matrices of so many rows, each one vector long
+BANK_BYTES = 4  # the width of a bank of shared memory
 
 
 class Via(StrEnum):
@@ -23,6 +25,7 @@ class Via(StrEnum):
 
 
 ASYNC_BYTES = 4  # the narrowest cp.async
+SWIZZLES = (128, 64, 32)  # bytes: the XOR patterns in shared memory that TMA and tensor cores know, the widest first
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class MatmulUnit:
     @property
     def is_tensor_core(self) -> bool:
         return self.threads > 1
+
+    @property
+    def has_fixed_width(self) -> bool:
+        """Whether it has one width only, so that a tile takes several instructions, which warps may share out."""
+        return self.most_columns <= MmaInstruction.columns
 
 
 FMA = MatmulUnit("fma", threads=1, rows=1, most_columns=1)  # ordinary instructions, for any type and reduction

@@ -1,9 +1,9 @@
 """Lowering: the one list of passes from a completed schedule to CUDA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from itertools import groupby
 from typing import Literal
 
 from nautilus.codegen.cuda.c_syntax import identifier
@@ -12,20 +12,22 @@ from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.ir.print_tile import list_kernel, list_loops
 from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.ir.tile import TileKernel
-from nautilus.codegen.module import Argument, Launch, Module, TensorMap, Workspace
-from nautilus.codegen.passes.allocate import allocate
-from nautilus.codegen.passes.barriers import synchronize
+from nautilus.codegen.module import Argument, Launch, LaunchLoop, Module, Step, TensorMap, Workspace
+from nautilus.codegen.passes.barriers import insert_barriers
+from nautilus.codegen.passes.feasibility import check_code_size, check_lags, checked_resources
 from nautilus.codegen.passes.infer_layouts import infer_layouts
-from nautilus.codegen.passes.overlap_mma import lag_products
+from nautilus.codegen.passes.mma_waits import await_mma
+from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
 from nautilus.codegen.passes.select_instructions import select_instructions
-from nautilus.codegen.passes.swizzle import arrange_shared
-from nautilus.codegen.passes.warp_specialize import assign_roles
+from nautilus.codegen.passes.shared_memory import place_shared_tiles
+from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
+from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
-from nautilus.codegen.to_tiles.fallback import only_if_flagged
+from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
-from nautilus.codegen.workspaces import share_workspaces
+from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, maximum, select
 from nautilus.schedule.completion import complete
@@ -40,13 +42,16 @@ from nautilus.schedule.schedule import Schedule
 TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     select_instructions,
     infer_layouts,
-    arrange_shared,
+    swizzle_shared_tiles,
     pipeline,
-    assign_roles,
-    synchronize,
-    lag_products,
+    specialize_warps,
+    await_mma,
+    place_shared_tiles,
+    insert_barriers,
+    check_lags,
+    overlap_mma,
 )
-THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, name_values, prune)
+THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, check_code_size, name_values, prune)
 _FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest; `bare` is the last resort
 
 
@@ -59,7 +64,9 @@ def tile_program(plan: Plan) -> list[TileKernel]:
 
 def thread_program(plan: Plan) -> list[Function]:
     problem = plan.problem
-    functions = [distribute(kernel, allocate(kernel, problem.target), problem) for kernel in tile_program(plan)]
+    functions = [
+        distribute(kernel, checked_resources(kernel, problem.target), problem) for kernel in tile_program(plan)
+    ]
     for run in THREAD_PASSES:
         functions = [run(function) for function in functions]
     return functions
@@ -81,24 +88,42 @@ def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], fallback:
 
     The kernels in `fallback` follow, and do their work only if a checked sum has set the flag.
     """
-    plans = [
-        (replace(apply_schedule(p, schedule), has_fallback=bool(fallback)), when) for p, schedule, when in versions
+    programs = [
+        (thread_program(replace(apply_schedule(problem, schedule), has_fallback=bool(fallback))), when)
+        for problem, schedule, when in versions
     ]
-    programs = [(function, when) for plan, when in plans for function in thread_program(plan)]
-    programs += [(only_if_flagged(function), TRUE) for function in fallback]
-    functions = _by_symbol([function for function, _ in programs])
+    programs.append(([only_if_flagged(function) for function in fallback], TRUE))
+    functions = _by_symbol([function for program, _ in programs for function in program])
     code = "\n".join(emit(function, symbol) for symbol, function in functions.items())
-    lines, launches, spaces = ["Made by Nautilus, from:"], [], dict[str, list[Expr]]()
+    lines = ["Made by Nautilus, from:"]
     for problem, schedule, _ in versions:
         lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
-    for symbol, (f, when) in zip(functions, programs, strict=True):
-        arguments = tuple(_only_if(when, argument) for _, argument in f.parameters)
-        launches.append(Launch(symbol, select(when, f.blocks, ZERO), f.threads, f.shared_bytes, arguments, f.cluster))
-        for space in f.workspaces:
-            spaces.setdefault(space.name, []).append(select(when, space.bytes, ZERO))
-    workspaces = tuple(Workspace(name, reduce(maximum, dict.fromkeys(sizes))) for name, sizes in spaces.items())
     source = "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(code), code]))
-    return share_workspaces(Module(source, versions[0][0].target, tuple(launches), workspaces))
+    symbols, steps, workspaces = iter(functions), list[Step](), dict[str, Workspace]()
+    for number, (program, when) in enumerate(programs):
+        # Only the flag passes from one program to the next, so all else has a lifetime of its own in each.
+        spaces = [space for function in program for space in function.workspaces]
+        names = {x.name: f"{x.name} {number}" if number and x.name != FLAG else x.name for x in spaces}
+        steps += (with_tensors_renamed(step, names) for step in _steps(program, symbols, when))
+        for space in spaces:
+            size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
+            earlier = workspaces.setdefault(names[space.name], Workspace(names[space.name], size))
+            workspaces[earlier.name] = replace(
+                earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
+            )
+    return share_workspaces(Module(source, versions[0][0].target, tuple(steps), tuple(workspaces.values())))
+
+
+def _steps(program: Sequence[Function], symbols: Iterator[str], when: Expr) -> Iterator[Step]:
+    """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
+    for loop, functions in groupby(program, key=lambda function: function.launch_loop):
+        launches = tuple(_launch(function, next(symbols), when) for function in functions)
+        yield from [LaunchLoop(loop[0], loop[1], launches)] if loop else launches
+
+
+def _launch(function: Function, symbol: str, when: Expr) -> Launch:
+    blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
+    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster)
 
 
 def fallback_program(problem: Problem) -> list[Function]:
@@ -108,7 +133,7 @@ def fallback_program(problem: Problem) -> list[Function]:
     def by(sketch: str) -> list[Function]:
         _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
         # Nearly always these kernels have nothing to do, and then their cost is that of starting their blocks.
-        kernels = {root: replace(config, persistent=True) for root, config in plan.kernels.items()}
+        kernels = {root: replace(x, config=replace(x.config, persistent=True)) for root, x in plan.kernels.items()}
         return thread_program(replace(plan, kernels=kernels))
 
     for sketch in _FALLBACK_SKETCHES:
@@ -118,7 +143,7 @@ def fallback_program(problem: Problem) -> list[Function]:
 
 
 def _only_if(condition: Expr, argument: Argument) -> Argument:
-    """A tensor map with no elements is never encoded."""
+    """An argument for a launch that may be skipped. A tensor map then has no elements, and is never encoded."""
     if not isinstance(argument, TensorMap):
         return argument
     return replace(argument, shape=(select(condition, argument.shape[0], ZERO), *argument.shape[1:]))

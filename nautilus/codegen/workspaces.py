@@ -28,7 +28,9 @@ def share_workspaces(module: Module) -> Module:
     for space in sorted(used, key=lambda space: alive[space.name].first):
         names[space.name] = _allocate(space, alive[space.name], allocations).name
     workspaces = tuple(Workspace(allocation.name, allocation.bytes) for allocation in allocations)
-    return replace(module, steps=tuple(_renamed(step, names) for step in module.steps), workspaces=workspaces)
+    return replace(
+        module, steps=tuple(with_tensors_renamed(step, names) for step in module.steps), workspaces=workspaces
+    )
 
 
 def _uses(steps: Iterable[Step]) -> Uses:
@@ -54,7 +56,9 @@ def _typical(size: Expr) -> int:
     return evaluate(size, dict.fromkeys(size.free, UNKNOWN_EXTENT))
 
 
-def _renamed(step: Step, names: Mapping[str, str]) -> Step:
+def with_tensors_renamed(step: Step, names: Mapping[str, str]) -> Step:
+    """A launch or a loop that is given other tensors."""
+
     def moved(argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
             return argument
@@ -62,4 +66,4 @@ def _renamed(step: Step, names: Mapping[str, str]) -> Step:
 
     if isinstance(step, Launch):
         return replace(step, arguments=tuple(map(moved, step.arguments)))
-    return replace(step, body=tuple(_renamed(inner, names) for inner in step.body))
+    return replace(step, body=tuple(with_tensors_renamed(inner, names) for inner in step.body))

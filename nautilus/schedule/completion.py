@@ -4,14 +4,16 @@ Rules run for one stage after another, consumers first, and only append. So what
 a partial schedule.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.instructions import UNITS
+from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser, fill_holes
-from nautilus.schedule.placement import JointError, placements
+from nautilus.schedule.placement import JointError, launch_sites, placements
+from nautilus.schedule.plan.loop_nest import Nest
 from nautilus.schedule.plan.plan import Member, Plan
 from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
@@ -19,24 +21,27 @@ from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rules.choose_repack import repacks
 from nautilus.schedule.rules.choose_rewrites import restructurings
 from nautilus.schedule.rules.context import Context
-from nautilus.schedule.rules.draft import StageScheduler
-from nautilus.schedule.rules.elementwise import shape_map
-from nautilus.schedule.rules.fusion import FUSIONS
+from nautilus.schedule.rules.draft import StageDraft, WrittenSites
+from nautilus.schedule.rules.elementwise import shape_any
+from nautilus.schedule.rules.fusion import FUSIONS, Assignment, Attachment
 from nautilus.schedule.rules.launch_config import launch_directives
-from nautilus.schedule.rules.matmul import shape_product
+from nautilus.schedule.rules.matmul import shape_matmul
 from nautilus.schedule.rules.place_stages import place
 from nautilus.schedule.rules.ragged import shape_ragged
-from nautilus.schedule.rules.stage_operands import fill_options, staged_write, wished_caches
+from nautilus.schedule.rules.stage_operands import completed_cache, hinted_caches
+from nautilus.schedule.rules.stage_results import completed_sibling, staged_write
 from nautilus.schedule.rules.stencil import shape_stencil
 from nautilus.schedule.schedule import Schedule, make, site_of, subject
 
-#: The first three shape contractions for that instruction. `plain` treats them as any stage; `bare` only places stages.
+#: A unit's name shapes contractions for it. `plain` treats them as any stage, and `bare` only places stages.
 #: A name may go on with `+` and forks, such as one of FUSIONS, which then hold for every kernel.
-SKETCHES = ("wgmma", "mma", "fma", "plain", "bare")
+SKETCHES = (*reversed(UNITS), "plain", "bare")
+_SHAPING_RULES = (shape_matmul, shape_stencil, shape_ragged)  # the first that applies serves, and else `shape_any`
+_PLACING = {Attachment.ROLLED: "roll", Attachment.BESIDE: "compute_with"}
 
 
 def complete(problem: Problem, partial: Schedule, sketch: str, chooser: Chooser) -> tuple[Schedule, Plan]:
-    """Raises a ScheduleError if these choices are illegal; others may not be."""
+    """Completes a schedule, and plans it. Raises a ScheduleError if these choices are illegal; others may not be."""
     written = fill_holes(partial.directives, problem.algorithm, chooser)
     if partial.as_written:
         schedule = replace(partial, directives=tuple(written))
@@ -55,14 +60,17 @@ class _Completion:
         self.added = list(restructurings(problem.algorithm, written, chooser)) if self.shapes else []
         problem = restructured(problem, [*written, *self.added])
         try:
-            placing, self.partition, placement = place(written, problem, fusion if self.shapes else None, chooser)
+            placing, partition, placement = place(written, problem, fusion if self.shapes else None, chooser)
         except JointError as error:
             raise error.located(written) from None
         self.added += placing
-        chooser.forks += [x for x in FUSIONS if {x} != {*self.partition.fusions.values(), x} and not fusion]
-        self.given = placements([*written, *self.added], problem.algorithm)
+        if not fusion:
+            chooser.forks += [other for other in FUSIONS if set(partition.fusions.values()) - {other}]
+        self.placed, self.on_host = placements([*written, *self.added], problem.algorithm), launch_sites(written)
         self.planner = Planner(problem, [*written, *self.added], placement)
-        self.context = Context(self.planner, chooser, sketch, self.partition)
+        self.context = Context(self.planner, chooser, UNITS.get(sketch), partition)
+        attaching = (d for d in (*written, *self.placed.values()) if d.name in ATTACHING)
+        self.attaching = [d for d in attaching if site_of(d) not in self.on_host]
 
     def _add(self, directives: Iterable[Directive]) -> None:
         for directive in directives:
@@ -70,68 +78,89 @@ class _Completion:
             self.added.append(directive)
 
     def run(self) -> Plan:
-        planner, algorithm = self.planner, self.planner.problem.algorithm
-        outputs = {tensor.name for tensor in algorithm.outputs}
+        planner = self.planner
         self._add(repacks(self.context) if self.shapes else ())
         for name in reversed(planner.stages):
-            if name not in self.partition.assigned:  # made by rolling
+            if name in self.context.partition.assigned:
+                self._complete(name)
+            else:  # rolling made it
                 planner.close(planner.open(name))
-                continue
-            if name in planner.buffers and name not in self.given and name not in outputs:
-                self._add([make(name, "compute_root")])
-            self._cache(name)
-            placed = planner.open(name)
-            planner.close(self._shape(placed) if self.shapes else placed)
-            self._add(self._seat_guests(name))
-        for tensor in algorithm.inputs:
-            self._cache(tensor.name)
-        for root in [name for name, placed in planner.placed.items() if placed.site is None and self.shapes]:
-            self._add(staged_write(root, self.context))
-            self._add(launch_directives(root, self.context))
+        if self.shapes:
+            for tensor in planner.problem.algorithm.inputs:
+                self._cache(tensor.name)
+            for root in list(planner.by_kernel):
+                self._add(staged_write(root, self.context))
+                self._add(launch_directives(root, self.context))
         return planner.finish()
 
-    def _seat_guests(self, host: str) -> Iterator[Directive]:
+    def _complete(self, name: str) -> None:
+        planner = self.planner
+        if name in planner.buffers and name not in self.placed and name not in planner.problem.views:
+            self._add([self._as_kernel(name)])
+        planner.locate(name)
+        self._fill_options(name, "compute_with", completed_sibling)
+        if self.shapes:
+            self._cache(name)
+        member = planner.open(name)
+        planner.close(self._shape(member) if self.shapes else member)
+        self._add(self._place_fused(name))
+
+    def _as_kernel(self, name: str) -> Directive:
+        """Places a stage that is a kernel of its own: in a loop around launches, if it reads a stage that is there."""
+        computed_at = (d for d in self.written if d.name == "compute_at" and site_of(d) in self.on_host)
+        for directive in (d for d in computed_at if subject(d) in self.planner.graph.ancestors(name)):
+            return make(name, "compute_at", site_of(directive))
+        return make(name, "compute_root")
+
+    def _place_fused(self, outer: str) -> Iterator[Directive]:
         """Places the stages that were waiting for this one's loops."""
-        for name, assignment in self.partition.assigned.items():
-            if name == host or (assignment.host or assignment.root) != host:
+        context = self.context
+        for name, fused in context.kernel(context.root_of(outer)).items():
+            if name == outer or (fused.host or fused.root) != outer:
                 continue
-            if assignment.is_stored and not self.planner.find(name, "store_root"):
+            if fused.is_stored and not self.planner.find(name, "store_root"):
                 yield make(name, "store_root")  # first, so that no prefix lacks it
-            if thread_sites := self.context.thread_sites.get(host):
-                yield make(name, "compute_at", thread_sites.site)
-                yield from (
-                    [make(name, "store_at", thread_sites.store)] if thread_sites.store and assignment.halo else []
-                )
-            elif name not in self.given:
-                site = self.context.steps.get(host) if assignment.host else self.context.block_site(host)
-                if site is None:
-                    raise ScheduleError(f"{host} has no loop left for {name}")
-                yield make(name, {"rolled": "roll", "beside": "compute_with"}.get(assignment.kind, "compute_at"), site)
+            if sites := context.thread_sites.get(outer):
+                yield make(name, "compute_at", sites.site)
+                yield from [make(name, "store_at", sites.store)] if sites.store and fused.halo else []
+            elif name not in self.placed:
+                yield make(name, _PLACING.get(fused.kind, "compute_at"), self._site_for(name, fused, outer))
+
+    def _site_for(self, name: str, fused: Assignment, outer: str) -> Site:
+        site = self.context.chunk_sites.get(outer) if fused.host else self.context.block_site(outer)
+        if site is None:
+            raise ScheduleError(f"{outer} has no loop left for {name}")
+        return site
+
+    def _fill_options(self, name: str, kind: str, rule: Callable[[Directive, Context], Directive]) -> None:
+        """Lets a rule add options to the user's directives of one kind, for one stage or input."""
+        own = self.planner.directives[name]
+        for at, directive in enumerate(self.written):
+            if directive.name == kind and subject(directive) == name:
+                self.written[at] = own[own.index(directive)] = rule(directive, self.context)
 
     def _cache(self, tensor: str) -> None:
-        if not self.shapes:
-            return
-        own = self.planner.directives[tensor]
-        for at, directive in enumerate(self.written):
-            if directive.name == "cache" and subject(directive) == tensor:
-                self.written[at] = own[own.index(directive)] = fill_options(directive, tensor, self.context)
-        self._add(list(wished_caches(tensor, self.context)))
+        self._fill_options(tensor, "cache", completed_cache)
+        self._add(list(hinted_caches(tensor, self.context)))
 
-    def _shape(self, placed: Member) -> Member:
-        nest = placed.nest
-        attaching = [(d, site_of(d)) for d in (*self.written, *self.given.values()) if d.name in ATTACHING]
-        sites = {nest.loop(site.loop, site.span).name for _, site in attaching if site.stage == placed.name}
-        windows: set[str] = set()
-        for directive, outer in attaching:
-            computed = self.given.get(subject(directive))
-            if directive.name == "store_at" and computed and computed.name == "compute_at":
-                inner = site_of(computed)
-                start = nest.position(outer.loop) + 1 if outer.stage == placed.name else 0
-                if inner.stage == placed.name:
-                    windows |= {x.name for x in nest.loops[start : nest.position(inner.loop) + 1] if not x.level}
-        rolls = {site.loop for d, site in attaching if d.name in ("roll", "compute_at") and site.stage == placed.name}
-        draft = StageScheduler(self.planner.problem, placed, sites, windows, rolls)
-        if not any(shape(draft, self.context) for shape in (shape_product, shape_stencil, shape_ragged)):
-            shape_map(draft, self.context)
+    def _shape(self, member: Member) -> Member:
+        draft = StageDraft(self.planner.problem, member, self._written_sites(member.nest))
+        if not any(rule(draft, self.context) for rule in _SHAPING_RULES):
+            shape_any(draft, self.context)
         self._add(draft.added)
-        return replace(placed, nest=draft.nest)
+        return replace(member, nest=draft.nest)
+
+    def _written_sites(self, nest: Nest) -> WrittenSites:
+        here = [(d.name, site) for d in self.attaching if (site := site_of(d)).stage == nest.stage]
+        named = {nest.loop(site.loop, site.span).name for _, site in here}
+        of_stages = {site.loop for name, site in here if name in ("roll", "compute_at")}
+        windows = (d for d in self.attaching if d.name == "store_at")
+        return WrittenSites(named, of_stages, {loop for window in windows for loop in self._slid_along(window, nest)})
+
+    def _slid_along(self, store_at: Directive, nest: Nest) -> list[str]:
+        """A nest's unbound loops between where a stage is stored and where it is computed."""
+        computed, outer = self.placed.get(subject(store_at)), site_of(store_at)
+        if computed is None or computed.name != "compute_at" or (inner := site_of(computed)).stage != nest.stage:
+            return []
+        start = nest.position(outer.loop) + 1 if outer.stage == nest.stage and outer not in self.on_host else 0
+        return [loop.name for loop in nest.loops[start : nest.position(inner.loop) + 1] if not loop.is_bound]

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal
 
 from nautilus.errors import ScheduleError, suggest
+from nautilus.instructions import SWIZZLES, UNITS, Via
+from nautilus.lang.ir.builtins import count
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.ir.limits import MAX_CACHE_DEPTH
 from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Value, Word
@@ -15,9 +18,10 @@ class Slot:
     """The place of one value."""
 
     kind: Literal["loop", "number", "word", "site"]
-    choices: tuple[int | str, ...] = ()  # for a word, all that is allowed
+    choices: tuple[int | str, ...] = ()  # of a bare `?`; for a word, what is allowed
     least: int = 1
     most: int | None = None
+    rare: tuple[str, ...] = ()  # words that are allowed too, but that a bare `?` does not try
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,30 @@ class Form:
     required: tuple[str, ...] = ()
 
 
-LEVELS = ("block", "cluster", "warpgroup", "warp", "thread")  # outermost first
+class Level(StrEnum):
+    """What a loop can be bound to, outermost first."""
+
+    NONE = ""
+    LAUNCH = "launch"
+    BLOCK = "block"
+    CLUSTER = "cluster"
+    WARPGROUP = "warpgroup"
+    WARP = "warp"
+    THREAD = "thread"
+
+
+class Merge(StrEnum):
+    """How partial results of a reduction meet in global memory."""
+
+    PARTS = "parts"  # each is stored, and a second kernel combines them in a fixed order
+    ATOMIC = "atomic"  # each is added to the total at once
+
+
+LEVELS = tuple(level.value for level in Level if level)
 AXES = ("z", "y", "x")  # slowest first
 LOOP, SITE = Slot("loop"), Slot("site")
 FACTOR = Slot("number", (1, 2, 4, 8, 16, 32, 64, 128, 256))
-LEVEL = Slot("word", LEVELS)
+LEVEL = Slot("word", LEVELS[1:], rare=LEVELS[:1])
 
 FORMS = {
     "split": Form("split(i, 8, 4) -> i0, i1, i2", (LOOP, FACTOR), FACTOR),
@@ -47,7 +70,9 @@ FORMS = {
     "compute_root": Form("compute_root()"),
     "inline": Form("inline()"),
     "compute_at": Form("compute_at(C.jo)", (SITE,)),
-    "compute_with": Form("compute_with(C.jo)", (SITE,)),
+    "compute_with": Form(
+        "compute_with(C.jo)", (SITE,), options={"merge": Slot("word", tuple(merge.value for merge in Merge))}
+    ),
     "roll": Form("roll(O.jo)", (SITE,)),
     "scan": Form("scan(j)", (LOOP,)),
     "scatter": Form("scatter(b, ...)", (LOOP,), LOOP),
@@ -61,9 +86,9 @@ FORMS = {
         options={
             "at": SITE,
             "depth": Slot("number", (1, 2, 3, 4, 5, 6), most=MAX_CACHE_DEPTH),
-            "via": Slot("word", ("load", "async", "tma")),
+            "via": Slot("word", tuple(via.value for via in Via)),
             "pad": Slot("number", (0, 1, 2, 4, 8), least=0),
-            "swizzle": Slot("number", (32, 64, 128)),
+            "swizzle": Slot("number", SWIZZLES[::-1]),
             "width": Slot("number", (32, 64, 128, 256)),
             "multicast": Slot("word", ("false", "true")),
         },
@@ -72,7 +97,7 @@ FORMS = {
     "repack": Form(
         "repack(1, pieces=3)", (Slot("number", (0, 1, 2, 3, 4), least=0),), options={"pieces": Slot("number", (1, 3))}
     ),
-    "tensorize": Form("tensorize(wgmma)", (Slot("word", ("fma", "mma", "wgmma")),)),
+    "tensorize": Form("tensorize(wgmma)", (Slot("word", tuple(UNITS)),)),
     "lag": Form("lag(1)", (Slot("number", (0, 1), least=0),)),
     "threads": Form("threads(256)", (Slot("number", (32, 64, 128, 256, 512, 1024)),)),
     "occupancy": Form("occupancy(2)", (Slot("number", (1, 2, 3, 4)),)),
@@ -93,6 +118,12 @@ LINEAR_FORMS = ("scan", "scatter")  # they change which loops a stage starts wit
 ATTACHING = ("compute_at", "compute_with", "roll", "store_at", "cache")  # those that name a site
 OF_A_TENSOR = ("cache", "repack")  # those that an input takes too
 OF_A_KERNEL = ("threads", "occupancy", "persistent", "group", "roles")
+
+_SYNTAX: dict[str, tuple[tuple[type, ...], str]] = {  # what may stand in a slot, and what to say if something else does
+    "loop": ((Word,), "the name of a loop belongs here"),
+    "site": ((Site,), "a stage and one of its loops belong here"),
+    "number": ((Formula, Word), "a whole number belongs here"),
+}
 
 
 def slots(directive: Directive) -> Iterator[tuple[str, Slot, Value]]:
@@ -117,21 +148,8 @@ def check_form(directive: Directive) -> None:
     if form is None:
         raise ScheduleError(f"there is no directive {name}", span, suggest(name, FORMS))
     usage = f"write it like {form.usage}"
-    if len(directive.args) < len(form.args) or (len(directive.args) > len(form.args) and not form.more):
-        wanted = f"{'at least ' if form.more else ''}{len(form.args)} argument{'' if len(form.args) == 1 else 's'}"
-        raise ScheduleError(f"{name} takes {wanted}, not {len(directive.args)}", span, usage)
-    if directive.results and len(directive.results) != result_count(directive):
-        made = f"{result_count(directive)} loops" if result_count(directive) != 1 else "1 loop"
-        raise ScheduleError(f"this {name} makes {made}, but {len(directive.results)} are named", span, usage)
-    keys = [key.text for key, _ in directive.options]
-    for position, (key, _) in enumerate(directive.options):
-        if key.text in keys[:position]:
-            raise ScheduleError(f"{key.text} is given twice", key.span)
-        if name != "when" and key.text not in form.options:
-            raise ScheduleError(f"{name} has no option {key.text}", key.span, suggest(key.text, form.options) or usage)
-    for missing in form.required:
-        if missing not in keys:
-            raise ScheduleError(f"{name} needs the option {missing}", span, usage)
+    _check_counts(directive, form, usage)
+    _check_options(directive, form, usage)
     if name not in WHOLE_SCHEDULE and not directive.subjects:
         raise ScheduleError(f"{name} needs a stage to apply to", span, "name one before it, with a colon: `C:`")
     if name != "when":
@@ -139,35 +157,50 @@ def check_form(directive: Directive) -> None:
             _check_value(slot, value, usage)
 
 
+def _check_counts(directive: Directive, form: Form, usage: str) -> None:
+    name, given, named = directive.name, len(directive.args), len(directive.results)
+    if given < len(form.args) or (given > len(form.args) and not form.more):
+        wanted = f"{'at least ' if form.more else ''}{count(len(form.args), 'argument', 'arguments')}"
+        raise ScheduleError(f"{name} takes {wanted}, not {given}", directive.span, usage)
+    if named and named != result_count(directive):
+        made = count(result_count(directive), "loop", "loops")
+        raise ScheduleError(f"this {name} makes {made}, but {named} are named", directive.span, usage)
+
+
+def _check_options(directive: Directive, form: Form, usage: str) -> None:
+    name, keys = directive.name, [key.text for key, _ in directive.options]
+    for position, (key, _) in enumerate(directive.options):
+        if key.text in keys[:position]:
+            raise ScheduleError(f"{key.text} is given twice", key.span)
+        if name != "when" and key.text not in form.options:
+            raise ScheduleError(f"{name} has no option {key.text}", key.span, suggest(key.text, form.options) or usage)
+    for missing in (key for key in form.required if key not in keys):
+        raise ScheduleError(f"{name} needs the option {missing}", directive.span, usage)
+
+
 def _check_value(slot: Slot, value: Value, usage: str) -> None:
-    match slot.kind, value:
-        case "loop", Word():
-            pass
-        case "loop", _:
-            raise ScheduleError("the name of a loop belongs here", value.span, usage)
-        case _, Hole(_, choices):
-            for choice in choices:
-                if isinstance(choice, Hole):
-                    raise ScheduleError("a hole cannot be a choice of another hole", choice.span)
-                _check_value(slot, choice, usage)
-        case "site", Site():
-            pass
-        case "site", _:
-            raise ScheduleError("a stage and one of its loops belong here", value.span, usage)
-        case "number", Formula(expr) if (number := as_int(expr)) is not None:
-            check_number(slot, number, value)
-        case "number", Formula() | Word():
-            pass
-        case "number", _:
-            raise ScheduleError("a whole number belongs here", value.span, usage)
-        case _, Site(level, axis) if slot is LEVEL and level in ("block", "thread") and axis in AXES:
-            pass
-        case _, Word(text) if text in slot.choices:
-            pass
-        case _:
-            allowed = [str(choice) for choice in slot.choices] + ["block.x", "thread.y", "..."] * (slot is LEVEL)
-            what = value.text if isinstance(value, Word) else "this"
-            raise ScheduleError(f"{what} is not allowed here", value.span, f"choose from: {', '.join(allowed)}")
+    if isinstance(value, Hole) and slot.kind != "loop":
+        for choice in value.choices:
+            if isinstance(choice, Hole):
+                raise ScheduleError("a hole cannot be a choice of another hole", choice.span)
+            _check_value(slot, choice, usage)
+    elif slot.kind == "word":
+        _check_word(slot, value)
+    elif not isinstance(value, _SYNTAX[slot.kind][0]):
+        raise ScheduleError(_SYNTAX[slot.kind][1], value.span, usage)
+    elif isinstance(value, Formula) and (number := as_int(value.expr)) is not None:
+        check_number(slot, number, value)
+
+
+def _check_word(slot: Slot, value: Value) -> None:
+    allowed = [*map(str, slot.choices), *slot.rare]
+    has_axis = isinstance(value, Site) and value.stage in (Level.BLOCK, Level.THREAD) and value.loop in AXES
+    if (isinstance(value, Word) and value.text in allowed) or (slot is LEVEL and has_axis):
+        return
+    if slot is LEVEL:
+        allowed += ["block.x", "thread.y", "..."]
+    what = value.text if isinstance(value, Word) else "this"
+    raise ScheduleError(f"{what} is not allowed here", value.span, f"choose from: {', '.join(allowed)}")
 
 
 def check_number(slot: Slot, number: int, value: Value) -> int:

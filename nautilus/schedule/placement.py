@@ -2,30 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.algorithm import Algorithm
-from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS
+from nautilus.instructions import UNITS
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
+from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS, Level
 from nautilus.schedule.rewrite.computation import Computation
-from nautilus.schedule.schedule import site_of, subject, word
+from nautilus.schedule.schedule import option, site_of, subject, word
 
 
 @dataclass(frozen=True)
 class Placement:
+    """What the directives say of each stage's place, as far as that changes the stages themselves."""
+
     inlined: frozenset[str] = frozenset()
     on_chip: frozenset[str] = frozenset()  # computed inside a loop of another stage, in any of the three ways
-    rolled: frozenset[tuple[str, str]] = frozenset()  # each with its host
-    siblings: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with its host
+    rolled: frozenset[tuple[str, str]] = frozenset()  # each with the reduction that it rolls into
+    siblings: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with the stage whose loop it names
     linear_forms: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
     tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
 
     @staticmethod
     def of(placed: Mapping[str, Directive], directives: Sequence[Directive] = ()) -> "Placement":
-        def hosts(kind: str) -> frozenset[tuple[str, str]]:
+        def with_outer(kind: str) -> frozenset[tuple[str, str]]:
             return frozenset((name, site_of(d).stage) for name, d in placed.items() if d.name == kind)
 
         inlined = frozenset(name for name, d in placed.items() if d.name == "inline")
@@ -33,18 +36,22 @@ class Placement:
         linear_forms = frozenset(
             (subject(d), d.name, tuple(map(word, d.args))) for d in directives if d.name in LINEAR_FORMS
         )
-        tensorized = frozenset(subject(d) for d in directives if d.name == "tensorize" and word(d.args[0]) != "fma")
-        return Placement(inlined, on_chip, hosts("roll"), hosts("compute_with"), linear_forms, tensorized)
+        tensorized = frozenset(
+            subject(d) for d in directives if d.name == "tensorize" and UNITS[word(d.args[0])].is_tensor_core
+        )
+        return Placement(inlined, on_chip, with_outer("roll"), with_outer("compute_with"), linear_forms, tensorized)
 
 
-def placements(directives: Iterable[Directive], algorithm: Algorithm) -> dict[str, Directive]:
-    """The directive that places each stage, where there is one."""
+def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[str, Directive]:
+    """The directive that places each stage, where there is one.
+
+    A stage that is computed at a loop around launches is a kernel of its own, and so counts as `compute_root()`.
+    """
     found: dict[str, Directive] = {}
     outputs, stages = {tensor.name for tensor in algorithm.outputs}, {s.name: s for s in algorithm.stages}
-    for directive in directives:
+    on_host = launch_sites(directives)
+    for directive in (directive for directive in directives if directive.name in PLACEMENTS):
         name = subject(directive)
-        if directive.name not in PLACEMENTS:
-            continue
         if name in found:
             raise ScheduleError(f"{name} is already placed, by {found[name].name}", directive.span, "remove one")
         if name in outputs and directive.name == "inline":
@@ -53,17 +60,27 @@ def placements(directives: Iterable[Directive], algorithm: Algorithm) -> dict[st
         if stages[name].reduction and directive.name == "inline":
             hint = "compute_at the innermost loop of its reader has the same effect"
             raise ScheduleError(f"{name} is a reduction, so it cannot be substituted", directive.span, hint)
-        found[name] = directive
-    for name, directive in found.items():
-        if directive.name == "roll":
-            host = site_of(directive).stage
-            for culprit in (other for other in (name, host) if not stages[other].reduction):
-                message = f"roll joins two reductions, and {culprit} is not one"
-                raise ScheduleError(message, directive.span, "compute_at puts any stage inside a loop")
-            if host in found and found[host].name == "roll":
-                hint = f"name a loop of {site_of(found[host]).stage if host != name else 'another reduction'}"
-                raise ScheduleError(f"{host} is rolled itself, so it has no loop for {name}", directive.span, hint)
+        is_kernel = directive.name == "compute_at" and site_of(directive) in on_host
+        found[name] = replace(directive, name="compute_root", args=()) if is_kernel else directive
+    for directive in (directive for directive in found.values() if directive.name == "roll"):
+        _check_roll(directive, stages, found)
     return found
+
+
+def _check_roll(roll: Directive, stages: Mapping[str, Stage], placed: Mapping[str, Directive]) -> None:
+    name, outer = subject(roll), site_of(roll).stage
+    for culprit in (other for other in (name, outer) if not stages[other].reduction):
+        message = f"roll joins two reductions, and {culprit} is not one"
+        raise ScheduleError(message, roll.span, "compute_at puts any stage inside a loop")
+    if outer in placed and placed[outer].name == "roll":
+        hint = f"name a loop of {site_of(placed[outer]).stage if outer != name else 'another reduction'}"
+        raise ScheduleError(f"{outer} is rolled itself, so it has no loop for {name}", roll.span, hint)
+
+
+def launch_sites(directives: Iterable[Directive]) -> set[Site]:
+    """The loops that are bound to launch."""
+    binds = (d for d in directives if d.name == "bind" and option(d, "to") == Word(Level.LAUNCH))
+    return {Site(subject(bind), word(loop)) for bind in binds for loop in bind.args}
 
 
 class JointError(ScheduleError):
@@ -91,29 +108,45 @@ def _sorted(graph: nx.DiGraph, members: Mapping[str, Sequence[str]]) -> list[str
     raise JointError(message, "inline the stages in between, or place this one elsewhere", culprits)
 
 
-def kernel_order(stages: Mapping[str, Computation], roots: Mapping[str, str]) -> list[str]:
+def kernel_order(stages: Mapping[str, Computation], roots: Mapping[str, str], loops: Mapping[str, str]) -> list[str]:
+    """The roots in an order in which their kernels can run.
+
+    `roots` has that of each stage. `loops` has, for a root in a loop around launches, the root whose loop that is. The
+    kernels of one loop come together.
+    """
+    order = _sorted_groups(stages, roots)
+    if not loops:
+        return order
+    outer = _sorted_groups(stages, {name: loops.get(root, root) for name, root in roots.items()})
+    return sorted(order, key=lambda root: outer.index(loops.get(root, root)))
+
+
+def _sorted_groups(stages: Mapping[str, Computation], groups: Mapping[str, str]) -> list[str]:
     graph, members = nx.DiGraph(), defaultdict(list)
-    graph.add_nodes_from(name for name in stages if roots[name] == name)
+    graph.add_nodes_from(name for name in stages if groups[name] == name)
     for name, stage in stages.items():
-        members[roots[name]].append(name)
-        others = {roots[tensor] for tensor in stage.tensors if tensor in stages} - {roots[name]}
-        graph.add_edges_from((other, roots[name]) for other in sorted(others))
+        members[groups[name]].append(name)
+        others = {groups[tensor] for tensor in stage.tensors if tensor in stages} - {groups[name]}
+        graph.add_edges_from((other, groups[name]) for other in sorted(others))
     return _sorted(graph, members)
 
 
 def in_order(stages: Mapping[str, Computation], placement: Placement) -> dict[str, Computation]:
-    """Producers come before their readers, and guests before their hosts.
+    """Sorts the stages so that each comes before its readers, and before the stage in whose loop it stands.
 
-    A rolled stage is final only with its host, so its other readers come after that.
+    An online reduction is final only with the reduction that it rolls into, so its other readers come after that.
     """
     graph, siblings = nx.DiGraph(), dict(placement.siblings)
     graph.add_nodes_from(stages)
-    graph.add_edges_from((name, host) for name, host in placement.siblings if host in stages)
+    graph.add_edges_from((name, outer) for name, outer in placement.siblings if outer in stages)
     for name, stage in stages.items():
-        graph.add_edges_from([(name, stage.host)] * bool(stage.host))
+        if stage.rolled_into:
+            graph.add_edge(name, stage.rolled_into)
         for producer in (stages[tensor] for tensor in sorted(stage.tensors) if tensor in stages):
             graph.add_edge(producer.name, name)
-            if producer.host and producer.host not in (name, stage.host, siblings.get(name)):
-                graph.add_edge(producer.host, name)
-    guests = {host: [name for name, other in sorted(placement.rolled) if other == host] for _, host in placement.rolled}
-    return {name: stages[name] for name in _sorted(graph, guests)}
+            if producer.rolled_into not in ("", name, stage.rolled_into, siblings.get(name)):
+                graph.add_edge(producer.rolled_into, name)
+    online = defaultdict(list)
+    for name, outer in sorted(placement.rolled):
+        online[outer].append(name)
+    return {name: stages[name] for name in _sorted(graph, online)}

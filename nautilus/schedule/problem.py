@@ -14,6 +14,7 @@ from nautilus.targets import Target
 Math = Literal["ieee", "split", "tf32"]
 
 UNKNOWN_EXTENT = 4096  # what rules take an extent for that is known only at run time
+DYNAMIC_STRIDE = 2**62  # stands for a stride that is known only at run time, which is taken to be the longest
 _LARGE = 1 << 21  # elements of a tensor
 _LEAST_TYPICAL = 16  # a schedule that is made for less would serve other values too poorly
 

@@ -1,12 +1,14 @@
 """The Schedule form: directives for one kernel, each with one subject, and how their values are read and made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import Const, Var
 from nautilus.lang.syntax.schedule_ast import Directive, Formula, Site, Value, Word
+
+Options = Mapping[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def word(value: Value) -> str:
 
 
 def integer(value: Value, constants: Mapping[str, int]) -> int:
-    """A factor: a number, or arithmetic on the sizes that are known when compiling."""
+    """The value of a factor, which is a number, or arithmetic on the sizes that are known when compiling."""
     assert isinstance(value, Word | Formula), value
     expr = Var(value.text) if isinstance(value, Word) else value.expr
     for name in sorted(expr.free - constants.keys()):
@@ -51,6 +53,12 @@ def integer(value: Value, constants: Mapping[str, int]) -> int:
 
 def as_value(plain: int | str | Site) -> Value:
     return Formula(Const(plain)) if isinstance(plain, int) else Word(plain) if isinstance(plain, str) else plain
+
+
+def with_options(directive: Directive, options: Options) -> Directive:
+    """A directive with those of these options that it lacks."""
+    missing = [(Word(key), as_value(value)) for key, value in options.items() if option(directive, key) is None]
+    return replace(directive, options=(*directive.options, *missing))
 
 
 def make(

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TypeGuard
 
 from nautilus.codegen.lower import tile_program
-from nautilus.codegen.passes.allocate import allocate
+from nautilus.codegen.passes.feasibility import checked_resources
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.syntax import schedule_ast
@@ -91,12 +91,12 @@ def excess_of(error: ScheduleError) -> float:
 def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Work]:
     """Counts the work of each kernel of a plan. `sizes` are typical values of the dynamic ones."""
     typical = problem.values(sizes)
-    return [count_work(kernel, allocate(kernel, problem.target), typical) for kernel in tile_program(plan)]
+    return [count_work(kernel, checked_resources(kernel, problem.target), typical) for kernel in tile_program(plan)]
 
 
 def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
     """Counts the operations of the stages on tensor cores: two for a multiply-add, and none for padding."""
-    stages = (placed.stage for placed in plan.stages.values() if placed.matmul)
+    stages = (member.stage for member in plan.members.values() if member.matmul)
     return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
 
 

@@ -16,7 +16,7 @@ from measured_spaces.files import read_recording
 
 from benchmarks.scaling import PROGRAMS, compile_text
 from nautilus import TuningError
-from nautilus.codegen.to_threads.cleanup import MAX_UNROLLED
+from nautilus.codegen.passes.feasibility import MAX_UNROLLED
 from nautilus.lang.ir import limits
 from nautilus.schedule.rewrite.computation import MAX_NODES
 from nautilus.tuners.cost.forest import read_forest

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.codegen.ir.tile import Let, Loop, Map, Scan, Sync, map_expressions
+from nautilus.codegen.ir.tile import Map, Scan, SerialLoop, Sync, Uniform, map_expressions
 from nautilus.lang.arith import simplify
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import ZERO, substitute
@@ -35,14 +35,16 @@ def interpret(kernels, inputs, values):
 
 def _run(body, memory, values):
     for at, node in enumerate(body):
-        if isinstance(node, Let) and node.axes:  # each thread has its own value, and all walk as far as the furthest
+        if (
+            isinstance(node, Uniform) and node.axes
+        ):  # each thread has its own value, and all walk as far as the furthest
             points = np.indices([axis.extent for axis in node.axes], sparse=True)
             rest = map_expressions(body[at + 1 :], lambda expr, node=node: substitute(expr, {node.name: node.value}))
             return _run(rest, memory, values | dict(zip((axis.name for axis in node.axes), points, strict=True)))
-        if isinstance(node, Loop):
+        if isinstance(node, SerialLoop):
             for count in range(int(np.max(evaluate(node.extent, values, partial(_read, memory))))):
                 _run(node.body, memory, values | {node.name: count})
-        elif isinstance(node, Let):
+        elif isinstance(node, Uniform):
             values = values | {node.name: int(evaluate(node.value, values, partial(_read, memory)))}
         elif not isinstance(node, Sync):
             _step(node, memory, values)

@@ -18,11 +18,11 @@ from support import assert_close, inputs_of, problem_of, space_of
 
 import nautilus
 from nautilus.codegen.ir.layout import registers
-from nautilus.codegen.ir.tile import Loop, Map, Reduce, Sync, walk
+from nautilus.codegen.ir.tile import Map, Reduce, SerialLoop, Sync, SyncKind, walk
 from nautilus.codegen.ir.verify import verify_function, verify_kernel
 from nautilus.codegen.lower import THREAD_PASSES, TILE_PASSES, lower, tile_program
-from nautilus.codegen.passes.allocate import allocate
-from nautilus.codegen.passes.warp_specialize import assign_roles
+from nautilus.codegen.passes.feasibility import checked_resources
+from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.errors import ScheduleError
@@ -63,7 +63,7 @@ def _size(problem, schedule, sizes):
     def count(body, threads):
         found = np.zeros(2)
         for node in body:
-            if isinstance(node, Loop):
+            if isinstance(node, SerialLoop):
                 found += count(node.body, threads) * largest(node.extent)
             elif isinstance(node, Map | Reduce):
                 found += 1, threads * (registers(node.layout) + 20)
@@ -80,9 +80,11 @@ def _size(problem, schedule, sizes):
 def _check_passes(problem, schedule, case, arrays, expected, is_short):
     """Each form is verified after each pass, and tile programs are run for as long as they have one role."""
     algorithm, kernels = problem.algorithm, list(build_tiles(apply_schedule(problem, schedule)))
-    has_clusters = any(isinstance(x, Sync) and x.kind == "cluster" for kernel in kernels for x in walk(kernel.body))
+    has_clusters = any(
+        isinstance(x, Sync) and x.kind == SyncKind.CLUSTER_BARRIER for kernel in kernels for x in walk(kernel.body)
+    )
     for run in TILE_PASSES:
-        if run is assign_roles and is_short and "arg" not in case.algorithm and not has_clusters:
+        if run is specialize_warps and is_short and "arg" not in case.algorithm and not has_clusters:
             inputs = dict(zip((tensor.name for tensor in algorithm.inputs), arrays, strict=True))
             memory = interpret(kernels, inputs, case.given)
             found = tuple(cast_array(memory[tensor.name], tensor.dtype) for tensor in algorithm.outputs)
@@ -92,7 +94,7 @@ def _check_passes(problem, schedule, case, arrays, expected, is_short):
         for kernel in kernels:
             verify_kernel(kernel, ())
     for kernel in kernels:
-        function = distribute(kernel, allocate(kernel, problem.target), problem)
+        function = distribute(kernel, checked_resources(kernel, problem.target), problem)
         for run in THREAD_PASSES:
             function = run(function)
             verify_function(function)

@@ -61,7 +61,7 @@ def _inside(spelt: Spelt, least: int) -> str:
     return spelt[0] if spelt[1] >= least else f"({spelt[0]})"
 
 
-class Spelling:
+class CSyntax:
     """An i64 is an `int` wherever its interval allows, and wraps explicitly wherever it has none."""
 
     def __init__(self, arrays: Mapping[str, Array], ranges: Ranges) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from nautilus.codegen.cuda.c_syntax import Spelling, c_type
+from nautilus.codegen.cuda.c_syntax import CSyntax, c_type
 from nautilus.codegen.ir.thread import (
     Address,
     Assign,
@@ -27,20 +27,20 @@ from nautilus.lang.ir.expr import ONE, Expr, Var
 def emit(function: Function, symbol: str) -> str:
     printer = _Printer(function)
     parameters = ",\n    ".join(printer.parameter(*parameter) for parameter in function.parameters)
-    cluster = f" __cluster_dims__({function.cluster}, 1, 1)" * (function.cluster > 1)
+    cluster = f" __cluster_dims__({function.cluster}, 1, 1)" if function.cluster > 1 else ""
     head = f'extern "C" __global__ void __launch_bounds__({function.threads}, {function.occupancy}){cluster} {symbol}('
     return "\n".join([f"{head}\n    {parameters}) {{", *printer.block(function.body), "}\n"])
 
 
 def comment(text: str) -> str:
-    """Whatever the text holds, it stays inside the comment."""
+    """A line of comment, from which no text can break out."""
     text = text.replace("??/", "?? /")  # in C99 that is a backslash
     return "// " + "".join(c if c.isprintable() and c != "\\" else " " for c in text).rstrip()
 
 
 class _Printer:
     def __init__(self, function: Function) -> None:
-        self.function, self.spell = function, Spelling(function.arrays, Ranges(function.intervals))
+        self.function, self.spell = function, CSyntax(function.arrays, Ranges(function.intervals))
         self.names = self.spell.names
 
     def parameter(self, name: str, argument: Argument) -> str:
@@ -89,7 +89,7 @@ class _Printer:
             case For(name, stop, body, unroll, start, step):
                 dtype, counter = spell.type_of(Var(name) + step), names[name]
                 advance = f"++{counter}" if step is ONE else f"{counter} += {spell(step)}"
-                yield from ["#pragma unroll"] * unroll
+                yield from ["#pragma unroll"] if unroll else []
                 yield f"for ({dtype} {counter} = {spell(start)}; {counter} < {spell.bound(stop)}; {advance}) {{"
                 yield from (*self.block(body), "}")
             case If(condition, body, otherwise):

@@ -10,6 +10,8 @@ from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Var
 
 SWIZZLE_ROWS = 8  # a swizzle's pattern repeats after this many rows
+REGISTER_BYTES = 1 << 10  # a larger private tile cannot be in registers, so its loops need no unrolling
+STACK_BYTES = 16 << 10  # and one that is larger than this goes to a workspace
 _LINE = 128  # bytes: one pass over the banks, and the alignment that TMA needs
 
 
@@ -18,7 +20,7 @@ def slot_variable(ring: str) -> Var:
 
 
 def alignment(tile: Tile) -> int:
-    """Of the tile's start and of each slot, in bytes. A swizzle depends on the address, so its pattern must align."""
+    """The bytes that divide a tile's address, and each slot's. A swizzle depends on the address, so it must align."""
     if tile.view is not None:
         return tile.view.alignment
     return max(_LINE, SWIZZLE_ROWS * tile.shared_layout.swizzle) if tile.shared_layout else VECTOR_BYTES
@@ -40,7 +42,7 @@ def chunk_size(tile: Tile) -> int:
 
 
 def slot_size(tile: Tile) -> int:
-    """In elements: for the block in shared memory, for one thread in registers."""
+    """The elements of one slot: for the block in shared memory, for one thread in registers."""
     if tile.layout is not None:
         return registers(tile.layout)
     assert tile.shared_layout is not None
@@ -54,7 +56,7 @@ def size_in_bytes(tile: Tile) -> int:
 
 
 def offset(tile: Tile, subscripts: Sequence[Expr], swizzled: bool = True) -> Expr:
-    """With `swizzled` off: the address that TMA and wgmma take, which apply the swizzle themselves."""
+    """Where an element lies. TMA and wgmma apply the swizzle themselves, and take the place with `swizzled` off."""
     if tile.view is not None:
         return sum(map(Expr.__mul__, subscripts, tile.view.strides), start=ZERO)
     has_slot = len(subscripts) > len(tile.shape)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Step, Tile
 from nautilus.lang.arith.simplify import Interval, Ranges, linear
 from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, substitute
+from nautilus.schedule.plan.loop_nest import Mark
 
 THREAD = Var("$tid")
 
@@ -72,7 +73,7 @@ def completed(digits: Iterable[Digit], axes: Sequence[Axis]) -> Layout:
     taken = {digit.axis for digit in given}
     walked = [Digit(at, 1, x.extent) for at, x in enumerate(axes) if at not in taken and not x.lane and x.extent > 1]
     layout = (*pinned(axes), *walked, *given)
-    return tuple(sorted(layout, key=lambda digit: axes[digit.axis].mark == "vectorize"))
+    return tuple(sorted(layout, key=lambda digit: axes[digit.axis].mark == Mark.VECTORIZE))
 
 
 def covers(digits: Iterable[Digit], extent: int) -> bool:

@@ -1,12 +1,12 @@
 """The loop nest and the Tile form, as text for people."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
-from nautilus.codegen.ir.tile import Body, Layout, Let, Loop, Map, Step, Sync, Tile, TileKernel
+from nautilus.codegen.ir.tile import Body, Layout, Map, SerialLoop, Step, Sync, Tile, TileKernel, Uniform
 from nautilus.lang.ir.expr import TRUE
 from nautilus.lang.ir.printer import print_expr
-from nautilus.lang.syntax.schedule_ast import Site
-from nautilus.schedule.plan.plan import Cache, Member, Plan
+from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Plan
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -14,45 +14,55 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def list_loops(plan: Plan) -> str:
+    """The Plan form: each kernel's loops, with what is computed and cached in them."""
     lines = []
-    for root, config in plan.kernels.items():
-        notes = [f"{config.threads} threads", *["persistent"] * config.persistent]
-        lines += [f"kernel {root}: {', '.join(notes)}", *_indented(_loops(plan.stages[root], 0, plan))]
+    for loop, group in groupby(plan.kernels.values(), key=lambda kernel: kernel.launch_loop):
+        kernels = [line for kernel in group for line in _kernel_loops(kernel, plan)]
+        lines += [f"launch {loop.id} < {print_expr(loop.extent)}", *_indented(kernels)] if loop else kernels
     return "\n".join([*lines, ""])
 
 
+def _kernel_loops(kernel: KernelPlan, plan: Plan) -> list[str]:
+    heading = f"kernel {kernel.root.name}: {kernel.config.threads} threads"
+    return [f"{heading}, persistent" if kernel.config.persistent else heading, *_indented(_loops(kernel.root, 0, plan))]
+
+
 def _region(item: Cache | Member) -> str:
-    return " x ".join(str(axis.extent) for axis in item.region) or "1"
+    return " x ".join(str(part.extent) for part in item.region) or "1"
 
 
-def _loops(placed: Member, depth: int, plan: Plan) -> list[str]:
-    if depth == len(placed.nest.loops):
-        stage = placed.stage
+def _heading(member: Member) -> str:
+    heading = f"{'roll' if member.is_online else 'compute'} {member.name}: {_region(member)}"
+    if window := member.window:
+        return f"{heading}, sliding by {window.step} along {window.loop.id}"
+    if isinstance(member.write, Accumulated):
+        return f"{heading}, and accumulate it by {member.write.merge}"
+    return f"{heading}, and store it" if member.write else heading
+
+
+def _loops(member: Member, depth: int, plan: Plan) -> list[str]:
+    if depth == len(member.nest.loops):
+        stage = member.stage
         operator = f"{stage.reduction.combine}=" if stage.reduction else "="
         line = f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {print_expr(stage.value)}"
-        return [line + (f"  # {placed.matmul.instruction}" if placed.matmul else "")]
-    loop = placed.nest.loops[depth]
-    site, body = Site(placed.name, loop.name), []
-    for copy in (copy for copy in plan.copies.values() if copy.site == site):
-        body.append(f"cache {copy.tensor}: {_region(copy)} in {copy.space}, depth {copy.depth}, via {copy.via}")
-    guests: dict[bool, list[str]] = {False: [], True: []}
-    for inner in (inner for inner in plan.stages.values() if inner.site == site):
-        heading = f"{'roll' if inner.is_rolled else 'compute'} {inner.name}: {_region(inner)}"
-        heading += f", sliding by {inner.window.step} along {inner.window.loop.id}" if inner.window else ""
-        guests[inner.comes_last] += [
-            heading + ", and store it" * (inner.owner is not None),
-            *_indented(_loops(inner, 0, plan)),
-        ]
-    body += [*guests[False], *_loops(placed, depth + 1, plan), *guests[True]]
-    if (staged := plan.staged.get(placed.name)) and staged.site == site:
-        body.append(f"write {placed.name}: {_region(staged)} from {staged.space}, via {staged.via}")
+        return [f"{line}  # {member.matmul.unit.name}" if member.matmul else line]
+    loop, before, after = member.nest.loops[depth], list[str](), list[str]()
+    for cache in (cache for cache in plan.caches.values() if cache.site == loop.site):
+        before.append(f"cache {cache.tensor}: {_region(cache)} in {cache.space}, depth {cache.depth}, via {cache.via}")
+    for inner in (inner for inner in plan.members.values() if inner.site == loop.site):
+        (after if inner.is_sibling else before).extend([_heading(inner), *_indented(_loops(inner, 0, plan))])
+    if (staged := plan.staged.get(member.name)) and (cache := staged.cache).site == loop.site:
+        after.append(f"write {member.name}: {_region(cache)} from {cache.space}, via {cache.via}")
     kind = f"{loop.level}.{loop.axis}".strip(".") or loop.mark or "for"
+    body = (*before, *_loops(member, depth + 1, plan), *after)
     return [f"{kind} {loop.id} < {print_expr(loop.extent)}", *_indented(body)]
 
 
 def list_kernel(kernel: TileKernel) -> str:
     grid = ", ".join(f"{name} < {print_expr(extent)}" for name, extent in kernel.grid) or "of one block"
     lines = [f"kernel {kernel.name}: grid {grid}; {kernel.config.threads} threads"]
+    if kernel.launch_loop:
+        lines[0] += f"; launched for each {kernel.launch_loop[0]} < {print_expr(kernel.launch_loop[1])}"
     lines += _indented(map(_tile, kernel.tiles.values()))
     if kernel.preload:
         lines += ["loader, once", *_indented(_nodes(kernel.preload))]
@@ -62,8 +72,8 @@ def list_kernel(kernel: TileKernel) -> str:
 
 
 def _layout(layout: Layout, names: list[str]) -> str:
-    """Each digit as axis*scale:extent, and for a thread's digit, @ its place in the thread's number."""
-    digits = (f"{names[d.axis]}*{d.scale}:{d.extent}" + f"@{d.lane}" * bool(d.lane) for d in layout)
+    """Prints each digit as axis*scale:extent, and for a thread's digit, @ its place in the thread's number."""
+    digits = (f"{names[d.axis]}*{d.scale}:{d.extent}" + (f"@{d.lane}" if d.lane else "") for d in layout)
     return f"<{' '.join(digits)}>"
 
 
@@ -72,13 +82,18 @@ def _tile(tile: Tile) -> str:
     if tile.layout is not None:
         notes.append(_layout(tile.layout, [str(axis) for axis in range(len(tile.shape))]))
     if shared_layout := tile.shared_layout:
-        notes += [f"order {shared_layout.order}", f"pad {shared_layout.pad}", f"swizzle {shared_layout.swizzle}"]
-    return ", ".join([*notes, *[f"ring of {tile.slots}"] * (tile.slots > 1)])
+        notes += [
+            f"at {tile.start}",
+            f"order {shared_layout.order}",
+            f"pad {shared_layout.pad}",
+            f"swizzle {shared_layout.swizzle}",
+        ]
+    return ", ".join([*notes, f"ring of {tile.slots}"] if tile.slots > 1 else notes)
 
 
 def _step(step: Step) -> Iterator[str]:
     operator = "=" if isinstance(step, Map) else f"{step.combine}="
-    tag = step.via if isinstance(step, Map) else step.instruction and step.instruction.name
+    tag = step.mma.unit.name if step.mma else step.via
     yield f"{print_expr(step.target)} {operator} {print_expr(step.value)}" + (f"  # {tag}" if tag else "")
     if step.axes:
         axes = ", ".join(f"{axis.name} < {axis.extent}" for axis in step.axes)
@@ -90,13 +105,16 @@ def _step(step: Step) -> Iterator[str]:
 
 def _nodes(body: Body) -> Iterator[str]:
     for node in body:
-        if isinstance(node, Loop):
+        if isinstance(node, SerialLoop):
             yield from (f"loop {node.name} < {print_expr(node.extent)}", *_indented(_nodes(node.body)))
-        elif isinstance(node, Let):
+        elif isinstance(node, Uniform):
             yield f"{node.name} = {print_expr(node.value)}"
         elif isinstance(node, Sync):
             words = [node.kind, node.subject, *(place.tensor for place in node.places)]
-            words += [f"({node.count})"] * bool(node.count) + [f"if {print_expr(node.mask)}"] * (node.mask is not TRUE)
+            words += [
+                f"({node.count})" if node.count else "",
+                f"if {print_expr(node.mask)}" if node.mask is not TRUE else "",
+            ]
             yield " ".join(filter(None, words))
         else:
             yield from _step(node)

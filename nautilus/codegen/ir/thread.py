@@ -13,7 +13,7 @@ from nautilus.codegen.module import Argument, Workspace
 from nautilus.errors import Span
 from nautilus.lang.arith.simplify import Interval
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of, conjuncts
+from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of, as_int, conjuncts
 
 BARRIER = DType("Barrier", "uint", 8)
 
@@ -122,6 +122,7 @@ class Function:
     workspaces: tuple[Workspace, ...]
     span: Span | None = None
     cluster: int = 1
+    launch_loop: tuple[str, Expr] | None = None  # the counter and the count of a loop around its launch
 
 
 def when(condition: Expr, *body: Statement) -> list[Statement]:
@@ -145,6 +146,17 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
+
+
+def unrolled_size(block: Iterable[Statement]) -> int:
+    """How many statements a block has once the loops that are marked so are unrolled."""
+    total = 0
+    for statement in block:
+        if isinstance(statement, For):
+            total += unrolled_size(statement.body) * ((as_int(statement.stop) or 1) if statement.unroll else 1)
+        else:
+            total += unrolled_size((*statement.body, *statement.otherwise)) if isinstance(statement, If) else 1
+    return total
 
 
 def operands(item: Statement | Operand) -> Iterator[Operand]:

@@ -1,25 +1,31 @@
 """The Tile form: for each kernel a grid, serial loops, and steps on whole tiles.
 
-Passes tag the steps with layouts and instructions, and put signals between them. With tags and signals erased the
-program is still correct when its steps run one after another, with each of the loader's copies in its old place.
+Passes tag the steps with layouts and instructions, and put synchronization between them. With both erased the program
+is still correct when its steps run one after another, with each of the loader's copies in its old place.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from enum import StrEnum, auto
+from typing import ClassVar, TypeGuard
 
 from nautilus.errors import Span
+from nautilus.instructions import MatmulUnit, MmaInstruction, Via
 from nautilus.lang.arith.simplify import ANY, Interval, Ranges
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, Expr, Read, as_int, reads, substitute
-from nautilus.schedule.plan.plan import LaunchConfig
+from nautilus.schedule.plan.loop_nest import Mark
+from nautilus.schedule.plan.plan import LaunchConfig, Space
 from nautilus.schedule.problem import View
 
 
 @dataclass(frozen=True)
 class Digit:
-    """An axis is the sum of its digits, each times its scale. A digit lives in a register index, or in the thread's
-    number t as t % period // lane % extent. Threads that differ in no digit are replicas of each other."""
+    """A factor of a layout, like a mode in CuTe. An axis is the sum of its digits, each times its scale.
+
+    A digit lives in a register index, or in the thread's number t as t % period // lane % extent. Threads that differ
+    in no digit are replicas of each other.
+    """
 
     axis: int  # its position among the step's or the tile's axes
     scale: int
@@ -42,23 +48,27 @@ class SharedLayout:
 
 @dataclass(frozen=True)
 class Tile:
-    """`chip` is registers if every thread reads only what it wrote, and shared memory otherwise.
+    """An array that a kernel touches: a tensor in global memory, or a part of one on the chip.
 
-    A tile with `slots` above 1 is a ring. An extra, last subscript picks the slot, unless a `ring` of barriers does.
+    With `slots` above 1 it is a multistage buffer. An extra, last subscript picks the slot, unless a `ring` does.
     """
 
     name: str
     dtype: DType
     shape: tuple[Expr, ...]
-    space: Literal["global", "shared", "register", "chip"]
-    view: View | None = None
-    layout: Layout | None = None
+    space: Space
+    view: View | None = None  # in global memory
+    layout: Layout | None = None  # in registers
     shared_layout: SharedLayout | None = None
+    start: int = 0  # its address in shared memory
     slots: int = 1
     ring: str = ""
     pad: int | None = None  # as the schedule asked
     swizzle: int | None = None
     is_multicast: bool = False
+    renewal: float = 1  # the share of it that a step writes; below 1 it slides, and keeps the rest
+    is_carried: bool = False  # it keeps values from one iteration to the next, though no step outside the loop does
+    tensor: str = ""  # the stage or input that it serves
     span: Span | None = field(default=None, compare=False)
 
     @property
@@ -69,11 +79,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class Axis:
+    """An axis of a step."""
+
     name: str
     extent: int
     lane: int = 0  # where the schedule bound it, as for a Digit
     period: int = 0
-    mark: str = ""  # unroll or vectorize
+    mark: Mark = Mark.NONE
+
+    def unbound(self) -> "Axis":
+        """The same axis, left to layout inference."""
+        return Axis(self.name, self.extent)
 
 
 @dataclass(frozen=True)
@@ -84,22 +100,27 @@ class Map:
     value: Expr
     axes: tuple[Axis, ...]
     mask: Expr = TRUE
-    via: str = ""  # load, async or tma, if this is a cache's copy
-    depth: int = 1  # how many iterations' worth the cache holds
+    via: Via | None = None  # if this is a cache's copy
+    depth: int = 1  # how many iterations' worth the cache holds; 0 once the copy is in a software pipeline
     layout: Layout | None = None
+    mma: ClassVar[None] = None
 
 
 @dataclass(frozen=True)
-class Instruction:
-    """A product on tensor cores, and the positions of the axes that it owns."""
+class Mma:
+    """The tensor-core instruction of a step, and the positions of the axes that it owns."""
 
-    name: str
+    instruction: MmaInstruction
     rows: tuple[int, ...]  # fastest first
     columns: tuple[int, ...]
     inner: int
     span: Span | None = field(default=None, compare=False)
     lag: int = 0
     is_fresh: bool = False  # it starts from zero, whatever the accumulator holds
+
+    @property
+    def unit(self) -> MatmulUnit:
+        return self.instruction.unit
 
 
 @dataclass(frozen=True)
@@ -111,9 +132,10 @@ class Reduce:
     value: Expr
     axes: tuple[Axis, ...]
     mask: Expr = TRUE
-    instruction: Instruction | None = None
+    mma: Mma | None = None
     layout: Layout | None = None
     is_atomic: bool = False  # the target is in memory, and other threads update it too
+    via: ClassVar[None] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +149,9 @@ class Scan(Reduce):
 
 
 @dataclass(frozen=True)
-class Loop:
+class SerialLoop:
+    """A loop that a block walks in step."""
+
     name: str
     extent: Expr
     body: tuple["Node", ...]
@@ -135,8 +159,8 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Let:
-    """A value that is the same for the whole block, but for any bound `axes`. It reads only global memory."""
+class Uniform:
+    """Names a value that is the same for the whole block, but for any bound `axes`. It reads only global memory."""
 
     name: str
     value: Expr
@@ -145,49 +169,53 @@ class Let:
     typical: int | None = None  # for estimates, if it comes from data
 
 
+class SyncKind(StrEnum):
+    """Something that threads do together, or wait for. Capitals in the comments are the fields of a Sync."""
+
+    BARRIER = auto()  # all threads that compute meet
+    CLUSTER_BARRIER = auto()  # all blocks of the cluster meet
+    PROXY_FENCE = auto()  # what this thread wrote becomes visible to TMA and wgmma
+    COPY_COMMIT = auto()  # the cp.async copies so far form a group
+    COPY_WAIT = auto()  # all but COUNT such groups have arrived, which fills PLACES
+    STORE_WAIT = auto()  # all but COUNT TMA stores have read their source
+    REGISTER_FENCE = auto()  # the registers in PLACES are final, before an asynchronous matmul starts
+    MMA_WAIT = auto()  # all but COUNT matmuls of the unit SUBJECT are done with the accumulators in PLACES and OPERANDS
+    PACK = auto()  # the left operand in PLACES is rounded into the registers that the instruction reads
+    MERGE = auto()  # threads combine their partial results, in PLACES, by the operation SUBJECT
+    PUBLISH = auto()  # a block puts its partial results, in PLACES, where its cluster can read them
+    COLLECT = auto()  # it combines those of all its cluster, by SUBJECT
+    TURN_WAIT = auto()  # a warpgroup waits for its turn at the tensor cores (ping-pong)
+    TURN_PASS = auto()  # and passes it on
+    PRODUCER_ACQUIRE = auto()  # the loader waits for a free slot of the ring SUBJECT
+    CONSUMER_WAIT = auto()  # the other threads wait for a full one
+    CONSUMER_RELEASE = auto()  # they free the slot that is COUNT behind the current one
+    ADVANCE = auto()  # on to the ring's next slot
+
+
 @dataclass(frozen=True)
 class Sync:
-    """Something that threads do together, or wait for.
-
-    barrier         all workers meet
-    fence           what this thread wrote becomes visible to TMA and wgmma
-    commit, landed  cp.async copies form a group; all but `count` groups have arrived, which fills `places`
-    pin             the accumulators in `places` are final, before wgmma starts on them
-    retired         all but `count` groups of wgmma have finished with the accumulators in `places`
-    stored          all but `count` TMA stores have read their source
-    merge           threads combine their partial results, in `places`, by `subject`
-    publish         a block puts its partial results, in `places`, where its cluster can read them
-    cluster         all blocks of the cluster meet
-    collect         it combines those of all its cluster, by `subject`
-    pack            the left operand in `places` is rounded into the registers that the instruction reads
-    turn, turned    a warpgroup waits for its turn, and passes it on
-    reserve         the loader waits for a free slot of the ring `subject`
-    acquire         workers wait for a full one
-    release         workers free the slot that is `count` behind the current one
-    advance         on to the next slot
-    """
-
-    kind: str
+    kind: SyncKind
     subject: str = ""
     count: int = 0
     places: tuple[Read, ...] = ()
     mask: Expr = TRUE
     digits: Layout = ()  # for a merge: the thread digits that hold parts of one result
+    operands: tuple[Read, ...] = ()
 
 
 Step = Map | Reduce
-Node = Map | Reduce | Loop | Let | Sync
+Node = Map | Reduce | SerialLoop | Uniform | Sync
 Body = tuple[Node, ...]
 
 
 @dataclass(frozen=True)
 class Ring:
-    """Barriers that pass slots of some tiles from the loader to the workers and back."""
+    """The mbarriers that pass the slots of some tiles from the loader to the threads that compute, and back."""
 
     name: str
     slots: int
     tiles: tuple[str, ...]
-    by_warp: bool  # only wgmma reads it, so one thread of each warp can answer for the rest
+    by_warp: bool  # only asynchronous matmuls read it, so one thread of each warp can release it for the rest
     is_multicast: bool = False  # a slot is free only once all blocks of the cluster have freed theirs
 
 
@@ -198,19 +226,16 @@ class TileKernel:
     tiles: Mapping[str, Tile]
     body: Body
     config: LaunchConfig
-    sizes: Mapping[str, Interval]  # the dynamic ones
+    sizes: Mapping[str, Interval]  # the integers that a launch passes: dynamic sizes, and its loop's counter
+    launch_loop: tuple[str, Expr] | None = None  # the counter and the count of a loop around its launch
     rings: tuple[Ring, ...] = ()
     loader: Body = ()  # the slice of the body that the loader runs
     preload: Body = ()  # what the loader does once, before a persistent block's first tile
-    renewed: Mapping[str, float] = field(default_factory=dict)  # of tiles that slide: the share that a step writes
     drains: bool = False  # before a block ends, it waits for the TMA stores that read its shared memory
     span: Span | None = field(default=None, compare=False)
 
-    def renewal(self, tile: str) -> float:
-        return self.renewed.get(tile) or self.renewed.get(tile.removesuffix(".total"), 1)
-
     def ranges(self) -> Ranges:
-        """Of every variable in the kernel."""
+        """The intervals of all the variables in the kernel."""
         known = Ranges(self.sizes)
 
         def count(name: str, extent: float) -> None:
@@ -219,26 +244,26 @@ class TileKernel:
         for name, extent in self.grid:
             count(name, known.bounds(extent)[1])
         for node in walk((*self.body, *self.loader, *self.preload)):
-            if isinstance(node, Loop):
+            if isinstance(node, SerialLoop):
                 count(node.name, known.bounds(node.extent)[1])
-            elif isinstance(node, Let):
-                for axis in node.axes:
-                    count(axis.name, axis.extent)
-                (a, b), (c, d) = known.bounds(node.value), node.interval
-                known.add({node.name: (max(a, c), min(b, d))})
             elif not isinstance(node, Sync):
                 for axis in node.axes:
                     count(axis.name, axis.extent)
+            if isinstance(node, Uniform):
+                (a, b), (c, d) = known.bounds(node.value), node.interval
+                known.add({node.name: (max(a, c), min(b, d))})
         return known
 
     def with_tiles(self, tiles: Iterable[Tile]) -> "TileKernel":
+        """The kernel with these tiles in place of those with their names."""
         return replace(self, tiles={**self.tiles, **{tile.name: tile for tile in tiles}})
 
 
 def walk(body: Iterable[Node]) -> Iterator[Node]:
+    """Every node at any depth, a loop before its body."""
     for node in body:
         yield node
-        if isinstance(node, Loop):
+        if isinstance(node, SerialLoop):
             yield from walk(node.body)
 
 
@@ -247,6 +272,7 @@ def steps(body: Iterable[Node]) -> list[Step]:
 
 
 def sources(step: Step) -> list[Read]:
+    """What a step reads, but for the accumulator of a reduction."""
     return reads(step.value, step.mask, *step.target.args)
 
 
@@ -262,39 +288,57 @@ def tiles_written(body: Iterable[Node]) -> set[str]:
     return {place.tensor for step in steps(body) for place in targets(step)}
 
 
+def tiles_touched(node: Node) -> frozenset[str]:
+    """The tiles that a node reads, writes or waits for."""
+    waited = (read.tensor for x in walk([node]) if isinstance(x, Sync) for read in (*x.places, *x.operands))
+    return frozenset({*tiles_read([node]), *tiles_written([node]), *waited})
+
+
 def expand(body: Iterable[Node], rule: Callable[[Node], Iterable[Node]]) -> Body:
     """Replaces each node by any number of nodes, inner ones first."""
-    nodes = (replace(node, body=expand(node.body, rule)) if isinstance(node, Loop) else node for node in body)
+    nodes = (replace(node, body=expand(node.body, rule)) if isinstance(node, SerialLoop) else node for node in body)
     return tuple(new for node in nodes for new in rule(node))
 
 
 def map_expressions(body: Iterable[Node], change: Callable[[Expr], Expr]) -> Body:
+    """The nodes with each of their expressions changed."""
+
     def place(read: Read) -> Read:
         changed = change(read)
         assert isinstance(changed, Read)
         return changed
 
     def rule(node: Node) -> list[Node]:
-        if isinstance(node, Loop):
+        if isinstance(node, SerialLoop):
             return [replace(node, extent=change(node.extent))]
-        if isinstance(node, Let):
+        if isinstance(node, Uniform):
             return [replace(node, value=change(node.value))]
         if isinstance(node, Sync):
-            return [replace(node, places=tuple(map(place, node.places)), mask=change(node.mask))]
+            places, operands = (tuple(map(place, group)) for group in (node.places, node.operands))
+            return [replace(node, places=places, operands=operands, mask=change(node.mask))]
         return [replace(node, target=place(node.target), value=change(node.value), mask=change(node.mask))]
 
     return expand(body, rule)
 
 
 def at_iteration(body: Iterable[Node], loop: str, value: Expr) -> Body:
+    """The nodes with a value in place of a loop's variable."""
     return map_expressions(body, lambda expr: substitute(expr, {loop: value}))
 
 
-def is_wgmma(node: Node) -> bool:
-    return isinstance(node, Reduce) and node.instruction is not None and node.instruction.name == "wgmma"
+def is_sync(node: Node, *kinds: SyncKind) -> TypeGuard[Sync]:
+    return isinstance(node, Sync) and node.kind in kinds
 
 
-def goes_on(body: Sequence[Node], at: int) -> bool:
-    """Whether this node and the one before it are products on tensor cores, into one accumulator."""
-    pair = [node for node in body[max(at - 1, 0) : at + 1] if isinstance(node, Reduce) and node.instruction]
-    return len(pair) == 2 and pair[0].target is pair[1].target
+def is_async_mma(node: Node) -> TypeGuard[Reduce]:
+    """Whether a node is a matmul that runs in the background."""
+    return isinstance(node, Reduce) and node.mma is not None and node.mma.unit.is_async
+
+
+def continues_matmul(body: Sequence[Node], at: int) -> bool:
+    """Whether the node at a position and the one before it are matmuls on tensor cores, into one accumulator."""
+    if not 0 < at < len(body):
+        return False
+    before, node = body[at - 1], body[at]
+    is_pair = isinstance(before, Reduce) and isinstance(node, Reduce) and before.target is node.target
+    return is_pair and all(isinstance(step, Reduce) and step.mma for step in (before, node))

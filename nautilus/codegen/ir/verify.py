@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from itertools import pairwise
 
-from nautilus.codegen.ir import tile
 from nautilus.codegen.ir.layout import covers, threads_used
 from nautilus.codegen.ir.thread import Address, Block, Declare, For, Function, If, Let, Name, operands
-from nautilus.codegen.ir.tile import Body, Loop, Step, Sync, TileKernel, sources
+from nautilus.codegen.ir.tile import Body, SerialLoop, Step, Sync, TileKernel, Uniform, sources
 from nautilus.errors import CompilerBug
+from nautilus.instructions import Via
 from nautilus.lang.ir.expr import Expr
 
 
@@ -19,10 +19,10 @@ def _require(holds: object, where: str, what: str) -> None:
 def verify_kernel(kernel: TileKernel, scalars: Collection[str]) -> None:
     def scope(body: Body, known: set[str]) -> None:
         for node in body:
-            if isinstance(node, Loop):
+            if isinstance(node, SerialLoop):
                 _require(node.extent.free <= known and node.name not in known, kernel.name, f"{node.name} is misplaced")
                 scope(node.body, {*known, node.name})
-            elif isinstance(node, tile.Let):
+            elif isinstance(node, Uniform):
                 _require(
                     node.value.free <= known | {axis.name for axis in node.axes},
                     kernel.name,
@@ -44,7 +44,7 @@ def _verify_step(step: Step, kernel: TileKernel, known: set[str]) -> None:
         found = kernel.tiles.get(access.tensor)
         ranks = (len(found.shape), len(found.shape) + (found.slots > 1)) if found else ()
         _require(len(access.args) in ranks, kernel.name, f"{access} matches no tile")
-    if step.layout is not None and getattr(step, "via", "") != "tma":
+    if step.layout is not None and step.via != Via.TMA:
         for at, axis in enumerate(step.axes):
             digits = (digit for digit in step.layout if digit.axis == at)
             _require(covers(digits, axis.extent), kernel.name, f"the layout for {name} misses part of {axis.name}")

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import divisor_of, linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
+from nautilus.schedule.plan.loop_nest import Mark
+from nautilus.schedule.plan.plan import Space
 
 _FAR = 1 << 40
 _MOST_SHORT = 64  # elements in the short rows of one thread
@@ -48,7 +50,7 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
 
     def weight(access: Read) -> tuple[bool, int]:
         points = math.prod(axis.extent for axis in axes if axis.name in access.free)
-        return tiles[access.tensor].space == "global" and points > 1, points
+        return tiles[access.tensor].space == Space.GLOBAL and points > 1, points
 
     access = max((step.target, *sources(step)), key=weight)
     strides = _strides(access, tiles[access.tensor], axes)
@@ -60,9 +62,9 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
     vector = 1
     if vectors and (short := _short_rows(step, access, tiles[access.tensor], order, strides, spare)):
         return short
-    if vectors and strides[order[0]] == 1 and not any(axis.mark == "vectorize" for axis in axes):
-        vector = _vector(access, tiles[access.tensor], axes[order[0]], not getattr(step, "via", ""))
-        least = 1 if getattr(step, "via", "") != "async" else vector
+    if vectors and strides[order[0]] == 1 and not any(axis.mark == Mark.VECTORIZE for axis in axes):
+        vector = _vector(access, tiles[access.tensor], axes[order[0]], not step.via)
+        least = 1 if step.via != Via.ASYNC else vector
         while vector > least and math.prod(axes[at].extent for at in order) // vector < spare:
             vector //= 2
     spread, walked, lane = [], {}, 1
@@ -80,7 +82,7 @@ def _short_rows(
     step: Step, access: Read, tile: Tile, order: list[int], strides: list[int], threads: int
 ) -> Layout | None:
     """Rows that no vector divides, and that follow each other in memory: a thread takes a few whole ones."""
-    if len(order) != 2 or tile.view is None or getattr(step, "via", "") == "async" or any(x.mark for x in step.axes):
+    if len(order) != 2 or tile.view is None or step.via == Via.ASYNC or any(x.mark for x in step.axes):
         return None
     (along, across), width = order, max(tile.view.alignment // tile.dtype.bytes, 1)
     length, count = step.axes[along].extent, step.axes[across].extent

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nautilus.codegen.cuda.mma_layouts import left_layout, product_layout
 from nautilus.codegen.ir.layout import completed, is_local, layout_of_step, layout_of_tile, room, threads_used
+from nautilus.codegen.ir.mma_layouts import left_layout, matmul_layout
 from nautilus.codegen.ir.tile import (
     Layout,
     Map,
@@ -17,6 +17,7 @@ from nautilus.codegen.ir.tile import (
     Scan,
     Step,
     Sync,
+    SyncKind,
     TileKernel,
     expand,
     sources,
@@ -24,9 +25,11 @@ from nautilus.codegen.ir.tile import (
     targets,
 )
 from nautilus.codegen.passes.coalesce import coalesced
-from nautilus.errors import CompilerBug, ScheduleError
-from nautilus.instructions import WARP
+from nautilus.errors import CompilerBug
+from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
+from nautilus.schedule.plan.loop_nest import Mark
+from nautilus.schedule.plan.plan import Space
 
 
 def infer_layouts(kernel: TileKernel) -> TileKernel:
@@ -38,7 +41,7 @@ def infer_layouts(kernel: TileKernel) -> TileKernel:
     laid = iter(inference.steps)
 
     def rule(node: Node) -> list[Node]:
-        if isinstance(node, Sync) and node.kind == "merge":
+        if isinstance(node, Sync) and node.kind == SyncKind.MERGE:
             parts = inference.parts.get(node.places[0].tensor)
             return [replace(node, digits=parts)] if parts else []
         return [next(laid) if isinstance(node, Map | Reduce) else node]
@@ -62,10 +65,10 @@ class _Inference:
         self.operands: set[str] = set()  # laid out by an instruction
 
     def _is_open(self, name: str) -> bool:
-        return self.tiles[name].space in ("chip", "register") and self.tiles[name].layout is None
+        return self.tiles[name].space in (Space.CHIP, Space.REGISTER) and self.tiles[name].layout is None
 
     def _accumulator(self, step: Step) -> Read | None:
-        """For the steps that start and finish a reduction, which can only lie as it does."""
+        """The accumulator that a step starts or finishes, if any. Such a step can only lie as that does."""
         accesses = [step.target, *sources(step)] if isinstance(step, Map) else [step.value]
         return next((x for x in accesses if isinstance(x, Read) and x.tensor in self.accumulators), None)
 
@@ -91,21 +94,22 @@ class _Inference:
         return self._lay(at, layout_of_step(step.axes, access, tile, self.threads))
 
     def demand(self) -> None:
+        """Lays out the steps for which an instruction or the schedule leaves no choice."""
         for at, step in enumerate(self.steps):
-            if isinstance(step, Reduce) and step.instruction:
-                self._lay(at, product_layout(step, self.threads))
+            if isinstance(step, Reduce) and step.mma:
+                self._lay(at, matmul_layout(step, self.threads))
                 left = step.value.args[0]
                 if isinstance(left, Read) and self._is_open(left.tensor):
                     self.operands.add(left.tensor)
                     self._derive(left, step, left_layout(step, self.threads))
                     self._follow(self.writer[left.tensor], left)
-            elif isinstance(step, Map) and step.via == "tma":
+            elif step.via == Via.TMA:
                 self._lay(at, ())
             elif room(step.axes, self.threads) == 1 and not self._accumulator(step):
                 self._lay(at, completed((), step.axes))
 
     def forward(self) -> bool:
-        """A tile lies as it is written, and a step as what it reads."""
+        """Lays out each tile as it is written, and each step as what it reads. Says whether any was new."""
         progress = False
         for at, step in enumerate(self.steps):
             if step.layout is None and (total := self._accumulator(step)):
@@ -119,12 +123,12 @@ class _Inference:
         return progress
 
     def _as_accumulator(self, step: Step, total: Read) -> Layout | None:
-        """Such a step has the accumulator's axes, and so its very digits."""
+        """The layout of a step that starts or finishes an accumulator. It has the same axes, and so the same digits."""
         layout = self.tiles[total.tensor].layout
-        return layout and tuple(sorted(layout, key=lambda digit: step.axes[digit.axis].mark == "vectorize"))
+        return layout and tuple(sorted(layout, key=lambda digit: step.axes[digit.axis].mark == Mark.VECTORIZE))
 
     def backward(self) -> bool:
-        """A step lies as its result is wanted, or else the largest tile as it is read."""
+        """Lays out one step as its result is wanted, or else the largest open tile as it is read."""
         for at, step in self._unlaid():
             total = self._accumulator(step)
             if total is None and isinstance(step, Map) and self._follow(at, step.target):
@@ -141,10 +145,10 @@ class _Inference:
         wanted = [
             (read, step)
             for step in self.steps
-            if step.layout and not (isinstance(step, Reduce) and step.instruction)
+            if step.layout and not (isinstance(step, Reduce) and step.mma)
             for read in sources(step)
             if self._is_open(read.tensor) and read.tensor not in self.tried | self.accumulators.keys()
-            if self.tiles[read.tensor].space == "register"
+            if self.tiles[read.tensor].space == Space.REGISTER
             or all(step.axes[digit.axis].name in read.free for digit in step.layout if digit.lane)
         ]
         wanted.sort(key=lambda pair: -math.prod(self.tiles[pair[0].tensor].extents))
@@ -157,15 +161,17 @@ class _Inference:
         return terms >= WARP and 2 * threads_used(self.tiles[result.tensor].layout or ()) <= self.threads
 
     def choose(self) -> bool:
-        """The largest step that is still free goes by memory. Copies come last, as they serve the others, unless
-        they take global memory straight to registers."""
+        """Lays out the largest step that is still free so that it coalesces.
+
+        Copies come last, as they serve the others, unless they take global memory straight to registers.
+        """
         free = [(at, step) for at, step in self._unlaid() if not self._accumulator(step)]
         if not free:
             return False
 
         def urgency(step: Step) -> tuple[bool, int, bool]:
-            is_far = any(self.tiles[access.tensor].space == "global" for access in (step.target, *sources(step)))
-            leads = not getattr(step, "via", "") or (is_far and self._is_open(step.target.tensor))
+            is_far = any(self.tiles[access.tensor].space == Space.GLOBAL for access in (step.target, *sources(step)))
+            leads = not step.via or (is_far and self._is_open(step.target.tensor))
             return leads, math.prod(axis.extent for axis in step.axes), is_far
 
         at, step = max(free, key=lambda pair: urgency(pair[1]))
@@ -176,12 +182,13 @@ class _Inference:
         return tile.layout is not None and all(
             is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
             for step in self.steps
-            if not (isinstance(step, Reduce) and step.instruction)
-            for access, strict in [(step.target, True), *((read, tile.space == "chip") for read in sources(step))]
+            if not (isinstance(step, Reduce) and step.mma)
+            for access, strict in [(step.target, True), *((read, tile.space == Space.CHIP) for read in sources(step))]
             if access.tensor == name
         )
 
     def settle(self) -> None:
+        """Decides which tiles stay in registers, and which threads share each result."""
         # Readers first: a cache that is laid out again changes what it asks of its source.
         for name, at in sorted(self.writer.items(), key=lambda pair: -pair[1]):
             tile, step = self.tiles[name], self.steps[at]
@@ -190,17 +197,14 @@ class _Inference:
                 self.parts[name] = tuple(
                     d for d in step.layout if d.lane and step.axes[d.axis].name not in step.target.free
                 )
-            elif tile.space == "chip":
+            elif tile.space == Space.CHIP:
                 kept = self._is_private(name)
                 self.tiles[name] = (
-                    replace(tile, space="register") if kept else replace(tile, space="shared", layout=None)
+                    replace(tile, space=Space.REGISTER) if kept else replace(tile, space=Space.SHARED, layout=None)
                 )
-            elif tile.space == "register" and not self._is_private(name):
+            elif tile.space == Space.REGISTER and not self._is_private(name):
                 if name in self.operands:
                     raise CompilerBug(f"{name} cannot be written as its instruction reads it")
-                if self._accumulator(step):
-                    message = f"{name.rpartition('.')[0]} cannot be staged in registers: other threads would store it"
-                    raise ScheduleError(message, tile.span, "bind its loops to thread, or use cache(shared, ...)")
                 # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.
                 self._lay(at, completed((), step.axes))
                 if not self._derive(step.target, self.steps[at]) or not self._is_private(name):

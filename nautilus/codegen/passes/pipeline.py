@@ -1,7 +1,7 @@
 """Software pipelines: a cache of depth 2 or more is filled for later iterations while this one computes.
 
 Each copy becomes an issue, at the top of the loop, and a landing, at the bottom. Through registers they are a fetch
-and a store; with cp.async, the copy and a wait. TMA copies are left to `roles`.
+and a store; with cp.async, the copy and a wait. TMA copies are left to warp specialization.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from dataclasses import replace
 from nautilus.codegen.ir.layout import layout_of_tile
 from nautilus.codegen.ir.tile import (
     Body,
-    Loop,
     Map,
     Node,
+    SerialLoop,
     Sync,
+    SyncKind,
     Tile,
     TileKernel,
     at_iteration,
@@ -22,8 +23,9 @@ from nautilus.codegen.ir.tile import (
     tiles_read,
     tiles_written,
 )
-from nautilus.errors import ScheduleError
+from nautilus.instructions import Via
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, Var, all_of, as_int, less, minimum, replace_reads
+from nautilus.schedule.plan.plan import Space
 
 
 def pipeline(kernel: TileKernel) -> TileKernel:
@@ -33,9 +35,9 @@ def pipeline(kernel: TileKernel) -> TileKernel:
 
 
 def _await_copy(node: Node) -> list[Node]:
-    """A cp.async that no pipeline took is waited for at once."""
-    if isinstance(node, Map) and node.via == "async" and node.depth:
-        return [node, Sync("commit"), Sync("landed", places=(node.target,))]
+    """Waits at once for a cp.async that no pipeline took."""
+    if isinstance(node, Map) and node.via == Via.ASYNC and node.depth:
+        return [node, Sync(SyncKind.COPY_COMMIT), Sync(SyncKind.COPY_WAIT, places=(node.target,))]
     return [node]
 
 
@@ -44,21 +46,16 @@ def _masked(body: Sequence[Map], condition: Expr) -> list[Map]:
 
 
 class _Pipeliner:
-    """A copy that it has dealt with gets depth 0."""
+    """Makes a pipeline of each loop that has deep caches. A copy that it has dealt with gets depth 0."""
 
     def __init__(self, kernel: TileKernel) -> None:
         self.tiles, self.ranges = dict(kernel.tiles), kernel.ranges()
-        self.primers: dict[str, Body] = {}  # of each loop whose pipeline runs in registers alone
+        self.prologues: dict[str, Body] = {}  # of each loop whose pipeline runs in registers alone
 
     def rule(self, loop: Node) -> list[Node]:
-        if not isinstance(loop, Loop):
+        if not isinstance(loop, SerialLoop):
             return [loop]
-        ahead = [x for x in loop.body if isinstance(x, Map) and x.depth > 1 and x.via != "tma"]
-        # A copy of something that this very iteration makes cannot run ahead.
-        for copy in ahead:
-            if not tiles_read([copy]).isdisjoint(tiles_written(loop.body)):
-                message = "this cache cannot be filled ahead: its source is made in the same loop"
-                raise ScheduleError(message, self.tiles[copy.target.tensor].span, "give it depth=1, or move it inwards")
+        ahead = [x for x in loop.body if isinstance(x, Map) and x.depth > 1 and x.via != Via.TMA]
         if not ahead:
             return [loop]
         now, depths = Var(loop.name), {copy.target.tensor: copy.depth for copy in ahead}
@@ -72,12 +69,12 @@ class _Pipeliner:
             replace(x, depth=0) for x, old in zip(body, loop.body, strict=True) if old in ahead and isinstance(x, Map)
         ]
         work = [node for node, old in zip(body, loop.body, strict=True) if old not in ahead]
-        primer, issues, landings = self._stages(copies, loop, min(depths.values()))
-        if all(self.tiles[name].space == "register" for name in depths):
-            self.primers[loop.name] = tuple(primer)
-        return self._rotated(loop, primer, issues, work, landings, set(depths))
+        prologue, issues, landings = self._stages(copies, loop, min(depths.values()))
+        if all(self.tiles[name].space == Space.REGISTER for name in depths):
+            self.prologues[loop.name] = tuple(prologue)
+        return self._rotated(loop, prologue, issues, work, landings, set(depths))
 
-    def _stages(self, copies: list[Map], loop: Loop, depth: int) -> tuple[list[Node], list[Node], list[Node]]:
+    def _stages(self, copies: list[Map], loop: SerialLoop, depth: int) -> tuple[list[Node], list[Node], list[Node]]:
         """What comes before the loop, at its top, and at its bottom."""
         now, name = Var(loop.name), loop.name
 
@@ -85,38 +82,38 @@ class _Pipeliner:
             moved = [step for step in at_iteration(steps, name, iteration) if isinstance(step, Map)]
             return _masked(moved, less(iteration, loop.extent))
 
-        primer: list[Node] = []
+        prologue: list[Node] = []
         issues: list[Node] = []
         landings: list[Node] = []
-        if asynchronous := [copy for copy in copies if copy.via == "async"]:
+        if asynchronous := [copy for copy in copies if copy.via == Via.ASYNC]:
             depth = min(self.tiles[copy.target.tensor].slots for copy in asynchronous)
-            landed = [Sync("landed", count=depth - 2, places=tuple(copy.target for copy in asynchronous))]
+            wait = [Sync(SyncKind.COPY_WAIT, count=depth - 2, places=tuple(copy.target for copy in asynchronous))]
             for iteration in range(depth - 1):
-                primer += [*at(asynchronous, Const(iteration)), Sync("commit")]
-            primer += at_iteration(landed, name, ZERO)
-            issues += [*at(asynchronous, now + (depth - 1)), Sync("commit")]
-            landings += at_iteration(landed, name, now + 1)
-        plain = [copy for copy in copies if copy.via == "load"]
-        direct = [copy for copy in plain if self.tiles[copy.target.tensor].space == "register"]
+                prologue += [*at(asynchronous, Const(iteration)), Sync(SyncKind.COPY_COMMIT)]
+            prologue += at_iteration(wait, name, ZERO)
+            issues += [*at(asynchronous, now + (depth - 1)), Sync(SyncKind.COPY_COMMIT)]
+            landings += at_iteration(wait, name, now + 1)
+        plain = [copy for copy in copies if copy.via == Via.LOAD]
+        direct = [copy for copy in plain if self.tiles[copy.target.tensor].space == Space.REGISTER]
         halves = [self._halves(copy) for copy in plain if copy not in direct]
         fetches, stores = [fetch for fetch, _ in halves], [store for _, store in halves]
-        primer += at([*direct, *fetches, *stores], ZERO)
+        prologue += at([*direct, *fetches, *stores], ZERO)
         # The last iteration fetches its own tile again, which costs less than a branch.
         issues += [*at(direct, now + 1), *at_iteration(fetches, name, minimum(now + 1, loop.extent - 1))]
-        return primer, issues, [*at_iteration(stores, name, now + 1), *landings]
+        return prologue, issues, [*at_iteration(stores, name, now + 1), *landings]
 
     def _halves(self, copy: Map) -> tuple[Map, Map]:
         assert copy.layout is not None
         tile = self.tiles[copy.target.tensor]
-        held = Tile(f"{tile.name}.next", tile.dtype, tuple(Const(axis.extent) for axis in copy.axes), "register")
+        held = Tile(f"{tile.name}.next", tile.dtype, tuple(Const(axis.extent) for axis in copy.axes), Space.REGISTER)
         place = Read(held.name, tuple(Var(axis.name) for axis in copy.axes), tile.dtype)
         self.tiles[held.name] = replace(held, layout=layout_of_tile(held, place, copy.layout, copy.axes, self.ranges))
         return replace(copy, target=place), replace(copy, value=place)
 
     def _rotated(
         self,
-        loop: Loop,
-        primer: list[Node],
+        loop: SerialLoop,
+        prologue: list[Node],
         issues: list[Node],
         work: list[Node],
         landings: list[Node],
@@ -128,21 +125,21 @@ class _Pipeliner:
         """
         inner = work[-1] if work else None
         first = work[:-1]
-        if isinstance(inner, Loop) and len(first) == len(self.primers.get(inner.name, ())) > 0:
+        if isinstance(inner, SerialLoop) and len(first) == len(self.prologues.get(inner.name, ())) > 0:
             count = as_int(inner.extent) or 1
-            own = tiles_written(self.primers[inner.name])
+            own = tiles_written(self.prologues[inner.name])
             is_even = all(count % self.tiles[name].slots == 0 for name in own)
             if is_even and tiles_written(first) == own and tiles_read(first) <= rings:
                 rest = [node for node in inner.body if not (isinstance(node, Map) and node.target.tensor in own)]
-                if tiles_read(rest).isdisjoint(rings) and inner.name in self.primers and _is_flat(rest):
+                if tiles_read(rest).isdisjoint(rings) and inner.name in self.prologues and _is_flat(rest):
                     shorter = replace(inner, extent=Const(count - 1), unroll=True)
                     following = at_iteration(first, loop.name, Var(loop.name) + 1)
                     last = at_iteration(rest, inner.name, Const(count - 1))
                     body = (*issues, shorter, *landings, *following, *last)
-                    return [*primer, *at_iteration(first, loop.name, ZERO), replace(loop, body=body)]
-        return [*primer, replace(loop, body=(*issues, *work, *landings))]
+                    return [*prologue, *at_iteration(first, loop.name, ZERO), replace(loop, body=body)]
+        return [*prologue, replace(loop, body=(*issues, *work, *landings))]
 
 
 def _is_flat(body: Sequence[Node]) -> bool:
-    """No copy is waiting for another pass, which could then not tell the two rounds apart."""
-    return all(not isinstance(node, Loop) and not getattr(node, "via", "") for node in body)
+    """Whether a body has no loop and no copy, which another pass could not tell from its twin in the last round."""
+    return all(not isinstance(node, SerialLoop) and not (isinstance(node, Map) and node.via) for node in body)

@@ -1,4 +1,4 @@
-"""Selects instructions: each operand of a tensor-core product is given a place that the instruction can read.
+"""Selects instructions: each operand of a tensor-core matmul is given a place that the instruction can read.
 
 A read of a tile in shared memory is used where it is, if the tile can be arranged to suit. Anything else (computed,
 gathered, masked, of another type) is first written to a tile of its own: the left in registers, the right in shared.
@@ -6,27 +6,28 @@ gathered, masked, of another type) is first written to a tile of its own: the le
 
 from dataclasses import replace
 
-from nautilus.codegen.cuda.mma_layouts import column_shares, row_shares, width_of
-from nautilus.codegen.cuda.smem_descriptors import arrange_operand
+from nautilus.codegen.ir.mma_layouts import column_shares, row_shares, width_of
+from nautilus.codegen.ir.smem_descriptors import arrange_operand
 from nautilus.codegen.ir.tile import (
-    Axis,
     Body,
-    Loop,
     Map,
     Node,
     Reduce,
+    SerialLoop,
     Sync,
+    SyncKind,
     Tile,
     TileKernel,
-    goes_on,
+    continues_matmul,
     sources,
     steps,
 )
-from nautilus.errors import LimitError
-from nautilus.instructions import WIDEST_MATMUL
+from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
 from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.loop_nest import Mark
+from nautilus.schedule.plan.plan import Space
 from nautilus.schedule.rewrite.mask_bounds import for_some, negation
 
 
@@ -35,13 +36,13 @@ def select_instructions(kernel: TileKernel) -> TileKernel:
 
     def scope(body: Body) -> Body:
         result: list[Node] = []
-        start = 0  # of a run of products, whose operands are all made before the first
+        start = 0  # of a run of matmuls, whose operands are all made before the first
         for at, node in enumerate(body):
-            if not goes_on(body, at):
+            if not continues_matmul(body, at):
                 start = len(result)
                 selection.made.clear()
             *before, node = selection.rule(
-                replace(node, body=scope(node.body)) if isinstance(node, Loop) else node, body
+                replace(node, body=scope(node.body)) if isinstance(node, SerialLoop) else node, body
             )
             result[start:] = [*before, *result[start:], node]
         return tuple(result)
@@ -56,7 +57,7 @@ class _Selection:
         self.made: dict[tuple[Expr, bool], Expr] = {}
 
     def rule(self, step: Node, body: Body) -> list[Node]:
-        if not isinstance(step, Reduce) or step.instruction is None:
+        if not isinstance(step, Reduce) or step.mma is None:
             return [step]
         before: list[Node] = []
         operands = []
@@ -68,14 +69,14 @@ class _Selection:
             elif (value, is_left) in self.made:
                 step, read, making = choices[0], self.made[value, is_left], []
             else:
-                step, (read, making) = choices[0], self._placed(value, choices[0], is_left)
+                step, (read, making) = choices[0], self._in_own_tile(value, choices[0], is_left)
                 self.made[value, is_left] = read
             before += making
             operands.append(read)
         return [*before, replace(step, value=step.value.with_args(tuple(operands)))]
 
     def _cleared(self, value: Expr, step: Reduce, body: Body) -> tuple[Expr, list[Node]]:
-        """A masked read of a cache that is filled for this step alone becomes a plain one, after zeros are written."""
+        """Makes a masked read plain, by writing zeros first, if it is of a cache that is filled for this step alone."""
         conditions, read = [], value
         while isinstance(read, Op) and read.name == "select" and read.args[2] is Const(0, read.dtype):
             conditions.append(read.args[0])
@@ -87,14 +88,18 @@ class _Selection:
         is_once = all(_is_injective(subscript, step) for subscript in read.args)
         if readers != [read] or not dropped.free & names <= read.free or read.tensor in dropped.tensors or not is_once:
             return value, []
-        axes = tuple(Axis(axis.name, axis.extent) for axis in step.axes if axis.name in read.free)
-        is_near = any(self.tiles[name].space != "global" for name in dropped.tensors)
+        axes = tuple(axis.unbound() for axis in step.axes if axis.name in read.free)
+        is_near = any(self.tiles[name].space != Space.GLOBAL for name in dropped.tensors)
         anywhere = TRUE if is_near else for_some(dropped, names, self.kernel.ranges())
         return read, [Map(read, Const(0, read.dtype), axes, all_of([anywhere, dropped]))]
 
     def _use_in_place(self, value: Expr, step: Reduce, is_left: bool) -> bool:
         tile = self.tiles.get(value.tensor) if isinstance(value, Read) else None
-        if tile is None or tile.dtype != step.value.dtype or tile.space not in ("shared", *["chip"] * (not is_left)):
+        if (
+            tile is None
+            or tile.dtype != step.value.dtype
+            or tile.space not in ([Space.SHARED] if is_left else [Space.SHARED, Space.CHIP])
+        ):
             return False
         shares, copy = row_shares(step) if is_left else column_shares(step), self.copies.get(tile.name)
         if any(step.axes[at].extent % share for at, share in shares):
@@ -102,43 +107,41 @@ class _Selection:
         # A tile keeps the order of global memory if it can, and only a copy through registers can change that.
         fast = _source_axis(copy, self.tiles) if copy else None
         found = arrange_operand(tile, value, step, shares, fast)
-        if found is None and fast is not None and copy and copy.via == "load":
+        if found is None and fast is not None and copy and copy.via == Via.LOAD:
             found = arrange_operand(tile, value, step, shares, None)
         if found:
-            self.tiles[tile.name] = replace(tile, space="shared", shared_layout=found)
+            self.tiles[tile.name] = replace(tile, space=Space.SHARED, shared_layout=found)
         return found is not None
 
-    def _placed(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
-        assert step.instruction is not None
-        dtype, span, shares = step.value.dtype, step.instruction.span, (row_shares if is_left else column_shares)(step)
-        own = [step.axes[at] for at in (*(at for at, _ in reversed(shares)), step.instruction.inner)]
+    def _in_own_tile(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
+        assert step.mma is not None
+        dtype, span, shares = step.value.dtype, step.mma.span, (row_shares if is_left else column_shares)(step)
+        own = [step.axes[at] for at in (*(at for at, _ in reversed(shares)), step.mma.inner)]
         axes = tuple(
-            replace(x, mark="") for x in (*(x for x in step.axes if x.name in value.free and x not in own), *own)
+            replace(x, mark=Mark.NONE) for x in (*(x for x in step.axes if x.name in value.free and x not in own), *own)
         )
-        name = fresh(f"{step.target.tensor.rpartition('.')[0]}.{'left' if is_left else 'right'}", self.tiles)
+        stage = self.tiles[step.target.tensor].tensor
+        name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
         if is_left:
-            self.tiles[name] = Tile(name, dtype.carrier, shape, "register", span=span)
-            return place, [Map(place, value, axes), Sync("pack", places=(place,))]
-        tile = Tile(name, dtype, shape, "shared", span=span)
+            self.tiles[name] = Tile(name, dtype.carrier, shape, Space.REGISTER, tensor=stage, span=span)
+            return place, [Map(place, value, axes), Sync(SyncKind.PACK, places=(place,))]
+        tile = Tile(name, dtype, shape, Space.SHARED, tensor=stage, span=span)
         self.tiles[name] = replace(tile, shared_layout=arrange_operand(tile, place, step, shares, None))
-        return place, [Map(place, value, tuple(Axis(axis.name, axis.extent) for axis in axes))]
+        return place, [Map(place, value, tuple(axis.unbound() for axis in axes))]
 
 
 def _widths(step: Reduce) -> list[Reduce]:
     """The step with as many axes along one instruction's columns as fit, and then with fewer."""
-    instruction = step.instruction
-    assert instruction is not None
-    counts = range(1 if instruction.name == "mma" else len(instruction.columns), 0, -1)
-    choices = [replace(step, instruction=replace(instruction, columns=instruction.columns[:count])) for count in counts]
-    if (width := width_of(choices[-1])) > WIDEST_MATMUL:
-        message = f"wgmma would span {width} columns, and the limit is {WIDEST_MATMUL}"
-        raise LimitError(message, instruction.span, "split the column loop", width, WIDEST_MATMUL)
-    return [choice for choice in choices if width_of(choice) <= WIDEST_MATMUL]
+    mma = step.mma
+    assert mma is not None
+    counts = range(1 if mma.unit.has_fixed_width else len(mma.columns), 0, -1)
+    choices = [replace(step, mma=replace(mma, columns=mma.columns[:count])) for count in counts]
+    return [choice for choice in choices if width_of(choice) <= mma.unit.most_columns]
 
 
 def _is_injective(subscript: Expr, step: Reduce) -> bool:
-    """Different points of the step give different values."""
+    """Whether different points of the step give a subscript different values."""
     terms, span = linear(subscript).terms, 1
     used = sorted((abs(terms.get(Var(x.name), 0)), x.extent) for x in step.axes if x.name in subscript.free)
     for stride, extent in used:

@@ -1,26 +1,27 @@
-"""Arranges the tiles in shared memory that no instruction has arranged: the order of axes follows their readers."""
+"""Orders, pads or swizzles the tiles in shared memory that no instruction has laid out, to suit their readers."""
 
 from dataclasses import replace
 
-from nautilus.codegen.cuda.smem_descriptors import SWIZZLES
 from nautilus.codegen.ir.tile import Digit, Map, Node, SharedLayout, Step, Tile, TileKernel, expand, sources, steps
 from nautilus.codegen.passes.coalesce import coalesced
-from nautilus.errors import ScheduleError
-from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, WARP
+from nautilus.instructions import SWIZZLES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
+from nautilus.schedule.plan.caches import may_transpose
+from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.problem import DYNAMIC_STRIDE
 
 
-def arrange_shared(kernel: TileKernel) -> TileKernel:
+def swizzle_shared_tiles(kernel: TileKernel) -> TileKernel:
     all_steps = steps(kernel.body)
-    unarranged = [tile for tile in kernel.tiles.values() if tile.space == "shared" and tile.shared_layout is None]
+    unarranged = [tile for tile in kernel.tiles.values() if tile.space == Space.SHARED and tile.shared_layout is None]
     kernel = kernel.with_tiles(
-        replace(tile, shared_layout=_arrangement(tile, all_steps, kernel)) for tile in unarranged
+        replace(tile, shared_layout=_shared_layout(tile, all_steps, kernel)) for tile in unarranged
     )
 
     def narrow(node: Node) -> list[Node]:
-        """cp.async cannot take a vector apart, so one that transposes copies single elements."""
-        if isinstance(node, Map) and node.via == "async":
+        """Makes a cp.async that transposes copy single elements, for it cannot take a vector apart."""
+        if isinstance(node, Map) and node.via == Via.ASYNC:
             tile = kernel.tiles[node.target.tensor]
             if tile.shared_layout and tile.shared_layout.order[-1:] != _order_in_memory(tile, node, kernel)[-1:]:
                 return [replace(node, layout=coalesced(node, kernel.tiles, kernel.config.threads, vectors=False))]
@@ -35,7 +36,7 @@ def _order_in_memory(tile: Tile, copy: Step | None, kernel: TileKernel) -> tuple
     view = next((end.view for end in ends if end.view and len(end.shape) == len(tile.shape)), None)
     if view is None:
         return tuple(range(len(tile.shape)))
-    distance = [abs(as_int(stride) or 2**62) if stride is not ONE else 0 for stride in view.strides]
+    distance = [abs(as_int(stride) or DYNAMIC_STRIDE) if stride is not ONE else 0 for stride in view.strides]
     return tuple(sorted(range(len(tile.shape)), key=lambda axis: (-distance[axis], axis)))
 
 
@@ -46,37 +47,38 @@ def _axis_moved(access: Read, step: Step, digit: Digit) -> tuple[int, int] | Non
     return next((move for move in moves if move[1]), None)
 
 
-def _arrangement(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> SharedLayout:
+def _shared_layout(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> SharedLayout:
     readers = [(step, read) for step in all_steps for read in sources(step) if read.tensor == tile.name]
     writers = [(step, step.target) for step in all_steps if step.target.tensor == tile.name]
-    copies = [step for step, _ in (*writers, *readers) if isinstance(step, Map) and step.via]
+    copies = [step for step, _ in (*writers, *readers) if step.via]
     copy = next((s for s in copies if any(kernel.tiles[x.tensor].view for x in (s.target, *sources(s)))), None)
-    order = _order_in_memory(tile, copy, kernel)
-    if not order:
+    if not tile.shape:
         return SharedLayout(())
-    via, is_staged = (copy.via, copy.target.tensor != tile.name) if copy else ("", False)
-    may_transpose = via in ("load", "") or (via == "async" and tile.dtype.bytes >= ASYNC_BYTES)
-    if may_transpose and not is_staged:
-        fast = next((axis for step, read in readers if (axis := _vector_axis(read, step)) is not None), order[-1])
-        order = (*(axis for axis in order if axis != fast), fast)
-    row = tile.extents[order[-1]] * tile.dtype.bytes
-    if tile.swizzle and row % tile.swizzle:
-        message = f"rows of {row} bytes cannot take a swizzle of {tile.swizzle}"
-        raise ScheduleError(message, tile.span, "the swizzle must divide the row")
+    via, is_staged = (copy.via, copy.target.tensor != tile.name) if copy else (None, False)
+    order = _order_in_memory(tile, copy, kernel)
+    if may_transpose(via, tile.dtype.bytes):
+        order = _transposed(order, tile, [] if is_staged else readers)
     if tile.swizzle or tile.pad is not None:
-        if via == "async" and (tile.pad or 0) * tile.dtype.bytes % ASYNC_BYTES:
-            raise ScheduleError(f"with via=async, the pad must be a multiple of {ASYNC_BYTES} bytes", tile.span)
         return SharedLayout(order, tile.pad or 0, tile.swizzle or 0)
+    row = tile.extents[order[-1]] * tile.dtype.bytes
     crosses = any(_crosses_rows(access, step, order[-1], tile) for step, access in (*readers, *writers))
-    if via == "tma":
-        return SharedLayout(
-            order, swizzle=next((n for n in SWIZZLES if row % n == 0), 0) if is_staged or crosses else 0
-        )
+    if via == Via.TMA:
+        widest = next((width for width in SWIZZLES if row % width == 0), 0)
+        return SharedLayout(order, swizzle=widest if is_staged or crosses else 0)
     is_vectorized = any(_vector_axis(read, step) == order[-1] for step, read in readers)
     if is_vectorized and row % VECTOR_BYTES and row > VECTOR_BYTES and not is_staged:  # so that each row is aligned
         return SharedLayout(order, pad=-row % VECTOR_BYTES // tile.dtype.bytes)
-    is_padded = crosses and row % (2 * VECTOR_BYTES) == 0
-    return SharedLayout(order, pad=VECTOR_BYTES // tile.dtype.bytes * is_padded)
+    if crosses and row % (2 * VECTOR_BYTES) == 0:  # an odd number of vectors spreads a column over the banks
+        return SharedLayout(order, pad=VECTOR_BYTES // tile.dtype.bytes)
+    return SharedLayout(order)
+
+
+def _transposed(order: tuple[int, ...], tile: Tile, readers: list[tuple[Step, Read]]) -> tuple[int, ...]:
+    """The order with the axis last along which a reader takes vectors, if the swizzle that was asked for allows."""
+    wanted = [axis for step, read in readers if (axis := _vector_axis(read, step)) is not None][:1]
+    fitting = (x for x in (*wanted, *reversed(order)) if tile.extents[x] * tile.dtype.bytes % (tile.swizzle or 1) == 0)
+    fast = next(fitting)
+    return (*(axis for axis in order if axis != fast), fast)
 
 
 def _vector_axis(read: Read, step: Step) -> int | None:

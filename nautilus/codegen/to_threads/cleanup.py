@@ -1,9 +1,9 @@
 """The last passes on the Thread form: which loops are unrolled, names for repeated values, and what is unused."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
+from nautilus.codegen.ir.addresses import REGISTER_BYTES
 from nautilus.codegen.ir.thread import (
     Address,
     Block,
@@ -20,30 +20,18 @@ from nautilus.codegen.ir.thread import (
     operands,
     statements,
     transform,
+    unrolled_size,
 )
 from nautilus.codegen.module import Pointer, Scalar
-from nautilus.codegen.passes.allocate import REGISTER_BYTES
-from nautilus.errors import LimitError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads
 
-MAX_UNROLLED = 1 << 16  # statements in one kernel
 _WORTH_UNROLLING = 1 << 13  # statements in one loop that no directive marked
 _LINE = 24  # operations in an expression before a part of it is named
 
 
-def _size(block: Iterable[Statement]) -> int:
-    total = 0
-    for statement in block:
-        if isinstance(statement, For):
-            total += _size(statement.body) * ((as_int(statement.stop) or 1) if statement.unroll else 1)
-        else:
-            total += _size((*statement.body, *statement.otherwise)) if isinstance(statement, If) else 1
-    return total
-
-
 def unroll(function: Function) -> Function:
-    """An array stays in registers only if every subscript of it is a constant, so the loops in those are unrolled."""
+    """Unrolls the loops in the subscripts of private arrays, which stay in registers only if those are constants."""
     arrays = function.arrays
     small = {n for n, a in arrays.items() if a.space == "private" and a.size * a.dtype.bytes <= REGISTER_BYTES}
 
@@ -62,18 +50,14 @@ def unroll(function: Function) -> Function:
         count = as_int(loop.stop)
         if count is None or loop.start.free:
             return [replace(loop, unroll=False)]
-        is_needed = count * _size(loop.body) <= _WORTH_UNROLLING and loop.name in subscripts(loop.body)
+        is_needed = count * unrolled_size(loop.body) <= _WORTH_UNROLLING and loop.name in subscripts(loop.body)
         return [replace(loop, unroll=loop.unroll or is_needed)] if loop.body else []
 
-    body = transform(function.body, rule)
-    if (size := _size(body)) > MAX_UNROLLED:
-        message = f"unrolling makes {size} statements, and the limit is {MAX_UNROLLED}"
-        raise LimitError(message, function.span, "unroll fewer or shorter loops", size, MAX_UNROLLED)
-    return replace(function, body=body)
+    return replace(function, body=transform(function.body, rule))
 
 
 def name_values(function: Function) -> Function:
-    """Within a statement, a value that is used twice, or that makes the line long, is computed first."""
+    """Computes first, and names, each value that a statement uses twice or that makes its line long."""
     ranges, intervals, count = Ranges(function.intervals), dict(function.intervals), 0
 
     def rule(statement: Statement) -> list[Statement]:
@@ -135,7 +119,7 @@ def _mentions(statement: Statement) -> set[str]:
 
 
 def _pruned(block: Block, used: set[str]) -> Block:
-    """Adds to `used` what the block mentions."""
+    """The block without what is unused. Adds to `used` what it mentions."""
     kept: list[Statement] = []
     for statement in reversed(block):
         name = statement.name if isinstance(statement, Let) else None
@@ -155,6 +139,7 @@ def _pruned(block: Block, used: set[str]) -> Block:
 
 
 def prune(function: Function) -> Function:
+    """Drops the values, arrays and parameters that nothing uses."""
     used: set[str] = set()
     body = _pruned(function.body, used)
     parameters = tuple((n, p) for n, p in function.parameters if n in used or not isinstance(p, Pointer | Scalar))

@@ -2,10 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from nautilus.codegen.cuda.mma_issue import issue_product
-from nautilus.codegen.cuda.sync import end_rings, end_turns, send, start_rings, start_turns
-from nautilus.codegen.cuda.tma import copy_boxes
-from nautilus.codegen.ir import tile
 from nautilus.codegen.ir.layout import THREAD, pinned
 from nautilus.codegen.ir.thread import (
     Address,
@@ -21,22 +17,39 @@ from nautilus.codegen.ir.thread import (
     Statement,
     when,
 )
-from nautilus.codegen.ir.tile import Body, Loop, Map, Reduce, Scan, Step, Sync, TileKernel, sources, tiles_written
+from nautilus.codegen.ir.tile import (
+    Body,
+    Reduce,
+    Scan,
+    SerialLoop,
+    Step,
+    Sync,
+    SyncKind,
+    TileKernel,
+    Uniform,
+    sources,
+    tiles_written,
+)
 from nautilus.codegen.module import Argument, Pointer, Scalar, Workspace
 from nautilus.codegen.passes.allocate import LOADER_REGISTERS, Resources
 from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
-from nautilus.codegen.to_threads.frame import Frame
+from nautilus.codegen.to_threads.frame import ThreadFrame
+from nautilus.codegen.to_threads.mma_issue import issue_matmul
 from nautilus.codegen.to_threads.scan import scan_tile
+from nautilus.codegen.to_threads.sync import end_rings, end_turns, start_rings, start_turns, synchronize
+from nautilus.codegen.to_threads.tma import copy_boxes
+from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.dtypes import I32, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var, as_int, equal, less, maximum, minimum, product, substitute
+from nautilus.schedule.plan.plan import Space
 from nautilus.schedule.problem import Problem
 
 BLOCK, TASK = Var("$block"), Var("$task")
 
 
 def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Function:
-    frame, algorithm, config = Frame(kernel, resources), problem.algorithm, kernel.config
+    frame, algorithm, config = ThreadFrame(kernel, resources), problem.algorithm, kernel.config
     blocks = resources.tasks
     if config.persistent:
         resident = problem.target.multiprocessors * config.occupancy
@@ -49,7 +62,7 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
     if config.turns:
         body = [*start_turns(frame), *body, *end_turns(frame)]
     if kernel.drains:
-        body += send(Sync("stored"), frame)
+        body += synchronize(Sync(SyncKind.STORE_WAIT), frame)
     if kernel.rings:
         loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
         body = _with_loader(body, loader, frame)
@@ -58,13 +71,13 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
     shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]
 
     users = {tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)}
-    for tensor in (x for x in kernel.tiles.values() if x.space == "global" and x.name not in users):
+    for tensor in (x for x in kernel.tiles.values() if x.space == Space.GLOBAL and x.name not in users):
         size = product(maximum(extent, 0) for extent in tensor.shape) * tensor.dtype.bytes
         workspaces.append(Workspace(tensor.name, Ranges(kernel.sizes).simplify(size)))
     parameters: list[tuple[str, Argument]] = [(name, wanted) for wanted, name in frame.maps.items()]
     parameters += [(array.name, Pointer(array.name)) for array in frame.arrays.values() if array.space == "global"]
     parameters += [(scalar.name, Scalar(scalar.name, scalar.dtype.carrier)) for scalar in algorithm.scalars]
-    parameters += [(size, Scalar(size, I32)) for size in algorithm.dynamic]
+    parameters += [(size, Scalar(size, I32)) for size in kernel.sizes]
     return Function(
         f"{algorithm.name}.{kernel.name}",
         tuple(parameters),
@@ -79,10 +92,11 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         tuple(workspaces),
         kernel.span,
         config.cluster,
+        kernel.launch_loop,
     )
 
 
-def _private_tiles(frame: Frame, blocks: Expr) -> tuple[list[Statement], list[Workspace]]:
+def _private_tiles(frame: ThreadFrame, blocks: Expr) -> tuple[list[Statement], list[Workspace]]:
     declarations: list[Statement] = []
     workspaces = []
     for array in list(frame.arrays.values()):
@@ -96,27 +110,27 @@ def _private_tiles(frame: Frame, blocks: Expr) -> tuple[list[Statement], list[Wo
     return declarations, workspaces
 
 
-def _scope(body: Body, frame: Frame) -> list[Statement]:
+def _scope(body: Body, frame: ThreadFrame) -> list[Statement]:
     result: list[Statement] = []
     for node in body:
         if isinstance(node, Sync):
-            result += send(node, frame)
-        elif isinstance(node, tile.Let):
+            result += synchronize(node, frame)
+        elif isinstance(node, Uniform):
             own = {node.axes[digit.axis].name: frame.digit(digit) for digit in pinned(node.axes)}
             result.append(Let(node.name, uniform(substitute(node.value, own), frame)))
-        elif isinstance(node, Loop):
+        elif isinstance(node, SerialLoop):
             result.append(For(node.name, node.extent, tuple(_scope(node.body, frame)), node.unroll))
         elif statements := _step(node, frame):
             result += [Comment(_summary(node)), *statements]
     return result
 
 
-def _step(step: Step, frame: Frame) -> list[Statement]:
-    if isinstance(step, Reduce) and step.instruction:
-        return issue_product(step, frame)
+def _step(step: Step, frame: ThreadFrame) -> list[Statement]:
+    if isinstance(step, Reduce) and step.mma:
+        return issue_matmul(step, frame)
     if isinstance(step, Scan):
         return scan_tile(step, frame)
-    return copy_boxes(step, frame) if isinstance(step, Map) and step.via == "tma" else walk_elements(step, frame)
+    return copy_boxes(step, frame) if step.via == Via.TMA else walk_elements(step, frame)
 
 
 def _summary(step: Step) -> str:
@@ -125,7 +139,7 @@ def _summary(step: Step) -> str:
     return f"{step.target.tensor}: {action} {names}" if names else f"{step.target.tensor}: fill"
 
 
-def _over_grid(body: Sequence[Statement], frame: Frame, blocks: Expr) -> list[Statement]:
+def _over_grid(body: Sequence[Statement], frame: ThreadFrame, blocks: Expr) -> list[Statement]:
     kernel, tasks = frame.kernel, frame.resources.tasks
     if not kernel.config.persistent:
         return [*_place_in_grid(BLOCK, frame), *body]
@@ -133,8 +147,11 @@ def _over_grid(body: Sequence[Statement], frame: Frame, blocks: Expr) -> list[St
     return [For(TASK.name, tasks, (*_place_in_grid(TASK, frame), *body), start=BLOCK, step=blocks)]
 
 
-def _place_in_grid(task: Var, frame: Frame) -> Iterator[Statement]:
-    """The last loop varies fastest. A grouped loop moves, a few of its values at a time, inside all faster ones."""
+def _place_in_grid(task: Var, frame: ThreadFrame) -> Iterator[Statement]:
+    """Gives each loop of the grid its value. The last varies fastest.
+
+    A grouped loop moves, a few of its values at a time, inside all faster ones (a grid swizzle).
+    """
     grid, group = frame.kernel.grid, frame.kernel.config.group
     simplify = Ranges({**frame.kernel.sizes, task.name: frame.intervals[task.name]}).simplify
     rest: Expr = task
@@ -153,7 +170,7 @@ def _place_in_grid(task: Var, frame: Frame) -> Iterator[Statement]:
         yield Let(name, simplify(value))
 
 
-def _with_loader(workers: Sequence[Statement], loader: Sequence[Statement], frame: Frame) -> list[Statement]:
+def _with_loader(workers: Sequence[Statement], loader: Sequence[Statement], frame: ThreadFrame) -> list[Statement]:
     resources = frame.resources
     fetches = [Call("tma_prefetch", (Name(name),)) for name in frame.maps.values()]
     # The loader's other threads have left by its end, and so count as arrived.

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nautilus.codegen.cuda.constant_division import without_divisions
 from nautilus.codegen.ir.addresses import alignment, offset
 from nautilus.codegen.ir.layout import span_along
 from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store, nest
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
-from nautilus.codegen.to_threads.frame import Frame, Spread, without_trivial
+from nautilus.codegen.to_threads.constant_division import without_divisions
+from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.codegen.to_threads.peel_masks import interior
-from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES
+from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import Ranges, divisor_of, linear
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (
@@ -39,22 +39,22 @@ def combined(combine: str, total: Expr, term: Expr) -> Expr:
     return Op(combine, (total, term), total.dtype)
 
 
-def uniform(expr: Expr, frame: Frame) -> Expr:
+def uniform(expr: Expr, frame: ThreadFrame) -> Expr:
     """A value that belongs to no step."""
     ranges = frame.note({})
     return _addressed(ranges.simplify(expr), set(), frame, ranges)
 
 
-def walk_elements(step: Step, frame: Frame) -> list[Statement]:
+def walk_elements(step: Step, frame: ThreadFrame) -> list[Statement]:
     if found := interior(step, frame.kernel, frame.note({})):
         condition, inside = uniform(found[0], frame), _walk(found[1], frame)
         return inside if condition is TRUE else [If(condition, tuple(inside), tuple(_walk(step, frame)))]
     return _walk(step, frame)
 
 
-def _walk(step: Step, frame: Frame) -> list[Statement]:
+def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
     assert step.layout is not None
-    spread = Spread(step, step.layout, frame)
+    spread = ThreadLoops(step, step.layout, frame)
     mask, value = _padded(step, frame)
     value = without_divisions(value)
     value = combined(step.combine, step.target, value) if isinstance(step, Reduce) and not step.is_atomic else value
@@ -72,7 +72,7 @@ def _walk(step: Step, frame: Frame) -> list[Statement]:
         )
         return nest(spread.loops, mask, [Call(f"atomic_{step.combine}", (place, value))])
     target = spread.address(step.target)
-    is_async = isinstance(step, Map) and step.via == "async"
+    is_async = step.via == Via.ASYNC
     if joined := spread.join_last(step):
         mask, value = joined(mask), joined(value)
         target = Address(target.array, joined(target.offset))
@@ -91,7 +91,7 @@ def _walk(step: Step, frame: Frame) -> list[Statement]:
     return nest(spread.loops, mask, [Store(target, value)])
 
 
-def _padded(step: Step, frame: Frame) -> tuple[Expr, Expr]:
+def _padded(step: Step, frame: ThreadFrame) -> tuple[Expr, Expr]:
     """The mask and the value, where digits run past the ends of axes.
 
     Registers that only pad a tile are written all the same: under a mask they would stay live for ever.
@@ -126,7 +126,7 @@ def _reached(root: Expr) -> set[Expr]:
     return seen
 
 
-def _addressed(root: Expr, safe: set[Expr], frame: Frame, ranges: Ranges) -> Expr:
+def _addressed(root: Expr, safe: set[Expr], frame: ThreadFrame, ranges: Ranges) -> Expr:
     """Subscripts become offsets. A read that is not known to be `safe` is guarded by its tile's bounds."""
     tiles, simplify = frame.kernel.tiles, ranges.simplify
     done: dict[Expr, Expr] = {}
@@ -188,7 +188,7 @@ class _Run:
 class _Runs:
     """The innermost loop of a step, cut into runs of `count` lanes."""
 
-    def __init__(self, spread: Spread, loop: For, count: int) -> None:
+    def __init__(self, spread: ThreadLoops, loop: For, count: int) -> None:
         self.spread, self.frame, self.count, self.lane = spread, spread.frame, count, Var(f"$v{count}")
         extent = int(spread.intervals[loop.name][1]) + 1
         self.outer = replace(spread.loop(f"{loop.name}.{count}", extent // count), unroll=loop.unroll)

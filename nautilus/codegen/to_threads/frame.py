@@ -3,17 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from nautilus.codegen.ir.addresses import offset, slot_size, slot_variable
+from nautilus.codegen.ir.addresses import STACK_BYTES, offset, slot_size, slot_variable
 from nautilus.codegen.ir.layout import THREAD, coordinates, thread_value, thread_variable, threads_used, variables
 from nautilus.codegen.ir.thread import Address, Array, Call, Declare, For, Name
-from nautilus.codegen.ir.tile import Digit, Layout, Step, Sync, Tile, TileKernel, sources, walk
+from nautilus.codegen.ir.tile import Digit, Layout, Step, Sync, SyncKind, Tile, TileKernel, sources, walk
 from nautilus.codegen.module import TensorMap
-from nautilus.codegen.passes.allocate import STACK_BYTES, Resources
+from nautilus.codegen.passes.allocate import Resources
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Interval, Ranges
 from nautilus.lang.ir.dtypes import I64, U32, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, equal, less, substitute
 from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.plan import Space
 
 WORKERS_BARRIER = 1  # 0 is the whole block's
 
@@ -22,12 +23,12 @@ def packed_name(tile: str) -> str:
     return f"{tile}.packed"
 
 
-class Frame:
+class ThreadFrame:
     def __init__(self, kernel: TileKernel, resources: Resources) -> None:
         self.kernel, self.resources, self.threads = kernel, resources, kernel.config.threads
         self.arrays = {name: self._array(tile) for name, tile in kernel.tiles.items()}
         for node in walk(kernel.body):
-            if isinstance(node, Sync) and node.kind == "pack":
+            if isinstance(node, Sync) and node.kind == SyncKind.PACK:
                 (left,), name = node.places, packed_name(node.places[0].tensor)
                 self.arrays[name] = Array(name, U32, "private", self.arrays[left.tensor].size * left.dtype.bytes // 4)
         self.maps: dict[TensorMap, str] = {}
@@ -36,11 +37,11 @@ class Frame:
         self.intervals = self.known | {THREAD.name: (0, resources.threads - 1)}
 
     def _array(self, tile: Tile) -> Array:
-        if tile.space == "global":
+        if tile.space == Space.GLOBAL:
             return Array(tile.name, tile.dtype, "global")
         size = slot_size(tile) * tile.slots
-        if tile.space == "shared":
-            return Array(tile.name, tile.dtype, "shared", size, self.resources.starts[tile.name])
+        if tile.space == Space.SHARED:
+            return Array(tile.name, tile.dtype, "shared", size, tile.start)
         return Array(tile.name, tile.dtype, "private" if size * tile.dtype.bytes <= STACK_BYTES else "spilled", size)
 
     def temporary(self, name: str, dtype: DType, size: int) -> Declare:
@@ -68,7 +69,7 @@ class Frame:
         return variable
 
     def is_owner(self, layout: Layout) -> Expr:
-        """Of the threads that hold the same elements, one writes them to memory."""
+        """The condition that picks, of the threads that hold the same elements, the one that writes them."""
         bound = sorted((digit for digit in layout if digit.lane), key=lambda digit: digit.lane)
         used = threads_used(bound)
         if used == self.threads:
@@ -83,10 +84,10 @@ class Frame:
         return Call("sync_group", (Const(WORKERS_BARRIER), Const(self.threads)))
 
 
-class Spread:
+class ThreadLoops:
     """A step under a layout: its register digits are loops, and its axes are sums of digits."""
 
-    def __init__(self, step: Step, layout: Layout, frame: Frame) -> None:
+    def __init__(self, step: Step, layout: Layout, frame: ThreadFrame) -> None:
         self.frame = frame
         self.values, self.intervals = coordinates(layout, step.axes)
         self.loops = [

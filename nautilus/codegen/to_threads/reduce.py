@@ -5,22 +5,22 @@ from functools import reduce
 
 from nautilus.codegen.ir.layout import threads_used
 from nautilus.codegen.ir.thread import Address, Array, Call, For, Statement, Store, nest
-from nautilus.codegen.ir.tile import Digit, Sync
+from nautilus.codegen.ir.tile import Digit, Sync, SyncKind
 from nautilus.codegen.passes.allocate import scratch_name, scratch_size
 from nautilus.codegen.passes.shuffles import across_warps, shuffle_masks
-from nautilus.codegen.to_threads.frame import Frame, without_trivial
+from nautilus.codegen.to_threads.frame import ThreadFrame, without_trivial
 from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var
 
 
-def _number(digits: Iterable[Digit], frame: Frame) -> Expr:
+def _number(digits: Iterable[Digit], frame: ThreadFrame) -> Expr:
     number: Expr = ZERO
     for digit in sorted(digits, key=lambda digit: -digit.lane):
         number = number * digit.extent + frame.digit(digit)
     return number
 
 
-def merge_threads(merge: Sync, frame: Frame) -> list[Statement]:
-    """Afterwards every thread that had a part has the whole, and all have the same bits."""
+def merge_threads(merge: Sync, frame: ThreadFrame) -> list[Statement]:
+    """Combines the threads' parts of each result. Every thread that had a part gets the whole, with the same bits."""
     tile = frame.kernel.tiles[merge.places[0].tensor]
     size, dtype, register = frame.arrays[tile.name].size, tile.dtype, Var("$r")
     frame.note({register.name: (0, size - 1)})
@@ -67,9 +67,9 @@ def merge_threads(merge: Sync, frame: Frame) -> list[Statement]:
     return [*result, *nest(without_trivial([outer]), TRUE, body)]
 
 
-def exchange(signal: Sync, frame: Frame) -> list[Statement]:
-    """Each block publishes its part in its own shared memory, and collects all of them in order of rank."""
-    tile, name = frame.kernel.tiles[signal.places[0].tensor], scratch_name(signal)
+def exchange(sync: Sync, frame: ThreadFrame) -> list[Statement]:
+    """Publishes a block's part in its own shared memory, or collects those of its cluster in order of rank."""
+    tile, name = frame.kernel.tiles[sync.places[0].tensor], scratch_name(sync)
     size, blocks = frame.arrays[tile.name].size, frame.kernel.config.cluster
     kept = tuple(digit for digit in tile.layout or () if digit.lane)
     frame.arrays[name] = Array(name, tile.dtype, "shared", size * threads_used(kept), frame.resources.starts[name])
@@ -77,11 +77,11 @@ def exchange(signal: Sync, frame: Frame) -> list[Statement]:
     simplify = frame.note({each.name: (0, size - 1), ranks.name: (0, blocks - 1)}).simplify
     place = Address(tile.name, simplify(Var(each.name)))
     cell = Address(name, simplify(place.offset * threads_used(kept) + _number(kept, frame)))
-    if signal.kind == "publish":
+    if sync.kind == SyncKind.PUBLISH:
         own = Read(tile.name, (place.offset,), tile.dtype)
         return nest(without_trivial([each]), frame.is_owner(kept), [Store(cell, own)])
     parts = frame.temporary(f"{tile.name}.theirs", tile.dtype, blocks)
     load = Store(Address(parts.array.name, Var(ranks.name)), Call("load_remote", (cell, Var(ranks.name))))
     values: list[Expr] = [Read(parts.array.name, (Const(rank),), tile.dtype) for rank in range(blocks)]
-    total = reduce(lambda a, b: Op(signal.subject, (a, b), tile.dtype), values)
+    total = reduce(lambda a, b: Op(sync.subject, (a, b), tile.dtype), values)
     return nest(without_trivial([each]), TRUE, [parts, *nest([ranks], TRUE, [load]), Store(place, total)])

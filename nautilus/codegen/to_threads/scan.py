@@ -9,14 +9,15 @@ from dataclasses import replace
 from nautilus.codegen.ir.layout import span_along, variables
 from nautilus.codegen.ir.thread import Address, Array, For, If, Statement, Store, nest, when
 from nautilus.codegen.ir.tile import Axis, Digit, Map, Scan
+from nautilus.codegen.passes.allocate import scan_scratch_name
 from nautilus.codegen.passes.shuffles import is_within_warp, scan_levels, scan_scratch
 from nautilus.codegen.to_threads.element_loops import walk_elements
-from nautilus.codegen.to_threads.frame import Frame, Spread
+from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var, all_of, equal, less, substitute
 
 
-def scan_tile(step: Scan, frame: Frame) -> list[Statement]:
+def scan_tile(step: Scan, frame: ThreadFrame) -> list[Statement]:
     # Registers that only pad the tile are scanned with the rest, so they must keep the start value.
     inside = [less(Var(axis.name), axis.extent) for axis in step.axes]
     terms = Map(step.into, step.value, _padded(step), all_of([*inside, step.mask]), layout=step.layout)
@@ -32,10 +33,10 @@ def _padded(step: Scan) -> tuple[Axis, ...]:
 
 
 class _Scanner:
-    def __init__(self, step: Scan, frame: Frame) -> None:
+    def __init__(self, step: Scan, frame: ThreadFrame) -> None:
         assert step.layout is not None
         self.step, self.frame, self.dtype = step, frame, frame.arrays[step.into.tensor].dtype
-        self.spread = Spread(step, step.layout, frame)
+        self.spread = ThreadLoops(step, step.layout, frame)
         self.sums = frame.temporary(f"{step.into.tensor}.sums", self.dtype, frame.arrays[step.into.tensor].size)
         self.others = frame.temporary(f"{step.into.tensor}.others", self.dtype, 2)
         self.done: list[For] = []  # the register digits that have been scanned
@@ -92,7 +93,7 @@ class _Scanner:
         return result
 
     def _spread_earlier(self, gather: Sequence[Statement]) -> list[Statement]:
-        """`gather` adds to `earlier` the totals of the spans before this thread's."""
+        """Adds to each element the totals of the spans before this thread's, which `gather` sums in `earlier`."""
         earlier = Address(self.others.array.name, ZERO)
         return self._for_each_span(
             [Store(earlier, self.step.start), *gather, *nest(self.done, TRUE, [self._add(self._element(), earlier)])]
@@ -111,7 +112,7 @@ class _Scanner:
         return self._spread_earlier(rounds)
 
     def _through_memory(self, digit: Digit, higher: Sequence[Digit]) -> list[Statement]:
-        step, frame, name = self.step, self.frame, f"{self.step.into.tensor}.parts"
+        step, frame, name = self.step, self.frame, scan_scratch_name(self.step)
         kept = [*higher, *(other for other in step.layout or () if other.axis not in step.along)]
         row: Expr = ZERO
         for other in kept:

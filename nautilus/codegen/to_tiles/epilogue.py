@@ -1,74 +1,75 @@
-"""A staged write: results go to a tile first, and from there to global memory in wide pieces."""
+"""A staged write as steps: results go to a tile first, and from there to global memory in wide pieces."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nautilus.codegen.ir.tile import Axis, Loop, Map, Node, Tile, expand
-from nautilus.codegen.to_tiles.accesses import TileTable
-from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, conjuncts, reads, substitute
+from nautilus.codegen.ir.tile import Axis, Map, Node, SerialLoop, Tile, expand
+from nautilus.codegen.to_tiles.tile_table import TileTable, axes_of
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, reads, substitute
 from nautilus.schedule.plan.caches import points
-from nautilus.schedule.plan.plan import Cache, Member
+from nautilus.schedule.plan.plan import Cache, Member, Space, StagedWrite
+from nautilus.schedule.plan.staged_writes import filling_loops
 
 
-def stage_write(
-    body: Sequence[Node], copy: Cache, placed: Member, axes: Sequence[Axis], mask: Expr, places: TileTable
+def into_staging(
+    value: Expr, staged: StagedWrite, member: Member, axes: tuple[Axis, ...], mask: Expr, tiles: TileTable
 ) -> list[Node]:
-    """`body` fills the copy's tile, by loops `axes` under `mask`. Adds the steps that empty it."""
-    own = [placed.indices[axis.name] for axis in placed.stage.axes]
-    places.plan.ranges.add({name: (0, extent - 1) for name, extent in copy.digits})
-    private = tuple(axis for axis in axes if axis.name in {loop.id for loop in copy.private})
-    fills_region = math.prod(axis.extent for axis in axes if axis not in private) == math.prod(
-        axis.extent for axis in copy.region
-    ) and set(conjuncts(mask)) <= set(conjuncts(places.holds(places.element(placed.name, own))))
-    last = copy.region[-1].extent if copy.region else 1
-    width = min(copy.width or last, last)
-    if (copy.via == "tma" or width < last) and not (fills_region and all(axis.is_dense for axis in copy.region)):
-        message = f"the write of {placed.name} cannot be staged in boxes: its loops do not fill a box exactly"
-        raise ScheduleError(message, copy.span, "use factors that divide each other, or via=load with no width")
-    if last % width or (last // width > 1 and last // width % copy.depth):
-        message = f"rows of {last} cannot be written {width} at a time through {copy.depth} buffers"
-        raise ScheduleError(message, copy.span, "width must divide the row, and depth the number of pieces")
-    if not fills_region:
-        source = places.in_copy(copy, [axis.count(s) for axis, s in zip(copy.region, own, strict=True)])
-        free = tuple(axis if axis in private else Axis(axis.name, axis.extent) for axis in axes)
-        return [*body, Map(places.element(placed.name, own), source, free, mask, copy.via)]
-
-    def unmasked(node: Node) -> list[Node]:
-        """Results beyond the tensor's end are never stored, so they may be anything."""
-        if not isinstance(node, Map) or node.target.tensor != copy.name:
-            return [node]
-        return [replace(node, mask=TRUE) if all(places.holds(x) is TRUE for x in reads(node.value)) else node]
-
-    body = expand(body, unmasked)
-    target, staged = places.element(placed.name, points(copy)), places.in_copy(copy, copy.counts)
-    store = Map(target, staged, (*private, *(Axis(*digit) for digit in copy.digits)), places.holds(target), copy.via)
-    return [*body, store] if width == last else _in_pieces(body, store, copy, width, places)
+    """The steps that put a member's results into its staging cache."""
+    place = _place_of_result(staged.cache, member, tiles)
+    if staged.is_full and all(tiles.holds(read) is TRUE for read in reads(value)):
+        mask = TRUE  # results beyond the tensor's end are never stored, so they may be anything
+    if staged.cache.space == Space.SHARED or member.stage.reducer is None:
+        return [Map(place, value, axes, mask)]
+    # An accumulator cannot change its layout, so this tile passes results to the threads that store them.
+    finished = tiles.local(member.name, "finished", value.dtype, axes, Space.CHIP)
+    return [Map(finished, value, axes, mask), Map(place, finished, axes, mask)]
 
 
-def _in_pieces(body: Sequence[Node], store: Map, copy: Cache, width: int, places: TileTable) -> list[Node]:
-    """The results wait in registers, and pass through a narrow tile one piece after another."""
-    staging, staged = places.tiles[copy.name], store.value
+def _place_of_result(cache: Cache, member: Member, tiles: TileTable) -> Read:
+    return tiles.in_cache(cache, [part.count(at) for part, at in zip(cache.region, member.subscripts, strict=True)])
+
+
+def out_of_staging(
+    body: Sequence[Node], staged: StagedWrite, member: Member, mask: Expr, tiles: TileTable
+) -> list[Node]:
+    """Adds to `body`, which fills a staging cache where `mask` holds, the steps that empty it."""
+    cache = staged.cache
+    axes = axes_of(filling_loops(member, cache), member)
+    private = tuple(axis for axis in axes if axis.name in {loop.id for loop in cache.private})
+    if not staged.is_full:
+        target, free = tiles.element(member.name, member.subscripts), (x if x in private else x.unbound() for x in axes)
+        return [*body, Map(target, _place_of_result(cache, member, tiles), tuple(free), mask, cache.via)]
+    target, source = tiles.element(member.name, points(cache)), tiles.in_cache(cache, cache.counts)
+    store = Map(target, source, (*private, *(Axis(*digit) for digit in cache.digits)), tiles.holds(target), cache.via)
+    if cache.region and staged.width < cache.region[-1].extent:
+        return _in_pieces(body, store, cache, staged.width, tiles)
+    return [*body, store]
+
+
+def _in_pieces(body: Sequence[Node], store: Map, cache: Cache, width: int, tiles: TileTable) -> list[Node]:
+    """Keeps the results in registers, and passes them through a narrow tile one piece after another."""
+    staging, staged = tiles.tiles[cache.name], store.value
     assert isinstance(staged, Read)
-    held = Tile(f"{copy.tensor}.result", staging.dtype.carrier, staging.shape, "chip", span=copy.span)
+    dtype = staging.dtype.carrier
+    held = Tile(f"{cache.tensor}.result", dtype, staging.shape, Space.CHIP, tensor=cache.tensor, span=cache.span)
 
     def hold(node: Node) -> list[Node]:
-        if not isinstance(node, Map) or node.target.tensor != copy.name:
+        if not isinstance(node, Map) or node.target.tensor != cache.name:
             return [node]
         value = node.value
         if isinstance(value, Op) and value.name == "cast" and value.args[0].dtype.carrier == held.dtype:
             value = value.args[0]  # rounded on the way out, where two go in one instruction
-        return [replace(node, target=places.at(held, node.target.args), value=value)]
+        return [replace(node, target=tiles.at(held, node.target.args), value=value)]
 
-    whole, piece = store.axes[-1], Var(f"{copy.name}.piece")
-    column = Axis(f"{copy.name}.column", width)
+    whole, piece = store.axes[-1], Var(f"{cache.name}.piece")
+    column = Axis(f"{cache.name}.column", width)
     axes, shift = (*store.axes[:-1], column), {whole.name: piece * width + Var(column.name)}
-    places.tiles[copy.name] = replace(staging, shape=(*staging.shape[:-1], Const(width)), slots=copy.depth)
-    slot = staged.with_args((*staged.args[:-1], Var(column.name), *[piece % copy.depth] * (copy.depth > 1)))
-    result = substitute(places.at(held, staged.args), shift)
+    tiles.tiles[cache.name] = replace(staging, shape=(*staging.shape[:-1], Const(width)), slots=cache.depth)
+    slot = [piece % cache.depth] if cache.depth > 1 else []
+    narrow = staged.with_args((*staged.args[:-1], Var(column.name), *slot))
+    result = substitute(tiles.at(held, staged.args), shift)
     rounded = result if held.dtype == staging.dtype else Op("cast", (result,), staging.dtype)
     target = store.target.with_args(tuple(substitute(arg, shift) for arg in store.target.args))
-    out = replace(store, target=target, value=slot, axes=axes, mask=substitute(store.mask, shift))
-    pieces = Loop(piece.name, Const(whole.extent // width), (Map(slot, rounded, axes, TRUE), out), unroll=True)
+    out = replace(store, target=target, value=narrow, axes=axes, mask=substitute(store.mask, shift))
+    pieces = SerialLoop(piece.name, Const(whole.extent // width), (Map(narrow, rounded, axes, TRUE), out), unroll=True)
     return [*expand(body, hold), pieces]

@@ -7,19 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from nautilus.codegen.ir import thread
-from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Sync, Tile, TileKernel
+from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Sync, SyncKind, Tile, TileKernel
 from nautilus.codegen.module import Pointer
-from nautilus.codegen.to_tiles.accesses import TileTable
+from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
 from nautilus.lang.sema.operators import logic
-from nautilus.schedule.plan.plan import LaunchConfig, Plan
+from nautilus.schedule.plan.plan import LaunchConfig, Plan, Space
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import Accumulation, scaled_by, size_ranges
 from nautilus.schedule.rewrite.mask_bounds import negation
 
-_FLAG_TILE = Tile("$fallback", BOOL, (ONE,), "global", View((ONE,)))
+FLAG = "$fallback"  # its workspace
+_FLAG_TILE = Tile(FLAG, BOOL, (ONE,), Space.GLOBAL, View((ONE,)))
 _FLAG = Read(_FLAG_TILE.name, (ZERO,), BOOL)
 _MAGNIFYING = 2.0**10  # what underflow has lost shows only next to the least numbers, unless it is scaled by this
 
@@ -46,21 +47,21 @@ def _reaches(value: Expr, size: float) -> Expr:
     return negation(less(Op("abs", (value,), value.dtype), Const(size, value.dtype)))
 
 
-def set_flag(condition: Expr, axes: Sequence[Axis], mask: Expr, places: TileTable) -> Reduce:
+def set_flag(condition: Expr, axes: Sequence[Axis], mask: Expr, tiles: TileTable) -> Reduce:
     """The step that sets the flag if the condition holds at any point under the mask."""
-    return Reduce(places.at(_FLAG_TILE, [ZERO]), "or", condition, tuple(axes), mask, is_atomic=True)
+    return Reduce(tiles.at(_FLAG_TILE, [ZERO]), "or", condition, tuple(axes), mask, is_atomic=True)
 
 
-def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: Expr, places: TileTable) -> list[Node]:
-    """As `set_flag`, with one store for each row of a tile rather than for each element."""
+def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: Expr, tiles: TileTable) -> list[Node]:
+    """The steps that do as `set_flag`, with one store for each row of a tile rather than for each element."""
     rows = tuple(axis for axis in axes if axis.lane or axis is not axes[-1])
-    found = places.whole(f"{name}.suspect", BOOL, rows)
+    found = tiles.local(name, "suspect", BOOL, rows)
     search = Reduce(found, "or", condition, axes, mask)
     return [
         Map(found, FALSE, rows),
         search,
-        Sync("merge", "or", places=(found,)),
-        set_flag(found, rows, TRUE, places),
+        Sync(SyncKind.MERGE, "or", places=(found,)),
+        set_flag(found, rows, TRUE, tiles),
     ]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nautilus.codegen.to_tiles.accesses import TileTable
+from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, all_of, at_most, conjuncts, equal, less, reads, select
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import Member
@@ -11,42 +11,41 @@ from nautilus.schedule.rewrite.mask_bounds import exactly_for_some
 
 
 class Masks:
-    def __init__(self, placed: Member, places: TileTable) -> None:
-        self.placed, self.places = placed, places
-        simplify = places.plan.ranges.simplify
-        reducing = {loop.rank or loop.id for loop in placed.nest.loops if loop.reduces}
-        tails, self.is_new = placed.nest.tails, simplify(_is_new(placed))
+    def __init__(self, member: Member, tiles: TileTable) -> None:
+        self.member, self.tiles = member, tiles
+        simplify = tiles.plan.ranges.simplify
+        tails, self.is_new = member.nest.result_tails, simplify(_is_new(member))
         inside = [
             test
-            for axis in (placed.stage.axes if placed.site else ())
-            for test in (at_most(axis.lo, placed.indices[axis.name]), less(placed.indices[axis.name], axis.hi))
+            for axis in member.bounds
+            for test in (at_most(axis.lo, member.indices[axis.name]), less(member.indices[axis.name], axis.hi))
         ]
         #: iterations that write an element; a point outside the stage's region may be written, but is never used
-        self.writes = simplify(all_of([*(tail for tail in tails if tail.free.isdisjoint(reducing)), self.is_new]))
+        self.writes = simplify(all_of([*tails, self.is_new]))
         self.region = simplify(all_of(inside))
         #: the terms that count
-        self.terms = simplify(all_of([*(x for x in tails if not x.free.isdisjoint(reducing)), *placed.tails]))
-        if placed.stage.reduction:
-            self.terms = all_of([self.terms, places.resolve(placed.stage.reduction.where, placed)])
+        self.terms = simplify(all_of([*(tail for tail in member.nest.tails if tail not in tails), *member.tails]))
+        if member.stage.reduction:
+            self.terms = all_of([self.terms, tiles.resolve(member.stage.reduction.where, member)])
 
     def _is_safe(self, *exprs: Expr) -> bool:
-        return all(self.places.holds(read) is TRUE for read in reads(*exprs))
+        return all(self.tiles.holds(read) is TRUE for read in reads(*exprs))
 
     def of_write(self, value: Expr) -> Expr:
         return self.writes if self._is_safe(value) else all_of([self.writes, self.region])
 
     def of_result(self, value: Expr) -> Expr:
-        """For a step on the accumulator, whose unused elements may be anything."""
+        """The mask of a step on the accumulator, whose unused elements may be anything."""
         return TRUE if self._is_safe(value) else all_of([self.writes, self.region])
 
     def _zeroed(self, operands: Sequence[Expr]) -> set[Expr]:
         """The conditions whose failure makes every one of these operands 0."""
-        conditions = [self.places.nonzero_only_if(operand, self.placed) for operand in operands]
+        conditions = [self.tiles.nonzero_only_if(operand, self.member) for operand in operands]
         return set.intersection(*(set(conjuncts(condition or TRUE)) for condition in conditions))
 
     def of_terms(self, value: Expr) -> Expr:
-        """Mask the term, not just the load; but a product of zeros adds nothing, and unused results may be anything."""
-        stage = self.placed.stage
+        """The mask of a step that adds terms. A product of zeros adds nothing, and unused results may be anything."""
+        stage = self.member.stage
         zeroed = self._zeroed(factors(stage.value)) if stage.reduction and stage.reduction.combine == "add" else set()
         terms = all_of([self.is_new, *(test for test in conjuncts(self.terms) if test not in zeroed)])
         return terms if self._is_safe(value, terms) else all_of([self.writes, self.region, self.terms])
@@ -57,24 +56,24 @@ class Masks:
         Where the mask does, a term is left out if no value of theirs keeps it. The second result is the part of the
         mask for which bounds cannot tell.
         """
-        value, zeroed = self.places.resolve(side, self.placed), self._zeroed([side])
+        value, zeroed = self.tiles.resolve(side, self.member), self._zeroed([side])
         tests = [test for test in conjuncts(self.terms) if test not in zeroed]
         across = {loop.id for loop in others}
         if not self._is_safe(value, *tests) or (tests and not isinstance(value, Read)):
             spatial = conjuncts(all_of([self.writes, self.region]))
             tests = [*(test for test in spatial if test.free.isdisjoint(across)), *conjuncts(self.terms)]
-        loops = (*self.placed.threaded, *others)
+        loops = (*self.member.threaded, *others)
         loose = {loop.id for loop in loops if not loop.reduces and loop not in own and loop.id not in value.free}
-        relaxed = {x: exactly_for_some(x, loose, self.places.plan.ranges) if across & x.free else x for x in tests}
+        relaxed = {x: exactly_for_some(x, loose, self.tiles.plan.ranges) if across & x.free else x for x in tests}
         unknown = all_of(test for test, found in relaxed.items() if found is None)
         return select(all_of(filter(None, relaxed.values())), value, Const(0, value.dtype)), unknown
 
 
-def _is_new(placed: Member) -> Expr:
-    """In a sliding window, the elements that the last iteration did not have."""
-    window = placed.window
+def _is_new(member: Member) -> Expr:
+    """The condition that an element of a sliding window is one that the last iteration did not have."""
+    window = member.window
     if window is None:
         return TRUE
-    count, extent = placed.nest.counts[placed.stage.axes[window.axis].name], placed.region[window.axis].extent
+    count, extent = member.nest.counts[member.stage.axes[window.axis].name], member.region[window.axis].extent
     entering = at_most(extent - window.step, count) if window.step > 0 else less(count, -window.step)
     return Op("or", (equal(window.loop.var, 0), entering), TRUE.dtype)

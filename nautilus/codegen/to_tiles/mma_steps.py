@@ -1,66 +1,60 @@
-"""A reduction on tensor cores, as steps: masked operands, and one product or several."""
+"""A reduction on tensor cores, as steps: masked operands, and one matmul or several."""
 
 from collections.abc import Sequence
 
-from nautilus.codegen.ir.tile import Axis, Instruction, Map, Node, Reduce, Sync
-from nautilus.codegen.to_tiles.accesses import TileTable
+from nautilus.codegen.ir.tile import Axis, Map, Mma, Node, Reduce, Sync, SyncKind
 from nautilus.codegen.to_tiles.masks import Masks
 from nautilus.codegen.to_tiles.repack_kernels import pieces_of
+from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op, Read, all_of, reads, select
-from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Member
+from nautilus.schedule.plan.plan import Member, Space
 
 
-def multiply(total: Read, placed: Member, axes: tuple[Axis, ...], masks: Masks, places: TileTable) -> list[Node]:
-    matmul, names = placed.matmul, [axis.name for axis in axes]
+def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, tiles: TileTable) -> list[Node]:
+    """The steps that add one tile of terms to the accumulator `total`."""
+    matmul, names = member.matmul, [axis.name for axis in axes]
     assert matmul is not None
     form = matmul.format
     rows, columns = ([loop for loop in side if loop.id in names] for side in (matmul.rows, matmul.columns))
     body: list[Node] = []
     sides = []
-    for side, own, other in ((matmul.left, rows, columns), (matmul.right, columns, rows)):
+    for name, side, own, other in (("left", matmul.left, rows, columns), ("right", matmul.right, columns, rows)):
         value, unknown = masks.operand(side, own, other)
         if unknown is not TRUE:
-            search, kept = _kept_by_any(unknown, value, axes, placed.name, places)
+            search, kept = _kept_by_any(unknown, value, axes, member.name, name, tiles)
             body, value = [*body, *search], select(kept, value, Const(0, value.dtype))
-        sides.append(places.pieces(value) or pieces_of(value, form.pieces))
+        sides.append(tiles.pieces(value) or pieces_of(value, form.pieces))
 
     def positions(loops: Sequence[Loop]) -> tuple[int, ...]:
         return tuple(names.index(loop.id) for loop in loops)
 
-    instruction = Instruction(
-        matmul.instruction,
-        positions(rows),
-        positions(columns),
-        names.index(matmul.inner.id),
-        matmul.span,
-        matmul.lag,
+    mma = Mma(
+        form.instruction, positions(rows), positions(columns), names.index(matmul.inner.id), matmul.span, matmul.lag
     )
     kept_apart = tuple(axis for axis in axes if axis.lane or axis.name in total.free or axis.extent == 1)
-    target = places.whole(f"{placed.name}.chunk", total.dtype, kept_apart) if form.is_flushed else total
+    target = tiles.local(member.name, "chunk", total.dtype, kept_apart) if form.is_promoted else total
     # Products of two small pieces are below the last bit. Tensor cores truncate, so the smaller go first.
     pairs = [(at, order - at) for order in reversed(range(form.pieces)) for at in range(order + 1)]
     mask = FALSE if masks.terms is FALSE else TRUE
-    products = [
-        Reduce(target, "add", Op("mul", (sides[0][a], sides[1][b]), form.dtype), axes, mask, instruction)
-        for a, b in pairs
+    matmuls = [
+        Reduce(target, "add", Op("mul", (sides[0][a], sides[1][b]), form.dtype), axes, mask, mma) for a, b in pairs
     ]
-    if not form.is_flushed:
-        return [*body, *products]
+    if not form.is_promoted:
+        return [*body, *matmuls]
     start = Map(target, Const(0, total.dtype), kept_apart, mask)
-    return [*body, start, *products, Reduce(total, "add", target, kept_apart, mask)]
+    return [*body, start, *matmuls, Reduce(total, "add", target, kept_apart, mask)]
 
 
 def _kept_by_any(
-    condition: Expr, operand: Expr, axes: tuple[Axis, ...], stage: str, places: TileTable
+    condition: Expr, operand: Expr, axes: tuple[Axis, ...], stage: str, side: str, tiles: TileTable
 ) -> tuple[list[Node], Read]:
     """Finds for which elements of an operand a condition holds anywhere in the tile."""
-    axes = tuple(Axis(axis.name, axis.extent) for axis in axes if axis.name in condition.free)
+    axes = tuple(axis.unbound() for axis in axes if axis.name in condition.free)
     own = tuple(axis for axis in axes if axis.name in operand.free)
-    total = places.whole(fresh(f"{stage}.any", places.tiles), BOOL, own)
-    kept = places.whole(fresh(f"{stage}.needed", places.tiles), BOOL, own, "chip")
-    inside = all_of(places.holds(read) for read in reads(condition))
+    total = tiles.local(stage, f"any_{side}", BOOL, own)
+    kept = tiles.local(stage, f"needed_{side}", BOOL, own, Space.CHIP)
+    inside = all_of(tiles.holds(read) for read in reads(condition))
     search = Reduce(total, "or", all_of([inside, condition]), axes)
-    return [Map(total, FALSE, own), search, Sync("merge", "or", places=(total,)), Map(kept, total, own)], kept
+    return [Map(total, FALSE, own), search, Sync(SyncKind.MERGE, "or", places=(total,)), Map(kept, total, own)], kept

@@ -6,23 +6,25 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from nautilus.codegen.ir.tile import Axis, Map, Tile, TileKernel
+from nautilus.instructions import BANK_BYTES
 from nautilus.lang.arith.simplify import Ranges, ceil_div, simplify
 from nautilus.lang.ir.dtypes import BF16, F32
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Read, Var, as_int, maximum, minimum, select
 from nautilus.lang.sema.guards import within
-from nautilus.schedule.plan.caches import contiguous_axis
-from nautilus.schedule.plan.plan import Buffer, LaunchConfig, Plan
+from nautilus.schedule.plan.copies import contiguous_axis
+from nautilus.schedule.plan.plan import Buffer, LaunchConfig, Plan, Space
 from nautilus.schedule.plan.repack import memory_order
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import size_ranges
 
 _THREADS, _POINTS = 256, 4096  # of a block
-_SQUARE = 64  # the side of a tile that is turned
+_SQUARE = 64  # the side of a tile that is transposed
+_LONGEST_ROW = _POINTS // 8  # of a tile that is not transposed
 _LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
 
 
 def pieces_of(value: Expr, count: int) -> list[Expr]:
-    """bf16 values that add up to an f32 one, largest first. The first is kept from rounding to infinity."""
+    """Splits an f32 value into bf16 ones that add up to it, largest first. The first never rounds to infinity."""
     if count == 1:
         return [value]
     pieces: list[Expr] = [Op("cast", (minimum(maximum(value, Const(-_LARGEST, F32)), Const(_LARGEST, F32)),), BF16)]
@@ -37,7 +39,7 @@ def piece_name(tile: str, piece: int) -> str:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _MergedAxis:
     """One or more axes that follow each other both in the user's array and in the workspace."""
 
     extent: Expr
@@ -46,35 +48,38 @@ class _Run:
     ours: Expr
 
 
-def _runs(buffer: Buffer, original: Buffer) -> list[_Run]:
-    """Slowest first in the user's array, but for the workspace's rows, which come last."""
+def _merged_axes(buffer: Buffer, original: Buffer) -> list[_MergedAxis]:
+    """The axes of the copy: slowest first in the user's array, but for the workspace's rows, which come last."""
     fast = contiguous_axis(buffer)
     assert fast is not None
-    axes = [_Run(*x) for x in zip(buffer.shape, buffer.stored, original.view.strides, buffer.view.strides, strict=True)]
-    runs = [_Run(ONE, ONE, ZERO, ZERO)]
+    axes = [
+        _MergedAxis(*x)
+        for x in zip(buffer.shape, buffer.stored, original.view.strides, buffer.view.strides, strict=True)
+    ]
+    runs = [_MergedAxis(ONE, ONE, ZERO, ZERO)]
     for axis in (axes[at] for at in memory_order(original) if at != fast and axes[at].extent is not ONE):
         last = runs[-1]
         if (last.theirs, last.ours) == (simplify(axis.theirs * axis.extent), simplify(axis.ours * axis.extent)):
             extent = simplify(runs.pop().extent * axis.extent)
-            axis = _Run(extent, extent, axis.theirs, axis.ours)
+            axis = _MergedAxis(extent, extent, axis.theirs, axis.ours)
         runs.append(axis)
     return [*runs, axes[fast]]
 
 
 def repack_kernels(plan: Plan, outputs: bool) -> Iterator[TileKernel]:
     for name, buffer in plan.buffers.items():
-        if buffer.of and (name in plan.stages) == outputs and ZERO not in buffer.shape:
+        if buffer.of and (name in plan.members) == outputs and ZERO not in buffer.shape:
             yield _kernel(buffer, buffer.of, outputs, plan)
 
 
 def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> TileKernel:
-    runs, name = _runs(buffer, original), f"{original.name}.repack"
-    turns = runs[-2].theirs is ONE and runs[-1].theirs is not ONE
+    runs, name = _merged_axes(buffer, original), f"{original.name}.repack"
+    transposes = runs[-2].theirs is ONE and runs[-1].theirs is not ONE
 
-    def fitted(run: _Run, most: int) -> int:
+    def fitted(run: _MergedAxis, most: int) -> int:
         return min(most, 1 << ((as_int(run.padded) or most) - 1).bit_length())
 
-    width = fitted(runs[-1], _POINTS // fitted(runs[-2], _SQUARE) if turns else _POINTS // 8)
+    width = fitted(runs[-1], _POINTS // fitted(runs[-2], _SQUARE) if transposes else _LONGEST_ROW)
     axes = Axis(f"{name}.row", fitted(runs[-2], _POINTS // width)), Axis(f"{name}.column", width)
     steps = [*[1] * (len(runs) - 2), *(axis.extent for axis in axes)]
     grid = tuple((f"{name}.{at}", ceil_div(run.padded, n)) for at, (run, n) in enumerate(zip(runs, steps, strict=True)))
@@ -85,18 +90,18 @@ def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> Ti
     place = tuple(map(known.simplify, [*starts[:-2], *map(Expr.__add__, starts[-2:], inner)]))
 
     view = View(tuple(run.theirs for run in runs), original.view.alignment)
-    theirs = Tile(original.name, original.dtype, tuple(run.extent for run in runs), "global", view)
+    theirs = Tile(original.name, original.dtype, tuple(run.extent for run in runs), Space.GLOBAL, view)
     names = [piece_name(buffer.name, n) for n in range(buffer.pieces)] if buffer.pieces > 1 else [buffer.name]
     shape, view = tuple(run.padded for run in runs), View(tuple(run.ours for run in runs))
-    ours = [Tile(own, buffer.dtype, shape, "global", view) for own in names]
+    ours = [Tile(own, buffer.dtype, shape, Space.GLOBAL, view) for own in names]
     source, targets = (ours[0], [theirs]) if is_output else (theirs, ours)
     tiles, body = [theirs, *ours], []
     value = select(
         known.simplify(within(place, source.shape)), Read(source.name, place, source.dtype), Const(0, source.dtype)
     )
-    if turns:  # an odd number of words in a row lets threads go down a column without meeting in a bank
-        shape, pad = tuple(Const(axis.extent) for axis in axes), max(4 // source.dtype.bytes, 1)
-        tiles.append(Tile(f"{name}.turned", source.dtype, shape, "shared", pad=pad))
+    if transposes:  # an odd number of words in a row lets threads go down a column without meeting in a bank
+        shape, pad = tuple(Const(axis.extent) for axis in axes), max(BANK_BYTES // source.dtype.bytes, 1)
+        tiles.append(Tile(f"{name}.turned", source.dtype, shape, Space.SHARED, pad=pad, tensor=original.name))
         body.append(Map(Read(tiles[-1].name, inner, source.dtype), value, axes))
         value = body[-1].target
     for target, piece in zip(targets, pieces_of(value, buffer.pieces), strict=True):

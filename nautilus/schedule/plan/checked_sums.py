@@ -11,11 +11,11 @@ from nautilus.schedule.rewrite.computation import Accumulation, Computation
 
 
 def needs_fallback(plan: Plan) -> bool:
-    return any(map(is_checked, plan.stages.values()))
+    return any(map(is_checked, plan.members.values()))
 
 
-def is_checked(placed: Member) -> bool:
-    stage, reduction, matmul = placed.stage, placed.stage.reduction, placed.matmul
+def is_checked(member: Member) -> bool:
+    stage, reduction, matmul = member.stage, member.stage.reduction, member.matmul
     if reduction is None or not stage.value.dtype.is_float:
         return False
     if reduction.moved_factors:

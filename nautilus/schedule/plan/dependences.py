@@ -47,7 +47,7 @@ class Dependences:
     @staticmethod
     def of(stages: Mapping[str, Computation]) -> "Dependences":
         """The reads in each stage's innermost loop. Its finish reads only rolled stages and global memory."""
-        rolled = {name for name, stage in stages.items() if stage.host}
+        rolled = {name for name, stage in stages.items() if stage.rolled_into}
         late = {
             name: [x for x in uses_in(name, *stage.late) if x.read.tensor in rolled] for name, stage in stages.items()
         }

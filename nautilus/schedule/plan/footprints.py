@@ -62,12 +62,12 @@ class AccessRange:
         return sum(stride * (extent - 1) for stride, extent in self.terms) + 1
 
 
-def reach(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> AccessRange | None:
+def access_range(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> AccessRange | None:
     """What a subscript can be while the `fixed` variables stand still. None if that has no known bound."""
     form = linear(ranges.simplify(subscript))
     base, terms = Linear({}, form.constant), []
     for atom, coefficient in form.terms.items():
-        found = _atom_reach(atom, fixed, ranges)
+        found = _atom_range(atom, fixed, ranges)
         if found is None:
             return None
         low, width = found
@@ -76,7 +76,7 @@ def reach(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> AccessRang
     return AccessRange(Linear(base.terms).expr, base.constant, tuple(terms))
 
 
-def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Expr, int] | None:
+def _atom_range(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Expr, int] | None:
     """Its least value, and how many follow from there."""
     if not atom.tensors and all(name in fixed for name in atom.free):
         return atom, 1
@@ -84,7 +84,7 @@ def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Exp
     whole = (Const(int(lo)), int(hi - lo) + 1) if hi - lo < _HUGE else None
     if atom.tensors or not isinstance(atom, Op) or not any(name in fixed for name in atom.free):
         return whole
-    parts = [reach(arg, fixed, ranges) for arg in atom.args] if atom.name in ("floordiv", "min", "max") else []
+    parts = [access_range(arg, fixed, ranges) for arg in atom.args] if atom.name in ("floordiv", "min", "max") else []
     match parts:
         case [AccessRange() as a, AccessRange() as b] if atom.name != "floordiv":
             width = max(a.width, b.width)
@@ -96,10 +96,10 @@ def _atom_reach(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Exp
     return whole if whole and whole[1] <= width else (low, width)
 
 
-def cover(reaches: Sequence[AccessRange | None], whole: Range, edge: Expr | None) -> Footprint | None:
-    """One cover for several subscripts. With no common base it is the whole axis, or None if that has no fixed size."""
-    known = [found for found in reaches if found is not None]
-    if len(known) < len(reaches) or len({found.base for found in known}) > 1:
+def footprint(accessed: Sequence[AccessRange | None], whole: Range, edge: Expr | None) -> Footprint | None:
+    """One footprint for several subscripts. With no common base: the whole axis, or None if that is dynamic."""
+    known = [found for found in accessed if found is not None]
+    if len(known) < len(accessed) or len({found.base for found in known}) > 1:
         size = as_int(extent_of(whole))
         return None if size is None else Footprint(whole.lo, ((1, max(size, 1)),), edge, is_whole=True)
     start = min(found.offset for found in known)

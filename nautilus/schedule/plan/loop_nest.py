@@ -3,16 +3,25 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 from nautilus.errors import ScheduleError, Span, suggest
 from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Var, as_int, less, substitute
 from nautilus.lang.ir.limits import MAX_LOOPS
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Value, Word
-from nautilus.schedule.directives import AXES, FACTOR, check_number
+from nautilus.schedule.directives import AXES, FACTOR, Level, check_number
 from nautilus.schedule.schedule import integer, option, word
 
-GRID = ("block", "cluster")  # the levels whose loops stand still within a block
+LONGEST_TILE = 1 << 20  # along a dynamic extent; a longer region is one that follows the extent
+
+
+class Mark(StrEnum):
+    """What `unroll` or `vectorize` has said of a loop."""
+
+    NONE = ""
+    UNROLL = "unroll"
+    VECTORIZE = "vectorize"
 
 
 @dataclass(frozen=True)
@@ -22,16 +31,16 @@ class Loop:
     extent: Expr
     indices: tuple[str, ...]  # of which it is a digit
     reduces: bool
-    level: str = ""  # what it is bound to; a loop with none is sequential
+    level: Level = Level.NONE  # what it is bound to
     axis: str = ""  # x, y or z, if its binding named one
-    turn: int = 0  # among the loops of its level, a later turn varies faster
-    mark: str = ""  # unroll or vectorize
+    order: int = 0  # in which loops were bound; among those of one level, a later one varies faster
+    mark: Mark = Mark.NONE
     span: Span | None = field(default=None, compare=False)  # of the directive that last touched it
     rank: str = field(default="", compare=False)  # for a cluster's loop: the variable that its kernel's stages share
 
     @property
     def id(self) -> str:
-        """Its variable's name, which no user's name can equal."""
+        """The name of its variable, which no user's name can equal."""
         return f"{self.stage}.{self.name}"
 
     @property
@@ -44,8 +53,26 @@ class Loop:
         return as_int(self.extent)
 
     @property
+    def site(self) -> Site:
+        return Site(self.stage, self.name)
+
+    @property
+    def is_bound(self) -> bool:
+        return self.level is not Level.NONE
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it is neither bound nor marked, and so may still be split, fused or bound."""
+        return self.level is Level.NONE and self.mark is Mark.NONE
+
+    @property
+    def is_in_grid(self) -> bool:
+        """Whether it is fixed within a block."""
+        return self.level in (Level.BLOCK, Level.CLUSTER)
+
+    @property
     def is_threaded(self) -> bool:
-        return self.level not in ("", *GRID)
+        return self.level in (Level.WARPGROUP, Level.WARP, Level.THREAD)
 
 
 def size_of(loops: Iterable[Loop]) -> int:
@@ -55,6 +82,8 @@ def size_of(loops: Iterable[Loop]) -> int:
 
 @dataclass(frozen=True)
 class Nest:
+    """The loops of one stage."""
+
     stage: str
     loops: tuple[Loop, ...]  # outermost first
     counts: Mapping[str, Expr]  # for each index, how far it is from its start, in the loops' variables
@@ -62,6 +91,7 @@ class Nest:
     digits: tuple[str, ...] = ()  # the loops, most significant first within each index
     successors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of loops that are gone
     orders: tuple[tuple[tuple[str, ...], ...], ...] = ()  # each reorder: for each loop it named, what that is now
+    launch_loop: Loop | None = None  # bound to launch: it runs on the host, and is not among the `loops`
 
     @staticmethod
     def of(stage: str, spatial: Mapping[str, Expr], reducing: Mapping[str, Expr]) -> "Nest":
@@ -76,6 +106,9 @@ class Nest:
             if loop.name == name:
                 return loop
         names = [loop.name for loop in self.loops]
+        if self.launch_loop and name == self.launch_loop.name:
+            message = f"{self.stage}.{name} is bound to launch, so it is not a loop of the kernel"
+            raise ScheduleError(message, span, f"the loops of {self.stage} are: {', '.join(names)}")
         if name in self.successors:
             message = f"{self.stage}.{name} is gone: it became {', '.join(self.successors[name])}"
             raise ScheduleError(message, span, f"the loops of {self.stage} are: {', '.join(names)}")
@@ -87,18 +120,29 @@ class Nest:
     def digits_of(self, index: str) -> list[Loop]:
         return [loop for name in self.digits if index in (loop := self.loop(name)).indices]
 
-    def bound_to(self, level: str) -> list[Loop]:
-        """Slowest first: loops bound to the bare level, then z, y and x."""
+    def bound_to(self, level: Level) -> list[Loop]:
+        """The loops of a level, slowest first: those bound to the bare level, then to z, y and x."""
         loops = [loop for loop in self.loops if loop.level == level]
-        return sorted(loops, key=lambda loop: (("", *AXES).index(loop.axis), loop.turn))
+        return sorted(loops, key=lambda loop: (("", *AXES).index(loop.axis), loop.order))
 
     @property
     def grid(self) -> list[Loop]:
-        return [loop for level in GRID for loop in self.bound_to(level)]
+        return [*self.bound_to(Level.BLOCK), *self.bound_to(Level.CLUSTER)]
+
+    @property
+    def names(self) -> set[str]:
+        """Every name that one of its loops has, or has had."""
+        return {*self.successors, *(loop.name for loop in (*self.loops, self.launch_loop) if loop)}
+
+    @property
+    def result_tails(self) -> list[Expr]:
+        """The tails that switch off whole results. The others switch off terms."""
+        reducing = {loop.rank or loop.id for loop in self.loops if loop.reduces}
+        return [tail for tail in self.tails if tail.free.isdisjoint(reducing)]
 
     def with_rank(self, rank: str) -> "Nest":
-        """The loop that is bound to the cluster, if there is one, counts by this variable."""
-        for loop in self.bound_to("cluster"):
+        """The nest with this variable for its loop that is bound to the cluster, if it has one."""
+        for loop in self.bound_to(Level.CLUSTER):
             return self._with(replace(loop, rank=rank))._substitute({loop.id: Var(rank)})
         return self
 
@@ -123,7 +167,7 @@ class Nest:
             case "bind":
                 return self._bind(args, option(directive, "to"))
             case "unroll" | "vectorize":
-                return self._mark(args, directive.name)
+                return self._mark(args, Mark(directive.name))
             case "reverse":
                 flips = {loop.id: loop.extent - 1 - loop.var for loop in self._distinct(args)}
                 return self._substitute(flips)
@@ -138,8 +182,8 @@ class Nest:
 
     def _plain(self, name: Value, action: str) -> Loop:
         loop = self.loop(word(name), name.span)
-        if loop.level or loop.mark:
-            state = f"bound to {loop.level}" if loop.level else f"marked {loop.mark}"
+        if not loop.is_free:
+            state = f"bound to {loop.level}" if loop.is_bound else f"marked {loop.mark}"
             hint = "a loop is bound, unrolled or vectorized once, after it is split and fused"
             raise ScheduleError(f"cannot {action} {loop.name}: it is already {state}", name.span, hint)
         return loop
@@ -153,7 +197,7 @@ class Nest:
         gone, names = [loop.name for loop in old], tuple(loop.name for loop in new)
         kept = [loop for loop in self.loops if loop not in old]
         for position, loop in enumerate(new):
-            if loop.name in (*(other.name for other in kept), *names[:position]):
+            if loop.name in (*(other.name for other in (*kept, self.launch_loop) if other), *names[:position]):
                 raise ScheduleError(f"{self.stage} already has a loop {loop.name}", loop.span)
 
         def renamed(group: Iterable[str]) -> tuple[str, ...]:
@@ -213,26 +257,44 @@ class Nest:
 
     def _bind(self, names: Sequence[Value], to: Value | None) -> "Nest":
         assert to is not None
-        level, axis = (to.stage, to.loop) if isinstance(to, Site) else (word(to), "")
+        level, axis = (Level(to.stage), to.loop) if isinstance(to, Site) else (Level(word(to)), "")
         nest = self
         for name in names:
-            loop = nest._plain(name, "bind") if level == "block" else nest._static(name, "bind")
+            if level == Level.LAUNCH:
+                nest = nest._bind_to_launch(name)
+                continue
+            loop = nest._plain(name, "bind") if level == Level.BLOCK else nest._static(name, "bind")
             for other in nest.loops:
                 if axis and (other.level, other.axis) == (level, axis):
                     message = f"{level}.{axis} takes 1 loop, but this makes 2: {other.name} and {loop.name}"
                     raise ScheduleError(message, name.span, f"fuse them, use another axis, or bind both to={level}")
-                if other.level == level == "cluster":
+                if other.level == level == Level.CLUSTER:
                     message = f"a cluster takes 1 loop of a stage, but this makes 2: {other.name} and {loop.name}"
                     raise ScheduleError(message, name.span, "fuse them")
-            turn = max(other.turn for other in nest.loops) + 1
-            nest = nest._with(replace(loop, level=level, axis=axis, turn=turn, span=name.span))
+            order = max(other.order for other in nest.loops) + 1
+            nest = nest._with(replace(loop, level=level, axis=axis, order=order, span=name.span))
         return nest
 
-    def _mark(self, names: Sequence[Value], mark: str) -> "Nest":
+    def _bind_to_launch(self, name: Value) -> "Nest":
+        loop = self._plain(name, "bind")
+        if self.launch_loop:
+            message = f"a launch takes 1 loop, but this makes 2: {self.launch_loop.name} and {loop.name}"
+            raise ScheduleError(message, name.span, "fuse them")
+        for index in (index for index in loop.indices if len(self.digits_of(index)) == 1):
+            message = f"cannot bind {loop.name} to launch: the kernel would have no loop left along {index}"
+            raise ScheduleError(message, name.span, "split it, even by 1, and bind the outer loop")
+        return replace(
+            self,
+            loops=tuple(other for other in self.loops if other != loop),
+            digits=tuple(digit for digit in self.digits if digit != loop.name),
+            launch_loop=replace(loop, level=Level.LAUNCH, span=name.span),
+        )
+
+    def _mark(self, names: Sequence[Value], mark: Mark) -> "Nest":
         nest = self
         for name in names:
             for other in nest.loops:
-                if other.mark == mark == "vectorize":
+                if other.mark == mark == Mark.VECTORIZE:
                     raise ScheduleError(f"{self.stage} already vectorizes {other.name}", name.span, "unroll this one")
             nest = nest._with(replace(nest._static(name, mark), mark=mark, span=name.span))
         return nest

@@ -1,74 +1,122 @@
-"""The order of a stage's loops: which orders are legal, and which loops are serial."""
+"""The order of a member's loops: which orders are legal, and which loops are serial."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from nautilus.errors import ScheduleError
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.expr import Const
 from nautilus.lang.syntax.schedule_ast import Directive, Site
-from nautilus.schedule.plan.loop_nest import GRID, Loop, Nest, size_of
-from nautilus.schedule.plan.plan import Member
-from nautilus.schedule.plan.tensorize import SHAPES
-from nautilus.schedule.rewrite.computation import Computation
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.loop_nest import Loop, Nest, size_of
+from nautilus.schedule.plan.plan import Matmul, Member
+from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
-from nautilus.schedule.rewrite.scan_scatter import scan_loops
 from nautilus.schedule.schedule import word
 
 
 def bounded_by(stage: Computation, nest: Nest) -> Iterator[tuple[Loop, Loop]]:
-    """Pairs of sequential loops: the outermost one of an index, and one of a reduction whose bounds depend on it."""
+    """Pairs of unbound loops: the outermost one of an index, and one of a reduction whose bounds depend on it."""
     needs = stage.reduction.needs if stage.reduction else {}
     for loop in nest.loops:
         for index in sorted({needed for own in loop.indices for needed in needs.get(own, ())} & nest.counts.keys()):
             outer = nest.digits_of(index)[0]
-            if not loop.level and not outer.level and outer != loop:
+            if not loop.is_bound and not outer.is_bound and outer != loop:
                 yield outer, loop
 
 
 def check_reorder(stage: Computation, nest: Nest, directive: Directive) -> None:
-    """A reduction's loop stays inside the outermost loop of each index that its bounds depend on."""
+    """Refuses to move a reduction's loop outside the outermost loop of an index that its bounds depend on."""
     for name in directive.args:
         for outer, loop in bounded_by(stage, nest):
             if word(name) in (loop.name, outer.name) and nest.position(loop.name) < nest.position(outer.name):
-                message = (
-                    f"{loop.name} cannot stand outside {outer.name}: its bounds depend on {' and '.join(outer.indices)}"
-                )
+                indices = " and ".join(outer.indices)
+                message = f"{loop.name} cannot stand outside {outer.name}: its bounds depend on {indices}"
                 raise ScheduleError(message, name.span, f"put {outer.name} before {loop.name}")
 
 
-def _stepping(placed: Member) -> Iterator[Loop]:
-    """Outer loops that are serial though nothing is attached: a scan's, and those that a mask can trim."""
-    nest, reduction = placed.nest, placed.stage.reduction
-    free = [loop for loop in scan_loops(placed) if loop.level != "block"]
-    yield from (loop for loop in free[:-1][:1] if not loop.level and not loop.mark)
-    for index in reduction.ranges if reduction and not placed.is_rolled else ():
-        assert reduction is not None
-        loop, *inner = [x for x in nest.digits_of(index.name) if x.level not in GRID] or nest.digits_of(index.name)
-        leads = all(x.level or x.reduces or x.size == 1 for x in nest.loops[: nest.position(loop.name)])
-        if inner and leads and not loop.level and not loop.mark and any(bounds_of(reduction.where, index.name)):
+def serial_loops(member: Member, sites: Iterable[Site], threads: int) -> tuple[Loop, ...]:
+    """The loops that a whole block walks in step. The other unbound ones are tile axes, which each thread walks."""
+    nest = member.nest
+    forced = [nest.loop(site.loop) for site in sites if site.stage == member.name]
+    forced += [loop for loop in nest.loops if not loop.is_bound and loop.size is None]
+    forced += [*_over_scan_chunks(member), *_trimmable(member), *_over_finished_results(member, threads)]
+    end = max((nest.position(loop.name) + 1 for loop in forced), default=0)
+    serial = tuple(loop for loop in nest.loops[:end] if not loop.is_bound)
+    if matmul := member.matmul:
+        for loop in (loop for loop in serial if loop in _owned(matmul)):
+            last = nest.loops[end - 1].name
+            message = f"{matmul.unit.name} owns {loop.name}, so nothing can be attached at or inside it, as at {last}"
+            raise ScheduleError(message, matmul.span, f"split {loop.name}, or reorder it inside {last}")
+    return serial
+
+
+def _owned(matmul: Matmul) -> tuple[Loop, ...]:
+    return matmul.rows[0], matmul.columns[0], matmul.inner
+
+
+def _over_scan_chunks(member: Member) -> list[Loop]:
+    """The loop from one chunk of a scan to the next."""
+    outer = [loop for loop in member.scanned if loop.level != Level.BLOCK][:-1]
+    return [loop for loop in outer[:1] if loop.is_free]
+
+
+def _trimmable(member: Member) -> Iterator[Loop]:
+    """The outer loops of a reduction whose ends a mask lets the block skip."""
+    nest, reduction = member.nest, member.stage.reduction
+    if reduction is None or member.is_online:
+        return
+    for index in member.stage.reducing:
+        loop, *inner = [x for x in nest.digits_of(index) if not x.is_in_grid] or nest.digits_of(index)
+        leads = all(x.is_bound or x.reduces or x.size == 1 for x in nest.loops[: nest.position(loop.name)])
+        if inner and leads and loop.is_free and any(bounds_of(reduction.where, index)):
             yield loop
 
 
-def serial_loops(placed: Member, sites: Iterable[Site], threads: int) -> tuple[Loop, ...]:
-    """The loops that a whole block walks in step. The other unbound ones are tile axes, which each thread walks."""
-    nest, matmul = placed.nest, placed.matmul
-    ends = [nest.position(site.loop) + 1 for site in sites if site.stage == placed.name]
-    ends += [position + 1 for position, loop in enumerate(nest.loops) if not loop.level and loop.size is None]
-    owned = (matmul.rows[0], matmul.columns[0], matmul.inner) if matmul else ()
-    rows = matmul.rows if matmul else ()
-    filling = [x for at, x in enumerate(rows) if matmul and size_of(rows[: at + 1]) <= SHAPES[matmul.instruction][0]]
-    if (
-        placed.stage.reduction
-        and not placed.is_rolled
-        and (matmul or threads == 1 or any(loop.level == "thread" for loop in placed.threaded))
-    ):
-        # Results that are finished one after another need no accumulator each.
-        leading = takewhile(lambda x: x.level or not (x.reduces or x.mark or x in (*owned, *filling)), nest.loops)
-        ends.append(len(list(leading)))
-    ends += [nest.position(loop.name) + 1 for loop in _stepping(placed)]
-    serial = tuple(loop for loop in nest.loops[: max(ends, default=0)] if not loop.level)
-    for loop in serial:
-        if matmul and loop in owned:
-            last = nest.loops[max(ends) - 1].name
-            message = f"{matmul.instruction} owns {loop.name}, so nothing can be attached at or inside it, as at {last}"
-            raise ScheduleError(message, matmul.span, f"split {loop.name}, or reorder it inside {last}")
-    return serial
+def _over_finished_results(member: Member, threads: int) -> list[Loop]:
+    """The loops outside a reduction, where threads are laid out already. Results that take turns share registers."""
+    matmul = member.matmul
+    is_laid_out = matmul or threads == 1 or any(loop.level == Level.THREAD for loop in member.threaded)
+    if member.stage.reduction is None or member.is_online or not is_laid_out:
+        return []
+    in_instruction: list[Loop] = []
+    if matmul:
+        filling = (loop for at, loop in enumerate(matmul.rows) if size_of(matmul.rows[: at + 1]) <= matmul.unit.rows)
+        in_instruction = [*_owned(matmul), *filling]
+
+    def is_outside(loop: Loop) -> bool:
+        return loop.is_bound or not (loop.reduces or loop.mark or loop in in_instruction)
+
+    return list(takewhile(is_outside, member.nest.loops))
+
+
+def check_accumulator(member: Member) -> None:
+    """Refuses loops inside a reduction that would need an accumulator of no fixed size."""
+    for loop in (loop for loop in member.accumulator_loops if loop.size is None):
+        inside = member.serial[member.accumulator_depth].name
+        message = f"the results of {member.name} inside {inside} have no fixed number"
+        hint = f"{loop.name}'s extent is known only at run time: bind it to block, or move it outside"
+        raise ScheduleError(message, loop.span or member.stage.span, hint)
+
+
+def check_scan(member: Member) -> None:
+    """Refuses a scan whose loops do not visit its whole index in order."""
+    stage, scan, loops = member.stage, member.stage.scan, member.scanned
+    if scan is None:
+        return
+    if member.site and not _takes_whole(member, scan.index):
+        message = f"{stage.name} is a scan, so it must be computed for all of {scan.index} at once"
+        raise ScheduleError(message, member.site.span, "use a loop further out, or compute_root()")
+    steps = linear(member.nest.counts[scan.index]).terms
+    outer = [loop for loop in loops[:1] if loop.level == Level.BLOCK] + [x for x in member.serial if x in loops]
+    for at, loop in enumerate(loops):
+        is_ordered = loop == outer[at] if at < len(outer) else not loop.is_in_grid
+        if len(loop.indices) > 1 or steps.get(loop.var, 0) <= 0 or not is_ordered:
+            message = f"the scan along {scan.index} cannot run through {loop.name} there"
+            hint = "its loops go upwards, unfused: the first may be bound to block, then come the serial ones in order"
+            raise ScheduleError(message, loop.span or stage.span, hint)
+
+
+def _takes_whole(member: Member, index: str) -> bool:
+    axis, part = next(pair for pair in zip(member.stage.axes, member.region, strict=True) if pair[0].name == index)
+    return part.base is axis.lo and part.is_dense and not member.window and extent_of(axis) is Const(part.extent)

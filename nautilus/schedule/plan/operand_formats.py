@@ -1,49 +1,40 @@
-"""The types in which tensor cores take a product's operands."""
+"""The types in which tensor cores take a matmul's operands."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nautilus.instructions import MMA
+from nautilus.instructions import MatmulUnit, MmaInstruction
 from nautilus.lang.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, select
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import Stages
 from nautilus.schedule.rewrite.value_ranges import holds_exactly
 
-TERM_BYTES = 32  # of one row of an operand, in one instruction
-PIECES = 3  # bf16 has 8 bits, and f32 has 24
-_FP8 = (F8E4M3, F8E5M2)
+PIECES = 3  # of bf16 that add up to an f32: it has 8 bits, and f32 has 24
+_BYTES = (I8, U8, F8E4M3, F8E5M2)
 
 
 @dataclass(frozen=True)
 class Format:
-    dtype: DType  # f32 stands for TF32
-    pieces: int = 1  # each operand is the sum of so many values of that type
+    """The instruction that serves a matmul, and how its operands are given to it."""
+
+    instruction: MmaInstruction
+    pieces: int = 1  # each operand is the sum of so many values of the instruction's type (split precision)
 
     @property
-    def terms(self) -> int:
-        """Of one instruction."""
-        return TERM_BYTES // self.dtype.bytes
+    def dtype(self) -> DType:
+        return self.instruction.operand
 
     @property
-    def columns(self) -> int:
-        """The width of an instruction is a multiple of this."""
-        return 16 if self.dtype.is_integer else 8
-
-    @property
-    def can_transpose(self) -> bool:
-        """Otherwise the terms must be neighbours in shared memory."""
-        return self.dtype.bytes == 2
-
-    @property
-    def is_flushed(self) -> bool:
-        """Tensor cores cut off bits as they add. Where that would show, each chunk's sum moves to an ordinary one."""
-        return self.pieces > 1 or self.dtype in _FP8
+    def is_promoted(self) -> bool:
+        """Whether each chunk's sum is added to an ordinary accumulator, lest the bits that tensor cores drop show."""
+        return self.pieces > 1 or self.instruction.loses_bits
 
 
 def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
     """The same values in a type of one byte, if they come from one."""
     match operand:
-        case Read() | Op("cast" | "edge", _) if operand.dtype in (I8, U8, *_FP8):
+        case Read() | Op("cast" | "edge", _) if operand.dtype in _BYTES:
             return operand if holds_exactly(operand.dtype, operand, stages) else None
         case Op("promote" | "cast", (inner,)) if operand.dtype in (BF16, I32) and (
             inner.dtype.is_float == operand.dtype.is_float
@@ -54,26 +45,29 @@ def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
     return None
 
 
-def formats(left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages) -> list[Format]:
-    """For a term of this type, the fastest first."""
+def formats(unit: MatmulUnit, left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages) -> list[Format]:
+    """The ways in which the target's unit can take a term of this type, the fastest first."""
     if problem.algorithm.is_fallback:
         return []
-    found = []
+    rows = (
+        (problem.target.instruction_for(unit, x), n) for x, n in _operand_types(left, right, dtype, problem, stages)
+    )
+    return [Format(row, pieces) for row, pieces in rows if row and row.accumulator == dtype.carrier]
+
+
+def _operand_types(
+    left: Expr, right: Expr, dtype: DType, problem: Problem, stages: Stages
+) -> Iterator[tuple[DType, int]]:
+    """The types that hold both operands as exactly as the language demands, each with its number of pieces."""
     a, b = in_bytes(left, stages), in_bytes(right, stages)
-    if (
-        a
-        and b
-        and a.dtype == b.dtype
-        and (problem.target.instruction_for(MMA, a.dtype) if a.dtype in _FP8 else dtype.carrier == I32)
-    ):
-        found.append(Format(a.dtype))
-    if dtype == BF16:
-        found.append(Format(BF16))
-    if dtype == F16:  # TF32 has its precision, and the range of the f32 that a computed value is carried in
-        found.append(Format(F16 if _suits_f16(left, stages) and _suits_f16(right, stages) else F32))
-    if dtype == F32 and problem.math != "ieee":
-        found.append(Format(BF16, PIECES) if problem.math == "split" else Format(F32))
-    return found
+    if a and b and a.dtype == b.dtype:
+        yield a.dtype, 1
+    if dtype == F16 and not (_suits_f16(left, stages) and _suits_f16(right, stages)):
+        yield F32, 1  # TF32 has the precision of f16, and the range of the f32 that a computed value is carried in
+    elif dtype == F32 and problem.math == "split":
+        yield BF16, PIECES
+    elif dtype.bytes > 1 and (dtype != F32 or problem.math == "tf32"):
+        yield dtype, 1
 
 
 def _suits_f16(operand: Expr, stages: Stages) -> bool:

@@ -1,20 +1,70 @@
-"""A schedule applied: a loop nest and a placement for each stage, and the copies that serve its reads."""
+"""The Plan form, which is a schedule applied: kernels, each with its loops and its members.
+
+A member is a stage, a map from its indices to the kernel's loops, and what becomes of its tile. That has two halves:
+
+| `carry`  | From one iteration of its site to the next, the tile is                |
+| -------- | ---------------------------------------------------------------------- |
+| None     | temporary: computed afresh                                             |
+| `Online` | carried, as the accumulator of a reduction in another reduction's loop |
+| `Window` | carried, as a sliding window                                           |
+
+| `write`       | Once it is finished, the tile is                                  |
+| ------------- | ----------------------------------------------------------------- |
+| None          | only read on the chip                                             |
+| `Stored`      | written to global memory, each element once                       |
+| `Accumulated` | a part of the result, which is added to the other parts in memory |
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from nautilus.errors import Span
+from nautilus.instructions import MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import ZERO, Expr
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr
 from nautilus.lang.syntax.schedule_ast import Site
+from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, Nest
 from nautilus.schedule.plan.operand_formats import Format
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.rewrite.computation import Computation, extent_of
+
+
+@dataclass(frozen=True)
+class Online:
+    """The member is a reduction that takes a chunk of its terms in each iteration of another reduction's loop."""
+
+    reduction: str  # the member that has that loop; both start before it and are finished after it
+
+
+@dataclass(frozen=True)
+class Window:
+    """The member's storage outlives its site. As `loop` advances, the region slides by `step` along `axis`."""
+
+    loop: Loop
+    axis: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The member's results are written to global memory."""
+
+    owner: Expr = TRUE  # which iterations write, where several compute the same results
+
+
+@dataclass(frozen=True)
+class Accumulated:
+    """Several blocks or iterations each have some terms of the member's results, which meet in global memory."""
+
+    merge: Merge
+    parts: tuple[Loop, ...] = ()  # the loops that share out the terms, slowest first
+    owner: Expr = TRUE  # which iterations add, where several have the same terms
 
 
 @dataclass(frozen=True)
@@ -33,15 +83,18 @@ class Matmul:
     later ones, as far as they are not serial.
     """
 
-    instruction: str
+    format: Format
     rows: tuple[Loop, ...]  # innermost first
     columns: tuple[Loop, ...]
     inner: Loop
     left: Expr
     right: Expr
-    format: Format
     span: Span | None = field(compare=False)
-    lag: int = 0  # iterations by which it runs behind the other products of its loop
+    lag: int = 0  # iterations by which it runs behind the other matmuls of its loop
+
+    @property
+    def unit(self) -> MatmulUnit:
+        return self.format.instruction.unit
 
     @property
     def sides(self) -> tuple[Expr, Expr]:
@@ -50,61 +103,101 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Member:
+    """A stage in a kernel."""
+
     stage: Computation
-    nest: Nest
-    site: Site | None = None  # none for a stage that is the root of a kernel
+    nest: Nest  # its own loops, which stand at its site
+    site: Site | None = None  # none for the root, whose loops are the kernel's outermost
+    carry: Online | Window | None = None
+    write: Stored | Accumulated | None = None
+    is_sibling: bool = False  # by compute_with: it comes after the rest of its site's body, not before
     region: tuple[Footprint, ...] = ()  # what it computes each time, if it has a site
+    terms: Mapping[str, Footprint] = field(default_factory=dict)  # of each reduction index that it has only a part of
     private: tuple[Loop, ...] = ()  # the thread loops around its site: each of their iterations has its own tile
     indices: Mapping[str, Expr] = field(default_factory=dict)  # each index in terms of loops, its own and outer ones
+    bounds: tuple[Range, ...] = ()  # of its axes, if its loops may reach beyond them
+    tails: tuple[Expr, ...] = ()  # conditions on its terms, from the loops that it shares
     lanes: Mapping[str, Lane] = field(default_factory=dict)  # of its thread loops and the private ones, by id
     matmul: Matmul | None = None
-    window: "Window | None" = None
-    comes_last: bool = False  # by compute_with: after the rest of its site's body
-    tails: tuple[Expr, ...] = ()  # for a rolled stage, its host's conditions on the terms
-    owner: Expr | None = None  # if it has a site and is stored in global memory too: which iterations store it
+    serial: tuple[Loop, ...] = ()  # its loops that the block walks in step; the others are the grid or tile axes
 
     @property
     def name(self) -> str:
         return self.stage.name
 
     @property
-    def is_rolled(self) -> bool:
-        return bool(self.stage.host and self.stage.reduction)
+    def is_online(self) -> bool:
+        return isinstance(self.carry, Online)
 
     @property
-    def is_shared_by_blocks(self) -> bool:
-        """Each block has only a part of each result, so another kernel finishes them."""
-        return any(loop.reduces for loop in self.nest.bound_to("block"))
+    def window(self) -> Window | None:
+        return self.carry if isinstance(self.carry, Window) else None
 
     @property
     def threaded(self) -> tuple[Loop, ...]:
+        """The loops that are bound to threads, warps or warpgroups: those around its site, and its own."""
         return (*self.private, *(loop for loop in self.nest.loops if loop.is_threaded))
 
+    @property
+    def subscripts(self) -> list[Expr]:
+        """The element that it computes, in terms of loops."""
+        return [self.indices[axis.name] for axis in self.stage.axes]
 
-@dataclass(frozen=True)
-class Window:
-    """A stage's storage outlives its site. As `loop` advances, the region slides by `step` along `axis`."""
+    @property
+    def scanned(self) -> list[Loop]:
+        """The loops along which it scans, most significant first; none if it is no scan."""
+        return self.nest.digits_of(self.stage.scan.index) if self.stage.scan else []
 
-    loop: Loop
-    axis: int
-    step: int
+    @property
+    def tile_loops(self) -> list[Loop]:
+        """The loops that are axes of its tiles."""
+        return [*self.private, *(loop for loop in self.nest.loops if not loop.is_in_grid and loop not in self.serial)]
+
+    @property
+    def accumulator_depth(self) -> int:
+        """How many of its serial loops stand around its accumulator."""
+        if self.is_online:
+            return 0
+        carrying = (at for at, loop in enumerate(self.serial) if loop.reduces or loop in self.scanned)
+        return next(carrying, len(self.serial))
+
+    @property
+    def accumulator_loops(self) -> list[Loop]:
+        """The loops for whose every iteration its accumulator has an element."""
+        inside = (*self.serial[self.accumulator_depth :], *self.tile_loops)
+        return [loop for loop in inside if (not loop.reduces or loop in self.private) and loop not in self.scanned]
+
+    def depth_of(self, site: Site | None) -> int | None:
+        """How many of its serial loops stand around a site; None if the site is not one of its loops."""
+        if site is None or site.stage != self.name:
+            return None
+        return sum(self.nest.position(loop.name) <= self.nest.position(site.loop) for loop in self.serial)
+
+
+class Space(StrEnum):
+    """A kind of memory."""
+
+    GLOBAL = "global"
+    SHARED = "shared"
+    REGISTER = "register"
+    CHIP = "chip"  # not yet decided: registers if every thread reads only what it wrote, and else shared memory
 
 
 @dataclass(frozen=True)
 class Cache:
-    """One tile of a cache. Reads with no common base, as in A[i, k] * A[j, k], get a tile each."""
+    """One tile of a `cache` directive. Reads with no common base, as in A[i, k] * A[j, k], get a tile each."""
 
     name: str
     tensor: str
-    source: str  # the tensor, or a copy further out
-    space: str
+    source: str  # the tensor, or a cache further out
+    space: Space
     site: Site
     region: tuple[Footprint, ...]
     private: tuple[Loop, ...]
     digits: tuple[tuple[str, int], ...]  # a variable and its extent for each digit of the region
     counts: tuple[Expr, ...]  # the tile's subscripts, in those variables
     depth: int
-    via: str
+    via: Via
     pad: int | None
     swizzle: int | None
     width: int | None
@@ -113,8 +206,17 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class StagedWrite:
+    """A cache in which a root's results gather, before they go to global memory together."""
+
+    cache: Cache
+    is_full: bool  # each element of the cache that lies inside the tensor gets a result
+    width: int  # the columns that leave at a time
+
+
+@dataclass(frozen=True)
 class Buffer:
-    """A tensor in global memory: an input, an output, or a stage that is the root of a kernel."""
+    """A tensor in global memory: an input, an output or a workspace."""
 
     name: str
     dtype: DType
@@ -126,6 +228,7 @@ class Buffer:
 
     @property
     def stored(self) -> tuple[Expr, ...]:
+        """Its shape in memory."""
         return self.padded or self.shape
 
     @property
@@ -142,33 +245,53 @@ class LaunchConfig:
     persistent: bool = False
     group: tuple[str, int] | None = None  # a block loop, and how many of its values are walked together
     loaders: int = 0  # warpgroups; with none, TMA copies are issued by one more warp
-    turns: bool = False  # warpgroups issue their products one after another
+    turns: bool = False  # warpgroups issue their matmuls one after another (ping-pong)
     cluster: int = 1  # blocks
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    members: tuple[Member, ...]  # producers first, and the root last
+    config: LaunchConfig
+    launch_loop: Loop | None = None  # on the host, around its launch
+
+    @property
+    def root(self) -> Member:
+        """The member whose loops are the outermost, and so give the grid. The kernel has its name."""
+        return self.members[-1]
+
+    @property
+    def rank(self) -> str:
+        return rank_of(self.root.name)
+
+    def carried_by(self, reduction: Member) -> list[Member]:
+        """The online reductions that advance in a loop of this one."""
+        return [member for member in self.members if member.carry == Online(reduction.name)]
 
 
 @dataclass(frozen=True)
 class Plan:
     problem: Problem
-    stages: Mapping[str, Member]  # producers first
-    buffers: Mapping[str, Buffer]
-    exports: Mapping[str, Buffer]  # of stages that their own kernel has on the chip, and others read from memory
-    copies: Mapping[str, Cache]  # for each tensor, outermost first
-    serving: Mapping[Use, str]  # the copy that serves a read, if any does
-    staged: Mapping[str, Cache]  # the copy through which a root is written, if any
-    kernels: Mapping[str, LaunchConfig]  # by root, in order
-    serial: Mapping[str, tuple[Loop, ...]]  # each stage's serial loops; its other loops are the grid or tile axes
+    kernels: Mapping[str, KernelPlan]  # by root, in the order of their launches
+    members: Mapping[str, Member]  # of all kernels, producers first
+    buffers: Mapping[str, Buffer]  # of the tensors that every reader finds in global memory
+    exports: Mapping[str, Buffer]  # of those that their own kernel has on the chip, and only later ones read there
+    caches: Mapping[str, Cache]  # for each tensor, outermost first
+    serving: Mapping[Use, str]  # the cache that serves a read, if any does
+    staged: Mapping[str, StagedWrite]  # by root
     ranges: Ranges  # of every loop, digit and dynamic size
     has_fallback: bool = False  # its checked sums set the flag for one
 
-    def root_of(self, stage: str) -> str:
-        return root_of(stage, self.stages)
+    def kernel_of(self, stage: str) -> KernelPlan:
+        return self.kernels[root_of(stage, self.members)]
 
-    def rolled_in(self, host: str) -> list[Member]:
-        return [placed for placed in self.stages.values() if placed.is_rolled and placed.stage.host == host]
+    def buffer_of(self, stage: str) -> Buffer:
+        """Where a member that writes to global memory does so."""
+        return self.buffers.get(stage) or self.exports[stage]
 
 
-def root_of(stage: str, placed: Mapping[str, Member]) -> str:
-    while site := placed[stage].site:
+def root_of(stage: str, members: Mapping[str, Member]) -> str:
+    while site := members[stage].site:
         stage = site.stage
     return stage
 

@@ -10,7 +10,7 @@ from nautilus.lang.ir.expr import Expr, Op, as_int, nodes
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.operand_formats import PIECES, plain_read
 from nautilus.schedule.plan.plan import Buffer, Member
-from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.problem import DYNAMIC_STRIDE, Problem, View
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.schedule import integer, option, subject
 
@@ -18,8 +18,8 @@ _LINE, _SECTOR = 128, 32  # bytes; long rows start at a line, and short ones at 
 
 
 def memory_order(buffer: Buffer) -> list[int]:
-    """Its axes, slowest first."""
-    steps = [abs(2**62 if (step := as_int(stride)) is None else step) for stride in buffer.view.strides]
+    """A buffer's axes, slowest first."""
+    steps = [abs(DYNAMIC_STRIDE if (step := as_int(stride)) is None else step) for stride in buffer.view.strides]
     return sorted(range(len(steps)), key=lambda axis: (-steps[axis], axis))
 
 
@@ -45,10 +45,10 @@ def repacked(buffer: Buffer, directive: Directive, problem: Problem) -> Buffer:
     )
 
 
-def check_repack(directive: Directive, buffer: Buffer, placed: Mapping[str, Member]) -> None:
+def check_repack(directive: Directive, buffer: Buffer, members: Mapping[str, Member]) -> None:
     name = subject(directive)
-    for reader in (reader for reader in placed.values() if name in reader.stage.tensors):
-        if name in placed:
+    for reader in (reader for reader in members.values() if name in reader.stage.tensors):
+        if name in members:
             raise ScheduleError(f"{name} cannot be repacked: {reader.name} reads it", directive.span, "remove repack")
         if buffer.pieces > 1 and not _takes_in_pieces(reader, name):
             message = f"{name} cannot be repacked in pieces: {reader.name} needs it whole"

@@ -1,23 +1,28 @@
-"""Where things may be computed. Errors, completion and the fuzzer all ask here."""
+"""Sites: the loops around a point of the program, what is fixed there, and where a stage may be computed."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import Expr
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import Range
+from nautilus.lang.ir.expr import Expr, as_int
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.dependences import Use
-from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
+from nautilus.schedule.plan.loop_nest import LONGEST_TILE, Loop
 from nautilus.schedule.plan.plan import Member
+from nautilus.schedule.rewrite.computation import extent_of
 
-Path = tuple[Loop, ...]  # the loops around a point of the program, outermost first
+Path = tuple[Loop, ...]  # the loops of a kernel around a point of it, outermost first
 
 
 @dataclass(frozen=True)
 class Access:
     """A read of a tensor, by a stage or by one of its own caches, in terms of loops."""
 
-    by: Use | str  # a stage's read, or a copy's name
+    by: Use | str  # a stage's read, or a cache's name
     subscripts: tuple[Expr, ...]
     clamped: bool
     path: Path
@@ -27,18 +32,56 @@ class Access:
     def reader(self) -> str:
         return self.by.reader if isinstance(self.by, Use) else "its cache"
 
+    @property
+    def is_gather(self) -> bool:
+        return any(subscript.tensors for subscript in self.subscripts)
+
     def is_inside(self, path: Path, private: Sequence[Loop]) -> bool:
         return self.path[: len(path)] == path and all(loop in self.threads for loop in private)
 
 
-def loops_of(stage: str, placed: Mapping[str, Member]) -> Path:
-    site = placed[stage].site
-    return (*(path_to(site, placed) if site else ()), *placed[stage].nest.loops)
+@dataclass(frozen=True)
+class Scope:
+    """The variables that are fixed inside a given loop. Regions there are found by letting all the others vary."""
+
+    site: Site
+    fixed: Collection[str]
+    ranges: Ranges
+
+    def grouped(self, accesses: Iterable[Access]) -> list[list[Access]]:
+        """The accesses in groups that differ only by constant offsets, so that one tile can serve each group."""
+        groups = defaultdict(list)
+        for access in accesses:
+            found = (access_range(subscript, self.fixed, self.ranges) for subscript in access.subscripts)
+            groups[tuple(each.base if each else None for each in found)].append(access)
+        return list(groups.values())
+
+    def region(
+        self, tensor: str, accesses: Sequence[Access], axes: Sequence[Range], shape: Sequence[Expr]
+    ) -> tuple[Footprint, ...]:
+        """The part of a tensor that the accesses touch in one iteration. `shape` is what clamped ones are held to."""
+        parts, clamped = [], any(access.clamped for access in accesses)
+        for at, axis in enumerate(axes):
+            touched = [access_range(access.subscripts[at], self.fixed, self.ranges) for access in accesses]
+            part = footprint(touched, axis, shape[at] if clamped else None)
+            if part is None or (part.extent > LONGEST_TILE and as_int(extent_of(axis)) is None):
+                message = f"the part of {tensor} needed at {self.site.stage}.{self.site.loop} has no fixed size"
+                hint = "split the loop whose extent is known only at run time, and use its outer part or a loop inside"
+                raise ScheduleError(message, self.site.span, hint)
+            parts.append(part)
+        return tuple(parts)
 
 
-def path_to(site: Site, placed: Mapping[str, Member]) -> Path:
-    loops = loops_of(site.stage, placed)
-    return loops[: loops.index(placed[site.stage].nest.loop(site.loop, site.span)) + 1]
+def loops_of(stage: str, members: Mapping[str, Member]) -> Path:
+    """The loops around a member's innermost statement."""
+    site = members[stage].site
+    return (*(path_to(site, members) if site else ()), *members[stage].nest.loops)
+
+
+def path_to(site: Site, members: Mapping[str, Member]) -> Path:
+    """The loops around a site, with its own as the last."""
+    loops = loops_of(site.stage, members)
+    return loops[: loops.index(members[site.stage].nest.loop(site.loop, site.span)) + 1]
 
 
 def threads_on(path: Path) -> tuple[Loop, ...]:
@@ -53,23 +96,26 @@ def legal_sites(accesses: Sequence[Access]) -> Path:
     return common
 
 
-def check_site(stage: Member, site: Site, accesses: Sequence[Access], placed: Mapping[str, Member]) -> Path:
+def check_site(member: Member, site: Site, accesses: Sequence[Access], members: Mapping[str, Member]) -> Path:
     """The path to a compute_at's site, if the stage may be computed there."""
     legal = legal_sites(accesses)
-    for position, loop in enumerate(legal):
-        if (loop.stage, loop.name) == (site.stage, site.loop):
-            return legal[: position + 1]
-    options = ["compute_root()", *["inline()"] * (not stage.stage.reduction), *(f"compute_at({x.id})" for x in legal)]
-    if site.stage not in placed:
-        reason = f"{site.stage} does not read it, or has no loops since it is inlined"
-    else:
-        try:
-            path = path_to(site, placed)
-        except ScheduleError as error:
-            reason = error.message
-        else:
-            outside = [access for access in accesses if not access.is_inside(path, threads_on(path))]
-            also = "also " * (len(outside) < len(accesses))
-            reason = f"{outside[0].reader} {also}reads it, outside that loop" if outside else "nothing there reads it"
-    message = f"{stage.name} cannot be computed at {site.stage}.{site.loop}: {reason}"
+    for at, loop in enumerate(legal):
+        if loop.site == site:
+            return legal[: at + 1]
+    options = ["compute_root()"] if member.stage.reduction else ["compute_root()", "inline()"]
+    options += [f"compute_at({loop.id})" for loop in legal]
+    message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: {_why_not(site, accesses, members)}"
     raise ScheduleError(message, site.span, f"legal here: {', '.join(options)}")
+
+
+def _why_not(site: Site, accesses: Sequence[Access], members: Mapping[str, Member]) -> str:
+    if site.stage not in members:
+        return f"{site.stage} does not read it, or has no loops since it is inlined"
+    try:
+        path = path_to(site, members)
+    except ScheduleError as error:
+        return error.message
+    outside = [access for access in accesses if not access.is_inside(path, threads_on(path))]
+    if not outside:
+        return "nothing there reads it"
+    return f"{outside[0].reader} {'also reads' if len(outside) < len(accesses) else 'reads'} it, outside that loop"

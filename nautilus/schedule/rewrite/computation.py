@@ -92,10 +92,24 @@ class Computation:
     value: Expr  # the stage's value, or the term of its fold. `pad` is now a select; `edge` remains
     reduction: Accumulation | None
     span: Span | None
-    host: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
+    rolled_into: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
     zero_unless: Expr = TRUE
     linear_form: LinearForm | None = None
     is_weights: bool = False  # exponentials against a running extreme, so none is above 1
+    made_for: str = ""  # if rolling made it: the user's stage that it serves
+
+    @property
+    def scan(self) -> PrefixScan | None:
+        return self.linear_form if isinstance(self.linear_form, PrefixScan) else None
+
+    @property
+    def scatter(self) -> Scatter | None:
+        return self.linear_form if isinstance(self.linear_form, Scatter) else None
+
+    @property
+    def reducer(self) -> Accumulation | LinearForm | None:
+        """How it combines terms, if it has any."""
+        return self.reduction or self.linear_form
 
     @property
     def result_axes(self) -> tuple[Range, ...]:

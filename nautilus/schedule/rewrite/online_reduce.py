@@ -59,7 +59,7 @@ def roll(
     shrinks = group.shrinks_weights()
     for name in group.members:
         stage = _Term(group, group.stages[name], shrinks).rewritten()
-        group.stages[name] = stage if name == host else replace(stage, host=host)
+        group.stages[name] = stage if name == host else replace(stage, rolled_into=host)
     for name in sorted(group.absorbed.keys() - group.stages.keys()):
         raise group.refuse(f"{name} reads a result that is not final in the loop", f"inline {name}")
     return group.stages
@@ -126,10 +126,26 @@ class _Group:
         return value
 
     def add(
-        self, name: str, axes: Collection[Range], value: Expr, like: Computation, reduction: Accumulation | None = None
+        self,
+        serves: str,
+        role: str,
+        axes: Collection[Range],
+        value: Expr,
+        like: Computation,
+        reduction: Accumulation | None = None,
     ) -> str:
-        name = fresh(name, self.stages)
-        self.stages[name] = Computation(name, tuple(axes), value.dtype.carrier, value, reduction, like.span, self.host)
+        """Makes a stage for one of the user's, and returns its name. With no `role`, it is the user's stage itself."""
+        name = fresh(f"{serves}.{role}" if role else serves, self.stages)
+        self.stages[name] = Computation(
+            name,
+            tuple(axes),
+            value.dtype.carrier,
+            value,
+            reduction,
+            like.span,
+            self.host,
+            made_for=serves if role else "",
+        )
         return name
 
     def shrinks_weights(self) -> bool:
@@ -149,9 +165,7 @@ class _Group:
         bare, scale = split_scale(core)
         if f"{name}.terms" not in self.stages:
             mask = all_of([reduction.where, mask])
-            terms = self.add(
-                f"{name}.terms", stage.indices, select(mask, bare, Const(_worst(stage), bare.dtype)), stage
-            )
+            terms = self.add(name, "terms", stage.indices, select(mask, bare, Const(_worst(stage), bare.dtype)), stage)
             total = Var(TOTAL, stage.value.dtype)
             finish = substitute(reduction.finish, {TOTAL: _with_operand(core, bare, total)})
             read = Read(terms, tuple(Var(index.name) for index in stage.indices), bare.dtype)
@@ -275,7 +289,7 @@ class _Term:
         reduction = Accumulation("or", FALSE, self.reduction.ranges, TRUE, Var(TOTAL, BOOL), {}, support=condition)
         key = self.stage.name, condition
         if key not in group.weights:
-            group.weights[key] = group.add(f"{self.stage.name}.kept", own, condition, self.stage, reduction)
+            group.weights[key] = group.add(self.stage.name, "kept", own, condition, self.stage, reduction)
         return Read(group.weights[key], tuple(Var(axis.name) for axis in own), BOOL)
 
     def _against(self, read: Read, exponent: Expr, within: Expr) -> tuple[Separation, Expr, bool] | None:
@@ -348,18 +362,18 @@ class _Term:
         """Members whose weights are the same, but for the names of indices, share one stage."""
         group, own = self.group, {index.name: index for index in self.stage.indices}
         names = [node.name for node in nodes(value, mask) if isinstance(node, Var) and node.name in own]
-        axes, name = [own[index] for index in own if index in names], f"{extreme}.weights"
+        axes, name, role = [own[index] for index in own if index in names], extreme, "weights"
         origin = group.origins.get(written)
         if origin and set(origin.args) == set(map(Var, names)) and len(origin.args) == len(names):
-            axes, name = [own[min(arg.free)] for arg in origin.args], origin.tensor
+            axes, name, role = [own[min(arg.free)] for arg in origin.args], origin.tensor, ""
         numbered = {index: Var(f".{at}") for at, index in enumerate(names)}
         spans = tuple((own[index].lo, extent_of(own[index])) for index in names)
         key = *(group.ranges.simplify(substitute(expr, numbered)) for expr in (value, mask)), spans
         if key not in group.weights:
-            theirs = group.absorbed[name].axes if name in group.absorbed else axes
+            theirs = group.absorbed[name].axes if not role and name in group.absorbed else axes
             renamed = {mine.name: Var(axis.name) for mine, axis in zip(axes, theirs, strict=True)}
             axes = [replace(mine, name=axis.name) for mine, axis in zip(axes, theirs, strict=True)]
-            name = group.weights[key] = group.add(name, axes, substitute(value, renamed), self.stage)
+            name = group.weights[key] = group.add(name, role, axes, substitute(value, renamed), self.stage)
             group.stages[name] = replace(group.stages[name], zero_unless=substitute(mask, renamed), is_weights=True)
             group.orders[name] = [names.index(index) for index in renamed]
         name = group.weights[key]

@@ -23,7 +23,7 @@ def computations(algorithm: Algorithm, placement: Placement) -> dict[str, Comput
 @lru_cache(maxsize=64)
 def _computations(algorithm: Algorithm, placement: Placement, spans: object) -> dict[str, Computation]:
     stages = _rolled_in_order(algorithm, placement)
-    on_chip = placement.on_chip | {name for name, stage in stages.items() if stage.host}
+    on_chip = placement.on_chip | {name for name, stage in stages.items() if stage.rolled_into}
     if not algorithm.is_fallback:
         stages = {
             name: hoist(stage, on_chip, stages, algorithm, name in placement.tensorized)

@@ -8,14 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Linear, Ranges, linear
 from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, nodes, substitute
-from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Member
-from nautilus.schedule.rewrite.computation import Accumulation, Computation, LinearForm, PrefixScan, Scatter, extent_of
+from nautilus.schedule.rewrite.computation import Accumulation, Computation, LinearForm, PrefixScan, Scatter
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
 
 
@@ -50,6 +47,11 @@ def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
 def depends_on_order(reduction: Accumulation | LinearForm) -> bool:
     """Whether the result has other bits when its terms come in another order, as they do through atomics."""
     return reduction.combine in ("add", "mul", "tally") and not reduction.start.dtype.is_integer
+
+
+def has_atomics(reducer: Accumulation | LinearForm) -> bool:
+    """Whether its terms can be added to a total in memory by atomic instructions."""
+    return reducer.combine not in ("argmin", "argmax")
 
 
 @lru_cache(maxsize=64)
@@ -92,7 +94,7 @@ def as_scatter(stage: Computation, names: Sequence[str], sizes: Ranges) -> Compu
         return f"its condition does not set {name} equal to something that varies with the term"
     assert reduction is not None
     values = {name: found[name][1] for name in names}
-    if reduction.combine in ("argmin", "argmax"):
+    if not has_atomics(reduction):
         return f"{reduction.combine} has no atomic instruction"
     if any(not value.free.isdisjoint(names) for value in values.values()) or any(
         not (index.lo.free | index.hi.free) <= sizes.intervals.keys() for index in reduction.ranges
@@ -104,37 +106,3 @@ def as_scatter(stage: Computation, names: Sequence[str], sizes: Ranges) -> Compu
     scatter = Scatter(reduction.combine, reduction.start, where, reduction.finish, stage.axes, subscripts)
     axes = (*reduction.ranges, *(axis for axis in stage.axes if axis.name not in names))
     return replace(stage, axes=axes, value=substitute(stage.value, values), reduction=None, linear_form=scatter)
-
-
-def scan_loops(placed: Member) -> list[Loop]:
-    """Most significant first; none if the stage is not a scan."""
-    linear_form = placed.stage.linear_form
-    return placed.nest.digits_of(linear_form.index) if isinstance(linear_form, PrefixScan) else []
-
-
-def check_scan(placed: Member, serial: Sequence[Loop]) -> None:
-    stage, linear_form, site = placed.stage, placed.stage.linear_form, placed.site
-    if not isinstance(linear_form, PrefixScan):
-        return
-    loops, at = scan_loops(placed), [axis.name for axis in stage.axes].index(linear_form.index)
-    if site:
-        cover, axis = placed.region[at], stage.axes[at]
-        if (
-            cover.base is not axis.lo
-            or not cover.is_dense
-            or placed.window
-            or extent_of(axis) is not Const(cover.extent)
-        ):
-            message = f"{stage.name} is a scan, so it must be computed for all of {linear_form.index} at once"
-            raise ScheduleError(message, site.span, "use a loop further out, or compute_root()")
-    terms, stepping = linear(placed.nest.counts[linear_form.index]).terms, [loop for loop in serial if loop in loops]
-    outer = [*loops[:1] * (loops[0].level == "block"), *stepping]
-    for position, loop in enumerate(loops):
-        is_ordered = loop == outer[position] if position < len(outer) else loop.level not in ("block", "cluster")
-        if len(loop.indices) > 1 or terms.get(loop.var, 0) <= 0 or not is_ordered:
-            hint = "its loops go upwards, unfused: the first may be bound to block, then come the serial ones in order"
-            raise ScheduleError(
-                f"the scan along {linear_form.index} cannot run through {loop.name} there",
-                loop.span or stage.span,
-                hint,
-            )

@@ -6,69 +6,112 @@ from collections.abc import Iterator
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import Read, reads
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.plan.caches import contiguous_axis, row_alignment, tma_obstacle
+from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.plan.repack import only_as_operand
-from nautilus.schedule.rules.context import Context
+from nautilus.schedule.rules.context import Context, is_gather
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in
+from nautilus.schedule.rules.sizes import SIZES
 from nautilus.schedule.schedule import make
 
-_REUSED = {"fma": 1024, "mma": 256, "wgmma": 256}  # products with each element, from which on a copy of it pays
-_LARGE = 1 << 27  # multiplications, from which on one more launch does
+_WORTH_A_LAUNCH = 1 << 27  # multiplications, from which on a matmul takes several times as long as one more launch
+_WORTH_TRYING = _WORTH_A_LAUNCH // 8  # and from which on the search is told of the choice
 
 
 def repacks(context: Context) -> Iterator[Directive]:
-    planner = context.planner
-    for root in [
-        name
-        for name, assignment in context.partition.assigned.items()
-        if assignment.kind == "root" and name in planner.buffers
-    ]:
+    """The repacks for all matmuls. Each must be applied before the next is asked for."""
+    roots = [
+        name for name in context.partition.assigned if context.root_of(name) == name and name in context.planner.buffers
+    ]
+    for root in roots:
         for name, found in list(contractions_in(root, context)):
-            work = math.prod(context.extent((name, index.name)) for index in planner.stages[name].indices)
+            rule = _Repacking(name, found, context)
             for side, own in zip(found.sides, (found.rows, found.columns), strict=False):
-                read = plain_read(side)
-                if read and (directive := _for_operand(read, own, name, found, work, context)):
-                    yield directive
-            buffer = planner.buffers[root]
-            is_free = root in planner.problem.views and not planner.directives[root]
-            is_last = not any(root in stage.tensors for stage in planner.stages.values())
-            is_ragged = buffer.axes and tma_obstacle(buffer, writes=True) and contiguous_axis(buffer) is not None
-            if found.instruction == "wgmma" and is_free and is_last and is_ragged and _is_wanted(work, context):
-                fast = contiguous_axis(buffer) or 0
-                yield from [make(root, "repack", fast)] * context.chooser.decide(f"{root}.repack", False)
+                if read := plain_read(side):
+                    yield from rule.for_operand(read, own[0])
+            yield from rule.for_result(root)
 
 
-def _is_wanted(work: int, context: Context) -> bool:
-    return context.chooser.fork(("direct", "repacked"), work >= _LARGE, work >= _LARGE // 8)
+class _Repacking:
+    def __init__(self, name: str, found: Contraction, context: Context) -> None:
+        self.found, self.context, self.planner, self.stage = (
+            found,
+            context,
+            context.planner,
+            context.planner.stages[name],
+        )
+        self.work = context.points(name, (index.name for index in self.stage.indices))
 
+    def _is_chosen(self) -> bool:
+        return self.context.chooser.fork(
+            ("direct", "repacked"), self.work >= _WORTH_A_LAUNCH, self.work >= _WORTH_TRYING
+        )
 
-def _for_operand(
-    read: Read, own: tuple[str, ...], name: str, found: Contraction, work: int, context: Context
-) -> Directive | None:
-    planner, tensor = context.planner, read.tensor
-    stage, buffer = planner.stages[name], planner.buffers.get(tensor)
-    if buffer is None or tensor in planner.stages or planner.directives[tensor] or any(x.tensors for x in read.args):
-        return None
+    def _is_open(self, tensor: str) -> bool:
+        """Whether a tensor is one of the user's arrays, and has no directive."""
+        return tensor in self.planner.problem.views and not self.planner.directives[tensor]
 
-    def axis_of(index: str) -> int | None:
-        return next((at for at, subscript in enumerate(read.args) if index in subscript.free), None)
+    def for_operand(self, read: Read, across: str) -> Iterator[Directive]:
+        """Copies an input whose rows run the wrong way or are not aligned, or that is needed in pieces."""
+        tensor = read.tensor
+        if tensor in self.planner.stages or not self._is_open(tensor) or is_gather(read):
+            return
+        axis, pieces = self._wanted_axis(read, across), self._pieces(tensor)
+        if axis is None or not (pieces > 1 or self._needs_copy(read, axis)):
+            return
+        if self._is_reused(tensor) and self._is_chosen():
+            yield make(tensor, "repack", axis, pieces=pieces) if pieces > 1 else make(tensor, "repack", axis)
 
-    fast, terms, across = contiguous_axis(buffer), axis_of(found.terms), axis_of(own[0])
-    is_windowed = fast is not None and not read.args[fast].free.isdisjoint(found.taps)
-    if found.format is None:  # threads take runs of results
-        wanted = fast if fast in (terms, across) else across
-    else:
-        wanted = fast if fast == across and found.format.can_transpose and not is_windowed else terms
-    pieces = found.format.pieces if found.format else 1
-    is_alone = not any(tensor in other.tensors for other in planner.stages.values() if other is not stage)
-    pieces = pieces if is_alone and only_as_operand(tensor, stage, found.sides) else 1
-    is_aligned = row_alignment(buffer) % VECTOR_BYTES == 0 or (is_windowed and found.format is None)
-    size = math.prod(context.size(extent) for extent in buffer.shape)
-    is_reused = work >= _REUSED[found.instruction] * size or work < _LARGE // 8  # then only a sketch's name asks for it
-    if wanted is None or (wanted == fast and is_aligned and pieces == 1) or not is_reused:
-        return None
-    if len([other for other in reads(stage.value) if other.tensor == tensor]) > 1 and pieces == 1 and is_aligned:
-        return None
-    directive = make(tensor, "repack", wanted, pieces=pieces) if pieces > 1 else make(tensor, "repack", wanted)
-    return directive if _is_wanted(work, context) else None
+    def _has_window_along_rows(self, read: Read) -> bool:
+        fast = contiguous_axis(self.planner.buffers[read.tensor])
+        return fast is not None and not read.args[fast].free.isdisjoint(self.found.taps)
+
+    def _wanted_axis(self, read: Read, across: str) -> int | None:
+        """The axis that should be contiguous: the one that is, if the unit can take it so."""
+        form, fast = self.found.format, contiguous_axis(self.planner.buffers[read.tensor])
+        of_terms, of_results = (
+            next((at for at, subscript in enumerate(read.args) if index in subscript.free), None)
+            for index in (self.found.terms, across)
+        )
+        if form is None:  # threads take runs of results
+            return fast if fast in (of_terms, of_results) else of_results
+        may_stay = fast == of_results and form.instruction.can_transpose and not self._has_window_along_rows(read)
+        return fast if may_stay else of_terms
+
+    def _needs_copy(self, read: Read, axis: int) -> bool:
+        """Whether rows are misaligned, or must be turned. One layout cannot suit two different reads."""
+        buffer = self.planner.buffers[read.tensor]
+        is_scalar_anyway = self.found.format is None and self._has_window_along_rows(read)
+        if row_alignment(buffer) % VECTOR_BYTES and not is_scalar_anyway:
+            return True
+        return axis != contiguous_axis(buffer) and [x.tensor for x in reads(self.stage.value)].count(read.tensor) <= 1
+
+    def _pieces(self, tensor: str) -> int:
+        """The format's pieces, if nothing needs the tensor whole."""
+        is_alone = all(other is self.stage for other in self.planner.stages.values() if tensor in other.tensors)
+        form = self.found.format
+        return (
+            form.pieces
+            if form and form.pieces > 1 and is_alone and only_as_operand(tensor, self.stage, self.found.sides)
+            else 1
+        )
+
+    def _is_reused(self, tensor: str) -> bool:
+        """Whether each element goes into enough products. Small matmuls are repacked only at a sketch's wish."""
+        size = math.prod(map(self.planner.problem.likely, self.planner.buffers[tensor].shape))
+        return self.work >= SIZES[self.found.unit].repack_from * size or self.work < _WORTH_TRYING
+
+    def for_result(self, root: str) -> Iterator[Directive]:
+        """Offers a copy of an output whose rows keep TMA from writing it."""
+        buffer = self.planner.buffers[root]
+        fast = contiguous_axis(buffer)
+        if (
+            not self.found.unit.reads_shared
+            or fast is None
+            or not self._is_open(root)
+            or not tma_obstacle(buffer, writes=True)
+        ):
+            return
+        is_read = any(root in stage.tensors for stage in self.planner.stages.values())
+        if not is_read and self._is_chosen() and self.context.chooser.decide(f"{root}.repack", False):
+            yield make(root, "repack", fast)

@@ -1,17 +1,31 @@
-"""What the rules share while one schedule is completed."""
+"""What the rules share while one schedule is completed: hints from one rule to a later one, and common questions."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from nautilus.instructions import MatmulUnit
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.expr import Expr, Read, Var, as_int
+from nautilus.lang.ir.expr import Read, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
+from nautilus.schedule.directives import Level
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.plan.caches import contiguous_axis
+from nautilus.schedule.plan.copies import contiguous_axis
 from nautilus.schedule.plan.planner import Planner
-from nautilus.schedule.rewrite.computation import Computation, Scatter, extent_of
-from nautilus.schedule.rules.fusion import Index, Partition
+from nautilus.schedule.problem import DYNAMIC_STRIDE
+from nautilus.schedule.rewrite.computation import Computation, extent_of
+from nautilus.schedule.rules.fusion import Assignment, Attachment, Index, Partition
+from nautilus.targets import Target
+
+if TYPE_CHECKING:
+    from nautilus.schedule.rules.pick_mma import Contraction
+
+THREADS = 256  # of a block, where nothing asks for another number: two warps for each scheduler
+HELD_PER_THREAD = 32  # elements of a row that a thread keeps in registers, which leaves it room for its other values
+ENOUGH_WAVES = 2  # of blocks, so that one can load while another computes
+_LONGEST_COUNTED = 1 << 30  # terms along one index; a loop that may be longer has bounds from data
 
 
 @dataclass(frozen=True)
@@ -20,14 +34,14 @@ class CacheHint:
 
     shared: Site | None
     registers: Site | None = None
-    turns: bool = False  # it is read across its rows
+    is_transposed: bool = False  # it is read across its rows
     has_halo: bool = False  # it serves all the taps of a window
     is_straight: bool = False  # it is read along its rows, so cp.async can copy them 16 bytes at a time
 
 
 @dataclass(frozen=True)
 class ThreadSites:
-    """Where the guests of a kernel are computed, if each thread has its own; and where they are kept, if they slide."""
+    """Where fused producers are computed, if each thread has its own; and where they are kept, if they slide."""
 
     site: Site
     store: Site | None
@@ -35,16 +49,18 @@ class ThreadSites:
 
 @dataclass
 class KernelHints:
+    """What the rule for a kernel's loops tells those for its caches and its launch."""
+
     threads: int = 0
-    instruction: str = ""  # of its products, if it has any
+    unit: MatmulUnit | None = None  # of its matmuls, if it has any
     rows: str = ""  # the root's index along their rows
-    pairs: tuple[str, ...] = ()  # the root's indices along which two blocks could share loads
+    pairable: tuple[str, ...] = ()  # the root's indices along which two blocks could share loads
     is_paired: bool = False
-    step_bytes: int = 0  # that wgmma takes in each step, if its operands have shared memory to themselves
-    held: int = 0  # elements that a block keeps in registers, if it has no products
+    stage_bytes: int = 0  # of the operands of one K tile, if they have shared memory to themselves
+    held: int = 0  # elements that a block keeps in registers, if it has no matmuls
     cluster: int = 1  # blocks that share each row
     row: int = 0  # the length of a row that they share
-    is_light: bool = False  # a block does so little on tensor cores that several must overlap their latencies
+    is_latency_bound: bool = False  # a block does so little on tensor cores that several must overlap their waits
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows
     is_uneven: bool = False  # its blocks have loops of different lengths
@@ -54,42 +70,101 @@ class KernelHints:
 class Context:
     planner: Planner
     chooser: Chooser
-    sketch: str
+    unit: MatmulUnit | None  # for which the sketch shapes contractions; none if it treats them as any stage
     partition: Partition
-    steps: dict[str, Site] = field(default_factory=dict)  # for a reduction that has guests: its loop over chunks
+    chunk_sites: dict[str, Site] = field(default_factory=dict)  # for a reduction: its loop from chunk to chunk
     thread_sites: dict[str, ThreadSites] = field(default_factory=dict)  # by root
     caches: dict[str, list[CacheHint]] = field(default_factory=lambda: defaultdict(list))
     kernels: dict[str, KernelHints] = field(default_factory=lambda: defaultdict(KernelHints))
+    contractions: dict[object, "Contraction | None"] = field(default_factory=dict)  # remembered by `find_contraction`
+
+    def __post_init__(self) -> None:
+        self._fused: dict[str, dict[str, Assignment]] = defaultdict(dict)
+        for name, assignment in self.partition.assigned.items():
+            self._fused[assignment.root][name] = assignment
+        self._made_for = defaultdict(list)
+        for stage in self.planner.stages.values():
+            self._made_for[stage.made_for or stage.name].append(stage.name)
+
+    @property
+    def target(self) -> Target:
+        return self.planner.problem.target
+
+    def assignment(self, stage: str) -> Assignment:
+        return self.partition.assigned[stage]
 
     def root_of(self, stage: str) -> str:
-        return self.partition.assigned[stage].root
+        return self.assignment(stage).root
+
+    def hints(self, stage: str) -> KernelHints:
+        """The hints for the kernel that computes a stage."""
+        return self.kernels[self.root_of(stage)]
+
+    def kernel(self, root: str) -> dict[str, Assignment]:
+        """The user's stages in a kernel, consumers first."""
+        return self._fused[root]
+
+    def fused(self, root: str) -> dict[str, Assignment]:
+        """The user's stages in a kernel, without its root."""
+        return {name: assignment for name, assignment in self._fused[root].items() if name != root}
+
+    def in_loop_of(self, reduction: str) -> dict[str, Assignment]:
+        """The stages that are computed, or advance, for each chunk of a reduction's terms."""
+        return {name: x for name, x in self.kernel(self.root_of(reduction)).items() if x.host == reduction}
+
+    def taken_whole(self, root: str) -> list[Index]:
+        """The indices of a root that each block must take whole."""
+        return [
+            (root, axis.name) for axis in self.planner.stages[root].indices if (root, axis.name) in self.partition.whole
+        ]
 
     def block_site(self, root: str) -> Site:
         """Where something stands that a block does once."""
-        loops = self.planner.placed[root].nest.loops
-        return Site(root, next((x for x in reversed(loops) if x.level == "block"), loops[0]).name)
-
-    def size(self, extent: Expr) -> int:
-        return self.planner.problem.likely(extent)
+        loops = self.planner.members[root].nest.loops
+        return next((loop for loop in reversed(loops) if loop.level == Level.BLOCK), loops[0]).site
 
     def extent(self, index: Index) -> int:
-        return self.size(extent_of(next(x for x in self.planner.stages[index[0]].indices if x.name == index[1])))
+        """The length of an index, or a likely one if it is dynamic."""
+        found = next(x for x in self.planner.stages[index[0]].indices if x.name == index[1])
+        return self.planner.problem.likely(extent_of(found))
+
+    def points(self, stage: str, indices: Iterable[str]) -> int:
+        """The product of the lengths of some indices of a stage."""
+        return math.prod(self.extent((stage, index)) for index in indices)
 
     def terms(self, stage: str) -> int:
-        """Of one result."""
-        found = self.planner.stages[stage]
-        return math.prod(min(self.extent((stage, x.name)), 1 << 30) for x in found.indices[len(found.axes) :])
+        """How many terms go into one result of a stage."""
+        return math.prod(min(self.extent((stage, x)), _LONGEST_COUNTED) for x in self.planner.stages[stage].reducing)
+
+    def whole_width(self, root: str) -> int:
+        """The points of a root that each block must take whole."""
+        return math.prod(map(self.extent, self.taken_whole(root)))
+
+    def longest_row(self, root: str) -> int:
+        """The most points of a kernel that go into one result, or that a block takes whole."""
+
+        def work(name: str) -> int:
+            assignment = self.assignment(name)
+            return self.terms(name) * (work(assignment.host) if assignment.kind == Attachment.TERMS else 1)
+
+        return max(self.whole_width(root), *map(work, self.kernel(root)))
+
+    def global_reads(self, root: str) -> Iterator[tuple[str, Read]]:
+        """The reads of global memory in a kernel, each with the user's stage that makes it."""
+        for name in (root, *self.fused(root)):
+            for stage in (self.planner.stages[made] for made in self._made_for[name]):
+                yield from ((name, read) for read in reads(*stage.inner) if read.tensor in self.planner.buffers)
 
     def fastest_first(self, stage: Computation) -> list[str]:
-        """A stage's indices: those that follow a reduction, then by their stride in the memory that the root writes."""
-        assignment, names = self.partition.assigned[stage.name], [axis.name for axis in stage.axes]
+        """A stage's axes: those that follow a reduction, then by their stride in the memory that the root writes."""
+        assignment, names = self.assignment(stage.name), [axis.name for axis in stage.axes]
         root = self.planner.stages[assignment.root]
-        strides = [abs(as_int(step) or 2**62) for step in self.planner.buffers[root.name].view.strides]
-        steps = {(root.name, axis.name): step for axis, step in zip(root.result_axes, strides, strict=True)}
-        far = 2**63 if isinstance(root.linear_form, Scatter) else 0
-        return sorted(
-            names, key=lambda name: (steps.get(assignment.index_map[name] or ("", ""), far), -names.index(name))
-        )
+        strides = [abs(as_int(step) or DYNAMIC_STRIDE) for step in self.planner.buffers[root.name].view.strides]
+        known: dict[Index | None, int] = {
+            (root.name, x.name): n for x, n in zip(root.result_axes, strides, strict=True)
+        }
+        other = math.inf if root.scatter else 0  # but the terms of a scatter come last
+        return sorted(names, key=lambda name: (known.get(assignment.index_map[name], other), -names.index(name)))
 
     def runs_along(self, read: Read) -> set[str]:
         """The indices along which a read goes through neighbours in memory."""
@@ -97,3 +172,13 @@ class Context:
         axis = contiguous_axis(buffer) if buffer else None
         terms = linear(read.args[axis]).terms if axis is not None else {}
         return {atom.name for atom, step in terms.items() if isinstance(atom, Var) and abs(step) == 1}
+
+
+def is_gather(read: Read) -> bool:
+    """Whether a subscript comes from data."""
+    return any(subscript.tensors for subscript in read.args)
+
+
+def is_plain(read: Read) -> bool:
+    """Whether each subscript is just an index."""
+    return all(isinstance(subscript, Var) for subscript in read.args)

@@ -1,199 +1,236 @@
-"""The rule for any stage: a tile for each block. Its threads are left to layout inference."""
+"""The rule for any stage that no other takes: a tile for each block, whose threads are left to layout inference."""
 
 import math
+from collections import defaultdict
 
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
+from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Site
+from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.rewrite.computation import PrefixScan
-from nautilus.schedule.rules.block_tile import (
-    EACH,
+from nautilus.schedule.rules.block_tile import TERMS_PER_THREAD
+from nautilus.schedule.rules.context import (
+    ENOUGH_WAVES,
+    HELD_PER_THREAD,
     THREADS,
-    bind_to_cluster,
-    block_tile,
-    held_tensors,
-    kernel_reads,
-    longest_row,
-    share_row,
+    CacheHint,
+    Context,
+    is_gather,
+    is_plain,
 )
-from nautilus.schedule.rules.context import CacheHint, Context
-from nautilus.schedule.rules.draft import POWERS, StageScheduler, round_up, up_to
+from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import Index
+from nautilus.schedule.rules.grid import bind_to_cluster, cut_grid, share_row
+from nautilus.schedule.rules.pick_mma import feeding_unit
+from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, round_up, up_to
 from nautilus.schedule.rules.split_reduction import (
     chunk_size,
     cut_terms,
-    feeder,
-    is_trimmed,
-    long_first,
     main_index,
-    note_steps,
-    share_open_loop,
-    share_steps,
+    note_chunk_site,
+    share_dynamic_loop,
+    split_k,
+    trimming_indices,
 )
 
-_CHUNK = 1024  # of a loop whose extent is known only at run time
-_LEAST_PART = 1 << 13  # terms for a block, when a reduction is shared between blocks
-_MOST_HELD = 1 << 16  # elements in the registers of one block
+_DYNAMIC_TERMS, _DYNAMIC_RESULTS = 1024, 4096  # a tile of a loop whose extent is known only at run time
+_DYNAMIC_BLOCKS = 1024  # that a block loop of such an extent is taken to have
+_WORTH_TRIMMING = 1024  # terms, beyond which a mask may skip enough chunks to pay for the loop
+_TRIMMED_CHUNK = Knob(powers_of_two(most=2048), THREADS)  # short, for only whole chunks are skipped
+_LEAST_CHUNKS = 2  # for each block of a split
+_FULL_WAVES, _MOST_WAVES = 8, 32  # of blocks: as many as a multiprocessor holds at once, and the most that are tried
+_LEAST_PART = 1 << 13  # terms for each block of a split, to pay for its merge
+_DYNAMIC_PART = 4 * _LEAST_PART  # the first guess along a dynamic size, which may turn out large
+_DYNAMIC_SHARES = powers_of_two(64)  # iterations for each block there
+_SCAN_CHUNKS = powers_of_two(4, 1 << 14)
+_DYNAMIC_SCAN_SHARE = Knob(powers_of_two(most=32), 4)  # chunks for each block
+_WORTH_TWO_PASSES = 8  # parts of a scan, beyond which they make up for reading the input twice
+_WORTH_TRANSPOSING = 8  # elements along both sides of a tile, from which on it goes through shared memory
 
 
-def cut_grid(draft: StageScheduler, context: Context, per_thread: bool = False, last: tuple[str, ...] = ()) -> None:
-    """Binds the tiles of a root to blocks. The `last` indices vary fastest, in that order."""
-    sizes, order = block_tile(draft, context, per_thread), context.fastest_first(draft.stage)
-    wish, fused = context.kernels[draft.name], context.partition.fused(draft.name)
-    exact = bool(fused) or bool(draft.stage.reduction and any(draft.stage.reduction.needs.values()))
-    if (
-        not sizes and draft.spatial and (fused or not isinstance(draft.stage.linear_form, PrefixScan))
-    ):  # guests need a loop to stand in
-        sizes = {order[-1]: 1} if draft.extent(order[-1]) == 1 else {}
-        draft.bind([] if sizes else [draft.split_off(order[-1])], "block")
-    indices = sorted(sizes, key=lambda index: (last.index(index) if index in last else -1, -order.index(index)))
-    is_exact = {index: (exact or bool(wish.instruction)) and sizes[index] > 1 for index in indices}
-    outer = [loop for index in indices for loop in draft.cut(index, sizes[index], is_exact[index])]
-    draft.bind(_paired(draft, context, outer), "block")
-    long_first(draft, context)
-
-
-def _paired(draft: StageScheduler, context: Context, outer: list[Loop]) -> list[Loop]:
-    """Two tiles with the same columns may form a cluster, which loads their right operand once."""
-    wish, nest = context.kernels[draft.name], draft.nest
-    loop = next((x for x in reversed(outer) if set(x.indices) <= set(wish.pairs) and (x.size or 1) % 2 == 0), None)
-    if (
-        loop is None
-        or nest.bound_to("cluster")
-        or draft.sites
-        or not context.chooser.decide(f"{draft.name}.paired", False)
-    ):
-        return outer
-    rest, pair = draft.split(loop, 2, "bc")
-    draft.outer += [rest.name, pair.name]
-    draft.bind([pair], "cluster")
-    wish.is_paired = True
-    return [rest if other == loop else other for other in outer]
-
-
-def shape_map(draft: StageScheduler, context: Context) -> None:
-    is_root, wish = draft.placed.site is None, context.kernels[context.root_of(draft.name)]
-    has_serial_terms = any(
-        x.reduces and not x.level and (x.size is None or x.name in draft.sites) for x in draft.nest.loops
-    )
-    is_host = bool(context.partition.attached_to(draft.name))
-    per_thread = not draft.is_threaded and (
-        draft.has_inner_site or (has_serial_terms and bool(draft.nest.orders) and not is_host)
-    )
-    if is_root:
+def shape_any(draft: StageDraft, context: Context) -> None:
+    """Gives a stage its loops. This rule always applies."""
+    has_fused, hints = bool(context.in_loop_of(draft.name)), context.hints(draft.name)
+    per_thread = _wants_thread_per_point(draft, has_fused)
+    if draft.is_root:
         cut_grid(draft, context, per_thread)
         share_row(draft, context)
-    elif wish.cluster > 1 and draft.stage.reduction:
+    elif hints.cluster > 1 and draft.stage.reduction:
         bind_to_cluster(draft, draft.reducing[0], context)
-    steps = _step_through_terms(draft, context, is_host)
-    if isinstance(linear_form := draft.stage.linear_form, PrefixScan):
-        steps = _step_along_scan(draft, context, linear_form.index)
+    steps = (
+        _cut_scan(draft, context, draft.stage.scan.index)
+        if draft.stage.scan
+        else _cut_reduction(draft, context, has_fused)
+    )
+    _tile_dynamic_loops(draft)
+    _serial_loops_first(draft, steps, has_fused)
+    note_chunk_site(draft, context, [loop for loop in draft.nest.loops if loop.name in steps and loop.reduces])
+    if draft.is_root and per_thread:
+        _bind_points_to_threads(draft)
+    if draft.is_root and not hints.unit:
+        _choose_threads(draft, context)
+
+
+def _wants_thread_per_point(draft: StageDraft, has_fused: bool) -> bool:
+    """Whether the user has attached something deep inside the tile, or has ordered serial terms inside it."""
+    has_serial_terms = any(_is_serial_term(loop, draft) for loop in draft.nest.loops)
+    return not draft.is_threaded and (
+        draft.has_inner_site or (has_serial_terms and bool(draft.nest.orders) and not has_fused)
+    )
+
+
+def _is_serial_term(loop: Loop, draft: StageDraft) -> bool:
+    return loop.reduces and not loop.is_bound and (loop.size is None or loop.name in draft.sites)
+
+
+def _tile_dynamic_loops(draft: StageDraft) -> None:
     for loop in draft.nest.loops:
-        if loop.size is None and not loop.level and loop.name not in (*draft.sites, *draft.outer):
-            draft.split(loop, _CHUNK * (1 if loop.reduces else 4))
-    serial = [
-        x
-        for x in draft.nest.loops
-        if not x.level and (x.size is None or x.name in steps or (x.reduces and x.name in draft.sites))
-    ]
-    if not any(not draft.nest.loop(site).reduces and not draft.nest.loop(site).level for site in draft.sites):
-        end = max((draft.nest.loops.index(x) + 1 for x in serial if x.reduces), default=0)
-        ahead = [*(x for x in serial if not x.reduces), *(x for x in draft.nest.loops[:end] if x.reduces)]
-        threaded = [loop for loop in draft.nest.loops if loop.is_threaded]
-        draft.arrange([*draft.nest.grid, *((*ahead, *threaded) if is_host else (*threaded, *ahead))])
-    note_steps(draft, context, [loop for loop in draft.nest.loops if loop.name in steps and loop.reduces])
-    if per_thread and is_root:
-        ends = [
-            at + 1 for at, x in enumerate(draft.nest.loops) if x.name in draft.sites or (x.size is None and not x.level)
-        ]
-        draft.bind((x for x in draft.nest.loops[: max(ends, default=0)] if not x.reduces and x.size), "thread")
-    if is_root and not wish.instruction:
-        _fill_block(draft, context)
+        if loop.size is None and not loop.is_bound and loop.name not in (*draft.sites, *draft.outer):
+            draft.split(loop, _DYNAMIC_TERMS if loop.reduces else _DYNAMIC_RESULTS)
 
 
-def _step_through_terms(draft: StageScheduler, context: Context, is_host: bool) -> list[str]:
-    """Terms go in chunks if guests need that, or if a mask lets some be skipped. Returns the loops over chunks."""
-    if draft.stage.reduction is None or draft.placed.is_rolled:
+def _serial_loops_first(draft: StageDraft, steps: list[str], has_fused: bool) -> None:
+    """Moves the loops that must be serial outwards, unless the user has attached something to a loop over results."""
+    loops = draft.nest.loops
+    if any(loop.name in draft.sites and not loop.reduces and not loop.is_bound for loop in loops):
+        return
+    serial = [loop for loop in loops if _must_be_serial(loop, draft, steps)]
+    end = max((loops.index(loop) + 1 for loop in serial if loop.reduces), default=0)
+    ahead = [loop for loop in serial if not loop.reduces] + [loop for loop in loops[:end] if loop.reduces]
+    draft.arrange([*draft.nest.grid, *(ahead + draft.thread_loops if has_fused else draft.thread_loops + ahead)])
+
+
+def _must_be_serial(loop: Loop, draft: StageDraft, steps: list[str]) -> bool:
+    return _is_serial_term(loop, draft) or (not loop.is_bound and (loop.size is None or loop.name in steps))
+
+
+def _bind_points_to_threads(draft: StageDraft) -> None:
+    """Binds the loops over results that stand around a site or a serial loop."""
+    loops = draft.nest.loops
+    ends = [at + 1 for at, x in enumerate(loops) if x.name in draft.sites or (x.size is None and not x.is_bound)]
+    draft.bind((loop for loop in loops[: max(ends, default=0)] if not loop.reduces and loop.size), Level.THREAD)
+
+
+def _cut_reduction(draft: StageDraft, context: Context, has_fused: bool) -> list[str]:
+    """Cuts the terms into chunks if fused stages need that, or a mask lets some be skipped. Returns the outer loops."""
+    if draft.stage.reduction is None or draft.member.is_online:
         return []
-    results = size_of(loop for loop in draft.nest.loops if not loop.reduces and loop.level not in ("block", "cluster"))
-    inside = longest_row(draft.name, context) // context.terms(draft.name) if draft.placed.site is None else 1
-    is_masked = bool(is_trimmed(draft.name, context)) and draft.extent(main_index(draft)) > _CHUNK
-    if not is_host and not (is_masked and not draft.sites):
-        _share_terms(draft, context)
-        return []
-    default = max(16 * THREADS // (results * inside), 1) if is_host else THREADS
-    size = chunk_size(draft, context, POWERS[: 16 if is_host else 12], default, 1)
-    steps, _ = cut_terms(draft, size)
-    if is_host:
-        steps = share_steps(draft, context, steps, 2, 2 if feeder(draft, context) else 8)
-    return [loop.name for loop in steps]
+    if has_fused:
+        steps, _ = cut_terms(draft, chunk_size(draft, context, Knob(powers_of_two(), _fused_chunk(draft, context)), 1))
+        waves = ENOUGH_WAVES if feeding_unit(draft.name, context) else _FULL_WAVES
+        return [loop.name for loop in split_k(draft, context, steps, _LEAST_CHUNKS, waves)]
+    if trimming_indices(draft.name, context) and draft.extent(main_index(draft)) > _WORTH_TRIMMING and not draft.sites:
+        return [loop.name for loop in cut_terms(draft, chunk_size(draft, context, _TRIMMED_CHUNK, 1))[0]]
+    _share_terms(draft, context)
+    return []
 
 
-def _step_along_scan(draft: StageScheduler, context: Context, index: str) -> list[str]:
-    """A long scan goes in chunks, and with too few rows to fill the GPU, blocks share each."""
-    (loop, *written), name = draft.nest.digits_of(index), draft.name
-    if written or loop.level or loop.mark:
-        return [loop.name] * (not loop.level and not loop.mark)
-    rows = size_of(x for x in draft.nest.loops if x != loop and x.level != "block")
-    size = context.chooser.pick(f"{name}.chunk", up_to(POWERS[2:15], draft.extent(index)), EACH * THREADS // rows)
+def _fused_chunk(draft: StageDraft, context: Context) -> int:
+    """The terms in a chunk that give each thread enough to do, counting those of the stages fused into it."""
+    results = size_of(loop for loop in draft.nest.loops if not loop.reduces and not loop.is_in_grid)
+    inside = context.longest_row(draft.name) // context.terms(draft.name) if draft.is_root else 1
+    return max(TERMS_PER_THREAD * THREADS // (results * inside), 1)
+
+
+def _blocks(draft: StageDraft) -> int:
+    return math.prod(loop.size or _DYNAMIC_BLOCKS for loop in draft.block_loops)
+
+
+def _share_terms(draft: StageDraft, context: Context) -> None:
+    """Lets blocks share a long reduction where there are too few results to fill the GPU (split-K)."""
+    terms = [loop for loop in draft.nest.loops if loop.reduces]
+    first = next((loop for loop in terms if loop.size != 1), None)
+    if first is None or not draft.is_root or draft.sites or not all(loop.is_free for loop in terms):
+        return
+    work = size_of(loop for loop in draft.nest.loops if loop.level != Level.BLOCK)
+    if first.size is None:
+        share_dynamic_loop(draft, context, first, Knob(_DYNAMIC_SHARES, max(_DYNAMIC_PART // work, THREADS)))
+    elif (parts := _parts(draft, context, min(first.size, work // _LEAST_PART))) > 1:
+        share = -(-first.size // parts)
+        draft.share_among(Level.BLOCK, first, round_up(share, VECTOR_BYTES) if share > THREADS else share, "bi")
+
+
+def _parts(draft: StageDraft, context: Context, most: int) -> int:
+    multiprocessors, blocks = context.target.multiprocessors, _blocks(draft)
+    most = min(most, _MOST_WAVES * multiprocessors // blocks)
+    default = min(most, _FULL_WAVES * multiprocessors // blocks) if blocks < ENOUGH_WAVES * multiprocessors else 1
+    return context.chooser.pick(f"{draft.name}.parts", powers_of_two(most=most), default)
+
+
+def _cut_scan(draft: StageDraft, context: Context, index: str) -> list[str]:
+    """Cuts a long scan into chunks. Returns the loop over them."""
+    loop, *written = draft.nest.digits_of(index)
+    if written or not loop.is_free:
+        return [loop.name] if loop.is_free else []
+    rows = size_of(other for other in draft.nest.loops if other != loop and other.level != Level.BLOCK)
+    choices = up_to(_SCAN_CHUNKS, draft.extent(index))
+    size = context.chooser.pick(f"{draft.name}.chunk", choices, HELD_PER_THREAD * THREADS // rows)
     if loop.size is not None and size >= loop.size:
         return []
     step = draft.split(loop, size)[0]
-    blocks = math.prod(x.size or _CHUNK for x in draft.nest.bound_to("block"))
-    if step.size is None and not draft.placed.site:
-        step = share_open_loop(draft, context, step, POWERS[:6], 4)
-    most = min((step.size or 1) // 2, 8 * context.planner.problem.target.multiprocessors // blocks)
-    most *= loop.size is not None and not draft.placed.site
-    parts = context.chooser.pick(f"{name}.parts", [n for n in POWERS if n <= max(most, 1)], most * (most > 8))
-    if parts > 1:
-        outer, step = draft.split(step, -(-size_of([step]) // parts), "bs")
-        draft.bind([outer], "block")
+    step = _share_scan(draft, context, step) if draft.is_root else step
     draft.outer.append(step.name)
     return [step.name]
 
 
-def _share_terms(draft: StageScheduler, context: Context) -> None:
-    """With too few results to fill the GPU, blocks share a long reduction."""
-    multiprocessors, loops = context.planner.problem.target.multiprocessors, draft.nest.loops
-    first = next((loop for loop in loops if loop.reduces and (loop.size or 2) > 1), None)
-    if first is None or draft.placed.site or draft.sites or any(x.reduces and (x.level or x.mark) for x in loops):
-        return
-    if first.size is None:
-        each = size_of(loop for loop in loops if loop.level != "block")
-        share_open_loop(draft, context, first, POWERS[6:], max(4 * _LEAST_PART // each, THREADS))
-        return
-    blocks = math.prod(loop.size or _CHUNK for loop in draft.nest.bound_to("block"))
-    work = size_of(loop for loop in loops if loop.level != "block")
-    most = min(first.size, work // _LEAST_PART, 32 * multiprocessors // blocks)
-    default = min(most, 8 * multiprocessors // blocks) * (blocks < 2 * multiprocessors)
-    parts = context.chooser.pick(f"{draft.name}.parts", [n for n in POWERS if n <= max(most, 1)], default)
-    if parts > 1:
-        share = -(-first.size // parts)
-        draft.bind([draft.split(first, round_up(share, VECTOR_BYTES) if share > THREADS else share, "bi")[0]], "block")
+def _share_scan(draft: StageDraft, context: Context, step: Loop) -> Loop:
+    """Lets blocks share a scan where there are too few rows to fill the GPU. Returns the loop within one."""
+    if step.size is None:
+        return share_dynamic_loop(draft, context, step, _DYNAMIC_SCAN_SHARE)
+    most = min(step.size // _LEAST_CHUNKS, _FULL_WAVES * context.target.multiprocessors // _blocks(draft))
+    parts = context.chooser.pick(
+        f"{draft.name}.parts", powers_of_two(most=most), most if most > _WORTH_TWO_PASSES else 1
+    )
+    return draft.share_among(Level.BLOCK, step, -(-step.size // parts)) if parts > 1 else step
 
 
-def _fill_block(draft: StageScheduler, context: Context) -> None:
-    """The threads of a kernel without products, and what it keeps on the chip."""
-    root, wish, partition = draft.name, context.kernels[draft.name], context.partition
-    parted = [
-        x for x in draft.nest.loops if not x.reduces and not x.level and (root, x.indices[0]) not in partition.whole
-    ]
-    points = size_of(parted) * longest_row(root, context) // wish.cluster
-    blocks = [loop for loop in draft.nest.loops if loop.level == "block"]
-    site = Site(root, blocks[-1].name) if blocks else None
-    held = held_tensors(root, context) if partition.fusions.get(root) == "held" and site else []
-    held *= points * len(held) <= _MOST_HELD and all(loop.size for loop in draft.nest.loops if not loop.level)
-    default = 1 << (max(points // EACH, 128) - 1).bit_length() if held else THREADS
-    choices = up_to(POWERS[5:11], max(points, WARP), WARP)
-    wish.threads = context.chooser.pick(f"{root}.threads", choices, default)
-    wish.held = points * len(held)
+def _choose_threads(draft: StageDraft, context: Context) -> None:
+    """Chooses the threads of a kernel without matmuls, and what it keeps on the chip."""
+    root, hints, whole = draft.name, context.kernels[draft.name], context.partition.whole
+    parted = [x for x in draft.nest.loops if not x.reduces and not x.is_bound and (root, x.indices[0]) not in whole]
+    points = size_of(parted) * context.longest_row(root) // hints.cluster
+    site = draft.block_loops[-1].site if draft.block_loops else None
+    held = _held_tensors(draft, context, points) if site else []
+    default = next_power_of_two(max(points // HELD_PER_THREAD, WARPGROUP)) if held else THREADS
+    choices = up_to(powers_of_two(WARP, context.target.threads_per_block), max(points, WARP), WARP)
+    hints.threads, hints.held = context.chooser.pick(f"{root}.threads", choices, default), points * len(held)
     for tensor in held:
         context.caches[tensor].append(CacheHint(None, site))
-    sizes = {index: size_of(draft.inner(index)) for index in context.fastest_first(draft.stage)}
-    for reader, read in (
-        kernel_reads(root, context) if site and not (draft.stage.reduction or draft.stage.linear_form) and sizes else ()
+    if site and draft.spatial and not draft.stage.reducer:
+        _hint_transposes(draft, context, site, held)
+
+
+def _held_tensors(draft: StageDraft, context: Context, points: int) -> list[str]:
+    """The tensors that several stages read, element for element, along a row that the block holds in registers."""
+    if context.partition.fusions.get(draft.name) != "held" or not all(
+        x.size for x in draft.nest.loops if not x.is_bound
     ):
-        fastest, *others = (index for index in sizes)
+        return []
+    readers: dict[str, dict[tuple[Index | None, ...], set[str]]] = defaultdict(lambda: defaultdict(set))
+    for reader, read in context.global_reads(draft.name):
+        if is_plain(read) and None in (pattern := _parted_indices(reader, read, context)):
+            readers[read.tensor][pattern].add(reader)
+    held = [tensor for tensor, patterns in readers.items() if len(patterns) == 1 and len(*patterns.values()) > 1]
+    return held if points * len(held) <= context.target.registers_per_multiprocessor else []
+
+
+def _parted_indices(reader: str, read: Read, context: Context) -> tuple[Index | None, ...]:
+    """For each subscript of a plain read, the root's index that it follows; None where it runs along the row."""
+    assignment = context.assignment(reader)
+    followed = (assignment.index_map.get(min(subscript.free)) for subscript in read.args)
+    return tuple(x if x and x[0] == assignment.root and x not in context.partition.whole else None for x in followed)
+
+
+def _hint_transposes(draft: StageDraft, context: Context, site: Site, held: list[str]) -> None:
+    """Sends through shared memory what a map reads along another index than the one that it writes along."""
+    fastest, *others = context.fastest_first(draft.stage)
+    for reader, read in context.global_reads(draft.name):
         across = [index for index in others if index in context.runs_along(read)]
-        is_plain = reader == root and not any(arg.tensors for arg in read.args) and read.tensor not in held
-        if is_plain and fastest in read.free and across and min(sizes[fastest], sizes[across[0]]) >= 8:
-            context.caches[read.tensor].append(CacheHint(site, turns=True))
+        is_direct = reader == draft.name and not is_gather(read) and read.tensor not in held
+        if (
+            is_direct
+            and across
+            and fastest in read.free
+            and min(map(draft.tile_size, [[fastest], across[:1]])) >= _WORTH_TRANSPOSING
+        ):
+            context.caches[read.tensor].append(CacheHint(site, is_transposed=True))

@@ -2,88 +2,134 @@
 
 from collections.abc import Iterator
 
-from nautilus.instructions import WARPGROUP
+from nautilus.instructions import WARPGROUP, Via
+from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.caches import via_of
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
-from nautilus.schedule.rules.context import Context
-from nautilus.schedule.schedule import make, option, site_of, word
+from nautilus.schedule.rules.context import THREADS, Context
+from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
+from nautilus.schedule.schedule import make, site_of
 
-_LARGE = 256  # threads
-_BESIDE_ROWS = 32  # registers of a thread
+_BESIDE_ROWS = 32  # registers that a thread needs beside its part of a held row
+# Blocks on a multiprocessor: the choices for each kind of kernel, and the first guesses that are above 1.
+_ROW_RESIDENTS, _STENCIL_RESIDENTS, _MATMUL_RESIDENTS = (1, 2, 3, 4, 6, 8), (1, 2, 3, 4, 6), (1, 2, 3, 4)
+_SLIDING_RESIDENTS = 4  # which keeps ptxas from loading a whole window ahead
+_LATENCY_BOUND_RESIDENTS = 3  # single warpgroups, as many as have room for two accumulators each
+_LARGEST_GROUP = 32
 
 
 def launch_directives(root: str, context: Context) -> Iterator[Directive]:
-    planner, chooser, wish = context.planner, context.chooser, context.kernels[root]
-    members = [placed for name, placed in planner.placed.items() if planner.root_of(name) == root]
-    bound = max(threads_needed(placed.nest) for placed in members)
-    uses_wgmma = any(placed.matmul and placed.matmul.instruction == "wgmma" for placed in members)
-    threads = -(-wish.threads // WARPGROUP) * WARPGROUP if uses_wgmma else wish.threads
+    """The directives for a kernel that the user has left out. Each must be applied before the next is asked for."""
+    rules = _LaunchRules(root, context)
+    yield from rules.threads()
+    yield from rules.occupancy_for_rows()
+    yield from rules.occupancy_for_stencils()
+    if context.kernels[root].unit:
+        yield from rules.lag()
+        yield from rules.roles()
+        yield from rules.occupancy_for_matmuls()
+        yield from rules.group()
+        yield from rules.persistent()
 
-    def is_open(name: str) -> bool:
-        return planner.find(root, name) is None
 
-    if bound == 1 and threads and is_open("threads"):
-        yield make(root, "threads", threads)
-    if wish.held and threads >= _LARGE and is_open("occupancy"):  # else ptxas takes registers that a second block needs
-        target = planner.problem.target
-        fitting = target.registers_per_multiprocessor // (wish.held + _BESIDE_ROWS * threads)
-        choices = [n for n in (1, 2, 3, 4, 6, 8) if n * threads <= target.threads_per_multiprocessor]
-        if (resident := chooser.pick(f"{root}.occupancy", choices, fitting * (threads > _LARGE))) > 1:
-            yield make(root, "occupancy", resident)
-    if (
-        root in context.thread_sites
-        and (resident := chooser.pick(f"{root}.occupancy", (1, 2, 3, 4, 6), 4 * wish.slides)) > 1
-    ):
-        yield make(root, "occupancy", resident)
-    if not wish.instruction:
-        return
-    has_tma = any(
-        directive.name == "cache" and tensor != root and (via := option(directive, "via")) and word(via) == "tma"
-        for tensor, directives in planner.directives.items()
-        for directive in directives
-        if directive.name == "cache" and planner.root_of(site_of(directive).stage) == root
-    )
-    lagging = [placed.name for placed in members if has_tma and _may_lag(placed, context)]
-    lags = any(placed.matmul and placed.matmul.lag for placed in members)
-    if lagging and not lags and (lags := chooser.decide(f"{root}.lag", True)):
-        yield make(lagging[0], "lag", 1)
-    if uses_wgmma and has_tma and is_open("roles"):
-        loaders = chooser.decide(f"{root}.loaders", not wish.is_light)
-        if lags and max(threads, bound) > WARPGROUP and chooser.decide(f"{root}.turns", True):
-            yield make(root, "roles", loaders=int(loaders), turns="true")
+class _LaunchRules:
+    def __init__(self, root: str, context: Context) -> None:
+        self.root, self.context, self.planner, self.hints = root, context, context.planner, context.kernels[root]
+        members = self.planner.members_of(root)
+        self.bound = max(threads_needed(member.nest) for member in members)
+        self.async_unit = next((x.matmul.unit for x in members if x.matmul and x.matmul.unit.is_async), None)
+        self.wanted = round_up(self.hints.threads, self.async_unit.threads if self.async_unit else 1)
+        self.workers = max(self.wanted, self.bound)
+        self.has_tma = any(self._tma_sites(tensor) for member in members for tensor in member.stage.tensors)
+
+    def _tma_sites(self, tensor: str) -> list[str]:
+        """The stages of this kernel at whose loops TMA loads a tensor."""
+        caches = (d for d in self.planner.directives[tensor] if d.name == "cache" and via_of(d) == Via.TMA)
+        return [stage for d in caches if self.planner.root_of(stage := site_of(d).stage) == self.root]
+
+    def _is_open(self, name: str) -> bool:
+        return self.planner.find(self.root, name) is None
+
+    def _decide(self, hole: str, default: bool) -> bool:
+        return self.context.chooser.decide(f"{self.root}.{hole}", default)
+
+    def _occupancy(self, choices: tuple[int, ...], default: int) -> Iterator[Directive]:
+        if (resident := self.context.chooser.pick(f"{self.root}.occupancy", choices, default)) > 1:
+            yield make(self.root, "occupancy", resident)
+
+    def threads(self) -> Iterator[Directive]:
+        if self.bound == 1 and self.wanted and self._is_open("threads"):
+            yield make(self.root, "threads", self.wanted)
+
+    def occupancy_for_rows(self) -> Iterator[Directive]:
+        """Caps the registers of a large block that holds rows, or ptxas would take those that a second block needs."""
+        target, threads = self.context.target, self.wanted
+        if self.hints.held and threads >= THREADS and self._is_open("occupancy"):
+            fitting = target.registers_per_multiprocessor // (self.hints.held + _BESIDE_ROWS * threads)
+            choices = tuple(n for n in _ROW_RESIDENTS if n * threads <= target.threads_per_multiprocessor)
+            yield from self._occupancy(choices, fitting if threads > THREADS else 1)
+
+    def occupancy_for_stencils(self) -> Iterator[Directive]:
+        if self.root in self.context.thread_sites:
+            yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS if self.hints.slides else 1)
+
+    def occupancy_for_matmuls(self) -> Iterator[Directive]:
+        is_small = self.hints.is_latency_bound and self.workers == WARPGROUP
+        if self._is_open("occupancy"):
+            yield from self._occupancy(_MATMUL_RESIDENTS, _LATENCY_BOUND_RESIDENTS if is_small else 1)
+
+    def _lags(self) -> bool:
+        return any(member.matmul and member.matmul.lag for member in self.planner.members_of(self.root))
+
+    def lag(self) -> Iterator[Directive]:
+        """Lets the second of two matmuls in a loop run while threads work on the results of the first."""
+        second = next(filter(self._may_lag, self.planner.members_of(self.root)), None)
+        if second and not self._lags() and self._decide("lag", True):
+            yield make(second.name, "lag", 1)
+
+    def _may_lag(self, member: Member) -> bool:
+        def runs_in_background(other: Member) -> bool:
+            return other.matmul is not None and other.matmul.unit.is_async and not other.matmul.format.is_promoted
+
+        right = member.matmul.right if member.matmul and runs_in_background(member) else None
+        if (
+            not isinstance(right, Read)
+            or member.name not in self._tma_sites(right.tensor)
+            or self.planner.find(member.name, "lag")
+        ):
+            return False
+        inside = [
+            self.planner.members[name] for name in self.context.in_loop_of(member.name) if name in self.planner.members
+        ]
+        first = [other for other in inside if other.matmul]
+        is_flat = not any(other.name in self.context.chunk_sites for other in inside)
+        return bool(first) and is_flat and all(runs_in_background(other) and not other.is_online for other in first)
+
+    def roles(self) -> Iterator[Directive]:
+        """Gives the loads to a warpgroup that yields its registers, and has warpgroups with a lag take turns."""
+        if not (self.async_unit and self.has_tma and self._is_open("roles")):
+            return
+        loaders = 1 if self._decide("loaders", not self.hints.is_latency_bound) else 0
+        if self._lags() and self.workers > WARPGROUP and self._decide("turns", True):
+            yield make(self.root, "roles", loaders=loaders, turns="true")
         elif loaders:
-            yield make(root, "roles", loaders=1)
-    is_small = wish.is_light and max(threads, bound) == WARPGROUP
-    if is_open("occupancy") and (resident := chooser.pick(f"{root}.occupancy", (1, 2, 3, 4), 1 + 2 * is_small)) > 1:
-        yield make(root, "occupancy", resident)
-    rows = [loop for loop in planner.placed[root].nest.bound_to("block")[:-1] if wish.rows in loop.indices]
-    if rows and is_open("group"):
-        counts = [count for count in (1, 2, 4, 8, 16, 32) if count <= (rows[-1].size or count)]
-        if (count := chooser.pick(f"{root}.group", counts, 16 if uses_wgmma else 8)) > 1:
-            yield make(root, "group", rows[-1].name, count)
-    if (
-        has_tma
-        and is_open("persistent")
-        and chooser.decide(f"{root}.persistent", not (wish.is_uneven or wish.is_light))
-    ):
-        yield make(root, "persistent")
+            yield make(self.root, "roles", loaders=loaders)
 
+    def group(self) -> Iterator[Directive]:
+        """Walks the tiles in bands of rows, so that L2 keeps the operands of a wave (a grid swizzle)."""
+        slower = self.planner.members[self.root].nest.bound_to(Level.BLOCK)[:-1]
+        rows = [loop for loop in slower if self.hints.rows in loop.indices]
+        if rows and self.hints.unit and self._is_open("group"):
+            counts = powers_of_two(most=min(rows[-1].size or _LARGEST_GROUP, _LARGEST_GROUP))
+            default = SIZES[self.async_unit or self.hints.unit].group
+            if (count := self.context.chooser.pick(f"{self.root}.group", counts, default)) > 1:
+                yield make(self.root, "group", rows[-1].name, count)
 
-def _may_lag(placed: Member, context: Context) -> bool:
-    """The second of two products in a loop can run while the results of the first are worked on."""
-    planner = context.planner
-    feeders = [planner.placed[name] for name in context.partition.attached_to(placed.name) if name in planner.placed]
-    stages = [placed, *(other for other in feeders if other.matmul and not other.is_rolled)]
-    if (
-        len(stages) < 2
-        or planner.find(placed.name, "lag")
-        or not all(x.matmul and x.matmul.instruction == "wgmma" and not x.matmul.format.is_flushed for x in stages)
-    ):
-        return False
-    assert placed.matmul is not None
-    caches = [d for d in planner.directives[getattr(placed.matmul.right, "tensor", "")] if d.name == "cache"]
-    is_loaded = any(
-        (via := option(d, "via")) and word(via) == "tma" and site_of(d).stage == placed.name for d in caches
-    )
-    return is_loaded and not any(other.name in context.steps or (other.is_rolled and other.matmul) for other in feeders)
+    def persistent(self) -> Iterator[Directive]:
+        """Lets a loader run ahead into the next tile, unless the hardware should balance or overlap the blocks."""
+        is_regular = not (self.hints.is_uneven or self.hints.is_latency_bound)
+        if self.has_tma and self._is_open("persistent") and self._decide("persistent", is_regular):
+            yield make(self.root, "persistent")

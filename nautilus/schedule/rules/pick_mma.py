@@ -1,41 +1,33 @@
-"""Which instruction serves a contraction, along which indices, and the sizes that are worth trying with it."""
+"""Finds each stage's contraction: the unit and the instruction that serve it, and its row, column and K indices."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nautilus.instructions import FMA, WIDEST_MATMUL, MatmulUnit, instruction_for
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.dtypes import BF16
 from nautilus.lang.ir.expr import Expr, Var, as_int, reads
 from nautilus.schedule.plan.operand_formats import Format, formats, plain_read
-from nautilus.schedule.plan.tensorize import SHAPES, is_contraction, operands, shared_run, varies_with
+from nautilus.schedule.plan.tensorize import group_size, is_contraction, operands, unit_of, varies_with
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.context import Context
-from nautilus.schedule.schedule import word
+from nautilus.schedule.rules.fusion import Attachment
+from nautilus.schedule.rules.sizes import SIZES, Knob
 
-
-@dataclass(frozen=True)
-class Sizes:
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
-    chunks: tuple[int, ...]
-    chunk: int
-
-
-SIZES = {
-    "fma": Sizes((16, 32, 64, 96, 128, 256), (16, 32, 64, 96, 128, 192, 256), (4, 8, 16, 32), 16),
-    "mma": Sizes((16, 32, 64, 128, 256), (16, 32, 64, 128, 256), (16, 32, 64, 128), 32),
-    "wgmma": Sizes((64, 128, 192, 256), (16, 32, 64, 96, 128, 192, 256), (16, 32, 64, 128, 256), 64),
-}
-_FEW = 32  # rows; tensor cores take so few with less waste as columns
+_LONG_ENOUGH = 16  # rows; of two indices that are both this long, the one that is faster in memory is the row
+_FMA_GROUP_ROWS = 64  # rows of grouped heads that one block takes on ordinary cores
+_FEW_ROWS = 32  # tensor cores pad rows but not columns, so they take this few with less waste as columns
+_WINDOW_CHUNK = Knob((2, 4, 8, 16), 8)  # channels on ordinary cores, each of which comes with all its taps
+_SPLIT_CHUNK = Knob((16, 32, 64), 32)  # terms in split precision, which longer chunks would make less accurate
+_LONGEST_CHUNK = 256  # terms: the longest side of a TMA box
 
 
 @dataclass(frozen=True)
 class Contraction:
-    instruction: str
+    unit: MatmulUnit
     rows: tuple[str, ...]  # fastest first
     columns: tuple[str, ...]
-    run: int = 0  # if given, only so many neighbours along the first row index share the right operand
+    group: int = 0  # if given, only so many neighbours along the first row index share the right operand (as in GQA)
     sides: tuple[Expr, ...] = ()  # left and right, if it is a sum of products
     format: Format | None = None  # on tensor cores
     terms: str = ""  # the longest index of the reduction
@@ -51,112 +43,183 @@ class Contraction:
         return self.columns[0]
 
     @property
-    def units(self) -> tuple[int, int, int]:
-        """The least rows, columns and terms."""
-        return (SHAPES[self.instruction][0], self.format.columns, self.format.terms) if self.format else (1, 1, 1)
+    def tiled_sides(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The rows and the columns that a tile parts. The queries of a group go whole."""
+        return self.rows[:1] if self.group else self.rows, self.columns
 
     @property
-    def sizes(self) -> Sizes:
-        sizes = SIZES[self.instruction]
+    def tiled(self) -> tuple[str, ...]:
+        """The indices of both, slowest first."""
+        return tuple(index for side in self.tiled_sides for index in reversed(side))
+
+    @property
+    def least(self) -> tuple[int, int, int]:
+        """The rows, columns and terms of the smallest instruction."""
         if self.format is None:
-            return replace(sizes, chunks=(2, 4, 8, 16), chunk=8) if self.has_halo else sizes
-        if self.format.pieces > 1:  # longer chunks lose accuracy
-            return replace(sizes, chunks=(16, 32, 64), chunk=32)
-        chunks = tuple(min(chunk * 2 // self.format.dtype.bytes, 256) for chunk in sizes.chunks)
-        return replace(sizes, chunks=chunks, chunk=sizes.chunk * 2 // self.format.dtype.bytes)
+            return 1, 1, 1
+        return self.unit.rows, self.format.instruction.columns, self.format.instruction.terms
+
+    @property
+    def chunk(self) -> Knob:
+        """The sizes of a K tile that are worth trying. On tensor cores they take the same bytes for any type."""
+        usual = SIZES[self.unit].chunk
+        if self.format is None:
+            return _WINDOW_CHUNK if self.has_halo else usual
+        if self.format.pieces > 1:
+            return _SPLIT_CHUNK
+        size = self.format.dtype.bytes
+        choices = tuple(min(chunk * BF16.bytes // size, _LONGEST_CHUNK) for chunk in usual.choices)
+        return Knob(choices, usual.default * BF16.bytes // size)
+
+    def is_tap(self, indices: Sequence[str]) -> bool:
+        """Whether a loop with these indices only walks through a window."""
+        return set(indices) <= set(self.taps)
+
+
+def contractions_in(root: str, context: Context) -> Iterator[tuple[str, Contraction]]:
+    """The contractions of a kernel, consumers first, but for those that the user placed at other loops."""
+    for name, assignment in context.kernel(root).items():
+        stage = context.planner.stages[name]
+        if stage.reduction and assignment.kind != Attachment.ELSEWHERE:
+            extents = {axis.name: context.extent((name, axis.name)) for axis in stage.axes}
+            if found := find_contraction(stage, extents, context):
+                yield name, found
 
 
 def find_contraction(stage: Computation, extents: Mapping[str, int], context: Context) -> Contraction | None:
-    """The instruction is the user's, or else the sketch's where that can serve."""
-    asked, problem = context.planner.find(stage.name, "tensorize"), context.planner.problem
-    instruction = word(asked.args[0]) if asked else context.sketch
-    needs_tensor_cores = asked is not None and instruction != "fma"
-    if stage.reduction is None or instruction not in SIZES or (context.sketch not in SIZES and not needs_tensor_cores):
+    """A stage's contraction, if it has one. The unit is the user's, or else the sketch's where that can serve."""
+    directive = context.planner.find(stage.name, "tensorize")
+    asked = unit_of(directive) if directive else None
+    if stage.reduction is None or not (context.unit or (asked and asked.is_tensor_core)):
         return None
+    key = stage.name, asked, tuple(extents.values()), context.planner.buffers[context.root_of(stage.name)].view
+    if key not in context.contractions:
+        context.contractions[key] = _find(stage, extents, asked, context)
+    return context.contractions[key]
+
+
+def _find(
+    stage: Computation, extents: Mapping[str, int], asked: MatmulUnit | None, context: Context
+) -> Contraction | None:
+    unit, may_be_padding = asked or context.unit or FMA, bool(asked and asked.is_tensor_core)
     order = sorted(context.fastest_first(stage), key=lambda index: extents[index] == 1)
-    order = [index for index in order if extents[index] > 1 or needs_tensor_cores]
-    found = next(filter(None, (_along(column, order, stage, extents, instruction) for column in order)), None)
+    order = [index for index in order if extents[index] > 1 or may_be_padding]
+    found = next(filter(None, (_with_column(column, order, stage, extents, unit) for column in order)), None)
     if found is None:
         return None
     context.chooser.has_matmul = True
-    sides = operands(stage, varies_with(found.row, found.run or 1), varies_with(found.column))
-    found = replace(found, sides=() if isinstance(sides, str) else sides)
-    possible = [] if isinstance(sides, str) else formats(*sides, stage.value.dtype, problem, context.planner.stages)
-    if instruction != "fma" and (asked or (possible and instruction in problem.target.instructions)):
-        found = replace(found, format=next(iter(possible), Format(BF16)))
-    else:
-        found = replace(found, instruction="fma")
     terms = max(reversed(stage.reducing), key=lambda index: context.extent((stage.name, index)))
-    found = replace(found, terms=terms)
-    return _widened(found, order, stage, context) if _is_alone(stage, context) else found
+    found = replace(_with_format(found, stage, asked is not None, context), terms=terms)
+    if not _is_alone(stage, context):
+        return found
+    return _oriented(_with_window(_widened(found, order, stage), stage, context), stage.name, context)
 
 
-def _along(
-    column: str, order: Sequence[str], stage: Computation, extents: Mapping[str, int], instruction: str
+def _with_column(
+    column: str, order: Sequence[str], stage: Computation, extents: Mapping[str, int], unit: MatmulUnit
 ) -> Contraction | None:
+    """The contraction that has this column, with the best row for it."""
     found = [
-        Contraction(instruction, (row,), (column,), run)
+        Contraction(unit, (row,), (column,), group)
         for row in order
-        for run in sorted({0, shared_run(stage, row)})
-        if row != column and is_contraction(stage, varies_with(row, run or 1), varies_with(column))
+        for group in sorted({0, group_size(stage.value, row)})
+        if row != column and is_contraction(stage, varies_with(row, group or 1), varies_with(column))
     ]
-    longest = max((x for x in found if not x.run), key=lambda x: min(extents[x.row], 16), default=None)
-    best = next((x for x in found if x.run and x.run <= extents[x.row]), longest)
-    if not (best and best.run and longest):
-        return best
-    # Heads that share keys are the rows, with the queries if all of them fit one instruction.
-    fits = extents[longest.row] * best.run <= SHAPES.get(instruction, SHAPES["wgmma"])[0]
-    return replace(best, rows=(best.row, longest.row)) if fits else longest
+    longest = max((x for x in found if not x.group), key=lambda x: min(extents[x.row], _LONG_ENOUGH), default=None)
+    grouped = next((x for x in found if 0 < x.group <= extents[x.row]), None)
+    if grouped is None or longest is None:
+        return grouped or longest
+    # Heads that share keys are the rows, with the queries, if all of them fit one instruction.
+    fits = extents[longest.row] * grouped.group <= (unit.rows if unit.is_tensor_core else _FMA_GROUP_ROWS)
+    return replace(grouped, rows=(grouped.row, longest.row)) if fits else longest
+
+
+def _with_format(found: Contraction, stage: Computation, is_asked: bool, context: Context) -> Contraction:
+    """With its operands, and the fastest instruction that takes them; or else on ordinary cores."""
+    sides, planner = (
+        operands(stage, varies_with(found.row, found.group or 1), varies_with(found.column)),
+        context.planner,
+    )
+    possible = []
+    if not isinstance(sides, str):
+        found = replace(found, sides=sides)
+        possible = formats(found.unit, *sides, stage.value.dtype, planner.problem, planner.stages)
+    if possible:
+        return replace(found, format=possible[0])
+    # A unit that was asked for and cannot serve gets loops all the same, so that the planner can say what is wrong.
+    stand_in = instruction_for(found.unit, BF16) if is_asked else None
+    return replace(found, format=Format(stand_in)) if stand_in else replace(found, unit=FMA)
 
 
 def _is_alone(stage: Computation, context: Context) -> bool:
-    """No other product or reduction shares its loops, so it may lay them out as it likes."""
-    members = context.partition.assigned
-    others = (x for x, assignment in members.items() if assignment.root == members[stage.name].root and x != stage.name)
-    return not members[stage.name].host and not any(context.planner.stages[x].reduction for x in others)
+    """Whether no other reduction shares a stage's loops, so that it may lay them out as it likes."""
+    others = (name for name in context.kernel(context.root_of(stage.name)) if name != stage.name)
+    return not context.assignment(stage.name).host and not any(context.planner.stages[x].reduction for x in others)
 
 
-def _widened(found: Contraction, order: Sequence[str], stage: Computation, context: Context) -> Contraction:
-    """With all the indices of each side, its taps, and the sides in the order that suits the instruction."""
-    varying = [read for read in reads(stage.value) if not read.free.isdisjoint(stage.reducing)]
+def _varying_reads(stage: Computation) -> list[Expr]:
+    return [read for read in reads(stage.value) if not read.free.isdisjoint(stage.reducing)]
+
+
+def _widened(found: Contraction, order: Sequence[str], stage: Computation) -> Contraction:
+    """With all the indices that belong to each side, as the batch and both axes of an image do to its pixels."""
+    varying = _varying_reads(stage)
 
     def side(first: str) -> tuple[str, ...]:
         return tuple(x for x in order if all((x in read.free) == (first in read.free) for read in varying))
 
-    def extent(indices: Iterable[str]) -> int:
-        return math.prod(context.extent((stage.name, index)) for index in indices)
+    return replace(found, rows=found.rows if found.group else side(found.row), columns=side(found.column))
 
-    rows, columns = found.rows if found.run else side(found.row), side(found.column)
-    windows = [x for read in varying for x in read.args if not x.free.isdisjoint((*rows, *columns))]
-    taps = tuple(x for x in stage.reducing if x != found.terms and any(x in window.free for window in windows))
-    taps *= extent(taps) > 1 and all(as_int(extent_of(x)) for x in stage.indices if x.name in taps)
-    found = replace(found, rows=rows, columns=columns, taps=taps)
-    if taps:
-        steps = {step for x in windows if not x.free.isdisjoint(taps) for step in linear(x).terms.values()}
-        is_dense = steps <= {1, -1} and all(isinstance(atom, Var) for x in windows for atom in linear(x).terms)
-        found = replace(found, has_halo=context.chooser.fork(("stepped", "windowed"), is_dense or found.format is None))
-    if found.format is None or found.run or not found.sides:
+
+def _with_window(found: Contraction, stage: Computation, context: Context) -> Contraction:
+    """With the taps of a convolution, and the choice between one tile with a halo and a tile for each tap."""
+    tiled = (*found.rows, *found.columns)
+    subscripts = [x for read in _varying_reads(stage) for x in read.args if not x.free.isdisjoint(tiled)]
+    shifting = {index for subscript in subscripts for index in subscript.free} - {found.terms}
+    taps = tuple(index for index in stage.reducing if index in shifting)
+    is_static = all(as_int(extent_of(index)) for index in stage.indices if index.name in taps)
+    if context.points(stage.name, taps) == 1 or not is_static:
         return found
-    # Only the left operand can come from registers, and only columns can be few.
-    is_computed = [plain_read(x) is None for x in found.sides] == [False, True]
-    is_narrow = found.instruction == "wgmma" and bool(taps) and extent(columns) <= SHAPES["wgmma"][0]
-    is_better = is_computed or is_narrow or (extent(rows) <= _FEW and extent(columns) > 8 * _FEW)
-    if (is_better or taps) and context.chooser.fork(("straight", "swapped"), is_better):
-        return replace(found, rows=columns, columns=rows, sides=found.sides[::-1])
+    prefers_halo = found.format is None or _is_dense(subscripts, taps)
+    return replace(found, taps=taps, has_halo=context.chooser.fork(("stepped", "windowed"), prefers_halo))
+
+
+def _is_dense(subscripts: Sequence[Expr], taps: Sequence[str]) -> bool:
+    """Whether a window has no stride, dilation or division, so that all of a halo is used."""
+    steps = {step for x in subscripts if not x.free.isdisjoint(taps) for step in linear(x).terms.values()}
+    return steps <= {1, -1} and all(isinstance(atom, Var) for x in subscripts for atom in linear(x).terms)
+
+
+def _oriented(found: Contraction, stage: str, context: Context) -> Contraction:
+    """With the sides swapped where that suits the instruction.
+
+    Only the left operand can come from registers, and only the columns can be fewer than an instruction's rows.
+    """
+    if found.format is None or found.group or not found.sides:
+        return found
+    rows, columns = context.points(stage, found.rows), context.points(stage, found.columns)
+    only_right_is_computed = [plain_read(side) is None for side in found.sides] == [False, True]
+    has_few_filters = not found.unit.has_fixed_width and bool(found.taps) and columns <= found.unit.rows
+    is_better = only_right_is_computed or has_few_filters or (rows <= _FEW_ROWS and columns > WIDEST_MATMUL)
+    if (is_better or found.taps) and context.chooser.fork(("straight", "swapped"), is_better):
+        return replace(found, rows=found.columns, columns=found.rows, sides=found.sides[::-1])
     return found
 
 
 def halo_along(index: str, found: Contraction, stage: str, context: Context) -> int:
+    """By how much a tile grows along an index, if it is loaded once for all taps."""
     windows = (x for read in reads(context.planner.stages[stage].value) for x in read.args if index in x.free)
     taps = {tap for window in windows for tap in found.taps if tap in window.free}
-    return sum(context.extent((stage, tap)) - 1 for tap in taps) * found.has_halo
+    return sum(context.extent((stage, tap)) - 1 for tap in taps) if found.has_halo else 0
 
 
-def contractions_in(root: str, context: Context) -> Iterator[tuple[str, Contraction]]:
-    """The products of a kernel, consumers first, but for those that the user placed at loops of their own choice."""
-    for name, assignment in context.partition.assigned.items():
-        if assignment.root == root and assignment.kind != "elsewhere":
-            stage = context.planner.stages[name]
-            extents = {axis.name: context.extent((name, axis.name)) for axis in stage.axes}
-            if found := find_contraction(stage, extents, context):
-                yield name, found
+def feeding_unit(reduction: str, context: Context) -> MatmulUnit | None:
+    """The unit of a contraction that is computed for each chunk of this reduction, as attention's scores are."""
+    fed = {name for name, x in context.in_loop_of(reduction).items() if x.kind == Attachment.TERMS}
+    return next(
+        (found.unit for name, found in contractions_in(context.root_of(reduction), context) if name in fed), None
+    )
+
+
+def count_contractions(root: str, context: Context) -> int:
+    return len(list(contractions_in(root, context)))

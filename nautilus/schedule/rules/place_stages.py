@@ -9,7 +9,7 @@ from nautilus.schedule.placement import Placement, placements
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.rules.choose_scan_scatter import linear_forms
+from nautilus.schedule.rules.choose_rewrites import linear_forms
 from nautilus.schedule.rules.fusion import Partition, partition
 from nautilus.schedule.rules.inline import anchors, stages_to_inline, stored_operands
 from nautilus.schedule.schedule import make, option, site_of, subject

@@ -1,67 +1,61 @@
-"""The rules for a reduction's terms: chunks, in which its guests advance, and parts for several blocks."""
+"""The rules for a reduction's terms: chunks (K tiles), and parts for several blocks (split-K)."""
 
 import math
 
 from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
-from nautilus.schedule.plan.loop_nest import GRID, Loop, size_of
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
-from nautilus.schedule.rules.context import Context
-from nautilus.schedule.rules.draft import POWERS, StageScheduler, up_to
-from nautilus.schedule.rules.pick_mma import SIZES, contractions_in
+from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
+from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import Attachment
+from nautilus.schedule.rules.pick_mma import feeding_unit
+from nautilus.schedule.rules.sizes import SIZES, Knob, powers_of_two, up_to
 
-_BY_COLUMNS = {"fma": 64, "mma": 64, "wgmma": 128}  # terms in a chunk, where they are the columns of another product
+_WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
+_FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
+_DYNAMIC_SHARES = powers_of_two(4, 512)  # chunks for each block, along a dynamic size
+_DYNAMIC_MARGIN = 4  # times the least share, for the first guess, since the size may turn out large
 
 
-def main_index(draft: StageScheduler) -> str:
-    """The longest index is the one that is cut, unless the user chose one."""
+def main_index(draft: StageDraft) -> str:
+    """The index of a reduction that is cut into chunks: the one that the user has split, or else the longest."""
     return max(reversed(draft.reducing), key=lambda x: (len(draft.nest.digits_of(x)) > 1, draft.extent(x)))
 
 
-def feeder(draft: StageScheduler, context: Context) -> str:
-    """The instruction of a product that is computed for each chunk of this reduction, if there is one."""
-    members = context.partition.assigned
-    products = contractions_in(context.root_of(draft.name), context)
-    return next(
-        (x.instruction for name, x in products if (members[name].kind, members[name].host) == ("terms", draft.name)), ""
-    )
-
-
-def chunk_size(draft: StageScheduler, context: Context, choices: tuple[int, ...], default: int, unit: int) -> int:
+def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> int:
+    """The terms in a chunk, a multiple of `step`. If they are the columns of another matmul, that decides the sizes."""
     index = main_index(draft)
     if (fixed := draft.fixed_size(index)) is not None:
         return fixed
-    if instruction := feeder(draft, context):
-        width = math.prod(context.extent(x) for x in context.partition.whole if x[0] == context.root_of(draft.name))
-        choices, unit = SIZES[instruction].columns, 4 if instruction == "fma" else 16
-        default = _BY_COLUMNS[instruction] // (
-            1 + (width > 128 or context.kernels[context.root_of(draft.name)].is_light)
+    if unit := feeding_unit(draft.name, context):
+        is_short = (
+            context.whole_width(context.root_of(draft.name)) > _WIDE or context.hints(draft.name).is_latency_bound
         )
+        knob = Knob(SIZES[unit].columns, SIZES[unit].chunk_as_columns // (2 if is_short else 1))
+        step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
-    choices = up_to((*choices, *[written] * (written >= unit)), draft.extent(index), unit)
-    return context.chooser.pick(f"{draft.name}.chunk", choices, written if written in choices else default)
+    choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
+    return context.chooser.pick(f"{draft.name}.chunk", choices, written if written in choices else knob.default)
 
 
-def cut_terms(draft: StageScheduler, size: int) -> tuple[list[Loop], list[Loop]]:
-    """The unbound loops from chunk to chunk, and those within one."""
+def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:
+    """Cuts a reduction into chunks. Returns the unbound loops from chunk to chunk, and those within one."""
     index = main_index(draft)
-    others = (loop for other in draft.reducing if other != index for loop in draft.nest.digits_of(other))
-    steps = list({loop.name: loop for loop in others}.values())  # a fused loop is a digit of several indices
-    within = [loop for loop in steps if loop.mark or index in loop.indices]
+    others = {loop.name: loop for other in draft.reducing for loop in draft.nest.digits_of(other)}.values()
+    outside = [loop for loop in others if not loop.mark and index not in loop.indices]
     draft.cut(index, size, exact=True)
     chunk = draft.inner(index)
-    steps = [*(x for x in steps if x not in within), *draft.nest.digits_of(index)[: -len(chunk) or None]]
-    steps = sorted((loop for loop in steps if not loop.level), key=lambda loop: draft.nest.position(loop.name))
-    return steps, [loop for loop in chunk if not loop.level]
+    outside += draft.nest.digits_of(index)[: -len(chunk) or None]
+    steps = sorted((loop for loop in outside if not loop.is_bound), key=lambda loop: draft.nest.position(loop.name))
+    return steps, [loop for loop in chunk if not loop.is_bound]
 
 
-def joined(draft: StageScheduler, loops: list[Loop]) -> list[Loop]:
-    """Nested loops over chunks become one where they can, so that a pipeline does not drain between them."""
-    reduction = draft.stage.reduction
-    assert reduction is not None
-    is_open = not any(draft.is_pinned(loop) or loop.name in draft.sites for loop in loops) and not draft.nest.orders
-    if len(loops) < 2 or not is_open or any(reduction.needs.values()) or any(loop.size is None for loop in loops):
+def joined(draft: StageDraft, loops: list[Loop]) -> list[Loop]:
+    """Fuses nested loops over chunks where it can, so that a pipeline does not drain between them."""
+    if len(loops) <= 1 or not _may_fuse(draft, loops):
         return loops
     names, terms = [loop.name for loop in loops], [loop.name for loop in draft.nest.loops if loop.reduces]
     if not any(terms[at : at + len(names)] == names for at in range(len(terms))):
@@ -72,78 +66,87 @@ def joined(draft: StageScheduler, loops: list[Loop]) -> list[Loop]:
     return [whole]
 
 
-def note_steps(draft: StageScheduler, context: Context, steps: list[Loop]) -> Site | None:
-    """The loop at which guests and caches stand: the user's, if they named one."""
-    named = [loop for loop in draft.nest.loops if loop.reduces and not loop.level and loop.name in draft.rolls]
+def _may_fuse(draft: StageDraft, loops: list[Loop]) -> bool:
+    is_users = bool(draft.nest.orders) or any(draft.is_pinned(loop) or loop.name in draft.sites for loop in loops)
+    has_moving_bounds = bool(draft.stage.reduction and any(draft.stage.reduction.needs.values()))
+    return not is_users and not has_moving_bounds and all(loop.size is not None for loop in loops)
+
+
+def note_chunk_site(draft: StageDraft, context: Context, steps: list[Loop]) -> Site | None:
+    """Records the loop at which fused stages and caches stand: the one that the user named, or the last of `steps`."""
+    named = [x for x in draft.nest.loops if x.reduces and not x.is_bound and x.name in draft.written.of_stages]
     if loops := named or steps:
-        context.steps[draft.name] = Site(draft.name, max(loops, key=lambda x: draft.nest.position(x.name)).name)
-    return context.steps.get(draft.name)
+        context.chunk_sites[draft.name] = max(loops, key=lambda loop: draft.nest.position(loop.name)).site
+    return context.chunk_sites.get(draft.name)
 
 
-def share_steps(draft: StageScheduler, context: Context, steps: list[Loop], least: int, waves: int) -> list[Loop]:
-    """With too few tiles to fill the GPU, blocks share a long reduction, each taking `least` steps or more."""
-    root, target = context.root_of(draft.name), context.planner.problem.target
-    nest, kind = (
-        (context.planner.placed[root].nest if draft.placed.site else draft.nest),
-        context.partition.assigned[draft.name].kind,
-    )
-    if not steps or kind not in ("root", "block") or draft.is_pinned(steps[0]):
+def split_k(draft: StageDraft, context: Context, steps: list[Loop], least: int, waves: int) -> list[Loop]:
+    """Lets blocks share a long reduction where there are too few tiles for so many `waves` of blocks.
+
+    Each takes `least` chunks or more. Returns `steps`, the loops from chunk to chunk, as they are within one block.
+    """
+    levels = _levels_for_parts(draft, context) if steps and not draft.is_pinned(steps[0]) else []
+    if not levels:
         return steps
-    stages = [draft.nest, *(x.nest for x in context.planner.placed.values() if context.planner.root_of(x.name) == root)]
-    is_paired = context.kernels[root].is_paired
-    if any(
-        x.level in GRID and (x.reduces or (x.level == "cluster" and not is_paired)) for y in stages for x in y.loops
-    ):
-        return steps
-    blocks = math.prod(loop.size or UNKNOWN_EXTENT for loop in nest.grid)
-    fused = context.partition.fused(root).values()
-    levels = ["block"] * (kind == "root" and not any(assignment.kind == "beside" for assignment in fused))
-    if steps[0].size is None:
-        return [share_open_loop(draft, context, steps[0], POWERS[2:10], 4 * least) if levels else steps[0], *steps[1:]]
-    most = min(steps[0].size // least, waves * target.multiprocessors // blocks)
-    levels += ["cluster"] * (target.blocks_per_cluster > 1 and not is_paired)
-    most = most if "block" in levels else min(most, target.blocks_per_cluster)
-    choices = [n for n in POWERS if n <= most and levels] or [1]
-    parts = context.chooser.pick(
-        f"{draft.name}.parts", choices, most // 2 if blocks < waves * target.multiprocessors // 2 else 1
-    )
+    first, *rest = steps
+    if first.size is None:
+        knob = Knob(_DYNAMIC_SHARES, _DYNAMIC_MARGIN * least)
+        return [share_dynamic_loop(draft, context, first, knob), *rest] if Level.BLOCK in levels else steps
+    parts = _parts(draft, context, first.size // least, waves, levels)
     if parts == 1:
         return steps
-    levels = [level for level in levels if level == "block" or parts <= target.blocks_per_cluster]
-    level = context.chooser.pick(f"{draft.name}.merge", levels, levels[-1] if fused else levels[0])
-    outer, inner = draft.split(steps[0], -(-steps[0].size // parts), "bs")
-    draft.bind([outer], level)
-    return [inner, *steps[1:]]
+    usable = [x.value for x in levels if x == Level.BLOCK or parts <= context.target.blocks_per_cluster]
+    # Fused stages would each need a merge kernel, which a cluster spares.
+    level = context.chooser.pick(
+        f"{draft.name}.merge", usable, usable[-1 if context.fused(context.root_of(draft.name)) else 0]
+    )
+    return [draft.share_among(Level(level), first, -(-first.size // parts)), *rest]
 
 
-def share_open_loop(draft: StageScheduler, context: Context, loop: Loop, choices: tuple[int, ...], usual: int) -> Loop:
-    """Along a dynamic size each block takes a fixed share, and their number follows. Returns the loop within one."""
-    blocks = [other.size for other in draft.nest.grid]
-    is_few = None not in blocks and size_of(draft.nest.grid) < 2 * context.planner.problem.target.multiprocessors
-    if not (share := context.chooser.pick(f"{draft.name}.share", (0, *choices), usual * is_few)):
-        return loop
-    outer, inner = draft.split(loop, share, "bs")
-    draft.bind([outer], "block")
-    return inner
+def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
+    """The levels that could share a reduction: blocks if nothing in the kernel needs its result, and a cluster."""
+    root, kind, is_paired = (
+        context.root_of(draft.name),
+        context.assignment(draft.name).kind,
+        context.hints(draft.name).is_paired,
+    )
+    nests = [draft.nest, *(member.nest for member in context.planner.members_of(root))]
+    is_shared = any(x.reduces or (x.level == Level.CLUSTER and not is_paired) for nest in nests for x in nest.grid)
+    if is_shared or kind not in (Attachment.ROOT, Attachment.BLOCK):
+        return []
+    possible = {
+        Level.BLOCK: kind == Attachment.ROOT and all(x.kind != Attachment.BESIDE for x in context.fused(root).values()),
+        Level.CLUSTER: context.target.blocks_per_cluster > 1 and not is_paired,
+    }
+    return [level for level, is_possible in possible.items() if is_possible]
 
 
-def is_trimmed(stage: str, context: Context) -> dict[str, int]:
-    """For each index on which the bounds of a reduction's terms depend: 1 if only the upper one does."""
-    reduction, found = context.planner.stages[stage].reduction, dict[str, int]()
-    for index in reduction.ranges if reduction else ():
-        assert reduction is not None
+def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: list[Level]) -> int:
+    """Into how many parts a reduction goes. The first guess, half the most, is only for a GPU that is half idle."""
+    nest = draft.nest if draft.is_root else context.planner.members[context.root_of(draft.name)].nest
+    blocks, wanted = math.prod(x.size or UNKNOWN_EXTENT for x in nest.grid), waves * context.target.multiprocessors
+    most = min(most, wanted // blocks)
+    if Level.BLOCK not in levels:
+        most = min(most, context.target.blocks_per_cluster)
+    return context.chooser.pick(
+        f"{draft.name}.parts", powers_of_two(most=most), most // 2 if blocks < wanted // 2 else 1
+    )
+
+
+def share_dynamic_loop(draft: StageDraft, context: Context, loop: Loop, knob: Knob) -> Loop:
+    """Gives each block a fixed share of a dynamic loop, whose extent decides their number. Returns the inner loop."""
+    grid = draft.nest.grid
+    is_few = all(x.size is not None for x in grid) and size_of(grid) < ENOUGH_WAVES * context.target.multiprocessors
+    share = context.chooser.pick(f"{draft.name}.share", (0, *knob.choices), knob.default if is_few else 0)
+    return draft.share_among(Level.BLOCK, loop, share) if share else loop
+
+
+def trimming_indices(stage: str, context: Context) -> dict[str, bool]:
+    """The indices on which the bounds of a reduction's terms depend, each with whether only the upper one does."""
+    reduction, found = context.planner.stages[stage].reduction, dict[str, bool]()
+    if reduction is None:
+        return found
+    for index in reduction.ranges:
         lo, hi = bounds_of(all_of([reduction.where, reduction.support]), index.name)
-        found |= dict.fromkeys(hi.free if hi else (), 1) | dict.fromkeys(lo.free if lo else (), 0)
+        found |= dict.fromkeys(hi.free if hi else (), True) | dict.fromkeys(lo.free if lo else (), False)
     return found
-
-
-def long_first(draft: StageScheduler, context: Context) -> None:
-    """Where later blocks have more terms, they start first, so that the short ones fill the last wave."""
-    for name in (draft.name, *context.partition.fused(draft.name)):
-        index_map = context.partition.assigned[name].index_map
-        for own, grows in is_trimmed(name, context).items():
-            loops = [x for x in draft.nest.bound_to("block") if index_map.get(own) == (draft.name, x.indices[-1])]
-            is_mine = bool(loops) and any(d.name == "split" and d.results[0].text == loops[0].name for d in draft.added)
-            if grows and is_mine and (loops[0].size or 2) > 1 and not context.kernels[draft.name].is_uneven:
-                context.kernels[draft.name].is_uneven = True
-                draft.do("reverse", loops[0].name)

@@ -1,159 +1,157 @@
-"""The rules for caches: those that products wish for, the options that a user left out, and staged writes."""
+"""The rules for caches of what a kernel reads: those that other rules have hinted at, and the options of the user's."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import as_int
-from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
-from nautilus.schedule.plan.caches import ASYNC_BYTES, run_bytes, tma_obstacle
-from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Member, rank_of
-from nautilus.schedule.rewrite.computation import Scatter
-from nautilus.schedule.rules.context import Context
-from nautilus.schedule.schedule import as_value, integer, make, option, site_of, word
+from nautilus.instructions import ASYNC_BYTES, BANK_BYTES, FMA, Via
+from nautilus.lang.syntax.schedule_ast import Directive, Site
+from nautilus.schedule.plan.caches import space_of, via_of
+from nautilus.schedule.plan.copies import tma_obstacle, widest_access
+from nautilus.schedule.plan.footprints import Footprint
+from nautilus.schedule.plan.plan import Space, rank_of
+from nautilus.schedule.rules.context import CacheHint, Context
+from nautilus.schedule.rules.fusion import Attachment
+from nautilus.schedule.rules.sizes import SIZES, Knob
+from nautilus.schedule.schedule import Options, integer, make, option, site_of, subject, with_options
 
-_DEPTHS = {"fma": ((1, 2, 3, 4), 2), "mma": ((2, 3, 4, 5), 3), "wgmma": ((2, 3, 4, 5, 6, 8), 4)}
-_IN_FLIGHT = 192 << 10  # bytes
-_LARGEST = 96 << 10  # bytes in one buffer of a cache that no user asked for
-
-
-def _options(tensor: str, site: Site, context: Context, given: Directive | None = None) -> dict[str, int | str] | None:
-    """The best way to fill a shared cache, and how far ahead. None, if such a cache makes no sense."""
-    planner, instruction = context.planner, context.kernels[context.root_of(site.stage)].instruction or "fma"
-    buffer, target = planner.buffers.get(tensor), planner.problem.target
-    try:
-        regions = planner.regions(tensor, site)
-    except ScheduleError:
-        return None
-    if buffer is None or not regions:
-        return None
-    if not given and sum(math.prod(x.extent for x in region) for region in regions) * buffer.dtype.bytes > _LARGEST:
-        return None
-    pad = given and option(given, "pad")
-    padding = integer(pad, planner.constants) * buffer.dtype.bytes if pad else 0
-    vias = ["load"]
-    if all(run_bytes(buffer, region) >= ASYNC_BYTES for region in regions) and padding % ASYNC_BYTES == 0:
-        vias.append("async")
-    is_stencil = context.root_of(site.stage) in context.thread_sites and any(
-        wish.has_halo for wish in context.caches[tensor]
-    )
-    if (instruction == "wgmma" or is_stencil) and "tma" in target.instructions and not padding:
-        vias += ["tma"] * all(tma_obstacle(buffer, region) is None for region in regions)
-    if given and (asked := option(given, "via")):
-        via = word(asked)
-    else:
-        usual = vias[-1] if is_stencil or any(wish.is_straight for wish in context.caches[tensor]) else "load"
-        usual = vias[-2] if usual == "tma" and not context.kernels[context.root_of(site.stage)].slides else usual
-        via = context.chooser.pick(f"{site.stage}.{tensor}.via", vias, usual) if instruction == "fma" else vias[-1]
-    loop = planner.placed[site.stage].nest.loop(site.loop)
-    if loop.level or (loop.size == 1 and via != "tma") or (given and option(given, "depth")):
-        return {"via": via}
-    root = context.root_of(site.stage)
-    is_common = all(rank_of(root) not in cover.base.free for region in regions for cover in region)
-    multicast = {"multicast": "true"} if context.kernels[root].is_paired and via == "tma" and is_common else {}
-    choices, default = _DEPTHS[instruction]
-    is_fed = any(context.partition.assigned[name].kind == "terms" for name in context.partition.attached_to(site.stage))
-    has_halo = instruction != "fma" and any(wish.has_halo for wish in context.caches[tensor])
-    choices, default = ((1, 2, 3, 4), 2) if is_fed or has_halo else (choices, default)
-    if step := context.kernels[root].step_bytes:  # small tiles need more of them in flight
-        default = max(default, _IN_FLIGHT // step)
-    depth = context.chooser.pick(f"{site.stage}.{'halo_' * has_halo}depth", choices, default)
-    return {"depth": min(depth, 2) if via == "load" else depth, "via": via, **multicast}
+LARGEST_UNASKED = 96 << 10  # bytes in one buffer of a cache that no user asked for: what any target has for a block
+_IN_FLIGHT = 192 << 10  # bytes of operands in a pipeline that has shared memory to itself, which covers the latency
+_LARGE_TILE_DEPTH = Knob((1, 2, 3, 4), 2)  # where one step takes long: with a halo, or with a second matmul
+_MOST_THROUGH_REGISTERS = 2  # buffers; a thread can fetch only one tile ahead
+_PREFETCH = (0, 1, 2)  # the depth of a cache in registers, or 0 for none
+_PAD_BANKS = (1, 2, 4)
 
 
-def _with_options(directive: Directive, options: Mapping[str, int | str]) -> Directive:
-    missing = [(Word(key), as_value(value)) for key, value in options.items() if option(directive, key) is None]
-    return replace(directive, options=(*directive.options, *missing))
-
-
-def fill_options(directive: Directive, tensor: str, context: Context) -> Directive:
+def completed_cache(directive: Directive, context: Context) -> Directive:
     """A user's cache, with the options that it leaves out."""
-    site = site_of(directive)
-    is_read = site.stage != tensor and site.stage in context.planner.placed
-    has_one = sum(d.name == "cache" and word(d.args[0]) == "shared" for d in context.planner.directives[tensor]) == 1
-    if word(directive.args[0]) != "shared" or not is_read or not has_one:
+    tensor, site, planner = subject(directive), site_of(directive), context.planner
+    shared = [d for d in planner.directives[tensor] if d.name == "cache" and space_of(d) == Space.SHARED]
+    if shared != [directive] or site.stage == tensor or site.stage not in planner.members:
         return directive
-    return _with_options(directive, _options(tensor, site, context, directive) or {})
+    return with_options(directive, _SharedCache(tensor, site, context, directive).options() or {})
 
 
-def wished_caches(tensor: str, context: Context) -> Iterator[Directive]:
-    planner = context.planner
-    given = [(word(d.args[0]), site_of(d)) for d in planner.directives[tensor] if d.name == "cache"]
-    served: dict[Site, bool] = {}
-    for wish in dict.fromkeys(context.caches[tensor]):
-        site = wish.shared or wish.registers
-        assert site is not None
-        reader = wish.registers.stage if wish.registers else site.stage
-        spaces = {space for space, at in given if at.stage in (site.stage, reader) or space == "shared"}
-        if wish.shared is None:
-            yield from [make(tensor, "cache", "register", at=site)] * (not given)
+def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
+    """The caches that rules have asked for, where the user has none that serves the same reads."""
+    written = [(space_of(d), site_of(d)) for d in context.planner.directives[tensor] if d.name == "cache"]
+    is_staged: dict[Site, bool] = {}
+    for hint in dict.fromkeys(context.caches[tensor]):
+        if hint.shared is None:
+            yield from (
+                [] if written or hint.registers is None else [make(tensor, "cache", "register", at=hint.registers)]
+            )
             continue
-        if site not in served and not (spaces and any(planner.encloses(at, site.stage) for _, at in given)):
-            options = _turned(tensor, site, context) if wish.turns else _options(tensor, site, context)
-            served[site] = options is not None
+        if hint.shared not in is_staged and not _is_served(hint, hint.shared, written, context):
+            options = _hinted_options(tensor, hint, hint.shared, context)
+            is_staged[hint.shared] = options is not None
             if options is not None:
-                yield make(tensor, "cache", "shared", at=site, **options)  # type: ignore[arg-type]
-        is_free = "register" not in spaces and all(at != wish.registers for _, at in given)
-        if served.get(site, True) and wish.registers and is_free:
-            has_taps = any(other.has_halo for wishes in context.caches.values() for other in wishes)
-            depth = context.chooser.pick(f"{reader}.prefetch", (0, 1, 2), 2 - has_taps)
-            yield from [make(tensor, "cache", "register", at=wish.registers, depth=depth)] * (depth > 0)
+                yield with_options(make(tensor, "cache", "shared", at=hint.shared), options)
+        if is_staged.get(hint.shared, True) and hint.registers and not _has_registers(hint, written):
+            yield from _prefetch(tensor, hint.registers, context)
 
 
-def _turned(tensor: str, site: Site, context: Context) -> dict[str, int | str] | None:
-    """An odd number of words in a row lets threads go down a column without meeting in a bank."""
-    options = _options(tensor, site, context)
-    if options is None or options["via"] != "load":
+def _stages_of(hint: CacheHint) -> set[str]:
+    return {site.stage for site in (hint.shared, hint.registers) if site}
+
+
+def _is_served(hint: CacheHint, site: Site, written: list[tuple[Space, Site]], context: Context) -> bool:
+    is_related = any(space == Space.SHARED or at.stage in _stages_of(hint) for space, at in written)
+    return is_related and any(context.planner.encloses(at, site.stage) for _, at in written)
+
+
+def _has_registers(hint: CacheHint, written: list[tuple[Space, Site]]) -> bool:
+    return any(
+        at == hint.registers or (space == Space.REGISTER and at.stage in _stages_of(hint)) for space, at in written
+    )
+
+
+def _prefetch(tensor: str, site: Site, context: Context) -> Iterator[Directive]:
+    """A cache in registers. It is double-buffered, unless windows have so many operands that there is no room."""
+    has_taps = any(hint.has_halo for hints in context.caches.values() for hint in hints)
+    if depth := context.chooser.pick(f"{site.stage}.prefetch", _PREFETCH, 1 if has_taps else _PREFETCH[-1]):
+        yield make(tensor, "cache", "register", at=site, depth=depth)
+
+
+def _hinted_options(tensor: str, hint: CacheHint, site: Site, context: Context) -> Options | None:
+    options = _SharedCache(tensor, site, context).options()
+    if options is None or not hint.is_transposed or options["via"] != Via.LOAD:
         return options
-    word_length = max(ASYNC_BYTES // context.planner.buffers[tensor].dtype.bytes, 1)
-    return options | {
-        "pad": context.chooser.pick(f"{site.stage}.{tensor}.pad", [word_length * n for n in (1, 2, 4)], word_length)
-    }
+    # An odd number of banks in a row lets threads go down a column without meeting in one.
+    bank = max(BANK_BYTES // context.planner.buffers[tensor].dtype.bytes, 1)
+    return {**options, "pad": context.chooser.pick(f"{site.stage}.{tensor}.pad", [bank * n for n in _PAD_BANKS], bank)}
 
 
-def _own_totals(placed: Member, grid: list[Loop], context: Context) -> Iterator[Directive]:
-    """Where a block has many terms for each result, it adds them up in shared memory first."""
-    planner, root = context.planner, placed.name
-    results = math.prod(as_int(extent) or _LARGEST for extent in planner.buffers[root].shape)
-    terms = size_of(loop for loop in placed.nest.loops if loop not in grid)
-    is_open = grid and list(placed.nest.loops[: len(grid)]) == grid and not planner.find(root, "cache")
-    if is_open and results * 8 <= _LARGEST and context.chooser.decide(f"{root}.staged", 2 * results <= terms):
-        yield make(root, "cache", "shared", at=Site(root, grid[-1].name))
+class _SharedCache:
+    """A cache in shared memory whose options are being chosen. `written` is the user's directive, if it is theirs."""
 
+    def __init__(self, tensor: str, site: Site, context: Context, written: Directive | None = None) -> None:
+        self.tensor, self.site, self.context, self.written = tensor, site, context, written
+        self.root, self.hints = context.root_of(site.stage), context.hints(site.stage)
+        self.unit, self.has_halo = self.hints.unit or FMA, any(hint.has_halo for hint in context.caches[tensor])
+        self.is_stencil = self.has_halo and self.root in context.thread_sites
 
-def staged_write(root: str, context: Context) -> Iterator[Directive]:
-    """A fragment's rows are short, so results of tensor cores may leave through shared memory, in whole lines."""
-    planner, instruction = context.planner, context.kernels[root].instruction
-    placed, buffer = planner.placed[root], planner.buffers[root]
-    grid = [loop for loop in placed.nest.loops if loop.level == "block"]
-    if isinstance(placed.stage.linear_form, Scatter):
-        yield from _own_totals(placed, grid, context)
-        return
-    members = [x for x in planner.placed.values() if planner.root_of(x.name) == root]
-    if (
-        instruction in ("", "fma")
-        or not grid
-        or placed.is_shared_by_blocks
-        or any(loop.reduces for x in members for loop in x.nest.bound_to("cluster"))
-    ):
-        return
-    if [x for x in placed.nest.loops if x.level != "cluster"][: len(grid)] != grid or any(
-        d.name == "cache" for d in planner.directives[root]
-    ):
-        return
-    site = Site(root, grid[-1].name)
-    region = planner.written_region(root, site)
-    if sum(axis.extent > 1 for axis in region) < 2:
-        return
-    is_box = instruction == "wgmma" and tma_obstacle(buffer, region, writes=True) is None
-    if not context.chooser.decide(f"{root}.staged", is_box):
-        return
-    options: dict[str, int | str] = {"via": "tma" if is_box else "load"}
-    row = region[-1].extent
-    widths = [width for width in (32, 64, 128) if width < row and row % width == 0]
-    width = context.chooser.pick(f"{root}.width", [*widths, 256], 128 // buffer.dtype.bytes) if widths else row
-    if width in widths:
-        options = {"depth": 2 - row // width % 2, **options, "width": width}
-    yield make(root, "cache", "shared", at=site, **options)  # type: ignore[arg-type]
+    def _asks(self, name: str) -> bool:
+        return self.written is not None and option(self.written, name) is not None
+
+    def options(self) -> Options | None:
+        """The best way to fill it, and how far ahead. None, if such a cache makes no sense."""
+        regions = self._regions()
+        if not regions:
+            return None
+        via = via_of(self.written) if self.written and self._asks("via") else self._via(self._possible_vias(regions))
+        loop = self.context.planner.members[self.site.stage].nest.loop(self.site.loop)
+        is_filled_once = loop.is_bound or (loop.size == 1 and via != Via.TMA)
+        if is_filled_once or self._asks("depth"):
+            return {"via": via.value}
+        depth = self._depth()
+        options: Options = {
+            "depth": min(depth, _MOST_THROUGH_REGISTERS) if via == Via.LOAD else depth,
+            "via": via.value,
+        }
+        is_common = all(rank_of(self.root) not in part.base.free for region in regions for part in region)
+        return {**options, "multicast": "true"} if self.hints.is_paired and via == Via.TMA and is_common else options
+
+    def _regions(self) -> list[tuple[Footprint, ...]]:
+        """What it would hold; nothing if its tensor is not in global memory, or that has no fixed or sensible size."""
+        buffer = self.context.planner.buffers.get(self.tensor)
+        try:
+            regions = self.context.planner.regions(self.tensor, self.site) if buffer else []
+        except ScheduleError:
+            return []
+        elements = sum(math.prod(part.extent for part in region) for region in regions)
+        return regions if buffer and (self.written or elements * buffer.dtype.bytes <= LARGEST_UNASKED) else []
+
+    def _possible_vias(self, regions: list[tuple[Footprint, ...]]) -> list[Via]:
+        """The ways that can copy these regions, the one that asks least of the threads last."""
+        planner, pad = self.context.planner, self.written and option(self.written, "pad")
+        buffer, vias = planner.buffers[self.tensor], [Via.LOAD]
+        padding = integer(pad, planner.constants) * buffer.dtype.bytes if pad else 0
+        if all(widest_access(buffer, region) >= ASYNC_BYTES for region in regions) and padding % ASYNC_BYTES == 0:
+            vias.append(Via.ASYNC)
+        wants_tma = (self.unit.reads_shared or self.is_stencil) and Via.TMA in self.context.target.instructions
+        if wants_tma and not padding and all(tma_obstacle(buffer, region) is None for region in regions):
+            vias.append(Via.TMA)
+        return vias
+
+    def _via(self, vias: list[Via]) -> Via:
+        """The last way for tensor cores. Else it is a hole, for only a copy through registers can transpose."""
+        if self.unit.is_tensor_core:
+            return vias[-1]
+        usual = Via.LOAD
+        if self.is_stencil or any(hint.is_straight for hint in self.context.caches[self.tensor]):
+            usual = [via for via in vias if via != Via.TMA or self.hints.slides][-1]
+        return Via(
+            self.context.chooser.pick(f"{self.site.stage}.{self.tensor}.via", [via.value for via in vias], usual.value)
+        )
+
+    def _depth(self) -> int:
+        stage, is_window = self.site.stage, self.has_halo and self.unit.is_tensor_core
+        is_fed = any(fused.kind == Attachment.TERMS for fused in self.context.in_loop_of(stage).values())
+        knob = _LARGE_TILE_DEPTH if is_fed or is_window else SIZES[self.unit].depth
+        if self.hints.stage_bytes:  # small tiles need more of them in flight
+            knob = replace(knob, default=max(knob.default, _IN_FLIGHT // self.hints.stage_bytes))
+        return self.context.chooser.pick(
+            f"{stage}.halo_depth" if is_window else f"{stage}.depth", knob.choices, knob.default
+        )

@@ -5,168 +5,214 @@ chain of stages slides down the tile, so that only a few rows of each are live.
 """
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from dataclasses import dataclass
 
-from nautilus.instructions import WARP
+from nautilus.instructions import BANK_BYTES, WARP
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Read, Var
 from nautilus.lang.syntax.schedule_ast import Site
-from nautilus.schedule.plan.caches import row_alignment
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.copies import row_alignment
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.rules.block_tile import kernel_reads
-from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites
-from nautilus.schedule.rules.draft import StageScheduler, up_to
+from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites, is_gather
+from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import contractions_in
+from nautilus.schedule.rules.sizes import powers_of_two, up_to
 
-_THREADS, _RESULTS = 128, 32  # of a block, and of a thread
-_EACH, _ACROSS = (1, 2, 3, 4, 6, 7, 8, 14, 16), (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_SMALL, _MOST_TAPS = 16, 1024  # terms of a window: up to the first, all its inputs are in registers at once
-_WORTH, _LARGE = 1 << 16, 1 << 20  # results, from which on the rule is tried, and preferred
-
-
-def _shifted(root: str, context: Context) -> dict[str, set[str]]:
-    """For each tensor whose elements several results need: the root's indices along which they do."""
-    members, found = context.partition.assigned, dict[str, set[str]]()
-    seen: dict[tuple[str, int, str], int] = {}
-    for reader, read in kernel_reads(root, context):
-        assignment, terms = members[reader], set(context.planner.stages[reader].reducing)
-        for at, subscript in enumerate(read.args if not any(arg.tensors for arg in read.args) else ()):
-            form = linear(subscript)
-            for own in (atom.name for atom in form.terms if isinstance(atom, Var)):
-                leader = assignment.index_map.get(own)
-                if leader and own not in terms:
-                    differs = seen.setdefault((read.tensor, at, leader[1]), form.constant) != form.constant
-                    if differs or not terms.isdisjoint(subscript.free):
-                        found.setdefault(read.tensor, set()).add(leader[1])
-    return found
+_THREADS = 128  # of a block: few, for each takes many registers
+_RESULTS, _SLIDING_RESULTS = 32, 64  # of a thread; one that slides holds only a few rows of them at a time
+_LONGEST_RUN = 4  # neighbours of a thread along the fastest index: a vector of f32
+_MIDDLE, _SLIDING_MIDDLE = 4, 2  # its results along the middle one of three indices, whose halo stays in registers
+_PER_THREAD = (1, 2, 3, 4, 6, 7, 8, 14, 16)  # results along an index; the odd factors divide common image sizes
+_ACROSS = powers_of_two(most=256)  # threads along an index
+_TILED_INDICES = 3  # the fastest ones
+_DISTANCE_COST = 0.1  # padding that is worth a size twice as far from the one that is wanted
+_FEW_TAPS = 16  # of a window, up to which all its inputs are in registers at once
+_MOST_TAPS = 1024  # beyond this a window is no stencil
+_WORTH_TRYING, _PREFERRED = 1 << 16, 1 << 20  # results; fewer would not fill the GPU at so many for each thread
 
 
-def _passed_on(root: str, context: Context) -> set[str]:
-    """The root's indices along which its guests have halos."""
-    members, graph = context.partition.assigned, context.planner.graph
-    return {
-        leader[1]
-        for name, assignment in context.partition.fused(root).items()
-        for use in graph.uses_of(name)
-        for axis, subscript in zip(context.planner.stages[name].axes, use.read.args, strict=True)
-        if (leader := assignment.index_map[axis.name]) and not isinstance(subscript, Var) and use.reader in members
-    }
-
-
-def _is_local(draft: StageScheduler, context: Context) -> bool:
-    """Each result needs only a few points of each stage, and the user has not shaped the kernel."""
-    root, planner, fused = draft.name, context.planner, context.partition.fused(draft.name)
-    stages = [planner.stages[name] for name in (root, *fused)]
-    is_plain = all(
-        assignment.kind == "block" and None not in assignment.index_map.values() and not assignment.is_stored
-        for assignment in fused.values()
-    )
-    is_open = not draft.sites and not any(planner.directives[stage.name] for stage in stages)
-    is_short = all(not stage.linear_form and context.terms(stage.name) <= _MOST_TAPS for stage in stages)
-    is_parted = all(index[0] != root for index in (*context.partition.whole, *context.partition.runs))
-    return is_plain and is_open and is_short and is_parted and planner.exports.keys().isdisjoint(fused)
-
-
-def _fitting(choices: tuple[int, ...], extent: int, wanted: int) -> int:
-    """Near the wanted size, and with little left over in the last tile."""
-    return min(choices, key=lambda n: -(-extent // n) * n / extent * (1 + 0.1 * abs(math.log2(n / max(wanted, 1)))))
-
-
-def _sizes(
-    draft: StageScheduler, context: Context, order: list[str], shifts: set[str], window: str
-) -> Iterator[tuple[int, int]]:
-    """For each index, fastest first: the results of one thread, and the threads."""
-    buffer, pick = context.planner.buffers[draft.name], context.chooser.pick
-    sliding = [index for index in order[1:3] if index in shifts]
-    results, threads = _RESULTS * (1 + bool(window)), _THREADS
-    for at, index in enumerate(order):
-        extent = draft.extent(index)
-        if at == 0:
-            aligned = (row_alignment(buffer) if index in shifts else 4) // buffer.dtype.bytes
-            each = max(min(aligned, 4), 1 + (index in shifts)) * (1 if sliding or index not in shifts else 2)
-        elif index in sliding:
-            is_last, has_taps = index == sliding[-1], context.terms(draft.name) > _SMALL
-            each = _fitting(_EACH, extent, results if is_last else results // 2 if has_taps else 4 - 2 * bool(window))
-        else:
-            each = 1
-        each = pick(f"{draft.name}.{index}_each", up_to(_EACH, extent), each) if at < 3 else 1
-        count = -(-extent // each)
-        across = _fitting(_ACROSS, count, min(threads, WARP if at == 0 else threads, count))
-        across = pick(f"{draft.name}.{index}_threads", up_to(_ACROSS, count), across) if at < 3 else 1
-        results, threads = max(results // each, 1), max(threads // across, 1)
-        yield each, across
-
-
-def shape_stencil(draft: StageScheduler, context: Context) -> bool:
-    """False if the rule does not apply."""
-    root = context.root_of(draft.name)
-    if draft.placed.site:
-        if root in context.thread_sites:
-            _walk_taps(draft, context)
-        return root in context.thread_sites
-    if not _is_local(draft, context) or any(contractions_in(root, context)):
+def shape_stencil(draft: StageDraft, context: Context) -> bool:
+    """Gives a stage in a kernel of stencils its loops. Says whether the rule applies."""
+    if draft.is_root and _is_local(draft, context) and not any(contractions_in(draft.name, context)):
+        stencil = _Stencil.of(draft, context)
+        if stencil.is_chosen():
+            stencil.hint_caches(stencil.lay_out())
+    if context.root_of(draft.name) not in context.thread_sites:
         return False
-    shifted, halos = _shifted(root, context), _passed_on(root, context)
-    order = [index for index in context.fastest_first(draft.stage) if draft.extent(index) > 1]
-    shifts, points = halos.union(*shifted.values()), math.prod(map(draft.extent, order))
-    if shifts.isdisjoint(order) or not context.chooser.fork(("spread", "private"), points >= _LARGE, points >= _WORTH):
-        return False
-    window = next((index for index in reversed(order[1:3]) if index in halos), "")
-    blocks, threads, walked = list[Loop](), list[Loop](), list[Loop]()
-    for index, (each, across) in reversed([*zip(order, _sizes(draft, context, order, shifts, window), strict=True)]):
-        loop = draft.nest.loop(index)
-        if each * across > 1 or index in (order[0], window):
-            loop, inner = draft.split(loop, each * across)
-            thread, own = draft.split(inner, each, "te")
-            threads, walked = [*threads, thread], [own, *walked] if index == window else [*walked, own]
-        blocks.append(loop)
-    blocks = [draft.nest.loop(index) for index in draft.spatial if index not in order] + blocks
-    draft.arrange([*blocks, *threads, *walked])
-    draft.bind(blocks, "block")
-    draft.bind(threads, "thread")
-    if unrolled := [loop.name for loop in walked[:-1] or walked[: bool(window)]]:
-        draft.do("unroll", *unrolled)
-    own_site, block_site = Site(root, threads[-1].name), Site(root, blocks[-1].name)
-    context.thread_sites[root] = ThreadSites(
-        Site(root, walked[0].name) if window else own_site, own_site if window else None
-    )
-    context.kernels[root].slides = bool(window)
-    is_deep = bool(halos) or any(context.terms(name) > _SMALL for name in (root, *context.partition.fused(root)))
-    is_staged = context.chooser.decide(f"{root}.staged", is_deep)
-    for tensor in (x for x in _cached(root, context, shifted) if is_staged):
-        context.caches[tensor].append(CacheHint(block_site, has_halo=tensor in shifted))
-    for tensor in (x for x in shifted if is_staged and not _in_long_windows(x, root, context)):
-        context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
     _walk_taps(draft, context)
     return True
 
 
-def _cached(root: str, context: Context, shifted: dict[str, set[str]]) -> list[str]:
-    weights = (read.tensor for _, read in kernel_reads(root, context) if _in_long_windows(read.tensor, root, context))
-    return list(dict.fromkeys([*shifted, *weights]))
+def _is_local(draft: StageDraft, context: Context) -> bool:
+    """Whether each result needs only a few points of each stage, and the user has not shaped the kernel."""
+    root, planner = draft.name, context.planner
+
+    def is_simple(name: str) -> bool:
+        is_short = not planner.stages[name].linear_form and context.terms(name) <= _MOST_TAPS
+        return is_short and not planner.directives[name] and name not in planner.exports
+
+    def is_aligned(name: str) -> bool:
+        fused = context.assignment(name)
+        return fused.kind == Attachment.BLOCK and None not in fused.index_map.values() and not fused.is_stored
+
+    is_parted = not context.taken_whole(root) and all(index[0] != root for index in context.partition.runs)
+    return (
+        is_parted
+        and not draft.sites
+        and all(map(is_simple, context.kernel(root)))
+        and all(map(is_aligned, context.fused(root)))
+    )
+
+
+@dataclass(frozen=True)
+class _Stencil:
+    draft: StageDraft
+    context: Context
+    order: list[str]  # the root's indices that are longer than 1, fastest first
+    shifted: dict[str, set[str]]  # for each tensor whose elements several results need: the indices along which they do
+    halos: set[str]  # the indices along which fused stages have halos
+    shifts: set[str]  # all of those indices
+    window: str  # the index along which fused stages slide, if they do
+
+    @staticmethod
+    def of(draft: StageDraft, context: Context) -> "_Stencil":
+        shifted, halos = _shifted_reads(draft.name, context), _halo_indices(draft.name, context)
+        order = [index for index in context.fastest_first(draft.stage) if draft.extent(index) > 1]
+        window = next((index for index in reversed(order[1:_TILED_INDICES]) if index in halos), "")
+        return _Stencil(draft, context, order, shifted, halos, halos.union(*shifted.values()), window)
+
+    def is_chosen(self) -> bool:
+        points, fork = math.prod(map(self.draft.extent, self.order)), self.context.chooser.fork
+        return not self.shifts.isdisjoint(self.order) and fork(
+            ("spread", "private"), points >= _PREFERRED, points >= _WORTH_TRYING
+        )
+
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        """For each index, the results of one thread and the threads."""
+        name, pick, sizes = self.draft.name, self.context.chooser.pick, dict.fromkeys(self.order, (1, 1))
+        results, threads = _SLIDING_RESULTS if self.window else _RESULTS, _THREADS
+        for index in self.order[:_TILED_INDICES]:
+            extent = self.draft.extent(index)
+            each = pick(f"{name}.{index}_each", up_to(_PER_THREAD, extent), self._per_thread(index, results))
+            count = -(-extent // each)
+            wanted = min(threads, count, WARP if index == self.order[0] else threads)
+            across = pick(f"{name}.{index}_threads", up_to(_ACROSS, count), _fitting(_ACROSS, count, wanted))
+            sizes[index], results, threads = (each, across), max(results // each, 1), max(threads // across, 1)
+        return sizes
+
+    def _per_thread(self, index: str, results: int) -> int:
+        """The first guess at a thread's results along an index, where it has room for so many more."""
+        slower = [other for other in self.order[1:_TILED_INDICES] if other in self.shifts]
+        if index == self.order[0]:
+            return self._run(index, is_only=not slower)
+        if index not in slower:
+            return 1
+        if index != slower[-1]:
+            has_many_taps = self.context.terms(self.draft.name) > _FEW_TAPS
+            results = results // 2 if has_many_taps else _SLIDING_MIDDLE if self.window else _MIDDLE
+        return _fitting(_PER_THREAD, self.draft.extent(index), results)
+
+    def _run(self, index: str, is_only: bool) -> int:
+        """A thread's neighbours along the fastest index: a vector if they share inputs, and two if only they do."""
+        buffer = self.context.planner.buffers[self.draft.name]
+        if index not in self.shifts:
+            return max(BANK_BYTES // buffer.dtype.bytes, 1)
+        vector = max(min(row_alignment(buffer) // buffer.dtype.bytes, _LONGEST_RUN), 2)
+        return 2 * vector if is_only else vector
+
+    def lay_out(self) -> Site:
+        """Makes the root's loops: blocks, threads, and those that a thread walks. Returns the site of a block."""
+        draft, window, hints = self.draft, self.window, self.context.kernels[self.draft.name]
+        blocks = [draft.nest.loop(index) for index in draft.spatial if index not in self.order]
+        threads, walked = list[Loop](), list[Loop]()
+        for index, (each, across) in reversed(self._sizes().items()):
+            loop = draft.nest.loop(index)
+            if each * across > 1 or index in (self.order[0], window):
+                loop, inner = draft.split(loop, each * across)
+                thread, own = draft.split(inner, each, "te")
+                threads.append(thread)
+                walked.insert(0 if index == window else len(walked), own)
+            blocks.append(loop)
+        draft.arrange([*blocks, *threads, *walked])
+        draft.bind(blocks, Level.BLOCK)
+        draft.bind(threads, Level.THREAD)
+        if unrolled := walked[:-1] or (walked if window else []):
+            draft.do("unroll", *(loop.name for loop in unrolled))
+        own_site, hints.slides = threads[-1].site, bool(window)
+        self.context.thread_sites[draft.name] = (
+            ThreadSites(walked[0].site, own_site) if window else ThreadSites(own_site, None)
+        )
+        return blocks[-1].site
+
+    def hint_caches(self, block_site: Site) -> None:
+        """Stages the inputs in shared memory, by default where they are read many times over."""
+        root, context = self.draft.name, self.context
+        is_deep = bool(self.halos) or any(context.terms(name) > _FEW_TAPS for name in context.kernel(root))
+        if not context.chooser.decide(f"{root}.staged", is_deep):
+            return
+        by_taps = {read.tensor for name in context.kernel(root) for read in _window_reads(name, context)}
+        for tensor in self.shifted.keys() | by_taps:
+            context.caches[tensor].append(CacheHint(block_site, has_halo=tensor in self.shifted))
+        for tensor in self.shifted.keys() - by_taps:
+            context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
+
+
+def _shifted_reads(root: str, context: Context) -> dict[str, set[str]]:
+    """For each tensor that is read at several offsets, or through a window: the root's indices along which it is."""
+    found: dict[str, set[str]] = defaultdict(set)
+    first_offset: dict[tuple[str, int, str], int] = {}
+    for reader, read in (pair for pair in context.global_reads(root) if not is_gather(pair[1])):
+        index_map, terms = context.assignment(reader).index_map, set(context.planner.stages[reader].reducing)
+        for at, subscript in enumerate(read.args):
+            form = linear(subscript)
+            own = (atom.name for atom in form.terms if isinstance(atom, Var) and atom.name not in terms)
+            for _, index in filter(None, map(index_map.get, own)):
+                differs = first_offset.setdefault((read.tensor, at, index), form.constant) != form.constant
+                if differs or not terms.isdisjoint(subscript.free):
+                    found[read.tensor].add(index)
+    return dict(found)
+
+
+def _halo_indices(root: str, context: Context) -> set[str]:
+    return {
+        followed[1]
+        for name, fused in context.fused(root).items()
+        for use in context.planner.graph.uses_of(name)
+        for axis, subscript in zip(context.planner.stages[name].axes, use.read.args, strict=True)
+        if (followed := fused.index_map[axis.name])
+        and not isinstance(subscript, Var)
+        and use.reader in context.partition.assigned
+    }
+
+
+def _fitting(choices: tuple[int, ...], extent: int, wanted: int) -> int:
+    """The choice that is near the wanted size, and leaves little over in the last tile."""
+
+    def cost(size: int) -> float:
+        return -(-extent // size) * size / extent * (1 + _DISTANCE_COST * abs(math.log2(size / max(wanted, 1))))
+
+    return min(choices, key=cost)
 
 
 def _window_reads(name: str, context: Context) -> list[Read]:
     """What a stage with many taps reads for each."""
-    terms = context.planner.stages[name].reducing if context.terms(name) > _SMALL else []
-    own = (read for reader, read in kernel_reads(context.root_of(name), context) if reader == name)
-    return [read for read in own if not read.free.isdisjoint(terms) and not any(arg.tensors for arg in read.args)]
+    terms = context.planner.stages[name].reducing if context.terms(name) > _FEW_TAPS else []
+    own = (read for reader, read in context.global_reads(context.root_of(name)) if reader == name)
+    return [read for read in own if not read.free.isdisjoint(terms) and not is_gather(read)]
 
 
-def _in_long_windows(tensor: str, root: str, context: Context) -> bool:
-    stages = (root, *context.partition.fused(root))
-    return any(read.tensor == tensor for name in stages for read in _window_reads(name, context))
-
-
-def _walk_taps(draft: StageScheduler, context: Context) -> None:
-    """A long window goes row by row, each for all of a thread's results."""
+def _walk_taps(draft: StageDraft, context: Context) -> None:
+    """Walks a window of many taps row by row, each for all of a thread's results."""
     tensors = dict.fromkeys(read.tensor for read in _window_reads(draft.name, context))
     taps = [loop for loop in draft.nest.loops if loop.reduces]
     if not tensors or any(loop.size is None for loop in taps):
         return
-    if len(taps) == 1 or (taps[-1].size or 1) > _SMALL:
-        taps[-1:] = draft.split(taps[-1], _SMALL // 2)
-    draft.arrange([*(loop for loop in draft.nest.loops if loop.level), *taps])
+    if len(taps) == 1 or (taps[-1].size or 1) > _FEW_TAPS:
+        taps[-1:] = draft.split(taps[-1], _FEW_TAPS // 2)
+    draft.arrange([*(loop for loop in draft.nest.loops if loop.is_bound), *taps])
     draft.do("unroll", taps[-1].name)
     for tensor in tensors:
-        context.caches[tensor].append(CacheHint(None, Site(draft.name, taps[-2].name)))
+        context.caches[tensor].append(CacheHint(None, taps[-2].site))

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
-from nautilus.codegen.ir.tile import Body, Loop, Map, Reduce, Step, sources, steps
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.codegen.ir.tile import Body, Reduce, SerialLoop, Step, sources, steps
+from nautilus.instructions import UNITS, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import TRUE
+from nautilus.schedule.plan.plan import Space
 from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE, access_cost
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
@@ -84,8 +85,7 @@ def _launch(work: Work, guess: Estimate, target: Target) -> dict[str, float]:
         "loaders": config.loaders,
         "turns": config.turns,
         "lagged": work.overlaps,
-        "mma": work.instruction == "mma",
-        "wgmma": work.instruction == "wgmma",
+        **{name: work.unit == unit for name, unit in UNITS.items() if unit.is_tensor_core},
         "block_bytes": moved,
         "thread_bytes": moved / config.threads,
         "warp_instructions": work.issued / math.ceil(config.threads / WARP),
@@ -96,11 +96,11 @@ def _launch(work: Work, guess: Estimate, target: Target) -> dict[str, float]:
 def _nests(body: Body, ranges: Ranges, outer: tuple[float, ...] = ()) -> Iterator[tuple[float, ...]]:
     """For each serial loop, the most iterations of those around it, and its own."""
     for node in body:
-        if isinstance(node, Loop) and not node.unroll:
+        if isinstance(node, SerialLoop) and not node.unroll:
             nest = (*outer, min(max(ranges.bounds(node.extent)[1], 0), 2**31))
             yield nest
             yield from _nests(node.body, ranges, nest)
-        elif isinstance(node, Loop):
+        elif isinstance(node, SerialLoop):
             yield from _nests(node.body, ranges, outer)
 
 
@@ -142,7 +142,7 @@ def _tiles(work: Work) -> dict[str, float]:
         "active_lanes": min(threads_used(layout) / (math.ceil(threads / WARP) * WARP), 1)
         * _ratio(_points(step), padded),
         "pipeline_depth": max((tile.slots for tile in tiles.values()), default=1),
-        "shared_tiles": sum(tile.space == "shared" for tile in tiles.values()),
+        "shared_tiles": sum(tile.space == Space.SHARED for tile in tiles.values()),
     }
 
 
@@ -152,12 +152,12 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
     worst = dict.fromkeys(("read_coalescing", "write_coalescing"), 1.0)
     worst |= dict.fromkeys(("read_vector_bytes", "write_vector_bytes"), VECTOR_BYTES)
     for step in steps((*kernel.loader, *kernel.body)):
-        via = step.via if isinstance(step, Map) else ""
+        via = step.via
         for access in (*sources(step), step.target):
             tile, action = kernel.tiles[access.tensor], "write" if access is step.target else "read"
-            if tile.space != "global":
+            if tile.space != Space.GLOBAL:
                 continue
-            if via == "tma":
+            if via == Via.TMA:
                 found["tma_stores" if action == "write" else "tma_loads"] += 1
                 continue
             cost = access_cost(access, step, tile, sizes)
@@ -165,10 +165,10 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
             width = _ratio(own, cost.instructions) * tile.dtype.bytes
             worst[f"{action}_coalescing"] = min(worst[f"{action}_coalescing"], cost.efficiency)
             worst[f"{action}_vector_bytes"] = min(worst[f"{action}_vector_bytes"], width)
-            found["async_loads"] += via == "async"
+            found["async_loads"] += via == Via.ASYNC
             if action == "read":
                 found["independent_loads"] = max(found["independent_loads"], cost.instructions)
-    shared = {name: cost for name, cost in work.worst.items() if kernel.tiles[name].space == "shared"}
+    shared = {name: cost for name, cost in work.worst.items() if kernel.tiles[name].space == Space.SHARED}
     cycles = sum(work.cycles_in[name] for name in shared)
     wasted = sum(work.cycles_in[name] * (1 - 1 / max(cost.conflicts, 1)) for name, cost in shared.items())
     conflicts = max((cost.conflicts for cost in shared.values()), default=1)

@@ -20,7 +20,6 @@ _SLACK, _MULTICAST = 0.45, 0.25  # the shares of such bytes that cost L2's time,
 _FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
 _L2_PORT = 64  # bytes a cycle, for one multiprocessor
 _SCHEDULERS = 4
-_MMA_ON_HOPPER = 0.62  # its share of the rate of wgmma
 _RESIDENT = 32  # blocks on a multiprocessor, at most
 
 
@@ -78,14 +77,14 @@ def estimate(work: Work, target: Target) -> Estimate:
     # One warp cannot issue in every cycle, so a scheduler needs two or more.
     issue = work.issued / min(warps, _SCHEDULERS) * (1 + 0.45 * min(_SCHEDULERS / warps, 1) ** 2) * (1 + spilled / 12)
     issue *= 2 * _SCHEDULERS * WARP * count * target.clock / target.fma_rate
-    rate = target.tensor_rate * (_MMA_ON_HOPPER if work.instruction == "mma" and "wgmma" in target.instructions else 1)
+    rate = target.rate_of(work.unit) if work.unit else target.tensor_rate
     tensor = work.tensor_load / (rate / count / target.clock) * max(_SCHEDULERS / warps, 1)
-    tensor *= 1.1 if work.instruction and warps < 2 * _SCHEDULERS else 1
+    tensor *= 1.1 if work.unit and warps < 2 * _SCHEDULERS else 1
     products, threads = (
         max(tensor, work.operand_cycles) + _RETIRE * work.retirements / resident,
         max(issue, work.local_cycles) + min(issue, work.local_cycles) / 2 + _THIN * work.thin_bytes,
     )
-    hidden = 0.8 if config.turns else 0.5 if work.overlaps or (resident > 1 and work.instruction) else 0
+    hidden = 0.8 if config.turns else 0.5 if work.overlaps or (resident > 1 and work.unit) else 0
     core = products + threads - hidden * min(products, threads)
     port = min(_L2_PORT, target.l2_rate / target.clock / max(min(work.tasks, count), 1))
     moved = sum(traffic.bytes for traffic in work.traffic.values())
@@ -108,7 +107,9 @@ def estimate(work: Work, target: Target) -> Estimate:
     seconds += _CLUSTER * (config.cluster > 1) / target.clock
     if not work.paced:  # a block loads, computes and stores in turn, and only others can fill its gaps
         seconds += min(cycles / target.clock, bounds["memory"]) / resident**2
-    return Estimate(seconds, bounds, resident, work.tasks / (count * resident), memory, spilled)
+    bounds = {name: bound * work.launches for name, bound in bounds.items()}
+    waves = work.tasks / (count * resident)
+    return Estimate(seconds * work.launches, bounds, resident, waves, memory * work.launches, spilled)
 
 
 def describe(works: Sequence[Work], target: Target) -> dict[str, float]:

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from nautilus.codegen.cuda.mma_layouts import RUN, WARP_ROWS, terms_of
 from nautilus.codegen.ir.addresses import chunk_width
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
-from nautilus.codegen.ir.tile import Body, Let, Loop, Map, Reduce, Step, Sync, TileKernel, sources
+from nautilus.codegen.ir.mma_layouts import RUN, WARP_ROWS, terms_of
+from nautilus.codegen.ir.tile import Body, Map, Reduce, SerialLoop, Step, Sync, SyncKind, TileKernel, Uniform, sources
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, nodes
+from nautilus.schedule.plan.plan import Space
 from nautilus.tuners.cost.access_cost import LINE, SECTOR, AccessCost, access_cost
 
 _CHEAP = frozenset(
@@ -48,11 +49,12 @@ class Work:
     kernel: TileKernel
     resources: Resources
     extents: dict[str, int]  # of the grid
+    launches: int = 1  # of the kernel in one call
     registers: int = 0  # that a thread needs
     operations: float = 0  # arithmetic on ordinary instructions, with a multiply-add as two
     tensor_operations: float = 0
     tensor_load: float = 0  # operations on 16-bit operands that would take as long
-    instruction: str = ""  # of the tensor cores
+    unit: MatmulUnit | None = None  # of the tensor cores
     overlaps: bool = False  # products run while threads do other work
     issued: float = 0  # instructions of whole warps
     local_cycles: float = 0  # of L1 and shared memory, for threads
@@ -75,6 +77,9 @@ class Work:
 
 def count_work(kernel: TileKernel, resources: Resources, sizes: Mapping[str, int]) -> Work:
     work = Work(kernel, resources, {name: evaluate(extent, sizes) for name, extent in kernel.grid})
+    if kernel.launch_loop:
+        work.launches = evaluate(kernel.launch_loop[1], sizes)
+        sizes = {**sizes, kernel.launch_loop[0]: work.launches // 2}
     counter = _Counter(work, sizes)
     counter.scope(kernel.body, 1, False)
     counter.scope(kernel.loader, 1, False)
@@ -116,27 +121,29 @@ class _Counter:
 
     def _barriers(self, signal: Sync) -> float:
         """Its cost, in barriers."""
-        if signal.kind == "merge":
+        if signal.kind == SyncKind.MERGE:
             return 3 if across_warps(signal.digits, self.work.kernel.config.threads) else 0.5
-        return {"barrier": 1, "cluster": 10}.get(signal.kind, 0) * (1 if signal.mask is TRUE else 0.2)
+        return {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 10}.get(signal.kind, 0) * (
+            1 if signal.mask is TRUE else 0.2
+        )
 
     def scope(self, body: Body, times: float, is_loop: bool) -> None:
         waits, ahead = 0.0, math.inf
         for node in body:
-            if isinstance(node, Loop):
+            if isinstance(node, SerialLoop):
                 count = self._typical(node.extent)
                 self.typical[node.name] = count // 2
                 self.work.issued += 0 if node.unroll else 3 * times * count * self.warps
                 self.scope(node.body, times * count, True)
-            elif isinstance(node, Let):
+            elif isinstance(node, Uniform):
                 self.typical[node.name] = node.typical or self._typical(node.value, node.name)
             elif isinstance(node, Sync):
-                self.work.retirements += times * (node.kind == "retired")
+                self.work.retirements += times * (node.kind == SyncKind.MMA_WAIT)
                 self.work.barriers += times * self._barriers(node)
                 self.work.issued += times * self.warps * (1 + 2 * math.log2(threads_used(node.digits)))
-            elif loads := self._step(node, times * self.work.kernel.renewal(node.target.tensor)):
+            elif loads := self._step(node, times * self.tiles[node.target.tensor].renewal):
                 slots = self.tiles[node.target.tensor].slots
-                if isinstance(node, Map) and is_loop and (node.depth == 0 or (node.via == "tma" and slots > 1)):
+                if isinstance(node, Map) and is_loop and (node.depth == 0 or (node.via == Via.TMA and slots > 1)):
                     ahead = min(ahead, max(slots - 1, 1))
                 else:  # copies that stand together wait together
                     rounds = math.ceil(loads / _IN_FLIGHT)
@@ -147,11 +154,11 @@ class _Counter:
     def _step(self, step: Step, times: float) -> float:
         """Returns how many loads from global memory a thread makes."""
         work, accesses = self.work, [*sources(step), step.target]
-        if isinstance(step, Reduce) and step.instruction:
+        if isinstance(step, Reduce) and step.mma:
             self._product(step, times)
             return 0
-        far = [access for access in accesses if self.tiles[access.tensor].space == "global"]
-        if isinstance(step, Map) and step.via == "tma":
+        far = [access for access in accesses if self.tiles[access.tensor].space == Space.GLOBAL]
+        if step.via == Via.TMA:
             sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
             self._move(far[0], step, times, 1)
             work.multicast_bytes += (
@@ -161,7 +168,7 @@ class _Counter:
             rows = math.prod(x.extent for x in step.axes) / width
             work.slack_bytes += times * rows * max(LINE - width * far[0].dtype.bytes, 0)
             return far[0] is not step.target
-        if work.instruction and step.target in far:
+        if work.unit and step.target in far:
             work.thin_bytes += (
                 times * math.prod(x.extent for x in step.axes) * self.tiles[step.target.tensor].dtype.bytes
             )
@@ -175,7 +182,7 @@ class _Counter:
         loads, moved = 0.0, set()
         for access in accesses:
             tile = self.tiles[access.tensor]
-            if tile.layout is not None or (access is step.target and getattr(step, "via", "") == "async"):
+            if tile.layout is not None or (access is step.target and step.via == Via.ASYNC):
                 continue
             cost = access_cost(access, step, tile, self.sizes)
             is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
@@ -212,9 +219,9 @@ class _Counter:
         traffic.is_written |= access is step.target
 
     def _product(self, step: Reduce, times: float) -> None:
-        work, instruction = self.work, step.instruction
+        work, instruction = self.work, step.mma
         assert instruction is not None
-        work.instruction, layout = instruction.name, step.layout or ()
+        work.unit, layout = instruction.unit, step.layout or ()
         copies = work.kernel.config.threads / threads_used(layout)
         operations = 2 * times * copies * math.prod(axis.extent for axis in step.axes)
         operations *= math.prod(_padding(step, axis) for axis in instruction.rows)
@@ -225,9 +232,9 @@ class _Counter:
             registers(tuple(d for d in layout if d.axis in axes)) for axes in (instruction.rows, instruction.columns)
         )
         # What one warp, or one warpgroup, takes from shared memory for each product that it issues.
-        rows, columns = (rows * RUN, columns * 4) if instruction.name == "mma" else (4 * WARP_ROWS, columns * 4)
-        in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == "shared"
+        rows, columns = instruction.unit.rows if instruction.unit.reads_shared else rows * RUN, columns * 4
+        in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == Space.SHARED
         operand_bytes = operations / (rows * columns) * (rows * in_shared + columns) * step.value.dtype.bytes / 2
         work.operand_cycles += operand_bytes / LINE
-        if instruction.name == "mma":
+        if not instruction.unit.reads_shared:
             work.issued += operations / (2 * WARP_ROWS * RUN * terms_of(step)) + operand_bytes / (WARP * VECTOR_BYTES)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from nautilus.codegen.ir.addresses import offset
-from nautilus.codegen.ir.tile import Map, Step, Tile, TileKernel, sources, steps
+from nautilus.codegen.ir.tile import Step, Tile, TileKernel, sources, steps
+from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Plan
+from nautilus.schedule.plan.plan import Plan, Space
 from nautilus.tuners.cost.access_cost import access_cost
 from nautilus.tuners.explain.reports import AccessReport
 
@@ -33,25 +34,25 @@ def _badness(found: tuple[AccessReport, str | None]) -> tuple[bool, float]:
 
 
 def _report(access: Read, action: str, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]) -> AccessReport:
-    tensor = tile.name.partition(".")[0] if tile.space == "shared" else tile.name
-    via = (step.via if isinstance(step, Map) else step.instruction and step.instruction.name) or "load"
-    if via not in ("load", "async"):
-        return AccessReport(tensor, tile.space, action, via)
-    cost, is_global = access_cost(access, step, tile, sizes), tile.space == "global"
+    tensor = tile.tensor if tile.space == Space.SHARED else tile.name
+    via = step.mma.unit.name if step.mma else (step.via or Via.LOAD).value
+    if via not in (Via.LOAD, Via.ASYNC):
+        return AccessReport(tensor, tile.space.value, action, via)
+    cost, is_global = access_cost(access, step, tile, sizes), tile.space == Space.GLOBAL
     efficiency, conflicts = (cost.efficiency, None) if is_global else (None, cost.conflicts)
     fastest = next((digit for digit in step.layout or () if digit.lane == 1), None)
     if fastest is None:
-        return AccessReport(tensor, tile.space, action, via, efficiency, conflicts, 0)
+        return AccessReport(tensor, tile.space.value, action, via, efficiency, conflicts, 0)
     axis = step.axes[fastest.axis].name
     stride = _stride(access, tile, axis, fastest.scale, sizes)
     loop = next((loop for loop in _loops(step, plan) if loop.id == axis and loop.is_threaded), None)
     names = (loop.id, f"{loop.level}.{loop.axis}".strip(".")) if loop else (None, None)
-    return AccessReport(tensor, tile.space, action, via, efficiency, conflicts, stride, *names)
+    return AccessReport(tensor, tile.space.value, action, via, efficiency, conflicts, stride, *names)
 
 
 def _loops(step: Step, plan: Plan) -> Iterator[Loop]:
     names = {axis.name for axis in step.axes}
-    return (loop for placed in plan.stages.values() for loop in placed.nest.loops if loop.id in names)
+    return (loop for placed in plan.members.values() for loop in placed.nest.loops if loop.id in names)
 
 
 def _stride(access: Read, tile: Tile, axis: str, by: int, sizes: Mapping[str, int]) -> int | None:
@@ -75,7 +76,9 @@ def _complaint(
     what = f"The {report.action} of {report.tensor}"
     if report.conflicts and report.conflicts >= 2:
         cause = f"{_cause(report)}, and meet in the same banks" if report.stride else "threads meet in the same banks"
-        is_cache = tile.name in (copy.name for copy in (*plan.copies.values(), *plan.staged.values()))
+        is_cache = tile.name in (
+            copy.name for copy in (*plan.caches.values(), *(x.cache for x in plan.staged.values()))
+        )
         cure = " Try pad= or swizzle= in its cache." if is_cache else ""
         return f"{what} in shared memory has {report.conflicts:.2g}-way bank conflicts: {cause}.{cure}"
     if report.efficiency is None or report.efficiency > _POOR:

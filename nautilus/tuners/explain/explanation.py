@@ -63,15 +63,15 @@ def explain(problem: Problem, choice: ChosenSchedule, sizes: Mapping[str, int]) 
 
 def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_serialized: bool) -> KernelReport:
     target, tasks, resources = plan.problem.target, work.tasks, work.resources
-    guess = estimate(work, target)
-    operations, tensor_operations = work.operations * tasks, work.tensor_operations * tasks
+    guess, in_all = estimate(work, target), tasks * work.launches
+    operations, tensor_operations = work.operations * in_all, work.tensor_operations * in_all
     traffic = {
         "memory": guess.memory_bytes,
-        "L2": tasks * sum(moved.bytes for moved in work.traffic.values()),
-        "shared and L1": tasks * (work.local_cycles + work.operand_cycles) * LINE,
+        "L2": in_all * sum(moved.bytes for moved in work.traffic.values()),
+        "shared and L1": in_all * (work.local_cycles + work.operand_cycles) * LINE,
     }
     roofs = {
-        "arithmetic": max(operations / target.fma_rate, work.tensor_load * tasks / target.tensor_rate),
+        "arithmetic": max(operations / target.fma_rate, work.tensor_load * in_all / target.tensor_rate),
         "memory": guess.memory_bytes / target.memory_rate,
     }
     residents = _residents(work, usage, target)
@@ -147,7 +147,7 @@ def _troubles(work: Work, usage: Usage, is_serialized: bool, target: Target) -> 
         yield f"Each thread spills {usage.spill_bytes} bytes of registers. Smaller tiles or lower occupancy would fit."
     elif usage.stack_bytes:
         yield f"Each thread keeps {usage.stack_bytes} bytes in local memory, which is far slower than registers."
-    if is_serialized and work.instruction == "wgmma":
+    if is_serialized and work.unit and work.unit.is_async:
         yield "ptxas does not overlap the wgmma instructions, so it will be far slower than estimated."
     if any(map(_is_promoted_product, steps(work.kernel.body))):
         yield "A product of a 16-bit operand and an f32 one cannot use tensor cores. Cast the f32 one to allow them."

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from nautilus.codegen.cuda.c_syntax import c_type
 from nautilus.errors import CompilerBug
+from nautilus.instructions import MMA_INSTRUCTIONS, WGMMA
 
 FOLDER = Path(__file__).parent  # the emulator includes the files that are plain C++
 _FILES = (
@@ -29,17 +31,8 @@ _FILES = (
 _NOT_CODE = re.compile(r'//.*|"[^"\n]*"')
 _DEFINED = re.compile(r"struct (?:alignas\(\w+\) )?(\w+)|constexpr bool (\w+)|__forceinline__ [^(]*?(\w+)\(")
 _UNQUALIFIED = re.compile(r"(?<![\w.:])[A-Za-z_]\w*")
-_PRODUCT = re.compile(r"\bnau::(wgmma|wgmma_registers)<\s*(\d+),\s*([\w: ]+),\s*([01](?:,\s*[01])?)\s*>")
-# For each type of operand, its name in PTX and the terms in one instruction's 32 bytes.
-_OPERANDS = {
-    "nau::f16": ("f16", 16),
-    "nau::bf16": ("bf16", 16),
-    "float": ("tf32", 8),
-    "nau::f8e4m3": ("e4m3", 32),
-    "nau::f8e5m2": ("e5m2", 32),
-    "signed char": ("s8", 32),
-    "unsigned char": ("u8", 32),
-}
+_ASYNC_MATMUL = re.compile(rf"\bnau::({WGMMA.name}(?:_registers)?)<\s*(\d+),\s*([\w: ]+),\s*([01](?:,\s*[01])?)\s*>")
+_BY_C_TYPE = {c_type(row.operand): row for row in MMA_INSTRUCTIONS if row.unit == WGMMA}
 
 
 @dataclass(frozen=True)
@@ -61,21 +54,22 @@ def _definitions() -> tuple[_Definition, ...]:
     return tuple(found)
 
 
-def _product(name: str, columns: int, dtype: str, transposes: tuple[str, ...]) -> str:
-    """One shape of wgmma. Inline assembly has no loops, so each accumulator register is spelt out."""
+def _wgmma(name: str, columns: int, dtype: str, transposes: tuple[str, ...]) -> str:
+    """Defines one shape of wgmma. Inline assembly has no loops, so each accumulator register is spelt out."""
     count, flags = columns // 2, ", ".join(transposes)
-    operand, terms = _OPERANDS[dtype]
-    is_integer = operand in ("s8", "u8")
+    row = _BY_C_TYPE[dtype]
+    operand, terms, is_integer = row.ptx, row.terms, row.accumulator.is_integer
     accumulator, total, constraint = ("int", "s32", "r") if is_integer else ("float", "f32", "f")
-    options = "p" if is_integer else f"p, 1, 1, {flags}" if terms == 16 else "p, 1, 1"
-    if "1" in transposes and terms != 16:
+    options = "p" if is_integer else f"p, 1, 1, {flags}" if row.can_transpose else "p, 1, 1"
+    if "1" in transposes and not row.can_transpose:
         raise CompilerBug(f"{name} cannot transpose operands of type {dtype}")
-    if name == "wgmma":
+    is_left_shared = name == WGMMA.name
+    if is_left_shared:
         parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}"
     else:
         parameter, inputs = "const unsigned* a", ", ".join(f'"r"(a[{i}])' for i in range(4))
         operands = "{" + ", ".join(f"%{count + i}" for i in range(4)) + f"}}, %{count + 4}"
-    last = count + (2 if name == "wgmma" else 5)
+    last = count + (2 if is_left_shared else 5)
     registers = "{" + ", ".join(f"%{i}" for i in range(count)) + "}"
     outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
     return "\n".join(
@@ -101,8 +95,8 @@ def prelude_for(code: str) -> str:
         if definition.name in needed:
             needed |= definition.mentions
             chosen.insert(0, definition.text)
-    shapes = {(name, int(n), t, tuple(re.findall("[01]", flags))) for name, n, t, flags in _PRODUCT.findall(code)}
-    chosen += [_product(*shape) for shape in sorted(shapes) if shape[2] in _OPERANDS]
+    shapes = {(name, int(n), t, tuple(re.findall("[01]", flags))) for name, n, t, flags in _ASYNC_MATMUL.findall(code)}
+    chosen += [_wgmma(*shape) for shape in sorted(shapes) if shape[2] in _BY_C_TYPE]
     if not chosen:
         return ""
     return "\n\n".join(["#ifndef NAUTILUS_EMULATOR\nnamespace nau {", *chosen, "}  // namespace nau\n#endif\n"])

@@ -7,9 +7,10 @@ from nautilus.codegen.ir.layout import THREAD
 from nautilus.codegen.ir.thread import Address, Call, Statement, nest, when
 from nautilus.codegen.ir.tile import Map, Ring, TileKernel, sources
 from nautilus.codegen.module import TensorMap
-from nautilus.codegen.to_threads.frame import Frame, Spread, without_trivial
+from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
+from nautilus.schedule.plan.plan import Space
 
 _OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
 
@@ -35,9 +36,9 @@ def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
     return select(all_of(tests), coordinate, _OUTSIDE)
 
 
-def copy_boxes(copy: Map, frame: Frame) -> list[Statement]:
-    tiles, spread = frame.kernel.tiles, Spread(copy, (), frame)
-    loads = tiles[copy.target.tensor].space == "shared"
+def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
+    tiles, spread = frame.kernel.tiles, ThreadLoops(copy, (), frame)
+    loads = tiles[copy.target.tensor].space == Space.SHARED
     (source,) = sources(copy)
     near, far = (copy.target, source) if loads else (source, copy.target)
     tile, tensor = tiles[near.tensor], tiles[far.tensor]

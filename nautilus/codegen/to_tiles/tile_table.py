@@ -1,8 +1,7 @@
-"""Where each read of a plan lands: the tiles of a kernel, and subscripts in them."""
+"""The tiles of a kernel, and the element of one that each read or write of a plan means."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from nautilus.codegen.ir.tile import Axis, Tile
 from nautilus.codegen.to_tiles.repack_kernels import piece_name
@@ -12,83 +11,108 @@ from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, all_of, conjuncts,
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
-from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.operand_formats import plain_read
-from nautilus.schedule.plan.plan import Buffer, Cache, Member, Plan
+from nautilus.schedule.plan.plan import Buffer, Cache, KernelPlan, Lane, Member, Plan, Space
+from nautilus.schedule.plan.sliding_window import renewal
 from nautilus.schedule.rewrite.computation import clamp, shapes_of
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 
 
-def shape_of(private: Sequence[Loop], region: Sequence[Footprint]) -> tuple[Expr, ...]:
-    return (*(loop.extent for loop in private), *(Const(axis.extent) for axis in region))
+def axes_of(loops: Iterable[Loop], member: Member) -> tuple[Axis, ...]:
+    """A member's loops as the axes of a step."""
+    lanes = ((loop, member.lanes.get(loop.id, Lane(0))) for loop in loops)
+    return tuple(Axis(loop.id, size_of([loop]), lane.stride, lane.period, loop.mark) for loop, lane in lanes)
+
+
+def _shape_of(item: Member | Cache) -> tuple[Expr, ...]:
+    return (*(loop.extent for loop in item.private), *(Const(part.extent) for part in item.region))
 
 
 class TileTable:
-    """Collects the tiles that one kernel touches."""
+    """Collects the tiles that one kernel touches. With no `kernel`, it is one that finds every stage in memory."""
 
-    def __init__(self, plan: Plan, root: str) -> None:
+    def __init__(self, plan: Plan, kernel: KernelPlan | None = None) -> None:
         self.plan, self.shapes = plan, shapes_of(plan.problem.algorithm)
         self.tiles: dict[str, Tile] = {}
         self._repacked = {buffer.name: buffer for buffer in plan.buffers.values() if buffer.of}
+        own = {member.name for member in kernel.members} if kernel else set()
         #: what this kernel reads in global memory
-        self.buffers = {**plan.buffers, **{name: x for name, x in plan.exports.items() if plan.root_of(name) != root}}
-
-    def storage(self, tensor: str) -> DType:
-        buffer = self.buffers.get(tensor)
-        return buffer.dtype if buffer else self.plan.stages[tensor].stage.storage
+        self.buffers = {**plan.buffers, **{name: x for name, x in plan.exports.items() if name not in own}}
 
     def at(self, tile: Tile, subscripts: Sequence[Expr], dtype: DType | None = None) -> Read:
+        """An element of a tile, which the kernel has from now on."""
         self.tiles.setdefault(tile.name, tile)
         return Read(tile.name, tuple(map(self.plan.ranges.simplify, subscripts)), dtype or tile.dtype)
 
-    def whole(
-        self, name: str, dtype: DType, axes: Sequence[Axis], space: Literal["register", "chip"] = "register"
-    ) -> Read:
-        """A tile with an element for each point of some axes."""
-        tile = Tile(name, dtype.carrier, tuple(Const(axis.extent) for axis in axes), space)
+    def local(self, stage: str, role: str, dtype: DType, axes: Sequence[Axis], space: Space = Space.REGISTER) -> Read:
+        """The element, for each point of some axes, of a tile that a stage has for its own use."""
+        tile = Tile(f"{stage}.{role}", dtype.carrier, tuple(Const(axis.extent) for axis in axes), space, tensor=stage)
         return self.at(tile, [Var(axis.name) for axis in axes], dtype)
 
-    def in_copy(self, copy: Cache, counts: Sequence[Expr], dtype: DType | None = None) -> Read:
-        storage, shape = self.storage(copy.tensor), shape_of(copy.private, copy.region)
-        if copy.space == "register":
-            tile = Tile(copy.name, storage.carrier, shape, "register", span=copy.span)
-        else:
-            tile = Tile(copy.name, storage, shape, "shared", pad=copy.pad, swizzle=copy.swizzle, span=copy.span)
-            tile = replace(tile, is_multicast=copy.is_multicast)
-        return self.at(tile, [*(loop.var for loop in copy.private), *counts], dtype or storage)
+    def accumulator(self, member: Member, axes: Sequence[Axis]) -> Read:
+        assert member.stage.reducer is not None
+        total = self.local(member.name, "total", member.stage.reducer.start.dtype, axes)
+        self.tiles[total.tensor] = replace(self.tiles[total.tensor], renewal=renewal(member, self.plan))
+        return total
 
-    def in_stage(self, placed: Member, counts: Sequence[Expr], dtype: DType | None = None, state: str = "") -> Read:
-        """With a `state`: in the tile that has a running extreme, now or one iteration ago."""
-        counts, span = list(counts), placed.site.span if placed.site else None
-        if window := placed.window:  # folded, so that an element keeps its place as the region slides
-            extent = placed.region[window.axis].extent
+    def in_cache(self, cache: Cache, counts: Sequence[Expr], dtype: DType | None = None) -> Read:
+        buffer = self.buffers.get(cache.tensor)
+        storage = buffer.dtype if buffer else self.plan.members[cache.tensor].stage.storage
+        tile = self.tiles.get(cache.name) or Tile(
+            cache.name,
+            storage.carrier if cache.space == Space.REGISTER else storage,
+            _shape_of(cache),
+            cache.space,
+            pad=cache.pad,
+            swizzle=cache.swizzle,
+            is_multicast=cache.is_multicast,
+            renewal=renewal(cache, self.plan),
+            tensor=cache.tensor,
+            span=cache.span,
+        )
+        return self.at(tile, [*(loop.var for loop in cache.private), *counts], dtype or storage)
+
+    def in_stage(self, member: Member, counts: Sequence[Expr], dtype: DType | None = None, state: str = "") -> Read:
+        """An element of a member's results on the chip; with a `state`, of a running extreme, now or a step ago."""
+        counts, role = list(counts), state or ("tile" if member.write else "")
+        if window := member.window:  # folded, so that an element keeps its place as the region slides
+            extent = member.region[window.axis].extent
             counts[window.axis] = (counts[window.axis] + window.loop.var * window.step) % extent
-        suffix = state or "tile" * (placed.name in self.plan.exports)
-        name, shape = f"{placed.name}.{suffix}".rstrip("."), shape_of(placed.private, placed.region)
-        tile = Tile(name, placed.stage.storage, shape, "chip", span=span)
-        return self.at(tile, [*(loop.var for loop in placed.private), *counts], dtype)
+        tile = Tile(
+            f"{member.name}.{role}" if role else member.name,
+            member.stage.storage,
+            _shape_of(member),
+            Space.CHIP,
+            renewal=renewal(member, self.plan),
+            is_carried=window is not None,
+            tensor=member.stage.made_for or member.name,
+            span=member.site.span if member.site else None,
+        )
+        return self.at(tile, [*(loop.var for loop in member.private), *counts], dtype)
 
     def state(self, name: str, tensor: str, subscripts: Sequence[Expr]) -> Read:
-        placed = self.plan.stages[tensor]
-        return self.in_stage(placed, list(map(Footprint.count, placed.region, subscripts)), state=name)
+        """An element of a running extreme, in the state RUNNING or BEFORE."""
+        member = self.plan.members[tensor]
+        return self.in_stage(member, list(map(Footprint.count, member.region, subscripts)), state=name)
 
-    def in_memory(self, buffer: Buffer, subscripts: Iterable[Expr], dtype: DType | None = None) -> Read:
-        tile = Tile(
-            buffer.name, buffer.dtype, tuple(map(self.plan.ranges.simplify, buffer.stored)), "global", buffer.view
-        )
+    def in_memory(self, buffer: Buffer, subscripts: Iterable[Expr], dtype: DType | None = None, of: str = "") -> Read:
+        """An element of a buffer in global memory, which may be a workspace `of` some stage."""
+        shape = tuple(map(self.plan.ranges.simplify, buffer.stored))
+        tile = Tile(buffer.name, buffer.dtype, shape, Space.GLOBAL, buffer.view, tensor=of or buffer.name)
         return self.at(tile, [s - axis.lo for s, axis in zip(subscripts, buffer.axes, strict=True)], dtype)
 
     def element(
         self, source: str, subscripts: Sequence[Expr], clamped: bool = False, dtype: DType | None = None
     ) -> Read:
-        """An element of a tensor, by the tensor's own subscripts, in the tensor or in a copy of it."""
+        """An element of a tensor, by the tensor's own subscripts, in the tensor or in a cache of it."""
         plan = self.plan
         if buffer := self.buffers.get(source):
             return self.in_memory(buffer, map(clamp, subscripts, self.shapes[source]) if clamped else subscripts, dtype)
-        if copy := plan.copies.get(source):
-            return self.in_copy(copy, list(map(Footprint.count, copy.region, subscripts)), dtype)
+        if cache := plan.caches.get(source):
+            return self.in_cache(cache, list(map(Footprint.count, cache.region, subscripts)), dtype)
         return self.in_stage(
-            plan.stages[source], list(map(Footprint.count, plan.stages[source].region, subscripts)), dtype
+            plan.members[source], list(map(Footprint.count, plan.members[source].region, subscripts)), dtype
         )
 
     def resolve(self, expr: Expr, reader: Member, served: bool = True) -> Expr:
@@ -138,8 +162,8 @@ class TileTable:
             case Op("select", (test, inner, Const(0))):
                 return [select(test, piece, Const(0, piece.dtype)) for piece in self.pieces(inner)]
             case Read(name, subscripts):
-                copy, tile = self.plan.copies.get(name), self.tiles[name]
-                buffer = self.buffers.get(copy.tensor) if copy else self._repacked.get(name)
+                cache, tile = self.plan.caches.get(name), self.tiles[name]
+                buffer = self.buffers.get(cache.tensor) if cache else self._repacked.get(name)
                 count = buffer.pieces if buffer and buffer.pieces > 1 else 0
                 return [self.at(replace(tile, name=piece_name(name, n)), subscripts, BF16) for n in range(count)]
         return []
@@ -147,7 +171,7 @@ class TileTable:
     def nonzero_only_if(self, operand: Expr, reader: Member) -> Expr | None:
         """A condition without which a plain read gives 0: masked weights do, and so does a cache beyond its tensor."""
         operand = plain_read(operand) or operand
-        if isinstance(operand, Read) and (weights := self.plan.stages.get(operand.tensor)) and reader.stage.reduction:
+        if isinstance(operand, Read) and (weights := self.plan.members.get(operand.tensor)) and reader.stage.reduction:
             here = dict(zip((axis.name for axis in weights.stage.result_axes), operand.args, strict=True))
             zeroed = conjuncts(simplify(substitute(weights.stage.zero_unless, here)))
             if tests := [test for test in conjuncts(reader.stage.reduction.where) if test in zeroed]:
@@ -160,8 +184,8 @@ class TileTable:
         name = self.plan.serving.get(Use(reader.name, operand, False))
         if name is None or any(arg.tensors for arg in operand.args):
             return None
-        while copy := self.plan.copies.get(name):
-            if any(axis.edge is not None or axis.is_whole for axis in copy.region):  # neither has zeros around it
+        while cache := self.plan.caches.get(name):
+            if any(axis.edge is not None or axis.is_whole for axis in cache.region):  # neither has zeros around it
                 return None
-            name = copy.source
+            name = cache.source
         return self.holds(self.element(name, [substitute(arg, reader.indices) for arg in operand.args]))

@@ -1,25 +1,25 @@
-"""Products on tensor cores, as one thread issues them."""
+"""Matmuls on tensor cores, as one thread issues them."""
 
 from dataclasses import replace
 
-from nautilus.codegen.cuda.mma_layouts import RUN, WORD, Shares, column_shares, row_shares, terms_of, width_of
-from nautilus.codegen.cuda.smem_descriptors import group_stride, operand_axis
 from nautilus.codegen.ir.addresses import SWIZZLE_ROWS, chunk_size
+from nautilus.codegen.ir.mma_layouts import RUN, WORD, Shares, column_shares, row_shares, terms_of, width_of
+from nautilus.codegen.ir.smem_descriptors import group_stride, operand_axis
 from nautilus.codegen.ir.thread import Address, Call, For, Name, Statement, Store, nest
 from nautilus.codegen.ir.tile import Digit, Layout, Reduce
-from nautilus.codegen.to_threads.frame import Frame, Spread, packed_name, without_trivial
+from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, packed_name, without_trivial
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import U32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_int, less
 
 
-def issue_product(step: Reduce, frame: Frame) -> list[Statement]:
-    product = _Product(step, frame)
-    return product.wgmma() if product.instruction.name == "wgmma" else product.mma()
+def issue_matmul(step: Reduce, frame: ThreadFrame) -> list[Statement]:
+    issue = _Issue(step, frame)
+    return issue.by_descriptors() if issue.unit.reads_shared else issue.by_fragments()
 
 
-def pack(left: Read, frame: Frame) -> list[Statement]:
-    """A left operand in registers is rounded, and packed into words as it lies."""
+def pack(left: Read, frame: ThreadFrame) -> list[Statement]:
+    """Rounds a left operand in registers, and packs it into words as it lies."""
     array, word, count = frame.arrays[packed_name(left.tensor)], Var("$word"), WORD // left.dtype.bytes
     simplify = frame.note({word.name: (0, array.size - 1)}).simplify
     parts = tuple(Read(left.tensor, (simplify(word * count + n),), left.dtype) for n in range(count))
@@ -27,23 +27,23 @@ def pack(left: Read, frame: Frame) -> list[Statement]:
     return [For(word.name, Const(array.size), (store,), unroll=True)]
 
 
-class _Product:
-    def __init__(self, step: Reduce, frame: Frame) -> None:
-        assert step.instruction is not None
-        self.step, self.frame, self.instruction, self.dtype = step, frame, step.instruction, step.value.dtype
-        self.rows, self.columns, self.inner = row_shares(step), column_shares(step), step.axes[self.instruction.inner]
+class _Issue:
+    def __init__(self, step: Reduce, frame: ThreadFrame) -> None:
+        assert step.mma is not None
+        self.step, self.frame, self.mma, self.unit, self.dtype = step, frame, step.mma, step.mma.unit, step.value.dtype
+        self.rows, self.columns, self.inner = row_shares(step), column_shares(step), step.axes[self.mma.inner]
         left, right = step.value.args
         assert isinstance(left, Read)
         assert isinstance(right, Read)
         self.left, self.right = left, right
-        self.spread = Spread(step, self._outer_digits(), frame)
+        self.spread = ThreadLoops(step, self._outer_digits(), frame)
         self.packed = frame.arrays.get(packed_name(left.tensor))
 
     def _outer_digits(self) -> Layout:
         """The digits that tell one instruction from another."""
         least, terms, found = dict([*self.rows, *self.columns]), terms_of(self.step), []
         for digit in self.step.layout or ():
-            if digit.axis == self.instruction.inner:
+            if digit.axis == self.mma.inner:
                 found.append(replace(digit, scale=terms, extent=digit.extent // terms))
             elif digit.scale >= least.get(digit.axis, 1):
                 found.append(digit)
@@ -71,29 +71,31 @@ class _Product:
         sizes = map(Const, (leading, rows * swizzle, swizzle))
         return Call("descriptor", (self.spread.address(operand, swizzled=False), *sizes))
 
-    def wgmma(self) -> list[Statement]:
+    def by_descriptors(self) -> list[Statement]:
+        """A group of instructions that read the right operand, and perhaps the left, in shared memory."""
+        name = self.unit.name
         total, right = self.spread.address(self.step.target), self._descriptor(self.right, self.columns)
         shape, flag = (width_of(self.step), self.dtype), int(self._is_transposed(self.right))
         pinned = [Call("pin", (Name(self.packed.name),))] if self.packed else []
         terms = sum((Var(axis.name) for axis in self.step.axes if axis.name not in self.step.target.free), start=ZERO)
-        adds = [self.spread.at(less(0, terms))] * self.instruction.is_fresh
+        adds = [self.spread.at(less(0, terms))] if self.mma.is_fresh else []
         if self.packed:
-            call = Call("wgmma_registers", (total, self._packed_left(), right, *adds), (*shape, flag))
+            call = Call(f"{name}_registers", (total, self._packed_left(), right, *adds), (*shape, flag))
         else:
             flags = int(self._is_transposed(self.left)), flag
-            call = Call("wgmma", (total, self._descriptor(self.left, self.rows), right, *adds), (*shape, *flags))
+            call = Call(name, (total, self._descriptor(self.left, self.rows), right, *adds), (*shape, *flags))
         issues = nest([replace(loop, unroll=True) for loop in self.spread.loops], TRUE, [call])
-        return [*pinned, Call("wgmma_fence"), *issues, Call("wgmma_commit")]
+        return [*pinned, Call(f"{name}_fence"), *issues, Call(f"{name}_commit")]
 
     def _load_matrices(self, into: Address, operand: Read, is_left: bool, count: int, start: Expr = ZERO) -> Call:
-        """Each lane gives the address of one row, 16 bytes long, of one matrix of 8 rows."""
+        """Loads `count` matrices of 8 rows, each 16 bytes long, by ldmatrix. Each lane gives the address of one row."""
         line, low, high = (self.frame.digit(Digit(0, 1, n, lane)) for lane, n in ((1, 8), (8, 2), (WARP // 2, 2)))
         self.spread.intervals |= {line.name: (0, 7), low.name: (0, 1), high.name: (0, 1)}
         self.spread.ranges = self.frame.note(self.spread.intervals)
         outer, terms = (low, high) if is_left else (high * (count // 4), low)
         is_transposed = self._is_transposed(operand)
-        across = start + outer * RUN + line * (not is_transposed)
-        shifts = {self.inner.name: terms * (terms_of(self.step) // 2) + line * is_transposed}
+        across = start + outer * RUN + (ZERO if is_transposed else line)
+        shifts = {self.inner.name: terms * (terms_of(self.step) // 2) + (line if is_transposed else ZERO)}
         *inner, (last, _) = self.rows if is_left else self.columns
         for at, share in inner:
             shifts[self.step.axes[at].name], across = across % share, across // share
@@ -104,7 +106,8 @@ class _Product:
         names = {f"{self.step.axes[at].name}.{share}" for at, share in shares}
         return [replace(loop, unroll=True) for loop in self.spread.loops if loop.name in names]
 
-    def mma(self) -> list[Statement]:
+    def by_fragments(self) -> list[Statement]:
+        """Instructions whose operands the threads first load into registers."""
         spread, rows = self.spread, self._walking(self.rows)
         (columns,) = self._walking(self.columns) or [spread.loop("$column", 1)]
         others = [replace(x, unroll=True) for x in spread.loops if all(x.name != own.name for own in (*rows, columns))]
@@ -127,6 +130,6 @@ class _Product:
         first = (Var(batch.name) * runs - Var(columns.name)) * RUN
         body += nest(without_trivial([batch]), TRUE, [self._load_matrices(into, self.right, False, 2 * runs, first)])
         right = Address(declared.array.name, spread.at(Var(columns.name) * 2))
-        call = Call("mma", (spread.address(self.step.target), left, right), (self.dtype,))
+        call = Call(self.unit.name, (spread.address(self.step.target), left, right), (self.dtype,))
         body += nest([*rows, *without_trivial([columns])], TRUE, [call])
         return nest(others, TRUE, body)

@@ -1,19 +1,18 @@
-"""Tensor-core instructions as data, and the layouts that they demand.
+"""The layouts that tensor-core instructions demand of their accumulators and operands.
 
-mma and wgmma share one fragment: a warp has 16 rows, and thread t of it holds rows t // 4 and t // 4 + 8, and in each
+All units share one fragment: a warp has 16 rows, and thread t of it holds rows t // 4 and t // 4 + 8, and in each
 run of 8 columns the two from 2 * (t % 4). A left operand in registers lies the same way, with 4 bytes of terms in place
 of two columns. Rows and columns may each count through several axes, as those of an image's pixels.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce
 from nautilus.instructions import WARP
-from nautilus.schedule.plan.operand_formats import TERM_BYTES
-from nautilus.schedule.plan.tensorize import SHAPES
+from nautilus.schedule.plan.loop_nest import Mark
 
 WARP_ROWS, RUN = 16, 8
 WORD = 4  # bytes
@@ -21,24 +20,16 @@ WORD = 4  # bytes
 Shares = list[tuple[int, int]]  # the positions of axes, fastest first, each with how much of it one instruction takes
 
 
-@dataclass(frozen=True)
-class Unit:
-    warps: int  # that issue one instruction together, stacked along the rows
-    shares_columns: bool  # spare threads may take other columns
-
-
-UNITS = {"mma": Unit(1, True), "wgmma": Unit(4, False)}
-
-
 def terms_of(step: Reduce) -> int:
-    """Of one instruction."""
-    return TERM_BYTES // step.value.dtype.bytes
+    """The terms that one instruction takes."""
+    assert step.mma is not None
+    return step.mma.instruction.terms
 
 
 def row_shares(step: Reduce) -> Shares:
-    """Where the axes do not fill the instruction, the last is padded."""
-    assert step.instruction is not None
-    rows, left, shares = step.instruction.rows, SHAPES[step.instruction.name][0], []
+    """How much of each row axis one instruction takes. Where they do not fill it, the last is padded."""
+    assert step.mma is not None
+    rows, left, shares = step.mma.rows, step.mma.unit.rows, []
     for at in rows:
         extent = step.axes[at].extent
         shares.append((at, left if at == rows[-1] or left % extent else extent))
@@ -47,10 +38,11 @@ def row_shares(step: Reduce) -> Shares:
 
 
 def column_shares(step: Reduce) -> Shares:
-    assert step.instruction is not None
-    if step.instruction.name == "mma":
-        return [(step.instruction.columns[0], RUN)]
-    return [(at, step.axes[at].extent) for at in step.instruction.columns]
+    """How much of each column axis one instruction takes: a fixed number of columns, or all that it is given."""
+    assert step.mma is not None
+    if step.mma.unit.has_fixed_width:
+        return [(step.mma.columns[0], step.mma.unit.most_columns)]
+    return [(at, step.axes[at].extent) for at in step.mma.columns]
 
 
 def width_of(step: Reduce) -> int:
@@ -59,8 +51,8 @@ def width_of(step: Reduce) -> int:
 
 
 def _unmarked(step: Reduce) -> list[Axis]:
-    """The order of a fragment's registers is the instruction's, whatever is vectorized."""
-    return [replace(axis, mark="") for axis in step.axes]
+    """A step's axes without their marks, for the instruction decides the order of a fragment's registers."""
+    return [replace(axis, mark=Mark.NONE) for axis in step.axes]
 
 
 def _along_rows(scale: int, extent: int, lane: int, shares: Shares) -> Iterator[Digit]:
@@ -75,27 +67,31 @@ def _along_rows(scale: int, extent: int, lane: int, shares: Shares) -> Iterator[
 
 def _rows_and_warps(step: Reduce, threads: int) -> tuple[list[Digit], int, int]:
     """The row digits above a warp's 16 rows; the warps that are left for columns, and the lane at which they start."""
-    assert step.instruction is not None
-    unit, shares = UNITS[step.instruction.name], row_shares(step)
-    digits, lane = [], unit.warps * WARP
+    assert step.mma is not None
+    unit, shares = step.mma.unit, row_shares(step)
+    digits, lane = [], unit.threads
     spare = room(step.axes, threads) // lane
     for at, share in reversed(shares):
         repeats = -(-step.axes[at].extent // share)
         down = math.gcd(spare, repeats)
         digits += [Digit(at, share * repeats // down, down, lane), Digit(at, share, repeats // down)]
         spare, lane = spare // down, lane * down
-    return [*digits, *_along_rows(WARP_ROWS, unit.warps, WARP, shares)], spare if unit.shares_columns else 1, lane
+    return (
+        [*digits, *_along_rows(WARP_ROWS, unit.threads // WARP, WARP, shares)],
+        spare if unit.has_fixed_width else 1,
+        lane,
+    )
 
 
 def _within_warp(step: Reduce, axis: int, extent: int, run: int) -> list[Digit]:
-    """`run` neighbours along the axis are one thread's."""
+    """The digits of one warp's fragment, in which a thread has `run` neighbours along the axis."""
     shares = row_shares(step)
     in_registers = [Digit(axis, 4 * run, extent // (4 * run)), *_along_rows(8, 2, 0, shares), Digit(axis, 1, run)]
     return [*_along_rows(1, 8, 4, shares), Digit(axis, run, 4, lane=1), *in_registers]
 
 
-def product_layout(step: Reduce, threads: int) -> Layout:
-    """Threads that no bound loop uses share out the rows, then the columns."""
+def matmul_layout(step: Reduce, threads: int) -> Layout:
+    """The layout of a matmul's step. Threads that no bound loop uses share out the rows, then the columns."""
     (column, _), *above = column_shares(step)
     (rows, spare, lane), extent = _rows_and_warps(step, threads), step.axes[column].extent
     across = math.gcd(spare, extent // RUN)
@@ -104,8 +100,8 @@ def product_layout(step: Reduce, threads: int) -> Layout:
 
 
 def left_layout(step: Reduce, threads: int) -> Layout:
-    """Of a left operand in registers, over the product's axes."""
-    assert step.instruction is not None
-    inner, run = step.instruction.inner, WORD // step.value.dtype.bytes
+    """The layout of a left operand in registers, over the matmul's axes."""
+    assert step.mma is not None
+    inner, run = step.mma.inner, WORD // step.value.dtype.bytes
     digits = [*_rows_and_warps(step, threads)[0], *_within_warp(step, inner, step.axes[inner].extent, run)]
     return completed(digits, _unmarked(step))

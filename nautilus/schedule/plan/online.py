@@ -1,0 +1,77 @@
+"""Online reductions in a loop nest: where `roll` is legal, and which terms one iteration gives them."""
+
+from collections.abc import Sequence
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.ir.expr import Expr, substitute
+from nautilus.lang.syntax.schedule_ast import Site
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.plan.partial_plan import PartialPlan
+from nautilus.schedule.plan.plan import Member
+from nautilus.schedule.plan.sites import Path
+from nautilus.schedule.schedule import site_of
+
+
+def roll_site(reduction: str, plan: PartialPlan) -> Site:
+    """The one loop of a reduction in which the others that roll into it advance."""
+    found = (plan.find(name, "roll") for name, into in sorted(plan.placement.rolled) if into == reduction)
+    first, *others = (site_of(directive) for directive in found if directive)
+    for site in (site for site in others if site != first):
+        message = f"the reductions that roll in {reduction} must share one loop, but another names {first.loop}"
+        raise ScheduleError(message, site.span, f"use roll({reduction}.{first.loop})")
+    return first
+
+
+def around_accumulator(reduction: Member, site: Site, path: Path) -> Path:
+    """Of the path to a roll's site, the loops that stand around the accumulators. Refuses a site that cannot roll."""
+    chunk_to_chunk = [loop for loop in reduction.nest.loops if loop.reduces and not loop.is_bound]
+    start = next((at for at, loop in enumerate(path) if loop in chunk_to_chunk), len(path))
+    where = f"cannot roll at {site.stage}.{site.loop}"
+    for loop in (*path[start:], path[-1]):
+        walks_results = not loop.reduces and not loop.is_bound
+        if walks_results or (loop is path[-1] and loop.is_bound):
+            legal = ", ".join(f"roll({loop.id})" for loop in chunk_to_chunk)
+            hint = f"legal here: {legal}" if legal else None
+            raise ScheduleError(f"{where}: {loop.name} does not go from terms to terms", site.span, hint)
+    for loop in (loop for loop in reduction.nest.loops if loop.reduces):
+        hint = "split each index, and roll at the last of the outer loops"
+        if len(loop.indices) > 1:
+            raise ScheduleError(f"{where}: {loop.name} joins several indices", site.span, hint)
+        if loop.size is None and loop not in path and loop.level != Level.BLOCK:
+            raise ScheduleError(f"{where}: {loop.name} has an extent known only at run time", site.span, hint)
+    return path[:start]
+
+
+def check_inside_roll(member: Member, path: Path, roll: Site) -> None:
+    """Refuses a site outside the rolled loop for a stage that reads a running result."""
+    if member.site and all(loop.site != roll for loop in path):
+        where = f"{roll.stage}.{roll.loop}"
+        message = f"{member.name} reads a result that advances in {where}, so it belongs inside that loop"
+        raise ScheduleError(message, member.site.span, f"use compute_at({where}), or inline()")
+
+
+def chunk_loops(reduction: Member, path: Path) -> list[list[Loop]]:
+    """For each index of a reduction, the digits that vary within one iteration of the last loop on the path."""
+    return [
+        [loop for loop in reduction.nest.digits_of(index) if loop.is_threaded or not (loop.is_bound or loop in path)]
+        for index in reduction.stage.reducing
+    ]
+
+
+def chunk_terms(reduction: Member, path: Path, counts: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+    """A reduction's indices, and the tails that mask them, once an online one has counted this far into a chunk."""
+    nest, values = reduction.nest, {}
+    for loops, count in zip(chunk_loops(reduction, path), counts, strict=True):
+        for at, loop in enumerate(loops):
+            digit = count // size_of(loops[at + 1 :])
+            values[loop.id] = digit % loop.extent if at else digit
+    reducing = {name for loop in nest.loops if loop.reduces for name in loop.var.free}
+    tails = [*(tail for tail in nest.tails if not tail.free.isdisjoint(reducing)), *reduction.tails]
+
+    def position(index: str, start: Expr) -> Expr:
+        part = reduction.terms.get(index)
+        return part.point(nest.counts[index]) if part else start + nest.counts[index]
+
+    indices = [position(index.name, index.lo) for index in reduction.stage.indices[len(reduction.stage.axes) :]]
+    return [substitute(index, values) for index in indices], [substitute(tail, values) for tail in tails]

@@ -1,0 +1,129 @@
+"""A plan that is still being made, and the questions that the planner and the rules of completion ask of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import Range
+from nautilus.lang.ir.expr import ZERO, Read, substitute
+from nautilus.lang.syntax.schedule_ast import Directive, Site
+from nautilus.schedule.directives import RESTRUCTURING
+from nautilus.schedule.placement import JointError, Placement
+from nautilus.schedule.plan.dependences import Dependences, Use
+from nautilus.schedule.plan.footprints import Footprint
+from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.plan import Buffer, Cache, Member, rank_of, root_of
+from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
+from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ranges
+from nautilus.schedule.rewrite.order import computations
+from nautilus.schedule.schedule import subject
+
+_REPEATABLE = ("split", "tile", "fuse", "reorder", "bind", "unroll", "vectorize", "reverse", "cache", *RESTRUCTURING)
+
+
+class PartialPlan:
+    """Consumers become members before their producers, so `members` has the stages that are planned so far."""
+
+    def __init__(self, problem: Problem, directives: Sequence[Directive], placement: Placement) -> None:
+        algorithm = problem.algorithm
+        self.problem, self.constants, self.placement = problem, dict(algorithm.constants), placement
+        self.shapes, self.ranges = shapes_of(algorithm), Ranges(size_ranges(algorithm))
+        self.members: dict[str, Member] = {}
+        self.by_kernel: dict[str, list[str]] = defaultdict(list)  # their names, for each root
+        self.caches: dict[str, Cache] = {}
+        self.serving: dict[Use, str] = {}
+        self.launch_loops: dict[str, Loop] = {}  # by the root of each kernel that has one around it
+        self.directives: dict[str, list[Directive]] = defaultdict(list)
+        for directive in directives:
+            self._record(directive)
+        try:
+            self.stages = computations(algorithm, placement)
+        except JointError as error:
+            raise error.located(self.all_directives) from None
+        self.graph = Dependences.of(self.stages)
+        arrays = {
+            x.name: Buffer(x.name, x.dtype, tuple(Range("", ZERO, n) for n in x.shape), view)
+            for x in (*algorithm.inputs, *algorithm.outputs)
+            for view in [problem.views[x.name].without_unit_axes(x.shape)]
+        }
+        self.exports = {name: arrays.pop(name) for name in list(arrays) if name in placement.on_chip}
+        roots = (name for name, stage in self.stages.items() if name not in placement.on_chip and not stage.rolled_into)
+        self.buffers = {name: self.workspace(name) for name in roots} | arrays
+
+    def _record(self, directive: Directive) -> None:
+        name = subject(directive)
+        if name in self.placement.inlined and directive.name not in ("inline", *RESTRUCTURING):
+            message = f"{name} is inlined, so {directive.name} has nothing to apply to"
+            raise ScheduleError(message, directive.span, "remove one of the two")
+        if directive.name not in _REPEATABLE and self.find(name, directive.name):
+            raise ScheduleError(f"{name} already has {directive.name}", directive.span)
+        self.directives[name].append(directive)
+
+    @property
+    def all_directives(self) -> Iterator[Directive]:
+        return chain(*self.directives.values())
+
+    def find(self, stage: str, *names: str) -> Directive | None:
+        """The stage's first directive with one of these names."""
+        return next((directive for directive in self.directives[stage] if directive.name in names), None)
+
+    def workspace(self, name: str) -> Buffer:
+        """A dense buffer for the results of a stage."""
+        stage = self.stages[name]
+        view = View.dense(tuple(self.ranges.simplify(extent_of(axis)) for axis in stage.result_axes))
+        return Buffer(name, stage.storage, stage.result_axes, view)
+
+    def root_of(self, stage: str) -> str:
+        return root_of(stage, self.members)
+
+    def members_of(self, root: str) -> list[Member]:
+        """The members of a kernel so far, consumers first."""
+        return [self.members[name] for name in self.by_kernel[root]]
+
+    def encloses(self, site: Site, stage: str) -> bool:
+        """Whether a site is one of the loops of a member, or stands around them."""
+        return any(loop.site == site for loop in loops_of(stage, self.members))
+
+    def access(self, use: Use) -> Access:
+        """A member's read, in terms of loops."""
+        reader = self.members[use.reader]
+        subscripts = tuple(substitute(subscript, reader.indices) for subscript in use.read.args)
+        return Access(use, subscripts, use.clamped, loops_of(use.reader, self.members), reader.threaded)
+
+    def write_of(self, name: str) -> Access:
+        """A member's write of its own result, in terms of loops."""
+        stage = self.stages[name]
+        return self.access(Use(name, Read(name, stage.result_subscripts, stage.storage), False))
+
+    @property
+    def parameters(self) -> set[str]:
+        """The variables that are the same throughout a launch."""
+        algorithm, counters = self.problem.algorithm, (loop.id for loop in self.launch_loops.values())
+        return {*algorithm.dynamic, *(scalar.name for scalar in algorithm.scalars), *counters}
+
+    def scope(self, site: Site, path: Path, private: Sequence[Loop]) -> Scope:
+        """The scope inside the loops on a path. Of the thread loops, only the `private` ones are fixed there."""
+        root = self.root_of(site.stage)
+        loops = (*self.members[root].nest.grid, *private, *(loop for loop in path if not loop.is_bound))
+        return Scope(site, {rank_of(root), *(loop.id for loop in loops), *self.parameters}, self.ranges)
+
+    def region(self, tensor: str, accesses: Sequence[Access], scope: Scope) -> tuple[Footprint, ...]:
+        """The part of a tensor that these accesses touch within a scope."""
+        axes = self.buffers[tensor].axes if tensor in self.buffers else self.stages[tensor].axes
+        return scope.region(tensor, accesses, axes, self.shapes.get(tensor, ()))
+
+    def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
+        """What a shared cache at a site would hold. The tensor's readers must be members already."""
+        path = path_to(site, self.members)
+        scope, accesses = self.scope(site, path, ()), map(self.access, self.graph.uses_of(tensor))
+        return [
+            self.region(tensor, group, scope) for group in scope.grouped(x for x in accesses if x.is_inside(path, ()))
+        ]
+
+    def written_region(self, name: str, site: Site, private: Sequence[Loop] = ()) -> tuple[Footprint, ...]:
+        """What a member writes inside one of its loops."""
+        scope = self.scope(site, path_to(site, self.members), private)
+        return scope.region(name, [self.write_of(name)], self.stages[name].result_axes, ())

@@ -1,0 +1,68 @@
+"""Staged writes: a cache of a root at one of its own loops, which is an epilogue through shared memory."""
+
+import math
+
+from nautilus.errors import ScheduleError
+from nautilus.instructions import Via
+from nautilus.lang.ir.expr import all_of, conjuncts
+from nautilus.lang.sema.guards import within
+from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of
+from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.plan.partial_plan import PartialPlan
+from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Space, StagedWrite
+from nautilus.schedule.plan.writes import once_in_cluster
+from nautilus.schedule.schedule import site_of
+
+
+def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
+    """The cache through which a member is written, if it has one."""
+    name = member.name
+    own = [d for d in plan.directives[name] if d.name == "cache" and site_of(d).stage == name]
+    if not own:
+        return None
+    directive, site = own[0], site_of(own[0])
+    path, private = loops_around(directive, plan)
+    if member.site or len(own) > 1 or (isinstance(member.write, Accumulated) and member.write.parts):
+        hint = "a write is staged once, by the root of a kernel whose blocks have whole results"
+        raise ScheduleError(f"the write of {name} cannot be staged here", own[-1].span, hint)
+    for loop in (loop for loop in path if loop.reduces and not loop.is_bound):
+        message = f"the write of {name} cannot be staged at {site.loop}: it has no result inside {loop.name}"
+        raise ScheduleError(message, site.span, f"use a loop outside {loop.name}")
+    if member.stage.scatter and (space_of(directive) != Space.SHARED or len(directive.options) > 1):
+        message = f"the totals of {name} can be kept only in plain shared memory"
+        raise ScheduleError(message, directive.span, f"write cache(shared, at={site.stage}.{site.loop})")
+    private = tuple(loop for loop in private if not loop.reduces)
+    cache = new_cache(directive, plan.write_of(name), plan.written_region(name, site, private), private, plan)
+    check_options(cache, True, plan)
+    return cache
+
+
+def filling_loops(root: Member, cache: Cache) -> list[Loop]:
+    """The root's loops whose iterations put results into its staging cache."""
+    inside = (*root.serial[root.depth_of(cache.site) :], *root.tile_loops)
+    return [loop for loop in inside if not loop.reduces]
+
+
+def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedWrite:
+    """How a kernel's results leave its staging cache. TMA and narrow pieces need a box that the loops fill."""
+    row = cache.region[-1].extent if cache.region else 1
+    if kernel.root.stage.scatter:
+        return StagedWrite(cache, is_full=True, width=row)
+    is_full, width = _is_full(cache, kernel, plan), min(cache.width or row, row)
+    if (cache.via == Via.TMA or width < row) and not (is_full and all(part.is_dense for part in cache.region)):
+        message = f"the write of {cache.tensor} cannot be staged in boxes: its loops do not fill a box exactly"
+        raise ScheduleError(message, cache.span, "use factors that divide each other, or via=load with no width")
+    if row % width or (row > width and row // width % cache.depth):
+        message = f"rows of {row} cannot be written {width} at a time through {cache.depth} buffers"
+        raise ScheduleError(message, cache.span, "width must divide the row, and depth the number of pieces")
+    return StagedWrite(cache, is_full, width)
+
+
+def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
+    """Whether there is an iteration for each element of the cache, and only the tensor's end masks any."""
+    root, buffer, simplify = kernel.root, plan.buffers[cache.tensor], plan.ranges.simplify
+    iterations = size_of(loop for loop in filling_loops(root, cache) if loop not in cache.private)
+    mask = all_of([once_in_cluster(root, kernel), simplify(all_of(root.nest.result_tails))])
+    offsets = [simplify(subscript - axis.lo) for subscript, axis in zip(root.subscripts, buffer.axes, strict=True)]
+    inside = simplify(within(offsets, [simplify(extent) for extent in buffer.shape]))
+    return iterations == math.prod(part.extent for part in cache.region) and {*conjuncts(mask)} <= {*conjuncts(inside)}

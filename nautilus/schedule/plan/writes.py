@@ -1,0 +1,153 @@
+"""How a member's results reach global memory: stored by one owner, or accumulated from parts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.arith.simplify import Ranges, ceil_div, linear
+from nautilus.lang.ir.algorithm import Range
+from nautilus.lang.ir.expr import Expr, Var, all_of, equal
+from nautilus.schedule.directives import Level, Merge
+from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
+from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.plan.partial_plan import PartialPlan
+from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Stored
+from nautilus.schedule.plan.sites import Path, Scope, loops_of
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
+from nautilus.schedule.schedule import option, word
+
+
+def root_write(root: Member) -> Stored | Accumulated:
+    """A root is accumulated if it scatters, or if blocks or launches share its reduction (split-K)."""
+    if root.stage.scatter:
+        return Accumulated(Merge.ATOMIC)
+    sharing = tuple(x for x in (root.nest.launch_loop, *root.nest.bound_to(Level.BLOCK)) if x and x.reduces)
+    return Accumulated(Merge.PARTS, sharing) if sharing else Stored()
+
+
+def with_write(member: Member, around: Path, scope: Scope, plan: PartialPlan) -> Member:
+    """A member that has a site, with what it writes. Its tile is finished within the loops `around`."""
+    site = scope.site
+    outer, root = plan.members[site.stage], plan.root_of(site.stage)
+    shared = outer.write if member.is_online and isinstance(outer.write, Accumulated) else None
+    if shared:  # it has only the terms that the reduction around it has
+        plan.exports.setdefault(member.name, plan.workspace(member.name))
+    if member.name not in plan.exports:
+        return member
+    if root in plan.launch_loops and not plan.members[root].nest.launch_loop:
+        message = f"{member.name} cannot be stored by the kernel of {root}, which is computed in a loop around launches"
+        raise ScheduleError(message, site.span, "use compute_root()")
+    grid = [loop for loop in loops_of(site.stage, plan.members) if loop.is_in_grid]
+    loops = [*filter(None, [plan.launch_loops.get(root)]), *grid, *member.private]
+    loops += [loop for loop in around if not loop.is_bound]
+    if shared:
+        loops = [loop for loop in loops if loop not in shared.parts and not (loop.is_in_grid and loop.reduces)]
+    spare = _without_results(member, [loop for loop in loops if loop.size != 1], plan.ranges)
+    if shared:
+        _check_merged_by_parts(outer, plan)
+        return replace(member, write=replace(shared, owner=_all_zero(spare)))
+    return _sibling_write(member, spare, scope, plan) if member.is_sibling else _stored(member, spare)
+
+
+def _stored(member: Member, spare: Iterable[Loop]) -> Member:
+    return replace(member, write=Stored(_all_zero(spare)))
+
+
+def _all_zero(loops: Iterable[Loop]) -> Expr:
+    return all_of(equal(variable, 0) for variable in dict.fromkeys(loop.var for loop in loops))
+
+
+def _without_results(member: Member, loops: Sequence[Loop], ranges: Ranges) -> list[Loop]:
+    """The loops that do not move a member's region. Refuses regions that do not hold each result exactly once."""
+    assert member.site is not None
+    spare = list(loops)
+    for axis, part in zip(member.stage.axes, member.region, strict=True):
+        moving = _tiling_loops(axis, part, spare, ranges)
+        if moving is None:
+            where = f"{member.site.stage}.{member.site.loop}"
+            message = (
+                f"all of {member.name} must be stored, but its parts at {where} overlap or leave gaps along {axis.name}"
+            )
+            raise ScheduleError(message, member.site.span, "use a loop further out, or compute_root()")
+        spare = [loop for loop in spare if loop.var not in {other.var for other in moving}]
+    return spare
+
+
+def _tiling_loops(index: Range, part: Footprint, loops: Sequence[Loop], ranges: Ranges) -> list[Loop] | None:
+    """The loops that move a footprint over an index so that it meets each value once; None if they do not."""
+    form, by_variable = linear(ranges.simplify(part.base - index.lo)), {loop.var: loop for loop in loops}
+    if part.edge is not None or not form.terms.keys() <= by_variable.keys():
+        return None
+    moving = [(by_variable[atom], step) for atom, step in form.terms.items()]
+    backwards = [(loop, step) for loop, step in moving if step < 0]
+    lowest = form.constant + sum(step * (size_of([loop]) - 1) for loop, step in backwards)
+    if lowest != 0 or any(loop.size is None for loop, _ in backwards):
+        return None
+    digits: list[tuple[int, int | None, Expr | None]] = [(stride, count, None) for stride, count in part.digits]
+    digits += [(abs(step), loop.size, loop.extent) for loop, step in moving]
+    return [loop for loop, _ in moving] if _count_through(digits, extent_of(index), ranges) else None
+
+
+def _count_through(digits: Iterable[tuple[int, int | None, Expr | None]], length: Expr, ranges: Ranges) -> bool:
+    """Whether digits count from 0 up to a length with no gap. Each is a stride, a size if known, and an extent."""
+    span, reaches_end = 1, False
+    for stride, size, extent in sorted(digits, key=lambda digit: (digit[0], digit[1] is None)):
+        if reaches_end or (size != 1 and stride != span):
+            return False
+        if size is None and extent is not None:
+            reaches_end = ranges.simplify(extent) is ranges.simplify(ceil_div(ranges.simplify(length), stride))
+        span *= size or 1
+    return reaches_end or span >= ranges.bounds(length)[1]
+
+
+def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: PartialPlan) -> Member:
+    """A reduction by compute_with takes only the terms that are at hand, where the loops around it share them out."""
+    stage, outer, site = member.stage, plan.members[scope.site.stage], scope.site
+    terms, parts = {}, list[Loop]()
+    for index in (index for index in stage.indices[len(stage.axes) :] if index in outer.stage.indices):
+        part = footprint([access_range(outer.indices[index.name], scope.fixed, plan.ranges)], index, None)
+        unshared = [loop for loop in spare if loop not in parts and not loop.is_threaded]
+        if part and (moving := _tiling_loops(index, part, unshared, plan.ranges)):
+            terms[index.name], parts = part, parts + moving
+    spare = [loop for loop in spare if loop not in parts]
+    if any(loop.reduces and not loop.is_bound for loop in spare):
+        message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: that is inside a reduction"
+        raise ScheduleError(message, site.span, "use a loop further out")
+    if not parts:
+        return _stored(member, spare)
+    return replace(member, terms=terms, write=Accumulated(_merge_of(member, plan), tuple(parts), _all_zero(spare)))
+
+
+def _merge_of(member: Member, plan: PartialPlan) -> Merge:
+    directive, reducer = plan.find(member.name, "compute_with"), member.stage.reducer
+    assert directive is not None and reducer is not None
+    asked = option(directive, "merge")
+    if asked and word(asked) == Merge.ATOMIC and not has_atomics(reducer):
+        raise ScheduleError(f"{reducer.combine} has no atomic instruction", asked.span, "use merge=parts")
+    return Merge(word(asked)) if asked else Merge.PARTS
+
+
+def _check_merged_by_parts(reduction: Member, plan: PartialPlan) -> None:
+    """Refuses atomics for a reduction that has online ones, for each part must be rescaled as it is merged."""
+    if isinstance(reduction.write, Accumulated) and reduction.write.merge == Merge.ATOMIC:
+        directive = plan.find(reduction.name, "compute_with")
+        message = f"other reductions roll in {reduction.name}, so its parts cannot be added by atomics"
+        raise ScheduleError(message, directive.span if directive else None, "use merge=parts")
+
+
+def check_deterministic(member: Member, plan: PartialPlan) -> None:
+    """Refuses atomics on floats if every run must give the same bits."""
+    is_atomic = isinstance(member.write, Accumulated) and member.write.merge == Merge.ATOMIC
+    if plan.problem.deterministic and is_atomic and member.stage.reducer and depends_on_order(member.stage.reducer):
+        directive = plan.find(member.name, "scatter", "compute_with")
+        message = f"{member.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"
+        hint = "remove scatter(...)" if member.stage.scatter else "use merge=parts"
+        raise ScheduleError(message, directive.span if directive else None, hint)
+
+
+def once_in_cluster(member: Member, kernel: KernelPlan) -> Expr:
+    """The condition under which a block writes: of those in a cluster that have the same results, the first does."""
+    own = (*member.subscripts, *(part.base for part in member.terms.values()))
+    is_own = kernel.config.cluster == 1 or any(kernel.rank in expr.free for expr in own)
+    return all_of([] if is_own else [equal(Var(kernel.rank), 0)])

@@ -1,0 +1,143 @@
+"""A block's tile in a kernel with matmuls: by default the largest that leaves work for nearly every multiprocessor."""
+
+import math
+
+from nautilus.instructions import WARP
+from nautilus.schedule.rules.context import Context
+from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import Attachment
+from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, count_contractions, halo_along
+from nautilus.schedule.rules.pixel_tile import Box, Side, best_boxes
+from nautilus.schedule.rules.sizes import LARGEST_TILE, SIZES, Knob, Shape, next_power_of_two, up_to
+from nautilus.schedule.rules.split_reduction import trimming_indices
+
+_NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
+_ROW_LOADING = 48  # results that take as long as loading one row of an operand
+_SHORT_LOOP = 1 << 17  # multiplications for one row of results, up to which a block's start and end dominate
+_NARROW = 64  # columns of results, up to which a matmul is over before the next one's operands are ready
+_LONGEST_WHOLE_GROUP = 64  # heads that share an operand, and that a tile takes together
+_THREAD_TILE = Knob((1, 2, 4, 8), 4)  # along one index, where the user has bound the threads
+_SHARED_COLUMNS = (64, 128, 256, 512)  # of a tile whose columns two warpgroups may share
+COLUMNS_FOR_ONE_GROUP = 128  # beyond this, two warpgroups share the columns of a tile with few rows
+
+
+def matmul_tile(
+    draft: StageDraft, context: Context, stage: str, found: Contraction, parted: list[str]
+) -> dict[str, int]:
+    """The tile's size along each of the root's `parted` indices. It follows the contraction `found` in a `stage`."""
+    return _MatmulTile(draft, context, stage, found, parted).chosen()
+
+
+def shares_columns(found: Contraction, stage: str, context: Context) -> bool:
+    """Whether two warpgroups would part the columns, because the rows are too few for both."""
+    rows = found.group or context.points(stage, found.rows)
+    return found.unit.reads_shared and len(found.columns) > 1 and rows <= found.unit.rows
+
+
+class _MatmulTile:
+    def __init__(self, draft: StageDraft, context: Context, stage: str, found: Contraction, parted: list[str]) -> None:
+        self.draft, self.context, self.stage, self.found, self.root = draft, context, stage, found, draft.name
+        self.sizes = {index: draft.fixed_size(index) or draft.written_size(index) or 1 for index in parted}
+        index_map = context.assignment(stage).index_map
+        #: for each index of the contraction that a tile can part, the root's index that it follows
+        self.follows = {own: x[1] for own, x in index_map.items() if x and x[0] == self.root and x[1] in self.sizes}
+        self.rows, self.columns = self._tiled(found.rows), self._tiled(found.columns)
+        if found.group:  # the queries go whole with the heads of a group
+            queries = [self.follows[x] for x in found.rows[1:] if self.sizes.get(self.follows.get(x, "")) == 1]
+            self.sizes |= {index: draft.extent(index) for index in queries}
+            self.rows = self.rows[:1]
+
+    def _tiled(self, side: tuple[str, ...]) -> list[str]:
+        return [index for index in side if index in self.follows] if side[0] in self.follows else []
+
+    def chosen(self) -> dict[str, int]:
+        self._leave_hints()
+        found, sizes = self.found, SIZES[self.found.unit]
+        rows, columns = self._first_guess()
+        self._choose(self.rows, "rows", Knob(sizes.rows, rows), found.least[0])
+        self._choose(self.columns, "columns", Knob(sizes.columns, columns), found.least[1])
+        return self.sizes
+
+    def _leave_hints(self) -> None:
+        context, found, hints = self.context, self.found, self.context.kernels[self.root]
+        hints.unit, hints.is_latency_bound = found.unit, self._is_latency_bound()
+        hints.rows = self.follows[found.row] if self.rows and not found.taps else ""
+        if not found.unit.reads_shared or found.group or context.partition.whole:
+            return
+        # Blocks that share loads must walk the same single loop.
+        has_one_loop = all(x.kind in (Attachment.BLOCK, Attachment.ROLLED) for x in context.fused(self.root).values())
+        if has_one_loop and not trimming_indices(self.stage, context):
+            hints.pairable = tuple(self.follows[index] for index in self.rows)
+
+    def _is_latency_bound(self) -> bool:
+        """Whether two narrow matmuls stand in a short loop, so that a block would mostly start, end and wait."""
+        context, width = self.context, self.context.whole_width(self.root)
+        is_chained = any(context.assignment(x).kind == Attachment.TERMS for x, _ in contractions_in(self.root, context))
+        work = width * context.terms(context.assignment(self.stage).host or self.stage)
+        return self.found.unit.is_async and is_chained and width <= _NARROW and work <= _SHORT_LOOP
+
+    def _blocks(self, tile: Shape) -> int:
+        """How many blocks a tile of this shape makes."""
+        tiled = {self.follows[index] for index in (*self.rows, *self.columns)}
+        batch = math.prod(-(-self.draft.extent(x) // size) for x, size in self.sizes.items() if x not in tiled)
+        extents = (math.prod(self.draft.extent(self.follows[x]) for x in side) for side in (self.rows, self.columns))
+        return batch * math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
+
+    def _first_guess(self) -> Shape:
+        found, multiprocessors, sizes = self.found, self.context.target.multiprocessors, SIZES[self.found.unit]
+        has_second_accumulator = count_contractions(self.root, self.context) > 1 or (
+            found.format and found.format.is_promoted
+        )
+        tiles = [tile for tile in sizes.tiles if not (has_second_accumulator and tile == LARGEST_TILE)]
+        if self.context.kernels[self.root].is_latency_bound:
+            return tiles[-1]
+        largest = next((tile for tile in tiles if self._blocks(tile) >= _NEARLY_ALL * multiprocessors), tiles[-1])
+        if largest != LARGEST_TILE or not len(self.rows) == len(self.columns) == 1:
+            return largest
+        return min(sizes.equal_tiles, key=self._time, default=largest)
+
+    def _time(self, tile: Shape) -> int:
+        """A measure of the kernel's time: a last wave takes as long as a full one, and a smaller tile loads more."""
+        waves = -(-self._blocks(tile) // self.context.target.multiprocessors)
+        return waves * (math.prod(tile) + _ROW_LOADING * sum(tile))
+
+    def _choose(self, side: list[str], name: str, knob: Knob, step: int) -> None:
+        """Sets the sizes along the rows or the columns. The instruction takes them in multiples of `step`."""
+        if len(side) > 1 and (box := self._box(side, name, knob)):
+            self.sizes.update(zip((self.follows[index] for index in side), box, strict=True))
+        elif side and self.draft.fixed_size(index := self.follows[side[0]]) is None:
+            if name == "rows" and self.found.group:
+                knob, step = Knob(self._within_group(knob.choices), knob.default), 1
+            else:
+                knob = self._around_written(index, knob)
+            extent = self.draft.extent(index)
+            padding = max(step, min(next_power_of_two(extent), WARP))
+            choices = up_to(knob.choices, extent, padding)
+            self.sizes[index] = self.context.chooser.pick(f"{self.root}.{name}", choices, knob.default)
+
+    def _within_group(self, choices: tuple[int, ...]) -> tuple[int, ...]:
+        """The sizes that keep a tile inside one group of heads."""
+        group = self.found.group
+        return tuple(size for size in choices if group % size == 0 and group > _LONGEST_WHOLE_GROUP) or (group,)
+
+    def _around_written(self, index: str, knob: Knob) -> Knob:
+        """The sizes for an index, starting from the user's split of it if there is one."""
+        written = self.draft.written_size(index) or 0
+        if self.draft.is_threaded and not self.found.unit.is_tensor_core:
+            return Knob(_THREAD_TILE.choices, written or _THREAD_TILE.default)
+        return Knob((*knob.choices, written), written) if written >= knob.choices[0] else knob
+
+    def _box(self, side: list[str], name: str, knob: Knob) -> Box:
+        """The sizes along a side that has several indices; none, if no box suits the instruction."""
+        draft, context, found, is_rows = self.draft, self.context, self.found, name == "rows"
+        indices = [self.follows[index] for index in side]
+        is_shared = not is_rows and shares_columns(found, self.stage, context)
+        most = context.chooser.pick(f"{self.root}.{name}", _SHARED_COLUMNS if is_shared else knob.choices, knob.default)
+        fixed = [draft.fixed_size(index) or draft.written_size(index) for index in indices]
+        if draft.is_dynamic(indices[-1]):  # a batch may turn out to be short
+            fixed[-1] = fixed[-1] or 1
+        halos = tuple(halo_along(index, found, self.stage, context) for index in side)
+        groups = 2 if is_shared and most > COLUMNS_FOR_ONE_GROUP else 1
+        extents = tuple(map(draft.extent, indices))
+        boxes = best_boxes(Side(extents, tuple(fixed), halos, found.unit, is_rows, found.least[1], groups), most)
+        return boxes[context.chooser.pick(f"{self.root}.{name}_shape", range(len(boxes)), 0)] if boxes else ()

@@ -1,0 +1,81 @@
+"""The rules for how results reach global memory: through shared memory, or by atomics."""
+
+import math
+from collections.abc import Iterator
+
+from nautilus.instructions import SWIZZLES, WIDEST_MATMUL, Via
+from nautilus.lang.ir.dtypes import F64
+from nautilus.lang.ir.expr import as_int
+from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.directives import Level, Merge
+from nautilus.schedule.plan.copies import tma_obstacle
+from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.plan.plan import Member, Stored
+from nautilus.schedule.plan.sites import path_to
+from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
+from nautilus.schedule.rules.context import Context
+from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
+from nautilus.schedule.schedule import Options, make, site_of, subject, with_options
+
+_WIDTHS = (32, 64, 128)  # columns that leave at a time
+_TERMS_FOR_OWN_TOTALS = 2  # for each result in a block, from which on they save more atomics than they add
+
+
+def staged_write(root: str, context: Context) -> Iterator[Directive]:
+    """A cache through which a kernel's results leave, where one pays."""
+    member, unit = context.planner.members[root], context.kernels[root].unit
+    blocks = [loop for loop in member.nest.loops if loop.level == Level.BLOCK]
+    outermost = [loop for loop in member.nest.loops if loop.level != Level.CLUSTER or member.stage.scatter][
+        : len(blocks)
+    ]
+    if not blocks or outermost != blocks or context.planner.find(root, "cache"):
+        return
+    if member.stage.scatter:
+        yield from _own_totals(member, blocks, context)
+    elif unit and unit.is_tensor_core and _has_whole_results(member, context):
+        yield from _through_shared(member, blocks[-1], unit.reads_shared, context)
+
+
+def _has_whole_results(root: Member, context: Context) -> bool:
+    members = context.planner.members_of(root.name)
+    return isinstance(root.write, Stored) and not any(
+        x.reduces for m in members for x in m.nest.bound_to(Level.CLUSTER)
+    )
+
+
+def _own_totals(root: Member, blocks: list[Loop], context: Context) -> Iterator[Directive]:
+    """Has a block add up a scatter in shared memory first, where it has many terms for each result."""
+    results = math.prod(as_int(extent) or math.inf for extent in context.planner.buffers[root.name].shape)
+    terms = size_of(loop for loop in root.nest.loops if loop not in blocks)
+    fits = results * F64.bytes <= LARGEST_UNASKED  # in the widest type
+    if fits and context.chooser.decide(f"{root.name}.staged", _TERMS_FOR_OWN_TOTALS * results <= terms):
+        yield make(root.name, "cache", "shared", at=blocks[-1].site)
+
+
+def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Context) -> Iterator[Directive]:
+    """Lets the results of tensor cores leave in whole lines, for a fragment's rows are short. TMA makes that pay."""
+    name, buffer = root.name, context.planner.buffers[root.name]
+    region = context.planner.written_region(name, block.site)
+    if len([part for part in region if part.extent > 1]) <= 1:
+        return
+    by_tma = may_use_tma and tma_obstacle(buffer, region, writes=True) is None
+    if not context.chooser.decide(f"{name}.staged", by_tma):
+        return
+    options: Options = {"via": (Via.TMA if by_tma else Via.LOAD).value}
+    row = region[-1].extent
+    widths = [width for width in _WIDTHS if width < row and row % width == 0]
+    width = context.chooser.pick(f"{name}.width", [*widths, WIDEST_MATMUL], SWIZZLES[0] // buffer.dtype.bytes)
+    if width in widths:  # two buffers, if that divides the pieces
+        options = {"depth": math.gcd(row // width, 2), **options, "width": width}
+    yield with_options(make(name, "cache", "shared", at=block.site), options)
+
+
+def completed_sibling(directive: Directive, context: Context) -> Directive:
+    """A user's compute_with, with its way to merge. Inside a reduction, parts would be as many as all its chunks."""
+    site, planner = site_of(directive), context.planner
+    reduction = planner.stages[subject(directive)].reduction
+    if reduction is None or site.stage not in planner.members or context.in_loop_of(subject(directive)):
+        return directive
+    is_inside = any(loop.reduces and not loop.is_bound for loop in path_to(site, planner.members))
+    is_allowed = has_atomics(reduction) and not (planner.problem.deterministic and depends_on_order(reduction))
+    return with_options(directive, {"merge": Merge.ATOMIC.value}) if is_inside and is_allowed else directive

@@ -28,7 +28,7 @@ def run(text, name, directives, device, kernels=1, dynamic=(), **sizes):
 def folded(text, kernel, directives, **sizes):
     """The stages whose storage is a ring that slides."""
     problem, space = space_of(scheduled(text, directives, kernel), kernel, **sizes)
-    return {name for name, x in apply_schedule(problem, space.schedule(space.default)).stages.items() if x.window}
+    return {name for name, x in apply_schedule(problem, space.schedule(space.default)).members.items() if x.window}
 
 
 @pytest.mark.parametrize(
@@ -309,10 +309,9 @@ def test_store_root_of_a_stage_that_its_kernel_does_not_read(ending, device):
     run(text, "f", directives + ending, device, kernels=2, **TABLE)
 
 
-def test_a_write_is_not_staged_in_the_registers_of_other_threads():
+def test_a_write_is_staged_in_registers_though_other_threads_store_it(device):
     text = "def f(X: f32[N, 2]) -> Y: f32[N] { Y[i] = sum(X[i, k] for k) }"
     directives = (
         "Y: split(i, 3, 3) -> io, a, b; bind(io, to=block); threads(32); cache(register, at=Y.io); as_written()"
     )
-    with pytest.raises(ScheduleError, match="cannot be staged in registers"):
-        check(scheduled(text, directives, "f"), N=100)
+    assert "Y_register" in check(scheduled(text, directives, "f"), device=device, N=100)

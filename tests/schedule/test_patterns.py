@@ -191,7 +191,7 @@ def test_a_kernel_that_the_rules_cannot_shape_runs_with_a_warning(monkeypatch):
     def refuse(draft, context):
         raise nautilus.ScheduleError("no shape suits")
 
-    monkeypatch.setattr("nautilus.schedule.completion.shape_map", refuse)
+    monkeypatch.setattr("nautilus.schedule.completion.shape_any", refuse)
     kernel = nautilus.parse("def f(X: f32[3]) -> Y: f32[3] { Y[i] = X[i] + 1 }", device="cpu")
     with pytest.warns(RuntimeWarning, match="very slow: no shape suits"):
         assert kernel(np.zeros(3, np.float32)).tolist() == [1, 1, 1]

@@ -16,6 +16,7 @@ from nautilus.schedule.plan.sites import Path, Scope, loops_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.schedule import option, word
+from nautilus.lang.syntax.schedule_ast import Value
 
 
 def root_write(root: Member) -> Stored | Accumulated:
@@ -102,28 +103,40 @@ def _count_through(digits: Iterable[tuple[int, int | None, Expr | None]], length
 
 
 def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: PartialPlan) -> Member:
-    """A reduction by compute_with takes only the terms that are at hand, where the loops around it share them out."""
-    stage, outer, site = member.stage, plan.members[scope.site.stage], scope.site
+    """Has a reduction by compute_with take only the terms at hand, if it stands in a reduction or has a way to merge."""
+    site, directive = scope.site, plan.find(member.name, "compute_with")
+    merge = option(directive, "merge") if directive else None
+    if merge and member.stage.reduction is None:
+        raise ScheduleError(f"{member.name} is no reduction, so it has nothing to merge", merge.span, "remove merge")
+    is_inside = any(loop.reduces and not loop.is_bound for loop in spare)
+    terms, parts = _terms_at_hand(member, spare, scope, plan) if merge or is_inside else ({}, [])
+    spare = [loop for loop in spare if loop not in parts]
+    if any(loop.reduces and not loop.is_bound for loop in spare):
+        message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: that is inside a reduction"
+        hint = "use a loop further out, or give it an index with the name and the range of that reduction's"
+        raise ScheduleError(message, site.span, hint)
+    if not parts:
+        return _stored(member, spare)
+    return replace(member, terms=terms, write=Accumulated(_merge_of(member, merge), tuple(parts), _all_zero(spare)))
+
+
+def _terms_at_hand(
+    member: Member, spare: Sequence[Loop], scope: Scope, plan: PartialPlan
+) -> tuple[dict[str, Footprint], list[Loop]]:
+    """The part of each reduction index that one iteration has of its namesake, and the loops that share those out."""
+    stage, outer = member.stage, plan.members[scope.site.stage]
     terms, parts = {}, list[Loop]()
     for index in (index for index in stage.indices[len(stage.axes) :] if index in outer.stage.indices):
         part = footprint([access_range(outer.indices[index.name], scope.fixed, plan.ranges)], index, None)
         unshared = [loop for loop in spare if loop not in parts and not loop.is_threaded]
         if part and (moving := _tiling_loops(index, part, unshared, plan.ranges)):
             terms[index.name], parts = part, parts + moving
-    spare = [loop for loop in spare if loop not in parts]
-    if any(loop.reduces and not loop.is_bound for loop in spare):
-        message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: that is inside a reduction"
-        raise ScheduleError(message, site.span, "use a loop further out")
-    if not parts:
-        return _stored(member, spare)
-    return replace(member, terms=terms, write=Accumulated(_merge_of(member, plan), tuple(parts), _all_zero(spare)))
+    return terms, parts
 
 
-def _merge_of(member: Member, plan: PartialPlan) -> Merge:
-    directive, reducer = plan.find(member.name, "compute_with"), member.stage.reducer
-    assert directive is not None and reducer is not None
-    asked = option(directive, "merge")
-    if asked and word(asked) == Merge.ATOMIC and not has_atomics(reducer):
+def _merge_of(member: Member, asked: Value | None) -> Merge:
+    reducer = member.stage.reducer
+    if asked and word(asked) == Merge.ATOMIC and reducer and not has_atomics(reducer):
         raise ScheduleError(f"{reducer.combine} has no atomic instruction", asked.span, "use merge=parts")
     return Merge(word(asked)) if asked else Merge.PARTS
 

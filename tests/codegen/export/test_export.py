@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_bool, c_char_p, c_double, c_float, c_int8, c_int64, c_size_t, c_void_p
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -345,5 +345,5 @@ def test_the_launcher_knows_every_field_of_a_module():
         "LaunchLoop": "counter count body",
         "Module": "source target steps workspaces",
     }
-    classes = [x for x in vars(description).values() if getattr(x, "__module__", None) == description.__name__]
+    classes = [x for x in vars(description).values() if is_dataclass(x) and x.__module__ == description.__name__]
     assert {x.__name__: " ".join(field.name for field in fields(x)) for x in classes} == known

@@ -10,6 +10,8 @@ from nautilus.targets import TARGETS
 PRODUCT = {"M": 150, "N": 136, "K": 72}
 ROWS = {"M": 37, "N": 300}
 CASES = {
+    ("accumulated", "attention_gradients"): {"B": 2, "S": 150, "L": 100, "D": 64},
+    ("accumulated", "log_partition"): {"M": 1100, "D": 16, "V": 40},
     ("attention", "attention"): {"B": 2, "H": 4, "G": 2, "S": 40, "L": 72, "D": 32, "causal": 1},
     ("attention", "window_attention"): {"B": 1, "H": 2, "S": 72, "D": 32, "window": 20},
     ("conv", "conv_nhwc"): {"N": 2, "H": 9, "W": 21, "C": 16, "K": 24, "R": 3, "S": 3, "stride": 2, "T": "bf16"},

@@ -1,20 +1,19 @@
 """Completes and lowers the versions of a problem. Only a call that is not in the cache imports this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from nautilus.api.schedule_cache import Compiled
-from nautilus.codegen.lower import fallback_program, lower_versions
+from nautilus.codegen.lower import lower_versions
 from nautilus.codegen.module import Module
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import TRUE, Expr
+from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.alignment import Aligned
-from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.printer import print_aligned
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.mask_bounds import negation
-from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats
+from nautilus.schedule.rewrite.scan_scatter import may_use_float_atomics
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.cost.roofline import estimate
 from nautilus.tuners.records.choose import choose
@@ -31,10 +30,10 @@ def compile_problem(
     """
     partial = written(general)
     lookup = Lookup.of(key_of(general, partial, sizes))
-    may_scatter = may_scatter_floats(general.algorithm)
+    has_atomics = may_use_float_atomics(general.algorithm, partial)
     if aligned is None:
         only, module = choose(general, partial, lookup, _lower_alone)
-        return Compiled((only,), module, only.text, (lookup,), may_scatter)
+        return Compiled((only,), module, only.text, (lookup,), has_atomics)
     fast_partial = written(aligned.problem)
     lookups = Lookup.of(key_of(aligned.problem, fast_partial, sizes)), lookup
     plain, _ = choose(general, partial, lookup)
@@ -42,21 +41,17 @@ def compile_problem(
     with suppress(ScheduleError):  # the general version serves these sizes too
         fast, _ = choose(aligned.problem, fast_partial, lookups[0])
     if fast is None:
-        return Compiled((plain,), _lower_alone(general, plain.schedule), plain.text, lookups, may_scatter)
+        return Compiled((plain,), _lower_alone(general, plain.schedule), plain.text, lookups, has_atomics)
     condition = aligned.condition
-    module = _lower([(aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))])
+    module = lower_versions(
+        [(aligned.problem, fast.schedule, condition), (general, plain.schedule, negation(condition))]
+    )
     text = f"{print_aligned(fast.schedule, aligned.problem)}\n{plain.text}"
-    return Compiled((fast, plain), module, text, lookups, may_scatter)
+    return Compiled((fast, plain), module, text, lookups, has_atomics)
 
 
 def _lower_alone(problem: Problem, schedule: Schedule) -> Module:
-    return _lower([(problem, schedule, TRUE)])
-
-
-def _lower(versions: Sequence[tuple[Problem, Schedule, Expr]]) -> Module:
-    """Lowers the versions, the most general one last. If any has a checked sum, the fallback's kernels follow."""
-    is_checked = any(needs_fallback(apply_schedule(problem, schedule)) for problem, schedule, _ in versions)
-    return lower_versions(versions, fallback_program(versions[-1][0]) if is_checked else [])
+    return lower_versions([(problem, schedule, TRUE)])
 
 
 def estimate_seconds(problem: Problem, schedule: Schedule, sizes: Mapping[str, int]) -> float:

@@ -35,7 +35,7 @@ class Compiled:
     module: Module
     text: str
     lookups: tuple[Lookup, ...]  # the tuning records that there were to choose from
-    may_scatter_floats: bool  # so that a request for determinism changes the code
+    may_use_float_atomics: bool  # so that a request for determinism changes the code
 
 
 class _DataUnpickler(pickle.Unpickler):

@@ -61,7 +61,7 @@ class Variant:
 
     def __init__(self, problem: Problem, choice: ChosenSchedule, code: Compiled, identity: tuple[object, ...]) -> None:
         self.problem, self.choice, self.module, self.text = problem, choice, code.module, code.text
-        self.deterministic = problem.deterministic if code.may_scatter_floats else None  # None where it is moot
+        self.deterministic = problem.deterministic if code.may_use_float_atomics else None  # None where it is moot
         self._identity = identity
         self._executables: dict[int, Executable] = {}
         self._launch_plans = lru_cache(_LAUNCH_PLANS_KEPT)(self._plan_launches)
@@ -133,12 +133,14 @@ class Variants:
         """Whether PyTorch's request for determinism rules out some schedules of this problem."""
         if not determinism_is_requested():
             return False
-        from nautilus.schedule.rewrite.scan_scatter import may_scatter_floats  # a cached call needs no scheduler
+        # A cached call needs no scheduler.
+        from nautilus.schedule.rewrite.scan_scatter import asks_for_atomics, may_use_float_atomics
 
-        if not may_scatter_floats(problem.algorithm):
+        written = self.written(problem)
+        if not may_use_float_atomics(problem.algorithm, written):
             return False
-        if determinism_only_warns() and any(x.name == "scatter" for x in self.written(problem).directives):
-            warnings.warn(f"the scatter in the schedule of {self.definition.name} is not deterministic", stacklevel=1)
+        if determinism_only_warns() and (asked := asks_for_atomics(written)):
+            warnings.warn(f"{asked} in the schedule of {self.definition.name} is not deterministic", stacklevel=1)
             return False
         return True
 

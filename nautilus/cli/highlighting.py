@@ -57,7 +57,7 @@ def _any(words: Iterable[object]) -> str:
 
 _NAME, _CALLED = r"[^\W\d]\w*", r"(?=\s*\()"
 _SLOTS = [slot for form in FORMS.values() for slot in (*form.args, *form.options.values())]
-_CHOICES = _any(choice for slot in _SLOTS if slot.kind == "word" for choice in slot.choices)
+_CHOICES = _any(choice for slot in _SLOTS if slot.kind == "word" for choice in (*slot.choices, *slot.rare))
 _COMMON = [
     _rule(r"#.*", "Comment.Single"),
     _rule(r"0[xX][0-9a-fA-F_]+|(?:\d[\d_]*(?:\.(?!\.)[\d_]*)?|\.\d[\d_]*)(?:[eE][+-]?\d+)?", "Literal.Number"),

@@ -33,6 +33,7 @@ from nautilus.lang.ir.expr import TRUE, ZERO, Expr, maximum, select
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.printer import print_schedule
@@ -54,8 +55,11 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, check_code_size, name_values, prune)
 _FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest; `bare` is the last resort
 
+Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
+
 
 def tile_program(plan: Plan) -> list[TileKernel]:
+    """A plan's kernels in the Tile form, after all its passes."""
     kernels = list(build_tiles(plan))
     for run in TILE_PASSES:
         kernels = [run(kernel) for kernel in kernels]
@@ -63,6 +67,7 @@ def tile_program(plan: Plan) -> list[TileKernel]:
 
 
 def thread_program(plan: Plan) -> list[Function]:
+    """A plan's kernels in the Thread form, after all its passes."""
     problem = plan.problem
     functions = [
         distribute(kernel, checked_resources(kernel, problem.target), problem) for kernel in tile_program(plan)
@@ -80,19 +85,24 @@ def _by_symbol(functions: list[Function]) -> dict[str, Function]:
 
 
 def lower(problem: Problem, completed: Schedule) -> Module:
-    return lower_versions([(problem, completed, TRUE)])
+    """The module of one schedule, without any fallback. That is what tuning times and what `explain` describes."""
+    return _module([(problem, completed, TRUE)], [(thread_program(apply_schedule(problem, completed)), TRUE)])
 
 
-def lower_versions(versions: Sequence[tuple[Problem, Schedule, Expr]], fallback: Sequence[Function] = ()) -> Module:
-    """One module for several versions of a problem. Each runs where its condition on the dynamic sizes holds.
+def lower_versions(versions: Sequence[Version]) -> Module:
+    """The module that serves a call: the versions of a problem, the most general one last.
 
-    The kernels in `fallback` follow, and do their work only if a checked sum has set the flag.
+    If any has a checked sum, the kernels of a fallback follow, which work only once such a sum has set the flag.
     """
-    programs = [
-        (thread_program(replace(apply_schedule(problem, schedule), has_fallback=bool(fallback))), when)
-        for problem, schedule, when in versions
-    ]
-    programs.append(([only_if_flagged(function) for function in fallback], TRUE))
+    plans = [(apply_schedule(problem, schedule), when) for problem, schedule, when in versions]
+    has_fallback = any(needs_fallback(plan) for plan, _ in plans)
+    programs = [(thread_program(replace(plan, has_fallback=has_fallback)), when) for plan, when in plans]
+    if has_fallback:
+        programs.append(([only_if_flagged(function) for function in _fallback_program(versions[-1][0])], TRUE))
+    return _module(versions, programs)
+
+
+def _module(versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]]) -> Module:
     functions = _by_symbol([function for program, _ in programs for function in program])
     code = "\n".join(emit(function, symbol) for symbol, function in functions.items())
     lines = ["Made by Nautilus, from:"]
@@ -126,7 +136,7 @@ def _launch(function: Function, symbol: str, when: Expr) -> Launch:
     return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster)
 
 
-def fallback_program(problem: Problem) -> list[Function]:
+def _fallback_program(problem: Problem) -> list[Function]:
     """Kernels that compute each term as it is written, by the first of the simplest schedules that is legal."""
     problem = replace(problem, algorithm=replace(problem.algorithm, is_fallback=True))
 

@@ -7,7 +7,6 @@ import pytest
 from support import assert_close, check, example, inputs_of, kernels_in, scheduled, space_of
 
 import nautilus
-from nautilus.errors import ScheduleError
 from nautilus.schedule.plan.planner import apply_schedule
 
 ROWS, STENCILS = example("rows"), example("stencils")

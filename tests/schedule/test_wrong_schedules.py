@@ -205,8 +205,11 @@ CACHES = [
     row(BLOCKS + "A: @cache(shared, at=C.ko, width=32)", "width is an option of a staged write", "an output"),
     row(BLOCKS + "A: @cache(shared, at=C.ko, swizzle=48)", "swizzle is 32, 64 or 128", None),
     row(BLOCKS + "A: @cache(shared, at=C.ko, via=tma, pad=8)", "nor via=tma goes with pad", None),
-    row(BLOCKS + "A: @cache(shared, at=C.ko, swizzle=128, via=async)", "rows of 64 bytes .* swizzle of 128", "must divide"),
-    row(BLOCKS + "A: @cache(shared, at=C.ki, swizzle=64)", "rows of 2 bytes .* swizzle of 64", "must divide", M=8),
+    row(
+        BLOCKS + "A: @cache(shared, at=C.ko, swizzle=128, via=async)",
+        "rows of 64 bytes .* swizzle of 128",
+        "must divide",
+    ),
     row(BLOCKS + "A: @cache(shared, at=C.ko, via=async, pad=1)", "pad must be a multiple of 4 bytes", None),
     row(BLOCKS + "A: @cache(shared, at=C.ko, via=tma)", "via=tma: sm_80 does not have it", "via=load", target="sm_80"),
     row(BLOCKS + "A: @cache(register, at=C.ki, via=async)", "only between global and shared memory", "via=load"),

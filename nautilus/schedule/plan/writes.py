@@ -7,6 +7,7 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges, ceil_div, linear
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import Expr, Var, all_of, equal
+from nautilus.lang.syntax.schedule_ast import Value
 from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
@@ -16,7 +17,6 @@ from nautilus.schedule.plan.sites import Path, Scope, loops_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.schedule import option, word
-from nautilus.lang.syntax.schedule_ast import Value
 
 
 def root_write(root: Member) -> Stored | Accumulated:
@@ -103,7 +103,7 @@ def _count_through(digits: Iterable[tuple[int, int | None, Expr | None]], length
 
 
 def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: PartialPlan) -> Member:
-    """Has a reduction by compute_with take only the terms at hand, if it stands in a reduction or has a way to merge."""
+    """Has a reduction by compute_with take only the terms at hand, if it is inside a reduction or has a merge."""
     site, directive = scope.site, plan.find(member.name, "compute_with")
     merge = option(directive, "merge") if directive else None
     if merge and member.stage.reduction is None:

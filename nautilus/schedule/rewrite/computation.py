@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -156,6 +156,7 @@ def pair_of(dtype: DType) -> DType:
     return DType(f"pair<{dtype.name}>", "pair", 16)
 
 
+@lru_cache(maxsize=4096)
 def extent_of(range_: Range) -> Expr:
     return simplify(maximum(simplify(range_.hi - range_.lo), 0))
 

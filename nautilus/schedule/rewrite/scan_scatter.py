@@ -12,8 +12,11 @@ from nautilus.lang.arith.simplify import Linear, Ranges, linear
 from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var, all_of, at_most, conjuncts, less, nodes, substitute
+from nautilus.lang.syntax.schedule_ast import Word
+from nautilus.schedule.directives import Merge
 from nautilus.schedule.rewrite.computation import Accumulation, Computation, LinearForm, PrefixScan, Scatter
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
+from nautilus.schedule.schedule import Schedule, option
 
 
 def _inside(value: Expr, index: Range) -> Expr:
@@ -54,9 +57,23 @@ def has_atomics(reducer: Accumulation | LinearForm) -> bool:
     return reducer.combine not in ("argmin", "argmax")
 
 
+def may_use_float_atomics(algorithm: Algorithm, written: Schedule) -> bool:
+    """Whether some completion of a schedule could add floats with atomics."""
+    return any(directive.name == "compute_with" for directive in written.directives) or _may_scatter_floats(algorithm)
+
+
+def asks_for_atomics(written: Schedule) -> str | None:
+    """What in a user's schedule demands atomics, if anything does."""
+    for directive in written.directives:
+        if directive.name == "scatter":
+            return "the scatter"
+        if directive.name == "compute_with" and option(directive, "merge") == Word(Merge.ATOMIC):
+            return "merge=atomic"
+    return None
+
+
 @lru_cache(maxsize=64)
-def may_scatter_floats(algorithm: Algorithm) -> bool:
-    """Whether some schedule could add floats with atomics."""
+def _may_scatter_floats(algorithm: Algorithm) -> bool:
     sums = (x for x in algorithm.stages if x.reduction and x.reduction.kind in ("sum", "prod", "mean"))
     parts = nodes(*(expr for stage in algorithm.stages for expr in stage.expressions))
     has_key = any(isinstance(x, Op) and x.name == "eq" and x.args[0].dtype == I64 for x in parts)

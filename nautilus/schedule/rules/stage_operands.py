@@ -1,7 +1,7 @@
 """The rules for caches of what a kernel reads: those that other rules have hinted at, and the options of the user's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError
@@ -34,22 +34,31 @@ def completed_cache(directive: Directive, context: Context) -> Directive:
 
 
 def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
-    """The caches that rules have asked for, where the user has none that serves the same reads."""
+    """The caches that rules have asked for, where neither the user nor another hint has one for the same reads."""
     written = [(space_of(d), site_of(d)) for d in context.planner.directives[tensor] if d.name == "cache"]
-    is_staged: dict[Site, bool] = {}
-    for hint in dict.fromkeys(context.caches[tensor]):
+    hints, is_staged = list(dict.fromkeys(context.caches[tensor])), dict[Site, bool]()
+    for hint in sorted(hints, key=lambda hint: _is_inside_any(hint.shared, [x.shared for x in hints], context)):
         if hint.shared is None:
-            yield from (
-                [] if written or hint.registers is None else [make(tensor, "cache", "register", at=hint.registers)]
-            )
+            yield from _held(tensor, hint, written)
             continue
-        if hint.shared not in is_staged and not _is_served(hint, hint.shared, written, context):
+        is_nested = _is_inside_any(hint.shared, [site for site, found in is_staged.items() if found], context)
+        if hint.shared not in is_staged and not is_nested and not _is_served(hint, hint.shared, written, context):
             options = _hinted_options(tensor, hint, hint.shared, context)
             is_staged[hint.shared] = options is not None
-            if options is not None:
-                yield with_options(make(tensor, "cache", "shared", at=hint.shared), options)
+            yield from [with_options(make(tensor, "cache", "shared", at=hint.shared), options)] if options else []
         if is_staged.get(hint.shared, True) and hint.registers and not _has_registers(hint, written):
             yield from _prefetch(tensor, hint.registers, context)
+
+
+def _held(tensor: str, hint: CacheHint, written: list[tuple[Space, Site]]) -> Iterator[Directive]:
+    if hint.registers and not written:
+        yield make(tensor, "cache", "register", at=hint.registers)
+
+
+def _is_inside_any(site: Site | None, others: Sequence[Site | None], context: Context) -> bool:
+    """Whether a site belongs to a stage that is computed inside one of the others."""
+    foreign = [other for other in others if site and other and other.stage != site.stage]
+    return site is not None and any(context.planner.encloses(other, site.stage) for other in foreign)
 
 
 def _stages_of(hint: CacheHint) -> set[str]:

@@ -10,12 +10,13 @@ import os
 import pickle
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from nautilus.api.loading import checked_program, program_entry
 from nautilus.api.options import Options
 from nautilus.api.variants import BoundCall, Variants
 from nautilus.lang.syntax.ast import Program
@@ -30,44 +31,57 @@ _MOST_PROCESSES = 32  # each takes some 200 MB while NVRTC runs
 _SECONDS_FOR_A_JOB = 300.0  # far beyond any kernel: it only ends a server that hangs
 
 
-@dataclass(frozen=True)
-class _Job:
-    """A call to compile, as plain data."""
-
-    program: Program
-    kernel: str
-    options: Options
-    call: BoundCall
-    needs_binary: bool
-
-
 def start_server() -> None:
     """Starts the server in the background, if there are cores for it, so that it is ready when the work comes."""
     if _cores() > 1:
         _client(os.getpid())
 
 
-def fill_cache(calls: Sequence[tuple[Variants, BoundCall]], binaries: bool) -> None:
-    """Puts the code and the estimate of each call in the cache, and with `binaries` its machine code too."""
+def parse_ahead(texts: Mapping[str, str], options: Options) -> None:
+    """Puts in the cache the checked program of each file's text, and its algorithm for all sizes dynamic."""
+    missing = {file: text for file, text in texts.items() if not program_entry(text, file).exists()}
+    _run([partial(_parse, text, file, options) for file, text in missing.items()])
+
+
+def compile_ahead(calls: Sequence[tuple[Variants, BoundCall]], binaries: bool) -> None:
+    """Puts in the cache the code and the estimate of each call, and with `binaries` its machine code too."""
     missing = [(variants, call) for variants, call in calls if not variants.has_code_for(call)]
-    if len(missing) < _FEWEST_JOBS or _cores() == 1:
+    missing.sort(key=lambda pair: _likely_effort(pair[1]), reverse=True)  # so that no long one is left for the end
+    _run([partial(_compile, x.program, x.definition.name, x.options, call, binaries) for x, call in missing])
+
+
+def _parse(text: str, file: str, options: Options) -> None:
+    program = checked_program(text, file)
+    definition = program.definition()
+    Variants(program, definition, replace(options, dynamic=definition.sizes)).algorithm({})
+
+
+def _compile(program: Program, kernel: str, options: Options, call: BoundCall, needs_binary: bool) -> None:
+    variant = Variants(program, program.definition(kernel), options).variant(call)
+    variant.estimated_seconds(call.sizes)
+    if needs_binary:
+        cached_binary(variant.module.source, variant.module.target)
+
+
+def _likely_effort(call: BoundCall) -> tuple[int, int]:
+    """Orders calls by their reductions' loops, which give the rules most to decide, and then by their stages."""
+    stages = call.general.algorithm.stages
+    return sum(len(stage.reduction.ranges) for stage in stages if stage.reduction), len(stages)
+
+
+def _run(jobs: Sequence[Callable[[], None]]) -> None:
+    """Has the server run the jobs, unless it would gain nothing."""
+    if len(jobs) < _FEWEST_JOBS or _cores() == 1:
         return
-    jobs = [_Job(x.program, x.definition.name, x.options, call, binaries) for x, call in missing]
     pickles = []
-    for job in sorted(jobs, key=_likely_effort, reverse=True):  # so that no long one is left for the end
-        with suppress(RecursionError):
+    for job in jobs:
+        with suppress(RecursionError):  # too deep for pickle
             pickles.append(pickle.dumps(job))
     _client(os.getpid()).run(pickles)
 
 
 def _cores() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
-
-
-def _likely_effort(job: _Job) -> tuple[int, int]:
-    """Orders jobs by their reductions' loops, which give the rules most to decide, and then by their stages."""
-    stages = job.call.general.algorithm.stages
-    return sum(len(stage.reduction.ranges) for stage in stages if stage.reduction), len(stages)
 
 
 class _Client:
@@ -114,7 +128,9 @@ class _Server:
 
     def __init__(self) -> None:
         import nautilus.api.compiling  # noqa: F401  (once, for all that are forked)
+        from nautilus.lang.syntax.parser import parse
 
+        parse("")  # which builds the parser's tables
         gc.freeze()  # or each child's collections would copy every page
 
     def run(self, jobs: list[bytes], cores: int, folders: dict[str, str]) -> None:
@@ -138,11 +154,7 @@ def _end_with_server() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _run_job(data: bytes) -> None:
-    job: _Job = pickle.loads(data)
+def _run_job(job: bytes) -> None:
     with warnings.catch_warnings(), suppress(Exception):  # the caller meets either again
         warnings.simplefilter("error", RuntimeWarning)
-        variant = Variants(job.program, job.program.definition(job.kernel), job.options).variant(job.call)
-        variant.estimated_seconds(job.call.sizes)
-        if job.needs_binary:
-            cached_binary(variant.module.source, variant.module.target)
+        pickle.loads(job)()

@@ -71,7 +71,11 @@ def checked_program(text: str, file: str) -> Program:
 
         return _checked(parser.parse(text, file))
 
-    return CacheEntry("programs", [file, text]).read_or_make(Program, parse_and_check)
+    return program_entry(text, file).read_or_make(Program, parse_and_check)
+
+
+def program_entry(text: str, file: str) -> CacheEntry:
+    return CacheEntry("programs", [file, text])
 
 
 @delaying_forks()

@@ -56,6 +56,9 @@ class CacheEntry:
     def __init__(self, folder: str, depends_on: Iterable[object]) -> None:
         self._path = entry_path(folder, [_compiler_digest(), *map(repr, depends_on)])
 
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
+
     def read(self, kind: type[T]) -> T | None:
         """Gives the stored value, or None if there is none of this kind."""
         if data := read_entry(self._path):

@@ -110,6 +110,10 @@ class Variants:
     def scalars(self, arguments: Arguments, bindings: Bindings) -> dict[str, ScalarValue]:
         return scalar_values(self.program, self.definition, bindings, arguments.given)
 
+    def algorithm(self, bindings: Mapping[str, int | DType]) -> Algorithm:
+        """The algorithm for all values of the dynamic sizes."""
+        return self._algorithm(bindings, self._dynamic, is_stored=True)
+
     def static(self, bindings: Mapping[str, int | DType]) -> Algorithm:
         """The algorithm with its dynamic sizes fixed too."""
         return self._algorithm(bindings, ())
@@ -117,7 +121,7 @@ class Variants:
     def bind_call(self, arguments: Arguments) -> BoundCall:
         """Makes the problem that the arguments pose. Sizes too large to stay dynamic are fixed."""
         bindings = self.bind(arguments)
-        algorithm, passed = self._algorithm(bindings, self._dynamic, is_stored=True), arguments.all
+        algorithm, passed = self.algorithm(bindings), arguments.all
         sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
         if not all(limit.holds(sizes) for limit in algorithm.limits):
             algorithm = self.static(bindings)

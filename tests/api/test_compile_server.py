@@ -5,12 +5,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import nautilus
 from nautilus.api import compile_server, compiling
-from nautilus.api.compile_server import fill_cache
+from nautilus.api.compile_server import compile_ahead, parse_ahead
+from nautilus.api.options import Options
 from nautilus.runtime import nvrtc
 from nautilus.runtime.cache import cached_binary
 
@@ -25,7 +27,7 @@ def schedule_cache(monkeypatch, empty_cache):
 
 def filled(texts, binaries=False):
     kernels = [nautilus.parse(text, target="sm_90a") for text in texts]
-    fill_cache([(kernel._variants, kernel._bound(out=None)) for kernel in kernels], binaries)
+    compile_ahead([(kernel._variants, kernel._bound(out=None)) for kernel in kernels], binaries)
     return kernels
 
 
@@ -41,6 +43,19 @@ def test_the_caller_compiles_nothing_and_gets_the_code_that_it_would_have_made(m
             assert cached_binary(variant.module.source, variant.module.target).functions
     monkeypatch.setenv("NAUTILUS_CACHE", str(tmp_path / "another"))
     assert [x.module.source for x in variants] == [nautilus.parse(text, target="sm_90a").source() for text in TEXTS]
+
+
+def test_programs_are_parsed_and_specialized_ahead(monkeypatch, tmp_path):
+    texts = {str(tmp_path / f"{number}.nau"): text for number, text in enumerate([*TEXTS, "def broken("])}
+    for file, text in texts.items():
+        Path(file).write_text(text)
+    *good, broken = texts
+    parse_ahead(texts, Options.checked(None, "cpu", "ieee", ()))
+    with pytest.raises(nautilus.ProgramError, match=r"3\.nau:1:11"):
+        nautilus.load(broken)
+    monkeypatch.setattr("nautilus.lang.syntax.parser.parse", None)
+    monkeypatch.setattr("nautilus.api.variants.specialize", Mock(side_effect=AssertionError))
+    assert all("sum(" in nautilus.load(file).emit("algorithm") for file in good)
 
 
 def test_an_illegal_schedule_is_reported_by_the_caller_and_spoils_no_other(empty_cache):
@@ -80,7 +95,7 @@ compile_server._cores = lambda: 2
 compile_server.start_server()
 threading.Thread(target=leave_while_busy, daemon=True).start()
 kernels = [nautilus.parse(text) for text in {TEXTS!r}]
-compile_server.fill_cache([(kernel._variants, kernel._bound(out=None)) for kernel in kernels], True)
+compile_server.compile_ahead([(kernel._variants, kernel._bound(out=None)) for kernel in kernels], True)
 """
 
 

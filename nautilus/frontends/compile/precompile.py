@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nautilus.api.compile_server import fill_cache
+from nautilus.api.compile_server import compile_ahead
 from nautilus.api.variants import Variant
 from nautilus.errors import CompilerBug, NautilusError, ProgramError, ScheduleError, TuningError
 from nautilus.frontends.compile.partition import Piece
@@ -44,7 +44,7 @@ def prepare(runner: Runner, sizes: Mapping[str, int], binaries: bool, seconds: f
     for piece, kernel, inputs, outputs, count in runner.samples(sizes):  # one at a time, so they take little memory
         with _noting(errors, piece.name):
             calls.append((piece.name, kernel._variants, kernel._bound(*inputs, out=outputs), count))
-    fill_cache([(variants, call) for _, variants, call, _ in calls], binaries)
+    compile_ahead([(variants, call) for _, variants, call, _ in calls], binaries)
     found, pending = [], list[tuple[str, Future[Any]]]()
     with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL, so it works while the next is scheduled
         for name, variants, call, count in calls:

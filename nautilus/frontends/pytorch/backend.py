@@ -132,6 +132,7 @@ def _compile(settings: Settings, kind: GraphKind, module: Any, is_deterministic:
             binaries = graph.device.type == "cuda" or settings.target is not None
             try:
                 with _current(graph.device):
+                    settings.load_ahead(graph.plan.pieces, graph.device)
                     load = partial(_load, settings, graph.device)
                     runner = Runner(graph.plan, graph.arguments, load, TorchMemory(graph.device), graph.outside)
                     kernels = prepare(runner, graph.symbols.hints, binaries, settings.tune)

@@ -9,6 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from nautilus.api.compile_server import parse_ahead
 from nautilus.api.kernel import Kernel
 from nautilus.api.loading import checked_program
 from nautilus.api.options import Options
@@ -55,9 +56,16 @@ class Settings:
         """Whether the def comes from a file, which the user may have edited."""
         return self.folder is not None and file_for(piece, self.folder).exists()
 
+    def load_ahead(self, pieces: list[Piece], device: Any) -> None:
+        """Has other processes parse the generated defs side by side, so that `load` finds them in the cache."""
+        parse_ahead({_file_of(piece.name): piece.source for piece in pieces}, self._options(device))
+
+    def _options(self, device: Any) -> Options:
+        return Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
+
     def load(self, piece: Piece, device: Any) -> Kernel:
         """Makes the kernel of a piece, from the user's file if there is one."""
-        options = Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
+        options = self._options(device)
         if self.folder is None or not self.is_users(piece):
             return _kernel(piece.source, piece.name, options)
         file = file_for(piece, self.folder)
@@ -75,7 +83,12 @@ class Settings:
 @lru_cache(_KERNELS_KEPT)
 def _kernel(source: str, name: str, options: Options) -> Kernel:
     """Makes a def's kernel once for all graphs, so that layers which a graph break parts compile once too."""
-    return _dynamic(checked_program(source, f"<{name}>"), name, options)
+    return _dynamic(checked_program(source, _file_of(name)), name, options)
+
+
+def _file_of(name: str) -> str:
+    """What errors call the text of a generated def."""
+    return f"<{name}>"
 
 
 def _dynamic(program: Program, name: str, options: Options) -> Kernel:

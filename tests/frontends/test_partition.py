@@ -1,18 +1,26 @@
 """A graph is cut into kernels where an expert would cut it, and the pieces together give its result."""
 
 import numpy as np
+import pytest
 
 import nautilus
-from nautilus.frontends.compile.grouping import MOST_STAGES
 from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.compile.to_nau import print_graph
 from nautilus.frontends.graph import views
 from nautilus.frontends.graph.symbolic import symbol
-from nautilus.frontends.graph.tensors import placeholder
+from nautilus.frontends.graph.tensors import Input, Tensor, placeholder
 from nautilus.frontends.ops import arithmetic, conv_pool
 from nautilus.frontends.ops.arithmetic import elementwise, matmul
 from nautilus.lang.ir.dtypes import BF16, F32
+from nautilus.schedule.rules import fusion_groups
+from nautilus.schedule.rules.fusion import MOST_STAGES
+
+
+@pytest.fixture
+def schedule_cache(empty_cache):
+    """In place of the fixture that turns the cache off."""
 
 
 def layers(batch, length, width, count, dtype):
@@ -68,3 +76,57 @@ def test_a_long_chain_is_cut():
     sizes = [len(piece.stages) for piece in partition([x]).pieces]
     assert sum(sizes) == 500
     assert max(sizes) <= MOST_STAGES
+
+
+def stages_of(*outputs):
+    return [[stage.name for stage in piece.stages] for piece in partition(outputs).pieces]
+
+
+def matrices(*shapes):
+    return (placeholder("x", shape, BF16) for shape in shapes)
+
+
+def test_matmuls_that_share_an_operand_share_a_kernel_and_other_deep_ones_do_not():
+    x, y, u, w = matrices(*[(4096, 2048)] * 2, *[(2048, 4096)] * 2)
+    assert stages_of(elementwise("gated", "a * b", a=matmul(x, u), b=matmul(x, w))) == [["product", "product", "gated"]]
+    assert len(stages_of(elementwise("sum", "a + b", a=matmul(x, u), b=matmul(y, w)))) == 2
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(128, 1), (1024, 2)])
+def test_two_layers_share_a_kernel_if_they_are_narrow(width, kernels):
+    x, u, w = matrices((8192, width), (width, 512), (512, width))
+    assert len(stages_of(matmul(elementwise("relu", "max(x, 0)", x=matmul(x, u)), w))) == kernels
+
+
+def test_a_cut_falls_on_the_narrowest_tensor():
+    x, w = matrices((512, 512), (512, 512))
+    wide = elementwise("scaled", "2 * x", x=arithmetic.widened(matmul(x, w)))
+    plan = partition([arithmetic.reduce("max", wide, [0]), arithmetic.reduce("max", wide, [1])])
+    assert [place.root.dtype for place in plan.pieces[0].outputs] == [BF16]
+    assert len(plan.pieces) == 3
+
+
+def test_no_kernel_spans_a_step_of_the_framework_and_those_keep_their_order():
+    (x,) = matrices((8, 8))
+    first = elementwise("first", "x + 1", x=x)
+    layouts = Layouts()
+    early = Tensor((8, 8), BF16, Input(None, (layouts.demand(first),)), "early")
+    late = Tensor((8, 8), BF16, Input(None, ()), "late")
+    last = layouts.demand(elementwise("last", "a + b + c", a=first, b=early, c=late))
+    steps = partition([last], layouts).steps
+    assert [x.name if isinstance(x, Tensor) else x.stages[-1].name for x in steps] == ["first", "early", "late", "last"]
+
+
+def test_a_map_is_laid_out_as_its_sources_are():
+    x = placeholder("x", (2, 8, 6, 6), BF16, (288, 1, 48, 8))
+    w = placeholder("w", (8, 8, 3, 3), BF16)
+    y = conv_pool.convolve(elementwise("relu", "max(x, 0)", x=x), w, None, [conv_pool.Slide(3)] * 2)
+    assert partition([y]).pieces[0].outputs[0].strides == (288, 1, 48, 8)
+
+
+def test_a_second_process_partitions_nothing_again(monkeypatch):
+    first = partition([layers(4, 256, 128, 6, BF16)[1]])
+    monkeypatch.setattr(fusion_groups, "fusion_groups", lambda *_: pytest.fail("it was partitioned"))
+    assert partition([layers(4, 256, 128, 6, BF16)[1]]).source == first.source
+    with pytest.raises(pytest.fail.Exception):
+        partition([layers(4, 256, 136, 6, BF16)[1]])

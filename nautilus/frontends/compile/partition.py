@@ -5,13 +5,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
-from nautilus.frontends.compile.grouping import Group, group
 from nautilus.frontends.compile.strides import Layouts, Place
-from nautilus.frontends.compile.structure import accesses
+from nautilus.frontends.compile.to_algorithm import Group, groups_of
 from nautilus.frontends.compile.to_nau import Text, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensor_names import Names
-from nautilus.frontends.graph.tensors import Formula, Tensor, ancestry, placeholder, tensor_of
+from nautilus.frontends.graph.tensors import Formula, Tensor, ancestry, placeholder
 from nautilus.frontends.graph.views import chain, is_whole
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
@@ -64,8 +63,8 @@ def partition(outputs: Sequence[Tensor], layouts: Layouts | None = None, trusted
         layouts.arrange(tensor)
     steps: list[Piece | Tensor] = []
     names, known = Names(), dict[Hashable, Piece]()
-    for found in group([chain(tensor)[-1] for tensor in outputs]):
-        first = next(iter(found.members))
+    for found in groups_of([chain(tensor)[-1] for tensor in outputs]):
+        first = found.members[0]
         steps.append(_piece(found, layouts, names, known, trusted) if isinstance(first.source, Formula) else first)
     needed = [*outputs, *(x for step in steps if isinstance(step, Tensor) for x in step.operands)]
     return Plan(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
@@ -78,10 +77,13 @@ def _located(tensor: Tensor, layouts: Layouts) -> Place:
 
 
 def _piece(found: Group, layouts: Layouts, names: Names, known: dict[Hashable, Piece], trusted: bool) -> Piece:
-    stages = sorted(found.members, key=lambda tensor: tensor.serial)
-    outside = (tensor_of(read) for stage in stages for read, root in accesses(stage) if root not in found.members)
+    stages = found.members
+    outside = (view for stage in stages for view in stage.operands if chain(view)[-1] not in stages)
     inputs = list(dict.fromkeys(_argument(view, layouts) for view in outside))
-    outputs = [stage for stage in stages if stage in found.stored]
+    outputs = found.stored
+    if not any(isinstance(stage.source, Formula) and stage.source.kind for stage in stages):
+        for tensor in outputs:
+            layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
     if same := known.get(key := meaning(outputs, inputs)):
         empty = same.inputs[len(inputs) :]

@@ -1,11 +1,12 @@
 """Where a graph's tensors lie in memory, and which views of them strides can describe."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nautilus.frontends.graph.symbolic import Shape, Size
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, value_of
 from nautilus.frontends.graph.tensors import Formula, Input, Pick, Reshape, Tensor, compute
-from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation
+from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation, permute
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._fixed: dict[Tensor, Shape] = {}
+        self._reshaped: set[Tensor] = set()  # formulas that some view reshapes, which needs their axes in order
 
     def strides(self, root: Tensor) -> Shape:
         given = root.source.strides if isinstance(root.source, Input) else self._fixed.get(root)
@@ -41,8 +43,16 @@ class Layouts:
 
     def arrange(self, view: Tensor) -> None:
         """What is transposed and then reshaped is stored transposed, if its layout is still open."""
-        if isinstance(view.source, Reshape) and is_permutation(base := view.source.base) and not self.locate(view):
-            self.prefer(base, dense_strides(base.shape))
+        if isinstance(view.source, Reshape):
+            self._reshaped.add(chain(view)[-1])
+            if is_permutation(base := view.source.base) and not self.locate(view):
+                self.prefer(base, dense_strides(base.shape))
+
+    def follow(self, x: Tensor, sources: Iterable[Tensor]) -> None:
+        """Orders the axes of a map in memory as its sources of the same shape all do, so that it transposes nothing."""
+        orders = {_slowest_first(self.strides(source)) for source in sources if source.shape == x.shape}
+        if len(orders) == 1 and (order := orders.pop()) and x not in self._reshaped:
+            self.prefer(permute(x, order), dense_strides(tuple(x.shape[axis] for axis in order)))
 
     def demand(self, x: Tensor, strides: Shape | None = None) -> Tensor:
         """`x` or a copy, with these strides or dense ones, in memory that no input and no other demand shares."""
@@ -78,6 +88,12 @@ def strided(x: Tensor) -> Tensor:
     for view in reversed(chain(x)):
         layouts.arrange(view)
     return x if layouts.locate(x) else compute(x.name, x.shape, lambda i: x[i], x.dtype)
+
+
+def _slowest_first(strides: Shape) -> tuple[int, ...] | None:
+    """The axes by falling stride; None if a stride is 0, so that it says nothing."""
+    values = [value_of(stride, dict.fromkeys(index(stride).free, SIZE_LIMIT)) for stride in strides]
+    return tuple(sorted(range(len(values)), key=lambda axis: -values[axis])) if all(values) else None
 
 
 def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, has_integers, index
+from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
 from nautilus.frontends.graph.tensor_names import Names
 from nautilus.frontends.graph.tensors import Formula, Input, Tensor, Unsupported, ancestry, axes, tensor_of, terms
-from nautilus.frontends.graph.views import base_subscripts, is_permutation
+from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
-from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import F16, I64
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
@@ -111,8 +110,7 @@ class _Printer:
         extents = dict(
             zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
         )
-        lasts = {min(i.free): max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT for i, n in extents.items()}
-        ranges = Ranges({name: (0, last) for name, last in lasts.items()})
+        ranges = index_ranges(tensor)
 
         def through_views(read: Read, is_guarded: bool) -> Read:
             base, at = tensor_of(read), read.args

@@ -6,7 +6,7 @@ from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
 from nautilus.lang.ir.dtypes import BOOL, I64, U32, U64, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.sema import operators, templates
-from nautilus.lang.sema.types import Value, literal, own_type, unify
+from nautilus.lang.sema.types import Value, cast, convert, literal, own_type, promote, settled, unify
 
 Scalar = Expr | Symbolic | bool | int | float
 
@@ -49,6 +49,28 @@ def _applied(name: str, args: list[Value]) -> Value:
     if name in ("pad", "edge"):
         return Value(Read("", (), unify(args, _SPAN)[1]))
     return operators.function(name, args, _SPAN)
+
+
+def typed(root: Expr) -> Expr:
+    """The formula as the language would elaborate its text, with a true type on every operation."""
+    done: dict[Expr, Value] = {}
+    for node in nodes(root):
+        args = [done[arg] for arg in node.args]
+        match node:
+            case Const(number):
+                done[node] = literal(number)
+            case Read():
+                done[node] = Value(node.with_args(tuple(promote(arg.expr, I64) for arg in args)))
+            case Op("cast"):
+                done[node] = Value(cast(args[0], node.dtype))
+            case Op("pad" | "edge" as guard):
+                read, *filler = args
+                done[node] = Value(Op(guard, (read.expr, *(convert(x, read.dtype) for x in filler)), read.dtype))
+            case Op(name):
+                done[node] = _applied(name, args)
+            case _:
+                done[node] = Value(node, weak=True)
+    return settled(done[root])
 
 
 def type_of(expr: Expr) -> DType:

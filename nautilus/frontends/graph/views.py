@@ -5,8 +5,20 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from nautilus.frontends.graph.symbolic import Shape, Size, index, quotient
-from nautilus.frontends.graph.tensors import Cut, Indices, Pick, Reshape, Tensor, Unsupported, axis_of
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, quotient
+from nautilus.frontends.graph.tensors import (
+    Cut,
+    Formula,
+    Indices,
+    Pick,
+    Reshape,
+    Tensor,
+    Unsupported,
+    axes,
+    axis_of,
+    terms,
+)
+from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr
 
 _T = TypeVar("_T")
@@ -192,6 +204,13 @@ def groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
         found.append((left[:a], right[:b]))
         left, right = left[a:], right[b:]
     return found
+
+
+def index_ranges(tensor: Tensor) -> Ranges:
+    """The values that the indices of a formula take, for simplifying its subscripts."""
+    over = tensor.source.over if isinstance(tensor.source, Formula) else ()
+    pairs = zip((*axes(tensor.rank), *terms(len(over))), (*tensor.shape, *over), strict=True)
+    return Ranges({min(i.free): (0, max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT) for i, n in pairs})
 
 
 def base_subscripts(view: Tensor, at: Indices) -> Indices:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nautilus.frontends.compile.structure import elements
 from nautilus.frontends.compile.to_nau import Text, print_graph
 from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, constant_of, tensor_of
-from nautilus.frontends.graph.views import chain, redo
+from nautilus.frontends.graph.views import chain, count, redo
 from nautilus.frontends.ops.arithmetic import full
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import Const, Expr, Op, Read
@@ -35,11 +34,11 @@ def evaluated(text: Text, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, in
 def folded(x: Tensor) -> Tensor:
     """A constant in place of bools that read no input and are all the same."""
     root = chain(x)[-1]
-    if x.dtype != BOOL or not isinstance(root.source, Formula) or constant_of(x) or not elements(x):
+    if x.dtype != BOOL or not isinstance(root.source, Formula) or constant_of(x) or 0 in x.shape:
         return x
     for tensor in ancestry([root], lambda tensor: not isinstance(tensor.source, Input)):
-        is_static = all(isinstance(extent, int) for extent in tensor.shape)
-        if isinstance(tensor.source, Input) or not is_static or elements(tensor) > _MOST_ELEMENTS:
+        elements = count(tensor.shape)
+        if isinstance(tensor.source, Input) or not isinstance(elements, int) or not 0 < elements <= _MOST_ELEMENTS:
             return x
     text = print_graph("mask", [root])
     if text.sizes or text.extents:

@@ -1,6 +1,7 @@
-"""Where each stage that the user did not place is computed."""
+"""Places the stages that the user did not: inlines some, stores some, and has the partitioner fuse the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING, OF_A_KERNEL, RESTRUCTURING
@@ -10,62 +11,112 @@ from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rules.choose_rewrites import linear_forms
-from nautilus.schedule.rules.fusion import Partition, partition
+from nautilus.schedule.rules.fusion import FusionLimits, Partition, partition
 from nautilus.schedule.rules.inline import anchors, stages_to_inline, stored_operands
+from nautilus.schedule.rules.store_maps import StoredMaps, stored_maps
 from nautilus.schedule.schedule import make, option, site_of, subject
 
 #: A fork of last resort, for where the planner refuses the kernels that the stages were joined into.
 UNFUSED = "unfused"
+_OPEN_LEVELS = ("block", "cluster", "warpgroup")  # a stage that is bound to these leaves threads for its producers
 
 
 def place(
     directives: Sequence[Directive], problem: Problem, fusion: str | None, chooser: Chooser
 ) -> tuple[list[Directive], Partition, Placement]:
-    """The placements that can be added at once; the rest, which wait for loops; and the homes after both.
+    """Decides what is inlined, and which kernel computes every other stage.
 
-    With None for `fusion`, no stage joins a kernel that it need not.
+    Gives the directives that can be added at once; the partition, whose directives wait for loops; and the placement
+    with both. With None for `fusion`, no stage joins a kernel that it need not.
     """
-    algorithm = problem.algorithm
     directives = [directive for directive in directives if directive.name not in RESTRUCTURING]  # they have had effect
-    given, graph = placements(directives, algorithm), Dependences.as_written(algorithm)
-    outputs, names = {tensor.name for tensor in algorithm.outputs}, [stage.name for stage in algorithm.stages]
-    mentioned = {*map(subject, directives), *(site_of(d).stage for d in directives if d.name in ATTACHING), *outputs}
-    # A stage between an attached producer and its site has to be inside that site too.
-    inside = {
-        between: directive
-        for name, directive in given.items()
-        if directive.name in ("compute_at", "roll")
-        for between in graph.between(name, site_of(directive).stage)
-    }
-    anchored = anchors(algorithm, graph) - inside.keys()
-    anchored |= stored_operands(algorithm, graph, set(names) - mentioned - inside.keys(), chooser)
-    free = set(names) - mentioned - anchored
-    inlined = stages_to_inline(algorithm, graph, Placement.of(given).inlined, free)
-    added = [make(name, "inline") for name in inlined if name not in given]
-    for stage in algorithm.stages:
-        if stage.name in inside and stage.name not in {*given, *inlined, *outputs}:
-            rolls = (
-                inside[stage.name].name == "roll"
-                and stage.reduction
-                and stage.name not in dict(Placement.of(given).rolled).values()
-            )
-            added.append(make(stage.name, "roll" if rolls else "compute_at", site_of(inside[stage.name])))
-    given = placements([*directives, *added], algorithm)
-    shaped = {subject(d) for d in (*directives, *added) if d.name not in ("compute_root", *OF_A_KERNEL)}
-    shaped |= {site_of(d).stage for d in directives if d.name in ATTACHING}
-    added += linear_forms(problem, inlined, set(names) - shaped) if fusion is not None else ()
-    placement = Placement.of(given, [*directives, *added])
-
-    rooted = outputs & {subject(d) for d in directives} | {subject(d) for d in directives if _needs_a_kernel(d)}
-    rooted |= anchored | {name for name, _, _ in placement.linear_forms}
-    shut = {subject(d) for d in directives if d.name == "bind" and _level(d) not in ("block", "cluster", "warpgroup")}
-    shut |= {site_of(d).stage for d in directives if d.name == "store_at"}
+    placer = _Placer(problem, directives, fusion)
+    rooted = placer.maps_before_matmuls(chooser)
+    added = placer.inline(rooted)
     is_unfused = fusion is None or UNFUSED in chooser.taken
-    parts, placement = partition(algorithm, placement, given, names if is_unfused else rooted, shut, fusion or "")
-    return added, parts, placement
+    kernels, placement = partition(problem.algorithm, *placer.settled(added, placer.names if is_unfused else rooted))
+    if is_unfused or len({assignment.root for assignment in kernels.assigned.values()}) == 1:
+        return added, kernels, placement
+    # With several kernels there are cuts, which may fall better at maps that have just been inlined.
+    stored = placer.maps_between_kernels(added, rooted)
+    added = placer.inline(rooted | stored.rooted | stored.fused)
+    return added, *partition(problem.algorithm, *placer.settled(added, rooted | stored.rooted))
+
+
+class _Placer:
+    """What the user's directives say of each stage, and the steps of `place`."""
+
+    def __init__(self, problem: Problem, directives: list[Directive], fusion: str | None) -> None:
+        self._problem, self._algorithm, self._directives, self._fusion = problem, problem.algorithm, directives, fusion
+        self._given, self._graph = placements(directives, self._algorithm), Dependences.as_written(self._algorithm)
+        self.names = frozenset(stage.name for stage in self._algorithm.stages)
+        self._outputs = {tensor.name for tensor in self._algorithm.outputs}
+        self._attached_to = {site_of(directive).stage for directive in directives if directive.name in ATTACHING}
+        self._unmentioned = self.names - {*map(subject, directives)} - self._attached_to
+        #: A stage between an attached producer and its site has to be inside that site too.
+        self._inside = {
+            between: directive
+            for name, directive in self._given.items()
+            if directive.name in ("compute_at", "roll")
+            for between in self._graph.between(name, site_of(directive).stage)
+        }
+
+    def maps_before_matmuls(self, chooser: Chooser) -> frozenset[str]:
+        """The maps that get kernels of their own for the sake of a matmul."""
+        free = self._unmentioned - self._outputs - self._inside.keys()
+        joining = anchors(self._algorithm, self._graph) - self._inside.keys()
+        return frozenset(joining | stored_operands(self._algorithm, self._graph, free, chooser))
+
+    def maps_between_kernels(self, added: list[Directive], rooted: frozenset[str]) -> StoredMaps:
+        """The maps that are better stored, as the partitioner finds once the rules' inlining is taken back."""
+        placement, limits = self.settled(added, rooted)
+        free = self._unmentioned.difference(self._inside)
+        placement = replace(placement, inlined=(placement.inlined - free) | self._behind_linear_forms(placement))
+        return stored_maps(self._algorithm, placement, limits, free - limits.rooted)
+
+    def _behind_linear_forms(self, placement: Placement) -> set[str]:
+        """The inlined maps without which a scan or a scatter might not be seen to be one."""
+        return {x for name, _, _ in placement.linear_forms for x in self._graph.ancestors(name) & placement.inlined}
+
+    def inline(self, kept: frozenset[str]) -> list[Directive]:
+        """Inlines what is cheap and not `kept`, and adds the directives that follow from that."""
+        free = self._unmentioned - self._outputs - kept
+        inlined = stages_to_inline(self._algorithm, self._graph, Placement.of(self._given).inlined, free)
+        added = [make(name, "inline") for name in inlined if name not in self._given]
+        added += self._attach_stages_between(inlined)
+        if self._fusion is not None:
+            shaped = {subject(d) for d in (*self._directives, *added) if d.name not in ("compute_root", *OF_A_KERNEL)}
+            added += linear_forms(self._problem, inlined, self.names - shaped - self._attached_to)
+        return added
+
+    def _attach_stages_between(self, inlined: Collection[str]) -> Iterator[Directive]:
+        """Puts the stages between an attached producer and its site at that site."""
+        placed, have_rolled = {*self._given, *inlined, *self._outputs}, dict(Placement.of(self._given).rolled).values()
+        for stage in self._algorithm.stages:
+            if stage.name in self._inside and stage.name not in placed:
+                directive = self._inside[stage.name]
+                rolls = directive.name == "roll" and stage.reduction and stage.name not in have_rolled
+                yield make(stage.name, "roll" if rolls else "compute_at", site_of(directive))
+
+    def settled(self, added: list[Directive], rooted: frozenset[str]) -> tuple[Placement, FusionLimits]:
+        """What the user's directives and the `added` ones leave to the partitioner."""
+        written, directives = self._directives, [*self._directives, *added]
+        given = placements(directives, self._algorithm)
+        placement = Placement.of(given, directives)
+        rooted |= {subject(d) for d in written if subject(d) in self._outputs or _needs_a_kernel(d)}
+        rooted |= {name for name, _, _ in placement.linear_forms}
+        attached = tuple((name, directive) for name, directive in given.items() if directive.name != "inline")
+        return placement, FusionLimits(attached, rooted, _closed_stages(written), self._fusion or "")
+
+
+def _closed_stages(directives: Sequence[Directive]) -> frozenset[str]:
+    """The stages whose threads or storage the user has laid out, so that the rules may only inline into them."""
+    threaded = {subject(d) for d in directives if d.name == "bind" and _level(d) not in _OPEN_LEVELS}
+    return frozenset(threaded | {site_of(d).stage for d in directives if d.name == "store_at"})
 
 
 def _level(bind: Directive) -> str:
+    """What a `bind` binds to, without the axis: `block` for `block.x`."""
     level = option(bind, "to")
     assert level is not None
     return print_value(level).partition(".")[0]

@@ -1,0 +1,205 @@
+"""The partitioner as a front end uses it: to cut a whole model into kernels, each of which becomes a def of its own.
+
+The rules are those of any program, with three differences. What passes between defs is rounded to its type, so it may
+be narrow in memory. A def's size is bounded with its inlined maps. And since each def is searched alone, no cost model
+can take back a fusion as the sketch `apart` does within one, so only the fusions that hardly ever lose are made.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import networkx as nx
+
+from nautilus.instructions import WIDEST_MATMUL
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.expr import Expr, Read, Var, reads
+from nautilus.schedule.placement import Placement
+from nautilus.schedule.plan.dependences import Dependences, Use
+from nautilus.schedule.rewrite.computation import Computation
+from nautilus.schedule.rules.fusion import (
+    MOST_STAGES,
+    Assignment,
+    Attachment,
+    FusionLimits,
+    long_axes,
+    subscripts_of,
+)
+from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of
+
+#: Terms up to which a matmul waits for memory and not for tensor cores, so that fusing it pays. A GPU does a few
+#: hundred operations in the time that it moves a byte.
+_SHALLOW = WIDEST_MATMUL
+_ONE_LAUNCH = 1 << 29  # multiply-adds that tensor cores do in about the time of a launch
+
+
+@dataclass(frozen=True)
+class FusionGroup:
+    """The stages of one kernel. An inlined map is in each kernel that reads it."""
+
+    stages: tuple[str, ...]  # producers first
+    stored: tuple[str, ...]  # those that go to memory
+
+
+def fusion_groups(algorithm: Algorithm, opaque: Collection[str] = ()) -> list[FusionGroup]:
+    """Cuts an algorithm into kernels, and lists them in an order that they can run in.
+
+    The `opaque` stages stand for steps that something else takes. Each stays alone.
+    """
+    limits = FusionLimits(rooted=frozenset(opaque), closed=frozenset(opaque))
+    free = {stage.name for stage in algorithm.stages} - limits.rooted
+    partitioner = _ModelPartitioner(algorithm, Placement(), limits, free)
+    partitioner.run()
+    return partitioner.groups()
+
+
+def _windows_overlap(subscript: Expr, reduction: Computation) -> bool:
+    """Whether neighbouring results of a reduction read the same element, as at `2 * i + k` for three values of k."""
+    axes, terms = {axis.name for axis in reduction.axes}, reduction.indices[len(reduction.axes) :]
+    if subscript.free.isdisjoint(axes) or subscript.free.isdisjoint(reduction.reducing):
+        return False
+    steps = {atom.name: abs(step) for atom, step in linear(subscript).terms.items() if isinstance(atom, Var)}
+    reach = sum(steps.get(index.name, 0) * (count_of([index]) - 1) for index in terms)
+    return reach >= min((steps[name] for name in axes & steps.keys()), default=0)
+
+
+def _is_reused(read: Read, stage: Computation) -> bool:
+    """Whether each element that a reduction reads among its terms serves several of its results."""
+    if read.free.isdisjoint(stage.reducing):
+        return False
+    return not read.free.issuperset(long_axes(stage)) or any(_windows_overlap(at, stage) for at in read.args)
+
+
+class _ModelPartitioner(InliningPartitioner):
+    def __init__(self, algorithm: Algorithm, placement: Placement, limits: FusionLimits, free: Collection[str]) -> None:
+        super().__init__(algorithm, placement, limits, free)
+        self._inlined_counts = Counter[str]()  # of each kernel
+        #: The reductions that read each element once. Any other is a matmul, a window, a scan or a scatter.
+        self._rows = {
+            name
+            for name, stage in self.stages.items()
+            if stage.reduction and not any(_is_reused(read, stage) for read in reads(*stage.inner))
+        }
+
+    def element_bytes(self) -> dict[str, int]:
+        return super().element_bytes() | {stage.name: stage.dtype.bytes for stage in self.algorithm.stages}
+
+    def reads_of(self, stage: Computation) -> list[Read]:
+        """The operands of a matmul will come from memory."""
+        return reads(stage.value) if stage.name in self.matmuls else super().reads_of(stage)
+
+    def source_of(self, read: Read) -> object:
+        """Indices have the same names throughout a model, so a sum of rows is told from a sum of columns."""
+        return read
+
+    def dependences(self) -> Dependences:
+        """A def needs all that its text reads, even what simplification would drop."""
+        return Dependences.as_written(self.algorithm)
+
+    def groups(self) -> list[FusionGroup]:
+        """The kernels, in the order of their first stages as far as dependences allow."""
+        stages = {root: set(members) for root, members in self.members.items()}
+        for name, uses in self.inlined.items():
+            for root in self.kernels_of(uses):
+                stages[root].add(name)
+        stored = {x for x, its in self.assigned.items() if x == its.root or x in self.outputs or its.is_stored}
+
+        def in_order(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(sorted(names, key=self.position.__getitem__))
+
+        first = {root: min(map(self.position.__getitem__, members)) for root, members in self.members.items()}
+        roots = nx.lexicographical_topological_sort(self.kernel_graph, first.get)
+        return [FusionGroup(in_order(stages[x]), in_order(stored.intersection(self.members[x]))) for x in roots]
+
+    # Maps.
+
+    def assign(self, stage: Computation) -> None:
+        """A map that reads no memory is inlined even if it is stored too: as a formula, a mask can bound a loop."""
+        name = stage.name
+        if name in self.of_indices and (name in self.outputs or self._operand_uses(stage)):
+            operands = self._operand_uses(stage)
+            others = (use for use in self.graph.uses_of(name) if use.reader not in self.limits.closed)
+            self.inlined[name] = [found for use in others if use not in operands for found in self.resolved(use)]
+            self.start_kernel(stage)
+        else:
+            super().assign(stage)
+        if name in self.inlined and name not in self.of_indices:
+            self._inlined_counts.update(self.kernels_of(self.inlined[name]))
+
+    def _is_full(self, root: str) -> bool:
+        return len(self.members[root]) + self._inlined_counts[root] >= MOST_STAGES
+
+    def is_better_inlined(self, stage: Computation, uses: list[Use]) -> bool:
+        has_room = stage.name in self.of_indices or not any(map(self._is_full, self.kernels_of(uses)))
+        return has_room and super().is_better_inlined(stage, uses)
+
+    def _operand_uses(self, stage: Computation) -> list[Use]:
+        """The reads of a stage by reductions that need each element many times."""
+        return [use for use in self.graph.uses_of(stage.name) if _is_reused(use.read, self.stages[use.reader])]
+
+    def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
+        """So must an operand, which can then be copied in bulk; and what the epilogue of a matmul would gather."""
+        if any(use in uses for use in self._operand_uses(stage)) or super().must_come_from_memory(stage, uses):
+            return True
+        gathers = (use for use in self.graph.uses_of(stage.name) if not self.is_in_step(use))
+        kernels = self.kernels_of(found for use in gathers for found in self.resolved(use) if found in uses)
+        return stage.name not in self.of_indices and any(map(self._will_multiply, kernels))
+
+    def _will_multiply(self, root: str) -> bool:
+        """Whether a kernel has a matmul, or its root is the epilogue of one."""
+        return self.multiplies(root) or self.epilogue_of(root) in self.matmuls
+
+    def may_take(self, root: str, stage: Computation) -> bool:
+        """The kernel of a matmul stores no map but its own epilogues."""
+        is_foreign = stage.name in self.maps and not self.epilogue_of(stage.name) and self._will_multiply(root)
+        return not is_foreign and not self._is_full(root) and super().may_take(root, stage)
+
+    # Reductions.
+
+    def attachment(self, stage: Computation, root: str, uses: list[Use]) -> Assignment | None:
+        """A stage is fused only where it is read at plain indices. Any other view is free as an argument's strides."""
+        if not all(isinstance(at, Var) for at in subscripts_of(stage, uses)):
+            return None
+        assignment = super().attachment(stage, root, uses)
+        return assignment if assignment and (not stage.reduction or self._is_a_sure_gain(stage, assignment)) else None
+
+    def _is_a_sure_gain(self, stage: Computation, assignment: Assignment) -> bool:
+        root = assignment.root
+        if assignment.kind is Attachment.TERMS:  # two matmuls back to back, but not three
+            is_outermost = self.assigned[assignment.host].kind is not Attachment.TERMS
+            return is_outermost and stage.name in self.matmuls and self._is_shallow(stage.name)
+        if self.uses_inside(root, self._operand_uses(stage)):
+            return False
+        if stage.name in self.matmuls:
+            return self._suits_other_matmuls(stage, root) and not self.lacked(assignment)
+        if stage.name in self._rows:
+            return self._is_a_row_of(stage, assignment)
+        return not self.lacked(assignment) and not any(self.stages[name].reduction for name in self.members[root])
+
+    def _is_shallow(self, matmul: str) -> bool:
+        stage = self.stages[matmul]
+        return count_of(stage.indices[len(stage.axes) :]) <= _SHALLOW
+
+    def _suits_other_matmuls(self, stage: Computation, root: str) -> bool:
+        """Whether a second accumulator is worth the smaller tile: if an operand is shared, or neither takes long."""
+        others = [name for name in self.members[root] if name in self.matmuls]
+        if all(not stage.tensors.isdisjoint(self.stages[name].tensors) for name in others):
+            return True
+        return all(
+            self._is_shallow(x) or count_of(self.stages[x].indices) <= _ONE_LAUNCH for x in (stage.name, *others)
+        )
+
+    def _is_a_row_of(self, stage: Computation, assignment: Assignment) -> bool:
+        """Whether a reduction leaves its kernel as many blocks as it has results, each with whole rows to itself."""
+        root, lacked = assignment.root, {axis for _, axis in self.lacked(assignment)}
+        axes = long_axes(self.stages[root])
+        if lacked != set(axes[len(axes) - len(lacked) :]):
+            return False
+        if self.multiplies(root):  # it stands between two matmuls, or after one
+            return True
+        # All rows of a kernel have one shape, or one of them would have too few blocks.
+        rows = [name for name in self.members[root] if self.stages[name].reduction]
+        has_one_shape = all(name in self._rows and self.elements[name] == self.elements[stage.name] for name in rows)
+        is_across_rows = not lacked and self.whole_in(root)
+        return has_one_shape and not is_across_rows

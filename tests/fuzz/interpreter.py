@@ -17,8 +17,8 @@ COMBINE |= {"and": np.logical_and, "or": np.logical_or}
 def interpret(kernels, inputs, values):
     """Every tensor in global memory, flat. `values` has the scalars and dynamic sizes. Not for pairs or clusters."""
     memory, flat = {}, {name: np.ravel(array) for name, array in inputs.items()}
-    for kernel in kernels:
-        sizes = {name: values[name] for name in kernel.sizes}
+    for kernel, counters in _launches(kernels, values):
+        sizes = {name: (values | counters)[name] for name in kernel.sizes}
         for tile in kernel.tiles.values():
             shape = [simplify.evaluate(extent, sizes) for extent in tile.shape] + [tile.slots] * (tile.slots > 1)
             dtype = np.float64 if tile.dtype.is_float else tile.dtype.carrier.numpy
@@ -28,9 +28,20 @@ def interpret(kernels, inputs, values):
                 strides = [simplify.evaluate(stride, sizes) * data.itemsize for stride in tile.view.strides]
                 memory[tile.name] = np.ndarray(shape, data.dtype, data, 0, strides)
         extents = [range(simplify.evaluate(extent, sizes)) for _, extent in kernel.grid]
-        for point in itertools.matmul(*extents):
-            _run(kernel.body, memory, values | dict(zip((name for name, _ in kernel.grid), point, strict=True)))
+        for point in itertools.product(*extents):
+            _run(
+                kernel.body,
+                memory,
+                values | counters | dict(zip((name for name, _ in kernel.grid), point, strict=True)),
+            )
     return flat
+
+
+def _launches(kernels, values):
+    """The kernels as they are launched, each with the counter of the loop around it."""
+    for loop, group in itertools.groupby(kernels, key=lambda kernel: kernel.launch_loop):
+        rounds = [{loop[0]: count} for count in range(simplify.evaluate(loop[1], values))] if loop else [{}]
+        yield from ((kernel, counters) for counters, kernel in itertools.product(rounds, group))
 
 
 def _run(body, memory, values):

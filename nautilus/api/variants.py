@@ -81,17 +81,25 @@ class Variant:
         with delaying_forks(), _lock:
             return self._launch_plans(device, tuple(sizes.items()))
 
+    def executable(self, device: int) -> Executable:
+        """Loads the binary on a GPU, once."""
+        with delaying_forks(), _lock:
+            if device not in self._executables:
+                # For the GPU, whatever the target: machine code for an older GPU does not load.
+                binary = cached_binary(self.module.source, target_at_hand(device))
+                self._executables[device] = Executable(self.module, binary, device)
+            return self._executables[device]
+
     def _plan_launches(self, device: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
-        module, algorithm = self.module, self.problem.algorithm
-        if device not in self._executables:
-            # For the GPU, whatever the target: machine code for an older GPU does not load.
-            self._executables[device] = Executable(module, cached_binary(module.source, target_at_hand(device)), device)
+        algorithm = self.problem.algorithm
         tensors = [tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)]
-        return LaunchPlan(self._executables[device], tensors, dict(sizes))
+        return LaunchPlan(self.executable(device), tensors, dict(sizes))
 
 
 class Variants:
     """Makes and keeps the variants of a def. A kernel shares it with all that `given` makes of that kernel."""
+
+    generation = 0  # counts how often any has forgotten its code, for those who hold on to a Variant
 
     def __init__(self, program: Program, definition: Definition, options: Options) -> None:
         self.program, self.definition, self.options = program, definition, options
@@ -191,6 +199,7 @@ class Variants:
 
     def forget(self) -> None:
         """Drops the code that this process holds, so that the next call looks at the tuning records again."""
+        Variants.generation += 1
         self._variants.clear()
         self.dispatch_cache.clear()
 

@@ -21,8 +21,8 @@ from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.export import exported_files
 from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.errors import ArgumentError, suggest
+from nautilus.frontends.onnx.export import export_model
 from nautilus.frontends.onnx.instances import Given, check_input
-from nautilus.frontends.onnx.linking import link
 from nautilus.frontends.onnx.placing import Home
 from nautilus.frontends.onnx.plans import Plans, prepared
 from nautilus.frontends.onnx.reading import Network, Port, read
@@ -206,7 +206,8 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     instance = plans.instance(given := inputs_of(plans.network, request.given))
     if fixed := [size for size in request.options.dynamic if size not in instance.places]:
         raise ArgumentError(f"{fixed[0]} cannot be dynamic in this model", hint="leave it out of --dynamic")
-    linked = link(plans, instance, instance.sizes(given), identifier(request.file.stem) if name is None else name)
+    name = identifier(request.file.stem) if name is None else name
+    linked = export_model(plans, instance, instance.sizes(given), name)
     contents = exported_files(linked.interface, linked.module) | {f"{linked.interface.name}.weights": linked.weights}
     files = write_files(folder, contents)
     flag = nvcc_flag(linked.module)

@@ -3,17 +3,17 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 from cuda.bindings import driver
 
 # On the path of every call, where the same functions of cuda-bindings take two to four times as long.
 from cupy_backends.cuda.api.driver import CUDADriverError, launchKernel
 
-from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap
+from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap, Workspace
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.gpu import call_driver, current_device, on_device
@@ -41,6 +41,14 @@ def _function(loaded: int, launch: Launch) -> int:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call_driver(driver.cuFuncSetAttribute, function, attribute, launch.shared_bytes)
     return int(function)
+
+
+class LoadedModule(Protocol):
+    """A module whose kernels are on a GPU."""
+
+    module: Module
+    device: int
+    functions: dict[str, int]
 
 
 class Executable:
@@ -105,6 +113,15 @@ def _running(module: Module, sizes: Mapping[str, int]) -> list[tuple[Launch, int
     return found
 
 
+def workspace_offsets(workspaces: Iterable[Workspace], sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """Lays workspaces out in one block of memory. Gives the offset of each, and the size of the block."""
+    offsets, size = {}, 0
+    for workspace in workspaces:
+        offsets[workspace.name] = size
+        size += -(-evaluate(workspace.bytes, sizes) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+    return offsets, size
+
+
 class LaunchPlan:
     """An executable at known sizes, with its arguments laid out so that a launch writes only addresses and scalars.
 
@@ -112,19 +129,13 @@ class LaunchPlan:
     `scratch_bytes`, from the caller's allocator, which knows about the caller's streams and graphs.
     """
 
-    def __init__(self, executable: Executable, tensors: Sequence[str], sizes: Mapping[str, int]) -> None:
+    def __init__(self, executable: LoadedModule, tensors: Sequence[str], sizes: Mapping[str, int]) -> None:
         module = executable.module
-        self.device, self.scratch_bytes = executable.device, 0
+        self.device = executable.device
         self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
-        self._offsets: list[int] = []
-        slots = {name: slot for slot, name in enumerate(tensors)}
-        for workspace in module.workspaces:
-            if workspace.name not in slots:
-                slots[workspace.name] = len(slots)
-                self._offsets.append(self.scratch_bytes)
-                self.scratch_bytes += (
-                    -(-evaluate(workspace.bytes, sizes) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
-                )
+        offsets, self.scratch_bytes = workspace_offsets((x for x in module.workspaces if x.name not in tensors), sizes)
+        self._offsets = list(offsets.values())
+        slots = {name: slot for slot, name in enumerate((*tensors, *offsets))}
 
         running = _running(module, sizes)
         arguments = dict.fromkeys(argument for _, _, own in running for argument in own)

@@ -1,77 +1,48 @@
-"""Runs a plan on the arrays of any library."""
+"""Runs a partitioned graph on the arrays of any library.
+
+On a GPU, the calls between two steps of the framework are linked into modules. They are made one by one where a module
+would not serve: on the host, for arguments with unusual strides or addresses, and at dynamic sizes that are still rare.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from nautilus.api.kernel import Kernel
+from nautilus.api.options import determinism_is_requested
+from nautilus.api.variants import Variants
+from nautilus.frontends.compile.linked_run import LinkedRun, link_runs
+from nautilus.frontends.compile.memory import ArrayMemory, Ints, Memory, span_of
 from nautilus.frontends.compile.partition import EMPTY, Piece, Plan
+from nautilus.frontends.compile.steps import BoundStep, Operand, Slot, last_uses, view_at
 from nautilus.frontends.compile.strides import Place
-from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, value_of
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, value_of
 from nautilus.frontends.graph.tensors import Input, Tensor, Unsupported
 from nautilus.frontends.graph.views import dense_strides
-from nautilus.lang.ir.dtypes import DType
+from nautilus.instructions import VECTOR_BYTES
 
-Ints = tuple[int, ...]
-Outside = Callable[[Mapping[str, int]], Callable[[list[Any]], Any]]  # given the sizes, makes an input from its needs
+#: A step of the framework. Given the sizes, it gives a function that makes the step's result from what it needs.
+FrameworkStep = Callable[[Mapping[str, int]], Callable[[list[Any]], Any]]
 
 _SIZES_KEPT = 256
+_RUNS_BEFORE_LINKING = 64  # at one set of dynamic sizes. Linking takes about as long as it saves in so many runs
 
 
-class Memory(Protocol):
-    """Strides and offsets count elements."""
+@dataclass(slots=True)
+class _BoundGraph:
+    """The graph at one set of sizes."""
 
-    def allocator(self, shape: Ints, strides: Ints, dtype: DType) -> Callable[[], Any]: ...
-
-    def view(self, array: Any, shape: Ints, strides: Ints, offset: int, /) -> Any: ...
-
-    def conform(self, array: Any, strides: Ints, /) -> Any:
-        """The array, or a copy if it has other strides."""
-
-
-@dataclass(frozen=True)
-class Arrays:
-    """The memory of NumPy, or of CuPy."""
-
-    library: Any = np
-
-    def allocator(self, shape: Ints, strides: Ints, dtype: DType) -> Callable[[], Any]:
-        size = 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        return lambda: self.view(self.library.empty(size, dtype.numpy), shape, strides, 0)
-
-    def view(self, array: Any, shape: Ints, strides: Ints, offset: int, /) -> Any:
-        steps = tuple(stride * array.itemsize for stride in strides)
-        if self.library is not np:
-            return self.library.ndarray(shape, array.dtype, array.data + offset * array.itemsize, steps)
-        as_strided, bits = np.lib.stride_tricks.as_strided, array.view(f"u{array.itemsize}")  # it has no name for bf16
-        return as_strided(as_strided(bits, (offset + 1,), (array.itemsize,))[offset:], shape, steps).view(array.dtype)
-
-    def conform(self, array: Any, strides: Ints, /) -> Any:
-        if all(n < 2 or a == b * array.itemsize for n, a, b in zip(array.shape, array.strides, strides, strict=True)):
-            return array
-        size = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(array.shape, strides, strict=True))
-        copy = self.view(self.library.empty(size, array.dtype), array.shape, strides, 0)
-        copy[...] = array
-        return copy
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """A step at known sizes. An operand is a slot, and the view to take of the array in it, if any."""
-
-    step: Piece | Tensor
-    function: Callable[..., Any]
-    operands: tuple[tuple[int, tuple[Ints, Ints, int] | None], ...]
-    results: tuple[int, ...]
-    allocators: tuple[Callable[[], Any], ...]  # none for a step of the framework
-    dropped: tuple[int, ...]  # slots that no later step reads
+    sizes: Mapping[str, int]
+    steps: list[BoundStep]
+    outputs: list[Operand]
+    viewed: list[tuple[int, Ints]]  # the arguments that views are taken of, and the strides that those assume
+    runs_until_linked: int
+    linked: tuple[object, Sequence[BoundStep | LinkedRun]] = (None, ())  # what the kernels depended on, and the steps
 
 
 class Runner:
-    """`arguments` are the placeholders. An array with other strides than its own declares may be copied.
+    """Runs a graph, whose placeholders are the `arguments`. An array with other strides than those may be copied.
 
     `load` makes the kernel of a piece; `outside` has a function for each input with `needs`, whose result has
     the strides that the input declares.
@@ -83,96 +54,118 @@ class Runner:
         arguments: Sequence[Tensor],
         load: Callable[[Piece], Kernel],
         memory: Memory | None = None,
-        outside: Mapping[Tensor, Outside] | None = None,
+        outside: Mapping[Tensor, FrameworkStep] | None = None,
     ) -> None:
-        self.plan, self.memory, self._outside = plan, memory or Arrays(), outside or {}
+        self.plan, self.memory, self._outside = plan, memory or ArrayMemory(), outside or {}
         self.kernels = {name: load(piece) for name, piece in {piece.name: piece for piece in plan.pieces}.items()}
-        self._slots = {tensor: slot for slot, tensor in enumerate(arguments)}
-        self._strides = {tensor: _strides(tensor) for tensor in arguments}
+        places = [_whole(tensor) for tensor in arguments]
         for step in plan.steps:
-            made = step.outputs if isinstance(step, Piece) else [Place(step, step.shape, _strides(step))]
-            for place in made:
-                self._slots[place.root], self._strides[place.root] = len(self._slots), place.strides
-        self._rest: list[Any] = [None] * (len(self._slots) - len(arguments))
+            places += step.outputs if isinstance(step, Piece) else [_whole(step)]
+        self._rest: list[Any] = [None] * (len(places) - len(arguments))
         if any(place.root is EMPTY for piece in plan.pieces for place in piece.inputs):
-            self._slots[EMPTY], self._strides[EMPTY] = len(self._slots), (1,)
+            places.append(_whole(EMPTY))
             self._rest.append(self.memory.allocator((0,), (1,), EMPTY.dtype)())
+        self._wholes = {place.root: place for place in places}
+        self._slots = {place.root: number for number, place in enumerate(places)}
+        self._arguments, self._gpu = frozenset(arguments), self.memory.on_gpu()
         self._at = lru_cache(_SIZES_KEPT)(self._bind)
 
     def __call__(self, arrays: Sequence[Any], sizes: Mapping[str, int] | None = None) -> list[Any]:
         return self.consume(list(arrays), sizes)
 
     def consume(self, arrays: list[Any], sizes: Mapping[str, int] | None) -> list[Any]:
-        """Empties the list, so that each array can be freed after its last use. Every call pays for each line here.
+        """Runs the graph, and empties the list, so that each array can be freed after its last use.
 
-        Sizes that no kernel takes are `Unsupported`. Nothing has run then, and the list is as it was.
+        Sizes that no kernel takes are `Unsupported`. Nothing has run then, and the list is as it was. Every call pays
+        for each line here.
         """
-        calls, outputs, viewed = self._at(tuple(sizes.items()) if sizes else ())
+        graph = self._at(tuple(sizes.items()) if sizes else ())
+        steps = self._steps_on_gpu(graph) if self._gpu else graph.steps
         slots, view, conform = [*arrays, *self._rest], self.memory.view, self.memory.conform
         arrays.clear()
-        for slot, strides in viewed:
+        for slot, strides in graph.viewed:
             slots[slot] = conform(slots[slot], strides)
-        for call in calls:
-            operands = [view(slots[slot], *place) if place else slots[slot] for slot, place in call.operands]
-            if call.allocators:
-                results = [allocate() for allocate in call.allocators]
-                call.function(*operands, out=results)
-            else:
-                results = [call.function(operands)]
-            for slot, result in zip(call.results, results):  # noqa: B905
-                slots[slot] = result
-            for slot in call.dropped:
+        self._run(steps, slots)
+        return [view(slots[slot], *place) if place else slots[slot] for slot, place in graph.outputs]
+
+    def _run(self, steps: Sequence[BoundStep | LinkedRun], slots: list[Any]) -> None:
+        for step in steps:
+            if type(step) is BoundStep:
+                self._run_one(step, slots)
+            elif isinstance(step, LinkedRun) and not step.try_launch(slots):
+                self._run(step.steps, slots)
+            for slot in step.dropped:
                 slots[slot] = None
-        return [view(slots[slot], *place) if place else slots[slot] for slot, place in outputs]
+
+    def _run_one(self, step: BoundStep, slots: list[Any]) -> None:
+        view = self.memory.view
+        operands = [view(slots[slot], *place) if place else slots[slot] for slot, place in step.operands]
+        if step.allocators:
+            results = [allocate() for allocate in step.allocators]
+            step.function(*operands, out=results)
+        else:
+            results = [step.function(operands)]
+        for slot, result in zip(step.results, results):  # noqa: B905
+            slots[slot] = result
+
+    def _steps_on_gpu(self, graph: _BoundGraph) -> Sequence[BoundStep | LinkedRun]:
+        """Links the steps once that is worth it, and again whenever tuning or a setting may have changed a kernel."""
+        if graph.runs_until_linked > 0:
+            graph.runs_until_linked -= 1
+            return graph.steps
+        state = Variants.generation, determinism_is_requested()
+        if graph.linked[0] != state:
+            slots = {
+                root: Slot.of(self._slots[root], whole, root in self._arguments, graph.sizes)
+                for root, whole in self._wholes.items()
+            }
+            graph.linked = state, link_runs(graph.steps, slots, graph.sizes, self.memory)
+        return graph.linked[1]
 
     def samples(self, sizes: Mapping[str, int]) -> Iterator[tuple[Piece, Kernel, list[Any], list[Any], int]]:
-        """Each distinct call: its kernel, inputs and outputs with nothing in them, and how often a run makes it."""
-        same: dict[object, list[Call]] = {}
-        for call in self._at(tuple(sizes.items()))[0]:
-            if isinstance(piece := call.step, Piece):
-                layout = [_numbers(place, sizes) for place in (*piece.inputs, *piece.outputs)]
-                key = piece.name, *((strides, offset % 16) for _, strides, offset in layout)
-                same.setdefault(key, []).append(call)
-        for call, *others in same.values():
-            piece, kernel = call.step, call.function
+        """Yields each distinct call: its kernel, inputs and outputs with nothing in them, and its count in a run."""
+        same: dict[object, list[BoundStep]] = {}
+        for step in self._at(tuple(sizes.items())).steps:
+            if isinstance(piece := step.step, Piece):
+                layout = [view_at(place, sizes) for place in (*piece.inputs, *piece.outputs)]
+                key = piece.name, *((strides, offset % VECTOR_BYTES) for _, strides, offset in layout)
+                same.setdefault(key, []).append(step)
+        for step, *others in same.values():
+            piece, kernel = step.step, step.function
             assert isinstance(piece, Piece) and isinstance(kernel, Kernel)
             inputs = [self._sample(place, sizes) for place in piece.inputs]
-            yield piece, kernel, inputs, [allocate() for allocate in call.allocators], 1 + len(others)
+            yield piece, kernel, inputs, [allocate() for allocate in step.allocators], 1 + len(others)
 
     def _sample(self, place: Place, sizes: Mapping[str, int]) -> Any:
-        shape, strides, offset = _numbers(place, sizes)
-        size = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
+        shape, strides, offset = view_at(place, sizes)
+        size = offset + max(span_of(shape, strides), 1)
         return self.memory.view(self.memory.allocator((size,), (1,), place.root.dtype)(), shape, strides, offset)
 
-    def _bind(self, values: tuple[tuple[str, int], ...]) -> tuple[list[Call], list[Any], list[tuple[int, Ints]]]:
-        sizes, viewed = dict(values), dict[Tensor, Ints]()
+    def _bind(self, values: tuple[tuple[str, int], ...]) -> _BoundGraph:
+        sizes = dict(values)
+        steps = [self._bound_step(step, sizes) for step in self.plan.steps]
+        outputs = [self._operand(self.plan.places[tensor], sizes) for tensor in self.plan.outputs]
+        steps = [replace(step, dropped=dead) for step, dead in zip(steps, last_uses(steps, outputs), strict=True)]
+        viewed = {slot for slot, view in (*outputs, *(x for step in steps for x in step.operands)) if view}
+        conformed = (root for root in self._arguments if self._slots[root] in viewed)
+        strides = [(self._slots[root], view_at(self._wholes[root], sizes)[1]) for root in conformed]
+        return _BoundGraph(sizes, steps, outputs, strides, _RUNS_BEFORE_LINKING if sizes else 0)
 
-        def operand(place: Place) -> tuple[int, tuple[Ints, Ints, int] | None]:
-            root = place.root
-            if place == (whole := Place(root, root.shape, self._strides[root])):
-                return self._slots[root], None
-            if isinstance(root.source, Input) and root.source.needs is None:
-                viewed[root] = _numbers(whole, sizes)[1]
-            return self._slots[root], _numbers(place, sizes)
+    def _operand(self, place: Place, sizes: Mapping[str, int]) -> Operand:
+        return self._slots[place.root], None if place == self._wholes[place.root] else view_at(place, sizes)
 
-        outputs = [operand(self.plan.places[tensor]) for tensor in self.plan.outputs]
-        calls: list[Call] = []
-        alive = {slot for slot, _ in outputs}
-        for step in reversed(self.plan.steps):
-            function: Callable[..., Any]
-            if isinstance(step, Piece):
-                kernel, given = self.kernels[step.name], _given(step, sizes)
-                function, places = kernel.given(**given) if given else kernel, step.inputs
-                roots = [place.root for place in step.outputs]
-                allocators = [self.memory.allocator(*_numbers(p, sizes)[:2], p.root.dtype) for p in step.outputs]
-            else:
-                function = self._outside[step](sizes)
-                places, roots, allocators = tuple(self.plan.places[x] for x in step.operands), [step], []
-            operands, results = tuple(map(operand, places)), tuple(self._slots[root] for root in roots)
-            dropped = {*(slot for slot, _ in operands), *results} - alive
-            alive |= dropped
-            calls.append(Call(step, function, operands, results, tuple(allocators), tuple(dropped)))
-        return calls[::-1], outputs, [(self._slots[root], strides) for root, strides in viewed.items()]
+    def _bound_step(self, step: Piece | Tensor, sizes: Mapping[str, int]) -> BoundStep:
+        if isinstance(step, Tensor):
+            needs = tuple(self._operand(self.plan.places[x], sizes) for x in step.operands)
+            return BoundStep(step, self._outside[step](sizes), needs, (self._slots[step],), ())
+        kernel, given = self.kernels[step.name], _given(step, sizes)
+        return BoundStep(
+            step,
+            kernel.given(**given) if given else kernel,
+            tuple(self._operand(place, sizes) for place in step.inputs),
+            tuple(self._slots[place.root] for place in step.outputs),
+            tuple(self.memory.allocator(*view_at(place, sizes)[:2], place.root.dtype) for place in step.outputs),
+        )
 
 
 def _given(piece: Piece, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -185,11 +178,7 @@ def _given(piece: Piece, sizes: Mapping[str, int]) -> dict[str, int]:
     return given | {name: value_of(extent, sizes) for name, extent in piece.extents.items()}
 
 
-def _strides(tensor: Tensor) -> Shape:
+def _whole(tensor: Tensor) -> Place:
+    """All of an input, with the strides that it declares."""
     assert isinstance(tensor.source, Input)
-    return tensor.source.strides or dense_strides(tensor.shape)
-
-
-def _numbers(place: Place, sizes: Mapping[str, int]) -> tuple[Ints, Ints, int]:
-    shape, strides = (tuple(value_of(size, sizes) for size in group) for group in (place.shape, place.strides))
-    return shape, strides, 0 if 0 in shape else value_of(place.offset, sizes)
+    return Place(tensor, tensor.shape, tensor.source.strides or dense_strides(tensor.shape))

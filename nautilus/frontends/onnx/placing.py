@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.frontends.compile.run import Arrays, Memory
+from nautilus.frontends.compile.memory import ArrayMemory, Memory
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.runtime import gpu
 from nautilus.runtime.libraries import NUMPY, CuPy, Library
@@ -28,9 +28,9 @@ class Home:
     @property
     def memory(self) -> Memory:
         if self.library is NUMPY:
-            return Arrays()
+            return ArrayMemory()
         if isinstance(self.library, CuPy):
-            return Arrays(sys.modules["cupy"])
+            return ArrayMemory(sys.modules["cupy"], self.card)
         from nautilus.frontends.pytorch.tensors import TorchMemory
 
         return TorchMemory(sys.modules["torch"].device("cuda", self.card))

@@ -9,11 +9,12 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nautilus.frontends.compile.run import Ints
+from nautilus.frontends.compile.memory import Ints
 from nautilus.frontends.graph.symbolic import Shape, Size, integer_name, least, most, symbol, value_of
 from nautilus.frontends.graph.tensors import Unsupported
 from nautilus.frontends.graph.views import count
 from nautilus.lang.ir.dtypes import DTYPES, DType
+from nautilus.runtime.libraries import FastLibrary, known_library
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
 OUR_TYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
@@ -121,16 +122,29 @@ class TorchMemory:
 
     view = staticmethod(_guards._reinterpret_tensor)
 
+    def on_gpu(self) -> tuple[FastLibrary, int] | None:
+        library = known_library(torch.empty(0, device="meta"))
+        return (library, self.device.index) if self.device.type == "cuda" and isinstance(library, FastLibrary) else None
+
     def allocator(self, shape: Ints, strides: Ints, dtype: DType) -> Callable[[], Any]:
         empty = _guards._empty_strided_cuda if self.device.type == "cuda" else _guards._empty_strided_cpu
         return partial(empty, shape, strides, TORCH_TYPES[dtype])
 
     @staticmethod
+    def conforms(array: Any, strides: Ints, /) -> bool:
+        """A tensor that is negated lazily does not, for its memory holds other values."""
+        return (array.stride() == strides or _has_equal_strides(array, strides)) and not array.is_neg()
+
+    @staticmethod
     def conform(array: Any, strides: Ints, /) -> Any:
-        if array.stride() != strides:
-            triples = list(zip(array.shape, array.stride(), strides, strict=True))
-            if array.numel() and any(n > 1 and a != b for n, a, b in triples):
-                once = array[tuple(slice(None if stride else 1) for stride in strides)]
-                copy = torch.empty_strided(once.shape, strides, dtype=array.dtype, device=array.device)
-                return copy.copy_(once).expand(array.shape)
-        return array
+        if array.stride() == strides or _has_equal_strides(array, strides):
+            return array
+        once = array[tuple(slice(None if stride else 1) for stride in strides)]
+        copy = torch.empty_strided(once.shape, strides, dtype=array.dtype, device=array.device)
+        return copy.copy_(once).expand(array.shape)
+
+
+def _has_equal_strides(array: Any, strides: Ints) -> bool:
+    """Whether a tensor's strides differ from these only where they mean nothing."""
+    triples = zip(array.shape, array.stride(), strides, strict=True)
+    return not array.numel() or all(extent < 2 or found == wanted for extent, found, wanted in triples)

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from nautilus.errors import NautilusError
 from nautilus.frontends.compile.partition import Plan, partition
-from nautilus.frontends.compile.run import Outside
+from nautilus.frontends.compile.run import FrameworkStep
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.symbolic import Size, Symbolic, value_of
 from nautilus.frontends.graph.tensors import Check, Cut, Input, Tensor, Unsupported, constant_of, placeholder
@@ -68,7 +68,7 @@ class Translation:
         devices = [x.device for node in nodes for x in _listed(node.meta.get("val")) if isinstance(x, torch.Tensor)]
         self.device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
         self.arguments: list[Tensor] = []
-        self.outside: dict[Tensor, Outside] = {}
+        self.outside: dict[Tensor, FrameworkStep] = {}
         self.fallbacks: list[Fallback] = []
         self.translated: list[tuple[int, Node]] = []  # each node, after the serial of the last tensor that it made
         self._module, self._refused, self._layouts = module, refused, Layouts()
@@ -120,7 +120,7 @@ class Translation:
             return Opaque(Tensor((), U8, Input(None, needs), name), error.message)
         return Tensor(x.shape, x.dtype, Input(x.strides, needs), name)
 
-    def _step(self, node: Node, found: Any, needs: list[Tensor], step: Outside) -> Tensor | Opaque:
+    def _step(self, node: Node, found: Any, needs: list[Tensor], step: FrameworkStep) -> Tensor | Opaque:
         value = self._input(_name(node), found, tuple(needs))
         tensor = self._in_memory[node] = value.tensor if isinstance(value, Opaque) else value
         self.outside[tensor] = step

@@ -335,7 +335,7 @@ class TestCommand:
 
 
 def test_the_launcher_knows_every_field_of_a_module():
-    """A new field is about launching: teach it to codegen/cuda/export and onnx/linking.py, then list it here."""
+    """A new field is about launching: teach it to codegen/cuda/export and compile/linking.py, then list it here."""
     known = {
         "Pointer": "tensor",
         "Scalar": "name dtype",

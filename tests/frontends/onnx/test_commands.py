@@ -86,8 +86,8 @@ def test_mistakes(line, message):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_whole_model_is_exported_as_one_function(device, tmp_path, monkeypatch):
-    linked, link = [], onnx_commands.link
-    monkeypatch.setattr(onnx_commands, "link", lambda *arguments: linked.append(link(*arguments)) or linked[0])
+    linked, link = [], onnx_commands.export_model
+    monkeypatch.setattr(onnx_commands, "export_model", lambda *arguments: linked.append(link(*arguments)) or linked[0])
     facts = command(f"export encoder.onnx {SIZES} -o . --json")
     assert facts["files"] == ["encoder.h", "encoder.cu", "encoder.weights"]
     header, weights = (tmp_path / "encoder.h").read_text(), np.fromfile("encoder.weights", np.uint8)

@@ -1,0 +1,61 @@
+"""A partitioned graph at known sizes: its steps, the arrays that each takes, and how long each array lives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nautilus.codegen.lifetimes import lifetimes
+from nautilus.frontends.compile.memory import Ints, span_of
+from nautilus.frontends.compile.partition import Piece
+from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.graph.symbolic import value_of
+from nautilus.frontends.graph.tensors import Tensor
+
+ViewAt = tuple[Ints, Ints, int]  # a shape, strides and an offset
+Operand = tuple[int, ViewAt | None]  # a slot, and the view to take of the array in it, if any
+
+
+@dataclass(frozen=True, slots=True)
+class BoundStep:
+    """A call of a def, or a step of the framework. A run keeps each array in a numbered slot."""
+
+    step: Piece | Tensor
+    function: Callable[..., Any]
+    operands: tuple[Operand, ...]
+    results: tuple[int, ...]
+    allocators: tuple[Callable[[], Any], ...]  # for its results; none for a step of the framework
+    dropped: tuple[int, ...] = ()  # slots that no later step reads
+
+    @property
+    def slots(self) -> set[int]:
+        return {*(slot for slot, _ in self.operands), *self.results}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The array of a tensor."""
+
+    number: int
+    strides: Ints
+    bytes: int
+    is_argument: bool  # the caller passes it, and so it may have other strides
+
+    @staticmethod
+    def of(number: int, whole: Place, is_argument: bool, sizes: Mapping[str, int]) -> "Slot":
+        shape, strides, _ = view_at(whole, sizes)
+        return Slot(number, strides, span_of(shape, strides) * whole.root.dtype.bytes, is_argument)
+
+
+def view_at(place: Place, sizes: Mapping[str, int]) -> ViewAt:
+    """A place in numbers."""
+    shape, strides = (tuple(value_of(size, sizes) for size in group) for group in (place.shape, place.strides))
+    return shape, strides, 0 if 0 in shape else value_of(place.offset, sizes)
+
+
+def last_uses(steps: Sequence[BoundStep], outputs: Sequence[Operand]) -> list[tuple[int, ...]]:
+    """For each step, the slots that are dead after it."""
+    uses = [*(step.slots for step in steps), {slot for slot, _ in outputs}]
+    dead: list[list[int]] = [[] for _ in uses]
+    for slot, lifetime in lifetimes([frozenset(map(str, slots)) for slots in uses]).items():
+        dead[lifetime.last].append(int(slot))
+    return [tuple(slots) for slots in dead[:-1]]

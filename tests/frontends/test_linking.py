@@ -1,0 +1,109 @@
+"""The calls of a model link into modules, which give its results in no more memory than the single calls take."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from frontends.test_partition import layers
+
+import nautilus
+from nautilus.codegen.cuda.export.interface import Part
+from nautilus.codegen.module import Launch, Module, Pointer
+from nautilus.frontends.compile.linked_run import RunCutter
+from nautilus.frontends.compile.linking import ModuleCall, link
+from nautilus.frontends.compile.memory import ArrayMemory
+from nautilus.frontends.compile.partition import partition
+from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.compile.steps import BoundStep, Slot, last_uses
+from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.graph.symbolic import index, symbol
+from nautilus.frontends.graph.tensors import placeholder
+from nautilus.lang.ir.dtypes import F32, U8
+from nautilus.lang.ir.expr import ONE, ZERO
+from nautilus.runtime.launch import workspace_offsets
+from nautilus.targets import DEFAULT_TARGET
+
+MEGABYTE = 1 << 20
+
+
+def copies(uses, megabytes):
+    """For each list of slots, a call that reads all but the last and writes that. Slots that none writes are passed."""
+    tensors = [placeholder(f"t{at}", (size * MEGABYTE,), U8) for at, size in enumerate(megabytes)]
+    written = {slots[-1] for slots in uses}
+    slots = {x: Slot(at, (1,), x.shape[0], at not in written) for at, x in enumerate(tensors)}
+    calls = []
+    for used in uses:
+        launch = Launch("copy", ONE, 32, 0, tuple(Pointer(f"p{at}") for at in used))
+        places = {f"p{at}": Place(tensors[at], tensors[at].shape, (1,)) for at in used}
+        calls.append(ModuleCall(Module("source", DEFAULT_TARGET, (launch,)), places, {}))
+    return tensors, slots, calls
+
+
+def cut(uses, megabytes, outputs):
+    """The number of calls and the megabytes of workspace in each run."""
+    _, slots, calls = copies(uses, megabytes)
+    steps = [BoundStep(None, None, tuple((x, None) for x in used[:-1]), (used[-1],), ()) for used in uses]
+    dead = last_uses(steps, [(x, None) for x in outputs])
+    steps = [BoundStep(None, None, x.operands, x.results, (), dropped) for x, dropped in zip(steps, dead, strict=True)]
+    return [(len(run.steps), run.scratch_bytes // MEGABYTE) for run in RunCutter(steps, calls, slots, {}, {}).runs()]
+
+
+def test_a_chain_passes_through_two_workspaces():
+    tensors, _, calls = copies([[at, at + 1] for at in range(8)], [1] * 9)
+    linked = link(calls, {tensors[0]: Part("X", ZERO), tensors[-1]: Part("Y", ZERO)}, index)
+    assert workspace_offsets(linked.module.workspaces, {})[1] == 2 * MEGABYTE
+    names = [[argument.tensor for argument in launch.arguments] for launch in linked.module.launches]
+    assert (names[0][0], names[-1][1]) == ("X", "Y")
+    assert all(a[1] == b[0] != b[1] for a, b in pairwise(names))
+
+
+def test_small_tensors_are_one_run():
+    assert cut([[at, at + 1] for at in range(8)], [1] * 9, [8]) == [(8, 2)]
+
+
+def test_a_large_output_is_not_allocated_beside_the_workspaces_of_all_calls():
+    runs = cut([[at, at + 1] for at in range(8)], [*[50] * 8, 800], [8])
+    assert runs[-1] == (1, 0)
+    assert runs[0] == (4, 100)
+
+
+def test_saved_activations_are_freed_while_gradients_are_made():
+    """Each of 8 calls reads one argument and writes one output, so alone they never hold more than 9 of the 16."""
+    assert cut([[at, 8 + at] for at in range(8)], [100] * 16, range(8, 16)) == [(1, 0)] * 8
+
+
+def model(length):
+    inputs, y = layers(2, length, 16, 2, F32)
+    plan = partition([y])
+
+    def runner(device, memory):
+        return Runner(
+            plan, inputs, lambda piece: nautilus.parse(piece.source, device=device, dynamic=piece.sizes), memory
+        )
+
+    return runner
+
+
+def arrays_for(length):
+    shapes = [x.shape for x in layers(2, length, 16, 2, F32)[0]]
+    return [np.random.default_rng(at).normal(size=shape).astype(np.float32) / 2 for at, shape in enumerate(shapes)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_linked_model_gives_the_bits_of_its_single_calls(is_dynamic, monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    runner, sizes = model(symbol("S") if is_dynamic else 24), {"S": 24} if is_dynamic else {}
+    arrays = [cupy.asarray(x) for x in arrays_for(24)]
+    (expected,) = runner("gpu", ArrayMemory(cupy))(arrays, sizes)  # a memory that names no GPU is never linked
+    linked = runner("gpu", ArrayMemory(cupy, 0))
+    for _ in range(70):
+        cupy.testing.assert_array_equal(linked(arrays, sizes)[0], expected)
+
+    moved = cupy.empty(arrays[0].size + 1, np.float32)[1:].reshape(arrays[0].shape)
+    moved[...] = arrays[0]
+    for odd in ([moved, *arrays[1:]], [cupy.asfortranarray(x) for x in arrays]):
+        cupy.testing.assert_allclose(linked(odd, sizes)[0], expected, rtol=1e-3, atol=1e-3)
+
+    monkeypatch.setattr(nautilus.Kernel, "__call__", lambda *_, **__: pytest.fail("a def was called alone"))
+    cupy.testing.assert_array_equal(linked(arrays, sizes)[0], expected)

@@ -1,6 +1,7 @@
 """A package imports only those above it, and the heavy dependencies load only when they are needed."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,12 @@ def test_a_package_imports_only_those_above_it():
             if name.split(".")[0] == "nautilus" and ORDER.index(package_of(name)) > ORDER.index(own)
         ]
     assert wrong == []
+
+
+def test_lowering_refuses_a_schedule_in_one_file_only():
+    files = (ROOT / "nautilus" / "codegen").rglob("*.py")
+    refusing = [path.name for path in files if re.search(r"raise (Schedule|Limit)Error", path.read_text("utf-8"))]
+    assert refusing == ["feasibility.py"]
 
 
 def test_plugins_use_only_the_public_protocol():

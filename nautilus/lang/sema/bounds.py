@@ -185,13 +185,7 @@ class Regions:
         for axis, subscript in enumerate(access.read.args):
             lo, hi = prover.limits(subscript)
             if access.guard:
-                last = givens.ranges.simplify(self._shapes[access.read.tensor][axis] - 1)
-                lo, hi = givens.greatest([lo or ZERO, ZERO]), givens.least([hi or last, last])
-                if access.guard == "edge":
-                    lo, hi = (
-                        givens.greatest([givens.least([lo, last]), ZERO]),
-                        givens.least([givens.greatest([hi, ZERO]), last]),
-                    )
+                lo, hi = self._clipped(lo, hi, self._shapes[access.read.tensor][axis], access.guard)
             elif givens.sizes and (hi is None or not _is_affine(subscript)):
                 # Products of dynamic sizes have no useful limits, but may be shown to stay inside the stage's extent.
                 lengths = self._drafts.lengths.get(access.read.tensor)
@@ -203,6 +197,18 @@ class Regions:
                 raise self._error(draft, access, axis, prover, None)
             box.append((lo, givens.ranges.simplify(hi + 1)))
         return tuple(box)
+
+    def _clipped(self, lo: Expr | None, hi: Expr | None, length: Expr, guard: str) -> tuple[Expr, Expr]:
+        """Returns the first and the last element that a guarded read can touch, from the limits of its subscript."""
+        givens = self._givens
+        last = givens.ranges.simplify(length - 1)
+        lo, hi = lo or ZERO, hi or last
+        if last.free and not lo.free and not givens.ranges.simplify(hi - last).free:
+            return ZERO, last  # all but a few; the exact ends would nest deeper with each stage of a chain
+        lo, hi = givens.greatest([lo, ZERO]), givens.least([hi, last])
+        if guard == "edge":
+            return givens.greatest([givens.least([lo, last]), ZERO]), givens.least([givens.greatest([hi, ZERO]), last])
+        return lo, hi
 
     def _needs_guard(self, draft: Draft, access: ConditionalRead, prover: Prover) -> bool:
         """Whether a read goes out of bounds at points that no output needs. At any other point that is an error."""

@@ -27,7 +27,7 @@ from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.rewrite.computation import Computation, PrefixScan, extent_of, shapes_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
-from nautilus.schedule.schedule import make, site_of
+from nautilus.schedule.schedule import make, option, site_of
 
 #: A row is `held` on the chip between its reductions, or `streamed` through online ones, or they have kernels `apart`.
 HELD, STREAMED, APART = FUSIONS = ("held", "streamed", "apart")
@@ -315,6 +315,12 @@ class Partitioner:
         shared = {axis.name: (root, axis.name) if axis in self.stages[root].axes else None for axis in stage.axes}
         return _own_indices(stage) | shared, 0
 
+    def _namesakes(self, stage: Computation, host: str) -> IndexMap:
+        """The index map of an accumulated sibling, whose axes and terms follow those of `host` with the same name."""
+        followed, indices = self.assigned[host].index_map, self.stages[host].indices
+        shared = {index.name: followed[index.name] for index in stage.indices if index in indices}
+        return _own_indices(stage) | dict.fromkeys(axis.name for axis in stage.axes) | shared
+
     def _rolled(self, stage: Computation, assignment: Assignment, consumer: str) -> Assignment:
         """The assignment of a reduction that advances in the loop of another."""
         pairs = zip(stage.reducing, self.stages[consumer].reducing, strict=False)
@@ -331,6 +337,8 @@ class Partitioner:
         root, uses = self.assigned[consumer].root, self.uses_of(stage.name)
         inside = self.uses_inside(root, uses)
         index_map, halo = self._index_map_in(root, stage, inside)
+        if directive.name == "compute_with" and option(directive, "merge"):
+            index_map = self._namesakes(stage, consumer)
         assignment = Assignment(root, Attachment.ELSEWHERE, index_map, halo=halo)
         if directive.name == "roll":
             assignment = replace(self._rolled(stage, assignment, consumer), is_stored=len(inside) < len(uses))

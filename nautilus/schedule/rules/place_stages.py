@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.directives import ATTACHING, OF_A_KERNEL, RESTRUCTURING
+from nautilus.schedule.directives import ATTACHING, OF_A_KERNEL, RESTRUCTURING, Level
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.placement import Placement, placements
 from nautilus.schedule.plan.dependences import Dependences
@@ -18,7 +18,8 @@ from nautilus.schedule.schedule import make, option, site_of, subject
 
 #: A fork of last resort, for where the planner refuses the kernels that the stages were joined into.
 UNFUSED = "unfused"
-_OPEN_LEVELS = ("block", "cluster", "warpgroup")  # a stage that is bound to these leaves threads for its producers
+#: A stage that is bound to these leaves threads for its producers.
+_OPEN_LEVELS = (Level.LAUNCH, Level.BLOCK, Level.CLUSTER, Level.WARPGROUP)
 
 
 def place(
@@ -123,4 +124,5 @@ def _level(bind: Directive) -> str:
 
 
 def _needs_a_kernel(directive: Directive) -> bool:
-    return directive.name in (*OF_A_KERNEL, "cache") or (directive.name == "bind" and _level(directive) == "block")
+    is_grid = directive.name == "bind" and _level(directive) in (Level.LAUNCH, Level.BLOCK)
+    return is_grid or directive.name in (*OF_A_KERNEL, "cache")

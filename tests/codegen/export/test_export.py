@@ -47,10 +47,21 @@ schedule strided on sm_90a {
   A: cache(shared, at=C.ko, via=tma)
 }
 """
+CHUNKED = """
+def chunked(X: f32[M, 8]) -> Y: f32[M] {
+  Twice[i, j] = 2 * X[i, j]
+  Y[i] = sum(Twice[i, j] for j)
+}
+schedule chunked {
+  Y: split(i, 16) -> chunk, ii; bind(chunk, to=launch)
+  Twice: compute_at(Y.chunk)
+}
+"""
 EXPORTS = {  # name: text, def, given, dynamic
     "matmul": (MATMUL, "matmul", {"T": "bf16", "K": 128, "N": 128}, ["M"]),
     "small": (MATMUL, "matmul", {"T": "f32", "M": 3, "K": 4, "N": 5}, []),
     "strided": (STRIDED, "strided", {}, []),
+    "chunked": (CHUNKED, "chunked", {}, ["M"]),
     "awkward": (AWKWARD, "awkward", {"int": 0.1, "big": -(2**40)}, ["R", "stream"]),
 }
 
@@ -179,6 +190,12 @@ class TestLaunching:
         assert call.bytes.value >= 4 * rows * (columns // 2)
         for result, wanted, tolerance in zip(call.results(), expected, (1e-6, 1e-15), strict=True):
             np.testing.assert_allclose(result, wanted, rtol=tolerance)
+
+    @pytest.mark.parametrize("rows", [0, 16, 77])
+    def test_a_loop_around_launches(self, machine, rows):
+        x = whole((rows, 8), np.float32)
+        (y,) = Call(machine, "chunked", [x], [np.full(rows, np.nan, np.float32)], [rows]).results()
+        np.testing.assert_array_equal(y, 2 * x.sum(axis=1))
 
     def test_a_new_thread_can_launch(self, machine):
         a, b = whole((2, 128), bfloat16), whole((128, 128), bfloat16)

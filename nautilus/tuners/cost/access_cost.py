@@ -1,4 +1,4 @@
-"""What one access of a step costs a warp, from the addresses of its 32 threads."""
+"""Finds what one access of a step costs a warp, from the addresses of its 32 threads."""
 
 import math
 import operator
@@ -17,6 +17,7 @@ from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.schedule.plan.plan import Space
 
 SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
+_BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
 _LANES = np.arange(WARP)
 _SCATTERED = _LANES * 9973  # stands for any value that is read from data
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -36,6 +37,7 @@ class AccessCost:
 
 
 def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any:
+    """Evaluates an offset for each lane of a warp, at three of a thread's elements."""
     done: dict[Expr, Any] = {}
     for node in nodes(place):
         if isinstance(node, Const | Var):
@@ -49,6 +51,7 @@ def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any
 
 
 def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) -> AccessCost:
+    """Finds the cost of a read or a write: its vector width, and the sectors or banks that a warp touches."""
     layout, size = step.layout or (), tile.dtype.bytes
     own = [digit for digit in layout if not digit.lane and step.axes[digit.axis].name in access.free]
     values: dict[str, Any] = {**sizes, **{axis.name: np.zeros((3, WARP), np.int64) for axis in step.axes}}
@@ -60,13 +63,15 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     first, following, beyond = _addresses(offset(tile, access.args), values, varying).tolist()
     width = 1
     if own and following[-1] == first[-1] + 1:
-        run = own[-1].extent * (own[-2].extent if len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent else 1)
-        width = math.gcd(run, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
+        contiguous = own[-1].extent * (
+            own[-2].extent if len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent else 1
+        )
+        width = math.gcd(contiguous, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
-    fewest = max(1.0, width * size / 4)  # registers are filled 128 bytes a cycle, even by a broadcast
+    fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
     if tile.space == Space.GLOBAL:
         used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
         return AccessCost(instructions, max(fewest, len({start // LINE for start in starts})), 1, min(used, 1))
-    words = {start // 4 + n for start in starts for n in range(int(fewest))}
+    words = {start // _BANK + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())
     return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
-from nautilus.codegen.ir.tile import Body, Reduce, SerialLoop, Step, sources, steps
+from nautilus.codegen.ir.tile import Body, Reduce, SerialLoop, sources, steps
 from nautilus.instructions import UNITS, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import TRUE
@@ -16,13 +16,16 @@ from nautilus.schedule.plan.plan import Space
 from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE, access_cost
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
-from nautilus.tuners.cost.work import Work
+from nautilus.tuners.cost.work import Work, points_of
 
 HOLE = "hole:"  # begins the name of a feature that is a hole's value, and so means nothing to another kernel
 
 
-def traits(works: Sequence[Work], target: Target, sizes: Mapping[str, int]) -> dict[str, float]:
-    """Totals are over all the kernels; the rest describes the slowest. `sizes` are typical values of dynamic sizes."""
+def features_of(works: Sequence[Work], target: Target, sizes: Mapping[str, int]) -> dict[str, float]:
+    """Returns a candidate's features.
+
+    Totals are over all its kernels, and the rest describe the slowest. `sizes` are typical values of the dynamic sizes.
+    """
     found = describe(works, target)
     if works:
         work, guess = max(((work, estimate(work, target)) for work in works), key=lambda pair: pair[1].seconds)
@@ -34,7 +37,7 @@ def traits(works: Sequence[Work], target: Target, sizes: Mapping[str, int]) -> d
 
 
 def hole_features(answers: Mapping[str, int | str]) -> dict[str, float]:
-    """A number stands for itself, and a word for a feature of its own."""
+    """Turns the values of holes into features. A number stands for itself, and a word gets a feature of its own."""
     numbers = {f"{HOLE}{name}": float(value) for name, value in answers.items() if isinstance(value, int)}
     return numbers | {f"{HOLE}{name}={value}": 1.0 for name, value in answers.items() if isinstance(value, str)}
 
@@ -44,11 +47,8 @@ def _ratio(part: float, whole: float) -> float:
 
 
 def _traffic(totals: Mapping[str, float], works: Sequence[Work], target: Target) -> dict[str, float]:
-    operations, memory, l2 = (
-        totals["operations"] + totals["tensor_operations"],
-        totals["memory_bytes"],
-        totals["l2_bytes"],
-    )
+    operations = totals["operations"] + totals["tensor_operations"]
+    memory, l2 = totals["memory_bytes"], totals["l2_bytes"]
     local = sum(work.tasks * (work.local_cycles + work.operand_cycles) * LINE for work in works)
     tensors = {name: traffic.size for work in works for name, traffic in work.traffic.items()}
     written = sum(traffic.size for work in works for traffic in work.traffic.values() if traffic.is_written)
@@ -94,7 +94,7 @@ def _launch(work: Work, guess: Estimate, target: Target) -> dict[str, float]:
 
 
 def _nests(body: Body, ranges: Ranges, outer: tuple[float, ...] = ()) -> Iterator[tuple[float, ...]]:
-    """For each serial loop, the most iterations of those around it, and its own."""
+    """Yields, for each serial loop, the most iterations of those around it and its own."""
     for node in body:
         if isinstance(node, SerialLoop) and not node.unroll:
             nest = (*outer, min(max(ranges.bounds(node.extent)[1], 0), 2**31))
@@ -114,25 +114,21 @@ def _loops(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
     }
 
 
-def _points(step: Step) -> int:
-    return math.prod(axis.extent for axis in step.axes)
-
-
 def _tiles(work: Work) -> dict[str, float]:
-    """Of the largest step, and of a product if there is one: its tile, and what one thread has of it."""
+    """Describes the largest reduction, or else the largest step: its tile, and what one thread has of it."""
     body, threads = steps(work.kernel.body), work.kernel.config.threads
     if not body:
         return {}
-    step = max(body, key=lambda step: (isinstance(step, Reduce), _points(step)))
+    step = max(body, key=lambda step: (isinstance(step, Reduce), points_of(step)))
     layout, tiles = step.layout or (), work.kernel.tiles
     kept = [at for at, axis in enumerate(step.axes) if axis.name in step.target.free and axis.extent > 1]
     outputs = math.prod(step.axes[at].extent for at in kept)
     padded = math.prod(max(span_along(layout, at), axis.extent) for at, axis in enumerate(step.axes))
     return {
         "steps": len(body),
-        "masked_steps": sum(other.mask is not TRUE for other in body) / len(body),
+        "masked_steps": len([other for other in body if other.mask is not TRUE]) / len(body),
         "tile_outputs": outputs,
-        "tile_terms": _ratio(_points(step), outputs),
+        "tile_terms": _ratio(points_of(step), outputs),
         "tile_first": step.axes[kept[0]].extent if kept else 1,
         "tile_last": step.axes[kept[-1]].extent if kept else 1,
         "thread_points": registers(layout),
@@ -140,14 +136,14 @@ def _tiles(work: Work) -> dict[str, float]:
         "independent_results": registers(tuple(digit for digit in layout if digit.axis in kept)),
         "threads_per_result": threads_used(digit for digit in layout if digit.axis not in kept),
         "active_lanes": min(threads_used(layout) / (math.ceil(threads / WARP) * WARP), 1)
-        * _ratio(_points(step), padded),
+        * _ratio(points_of(step), padded),
         "pipeline_depth": max((tile.slots for tile in tiles.values()), default=1),
-        "shared_tiles": sum(tile.space == Space.SHARED for tile in tiles.values()),
+        "shared_tiles": len([tile for tile in tiles.values() if tile.space == Space.SHARED]),
     }
 
 
 def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
-    """The worst of the kernel's accesses to global and to shared memory, and how its copies go."""
+    """Describes the worst of the kernel's accesses to global and to shared memory, and counts its kinds of copy."""
     kernel, found = work.kernel, dict.fromkeys(("tma_loads", "tma_stores", "async_loads", "independent_loads"), 0.0)
     worst = dict.fromkeys(("read_coalescing", "write_coalescing"), 1.0)
     worst |= dict.fromkeys(("read_vector_bytes", "write_vector_bytes"), VECTOR_BYTES)
@@ -165,7 +161,7 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
             width = _ratio(own, cost.instructions) * tile.dtype.bytes
             worst[f"{action}_coalescing"] = min(worst[f"{action}_coalescing"], cost.efficiency)
             worst[f"{action}_vector_bytes"] = min(worst[f"{action}_vector_bytes"], width)
-            found["async_loads"] += via == Via.ASYNC
+            found["async_loads"] += 1 if via == Via.ASYNC else 0
             if action == "read":
                 found["independent_loads"] = max(found["independent_loads"], cost.instructions)
     shared = {name: cost for name, cost in work.worst.items() if kernel.tiles[name].space == Space.SHARED}

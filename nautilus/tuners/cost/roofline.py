@@ -14,17 +14,30 @@ from nautilus.tuners.cost.work import Work
 _LAUNCH = 2.5e-6  # seconds
 _LATENCY = 800  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2
-_BARRIER, _RETIRE, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
-_THIN = 0.05  # cycles for a byte of such results
-_SLACK, _MULTICAST = 0.45, 0.25  # the shares of such bytes that cost L2's time, and that are saved
+_BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
+_FRAGMENT_STORE = 0.05  # cycles for a byte of results that goes to global memory straight from fragments
+_SHORT_ROW = 0.45  # the share of the bytes by which TMA's rows fall short of a line that costs L2's time
+_MULTICAST = 0.25  # the share of the bytes that other blocks fetch for this one that saves L2's time
 _FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
 _L2_PORT = 64  # bytes a cycle, for one multiprocessor
-_SCHEDULERS = 4
-_RESIDENT = 32  # blocks on a multiprocessor, at most
+_SCHEDULERS = 4  # of warps, on a multiprocessor
+MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
+REGISTER_UNIT = 8  # a thread's registers are allotted in these
+_RESERVED_SHARED = 1024  # bytes of shared memory that the system takes for each block
+_SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
+_LONE_WARP = 0.45  # how much longer a scheduler takes to issue if it has only one warp
+_SPILL_DOUBLES = 12  # so many spilled registers double a thread's instructions
+_FEW_MMA_WARPS = 1.1  # tensor cores take this much longer with fewer than two warps a scheduler
+_PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other work that the longer one hides
+_UNHIDDEN = 0.1  # the share of the shorter of computing and waiting that still adds to the time
+_IN_STEP = 4  # fewer resident blocks than this start and end together, in whole rounds
+_L2_PARTS = 4  # a tensor that takes up to one part in so many of L2 stays there, and one of twice that size does not
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The roofline model's estimate for one kernel, over all its launches in a call."""
+
     seconds: float
     bounds: dict[str, float]  # the seconds that each resource would take alone
     resident: int  # blocks on a multiprocessor
@@ -34,24 +47,29 @@ class Estimate:
 
 
 def _blend(*times: float) -> float:
-    """Work that overlaps takes a little longer than its longest part."""
+    """Returns the time of activities that overlap, which is a little more than the longest of them."""
     return float(sum(time**4 for time in times) ** 0.25)
 
 
 def _resident(work: Work, target: Target) -> int:
+    """Estimates how many blocks a multiprocessor holds at once."""
     resources, config = work.resources, work.kernel.config
     if config.persistent or config.loaders:
         return config.occupancy
     threads = math.ceil(resources.threads / WARP) * WARP
-    # Unless it is told otherwise, ptxas uses more registers than a kernel needs.
-    registers = min(round(work.registers * 1.2), resources.registers)
-    by_registers = target.registers_per_multiprocessor // (threads * math.ceil(registers / 8) * 8)
-    by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + 1024)
-    return max(1, min(by_registers, by_shared, target.threads_per_multiprocessor // threads, _RESIDENT))
+    registers = min(round(work.registers * _SPARE_REGISTERS), resources.registers)
+    by_registers = target.registers_per_multiprocessor // (
+        threads * math.ceil(registers / REGISTER_UNIT) * REGISTER_UNIT
+    )
+    by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + _RESERVED_SHARED)
+    return max(1, min(by_registers, by_shared, target.threads_per_multiprocessor // threads, MOST_RESIDENT))
 
 
 def _memory_bytes(work: Work, together: int, target: Target) -> float:
-    """Blocks that run together share what they read, and L2 keeps it for later ones only if it all fits."""
+    """Estimates the bytes that move between L2 and global memory, if `together` blocks run at once.
+
+    Blocks that run together share what they read, and L2 keeps it for later ones only if it all fits.
+    """
     spans, left, group = dict[str, float](), float(together), work.kernel.config.group
     if group:
         spans[group[0]] = min(group[1], work.extents[group[0]], together)
@@ -63,49 +81,79 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
     for traffic in work.traffic.values():
         shared_by = math.prod(span for name, span in spans.items() if name not in traffic.varies_with)
         again = traffic.bytes * work.tasks / max(shared_by, 1)
-        missed = min(max(4 * traffic.size / target.l2_bytes - 1, 0), 1)
+        missed = min(max(_L2_PARTS * traffic.size / target.l2_bytes - 1, 0), 1)
         total += min(traffic.size, again) + missed * max(again - traffic.size, 0)
     return total
 
 
+def _issue_cycles(work: Work, warps: int, spilled: int, target: Target) -> float:
+    """Estimates the cycles in which a block's instructions issue, if its multiprocessor has so many warps."""
+    # One warp cannot issue in every cycle, so a scheduler needs two or more.
+    too_few_warps = 1 + _LONE_WARP * min(_SCHEDULERS / warps, 1) ** 2
+    cycles = work.issued / min(warps, _SCHEDULERS) * too_few_warps * (1 + spilled / _SPILL_DOUBLES)
+    return cycles * (2 * _SCHEDULERS * WARP * target.multiprocessors * target.clock / target.fma_rate)
+
+
+def _tensor_cycles(work: Work, warps: int, target: Target) -> float:
+    """Estimates the cycles that a block keeps the tensor cores busy."""
+    rate = target.rate_of(work.unit) if work.unit else target.tensor_rate
+    cycles = work.tensor_load / (rate / target.multiprocessors / target.clock) * max(_SCHEDULERS / warps, 1)
+    return cycles * _FEW_MMA_WARPS if work.unit and warps < 2 * _SCHEDULERS else cycles
+
+
+def _core_cycles(work: Work, issue: float, tensor: float, resident: int) -> float:
+    """Combines a block's MMAs and its threads' other work, which may overlap in part."""
+    mma = max(tensor, work.operand_cycles) + _MMA_WAIT * work.mma_waits / resident
+    threads = max(issue, work.local_cycles) + min(issue, work.local_cycles) / 2
+    threads += _FRAGMENT_STORE * work.fragment_store_bytes
+    overlaps = work.overlaps or (resident > 1 and work.unit is not None)
+    hidden = _PING_PONG if work.kernel.config.turns else _OVERLAPPED if overlaps else 0
+    return mma + threads - hidden * min(mma, threads)
+
+
+def _l2_cycles(work: Work, target: Target) -> float:
+    """Estimates the cycles that a block's traffic takes through L2."""
+    port = min(_L2_PORT, target.l2_rate / target.clock / max(min(work.tasks, target.multiprocessors), 1))
+    moved = sum(traffic.bytes for traffic in work.traffic.values())
+    return (moved + _SHORT_ROW * work.short_row_bytes - _MULTICAST * work.multicast_bytes) / port
+
+
+def _cycles_alone(work: Work, core: float) -> float:
+    """Estimates the cycles that a block takes from start to end, with no other block to fill its waits."""
+    is_persistent, start = work.kernel.config.persistent, 0
+    if not is_persistent:
+        waits_for_first_copy = work.pipelined_stalls and not work.stalls
+        start = _LATENCY + _START if waits_for_first_copy else _START
+    if work.overlaps:
+        start += _FILL if is_persistent else 2 * _FILL
+    return _blend(core, work.pipelined_stalls * _COLD) + work.stalls * _LATENCY + work.barriers * _BARRIER + start
+
+
 def estimate(work: Work, target: Target) -> Estimate:
+    """Estimates a kernel's time, as that of its busiest multiprocessor, of L2 or of memory, whichever limits it."""
     count, config = target.multiprocessors, work.kernel.config
     each = math.ceil(work.tasks / count)  # points of the grid, for the busiest multiprocessor
     resident = max(1, min(_resident(work, target), each))
     warps = math.ceil(config.threads / WARP) * resident
     spilled = max(work.registers - work.resources.worker_registers, 0)
-    # One warp cannot issue in every cycle, so a scheduler needs two or more.
-    issue = work.issued / min(warps, _SCHEDULERS) * (1 + 0.45 * min(_SCHEDULERS / warps, 1) ** 2) * (1 + spilled / 12)
-    issue *= 2 * _SCHEDULERS * WARP * count * target.clock / target.fma_rate
-    rate = target.rate_of(work.unit) if work.unit else target.tensor_rate
-    tensor = work.tensor_load / (rate / count / target.clock) * max(_SCHEDULERS / warps, 1)
-    tensor *= 1.1 if work.unit and warps < 2 * _SCHEDULERS else 1
-    products, threads = (
-        max(tensor, work.operand_cycles) + _RETIRE * work.retirements / resident,
-        max(issue, work.local_cycles) + min(issue, work.local_cycles) / 2 + _THIN * work.thin_bytes,
-    )
-    hidden = 0.8 if config.turns else 0.5 if work.overlaps or (resident > 1 and work.unit) else 0
-    core = products + threads - hidden * min(products, threads)
-    port = min(_L2_PORT, target.l2_rate / target.clock / max(min(work.tasks, count), 1))
-    moved = sum(traffic.bytes for traffic in work.traffic.values())
-    l2 = (moved + _SLACK * work.slack_bytes - _MULTICAST * work.multicast_bytes) / port
-    once = 0 if config.persistent else _LATENCY * bool(work.paced and not work.stalls) + _START
-    once += _FILL * work.overlaps * (1 if config.persistent else 2)
-    alone = _blend(core, work.paced * _COLD) + work.stalls * _LATENCY + work.barriers * _BARRIER + once
-    rounds = math.ceil(each / resident) if resident < 4 else each / resident
-    cycles = max(each * core, rounds * alone) + 0.1 * min(each * core, rounds * (alone - core))
+    issue, tensor = _issue_cycles(work, warps, spilled, target), _tensor_cycles(work, warps, target)
+    core = _core_cycles(work, issue, tensor, resident)
+    alone = _cycles_alone(work, core)
+    rounds = math.ceil(each / resident) if resident < _IN_STEP else each / resident
+    cycles = max(each * core, rounds * alone) + _UNHIDDEN * min(each * core, rounds * (alone - core))
     memory = _memory_bytes(work, min(work.tasks, count * resident), target)
     bounds = {
         "tensor cores": each * tensor / target.clock,
         "instructions": each * issue / target.clock,
         "shared memory and L1": each * (work.local_cycles + work.operand_cycles) / target.clock,
-        "L2": each * l2 / target.clock,
+        "L2": each * _l2_cycles(work, target) / target.clock,
         "latency": rounds * (alone - core) / target.clock,
         "memory": memory / target.memory_rate,
     }
     seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + _LAUNCH
-    seconds += _CLUSTER * (config.cluster > 1) / target.clock
-    if not work.paced:  # a block loads, computes and stores in turn, and only others can fill its gaps
+    if config.cluster > 1:
+        seconds += _CLUSTER / target.clock
+    if not work.pipelined_stalls:  # a block loads, computes and stores in turn, and only others can fill its gaps
         seconds += min(cycles / target.clock, bounds["memory"]) / resident**2
     bounds = {name: bound * work.launches for name, bound in bounds.items()}
     waves = work.tasks / (count * resident)
@@ -113,7 +161,7 @@ def estimate(work: Work, target: Target) -> Estimate:
 
 
 def describe(works: Sequence[Work], target: Target) -> dict[str, float]:
-    """Numbers for a model to learn from: sums over the kernels, and the shape of the slowest."""
+    """Returns the basic features of a candidate: sums over its kernels, and the shape of the slowest."""
     pairs = [(work, estimate(work, target)) for work in works]
     found = {"kernels": float(len(works)), "seconds": sum(guess.seconds for _, guess in pairs)}
     if not pairs:

@@ -1,4 +1,4 @@
-"""What a kernel does, counted from its Tile program. Nothing here is measured."""
+"""Counts what a kernel does, from its Tile program. Nothing here is measured."""
 
 import math
 from collections import defaultdict
@@ -28,13 +28,20 @@ _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
 _FUNCTION = 10  # instructions, for any operation that is neither
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
-_RAGGED = 64  # iterations
-_BASE_REGISTERS = 28
+_RAGGED = 64  # iterations, beyond which a loop with bounds from data is taken for a sparse row
+_BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
+_LOOP_OVERHEAD = 3  # instructions in each iteration: add, compare and branch
+_GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
+_BARRIERS = {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 10}  # costs, in barriers of a block
+_MERGE_ACROSS_WARPS, _MERGE_IN_WARP = 3, 0.5  # likewise
+_MASKED_SHARE = 0.2  # of the iterations in which a barrier under a condition runs
+_POOR_WRITE = 0.5  # a write that uses less of its sectors than this pays for all of them
+_QUAD = 4  # threads that share a row of an MMA's fragment
 
 
 @dataclass
 class Traffic:
-    """Between one block and a tensor in global memory."""
+    """The bytes that move between one block and one tensor in global memory."""
 
     bytes: float = 0
     size: float = 0  # of the whole tensor
@@ -55,40 +62,50 @@ class Work:
     tensor_operations: float = 0
     tensor_load: float = 0  # operations on 16-bit operands that would take as long
     unit: MatmulUnit | None = None  # of the tensor cores
-    overlaps: bool = False  # products run while threads do other work
+    overlaps: bool = False  # MMAs run while threads do other work
     issued: float = 0  # instructions of whole warps
     local_cycles: float = 0  # of L1 and shared memory, for threads
     operand_cycles: float = 0  # of shared memory, for tensor cores
     traffic: dict[str, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     multicast_bytes: float = 0  # of that traffic, what other blocks of the cluster fetch
-    slack_bytes: float = 0  # by which the rows of TMA's boxes fall short of a line
-    thin_bytes: float = 0  # results that go to global memory straight from fragments
-    retirements: float = 0  # waits for wgmma
+    short_row_bytes: float = 0  # by which the rows of TMA's boxes fall short of a line
+    fragment_store_bytes: float = 0  # results that go to global memory straight from fragments
+    mma_waits: float = 0  # waits for wgmma
     barriers: float = 0
     stalls: float = 0  # times that the block waits for global memory, with nothing else to do
-    paced: float = 0  # the same waits in a pipeline, divided by how many are in flight
+    pipelined_stalls: float = 0  # the same waits in a pipeline, divided by how many are in flight
     worst: dict[str, AccessCost] = field(default_factory=dict)  # for each tile in memory, its costliest access
     cycles_in: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # `local_cycles`, by tile
 
     @property
     def tasks(self) -> int:
+        """The number of points of the grid."""
         return math.prod(self.extents.values())
 
 
 def count_work(kernel: TileKernel, resources: Resources, sizes: Mapping[str, int]) -> Work:
+    """Counts the work of a typical block: one in the middle of the grid, and of any loop around the launch."""
     work = Work(kernel, resources, {name: evaluate(extent, sizes) for name, extent in kernel.grid})
     if kernel.launch_loop:
         work.launches = evaluate(kernel.launch_loop[1], sizes)
         sizes = {**sizes, kernel.launch_loop[0]: work.launches // 2}
-    counter = _Counter(work, sizes)
-    counter.scope(kernel.body, 1, False)
-    counter.scope(kernel.loader, 1, False)
+    counter = _WorkCounter(work, sizes)
+    counter.count_body(kernel.body, 1, False)
+    counter.count_body(kernel.loader, 1, False)
     work.registers = round(_BASE_REGISTERS + live_registers(kernel))
     return work
 
 
+def points_of(step: Step) -> int:
+    """Counts the points of a step's axes."""
+    return math.prod(axis.extent for axis in step.axes)
+
+
 def _arithmetic(expr: Expr, axes: Collection[str]) -> float:
-    """For each element. What does not vary along these axes is computed once."""
+    """Counts the instructions for one element.
+
+    What does not vary along these axes is computed once, and is left out.
+    """
     varying = nodes(expr, enter=lambda node: not isinstance(node, Read) and not node.free.isdisjoint(axes))
     ops = (node for node in varying if isinstance(node, Op))
     return sum(
@@ -99,11 +116,13 @@ def _arithmetic(expr: Expr, axes: Collection[str]) -> float:
 
 
 def _padding(step: Step, axis: int) -> float:
-    """By how much an axis's digits overshoot it."""
+    """Returns the ratio by which a step's layout overshoots the extent of an axis."""
     return span_along(step.layout or (), axis) / step.axes[axis].extent
 
 
-class _Counter:
+class _WorkCounter:
+    """Walks a kernel's body, and adds what each node does to a Work."""
+
     def __init__(self, work: Work, sizes: Mapping[str, int]) -> None:
         self.work, self.sizes, self.tiles = work, sizes, work.kernel.tiles
         self.warps = math.ceil(work.kernel.config.threads / WARP)
@@ -111,7 +130,10 @@ class _Counter:
         self.typical = {**sizes, **{name: extent // 2 for name, extent in work.extents.items()}}
 
     def _typical(self, value: Expr, name: str = "") -> int:
-        """In the middle of the grid. Bounds from data keep half of a short loop, and share a long one evenly."""
+        """Returns a value in the middle of the grid.
+
+        Bounds from data are taken to keep half of a short loop, and to share a long one evenly among the rows.
+        """
         if not value.tensors:
             return int(Ranges({x: (n, n) for x, n in self.typical.items()}).bounds(value)[1])
         self.from_data.add(name)
@@ -119,111 +141,120 @@ class _Counter:
         rows = max(math.prod(evaluate(extent, self.sizes) for extent in self.tiles[x].shape) for x in value.tensors)
         return (most + 1) // 2 if most <= _RAGGED else -(-most // max(rows, 2))
 
-    def _barriers(self, signal: Sync) -> float:
-        """Its cost, in barriers."""
-        if signal.kind == SyncKind.MERGE:
-            return 3 if across_warps(signal.digits, self.work.kernel.config.threads) else 0.5
-        return {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 10}.get(signal.kind, 0) * (
-            1 if signal.mask is TRUE else 0.2
-        )
+    def _barriers(self, sync: Sync) -> float:
+        """Returns the cost of a synchronization, in barriers of a block."""
+        if sync.kind == SyncKind.MERGE:
+            return _MERGE_ACROSS_WARPS if across_warps(sync.digits, self.work.kernel.config.threads) else _MERGE_IN_WARP
+        return _BARRIERS.get(sync.kind, 0) * (1 if sync.mask is TRUE else _MASKED_SHARE)
 
-    def scope(self, body: Body, times: float, is_loop: bool) -> None:
+    def count_body(self, body: Body, times: float, is_loop: bool) -> None:
+        """Counts a body that runs so many times, with its waits for global memory."""
         waits, ahead = 0.0, math.inf
         for node in body:
             if isinstance(node, SerialLoop):
                 count = self._typical(node.extent)
                 self.typical[node.name] = count // 2
-                self.work.issued += 0 if node.unroll else 3 * times * count * self.warps
-                self.scope(node.body, times * count, True)
+                self.work.issued += 0 if node.unroll else _LOOP_OVERHEAD * times * count * self.warps
+                self.count_body(node.body, times * count, True)
             elif isinstance(node, Uniform):
                 self.typical[node.name] = node.typical or self._typical(node.value, node.name)
             elif isinstance(node, Sync):
-                self.work.retirements += times * (node.kind == SyncKind.MMA_WAIT)
+                self.work.mma_waits += times if node.kind == SyncKind.MMA_WAIT else 0
                 self.work.barriers += times * self._barriers(node)
                 self.work.issued += times * self.warps * (1 + 2 * math.log2(threads_used(node.digits)))
-            elif loads := self._step(node, times * self.tiles[node.target.tensor].renewal):
+            elif loads := self._count_step(node, times * self.tiles[node.target.tensor].renewal):
                 slots = self.tiles[node.target.tensor].slots
-                if isinstance(node, Map) and is_loop and (node.depth == 0 or (node.via == Via.TMA and slots > 1)):
+                is_prefetch = isinstance(node, Map) and (node.depth == 0 or (node.via == Via.TMA and slots > 1))
+                if is_loop and is_prefetch:
                     ahead = min(ahead, max(slots - 1, 1))
                 else:  # copies that stand together wait together
                     rounds = math.ceil(loads / _IN_FLIGHT)
                     waits = max(waits, rounds) if isinstance(node, Map) and node.via else waits + rounds
         self.work.stalls += times * waits
-        self.work.paced += times / ahead
+        self.work.pipelined_stalls += times / ahead
 
-    def _step(self, step: Step, times: float) -> float:
-        """Returns how many loads from global memory a thread makes."""
-        work, accesses = self.work, [*sources(step), step.target]
+    def _count_step(self, step: Step, times: float) -> float:
+        """Counts a step that runs so many times. Returns how many loads from global memory a thread makes in one."""
         if isinstance(step, Reduce) and step.mma:
-            self._product(step, times)
+            self._count_mma(step, times)
             return 0
-        far = [access for access in accesses if self.tiles[access.tensor].space == Space.GLOBAL]
         if step.via == Via.TMA:
-            sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
-            self._move(far[0], step, times, 1)
-            work.multicast_bytes += (
-                times * math.prod(x.extent for x in step.axes) * far[0].dtype.bytes * (1 - 1 / sharers)
-            )
-            width = chunk_width(next(self.tiles[x.tensor] for x in accesses if x not in far))
-            rows = math.prod(x.extent for x in step.axes) / width
-            work.slack_bytes += times * rows * max(LINE - width * far[0].dtype.bytes, 0)
-            return far[0] is not step.target
-        if work.unit and step.target in far:
-            work.thin_bytes += (
-                times * math.prod(x.extent for x in step.axes) * self.tiles[step.target.tensor].dtype.bytes
-            )
-        each = registers(step.layout or ())
+            return self._count_tma(step, times)
+        target = self.tiles[step.target.tensor]
+        if self.work.unit and target.space == Space.GLOBAL:
+            self.work.fragment_store_bytes += times * points_of(step) * target.dtype.bytes
+        self._count_arithmetic(step, times)
+        return self._count_accesses(step, times)
+
+    def _count_tma(self, step: Step, times: float) -> float:
+        """Counts a copy by TMA. Returns 1 for a load, and 0 for a store."""
+        work, accesses = self.work, [*sources(step), step.target]
+        in_global = next(access for access in accesses if self.tiles[access.tensor].space == Space.GLOBAL)
+        width = chunk_width(next(tile for x in accesses if (tile := self.tiles[x.tensor]).space != Space.GLOBAL))
+        sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
+        size, rows = in_global.dtype.bytes, points_of(step) / width
+        self._count_traffic(in_global, step, times, 1)
+        work.multicast_bytes += times * points_of(step) * size * (1 - 1 / sharers)
+        work.short_row_bytes += times * rows * max(LINE - width * size, 0)
+        return 0 if in_global is step.target else 1
+
+    def _count_arithmetic(self, step: Step, times: float) -> None:
+        if isinstance(step, Map) and step.via:  # a copy
+            return
         walked = {step.axes[digit.axis].name for digit in step.layout or () if not digit.lane and digit.extent > 2}
-        walked = walked or {axis.name for axis in step.axes}
-        is_fused = isinstance(step, Reduce) and step.combine == "add" and getattr(step.value, "name", "") == "mul"
-        count = 0 if isinstance(step, Map) and step.via else _arithmetic(step.value, walked) + isinstance(step, Reduce)
-        work.operations += times * count * math.prod(axis.extent for axis in step.axes)
-        work.issued += times * self.warps * each * (count - is_fused)
-        loads, moved = 0.0, set()
-        for access in accesses:
-            tile = self.tiles[access.tensor]
-            if tile.layout is not None or (access is step.target and step.via == Via.ASYNC):
+        operations = instructions = _arithmetic(step.value, walked or {axis.name for axis in step.axes})
+        if isinstance(step, Reduce):
+            is_multiply_add = step.combine == "add" and getattr(step.value, "name", "") == "mul"
+            operations += 1
+            instructions += 0 if is_multiply_add else 1
+        self.work.operations += times * operations * points_of(step)
+        self.work.issued += times * self.warps * registers(step.layout or ()) * instructions
+
+    def _count_accesses(self, step: Step, times: float) -> float:
+        """Counts the threads' loads and stores. Returns how many loads from global memory a thread makes."""
+        work, loads, moved = self.work, 0.0, set[str]()
+        is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
+        per_global_access = _MASKED_GLOBAL_ACCESS if is_masked else _GLOBAL_ACCESS
+        for access in (*sources(step), step.target):
+            tile, is_write = self.tiles[access.tensor], access is step.target
+            if tile.layout is not None or (is_write and step.via == Via.ASYNC):
                 continue
-            cost = access_cost(access, step, tile, self.sizes)
-            is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
-            work.issued += times * self.warps * cost.instructions * (2 + 2 * is_masked if access in far else 1)
+            cost, is_global = access_cost(access, step, tile, self.sizes), tile.space == Space.GLOBAL
+            work.issued += times * self.warps * cost.instructions * (per_global_access if is_global else 1)
             cycles = times * self.warps * cost.instructions * cost.cycles
             work.local_cycles += cycles
             if cycles > work.cycles_in[tile.name]:
                 work.cycles_in[tile.name], work.worst[tile.name] = cycles, cost
-            if access in far:
-                loads += cost.instructions * (access is not step.target)
-                if tile.name not in moved:  # L1 serves the neighbours of a stencil, and the rest of a sector
-                    moved.add(tile.name)
-                    self._move(
-                        access,
-                        step,
-                        times,
-                        cost.efficiency if each == 1 or (access is step.target and cost.efficiency < 0.5) else 1,
-                    )
+            if is_global and not is_write:
+                loads += cost.instructions
+            if is_global and tile.name not in moved:  # L1 serves the neighbours of a stencil, and the rest of a sector
+                moved.add(tile.name)
+                wastes_sectors = registers(step.layout or ()) == 1 or (is_write and cost.efficiency < _POOR_WRITE)
+                self._count_traffic(access, step, times, cost.efficiency if wastes_sectors else 1)
         return loads
 
-    def _move(self, access: Read, step: Step, times: float, efficiency: float) -> None:
+    def _count_traffic(self, access: Read, step: Step, times: float, efficiency: float) -> None:
+        """Adds the bytes that one access moves to or from global memory, of which a share `efficiency` is used."""
         tile, traffic = self.tiles[access.tensor], self.work.traffic[access.tensor]
         shape = [max(evaluate(extent, self.sizes), 1) for extent in tile.shape]
         extents = [[axis.extent for axis in step.axes if axis.name in arg.free] for arg in access.args]
         points = math.prod(min(math.prod(own), size) for own, size in zip(extents, shape, strict=True))
         points = min(points, math.prod(axis.extent for axis in step.axes if axis.name in access.free))
         steps = [abs(evaluate(stride, self.sizes)) for stride in tile.view.strides] if tile.view else []
-        run = max((math.prod(own) for own, stride in zip(extents, steps, strict=True) if stride == 1), default=1)
-        moved = times * points * tile.dtype.bytes / min(efficiency, run * tile.dtype.bytes / SECTOR)
-        is_near = times == 1 and access is not step.target and max(moved, traffic.bytes) <= _IN_L1
-        traffic.bytes = max(moved, traffic.bytes) if is_near else moved + traffic.bytes
+        contiguous = max((math.prod(own) for own, stride in zip(extents, steps, strict=True) if stride == 1), default=1)
+        moved = times * points * tile.dtype.bytes / min(efficiency, contiguous * tile.dtype.bytes / SECTOR)
+        stays_in_l1 = times == 1 and access is not step.target and max(moved, traffic.bytes) <= _IN_L1
+        traffic.bytes = max(moved, traffic.bytes) if stays_in_l1 else moved + traffic.bytes
         traffic.size = math.prod(shape) * tile.dtype.bytes
         traffic.varies_with |= access.free | (set(self.work.extents) if access.free & self.from_data else set())
         traffic.is_written |= access is step.target
 
-    def _product(self, step: Reduce, times: float) -> None:
+    def _count_mma(self, step: Reduce, times: float) -> None:
         work, instruction = self.work, step.mma
         assert instruction is not None
         work.unit, layout = instruction.unit, step.layout or ()
         copies = work.kernel.config.threads / threads_used(layout)
-        operations = 2 * times * copies * math.prod(axis.extent for axis in step.axes)
+        operations = 2 * times * copies * points_of(step)
         operations *= math.prod(_padding(step, axis) for axis in instruction.rows)
         work.tensor_operations += operations
         work.tensor_load += operations * step.value.dtype.bytes / 2
@@ -231,10 +262,11 @@ class _Counter:
         rows, columns = (
             registers(tuple(d for d in layout if d.axis in axes)) for axes in (instruction.rows, instruction.columns)
         )
-        # What one warp, or one warpgroup, takes from shared memory for each product that it issues.
-        rows, columns = instruction.unit.rows if instruction.unit.reads_shared else rows * RUN, columns * 4
+        # What one warp, or one warpgroup, takes from shared memory for each MMA that it issues.
+        rows, columns = instruction.unit.rows if instruction.unit.reads_shared else rows * RUN, columns * _QUAD
         in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == Space.SHARED
-        operand_bytes = operations / (rows * columns) * (rows * in_shared + columns) * step.value.dtype.bytes / 2
+        fetched = rows + columns if in_shared else columns
+        operand_bytes = operations / (rows * columns) * fetched * step.value.dtype.bytes / 2
         work.operand_cycles += operand_bytes / LINE
         if not instruction.unit.reads_shared:
             work.issued += operations / (2 * WARP_ROWS * RUN * terms_of(step)) + operand_bytes / (WARP * VECTOR_BYTES)

@@ -1,4 +1,4 @@
-"""How a kernel's warps touch memory, and which loop of the schedule is the cause."""
+"""Reports how a kernel's warps access memory, and which loop of the schedule causes a poor pattern."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,11 +12,14 @@ from nautilus.schedule.plan.plan import Plan, Space
 from nautilus.tuners.cost.access_cost import access_cost
 from nautilus.tuners.explain.reports import AccessReport
 
-_POOR = 0.5  # of the bytes moved
+_POOR = 0.5  # an access that uses no more than this share of the bytes moved gets a complaint
 
 
 def access_reports(kernel: TileKernel, plan: Plan, sizes: Mapping[str, int]) -> dict[AccessReport, str | None]:
-    """The worst read and write of each tile in memory; for a poor one, with what is wrong in words."""
+    """Reports the worst read and the worst write of each tile in memory.
+
+    A poor one maps to what is wrong with it, in words.
+    """
     worst: dict[tuple[str, str], tuple[AccessReport, str | None]] = {}
     for step in steps((*kernel.preload, *kernel.loader, *kernel.body)):
         for access, action in [*((read, "read") for read in sources(step)), (step.target, "write")]:
@@ -56,7 +59,10 @@ def _loops(step: Step, plan: Plan) -> Iterator[Loop]:
 
 
 def _stride(access: Read, tile: Tile, axis: str, by: int, sizes: Mapping[str, int]) -> int | None:
-    """In bytes, for a step of an axis. Other loops are one step in, away from any clamped edge."""
+    """Returns the bytes by which an address moves when an axis advances; None if data decides that.
+
+    The other loops are taken one step in, away from any clamped edge.
+    """
     place = offset(tile, access.args, swizzled=False)
     if axis not in place.free:
         return 0
@@ -73,6 +79,7 @@ def _stride(access: Read, tile: Tile, axis: str, by: int, sizes: Mapping[str, in
 def _complaint(
     report: AccessReport, access: Read, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]
 ) -> str | None:
+    """Describes a poor access and its remedy, or returns None if the access is good enough."""
     what = f"The {report.action} of {report.tensor}"
     if report.conflicts and report.conflicts >= 2:
         cause = f"{_cause(report)}, and meet in the same banks" if report.stride else "threads meet in the same banks"
@@ -93,7 +100,7 @@ def _complaint(
         if not loop.reduces and _stride(access, tile, loop.id, 1, sizes) == tile.dtype.bytes:
             cure = "bind that to thread.x, or go through a cache in shared memory"
             return f"{complaint} {report.tensor} is contiguous along {loop.id}: {cure}."
-    return complaint + " A cache of it in shared memory would stage the write." * (access is step.target)
+    return f"{complaint} A cache of it in shared memory would stage the write." if access is step.target else complaint
 
 
 def _cause(report: AccessReport) -> str:

@@ -15,17 +15,16 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import factors
 from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE
-from nautilus.tuners.cost.roofline import Estimate, estimate
+from nautilus.tuners.cost.roofline import MOST_RESIDENT, REGISTER_UNIT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
 from nautilus.tuners.explain.reports import Explanation, KernelReport
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
 
-_MOST_BLOCKS = 32  # on a multiprocessor
-_REGISTER_UNIT = 8  # a thread's registers are allotted in these
 _NEAR = 1.25  # a time within this ratio of the roofline's leaves little to gain
-_IDLE = 0.15  # the share of multiprocessors without work that is worth a word
+_IDLE = 0.15  # the share of multiprocessors without work that is worth a warning
+_SHORT = 1 / 4  # if no resource is busy for this share of a kernel's time, starting it takes the most
 
 _LIMITS = {
     "tensor cores": "the rate of the tensor cores",
@@ -35,7 +34,7 @@ _LIMITS = {
     "latency": "waiting for loads and barriers",
     "memory": "the bandwidth of global memory",
 }
-_CURES = {
+_REMEDIES = {
     "instructions": "Wider accesses and more elements a thread leave more of them for arithmetic.",
     "shared memory and L1": "A thread that computes a tile of several elements reuses its operands from registers.",
     "L2": "Larger tiles, cached in shared memory, read their inputs fewer times.",
@@ -45,7 +44,10 @@ _CURES = {
 
 
 def explain(problem: Problem, choice: ChosenSchedule, sizes: Mapping[str, int]) -> Explanation:
-    """`sizes` holds values of the dynamic sizes, as far as they are known."""
+    """Compiles a schedule, and reports on each of its kernels.
+
+    `sizes` holds values of the dynamic sizes, as far as they are known.
+    """
     target, module, plan = problem.target, lower(problem, choice.schedule), apply_schedule(problem, choice.schedule)
     typical = problem.values(sizes)
     binary = cached_binary(module.source, target)
@@ -79,9 +81,9 @@ def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_s
     resident, limit = max(residents[resident_limit], 1), max(guess.bounds, key=guess.bounds.__getitem__)
     accesses = access_reports(work.kernel, plan, sizes)
     findings = [
-        _verdict(guess, limit, roofs[roofline_limit]),
+        _summary(guess, limit, roofs[roofline_limit]),
         *filter(None, accesses.values()),
-        *_troubles(work, usage, is_serialized, target),
+        *_warnings(work, usage, is_serialized, target),
     ]
     return KernelReport(
         name=work.kernel.name,
@@ -109,31 +111,33 @@ def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_s
 
 
 def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
-    """How many blocks each resource of a multiprocessor allows."""
+    """Returns how many blocks each resource of a multiprocessor allows."""
     threads = math.ceil(work.resources.threads / WARP) * WARP
-    registers = math.ceil(max(usage.registers, 1) / _REGISTER_UNIT) * _REGISTER_UNIT
+    registers = math.ceil(max(usage.registers, 1) / REGISTER_UNIT) * REGISTER_UNIT
     system = target.shared_per_multiprocessor - target.shared_per_block
     config = work.kernel.config
     return {
         "threads": target.threads_per_multiprocessor // threads,
         "shared memory": target.shared_per_multiprocessor // (work.resources.shared_bytes + system),
         "registers": target.registers_per_multiprocessor // (threads * registers),
-        "the hardware": _MOST_BLOCKS,
+        "the hardware": MOST_RESIDENT,
         **({"persistent()": config.occupancy} if config.persistent else {}),
         "the grid": math.ceil(work.tasks / target.multiprocessors),
     }
 
 
-def _verdict(guess: Estimate, limit: str, roofline: float) -> str:
-    if max(guess.bounds.values()) < guess.seconds / 4:
+def _summary(guess: Estimate, limit: str, roofline: float) -> str:
+    """Says in a sentence or two what limits a kernel, and what would help."""
+    if max(guess.bounds.values()) < guess.seconds * _SHORT:
         return "It is so short that starting it takes most of its time."
-    verdict = f"It is limited by {_LIMITS.get(limit, limit)}"
+    summary = f"It is limited by {_LIMITS.get(limit, limit)}"
     if guess.seconds <= _NEAR * roofline:
-        return f"{verdict}, and is near the roofline."
-    return f"{verdict}, at {roofline / guess.seconds:.0%} of the roofline's speed. {_CURES.get(limit, '')}".strip()
+        return f"{summary}, and is near the roofline."
+    return f"{summary}, at {roofline / guess.seconds:.0%} of the roofline's speed. {_REMEDIES.get(limit, '')}".strip()
 
 
-def _is_promoted_product(step: Step) -> bool:
+def _is_mixed_matmul(step: Step) -> bool:
+    """Whether a step is a matmul of a 16-bit operand and an f32 one, which keeps it off the tensor cores."""
     parts = (
         factors(step.value) if isinstance(step, Reduce) and step.combine == "add" and step.value.dtype == F32 else []
     )
@@ -142,14 +146,15 @@ def _is_promoted_product(step: Step) -> bool:
     return 0 < len(narrow) < len(parts) and len(varying) > 1
 
 
-def _troubles(work: Work, usage: Usage, is_serialized: bool, target: Target) -> Iterator[str]:
+def _warnings(work: Work, usage: Usage, is_serialized: bool, target: Target) -> Iterator[str]:
+    """Yields a sentence for each thing that slows the kernel down, other than its accesses."""
     if usage.spill_bytes:
         yield f"Each thread spills {usage.spill_bytes} bytes of registers. Smaller tiles or lower occupancy would fit."
     elif usage.stack_bytes:
         yield f"Each thread keeps {usage.stack_bytes} bytes in local memory, which is far slower than registers."
     if is_serialized and work.unit and work.unit.is_async:
         yield "ptxas does not overlap the wgmma instructions, so it will be far slower than estimated."
-    if any(map(_is_promoted_product, steps(work.kernel.body))):
+    if any(map(_is_mixed_matmul, steps(work.kernel.body))):
         yield "A product of a 16-bit operand and an f32 one cannot use tensor cores. Cast the f32 one to allow them."
     count = target.multiprocessors
     if work.tasks < (1 - _IDLE) * count:

@@ -18,7 +18,7 @@ from nautilus.errors import DeviceError
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.tuners.cost.access_cost import SECTOR
-from nautilus.tuners.cost.features import traits
+from nautilus.tuners.cost.features import features_of
 from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
 from nautilus.tuners.measure.workers import child_command
@@ -91,7 +91,7 @@ def profile(
             continue
         if launch.function not in counts:
             raise DeviceError(f"ncu gave no counters for the kernel {launch.function}")
-        predicted, measured = traits([work], problem.target, setup.sizes), _features(counts[launch.function])
+        predicted, measured = features_of([work], problem.target, setup.sizes), _features(counts[launch.function])
         counters = (ProfiledFeature(name, predicted.get(name, 0), value) for name, value in measured.items())
         profiles.append(KernelProfile(work.kernel.name, tuple(counters)))
     return profiles

@@ -10,7 +10,7 @@ from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.cost.features import hole_features, traits
+from nautilus.tuners.cost.features import features_of, hole_features
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.protocol import Candidate, Violation
 from nautilus.tuners.space import SearchSpace, excess_of, works_of
@@ -48,7 +48,7 @@ class Analyzer:
 
     def analysis_of(self, sketch: str, chooser: Chooser, schedule: Schedule, works: list[Work]) -> Analysis:
         """Computes the features of a candidate that has been completed."""
-        features = traits(works, self.problem.target, self.problem.values(self.sizes))
+        features = features_of(works, self.problem.target, self.problem.values(self.sizes))
         # The answers leave out the holes that these values make moot, so equal schedules get equal features.
         return Analysis(schedule, features | hole_features({"sketch": sketch, **chooser.answers}))
 

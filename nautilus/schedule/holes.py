@@ -1,8 +1,8 @@
 """Holes: decisions that are left open, by a user's `?` or by a rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.algorithm import Algorithm
@@ -22,24 +22,22 @@ class Chooser:
     given: Mapping[str, Choice] = field(default_factory=dict)
     asked: dict[str, tuple[Choice, ...]] = field(default_factory=dict)
     answers: dict[str, Choice] = field(default_factory=dict)
-    forks: list[str] = field(
-        default_factory=list
-    )  # other ways to fuse or to multiply, which would lead to other questions
+    forks: list[str] = field(default_factory=list)  # other ways to fuse or to multiply, with questions of their own
     has_matmul: bool = False  # otherwise the sketch's instruction made no difference
     taken: Sequence[str] = ()  # the forks that the sketch's name asks for
 
     def fork(self, ways: tuple[str, str], prefers_second: bool, is_worth: bool = True) -> bool:
-        """A choice that leads to other holes, and so to another sketch. Says whether the second way is taken.
+        """Makes a choice that leads to other holes, and so to another sketch. Says whether the second way is taken.
 
         The search is told of the other way only if it `is_worth` a look.
         """
         is_second = ways[1] in self.taken or (prefers_second and ways[0] not in self.taken)
         if is_worth and not any(way in (*self.taken, *self.forks) for way in ways):
-            self.forks.append(ways[not is_second])
+            self.forks.append(ways[0] if is_second else ways[1])
         return is_second
 
     def pick(self, name: str, choices: Sequence[_C], default: _C) -> _C:
-        """Where the wanted number is not among the choices, the nearest below it serves."""
+        """Chooses a value for a hole. Where the wanted number is not among the choices, the nearest below serves."""
         wanted = self.answers.get(name, self.given.get(name, default))
         if wanted not in choices and not (isinstance(wanted, int) and isinstance(default, int)):
             wanted = default
@@ -71,36 +69,53 @@ def _options(hole: Hole, slot: Slot, sites: list[Value], constants: Mapping[str,
     return {number: replace(as_value(number), span=hole.span) for number in numbers}
 
 
-def fill_holes(directives: Sequence[Directive], algorithm: Algorithm, chooser: Chooser) -> list[Directive]:
-    """A hole's name starts with `?`. One that the user did not name is called after its place."""
-    found = [
-        (at, key, slot, value)
-        for at, directive in enumerate(directives)
-        for key, slot, value in slots(directive)
-        if isinstance(value, Hole)
-    ]
-    if not found:
-        return list(directives)
-    constants, sites = dict(algorithm.constants), _all_sites(directives, algorithm)
-    names, options = [], dict[str, dict[Choice, Value]]()
-    for at, key, _, hole in found:
-        names.append(f"?{hole.name or f'{subject(directives[at])}.{directives[at].name}{at}.{key}'}")
-    # Holes that list their choices come first: a bare `?name` takes those of its namesakes.
-    for name, (_, _, slot, hole) in sorted(zip(names, found, strict=True), key=lambda pair: not pair[1][3].choices):
+class _Found(NamedTuple):
+    """A hole, and where it stands."""
+
+    name: str  # it starts with `?`; one that the user did not name is called after its place
+    place: tuple[int, str]  # the number of its directive, and its position or keyword there
+    slot: Slot
+    hole: Hole
+
+
+def _holes(directives: Sequence[Directive]) -> Iterator[_Found]:
+    for at, directive in enumerate(directives):
+        for key, slot, value in slots(directive):
+            if isinstance(value, Hole):
+                name = value.name or f"{subject(directive)}.{directive.name}{at}.{key}"
+                yield _Found(f"?{name}", (at, key), slot, value)
+
+
+def _common_options(
+    holes: Sequence[_Found], sites: list[Value], constants: Mapping[str, int]
+) -> dict[str, dict[Choice, Value]]:
+    """For each name, the choices that all holes of that name have. A bare `?name` takes those of its namesakes."""
+    options: dict[str, dict[Choice, Value]] = {}
+    for name, _, slot, hole in sorted(holes, key=lambda found: not found.hole.choices):
         own = _options(hole, slot, sites, constants)
         if name in options and not hole.choices and slot.kind == "number":
             own = {choice: value for choice, value in options[name].items() if isinstance(choice, int)}
         options[name] = {choice: value for choice, value in own.items() if choice in options.get(name, own)}
         if not options[name]:
             raise ScheduleError(f"the holes named {name} have no choice in common", hole.span)
-    filled: dict[tuple[int, str], Value] = {}
-    for name, (at, key, _, _) in zip(names, found, strict=True):
-        numbers = [choice for choice in options[name] if isinstance(choice, int)]
-        words = [choice for choice in options[name] if isinstance(choice, str)]
-        answer = (
-            chooser.pick(name, numbers, numbers[len(numbers) // 2]) if numbers else chooser.pick(name, words, words[0])
-        )
-        filled[at, key] = options[name][answer]
+    return options
+
+
+def _answer(name: str, options: Mapping[Choice, Value], chooser: Chooser) -> Value:
+    """The value for a hole. The default is the middle number, or the first word."""
+    if numbers := [choice for choice in options if isinstance(choice, int)]:
+        return options[chooser.pick(name, numbers, numbers[len(numbers) // 2])]
+    words = list(map(str, options))
+    return options[chooser.pick(name, words, words[0])]
+
+
+def fill_holes(directives: Sequence[Directive], algorithm: Algorithm, chooser: Chooser) -> list[Directive]:
+    """The directives, with the chooser's answer in place of each `?`."""
+    holes = list(_holes(directives))
+    if not holes:
+        return list(directives)
+    options = _common_options(holes, _all_sites(directives, algorithm), dict(algorithm.constants))
+    filled = {found.place: _answer(found.name, options[found.name], chooser) for found in holes}
     return [
         replace(
             directive,

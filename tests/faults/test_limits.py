@@ -18,7 +18,7 @@ from benchmarks.scaling import PROGRAMS, compile_text
 from nautilus import TuningError
 from nautilus.codegen.passes.feasibility import MAX_UNROLLED
 from nautilus.lang.ir import limits
-from nautilus.schedule.rewrite.computation import MAX_NODES
+from nautilus.schedule.rewrite.substitution import MAX_NODES
 from nautilus.tuners.cost.forest import read_forest
 from nautilus.tuners.records import stored_json
 from nautilus.tuners.records.bundles import read_records

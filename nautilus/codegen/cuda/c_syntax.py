@@ -22,6 +22,7 @@ _OPERATORS = {  # with C's precedence: higher binds tighter
     **{"bitand": ("&", 5), "bitxor": ("^", 4), "bitor": ("|", 3), "and": ("&&", 2), "or": ("||", 1)},
 }
 _CHOICE, _SUM, _UNARY, _ATOM = 0, 9, 11, 12
+_BITWISE, _COMPARISONS = ("bitand", "bitxor", "bitor"), ("lt", "le", "gt", "ge", "eq", "ne")
 Spelt = tuple[str, int]  # the text, and the precedence of its outermost operator
 
 
@@ -36,7 +37,7 @@ def identifier(name: str) -> str:
 
 
 class Names:
-    """Keywords and macros are all in one case, so such a name of the user's gets an underscore after it."""
+    """Gives each name a distinct identifier. One all in one case gets an underscore, for it may be a keyword."""
 
     def __init__(self) -> None:
         self._given: dict[str, str] = {}
@@ -61,8 +62,21 @@ def _inside(spelt: Spelt, least: int) -> str:
     return spelt[0] if spelt[1] >= least else f"({spelt[0]})"
 
 
+def _infix(op: Op, left: Spelt, right: Spelt) -> Spelt:
+    """An operator between its operands, with the parentheses that compilers ask for as well as those that C needs."""
+    symbol, level = _OPERATORS[op.name]
+    if op.name in _BITWISE:
+        least = _UNARY
+    elif op.name in _COMPARISONS:
+        least = _SUM
+    else:
+        least = _OPERATORS["and"][1] + 1 if op.name == "or" else level
+    text = f"{_inside(left, least)} {symbol} {_inside(right, max(least, level + 1))}"
+    return (f"bool({text})", _ATOM) if op.dtype == BOOL and op.name in _BITWISE else (text, level)
+
+
 class CSyntax:
-    """An i64 is an `int` wherever its interval allows, and wraps explicitly wherever it has none."""
+    """Spells expressions. An i64 is an `int` where its interval allows, and wraps explicitly where it has none."""
 
     def __init__(self, arrays: Mapping[str, Array], ranges: Ranges) -> None:
         self.arrays, self.ranges, self.names = arrays, ranges, Names()
@@ -78,7 +92,7 @@ class CSyntax:
         return "int" if self._fits(expr, 32) else c_type(expr.dtype.carrier)
 
     def bound(self, expr: Expr) -> str:
-        """As the right side of a comparison."""
+        """An expression as the right side of a comparison."""
         return _inside(self._spell(expr), _SUM)
 
     def address(self, array: str, offset: Expr) -> str:
@@ -86,7 +100,7 @@ class CSyntax:
         return name if offset is ZERO else f"{name} + {_inside(self._spell(offset), _SUM + 1)}"
 
     def element(self, array: str, offset: Expr) -> str:
-        """As it is stored."""
+        """An element of an array, in the type in which it is stored."""
         if self.arrays[array].space in ("private", "spilled"):
             return f"{self.names[array]}[{self(offset)}]"
         return f"nau::load({self.address(array, offset)})"
@@ -123,37 +137,38 @@ class CSyntax:
         return self._operation(expr) if expr.args else (expr.name, _ATOM)
 
     def _operation(self, op: Op) -> Spelt:
-        name, dtype, first = op.name, op.dtype, op.args[0]
-        args = [self._spell(arg) for arg in op.args]
-        if name == "wrapped":
-            return args[0]
-        if name == "promote" or (name == "cast" and first.dtype.carrier == dtype == dtype.carrier):
-            is_same = first.dtype.carrier == dtype.carrier or self._fits(op, 32)
-            return args[0] if is_same else (f"({c_type(dtype.carrier)}){_inside(args[0], _UNARY)}", _UNARY)
-        if name == "cast":
-            text = f"nau::cast<{c_type(dtype)}>({args[0][0]})"
-            return text if dtype == dtype.carrier else f"nau::widen({text})", _ATOM
-        at = int(name == "select")
-        is_wide = first.dtype == I64 if name == "pair" else dtype == I64 and not self._fits(op, 32)
-        if is_wide and all(self._fits(arg, 32) for arg in op.args[at : None if name in _OPERATORS else at + 1]):
-            args[at] = f"(long long){_inside(args[at], _UNARY)}", _UNARY
-        if name == "select" and self._is_better_eager(op):
-            return f"nau::select({', '.join(text for text, _ in args)})", _ATOM
-        if name == "select":
+        if op.name in ("wrapped", "promote", "cast"):
+            return self._conversion(op)
+        args = self._operands(op)
+        if op.name == "select" and not self._is_better_eager(op):
             return f"{_inside(args[0], 1)} ? {_inside(args[1], 1)} : {args[2][0]}", _CHOICE
-        if name in ("not", "invert") or (name == "neg" and self._is_plain(op)):
-            return {"not": "!", "invert": "!" if dtype == BOOL else "~", "neg": "-"}[name] + _inside(
-                args[0], _ATOM
-            ), _UNARY
-        if name in _OPERATORS and self._is_plain(op):
-            symbol, level = _OPERATORS[name]
-            least = _UNARY if 3 <= level <= 5 else 3 if name == "or" else 8 if 6 <= level <= 7 else level
-            text = f"{_inside(args[0], least)} {symbol} {_inside(args[1], max(least, level + 1))}"
-            return (f"bool({text})", _ATOM) if dtype == BOOL and 3 <= level <= 5 else (text, level)
-        return f"nau::{name}({', '.join(text for text, _ in args)})", _ATOM
+        if op.name in ("not", "invert", "neg") and self._is_plain(op):
+            symbol = "-" if op.name == "neg" else "!" if op.name == "not" or op.dtype == BOOL else "~"
+            return symbol + _inside(args[0], _ATOM), _UNARY
+        if op.name in _OPERATORS and self._is_plain(op):
+            return _infix(op, *args)
+        return f"nau::{op.name}({', '.join(text for text, _ in args)})", _ATOM
+
+    def _conversion(self, op: Op) -> Spelt:
+        source, dtype, operand = op.args[0].dtype, op.dtype, self._spell(op.args[0])
+        if op.name == "cast" and not source.carrier == dtype == dtype.carrier:
+            text = f"nau::cast<{c_type(dtype)}>({operand[0]})"
+            return text if dtype == dtype.carrier else f"nau::widen({text})", _ATOM
+        if op.name == "wrapped" or source.carrier == dtype.carrier or self._fits(op, 32):
+            return operand
+        return f"({c_type(dtype.carrier)}){_inside(operand, _UNARY)}", _UNARY
+
+    def _operands(self, op: Op) -> list[Spelt]:
+        """The operands, with the first made 64 bits wide if C would otherwise compute a wide result in 32."""
+        args, first = [self._spell(arg) for arg in op.args], 1 if op.name == "select" else 0
+        is_wide = op.args[0].dtype == I64 if op.name == "pair" else op.dtype == I64 and not self._fits(op, 32)
+        deciding = op.args if op.name in _OPERATORS else [op.args[first]]
+        if is_wide and all(self._fits(arg, 32) for arg in deciding):
+            args[first] = f"(long long){_inside(args[first], _UNARY)}", _UNARY
+        return args
 
     def _is_better_eager(self, choice: Op) -> bool:
-        """`?:` around a function becomes a branch for each element, and hides the function from the optimizer."""
+        """Whether to evaluate both sides: `?:` around a function becomes a branch, and hides it from the optimizer."""
         sides = choice.args[1:]
         in_registers = all(self.arrays[name].space == "private" for side in sides for name in side.tensors)
         calls = any(isinstance(x, Op) and x.name.startswith(("fast_", "exp", "min", "max")) for x in nodes(*sides))
@@ -175,9 +190,9 @@ def _constant(value: float, dtype: DType) -> Spelt:
         with np.errstate(over="ignore"):
             size = abs(dtype.numpy.type(value))
         special = "nan" if math.isnan(size) else "infinity" if math.isinf(size) else ""
-        text = f"nau::{special}<{c_type(dtype)}>()" if special else f"{size!s}{'f' * (dtype == F32)}"
+        text = f"nau::{special}<{c_type(dtype)}>()" if special else f"{size!s}{'f' if dtype == F32 else ''}"
         return (f"-{text}", _UNARY) if math.copysign(1, value) < 0 and special != "nan" else (text, _ATOM)
-    suffix = "u" * (dtype.kind == "uint") + "ll" * (dtype.bytes == 8)
+    suffix = ("u" if dtype.kind == "uint" else "") + ("ll" if dtype.bytes == I64.bytes else "")
     if value == -(2 ** (8 * dtype.bytes - 1)):
         return f"{value + 1}{suffix} - 1", _SUM
     return f"{value}{suffix}", _UNARY if value < 0 else _ATOM

@@ -14,7 +14,7 @@ THREAD = Var("$tid")
 
 
 def thread_variable(digit: Digit) -> Var:
-    return Var(f"$t{digit.lane}x{digit.extent}" + f"of{digit.period}" * bool(digit.period))
+    return Var(f"$t{digit.lane}x{digit.extent}" + (f"of{digit.period}" if digit.period else ""))
 
 
 def thread_value(digit: Digit) -> Expr:
@@ -22,7 +22,7 @@ def thread_value(digit: Digit) -> Expr:
 
 
 def variables(layout: Layout, axes: Sequence[Axis]) -> list[Var]:
-    """One for each digit of a step. Equal thread digits share theirs."""
+    """A variable for each digit of a step. Equal thread digits share theirs."""
     return [thread_variable(digit) if digit.lane else Var(f"{axes[digit.axis].name}.{digit.scale}") for digit in layout]
 
 
@@ -68,7 +68,7 @@ def room(axes: Sequence[Axis], threads: int) -> int:
 
 
 def completed(digits: Iterable[Digit], axes: Sequence[Axis]) -> Layout:
-    """With the bound digits, and a register digit for each axis that has none: each thread walks those in order."""
+    """Adds the bound digits, and a register digit for each axis that has none: each thread walks those in order."""
     given = [digit for digit in digits if digit.extent > 1]
     taken = {digit.axis for digit in given}
     walked = [Digit(at, 1, x.extent) for at, x in enumerate(axes) if at not in taken and not x.lane and x.extent > 1]
@@ -77,7 +77,7 @@ def completed(digits: Iterable[Digit], axes: Sequence[Axis]) -> Layout:
 
 
 def covers(digits: Iterable[Digit], extent: int) -> bool:
-    """The digits count from 0 without gaps or repeats, at least up to the extent."""
+    """Whether the digits count from 0 without gaps or repeats, at least up to the extent."""
     span = 1
     for digit in sorted(digits, key=lambda digit: digit.scale):
         if digit.scale != span:
@@ -110,34 +110,47 @@ def layout_of_tile(tile: Tile, access: Read, layout: Layout, axes: Sequence[Axis
 
 def layout_of_step(axes: Sequence[Axis], access: Read, tile: Tile, threads: int) -> Layout | None:
     """The layout in which each thread of a step touches the elements that it has of a tile, if there is one."""
-    assert tile.layout is not None
     found: list[tuple[int, Digit]] = []
     for at, axis in enumerate(axes):
-        uses = [(t, linear(s).terms.get(Var(axis.name), 0)) for t, s in enumerate(access.args) if axis.name in s.free]
-        if axis.lane or not uses:
+        if axis.lane or axis.name not in access.free:
             continue
-        tile_axis, step = uses[0]
-        if step <= 0:
+        own = _digits_along(at, axis, access, tile)
+        if own is None or not covers((digit for _, digit in own), axis.extent):
             return None
-        own = []
-        is_whole = step == 1 and axis.extent == tile.extents[tile_axis]  # then it is padded as the tile is
-        for rank, digit in enumerate(tile.layout):
-            top = digit.scale * digit.extent
-            lo, hi = max(digit.scale, step), top if is_whole else min(top, step * axis.extent)
-            if digit.axis == tile_axis and lo < hi:
-                hi = top if hi % lo or top % hi else hi  # padded, where it does not divide
-                if lo % digit.scale or lo % step or hi % lo:
-                    return None
-                own.append((rank, Digit(at, lo // step, hi // lo, digit.lane * lo // digit.scale, digit.period)))
-        if not covers((digit for _, digit in own), axis.extent) or (axis.mark and any(d.lane for _, d in own)):
+        if axis.mark and any(digit.lane for _, digit in own):
             return None
         found += own
-    ends = sorted((digit.lane, digit.lane * digit.extent) for _, digit in found if digit.lane)
-    if any(end > start for (_, end), (start, _) in pairwise([*ends, (room(axes, threads), 0)])):
-        return None  # two axes want the same threads, or more than there are
-    if any(axis.lane for axis in axes) and any(room(axes, threads) % end for _, end in ends):
-        return None  # the digits would not start afresh for each value of a bound loop
+    if not _threads_suffice([digit for _, digit in found], axes, threads):
+        return None
     return completed((digit for _, digit in sorted(found, key=lambda pair: (pair[0], -pair[1].scale))), axes)
+
+
+def _digits_along(at: int, axis: Axis, access: Read, tile: Tile) -> list[tuple[int, Digit]] | None:
+    """The parts of a tile's digits that one axis of a step goes through, each with its place in the tile's layout."""
+    assert tile.layout is not None
+    tile_axis = next(position for position, subscript in enumerate(access.args) if axis.name in subscript.free)
+    step = linear(access.args[tile_axis]).terms.get(Var(axis.name), 0)
+    if step <= 0:
+        return None
+    own, is_whole = [], step == 1 and axis.extent == tile.extents[tile_axis]  # then it is padded as the tile is
+    for rank, digit in enumerate(tile.layout):
+        top = digit.scale * digit.extent
+        lo, hi = max(digit.scale, step), top if is_whole else min(top, step * axis.extent)
+        if digit.axis == tile_axis and lo < hi:
+            hi = top if hi % lo or top % hi else hi  # padded, where it does not divide
+            if lo % digit.scale or lo % step or hi % lo:
+                return None
+            own.append((rank, Digit(at, lo // step, hi // lo, digit.lane * lo // digit.scale, digit.period)))
+    return own
+
+
+def _threads_suffice(digits: Sequence[Digit], axes: Sequence[Axis], threads: int) -> bool:
+    """Whether no two digits want the same threads, and all start afresh for each value of a bound loop."""
+    spare = room(axes, threads)
+    ends = sorted((digit.lane, digit.lane * digit.extent) for digit in digits if digit.lane)
+    if any(end > start for (_, end), (start, _) in pairwise([*ends, (spare, 0)])):
+        return False
+    return not any(axis.lane for axis in axes) or all(spare % end == 0 for _, end in ends)
 
 
 def _thread_number(layout: Layout, threads: int) -> tuple[Expr | None, dict[str, Interval]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nautilus.codegen.ir.mma_layouts import RUN, Shares, terms_of
 from nautilus.codegen.ir.tile import Axis, Reduce, SharedLayout, Tile
@@ -10,11 +11,16 @@ from nautilus.lang.arith.simplify import Linear, divisor_of, linear
 from nautilus.lang.ir.expr import Expr, Var
 
 
-def operand_axis(read: Expr, axis: Axis) -> tuple[int, int, int] | None:
-    """Finds the one subscript of a read that is a multiple of this axis plus something else.
+class Place(NamedTuple):
+    """Where an axis of a step runs in a tile: its subscript there is `stride` times that axis, plus some start."""
 
-    Returns its position, the multiple, and what divides the rest.
-    """
+    axis: int
+    stride: int
+    start: int  # what divides every start
+
+
+def operand_axis(read: Expr, axis: Axis) -> Place | None:
+    """Finds the one subscript of a read that is a multiple of this axis plus something else."""
     variable = Var(axis.name)
     uses = [at for at, subscript in enumerate(read.args) if axis.name in subscript.free]
     if len(uses) != 1 or any(subscript.tensors for subscript in read.args):
@@ -22,7 +28,7 @@ def operand_axis(read: Expr, axis: Axis) -> tuple[int, int, int] | None:
     form = linear(read.args[uses[0]])
     step = form.terms.get(variable, 0)
     rest = (form - Linear({variable: step})).expr
-    return None if axis.name in rest.free or step <= 0 else (uses[0], step, divisor_of(rest))
+    return None if axis.name in rest.free or step <= 0 else Place(uses[0], step, divisor_of(rest))
 
 
 def group_stride(tile: Tile, order: Sequence[int], read: Expr, step: Reduce, shares: Shares) -> int | None:
@@ -31,7 +37,7 @@ def group_stride(tile: Tile, order: Sequence[int], read: Expr, step: Reduce, sha
     for at, share in (pair for pair in shares if pair[1] > 1):
         found = operand_axis(read, step.axes[at])
         assert found is not None
-        pitch = found[1] * math.prod(tile.extents[axis] for axis in order[order.index(found[0]) + 1 : -1])
+        pitch = found.stride * math.prod(tile.extents[axis] for axis in order[order.index(found.axis) + 1 : -1])
         rows = [count * pitch + row for count in range(share) for row in rows]
     stride = rows[RUN] if len(rows) > RUN else RUN
     return stride if all(row == at // RUN * stride + at % RUN for at, row in enumerate(rows)) else None
@@ -45,30 +51,37 @@ def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: 
     assert step.mma is not None
     shares = [pair for pair in shares if pair[1] > 1]
     across = [found for at, _ in shares if (found := operand_axis(read, step.axes[at]))]
-    terms, by_threads = operand_axis(read, step.axes[step.mma.inner]), not step.mma.unit.reads_shared
-    if len(across) < len(shares) or not terms or terms[1] != 1 or terms[2] % terms_of(step) or tile.pad:
+    terms = operand_axis(read, step.axes[step.mma.inner])
+    if len(across) < len(shares) or terms is None or tile.pad:
         return None
-    own = list(dict.fromkeys(axis for axis, _, _ in reversed(across)))
-    if terms[0] in own:
+    own = list(dict.fromkeys(place.axis for place in reversed(across)))
+    if terms.stride != 1 or terms.start % terms_of(step) or terms.axis in own:
         return None
-    if fast in (None, terms[0]):
-        own, span = [*own, terms[0]], tile.extents[terms[0]]
-    else:
-        (axis, stride, start), *more = across
-        if (
-            more
-            or fast != axis
-            or stride != 1
-            or start % RUN
-            or tile.extents[terms[0]] % RUN
-            or not step.mma.instruction.can_transpose
-        ):
-            return None
-        # wgmma walks whole chunks of a tile that is stored across; ldmatrix takes any address.
-        own, span = [terms[0], axis], math.gcd(tile.extents[axis], *(() if by_threads else (start, shares[0][1])))
-    order = (*(at for at in range(len(tile.shape)) if at not in own), *own)
-    if order[-1] == terms[0] and not by_threads and not group_stride(tile, order, read, step, shares):
+    if fast in (None, terms.axis):
+        order = _innermost(tile, [*own, terms.axis])
+        is_regular = not step.mma.unit.reads_shared or group_stride(tile, order, read, step, shares)
+        return _swizzled(tile, order, tile.extents[terms.axis]) if is_regular else None
+    return _transposed(tile, across, terms, step, shares[0][1]) if across[0].axis == fast else None
+
+
+def _transposed(tile: Tile, across: list[Place], terms: Place, step: Reduce, share: int) -> SharedLayout | None:
+    """The layout with the operand's one row or column axis innermost, if the instruction can read that."""
+    assert step.mma is not None
+    side, *more = across
+    is_aligned = side.stride == 1 and side.start % RUN == 0 and tile.extents[terms.axis] % RUN == 0
+    if more or not is_aligned or not step.mma.instruction.can_transpose:
         return None
+    # wgmma walks whole chunks of a tile that is stored across; ldmatrix takes any address.
+    chunks = (side.start, share) if step.mma.unit.reads_shared else ()
+    return _swizzled(tile, _innermost(tile, [terms.axis, side.axis]), math.gcd(tile.extents[side.axis], *chunks))
+
+
+def _innermost(tile: Tile, axes: Sequence[int]) -> tuple[int, ...]:
+    return (*(at for at in range(len(tile.shape)) if at not in axes), *axes)
+
+
+def _swizzled(tile: Tile, order: tuple[int, ...], span: int) -> SharedLayout | None:
+    """The widest swizzle that divides `span` elements, and agrees with what the tile has been given so far."""
     for swizzle in (tile.swizzle,) if tile.swizzle else SWIZZLES:
         shared_layout = SharedLayout(order, swizzle=swizzle)
         if span * tile.dtype.bytes % swizzle == 0 and tile.shared_layout in (None, shared_layout):

@@ -48,29 +48,41 @@ def _axis_moved(access: Read, step: Step, digit: Digit) -> tuple[int, int] | Non
 
 
 def _shared_layout(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> SharedLayout:
-    readers = [(step, read) for step in all_steps for read in sources(step) if read.tensor == tile.name]
-    writers = [(step, step.target) for step in all_steps if step.target.tensor == tile.name]
-    copies = [step for step, _ in (*writers, *readers) if step.via]
-    copy = next((s for s in copies if any(kernel.tiles[x.tensor].view for x in (s.target, *sources(s)))), None)
+    """The order of a tile's axes, and the padding or the swizzle of its rows."""
     if not tile.shape:
         return SharedLayout(())
+    readers = [(step, read) for step in all_steps for read in sources(step) if read.tensor == tile.name]
+    writers = [(step, step.target) for step in all_steps if step.target.tensor == tile.name]
+    copy = next((step for step, _ in (*writers, *readers) if _is_global_copy(step, kernel)), None)
     via, is_staged = (copy.via, copy.target.tensor != tile.name) if copy else (None, False)
-    order = _order_in_memory(tile, copy, kernel)
+    order, consumers = _order_in_memory(tile, copy, kernel), [] if is_staged else readers
     if may_transpose(via, tile.dtype.bytes):
-        order = _transposed(order, tile, [] if is_staged else readers)
+        order = _transposed(order, tile, consumers)
     if tile.swizzle or tile.pad is not None:
         return SharedLayout(order, tile.pad or 0, tile.swizzle or 0)
-    row = tile.extents[order[-1]] * tile.dtype.bytes
     crosses = any(_crosses_rows(access, step, order[-1], tile) for step, access in (*readers, *writers))
     if via == Via.TMA:
-        widest = next((width for width in SWIZZLES if row % width == 0), 0)
-        return SharedLayout(order, swizzle=widest if is_staged or crosses else 0)
-    is_vectorized = any(_vector_axis(read, step) == order[-1] for step, read in readers)
-    if is_vectorized and row % VECTOR_BYTES and row > VECTOR_BYTES and not is_staged:  # so that each row is aligned
-        return SharedLayout(order, pad=-row % VECTOR_BYTES // tile.dtype.bytes)
-    if crosses and row % (2 * VECTOR_BYTES) == 0:  # an odd number of vectors spreads a column over the banks
-        return SharedLayout(order, pad=VECTOR_BYTES // tile.dtype.bytes)
-    return SharedLayout(order)
+        return SharedLayout(order, swizzle=_widest_swizzle(tile, order[-1]) if is_staged or crosses else 0)
+    return SharedLayout(order, pad=_padding(tile, order[-1], consumers, crosses))
+
+
+def _is_global_copy(step: Step, kernel: TileKernel) -> bool:
+    return bool(step.via) and any(kernel.tiles[access.tensor].view for access in (step.target, *sources(step)))
+
+
+def _widest_swizzle(tile: Tile, fast: int) -> int:
+    return next((width for width in SWIZZLES if tile.extents[fast] * tile.dtype.bytes % width == 0), 0)
+
+
+def _padding(tile: Tile, fast: int, readers: list[tuple[Step, Read]], crosses_rows: bool) -> int:
+    """The elements to leave after each row."""
+    row = tile.extents[fast] * tile.dtype.bytes
+    is_vectorized = any(_vector_axis(read, step) == fast for step, read in readers)
+    if is_vectorized and row % VECTOR_BYTES and row > VECTOR_BYTES:  # so that each row is aligned
+        return -row % VECTOR_BYTES // tile.dtype.bytes
+    if crosses_rows and row % (2 * VECTOR_BYTES) == 0:  # an odd number of vectors spreads a column over the banks
+        return VECTOR_BYTES // tile.dtype.bytes
+    return 0
 
 
 def _transposed(order: tuple[int, ...], tile: Tile, readers: list[tuple[Step, Read]]) -> tuple[int, ...]:

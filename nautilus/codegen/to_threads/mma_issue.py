@@ -53,7 +53,7 @@ class _Issue:
         shared_layout, terms = self.frame.kernel.tiles[operand.tensor].shared_layout, operand_axis(operand, self.inner)
         assert shared_layout is not None
         assert terms is not None
-        return shared_layout.order[-1] != terms[0]
+        return shared_layout.order[-1] != terms.axis
 
     def _packed_left(self) -> Address:
         assert self.packed is not None

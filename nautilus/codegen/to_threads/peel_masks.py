@@ -1,4 +1,4 @@
-"""A step with masks or clamps gets a second version without them, for the tiles that they leave alone."""
+"""Gives a step with masks or clamps a second version without them, for the tiles that they leave alone."""
 
 from dataclasses import replace
 
@@ -9,6 +9,9 @@ from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import FALSE, TRUE, Expr, Op, all_of, at_most, conjuncts, nodes, reads, rewrite, substitute
 from nautilus.schedule.plan.plan import Space
 from nautilus.schedule.rewrite.mask_bounds import for_every, tests_in
+
+#: For each test or clamp: the condition under which it is settled, and what it then comes to.
+_Choices = dict[Expr, tuple[Expr, Expr]]
 
 _LEAST = 8  # elements for each thread, from which on a branch pays
 
@@ -22,9 +25,26 @@ def _cuts_vectors(step: Step, ranges: Ranges) -> bool:
 
 
 def _hinders_loads(step: Step, kernel: TileKernel) -> bool:
-    """Branches keep neighbours from sharing a load, and a load from starting before the store ahead of it."""
+    """Whether branches would keep neighbours from sharing a load, or a load from passing the store ahead of it."""
     far = [read.tensor for read in reads(step.value) if kernel.tiles[read.tensor].view]
     return len(far) > len(set(far)) or bool(far and kernel.tiles[step.target.tensor].view)
+
+
+def _choices_in(value: Expr, axes: set[str]) -> _Choices:
+    choices: _Choices = {test: (test, TRUE) for test in tests_in(value)}
+    for node in nodes(value):
+        if isinstance(node, Op) and node.name in ("min", "max") and node.dtype == I64:
+            moving, fixed = sorted(node.args, key=lambda arg: arg.free.isdisjoint(axes))
+            choices[node] = (at_most(moving, fixed) if node.name == "min" else at_most(fixed, moving)), moving
+    return choices
+
+
+def _costly_tests(step: Step, kernel: TileKernel, ranges: Ranges) -> list[Expr]:
+    """The parts of a step's mask that are worth a second version by themselves."""
+    if not isinstance(step, Map) or _cuts_vectors(step, ranges):
+        return list(conjuncts(step.mask))
+    walked = {axis.name for axis in step.axes if not axis.lane} if _hinders_loads(step, kernel) else set()
+    return [test for test in conjuncts(step.mask) if not test.free.isdisjoint(walked)]
 
 
 def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step] | None:
@@ -33,16 +53,9 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
         return None
     axes = {axis.name for axis in step.axes}
     ranges |= {axis.name: (0, axis.extent - 1) for axis in step.axes}  # a scan's steps pad the kernel's
-    choices: dict[Expr, tuple[Expr, Expr]] = {test: (test, TRUE) for test in tests_in(step.value)}
-    for node in nodes(step.value):
-        if isinstance(node, Op) and node.name in ("min", "max") and node.dtype == I64:
-            moving, fixed = sorted(node.args, key=lambda arg: arg.free.isdisjoint(axes))
-            choices[node] = (at_most(moving, fixed) if node.name == "min" else at_most(fixed, moving)), moving
-    if choices or not isinstance(step, Map) or _cuts_vectors(step, ranges):  # else a mask costs next to nothing
-        choices |= {test: (test, TRUE) for test in conjuncts(step.mask)}
-    elif _hinders_loads(step, kernel):
-        walked = {axis.name for axis in step.axes if not axis.lane}
-        choices |= {test: (test, TRUE) for test in conjuncts(step.mask) if not test.free.isdisjoint(walked)}
+    choices = _choices_in(step.value, axes)
+    tests = conjuncts(step.mask) if choices else _costly_tests(step, kernel, ranges)
+    choices |= {test: (test, TRUE) for test in tests}
     conditions, done = [], dict[Expr, Expr]()
 
     def settled(expr: Expr) -> Expr:

@@ -1,41 +1,28 @@
-"""Stages as code generation wants them: inlined producers substituted, and each reduction as start, update, finish."""
+"""The form of a stage that planning and lowering work on: each reduction is a start, an update and a finish."""
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, reduce
 
-import numpy as np
-
-from nautilus.errors import LimitError, Span
-from nautilus.lang.arith.overflow import Policy, Wrapping, wrapped
-from nautilus.lang.arith.simplify import Interval, Ranges, is_wrapped, simplify
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
-from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.errors import Span
+from nautilus.lang.arith.simplify import Interval, simplify
+from nautilus.lang.ir.algorithm import Algorithm, Range
+from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (
     TRUE,
     ZERO,
-    Const,
     Expr,
     Op,
-    Read,
     Var,
     all_of,
     at_most,
     less,
     maximum,
     minimum,
-    nodes,
     reads,
-    rewrite,
-    select,
-    substitute,
 )
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
-from nautilus.lang.sema.guards import within
-from nautilus.schedule.rewrite.headroom import with_headroom
 
-MAX_NODES = 50_000  # in one stage, after inlining
 TOTAL = ".total"  # the variable that stands for the accumulator in a finish
 
 Factor = tuple[str, Expr]  # mul or div, and by what
@@ -43,7 +30,7 @@ Factor = tuple[str, Expr]  # mul or div, and by what
 
 @dataclass(frozen=True)
 class Accumulation:
-    """total = start; for ranges if where: total = combine(total, value); the stage is finish."""
+    """How a reduction is computed: total = start; for ranges if where: total = combine(total, value); then finish."""
 
     combine: str
     start: Expr
@@ -86,10 +73,12 @@ class Scatter(LinearForm):
 
 @dataclass(frozen=True)
 class Computation:
+    """A stage that is not inlined, in the form that the schedule rewrites."""
+
     name: str
     axes: tuple[Range, ...]
     storage: DType
-    value: Expr  # the stage's value, or the term of its fold. `pad` is now a select; `edge` remains
+    value: Expr  # the stage's value, or the term of its reduction. `pad` is now a select; `edge` remains
     reduction: Accumulation | None
     span: Span | None
     rolled_into: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
@@ -188,124 +177,6 @@ def clamp(subscript: Expr, extent: Expr) -> Expr:
 
 def convert(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype.carrier == dtype.carrier else Op("promote", (value,), dtype)
-
-
-def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Computation]:
-    """The stages that are not inlined."""
-    shapes, ranges = shapes_of(algorithm), Ranges(size_ranges(algorithm))
-    bodies: dict[str, tuple[tuple[str, ...], Expr]] = {}
-
-    def expand(expr: Expr, stage: Stage) -> Expr:
-        is_inlining = not expr.tensors.isdisjoint(bodies)
-
-        def unguard(node: Expr) -> Expr:
-            match node:
-                case Op("pad", (Read(tensor, subscripts) as read, value)):
-                    return select(within(subscripts, shapes[tensor]), read, value)
-                case Op("edge", (Read(tensor, subscripts) as read,)) if tensor in bodies:
-                    return read.with_args(tuple(map(clamp, subscripts, shapes[tensor])))
-            return node
-
-        size = 0
-
-        def inline(node: Expr) -> Expr:
-            nonlocal size
-            if not isinstance(node, Read) or node.tensor not in bodies:
-                return node
-            names, body = bodies[node.tensor]
-            size += sum(1 for _ in nodes(body))
-            if size > MAX_NODES:
-                message = f"inlining makes {stage.name} larger than the limit of {MAX_NODES} operations"
-                raise LimitError(message, stage.span, f"give {node.tensor} compute_root()", size, MAX_NODES)
-            value = substitute(body, dict(zip(names, node.args, strict=True)))
-            return wrapped(value) if value.dtype == I64 else value
-
-        expr = rewrite(rewrite(expr, unguard), inline)
-        wrapping = Wrapping(algorithm.dynamic, {})
-        for index in (*stage.axes, *(stage.reduction.hull if stage.reduction else ())):
-            wrapping.enter(index)
-        expr = ranges.simplify(wrapping.mark(expr, Policy.TRUST) if is_inlining else expr)
-        return expr if stage.name in inlined else with_headroom(expr, wrapping, ranges)
-
-    def bound(end: Expr, stage: Stage) -> Expr:
-        return end if end.tensors.isdisjoint(bodies) else expand(end, stage)
-
-    found = {}
-    for stage in algorithm.stages:
-        value, reduction = stage.body, None
-        if stage.reduction:
-            # A bound that had a name is as good as one in place, for finding scans and shortening loops.
-            loops = tuple(Range(x.name, bound(x.lo, stage), bound(x.hi, stage)) for x in stage.reduction.ranges)
-            value, reduction = _fold(stage, replace(stage.reduction, ranges=loops), set(algorithm.dynamic))
-            finish = expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
-            reduction = replace(reduction, where=expand(reduction.where, stage), finish=_rounded(finish, stage))
-            value = expand(value, stage)
-        else:
-            value = _rounded(expand(value, stage), stage)
-        if stage.name in inlined:
-            bodies[stage.name] = tuple(axis.name for axis in stage.axes), value
-        else:
-            storage = stage.dtype if stage.rounded else stage.dtype.carrier
-            found[stage.name] = Computation(stage.name, stage.axes, storage, value, reduction, stage.span)
-    return found
-
-
-def _rounded(value: Expr, stage: Stage) -> Expr:
-    exact = value.dtype == stage.dtype == stage.dtype.carrier
-    return Op("cast", (value,), stage.dtype) if stage.rounded and not exact else value
-
-
-def _extreme(dtype: DType, high: bool) -> Expr:
-    if dtype.is_float or dtype == BOOL:
-        return Const(high if dtype == BOOL else math.inf if high else -math.inf, dtype)
-    limits = np.iinfo(dtype.numpy)
-    return Const(int(limits.max if high else limits.min), dtype)
-
-
-def _each_bound(end: Expr, tightest: str) -> list[Expr]:
-    """`max(0, i - 9)` is two lower bounds, each of which is affine."""
-    inner = end.args[0] if is_wrapped(end) else end
-    if isinstance(inner, Op) and inner.name == tightest and not end.tensors:
-        return [part for arg in inner.args for part in _each_bound(arg, tightest)]
-    return [end]
-
-
-def _fold(stage: Stage, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Accumulation]:
-    ranges, bounds, term, kind = list[Range](), list[Expr](), stage.body, reduction.kind
-    combine: str
-    start: Expr
-    finish: Expr
-    for exact, hull in zip(reduction.ranges, reduction.hull, strict=True):
-        length, index = extent_of(exact), Var(exact.name)
-        is_fixed = length.free <= sizes and not length.tensors and exact.lo.free.isdisjoint(r.name for r in ranges)
-        ranges.append(exact if is_fixed else hull)
-        if not is_fixed:
-            bounds += [at_most(lo, index) for lo in _each_bound(exact.lo, "max")]
-            bounds += [less(index, hi) for hi in _each_bound(exact.hi, "min")]
-    where = all_of([*bounds, reduction.where])
-    count = reduce(Expr.__mul__, map(extent_of, ranges))
-    if kind in ("argmin", "argmax") or (kind == "mean" and where is not TRUE):
-        # An index is kept as its distance from the start, since a negative one marks an empty pair.
-        dtype, first = pair_of(term.dtype.carrier), ranges[0]
-        second, empty = (Const(1), ZERO) if kind == "mean" else (Var(first.name) - first.lo, Const(-1))
-        total, zero = Var(TOTAL, dtype), Const(0, term.dtype.carrier)
-        found: Expr = Op("second", (total,), I64)
-        finish = Op("div", (Op("first", (total,), term.dtype), convert(found, term.dtype)), term.dtype)
-        if kind != "mean":
-            starts = [end for end in (first.lo, reduction.origin) if end is not ZERO]
-            finish = select(less(found, 0), found, sum(starts, found)) if starts else found
-        worst = zero if kind == "mean" else _extreme(term.dtype.carrier, kind == "argmin")
-        combine, start = "tally" if kind == "mean" else kind, Op("pair", (worst, empty), dtype)
-        term = Op("pair", (term, second), dtype)
-    else:
-        combine = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and"}.get(kind, kind)
-        is_order = kind in ("min", "max")
-        start = _extreme(term.dtype, kind == "min") if is_order else Const(kind in ("prod", "all"), term.dtype)
-        finish = Var(TOTAL, term.dtype)
-        if kind == "mean":
-            finish = Op("div", (finish, convert(simplify(count), term.dtype)), term.dtype)
-    needs = {r.name: (r.lo.free | r.hi.free) - sizes for r in reduction.ranges}
-    return term, Accumulation(combine, start, tuple(ranges), where, finish, needs)
 
 
 def factors(product: Expr, splits: Callable[[Expr], bool] = lambda part: True) -> list[Expr]:

@@ -1,7 +1,8 @@
-"""Factors that do not vary with the term leave a sum, and multiply its result."""
+"""Moves the factors that do not vary with the term out of a sum."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Algorithm
@@ -32,21 +33,12 @@ def hoist(
     makes NaN of an empty sum. Where either can happen, c moves only in a contraction, and the total is checked (see
     checked_sums.py). From inside the term it moves only if the types of a and b keep their product in range.
     """
-    term, reduction, dtype = stage.value, stage.reduction, stage.value.dtype
+    reduction, dtype = stage.reduction, stage.value.dtype
     if reduction is None or reduction.combine != "add" or not dtype.is_float:
         return stage
-    has_terms = reduction.where is TRUE and all(simplify(less(0, extent_of(r))) is TRUE for r in reduction.ranges)
-
-    def is_fixed(factor: Expr) -> bool:
-        is_plain = all(isinstance(at, Var) for read in reads(factor) for at in read.args)
-        return factor.free.isdisjoint(stage.reducing) and factor.tensors.isdisjoint(on_chip) and (has_terms or is_plain)
-
-    moved: list[Factor] = []
-    while isinstance(term, Op) and term.name in ("mul", "div") and term.dtype == dtype:
-        a, b = term.args[::-1] if term.name == "mul" and is_fixed(term.args[0]) else term.args
-        if not is_fixed(b) or a.dtype != dtype:
-            break
-        moved, term = [(term.name, b), *moved], a
+    has_terms = _always_has_terms(reduction)
+    is_fixed = partial(_is_fixed, reducing=stage.reducing, on_chip=on_chip, has_terms=has_terms)
+    moved, term = _outer_factors(stage.value, is_fixed)
     inner, varying = ([part for part in factors(term) if is_fixed(part) == fixed] for fixed in (True, False))
     if len(varying) < 2:
         return stage
@@ -56,14 +48,39 @@ def hoist(
     is_safe = fits and has_terms and len(moved) == 1
     if not moved or not (is_safe or is_tensorized or has_matmul(stage)):
         return stage
-    if not has_terms:  # a factor's reads are known to be in bounds only where there is a term
-        moved = [(name, select(in_regions(x, regions_of(algorithm)), x, Const(1, x.dtype))) for name, x in moved]
+    moved = moved if has_terms else [(name, _one_if_outside(factor, algorithm)) for name, factor in moved]
     reduction = replace(reduction, finish=substitute(reduction.finish, {TOTAL: scaled_by(Var(TOTAL, dtype), moved)}))
     return replace(
         stage,
         value=term,
         reduction=reduction if is_safe and not reduction.moved_factors else checked(reduction, moved, fits),
     )
+
+
+def _always_has_terms(reduction: Accumulation) -> bool:
+    return reduction.where is TRUE and all(simplify(less(0, extent_of(r))) is TRUE for r in reduction.ranges)
+
+
+def _is_fixed(factor: Expr, reducing: Collection[str], on_chip: Collection[str], has_terms: bool) -> bool:
+    """Whether a factor is the same for all terms, and can be read where the sum is finished."""
+    is_plain = all(isinstance(at, Var) for read in reads(factor) for at in read.args)
+    return factor.free.isdisjoint(reducing) and factor.tensors.isdisjoint(on_chip) and (has_terms or is_plain)
+
+
+def _outer_factors(term: Expr, is_fixed: Callable[[Expr], bool]) -> tuple[list[Factor], Expr]:
+    """The fixed factors and divisors that are applied last, in their order, and what they are applied to."""
+    moved, dtype = list[Factor](), term.dtype
+    while isinstance(term, Op) and term.name in ("mul", "div") and term.dtype == dtype:
+        a, b = term.args[::-1] if term.name == "mul" and is_fixed(term.args[0]) else term.args
+        if not is_fixed(b) or a.dtype != dtype:
+            break
+        moved, term = [(term.name, b), *moved], a
+    return moved, term
+
+
+def _one_if_outside(factor: Expr, algorithm: Algorithm) -> Expr:
+    """Guards a factor's reads, which are known to be in bounds only where there is a term."""
+    return select(in_regions(factor, regions_of(algorithm)), factor, Const(1, factor.dtype))
 
 
 def checked(reduction: Accumulation, moved: Sequence[Factor], fits: bool) -> Accumulation:

@@ -1,4 +1,4 @@
-"""Rolling: reductions that advance in one loop, though some read the results of others.
+"""Rewrites reductions to advance in one loop, though some read the results of others: the online softmax, in general.
 
 Factors that do not vary with the term move to the finish, where the others are final. Exponentials are taken against
 a running extreme, and their sums are repaired as it moves. Two stages are made for that, so that each is computed
@@ -50,16 +50,16 @@ _FARTHEST_OFFSET = 1e30  # no f32 overflows when this is added to it
 
 
 def roll(
-    stages: Mapping[str, Computation], host: str, guests: Collection[str], on_chip: Collection[str], ranges: Ranges
+    stages: Mapping[str, Computation], outer: str, online: Collection[str], on_chip: Collection[str], ranges: Ranges
 ) -> dict[str, Computation]:
-    """The stages once the guests advance in a loop of the host."""
-    group = _Group(dict(stages), host, [name for name in stages if name in guests or name == host], on_chip, ranges)
+    """The stages once the `online` reductions advance in a loop of the `outer` one."""
+    group = _Group(dict(stages), outer, [name for name in stages if name in online or name == outer], on_chip, ranges)
     group.check_ranges()
     group.absorb_maps()
     shrinks = group.shrinks_weights()
     for name in group.members:
         stage = _Term(group, group.stages[name], shrinks).rewritten()
-        group.stages[name] = stage if name == host else replace(stage, rolled_into=host)
+        group.stages[name] = stage if name == outer else replace(stage, rolled_into=outer)
     for name in sorted(group.absorbed.keys() - group.stages.keys()):
         raise group.refuse(f"{name} reads a result that is not final in the loop", f"inline {name}")
     return group.stages
@@ -72,8 +72,10 @@ def _reduction(stage: Computation) -> Accumulation:
 
 @dataclass
 class _Group:
+    """The reductions that share one loop, and the stages that are made for them."""
+
     stages: dict[str, Computation]
-    host: str
+    outer: str
     members: list[str]
     on_chip: Collection[str]
     ranges: Ranges
@@ -86,8 +88,8 @@ class _Group:
         self.written = dict(self.stages)
 
     def refuse(self, reason: str, hint: str = "compute_at a loop outside the reduction takes two passes") -> JointError:
-        guests = ", ".join(name for name in self.members if name != self.host)
-        return JointError(f"{guests} cannot advance in a loop of {self.host}: {reason}", hint, self.members)
+        online = ", ".join(name for name in self.members if name != self.outer)
+        return JointError(f"{online} cannot advance in a loop of {self.outer}: {reason}", hint, self.members)
 
     def check_ranges(self) -> None:
         def ends(name: str) -> list[tuple[Expr, Expr]]:
@@ -96,13 +98,13 @@ class _Group:
             ]
 
         for name in self.members:
-            if ends(name) != ends(self.host):
-                raise self.refuse(f"{name} and {self.host} do not reduce over the same range")
+            if ends(name) != ends(self.outer):
+                raise self.refuse(f"{name} and {self.outer} do not reduce over the same range")
             if not all(end.free <= self.ranges.intervals.keys() for pair in ends(name) for end in pair):
                 raise self.refuse(f"the range of {name} moves with its result", "write its bounds as an `if`")
 
     def absorb_maps(self) -> None:
-        """A map on the chip between two members is substituted, and may come back as the stage of weights."""
+        """Substitutes each map on the chip between two members. It may come back as the stage of weights."""
         needed = set(self.members)
         for name, stage in reversed(self.stages.items()):
             needed.update(*(expr.tensors for expr in stage.inner if name in needed))
@@ -143,7 +145,7 @@ class _Group:
             value,
             reduction,
             like.span,
-            self.host,
+            self.outer,
             made_for=serves if role else "",
         )
         return name
@@ -228,7 +230,7 @@ class _Term:
         return replace(self.stage, value=rest, reduction=reduction)
 
     def _of_extreme(self, expr: Expr) -> Expr:
-        """max(a + c) is max(a) + c."""
+        """What stays in the loop of an extreme's term: max(a + c) is max(a) + c."""
         match expr:
             case Op("add" | "sub" as name, (a, b)) if self.reduction.combine in ("min", "max"):
                 a, b = (b, a) if name == "add" and self._is_fixed(a) else (a, b)
@@ -262,16 +264,20 @@ class _Term:
                 rest = self._of_product(a, all_of([within, mask]), action)
                 return rest if self._is_weights(rest) else select(mask, rest, zero)
             case _ if action == "mul" and (unit := logarithm_of_base(expr)):
-                for read in reads(exponent := expr.args[-1]):
-                    if found := self._against(read, exponent, within):
-                        return self._weights(expr, read, *found, within, unit)
+                return self._of_exponential(expr, within, unit)
+        raise self._refuse(expr)
+
+    def _of_exponential(self, expr: Expr, within: Expr, unit: float) -> Expr:
+        for read in reads(exponent := expr.args[-1]):
+            if found := self._against(read, exponent, within):
+                return self._weights(expr, read, *found, within, unit)
         raise self._refuse(expr)
 
     def _is_weights(self, expr: Expr) -> bool:
         return isinstance(expr, Read) and expr.tensor in self.group.weights.values()
 
     def _hoist(self, factor: Expr, within: Expr, action: str) -> None:
-        """With no term kept, the sum stays 0 whatever the factor is."""
+        """Moves a factor to the finish. With no term kept, the sum stays 0 whatever the factor is."""
         kept = select(self._is_kept(within), factor, Const(1, factor.dtype))
         self.total = Op(action, (self.total, kept), self.dtype)
         self.moved.append((action, kept))
@@ -322,6 +328,7 @@ class _Term:
     def _weights(
         self, written: Expr, read: Read, found: Separation, mask: Expr, is_masked: bool, within: Expr, unit: float
     ) -> Expr:
+        """Replaces an exponential against an extreme by one against its running value, and notes the repair."""
         group, dtype, extreme = self.group, written.dtype, self.group.written[read.tensor]
         slope = _finite(times(found.slope, constant(unit * group.expose(read.tensor))), dtype)
         worst, one, zero = (Const(number, read.dtype) for number in (_worst(extreme), 1, 0))
@@ -359,7 +366,7 @@ class _Term:
         return self._stage_of(value if vanishes else select(mask, value, Const(0, dtype)), mask, written, read.tensor)
 
     def _stage_of(self, value: Expr, mask: Expr, written: Expr, extreme: str) -> Read:
-        """Members whose weights are the same, but for the names of indices, share one stage."""
+        """A read of the stage that holds these weights. Members whose weights differ only in names share one."""
         group, own = self.group, {index.name: index for index in self.stage.indices}
         names = [node.name for node in nodes(value, mask) if isinstance(node, Var) and node.name in own]
         axes, name, role = [own[index] for index in own if index in names], extreme, "weights"
@@ -411,7 +418,7 @@ def _offset(reduction: Accumulation, slope: Expr, dtype: DType) -> Expr:
 def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType) -> Expr:
     """exp((x - r) * slope). The difference is taken first, so that it is exact for the extreme term, however large."""
     difference = Op("sub", (x, r), dtype)
-    if dtype.bytes > 2:
+    if dtype.bytes > F16.bytes:
         return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
     bits = Const(1 / math.log(2), dtype)
     slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)

@@ -7,11 +7,12 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.schedule.placement import JointError, Placement, in_order
-from nautilus.schedule.rewrite.computation import Computation, expanded, size_ranges
+from nautilus.schedule.rewrite.computation import Computation, size_ranges
 from nautilus.schedule.rewrite.fast_math import approximate
 from nautilus.schedule.rewrite.hoist import hoist
 from nautilus.schedule.rewrite.online_reduce import roll
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
+from nautilus.schedule.rewrite.substitution import expanded
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
 

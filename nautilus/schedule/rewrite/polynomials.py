@@ -47,7 +47,21 @@ def inverse(single: Polynomial) -> Polynomial:
     return {frozenset((factor, -power) for factor, power in monomial): 1 / coefficient}
 
 
+def _applied(operation: Op, operands: list[Polynomial]) -> Polynomial:
+    match operation.name, operands:
+        case "add" | "sub", [a, b]:
+            return plus(a, b, 1 if operation.name == "add" else -1)
+        case "neg", [a]:
+            return plus({}, a, -1)
+        case "mul", [a, b]:
+            return times(a, b)
+        case "div", [a, b]:
+            return times(a, inverse(b if len(b) == 1 else atom(operation.args[1])))
+    return operands[0]  # a conversion that changes no value
+
+
 def polynomial(root: Expr) -> Polynomial:
+    """An expression multiplied out. Its atoms are the parts that are not sums, products or quotients."""
     done: dict[Expr, Polynomial] = {}
     carrier = root.dtype.carrier
 
@@ -62,23 +76,14 @@ def polynomial(root: Expr) -> Polynomial:
 
     for node in nodes(root, enter=is_rational):
         assert isinstance(node, Op)
-        match node.name, [get(arg) for arg in node.args]:
-            case "add" | "sub", [a, b]:
-                found = plus(a, b, 1 if node.name == "add" else -1)
-            case "neg", [a]:
-                found = plus({}, a, -1)
-            case "mul", [a, b]:
-                found = times(a, b)
-            case "div", [a, b]:
-                found = times(a, inverse(b if len(b) == 1 else atom(node.args[1])))
-            case _, [a, *_]:
-                found = a
+        found = _applied(node, [get(arg) for arg in node.args])
         if len(found) <= _MOST_TERMS:
             done[node] = found
     return get(root)
 
 
 def spelt(form: Polynomial, dtype: DType) -> Expr:
+    """A polynomial as an expression."""
     terms = []
     for monomial, coefficient in form.items():
         term: Expr = Const(coefficient, dtype)

@@ -41,7 +41,8 @@ def anchors(algorithm: Algorithm, graph: Dependences) -> set[str]:
 
 def _are_siblings(a: Stage, b: Stage, stages: Collection[str], graph: Dependences) -> bool:
     """Whether `a` may be a matmul, and `b` reduces over the same range from a common source, with no path between."""
-    if not (a.reduction and b.reduction) or len(graph.uses_by(a.name)) < 2 or len(a.axes) < 2:
+    has_two_operands_and_sides = len(graph.uses_by(a.name)) > 1 and len(a.axes) > 1
+    if not (a.reduction and b.reduction and has_two_operands_and_sides):
         return False
     if [(x.lo, x.hi) for x in a.reduction.hull] != [(x.lo, x.hi) for x in b.reduction.hull]:
         return False

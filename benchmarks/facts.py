@@ -25,7 +25,7 @@ from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noq
 from nautilus.codegen.lower import lower, tile_program  # noqa: E402
 from nautilus.instructions import Via  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
-from nautilus.schedule.plan.plan import Space  # noqa: E402
+from nautilus.schedule.plan.plan import MemorySpace  # noqa: E402
 from nautilus.schedule.plan.planner import apply_schedule  # noqa: E402
 
 FACTS = HERE / "facts.json"
@@ -81,7 +81,7 @@ def _tiles(kernel: TileKernel) -> Iterator[str]:
 def _accesses(kernel: TileKernel, text: str) -> Iterator[str]:
     """How each global tensor is moved: by TMA, by cp.async, or in accesses of at most so many elements."""
     copies = [step for step in steps((*kernel.preload, *kernel.loader, *kernel.body)) if isinstance(step, Map)]
-    for tile in (tile for tile in kernel.tiles.values() if tile.space == Space.GLOBAL):
+    for tile in (tile for tile in kernel.tiles.values() if tile.space == MemorySpace.GLOBAL):
         ways = {str(x.via) for x in copies if tile.name in x.value.tensors | x.target.tensors} & {Via.TMA, Via.ASYNC}
         name = re.sub(r"\W+", "_", tile.name) + "_?"
         widths = re.findall(rf"(?:load|store)_vector<(\d+)>\((?:[^,;]*, )?{name}\b", text)

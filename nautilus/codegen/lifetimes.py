@@ -24,7 +24,7 @@ class Lifetime:
 
 
 def lifetimes(program: Uses) -> dict[str, Lifetime]:
-    """From each buffer's first use to its last. One that is used inside a loop and outside it lives through the loop.
+    """Each buffer's lifetime, from first use to last. One used inside a loop and outside it lives through the loop.
 
     A buffer that only a loop's body uses is taken to pass nothing from one iteration to the next.
     """

@@ -1,7 +1,7 @@
-"""Rows of a dynamic length may start anywhere, which rules out wide accesses and TMA.
+"""Makes a second version of a problem whose rows have a dynamic length, and so may start anywhere.
 
-So such a problem has a second version, for the sizes at which its rows are whole vectors. In it `N` is spelt
-`N // 8 * 8`, from which the rest follows.
+Such rows rule out wide accesses and TMA. The second version serves the sizes at which they are whole vectors. In it `N`
+is spelt `N // 8 * 8`, from which the rest follows.
 """
 
 import math
@@ -44,7 +44,7 @@ def alignment_of(problem: Problem) -> int:
 
 
 def aligned_version(problem: Problem) -> Aligned | None:
-    """None where it would gain nothing."""
+    """The problem for sizes at which rows are whole vectors; None where that would gain nothing."""
     algorithm, units = problem.algorithm, dict[str, int]()
     tensors, typical = (*algorithm.inputs, *algorithm.outputs), dict.fromkeys(algorithm.dynamic, UNKNOWN_EXTENT)
     volumes = {x.name: math.prod(evaluate(extent, typical) for extent in x.shape) for x in tensors if typical}

@@ -69,7 +69,7 @@ def _options(hole: Hole, slot: Slot, sites: list[Value], constants: Mapping[str,
     return {number: replace(as_value(number), span=hole.span) for number in numbers}
 
 
-class _Found(NamedTuple):
+class _Occurrence(NamedTuple):
     """A hole, and where it stands."""
 
     name: str  # it starts with `?`; one that the user did not name is called after its place
@@ -78,16 +78,16 @@ class _Found(NamedTuple):
     hole: Hole
 
 
-def _holes(directives: Sequence[Directive]) -> Iterator[_Found]:
+def _holes(directives: Sequence[Directive]) -> Iterator[_Occurrence]:
     for at, directive in enumerate(directives):
         for key, slot, value in slots(directive):
             if isinstance(value, Hole):
                 name = value.name or f"{subject(directive)}.{directive.name}{at}.{key}"
-                yield _Found(f"?{name}", (at, key), slot, value)
+                yield _Occurrence(f"?{name}", (at, key), slot, value)
 
 
 def _common_options(
-    holes: Sequence[_Found], sites: list[Value], constants: Mapping[str, int]
+    holes: Sequence[_Occurrence], sites: list[Value], constants: Mapping[str, int]
 ) -> dict[str, dict[Choice, Value]]:
     """For each name, the choices that all holes of that name have. A bare `?name` takes those of its namesakes."""
     options: dict[str, dict[Choice, Value]] = {}

@@ -14,7 +14,7 @@ def fresh(wanted: str, taken: Collection[str]) -> str:
     return next(name for n in range(1, len(taken) + 2) if (name := f"{wanted}{n if n > 1 else ''}") not in taken)
 
 
-class _Names:
+class _Resolver:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self.stages = {stage.name: stage for stage in algorithm.stages}
@@ -99,7 +99,7 @@ class _Names:
 
 
 def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
-    names, resolved = _Names(algorithm), []
+    names, resolved = _Resolver(algorithm), []
     for directive in directives:
         names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
         is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)

@@ -28,7 +28,7 @@ def print_directive(directive: Directive) -> str:
 
 
 def print_schedule(schedule: Schedule, problem: Problem) -> str:
-    """One directive a line. Those that completion added are marked with a comment."""
+    """A schedule as text, one directive a line. Those that completion added are marked with a comment."""
     lines = [print_directive(when) for when in schedule.conditions]
     first_added, previous = len(lines) + len(schedule.directives) - schedule.added, None
     for directive in schedule.directives:
@@ -42,7 +42,7 @@ def print_schedule(schedule: Schedule, problem: Problem) -> str:
 
 
 def print_aligned(schedule: Schedule, problem: Problem) -> str:
-    """With the condition that tells it from the schedule for rows of any length."""
+    """The schedule for aligned rows as text, with the condition that tells it from the general one."""
     when = make("", "when", aligned=alignment_of(problem))
     others = (other for other in schedule.conditions if print_directive(other) != print_directive(when))
     return print_schedule(replace(schedule, conditions=(*others, when)), problem)

@@ -56,7 +56,7 @@ class Problem:
         return replace(self, typical={x: max(sizes[x], _LEAST_TYPICAL) for x in self.algorithm.dynamic if x in sizes})
 
     def values(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Of all dynamic sizes, for estimates. Those that are not given are large enough to keep a GPU busy."""
+        """A value for each dynamic size, for estimates. One that is not given is large enough to keep a GPU busy."""
         found = {name: sizes.get(name, UNKNOWN_EXTENT) for name in self.algorithm.dynamic}
         tensors = (*self.algorithm.inputs, *self.algorithm.outputs) if found.keys() - sizes.keys() else ()
         most = max((math.prod(evaluate(extent, found) for extent in x.shape) for x in tensors), default=_LARGE)

@@ -1,4 +1,4 @@
-"""From the schedule blocks of a file to the Schedule that serves one problem."""
+"""Selects, from the schedule blocks of a file, the Schedule that serves one problem."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -36,7 +36,7 @@ def identifier(name: str) -> str:
     return "_".join(re.findall("[A-Za-z0-9]+", name))
 
 
-class Names:
+class CNames:
     """Gives each name a distinct identifier. One all in one case gets an underscore, for it may be a keyword."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class CSyntax:
     """Spells expressions. An i64 is an `int` where its interval allows, and wraps explicitly where it has none."""
 
     def __init__(self, arrays: Mapping[str, Array], ranges: Ranges) -> None:
-        self.arrays, self.ranges, self.names = arrays, ranges, Names()
+        self.arrays, self.ranges, self.names = arrays, ranges, CNames()
 
     def __call__(self, expr: Expr) -> str:
         return self._spell(expr)[0]

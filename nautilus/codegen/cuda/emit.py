@@ -25,7 +25,7 @@ from nautilus.lang.ir.expr import ONE, Expr, Var
 
 
 def emit(function: Function, symbol: str) -> str:
-    printer = _Printer(function)
+    printer = _Emitter(function)
     parameters = ",\n    ".join(printer.parameter(*parameter) for parameter in function.parameters)
     cluster = f" __cluster_dims__({function.cluster}, 1, 1)" if function.cluster > 1 else ""
     head = f'extern "C" __global__ void __launch_bounds__({function.threads}, {function.occupancy}){cluster} {symbol}('
@@ -38,7 +38,7 @@ def comment(text: str) -> str:
     return "// " + "".join(c if c.isprintable() and c != "\\" else " " for c in text).rstrip()
 
 
-class _Printer:
+class _Emitter:
     def __init__(self, function: Function) -> None:
         self.function, self.spell = function, CSyntax(function.arrays, Ranges(function.intervals))
         self.names = self.spell.names

@@ -11,7 +11,7 @@ from nautilus.lang.arith.simplify import Linear, divisor_of, linear
 from nautilus.lang.ir.expr import Expr, Var
 
 
-class Place(NamedTuple):
+class OperandAxis(NamedTuple):
     """Where an axis of a step runs in a tile: its subscript there is `stride` times that axis, plus some start."""
 
     axis: int
@@ -19,7 +19,7 @@ class Place(NamedTuple):
     start: int  # what divides every start
 
 
-def operand_axis(read: Expr, axis: Axis) -> Place | None:
+def operand_axis(read: Expr, axis: Axis) -> OperandAxis | None:
     """Finds the one subscript of a read that is a multiple of this axis plus something else."""
     variable = Var(axis.name)
     uses = [at for at, subscript in enumerate(read.args) if axis.name in subscript.free]
@@ -28,7 +28,7 @@ def operand_axis(read: Expr, axis: Axis) -> Place | None:
     form = linear(read.args[uses[0]])
     step = form.terms.get(variable, 0)
     rest = (form - Linear({variable: step})).expr
-    return None if axis.name in rest.free or step <= 0 else Place(uses[0], step, divisor_of(rest))
+    return None if axis.name in rest.free or step <= 0 else OperandAxis(uses[0], step, divisor_of(rest))
 
 
 def group_stride(tile: Tile, order: Sequence[int], read: Expr, step: Reduce, shares: Shares) -> int | None:
@@ -64,7 +64,9 @@ def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: 
     return _transposed(tile, across, terms, step, shares[0][1]) if across[0].axis == fast else None
 
 
-def _transposed(tile: Tile, across: list[Place], terms: Place, step: Reduce, share: int) -> SharedLayout | None:
+def _transposed(
+    tile: Tile, across: list[OperandAxis], terms: OperandAxis, step: Reduce, share: int
+) -> SharedLayout | None:
     """The layout with the operand's one row or column axis innermost, if the instruction can read that."""
     assert step.mma is not None
     side, *more = across

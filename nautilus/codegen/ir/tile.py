@@ -15,7 +15,7 @@ from nautilus.lang.arith.simplify import ANY, Interval, Ranges
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, Expr, Read, as_int, reads, substitute
 from nautilus.schedule.plan.loop_nest import Mark
-from nautilus.schedule.plan.plan import LaunchConfig, Space
+from nautilus.schedule.plan.plan import LaunchConfig, MemorySpace
 from nautilus.schedule.problem import View
 
 
@@ -56,7 +56,7 @@ class Tile:
     name: str
     dtype: DType
     shape: tuple[Expr, ...]
-    space: Space
+    space: MemorySpace
     view: View | None = None  # in global memory
     layout: Layout | None = None  # in registers
     shared_layout: SharedLayout | None = None

@@ -13,7 +13,7 @@ from nautilus.codegen.passes.shuffles import across_warps, batch_of, scan_scratc
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, product
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.plan.thread_binding import block_threads
 from nautilus.targets import REGISTER_STEP, SCHEDULERS, Target
 
@@ -34,7 +34,7 @@ class Resources:
 def resources_of(kernel: TileKernel, target: Target) -> Resources:
     """What a kernel needs, whether or not the target has that much."""
     config, starts = kernel.config, {}
-    end = max((end_of(tile) for tile in kernel.tiles.values() if tile.space == Space.SHARED), default=0)
+    end = max((end_of(tile) for tile in kernel.tiles.values() if tile.space == MemorySpace.SHARED), default=0)
     for name, size in dict(_scratch(kernel)).items():
         starts[name] = -(-end // VECTOR_BYTES) * VECTOR_BYTES
         end = starts[name] + size

@@ -25,7 +25,7 @@ from nautilus.codegen.passes.shared_memory import end_of, tma_store_sources
 from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, substitute
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Barriers:
     def __init__(self, kernel: TileKernel) -> None:
         self.tiles, self.ranges, self.stored = kernel.tiles, kernel.ranges(), tma_store_sources(kernel)
         self._bytes = {
-            x.name: (x.start, end_of(x)) for x in self.tiles.values() if x.space == Space.SHARED and not x.ring
+            x.name: (x.start, end_of(x)) for x in self.tiles.values() if x.space == MemorySpace.SHARED and not x.ring
         }
         self._solved: dict[object, tuple[Body, _Pending]] = {}
         #: read by TMA or an asynchronous matmul, which see a thread's writes only after a fence
@@ -120,7 +120,7 @@ class _Barriers:
         return [], body, after | pending if may_be_skipped else after
 
     def loop(self, body: Body, loop: SerialLoop | None, entering: _Pending = frozenset()) -> tuple[Body, _Pending]:
-        """As `scope`, for a body that repeats. With no `loop`, it is that of a persistent block."""
+        """Places barriers in a body that repeats. With no `loop`, it is that of a persistent block."""
         key = body, loop and (loop.name, loop.extent), entering
         if key not in self._solved:  # or nested loops would take exponential time
             self._solved[key] = self._solve(body, loop, entering)

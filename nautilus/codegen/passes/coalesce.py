@@ -9,7 +9,7 @@ from nautilus.instructions import VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import divisor_of, linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
 from nautilus.schedule.plan.loop_nest import Mark
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 _FAR = 1 << 40  # stands for a distance that is not known
 _LEAST_INTERIOR = 4  # tiles along an axis, from which on the last one need not hold back the others
@@ -67,7 +67,7 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
 
 def _weight(access: Read, tile: Tile, axes: Sequence[Axis]) -> tuple[bool, int]:
     points = math.prod(axis.extent for axis in axes if axis.name in access.free)
-    return tile.space == Space.GLOBAL and points > 1, points
+    return tile.space == MemorySpace.GLOBAL and points > 1, points
 
 
 def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: int) -> list[int]:

@@ -13,7 +13,7 @@ from nautilus.codegen.passes.allocate import Resources, resources_of
 from nautilus.codegen.passes.overlap_mma import lag_obstacles
 from nautilus.errors import LimitError, ScheduleError
 from nautilus.lang.ir.expr import as_int
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.targets import SYSTEM_SHARED_BYTES, Target
 
 MAX_UNROLLED = 1 << 16  # statements in one kernel
@@ -52,7 +52,9 @@ def checked_resources(kernel: TileKernel, target: Target) -> Resources:
 def _check_shared_memory(kernel: TileKernel, needed: int, target: Target) -> None:
     share = target.shared_per_multiprocessor // kernel.config.occupancy - SYSTEM_SHARED_BYTES
     if needed > (limit := min(target.shared_per_block, share)):
-        largest = max((x for x in kernel.tiles.values() if x.space == Space.SHARED), key=size_in_bytes, default=None)
+        largest = max(
+            (x for x in kernel.tiles.values() if x.space == MemorySpace.SHARED), key=size_in_bytes, default=None
+        )
         message = f"the kernel of {kernel.name} needs {needed} bytes of shared memory, and the limit is {limit}"
         hint = f"{largest.name} takes {size_in_bytes(largest)}: use smaller or fewer tiles" if largest else None
         raise LimitError(message, (largest.span if largest else None) or kernel.span, hint, needed, limit)

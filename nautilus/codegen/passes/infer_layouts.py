@@ -29,7 +29,7 @@ from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Mark
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 
 def infer_layouts(kernel: TileKernel) -> TileKernel:
@@ -65,7 +65,7 @@ class _Inference:
         self.operands: set[str] = set()  # laid out by an instruction
 
     def _is_open(self, name: str) -> bool:
-        return self.tiles[name].space in (Space.CHIP, Space.REGISTER) and self.tiles[name].layout is None
+        return self.tiles[name].space in (MemorySpace.CHIP, MemorySpace.REGISTER) and self.tiles[name].layout is None
 
     def _accumulator(self, step: Step) -> Read | None:
         """The accumulator that a step starts or finishes, if any. Such a step can only lie as that does."""
@@ -148,7 +148,7 @@ class _Inference:
             if step.layout and not (isinstance(step, Reduce) and step.mma)
             for read in sources(step)
             if self._is_open(read.tensor) and read.tensor not in self.tried | self.accumulators.keys()
-            if self.tiles[read.tensor].space == Space.REGISTER
+            if self.tiles[read.tensor].space == MemorySpace.REGISTER
             or all(step.axes[digit.axis].name in read.free for digit in step.layout if digit.lane)
         ]
         wanted.sort(key=lambda pair: -math.prod(self.tiles[pair[0].tensor].extents))
@@ -170,7 +170,9 @@ class _Inference:
             return False
 
         def urgency(step: Step) -> tuple[bool, int, bool]:
-            is_far = any(self.tiles[access.tensor].space == Space.GLOBAL for access in (step.target, *sources(step)))
+            is_far = any(
+                self.tiles[access.tensor].space == MemorySpace.GLOBAL for access in (step.target, *sources(step))
+            )
             leads = not step.via or (is_far and self._is_open(step.target.tensor))
             return leads, math.prod(axis.extent for axis in step.axes), is_far
 
@@ -183,7 +185,10 @@ class _Inference:
             is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
             for step in self.steps
             if not (isinstance(step, Reduce) and step.mma)
-            for access, strict in [(step.target, True), *((read, tile.space == Space.CHIP) for read in sources(step))]
+            for access, strict in [
+                (step.target, True),
+                *((read, tile.space == MemorySpace.CHIP) for read in sources(step)),
+            ]
             if access.tensor == name
         )
 
@@ -197,12 +202,14 @@ class _Inference:
                 self.parts[name] = tuple(
                     d for d in step.layout if d.lane and step.axes[d.axis].name not in step.target.free
                 )
-            elif tile.space == Space.CHIP:
+            elif tile.space == MemorySpace.CHIP:
                 kept = self._is_private(name)
                 self.tiles[name] = (
-                    replace(tile, space=Space.REGISTER) if kept else replace(tile, space=Space.SHARED, layout=None)
+                    replace(tile, space=MemorySpace.REGISTER)
+                    if kept
+                    else replace(tile, space=MemorySpace.SHARED, layout=None)
                 )
-            elif tile.space == Space.REGISTER and not self._is_private(name):
+            elif tile.space == MemorySpace.REGISTER and not self._is_private(name):
                 if name in self.operands:
                     raise CompilerBug(f"{name} cannot be written as its instruction reads it")
                 # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.

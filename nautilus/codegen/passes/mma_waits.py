@@ -27,7 +27,7 @@ from nautilus.codegen.ir.tile import (
     tiles_written,
 )
 from nautilus.lang.ir.expr import Const, Var, less
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 _ON_RINGS = SyncKind.CONSUMER_WAIT, SyncKind.CONSUMER_RELEASE, SyncKind.ADVANCE
 
@@ -75,7 +75,7 @@ def _depends_on(node: Node, in_flight: Sequence[Reduce], kernel: TileKernel) -> 
         return False
     if isinstance(node, Map | Reduce) or is_sync(node, SyncKind.PACK):
         overwritten = touched if isinstance(node, Sync) else tiles_written([node])
-        writes_shared = any(kernel.tiles[name].space == Space.SHARED for name in overwritten)
+        writes_shared = any(kernel.tiles[name].space == MemorySpace.SHARED for name in overwritten)
         return writes_shared or not touched.isdisjoint(accumulators) or not overwritten.isdisjoint(operands)
     return True
 
@@ -99,7 +99,7 @@ def _may_stay_in_flight(loop: SerialLoop, kernel: TileKernel) -> bool:
     def is_harmless(node: Node) -> bool:
         if is_sync(node, *_ON_RINGS):
             return slots[node.subject] > 1
-        return is_async_mma(node) and all(kernel.tiles[name].space == Space.SHARED for name in tiles_read([node]))
+        return is_async_mma(node) and all(kernel.tiles[name].space == MemorySpace.SHARED for name in tiles_read([node]))
 
     return any(map(is_async_mma, loop.body)) and all(map(is_harmless, loop.body))
 

@@ -29,7 +29,7 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import ONE, ZERO, Read, Var, minimum
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 _WORTH_FENCING = 32  # bytes; a fence on the results of rows would only keep equal expressions apart
 _AFTER_MATMUL = SyncKind.MMA_WAIT, SyncKind.CONSUMER_RELEASE, SyncKind.ADVANCE
@@ -97,7 +97,9 @@ class _Rotation:
             return "no other wgmma stands before it in its loop, clear of its operands"
         if not all(is_sync(node, *_AFTER_MATMUL) for node in self.tail) or (self.late.mma and self.late.mma.is_fresh):
             return "its results are needed in the same iteration"
-        if any(tiles[x].space == Space.SHARED and not tiles[x].ring for x in self.operands & tiles_written(self.head)):
+        if any(
+            tiles[x].space == MemorySpace.SHARED and not tiles[x].ring for x in self.operands & tiles_written(self.head)
+        ):
             return "threads write one of its operands to shared memory"
         return None
 

@@ -25,7 +25,7 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.instructions import Via
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, Var, all_of, as_int, less, minimum, replace_reads
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 
 def pipeline(kernel: TileKernel) -> TileKernel:
@@ -70,7 +70,7 @@ class _Pipeliner:
         ]
         work = [node for node, old in zip(body, loop.body, strict=True) if old not in ahead]
         prologue, issues, landings = self._stages(copies, loop, min(depths.values()))
-        if all(self.tiles[name].space == Space.REGISTER for name in depths):
+        if all(self.tiles[name].space == MemorySpace.REGISTER for name in depths):
             self.prologues[loop.name] = tuple(prologue)
         return self._rotated(loop, prologue, issues, work, landings, set(depths))
 
@@ -94,7 +94,7 @@ class _Pipeliner:
             issues += [*at(asynchronous, now + (depth - 1)), Sync(SyncKind.COPY_COMMIT)]
             landings += at_iteration(wait, name, now + 1)
         plain = [copy for copy in copies if copy.via == Via.LOAD]
-        direct = [copy for copy in plain if self.tiles[copy.target.tensor].space == Space.REGISTER]
+        direct = [copy for copy in plain if self.tiles[copy.target.tensor].space == MemorySpace.REGISTER]
         halves = [self._halves(copy) for copy in plain if copy not in direct]
         fetches, stores = [fetch for fetch, _ in halves], [store for _, store in halves]
         prologue += at([*direct, *fetches, *stores], ZERO)
@@ -105,7 +105,9 @@ class _Pipeliner:
     def _halves(self, copy: Map) -> tuple[Map, Map]:
         assert copy.layout is not None
         tile = self.tiles[copy.target.tensor]
-        held = Tile(f"{tile.name}.next", tile.dtype, tuple(Const(axis.extent) for axis in copy.axes), Space.REGISTER)
+        held = Tile(
+            f"{tile.name}.next", tile.dtype, tuple(Const(axis.extent) for axis in copy.axes), MemorySpace.REGISTER
+        )
         place = Read(held.name, tuple(Var(axis.name) for axis in copy.axes), tile.dtype)
         self.tiles[held.name] = replace(held, layout=layout_of_tile(held, place, copy.layout, copy.axes, self.ranges))
         return replace(copy, target=place), replace(copy, value=place)

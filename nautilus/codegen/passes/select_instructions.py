@@ -27,7 +27,7 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import Mark
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.rewrite.mask_bounds import for_some, negation
 
 
@@ -89,7 +89,7 @@ class _Selection:
         if readers != [read] or not dropped.free & names <= read.free or read.tensor in dropped.tensors or not is_once:
             return value, []
         axes = tuple(axis.unbound() for axis in step.axes if axis.name in read.free)
-        is_near = any(self.tiles[name].space != Space.GLOBAL for name in dropped.tensors)
+        is_near = any(self.tiles[name].space != MemorySpace.GLOBAL for name in dropped.tensors)
         anywhere = TRUE if is_near else for_some(dropped, names, self.kernel.ranges())
         return read, [Map(read, Const(0, read.dtype), axes, all_of([anywhere, dropped]))]
 
@@ -98,7 +98,7 @@ class _Selection:
         if (
             tile is None
             or tile.dtype != step.value.dtype
-            or tile.space not in ([Space.SHARED] if is_left else [Space.SHARED, Space.CHIP])
+            or tile.space not in ([MemorySpace.SHARED] if is_left else [MemorySpace.SHARED, MemorySpace.CHIP])
         ):
             return False
         shares, copy = row_shares(step) if is_left else column_shares(step), self.copies.get(tile.name)
@@ -110,7 +110,7 @@ class _Selection:
         if found is None and fast is not None and copy and copy.via == Via.LOAD:
             found = arrange_operand(tile, value, step, shares, None)
         if found:
-            self.tiles[tile.name] = replace(tile, space=Space.SHARED, shared_layout=found)
+            self.tiles[tile.name] = replace(tile, space=MemorySpace.SHARED, shared_layout=found)
         return found is not None
 
     def _in_own_tile(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
@@ -124,9 +124,9 @@ class _Selection:
         name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
         if is_left:
-            self.tiles[name] = Tile(name, dtype.carrier, shape, Space.REGISTER, tensor=stage, span=span)
+            self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
             return place, [Map(place, value, axes), Sync(SyncKind.PACK, places=(place,))]
-        tile = Tile(name, dtype, shape, Space.SHARED, tensor=stage, span=span)
+        tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
         self.tiles[name] = replace(tile, shared_layout=arrange_operand(tile, place, step, shares, None))
         return place, [Map(place, value, tuple(axis.unbound() for axis in axes))]
 

@@ -7,7 +7,7 @@ from nautilus.codegen.ir.addresses import alignment, size_in_bytes
 from nautilus.codegen.ir.tile import Body, SerialLoop, Tile, TileKernel, steps, tiles_read, tiles_touched
 from nautilus.codegen.lifetimes import Uses, lifetimes
 from nautilus.instructions import Via
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 #: Every target has this much for each resident thread. A kernel that needs less would share only to gain barriers.
 _FREE_BYTES_PER_THREAD = 64
@@ -15,7 +15,9 @@ _FREE_BYTES_PER_THREAD = 64
 
 def place_shared_tiles(kernel: TileKernel) -> TileKernel:
     """First fit, with the most strictly aligned tiles first, which leaves no gaps."""
-    tiles = sorted((x for x in kernel.tiles.values() if x.space == Space.SHARED), key=lambda tile: -alignment(tile))
+    tiles = sorted(
+        (x for x in kernel.tiles.values() if x.space == MemorySpace.SHARED), key=lambda tile: -alignment(tile)
+    )
     if len(tiles) <= 1:
         return kernel
     # TMA works behind the back of the program's order, and a carried tile outlives the iteration that uses it.

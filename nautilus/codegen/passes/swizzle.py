@@ -8,13 +8,15 @@ from nautilus.instructions import SWIZZLES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
 from nautilus.schedule.plan.caches import may_transpose
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.problem import DYNAMIC_STRIDE
 
 
 def swizzle_shared_tiles(kernel: TileKernel) -> TileKernel:
     all_steps = steps(kernel.body)
-    unarranged = [tile for tile in kernel.tiles.values() if tile.space == Space.SHARED and tile.shared_layout is None]
+    unarranged = [
+        tile for tile in kernel.tiles.values() if tile.space == MemorySpace.SHARED and tile.shared_layout is None
+    ]
     kernel = kernel.with_tiles(
         replace(tile, shared_layout=_shared_layout(tile, all_steps, kernel)) for tile in unarranged
     )

@@ -27,7 +27,7 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.instructions import Via
 from nautilus.lang.ir.expr import all_of, conjuncts
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 
 def specialize_warps(kernel: TileKernel) -> TileKernel:
@@ -42,7 +42,7 @@ def specialize_warps(kernel: TileKernel) -> TileKernel:
 
 
 @dataclass(frozen=True)
-class _Use:
+class _RingUse:
     """A ring in one body: the copies that fill a slot, and the positions of the first and last node that needs it."""
 
     ring: str
@@ -82,7 +82,7 @@ class _Roles:
 
     def _is_load(self, node: Node) -> bool:
         is_tma = isinstance(node, Map) and node.via == Via.TMA
-        return is_tma and all(self.kernel.tiles[name].space == Space.SHARED for name in tiles_written([node]))
+        return is_tma and all(self.kernel.tiles[name].space == MemorySpace.SHARED for name in tiles_written([node]))
 
     def _is_resident(self, copy: Map, body: Body) -> bool:
         """Whether a copy is the same for every tile of a persistent block, and so is made only once."""
@@ -90,7 +90,7 @@ class _Roles:
         is_kept = copy.target.tensor not in tiles_written(node for node in body if node is not copy)
         return is_once and is_kept and copy.value.free.isdisjoint(name for name, _ in self.kernel.grid)
 
-    def _uses(self, body: Body) -> list[_Use]:
+    def _uses(self, body: Body) -> list[_RingUse]:
         """Makes the rings of a body. Copies that the same nodes read first and last share one."""
         groups: dict[tuple[int, int, int, bool], list[Map]] = defaultdict(list)
         for copy in (node for node in body if isinstance(node, Map) and self._is_load(node)):
@@ -105,7 +105,7 @@ class _Roles:
             ring = self._new_ring(tuple(copy.target.tensor for copy in copies), depth, body)
             if is_resident:
                 self.preload += [Sync(SyncKind.PRODUCER_ACQUIRE, ring), *copies]
-            found.append(_Use(ring, (), first, None) if is_resident else _Use(ring, tuple(copies), first, last))
+            found.append(_RingUse(ring, (), first, None) if is_resident else _RingUse(ring, tuple(copies), first, last))
         return found
 
     def _new_ring(self, tiles: tuple[str, ...], slots: int, body: Body) -> str:

@@ -1,1 +1,1 @@
-"""From the Tile form to the Thread form. `distribute.py` is the way in."""
+"""Lowers the Tile form to the Thread form. `distribute.py` is the way in."""

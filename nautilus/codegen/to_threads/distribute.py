@@ -1,4 +1,4 @@
-"""From tiles to threads: the grid, the roles, and each step as the loops of one thread."""
+"""Lowers a kernel from tiles to threads: the grid, the roles, and each step as the loops of one thread."""
 
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +42,7 @@ from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.dtypes import I32, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var, as_int, equal, less, maximum, minimum, product, substitute
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.problem import Problem
 
 BLOCK, TASK = Var("$block"), Var("$task")
@@ -71,7 +71,7 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
     shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]
 
     users = {tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)}
-    for tensor in (x for x in kernel.tiles.values() if x.space == Space.GLOBAL and x.name not in users):
+    for tensor in (x for x in kernel.tiles.values() if x.space == MemorySpace.GLOBAL and x.name not in users):
         size = product(maximum(extent, 0) for extent in tensor.shape) * tensor.dtype.bytes
         workspaces.append(Workspace(tensor.name, Ranges(kernel.sizes).simplify(size)))
     parameters: list[tuple[str, Argument]] = [(name, wanted) for wanted, name in frame.maps.items()]

@@ -145,7 +145,7 @@ def _zero(dtype: DType) -> Expr:
 
 
 def _replaced(root: Expr, done: dict[Expr, Expr]) -> Expr:
-    """With each read replaced, and a choice between a read and a constant made that read's guard."""
+    """Replaces each read, and makes a choice between a read and a constant that read's guard."""
     results = dict(done)
     stack = [root]
     while stack:
@@ -241,7 +241,7 @@ class _Runs:
         return nest(run.loops, TRUE, [load])
 
     def statements(self, target: Address, value: Expr, is_async: bool) -> list[Statement]:
-        """None, if no access can be widened."""
+        """The statements that move whole vectors; none if no access can be widened."""
         storage, written = self.frame.arrays[target.array].dtype, Read(target.array, (target.offset,), value.dtype)
         if is_async and isinstance(value, Read) and (run := self._run(written, value)):
             source, place = self._at(value, run.first), Address(target.array, self._at(target.offset, run.first))

@@ -14,7 +14,7 @@ from nautilus.lang.arith.simplify import Interval, Ranges
 from nautilus.lang.ir.dtypes import I64, U32, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, equal, less, substitute
 from nautilus.schedule.names import fresh
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 WORKERS_BARRIER = 1  # 0 is the whole block's
 
@@ -37,10 +37,10 @@ class ThreadFrame:
         self.intervals = self.known | {THREAD.name: (0, resources.threads - 1)}
 
     def _array(self, tile: Tile) -> Array:
-        if tile.space == Space.GLOBAL:
+        if tile.space == MemorySpace.GLOBAL:
             return Array(tile.name, tile.dtype, "global")
         size = slot_size(tile) * tile.slots
-        if tile.space == Space.SHARED:
+        if tile.space == MemorySpace.SHARED:
             return Array(tile.name, tile.dtype, "shared", size, tile.start)
         return Array(tile.name, tile.dtype, "private" if size * tile.dtype.bytes <= STACK_BYTES else "spilled", size)
 
@@ -101,7 +101,7 @@ class ThreadLoops:
         self.ranges = frame.note(self.intervals)
 
     def loop(self, name: str, extent: int) -> For:
-        """One more unrolled loop, whose variable may then be used."""
+        """Makes one more unrolled loop, whose variable may then be used."""
         self.intervals[name] = (0, extent - 1)
         self.ranges = self.frame.note(self.intervals)
         return For(name, Const(extent), (), unroll=True)
@@ -139,5 +139,5 @@ class ThreadLoops:
 
 
 def without_trivial(loops: Sequence[For]) -> list[For]:
-    """A loop of one iteration is not needed: the simplifier has put 0 for its variable."""
+    """Drops the loops of one iteration, for whose variables the simplifier has put 0."""
     return [loop for loop in loops if loop.stop is not Const(1)]

@@ -7,7 +7,7 @@ from nautilus.codegen.ir.tile import Map, Step, TileKernel
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import FALSE, TRUE, Expr, Op, all_of, at_most, conjuncts, nodes, reads, rewrite, substitute
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.rewrite.mask_bounds import for_every, tests_in
 
 #: For each test or clamp: the condition under which it is settled, and what it then comes to.
@@ -62,7 +62,9 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
         return ranges.simplify(rewrite(expr, lambda node: done.get(node, node), lambda node: bool(node.free)))
 
     for node, (test, result) in choices.items():
-        if not test.free.isdisjoint(axes) and all(kernel.tiles[name].space == Space.GLOBAL for name in test.tensors):
+        if not test.free.isdisjoint(axes) and all(
+            kernel.tiles[name].space == MemorySpace.GLOBAL for name in test.tensors
+        ):
             condition = for_every(settled(test), axes, ranges)
             if condition is not FALSE:
                 conditions.append(condition)

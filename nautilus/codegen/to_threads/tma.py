@@ -10,7 +10,7 @@ from nautilus.codegen.module import TensorMap
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 _OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
 
@@ -38,7 +38,7 @@ def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
 
 def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     tiles, spread = frame.kernel.tiles, ThreadLoops(copy, (), frame)
-    loads = tiles[copy.target.tensor].space == Space.SHARED
+    loads = tiles[copy.target.tensor].space == MemorySpace.SHARED
     (source,) = sources(copy)
     near, far = (copy.target, source) if loads else (source, copy.target)
     tile, tensor = tiles[near.tensor], tiles[far.tensor]

@@ -1,1 +1,1 @@
-"""From a plan to the Tile form. `kernels.py` is the way in."""
+"""Lowers a plan to the Tile form. `kernels.py` is the way in."""

@@ -31,7 +31,7 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.checked_sums import is_checked
-from nautilus.schedule.plan.plan import Accumulated, KernelPlan, LaunchConfig, Member, Plan, Space
+from nautilus.schedule.plan.plan import Accumulated, KernelPlan, LaunchConfig, Member, MemorySpace, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, LinearForm, in_regions, regions_of, size_ranges
 from nautilus.schedule.rewrite.online_reduce import RUNNING
@@ -148,7 +148,7 @@ def _overall(member: Member, plan: Plan) -> Tile:
 
 def _rows(member: Member, role: str, count: Expr, plan: Plan) -> Tile:
     shape, dtype = (count, simplify(product(plan.buffer_of(member.name).shape))), _reducer(member).start.dtype.carrier
-    return Tile(f"{member.name}.{role}", dtype, shape, Space.GLOBAL, View.dense(shape))
+    return Tile(f"{member.name}.{role}", dtype, shape, MemorySpace.GLOBAL, View.dense(shape))
 
 
 def _flat(name: str, subscripts: Sequence[Expr], plan: Plan) -> Expr:

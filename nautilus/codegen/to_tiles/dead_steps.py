@@ -22,7 +22,7 @@ from nautilus.codegen.ir.tile import (
     walk,
 )
 from nautilus.lang.ir.expr import FALSE, ONE
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 
 def without_dead_steps(kernel: TileKernel) -> TileKernel:
@@ -31,7 +31,7 @@ def without_dead_steps(kernel: TileKernel) -> TileKernel:
     while body != before:
         live = {name for step in steps(body) for name in tiles_read([step]) - {step.target.tensor}}
         live |= {step.target.tensor for step in steps(body) if isinstance(step, Scan) and step.into.tensor in live}
-        live |= {name for name, tile in kernel.tiles.items() if tile.space == Space.GLOBAL}
+        live |= {name for name, tile in kernel.tiles.items() if tile.space == MemorySpace.GLOBAL}
         before, body = body, expand(body, partial(_kept, live=live))
     body = _without_idle_barriers(body)
     used = tiles_read(body) | tiles_written(body)

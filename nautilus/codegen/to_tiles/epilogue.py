@@ -7,7 +7,7 @@ from nautilus.codegen.ir.tile import Axis, Map, Node, SerialLoop, Tile, expand
 from nautilus.codegen.to_tiles.tile_table import TileTable, axes_of
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, reads, substitute
 from nautilus.schedule.plan.caches import points
-from nautilus.schedule.plan.plan import Cache, Member, Space, StagedWrite
+from nautilus.schedule.plan.plan import Cache, Member, MemorySpace, StagedWrite
 from nautilus.schedule.plan.staged_writes import filling_loops
 
 
@@ -18,10 +18,10 @@ def into_staging(
     place = _place_of_result(staged.cache, member, tiles)
     if staged.is_full and all(tiles.holds(read) is TRUE for read in reads(value)):
         mask = TRUE  # results beyond the tensor's end are never stored, so they may be anything
-    if staged.cache.space == Space.SHARED or member.stage.reducer is None:
+    if staged.cache.space == MemorySpace.SHARED or member.stage.reducer is None:
         return [Map(place, value, axes, mask)]
     # An accumulator cannot change its layout, so this tile passes results to the threads that store them.
-    finished = tiles.local(member.name, "finished", value.dtype, axes, Space.CHIP)
+    finished = tiles.local(member.name, "finished", value.dtype, axes, MemorySpace.CHIP)
     return [Map(finished, value, axes, mask), Map(place, finished, axes, mask)]
 
 
@@ -51,7 +51,7 @@ def _in_pieces(body: Sequence[Node], store: Map, cache: Cache, width: int, tiles
     staging, staged = tiles.tiles[cache.name], store.value
     assert isinstance(staged, Read)
     dtype = staging.dtype.carrier
-    held = Tile(f"{cache.tensor}.result", dtype, staging.shape, Space.CHIP, tensor=cache.tensor, span=cache.span)
+    held = Tile(f"{cache.tensor}.result", dtype, staging.shape, MemorySpace.CHIP, tensor=cache.tensor, span=cache.span)
 
     def hold(node: Node) -> list[Node]:
         if not isinstance(node, Map) or node.target.tensor != cache.name:

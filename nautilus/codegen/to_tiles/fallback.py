@@ -14,13 +14,13 @@ from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
 from nautilus.lang.sema.operators import logic
-from nautilus.schedule.plan.plan import LaunchConfig, Plan, Space
+from nautilus.schedule.plan.plan import LaunchConfig, MemorySpace, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import Accumulation, scaled_by, size_ranges
 from nautilus.schedule.rewrite.mask_bounds import negation
 
 FLAG = "$fallback"  # its workspace
-_FLAG_TILE = Tile(FLAG, BOOL, (ONE,), Space.GLOBAL, View((ONE,)))
+_FLAG_TILE = Tile(FLAG, BOOL, (ONE,), MemorySpace.GLOBAL, View((ONE,)))
 _FLAG = Read(_FLAG_TILE.name, (ZERO,), BOOL)
 _MAGNIFYING = 2.0**10  # what underflow has lost shows only next to the least numbers, unless it is scaled by this
 

@@ -1,4 +1,4 @@
-"""From a plan to the Tile form: its kernels in order, with those that start and finish accumulated members."""
+"""Lists a plan's kernels in the Tile form, with those that start and finish accumulated members."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

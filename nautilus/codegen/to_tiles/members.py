@@ -29,7 +29,7 @@ from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 
 
 class MemberBuilder:
-    """With `only_totals`, a scan leaves out its results and stores the total of each block."""
+    """Builds the steps of one member. With `only_totals`, a scan stores each block's total and no results."""
 
     def __init__(self, member: Member, kernel: KernelPlan, tiles: TileTable, only_totals: bool = False) -> None:
         self.member, self.kernel, self.tiles, self.plan, self.only_totals = (

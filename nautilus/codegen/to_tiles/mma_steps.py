@@ -9,7 +9,7 @@ from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op, Read, all_of, reads, select
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Member, Space
+from nautilus.schedule.plan.plan import Member, MemorySpace
 
 
 def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, tiles: TileTable) -> list[Node]:
@@ -54,7 +54,7 @@ def _kept_by_any(
     axes = tuple(axis.unbound() for axis in axes if axis.name in condition.free)
     own = tuple(axis for axis in axes if axis.name in operand.free)
     total = tiles.local(stage, f"any_{side}", BOOL, own)
-    kept = tiles.local(stage, f"needed_{side}", BOOL, own, Space.CHIP)
+    kept = tiles.local(stage, f"needed_{side}", BOOL, own, MemorySpace.CHIP)
     inside = all_of(tiles.holds(read) for read in reads(condition))
     search = Reduce(total, "or", all_of([inside, condition]), axes)
     return [Map(total, FALSE, own), search, Sync(SyncKind.MERGE, "or", places=(total,)), Map(kept, total, own)], kept

@@ -12,7 +12,7 @@ from nautilus.lang.ir.dtypes import BF16, F32
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Read, Var, as_int, maximum, minimum, select
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.copies import contiguous_axis
-from nautilus.schedule.plan.plan import Buffer, LaunchConfig, Plan, Space
+from nautilus.schedule.plan.plan import Buffer, LaunchConfig, MemorySpace, Plan
 from nautilus.schedule.plan.repack import memory_order
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import size_ranges
@@ -90,10 +90,10 @@ def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> Ti
     place = tuple(map(known.simplify, [*starts[:-2], *map(Expr.__add__, starts[-2:], inner)]))
 
     view = View(tuple(run.theirs for run in runs), original.view.alignment)
-    theirs = Tile(original.name, original.dtype, tuple(run.extent for run in runs), Space.GLOBAL, view)
+    theirs = Tile(original.name, original.dtype, tuple(run.extent for run in runs), MemorySpace.GLOBAL, view)
     names = [piece_name(buffer.name, n) for n in range(buffer.pieces)] if buffer.pieces > 1 else [buffer.name]
     shape, view = tuple(run.padded for run in runs), View(tuple(run.ours for run in runs))
-    ours = [Tile(own, buffer.dtype, shape, Space.GLOBAL, view) for own in names]
+    ours = [Tile(own, buffer.dtype, shape, MemorySpace.GLOBAL, view) for own in names]
     source, targets = (ours[0], [theirs]) if is_output else (theirs, ours)
     tiles, body = [theirs, *ours], []
     value = select(
@@ -101,7 +101,7 @@ def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> Ti
     )
     if transposes:  # an odd number of words in a row lets threads go down a column without meeting in a bank
         shape, pad = tuple(Const(axis.extent) for axis in axes), max(BANK_BYTES // source.dtype.bytes, 1)
-        tiles.append(Tile(f"{name}.turned", source.dtype, shape, Space.SHARED, pad=pad, tensor=original.name))
+        tiles.append(Tile(f"{name}.turned", source.dtype, shape, MemorySpace.SHARED, pad=pad, tensor=original.name))
         body.append(Map(Read(tiles[-1].name, inner, source.dtype), value, axes))
         value = body[-1].target
     for target, piece in zip(targets, pieces_of(value, buffer.pieces), strict=True):

@@ -6,7 +6,7 @@ from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import Read, Var, all_of, as_int, less
 from nautilus.schedule.directives import Level
-from nautilus.schedule.plan.plan import Member, Space
+from nautilus.schedule.plan.plan import Member, MemorySpace
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import extent_of
 
@@ -38,14 +38,14 @@ def with_carry(
         return [Map(total, scan.start, axes), *loops]
     others = [axis for axis in member.stage.axes if axis.name != scan.index]
     shape = (first.extent, *(simplify(extent_of(axis)) for axis in others))
-    parts = Tile(f"{name}.parts", total.dtype.carrier, shape, Space.GLOBAL, View.dense(shape))
+    parts = Tile(f"{name}.parts", total.dtype.carrier, shape, MemorySpace.GLOBAL, View.dense(shape))
     row = [member.indices[axis.name] - axis.lo for axis in others]
     if only_totals:
         own, merge = tiles.at(parts, [first.var, *row]), Sync(SyncKind.MERGE, scan.combine, places=(total,))
         return [Map(total, scan.start, axes), *loops, merge, Map(own, total, axes, tiles.holds(own))]
     free, part = tuple(axis.unbound() for axis in axes), Var(f"{name}.part")
     earlier = tiles.local(name, "earlier", total.dtype, free)
-    known = tiles.local(name, "first", total.dtype, free, Space.CHIP)
+    known = tiles.local(name, "first", total.dtype, free, MemorySpace.CHIP)
     theirs = tiles.at(parts, [part, *row])
     mask = all_of([less(first.var, part) if scan.is_backward else less(part, first.var), tiles.holds(theirs)])
     update: Node

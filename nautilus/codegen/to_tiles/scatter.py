@@ -8,7 +8,7 @@ from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, all_of, at_most, less, reads, select
 from nautilus.schedule.plan.caches import points
-from nautilus.schedule.plan.plan import Cache, Member, Space, StagedWrite
+from nautilus.schedule.plan.plan import Cache, Member, MemorySpace, StagedWrite
 from nautilus.schedule.rewrite.computation import Scatter
 
 
@@ -18,7 +18,7 @@ def scatter_terms(member: Member, axes: tuple[Axis, ...], mask: Expr, tiles: Til
     kept = all_of([mask, tiles.resolve(scatter.where, member)])
 
     def loaded(role: str, value: Expr) -> Map:
-        tile = tiles.local(member.name, role, value.dtype.carrier, axes, Space.CHIP)
+        tile = tiles.local(member.name, role, value.dtype.carrier, axes, MemorySpace.CHIP)
         return Map(tile, select(kept, value, Const(0, value.dtype)), axes)
 
     subscripts, tests = [], [kept]
@@ -59,4 +59,4 @@ def _scatter(member: Member) -> Scatter:
 
 def _in_shared(cache: Cache, counts: Sequence[Expr], member: Member, tiles: TileTable) -> Read:
     shape, dtype = tuple(Const(part.extent) for part in cache.region), _scatter(member).start.dtype.carrier
-    return tiles.at(Tile(cache.name, dtype, shape, Space.SHARED, tensor=member.name, span=cache.span), counts)
+    return tiles.at(Tile(cache.name, dtype, shape, MemorySpace.SHARED, tensor=member.name, span=cache.span), counts)

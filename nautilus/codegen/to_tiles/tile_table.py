@@ -13,7 +13,7 @@ from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.operand_formats import plain_read
-from nautilus.schedule.plan.plan import Buffer, Cache, KernelPlan, Lane, Member, Plan, Space
+from nautilus.schedule.plan.plan import Buffer, Cache, KernelPlan, Lane, Member, MemorySpace, Plan
 from nautilus.schedule.plan.sliding_window import renewal
 from nautilus.schedule.rewrite.computation import clamp, shapes_of
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
@@ -45,7 +45,9 @@ class TileTable:
         self.tiles.setdefault(tile.name, tile)
         return Read(tile.name, tuple(map(self.plan.ranges.simplify, subscripts)), dtype or tile.dtype)
 
-    def local(self, stage: str, role: str, dtype: DType, axes: Sequence[Axis], space: Space = Space.REGISTER) -> Read:
+    def local(
+        self, stage: str, role: str, dtype: DType, axes: Sequence[Axis], space: MemorySpace = MemorySpace.REGISTER
+    ) -> Read:
         """The element, for each point of some axes, of a tile that a stage has for its own use."""
         tile = Tile(f"{stage}.{role}", dtype.carrier, tuple(Const(axis.extent) for axis in axes), space, tensor=stage)
         return self.at(tile, [Var(axis.name) for axis in axes], dtype)
@@ -61,7 +63,7 @@ class TileTable:
         storage = buffer.dtype if buffer else self.plan.members[cache.tensor].stage.storage
         tile = self.tiles.get(cache.name) or Tile(
             cache.name,
-            storage.carrier if cache.space == Space.REGISTER else storage,
+            storage.carrier if cache.space == MemorySpace.REGISTER else storage,
             _shape_of(cache),
             cache.space,
             pad=cache.pad,
@@ -83,7 +85,7 @@ class TileTable:
             f"{member.name}.{role}" if role else member.name,
             member.stage.storage,
             _shape_of(member),
-            Space.CHIP,
+            MemorySpace.CHIP,
             renewal=renewal(member, self.plan),
             is_carried=window is not None,
             tensor=member.stage.made_for or member.name,
@@ -99,7 +101,7 @@ class TileTable:
     def in_memory(self, buffer: Buffer, subscripts: Iterable[Expr], dtype: DType | None = None, of: str = "") -> Read:
         """An element of a buffer in global memory, which may be a workspace `of` some stage."""
         shape = tuple(map(self.plan.ranges.simplify, buffer.stored))
-        tile = Tile(buffer.name, buffer.dtype, shape, Space.GLOBAL, buffer.view, tensor=of or buffer.name)
+        tile = Tile(buffer.name, buffer.dtype, shape, MemorySpace.GLOBAL, buffer.view, tensor=of or buffer.name)
         return self.at(tile, [s - axis.lo for s, axis in zip(subscripts, buffer.axes, strict=True)], dtype)
 
     def element(
@@ -157,7 +159,7 @@ class TileTable:
         return self.plan.ranges.simplify(within(read.args, self.tiles[read.tensor].shape))
 
     def pieces(self, value: Expr) -> list[Expr]:
-        """For a masked read of a tensor that is repacked in pieces, or of its cache: the same read of each."""
+        """The same read of each piece, for a masked read of a tensor that is repacked in pieces, or of its cache."""
         match value:
             case Op("select", (test, inner, Const(0))):
                 return [select(test, piece, Const(0, piece.dtype)) for piece in self.pieces(inner)]

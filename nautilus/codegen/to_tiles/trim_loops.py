@@ -22,7 +22,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.expr import ZERO, Expr, Var, all_of, as_int, conjuncts, maximum, minimum, reads
 from nautilus.schedule.directives import Merge
-from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Space
+from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, MemorySpace
 from nautilus.schedule.plan.sites import loops_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, for_some, hull
@@ -72,7 +72,7 @@ def _may_skip_iterations(
     slides = any(member.window and member.window.loop.id == loop.name for member in kernel.members)
     added_to = {member.name for member in writers if member.site and member.site.stage == owner.name}
     written = (tiles.tiles[name] for name in tiles_written(loop.body))
-    stores = any(tile.space == Space.GLOBAL and tile.tensor not in added_to for tile in written)
+    stores = any(tile.space == MemorySpace.GLOBAL and tile.tensor not in added_to for tile in written)
     return not (slides or stores or any(is_sync(node, SyncKind.CLUSTER_BARRIER) for node in walk(loop.body)))
 
 
@@ -84,7 +84,9 @@ def _own_axes(loop: SerialLoop, owner: Member, inside: Sequence[Axis], tiles: Ti
     if not all(x.depth == 1 if isinstance(x, Map) else isinstance(x, Reduce) and not x.mma for x in work):
         return ()
     spaces = {tiles.tiles[name].space for name in tiles_read(work) | tiles_written(work)}
-    if not spaces <= {Space.GLOBAL, Space.REGISTER} or any(isinstance(x, Reduce) and x.is_atomic for x in work):
+    if not spaces <= {MemorySpace.GLOBAL, MemorySpace.REGISTER} or any(
+        isinstance(x, Reduce) and x.is_atomic for x in work
+    ):
         return ()
     rows = {loop.id for loop in owner.threaded if not loop.reduces}
     data = reads(tiles.resolve(reduction.where, owner, served=False))

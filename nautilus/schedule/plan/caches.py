@@ -15,15 +15,15 @@ from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, Space
+from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, MemorySpace
 from nautilus.schedule.plan.sites import Access, Path, loops_of, path_to
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
 
 _AXIS_NAMES = "ijklmn"  # for the variables of a cache that serves only other caches
 
 
-def space_of(cache: Directive) -> Space:
-    return Space(word(cache.args[0]))
+def space_of(cache: Directive) -> MemorySpace:
+    return MemorySpace(word(cache.args[0]))
 
 
 def via_of(cache: Directive) -> Via:
@@ -39,7 +39,9 @@ def serve(tensor: str, plan: PartialPlan) -> list[Access]:
         message = f"{tensor} is rolled or stored from inside another kernel, so it cannot be cached"
         raise ScheduleError(message, directives[0].span, "remove the cache, or use compute_root()")
     earlier = len(plan.caches)
-    for directive in sorted(directives, key=lambda d: (-len(loops_around(d, plan)[0]), space_of(d) == Space.SHARED)):
+    for directive in sorted(
+        directives, key=lambda d: (-len(loops_around(d, plan)[0]), space_of(d) == MemorySpace.SHARED)
+    ):
         accesses = _served_by(directive, accesses, plan)
     for cache in list(plan.caches.values())[earlier:]:
         check_options(cache, False, plan)
@@ -51,7 +53,7 @@ def _served_by(directive: Directive, accesses: list[Access], plan: PartialPlan) 
     tensor, site, (path, private) = subject(directive), site_of(directive), loops_around(directive, plan)
     scope = plan.scope(site, path, private)
     groups = scope.grouped(access for access in accesses if access.is_inside(path, private))
-    if space_of(directive) == Space.REGISTER:  # registers have no addresses, so gathers stay in memory
+    if space_of(directive) == MemorySpace.REGISTER:  # registers have no addresses, so gathers stay in memory
         groups = [group for group in groups if not any(access.is_gather for access in group)] or groups
     if not groups:
         message = f"this cache serves no read of {tensor} inside {site.stage}.{site.loop}"
@@ -75,7 +77,7 @@ def loops_around(cache: Directive, plan: PartialPlan) -> tuple[Path, tuple[Loop,
     if site.stage not in plan.members:
         message = f"{site.stage} does not read {tensor}, or has no loops since it is inlined"
         raise ScheduleError(message, site.span, _where_read(tensor, plan))
-    private = plan.members[site.stage].threaded if space_of(cache) == Space.REGISTER else ()
+    private = plan.members[site.stage].threaded if space_of(cache) == MemorySpace.REGISTER else ()
     return path_to(site, plan.members), private
 
 
@@ -122,7 +124,7 @@ def points(cache: Cache) -> tuple[Expr, ...]:
 
 def check_options(cache: Cache, writes: bool, plan: PartialPlan) -> None:
     """Refuses options that do not go together, or that the hardware cannot serve for this array."""
-    if cache.space == Space.REGISTER and (cache.pad is not None or cache.swizzle or cache.width):
+    if cache.space == MemorySpace.REGISTER and (cache.pad is not None or cache.swizzle or cache.width):
         raise ScheduleError("pad, swizzle and width are options of a cache in shared memory", cache.span)
     if cache.width and not writes:
         raise ScheduleError(

@@ -8,7 +8,7 @@ from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
 from nautilus.lang.ir.expr import ONE, Expr, as_int
 from nautilus.lang.ir.limits import LONGEST_AXIS_IN_32_BITS
 from nautilus.schedule.plan.footprints import Footprint
-from nautilus.schedule.plan.plan import Buffer, Cache, Space
+from nautilus.schedule.plan.plan import Buffer, Cache, MemorySpace
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.targets import Target
 
@@ -46,7 +46,7 @@ def copy_obstacle(cache: Cache, buffer: Buffer | None, writes: bool, target: Tar
         return None
     if cache.via not in target.instructions:
         return f"{target.name} does not have it"
-    if buffer is None or cache.space != Space.SHARED:
+    if buffer is None or cache.space != MemorySpace.SHARED:
         return "that copies only between global and shared memory"
     if cache.via == Via.TMA:
         return tma_obstacle(buffer, cache.region, writes)

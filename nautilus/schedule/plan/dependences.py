@@ -36,7 +36,7 @@ class Dependences:
 
     @staticmethod
     def as_written(algorithm: Algorithm) -> "Dependences":
-        """Before any stage is inlined."""
+        """The dependences before any stage is inlined."""
         reads = {}
         for stage in algorithm.stages:
             reduction = stage.reduction

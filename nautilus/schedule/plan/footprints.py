@@ -72,12 +72,12 @@ def access_range(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> Acc
             return None
         low, width = found
         base += linear(low if coefficient > 0 else low + (width - 1)) * coefficient
-        terms += [(abs(coefficient), width)] * (width > 1)
+        terms += [(abs(coefficient), width)] if width > 1 else []
     return AccessRange(Linear(base.terms).expr, base.constant, tuple(terms))
 
 
 def _atom_range(atom: Expr, fixed: Collection[str], ranges: Ranges) -> tuple[Expr, int] | None:
-    """Its least value, and how many follow from there."""
+    """The least value of one term of a subscript, and how many values follow from there."""
     if not atom.tensors and all(name in fixed for name in atom.free):
         return atom, 1
     lo, hi = ranges.bounds(atom)

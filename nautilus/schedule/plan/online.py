@@ -24,7 +24,7 @@ def roll_site(reduction: str, plan: PartialPlan) -> Site:
 
 
 def around_accumulator(reduction: Member, site: Site, path: Path) -> Path:
-    """Of the path to a roll's site, the loops that stand around the accumulators. Refuses a site that cannot roll."""
+    """The loops that stand around the accumulators of a roll. Refuses a site that cannot roll."""
     chunk_to_chunk = [loop for loop in reduction.nest.loops if loop.reduces and not loop.is_bound]
     start = next((at for at, loop in enumerate(path) if loop in chunk_to_chunk), len(path))
     where = f"cannot roll at {site.stage}.{site.loop}"

@@ -53,7 +53,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Stored:
-    """The member's results are written to global memory."""
+    """The mode of a member whose results are written to global memory once."""
 
     owner: Expr = TRUE  # which iterations write, where several compute the same results
 
@@ -174,7 +174,7 @@ class Member:
         return sum(self.nest.position(loop.name) <= self.nest.position(site.loop) for loop in self.serial)
 
 
-class Space(StrEnum):
+class MemorySpace(StrEnum):
     """A kind of memory."""
 
     GLOBAL = "global"
@@ -190,7 +190,7 @@ class Cache:
     name: str
     tensor: str
     source: str  # the tensor, or a cache further out
-    space: Space
+    space: MemorySpace
     site: Site
     region: tuple[Footprint, ...]
     private: tuple[Loop, ...]

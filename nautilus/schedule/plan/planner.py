@@ -45,7 +45,7 @@ def apply_schedule(problem: Problem, schedule: Schedule) -> Plan:
 
 
 class Planner(PartialPlan):
-    """Each stage is located, opened and closed in turn. Between those steps, completion may add directives."""
+    """Plans one stage after another: locates, opens and closes it. Between those, completion may add directives."""
 
     def __init__(self, problem: Problem, directives: Sequence[Directive], placement: Placement) -> None:
         super().__init__(problem, directives, placement)
@@ -128,7 +128,7 @@ class Planner(PartialPlan):
                 self._narrow(operand)
 
     def _indexed(self, member: Member) -> Member:
-        """With the map from its indices to the loops, and the conditions that come with loops that it shares."""
+        """Gives a member the map from its indices to the loops, and the conditions of the loops that it shares."""
         stage, counts = member.stage, member.nest.counts
         indices: dict[str, Expr] = {}
         tails: list[Expr] = []

@@ -7,7 +7,7 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Cache, Member, Plan, Space, Window
+from nautilus.schedule.plan.plan import Cache, Member, MemorySpace, Plan, Window
 from nautilus.schedule.plan.sites import path_to
 from nautilus.schedule.schedule import site_of
 
@@ -58,7 +58,7 @@ def renewal(item: Member | Cache, plan: Plan) -> float:
         window = item.window
     else:
         loop = plan.members[item.site.stage].nest.loop(item.site.loop)
-        window = _window(item.region, loop) if item.space == Space.REGISTER and loop.mark else None
+        window = _window(item.region, loop) if item.space == MemorySpace.REGISTER and loop.mark else None
     if window is None:
         return 1
     count, extent = size_of([window.loop]), item.region[window.axis].extent

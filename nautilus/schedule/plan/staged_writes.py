@@ -9,7 +9,7 @@ from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Space, StagedWrite
+from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, MemorySpace, StagedWrite
 from nautilus.schedule.plan.writes import once_in_cluster
 from nautilus.schedule.schedule import site_of
 
@@ -28,7 +28,7 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
     for loop in (loop for loop in path if loop.reduces and not loop.is_bound):
         message = f"the write of {name} cannot be staged at {site.loop}: it has no result inside {loop.name}"
         raise ScheduleError(message, site.span, f"use a loop outside {loop.name}")
-    if member.stage.scatter and (space_of(directive) != Space.SHARED or len(directive.options) > 1):
+    if member.stage.scatter and (space_of(directive) != MemorySpace.SHARED or len(directive.options) > 1):
         message = f"the totals of {name} can be kept only in plain shared memory"
         raise ScheduleError(message, directive.span, f"write cache(shared, at={site.stage}.{site.loop})")
     private = tuple(loop for loop in private if not loop.reduces)

@@ -20,7 +20,7 @@ from nautilus.schedule.schedule import option, word
 
 
 def root_write(root: Member) -> Stored | Accumulated:
-    """A root is accumulated if it scatters, or if blocks or launches share its reduction (split-K)."""
+    """How a root is written: accumulated if it scatters, or if blocks or launches share its reduction (split-K)."""
     if root.stage.scatter:
         return Accumulated(Merge.ATOMIC)
     sharing = tuple(x for x in (root.nest.launch_loop, *root.nest.bound_to(Level.BLOCK)) if x and x.reduces)

@@ -69,13 +69,14 @@ class _Levels:
         return Reduction(self.reduction.kind, (Range(self.index, lo, hi),), where, (hull,))
 
     def _is_needed(self, lo: Expr, hi: Expr, factor: int, chunks: Range) -> Expr:
-        """Where rows follow each other, a chunk in which one starts is inside none. A last flag says if they do not."""
+        """Whether a chunk may lie inside a row. None does in which a row starts, if rows follow each other."""
         row, last = Var(self.rows.name), self.rows.hi - 1
         follows = Op(
             "or", (equal(row, last), at_most(hi, substitute(lo, {self.rows.name: minimum(row + 1, last)}))), BOOL
         )
         inside = select(all_of([less(0, lo % factor), less(lo // factor, chunks.hi)]), lo // factor, chunks.lo - 1)
         flag = select(all_of([at_most(lo, hi), follows]), inside, chunks.hi)
+        # One flag past the last chunk says that the rows do not follow each other.
         search = Reduction("any", (self.rows,), equal(self.chunk, flag), (self.rows,))
         cut = self._add("cut", [replace(chunks, hi=simplify(chunks.hi + 1))], TRUE, search)
         return Op("or", (Op("not", (cut,), BOOL), cut.with_args((chunks.hi,))), BOOL)

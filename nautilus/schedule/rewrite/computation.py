@@ -57,7 +57,7 @@ class LinearForm:
 
 @dataclass(frozen=True)
 class PrefixScan(LinearForm):
-    """Each result has the terms up to its own along an index, or from its own on."""
+    """A scan: each result has the terms up to its own along an index, or from its own on."""
 
     index: str
     is_backward: bool
@@ -65,7 +65,7 @@ class PrefixScan(LinearForm):
 
 @dataclass(frozen=True)
 class Scatter(LinearForm):
-    """Each term goes to the result at these subscripts, if there is one."""
+    """A scatter: each term goes to the result at these subscripts, if there is one."""
 
     axes: tuple[Range, ...]  # of the results
     subscripts: tuple[Expr, ...]

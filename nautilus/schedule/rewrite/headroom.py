@@ -32,7 +32,7 @@ def with_headroom(expr: Expr, wrapping: Wrapping, ranges: Ranges) -> Expr:
         return (near.expr, wrapped(wide.expr)) if has_both else None
 
     def subscript(total: Expr) -> Expr:
-        """It is in bounds wherever it is used, so it has not overflowed."""
+        """Rewrites a subscript, which is in bounds wherever it is used, and so has not overflowed."""
         return found[0] + saturated(found[1]) if (found := parts(total)) else total
 
     def test(name: str, other: Expr, total: Expr) -> Expr | None:

@@ -100,7 +100,7 @@ def for_every(condition: Expr, varying: Collection[str], ranges: Ranges) -> Expr
 
 
 def exactly_for_some(condition: Expr, varying: Collection[str], ranges: Ranges) -> Expr | None:
-    """As `for_some`, but None if a part of the condition is beyond bounds."""
+    """The condition that `for_some` gives, or None if bounds cannot say a part of it."""
     unknown = Var(".unknown", BOOL)
     found = _over_tile(condition, varying, ranges, every=False, unknown=unknown)
     return None if unknown.name in found.free else found

@@ -35,7 +35,7 @@ def split_mask(expr: Expr, fill: float) -> tuple[Expr, Expr]:
 
 
 def logarithm_of_base(expr: Expr) -> float:
-    """For an exponential, whose last operand is its exponent; 0 for anything else."""
+    """The logarithm of an exponential's base; 0 for anything else. The exponent is the last operand."""
     match expr:
         case Op("exp" | "exp2" as name, _):
             return 1 if name == "exp" else math.log(2)
@@ -55,14 +55,14 @@ def split_scale(expr: Expr) -> tuple[Expr, float]:
 
 @dataclass(frozen=True)
 class Separation:
-    """An exponent is slope * (x - r) + rest."""
+    """An exponent taken apart as slope * (x - r) + rest."""
 
     slope: Polynomial
     rest: Polynomial
 
 
 def separate(exponent: Expr, x: Expr, r: Expr, indices: Collection[str]) -> Separation | None:
-    """None, unless the slope and the rest are the same for all values of these indices."""
+    """Takes an exponent apart, if the slope and the rest are the same for all values of these indices."""
 
     def moving(monomial: Monomial) -> Monomial:
         return frozenset(item for item in monomial if not item[0].free.isdisjoint(indices))

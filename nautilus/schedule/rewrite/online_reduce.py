@@ -53,7 +53,9 @@ def roll(
     stages: Mapping[str, Computation], outer: str, online: Collection[str], on_chip: Collection[str], ranges: Ranges
 ) -> dict[str, Computation]:
     """The stages once the `online` reductions advance in a loop of the `outer` one."""
-    group = _Group(dict(stages), outer, [name for name in stages if name in online or name == outer], on_chip, ranges)
+    group = _SharedLoop(
+        dict(stages), outer, [name for name in stages if name in online or name == outer], on_chip, ranges
+    )
     group.check_ranges()
     group.absorb_maps()
     shrinks = group.shrinks_weights()
@@ -71,7 +73,7 @@ def _reduction(stage: Computation) -> Accumulation:
 
 
 @dataclass
-class _Group:
+class _SharedLoop:
     """The reductions that share one loop, and the stages that are made for them."""
 
     stages: dict[str, Computation]
@@ -191,7 +193,7 @@ def _split_term(extreme: Computation) -> tuple[Expr, Expr]:
 class _Term:
     """Takes out of one member's term all that it reads of the others."""
 
-    def __init__(self, group: _Group, stage: Computation, shrinks: bool) -> None:
+    def __init__(self, group: _SharedLoop, stage: Computation, shrinks: bool) -> None:
         self.shrinks = shrinks
         self.group, self.stage, self.reduction, self.dtype = group, stage, _reduction(stage), stage.value.dtype
         self.indices = {r.name for r in self.reduction.ranges}

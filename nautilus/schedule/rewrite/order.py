@@ -45,10 +45,10 @@ def are_legal(algorithm: Algorithm, placement: Placement) -> bool:
 
 def _rolled_in_order(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
     stages, groups = before_rolling(algorithm, placement), defaultdict(set)
-    for name, host in sorted(placement.rolled):
-        groups[host].add(name)
-    for host, guests in groups.items():
-        stages = roll(stages, host, guests, placement.on_chip, Ranges(size_ranges(algorithm)))
+    for name, outer in sorted(placement.rolled):
+        groups[outer].add(name)
+    for outer, online in groups.items():
+        stages = roll(stages, outer, online, placement.on_chip, Ranges(size_ranges(algorithm)))
     for name, stage in stages.items():
         if algorithm.is_fallback and stage.reduction and stage.reduction.moved_factors:
             raise ScheduleError(f"without its scale, a term of {name} could overflow", stage.span)

@@ -25,7 +25,7 @@ class Phase:
 
 
 def phases_of(stage: Stage) -> dict[str, Phase]:
-    """By the reduction's index. Each has an axis of its own."""
+    """The phase of each reduction index that has one. Each has an axis of its own."""
     reduction, found = stage.reduction, dict[str, Phase]()
     if reduction is None or reduction.ranges != reduction.hull or reduction.kind in ("mean", "argmin", "argmax"):
         return found

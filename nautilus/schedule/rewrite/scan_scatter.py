@@ -1,4 +1,4 @@
-"""Two kinds of masked reduction that need only linear work.
+"""Recognizes scans and scatters, two kinds of masked reduction that need only linear work.
 
 A scan keeps the terms up to its own index, so each result is the one before it and one more term. A scatter keeps the
 terms whose subscript equals its own index, so each term can go straight to its result.
@@ -81,7 +81,7 @@ def _may_scatter_floats(algorithm: Algorithm) -> bool:
 
 
 def _counts_if(stage: Computation, reduction: Accumulation) -> Expr:
-    """A term is left out by the reduction's condition, and from a sum also by choosing 0."""
+    """The condition under which a term counts: the reduction's own, and in a sum also that of a choice of 0."""
     value = stage.value
     while isinstance(value, Op) and value.name in ("promote", "cast"):
         (value,) = value.args

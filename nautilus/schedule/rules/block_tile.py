@@ -22,7 +22,7 @@ _MOST_PER_THREAD = 8  # along an index, where the user has bound the threads
 
 
 class BlockTile:
-    """The fastest indices are holes. Slower ones fill the tile up, if those are short."""
+    """Chooses a block's tile. The fastest indices are holes; slower ones fill the tile up, if those are short."""
 
     def __init__(self, draft: StageDraft, context: Context, parted: list[str]) -> None:
         self.draft, self.context, self.root, self.fused = draft, context, draft.name, context.fused(draft.name)

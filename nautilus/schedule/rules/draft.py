@@ -28,7 +28,7 @@ class WrittenSites:
 
 
 class StageDraft:
-    """Each move appends a directive. To *cut* an index is to part its loops into `outer` ones and a tile."""
+    """A stage's loops while rules shape them. To *cut* an index is to part its loops into `outer` ones and a tile."""
 
     def __init__(self, problem: Problem, member: Member, written: WrittenSites) -> None:
         self.member, self.stage, self.nest, self.name = member, member.stage, member.nest, member.name

@@ -170,7 +170,7 @@ class Partitioner:
             return reversed(rank)
 
     def ranks(self) -> dict[str, tuple[int, ...]]:
-        """Of the stages whose consumers are placed, the lowest goes next. Those with most axes so become the roots."""
+        """The order in which ready stages are placed, lowest first. Those with most axes so become the roots."""
         return {name: (-len(stage.axes), -self.position[name]) for name, stage in self.stages.items()}
 
     def assign(self, stage: Computation) -> None:
@@ -309,7 +309,7 @@ class Partitioner:
         return index_map, halo
 
     def _index_map_in(self, root: str, stage: Computation, uses: list[Use]) -> tuple[IndexMap, int]:
-        """As `_index_map`. Without uses, a stage follows the root's indices of the same name and range."""
+        """A stage's index map and halo. Without uses, it follows the root's indices of the same name and range."""
         if uses:
             return self._index_map(stage, uses)
         shared = {axis.name: (root, axis.name) if axis in self.stages[root].axes else None for axis in stage.axes}

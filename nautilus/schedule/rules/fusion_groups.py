@@ -139,7 +139,7 @@ class _ModelPartitioner(InliningPartitioner):
         return [use for use in self.graph.uses_of(stage.name) if _is_reused(use.read, self.stages[use.reader])]
 
     def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
-        """So must an operand, which can then be copied in bulk; and what the epilogue of a matmul would gather."""
+        """Whether a stage must be stored: also an operand, for bulk copies, and what an epilogue would gather."""
         if any(use in uses for use in self._operand_uses(stage)) or super().must_come_from_memory(stage, uses):
             return True
         gathers = (use for use in self.graph.uses_of(stage.name) if not self.is_in_step(use))

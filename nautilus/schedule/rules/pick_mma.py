@@ -135,7 +135,7 @@ def _with_column(
 
 
 def _with_format(found: Contraction, stage: Computation, is_asked: bool, context: Context) -> Contraction:
-    """With its operands, and the fastest instruction that takes them; or else on ordinary cores."""
+    """Gives a contraction its operands and the fastest instruction that takes them; or else ordinary cores."""
     sides, planner = (
         operands(stage, varies_with(found.row, found.group or 1), varies_with(found.column)),
         context.planner,
@@ -162,7 +162,7 @@ def _varying_reads(stage: Computation) -> list[Expr]:
 
 
 def _widened(found: Contraction, order: Sequence[str], stage: Computation) -> Contraction:
-    """With all the indices that belong to each side, as the batch and both axes of an image do to its pixels."""
+    """Adds all the indices that belong to each side, as the batch and both axes of an image do to its pixels."""
     varying = _varying_reads(stage)
 
     def side(first: str) -> tuple[str, ...]:
@@ -172,7 +172,7 @@ def _widened(found: Contraction, order: Sequence[str], stage: Computation) -> Co
 
 
 def _with_window(found: Contraction, stage: Computation, context: Context) -> Contraction:
-    """With the taps of a convolution, and the choice between one tile with a halo and a tile for each tap."""
+    """Adds the taps of a convolution, and chooses between one tile with a halo and a tile for each tap."""
     tiled = (*found.rows, *found.columns)
     subscripts = [x for read in _varying_reads(stage) for x in read.args if not x.free.isdisjoint(tiled)]
     shifting = {index for subscript in subscripts for index in subscript.free} - {found.terms}
@@ -191,7 +191,7 @@ def _is_dense(subscripts: Sequence[Expr], taps: Sequence[str]) -> bool:
 
 
 def _oriented(found: Contraction, stage: str, context: Context) -> Contraction:
-    """With the sides swapped where that suits the instruction.
+    """Swaps the sides where that suits the instruction.
 
     Only the left operand can come from registers, and only the columns can be fewer than an instruction's rows.
     """

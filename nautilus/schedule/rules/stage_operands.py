@@ -10,7 +10,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.plan.caches import space_of, via_of
 from nautilus.schedule.plan.copies import tma_obstacle, widest_access
 from nautilus.schedule.plan.footprints import Footprint
-from nautilus.schedule.plan.plan import Space, rank_of
+from nautilus.schedule.plan.plan import MemorySpace, rank_of
 from nautilus.schedule.rules.context import CacheHint, Context
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.sizes import SIZES, Knob
@@ -27,7 +27,7 @@ _PAD_BANKS = (1, 2, 4)
 def completed_cache(directive: Directive, context: Context) -> Directive:
     """A user's cache, with the options that it leaves out."""
     tensor, site, planner = subject(directive), site_of(directive), context.planner
-    shared = [d for d in planner.directives[tensor] if d.name == "cache" and space_of(d) == Space.SHARED]
+    shared = [d for d in planner.directives[tensor] if d.name == "cache" and space_of(d) == MemorySpace.SHARED]
     if shared != [directive] or site.stage == tensor or site.stage not in planner.members:
         return directive
     return with_options(directive, _SharedCache(tensor, site, context, directive).options() or {})
@@ -50,7 +50,7 @@ def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
             yield from _prefetch(tensor, hint.registers, context)
 
 
-def _held(tensor: str, hint: CacheHint, written: list[tuple[Space, Site]]) -> Iterator[Directive]:
+def _held(tensor: str, hint: CacheHint, written: list[tuple[MemorySpace, Site]]) -> Iterator[Directive]:
     if hint.registers and not written:
         yield make(tensor, "cache", "register", at=hint.registers)
 
@@ -65,14 +65,15 @@ def _stages_of(hint: CacheHint) -> set[str]:
     return {site.stage for site in (hint.shared, hint.registers) if site}
 
 
-def _is_served(hint: CacheHint, site: Site, written: list[tuple[Space, Site]], context: Context) -> bool:
-    is_related = any(space == Space.SHARED or at.stage in _stages_of(hint) for space, at in written)
+def _is_served(hint: CacheHint, site: Site, written: list[tuple[MemorySpace, Site]], context: Context) -> bool:
+    is_related = any(space == MemorySpace.SHARED or at.stage in _stages_of(hint) for space, at in written)
     return is_related and any(context.planner.encloses(at, site.stage) for _, at in written)
 
 
-def _has_registers(hint: CacheHint, written: list[tuple[Space, Site]]) -> bool:
+def _has_registers(hint: CacheHint, written: list[tuple[MemorySpace, Site]]) -> bool:
     return any(
-        at == hint.registers or (space == Space.REGISTER and at.stage in _stages_of(hint)) for space, at in written
+        at == hint.registers or (space == MemorySpace.REGISTER and at.stage in _stages_of(hint))
+        for space, at in written
     )
 
 

@@ -14,7 +14,7 @@ from nautilus.codegen.ir.tile import Step, Tile
 from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 
 SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
 _BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
@@ -69,7 +69,7 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
         width = math.gcd(contiguous, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
     fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
-    if tile.space == Space.GLOBAL:
+    if tile.space == MemorySpace.GLOBAL:
         used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
         return AccessCost(instructions, max(fewest, len({start // LINE for start in starts})), 1, min(used, 1))
     words = {start // _BANK + n for start in starts for n in range(int(fewest))}

@@ -12,7 +12,7 @@ from nautilus.codegen.ir.tile import Body, Reduce, SerialLoop, sources, steps
 from nautilus.instructions import UNITS, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import TRUE
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE, access_cost
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
@@ -138,7 +138,7 @@ def _tiles(work: Work) -> dict[str, float]:
         "active_lanes": min(threads_used(layout) / (math.ceil(threads / WARP) * WARP), 1)
         * _ratio(points_of(step), padded),
         "pipeline_depth": max((tile.slots for tile in tiles.values()), default=1),
-        "shared_tiles": len([tile for tile in tiles.values() if tile.space == Space.SHARED]),
+        "shared_tiles": len([tile for tile in tiles.values() if tile.space == MemorySpace.SHARED]),
     }
 
 
@@ -151,7 +151,7 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
         via = step.via
         for access in (*sources(step), step.target):
             tile, action = kernel.tiles[access.tensor], "write" if access is step.target else "read"
-            if tile.space != Space.GLOBAL:
+            if tile.space != MemorySpace.GLOBAL:
                 continue
             if via == Via.TMA:
                 found["tma_stores" if action == "write" else "tma_loads"] += 1
@@ -164,7 +164,7 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
             found["async_loads"] += 1 if via == Via.ASYNC else 0
             if action == "read":
                 found["independent_loads"] = max(found["independent_loads"], cost.instructions)
-    shared = {name: cost for name, cost in work.worst.items() if kernel.tiles[name].space == Space.SHARED}
+    shared = {name: cost for name, cost in work.worst.items() if kernel.tiles[name].space == MemorySpace.SHARED}
     cycles = sum(work.cycles_in[name] for name in shared)
     wasted = sum(work.cycles_in[name] * (1 - 1 / max(cost.conflicts, 1)) for name, cost in shared.items())
     conflicts = max((cost.conflicts for cost in shared.values()), default=1)

@@ -16,7 +16,7 @@ from nautilus.instructions import VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, nodes
-from nautilus.schedule.plan.plan import Space
+from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import LINE, SECTOR, AccessCost, access_cost
 
 _CHEAP = frozenset(
@@ -181,7 +181,7 @@ class _WorkCounter:
         if step.via == Via.TMA:
             return self._count_tma(step, times)
         target = self.tiles[step.target.tensor]
-        if self.work.unit and target.space == Space.GLOBAL:
+        if self.work.unit and target.space == MemorySpace.GLOBAL:
             self.work.fragment_store_bytes += times * points_of(step) * target.dtype.bytes
         self._count_arithmetic(step, times)
         return self._count_accesses(step, times)
@@ -189,8 +189,8 @@ class _WorkCounter:
     def _count_tma(self, step: Step, times: float) -> float:
         """Counts a copy by TMA. Returns 1 for a load, and 0 for a store."""
         work, accesses = self.work, [*sources(step), step.target]
-        in_global = next(access for access in accesses if self.tiles[access.tensor].space == Space.GLOBAL)
-        width = chunk_width(next(tile for x in accesses if (tile := self.tiles[x.tensor]).space != Space.GLOBAL))
+        in_global = next(access for access in accesses if self.tiles[access.tensor].space == MemorySpace.GLOBAL)
+        width = chunk_width(next(tile for x in accesses if (tile := self.tiles[x.tensor]).space != MemorySpace.GLOBAL))
         sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
         size, rows = in_global.dtype.bytes, points_of(step) / width
         self._count_traffic(in_global, step, times, 1)
@@ -219,7 +219,7 @@ class _WorkCounter:
             tile, is_write = self.tiles[access.tensor], access is step.target
             if tile.layout is not None or (is_write and step.via == Via.ASYNC):
                 continue
-            cost, is_global = access_cost(access, step, tile, self.sizes), tile.space == Space.GLOBAL
+            cost, is_global = access_cost(access, step, tile, self.sizes), tile.space == MemorySpace.GLOBAL
             work.issued += times * self.warps * cost.instructions * (per_global_access if is_global else 1)
             cycles = times * self.warps * cost.instructions * cost.cycles
             work.local_cycles += cycles
@@ -264,7 +264,7 @@ class _WorkCounter:
         )
         # What one warp, or one warpgroup, takes from shared memory for each MMA that it issues.
         rows, columns = instruction.unit.rows if instruction.unit.reads_shared else rows * RUN, columns * _QUAD
-        in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == Space.SHARED
+        in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == MemorySpace.SHARED
         fetched = rows + columns if in_shared else columns
         operand_bytes = operations / (rows * columns) * fetched * step.value.dtype.bytes / 2
         work.operand_cycles += operand_bytes / LINE

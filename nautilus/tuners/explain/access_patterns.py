@@ -8,7 +8,7 @@ from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Plan, Space
+from nautilus.schedule.plan.plan import MemorySpace, Plan
 from nautilus.tuners.cost.access_cost import access_cost
 from nautilus.tuners.explain.reports import AccessReport
 
@@ -37,11 +37,11 @@ def _badness(found: tuple[AccessReport, str | None]) -> tuple[bool, float]:
 
 
 def _report(access: Read, action: str, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]) -> AccessReport:
-    tensor = tile.tensor if tile.space == Space.SHARED else tile.name
+    tensor = tile.tensor if tile.space == MemorySpace.SHARED else tile.name
     via = step.mma.unit.name if step.mma else (step.via or Via.LOAD).value
     if via not in (Via.LOAD, Via.ASYNC):
         return AccessReport(tensor, tile.space.value, action, via)
-    cost, is_global = access_cost(access, step, tile, sizes), tile.space == Space.GLOBAL
+    cost, is_global = access_cost(access, step, tile, sizes), tile.space == MemorySpace.GLOBAL
     efficiency, conflicts = (cost.efficiency, None) if is_global else (None, cost.conflicts)
     fastest = next((digit for digit in step.layout or () if digit.lane == 1), None)
     if fastest is None:

@@ -15,7 +15,7 @@ _SPECIFIC = re.compile(r'"(wgmma|setmaxnreg)\.')  # the instructions of sm_90a t
 
 
 def symbol(interface: Interface, launch: Launch) -> str:
-    """One def may be exported several times into a program, each under its own name."""
+    """A kernel's name in the export. It starts with the export's, for one def may be exported several times."""
     return f"{interface.name}_{launch.function}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from nautilus.codegen.cuda.c_syntax import Names, c_type
+from nautilus.codegen.cuda.c_syntax import CNames, c_type
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.algorithm import Tensor
 from nautilus.lang.ir.dtypes import DType
@@ -62,8 +62,8 @@ class Interface:
 
     @cached_property
     def spelt(self) -> dict[str, str]:
-        """Each of the user's names in C. None is a word in lower case, so the launcher's own names are."""
-        names = Names()
+        """The C name for each of the user's. None is a word in lower case, which the launcher's own names are."""
+        names = CNames()
         wanted = [*(tensor.name for tensor in self.tensors), *self.sizes, *self.scalars, *self.fixed]
         return {name: f"{names[name]}_" if _MACROS.fullmatch(names[name]) else names[name] for name in wanted}
 

@@ -60,7 +60,7 @@ def _function(head: str, body: Iterable[str]) -> str:
 
 
 def _plan(interface: Interface, module: Module) -> str:
-    """All that follows from the sizes alone."""
+    """The C++ that computes all that follows from the sizes alone."""
     spelt = interface.spelt
     calls = [f"check_size({string(size)}, {spelt[size]})" for size in interface.sizes]
     calls += [f"check_limit({formula(limit.holds, spelt)}, {string(limit.text)})" for limit in interface.limits]

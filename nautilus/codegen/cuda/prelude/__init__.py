@@ -36,21 +36,21 @@ _BY_C_TYPE = {c_type(row.operand): row for row in MMA_INSTRUCTIONS if row.unit =
 
 
 @dataclass(frozen=True)
-class _Definition:
+class _DeviceFunction:
     name: str
     text: str
     mentions: frozenset[str]
 
 
 @cache
-def _definitions() -> tuple[_Definition, ...]:
+def _definitions() -> tuple[_DeviceFunction, ...]:
     found = []
     for file in _FILES:
         _, *paragraphs = (FOLDER / f"{file}.cuh").read_text(encoding="utf-8").strip().split("\n\n")
         for text in paragraphs:
             code = _NOT_CODE.sub("", text)
             name = "".join(_DEFINED.findall(code)[0])
-            found.append(_Definition(name, text, frozenset(_UNQUALIFIED.findall(code))))
+            found.append(_DeviceFunction(name, text, frozenset(_UNQUALIFIED.findall(code))))
     return tuple(found)
 
 

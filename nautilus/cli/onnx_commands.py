@@ -21,10 +21,10 @@ from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.export import exported_files
 from nautilus.codegen.cuda.export.device import nvcc_flag
 from nautilus.errors import ArgumentError, suggest
+from nautilus.frontends.onnx.compiler import ModelCompiler, prepared
+from nautilus.frontends.onnx.devices import ArrayDevice
 from nautilus.frontends.onnx.export import export_model
-from nautilus.frontends.onnx.instances import Given, check_input
-from nautilus.frontends.onnx.placing import Home
-from nautilus.frontends.onnx.plans import Plans, prepared
+from nautilus.frontends.onnx.instances import GivenInput, check_input
 from nautilus.frontends.onnx.reading import Network, Port, read
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.frontends.onnx.tuning import check_kernel_name
@@ -37,22 +37,22 @@ from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_TUNER
 
 
-def _load(request: Request, command: str | None = None) -> Plans:
+def _load(request: Request, command: str | None = None) -> ModelCompiler:
     """Reads the model. A command that works only on a whole model passes its name, so that --kernel is refused."""
     if command and request.kernel is not None:
         raise ArgumentError(f"{command} takes the whole of a model, and no --kernel")
-    return Plans(read(request.file), request.options)
+    return ModelCompiler(read(request.file), request.options)
 
 
 def check(request: Request) -> None:
     """Checks a model's operators; and once its sizes are known, its translation and every kernel's schedule."""
-    plans = _load(request, "check")
-    network, kernels = plans.network, []
+    compiler = _load(request, "check")
+    network, kernels = compiler.network, []
     lines = [f"{request.file}: {count(len(network.nodes), 'node')}, all of supported operators"]
     lines += [f"input {port.name}: {port}" for port in network.inputs]
     if request.given or not (network.sizes or any(port.shape is None for port in network.inputs)):
-        instance = plans.instance(given := inputs_of(network, request.given))
-        kernels = prepared(plans.runner(instance, Home()), instance.sizes(given), binaries=False)
+        instance = compiler.instance(given := inputs_of(network, request.given))
+        kernels = prepared(compiler.runner(instance, ArrayDevice()), instance.sizes(given), binaries=False)
         calls = count(sum(kernel.calls for kernel in kernels), "call")
         lines.append(f"it runs as {calls} of {count(len(kernels), 'kernel')}, with no errors")
     else:
@@ -68,8 +68,8 @@ def check(request: Request) -> None:
 
 def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path], is_compared: bool, seed: int) -> None:
     """Runs the model, and compares each kernel's result with the reference on the inputs that the kernel had."""
-    plans, rng = _load(request, "run"), np.random.default_rng(seed)
-    network, comparisons = plans.network, list[tuple[str, Comparison]]()
+    compiler, rng = _load(request, "run"), np.random.default_rng(seed)
+    network, comparisons = compiler.network, list[tuple[str, Comparison]]()
     for name in sinks:
         if name not in network.outputs:
             raise ArgumentError(f"{request.file} has no output {name}", hint=suggest(name, network.outputs))
@@ -85,17 +85,17 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         if len(found) < len([output for output in outputs if output.size]):
             too_slow.append(kernel.name)
 
-    with (home := plans.home_for(Home(), given)).entered():
-        results = [home.get(x) for x in plans.run(given, [home.put(x.values()) for x in given], home)]
+    with (device := compiler.device_for(ArrayDevice(), given)).entered():
+        results = [device.get(x) for x in compiler.run(given, [device.put(x.values()) for x in given], device)]
     outputs = dict(zip(network.outputs, results, strict=True))
     for name, path in sinks.items():  # first, so that a slow or failed comparison loses nothing
         write_array(path, outputs[name])
     if is_compared:
-        plans.step_through(given, compared)
+        compiler.step_through(given, compared)
 
     target, drawn = request.options.target_for(None).name, [p.name for p in network.inputs if p.name not in sources]
-    card = request.options.gpu_to_run(None)
-    place = "in the emulator" if card is None else f"on {target_at_hand(card).card}"
+    gpu_number = request.options.gpu_to_run(None)
+    place = "in the emulator" if gpu_number is None else f"on {target_at_hand(gpu_number).card}"
     lines = [f"{request.file} for {target} ran {place}" + (f", with random {', '.join(drawn)}" if drawn else "")]
     reports = {}
     for name, array in outputs.items():
@@ -109,7 +109,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         lines.append("every kernel's result matches the reference")
     facts = {
         "target": target,
-        "device": "cpu" if card is None else "gpu",
+        "device": "cpu" if gpu_number is None else "gpu",
         "outputs": reports,
         "comparisons": [{"kernel": name, **asdict(comparison)} for name, comparison in comparisons],
     }
@@ -131,10 +131,10 @@ def _comparisons(
 
 def _calls(request: Request) -> Iterator[tuple[Kernel, list[Any], list[Any], int]]:
     """Yields each distinct call of a kernel, with its inputs, its outputs, and how often the model makes it."""
-    plans = _load(request)
-    instance = plans.instance(given := inputs_of(plans.network, request.given))
+    compiler = _load(request)
+    instance = compiler.instance(given := inputs_of(compiler.network, request.given))
     check_kernel_name(request.kernel, [piece.name for piece in instance.plan.pieces])
-    samples = plans.runner(instance, Home()).samples(instance.sizes(given))
+    samples = compiler.runner(instance, ArrayDevice()).samples(instance.sizes(given))
     return (sample[1:] for sample in samples if request.kernel in (None, sample[0].name))
 
 
@@ -188,9 +188,9 @@ def tune(
     _refuse_options(cost_model=cost_model, report=report, workers=workers)
     if write:
         raise ArgumentError("--write needs a .nau file", hint="a model's winners are kept as tuning records")
-    plans = _load(request)
-    given = inputs_of(plans.network, request.given)
-    results = tune_model(plans, given, DEFAULT_TUNER if tuner is None else tuner, budget, seed, request.kernel, note)
+    compiler = _load(request)
+    given = inputs_of(compiler.network, request.given)
+    results = tune_model(compiler, given, DEFAULT_TUNER if tuner is None else tuner, budget, seed, request.kernel, note)
     fields = "seconds", "measured", "trials", "notes", "schedule"
     found = [{"kernel": name, **{field: getattr(result, field) for field in fields}} for name, result in results]
     is_interrupted = any(result.interrupted for _, result in results)
@@ -202,12 +202,12 @@ def tune(
 
 def export(request: Request, folder: Path, name: str | None) -> None:
     """Writes the whole model as a header, a CUDA file and a file of weights."""
-    plans = _load(request, "export")
-    instance = plans.instance(given := inputs_of(plans.network, request.given))
+    compiler = _load(request, "export")
+    instance = compiler.instance(given := inputs_of(compiler.network, request.given))
     if fixed := [size for size in request.options.dynamic if size not in instance.places]:
         raise ArgumentError(f"{fixed[0]} cannot be dynamic in this model", hint="leave it out of --dynamic")
     name = identifier(request.file.stem) if name is None else name
-    linked = export_model(plans, instance, instance.sizes(given), name)
+    linked = export_model(compiler, instance, instance.sizes(given), name)
     contents = exported_files(linked.interface, linked.module) | {f"{linked.interface.name}.weights": linked.weights}
     files = write_files(folder, contents)
     flag = nvcc_flag(linked.module)
@@ -220,7 +220,7 @@ def inputs_of(
     settings: Mapping[str, Setting],
     files: Mapping[str, Path] | None = None,
     rng: np.random.Generator | None = None,
-) -> list[Given]:
+) -> list[GivenInput]:
     """Returns the model's inputs, with shapes from --set and from files, and values from files or at random.
 
     Without `rng`, the inputs that have no file have no values.
@@ -243,11 +243,11 @@ def inputs_of(
         hint = f"as in --set {','.join(f'{size}=8' for size in missing)}"
         raise ArgumentError(f"{network.file} needs a value for {', '.join(missing)}", hint=hint)
 
-    def given(port: Port) -> Given:
+    def given(port: Port) -> GivenInput:
         if port.name in loaded:
-            return Given(loaded[port.name].shape, lambda: loaded[port.name])
+            return GivenInput(loaded[port.name].shape, lambda: loaded[port.name])
         shape = tuple(sizes[size] if isinstance(size, str) else size for size in port.shape or ())
-        return Given(shape, cache(partial(_drawn, port, shape, rng)))
+        return GivenInput(shape, cache(partial(_drawn, port, shape, rng)))
 
     return list(map(given, network.inputs))
 

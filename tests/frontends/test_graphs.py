@@ -67,7 +67,7 @@ CASES = {
             (A,),
             np.pad(A, [(0, 0), (1, 2), (5, 0)], border),
         )
-        for border in ("constant", "edge", "reflect", "wrap")
+        for border in indexing.Border
     },
     "convolve": (
         lambda a, w: conv_pool.convolve(a, w, None, [Slide(1)]),

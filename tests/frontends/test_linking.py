@@ -14,7 +14,7 @@ from nautilus.frontends.compile.linking import ModuleCall, link
 from nautilus.frontends.compile.memory import ArrayMemory
 from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
-from nautilus.frontends.compile.steps import BoundStep, Slot, last_uses
+from nautilus.frontends.compile.steps import ArraySlot, BoundStep, last_uses
 from nautilus.frontends.compile.strides import Place
 from nautilus.frontends.graph.symbolic import index, symbol
 from nautilus.frontends.graph.tensors import placeholder
@@ -30,7 +30,7 @@ def copies(uses, megabytes):
     """For each list of slots, a call that reads all but the last and writes that. Slots that none writes are passed."""
     tensors = [placeholder(f"t{at}", (size * MEGABYTE,), U8) for at, size in enumerate(megabytes)]
     written = {slots[-1] for slots in uses}
-    slots = {x: Slot(at, (1,), x.shape[0], at not in written) for at, x in enumerate(tensors)}
+    slots = {x: ArraySlot(at, (1,), x.shape[0], at not in written) for at, x in enumerate(tensors)}
     calls = []
     for used in uses:
         launch = Launch("copy", ONE, 32, 0, tuple(Pointer(f"p{at}") for at in used))

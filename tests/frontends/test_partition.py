@@ -10,7 +10,7 @@ from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.compile.to_nau import print_graph
 from nautilus.frontends.graph import views
 from nautilus.frontends.graph.symbolic import symbol
-from nautilus.frontends.graph.tensors import Input, Tensor, placeholder
+from nautilus.frontends.graph.tensors import GraphTensor, Input, placeholder
 from nautilus.frontends.ops import arithmetic, conv_pool
 from nautilus.frontends.ops.arithmetic import elementwise, matmul
 from nautilus.lang.ir.dtypes import BF16, F32
@@ -110,11 +110,16 @@ def test_no_kernel_spans_a_step_of_the_framework_and_those_keep_their_order():
     (x,) = matrices((8, 8))
     first = elementwise("first", "x + 1", x=x)
     layouts = Layouts()
-    early = Tensor((8, 8), BF16, Input(None, (layouts.demand(first),)), "early")
-    late = Tensor((8, 8), BF16, Input(None, ()), "late")
+    early = GraphTensor((8, 8), BF16, Input(None, (layouts.demand(first),)), "early")
+    late = GraphTensor((8, 8), BF16, Input(None, ()), "late")
     last = layouts.demand(elementwise("last", "a + b + c", a=first, b=early, c=late))
     steps = partition([last], layouts).steps
-    assert [x.name if isinstance(x, Tensor) else x.stages[-1].name for x in steps] == ["first", "early", "late", "last"]
+    assert [x.name if isinstance(x, GraphTensor) else x.stages[-1].name for x in steps] == [
+        "first",
+        "early",
+        "late",
+        "last",
+    ]
 
 
 def test_a_map_is_laid_out_as_its_sources_are():

@@ -23,9 +23,9 @@ from nautilus.forks import delaying_forks
 from nautilus.frontends.compile.linking import LinkedModule, ModuleCall, link
 from nautilus.frontends.compile.memory import Memory
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.steps import BoundStep, Slot, view_at
+from nautilus.frontends.compile.steps import ArraySlot, BoundStep, view_at
 from nautilus.frontends.graph.symbolic import value_of
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import ZERO, Const
@@ -39,7 +39,7 @@ _SLACK = 2 << 20  # bytes by which linking may raise the peak: the least that Py
 
 @delaying_forks()
 def link_runs(
-    steps: Sequence[BoundStep], slots: Mapping[Tensor, Slot], sizes: Mapping[str, int], memory: Memory
+    steps: Sequence[BoundStep], slots: Mapping[GraphTensor, ArraySlot], sizes: Mapping[str, int], memory: Memory
 ) -> list["BoundStep | LinkedRun"]:
     """The steps with all calls of defs in linked runs; or as they are, if the emulator is to run some."""
     place = memory.on_gpu()
@@ -100,8 +100,8 @@ class RunOfCalls:
 
     steps: Sequence[BoundStep]
     linked: LinkedModule
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
+    inputs: Sequence[ArraySlot]
+    outputs: Sequence[ArraySlot]
     offsets: Mapping[str, int]  # of its workspaces, in one block of memory
     scratch_bytes: int
 
@@ -113,7 +113,7 @@ class RunCutter:
         self,
         steps: Sequence[BoundStep],
         calls: Sequence[ModuleCall | None],
-        slots: Mapping[Tensor, Slot],
+        slots: Mapping[GraphTensor, ArraySlot],
         sizes: Mapping[str, int],
         variables: Mapping[str, int],
     ) -> None:

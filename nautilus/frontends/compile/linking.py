@@ -15,7 +15,7 @@ from nautilus.codegen.module import Argument, Launch, LaunchLoop, Module, Pointe
 from nautilus.codegen.workspaces import share_workspaces
 from nautilus.frontends.compile.strides import Place
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import count
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.expr import ZERO, Expr, Var, substitute
@@ -45,7 +45,9 @@ class LinkedModule:
         return replace(self.module, source=f"{prelude_for(code)}\n{code}")
 
 
-def link(calls: Sequence[ModuleCall], outside: Mapping[Tensor, Part], formula: Callable[[Size], Expr]) -> LinkedModule:
+def link(
+    calls: Sequence[ModuleCall], outside: Mapping[GraphTensor, Part], formula: Callable[[Size], Expr]
+) -> LinkedModule:
     """Links calls in order. The tensors that are not given a place `outside` become workspaces.
 
     `formula` writes a size of the graph in the variables of the linked module.
@@ -69,7 +71,7 @@ def _mapped(steps: Iterable[Step], change: Callable[[Launch], Launch], values: M
 class _Linker:
     """Until workspaces are shared, an argument names the whole tensor that it lies in, and its offset is kept aside."""
 
-    def __init__(self, outside: Mapping[Tensor, Part], formula: Callable[[Size], Expr]) -> None:
+    def __init__(self, outside: Mapping[GraphTensor, Part], formula: Callable[[Size], Expr]) -> None:
         self._homes, self._formula = dict(outside), formula
         self.workspaces: list[Workspace] = []
         self._offsets: list[Expr] = []  # in bytes, of each pointer and tensor map so far

@@ -1,4 +1,4 @@
-"""A whole graph as a list of small programs, in which equal layers share one text."""
+"""Turns a graph into calls of small defs, one for each kernel. Equal layers share one def."""
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from nautilus.errors import ProgramError
 from nautilus.frontends.compile.strides import Layouts, Place
 from nautilus.frontends.compile.to_algorithm import Group, groups_of
-from nautilus.frontends.compile.to_nau import Text, meaning, print_graph
+from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensor_names import Names
-from nautilus.frontends.graph.tensors import Formula, Tensor, ancestry, placeholder
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, ancestry, placeholder
 from nautilus.frontends.graph.views import chain, is_whole
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
@@ -32,14 +31,16 @@ class Piece:
     extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
     inputs: tuple[Place, ...]
     outputs: tuple[Place, ...]  # each is all of its root
-    stages: tuple[Tensor, ...]
+    stages: tuple[GraphTensor, ...]
 
 
 @dataclass(frozen=True)
-class Plan:
-    steps: tuple[Piece | Tensor, ...]  # a tensor is an Input with `needs`, which the framework makes
-    places: Mapping[Tensor, Place]  # of the outputs, and of what those inputs need
-    outputs: tuple[Tensor, ...]
+class PartitionedGraph:
+    """The steps that compute a graph's outputs, in order."""
+
+    steps: tuple[Piece | GraphTensor, ...]  # a tensor is an Input with `needs`, which the framework makes
+    places: Mapping[GraphTensor, Place]  # of the outputs, and of what those inputs need
+    outputs: tuple[GraphTensor, ...]
 
     @property
     def pieces(self) -> list[Piece]:
@@ -51,8 +52,12 @@ class Plan:
         return "\n".join(dict.fromkeys(piece.source for piece in self.pieces))
 
 
-def partition(outputs: Sequence[Tensor], layouts: Layouts | None = None, trusted: bool = False) -> Plan:
-    """Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
+def partition(
+    outputs: Sequence[GraphTensor], layouts: Layouts | None = None, trusted: bool = False
+) -> PartitionedGraph:
+    """Cuts the graph of some outputs into pieces, and lays out the tensors between those.
+
+    Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
 
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
     """
@@ -61,34 +66,35 @@ def partition(outputs: Sequence[Tensor], layouts: Layouts | None = None, trusted
         outputs = [layouts.demand(tensor) for tensor in outputs]
     for tensor in ancestry(outputs):
         layouts.arrange(tensor)
-    steps: list[Piece | Tensor] = []
-    names, known = Names(), dict[Hashable, Piece]()
+    steps: list[Piece | GraphTensor] = []
+    names, known = TensorNames(), dict[Hashable, Piece]()
     for found in groups_of([chain(tensor)[-1] for tensor in outputs]):
         first = found.members[0]
-        steps.append(_piece(found, layouts, names, known, trusted) if isinstance(first.source, Formula) else first)
-    needed = [*outputs, *(x for step in steps if isinstance(step, Tensor) for x in step.operands)]
-    return Plan(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
+        steps.append(_piece(found, layouts, names, known, trusted) if isinstance(first.source, Computed) else first)
+    needed = [*outputs, *(x for step in steps if isinstance(step, GraphTensor) for x in step.operands)]
+    return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
 
 
-def _located(tensor: Tensor, layouts: Layouts) -> Place:
+def _located(tensor: GraphTensor, layouts: Layouts) -> Place:
     place = layouts.locate(tensor)
     assert place, f"{tensor} was not demanded"
     return place
 
 
-def _piece(found: Group, layouts: Layouts, names: Names, known: dict[Hashable, Piece], trusted: bool) -> Piece:
+def _piece(found: Group, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool) -> Piece:
+    """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments."""
     stages = found.members
     outside = (view for stage in stages for view in stage.operands if chain(view)[-1] not in stages)
     inputs = list(dict.fromkeys(_argument(view, layouts) for view in outside))
     outputs = found.stored
-    if not any(isinstance(stage.source, Formula) and stage.source.kind for stage in stages):
+    if not any(isinstance(stage.source, Computed) and stage.source.kind for stage in stages):
         for tensor in outputs:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
     if same := known.get(key := meaning(outputs, inputs)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
-    folds = [stage for stage in stages if isinstance(stage.source, Formula) and stage.source.kind]
+    folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
     digest = digest_of(print_graph("f", outputs, inputs).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
@@ -102,11 +108,12 @@ def _piece(found: Group, layouts: Layouts, names: Names, known: dict[Hashable, P
 
 
 def digest_of(source: str) -> str:
-    """Of a def that is named `f`."""
+    """Hashes the text of a def that is named `f`."""
     return hashlib.sha256(source.encode()).hexdigest()
 
 
-def _is_proved(text: Text) -> bool:
+def _is_proved(text: DefText) -> bool:
+    """Whether the language can prove all reads of a def to be in bounds, at all sizes."""
     try:
         program = parse(text.source)
         specialize(program, program.definition(), {}, program.definition().sizes)
@@ -115,8 +122,11 @@ def _is_proved(text: Text) -> bool:
     return True
 
 
-def _argument(view: Tensor, layouts: Layouts) -> Tensor:
-    """Strides take over as much of a view as they can, which keeps subscripts plain. Transposes are plain as it is."""
+def _argument(view: GraphTensor, layouts: Layouts) -> GraphTensor:
+    """Chooses what a def is passed for a view that it reads.
+
+    Strides take over as much of a view as they can, which keeps subscripts plain. Transposes are plain as it is.
+    """
     *views, root = chain(view)
     return next((x for x in views if not is_whole(x) and (place := layouts.locate(x)) and _is_steady(place)), root)
 

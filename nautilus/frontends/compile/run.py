@@ -14,11 +14,11 @@ from nautilus.api.options import determinism_is_requested
 from nautilus.api.variants import Variants
 from nautilus.frontends.compile.linked_run import LinkedRun, link_runs
 from nautilus.frontends.compile.memory import ArrayMemory, Ints, Memory, span_of
-from nautilus.frontends.compile.partition import EMPTY, Piece, Plan
-from nautilus.frontends.compile.steps import BoundStep, Operand, Slot, last_uses, view_at
+from nautilus.frontends.compile.partition import EMPTY, PartitionedGraph, Piece
+from nautilus.frontends.compile.steps import ArraySlot, BoundStep, SlotView, last_uses, view_at
 from nautilus.frontends.compile.strides import Place
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, value_of
-from nautilus.frontends.graph.tensors import Input, Tensor, Unsupported
+from nautilus.frontends.graph.tensors import GraphTensor, Input, Unsupported
 from nautilus.frontends.graph.views import dense_strides
 from nautilus.instructions import VECTOR_BYTES
 
@@ -35,7 +35,7 @@ class _BoundGraph:
 
     sizes: Mapping[str, int]
     steps: list[BoundStep]
-    outputs: list[Operand]
+    outputs: list[SlotView]
     viewed: list[tuple[int, Ints]]  # the arguments that views are taken of, and the strides that those assume
     runs_until_linked: int
     linked: tuple[object, Sequence[BoundStep | LinkedRun]] = (None, ())  # what the kernels depended on, and the steps
@@ -50,11 +50,11 @@ class Runner:
 
     def __init__(
         self,
-        plan: Plan,
-        arguments: Sequence[Tensor],
+        plan: PartitionedGraph,
+        arguments: Sequence[GraphTensor],
         load: Callable[[Piece], Kernel],
         memory: Memory | None = None,
-        outside: Mapping[Tensor, FrameworkStep] | None = None,
+        outside: Mapping[GraphTensor, FrameworkStep] | None = None,
     ) -> None:
         self.plan, self.memory, self._outside = plan, memory or ArrayMemory(), outside or {}
         self.kernels = {name: load(piece) for name, piece in {piece.name: piece for piece in plan.pieces}.items()}
@@ -116,7 +116,7 @@ class Runner:
         state = Variants.generation, determinism_is_requested()
         if graph.linked[0] != state:
             slots = {
-                root: Slot.of(self._slots[root], whole, root in self._arguments, graph.sizes)
+                root: ArraySlot.of(self._slots[root], whole, root in self._arguments, graph.sizes)
                 for root, whole in self._wholes.items()
             }
             graph.linked = state, link_runs(graph.steps, slots, graph.sizes, self.memory)
@@ -151,11 +151,11 @@ class Runner:
         strides = [(self._slots[root], view_at(self._wholes[root], sizes)[1]) for root in conformed]
         return _BoundGraph(sizes, steps, outputs, strides, _RUNS_BEFORE_LINKING if sizes else 0)
 
-    def _operand(self, place: Place, sizes: Mapping[str, int]) -> Operand:
+    def _operand(self, place: Place, sizes: Mapping[str, int]) -> SlotView:
         return self._slots[place.root], None if place == self._wholes[place.root] else view_at(place, sizes)
 
-    def _bound_step(self, step: Piece | Tensor, sizes: Mapping[str, int]) -> BoundStep:
-        if isinstance(step, Tensor):
+    def _bound_step(self, step: Piece | GraphTensor, sizes: Mapping[str, int]) -> BoundStep:
+        if isinstance(step, GraphTensor):
             needs = tuple(self._operand(self.plan.places[x], sizes) for x in step.operands)
             return BoundStep(step, self._outside[step](sizes), needs, (self._slots[step],), ())
         kernel, given = self.kernels[step.name], _given(step, sizes)
@@ -178,7 +178,7 @@ def _given(piece: Piece, sizes: Mapping[str, int]) -> dict[str, int]:
     return given | {name: value_of(extent, sizes) for name, extent in piece.extents.items()}
 
 
-def _whole(tensor: Tensor) -> Place:
+def _whole(tensor: GraphTensor) -> Place:
     """All of an input, with the strides that it declares."""
     assert isinstance(tensor.source, Input)
     return Place(tensor, tensor.shape, tensor.source.strides or dense_strides(tensor.shape))

@@ -9,19 +9,19 @@ from nautilus.frontends.compile.memory import Ints, span_of
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.strides import Place
 from nautilus.frontends.graph.symbolic import value_of
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 
 ViewAt = tuple[Ints, Ints, int]  # a shape, strides and an offset
-Operand = tuple[int, ViewAt | None]  # a slot, and the view to take of the array in it, if any
+SlotView = tuple[int, ViewAt | None]  # a slot, and the view to take of the array in it, if any
 
 
 @dataclass(frozen=True, slots=True)
 class BoundStep:
     """A call of a def, or a step of the framework. A run keeps each array in a numbered slot."""
 
-    step: Piece | Tensor
+    step: Piece | GraphTensor
     function: Callable[..., Any]
-    operands: tuple[Operand, ...]
+    operands: tuple[SlotView, ...]
     results: tuple[int, ...]
     allocators: tuple[Callable[[], Any], ...]  # for its results; none for a step of the framework
     dropped: tuple[int, ...] = ()  # slots that no later step reads
@@ -32,7 +32,7 @@ class BoundStep:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArraySlot:
     """The array of a tensor."""
 
     number: int
@@ -41,9 +41,9 @@ class Slot:
     is_argument: bool  # the caller passes it, and so it may have other strides
 
     @staticmethod
-    def of(number: int, whole: Place, is_argument: bool, sizes: Mapping[str, int]) -> "Slot":
+    def of(number: int, whole: Place, is_argument: bool, sizes: Mapping[str, int]) -> "ArraySlot":
         shape, strides, _ = view_at(whole, sizes)
-        return Slot(number, strides, span_of(shape, strides) * whole.root.dtype.bytes, is_argument)
+        return ArraySlot(number, strides, span_of(shape, strides) * whole.root.dtype.bytes, is_argument)
 
 
 def view_at(place: Place, sizes: Mapping[str, int]) -> ViewAt:
@@ -52,7 +52,7 @@ def view_at(place: Place, sizes: Mapping[str, int]) -> ViewAt:
     return shape, strides, 0 if 0 in shape else value_of(place.offset, sizes)
 
 
-def last_uses(steps: Sequence[BoundStep], outputs: Sequence[Operand]) -> list[tuple[int, ...]]:
+def last_uses(steps: Sequence[BoundStep], outputs: Sequence[SlotView]) -> list[tuple[int, ...]]:
     """For each step, the slots that are dead after it."""
     uses = [*(step.slots for step in steps), {slot for slot, _ in outputs}]
     dead: list[list[int]] = [[] for _ in uses]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, value_of
-from nautilus.frontends.graph.tensors import Formula, Input, Pick, Reshape, Tensor, compute
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Pick, Reshape, compute
 from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation, permute
 
 
@@ -13,49 +13,49 @@ from nautilus.frontends.graph.views import chain, dense_strides, groups, is_inve
 class Place:
     """An array in the memory of an input or a formula. Strides and offset count elements, and are never negative."""
 
-    root: Tensor
+    root: GraphTensor
     shape: Shape
     strides: Shape
     offset: Size = 0
 
 
 class Layouts:
-    """A formula is stored densely in the order of its axes, unless other strides were asked for."""
+    """The strides of a graph's tensors. A formula is dense in the order of its axes, unless others were asked for."""
 
     def __init__(self) -> None:
-        self._fixed: dict[Tensor, Shape] = {}
-        self._reshaped: set[Tensor] = set()  # formulas that some view reshapes, which needs their axes in order
+        self._fixed: dict[GraphTensor, Shape] = {}
+        self._reshaped: set[GraphTensor] = set()  # formulas that some view reshapes, which needs their axes in order
 
-    def strides(self, root: Tensor) -> Shape:
+    def strides(self, root: GraphTensor) -> Shape:
         given = root.source.strides if isinstance(root.source, Input) else self._fixed.get(root)
         return dense_strides(root.shape) if given is None else given
 
-    def prefer(self, x: Tensor, strides: Shape) -> bool:
+    def prefer(self, x: GraphTensor, strides: Shape) -> bool:
         """Gives `x` these strides, if it shows all of a formula whose layout is still open."""
         *views, root = chain(x)
         found: Shape | None = strides
         for view in views:
             found = _of_base(view, found) if found is not None and is_invertible(view) else None
-        if found is None or root in self._fixed or not isinstance(root.source, Formula):
+        if found is None or root in self._fixed or not isinstance(root.source, Computed):
             return False
         self._fixed[root] = found
         return True
 
-    def arrange(self, view: Tensor) -> None:
-        """What is transposed and then reshaped is stored transposed, if its layout is still open."""
+    def arrange(self, view: GraphTensor) -> None:
+        """Stores a formula transposed if this view transposes and then reshapes it, and its layout is still open."""
         if isinstance(view.source, Reshape):
             self._reshaped.add(chain(view)[-1])
             if is_permutation(base := view.source.base) and not self.locate(view):
                 self.prefer(base, dense_strides(base.shape))
 
-    def follow(self, x: Tensor, sources: Iterable[Tensor]) -> None:
+    def follow(self, x: GraphTensor, sources: Iterable[GraphTensor]) -> None:
         """Orders the axes of a map in memory as its sources of the same shape all do, so that it transposes nothing."""
         orders = {_slowest_first(self.strides(source)) for source in sources if source.shape == x.shape}
         if len(orders) == 1 and (order := orders.pop()) and x not in self._reshaped:
             self.prefer(permute(x, order), dense_strides(tuple(x.shape[axis] for axis in order)))
 
-    def demand(self, x: Tensor, strides: Shape | None = None) -> Tensor:
-        """`x` or a copy, with these strides or dense ones, in memory that no input and no other demand shares."""
+    def demand(self, x: GraphTensor, strides: Shape | None = None) -> GraphTensor:
+        """Gives `x` or a copy, with these strides or dense ones, in memory that no input and no other demand shares."""
         strides = dense_strides(x.shape) if strides is None else strides
         if self.prefer(x, strides):
             return x
@@ -63,8 +63,8 @@ class Layouts:
         self._fixed[copy] = strides
         return copy
 
-    def locate(self, x: Tensor) -> Place | None:
-        """None if it takes more than strides to find its elements."""
+    def locate(self, x: GraphTensor) -> Place | None:
+        """Finds a view in memory; None if that takes more than strides."""
         *views, root = chain(x)
         strides = self.strides(root)
         offset: Size = 0
@@ -82,8 +82,8 @@ class Layouts:
         return Place(root, x.shape, strides, offset)
 
 
-def strided(x: Tensor) -> Tensor:
-    """`x`, or a copy if it would take divisions to find its elements. Tensor cores are fed by strides."""
+def strided(x: GraphTensor) -> GraphTensor:
+    """Gives `x`, or a copy if it would take divisions to find its elements. Tensor cores are fed by strides."""
     layouts = Layouts()
     for view in reversed(chain(x)):
         layouts.arrange(view)
@@ -97,6 +97,7 @@ def _slowest_first(strides: Shape) -> tuple[int, ...] | None:
 
 
 def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    """The strides of an array after a reshape; None if it would have to be copied."""
     found = list(dense_strides(new))
     for theirs, ours in groups(old, new) if 0 not in old else ():
         if any(strides[a] != strides[b] * old[b] for a, b in pairwise(theirs)):
@@ -106,7 +107,8 @@ def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     return tuple(found)
 
 
-def _of_base(view: Tensor, strides: Shape) -> Shape | None:
+def _of_base(view: GraphTensor, strides: Shape) -> Shape | None:
+    """The strides that the base of an invertible view needs, for the view to have these."""
     if isinstance(view.source, Pick):
         return tuple(1 if cut.axis is None else strides[cut.axis] for cut in view.source.cuts)
     return _restrided(view.shape, strides, view.operands[0].shape)

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from nautilus.api.schedule_cache import CacheEntry
 from nautilus.frontends.graph.scalars import typed
 from nautilus.frontends.graph.symbolic import Shape, index
-from nautilus.frontends.graph.tensors import Formula, Input, Pick, Tensor, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Pick, ancestry, axes, tensor_of, terms
 from nautilus.frontends.graph.views import base_subscripts, chain, index_ranges
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
-from nautilus.lang.ir.algorithm import Tensor as Parameter
+from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, nodes, replace_reads
 
 _FEWEST_CACHED = 100  # tensors; a smaller graph is partitioned in a few hundredths of a second
@@ -24,11 +23,11 @@ _FEWEST_CACHED = 100  # tensors; a smaller graph is partitioned in a few hundred
 class Group:
     """The tensors that one kernel computes; or an input that the framework makes, as the only member."""
 
-    members: tuple[Tensor, ...]  # operands first
-    stored: tuple[Tensor, ...]
+    members: tuple[GraphTensor, ...]  # operands first
+    stored: tuple[GraphTensor, ...]
 
 
-def groups_of(outputs: Sequence[Tensor]) -> list[Group]:
+def groups_of(outputs: Sequence[GraphTensor]) -> list[Group]:
     """Lists the kernels that compute some formulas and inputs, and the framework's steps between them, in order."""
     names = {tensor: f"t{at}" for at, tensor in enumerate(ancestry(outputs))}
 
@@ -46,17 +45,17 @@ def groups_of(outputs: Sequence[Tensor]) -> list[Group]:
     return [Group(*(tuple(tensors[name] for name in part) for part in group)) for group in found]
 
 
-def _needs(tensor: Tensor) -> tuple[Tensor, ...] | None:
+def _needs(tensor: GraphTensor) -> tuple[GraphTensor, ...] | None:
     """The operands of a step of the framework; None for any other tensor."""
     return tensor.source.needs if isinstance(tensor.source, Input) else None
 
 
-def _structure(names: Mapping[Tensor, str]) -> str:
+def _structure(names: Mapping[GraphTensor, str]) -> str:
     """A text that is the same for equal graphs, in any process."""
 
-    def definition(tensor: Tensor) -> object:
+    def definition(tensor: GraphTensor) -> object:
         match tensor.source:
-            case Formula(body, kind, over, where):
+            case Computed(body, kind, over, where):
                 types = [node.dtype.name for node in nodes(body, where)]
                 return re.sub(r"%\d+", lambda read: by_handle[read[0]], repr((body, where))), kind, over, types
             case Pick(_, cuts):
@@ -73,13 +72,13 @@ def _ranges(indices: Sequence[Expr], shape: Shape) -> tuple[Range, ...]:
 
 @dataclass(frozen=True)
 class _Translator:
-    names: Mapping[Tensor, str]  # of all tensors, operands first
+    names: Mapping[GraphTensor, str]  # of all tensors, operands first
 
-    def algorithm(self, outputs: Sequence[Tensor]) -> Algorithm:
+    def algorithm(self, outputs: Sequence[GraphTensor]) -> Algorithm:
         """A step of the framework is a stage that reads what it needs, and the step before it, to keep their order."""
-        stages, inputs, stored, last_step = [], [], list(outputs), list[Tensor]()
+        stages, inputs, stored, last_step = [], [], list(outputs), list[GraphTensor]()
         for tensor in self.names:
-            if isinstance(tensor.source, Formula):
+            if isinstance(tensor.source, Computed):
                 stages.append(self._formula_stage(tensor, tensor.source))
             elif (needs := _needs(tensor)) is not None:
                 roots = [chain(x)[-1] for x in needs]
@@ -88,22 +87,22 @@ class _Translator:
             elif isinstance(tensor.source, Input):
                 inputs.append(self._declared(tensor))
         sizes = {name for tensor in self.names for extent in tensor.shape for name in index(extent).free}
-        results = tuple(self._declared(x) for x in dict.fromkeys(stored) if isinstance(x.source, Formula))
+        results = tuple(self._declared(x) for x in dict.fromkeys(stored) if isinstance(x.source, Computed))
         return Algorithm("graph", tuple(inputs), results, tuple(stages), dynamic=tuple(sorted(sizes)))
 
-    def _declared(self, tensor: Tensor) -> Parameter:
-        return Parameter(self.names[tensor], tensor.dtype, tuple(map(index, tensor.shape)))
+    def _declared(self, tensor: GraphTensor) -> Tensor:
+        return Tensor(self.names[tensor], tensor.dtype, tuple(map(index, tensor.shape)))
 
-    def _stage(self, tensor: Tensor, body: Expr, reduction: Reduction | None = None) -> Stage:
+    def _stage(self, tensor: GraphTensor, body: Expr, reduction: Reduction | None = None) -> Stage:
         own = _ranges(axes(tensor.rank), tensor.shape)
         return Stage(self.names[tensor], own, tensor.dtype, body, reduction, shape=self._declared(tensor).shape)
 
-    def _opaque(self, value: Expr, tensors: Iterable[Tensor]) -> Expr:
+    def _opaque(self, value: Expr, tensors: Iterable[GraphTensor]) -> Expr:
         """Makes a value depend on some tensors too, in a way that no rule can see through."""
         corners = (Read(self.names[x], (ZERO,) * x.rank, x.dtype) for x in tensors)
         return Op("opaque", (value, *corners), value.dtype)
 
-    def _formula_stage(self, tensor: Tensor, formula: Formula) -> Stage:
+    def _formula_stage(self, tensor: GraphTensor, formula: Computed) -> Stage:
         ranges = index_ranges(tensor)
 
         def through_views(read: Read) -> Read:

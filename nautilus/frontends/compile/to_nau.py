@@ -1,34 +1,48 @@
-"""A graph, or a part of one, as a def of the language."""
+"""Prints a graph, or a part of one, as a def of the language."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
-from nautilus.frontends.graph.tensor_names import Names
-from nautilus.frontends.graph.tensors import Formula, Input, Tensor, Unsupported, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Unsupported, ancestry, axes, tensor_of, terms
 from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
+from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import F16, I64
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
+from nautilus.lang.ir.identifiers import Identifiers
 from nautilus.lang.ir.printer import print_expr
 
-_WIDTH = 120
+_WIDTH = 120  # columns, beyond which the head of a def takes a line for each parameter
+
+
+class TensorNames(Identifiers):
+    """Hands out distinct names for the tensors of a model, in .nau text."""
+
+    def capital(self, wish: str) -> str:
+        """Makes a new name in the manner of the language's tensors: `log_softmax` becomes `LogSoftmax`."""
+        words = re.findall(r"[A-Za-z0-9]+", wish)
+        joined = "".join(f"_{w}" if w[0].isdigit() else w[0].upper() + w[1:] for w in words).lstrip("_")
+        return self.fresh(joined if joined[:1].isalpha() else f"T{joined}")
 
 
 @dataclass(frozen=True)
-class Text:
+class DefText:
+    """The text of a def, and what a caller must pass to it."""
+
     source: str
-    inputs: tuple[Tensor, ...]  # the def's, in order; its outputs are those that were asked for
+    inputs: tuple[GraphTensor, ...]  # the def's, in order; its outputs are those that were asked for
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
     extents: Mapping[str, Size]  # its other sizes, which the caller works out from integers of any sign
     empty_shape: Shape | None  # of a last input with no elements, which declares the sizes that no other tensor has
 
 
 def print_graph(
-    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor] | None = None, trusted: bool = False
-) -> Text:
-    """A def that computes `outputs` from `inputs`, which may be any tensors. By default they are the placeholders.
+    name: str, outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor] | None = None, trusted: bool = False
+) -> DefText:
+    """Prints a def that computes `outputs` from `inputs`, which may be any tensors: by default, the placeholders.
 
     A `trusted` def needs no proof of its bounds: each read that is not plainly inside is guarded by `edge`, and each
     size that bounds a stage is declared.
@@ -36,35 +50,37 @@ def print_graph(
     if inputs is None:
         everything = ancestry(outputs, lambda tensor: not isinstance(tensor.source, Input))
         inputs = [tensor for tensor in everything if isinstance(tensor.source, Input)]
-    return _Printer(inputs, lambda tensor: tensor.name, trusted).text(name, outputs)
+    return _DefPrinter(inputs, lambda tensor: tensor.name, trusted).text(name, outputs)
 
 
-def meaning(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Hashable:
-    """Equal for parts of graphs that differ only in the names of their tensors."""
-    text = _Printer(inputs, lambda tensor: "T").text("f", outputs)
+def meaning(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor]) -> Hashable:
+    """A key that is equal for parts of graphs that differ only in the names of their tensors."""
+    text = _DefPrinter(inputs, lambda tensor: "T").text("f", outputs)
     return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.shape, tensor.dtype, Formula(tensor[axes(tensor.rank)]), tensor.name)
+def _copy(tensor: GraphTensor) -> GraphTensor:
+    return GraphTensor(tensor.shape, tensor.dtype, Computed(tensor[axes(tensor.rank)]), tensor.name)
 
 
-class _Printer:
-    def __init__(self, inputs: Sequence[Tensor], wish: Callable[[Tensor], str], trusted: bool = False) -> None:
+class _DefPrinter:
+    def __init__(
+        self, inputs: Sequence[GraphTensor], wish: Callable[[GraphTensor], str], trusted: bool = False
+    ) -> None:
         self._inputs, self._given = tuple(inputs), frozenset(inputs)
-        self._names, self._wish, self._trusted = Names(), wish, trusted
-        self._copies: dict[Tensor, Tensor] = {}
-        self._guarded: set[Tensor] = set()
-        self._tensors: dict[Tensor, str] = {}
+        self._names, self._wish, self._trusted = TensorNames(), wish, trusted
+        self._copies: dict[GraphTensor, GraphTensor] = {}
+        self._guarded: set[GraphTensor] = set()
+        self._tensors: dict[GraphTensor, str] = {}
         self._variables: dict[str, Expr] = {}
         self._sizes: dict[str, str] = {}
         self._extents: dict[Size, str] = {}
         self._bounds: list[Size] = []  # of stages and of reductions
 
-    def text(self, name: str, outputs: Sequence[Tensor]) -> Text:
-        results: list[Tensor] = []
+    def text(self, name: str, outputs: Sequence[GraphTensor]) -> DefText:
+        results: list[GraphTensor] = []
         for tensor in outputs:
-            is_stage = isinstance(tensor.source, Formula) and tensor not in self._given and tensor not in results
+            is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
             results.append(tensor if is_stage else _copy(tensor))
         stages = self._stages(results)
         name = self._names.fresh(name)
@@ -84,12 +100,12 @@ class _Printer:
         if len(head) > _WIDTH:
             head = "\n".join([f"def {name}(", *(f"    {param}," for param in params), f") -> {result} {{"])
         source = "\n".join([head, *(f"  {line}" for line in lines), "}\n"])
-        return Text(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
+        return DefText(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
 
-    def _stages(self, results: Sequence[Tensor]) -> dict[Tensor, Formula]:
+    def _stages(self, results: Sequence[GraphTensor]) -> dict[GraphTensor, Computed]:
         """The formulas, with no view left in them, and each after its operands."""
-        resolved: dict[Tensor, Formula] = {}
-        ordered: dict[Tensor, Formula] = {}
+        resolved: dict[GraphTensor, Computed] = {}
+        ordered: dict[GraphTensor, Computed] = {}
         stack = list(reversed(results))
         while stack:
             tensor = stack[-1]
@@ -97,7 +113,7 @@ class _Printer:
                 if stack.pop() in resolved:
                     ordered.setdefault(tensor, resolved[tensor])
                 continue
-            if not isinstance(tensor.source, Formula):
+            if not isinstance(tensor.source, Computed):
                 raise Unsupported(f"the outputs need {tensor.name}, which is not among the inputs")
             formula = resolved[tensor] = self._resolved(tensor, tensor.source)
             for node in nodes(formula.body, formula.where):
@@ -106,29 +122,11 @@ class _Printer:
             stack += reversed([tensor_of(read) for read in reads(formula.body, formula.where)])
         return ordered
 
-    def _resolved(self, tensor: Tensor, formula: Formula) -> Formula:
-        extents = dict(
-            zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
-        )
+    def _resolved(self, tensor: GraphTensor, formula: Computed) -> Computed:
+        """The formula with each read of a view made a read of a stage or an input, and its subscripts simplified."""
         ranges = index_ranges(tensor)
-
-        def through_views(read: Read, is_guarded: bool) -> Read:
-            base, at = tensor_of(read), read.args
-            while base not in self._given and not isinstance(base.source, Formula | Input):
-                if is_guarded and not _keeps_bounds(base, tuple(map(ranges.simplify, at))):
-                    base = self._copies.setdefault(base, _copy(base))
-                else:
-                    base, at = base.operands[0], base_subscripts(base, at)
-            return base[[_unsigned(ranges.simplify(subscript)) for subscript in at]]
-
-        def clamped(read: Read) -> Expr:
-            def is_inside(at: Expr, extent: Size) -> bool:
-                lo, hi = ranges.bounds(at)
-                return extents.get(at) == extent or (isinstance(extent, int) and lo >= 0 and hi < extent)
-
-            if not self._trusted or all(map(is_inside, read.args, tensor_of(read).shape)):
-                return read
-            return Op("edge", (read,), read.dtype)
+        indices = (*axes(tensor.rank), *terms(len(formula.over)))
+        extents = dict(zip(indices, (*tensor.shape, *formula.over), strict=True))
 
         def resolve(root: Expr) -> Expr:
             done: dict[Expr, Expr] = {}
@@ -136,19 +134,32 @@ class _Printer:
             for node in nodes(root):
                 done[node] = new = node.with_args(tuple(done[arg] for arg in node.args))
                 if isinstance(new, Read):
-                    unguarded[node], done[node] = new, clamped(through_views(new, False))
+                    unguarded[node], read = new, self._through_views(new, ranges, is_guarded=False)
+                    needs_guard = self._trusted and not _is_plainly_inside(read, extents, ranges)
+                    done[node] = Op("edge", (read,), read.dtype) if needs_guard else read
                 elif isinstance(new, Op) and new.name in GUARDS:
-                    done[node] = new.with_args((through_views(unguarded[node.args[0]], True), *new.args[1:]))
+                    read = self._through_views(unguarded[node.args[0]], ranges, is_guarded=True)
+                    done[node] = new.with_args((read, *new.args[1:]))
                 elif new.dtype == I64 and not new.tensors:
                     done[node] = ranges.simplify(new)
             return done[root]
 
-        return Formula(resolve(formula.body), formula.kind, formula.over, resolve(formula.where))
+        return Computed(resolve(formula.body), formula.kind, formula.over, resolve(formula.where))
 
-    def _parameter(self, tensor: Tensor) -> str:
+    def _through_views(self, read: Read, ranges: Ranges, is_guarded: bool) -> Read:
+        """Follows a read to a stage or an input. A guard stops at a view with other bounds, which becomes a stage."""
+        base, at = tensor_of(read), read.args
+        while base not in self._given and not isinstance(base.source, Computed | Input):
+            if is_guarded and not _keeps_bounds(base, tuple(map(ranges.simplify, at))):
+                base = self._copies.setdefault(base, _copy(base))
+            else:
+                base, at = base.operands[0], base_subscripts(base, at)
+        return base[[_unsigned(ranges.simplify(subscript)) for subscript in at]]
+
+    def _parameter(self, tensor: GraphTensor) -> str:
         return f"{self._tensors[tensor]}: {tensor.dtype}[{', '.join(map(self._extent, tensor.shape))}]"
 
-    def _statement(self, tensor: Tensor, formula: Formula) -> str:
+    def _statement(self, tensor: GraphTensor, formula: Computed) -> str:
         own = dict(zip(axes(tensor.rank), tensor.shape, strict=True))
         bounded = set(own) if tensor in self._guarded else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
@@ -161,8 +172,8 @@ class _Printer:
             value = f"{formula.kind}({value} for {ranges}{where})"
         return f"{self._tensors[tensor]}[{', '.join(heads)}] = {value}"
 
-    def _with_operands_cast(self, formula: Formula) -> Expr:
-        """Frameworks round the operands of a product. Tensor cores take a computed f16 as such only if it is cast."""
+    def _with_operands_cast(self, formula: Computed) -> Expr:
+        """Casts a matmul's computed f16 operands, as frameworks round them. Tensor cores take them as f16 only then."""
 
         def cast(x: Expr) -> Expr:
             is_computed = isinstance(x, Read) and tensor_of(x) not in self._given and not is_rounded(tensor_of(x))
@@ -208,12 +219,22 @@ class _Printer:
         return ours
 
 
-def _keeps_bounds(view: Tensor, at: Sequence[Expr]) -> bool:
+def _is_plainly_inside(read: Read, extents: Mapping[Expr, Size], ranges: Ranges) -> bool:
+    """Whether each subscript is an index of the same extent, or has constant bounds within that."""
+
+    def is_inside(at: Expr, extent: Size) -> bool:
+        lo, hi = ranges.bounds(at)
+        return extents.get(at) == extent or (isinstance(extent, int) and lo >= 0 and hi < extent)
+
+    return all(map(is_inside, read.args, tensor_of(read).shape))
+
+
+def _keeps_bounds(view: GraphTensor, at: Sequence[Expr]) -> bool:
     """Whether the subscripts are outside the view just where they are outside its base."""
     return is_permutation(view) and all(n != 1 or i is ZERO for i, n in zip(at, view.shape, strict=True))
 
 
 def _unsigned(subscript: Expr) -> Expr:
-    """The language takes `X[-1]` for a slip. Here it is a read that a guard or a condition leaves out."""
+    """Writes a negative constant as `0 - n`. The language takes `X[-1]` for a slip, but here a guard leaves it out."""
     value = as_int(subscript) or 0
     return ZERO - -value if value < 0 else subscript

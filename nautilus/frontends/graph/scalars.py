@@ -8,19 +8,22 @@ from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.sema import operators, templates
 from nautilus.lang.sema.types import Value, cast, convert, literal, own_type, promote, settled, unify
 
-Scalar = Expr | Symbolic | bool | int | float
+ScalarLike = Expr | Symbolic | bool | int | float
 
 _SPAN = Span("<graph>", 1, 1, 0, "")
 _SYMBOLS = {name: symbol for symbol, name in (ARITHMETIC | BITS | COMPARISONS | {"and": "and", "or": "or"}).items()}
 _PREFIXES = {"neg": "-", "invert": "~", "not": "not"}
 
 
-def scalar(formula: str, /, **operands: Scalar) -> Expr:
-    """As in `scalar("x * sigmoid(x) if i < 3 else 0", x=X[i], i=i)`. Ask `type_of` for the result's type."""
+def scalar(formula: str, /, **operands: ScalarLike) -> Expr:
+    """Builds an expression from text, as in `scalar("x * sigmoid(x) if i < 3 else 0", x=X[i], i=i)`.
+
+    Ask `type_of` for the result's type.
+    """
     return templates.fill(formula, **{name: term(value) for name, value in operands.items()})
 
 
-def term(value: Scalar) -> Expr:
+def term(value: ScalarLike) -> Expr:
     return value.expr if isinstance(value, Symbolic) else templates.term(value)
 
 
@@ -79,7 +82,7 @@ def type_of(expr: Expr) -> DType:
 
 
 def converted(expr: Expr, dtype: DType) -> Expr:
-    """The formula with that type. Integers wrap, as in every framework; the language's own casts saturate."""
+    """Converts a formula to a type. Integers wrap, as in every framework; the language's own casts saturate."""
     value = _value(expr)
     found = own_type(value)
     if value.weak and found == dtype and dtype.is_float:  # or else it would take the type of whatever reads it

@@ -110,7 +110,7 @@ def most(a: Size, b: Size) -> Size:
 
 
 def quotient(a: Size, b: Size) -> Size | None:
-    """a / b, if that is seen to be whole."""
+    """Gives a / b, if that is seen to be whole."""
     if a == b:
         return 1 if b != 0 else None
     rest, divisor, found = a, _terms(b), Counter[_Monomial]()

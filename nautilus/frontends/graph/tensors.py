@@ -6,7 +6,7 @@ from itertools import count
 from typing import Self
 
 from nautilus.errors import NautilusError
-from nautilus.frontends.graph.scalars import Scalar, converted, term, type_of
+from nautilus.frontends.graph.scalars import ScalarLike, converted, term, type_of
 from nautilus.frontends.graph.symbolic import Shape, Size, index
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BF16, BOOL, F32, I64, U64, DType
@@ -27,12 +27,12 @@ class Input:
     """An argument; or with `needs`, the result of a step that the framework takes once those are in memory."""
 
     strides: Shape | None = None  # in elements; None for dense
-    needs: tuple["Tensor", ...] | None = None
+    needs: tuple["GraphTensor", ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Formula:
-    """`body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
+class Computed:
+    """A formula: `body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
 
     body: Expr  # in `axes` and `terms`
     kind: Kind | None = None
@@ -54,20 +54,24 @@ class Cut:
 class Pick:
     """A transpose, slice, broadcast or diagonal: any view that strides can always describe."""
 
-    base: "Tensor"
+    base: "GraphTensor"
     cuts: tuple[Cut, ...]  # one for each axis of the base
 
 
 @dataclass(frozen=True, eq=False)
 class Reshape:
-    base: "Tensor"
+    """A view of all of its base, in row-major order."""
+
+    base: "GraphTensor"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class GraphTensor:
+    """A node of a graph. It is equal only to itself."""
+
     shape: Shape
     dtype: DType
-    source: Input | Formula | Pick | Reshape
+    source: Input | Computed | Pick | Reshape
     name: str  # a wish, and any text: printing makes it safe and unique
     serial: int = field(default_factory=_serials.__next__)  # a tensor's operands have lower ones
 
@@ -80,9 +84,9 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def operands(self) -> tuple["Tensor", ...]:
+    def operands(self) -> tuple["GraphTensor", ...]:
         match self.source:
-            case Formula(body=body, where=where):
+            case Computed(body=body, where=where):
                 return tuple(dict.fromkeys(map(tensor_of, reads(body, where))))
             case Input(needs=needs):
                 return needs or ()
@@ -103,22 +107,23 @@ class Tensor:
 class Check:
     """A condition on data, without which the program must stop."""
 
-    holds: Tensor  # one bool, with no axes
+    holds: GraphTensor  # one bool, with no axes
     message: str
 
 
 class _Handle(str):
     """The name in a Read, which leads back to the tensor."""
 
-    tensor: Tensor
+    tensor: GraphTensor
 
-    def __new__(cls, tensor: Tensor) -> Self:
+    def __new__(cls, tensor: GraphTensor) -> Self:
         handle = super().__new__(cls, f"%{tensor.serial}")
         handle.tensor = tensor
         return handle
 
 
-def tensor_of(read: Read) -> Tensor:
+def tensor_of(read: Read) -> GraphTensor:
+    """The tensor that a read in a formula refers to."""
     assert isinstance(read.tensor, _Handle)
     return read.tensor.tensor
 
@@ -129,31 +134,33 @@ def axes(rank: int) -> Indices:
 
 
 def terms(rank: int) -> Indices:
+    """The indices that a formula reduces over."""
     return tuple(Var(f"\0k{axis:02}") for axis in range(rank))
 
 
-def placeholder(name: str, shape: Iterable[Size], dtype: DType, strides: Iterable[Size] | None = None) -> Tensor:
-    return Tensor(tuple(shape), dtype, Input(None if strides is None else tuple(strides)), name)
+def placeholder(name: str, shape: Iterable[Size], dtype: DType, strides: Iterable[Size] | None = None) -> GraphTensor:
+    """An argument of the graph."""
+    return GraphTensor(tuple(shape), dtype, Input(None if strides is None else tuple(strides)), name)
 
 
 def compute(
-    name: str, shape: Iterable[Size], element: Callable[[Indices], Scalar], dtype: DType | None = None
-) -> Tensor:
+    name: str, shape: Iterable[Size], element: Callable[[Indices], ScalarLike], dtype: DType | None = None
+) -> GraphTensor:
     """The tensor whose elements are `element(indices)`. Without a `dtype`, it has the formula's."""
     shape = tuple(shape)
     body = term(element(axes(len(shape))))
     dtype = dtype or type_of(body)
-    return Tensor(shape, dtype, Formula(converted(body, dtype)), name)
+    return GraphTensor(shape, dtype, Computed(converted(body, dtype)), name)
 
 
-def fold(
+def reduce_over(
     name: str,
     kind: Kind,
     shape: Iterable[Size],
     over: Iterable[Size],
-    element: Callable[[Indices, Indices], Scalar],
+    element: Callable[[Indices, Indices], ScalarLike],
     where: Callable[[Indices, Indices], Expr] | None = None,
-) -> Tensor:
+) -> GraphTensor:
     """The reduction of `element(indices, terms)` for all `terms` below `over`.
 
     Its type is the language's, but a sum or a product of integers wraps to the type of its terms.
@@ -162,10 +169,12 @@ def fold(
     i, k = axes(len(shape)), terms(len(over))
     body = term(element(i, k))
     of_terms = type_of(body)
-    total = Tensor(shape, _total_type(kind, of_terms), Formula(body, kind, over, where(i, k) if where else TRUE), name)
+    total = GraphTensor(
+        shape, _total_type(kind, of_terms), Computed(body, kind, over, where(i, k) if where else TRUE), name
+    )
     if kind not in ("sum", "prod") or not of_terms.is_integer or of_terms == total.dtype:
         return total
-    return Tensor(shape, of_terms, Formula(converted(total[i], of_terms), follows=True), name)
+    return GraphTensor(shape, of_terms, Computed(converted(total[i], of_terms), follows=True), name)
 
 
 def _total_type(kind: Kind, dtype: DType) -> DType:
@@ -180,11 +189,11 @@ def _total_type(kind: Kind, dtype: DType) -> DType:
     return F32 if kind == "mean" else U64 if dtype == U64 else I64
 
 
-def constant_of(tensor: Tensor) -> Expr | None:
+def constant_of(tensor: GraphTensor) -> Expr | None:
     """The formula, with its type, of a tensor whose elements are all one number."""
     while isinstance(source := tensor.source, Pick | Reshape):
         tensor = source.base
-    if not isinstance(source, Formula) or source.kind:
+    if not isinstance(source, Computed) or source.kind:
         return None
     match source.body:
         case Const() as number:
@@ -194,9 +203,11 @@ def constant_of(tensor: Tensor) -> Expr | None:
     return None
 
 
-def ancestry(outputs: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambda tensor: True) -> list[Tensor]:
-    """The outputs and all that they need, operands first. What `enter` refuses is listed, but not its operands."""
-    seen, stack = set[Tensor](), list(outputs)
+def ancestry(
+    outputs: Iterable[GraphTensor], enter: Callable[[GraphTensor], bool] = lambda tensor: True
+) -> list[GraphTensor]:
+    """Lists the outputs and all that they need, operands first. What `enter` refuses is listed without its operands."""
+    seen, stack = set[GraphTensor](), list(outputs)
     while stack:
         if (tensor := stack.pop()) not in seen:
             seen.add(tensor)

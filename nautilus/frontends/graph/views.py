@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary
 
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, quotient
 from nautilus.frontends.graph.tensors import (
+    Computed,
     Cut,
-    Formula,
+    GraphTensor,
     Indices,
     Pick,
     Reshape,
-    Tensor,
     Unsupported,
     axes,
     axis_of,
@@ -22,11 +22,11 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr
 
 _T = TypeVar("_T")
-_views: "WeakValueDictionary[Hashable, Tensor]" = WeakValueDictionary()
+_views: "WeakValueDictionary[Hashable, GraphTensor]" = WeakValueDictionary()
 
 
-def pick(x: Tensor, shape: Iterable[Size], cuts: Iterable[Cut]) -> Tensor:
-    """Picks in a row become one, and one that changes nothing gives its base."""
+def pick(x: GraphTensor, shape: Iterable[Size], cuts: Iterable[Cut]) -> GraphTensor:
+    """Makes a strided view. Picks in a row become one, and one that changes nothing gives its base."""
     shape, cuts = tuple(shape), tuple(cuts)
     if isinstance(x.source, Pick):
         inner = [(c, Cut(None) if c.axis is None else cuts[c.axis]) for c in x.source.cuts]
@@ -37,14 +37,14 @@ def pick(x: Tensor, shape: Iterable[Size], cuts: Iterable[Cut]) -> Tensor:
     return _view(x, shape, cuts)
 
 
-def _view(base: Tensor, shape: Shape, cuts: tuple[Cut, ...] | None) -> Tensor:
-    """Equal views are one object, so a kernel that reads one twice takes one argument."""
+def _view(base: GraphTensor, shape: Shape, cuts: tuple[Cut, ...] | None) -> GraphTensor:
+    """Interns a view, so that a kernel that reads one twice takes one argument."""
     source = Reshape(base) if cuts is None else Pick(base, cuts)
-    return _views.setdefault((base.serial, shape, cuts), Tensor(shape, base.dtype, source, base.name))
+    return _views.setdefault((base.serial, shape, cuts), GraphTensor(shape, base.dtype, source, base.name))
 
 
-def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
-    """In row-major order. One extent may be -1."""
+def reshape(x: GraphTensor, shape: Iterable[Size]) -> GraphTensor:
+    """Reshapes in row-major order. One extent may be -1."""
     shape, size = tuple(shape), count(x.shape)
     if shape.count(-1) == 1 and (rest := count(extent for extent in shape if extent != -1)) != 0:
         shape = tuple(size // rest if extent == -1 else extent for extent in shape)
@@ -59,8 +59,8 @@ def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
     return _reshaped_before_repeating(x, shape) or _view(x, shape, None)
 
 
-def _reshaped_before_repeating(x: Tensor, shape: Shape) -> Tensor | None:
-    """A broadcast moves after a reshape that does not mix repeated axes with others."""
+def _reshaped_before_repeating(x: GraphTensor, shape: Shape) -> GraphTensor | None:
+    """Moves a broadcast after a reshape, if that does not mix repeated axes with others."""
     if not isinstance(x.source, Pick) or 0 in shape:
         return None
     repeated, runs = repeated_axes(x), groups(x.shape, shape)
@@ -71,8 +71,8 @@ def _reshaped_before_repeating(x: Tensor, shape: Shape) -> Tensor | None:
     return broadcast(reshape(once, with_ones(shape, spread)), shape)
 
 
-def repeated_axes(x: Tensor) -> set[int]:
-    """Those along which a view is broadcast."""
+def repeated_axes(x: GraphTensor) -> set[int]:
+    """The axes along which a view is broadcast."""
     if not isinstance(x.source, Pick):
         return set()
     return {axis for axis, n in enumerate(x.shape) if n not in (0, 1)} - {cut.axis for cut in x.source.cuts}
@@ -82,12 +82,12 @@ def with_ones(shape: Shape, ones: Collection[int]) -> Shape:
     return tuple(1 if axis in ones else extent for axis, extent in enumerate(shape))
 
 
-def _only_ones_differ(view: Tensor, source: Pick) -> bool:
+def _only_ones_differ(view: GraphTensor, source: Pick) -> bool:
     order = [cut.axis for cut in source.cuts if cut.axis is not None]
     return is_permutation(view) and order == sorted(order)
 
 
-def is_permutation(view: Tensor) -> bool:
+def is_permutation(view: GraphTensor) -> bool:
     """Whether it is a Pick that shows each element of its base once."""
     if not isinstance(view.source, Pick):
         return False
@@ -95,7 +95,7 @@ def is_permutation(view: Tensor) -> bool:
     return is_whole(view) and order == [axis for axis, extent in enumerate(view.shape) if extent != 1]
 
 
-def is_whole(view: Tensor) -> bool:
+def is_whole(view: GraphTensor) -> bool:
     """Whether it is a Pick that only orders and repeats its base."""
     return isinstance(view.source, Pick) and all(
         extent == 1 if cut.axis is None else cut == Cut(cut.axis) and extent == view.shape[cut.axis]
@@ -103,7 +103,7 @@ def is_whole(view: Tensor) -> bool:
     )
 
 
-def chain(tensor: Tensor) -> list[Tensor]:
+def chain(tensor: GraphTensor) -> list[GraphTensor]:
     """The tensor, the base of that if it is a view, and so on to an input or a formula."""
     found = [tensor]
     while isinstance(source := found[-1].source, Pick | Reshape):
@@ -111,12 +111,12 @@ def chain(tensor: Tensor) -> list[Tensor]:
     return found
 
 
-def is_invertible(view: Tensor) -> bool:
+def is_invertible(view: GraphTensor) -> bool:
     return isinstance(view.source, Reshape) or is_permutation(view)
 
 
-def undo(view: Tensor, x: Tensor) -> Tensor:
-    """`x`, which has the shape of an invertible view, arranged as the view's base is."""
+def undo(view: GraphTensor, x: GraphTensor) -> GraphTensor:
+    """Arranges `x`, which has the shape of an invertible view, as the view's base is."""
     source = view.source
     assert isinstance(source, Pick | Reshape)
     if isinstance(source, Reshape):
@@ -125,24 +125,24 @@ def undo(view: Tensor, x: Tensor) -> Tensor:
     return pick(x, source.base.shape, [Cut(place.get(axis)) for axis in range(view.rank)])
 
 
-def redo(view: Tensor, x: Tensor) -> Tensor:
+def redo(view: GraphTensor, x: GraphTensor) -> GraphTensor:
     """The same view of another tensor."""
     return pick(x, view.shape, view.source.cuts) if isinstance(view.source, Pick) else reshape(x, view.shape)
 
 
-def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+def permute(x: GraphTensor, order: Sequence[int]) -> GraphTensor:
     order = [axis_of(axis, x.rank) for axis in order]
     if sorted(order) != list(range(x.rank)):
         raise Unsupported(f"{order} is no order of {x.rank} axes")
     return pick(x, [x.shape[axis] for axis in order], [Cut(order.index(axis)) for axis in range(x.rank)])
 
 
-def transpose(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
+def transpose(x: GraphTensor, a: int = -2, b: int = -1) -> GraphTensor:
     a, b = axis_of(a, x.rank), axis_of(b, x.rank)
     return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.rank)])
 
 
-def broadcast(x: Tensor, shape: Iterable[Size]) -> Tensor:
+def broadcast(x: GraphTensor, shape: Iterable[Size]) -> GraphTensor:
     shape = tuple(shape)
     new = len(shape) - x.rank
     if new < 0 or any(a not in (1, b) for a, b in zip(x.shape, shape[new:], strict=True)):
@@ -156,25 +156,25 @@ def common_shape(*shapes: Shape) -> Shape:
     return tuple(next((extent for extent in column if extent != 1), 1) for column in columns)
 
 
-def narrow(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
-    """`length` elements from `start`. The step may be negative."""
+def narrow(x: GraphTensor, axis: int, start: Size, length: Size, step: int = 1) -> GraphTensor:
+    """Slices `length` elements from `start` along an axis. The step may be negative."""
     axis = axis_of(axis, x.rank)
     cuts = [Cut(a, start, step) if a == axis else Cut(a) for a in range(x.rank)]
     return pick(x, replaced(x.shape, axis, length), cuts)
 
 
-def take(x: Tensor, axis: int, position: Size) -> Tensor:
+def take(x: GraphTensor, axis: int, position: Size) -> GraphTensor:
     """One position of an axis, without that axis."""
     axis = axis_of(axis, x.rank)
-    cuts = [Cut(None, position) if a == axis else Cut(a - (a > axis)) for a in range(x.rank)]
+    cuts = [Cut(None, position) if a == axis else Cut(a if a < axis else a - 1) for a in range(x.rank)]
     return pick(x, replaced(x.shape, axis), cuts)
 
 
-def flip(x: Tensor, axis: int) -> Tensor:
+def flip(x: GraphTensor, axis: int) -> GraphTensor:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
-def unsqueeze(x: Tensor, axis: int) -> Tensor:
+def unsqueeze(x: GraphTensor, axis: int) -> GraphTensor:
     axis = axis_of(axis, x.rank + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
@@ -206,14 +206,14 @@ def groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return found
 
 
-def index_ranges(tensor: Tensor) -> Ranges:
+def index_ranges(tensor: GraphTensor) -> Ranges:
     """The values that the indices of a formula take, for simplifying its subscripts."""
-    over = tensor.source.over if isinstance(tensor.source, Formula) else ()
+    over = tensor.source.over if isinstance(tensor.source, Computed) else ()
     pairs = zip((*axes(tensor.rank), *terms(len(over))), (*tensor.shape, *over), strict=True)
     return Ranges({min(i.free): (0, max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT) for i, n in pairs})
 
 
-def base_subscripts(view: Tensor, at: Indices) -> Indices:
+def base_subscripts(view: GraphTensor, at: Indices) -> Indices:
     """Where an element of a view lies in its base."""
     source = view.source
     if isinstance(source, Pick):

@@ -13,17 +13,17 @@ from nautilus.errors import ArgumentError
 from nautilus.frontends.compile.linking import ModuleCall, link
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.to_nau import TensorNames
 from nautilus.frontends.graph.symbolic import Size, index
-from nautilus.frontends.graph.tensor_names import Names
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import dense_strides
+from nautilus.frontends.onnx.compiler import ModelCompiler
 from nautilus.frontends.onnx.facts import Condition
-from nautilus.frontends.onnx.instances import Instance
-from nautilus.frontends.onnx.plans import Plans
+from nautilus.frontends.onnx.instances import TranslatedModel
 from nautilus.frontends.onnx.stopping import trapping_module
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import divisor_of, simplify
-from nautilus.lang.ir import algorithm
+from nautilus.lang.ir.algorithm import Tensor
 from nautilus.lang.ir.dtypes import BOOL, U8
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Var, substitute
 from nautilus.lang.ir.printer import print_expr
@@ -41,32 +41,34 @@ class ExportedModel:
     weights: bytes
 
 
-def export_model(plans: Plans, instance: Instance, sizes: Mapping[str, int], name: str) -> ExportedModel:
+def export_model(
+    compiler: ModelCompiler, instance: TranslatedModel, sizes: Mapping[str, int], name: str
+) -> ExportedModel:
     """Compiles and links a model. Its dynamic sizes stay so, and its schedules are chosen at `sizes`."""
-    network = plans.network
+    network = compiler.network
     if instance.read:
         decisive = network.inputs[min(instance.read)].name
         raise ArgumentError(f"{network.file} cannot be exported: a shape depends on the values in {decisive!r}")
-    names = Names()
+    names = TensorNames()
     inputs = {tensor: names.fresh(tensor.name) for tensor in instance.inputs}
     outputs = {tensor: names.fresh(wish) for tensor, wish in zip(instance.plan.outputs, network.outputs, strict=False)}
-    compiler = _Compiler(plans, {size: Var(names.fresh(size)) for size in instance.places}, sizes)
+    pieces = _PieceCompiler(compiler, {size: Var(names.fresh(size)) for size in instance.places}, sizes)
     block, (weights, offsets) = names.fresh("weights"), _packed(instance)
     outside = {tensor: Part(wish, ZERO) for tensor, wish in inputs.items()}
     outside |= {instance.plan.places[tensor].root: Part(wish, ZERO) for tensor, wish in outputs.items()}
     outside |= {tensor: Part(block, index(offset)) for tensor, offset in offsets.items()}
-    linked = link(list(compiler.calls(instance)), outside, compiler.formula)
+    linked = link(list(pieces.calls(instance)), outside, pieces.formula)
 
-    def declared(tensors: Mapping[Tensor, str]) -> tuple[algorithm.Tensor, ...]:
-        return tuple(algorithm.Tensor(n, x.dtype, tuple(map(compiler.formula, x.shape))) for x, n in tensors.items())
+    def declared(tensors: Mapping[GraphTensor, str]) -> tuple[Tensor, ...]:
+        return tuple(Tensor(n, x.dtype, tuple(map(pieces.formula, x.shape))) for x, n in tensors.items())
 
-    limits = {*map(compiler.limit, instance.conditions), *compiler.limits}
+    limits = {*map(pieces.limit, instance.conditions), *pieces.limits}
     interface = Interface(
         name,
         "An ONNX model",
-        (*declared(inputs), algorithm.Tensor(block, U8, (index(len(weights)),))),
+        (*declared(inputs), Tensor(block, U8, (index(len(weights)),))),
         declared(outputs),
-        tuple(variable.name for variable in compiler.variables.values()),
+        tuple(variable.name for variable in pieces.variables.values()),
         notes={block: f"the contents of {name}.weights"},
         parts=linked.parts,
         limits=tuple(sorted(limits, key=lambda limit: limit.text)),
@@ -75,7 +77,7 @@ def export_model(plans: Plans, instance: Instance, sizes: Mapping[str, int], nam
     return ExportedModel(interface, linked.with_source(), weights)
 
 
-def _packed(instance: Instance) -> tuple[bytes, dict[Tensor, int]]:
+def _packed(instance: TranslatedModel) -> tuple[bytes, dict[GraphTensor, int]]:
     """Packs the weights into one block, after the mark and a digest. Gives it, and the offset of each."""
     data, offsets = bytearray(_ALIGNMENT), {}
     for tensor, values in instance.weights.items():
@@ -86,11 +88,11 @@ def _packed(instance: Instance) -> tuple[bytes, dict[Tensor, int]]:
     return bytes(data), offsets
 
 
-class _Compiler:
+class _PieceCompiler:
     """Compiles the pieces of a model for all values of its dynamic sizes."""
 
-    def __init__(self, plans: Plans, variables: dict[str, Var], sizes: Mapping[str, int]) -> None:
-        self._plans, self.variables, self._sizes = plans, variables, sizes
+    def __init__(self, compiler: ModelCompiler, variables: dict[str, Var], sizes: Mapping[str, int]) -> None:
+        self._compiler, self.variables, self._sizes = compiler, variables, sizes
         self.limits: list[Limit] = []  # that the kernels have
 
     def formula(self, size: Size) -> Expr:
@@ -103,23 +105,23 @@ class _Compiler:
         holds = simplify(Op(if_true if condition.outcome else if_false, (self.formula(condition.size), ZERO), BOOL))
         return Limit(holds, print_expr(holds))
 
-    def calls(self, instance: Instance) -> Iterator[ModuleCall]:
+    def calls(self, instance: TranslatedModel) -> Iterator[ModuleCall]:
         """Yields the call of each piece, and after one that makes the outcome of a check, a trap."""
-        plan, trap = instance.plan, trapping_module(self._plans.options.target_for(None))
-        outcomes = {plan.places[tensor].root for tensor in plan.outputs[len(self._plans.network.outputs) :]}
+        plan, trap = instance.plan, trapping_module(self._compiler.options.target_for(None))
+        outcomes = {plan.places[tensor].root for tensor in plan.outputs[len(self._compiler.network.outputs) :]}
         for piece in plan.pieces:
             yield self._call(piece)
             yield from (ModuleCall(trap, {"holds": place}, {}) for place in piece.outputs if place.root in outcomes)
 
     def _call(self, piece: Piece) -> ModuleCall:
-        variants = self._plans.variants(piece)
+        variants = self._compiler.variants(piece)
         bound = variants.bind_call(Arguments({ours: self._sizes[theirs] for ours, theirs in piece.sizes.items()}))
-        def_algorithm = bound.general.algorithm
-        names = [param.name for param in (*def_algorithm.inputs, *def_algorithm.outputs)]
+        algorithm = bound.general.algorithm
+        names = [param.name for param in (*algorithm.inputs, *algorithm.outputs)]
         places = dict(zip(names, (*piece.inputs, *piece.outputs), strict=True))
         variables = {ours: self.variables[theirs] for ours, theirs in piece.sizes.items()}
-        self.limits += [Limit.on_product([variables[x] for x in own.sizes], own.most) for own in def_algorithm.limits]
-        ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in def_algorithm.dynamic}
+        self.limits += [Limit.on_product([variables[x] for x in own.sizes], own.most) for own in algorithm.limits]
+        ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in algorithm.dynamic}
         views = {name: _view(place, ours) for name, place in places.items()}
         module = variants.variant(replace(bound, general=replace(bound.general, views=views))).module
         return ModuleCall(module, places, {name: variable.name for name, variable in variables.items()})

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nautilus.frontends.graph.symbolic import Size, Symbolic, index, value_of
-from nautilus.frontends.graph.tensors import Check, Formula, Pick, Tensor, Unsupported, ancestry, placeholder
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Size, Symbolic, index, value_of
+from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, Pick, Unsupported, ancestry, placeholder
 from nautilus.frontends.graph.views import count
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.frontends.ops.arithmetic import full
@@ -21,7 +21,7 @@ _MOST_READ = 64  # elements of an input that may decide a shape
 
 @dataclass(frozen=True)
 class Condition:
-    """That a size is zero, or that it is negative; or that it is not."""
+    """The outcome of a test of a dynamic size: whether it is zero, or with `is_sign`, whether it is negative."""
 
     size: Size
     is_sign: bool
@@ -33,14 +33,16 @@ class Condition:
 
 
 @dataclass
-class Facts:
+class TranslationFacts:
+    """Answers a translation's questions about sizes and values, and notes what it has relied on."""
+
     sizes: Mapping[str, int]  # the dynamic ones, in this call
-    inputs: Mapping[Tensor, Callable[[], Array]]  # each with a way to fetch its values
-    constants: dict[Tensor, Array] = field(default_factory=dict)
+    inputs: Mapping[GraphTensor, Callable[[], Array]]  # each with a way to fetch its values
+    constants: dict[GraphTensor, Array] = field(default_factory=dict)
     conditions: set[Condition] = field(default_factory=set)
-    read: dict[Tensor, Array] = field(default_factory=dict)  # the inputs whose values have decided something
+    read: dict[GraphTensor, Array] = field(default_factory=dict)  # the inputs whose values have decided something
     checks: list[Check] = field(default_factory=list)  # on data, so each run makes them
-    _varies: dict[Tensor, bool] = field(default_factory=dict)
+    _varies: dict[GraphTensor, bool] = field(default_factory=dict)
 
     def is_less(self, a: Size, b: Size) -> bool:
         return self._decide(a - b, is_sign=True)
@@ -63,8 +65,11 @@ class Facts:
             self.conditions.add(Condition(size, is_sign, outcome))
         return outcome
 
-    def constant(self, name: str, array: Array) -> Tensor:
-        """A single number is written into the code. Anything else is an argument, so that layers share their code."""
+    def constant(self, name: str, array: Array) -> GraphTensor:
+        """Makes a tensor of known values.
+
+        A single number is written into the code. Anything else is an argument, so that layers share their code.
+        """
         dtype = FROM_NUMPY[array.dtype]
         tensor = (
             full(array.shape, number_of(array), dtype) if array.size == 1 else placeholder(name, array.shape, dtype)
@@ -72,7 +77,7 @@ class Facts:
         self.constants[tensor] = array
         return tensor
 
-    def stored(self, tensor: Tensor) -> Array:
+    def stored(self, tensor: GraphTensor) -> Array:
         """The values of a constant or an input."""
         if tensor in self.constants:
             return self.constants[tensor]
@@ -82,7 +87,7 @@ class Facts:
             self.read[tensor] = np.array(self.inputs[tensor]())
         return self.read[tensor]
 
-    def varies(self, tensor: Tensor) -> bool:
+    def varies(self, tensor: GraphTensor) -> bool:
         """Whether it depends on an input or on a dynamic size."""
         for new in ancestry([tensor], lambda t: t not in self._varies):
             if new not in self._varies:
@@ -94,16 +99,16 @@ class Facts:
 
 def _may_change(size: Symbolic, is_sign: bool) -> bool:
     """Whether the outcome is not the same for all values that dynamic sizes can have."""
-    ranges = Ranges(dict.fromkeys(size.expr.free, (0, 2**31 - 1)))
+    ranges = Ranges(dict.fromkeys(size.expr.free, (0, SIZE_LIMIT - 1)))
     lo, hi = ranges.bounds(size.expr)
     return lo < 0 <= hi if is_sign else lo <= 0 <= hi
 
 
-def symbols_in(tensor: Tensor) -> set[str]:
+def symbols_in(tensor: GraphTensor) -> set[str]:
     """The dynamic sizes that a tensor names itself."""
     expressions = list(map(index, tensor.shape))
     match tensor.source:
-        case Formula(body=body, over=over, where=where):
+        case Computed(body=body, over=over, where=where):
             expressions += [body, where, *map(index, over)]
         case Pick(cuts=cuts):
             expressions += [index(cut.start) for cut in cuts]

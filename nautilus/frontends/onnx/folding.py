@@ -14,26 +14,26 @@ import numpy as np
 
 from nautilus.frontends.compile.to_nau import print_graph
 from nautilus.frontends.graph.symbolic import Size, symbol, value_of
-from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, ancestry, axes, tensor_of, terms
 from nautilus.frontends.graph.views import base_subscripts, count
-from nautilus.frontends.onnx.facts import Facts, symbols_in
+from nautilus.frontends.onnx.facts import TranslationFacts, symbols_in
 from nautilus.frontends.onnx.tensors import Array
 from nautilus.frontends.ops.const_masks import evaluated
 from nautilus.lang.ir.dtypes import BOOL, I32, I64, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var
 
 _SMALL = 4096  # elements of a constant that is worked out once, and not at each call
-_MOST_TERMS = 64
+_MOST_TERMS = 64  # of shape arithmetic that is done element by element: more than any shape has axes
 _ARITHMETIC: dict[str, Callable[..., Size]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")
 }
 
 
 class _NotSizes(Exception):
-    """This is more than arithmetic on sizes."""
+    """Raised for what is more than arithmetic on sizes."""
 
 
-def sizes_of(tensor: Tensor, facts: Facts) -> list[Size]:
+def sizes_of(tensor: GraphTensor, facts: TranslationFacts) -> list[Size]:
     """The elements of a tensor of integers, in order."""
     try:
         elements = _Elements(facts)
@@ -43,8 +43,8 @@ def sizes_of(tensor: Tensor, facts: Facts) -> list[Size]:
         return [int(value) for value in values_of(tensor, facts).flat]
 
 
-def values_of(tensor: Tensor, facts: Facts) -> Array:
-    """Any dynamic size that they depend on is fixed by this."""
+def values_of(tensor: GraphTensor, facts: TranslationFacts) -> Array:
+    """Computes the elements of a tensor. That fixes any dynamic size that they depend on."""
     if tensor in facts.constants or isinstance(tensor.source, Input):
         return facts.stored(tensor)
     sizes = {name: facts.fixed(symbol(name)) for needed in ancestry([tensor]) for name in symbols_in(needed)}
@@ -54,8 +54,8 @@ def values_of(tensor: Tensor, facts: Facts) -> Array:
         return values.astype(tensor.dtype.numpy)
 
 
-def settled(tensor: Tensor, facts: Facts) -> Tensor:
-    """A small constant as its values, so that no kernel computes it; any other tensor as it is."""
+def settled(tensor: GraphTensor, facts: TranslationFacts) -> GraphTensor:
+    """Replaces a small constant by its values, so that no kernel computes it; any other tensor as it is."""
     if tensor in facts.constants or facts.varies(tensor) or facts.fixed(count(tensor.shape)) > _SMALL:
         return tensor
     shape = tuple(map(facts.fixed, tensor.shape))
@@ -66,17 +66,19 @@ def settled(tensor: Tensor, facts: Facts) -> Tensor:
 
 
 class _Elements:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self._known: dict[tuple[Tensor, tuple[int, ...]], Size] = {}
+    """Evaluates elements of integer tensors as sizes. A bool is 0 or 1."""
 
-    def at(self, tensor: Tensor, place: tuple[int, ...]) -> Size:
+    def __init__(self, facts: TranslationFacts) -> None:
+        self._facts = facts
+        self._known: dict[tuple[GraphTensor, tuple[int, ...]], Size] = {}
+
+    def at(self, tensor: GraphTensor, place: tuple[int, ...]) -> Size:
         if (tensor, place) not in self._known:
             self._known[tensor, place] = self._typed(self._element(tensor, place), tensor.dtype)
         return self._known[tensor, place]
 
     def _typed(self, value: Size, dtype: DType) -> Size:
-        """Whatever would wrap or round is left to the reference."""
+        """Converts a value to a type. Whatever would wrap or round is left to the reference."""
         if dtype == BOOL:
             return int(not self._facts.is_equal(value, 0))
         half = 1 << 8 * dtype.bytes - 1
@@ -84,7 +86,7 @@ class _Elements:
             raise _NotSizes
         return value
 
-    def _element(self, tensor: Tensor, place: tuple[int, ...]) -> Size:
+    def _element(self, tensor: GraphTensor, place: tuple[int, ...]) -> Size:
         facts, source = self._facts, tensor.source
         if tensor.dtype.is_float or not all(
             0 <= i < value_of(n, facts.sizes) for i, n in zip(place, tensor.shape, strict=True)
@@ -92,7 +94,7 @@ class _Elements:
             raise _NotSizes
         if tensor in facts.constants or isinstance(source, Input):
             return int(facts.stored(tensor)[place])
-        if not isinstance(source, Formula):
+        if not isinstance(source, Computed):
             return self._value(source.base[base_subscripts(tensor, tuple(map(Const, place)))], {})
         indices = dict(zip(axes(tensor.rank), place, strict=True))
         if source.kind is None:

@@ -33,11 +33,11 @@ def from_onnx(
     """
     options = Options.checked(target, device, math, dynamic)
     require_onnx()
+    from nautilus.frontends.onnx.compiler import ModelCompiler
     from nautilus.frontends.onnx.model import Model
-    from nautilus.frontends.onnx.plans import Plans
     from nautilus.frontends.onnx.reading import read
 
-    return Model(Plans(read(model), options))
+    return Model(ModelCompiler(read(model), options))
 
 
 def require_onnx() -> None:

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from nautilus.errors import ArgumentError, suggest
-from nautilus.frontends.onnx.instances import Given, check_input
-from nautilus.frontends.onnx.placing import Home
-from nautilus.frontends.onnx.plans import Plans, by_reference
+from nautilus.frontends.onnx.compiler import ModelCompiler, by_reference
+from nautilus.frontends.onnx.devices import ArrayDevice
+from nautilus.frontends.onnx.instances import GivenInput, check_input
 from nautilus.frontends.onnx.tuning import tune
 from nautilus.lang.ir.builtins import count
 from nautilus.runtime.libraries import known_library
@@ -18,13 +18,13 @@ from nautilus.tuners.results import TuneResult
 
 
 class Model:
-    """Made by `from_onnx`. It is translated and compiled at the first call with each set of shapes.
+    """An ONNX model, made by `from_onnx`. It is translated and compiled at the first call with each set of shapes.
 
     Each method takes the inputs of a call, in order or by name.
     """
 
-    def __init__(self, plans: Plans) -> None:
-        self._plans, self._network = plans, plans.network
+    def __init__(self, compiler: ModelCompiler) -> None:
+        self._compiler, self._network = compiler, compiler.network
 
     @property
     def inputs(self) -> list[str]:
@@ -37,11 +37,11 @@ class Model:
     def __call__(self, /, *arrays: Any, **named: Any) -> list[Any]:
         """Gives the outputs in order, as arrays of the first input's kind."""
         values, origin, given = self._read(arrays, named)
-        home = self._plans.home_for(origin, given)
-        with home.entered():
-            values = [home.put(x.values()) for x in given] if origin.card is None else values
-            results = self._plans.run(given, values, home)
-            return results if home == origin else [origin.put(home.get(result)) for result in results]
+        device = self._compiler.device_for(origin, given)
+        with device.entered():
+            values = [device.put(x.values()) for x in given] if origin.gpu_number is None else values
+            results = self._compiler.run(given, values, device)
+            return results if device == origin else [origin.put(device.get(result)) for result in results]
 
     def tune(
         self,
@@ -60,21 +60,21 @@ class Model:
         if unknown := [name for name in named if name not in self.inputs]:
             hint = f"its options are tuner, trials, seconds and seed, and the inputs are {', '.join(self.inputs)}"
             raise ArgumentError(f"a model's tune has no option or input {unknown[0]!r}", hint=hint)
-        return tune(self._plans, self._read(arrays, named)[2], tuner, Budget.checked(trials, seconds), seed)
+        return tune(self._compiler, self._read(arrays, named)[2], tuner, Budget.checked(trials, seconds), seed)
 
     def program(self, /, *arrays: Any, **named: Any) -> str:
         """The text of a .nau file with each distinct def that such a call runs."""
-        return self._plans.instance(self._read(arrays, named)[2]).plan.source
+        return self._compiler.instance(self._read(arrays, named)[2]).plan.source
 
     def reference(self, /, *arrays: Any, **named: Any) -> list[Any]:
         """The outputs by NumPy, on the host. Each kernel's work is done in float64, and rounded where it is stored."""
-        return self._plans.step_through(self._read(arrays, named)[2], by_reference)
+        return self._compiler.step_through(self._read(arrays, named)[2], by_reference)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port}" for port in self._network.inputs)
         return f"<nautilus model ({inputs}) -> {', '.join(self.outputs)}>"
 
-    def _read(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Home, list[Given]]:
+    def _read(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], ArrayDevice, list[GivenInput]]:
         """The inputs in order, where they are, and what they are."""
         names, file = self.inputs, self._network.file
         for name in named:
@@ -86,16 +86,16 @@ class Model:
             hint = "pass a dict as model(**inputs)" if any(isinstance(x, Mapping) for x in arrays) else None
             message = f"{file} takes {count(len(names), 'input')} ({', '.join(names)}), but got {number}"
             raise ArgumentError(message, hint=hint)
-        values, homes, given = [*arrays, *(named[name] for name in names[len(arrays) :])], [], []
+        values, devices, given = [*arrays, *(named[name] for name in names[len(arrays) :])], [], []
         for port, value in zip(self._network.inputs, values, strict=True):
             if (library := known_library(value)) is None:
                 message = f"the input {port.name!r} must be an array, but it is of type {type(value).__name__}"
                 raise ArgumentError(message, hint="pass an array of NumPy, CuPy or PyTorch")
             array = library.describe(f"the input {port.name!r}", value)
             check_input(port, array.shape, array.dtype)
-            homes.append(Home(library, array.device))
-            if homes[-1] != homes[0] and (homes[-1].card, homes[0].card) != (None, None):
+            devices.append(ArrayDevice(library, array.device))
+            if devices[-1] != devices[0] and (devices[-1].gpu_number, devices[0].gpu_number) != (None, None):
                 message = f"the inputs {names[0]!r} and {port.name!r} differ in their device or their library"
                 raise ArgumentError(message, hint="move them to one device")
-            given.append(Given(array.shape, partial(host_values, array, library)))
-        return values, homes[0] if homes else Home(), given
+            given.append(GivenInput(array.shape, partial(host_values, array, library)))
+        return values, devices[0] if devices else ArrayDevice(), given

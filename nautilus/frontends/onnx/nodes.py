@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Check, Tensor, Unsupported, axis_of
-from nautilus.frontends.onnx.facts import Facts, number_of
+from nautilus.frontends.graph.tensors import Check, GraphTensor, Unsupported, axis_of
+from nautilus.frontends.onnx.facts import TranslationFacts, number_of
 from nautilus.frontends.onnx.folding import sizes_of, values_of
 
 Number = bool | int | float
@@ -17,26 +17,26 @@ _T = TypeVar("_T")
 class Node:
     operator: str
     version: int  # of the operator: the last opset that changed it
-    inputs: tuple[Tensor | None, ...]  # None for one that is left out
+    inputs: tuple[GraphTensor | None, ...]  # None for one that is left out
     names: tuple[str, ...]  # of the schema's inputs
     attributes: Mapping[str, Any]  # with the schema's defaults
     outputs: int  # up to the last one that is named
-    facts: Facts
+    facts: TranslationFacts
 
-    def __getitem__(self, position: int) -> Tensor:
+    def __getitem__(self, position: int) -> GraphTensor:
         if (found := self.get(position)) is None:
             raise Unsupported(f"the input {self.names[min(position, len(self.names) - 1)]} is missing")
         return found
 
-    def get(self, position: int) -> Tensor | None:
+    def get(self, position: int) -> GraphTensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
-    def all(self) -> list[Tensor]:
+    def all(self) -> list[GraphTensor]:
         return [self[position] for position in range(len(self.inputs))]
 
     def option(self, name: str, default: Any = None) -> Any:
-        """`default` serves the versions that lack the attribute."""
+        """The value of an attribute. `default` serves the versions that lack it."""
         return self.attributes.get(name, default)
 
     def choice(self, name: str, choices: Mapping[Any, _T], default: Any = None) -> _T:
@@ -44,13 +44,13 @@ class Node:
             raise Unsupported(f"{name}={value!r} is not supported")
         return choices[value]
 
-    def _named(self, name: str) -> Tensor | None:
+    def _named(self, name: str) -> GraphTensor | None:
         return self.get(self.names.index(name)) if name in self.names else None
 
     # Many attributes have become inputs of the same name in later versions. The next three read either.
 
     def sizes(self, name: str) -> list[Size]:
-        """Empty if it is left out."""
+        """An input or an attribute of integers, which may be dynamic; empty if it is left out."""
         tensor = self._named(name)
         return list(self.option(name, ())) if tensor is None else sizes_of(tensor, self.facts)
 
@@ -76,7 +76,7 @@ class Node:
             raise Unsupported(f"{name} names an axis twice: {found}")
         return found
 
-    def literal(self, tensor: Tensor) -> Number | None:
+    def literal(self, tensor: GraphTensor) -> Number | None:
         """The value of a constant that has one element."""
         array = self.facts.constants.get(tensor)
         return number_of(array) if array is not None and array.size == 1 else None
@@ -93,17 +93,17 @@ class Node:
             self.require(bool(values_of(check.holds, self.facts)), check.message)
 
 
-Translation = Callable[[Node], Tensor | Sequence[Tensor]]
+NodeTranslator = Callable[[Node], GraphTensor | Sequence[GraphTensor]]
 
 
 @dataclass(frozen=True)
 class Registry:
     """A decorator, which files a translation under the names of its operators."""
 
-    table: dict[str, Translation] = field(default_factory=dict)
+    table: dict[str, NodeTranslator] = field(default_factory=dict)
 
-    def __call__(self, *names: str) -> Callable[[Translation], Translation]:
-        def register(translation: Translation) -> Translation:
+    def __call__(self, *names: str) -> Callable[[NodeTranslator], NodeTranslator]:
+        def register(translation: NodeTranslator) -> NodeTranslator:
             self.table.update(dict.fromkeys(names, translation))
             return translation
 

@@ -1,4 +1,4 @@
-"""A model from a file, from bytes or from memory, checked as far as that needs no inputs."""
+"""Reads a model from a file, from bytes or from memory, and checks it as far as that needs no inputs."""
 
 import os
 from collections import Counter
@@ -10,11 +10,19 @@ from typing import Any
 
 import networkx as nx
 import onnx
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto, defs
+from onnx import (
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    external_data_helper,
+)
 
 from nautilus.errors import ArgumentError, ProgramError
 from nautilus.frontends.graph.tensors import Unsupported
-from nautilus.frontends.onnx.external import load_external_data
 from nautilus.frontends.onnx.operators import OPERATORS
 from nautilus.frontends.onnx.tensors import Array, array_of, bytes_of, type_named
 from nautilus.lang.ir.dtypes import DType
@@ -22,7 +30,7 @@ from nautilus.lang.ir.dtypes import DType
 OLDEST_OPSET = 7  # earlier ones broadcast in another way
 NEWEST_OPSET = 29  # a later version of an operator may mean something else, so only its function body is trusted
 
-Source = str | os.PathLike[str] | bytes | ModelProto
+ModelSource = str | os.PathLike[str] | bytes | ModelProto
 Schema = Any  # an onnx.defs.OpSchema, whose stubs lack all that concerns function bodies
 Opsets = Mapping[str, int]
 
@@ -42,6 +50,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Network:
+    """An ONNX model as it has been read."""
+
     file: str  # for messages
     inputs: tuple[Port, ...]
     outputs: tuple[str, ...]
@@ -55,7 +65,7 @@ class Network:
         return list(dict.fromkeys(n for port in self.inputs for n in port.shape or () if isinstance(n, str)))
 
 
-def read(source: Source) -> Network:
+def read(source: ModelSource) -> Network:
     file = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
     model = _loaded(source, file)
     graph = model.graph
@@ -82,7 +92,7 @@ def read(source: Source) -> Network:
     return network
 
 
-def _loaded(source: Source, file: str) -> ModelProto:
+def _loaded(source: ModelSource, file: str) -> ModelProto:
     if not isinstance(source, str | os.PathLike | bytes | ModelProto):
         kind = type(source).__name__
         raise ArgumentError(f"from_onnx takes a path, bytes or an onnx.ModelProto, not a value of type {kind}")
@@ -99,10 +109,46 @@ def _loaded(source: Source, file: str) -> ModelProto:
         raise ProgramError(f"{file} has no graph with outputs")
     if not isinstance(source, ModelProto):
         try:
-            load_external_data(model, Path(file))
+            _load_external_data(model, Path(file))
         except (OSError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:  # a loop of links too
             raise ProgramError(f"cannot read the external data of {file}: {error}") from None
     return model
+
+
+def _load_external_data(model: ModelProto, file: Path) -> None:
+    """Loads the tensors that a model keeps in other files.
+
+    A data file must lie under the model's folder, or under that of the file which the model is a link to.
+
+    The second is how Hugging Face's cache keeps a model: both of its files are links into one folder of blobs.
+    """
+    folder = file.absolute().parent
+    allowed = folder.resolve(), file.resolve().parent
+    for tensor in filter(external_data_helper.uses_external_data, _tensors_in(model)):
+        base = folder
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                path = _real_path(folder, entry.value, allowed)
+                base, entry.value = path.parent, path.name
+        external_data_helper.load_external_data_for_tensor(tensor, str(base))
+        tensor.data_location = TensorProto.DEFAULT
+
+
+def _real_path(folder: Path, location: str, allowed: tuple[Path, ...]) -> Path:
+    is_below = not Path(location).is_absolute() and ".." not in Path(location).parts
+    if is_below and any(map((path := (folder / location).resolve(strict=True)).is_relative_to, allowed)):
+        return path
+    raise ValueError(f"{location!r} leads out of the model's folder")
+
+
+def _tensors_in(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_in(inner)
 
 
 def _port(value: ValueInfoProto) -> Port:
@@ -135,17 +181,21 @@ def with_inner(node: NodeProto) -> Iterator[NodeProto]:
 
 
 def names_read(node: NodeProto) -> set[str]:
-    """Also those that its branches read."""
+    """The values that a node reads, also in its branches."""
     nodes = list(with_inner(node))
     returned = {output.name for inner in nodes for attribute in inner.attribute for output in attribute.g.output}
     return (returned | {name for inner in nodes for name in inner.input}) - {""}
 
 
 def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Those that the outputs need. The standard says that they are sorted, but runtimes forgive files that are not."""
+    """Sorts the nodes that the outputs need.
+
+    The standard says that files are sorted, but runtimes forgive those that are not.
+    """
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    if len(makers) < sum(bool(name) for node in nodes for name in node.output):
-        (twice, _), *_ = Counter(name for node in nodes for name in node.output if name).most_common()
+    defined = Counter(name for node in nodes for name in node.output if name)
+    if len(makers) < defined.total():
+        (twice, _), *_ = defined.most_common()
         raise Unsupported(f"two nodes define {twice!r}")
     end = len(nodes)
     graph = nx.DiGraph([(makers[name], end) for name in outputs if name in makers])
@@ -173,7 +223,7 @@ def is_translated(schema: Schema) -> bool:
 
 
 def _check_operators(network: Network) -> None:
-    """Names all that are missing at once."""
+    """Refuses a model with unsupported operators, and names all of them at once."""
     opset, known = network.opsets.get("", 0), defs.onnx_opset_version()
     if opset > known:
         raise Unsupported(f"it has opset {opset}, and the onnx package knows {known}", hint="pip install -U onnx")

@@ -8,7 +8,7 @@ from nautilus.codegen.cuda.export.device import KERNEL
 from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.module import Launch, Module, Pointer
 from nautilus.errors import ArgumentError
-from nautilus.frontends.onnx.placing import Home
+from nautilus.frontends.onnx.devices import ArrayDevice
 from nautilus.lang.ir.expr import Const
 from nautilus.runtime import gpu
 from nautilus.runtime.cache import cached_binary
@@ -34,19 +34,22 @@ def trapping_module(target: Target) -> Module:
 
 
 @cache
-def _trap_on(card: int) -> Executable:
-    module = trapping_module(gpu.target_at_hand(card))
-    return Executable(module, cached_binary(module.source, module.target), card)
+def _trap_on(gpu_number: int) -> Executable:
+    module = trapping_module(gpu.target_at_hand(gpu_number))
+    return Executable(module, cached_binary(module.source, module.target), gpu_number)
 
 
-def stop_unless(outcomes: Sequence[Any], messages: Sequence[str], home: Home) -> None:
+def stop_unless(outcomes: Sequence[Any], messages: Sequence[str], device: ArrayDevice) -> None:
     """Raises the message of the first outcome that is false. While a CUDA graph is captured, it adds traps to that."""
-    if outcomes and home.card is not None:
-        trap, stream = _trap_on(home.card), home.library.stream_getter(home.card)()  # loaded ahead of any capture
+    if outcomes and device.gpu_number is not None:
+        trap, stream = (
+            _trap_on(device.gpu_number),
+            device.library.stream_getter(device.gpu_number)(),
+        )  # loaded ahead of any capture
         if gpu.is_capturing(stream):
             for outcome in outcomes:
-                trap.launch({"holds": home.library.address_of(outcome)}, {}, stream)
+                trap.launch({"holds": device.library.address_of(outcome)}, {}, stream)
             return
     for outcome, message in zip(outcomes, messages, strict=True):
-        if not home.get(outcome):
+        if not device.get(outcome):
             raise ArgumentError(message)

@@ -39,7 +39,7 @@ def name_in_schemas(dtype: DType) -> str:
 
 
 def bytes_of(stored: TensorProto | SparseTensorProto) -> Array:
-    """Like `array_of`, but integers of two or four bits become those of eight."""
+    """Reads a stored tensor like `array_of`, but integers of two or four bits become those of eight."""
     if isinstance(stored, TensorProto) and (wide := _NARROW.get(_name(stored.data_type))):
         return _decoded(stored).astype(wide)
     return array_of(stored)

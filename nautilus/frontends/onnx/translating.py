@@ -8,8 +8,8 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper
 
 from nautilus.errors import ArgumentError, NautilusError, ProgramError, suggest
-from nautilus.frontends.graph.tensors import Tensor, Unsupported
-from nautilus.frontends.onnx.facts import Facts
+from nautilus.frontends.graph.tensors import GraphTensor, Unsupported
+from nautilus.frontends.onnx.facts import TranslationFacts
 from nautilus.frontends.onnx.folding import settled, sizes_of
 from nautilus.frontends.onnx.nodes import Node
 from nautilus.frontends.onnx.operators import OPERATORS
@@ -23,12 +23,12 @@ from nautilus.frontends.onnx.reading import (
     opsets_of,
     schema_of,
 )
+from nautilus.frontends.onnx.rounding import tested_names
 from nautilus.frontends.onnx.tensors import CODES, array_of, name_in_schemas
-from nautilus.frontends.onnx.tested import tested_names
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH
 
-_Inputs = Sequence[Tensor | None]
+_Inputs = Sequence[GraphTensor | None]
 _VARIADIC, _SINGLE = defs.OpSchema.FormalParameterOption.Variadic, defs.OpSchema.FormalParameterOption.Single
 _FLAGS = {  # runtimes differ on what other values of these mean
     *("keepdims", "noop_with_empty_axes", "select_last_index", "exclusive", "reverse", "largest", "upper", "allowzero"),
@@ -39,21 +39,23 @@ _FLAGS = {  # runtimes differ on what other values of these mean
 @dataclass(frozen=True)
 class _Scope:
     network: Network
-    facts: Facts
+    facts: TranslationFacts
     opsets: Opsets
-    values: ChainMap[str, Tensor | None]  # None for an input that a function's caller left out
+    values: ChainMap[str, GraphTensor | None]  # None for an input that a function's caller left out
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # the caller's, in a function
     depth: int = 0
     tested: Collection[str] = ()  # the values that are rounded, because a test depends on them
 
-    def __getitem__(self, name: str) -> Tensor | None:
+    def __getitem__(self, name: str) -> GraphTensor | None:
         if name and name not in self.values:
             raise Unsupported(f"nothing defines {name!r}")
         return self.values.get(name)
 
 
-def translate(network: Network, inputs: Sequence[Tensor], facts: Facts) -> list[Tensor]:
-    values: dict[str, Tensor | None] = {name: facts.constant(name, array) for name, array in network.weights.items()}
+def translate(network: Network, inputs: Sequence[GraphTensor], facts: TranslationFacts) -> list[GraphTensor]:
+    values: dict[str, GraphTensor | None] = {
+        name: facts.constant(name, array) for name, array in network.weights.items()
+    }
     values |= {port.name: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
     try:
         return _run(network.nodes, network.outputs, _Scope(network, facts, network.opsets, ChainMap(values)))
@@ -61,8 +63,11 @@ def translate(network: Network, inputs: Sequence[Tensor], facts: Facts) -> list[
         raise ProgramError(f"{network.file}: {error.message}", hint=error.hint) from None
 
 
-def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor]:
-    """`scope.tested` holds those of the outputs that are tested elsewhere."""
+def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[GraphTensor]:
+    """Translates nodes in order, and gives the outputs.
+
+    `scope.tested` holds those of the outputs that are tested elsewhere.
+    """
     scope = replace(scope, tested=tested_names(scope.network, nodes, scope.tested))
     checks = scope.facts.checks
     for proto in nodes:
@@ -92,11 +97,11 @@ def _label(proto: NodeProto) -> str:
 
 
 def _tested_inside(proto: NodeProto, outputs: Sequence[str], scope: _Scope) -> list[str]:
-    """Those `outputs` of a function or a branch that the node's graph tests."""
+    """The `outputs` of a function or a branch that the node's graph tests."""
     return [inner for inner, outer in zip(outputs, proto.output, strict=False) if outer in scope.tested]
 
 
-def _results(proto: NodeProto, scope: _Scope) -> Sequence[Tensor]:
+def _results(proto: NodeProto, scope: _Scope) -> Sequence[GraphTensor]:
     facts, inputs = scope.facts, [scope[name] for name in proto.input]
     given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in proto.attribute}
     attributes = {name: attribute for name, attribute in given.items() if attribute is not None}
@@ -125,7 +130,7 @@ def _results(proto: NodeProto, scope: _Scope) -> Sequence[Tensor]:
     if schema.name == "If":
         return _branch(node.option("then_branch" if any(sizes_of(node[0], facts)) else "else_branch"), proto, scope)
     results = OPERATORS[schema.name](node)
-    return [results] if isinstance(results, Tensor) else results
+    return [results] if isinstance(results, GraphTensor) else results
 
 
 def _value(attribute: AttributeProto) -> Any:
@@ -152,7 +157,7 @@ def _check_attributes(schema: Schema, attributes: Mapping[str, AttributeProto]) 
 def _check_inputs(schema: Schema, inputs: _Inputs) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise Unsupported(f"it cannot take {len(inputs)} inputs")
-    parameters, bound = schema.inputs, dict[str, Tensor]()
+    parameters, bound = schema.inputs, dict[str, GraphTensor]()
     for at, tensor in enumerate(inputs):
         parameter = parameters[min(at, len(parameters) - 1)]
         if tensor is None:
@@ -165,8 +170,10 @@ def _check_inputs(schema: Schema, inputs: _Inputs) -> None:
             raise Unsupported(f"the input {parameter.name} is {tensor.dtype}, and an earlier one is {other.dtype}")
 
 
-def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[Tensor]:
-    values: dict[str, Tensor | None] = {x.name: scope.facts.constant(x.name, array_of(x)) for x in graph.initializer}
+def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[GraphTensor]:
+    values: dict[str, GraphTensor | None] = {
+        x.name: scope.facts.constant(x.name, array_of(x)) for x in graph.initializer
+    }
     outputs = [output.name for output in graph.output]
     inner = replace(scope, values=scope.values.new_child(values), tested=_tested_inside(proto, outputs, scope))
     return _run(in_order(graph.node, outputs), outputs, inner)
@@ -174,7 +181,7 @@ def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[Tensor]:
 
 def _called(
     function: FunctionProto, proto: NodeProto, inputs: _Inputs, attributes: Mapping[str, AttributeProto], scope: _Scope
-) -> list[Tensor]:
+) -> list[GraphTensor]:
     if scope.depth == MAX_CALL_DEPTH:
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))

@@ -5,37 +5,40 @@ from collections.abc import Callable, Sequence
 
 from nautilus.errors import ArgumentError, TuningError, suggest
 from nautilus.frontends.compile.precompile import fill_for_tuning, shares
-from nautilus.frontends.onnx.instances import Given
-from nautilus.frontends.onnx.placing import Home
-from nautilus.frontends.onnx.plans import Plans, prepared
+from nautilus.frontends.onnx.compiler import ModelCompiler, prepared
+from nautilus.frontends.onnx.devices import ArrayDevice
+from nautilus.frontends.onnx.instances import GivenInput
 from nautilus.lang.ir.builtins import count
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.results import TuneResult
 
-_SECONDS = 60.0
+_SECONDS = 60.0  # for a whole model, if no budget is given
 
 
 def tune(
-    plans: Plans,
-    given: Sequence[Given],
+    compiler: ModelCompiler,
+    given: Sequence[GivenInput],
     tuner: str,
     budget: Budget,
     seed: int,
     only: str | None = None,
     report: Callable[[str], None] = lambda text: None,
 ) -> list[tuple[str, TuneResult]]:
-    """The trials are for each kernel, and the seconds for all. Ctrl-C ends it with the results so far."""
+    """Tunes a model's kernels.
+
+    The trials are for each kernel, and the seconds for all. Ctrl-C ends it with the results so far.
+    """
     if budget.trials == budget.seconds == float("inf"):
         budget = Budget(seconds=_SECONDS, start=budget.start)
-    instance = plans.instance(given)
-    runner, sizes = plans.runner(instance, Home()), instance.sizes(given)
+    instance = compiler.instance(given)
+    runner, sizes = compiler.runner(instance, ArrayDevice()), instance.sizes(given)
     found = prepared(runner, sizes, binaries=False)
     check_kernel_name(only, [kernel.name for kernel in found])
     # What a GPU has measured is not tuned again unless it is named, so each new budget goes to what is left.
-    weights = [k.seconds * k.calls * (k.name == only if only else not k.measured) for k in found]
+    weights = [k.seconds * k.calls if (k.name == only if only else not k.measured) else 0 for k in found]
     is_timed = budget.seconds < float("inf")
     planned = shares(weights, max(budget.seconds_left, 1.0)) if is_timed else weights
-    report(f"tuning {count(sum(map(bool, planned)), 'kernel')} of {len(found)}")
+    report(f"tuning {count(len(planned) - planned.count(0), 'kernel')} of {len(found)}")
     results: list[tuple[str, TuneResult]] = []
     failures: dict[str, TuningError] = {}
     for at, (piece, kernel, inputs, outputs, _) in enumerate(runner.samples(sizes)):

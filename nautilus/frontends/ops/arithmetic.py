@@ -3,23 +3,22 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nautilus.frontends.compile.aligning import aligned, follows, is_rearranged, unwrapped
 from nautilus.frontends.compile.strides import strided
-from nautilus.frontends.graph.scalars import Scalar, converted, scalar, type_of
+from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
 from nautilus.frontends.graph.symbolic import Size, Symbolic, index, quotient
 from nautilus.frontends.graph.tensors import (
+    Computed,
     Cut,
-    Formula,
+    GraphTensor,
     Indices,
     Pick,
     Reshape,
-    Tensor,
     Unsupported,
     axes,
     axis_of,
     compute,
     constant_of,
-    fold,
+    reduce_over,
 )
 from nautilus.frontends.graph.views import (
     broadcast,
@@ -36,17 +35,21 @@ from nautilus.frontends.graph.views import (
     unsqueeze,
     with_ones,
 )
+from nautilus.frontends.ops.aligning import aligned, follows, is_rearranged, unwrapped
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, DType
 from nautilus.lang.ir.expr import Expr
 
-Operand = Tensor | Symbolic | bool | int | float
+Operand = GraphTensor | Symbolic | bool | int | float
 
 
-def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operands: Operand) -> Tensor:
-    """As in `elementwise("silu", "x * sigmoid(x)", x=x)`. Operands broadcast, and promote as in the language."""
-    shape = common_shape(*(x.shape for x in operands.values() if isinstance(x, Tensor)))
-    tensors = {n: broadcast(x, shape) for n, x in operands.items() if isinstance(x, Tensor)}
+def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operands: Operand) -> GraphTensor:
+    """Builds a map, as in `elementwise("silu", "x * sigmoid(x)", x=x)`.
+
+    Operands broadcast, and promote as in the language.
+    """
+    shape = common_shape(*(x.shape for x in operands.values() if isinstance(x, GraphTensor)))
+    tensors = {n: broadcast(x, shape) for n, x in operands.items() if isinstance(x, GraphTensor)}
     small = with_ones(shape, set(range(len(shape))).intersection(*map(repeated_axes, tensors.values())))
     if small != shape:  # what is the same along an axis is computed once
         once = {n: pick(x, small, map(Cut, range(x.rank))) for n, x in tensors.items()}
@@ -56,36 +59,38 @@ def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operan
     at = axes(len(shape))
     body = scalar(formula, **{n: _element(tensors.get(n, x), at) for n, x in operands.items()})
     dtype = dtype or type_of(body)
-    return Tensor(shape, dtype, Formula(converted(body, dtype), follows=any(map(follows, tensors.values()))), name)
+    return GraphTensor(
+        shape, dtype, Computed(converted(body, dtype), follows=any(map(follows, tensors.values()))), name
+    )
 
 
-def _element(x: Operand, at: Indices) -> Scalar:
-    return constant_of(x) or unwrapped(x)[at] if isinstance(x, Tensor) else x
+def _element(x: Operand, at: Indices) -> ScalarLike:
+    return constant_of(x) or unwrapped(x)[at] if isinstance(x, GraphTensor) else x
 
 
-def full(shape: Iterable[Size], value: Scalar, dtype: DType) -> Tensor:
+def full(shape: Iterable[Size], value: ScalarLike, dtype: DType) -> GraphTensor:
     return broadcast(compute("constant", (), lambda _: value, dtype), shape)
 
 
-def arange(length: Size, start: Scalar, step: Scalar, dtype: DType) -> Tensor:
+def arange(length: Size, start: ScalarLike, step: ScalarLike, dtype: DType) -> GraphTensor:
     formula = ("i" if step == 1 else "i * step") + ("" if start == 0 else " + start")
     return compute("arange", (length,), lambda i: scalar(formula, i=i[0], start=start, step=step), dtype)
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    """As C++ converts: a float goes to a narrow integer by way of an int, so -1.0 is 255 as a u8."""
+def cast(x: GraphTensor, dtype: DType) -> GraphTensor:
+    """Converts as C++ does: a float goes to a narrow integer by way of an int, so -1.0 is 255 as a u8."""
     if x.dtype.is_float and dtype.is_integer and dtype.bytes < I32.bytes:
         x = cast(x, I32)
     return x if x.dtype == dtype else elementwise(f"as_{dtype}", "x", dtype, x=x)
 
 
-def widened(x: Tensor) -> Tensor:
-    """In f32 or f64. What an operation works out on its way then loses nothing if it has to be stored."""
+def widened(x: GraphTensor) -> GraphTensor:
+    """Casts to f32 or f64. What an operation works out on its way then loses nothing if it has to be stored."""
     return cast(x, F64 if x.dtype == F64 else F32)
 
 
-def reduce(kind: Kind, x: Tensor, over: Iterable[int], keep: bool = False) -> Tensor:
-    """With `keep`, those axes stay, with one element. `argmin` and `argmax` take one axis."""
+def reduce(kind: Kind, x: GraphTensor, over: Iterable[int], keep: bool = False) -> GraphTensor:
+    """Reduces over some axes. With `keep`, they stay, with one element. `argmin` and `argmax` take one axis."""
     gone = sorted({axis_of(axis, x.rank) for axis in over})
     kept = [axis for axis in range(x.rank) if axis not in gone]
 
@@ -93,12 +98,12 @@ def reduce(kind: Kind, x: Tensor, over: Iterable[int], keep: bool = False) -> Te
         return x[[k[gone.index(axis)] if axis in gone else i[kept.index(axis)] for axis in range(x.rank)]]
 
     shape = [x.shape[axis] for axis in kept]
-    total = _reduced_in_base(kind, x, gone) or fold(kind, kind, shape, [x.shape[axis] for axis in gone], element)
+    total = _reduced_in_base(kind, x, gone) or reduce_over(kind, kind, shape, [x.shape[axis] for axis in gone], element)
     return reshape(total, with_ones(x.shape, gone) if keep else shape)
 
 
-def _reduced_in_base(kind: Kind, view: Tensor, gone: Sequence[int]) -> Tensor | None:
-    """Like a map, a reduction is computed in the shape of the stage that it reads."""
+def _reduced_in_base(kind: Kind, view: GraphTensor, gone: Sequence[int]) -> GraphTensor | None:
+    """Reduces a view in the shape of the stage behind it, so that the two can share a kernel; or gives None."""
     source = view.source
     if not isinstance(source, Pick | Reshape) or not is_rearranged(view) or kind.startswith("arg") or 0 in view.shape:
         return None
@@ -111,11 +116,11 @@ def _reduced_in_base(kind: Kind, view: Tensor, gone: Sequence[int]) -> Tensor | 
     return reduce(kind, source.base, [axis for old, reduced in runs if reduced[0] for axis in old])
 
 
-def scan(kind: Kind, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+def scan(kind: Kind, x: GraphTensor, axis: int, exclusive: bool = False, reverse: bool = False) -> GraphTensor:
     """A running sum, product or extreme."""
     axis = axis_of(axis, x.rank)
     test = f"k {'>' if reverse else '<'}{'' if exclusive else '='} i"
-    return fold(
+    return reduce_over(
         f"running_{kind}",
         kind,
         x.shape,
@@ -125,7 +130,7 @@ def scan(kind: Kind, x: Tensor, axis: int, exclusive: bool = False, reverse: boo
     )
 
 
-def softmax(x: Tensor, axis: int, log: bool = False) -> Tensor:
+def softmax(x: GraphTensor, axis: int, log: bool = False) -> GraphTensor:
     wide = widened(x)
     top = reduce("max", wide, [axis], keep=True)
     weight = elementwise("weight", "exp(x - top)", x=wide, top=top)
@@ -135,7 +140,7 @@ def softmax(x: Tensor, axis: int, log: bool = False) -> Tensor:
     return elementwise("softmax", "weight / total", x.dtype, weight=weight, total=total)
 
 
-def moments(x: Tensor, over: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(x: GraphTensor, over: Sequence[int]) -> tuple[GraphTensor, GraphTensor]:
     """The mean and the biased variance, widened, with the axes kept."""
     wide = widened(x)
     mean = reduce("mean", wide, over, keep=True)
@@ -144,17 +149,17 @@ def moments(x: Tensor, over: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Normalized:
-    value: Tensor
-    mean: Tensor | None  # these two are widened, and keep the reduced axes
-    inverse_deviation: Tensor
+    value: GraphTensor
+    mean: GraphTensor | None  # these two are widened, and keep the reduced axes
+    inverse_deviation: GraphTensor
 
 
 def normalize(
-    x: Tensor,
+    x: GraphTensor,
     over: Sequence[int],
     eps: float,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: GraphTensor | None = None,
+    bias: GraphTensor | None = None,
     centre: bool = True,
 ) -> Normalized:
     """A layer, group or instance norm; or without `centre`, an RMS norm. `weight` and `bias` broadcast against `x`."""
@@ -164,12 +169,13 @@ def normalize(
         mean, variance = None, reduce("mean", elementwise("square", "x ** 2", x=widened(x)), over, keep=True)
     scale = elementwise("inverse_deviation", "rsqrt(variance + eps)", variance=variance, eps=eps)
     given = {name: t for name, t in (("mean", mean), ("weight", weight), ("bias", bias)) if t is not None}
-    formula = ("(x - mean)" if centre else "x") + " * scale" + " * weight" * bool(weight) + " + bias" * bool(bias)
+    scaled = "(x - mean) * scale" if centre else "x * scale"
+    formula = scaled + (" * weight" if weight else "") + (" + bias" if bias else "")
     return Normalized(elementwise("normalized", formula, x.dtype, x=x, scale=scale, **given), mean, scale)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As NumPy's: leading axes broadcast, and a vector loses its axis."""
+def matmul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
+    """Multiplies matrices as NumPy does: leading axes broadcast, and a vector loses its axis."""
     if 0 in (a.rank, b.rank):
         raise Unsupported("a matrix product needs operands with axes")
     if b.rank == 1:
@@ -190,7 +196,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
             return reshape(matmul(a, b), (*batch, a.shape[-2], b.shape[-1]))
     a, b = (x if batch else strided(x) for x in (a, b))
     left, right = broadcast(a, (*batch, *a.shape[-2:])), broadcast(b, (*batch, *b.shape[-2:]))
-    return fold(
+    return reduce_over(
         "product",
         "sum",
         (*batch, a.shape[-2], b.shape[-1]),
@@ -199,7 +205,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     )
 
 
-def heads(x: Tensor, number: Size, at: Indices) -> Expr:
+def heads(x: GraphTensor, number: Size, at: Indices) -> Expr:
     """An element of keys or values, [..., G, L, D], for one of `number` heads of queries that share them."""
     if x.rank < 3 or x.shape[-3] == number:
         return x[at]
@@ -208,7 +214,7 @@ def heads(x: Tensor, number: Size, at: Indices) -> Expr:
     return x[(*at[:-3], at[-3] // index(sharing), *at[-2:])]
 
 
-def pairs(name: str, q: Tensor, k: Tensor, by_key: bool = False) -> Tensor:
+def pairs(name: str, q: GraphTensor, k: GraphTensor, by_key: bool = False) -> GraphTensor:
     """The product of each query with each key: [..., queries, keys], or `by_key`, [..., keys, queries]."""
 
     def element(i: Indices, d: Indices) -> Expr:
@@ -217,12 +223,17 @@ def pairs(name: str, q: Tensor, k: Tensor, by_key: bool = False) -> Tensor:
         return scalar("q * k", q=q[(*i[:-2], query, d[0])], k=heads(k, number, (*i[:-2], key, d[0])))
 
     lengths = (k.shape[-2], q.shape[-2]) if by_key else (q.shape[-2], k.shape[-2])
-    return fold(name, "sum", (*q.shape[:-2], *lengths), q.shape[-1:], element)
+    return reduce_over(name, "sum", (*q.shape[:-2], *lengths), q.shape[-1:], element)
 
 
 def scores(
-    q: Tensor, k: Tensor, mask: Tensor | None, causal: Size | None, scale: float | None, by_key: bool = False
-) -> Tensor:
+    q: GraphTensor,
+    k: GraphTensor,
+    mask: GraphTensor | None,
+    causal: Size | None,
+    scale: float | None,
+    by_key: bool = False,
+) -> GraphTensor:
     """What attention takes the softmax of, widened."""
     formula = "x / sqrt(depth)" if scale is None else "x * scale"
     x = elementwise("scaled", formula, x=widened(pairs("score", q, k, by_key)), depth=q.shape[-1], scale=scale or 0.0)
@@ -237,10 +248,10 @@ def scores(
     return compute("causal", x.shape, lambda i: scalar(formula, x=x[i], query=i[query], key=i[key], shift=causal))
 
 
-def mix(name: str, weights: Tensor, v: Tensor) -> Tensor:
+def mix(name: str, weights: GraphTensor, v: GraphTensor) -> GraphTensor:
     """A matrix product in which the heads of `weights` may share those of `v`."""
     number = weights.shape[-3] if weights.rank > 2 else 1
-    return fold(
+    return reduce_over(
         name,
         "sum",
         (*weights.shape[:-1], v.shape[-1]),
@@ -251,13 +262,18 @@ def mix(name: str, weights: Tensor, v: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Attended:
-    value: Tensor
-    top: Tensor  # each query's largest score
-    total: Tensor  # each query's sum of exp(score - top)
+    value: GraphTensor
+    top: GraphTensor  # each query's largest score
+    total: GraphTensor  # each query's sum of exp(score - top)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: Size | None = None, scale: float | None = None
+    q: GraphTensor,
+    k: GraphTensor,
+    v: GraphTensor,
+    mask: GraphTensor | None = None,
+    causal: Size | None = None,
+    scale: float | None = None,
 ) -> Attended:
     """Scaled dot-product attention. Operands are [..., heads, length, depth]; keys may have fewer heads.
 

@@ -1,4 +1,4 @@
-"""Masks that are known before anything runs. Models build them from ranges, and many turn out to hide nothing."""
+"""Folds masks that are known before anything runs. Models build them from ranges, and many hide nothing."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nautilus.frontends.compile.to_nau import Text, print_graph
-from nautilus.frontends.graph.tensors import Formula, Input, Tensor, ancestry, axes, constant_of, tensor_of
+from nautilus.frontends.compile.to_nau import DefText, print_graph
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, ancestry, axes, constant_of, tensor_of
 from nautilus.frontends.graph.views import chain, count, redo
 from nautilus.frontends.ops.arithmetic import full
 from nautilus.lang.ir.dtypes import BOOL
@@ -21,8 +21,8 @@ from nautilus.lang.syntax.parser import parse
 _MOST_ELEMENTS = 1 << 25
 
 
-def evaluated(text: Text, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
-    """The one output of a def, by NumPy and in the def's own types: an f32 overflows and rounds as in a kernel."""
+def evaluated(text: DefText, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
+    """Computes a def's one output by NumPy, in the def's own types: an f32 overflows and rounds as in a kernel."""
     program, given = parse(text.source), {ours: sizes[theirs] for ours, theirs in text.sizes.items()}
     bindings = bind(program, definition := program.definition(), {}, given)
     algorithm = specialize(program, definition, bindings)
@@ -31,10 +31,10 @@ def evaluated(text: Text, arrays: Sequence[NDArray[Any]], sizes: Mapping[str, in
     return np.asarray(result)
 
 
-def folded(x: Tensor) -> Tensor:
-    """A constant in place of bools that read no input and are all the same."""
+def folded(x: GraphTensor) -> GraphTensor:
+    """Gives a constant in place of bools that read no input and are all the same."""
     root = chain(x)[-1]
-    if x.dtype != BOOL or not isinstance(root.source, Formula) or constant_of(x) or 0 in x.shape:
+    if x.dtype != BOOL or not isinstance(root.source, Computed) or constant_of(x) or 0 in x.shape:
         return x
     for tensor in ancestry([root], lambda tensor: not isinstance(tensor.source, Input)):
         elements = count(tensor.shape)
@@ -47,11 +47,11 @@ def folded(x: Tensor) -> Tensor:
     return full(x.shape, bool(values.all()), BOOL) if values.all() == values.any() else x
 
 
-def as_condition(mask: Tensor) -> Tensor | None:
-    """An added mask that is 0 or -inf as the bools that choose, which can bound a loop; None if it keeps all."""
+def as_condition(mask: GraphTensor) -> GraphTensor | None:
+    """Turns an added mask of 0 and -inf into the bools that choose, which can bound a loop; None if it keeps all."""
     *views, root = chain(mask)
     match root.source:
-        case Formula(body=Op("select", (Read(_, at) as test, a, b)), kind=None) if at == axes(root.rank):
+        case Computed(body=Op("select", (Read(_, at) as test, a, b)), kind=None) if at == axes(root.rank):
             if test.dtype == BOOL and (_number(a), _number(b)) == (0, -math.inf):
                 mask = tensor_of(test)
                 for view in reversed(views):

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.graph.scalars import Scalar, scalar
+from nautilus.frontends.graph.scalars import ScalarLike, scalar
 from nautilus.frontends.graph.symbolic import Size, index, least, quotient
-from nautilus.frontends.graph.tensors import Indices, Tensor, Unsupported, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, reduce_over
 from nautilus.frontends.graph.views import count, permute, reshape, transpose
 from nautilus.frontends.ops.arithmetic import elementwise, matmul
 from nautilus.frontends.ops.indexing import padded
@@ -35,7 +35,10 @@ class Slide:
         return (self.size - 1) * self.dilation + 1
 
     def places(self, extent: Size, ceil: bool = False) -> Size:
-        """With `ceil`, a last window may overhang, if it starts before the padding after the end."""
+        """The number of windows along an extent.
+
+        With `ceil`, a last window may overhang, if it starts before the padding after the end.
+        """
         room = extent + self.before + self.after - self.reach
         if not ceil:
             return room // self.stride + 1
@@ -45,11 +48,11 @@ class Slide:
         return place * self.stride + tap * self.dilation - index(self.before)
 
 
-def channels_last(x: Tensor) -> Tensor:
+def channels_last(x: GraphTensor) -> GraphTensor:
     return permute(x, [0, *range(2, x.rank), 1])
 
 
-def channels_first(x: Tensor) -> Tensor:
+def channels_first(x: GraphTensor) -> GraphTensor:
     return permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
 
 
@@ -57,11 +60,11 @@ def positions(slides: Sequence[Slide], places: Indices, taps: Indices) -> list[E
     return [slide.position(*at) for slide, *at in zip(slides, places, taps, strict=True)]
 
 
-def tap(x: Tensor, slides: Sequence[Slide], at: Sequence[Expr], fill: Scalar, ceil: bool = False) -> Expr:
+def tap(x: GraphTensor, slides: Sequence[Slide], at: Sequence[Expr], fill: ScalarLike, ceil: bool = False) -> Expr:
     return padded(x, at, fill) if ceil or any(s.before != 0 or s.after != 0 for s in slides) else x[at]
 
 
-def _places(x: Tensor, slides: Sequence[Slide], ceil: bool = False) -> list[Size]:
+def _places(x: GraphTensor, slides: Sequence[Slide], ceil: bool = False) -> list[Size]:
     if x.rank != len(slides) + 2:
         raise Unsupported(f"a window of {len(slides)} axes does not fit the shape {list(x.shape)}")
     return [slide.places(extent, ceil) for slide, extent in zip(slides, x.shape[2:], strict=True)]
@@ -73,12 +76,14 @@ def _each(channels: Size, groups: int) -> Size:
     return each
 
 
-def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+def _biased(y: GraphTensor, bias: GraphTensor | None) -> GraphTensor:
     return channels_first(y if bias is None else elementwise("biased", "y + bias", y=y, bias=bias))
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, slides: Sequence[Slide], groups: int = 1) -> Tensor:
-    """`weight` is [output channels, input channels of a group, *window]."""
+def convolve(
+    x: GraphTensor, weight: GraphTensor, bias: GraphTensor | None, slides: Sequence[Slide], groups: int = 1
+) -> GraphTensor:
+    """Convolves. `weight` is [output channels, input channels of a group, *window]."""
     outputs, inputs = _each(weight.shape[0], groups), weight.shape[1]
     if inputs * groups != x.shape[1]:
         raise Unsupported(f"weights of the shape {list(weight.shape)} do not fit {x.shape[1]} channels")
@@ -94,11 +99,11 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, slides: Sequence[Sl
         return scalar("x * w", x=pixel, w=weight[(i[-1], k[-1], *k[:-1])])
 
     shape = (x.shape[0], *places, weight.shape[0])
-    return _biased(fold("convolved", "sum", shape, (*weight.shape[2:], inputs), element), bias)
+    return _biased(reduce_over("convolved", "sum", shape, (*weight.shape[2:], inputs), element), bias)
 
 
-def _by_patches(x: Tensor, weight: Tensor, places: Sequence[Size]) -> Tensor:
-    """Windows that tile the image make a matrix product. Its terms go in the order in which the weights lie."""
+def _by_patches(x: GraphTensor, weight: GraphTensor, places: Sequence[Size]) -> GraphTensor:
+    """Convolves by a matmul, where the windows tile the image. Its terms go in the order in which the weights lie."""
     depth = count(weight.shape[1:])
     cut = reshape(x, (*x.shape[:2], *(n for pair in zip(places, weight.shape[2:], strict=True) for n in pair)))
     within = [1, *range(3, cut.rank, 2)]
@@ -117,9 +122,17 @@ def sources(slides: Sequence[Slide], at: Indices, taps: Indices) -> tuple[list[E
 
 
 def convolve_transposed(
-    x: Tensor, weight: Tensor, bias: Tensor | None, slides: Sequence[Slide], extents: Sequence[Size], groups: int = 1
-) -> Tensor:
-    """`weight` is [input channels, output channels of a group, *window], and `extents` is the result's space."""
+    x: GraphTensor,
+    weight: GraphTensor,
+    bias: GraphTensor | None,
+    slides: Sequence[Slide],
+    extents: Sequence[Size],
+    groups: int = 1,
+) -> GraphTensor:
+    """Convolves backwards.
+
+    `weight` is [input channels, output channels of a group, *window], and `extents` is the result's space.
+    """
     inputs, outputs = _each(weight.shape[0], groups), weight.shape[1]
 
     def element(i: Indices, k: Indices) -> Expr:
@@ -131,17 +144,19 @@ def convolve_transposed(
         return sources(slides, i[1:-1], k[:-1])[1]
 
     shape = (x.shape[0], *extents, outputs * groups)
-    return _biased(fold("convolved", "sum", shape, (*weight.shape[2:], inputs), element, hits), bias)
+    return _biased(reduce_over("convolved", "sum", shape, (*weight.shape[2:], inputs), element, hits), bias)
 
 
-def _pool(kind: Kind, x: Tensor, slides: Sequence[Slide], ceil: bool, fill: Scalar) -> Tensor:
+def _pool(kind: Kind, x: GraphTensor, slides: Sequence[Slide], ceil: bool, fill: ScalarLike) -> GraphTensor:
     def element(i: Indices, k: Indices) -> Expr:
         return tap(x, slides, [i[0], i[-1], *positions(slides, i[1:-1], k)], fill, ceil)
 
-    return fold("pooled", kind, (x.shape[0], *_places(x, slides, ceil), x.shape[1]), [s.size for s in slides], element)
+    return reduce_over(
+        "pooled", kind, (x.shape[0], *_places(x, slides, ceil), x.shape[1]), [s.size for s in slides], element
+    )
 
 
-def max_pool(x: Tensor, slides: Sequence[Slide], ceil: bool = False) -> Tensor:
+def max_pool(x: GraphTensor, slides: Sequence[Slide], ceil: bool = False) -> GraphTensor:
     lowest = -math.inf if x.dtype.is_float else int(np.iinfo(x.dtype.numpy).min)
     return channels_first(_pool("max", x, slides, ceil, lowest))
 
@@ -158,8 +173,8 @@ def window_counts(extents: Sequence[Size], slides: Sequence[Slide], places: Indi
 
 
 def average_pool(
-    x: Tensor, slides: Sequence[Slide], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
-) -> Tensor:
+    x: GraphTensor, slides: Sequence[Slide], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
+) -> GraphTensor:
     total = _pool("sum", x, slides, ceil, 0)
     is_even = not ceil and (count_padding or all(s.before == s.after == 0 for s in slides))
     fixed = divisor or (count(s.size for s in slides) if is_even else None)

@@ -2,30 +2,46 @@
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum
 from itertools import accumulate
-from typing import Literal
 
-from nautilus.frontends.graph.scalars import Scalar, converted, scalar, term
+from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term
 from nautilus.frontends.graph.symbolic import Size, index
-from nautilus.frontends.graph.tensors import Check, Cut, Indices, Tensor, Unsupported, axis_of, compute, fold
+from nautilus.frontends.graph.tensors import (
+    Check,
+    Cut,
+    GraphTensor,
+    Indices,
+    Unsupported,
+    axis_of,
+    compute,
+    reduce_over,
+)
 from nautilus.frontends.graph.views import broadcast, common_shape, pick, repeated_axes, replaced, with_ones
 from nautilus.frontends.ops.arithmetic import elementwise, reduce
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, all_of
 
-Border = Literal["constant", "edge", "reflect", "wrap"]
-
 _MOST_PARTS = 16  # of a concatenation in one formula, whose choices nest
 
 
-def padded(x: Tensor, at: Sequence[Expr], fill: Scalar) -> Expr:
+class Border(StrEnum):
+    """What padding fills its new elements with, in the words of NumPy and ONNX."""
+
+    CONSTANT = "constant"
+    EDGE = "edge"
+    REFLECT = "reflect"
+    WRAP = "wrap"
+
+
+def padded(x: GraphTensor, at: Sequence[Expr], fill: ScalarLike) -> Expr:
     """An element, or `fill` outside the tensor."""
     value = term(fill)
     is_plain = x.dtype.is_float or (x.dtype.is_integer and fill == 0)
     return scalar("pad(x, fill)", x=x[at], fill=value if is_plain else converted(value, x.dtype))
 
 
-def in_range(indices: Tensor, extent: Size, negative: bool = True) -> Check:
+def in_range(indices: GraphTensor, extent: Size, negative: bool = True) -> Check:
     """Checks that each index names one of `extent` elements. With `negative`, it may count from the end."""
     once = pick(indices, with_ones(indices.shape, repeated_axes(indices)), map(Cut, range(indices.rank)))
     inside = elementwise("inside", "first <= p < n", p=once, first=-extent if negative else 0, n=extent)
@@ -34,23 +50,23 @@ def in_range(indices: Tensor, extent: Size, negative: bool = True) -> Check:
     return Check(holds, f"an index is out of range for an axis{size}")
 
 
-def _position(indices: Tensor, at: Sequence[Expr], extent: Size, negative: bool) -> Expr:
+def _position(indices: GraphTensor, at: Sequence[Expr], extent: Size, negative: bool) -> Expr:
     position = converted(indices[at], I64)
     return scalar("p + n if p < 0 else p", p=position, n=extent) if negative else position
 
 
-def _looked_up(x: Tensor, at: Sequence[Expr]) -> Expr:
-    """The read is guarded, for a kernel may run before the check of its indices stops the program."""
+def _looked_up(x: GraphTensor, at: Sequence[Expr]) -> Expr:
+    """Reads an element under a guard, for a kernel may run before the check of its indices stops the program."""
     return padded(x, at, math.nan if x.dtype.is_float else 0)
 
 
-def gather(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
+def gather(x: GraphTensor, axis: int, indices: GraphTensor, negative: bool = True) -> GraphTensor:
     """NumPy's `take`. With `negative`, those indices count from the end. The caller checks them with `in_range`."""
     axis = axis_of(axis, x.rank)
     return gather_nd(x, [None] * axis + [indices], negative)
 
 
-def gather_along(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -> Tensor:
+def gather_along(x: GraphTensor, axis: int, indices: GraphTensor, negative: bool = True) -> GraphTensor:
     """NumPy's `take_along_axis`, with the shape of `indices`."""
     axis = axis_of(axis, x.rank)
 
@@ -60,7 +76,7 @@ def gather_along(x: Tensor, axis: int, indices: Tensor, negative: bool = True) -
     return compute("gathered", indices.shape, element, x.dtype)
 
 
-def gather_nd(x: Tensor, indices: Sequence[Tensor | None], negative: bool = True) -> Tensor:
+def gather_nd(x: GraphTensor, indices: Sequence[GraphTensor | None], negative: bool = True) -> GraphTensor:
     """NumPy's `x[a, :, b]`, where None stands for the colon."""
     given = {axis: t for axis, t in enumerate(indices) if t is not None}
     shape = common_shape(*(t.shape for t in given.values()))
@@ -77,10 +93,10 @@ def gather_nd(x: Tensor, indices: Sequence[Tensor | None], negative: bool = True
     return compute("gathered", (*extents[:first], *shape, *extents[first:]), element, x.dtype)
 
 
-def scatter_sum(values: Tensor, axis: int, indices: Tensor, extent: Size) -> Tensor:
+def scatter_sum(values: GraphTensor, axis: int, indices: GraphTensor, extent: Size) -> GraphTensor:
     """Adds each slice of `values` along `axis` into the one of `extent` slices that the vector `indices` names."""
     axis = axis_of(axis, values.rank)
-    return fold(
+    return reduce_over(
         "scattered",
         "sum",
         replaced(values.shape, axis, extent),
@@ -90,8 +106,8 @@ def scatter_sum(values: Tensor, axis: int, indices: Tensor, extent: Size) -> Ten
     )
 
 
-def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """The parts have one type."""
+def concatenate(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
+    """Joins parts of one type along an axis."""
     axis = axis_of(axis, parts[0].rank)
     if any(replaced(part.shape, axis) != replaced(parts[0].shape, axis) for part in parts):
         raise Unsupported(f"the shapes {[list(part.shape) for part in parts]} differ in more than axis {axis}")
@@ -113,28 +129,30 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype)
 
 
-def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], border: Border = "constant", value: Scalar = 0) -> Tensor:
-    """Before and after each axis. A negative width crops."""
+def pad(
+    x: GraphTensor, widths: Sequence[tuple[Size, Size]], border: Border = Border.CONSTANT, value: ScalarLike = 0
+) -> GraphTensor:
+    """Pads before and after each axis. A negative width crops."""
 
     def subscript(i: Expr, before: Size, after: Size, extent: Size) -> Expr:
         i, last = i - index(before), index(extent - 1)
-        if border in ("constant", "edge") or before == after == 0:
+        if border in (Border.CONSTANT, Border.EDGE) or before == after == 0:
             return i
-        if border == "wrap" or extent == 1:
+        if border is Border.WRAP or extent == 1:
             return i % index(extent)
         return scalar("last - abs(i % (2 * last) - last)", i=i, last=last)
 
     def element(i: Indices) -> Expr:
         at = [subscript(j, *width, extent) for j, width, extent in zip(i, widths, x.shape, strict=True)]
-        return padded(x, at, value) if border == "constant" else scalar("edge(x)", x=x[at])
+        return padded(x, at, value) if border is Border.CONSTANT else scalar("edge(x)", x=x[at])
 
     if all(width == (0, 0) for width in map(tuple, widths)):
         return x
     return compute("padded", [n + a + b for n, (a, b) in zip(x.shape, widths, strict=True)], element, x.dtype)
 
 
-def overlay(x: Tensor, part: Tensor, axis: int, start: Size, step: int = 1) -> Tensor:
-    """`x`, with `part` in place of a slice of it."""
+def overlay(x: GraphTensor, part: GraphTensor, axis: int, start: Size, step: int = 1) -> GraphTensor:
+    """Gives `x`, with `part` in place of a slice of it."""
     axis = axis_of(axis, x.rank)
 
     def element(i: Indices) -> Expr:
@@ -146,7 +164,7 @@ def overlay(x: Tensor, part: Tensor, axis: int, start: Size, step: int = 1) -> T
     return compute("updated", x.shape, element, x.dtype)
 
 
-def tile(x: Tensor, times: Sequence[Size]) -> Tensor:
+def tile(x: GraphTensor, times: Sequence[Size]) -> GraphTensor:
     def element(i: Indices) -> Expr:
         return x[[j if t == 1 else j % index(n) for j, t, n in zip(i, times, x.shape, strict=True)]]
 

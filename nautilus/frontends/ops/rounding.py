@@ -8,7 +8,7 @@ might hold nowhere. So each operation on the way to one rounds its result.
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from nautilus.frontends.graph.tensors import Formula, Tensor, axes
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes
 from nautilus.frontends.graph.views import chain, redo
 from nautilus.lang.ir.expr import Expr, Op
 
@@ -25,23 +25,23 @@ def upstream(tested: Iterable[_Value], operands: Callable[[_Value], Iterable[_Va
     return found
 
 
-def rounded(x: Tensor) -> Tensor:
+def rounded(x: GraphTensor) -> GraphTensor:
     """The tensor as it would be read from memory."""
     *views, root = chain(x)
     formula = root.source
-    if not x.dtype.is_float or x.dtype == x.dtype.carrier or not isinstance(formula, Formula) or is_rounded(root):
+    if not x.dtype.is_float or x.dtype == x.dtype.carrier or not isinstance(formula, Computed) or is_rounded(root):
         return x
     value: Expr = root[axes(root.rank)] if formula.kind else formula.body
     follows = formula.follows or formula.kind is not None
-    x = Tensor(root.shape, root.dtype, Formula(Op("cast", (value,), root.dtype), follows=follows), root.name)
+    x = GraphTensor(root.shape, root.dtype, Computed(Op("cast", (value,), root.dtype), follows=follows), root.name)
     for view in reversed(views):
         x = redo(view, x)
     return x
 
 
-def is_rounded(root: Tensor) -> bool:
+def is_rounded(root: GraphTensor) -> bool:
     """Whether it is an input, or a map that ends in a cast."""
     formula = root.source
-    if not isinstance(formula, Formula):
+    if not isinstance(formula, Computed):
         return True
     return formula.kind is None and isinstance(formula.body, Op) and formula.body.name == "cast"

@@ -3,7 +3,7 @@
 from functools import partial
 
 from nautilus.frontends.graph.symbolic import Shape, Size
-from nautilus.frontends.graph.tensors import Cut, Tensor, Unsupported
+from nautilus.frontends.graph.tensors import Cut, GraphTensor, Unsupported
 from nautilus.frontends.graph.views import narrow, pick, reshape, unsqueeze
 from nautilus.frontends.ops.arithmetic import (
     Attended,
@@ -18,17 +18,20 @@ from nautilus.frontends.ops.arithmetic import (
 )
 from nautilus.frontends.ops.const_masks import as_condition
 from nautilus.frontends.ops.indexing import pad
-from nautilus.frontends.pytorch.rules import Call, rule
+from nautilus.frontends.pytorch.rules import AtenCall, rule
 
 
-def _relabelled(call: Call, x: Tensor, shape: Shape) -> Tensor:
-    """With the last extents of `shape` wherever those have the values of its own. PyTorch may name one size twice."""
+def _relabelled(call: AtenCall, x: GraphTensor, shape: Shape) -> GraphTensor:
+    """Gives `x` the last extents of `shape` wherever those have the values of its own.
+
+    PyTorch may name one size twice.
+    """
     pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
     own = [b if not isinstance(a, int) and call.hint(a) == call.hint(b) else a for a, b in pairs]
     return pick(x, own, map(Cut, range(x.rank)))
 
 
-def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def _operands(call: AtenCall) -> tuple[GraphTensor, GraphTensor, GraphTensor]:
     q, k, v = call.query, call.key, call.value
     if not q.rank == k.rank == v.rank == 4:
         raise Unsupported("its operands do not have four axes")
@@ -36,7 +39,7 @@ def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, _relabelled(call, v, (*k.shape[:3], v.shape[3]))
 
 
-def _masks(call: Call, aligns_ends: bool) -> tuple[Tensor | None, Size | None]:
+def _masks(call: AtenCall, aligns_ends: bool) -> tuple[GraphTensor | None, Size | None]:
     """The mask, and the shift of the causal one."""
     if call.get("dropout_p") or call.get("return_debug_mask"):
         raise Unsupported("it has dropout")
@@ -49,12 +52,12 @@ def _masks(call: Call, aligns_ends: bool) -> tuple[Tensor | None, Size | None]:
     return mask, shift if call.is_causal else None
 
 
-def _log_total(found: Attended, is_masked: bool) -> Tensor:
+def _log_total(found: Attended, is_masked: bool) -> GraphTensor:
     formula = "0 if top == -inf else top + log(total)" if is_masked else "top + log(total)"
     return elementwise("log_total", formula, top=found.top, total=found.total)
 
 
-def _forward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
+def _forward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
     operands, (mask, causal) = _operands(call), _masks(call, aligns_ends)
     found, wanted = attention(*operands, mask, causal, call.scale), call.results[1]
     if wanted is None or not call.get("compute_log_sumexp", True):
@@ -64,7 +67,7 @@ def _forward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
 
 
 @rule("nautilus_backend::attention")
-def _whole_forward(call: Call) -> list[Tensor | None]:
+def _whole_forward(call: AtenCall) -> list[GraphTensor | None]:
     if call.attn_mask is None or not call.attn_mask.dtype.is_float:
         return _forward(False, call)
     found = attention(*_operands(call), *_masks(call, False), call.scale)
@@ -72,13 +75,15 @@ def _whole_forward(call: Call) -> list[Tensor | None]:
     return [found.value, log_total, shift]
 
 
-def _in_two_parts(top: Tensor, total: Tensor) -> list[Tensor]:
+def _in_two_parts(top: GraphTensor, total: GraphTensor) -> list[GraphTensor]:
     """Two tensors whose sum is the log-sum-exp of each query's scores."""
     shift = elementwise("shift", "0 if top == -inf else top", top=top)
     return [shift, elementwise("log_total", "0 if top == -inf else log(total)", top=top, total=total)]
 
 
-def _statistics(call: Call, q: Tensor, k: Tensor, mask: Tensor | None, causal: Size | None) -> list[Tensor]:
+def _statistics(
+    call: AtenCall, q: GraphTensor, k: GraphTensor, mask: GraphTensor | None, causal: Size | None
+) -> list[GraphTensor]:
     """What to take from each query's scores, one after the other, for the logarithms of its weights."""
     log_total = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, q.shape[2])
     if (shift := call.get("shift")) is not None:
@@ -91,8 +96,8 @@ def _statistics(call: Call, q: Tensor, k: Tensor, mask: Tensor | None, causal: S
     return _in_two_parts(top, reduce("sum", elementwise("weight", "exp(x - top)", x=x, top=unsqueeze(top, -1)), [-1]))
 
 
-def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
-    """Each gradient computes the weights again for itself, so that each is one kernel and none stores them."""
+def _backward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
+    """Builds the three gradients. Each computes the weights again, so that it is one kernel and none stores them."""
     g, (q, k, v) = call.x, _operands(call)
     masks = _masks(call, aligns_ends)
     if call.get("grad_input_mask", [False])[-1]:
@@ -100,21 +105,21 @@ def _backward(aligns_ends: bool, call: Call) -> list[Tensor | None]:
     *shifts, log_total = _statistics(call, q, k, *masks)
     offset = reduce("sum", elementwise("along", "g * o", g=widened(g), o=call.out), [-1])
 
-    def weights(by_key: bool) -> Tensor:
+    def weights(by_key: bool) -> GraphTensor:
         x, axis = scores(q, k, *masks, call.scale, by_key), -2 if by_key else -1
         for shift in shifts:
             x = elementwise("shifted", "x - shift", x=x, shift=unsqueeze(shift, axis))
         return elementwise("weight", "exp(x - total)", x=x, total=unsqueeze(log_total, axis))
 
-    def slopes(by_key: bool) -> Tensor:
+    def slopes(by_key: bool) -> GraphTensor:
         operands = {"p": weights(by_key), "x": pairs("pull", g, v, by_key)}
         return elementwise("slope", "p * (x - c)", q.dtype, c=unsqueeze(offset, -2 if by_key else -1), **operands)
 
-    def scaled(x: Tensor) -> Tensor:
+    def scaled(x: GraphTensor) -> GraphTensor:
         formula = "x / sqrt(depth)" if call.scale is None else "x * scale"
         return elementwise("scaled", formula, x=x, depth=q.shape[-1], scale=call.get("scale", 0.0))
 
-    def shared(x: Tensor, like: Tensor) -> Tensor:
+    def shared(x: GraphTensor, like: GraphTensor) -> GraphTensor:
         if x.shape == like.shape:
             return x
         if x.shape[0] != like.shape[0]:

@@ -6,18 +6,18 @@ from typing import Any
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import index
-from nautilus.frontends.graph.tensors import Cut, Indices, Tensor, Unsupported, compute, fold
+from nautilus.frontends.graph.tensors import Cut, GraphTensor, Indices, Unsupported, compute, reduce_over
 from nautilus.frontends.graph.views import count, dense_strides, pick, reshape, unsqueeze
 from nautilus.frontends.ops import conv_pool
 from nautilus.frontends.ops.arithmetic import reduce
 from nautilus.frontends.ops.conv_pool import Slide, channels_first, positions, sources
 from nautilus.frontends.ops.indexing import padded
 from nautilus.frontends.pytorch.moves import fixed
-from nautilus.frontends.pytorch.rules import Call, rule
+from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.expr import Expr, all_of, maximum
 
 
-def _slides(call: Call, sizes: Sequence[Any], rank: int) -> list[Slide]:
+def _slides(call: AtenCall, sizes: Sequence[Any], rank: int) -> list[Slide]:
     def each(values: Sequence[Any]) -> list[Any]:
         return list(values) * (rank // len(values))
 
@@ -29,7 +29,7 @@ def _slides(call: Call, sizes: Sequence[Any], rank: int) -> list[Slide]:
 
 
 @rule("convolution")
-def _convolution(call: Call) -> Tensor:
+def _convolution(call: AtenCall) -> GraphTensor:
     slides, groups = _slides(call, call.weight.shape[2:], call.x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
         return conv_pool.convolve_transposed(call.x, call.weight, call.bias, slides, call.shape[2:], groups)
@@ -37,7 +37,7 @@ def _convolution(call: Call) -> Tensor:
 
 
 @rule("convolution_backward")
-def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
+def _convolution_backward(call: AtenCall) -> tuple[GraphTensor, ...]:
     g, x, weight = call.grad_output, call.input, call.weight
     slides, groups = _slides(call, weight.shape[2:], x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
@@ -54,14 +54,14 @@ def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
         return scalar("g * x", g=coarse[(k[0], i[0], *k[1:])], x=pixel)
 
     shape, over = (weight.shape[0], *weight.shape[2:], inputs), (x.shape[0], *coarse.shape[2:])
-    of_weight = channels_first(fold("weight_gradient", "sum", shape, over, element))
+    of_weight = channels_first(reduce_over("weight_gradient", "sum", shape, over, element))
     return of_input, of_weight, reduce("sum", g, [0, *range(2, g.rank)])
 
 
 def _pooling(names: str) -> Callable[[Callable[..., Any]], None]:
-    """For a function of the call, the slides and the first argument, which it gets with a batch axis."""
+    """Registers a pooling rule. It is given the call, the slides, and the first argument with a batch axis."""
 
-    def translate(function: Callable[..., Any], rank: int, call: Call) -> Any:
+    def translate(function: Callable[..., Any], rank: int, call: AtenCall) -> Any:
         slides = _slides(call, call.kernel_size, rank) if "kernel_size" in call.arguments else rank
         found = function(call, slides, _batched(call.x, rank))
         return [reshape(t, call.shape) for t in found] if isinstance(found, tuple) else reshape(found, call.shape)
@@ -73,12 +73,12 @@ def _pooling(names: str) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
-def _batched(x: Tensor, rank: int) -> Tensor:
+def _batched(x: GraphTensor, rank: int) -> GraphTensor:
     return unsqueeze(x, 0) if x.rank == rank + 1 else x
 
 
 @_pooling("max_pool{}d_with_indices")
-def _max_pool(call: Call, slides: list[Slide], x: Tensor) -> tuple[Tensor, Tensor]:
+def _max_pool(call: AtenCall, slides: list[Slide], x: GraphTensor) -> tuple[GraphTensor, GraphTensor]:
     value, sizes = conv_pool.max_pool(x, slides, call.ceil_mode), tuple(s.size for s in slides)
     shape = conv_pool.channels_last(value).shape
 
@@ -96,32 +96,34 @@ def _max_pool(call: Call, slides: list[Slide], x: Tensor) -> tuple[Tensor, Tenso
         return scalar("k if isnan(x) else -1", k=k[0], x=pixel(i, k))
 
     def chosen(i: Indices) -> Expr:
-        """PyTorch names the first of the largest, but the last NaN."""
+        """The tap that PyTorch names: the first of the largest, but the last NaN."""
         return maximum(best[i], last_nan[i])
 
-    best = fold("best", "argmax", shape, [count(sizes)], pixel, is_inside)
-    last_nan = fold("last_nan", "max", shape, [count(sizes)], nan_tap, is_inside)
+    best = reduce_over("best", "argmax", shape, [count(sizes)], pixel, is_inside)
+    last_nan = reduce_over("last_nan", "max", shape, [count(sizes)], nan_tap, is_inside)
     tap = compute("tap", shape, chosen)
     return value, channels_first(compute("position", shape, lambda i: _flat(at(i, tap[i]), x)))
 
 
-def _flat(at: Sequence[Expr], x: Tensor) -> Expr:
+def _flat(at: Sequence[Expr], x: GraphTensor) -> Expr:
     parts = [p * index(stride) for p, stride in zip(at, dense_strides(x.shape[2:]), strict=True)]
     return sum(parts[1:], parts[0])
 
 
-def _spread(x: Tensor, slides: list[Slide], share: Callable[[list[Expr], Indices], Expr]) -> Tensor:
+def _spread(x: GraphTensor, slides: list[Slide], share: Callable[[list[Expr], Indices], Expr]) -> GraphTensor:
     """The sum at each element of `x` of the `share` of each window that covers it."""
 
     def element(i: Indices, k: Indices) -> Expr:
         places, hits = sources(slides, i[1:-1], k)
         return scalar("x if hits else 0", x=share([i[0], i[-1], *places], i), hits=hits)
 
-    return channels_first(fold("spread", "sum", conv_pool.channels_last(x).shape, [s.size for s in slides], element))
+    return channels_first(
+        reduce_over("spread", "sum", conv_pool.channels_last(x).shape, [s.size for s in slides], element)
+    )
 
 
 @_pooling("max_pool{}d_with_indices_backward")
-def _max_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor:
+def _max_pool_backward(call: AtenCall, slides: list[Slide], g: GraphTensor) -> GraphTensor:
     x, chosen = (_batched(t, len(slides)) for t in (call.self, call.indices))
 
     def share(at: list[Expr], i: Indices) -> Expr:
@@ -131,12 +133,12 @@ def _max_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor:
 
 
 @_pooling("avg_pool{}d")
-def _average_pool(call: Call, slides: list[Slide], x: Tensor) -> Tensor:
+def _average_pool(call: AtenCall, slides: list[Slide], x: GraphTensor) -> GraphTensor:
     return conv_pool.average_pool(x, slides, call.ceil_mode, call.count_include_pad, call.divisor_override)
 
 
 @_pooling("avg_pool{}d_backward")
-def _average_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor:
+def _average_pool_backward(call: AtenCall, slides: list[Slide], g: GraphTensor) -> GraphTensor:
     x = _batched(call.self, len(slides))
 
     def share(at: list[Expr], _: Indices) -> Expr:
@@ -146,7 +148,7 @@ def _average_pool_backward(call: Call, slides: list[Slide], g: Tensor) -> Tensor
     return _spread(x, slides, share)
 
 
-def _even_slides(fine: Tensor, coarse: Sequence[Any]) -> list[Slide]:
+def _even_slides(fine: GraphTensor, coarse: Sequence[Any]) -> list[Slide]:
     pairs = [(fixed(a, "the size"), fixed(b, "the size")) for a, b in zip(fine.shape[2:], coarse, strict=True)]
     if any(not b or a % b for a, b in pairs):
         raise Unsupported("its windows are uneven")
@@ -154,12 +156,12 @@ def _even_slides(fine: Tensor, coarse: Sequence[Any]) -> list[Slide]:
 
 
 @_pooling("_adaptive_avg_pool{}d")
-def _adaptive_pool(call: Call, rank: int, x: Tensor) -> Tensor:
+def _adaptive_pool(call: AtenCall, rank: int, x: GraphTensor) -> GraphTensor:
     return conv_pool.average_pool(x, _even_slides(x, call.shape[-rank:]))
 
 
 @_pooling("_adaptive_avg_pool{}d_backward")
-def _adaptive_pool_backward(call: Call, rank: int, g: Tensor) -> Tensor:
+def _adaptive_pool_backward(call: AtenCall, rank: int, g: GraphTensor) -> GraphTensor:
     x = _batched(call.self, rank)
     sizes = [slide.size for slide in _even_slides(x, g.shape[2:])]
 

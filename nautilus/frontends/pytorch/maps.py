@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from nautilus.frontends.graph.scalars import Scalar, scalar, term, wrapped_number
+from nautilus.frontends.graph.scalars import ScalarLike, scalar, term, wrapped_number
 from nautilus.frontends.graph.scalars import converted as converted_scalar
 from nautilus.frontends.graph.symbolic import Symbolic, least, most
-from nautilus.frontends.graph.tensors import Tensor, Unsupported, compute, constant_of
+from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, compute, constant_of
 from nautilus.frontends.graph.views import broadcast, count
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
-from nautilus.frontends.pytorch.rules import Call, rule
+from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.frontends.pytorch.tensors import OUR_TYPES, TORCH_TYPES
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import Const
@@ -71,8 +71,11 @@ _STEPS = {
 
 
 def operand(value: Any, dtype: DType) -> Operand:
-    """Fit for arithmetic in `dtype`. Floats of up to 32 bits are all computed in f32, and integers wrap to the type."""
-    if isinstance(value, Tensor):
+    """Makes a value fit for arithmetic in `dtype`.
+
+    Floats of up to 32 bits are all computed in f32, and integers wrap to the type.
+    """
+    if isinstance(value, GraphTensor):
         if dtype.is_float and value.dtype.is_float and (value.rank == 0 or value.dtype.carrier == dtype.carrier):
             return value if value.dtype.carrier == dtype.carrier else cast(value, dtype.carrier)
         return converted(value, dtype)
@@ -88,39 +91,39 @@ def number(value: Any, dtype: DType) -> bool | int | float:
     return float(value) if dtype.is_float else bool(value) if dtype == BOOL else wrapped_number(int(value), dtype)
 
 
-def element(value: Any, dtype: DType) -> Scalar:
+def element(value: Any, dtype: DType) -> ScalarLike:
     """A number or a size that is to fill a tensor."""
     return converted_scalar(term(value), dtype) if isinstance(value, Symbolic) else number(value, dtype)
 
 
-def converted(x: Tensor, dtype: DType) -> Tensor:
+def converted(x: GraphTensor, dtype: DType) -> GraphTensor:
     if dtype.is_float and dtype.bytes == 1 and x.dtype != dtype:
         raise Unsupported("the language's casts to fp8 saturate, and PyTorch's do not")
     return cast(x, dtype)
 
 
-def apply(name: str, formula: str, dtype: DType, **operands: Any) -> Tensor:
+def apply(name: str, formula: str, dtype: DType, **operands: Any) -> GraphTensor:
     return elementwise(name, formula, dtype, **{n: operand(value, dtype) for n, value in operands.items()})
 
 
-def _operands(call: Call) -> dict[str, Any]:
+def _operands(call: AtenCall) -> dict[str, Any]:
     names = ["x", "y", *list(call.arguments)[2:]]
     return dict(zip(names, call.arguments.values(), strict=False))
 
 
-def _smooth(name: str, formula: str, call: Call) -> Tensor:
+def _smooth(name: str, formula: str, call: AtenCall) -> GraphTensor:
     return apply(name, formula, call.dtype, **_operands(call))
 
 
-def _stepped(name: str, formula: str, call: Call) -> Tensor:
+def _stepped(name: str, formula: str, call: AtenCall) -> GraphTensor:
     operands = _operands(call)
     dtype = OUR_TYPES[torch.result_type(*map(_stand_in, (call.x, operands.get("y", call.x))))]
     return elementwise(name, formula, call.dtype, **{key: _exactly(x, dtype) for key, x in operands.items()})
 
 
 def _exactly(value: Any, dtype: DType) -> Operand:
-    """As an element of a tensor of that type."""
-    if isinstance(value, Tensor):
+    """Converts a number to an element of a tensor of that type."""
+    if isinstance(value, GraphTensor):
         return converted(value, dtype)
     if isinstance(value, Symbolic):
         return value if dtype == I64 else full((), value, dtype)
@@ -129,7 +132,7 @@ def _exactly(value: Any, dtype: DType) -> Operand:
 
 
 def _stand_in(value: Any) -> Any:
-    if isinstance(value, Tensor):
+    if isinstance(value, GraphTensor):
         return torch.empty((1,) * min(value.rank, 1), dtype=TORCH_TYPES[value.dtype], device="meta")
     return 1 if isinstance(value, Symbolic) else value
 
@@ -140,23 +143,23 @@ for _table, _function in ((_FORMULAS, _smooth), (_STEPS, _stepped)):
 
 
 @rule("add.Tensor add.Scalar")
-def _add(call: Call) -> Tensor:
+def _add(call: AtenCall) -> GraphTensor:
     return _smooth("add", "x + y" if call.alpha == 1 else "x + alpha * y", call)
 
 
 @rule("sub.Tensor sub.Scalar")
-def _subtract(call: Call) -> Tensor:
+def _subtract(call: AtenCall) -> GraphTensor:
     return _smooth("sub", "x - y" if call.alpha == 1 else "x - alpha * y", call)
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def _power(call: Call) -> Tensor:
+def _power(call: AtenCall) -> GraphTensor:
     roots = {0.5: "sqrt(x)", -0.5: "rsqrt(x)", -1: "1 / x", -2: "1 / x ** 2", 2: "x ** 2", 3: "x ** 3"}
     is_known = call.dtype.is_float and isinstance(call.exponent, int | float)
     return _smooth("power", roots.get(call.exponent, "x ** y") if is_known else "x ** y", call)
 
 
-def _integers(name: str, formula: str, call: Call) -> Tensor:
+def _integers(name: str, formula: str, call: AtenCall) -> GraphTensor:
     if call.dtype.is_float:
         raise Unsupported("the language has no exact remainder of floats")
     return apply(name, formula, call.dtype, x=call.x, y=call.other)
@@ -167,7 +170,7 @@ rule("fmod.Tensor fmod.Scalar")(partial(_integers, "fmod", "x % y - (y if x % y 
 
 
 @rule("div.Tensor_mode div.Scalar_mode")
-def _divide(call: Call) -> Tensor:
+def _divide(call: AtenCall) -> GraphTensor:
     if call.rounding_mode is None:
         return apply("div", "x / y", call.dtype, x=call.x, y=call.other)
     upwards = " + (1 if x % y != 0 and (x < 0) != (y < 0) else 0)" if call.rounding_mode == "trunc" else ""
@@ -175,20 +178,20 @@ def _divide(call: Call) -> Tensor:
 
 
 @rule("clamp clamp.Tensor")
-def _clamp(call: Call) -> Tensor:
+def _clamp(call: AtenCall) -> GraphTensor:
     formula = "x" if call.min is None else "max(x, lo)"
     formula = formula if call.max is None else f"min({formula}, hi)"
     return apply("clamped", formula, call.dtype, x=call.x, lo=call.get("min", 0), hi=call.get("max", 0))
 
 
 @rule("gelu")
-def _gelu(call: Call) -> Tensor:
+def _gelu(call: AtenCall) -> GraphTensor:
     curve = _TANH if call.approximate == "tanh" else f"erf(x * {math.sqrt(0.5)})"
     return apply("gelu", f"0.5 * x * (1 + {curve})", call.dtype, x=call.x)
 
 
 @rule("gelu_backward")
-def _gelu_backward(call: Call) -> Tensor:
+def _gelu_backward(call: AtenCall) -> GraphTensor:
     slope = f"0.5 * (1 + erf(x * {math.sqrt(0.5)})) + x * exp(-0.5 * x * x) * {1 / math.sqrt(2 * math.pi)}"
     if call.approximate == "tanh":
         slope = f"0.5 * (1 + {_TANH}) + 0.3989422804014327 * x * (1 - {_TANH} ** 2) * (1 + 0.134145 * x * x)"
@@ -196,8 +199,8 @@ def _gelu_backward(call: Call) -> Tensor:
 
 
 @rule("smooth_l1_loss_backward")
-def _smooth_l1_backward(call: Call) -> Tensor:
-    """PyTorch's decomposition would give 0 for a NaN, and so hide it from a gradient scaler."""
+def _smooth_l1_backward(call: AtenCall) -> GraphTensor:
+    """Computes the gradient. PyTorch's decomposition would give 0 for a NaN, and so hide it from a gradient scaler."""
     slope = "-1 if x - y <= -beta else 1 if x - y >= beta else (x - y) / beta"
     terms = count(call.shape) if call.reduction == _MEAN else 1
     operands = {"g": call.grad_output, "x": call.self, "y": call.target, "beta": call.beta, "n": terms}
@@ -205,14 +208,14 @@ def _smooth_l1_backward(call: Call) -> Tensor:
 
 
 @rule("logit_backward")
-def _logit_backward(call: Call) -> Tensor:
+def _logit_backward(call: AtenCall) -> GraphTensor:
     outside = "nan" if call.eps is None else "0"
     formula = f"{outside} if x < eps or x > 1 - eps else g / (x * (1 - x))"
     return apply("logit_gradient", formula, call.dtype, g=call.grad_output, x=call.self, eps=call.get("eps", 0))
 
 
 @rule("where.self")
-def _where(call: Call) -> Tensor:
+def _where(call: AtenCall) -> GraphTensor:
     if isinstance(test := constant_of(call.condition), Const):
         return broadcast(converted(call.self if test.value else call.other, call.dtype), call.shape)
     a, b = (operand(value, call.dtype) for value in (call.self, call.other))
@@ -220,11 +223,11 @@ def _where(call: Call) -> Tensor:
 
 
 @rule("masked_fill.Scalar masked_fill.Tensor")
-def _masked_fill(call: Call) -> Tensor:
+def _masked_fill(call: AtenCall) -> GraphTensor:
     return elementwise("filled", "a if c else b", call.dtype, c=call.mask, a=operand(call.value, call.dtype), b=call.x)
 
 
-def _triangle(test: str, call: Call) -> Tensor:
+def _triangle(test: str, call: AtenCall) -> GraphTensor:
     formula, x, shift = f"x if j {test} i + d else 0", call.x, call.diagonal
     if not isinstance(shift, int) or abs(shift) > MAX_EXTENT:  # so that i + d cannot overflow
         shift = most(least(shift, MAX_EXTENT), -MAX_EXTENT)
@@ -236,27 +239,27 @@ rule("triu")(partial(_triangle, ">="))
 
 
 @rule("clone _to_copy lift_fresh_copy prims::convert_element_type")
-def _copy(call: Call) -> Tensor:
+def _copy(call: AtenCall) -> GraphTensor:
     return converted(call.x, call.dtype)
 
 
 @rule("copy")
-def _copy_from(call: Call) -> Tensor:
+def _copy_from(call: AtenCall) -> GraphTensor:
     return broadcast(converted(call.src, call.dtype), call.shape)
 
 
 @rule("full full_like new_full fill.Scalar scalar_tensor")
-def _full(call: Call) -> Tensor:
+def _full(call: AtenCall) -> GraphTensor:
     return full(call.shape, element(call.get("fill_value", call.get("value", call.get("s"))), call.dtype), call.dtype)
 
 
 @rule("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided")
-def _empty(call: Call) -> Tensor:
+def _empty(call: AtenCall) -> GraphTensor:
     return full(call.shape, 0, call.dtype)
 
 
 @rule("arange arange.start arange.start_step prims::iota")
-def _arange(call: Call) -> Tensor:
+def _arange(call: AtenCall) -> GraphTensor:
     start, step = call.get("start", 0), call.get("step", 1)
     if not isinstance(start, float) and not isinstance(step, float):
         return arange(call.shape[0], start, step, call.dtype)

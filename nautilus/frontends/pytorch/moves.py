@@ -6,12 +6,21 @@ from itertools import accumulate
 from nautilus.frontends.graph import views
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Shape, Size, index, least, most
-from nautilus.frontends.graph.tensors import Cut, Indices, Input, Tensor, Unsupported, axis_of, compute, fold
+from nautilus.frontends.graph.tensors import (
+    Cut,
+    GraphTensor,
+    Indices,
+    Input,
+    Unsupported,
+    axis_of,
+    compute,
+    reduce_over,
+)
 from nautilus.frontends.graph.views import count, narrow, replaced, reshape
 from nautilus.frontends.ops import indexing
 from nautilus.frontends.ops.arithmetic import cast, elementwise
 from nautilus.frontends.pytorch.maps import apply, converted, element
-from nautilus.frontends.pytorch.rules import Call, rule
+from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr
 
@@ -24,12 +33,12 @@ def fixed(value: Size, what: str) -> int:
 
 @rule("alias detach lift_fresh", is_view=True)
 @rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", is_view=True)
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: AtenCall) -> GraphTensor:
     return reshape(call.x, call.shape)
 
 
-def _check_relabels(call: Call) -> None:
-    """PyTorch uses `as_strided` for memory formats, where it shows the same elements in the same order."""
+def _check_relabels(call: AtenCall) -> None:
+    """Refuses an `as_strided` unless it shows the same elements in the same order, as for a memory format."""
 
     def steps(shape: Shape, strides: Shape) -> object:
         long = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n != 1]
@@ -43,13 +52,13 @@ def _check_relabels(call: Call) -> None:
 
 
 @rule("as_strided", is_view=True)
-def _as_strided(call: Call) -> Tensor:
+def _as_strided(call: AtenCall) -> GraphTensor:
     _check_relabels(call)
     return reshape(call.x, call.shape)
 
 
 @rule("as_strided_scatter")
-def _as_strided_scatter(call: Call) -> Tensor:
+def _as_strided_scatter(call: AtenCall) -> GraphTensor:
     _check_relabels(call)
     if call.storage_offset is None and not call.operands[0].is_at_start:
         raise Unsupported("it depends on how a tensor lies in memory")
@@ -61,14 +70,14 @@ rule("expand", is_view=True)(lambda call: views.broadcast(call.x, call.shape))
 
 
 def _from_start(position: Size, extent: Size) -> Size:
-    """A negative position counts from the end."""
+    """Converts a position that counts from the end if it is negative."""
     if isinstance(position, int):
         return position + extent if position < 0 else position
     return position + extent * most(least(-position, 1), 0)
 
 
-def _slice_start(call: Call, length: Size) -> Size:
-    """PyTorch guards on the sign of a slice's start, since the length depends on it."""
+def _slice_start(call: AtenCall, length: Size) -> Size:
+    """Finds where a slice starts. PyTorch guards on the sign of that, since the length depends on it."""
     start, extent = call.get("start", 0), call.x.shape[call.dim]
     if call.hint(start) >= 0:
         return 0 if length == 0 else start
@@ -76,25 +85,25 @@ def _slice_start(call: Call, length: Size) -> Size:
 
 
 @rule("slice.Tensor", is_view=True)
-def _slice(call: Call) -> Tensor:
+def _slice(call: AtenCall) -> GraphTensor:
     length = call.shape[call.dim]
     return narrow(call.x, call.dim, _slice_start(call, length), length, fixed(call.step, "the step"))
 
 
 @rule("select.int", is_view=True)
-def _select(call: Call) -> Tensor:
+def _select(call: AtenCall) -> GraphTensor:
     is_from_end = call.hint(call.index) < 0  # PyTorch guards on that
     return views.take(call.x, call.dim, call.index + call.x.shape[call.dim] if is_from_end else call.index)
 
 
 @rule("split_with_sizes", is_view=True)
-def _split(call: Call) -> list[Tensor]:
+def _split(call: AtenCall) -> list[GraphTensor]:
     starts = [0, *accumulate(call.split_sizes)]
     return [narrow(call.x, call.dim, start, length) for start, length in zip(starts, call.split_sizes, strict=False)]
 
 
 @rule("diagonal", is_view=True)
-def _diagonal(call: Call) -> Tensor:
+def _diagonal(call: AtenCall) -> GraphTensor:
     x, last = call.x, len(call.shape) - 1
     starts = {axis_of(call.dim1, x.rank): most(-call.offset, 0), axis_of(call.dim2, x.rank): most(call.offset, 0)}
     others = iter(range(last))
@@ -104,37 +113,37 @@ def _diagonal(call: Call) -> Tensor:
 
 
 @rule("flip")
-def _flip(call: Call) -> Tensor:
-    x: Tensor = call.x
+def _flip(call: AtenCall) -> GraphTensor:
+    x: GraphTensor = call.x
     for axis in call.dims if x.rank else ():
         x = views.flip(x, axis)
     return x
 
 
 @rule("repeat")
-def _repeat(call: Call) -> Tensor:
+def _repeat(call: AtenCall) -> GraphTensor:
     return indexing.tile(reshape(call.x, (1,) * (len(call.repeats) - call.x.rank) + call.x.shape), call.repeats)
 
 
 @rule("cat")
-def _concatenate(call: Call) -> Tensor:
+def _concatenate(call: AtenCall) -> GraphTensor:
     parts = [converted(part, call.dtype) for part in call.tensors if part.rank == len(call.shape)]
     return indexing.concatenate(parts, call.dim)
 
 
-def _pad(border: indexing.Border, call: Call) -> Tensor:
+def _pad(border: indexing.Border, call: AtenCall) -> GraphTensor:
     amounts = call.get("pad") or call.get("padding", [])
     widths = [(0, 0)] * (call.x.rank - len(amounts) // 2) + list(zip(amounts[-2::-2], amounts[::-2], strict=True))
     return indexing.pad(call.x, widths, border, element(call.get("value", 0), call.dtype))
 
 
-rule("constant_pad_nd")(partial(_pad, "constant"))
-rule("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, "reflect"))
-rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "edge"))
+rule("constant_pad_nd")(partial(_pad, indexing.Border.CONSTANT))
+rule("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, indexing.Border.REFLECT))
+rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, indexing.Border.EDGE))
 
 
 @rule("slice_scatter")
-def _slice_scatter(call: Call) -> Tensor:
+def _slice_scatter(call: AtenCall) -> GraphTensor:
     part = converted(call.src, call.dtype)
     start = call.get("start", 0)
     if isinstance(start, int):
@@ -146,36 +155,36 @@ def _slice_scatter(call: Call) -> Tensor:
 
 
 @rule("select_scatter")
-def _select_scatter(call: Call) -> Tensor:
+def _select_scatter(call: AtenCall) -> GraphTensor:
     part = views.unsqueeze(converted(call.src, call.dtype), call.dim)
     return indexing.overlay(call.x, part, call.dim, _from_start(call.index, call.x.shape[call.dim]))
 
 
-def _with_an_axis(x: Tensor) -> Tensor:
+def _with_an_axis(x: GraphTensor) -> GraphTensor:
     return x if x.rank else reshape(x, (1,))
 
 
-def _checked(call: Call, indices: Tensor, extent: Size, negative: bool = False) -> Tensor:
-    """The indices. The program stops if one is out of range."""
+def _checked(call: AtenCall, indices: GraphTensor, extent: Size, negative: bool = False) -> GraphTensor:
+    """Adds a check that stops the program if an index is out of range, and gives the indices back."""
     if 0 not in call.shape:
         call.checks.append(indexing.in_range(indices, extent, negative))
     return indices
 
 
 @rule("embedding")
-def _embedding(call: Call) -> Tensor:
+def _embedding(call: AtenCall) -> GraphTensor:
     return indexing.gather(call.weight, 0, _checked(call, call.indices, call.weight.shape[0]), negative=False)
 
 
 @rule("index_select")
-def _index_select(call: Call) -> Tensor:
+def _index_select(call: AtenCall) -> GraphTensor:
     x = _with_an_axis(call.x)
     indices = _checked(call, call.index, x.shape[call.dim])
     return reshape(indexing.gather(x, call.dim, indices, negative=False), call.shape)
 
 
 @rule("gather")
-def _gather(call: Call) -> Tensor:
+def _gather(call: AtenCall) -> GraphTensor:
     x, indices = _with_an_axis(call.x), _with_an_axis(call.index)
     if x.rank != indices.rank:
         raise Unsupported("the indices are empty")
@@ -183,32 +192,32 @@ def _gather(call: Call) -> Tensor:
     return reshape(indexing.gather_along(x, call.dim, indices, negative=False), call.shape)
 
 
-def _check_positions(indices: list[Tensor | None]) -> None:
+def _check_positions(indices: list[GraphTensor | None]) -> None:
     if any(t is not None and (t.dtype.kind != "int" or t.dtype.bytes < 4) for t in indices):
         raise Unsupported("it indexes by a mask")
 
 
 @rule("_unsafe_index.Tensor")
-def _unsafe_index(call: Call) -> Tensor:
+def _unsafe_index(call: AtenCall) -> GraphTensor:
     _check_positions(call.indices)
     return indexing.gather_nd(call.x, call.indices)
 
 
-def _check_each_axis(call: Call) -> None:
+def _check_each_axis(call: AtenCall) -> None:
     for indices, extent in zip(call.indices, call.x.shape, strict=False):
         if indices is not None and indices.dtype.kind != "bool":
             _checked(call, indices, extent, negative=True)
 
 
 @rule("index.Tensor")
-def _index(call: Call) -> Tensor:
-    found: Tensor = _unsafe_index(call)
+def _index(call: AtenCall) -> GraphTensor:
+    found: GraphTensor = _unsafe_index(call)
     _check_each_axis(call)
     return found
 
 
 @rule("embedding_dense_backward", is_unordered=True)
-def _embedding_backward(call: Call) -> Tensor:
+def _embedding_backward(call: AtenCall) -> GraphTensor:
     if call.scale_grad_by_freq:
         raise Unsupported("it scales by frequency")
     number = count(call.indices.shape)
@@ -220,7 +229,7 @@ def _embedding_backward(call: Call) -> Tensor:
 
 
 @rule("_unsafe_index_put", is_unordered=True)
-def _unsafe_index_put(call: Call) -> Tensor:
+def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     given = [(axis, t) for axis, t in enumerate(call.indices) if t is not None]
     (axis, indices), *others = given
     x, values = call.x, converted(call.values, call.dtype)
@@ -237,15 +246,15 @@ def _unsafe_index_put(call: Call) -> Tensor:
 
 
 @rule("index_put", is_unordered=True)
-def _index_put(call: Call) -> Tensor:
-    found: Tensor = _unsafe_index_put(call)
+def _index_put(call: AtenCall) -> GraphTensor:
+    found: GraphTensor = _unsafe_index_put(call)
     _check_each_axis(call)
     return found
 
 
 @rule("index_add", is_unordered=True)
-def _index_add(call: Call) -> Tensor:
-    """PyTorch's decomposition would let a negative index pass."""
+def _index_add(call: AtenCall) -> GraphTensor:
+    """Adds slices at indices. PyTorch's decomposition would let a negative index pass."""
     x, terms = _with_an_axis(call.x), _with_an_axis(call.source)
     terms = terms if call.alpha == 1 else apply("scaled", "alpha * x", x.dtype, x=terms, alpha=call.alpha)
     indices = _checked(call, _with_an_axis(call.index), x.shape[call.dim])
@@ -253,7 +262,7 @@ def _index_add(call: Call) -> Tensor:
     return reshape(elementwise("added", "x + y", x.dtype, x=x, y=total), call.shape)
 
 
-def _check_scatter(call: Call) -> int:
+def _check_scatter(call: AtenCall) -> int:
     axis = axis_of(call.dim, call.x.rank)
     if replaced(call.index.shape, axis) != replaced(call.x.shape, axis):
         raise Unsupported("the indices do not span the other axes")
@@ -262,24 +271,24 @@ def _check_scatter(call: Call) -> int:
 
 
 @rule("scatter.value scatter.src")
-def _scatter(call: Call) -> Tensor:
-    """With one index for each line, as in the gradient of a loss or of a maximum, it is a choice."""
+def _scatter(call: AtenCall) -> GraphTensor:
+    """Translates a scatter with one index for each line as a choice, as in the gradient of a loss or of a maximum."""
     axis, x, source = _check_scatter(call), call.x, call.get("src", call.get("value"))
     if call.index.shape[axis] != 1:
         raise Unsupported("several indices in a line may name one element")
 
     def chosen(i: Indices) -> Expr:
         first = replaced(i, axis, index(0))
-        value = source[first] if isinstance(source, Tensor) else element(source, x.dtype)
+        value = source[first] if isinstance(source, GraphTensor) else element(source, x.dtype)
         return scalar("a if p == i else b", a=value, b=x[i], p=call.index[first], i=i[axis])
 
     return compute("scattered", x.shape, chosen, x.dtype)
 
 
 @rule("scatter_add", is_unordered=True)
-def _scatter_add(call: Call) -> Tensor:
+def _scatter_add(call: AtenCall) -> GraphTensor:
     axis, x = _check_scatter(call), call.x
-    total = fold(
+    total = reduce_over(
         "scattered",
         "sum",
         x.shape,

@@ -4,24 +4,24 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import count, reshape
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.pytorch.maps import apply, converted
-from nautilus.frontends.pytorch.rules import Call, rule
+from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL
 
 
-def _axes(call: Call) -> list[int]:
-    """To PyTorch no axes mean all, and a tensor without any has an axis 0."""
+def _axes(call: AtenCall) -> list[int]:
+    """The axes to reduce. To PyTorch no axes mean all, and a tensor without any has an axis 0."""
     given = call.get("dim", [])
     given = [given] if isinstance(given, int) else given
     return list(given if given and call.x.rank else range(call.x.rank))
 
 
-def _reduce(kind: Kind, call: Call) -> Tensor:
+def _reduce(kind: Kind, call: AtenCall) -> GraphTensor:
     if kind in ("any", "all") and call.get("dim") == []:
         return converted(call.x, BOOL)
     x = converted(call.x, BOOL if kind in ("any", "all") else call.dtype)
@@ -41,7 +41,7 @@ for _kind, _names in _KINDS.items():
     rule(_names)(partial(_reduce, _kind))
 
 
-def _position(kind: Kind, call: Call) -> Tensor:
+def _position(kind: Kind, call: AtenCall) -> GraphTensor:
     x, over = call.x, _axes(call)
     if len(over) != 1:
         x, over = reshape(x, (count(x.shape),)), [0]
@@ -54,7 +54,7 @@ rule("max.dim")(lambda call: (_reduce("max", call), _position("argmax", call)))
 rule("min.dim")(lambda call: (_reduce("min", call), _position("argmin", call)))
 
 
-def _scan(kind: Kind, call: Call) -> Tensor:
+def _scan(kind: Kind, call: AtenCall) -> GraphTensor:
     x = converted(call.x, call.dtype)
     return arithmetic.scan(kind, x, call.dim) if x.rank else x
 
@@ -64,7 +64,7 @@ rule("cumprod")(partial(_scan, "prod"))
 
 
 @rule("var_mean.correction")
-def _variance_and_mean(call: Call) -> tuple[Tensor, Tensor]:
+def _variance_and_mean(call: AtenCall) -> tuple[GraphTensor, GraphTensor]:
     over = _axes(call)
     mean, variance = moments(call.x, over)
     if (correction := call.get("correction", 1)) != 0:
@@ -76,7 +76,7 @@ def _variance_and_mean(call: Call) -> tuple[Tensor, Tensor]:
 rule("var.correction")(lambda call: _variance_and_mean(call)[0])
 
 
-def _softmax(log: bool, call: Call) -> Tensor:
+def _softmax(log: bool, call: AtenCall) -> GraphTensor:
     x = converted(call.x, call.dtype)
     return reshape(arithmetic.softmax(x if x.rank else reshape(x, (1,)), call.dim, log), call.shape)
 
@@ -86,8 +86,8 @@ rule("_log_softmax")(partial(_softmax, True))
 
 
 @rule("_safe_softmax")
-def _safe_softmax(call: Call) -> Tensor:
-    """A row that is all -inf gives zeros."""
+def _safe_softmax(call: AtenCall) -> GraphTensor:
+    """Computes a softmax in which a row that is all -inf gives zeros."""
     x = widened(converted(call.x, call.dtype))
     top = reduce("max", x, _axes(call), keep=True)
     weight = elementwise("weight", "exp(x - top)", x=x, top=top)
@@ -95,25 +95,25 @@ def _safe_softmax(call: Call) -> Tensor:
     return elementwise("softmax", "0 if top == -inf else weight / total", x.dtype, top=top, weight=weight, total=total)
 
 
-def _last_axes(call: Call) -> list[int]:
+def _last_axes(call: AtenCall) -> list[int]:
     return list(range(-len(call.normalized_shape), 0))
 
 
 @rule("native_layer_norm")
-def _layer_norm(call: Call) -> tuple[Tensor | None, ...]:
+def _layer_norm(call: AtenCall) -> tuple[GraphTensor | None, ...]:
     found = normalize(call.x, _last_axes(call), call.eps, call.weight, call.bias)
     return found.value, found.mean, found.inverse_deviation
 
 
 @rule("_fused_rms_norm")
-def _rms_norm(call: Call) -> tuple[Tensor, Tensor]:
+def _rms_norm(call: AtenCall) -> tuple[GraphTensor, GraphTensor]:
     eps = call.get("eps", float(np.finfo(call.dtype.carrier.numpy).eps))
     found = normalize(call.x, _last_axes(call), eps, call.weight, centre=False)
     return found.value, found.inverse_deviation
 
 
 @rule("native_group_norm")
-def _group_norm(call: Call) -> tuple[Tensor, ...]:
+def _group_norm(call: AtenCall) -> tuple[GraphTensor, ...]:
     x = call.x
     split = (call.group, x.shape[1] // call.group)
     weight, bias = (t and reshape(t, split + (1,) * (x.rank - 2)) for t in (call.weight, call.bias))
@@ -124,11 +124,11 @@ def _group_norm(call: Call) -> tuple[Tensor, ...]:
 
 
 @rule("_native_batch_norm_legit_no_training")
-def _batch_norm(call: Call) -> tuple[Tensor | None, ...]:
+def _batch_norm(call: AtenCall) -> tuple[GraphTensor | None, ...]:
     given = {"mean": call.running_mean, "variance": call.running_var, "weight": call.weight, "bias": call.bias}
     each = {name: reshape(t, t.shape + (1,) * (call.x.rank - 2)) for name, t in given.items() if t is not None}
-    scale = "rsqrt(variance + eps)" + " * weight" * ("weight" in each)
-    formula = f"(x - mean) * ({scale})" + " + bias" * ("bias" in each)
+    scale = "rsqrt(variance + eps)" + (" * weight" if "weight" in each else "")
+    formula = f"(x - mean) * ({scale})" + (" + bias" if "bias" in each else "")
     value = elementwise("normalized", formula, call.dtype, x=call.x, eps=call.eps, **each)
     if call.results[1] and call.results[1].shape == call.running_mean.shape:
         return (
@@ -144,7 +144,7 @@ rule("mv")(lambda call: matmul(call.x, call.vec))
 
 
 @rule("addmm baddbmm")
-def _add_product(call: Call) -> Tensor:
+def _add_product(call: AtenCall) -> GraphTensor:
     product = matmul(*list(call.arguments.values())[1:3])
     formula = "p" if call.alpha == 1 else "alpha * p"
     formula += "" if call.beta == 0 else " + x" if call.beta == 1 else " + beta * x"

@@ -11,7 +11,7 @@ from nautilus.lang.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     """One use of an operator. Its arguments are attributes, under the names of its schema."""
 
     arguments: Mapping[str, Any]
@@ -24,7 +24,7 @@ class Call:
         return self.arguments[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        """For an argument that is optional, or that only some overloads have."""
+        """Gives an argument that is optional, or that only some overloads have."""
         value = self.arguments.get(name)
         return default if value is None else value
 
@@ -35,7 +35,7 @@ class Call:
 
     @property
     def shape(self) -> Shape:
-        """Of the first result."""
+        """The shape of the first result."""
         return next(result for result in self.results if result).shape
 
     @property
@@ -44,7 +44,7 @@ class Call:
 
 
 #: Gives a tensor, or one for each result; None stands for a result without meaning. The caller converts the types.
-Rule = Callable[[Call], Any]
+Rule = Callable[[AtenCall], Any]
 
 RULES: dict[str, Rule] = {}
 VIEWS: set[str] = set()  # operators whose results share the memory of their first argument
@@ -52,12 +52,15 @@ UNORDERED: set[str] = set()  # operators whose kernels add with atomics, in no f
 
 
 def rule(names: str, *, is_view: bool = False, is_unordered: bool = False) -> Callable[[Rule], Rule]:
-    """For overloads such as `add.Tensor`. The namespace is `aten` and the overload `default`, unless they are named."""
+    """Registers a translation for overloads such as `add.Tensor`.
+
+    The namespace is `aten` and the overload `default`, unless they are named.
+    """
 
     def register(function: Rule) -> Rule:
         for name in names.split():
             name = name.replace("::", ".") if "::" in name else f"aten.{name}"
-            name += ".default" * (name.count(".") == 1)
+            name = f"{name}.default" if name.count(".") == 1 else name
             RULES[name] = function
             if is_view:
                 VIEWS.add(name)

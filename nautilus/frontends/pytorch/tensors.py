@@ -1,5 +1,6 @@
 """PyTorch's types, sizes and memory, in the terms of the graphs."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -20,6 +21,10 @@ TORCH_TYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.value
 OUR_TYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 
 _UNKNOWN = 512  # stands for a size that depends on data, where only its magnitude matters
+_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {  # by the names of SymPy's and PyTorch's classes
+    **{"Add": operator.add, "Mul": operator.mul, "Min": least, "Max": most},
+    **{"FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
+}
 _guards = torch._C._dynamo.guards  # as Inductor's code does, for the public functions take several times as long
 
 
@@ -83,23 +88,14 @@ class Symbols:
             return int(expr)
         if expr.is_Symbol:
             raise Unsupported("a size depends on data")
-        match type(expr).__name__, [self._convert(arg) for arg in expr.args]:
-            case "Add", parts:
-                return sum(parts)
-            case "Mul", parts:
-                return count(parts)
+        name, parts = type(expr).__name__, [self._convert(arg) for arg in expr.args]
+        if name in _ARITHMETIC:
+            return reduce(_ARITHMETIC[name], parts)
+        match name, parts:
             case "Pow" | "PowByNatural", [base, int(power)] if power >= 0:
                 return count([base] * power)
-            case "FloorDiv" | "CleanDiv", [a, b]:
-                return a // b
-            case "Mod" | "PythonMod", [a, b]:
-                return a % b
             case "Abs", [a]:
                 return most(a, -a)
-            case "Min", parts:
-                return reduce(least, parts)
-            case "Max", parts:
-                return reduce(most, parts)
         raise Unsupported(f"the size {expr} is no integer arithmetic")
 
 
@@ -116,7 +112,7 @@ def numbers(sizes: Shape, values: Mapping[str, int]) -> Ints:
 
 @dataclass(frozen=True)
 class TorchMemory:
-    """From PyTorch's allocator, which knows of streams and CUDA graphs. A card must be current when it is used."""
+    """Memory from PyTorch's allocator, which knows of streams and CUDA graphs. Its GPU must be current."""
 
     device: Any
 
@@ -132,7 +128,7 @@ class TorchMemory:
 
     @staticmethod
     def conforms(array: Any, strides: Ints, /) -> bool:
-        """A tensor that is negated lazily does not, for its memory holds other values."""
+        """Whether a tensor has these strides, and is not negated lazily: its memory would then hold other values."""
         return (array.stride() == strides or _has_equal_strides(array, strides)) and not array.is_neg()
 
     @staticmethod

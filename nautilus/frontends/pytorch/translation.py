@@ -1,4 +1,4 @@
-"""An ATen graph as a graph of ours, in which PyTorch runs whatever has no translation."""
+"""Translates an ATen graph into a graph of ours, in which PyTorch runs whatever has no translation."""
 
 import operator
 import re
@@ -13,20 +13,20 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from nautilus.errors import NautilusError
-from nautilus.frontends.compile.partition import Plan, partition
+from nautilus.frontends.compile.partition import PartitionedGraph, partition
 from nautilus.frontends.compile.run import FrameworkStep
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.symbolic import Size, Symbolic, value_of
-from nautilus.frontends.graph.tensors import Check, Cut, Input, Tensor, Unsupported, constant_of, placeholder
+from nautilus.frontends.graph.tensors import Check, Cut, GraphTensor, Input, Unsupported, constant_of, placeholder
 from nautilus.frontends.graph.views import pick
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.const_masks import folded
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
 from nautilus.frontends.pytorch.report import Fallback
-from nautilus.frontends.pytorch.rules import RULES, UNORDERED, VIEWS, Call
+from nautilus.frontends.pytorch.rounding import tested_nodes
+from nautilus.frontends.pytorch.rules import RULES, UNORDERED, VIEWS, AtenCall
 from nautilus.frontends.pytorch.tensors import TORCH_TYPES, Described, Symbols, TorchMemory, numbers
-from nautilus.frontends.pytorch.tested import tested_nodes
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
 
@@ -37,7 +37,7 @@ Node = Any
 class Opaque:
     """A value that only PyTorch can use, and the input that stands for it."""
 
-    tensor: Tensor
+    tensor: GraphTensor
     reason: str
 
 
@@ -57,7 +57,9 @@ class Filler:
 
 
 class Translation:
-    """`refused` nodes go to PyTorch although they have a rule, each for the given reason.
+    """An ATen graph, translated and partitioned.
+
+    `refused` nodes go to PyTorch although they have a rule, each for the given reason.
 
     If it `is_deterministic`, so do those whose kernels would add floats in no fixed order.
     """
@@ -67,21 +69,21 @@ class Translation:
         self.symbols = Symbols([node.meta.get("val") for node in nodes if node.op == "placeholder"])
         devices = [x.device for node in nodes for x in _listed(node.meta.get("val")) if isinstance(x, torch.Tensor)]
         self.device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-        self.arguments: list[Tensor] = []
-        self.outside: dict[Tensor, FrameworkStep] = {}
+        self.arguments: list[GraphTensor] = []
+        self.outside: dict[GraphTensor, FrameworkStep] = {}
         self.fallbacks: list[Fallback] = []
         self.translated: list[tuple[int, Node]] = []  # each node, after the serial of the last tensor that it made
         self._module, self._refused, self._layouts = module, refused, Layouts()
         self._is_deterministic, self._tested = is_deterministic, tested_nodes(nodes)
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # for the views that have been translated
-        self._in_memory: dict[Node, Tensor] = {}
-        self._sent: dict[Node, Tensor] = {}
-        self._effects: list[Tensor] = []
+        self._in_memory: dict[Node, GraphTensor] = {}
+        self._sent: dict[Node, GraphTensor] = {}
+        self._effects: list[GraphTensor] = []
         for node in nodes[:-1]:
             self._values[node] = self._value(node)
         self.template, outputs = self._template(nodes[-1].args[0])
-        self.plan: Plan = partition([*outputs, *self._effects], self._layouts, trusted=True)
+        self.plan: PartitionedGraph = partition([*outputs, *self._effects], self._layouts, trusted=True)
 
     def _value(self, node: Node) -> Any:
         found = node.meta.get("val")
@@ -109,7 +111,7 @@ class Translation:
     def _example(self, node: Node) -> Any:
         return operator.attrgetter(node.target)(self._module) if node.op == "get_attr" else node.meta.get("val")
 
-    def _input(self, name: str, found: Any, needs: tuple[Tensor, ...] | None) -> Tensor | Opaque:
+    def _input(self, name: str, found: Any, needs: tuple[GraphTensor, ...] | None) -> GraphTensor | Opaque:
         try:
             if not isinstance(found, torch.Tensor):
                 raise Unsupported("an operand is a number that depends on data")
@@ -117,10 +119,10 @@ class Translation:
             if found.is_neg() or found.is_conj():
                 raise Unsupported("an operand is negated lazily")
         except Unsupported as error:
-            return Opaque(Tensor((), U8, Input(None, needs), name), error.message)
-        return Tensor(x.shape, x.dtype, Input(x.strides, needs), name)
+            return Opaque(GraphTensor((), U8, Input(None, needs), name), error.message)
+        return GraphTensor(x.shape, x.dtype, Input(x.strides, needs), name)
 
-    def _step(self, node: Node, found: Any, needs: list[Tensor], step: FrameworkStep) -> Tensor | Opaque:
+    def _step(self, node: Node, found: Any, needs: list[GraphTensor], step: FrameworkStep) -> GraphTensor | Opaque:
         value = self._input(_name(node), found, tuple(needs))
         tensor = self._in_memory[node] = value.tensor if isinstance(value, Opaque) else value
         self.outside[tensor] = step
@@ -128,11 +130,11 @@ class Translation:
 
     def _constant(self, node: Node, value: Any) -> Any:
         found = self._step(node, value, [], lambda sizes: lambda operands: value)
-        is_number = isinstance(found, Tensor) and found.rank == 0 and value.device.type != "meta"
-        return full((), value.item(), found.dtype) if is_number and isinstance(found, Tensor) else found
+        is_number = isinstance(found, GraphTensor) and found.rank == 0 and value.device.type != "meta"
+        return full((), value.item(), found.dtype) if is_number and isinstance(found, GraphTensor) else found
 
     def _blank(self, node: Node) -> Any:
-        """A result without meaning, such as the state of a dropout that there is none of."""
+        """Makes a result without meaning, such as the state of a dropout that there is none of."""
         found = node.meta.get("val")
         if not isinstance(found, torch.Tensor):
             return found
@@ -159,7 +161,7 @@ class Translation:
         }
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
-        call = Call(arguments, operands, results, self.symbols.hint)
+        call = AtenCall(arguments, operands, results, self.symbols.hint)
         made = _listed(RULES[name](call))
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
         if node in self._tested:
@@ -172,11 +174,11 @@ class Translation:
         return values if isinstance(found, tuple | list) else values[0]
 
     def _assert(self, node: Node, check: Check) -> None:
-        """On a card it is an assertion on the device, which the host does not wait for."""
+        """Adds a step that makes a check. On a GPU it is a device-side assertion, which the host does not wait for."""
         holds = folded(check.holds)
         if constant_of(holds) is not TRUE:
             message = f"{node.target.name()}: {check.message}"
-            step = Tensor((), U8, Input(None, (self._layouts.demand(holds),)), "assertion")
+            step = GraphTensor((), U8, Input(None, (self._layouts.demand(holds),)), "assertion")
             self.outside[step] = lambda _: lambda operands: torch._assert_async(operands[0], message)
             self._effects.append(step)
 
@@ -184,11 +186,11 @@ class Translation:
         value, found = self._values[node], self._example(node)
         if isinstance(value, Opaque):
             raise Unsupported(value.reason)
-        if not isinstance(value, Tensor) or value.rank or found.device.type != "cpu":
+        if not isinstance(value, GraphTensor) or value.rank or found.device.type != "cpu":
             self._check_device(found)
         elif found.device != self.device and not constant_of(value):  # a number on the host joins any device
             if node not in self._sent:
-                self._sent[node] = Tensor((), value.dtype, Input((), (self._stored(node),)), value.name)
+                self._sent[node] = GraphTensor((), value.dtype, Input((), (self._stored(node),)), value.name)
                 self.outside[self._sent[node]] = lambda _: partial(_sent_to, self.device)
             return self._sent[node]
         return value
@@ -197,7 +199,7 @@ class Translation:
         if isinstance(found, torch.Tensor) and found.device != self.device:
             raise Unsupported(f"a tensor is on {found.device}, and the graph's kernels run on {self.device}")
 
-    def _as(self, x: Tensor, wanted: Described) -> Tensor:
+    def _as(self, x: GraphTensor, wanted: Described) -> GraphTensor:
         if x.shape != wanted.shape:  # PyTorch spells a dynamic size in another way, or has guarded on more than we know
             if list(map(self.symbols.hint, x.shape)) != list(map(self.symbols.hint, wanted.shape)):
                 raise Unsupported(f"its formula has the shape {list(x.shape)}, and not {list(wanted.shape)}")
@@ -210,7 +212,7 @@ class Translation:
 
         def step(sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:
             fill, target = Filler(template, sizes), node.target
-            strides = numbers(self._layouts.strides(value), sizes) if isinstance(value, Tensor) else None
+            strides = numbers(self._layouts.strides(value), sizes) if isinstance(value, GraphTensor) else None
 
             def run(operands: list[Any]) -> Any:
                 args, kwargs = fill(operands)
@@ -224,22 +226,22 @@ class Translation:
             self._effects.append(self._in_memory[node])
         return value
 
-    def _template(self, nested: Any) -> tuple[Any, list[Tensor]]:
-        """With positions in a list of tensors in place of the nodes."""
-        needs: list[Tensor] = []
+    def _template(self, nested: Any) -> tuple[Any, list[GraphTensor]]:
+        """Replaces the nodes in nested arguments by positions in a list of tensors, and gives that list too."""
+        needs: list[GraphTensor] = []
 
         def place(node: Node) -> Any:
             value = self._values[node]
             if isinstance(value, list):
                 raise Unsupported(f"all the results of {node.target} are used at once")
-            if not isinstance(value, Tensor | Opaque):
+            if not isinstance(value, GraphTensor | Opaque):
                 return value
             needs.append(self._stored(node))
             return _Operand(len(needs) - 1)
 
         return map_arg(nested, place), needs
 
-    def _stored(self, node: Node) -> Tensor:
+    def _stored(self, node: Node) -> GraphTensor:
         """The node's value with the strides that eager PyTorch gives it, and sharing memory just as there."""
         if node not in self._in_memory:
             found = node.meta["val"]
@@ -267,12 +269,12 @@ def _viewer(base: Described, x: Described, offset: Size, sizes: Mapping[str, int
 
 
 def _sent_to(device: Any, operands: list[Any]) -> Any:
-    """As a kernel's argument, for a CUDA graph cannot capture a copy from the host."""
+    """Sends a number to a GPU as a kernel's argument, for a CUDA graph cannot capture a copy from the host."""
     return torch.full((), operands[0].item(), dtype=operands[0].dtype, device=device)
 
 
 def _name(node: Node) -> str:
-    """Without the numbers that tell layers apart."""
+    """A node's name, without the numbers that tell layers apart."""
     return re.sub(r"[_\d]+$", "", node.meta.get("nautilus_name", node.name))
 
 

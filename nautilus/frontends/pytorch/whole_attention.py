@@ -21,7 +21,7 @@ _SHARED = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_ca
 
 
 def keep_attention_whole(module: Any) -> None:
-    """In a graph of Dynamo's, whose later views count on the strides of eager's result."""
+    """Replaces attention in a graph of Dynamo's by our operator. Later views count on the strides of eager's result."""
     for node in module.graph.nodes:
         if node.target is tag_activation_checkpoint:  # its body joins this graph later
             keep_attention_whole(getattr(module, node.args[0].target))
@@ -60,7 +60,10 @@ def _is_direct(query: Any, *others: Any) -> bool:
 
 
 def _fits(query: Any, key: Any, value: Any) -> bool:
-    """Each comparison of dynamic sizes is a guard, after which PyTorch has one symbol for both."""
+    """Whether the shapes fit our operator.
+
+    Each comparison of dynamic sizes is a guard, after which PyTorch has one symbol for both.
+    """
     if not query.dim() == key.dim() == value.dim() == 4:
         return False
     is_paired = all(key.shape[axis] == value.shape[axis] for axis in range(3))

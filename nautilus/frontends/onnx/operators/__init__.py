@@ -1,6 +1,6 @@
 """The translation of each operator. One that is not here is translated from its function body, if ONNX gives it one."""
 
-from nautilus.frontends.onnx.nodes import Translation
+from nautilus.frontends.onnx.nodes import NodeTranslator
 from nautilus.frontends.onnx.operators import (
     attention,
     indexing,
@@ -13,7 +13,7 @@ from nautilus.frontends.onnx.operators import (
     windows,
 )
 
-OPERATORS: dict[str, Translation] = {
+OPERATORS: dict[str, NodeTranslator] = {
     name: translation
     for module in (attention, indexing, layers, maps, quantizing, reductions, resizing, shapes, windows)
     for name, translation in module.operator.table.items()

@@ -2,9 +2,9 @@
 
 import math
 
-from nautilus.frontends.graph.scalars import Scalar, scalar
+from nautilus.frontends.graph.scalars import ScalarLike, scalar
 from nautilus.frontends.graph.symbolic import Size, quotient
-from nautilus.frontends.graph.tensors import Indices, Tensor, Unsupported, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, reduce_over
 from nautilus.frontends.graph.views import broadcast, reshape, transpose, unsqueeze
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
@@ -17,7 +17,7 @@ operator = Registry()
 
 
 @operator("Attention")
-def _attention(node: Node) -> list[Tensor]:
+def _attention(node: Node) -> list[GraphTensor]:
     q, k, v = (_by_head(node, at, name) for at, name in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads")))
     past: Size = 0
     if node.get(4) or node.get(5):
@@ -38,7 +38,7 @@ def _attention(node: Node) -> list[Tensor]:
     def term(i: Indices, j: Indices) -> Expr:
         return scalar("p * v", p=share[(*i[:-1], j[0])], v=heads(v, q.shape[1], (*i[:2], j[0], i[3])))
 
-    y = fold("attention", "sum", (*q.shape[:3], v.shape[3]), v.shape[2:3], term)
+    y = reduce_over("attention", "sum", (*q.shape[:3], v.shape[3]), v.shape[2:3], term)
     if node.get(3) or node.get(6) or node.option("left_window_size", -1) >= 0:  # a query may then see no key at all
         y, share = (elementwise("attended", "0 if top == -inf else x", x=x, top=top) for x in (y, share))
     if node[0].rank == 3:
@@ -47,8 +47,8 @@ def _attention(node: Node) -> list[Tensor]:
     return [cast(y, q.dtype), k, v, cast(shown, q.dtype)]
 
 
-def _by_head(node: Node, position: int, attribute: str) -> Tensor:
-    """As [batch, heads, length, depth]."""
+def _by_head(node: Node, position: int, attribute: str) -> GraphTensor:
+    """Gives an operand as [batch, heads, length, depth]."""
     x, number = node[position], node.option(attribute, 0)
     if x.rank == 4:
         return x
@@ -57,27 +57,27 @@ def _by_head(node: Node, position: int, attribute: str) -> Tensor:
     return transpose(reshape(x, (*x.shape[:2], number, depth)), 1, 2)
 
 
-def _masked(node: Node, x: Tensor) -> Tensor:
+def _masked(node: Node, x: GraphTensor) -> GraphTensor:
     if (mask := node.get(3)) is None:
         return x
     mask = mask if mask.dtype == BOOL else cast(mask if mask.rank else unsqueeze(mask, 0), x.dtype)
     if mask.rank and node.facts.is_less(mask.shape[-1], x.shape[-1]) and (node.version > 23 or mask.shape[-1] != 1):
         widths: list[tuple[Size, Size]] = [(0, 0)] * (mask.rank - 1)
-        mask = pad(mask, [*widths, (0, x.shape[-1] - mask.shape[-1])], value=mask.dtype != BOOL and -math.inf)
+        mask = pad(mask, [*widths, (0, x.shape[-1] - mask.shape[-1])], value=False if mask.dtype == BOOL else -math.inf)
     formula = "x if mask else -inf" if mask.dtype == BOOL else "x + mask"
     return elementwise("masked", formula, x=x, mask=broadcast(mask, x.shape))
 
 
-def _within_reach(node: Node, x: Tensor, past: Size) -> Tensor:
+def _within_reach(node: Node, x: GraphTensor, past: Size) -> GraphTensor:
     """Hides the keys that causality, a window or a cache's length rule out. Query i stands at key i + shift."""
     lengths = node.get(6)
     left, right = (node.option(f"{side}_window_size", -1) for side in ("left", "right"))
     right = 0 if node.option("is_causal") else right
-    tests = ["j <= i + shift + right"] * (right >= 0) + ["j >= i + shift - left"] * (left >= 0)
-    tests += ["j < length"] * (lengths is not None)
+    applies = {"j <= i + shift + right": right >= 0, "j >= i + shift - left": left >= 0, "j < length": bool(lengths)}
+    tests = [test for test in applies if applies[test]]
 
     def element(i: Indices) -> Expr:
-        length: Scalar = 0 if lengths is None else reshape(lengths, x.shape[:1])[i[0]]
+        length: ScalarLike = 0 if lengths is None else reshape(lengths, x.shape[:1])[i[0]]
         shift = past if lengths is None else scalar("length - n", length=length, n=x.shape[2])
         formula = f"x if {' and '.join(tests)} else -inf"
         return scalar(formula, x=x[i], i=i[2], j=i[3], shift=shift, left=left, right=right, length=length)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
-from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, axis_of, compute, reduce_over
 from nautilus.frontends.graph.views import count, dense_strides, replaced, reshape, take
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.shapes import extents, sliced
@@ -16,7 +16,7 @@ from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 
-_BORDERS: dict[str, indexing.Border] = {"constant": "constant", "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
+_BORDERS = {border.value: border for border in indexing.Border}
 _COMBINING: dict[str, tuple[Kind, str] | None] = {
     **{"none": None, "add": ("sum", "x + y"), "mul": ("prod", "x * y")},
     **{"min": ("min", "min(x, y)"), "max": ("max", "max(x, y)")},
@@ -24,7 +24,7 @@ _COMBINING: dict[str, tuple[Kind, str] | None] = {
 
 
 @operator("Gather")
-def _gather(node: Node) -> Tensor:
+def _gather(node: Node) -> GraphTensor:
     x, indices = node.all
     axis, facts = axis_of(node.option("axis"), x.rank), node.facts
     extent, known = x.shape[axis], facts.constants.get(indices)
@@ -40,7 +40,7 @@ def _gather(node: Node) -> Tensor:
     return reshape(part, replaced(x.shape, axis, *indices.shape))
 
 
-def _check_along(node: Node, x: Tensor, indices: Tensor, axis: int) -> None:
+def _check_along(node: Node, x: GraphTensor, indices: GraphTensor, axis: int) -> None:
     pairs = zip(replaced(x.shape, axis), replaced(indices.shape, axis), strict=False)
     fits = x.rank == indices.rank and not any(node.facts.is_less(a, b) for a, b in pairs)
     node.require(fits, f"indices of the shape {list(indices.shape)} do not fit the shape {list(x.shape)}")
@@ -48,13 +48,13 @@ def _check_along(node: Node, x: Tensor, indices: Tensor, axis: int) -> None:
 
 
 @operator("GatherElements")
-def _gather_elements(node: Node) -> Tensor:
+def _gather_elements(node: Node) -> GraphTensor:
     axis = axis_of(node.option("axis"), node[0].rank)
     _check_along(node, node[0], node[1], axis)
     return indexing.gather_along(node[0], axis, node[1])
 
 
-def _depth(node: Node, x: Tensor, indices: Tensor, batch: int = 0) -> int:
+def _depth(node: Node, x: GraphTensor, indices: GraphTensor, batch: int = 0) -> int:
     """The number of subscripts in each index. It checks them too."""
     depth = node.facts.fixed(indices.shape[-1]) if indices.rank > batch >= 0 else -1
     fits = 0 <= depth <= x.rank - batch and x.shape[:batch] == indices.shape[:batch]
@@ -65,7 +65,7 @@ def _depth(node: Node, x: Tensor, indices: Tensor, batch: int = 0) -> int:
 
 
 @operator("GatherND")
-def _gather_nd(node: Node) -> Tensor:
+def _gather_nd(node: Node) -> GraphTensor:
     (x, indices), batch = node.all, node.option("batch_dims", 0)
     depth = _depth(node, x, indices, batch)
     node.require(depth > 0, "indices whose last axis is empty are not supported")
@@ -80,8 +80,8 @@ def _offset(position: Expr, extent: Size, stride: Size, rest: Expr) -> Expr:
     return scalar(formula, p=position, n=extent, stride=stride, rest=rest)
 
 
-def _scattered(node: Node, x: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
-    """Row `targets[k]` of the matrix `x` gets row k of `updates`. Of several for one row, the last is kept."""
+def _scattered(node: Node, x: GraphTensor, targets: GraphTensor, updates: GraphTensor) -> GraphTensor:
+    """Puts row k of `updates` in row `targets[k]` of the matrix `x`. Of several for one row, the last is kept."""
     combining = node.choice("reduction", _COMBINING, "none")
 
     def is_hit(i: Indices, k: Indices) -> Expr:
@@ -94,16 +94,16 @@ def _scattered(node: Node, x: Tensor, targets: Tensor, updates: Tensor) -> Tenso
     if 0 in updates.shape:
         return x
     if combining is None:
-        last = fold("last", "max", x.shape[:1], targets.shape, lambda i, k: k[0], is_hit)
+        last = reduce_over("last", "max", x.shape[:1], targets.shape, lambda i, k: k[0], is_hit)
         return compute("scattered", x.shape, replacement, x.dtype)
     kind, formula = combining
     terms = cast(updates, I32) if x.dtype == BOOL else updates
-    total = fold("updates", kind, x.shape, targets.shape, lambda i, k: terms[k[0], i[1]], is_hit)
+    total = reduce_over("updates", kind, x.shape, targets.shape, lambda i, k: terms[k[0], i[1]], is_hit)
     return elementwise("scattered", formula, x.dtype, x=cast(x, terms.dtype), y=total)
 
 
 @operator("ScatterElements", "Scatter")
-def _scatter_elements(node: Node) -> Tensor:
+def _scatter_elements(node: Node) -> GraphTensor:
     x, indices, updates = node.all
     axis, strides = axis_of(node.option("axis"), x.rank), dense_strides(x.shape)
     _check_along(node, x, indices, axis)
@@ -120,7 +120,7 @@ def _scatter_elements(node: Node) -> Tensor:
 
 
 @operator("ScatterND")
-def _scatter_nd(node: Node) -> Tensor:
+def _scatter_nd(node: Node) -> GraphTensor:
     x, indices, updates = node.all
     depth = _depth(node, x, indices)
     wanted = (*indices.shape[:-1], *x.shape[depth:])
@@ -128,7 +128,7 @@ def _scatter_nd(node: Node) -> Tensor:
     rows, width = count(indices.shape[:-1]), count(x.shape[depth:])
     positions = cast(reshape(indices, (rows, depth)), I64)
 
-    def stepped(offsets: Tensor, axis: int, stride: Size) -> Tensor:
+    def stepped(offsets: GraphTensor, axis: int, stride: Size) -> GraphTensor:
         return compute("target", (rows,), lambda i: _offset(positions[i[0], axis], x.shape[axis], stride, offsets[i]))
 
     targets = compute("target", (rows,), lambda _: 0, I64)
@@ -139,7 +139,7 @@ def _scatter_nd(node: Node) -> Tensor:
 
 
 @operator("TensorScatter")
-def _update_cache(node: Node) -> Tensor:
+def _update_cache(node: Node) -> GraphTensor:
     old, new, starts, axis = node[0], node[1], node.get(2), axis_of(node.option("axis"), node[0].rank)
     fits = axis > 0 and old.rank == new.rank and replaced(old.shape, axis) == replaced(new.shape, axis)
     node.require(fits, f"an update of the shape {list(new.shape)} does not fit {list(old.shape)} on axis {axis}")
@@ -159,7 +159,7 @@ def _update_cache(node: Node) -> Tensor:
 
 
 @operator("Pad")
-def _pad(node: Node) -> Tensor:
+def _pad(node: Node) -> GraphTensor:
     x, pads, facts = node[0], node.sizes("pads"), node.facts
     axes, border = node.axes(x.rank) or range(x.rank), node.choice("mode", _BORDERS)
     node.require(len(pads) == 2 * len(axes), f"pads must have {2 * len(axes)} elements, but it is {pads}")
@@ -168,7 +168,10 @@ def _pad(node: Node) -> Tensor:
         widths[axis] = before, after
         extents(node, [x.shape[axis] + before + after])
         first, last = (-width if facts.is_less(width, 0) else 0 for width in (before, after))
-        if border != "constant" and (first, last) != (0, 0):  # the border is made from what the cropping leaves
+        if border is not indexing.Border.CONSTANT and (first, last) != (
+            0,
+            0,
+        ):  # the border is made from what the cropping leaves
             (length,) = extents(node, [x.shape[axis] - first - last])
             x, widths[axis] = sliced(x, axis, first, length), (before + first, after + last)
     given = node.get(2)
@@ -179,7 +182,7 @@ def _pad(node: Node) -> Tensor:
 
 
 @operator("Trilu")
-def _triangle(node: Node) -> Tensor:
+def _triangle(node: Node) -> GraphTensor:
     x, formula = node[0], f"x if j - i {'>=' if node.option('upper') else '<='} k else zero"
     node.require(x.rank >= 2, "the input must have two axes or more")
     shift, zero = node.single("k", 0), False if x.dtype == BOOL else 0
@@ -189,7 +192,7 @@ def _triangle(node: Node) -> Tensor:
 
 
 @operator("OneHot")
-def _one_hot(node: Node) -> Tensor:
+def _one_hot(node: Node) -> GraphTensor:
     indices, values, (depth,) = cast(node[0], I64), reshape(node[2], (2,)), extents(node, [node.single("depth")])
     axis = axis_of(node.option("axis"), indices.rank + 1)
 

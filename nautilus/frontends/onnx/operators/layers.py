@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index, quotient
-from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, axis_of, compute, reduce_over
 from nautilus.frontends.graph.views import broadcast, count, replaced, reshape, transpose
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
@@ -18,16 +18,16 @@ from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 
-_Term = tuple[Tensor, list[str]]  # an operand of Einsum, and a letter for each of its axes
+_Term = tuple[GraphTensor, list[str]]  # an operand of Einsum, and a letter for each of its axes
 
 
 @operator("MatMul")
-def _matmul(node: Node) -> Tensor:
+def _matmul(node: Node) -> GraphTensor:
     return matmul(node[0], node[1])
 
 
 @operator("Gemm")
-def _gemm(node: Node) -> Tensor:
+def _gemm(node: Node) -> GraphTensor:
     node.require(node[1].rank == 2 and (node[0].rank == 2 or node.version >= 29), "A and B must be matrices")
     a = transpose(node[0]) if node.option("transA") and node[0].rank > 1 else node[0]
     b = transpose(node[1]) if node.option("transB") else node[1]
@@ -41,8 +41,8 @@ def _gemm(node: Node) -> Tensor:
 
 
 @operator("Einsum")
-def _einsum(node: Node) -> Tensor:
-    """Operands are multiplied in pairs from the left, and a letter is summed over once nothing later has it."""
+def _einsum(node: Node) -> GraphTensor:
+    """Multiplies the operands in pairs from the left, and sums over a letter once nothing later has it."""
     equation = node.option("equation").replace(" ", "")
     misfit = f"the equation {equation!r} does not fit the shapes {[list(x.shape) for x in node.all]}"
     word = r"[A-Za-z]*(\.\.\.)?[A-Za-z]*"
@@ -70,7 +70,7 @@ def _einsum(node: Node) -> Tensor:
     return cast(_contracted(terms, result, sizes), node[0].dtype)
 
 
-def _contracted(terms: list[_Term], kept: list[str], sizes: dict[str, Size]) -> Tensor:
+def _contracted(terms: list[_Term], kept: list[str], sizes: dict[str, Size]) -> GraphTensor:
     gone = [name for name in dict.fromkeys(name for _, names in terms for name in names) if name not in kept]
 
     def element(i: Indices, k: Indices) -> Expr:
@@ -81,10 +81,10 @@ def _contracted(terms: list[_Term], kept: list[str], sizes: dict[str, Size]) -> 
     shape = [sizes[name] for name in kept]
     if not gone:
         return compute("Einsum", shape, partial(element, k=()))
-    return fold("Einsum", "sum", shape, [sizes[name] for name in gone], element)
+    return reduce_over("Einsum", "sum", shape, [sizes[name] for name in gone], element)
 
 
-def _of_channels(node: Node, position: int) -> Tensor:
+def _of_channels(node: Node, position: int) -> GraphTensor:
     """An operand with a value for each channel, in a shape that broadcasts against the first."""
     x, values = node[0], node[position]
     fits = x.rank > 1 and values.shape == x.shape[1:2]
@@ -93,7 +93,7 @@ def _of_channels(node: Node, position: int) -> Tensor:
 
 
 @operator("BatchNormalization")
-def _batch_norm(node: Node) -> list[Tensor]:
+def _batch_norm(node: Node) -> list[GraphTensor]:
     x, is_training = node[0], node.option("training_mode")
     node.require(node.option("spatial", 1) and (is_training or node.outputs == 1), "this mode is not supported")
     scale, bias, mean, variance = (_of_channels(node, position) for position in range(1, 5))
@@ -109,13 +109,13 @@ def _batch_norm(node: Node) -> list[Tensor]:
 
 
 @operator("InstanceNormalization")
-def _instance_norm(node: Node) -> Tensor:
+def _instance_norm(node: Node) -> GraphTensor:
     scale, bias = _of_channels(node, 1), _of_channels(node, 2)
     return normalize(node[0], range(2, node[0].rank), node.option("epsilon"), scale, bias).value
 
 
 @operator("GroupNormalization")
-def _group_norm(node: Node) -> Tensor:
+def _group_norm(node: Node) -> GraphTensor:
     x, groups = node[0], node.option("num_groups")
     each = quotient(x.shape[1], groups) if x.rank > 1 and groups > 0 else None
     node.require(each is not None, f"the channels of the shape {list(x.shape)} do not form {groups} groups")
@@ -126,7 +126,7 @@ def _group_norm(node: Node) -> Tensor:
 
 
 @operator("LayerNormalization", "RMSNormalization")
-def _layer_norm(node: Node) -> list[Tensor]:
+def _layer_norm(node: Node) -> list[GraphTensor]:
     x, stash, is_centred = node[0], type_named(node.option("stash_type")), node.operator == "LayerNormalization"
     scale, bias = (y and broadcast(y, x.shape) for y in (node[1], node.get(2)))
     over = range(axis_of(node.option("axis"), x.rank), x.rank)
@@ -136,20 +136,20 @@ def _layer_norm(node: Node) -> list[Tensor]:
 
 
 @operator("LpNormalization")
-def _lp_norm(node: Node) -> Tensor:
+def _lp_norm(node: Node) -> GraphTensor:
     term, root = node.choice("p", {1: ("abs(x)", "total"), 2: ("x ** 2", "sqrt(total)")})
     total = arithmetic.reduce("sum", elementwise("term", term, x=widened(node[0])), [node.option("axis")], keep=True)
     return elementwise("normalized", f"0 if total == 0 else x / {root}", node[0].dtype, x=node[0], total=total)
 
 
 @operator("LRN")
-def _local_norm(node: Node) -> Tensor:
+def _local_norm(node: Node) -> GraphTensor:
     x, size = widened(node[0]), node.option("size")
     node.require(x.rank > 1 and size > 0, f"the shape {list(x.shape)} has no windows of {size} channels")
 
     def square(i: Indices, k: Indices) -> Expr:
         return scalar("x ** 2", x=padded(x, replaced(i, 1, i[1] + k[0] - index((size - 1) // 2)), 0))
 
-    total = fold("squares", "sum", x.shape, (size,), square)
+    total = reduce_over("squares", "sum", x.shape, (size,), square)
     formula = "x / (bias + alpha / size * total) ** beta"
     return elementwise("normalized", formula, node[0].dtype, x=x, total=total, **node.attributes)

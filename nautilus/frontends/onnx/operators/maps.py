@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from nautilus.frontends.graph.tensors import Tensor
+from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import broadcast, common_shape, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
@@ -46,45 +46,48 @@ _TESTS = {
 }
 
 
-def mapped(node: Node, formula: str, dtype: DType, /, **operands: Operand) -> Tensor:
-    """A constant number is written in place, where a tensor of its type stands beside it to say what that type is."""
-    tensors = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
+def mapped(node: Node, formula: str, dtype: DType, /, **operands: Operand) -> GraphTensor:
+    """Builds a map.
+
+    A constant number is written in place, where a tensor of its type stands beside it to say what that type is.
+    """
+    tensors = {name: x for name, x in operands.items() if isinstance(x, GraphTensor)}
     types = {x.dtype for x in tensors.values() if node.literal(x) is None}
     numbers = {n: value for n, x in tensors.items() if x.dtype in types and (value := node.literal(x)) is not None}
     result = elementwise(node.operator, formula, dtype, **{**operands, **numbers})
     return broadcast(result, common_shape(*(x.shape for x in tensors.values())))
 
 
-def _with(node: Node, formula: str, dtype: DType | None = None) -> Tensor:
+def _with(node: Node, formula: str, dtype: DType | None = None) -> GraphTensor:
     attributes = {name: value for name, value in node.attributes.items() if isinstance(value, int | float)}
     return mapped(node, formula, dtype or node[0].dtype, **dict(zip("xy", node.all, strict=False)), **attributes)
 
 
 @operator(*_FORMULAS)
-def _formula(node: Node) -> Tensor:
+def _formula(node: Node) -> GraphTensor:
     return _with(node, _FORMULAS[node.operator])
 
 
 @operator(*_TESTS)
-def _test(node: Node) -> Tensor:
+def _test(node: Node) -> GraphTensor:
     return _with(node, _TESTS[node.operator], BOOL)
 
 
 @operator("Gelu")
-def _gelu(node: Node) -> Tensor:
+def _gelu(node: Node) -> GraphTensor:
     inner = {"none": "erf(x * 0.7071067811865476)", "tanh": "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"}
     return _with(node, f"0.5 * x * (1 + {node.choice('approximate', inner)})")
 
 
 @operator("Div")
-def _divide(node: Node) -> Tensor:
-    """Integers are rounded towards zero."""
+def _divide(node: Node) -> GraphTensor:
+    """Divides, and rounds integers towards zero."""
     signed = "x // y + 1 if (x < 0) != (y < 0) and x % y != 0 else x // y"
     return _with(node, {"float": "x / y", "uint": "x // y", "int": signed}[node[0].dtype.kind])
 
 
 @operator("Mod")
-def _remainder(node: Node) -> Tensor:
+def _remainder(node: Node) -> GraphTensor:
     if node[0].dtype.is_float:
         floored = "nan if y == 0 else x % y"
         truncated = "nan if y == 0 else abs(x) % abs(y) * (-1 if x < 0 else 1)"
@@ -94,7 +97,7 @@ def _remainder(node: Node) -> Tensor:
 
 
 @operator("Pow")
-def _power(node: Node) -> Tensor:
+def _power(node: Node) -> GraphTensor:
     x, y = node.all
     exponent = node.literal(y)
     if exponent in (1, 2, 3, 4):  # which the language computes as products
@@ -105,19 +108,19 @@ def _power(node: Node) -> Tensor:
 
 
 @operator("BitShift")
-def _shift(node: Node) -> Tensor:
+def _shift(node: Node) -> GraphTensor:
     return _with(node, node.choice("direction", {"LEFT": "x << y", "RIGHT": "x >> y"}))
 
 
 @operator("Min", "Max", "Sum", "Mean")
-def _variadic(node: Node) -> Tensor:
+def _variadic(node: Node) -> GraphTensor:
     formula, dtype = {"Min": "min(x, y)", "Max": "max(x, y)"}.get(node.operator, "x + y"), node[0].dtype
     total = reduce(lambda x, y: mapped(node, formula, dtype, x=x, y=y), node.all)
     return mapped(node, "x / n", dtype, x=total, n=len(node.inputs)) if node.operator == "Mean" else total
 
 
 @operator("Clip")
-def _clip(node: Node) -> Tensor:
+def _clip(node: Node) -> GraphTensor:
     x = node[0]
     for position, (name, formula) in enumerate((("min", "max(x, y)"), ("max", "min(x, y)")), 1):
         bound = node.get(position)
@@ -127,19 +130,19 @@ def _clip(node: Node) -> Tensor:
 
 
 @operator("Where")
-def _where(node: Node) -> Tensor:
+def _where(node: Node) -> GraphTensor:
     return mapped(node, "x if c else y", node[1].dtype, c=node[0], x=node[1], y=node[2])
 
 
 @operator("Cast", "CastLike")
-def _cast(node: Node) -> Tensor:
+def _cast(node: Node) -> GraphTensor:
     dtype = type_named(node.option("to")) if node.operator == "Cast" else node[1].dtype
     node.require(node.option("saturate", 1) or not dtype.is_float or dtype.bytes > 1, "saturate=0 is not supported")
     return cast(node[0], dtype)
 
 
 @operator("Dropout")
-def _dropout(node: Node) -> list[Tensor]:
+def _dropout(node: Node) -> list[GraphTensor]:
     is_random = any(node.numbers("training_mode")) and node.numbers("ratio") != [0]
     node.require(not is_random, "training mode is not supported")
     return [node[0], full(node[0].shape, True, BOOL if node.version >= 10 else node[0].dtype)]

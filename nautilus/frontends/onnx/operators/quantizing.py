@@ -1,6 +1,6 @@
 """Linear quantization, and products of quantized operands."""
 
-from nautilus.frontends.graph.tensors import Tensor, axis_of, compute
+from nautilus.frontends.graph.tensors import GraphTensor, axis_of, compute
 from nautilus.frontends.graph.views import broadcast, count, replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.windows import convolution
@@ -11,7 +11,7 @@ from nautilus.lang.ir.dtypes import F32, I32, U8, DType
 operator = Registry()
 
 
-def _spread(node: Node, values: Tensor, x: Tensor, axis: int) -> Tensor:
+def _spread(node: Node, values: GraphTensor, x: GraphTensor, axis: int) -> GraphTensor:
     """A scale or a zero point, which may serve all of `x`, each place on one axis, or each block along it."""
     if count(values.shape) == 1:
         return reshape(values, ())
@@ -25,21 +25,21 @@ def _spread(node: Node, values: Tensor, x: Tensor, axis: int) -> Tensor:
     return compute(values.name, x.shape, lambda i: values[replaced(i, axis, i[axis] // block)])
 
 
-def _centred(node: Node, x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+def _centred(node: Node, x: GraphTensor, zero: GraphTensor | None, axis: int) -> GraphTensor:
     wide = F32 if x.dtype.is_float else I32
     if zero is None:
         return cast(x, wide)
     return elementwise("centred", "x - zero", x=cast(x, wide), zero=cast(_spread(node, zero, x, axis), wide))
 
 
-def _rounded(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """A cast from a float saturates."""
-    formula = ("x" if dtype.is_float else "round(x)") + " + f32(zero)" * (zero is not None)
+def _rounded(x: GraphTensor, zero: GraphTensor | None, dtype: DType) -> GraphTensor:
+    """Rounds to a quantized type, after adding the zero point. The cast saturates."""
+    formula = ("x" if dtype.is_float else "round(x)") + ("" if zero is None else " + f32(zero)")
     return elementwise("quantized", formula, dtype, x=widened(x), zero=zero or 0)
 
 
 @operator("QuantizeLinear")
-def _quantize(node: Node) -> Tensor:
+def _quantize(node: Node) -> GraphTensor:
     x, axis, zero, named = node[0], node.option("axis", 1), node.get(2), node.option("output_dtype")
     dtype = zero.dtype if zero else type_named(named) if named else U8
     node.require(node.option("saturate", 1) or not dtype.is_float, "saturate=0 is not supported")
@@ -52,7 +52,7 @@ def _quantize(node: Node) -> Tensor:
 
 
 @operator("DequantizeLinear")
-def _dequantize(node: Node) -> Tensor:
+def _dequantize(node: Node) -> GraphTensor:
     x, axis, named = node[0], node.option("axis", 1), node.option("output_dtype")
     centred, scale = _centred(node, x, node.get(2), axis), _spread(node, node[1], x, axis)
     return elementwise(
@@ -61,17 +61,17 @@ def _dequantize(node: Node) -> Tensor:
 
 
 @operator("MatMulInteger")
-def _integer_product(node: Node) -> Tensor:
+def _integer_product(node: Node) -> GraphTensor:
     return matmul(_centred(node, node[0], node.get(2), -2), _centred(node, node[1], node.get(3), -1))
 
 
 @operator("ConvInteger")
-def _integer_convolution(node: Node) -> Tensor:
+def _integer_convolution(node: Node) -> GraphTensor:
     return convolution(node, _centred(node, node[0], node.get(2), 1), _centred(node, node[1], node.get(3), 0), None)
 
 
 @operator("QLinearMatMul", "QLinearConv")
-def _quantized_product(node: Node) -> Tensor:
+def _quantized_product(node: Node) -> GraphTensor:
     is_matrix = node.operator == "QLinearMatMul"
     a, b = (
         _centred(node, node[0], node[2], -2 if is_matrix else 1),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nautilus.frontends.graph.scalars import scalar
-from nautilus.frontends.graph.tensors import Indices, Tensor, axis_of, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, axis_of, compute, reduce_over
 from nautilus.frontends.graph.views import count, flip, replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.ops.arithmetic import cast, elementwise, reduce, scan, softmax, widened
@@ -31,12 +31,12 @@ def _over(node: Node) -> list[int]:
     return node.axes(node[0].rank) or ([] if node.option("noop_with_empty_axes") else list(range(node[0].rank)))
 
 
-def _real(x: Tensor) -> Tensor:
+def _real(x: GraphTensor) -> GraphTensor:
     return widened(x) if x.dtype.is_float else cast(x, F64)
 
 
 @operator(*_REDUCTIONS)
-def _reduce(node: Node) -> Tensor:
+def _reduce(node: Node) -> GraphTensor:
     x, over, (term, kind, finish) = node[0], _over(node), _REDUCTIONS[node.operator]
     if x.dtype == BOOL:
         kind = "all" if kind == "min" else "any"
@@ -48,7 +48,7 @@ def _reduce(node: Node) -> Tensor:
 
 
 @operator("ReduceLogSumExp")
-def _log_sum_exp(node: Node) -> Tensor:
+def _log_sum_exp(node: Node) -> GraphTensor:
     x, over = _real(node[0]), _over(node)
     if not over:
         return node[0]
@@ -58,7 +58,7 @@ def _log_sum_exp(node: Node) -> Tensor:
 
 
 @operator("ArgMax", "ArgMin")
-def _position(node: Node) -> Tensor:
+def _position(node: Node) -> GraphTensor:
     x, axis, keep = node[0], axis_of(node.option("axis"), node[0].rank), node.option("keepdims")
     kind: Kind = "argmax" if node.operator == "ArgMax" else "argmin"
     if not node.option("select_last_index"):
@@ -67,23 +67,26 @@ def _position(node: Node) -> Tensor:
 
 
 @operator("CumSum", "CumProd")
-def _running(node: Node) -> Tensor:
+def _running(node: Node) -> GraphTensor:
     axis, kind = node.facts.fixed(node.single("axis")), node.operator == "CumSum"
     return scan("sum" if kind else "prod", node[0], axis, node.option("exclusive"), node.option("reverse"))
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(node: Node) -> Tensor:
+def _softmax(node: Node) -> GraphTensor:
     x, axis = node[0], axis_of(node.option("axis"), node[0].rank)
     if node.version < 13:  # which took all axes from that one on together
         x = reshape(x, (*x.shape[:axis], count(x.shape[axis:])))
-    functions: dict[str, Callable[[Tensor, int], Tensor]]
+    functions: dict[str, Callable[[GraphTensor, int], GraphTensor]]
     functions = {"Softmax": softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
     return reshape(functions[node.operator](x, axis), node[0].shape)
 
 
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The largest weight, which is 1, stays out of the sum. So a logarithm near 0 keeps its digits, as ONNX demands."""
+def _log_softmax(x: GraphTensor, axis: int) -> GraphTensor:
+    """Computes a log-softmax.
+
+    The largest weight, which is 1, stays out of the sum. So a logarithm near 0 keeps its digits, as ONNX demands.
+    """
     wide = widened(x)
     top = reduce("max", wide, [axis], keep=True)
     rest, ties = (
@@ -93,14 +96,17 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return elementwise("LogSoftmax", "x - top - log1p(ties - 1 + rest)", x.dtype, x=wide, top=top, rest=rest, ties=ties)
 
 
-def _hardmax(x: Tensor, axis: int) -> Tensor:
+def _hardmax(x: GraphTensor, axis: int) -> GraphTensor:
     best = reduce("argmax", x, [axis])
     return compute("Hardmax", x.shape, lambda i: scalar("p == i", p=best[replaced(i, axis)], i=i[axis]), x.dtype)
 
 
 @operator("TopK")
-def _top(node: Node) -> list[Tensor]:
-    """Each element's rank is the number of those that come before it, so the work is quadratic. NaN is the largest."""
+def _top(node: Node) -> list[GraphTensor]:
+    """Selects the k best by their ranks.
+
+    An element's rank is the number of those that come before it, so the work is quadratic. NaN is the largest.
+    """
     x, axis = node[0], axis_of(node.option("axis"), node[0].rank)
     wanted, extent = node.single("k" if node.version == 1 else "K"), x.shape[axis]
     is_inside = not node.facts.is_less(wanted, 0) and not node.facts.is_less(extent, wanted)
@@ -115,6 +121,6 @@ def _top(node: Node) -> list[Tensor]:
     def if_ranked(i: Indices, k: Indices) -> Expr:
         return scalar("k if rank == i else 0", rank=ranks[replaced(i, axis, k[0])], k=k[0], i=i[axis])
 
-    ranks = fold("rank", "sum", x.shape, (extent,), precedes)
-    places = fold("place", "sum", replaced(x.shape, axis, wanted), (extent,), if_ranked)
+    ranks = reduce_over("rank", "sum", x.shape, (extent,), precedes)
+    places = reduce_over("place", "sum", replaced(x.shape, axis, wanted), (extent,), if_ranked)
     return [gather_along(x, axis, places, negative=False), places]

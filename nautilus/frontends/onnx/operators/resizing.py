@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nautilus.frontends.graph.scalars import scalar
-from nautilus.frontends.graph.tensors import Indices, Tensor, Unsupported, compute
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute
 from nautilus.frontends.graph.views import replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import Array
@@ -31,7 +31,7 @@ class _Stretch:
 
 
 @operator("Resize", "Upsample")
-def _resize(node: Node) -> Tensor:
+def _resize(node: Node) -> GraphTensor:
     x, radius = node[0], node.choice("mode", _RADII)
     node.require(x.dtype.is_float or not radius, f"interpolation of {x.dtype} is not supported")
     outside, stretches = [], _stretches(node)
@@ -97,7 +97,7 @@ def _sources(node: Node, stretch: _Stretch) -> Array:
     places: dict[str, Any] = {
         "half_pixel": centred,
         "half_pixel_symmetric": (margin + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
-        "pytorch_half_pixel": centred * (new > 1),
+        "pytorch_half_pixel": centred if new > 1 else np.zeros_like(centred),
         "tf_half_pixel_for_nn": (i + 0.5) / scale,
         "asymmetric": i / scale,
         "align_corners": i * (old - 1) / gaps,
@@ -106,7 +106,7 @@ def _sources(node: Node, stretch: _Stretch) -> Array:
     return np.asarray(node.choice("coordinate_transformation_mode", places, "asymmetric"), np.float64)
 
 
-def _nearest(node: Node, x: Tensor, stretch: _Stretch, sources: Array) -> Tensor:
+def _nearest(node: Node, x: GraphTensor, stretch: _Stretch, sources: Array) -> GraphTensor:
     rounded = {
         "round_prefer_floor": np.ceil(sources - 0.5 - _TIE),
         "round_prefer_ceil": np.floor(sources + 0.5 + _TIE),
@@ -122,7 +122,7 @@ def _nearest(node: Node, x: Tensor, stretch: _Stretch, sources: Array) -> Tensor
     return compute("resized", shape, lambda i: scalar("edge(x)", x=x[replaced(i, axis, table[i[axis]])]))
 
 
-def _interpolated(node: Node, x: Tensor, stretch: _Stretch, sources: Array, radius: int) -> Tensor:
+def _interpolated(node: Node, x: GraphTensor, stretch: _Stretch, sources: Array, radius: int) -> GraphTensor:
     narrowing = min(stretch.scale, 1) if node.option("antialias") else 1
     reach, axis = math.ceil(radius / narrowing), stretch.axis
     taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)

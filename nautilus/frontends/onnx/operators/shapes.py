@@ -6,7 +6,7 @@ import numpy as np
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
-from nautilus.frontends.graph.tensors import Tensor, Unsupported, axis_of, compute
+from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, axis_of, compute
 from nautilus.frontends.graph.views import broadcast, common_shape, count, narrow, permute, replaced, reshape
 from nautilus.frontends.onnx.facts import number_of
 from nautilus.frontends.onnx.folding import sizes_of
@@ -24,7 +24,7 @@ def extents(node: Node, sizes: list[Size]) -> list[Size]:
     return sizes
 
 
-def sliced(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
+def sliced(x: GraphTensor, axis: int, start: Size, length: Size, step: int = 1) -> GraphTensor:
     """A slice that is known to be in bounds. With dynamic sizes the language cannot know that, and needs a guard."""
     if (start, length, step) == (0, x.shape[axis], 1) or all(
         isinstance(n, int) for n in (start, length, x.shape[axis])
@@ -35,7 +35,7 @@ def sliced(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Te
 
 
 @operator("Constant")
-def _constant(node: Node) -> Tensor:
+def _constant(node: Node) -> GraphTensor:
     node.require(len(node.attributes) == 1, "a constant needs exactly one attribute")
     ((name, value),) = node.attributes.items()
     node.require("string" not in name, "the element type STRING is not supported")
@@ -45,14 +45,14 @@ def _constant(node: Node) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def _filled(node: Node) -> Tensor:
+def _filled(node: Node) -> GraphTensor:
     value = array_of(node.option("value")) if "value" in node.attributes else np.zeros(1, np.float32)
     node.require(value.size == 1, "value must have one element")
     return full(extents(node, node.sizes("input")), number_of(value), FROM_NUMPY[value.dtype])
 
 
 @operator("Range")
-def _range(node: Node) -> Tensor:
+def _range(node: Node) -> GraphTensor:
     node.require(all(count(x.shape) == 1 for x in node.all), "start, limit and delta must be single numbers")
     dtype, (delta,) = node[0].dtype, node.numbers("delta")
     node.require(delta != 0, "delta is 0")
@@ -66,14 +66,14 @@ def _range(node: Node) -> Tensor:
 
 
 @operator("EyeLike")
-def _eye(node: Node) -> Tensor:
+def _eye(node: Node) -> GraphTensor:
     node.require(node[0].rank == 2, "the input must be a matrix")
     dtype = type_named(node.option("dtype")) if "dtype" in node.attributes else node[0].dtype
     return compute("eye", node[0].shape, lambda i: scalar("j - i == k", i=i[0], j=i[1], k=node.option("k")), dtype)
 
 
 @operator("Shape")
-def _shape(node: Node) -> Tensor:
+def _shape(node: Node) -> GraphTensor:
     sizes = node[0].shape[node.option("start") : node.option("end")]
     if all(isinstance(size, int) for size in sizes):
         return node.facts.constant("shape", np.array(sizes, np.int64))
@@ -81,17 +81,17 @@ def _shape(node: Node) -> Tensor:
 
 
 @operator("Size")
-def _size(node: Node) -> Tensor:
+def _size(node: Node) -> GraphTensor:
     return full((), count(node[0].shape), I64)
 
 
 @operator("Identity")
-def _identity(node: Node) -> Tensor:
+def _identity(node: Node) -> GraphTensor:
     return node[0]
 
 
 @operator("Reshape")
-def _reshape(node: Node) -> Tensor:
+def _reshape(node: Node) -> GraphTensor:
     x, facts, shape = node[0], node.facts, node.sizes("shape")
     misfit = f"the shape {list(x.shape)} cannot become {shape}"
     for axis, extent in enumerate(shape):
@@ -105,14 +105,14 @@ def _reshape(node: Node) -> Tensor:
 
 
 @operator("Flatten")
-def _flatten(node: Node) -> Tensor:
+def _flatten(node: Node) -> GraphTensor:
     x, axis = node[0], node.option("axis")
     node.require(abs(axis) <= x.rank, f"there is no axis {axis} among {x.rank}")
     return reshape(x, (count(x.shape[:axis]), count(x.shape[axis:])))
 
 
 @operator("Squeeze")
-def _squeeze(node: Node) -> Tensor:
+def _squeeze(node: Node) -> GraphTensor:
     x = node[0]
     ones = [axis for axis in node.axes(x.rank) or range(x.rank) if node.facts.is_equal(x.shape[axis], 1)]
     node.require(set(node.axes(x.rank)) <= set(ones), f"those axes of the shape {list(x.shape)} are not all 1")
@@ -122,19 +122,19 @@ def _squeeze(node: Node) -> Tensor:
 
 
 @operator("Unsqueeze")
-def _unsqueeze(node: Node) -> Tensor:
+def _unsqueeze(node: Node) -> GraphTensor:
     rank = node[0].rank + len(node.integers("axes"))
     new, old = node.axes(rank), iter(node[0].shape)
     return reshape(node[0], [1 if axis in new else next(old) for axis in range(rank)])
 
 
 @operator("Transpose")
-def _transpose(node: Node) -> Tensor:
+def _transpose(node: Node) -> GraphTensor:
     return permute(node[0], node.option("perm", range(node[0].rank)[::-1]))
 
 
 @operator("Expand")
-def _expand(node: Node) -> Tensor:
+def _expand(node: Node) -> GraphTensor:
     shape = tuple(extents(node, node.sizes("shape")))
     result = broadcast(node[0], common_shape(node[0].shape, shape))
     broadcast(full(shape, 0, I64), result.shape)  # which refuses a misfit
@@ -142,20 +142,20 @@ def _expand(node: Node) -> Tensor:
 
 
 @operator("Tile")
-def _tile(node: Node) -> Tensor:
+def _tile(node: Node) -> GraphTensor:
     times = extents(node, node.sizes("repeats"))
     node.require(len(times) == node[0].rank, f"repeats must have {node[0].rank} elements, but it is {times}")
     return indexing.tile(node[0], times)
 
 
 @operator("Concat")
-def _concatenate(node: Node) -> Tensor:
+def _concatenate(node: Node) -> GraphTensor:
     node.require(len({x.rank for x in node.all}) == 1, "the inputs differ in their number of axes")
     return indexing.concatenate(node.all, node.option("axis"))
 
 
 @operator("Split")
-def _split(node: Node) -> list[Tensor]:
+def _split(node: Node) -> list[GraphTensor]:
     x, axis = node[0], axis_of(node.option("axis"), node[0].rank)
     extent, parts = x.shape[axis], node.option("num_outputs", node.outputs)
     node.require(parts > 0, "num_outputs must be positive")
@@ -166,16 +166,17 @@ def _split(node: Node) -> list[Tensor]:
 
 
 @operator("Slice")
-def _slice(node: Node) -> Tensor:
+def _slice(node: Node) -> GraphTensor:
     x, facts, starts, ends = node[0], node.facts, node.sizes("starts"), node.sizes("ends")
     axes, steps = node.axes(x.rank) or range(len(starts)), node.integers("steps") or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) <= x.rank or 0 in steps:
         raise Unsupported(f"starts {starts}, ends {ends} and steps {steps} do not fit the shape {list(x.shape)}")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent, back = x.shape[axis], int(step < 0)
+        extent = x.shape[axis]
+        lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
         start, end = (bound + extent if facts.is_less(bound, 0) else bound for bound in (start, end))
-        start, end = facts.clamped(start, 0, extent - back), facts.clamped(end, -back, extent - back)
-        length = ((start - end if back else end - start) + abs(step) - 1) // abs(step)
+        start, end = facts.clamped(start, 0, highest), facts.clamped(end, lowest, highest)
+        length = ((end - start if step > 0 else start - end) + abs(step) - 1) // abs(step)
         if facts.is_less(length, 1):
             start, length = 0, 0
         x = sliced(x, axis, start, length, 1 if length in (0, 1) else step)
@@ -183,7 +184,7 @@ def _slice(node: Node) -> Tensor:
 
 
 @operator("DepthToSpace", "SpaceToDepth")
-def _blocks(node: Node) -> Tensor:
+def _blocks(node: Node) -> GraphTensor:
     x, size = node[0], node.option("blocksize")
     node.require(x.rank == 4 and size > 0, f"the shape {list(x.shape)} has no blocks of {size}")
     order = node.choice("mode", {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)}, "DCR")

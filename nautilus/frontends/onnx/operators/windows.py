@@ -7,7 +7,7 @@ import numpy as np
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
-from nautilus.frontends.graph.tensors import Indices, Tensor, compute, fold
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, compute, reduce_over
 from nautilus.frontends.graph.views import count, dense_strides
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.shapes import extents
@@ -30,7 +30,7 @@ operator = Registry()
 _PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {"": "NOTSET"}
 
 
-def _written(node: Node, x: Tensor, window: Sequence[Size]) -> list[Slide]:
+def _written(node: Node, x: GraphTensor, window: Sequence[Size]) -> list[Slide]:
     """The slides as the attributes give them, before any automatic padding."""
     rank, sizes = len(window), list(map(node.facts.fixed, window))
     strides, dilations = (node.option(name) or [1] * rank for name in ("strides", "dilations"))
@@ -48,7 +48,7 @@ def _shared(slide: Slide, total: Size, more_after: bool) -> Slide:
     return replace(slide, before=before, after=total - before)
 
 
-def slides_of(node: Node, x: Tensor, window: Sequence[Size]) -> list[Slide]:
+def slides_of(node: Node, x: GraphTensor, window: Sequence[Size]) -> list[Slide]:
     slides, padding = _written(node, x, window), node.option("auto_pad")
     for axis, (slide, extent) in enumerate(zip(slides, x.shape[2:], strict=True)):
         if padding.startswith("SAME"):
@@ -69,7 +69,7 @@ def _groups(node: Node) -> int:
     return groups
 
 
-def convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolution(node: Node, x: GraphTensor, weight: GraphTensor, bias: GraphTensor | None) -> GraphTensor:
     slides = slides_of(node, x, weight.shape[2:])
     if (stored := node.facts.constants.get(weight)) is not None:  # laid out once as the kernel reads it
         weight = channels_first(node.facts.constant(weight.name, np.ascontiguousarray(np.moveaxis(stored, 1, -1))))
@@ -77,12 +77,12 @@ def convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
 
 
 @operator("Conv")
-def _convolve(node: Node) -> Tensor:
+def _convolve(node: Node) -> GraphTensor:
     return convolution(node, node[0], node[1], node.get(2))
 
 
 @operator("ConvTranspose")
-def _convolve_transposed(node: Node) -> Tensor:
+def _convolve_transposed(node: Node) -> GraphTensor:
     x, weight, padding = node[0], node[1], node.option("auto_pad")
     slides, space = _written(node, x, weight.shape[2:]), x.shape[2:]
     extra, wanted = node.option("output_padding") or [0] * len(space), node.option("output_shape", [])[-len(space) :]
@@ -101,7 +101,7 @@ def _convolve_transposed(node: Node) -> Tensor:
 
 
 @operator("MaxPool")
-def _max_pool(node: Node) -> list[Tensor]:
+def _max_pool(node: Node) -> list[GraphTensor]:
     x, slides = node[0], slides_of(node, node[0], node.option("kernel_shape"))
     best, space, window = max_pool(x, slides, _is_ceiled(node)), x.shape[2:], [slide.size for slide in slides]
 
@@ -121,13 +121,13 @@ def _max_pool(node: Node) -> list[Tensor]:
 
     if node.outputs == 1:
         return [best]
-    places = fold("place", "min", best.shape, window, first_best)
+    places = reduce_over("place", "min", best.shape, window, first_best)
     return [best, compute("indices", best.shape, numbered, I64)]
 
 
 @operator("AveragePool")
-def _average_pool(node: Node) -> Tensor:
-    """What a last window hangs over the padding is not counted, as in PyTorch and onnxruntime.
+def _average_pool(node: Node) -> GraphTensor:
+    """Averages windows. What a last one hangs over the padding is not counted, as in PyTorch and onnxruntime.
 
     ONNX's own reference counts it. With dilations there is no PyTorch to say which was meant.
     """
@@ -141,7 +141,7 @@ def _average_pool(node: Node) -> Tensor:
 
 
 @operator("LpPool", "GlobalLpPool")
-def _lp_pool(node: Node) -> Tensor:
+def _lp_pool(node: Node) -> GraphTensor:
     power = node.option("p")
     node.require(power > 0, f"p must be positive, but it is {power}")
     terms = elementwise("term", "abs(x) ** p", x=widened(node[0]), p=power)
@@ -153,5 +153,5 @@ def _lp_pool(node: Node) -> Tensor:
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(node: Node) -> Tensor:
+def _global_pool(node: Node) -> GraphTensor:
     return reduce("max" if node.operator == "GlobalMaxPool" else "mean", node[0], range(2, node[0].rank), keep=True)

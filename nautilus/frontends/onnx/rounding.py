@@ -18,14 +18,14 @@ _PRODUCTS = {"MatMul", "Conv", "ConvTranspose", "Attention"}
 
 
 def tested_names(network: Network, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> set[str]:
-    """`outputs` are those of a function or a branch that are tested outside it."""
+    """The values to round. `outputs` are those of a function or a branch that are tested outside it."""
     makers = {name: node for node in nodes for name in node.output if node.op_type not in _PRODUCTS}
     read = (name for node in nodes if _has_test(network, node) for name in names_read(node))
     return upstream([*outputs, *read], lambda name: names_read(makers[name]) if name in makers else ())
 
 
 def _has_test(network: Network, node: NodeProto) -> bool:
-    """Also in its branches, and in the functions that it calls."""
+    """Whether a node tests a value, also in its branches or in the functions that it calls."""
 
     def called(key: tuple[str, str, str]) -> Iterable[tuple[str, str, str]]:
         return map(_key, body(key))

@@ -17,6 +17,7 @@ _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "convolution", "convolution_
 
 
 def tested_nodes(nodes: Sequence[Any]) -> set[Any]:
+    """The nodes whose results must be rounded to their types."""
     return upstream((x for node in nodes if _is_test(node) for x in node.all_input_nodes), _operands)
 
 
@@ -25,7 +26,7 @@ def _name(node: Any) -> str:
 
 
 def _is_test(node: Any) -> bool:
-    """Whatever makes integers or bools of floats is one."""
+    """Whether a node's result jumps with an operand, as whatever makes integers or bools of floats does."""
     result = node.meta.get("val")
     return _name(node) in _JUMPS or (isinstance(result, torch.Tensor) and not result.is_floating_point())
 

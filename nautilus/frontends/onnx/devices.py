@@ -16,35 +16,35 @@ from nautilus.runtime.transfer import host_values
 
 
 @dataclass(frozen=True)
-class Home:
-    """The library that holds the tensors of a run, and its card; None is the host."""
+class ArrayDevice:
+    """The library that holds the tensors of a run, and its GPU; None is the host."""
 
     library: Library = NUMPY
-    card: int | None = None
+    gpu_number: int | None = None
 
     def entered(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.card is None else gpu.on_device(self.card)
+        return nullcontext() if self.gpu_number is None else gpu.on_device(self.gpu_number)
 
     @property
     def memory(self) -> Memory:
         if self.library is NUMPY:
             return ArrayMemory()
         if isinstance(self.library, CuPy):
-            return ArrayMemory(sys.modules["cupy"], self.card)
+            return ArrayMemory(sys.modules["cupy"], self.gpu_number)
         from nautilus.frontends.pytorch.tensors import TorchMemory
 
-        return TorchMemory(sys.modules["torch"].device("cuda", self.card))
+        return TorchMemory(sys.modules["torch"].device("cuda", self.gpu_number))
 
     def put(self, values: Array) -> Any:
-        """Waits for a copy to a card, so that any stream may then read it."""
+        """Copies values here. It waits for a copy to a GPU, so that any stream may then read it."""
         values = np.asarray(values, order="C")
         if self.library is NUMPY:
             return values
-        array = self.library.allocator(values.shape, FROM_NUMPY[values.dtype], self.card)()
-        if self.card is None:
+        array = self.library.allocator(values.shape, FROM_NUMPY[values.dtype], self.gpu_number)()
+        if self.gpu_number is None:
             self.library.describe("an output", array).numpy()[...] = values
         else:
-            stream = self.library.stream_getter(self.card)()
+            stream = self.library.stream_getter(self.gpu_number)()
             gpu.copy_memory(self.library.address_of(array), values.ctypes.data, values.nbytes, stream)
             gpu.synchronize(stream)
         return array
@@ -53,14 +53,14 @@ class Home:
         return array if self.library is NUMPY else host_values(self.library.describe("an output", array), self.library)
 
 
-class Shelf:
-    """A model's weights, each once in each home, however many plans use it."""
+class WeightStore:
+    """A model's weights, each once on each device, however many translations use it."""
 
     def __init__(self) -> None:
         self._held: dict[tuple[object, ...], Any] = {}
 
-    def put(self, values: Array, home: Home) -> Any:
-        key = home, values.shape, values.dtype, hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
+    def put(self, values: Array, device: ArrayDevice) -> Any:
+        key = device, values.shape, values.dtype, hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
         if key not in self._held:
-            self._held[key] = home.put(values)
+            self._held[key] = device.put(values)
         return self._held[key]

@@ -1,32 +1,32 @@
-"""In which shape a map is computed: in that of the reduction that it follows, so that the two can share a kernel."""
+"""Writes a map in the shape of the reduction that it follows, so that the two can share a kernel."""
 
 from collections.abc import Hashable, Mapping
 from weakref import WeakValueDictionary
 
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.graph.tensors import Formula, Pick, Reshape, Tensor, axes, constant_of, tensor_of
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Pick, Reshape, axes, constant_of, tensor_of
 from nautilus.frontends.graph.views import chain, is_invertible, redo, reshape, undo
 from nautilus.lang.ir.expr import Read, nodes, reads, replace_reads
 
 _DEEPEST = 12  # maps in a row that are written again in another shape
 
-_rewritten: "WeakValueDictionary[Hashable, Tensor]" = WeakValueDictionary()
+_rewritten: "WeakValueDictionary[Hashable, GraphTensor]" = WeakValueDictionary()
 
 
-def is_rearranged(x: Tensor) -> bool:
+def is_rearranged(x: GraphTensor) -> bool:
     """Whether it is a formula's elements, each once."""
     *views, root = chain(x)
-    return isinstance(root.source, Formula) and not constant_of(root) and all(map(is_invertible, views))
+    return isinstance(root.source, Computed) and not constant_of(root) and all(map(is_invertible, views))
 
 
-def follows(x: Tensor) -> bool:
+def follows(x: GraphTensor) -> bool:
     """Whether it is a reduction's elements, or a map of those, each once."""
     root = chain(x)[-1].source
-    return is_rearranged(x) and isinstance(root, Formula) and (root.kind is not None or root.follows)
+    return is_rearranged(x) and isinstance(root, Computed) and (root.kind is not None or root.follows)
 
 
-def aligned(operands: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]] | None:
-    """The view that leads operands of one shape, and all of them in the shape of its base. None if they stay."""
+def aligned(operands: Mapping[str, GraphTensor]) -> tuple[GraphTensor, dict[str, GraphTensor]] | None:
+    """Picks the view among a map's operands to undo, and gives all of them in the shape of its base; or None."""
     view = max(filter(is_rearranged, operands.values()), key=lambda x: (follows(x), chain(x)[-1].serial), default=None)
     if view is None or not is_invertible(view):
         return None
@@ -34,13 +34,13 @@ def aligned(operands: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]] 
     return (view, undone) if isinstance(view.source, Pick) or all(map(Layouts().locate, undone.values())) else None
 
 
-def unwrapped(x: Tensor, depth: int = 0) -> Tensor:
-    """A reshape of a map as a map of reshapes, unless the map has a reduction's shape to keep."""
+def unwrapped(x: GraphTensor, depth: int = 0) -> GraphTensor:
+    """Rewrites a reshape of a map as a map of reshapes, unless the map has a reduction's shape to keep."""
     if isinstance(x.source, Pick):
         return redo(x, unwrapped(x.source.base, depth))
     base = x.source.base if isinstance(x.source, Reshape) else x
     formula, own = base.source, axes(base.rank)
-    if base is x or not isinstance(formula, Formula) or follows(base) or depth > _DEEPEST:
+    if base is x or not isinstance(formula, Computed) or follows(base) or depth > _DEEPEST:
         return x
     if (found := _rewritten.get((base.serial, x.shape))) is not None:
         return found
@@ -53,4 +53,4 @@ def unwrapped(x: Tensor, depth: int = 0) -> Tensor:
     if not all(map(Layouts().locate, operands.values())):
         return x
     body = replace_reads(formula.body, lambda read: unwrapped(operands[tensor_of(read)], depth + 1)[axes(x.rank)])
-    return _rewritten.setdefault((base.serial, x.shape), Tensor(x.shape, x.dtype, Formula(body), base.name))
+    return _rewritten.setdefault((base.serial, x.shape), GraphTensor(x.shape, x.dtype, Computed(body), base.name))

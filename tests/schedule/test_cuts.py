@@ -3,7 +3,11 @@
 import re
 
 import pytest
-from support import check, completed
+from support import check, completed, problem_of
+
+from nautilus.schedule.holes import Chooser
+from nautilus.schedule.rules import fusion
+from nautilus.schedule.rules.place_stages import place
 
 SIZES = {"M": 4096, "N": 512, "K": 512}
 SMALL = {"M": 20, "N": 264, "K": 24}
@@ -64,3 +68,17 @@ def test_the_first_kernel_that_reads_a_map_stores_it_for_the_next(rows, device):
     assert "store_root()" in directives(schedule, "Sum")
     assert "compute_at(Y." in directives(schedule, "Sum")
     check(SHARED + schedule, None, device, M=5, N=200)
+
+
+def test_a_long_chain_of_norms_is_checked_a_kernel_at_a_time(monkeypatch):
+    lines = (
+        f"M{k}[i] = mean(X{k}[i, j] for j)\n V{k}[i] = mean((X{k}[i, j] - M{k}[i]) ** 2 for j)\n"
+        f"X{k + 1}[i, j] = (X{k}[i, j] - M{k}[i]) * rsqrt(V{k}[i] + 1e-5)\n"
+        for k in range(100)
+    )
+    problem, _ = problem_of(f"def f(X0: f32[512, 1024]) -> X100: f32[512, 1024] {{\n{''.join(lines)}}}\n")
+    sizes, are_legal = [], fusion.are_legal
+    monkeypatch.setattr(fusion, "are_legal", lambda *given: sizes.append(len(given[0].stages)) or are_legal(*given))
+    _, partition, _ = place([], problem, "", Chooser())
+    assert len({assignment.root for assignment in partition.assigned.values()}) < 100
+    assert 0 < max(sizes) <= 2 * fusion.MOST_STAGES

@@ -561,6 +561,9 @@ class Partitioner:
     def _has_rolled(self, consumer: str) -> bool:
         return any(other == consumer for _, other in self.placement.rolled)
 
+    def _has_rolled_stages(self, root: str) -> bool:
+        return any(self.assigned[name].kind is Attachment.ROLLED for name in self.members[root])
+
     def _is_free_extreme(self, name: str) -> bool:
         """Whether a tensor is a maximum or a minimum whose place is still open."""
         reduction = self.stages[name].reduction if name in self.stages else None
@@ -584,7 +587,7 @@ class Partitioner:
 
     def _is_legal_around(self, stage: Computation, root: str, placement: Placement) -> bool:
         """Checks a placement in a stage's kernel and in those of its consumers, whose epilogues may need it stored."""
-        kernels = {root, *self.kernels_of(self.uses_of(stage.name))}
+        kernels = {root, *filter(self._has_rolled_stages, self.kernels_of(self.uses_of(stage.name)))}
         names = {stage.name, *(name for kernel in kernels for name in self.members[kernel])}
         rolled, siblings = (
             frozenset(pair for pair in pairs if not names.isdisjoint(pair))

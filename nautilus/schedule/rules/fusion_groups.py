@@ -1,11 +1,10 @@
 """The partitioner as a front end uses it: to cut a whole model into kernels, each of which becomes a def of its own.
 
-The rules are those of any program, with three differences. What passes between defs is rounded to its type, so it may
-be narrow in memory. A def's size is bounded with its inlined maps. And since each def is searched alone, no cost model
-can take back a fusion as the sketch `apart` does within one, so only the fusions that hardly ever lose are made.
+The rules are those of any program, with two differences. What passes between defs is rounded to its type, so it may
+be narrow in memory. And since each def is searched alone, no cost model can take back a fusion as the sketch `apart`
+does within one, so only the fusions that hardly ever lose are made.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -19,7 +18,6 @@ from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.rules.fusion import (
-    MOST_STAGES,
     Assignment,
     Attachment,
     FusionLimits,
@@ -74,7 +72,6 @@ def _is_reused(read: Read, stage: Computation) -> bool:
 class _ModelPartitioner(InliningPartitioner):
     def __init__(self, algorithm: Algorithm, placement: Placement, limits: FusionLimits, free: Collection[str]) -> None:
         super().__init__(algorithm, placement, limits, free)
-        self._inlined_counts = Counter[str]()  # of each kernel
         #: The reductions that read each element once. Any other is a matmul, a window, a scan or a scatter.
         self._rows = {
             name
@@ -124,15 +121,6 @@ class _ModelPartitioner(InliningPartitioner):
             self.start_kernel(stage)
         else:
             super().assign(stage)
-        if name in self.inlined and name not in self.of_indices:
-            self._inlined_counts.update(self.kernels_of(self.inlined[name]))
-
-    def _is_full(self, root: str) -> bool:
-        return len(self.members[root]) + self._inlined_counts[root] >= MOST_STAGES
-
-    def is_better_inlined(self, stage: Computation, uses: list[Use]) -> bool:
-        has_room = stage.name in self.of_indices or not any(map(self._is_full, self.kernels_of(uses)))
-        return has_room and super().is_better_inlined(stage, uses)
 
     def _operand_uses(self, stage: Computation) -> list[Use]:
         """The reads of a stage by reductions that need each element many times."""
@@ -153,7 +141,7 @@ class _ModelPartitioner(InliningPartitioner):
     def may_take(self, root: str, stage: Computation) -> bool:
         """The kernel of a matmul stores no map but its own epilogues."""
         is_foreign = stage.name in self.maps and not self.epilogue_of(stage.name) and self._will_multiply(root)
-        return not is_foreign and not self._is_full(root) and super().may_take(root, stage)
+        return not is_foreign and super().may_take(root, stage)
 
     # Reductions.
 

@@ -78,6 +78,7 @@ class InliningPartitioner(Partitioner):
         self.maps = {x for x, stage in self.stages.items() if x in free and not (stage.reduction or stage.linear_form)}
         self.kept: set[str] = set()  # the maps that a rule here keeps out of their consumers
         self.inlined: dict[str, list[Use]] = {}  # for each inlined map, its uses by stages that are not inlined
+        self._inlined_counts = Counter[str]()  # of each kernel
         self.elements = {tensor.name: math.prod(map(_guessed, tensor.shape)) for tensor in algorithm.inputs}
         self.elements |= {name: count_of(stage.result_axes) for name, stage in self.stages.items()}
         self._bytes = {name: self.elements[name] * width for name, width in self.element_bytes().items()}
@@ -209,16 +210,26 @@ class InliningPartitioner(Partitioner):
 
     def assign(self, stage: Computation) -> None:
         uses = self.uses_of(stage.name) if stage.name in self.maps else []
-        is_stencil = max(Counter(use.reader for use in uses).values(), default=0) > _MOST_READS
-        if stage.name not in self.maps or stage.name in self.outputs or is_stencil:
+        if stage.name not in self.maps or stage.name in self.outputs or self._is_too_much_to_inline(stage, uses):
             super().assign(stage)
-        elif self.is_better_inlined(stage, uses):
+        elif self._is_better_inlined(stage, uses):
             self.inlined[stage.name] = uses
+            self._inlined_counts.update([] if stage.name in self.of_indices else self.kernels_of(uses))
         else:
             self.kept.add(stage.name)
             super().assign(stage)
 
-    def is_better_inlined(self, stage: Computation, uses: list[Use]) -> bool:
+    def _is_full(self, root: str) -> bool:
+        """Whether a kernel has as many stages as it may, with the maps that are inlined into it."""
+        return len(self.members[root]) + self._inlined_counts[root] >= MOST_STAGES
+
+    def _is_too_much_to_inline(self, stage: Computation, uses: list[Use]) -> bool:
+        """Whether a map is part of a wide stencil, or would go into a kernel that is full."""
+        if max(Counter(use.reader for use in uses).values(), default=0) > _MOST_READS:
+            return True
+        return stage.name not in self.of_indices and any(map(self._is_full, self.kernels_of(uses)))
+
+    def _is_better_inlined(self, stage: Computation, uses: list[Use]) -> bool:
         """Whether a map should be computed by each kernel that reads it."""
         kernels = self.kernels_of(uses)
         if len(kernels) == 1 and self._leads_to_fusion(stage, kernels[0], uses):
@@ -303,7 +314,7 @@ class InliningPartitioner(Partitioner):
 
     def may_take(self, root: str, stage: Computation) -> bool:
         """A map that is stored stays with the reduction whose epilogue it is, and out of kernels that repeat it."""
-        if not super().may_take(root, stage):
+        if self._is_full(root) or not super().may_take(root, stage):
             return False
         if stage.name not in self.maps:
             return True

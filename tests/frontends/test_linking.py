@@ -15,7 +15,7 @@ from nautilus.frontends.compile.memory import ArrayMemory
 from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.compile.steps import ArraySlot, BoundStep, last_uses
-from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import index, symbol
 from nautilus.frontends.graph.tensors import placeholder
 from nautilus.lang.ir.dtypes import F32, U8
@@ -34,7 +34,7 @@ def copies(uses, megabytes):
     calls = []
     for used in uses:
         launch = Launch("copy", ONE, 32, 0, tuple(Pointer(f"p{at}") for at in used))
-        places = {f"p{at}": Place(tensors[at], tensors[at].shape, (1,)) for at in used}
+        places = {f"p{at}": StridedPlace(tensors[at], tensors[at].shape, (1,)) for at in used}
         calls.append(ModuleCall(Module("source", DEFAULT_TARGET, (launch,)), places, {}))
     return tensors, slots, calls
 

@@ -13,7 +13,7 @@ from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.module import Argument, Launch, LaunchLoop, Module, Pointer, Scalar, Step, TensorMap, Workspace
 from nautilus.codegen.workspaces import share_workspaces
-from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import count
@@ -27,7 +27,7 @@ class ModuleCall:
     """A compiled module, with what a graph passes for its parameters."""
 
     module: Module
-    places: Mapping[str, Place]  # of its inputs and outputs
+    places: Mapping[str, StridedPlace]  # of its inputs and outputs
     variables: Mapping[str, str]  # for its dynamic sizes and scalars, their names in the linked module
 
 
@@ -82,7 +82,7 @@ class _Linker:
         self.workspaces.append(Workspace(f"workspace {len(self.workspaces)}", size))
         return Part(self.workspaces[-1].name, ZERO)
 
-    def _located(self, place: Place) -> Part:
+    def _located(self, place: StridedPlace) -> Part:
         root = place.root
         if root not in self._homes:
             self._homes[root] = self._new_workspace(self._formula(count(root.shape) * root.dtype.bytes))

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
-from nautilus.frontends.compile.strides import Layouts, Place
-from nautilus.frontends.compile.to_algorithm import Group, groups_of
+from nautilus.frontends.compile.strides import Layouts, StridedPlace
+from nautilus.frontends.compile.to_algorithm import TensorGroup, groups_of
 from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, ancestry, placeholder
@@ -29,8 +29,8 @@ class Piece:
     digest: str  # of the def without its name: the same in every graph and every run
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
     extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]  # each is all of its root
+    inputs: tuple[StridedPlace, ...]
+    outputs: tuple[StridedPlace, ...]  # each is all of its root
     stages: tuple[GraphTensor, ...]
 
 
@@ -39,7 +39,7 @@ class PartitionedGraph:
     """The steps that compute a graph's outputs, in order."""
 
     steps: tuple[Piece | GraphTensor, ...]  # a tensor is an Input with `needs`, which the framework makes
-    places: Mapping[GraphTensor, Place]  # of the outputs, and of what those inputs need
+    places: Mapping[GraphTensor, StridedPlace]  # of the outputs, and of what those inputs need
     outputs: tuple[GraphTensor, ...]
 
     @property
@@ -75,13 +75,15 @@ def partition(
     return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
 
 
-def _located(tensor: GraphTensor, layouts: Layouts) -> Place:
+def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
     place = layouts.locate(tensor)
     assert place, f"{tensor} was not demanded"
     return place
 
 
-def _piece(found: Group, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool) -> Piece:
+def _piece(
+    found: TensorGroup, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool
+) -> Piece:
     """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments."""
     stages = found.members
     outside = (view for stage in stages for view in stage.operands if chain(view)[-1] not in stages)
@@ -102,7 +104,7 @@ def _piece(found: Group, layouts: Layouts, names: TensorNames, known: dict[Hasha
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
         text = print_graph(name, outputs, inputs, trusted=True)
     if shape := text.empty_shape:
-        places[0] += (Place(EMPTY, shape, (0,) * len(shape)),)
+        places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
     known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages))
     return known[key]
 
@@ -131,7 +133,7 @@ def _argument(view: GraphTensor, layouts: Layouts) -> GraphTensor:
     return next((x for x in views if not is_whole(x) and (place := layouts.locate(x)) and _is_steady(place)), root)
 
 
-def _is_steady(place: Place) -> bool:
+def _is_steady(place: StridedPlace) -> bool:
     """Whether one binary serves the array at all sizes: each dynamic stride is where the next faster axis ends."""
     ends = [stride * extent for stride, extent in zip(place.strides, place.shape, strict=True)]
     strides = (stride for stride, extent in zip(place.strides, place.shape, strict=True) if extent != 1)

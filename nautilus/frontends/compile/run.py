@@ -16,7 +16,7 @@ from nautilus.frontends.compile.linked_run import LinkedRun, link_runs
 from nautilus.frontends.compile.memory import ArrayMemory, Ints, Memory, span_of
 from nautilus.frontends.compile.partition import EMPTY, PartitionedGraph, Piece
 from nautilus.frontends.compile.steps import ArraySlot, BoundStep, SlotView, last_uses, view_at
-from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, value_of
 from nautilus.frontends.graph.tensors import GraphTensor, Input, Unsupported
 from nautilus.frontends.graph.views import dense_strides
@@ -136,7 +136,7 @@ class Runner:
             inputs = [self._sample(place, sizes) for place in piece.inputs]
             yield piece, kernel, inputs, [allocate() for allocate in step.allocators], 1 + len(others)
 
-    def _sample(self, place: Place, sizes: Mapping[str, int]) -> Any:
+    def _sample(self, place: StridedPlace, sizes: Mapping[str, int]) -> Any:
         shape, strides, offset = view_at(place, sizes)
         size = offset + max(span_of(shape, strides), 1)
         return self.memory.view(self.memory.allocator((size,), (1,), place.root.dtype)(), shape, strides, offset)
@@ -151,7 +151,7 @@ class Runner:
         strides = [(self._slots[root], view_at(self._wholes[root], sizes)[1]) for root in conformed]
         return _BoundGraph(sizes, steps, outputs, strides, _RUNS_BEFORE_LINKING if sizes else 0)
 
-    def _operand(self, place: Place, sizes: Mapping[str, int]) -> SlotView:
+    def _operand(self, place: StridedPlace, sizes: Mapping[str, int]) -> SlotView:
         return self._slots[place.root], None if place == self._wholes[place.root] else view_at(place, sizes)
 
     def _bound_step(self, step: Piece | GraphTensor, sizes: Mapping[str, int]) -> BoundStep:
@@ -178,7 +178,7 @@ def _given(piece: Piece, sizes: Mapping[str, int]) -> dict[str, int]:
     return given | {name: value_of(extent, sizes) for name, extent in piece.extents.items()}
 
 
-def _whole(tensor: GraphTensor) -> Place:
+def _whole(tensor: GraphTensor) -> StridedPlace:
     """All of an input, with the strides that it declares."""
     assert isinstance(tensor.source, Input)
-    return Place(tensor, tensor.shape, tensor.source.strides or dense_strides(tensor.shape))
+    return StridedPlace(tensor, tensor.shape, tensor.source.strides or dense_strides(tensor.shape))

@@ -7,7 +7,7 @@ from typing import Any
 from nautilus.codegen.lifetimes import lifetimes
 from nautilus.frontends.compile.memory import Ints, span_of
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import value_of
 from nautilus.frontends.graph.tensors import GraphTensor
 
@@ -41,12 +41,12 @@ class ArraySlot:
     is_argument: bool  # the caller passes it, and so it may have other strides
 
     @staticmethod
-    def of(number: int, whole: Place, is_argument: bool, sizes: Mapping[str, int]) -> "ArraySlot":
+    def of(number: int, whole: StridedPlace, is_argument: bool, sizes: Mapping[str, int]) -> "ArraySlot":
         shape, strides, _ = view_at(whole, sizes)
         return ArraySlot(number, strides, span_of(shape, strides) * whole.root.dtype.bytes, is_argument)
 
 
-def view_at(place: Place, sizes: Mapping[str, int]) -> ViewAt:
+def view_at(place: StridedPlace, sizes: Mapping[str, int]) -> ViewAt:
     """A place in numbers."""
     shape, strides = (tuple(value_of(size, sizes) for size in group) for group in (place.shape, place.strides))
     return shape, strides, 0 if 0 in shape else value_of(place.offset, sizes)

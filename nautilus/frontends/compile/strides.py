@@ -10,7 +10,7 @@ from nautilus.frontends.graph.views import chain, dense_strides, groups, is_inve
 
 
 @dataclass(frozen=True)
-class Place:
+class StridedPlace:
     """An array in the memory of an input or a formula. Strides and offset count elements, and are never negative."""
 
     root: GraphTensor
@@ -63,7 +63,7 @@ class Layouts:
         self._fixed[copy] = strides
         return copy
 
-    def locate(self, x: GraphTensor) -> Place | None:
+    def locate(self, x: GraphTensor) -> StridedPlace | None:
         """Finds a view in memory; None if that takes more than strides."""
         *views, root = chain(x)
         strides = self.strides(root)
@@ -79,7 +79,7 @@ class Layouts:
                 return None
             else:
                 strides = found
-        return Place(root, x.shape, strides, offset)
+        return StridedPlace(root, x.shape, strides, offset)
 
 
 def strided(x: GraphTensor) -> GraphTensor:

@@ -20,14 +20,14 @@ _FEWEST_CACHED = 100  # tensors; a smaller graph is partitioned in a few hundred
 
 
 @dataclass(frozen=True)
-class Group:
+class TensorGroup:
     """The tensors that one kernel computes; or an input that the framework makes, as the only member."""
 
     members: tuple[GraphTensor, ...]  # operands first
     stored: tuple[GraphTensor, ...]
 
 
-def groups_of(outputs: Sequence[GraphTensor]) -> list[Group]:
+def groups_of(outputs: Sequence[GraphTensor]) -> list[TensorGroup]:
     """Lists the kernels that compute some formulas and inputs, and the framework's steps between them, in order."""
     names = {tensor: f"t{at}" for at, tensor in enumerate(ancestry(outputs))}
 
@@ -42,7 +42,7 @@ def groups_of(outputs: Sequence[GraphTensor]) -> list[Group]:
     else:
         found = CacheEntry("partitions", [_structure(names), [names[x] for x in outputs]]).read_or_make(list, partition)
     tensors = {name: tensor for tensor, name in names.items()}
-    return [Group(*(tuple(tensors[name] for name in part) for part in group)) for group in found]
+    return [TensorGroup(*(tuple(tensors[name] for name in part) for part in group)) for group in found]
 
 
 def _needs(tensor: GraphTensor) -> tuple[GraphTensor, ...] | None:

@@ -12,7 +12,7 @@ from nautilus.codegen.module import Module
 from nautilus.errors import ArgumentError
 from nautilus.frontends.compile.linking import ModuleCall, link
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.strides import Place
+from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.compile.to_nau import TensorNames
 from nautilus.frontends.graph.symbolic import Size, index
 from nautilus.frontends.graph.tensors import GraphTensor
@@ -127,7 +127,7 @@ class _PieceCompiler:
         return ModuleCall(module, places, {name: variable.name for name, variable in variables.items()})
 
 
-def _view(place: Place, ours: Mapping[str, Var]) -> View:
+def _view(place: StridedPlace, ours: Mapping[str, Var]) -> View:
     """Describes an array at all sizes as a call would see it, so that the same tuning records serve."""
     triples = zip(place.shape, place.strides, dense_strides(place.shape), strict=True)
     strides = [index(dense if extent == 1 else stride) for extent, stride, dense in triples]

@@ -37,7 +37,7 @@ _FLAGS = {  # runtimes differ on what other values of these mean
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _GraphScope:
     network: Network
     facts: TranslationFacts
     opsets: Opsets
@@ -58,12 +58,12 @@ def translate(network: Network, inputs: Sequence[GraphTensor], facts: Translatio
     }
     values |= {port.name: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
     try:
-        return _run(network.nodes, network.outputs, _Scope(network, facts, network.opsets, ChainMap(values)))
+        return _run(network.nodes, network.outputs, _GraphScope(network, facts, network.opsets, ChainMap(values)))
     except Unsupported as error:
         raise ProgramError(f"{network.file}: {error.message}", hint=error.hint) from None
 
 
-def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[GraphTensor]:
+def _run(nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _GraphScope) -> list[GraphTensor]:
     """Translates nodes in order, and gives the outputs.
 
     `scope.tested` holds those of the outputs that are tested elsewhere.
@@ -96,12 +96,12 @@ def _label(proto: NodeProto) -> str:
     return f"{place} ({proto.op_type})"
 
 
-def _tested_inside(proto: NodeProto, outputs: Sequence[str], scope: _Scope) -> list[str]:
+def _tested_inside(proto: NodeProto, outputs: Sequence[str], scope: _GraphScope) -> list[str]:
     """The `outputs` of a function or a branch that the node's graph tests."""
     return [inner for inner, outer in zip(outputs, proto.output, strict=False) if outer in scope.tested]
 
 
-def _results(proto: NodeProto, scope: _Scope) -> Sequence[GraphTensor]:
+def _results(proto: NodeProto, scope: _GraphScope) -> Sequence[GraphTensor]:
     facts, inputs = scope.facts, [scope[name] for name in proto.input]
     given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in proto.attribute}
     attributes = {name: attribute for name, attribute in given.items() if attribute is not None}
@@ -170,7 +170,7 @@ def _check_inputs(schema: Schema, inputs: _Inputs) -> None:
             raise Unsupported(f"the input {parameter.name} is {tensor.dtype}, and an earlier one is {other.dtype}")
 
 
-def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[GraphTensor]:
+def _branch(graph: GraphProto, proto: NodeProto, scope: _GraphScope) -> list[GraphTensor]:
     values: dict[str, GraphTensor | None] = {
         x.name: scope.facts.constant(x.name, array_of(x)) for x in graph.initializer
     }
@@ -180,14 +180,18 @@ def _branch(graph: GraphProto, proto: NodeProto, scope: _Scope) -> list[GraphTen
 
 
 def _called(
-    function: FunctionProto, proto: NodeProto, inputs: _Inputs, attributes: Mapping[str, AttributeProto], scope: _Scope
+    function: FunctionProto,
+    proto: NodeProto,
+    inputs: _Inputs,
+    attributes: Mapping[str, AttributeProto],
+    scope: _GraphScope,
 ) -> list[GraphTensor]:
     if scope.depth == MAX_CALL_DEPTH:
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
     opsets = {**scope.opsets, **opsets_of(function.opset_import)}
     tested = _tested_inside(proto, function.output, scope)
-    inner = _Scope(scope.network, scope.facts, opsets, ChainMap(values), attributes, scope.depth + 1, tested)
+    inner = _GraphScope(scope.network, scope.facts, opsets, ChainMap(values), attributes, scope.depth + 1, tested)
     wanted = [name for name, theirs in zip(function.output, proto.output, strict=False) if theirs]
     results = dict(zip(wanted, _run(in_order(function.node, wanted), wanted, inner), strict=True))
     # An output that is left out is never read, so any tensor keeps its place.
@@ -195,7 +199,7 @@ def _called(
 
 
 def _body(
-    schema: Schema, proto: NodeProto, inputs: _Inputs, attributes: Mapping[str, AttributeProto], scope: _Scope
+    schema: Schema, proto: NodeProto, inputs: _Inputs, attributes: Mapping[str, AttributeProto], scope: _GraphScope
 ) -> FunctionProto:
     """ONNX's own definition of an operator, which may depend on the node's attributes and types."""
     is_fixed, body = schema.has_function, FunctionProto()

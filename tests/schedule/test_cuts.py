@@ -58,8 +58,9 @@ def test_a_map_that_widens_is_computed_by_each_kernel():
     assert "inline()" in directives(completed(SCALED, M=4096, N=512), "Wide")
 
 
-def test_a_costly_map_is_not_computed_for_every_row():
-    assert "inline()" not in directives(completed(TABLE, K=8, M=64, N=64), "Turn")
+def test_a_costly_map_is_stored_where_millions_of_elements_would_compute_it():
+    assert "inline()" not in directives(completed(TABLE, K=64, M=1024, N=512), "Turn")
+    assert "inline()" in directives(completed(TABLE, K=8, M=64, N=64), "Turn")
 
 
 @pytest.mark.parametrize("rows", [5, 4096])

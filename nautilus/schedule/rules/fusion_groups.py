@@ -24,7 +24,7 @@ from nautilus.schedule.rules.fusion import (
     long_axes,
     subscripts_of,
 )
-from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of
+from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of, is_costly
 
 #: Terms up to which a matmul waits for memory and not for tensor cores, so that fusing it pays. A GPU does a few
 #: hundred operations in the time that it moves a byte.
@@ -127,12 +127,22 @@ class _ModelPartitioner(InliningPartitioner):
         return [use for use in self.graph.uses_of(stage.name) if _is_reused(use.read, self.stages[use.reader])]
 
     def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
-        """Whether a stage must be stored: also an operand, for bulk copies, and what an epilogue would gather."""
-        if any(use in uses for use in self._operand_uses(stage)) or super().must_come_from_memory(stage, uses):
+        """Whether a map is an operand, which can then be copied in bulk; or is better not computed by these uses.
+
+        That is one which they would repeat, if it is costly or needs no kernel of its own; and one that the epilogue
+        of a matmul would gather.
+        """
+        if any(use in uses for use in self._operand_uses(stage)):
+            return True
+        if self.repetitions(uses) and (self.epilogue_of(stage.name) or is_costly(stage)):
             return True
         gathers = (use for use in self.graph.uses_of(stage.name) if not self.is_in_step(use))
         kernels = self.kernels_of(found for use in gathers for found in self.resolved(use) if found in uses)
         return stage.name not in self.of_indices and any(map(self._will_multiply, kernels))
+
+    def inlines_at_a_tie(self, on_chip: set[str]) -> bool:
+        """The cut moves towards the reduction, where a tensor may be narrower, but leaves it its first map."""
+        return on_chip <= self.maps
 
     def _will_multiply(self, root: str) -> bool:
         """Whether a kernel has a matmul, or its root is the epilogue of one."""

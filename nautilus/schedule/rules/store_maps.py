@@ -21,9 +21,10 @@ from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, Partitioner, long_axes
 
-#: Functions that take tens of instructions. Roots are left out, for the hardware has them.
-_COSTLY = frozenset({*REAL_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})
+_COSTLY = frozenset({*REAL_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MANY_TIMES = 4  # one amount dwarfs another from this ratio on: to store a map costs a write, a read and a launch
+#: Calls of a costly function that take several times as long as a launch, even with a whole GPU at work.
+_WORTH_A_TABLE = 1 << 24
 _MOST_READS = 16  # elements of a map for one result; a wider stencil is left to the rules for halos
 _LOOKAHEAD = 12  # maps between two reductions, up to which they are seen to be neighbours
 
@@ -66,7 +67,8 @@ def _through(read: Read, stage: Computation, outer: Read) -> Read:
     return read.with_args(tuple(simplify(substitute(at, values)) for at in read.args))
 
 
-def _is_costly(stage: Computation) -> bool:
+def is_costly(stage: Computation) -> bool:
+    """Whether a stage calls a function that takes tens of instructions."""
     return any(isinstance(node, Op) and node.name in _COSTLY for node in nodes(stage.value))
 
 
@@ -238,7 +240,7 @@ class InliningPartitioner(Partitioner):
             return False
         if stage.name in self.of_indices or self._spreads_its_sources(stage.name):
             return True
-        is_repeated_too_often = len(kernels) >= _MANY_TIMES and _is_costly(stage)
+        is_repeated_too_often = len(kernels) >= _MANY_TIMES and is_costly(stage)
         return not is_repeated_too_often and self._moves_fewer_bytes_inlined(stage, len(kernels))
 
     def _spreads_its_sources(self, name: str) -> bool:
@@ -246,17 +248,21 @@ class InliningPartitioner(Partitioner):
         return name not in self._epilogues and _MANY_TIMES * self._least_read[name] <= self.elements[name]
 
     def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
-        """Whether these uses would compute each element many times, of a map that is costly or needs no new kernel.
+        """Whether a map is costly, and these uses would repeat it for longer than it takes to make a table of it."""
+        return self.repetitions(uses) >= _WORTH_A_TABLE and is_costly(stage)
+
+    def repetitions(self, uses: list[Use]) -> int:
+        """How often a map would be computed by those of its uses that need each element many times.
 
         A thread computes only once what does not vary along its last axis.
         """
 
-        def is_repeated(use: Use) -> bool:
+        def is_repeating(use: Use) -> bool:
             axes = self.stages[use.reader].axes
             ignored = [axis for axis in axes if axis.name not in use.read.free]
             return count_of(ignored) >= _MANY_TIMES and axes[-1] not in ignored
 
-        return any(map(is_repeated, uses)) and (stage.name in self._epilogues or _is_costly(stage))
+        return sum(self.elements[use.reader] for use in uses if is_repeating(use))
 
     def _leads_to_fusion(self, stage: Computation, root: str, uses: list[Use]) -> bool:
         """Whether a kernel that computed a map could take in the reduction behind it too."""
@@ -300,8 +306,11 @@ class InliningPartitioner(Partitioner):
         written = self._total_bytes(source for source in on_chip if not self._is_stored_anyway(source, name))
         if_inlined = written + copies * (loaded + self._total_bytes(on_chip))
         if_stored = loaded + own + copies * own
-        # At a tie the cut moves on towards the reduction, for it may find a narrower tensor there.
-        return if_inlined < if_stored or (if_inlined == if_stored and on_chip <= self.maps)
+        return if_inlined < if_stored or (if_inlined == if_stored and self.inlines_at_a_tie(on_chip))
+
+    def inlines_at_a_tie(self, on_chip: set[str]) -> bool:
+        """Whether an epilogue with these sources is inlined if that moves as many bytes as storing it."""
+        return True
 
     def _total_bytes(self, tensors: Iterable[str]) -> int:
         return sum(self._bytes[name] for name in tensors)

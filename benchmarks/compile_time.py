@@ -62,22 +62,23 @@ def _in_fresh_process(arguments: list[str], caches: str) -> float:
     return float(subprocess.check_output(command, env=os.environ | folders, text=True).split()[-1])
 
 
-def _empty_and_warm(arguments: list[str]) -> Figure:
+def _empty_and_warm(compiler: str, arguments: list[str]) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        return {cache: _in_fresh_process(arguments, caches) for cache in ("empty", "warm")}
+        for cache in ("empty", "warm"):
+            yield {"compiler": compiler, "cache": cache, "seconds": _in_fresh_process(arguments, caches)}
 
 
 def measure(row: str, backends: list[str]) -> Iterator[Figure]:
     if row in MODELS:
         for backend in backends:
-            yield {"compiler": backend, **_empty_and_warm([Path(__file__).name, row, "--child", backend])}
+            yield from _empty_and_warm(backend, [Path(__file__).name, row, "--child", backend])
     elif row == "attention":
-        yield _empty_and_warm(["first_call.py", "attn_causal"])
+        yield from _empty_and_warm("nautilus", ["first_call.py", "attn_causal"])
     else:
         import scaling
 
         for length in _CHAIN_LENGTHS:
-            yield {"length": length, "empty": scaling.measure(row, length, repeats=1).seconds}
+            yield {"length": length, "seconds": scaling.measure(row, length, repeats=1).seconds}
 
 
 def main() -> None:
@@ -98,8 +99,8 @@ def main() -> None:
     for row in (options.rows or list(ROWS)) * options.repeats:
         for figure in measure(row, options.backends):
             figures.append({"row": row, **figure})
-            print(row, *(f"{key} {x:.2f} s" if isinstance(x, float) else x for key, x in figure.items()), flush=True)
-            results = {"format": FORMAT, "cores": len(os.sched_getaffinity(0)), "seconds": figures}
+            print(row, *(f"{x:.2f} s" if isinstance(x, float) else x for x in figure.values()), flush=True)
+            results = {"format": FORMAT, "cores": len(os.sched_getaffinity(0)), "figures": figures}
             options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 

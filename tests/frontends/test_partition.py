@@ -92,9 +92,12 @@ def test_matmuls_that_share_an_operand_share_a_kernel_and_other_deep_ones_do_not
     assert len(stages_of(elementwise("sum", "a + b", a=matmul(x, u), b=matmul(y, w)))) == 2
 
 
-@pytest.mark.parametrize(("width", "kernels"), [(128, 1), (1024, 2)])
-def test_two_layers_share_a_kernel_if_they_are_narrow(width, kernels):
-    x, u, w = matrices((8192, width), (width, 512), (512, width))
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype", "kernels"),
+    [(8192, 128, BF16, 1), (8192, 1024, BF16, 2), (32, 128, BF16, 2), (8192, 128, F32, 2)],
+)
+def test_two_layers_share_a_kernel_if_they_are_narrow_and_fill_the_tensor_cores(rows, width, dtype, kernels):
+    x, u, w = (placeholder("x", shape, dtype) for shape in [(rows, width), (width, 512), (512, width)])
     assert len(stages_of(matmul(elementwise("relu", "max(x, 0)", x=matmul(x, u)), w))) == kernels
 
 

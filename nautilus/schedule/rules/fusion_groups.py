@@ -13,6 +13,7 @@ import networkx as nx
 from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import Expr, Read, Var, reads
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
@@ -29,6 +30,7 @@ from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of, is
 #: Terms up to which a matmul waits for memory and not for tensor cores, so that fusing it pays. A GPU does a few
 #: hundred operations in the time that it moves a byte.
 _SHALLOW = WIDEST_MATMUL
+_ROWS_TO_FILL_A_GPU = 1 << 13  # about a tile of 64 for each multiprocessor
 _ONE_LAUNCH = 1 << 29  # multiply-adds that tensor cores do in about the time of a launch
 
 
@@ -78,6 +80,8 @@ class _ModelPartitioner(InliningPartitioner):
             for name, stage in self.stages.items()
             if stage.reduction and not any(_is_reused(read, stage) for read in reads(*stage.inner))
         }
+        #: The stages that a row reads, and the reductions whose epilogues those are.
+        self._before_rows = {self.epilogue_of(x) or x for name in self._rows for x in self.stages[name].tensors}
 
     def element_bytes(self) -> dict[str, int]:
         return super().element_bytes() | {stage.name: stage.dtype.bytes for stage in self.algorithm.stages}
@@ -164,9 +168,8 @@ class _ModelPartitioner(InliningPartitioner):
 
     def _is_a_sure_gain(self, stage: Computation, assignment: Assignment) -> bool:
         root = assignment.root
-        if assignment.kind is Attachment.TERMS:  # two matmuls back to back, but not three
-            is_outermost = self.assigned[assignment.host].kind is not Attachment.TERMS
-            return is_outermost and stage.name in self.matmuls and self._is_shallow(stage.name)
+        if assignment.kind is Attachment.TERMS:
+            return stage.name in self.matmuls and self._is_worth_chaining(stage, assignment.host)
         if self.uses_inside(root, self._operand_uses(stage)):
             return False
         if stage.name in self.matmuls:
@@ -174,6 +177,20 @@ class _ModelPartitioner(InliningPartitioner):
         if stage.name in self._rows:
             return self._is_a_row_of(stage, assignment)
         return not self.lacked(assignment) and not any(self.stages[name].reduction for name in self.members[root])
+
+    def _is_worth_chaining(self, matmul: Computation, consumer: str) -> bool:
+        """Whether a matmul should be computed for each K tile of a reduction. It must be shallow, and not a third.
+
+        Scores of attention always are, for they are batched or have rows reduced. Two plain layers gain only on tensor
+        cores, and only if the second has no need to share its terms among blocks.
+        """
+        if self.assigned[consumer].kind is Attachment.TERMS or not self._is_shallow(matmul.name):
+            return False
+        batch_axes = matmul.axes[:-2]
+        if batch_axes or matmul.name in self._before_rows:
+            return True
+        is_on_tensor_cores = self.algorithm.stages[self.position[matmul.name]].dtype in (F16, BF16)
+        return is_on_tensor_cores and (self._is_shallow(consumer) or count_of(matmul.axes[:1]) >= _ROWS_TO_FILL_A_GPU)
 
     def _is_shallow(self, matmul: str) -> bool:
         stage = self.stages[matmul]

@@ -31,9 +31,7 @@ def test_the_entry_point_names_the_backend():
 
 
 def test_equal_layers_compile_once_and_a_new_length_compiles_nothing(place, scheduled):
-    width = 264  # narrower layers are fused in pairs
-    layer = (lambda: torch.nn.Linear(width, width), torch.nn.Tanh)
-    model = torch.nn.Sequential(*(make() for _ in range(3) for make in layer))
+    model = torch.nn.Sequential(*(f() for _ in range(3) for f in (lambda: torch.nn.Linear(8, 8), torch.nn.Tanh)))
     model = model.to(place).requires_grad_(False)
 
     def function(x):
@@ -41,7 +39,7 @@ def test_equal_layers_compile_once_and_a_new_length_compiles_nothing(place, sche
 
     ours, reports = compiled(function, dynamic=True)
     for length in (5, 3, 19):
-        assert_agrees(ours, function, [normal(2, length, width).detach().to(place)])
+        assert_agrees(ours, function, [normal(2, length, 8).detach().to(place)])
         assert len(scheduled) == 2
     (report,) = reports
     assert [kernel.calls for kernel in report.kernels] == [3, 1]

@@ -105,4 +105,4 @@ def target_named(name: str) -> Target:
     if not (match := re.fullmatch(r"sm_([1-9][0-9]{2})", name)):
         raise ArgumentError(f"there is no target {name!r}", hint=suggest(name, TARGETS))
     older = [target for target in TARGETS.values() if target.capability < int(match[1])]
-    return replace(older[-1], name=name)
+    return replace(max(older, key=lambda target: target.capability), name=name)

@@ -66,11 +66,14 @@ class _Completion:
         self.added += placing
         if not fusion:
             chooser.forks += [other for other in FUSIONS if set(partition.fusions.values()) - {other}]
-        self.placed, self.on_host = placements([*written, *self.added], problem.algorithm), launch_sites(written)
+        self.placed, self.around_launches = (
+            placements([*written, *self.added], problem.algorithm),
+            launch_sites(written),
+        )
         self.planner = Planner(problem, [*written, *self.added], placement)
         self.context = Context(self.planner, chooser, UNITS.get(sketch), partition)
         attaching = (d for d in (*written, *self.placed.values()) if d.name in ATTACHING)
-        self.attaching = [d for d in attaching if site_of(d) not in self.on_host]
+        self.attaching = [d for d in attaching if site_of(d) not in self.around_launches]
 
     def _add(self, directives: Iterable[Directive]) -> None:
         for directive in directives:
@@ -107,7 +110,7 @@ class _Completion:
 
     def _as_kernel(self, name: str) -> Directive:
         """Places a stage that is a kernel of its own: in a loop around launches, if it reads a stage that is there."""
-        computed_at = (d for d in self.written if d.name == "compute_at" and site_of(d) in self.on_host)
+        computed_at = (d for d in self.written if d.name == "compute_at" and site_of(d) in self.around_launches)
         for directive in (d for d in computed_at if subject(d) in self.planner.graph.ancestors(name)):
             return make(name, "compute_at", site_of(directive))
         return make(name, "compute_root")
@@ -162,5 +165,5 @@ class _Completion:
         computed, outer = self.placed.get(subject(store_at)), site_of(store_at)
         if computed is None or computed.name != "compute_at" or (inner := site_of(computed)).stage != nest.stage:
             return []
-        start = nest.position(outer.loop) + 1 if outer.stage == nest.stage and outer not in self.on_host else 0
+        start = nest.position(outer.loop) + 1 if outer.stage == nest.stage and outer not in self.around_launches else 0
         return [loop.name for loop in nest.loops[start : nest.position(inner.loop) + 1] if not loop.is_bound]

@@ -1,6 +1,6 @@
 """Every directive's form: what it takes, and the choices of a bare `?` in each place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
@@ -24,13 +24,33 @@ class Slot:
     rare: tuple[str, ...] = ()  # words that are allowed too, but that a bare `?` does not try
 
 
+class Effect(StrEnum):
+    """What a directive changes, which says where it is applied."""
+
+    LOOPS = "loops"  # of one stage
+    PLACEMENT = "placement"  # where a stage is computed
+    STORAGE = "storage"  # where its results are kept
+    LINEAR_FORM = "linear form"  # which loops a stage starts with, wherever the directive stands
+    RESTRUCTURING = "restructuring"  # which stages there are, wherever the directive stands
+    TENSOR = "tensor"  # how a stage or an input is read
+    MATMUL = "matmul"  # how a reduction uses tensor cores
+    KERNEL = "kernel"  # how a kernel is launched
+    SCHEDULE = "schedule"  # the whole block of directives
+
+
 @dataclass(frozen=True)
 class Form:
+    """What a directive changes, and what it takes."""
+
+    effect: Effect
     usage: str
     args: tuple[Slot, ...] = ()
     more: Slot | None = None  # may follow any number of times
     options: Mapping[str, Slot] = field(default_factory=dict)
     required: tuple[str, ...] = ()
+    #: The default names of the loops that it makes, from its arguments.
+    results: Callable[[Sequence[str]], Sequence[str]] = lambda args: ()
+    repeats: bool = False  # a stage may have several; those on loops always may
 
 
 class Level(StrEnum):
@@ -58,29 +78,45 @@ LOOP, SITE = Slot("loop"), Slot("site")
 FACTOR = Slot("number", (1, 2, 4, 8, 16, 32, 64, 128, 256))
 LEVEL = Slot("word", LEVELS[1:], rare=LEVELS[:1])
 
+
+def _split_names(args: Sequence[str]) -> list[str]:
+    loop, *factors = args
+    return [f"{loop}{end}" for end in ("oi" if len(factors) == 1 else range(len(args)))]
+
+
+def _tile_names(args: Sequence[str]) -> list[str]:
+    return [loop + end for end in "oi" for loop in args[:2]]
+
+
 FORMS = {
-    "split": Form("split(i, 8, 4) -> i0, i1, i2", (LOOP, FACTOR), FACTOR),
-    "tile": Form("tile(i, j, 64, 64) -> io, jo, ii, ji", (LOOP, LOOP, FACTOR, FACTOR)),
-    "fuse": Form("fuse(i, j) -> ij", (LOOP, LOOP)),
-    "reorder": Form("reorder(a, b, ...)", (LOOP,), LOOP),
-    "bind": Form("bind(a, b, to=thread)", (LOOP,), LOOP, {"to": LEVEL}, required=("to",)),
-    "unroll": Form("unroll(a, ...)", (LOOP,), LOOP),
-    "vectorize": Form("vectorize(a)", (LOOP,)),
-    "reverse": Form("reverse(a, ...)", (LOOP,), LOOP),
-    "compute_root": Form("compute_root()"),
-    "inline": Form("inline()"),
-    "compute_at": Form("compute_at(C.jo)", (SITE,)),
-    "compute_with": Form(
-        "compute_with(C.jo)", (SITE,), options={"merge": Slot("word", tuple(merge.value for merge in Merge))}
+    "split": Form(Effect.LOOPS, "split(i, 8, 4) -> i0, i1, i2", (LOOP, FACTOR), FACTOR, results=_split_names),
+    "tile": Form(
+        Effect.LOOPS, "tile(i, j, 64, 64) -> io, jo, ii, ji", (LOOP, LOOP, FACTOR, FACTOR), results=_tile_names
     ),
-    "roll": Form("roll(O.jo)", (SITE,)),
-    "scan": Form("scan(j)", (LOOP,)),
-    "scatter": Form("scatter(b, ...)", (LOOP,), LOOP),
-    "balance": Form("balance(p, 64, ...)", (LOOP, FACTOR), FACTOR),
-    "phases": Form("phases(r, ...)", (LOOP,), LOOP),
-    "store_root": Form("store_root()"),
-    "store_at": Form("store_at(C.yo)", (SITE,)),
+    "fuse": Form(Effect.LOOPS, "fuse(i, j) -> ij", (LOOP, LOOP), results=lambda args: ["".join(args)]),
+    "reorder": Form(Effect.LOOPS, "reorder(a, b, ...)", (LOOP,), LOOP),
+    "bind": Form(Effect.LOOPS, "bind(a, b, to=thread)", (LOOP,), LOOP, {"to": LEVEL}, required=("to",)),
+    "unroll": Form(Effect.LOOPS, "unroll(a, ...)", (LOOP,), LOOP),
+    "vectorize": Form(Effect.LOOPS, "vectorize(a)", (LOOP,)),
+    "reverse": Form(Effect.LOOPS, "reverse(a, ...)", (LOOP,), LOOP),
+    "compute_root": Form(Effect.PLACEMENT, "compute_root()"),
+    "inline": Form(Effect.PLACEMENT, "inline()"),
+    "compute_at": Form(Effect.PLACEMENT, "compute_at(C.jo)", (SITE,)),
+    "compute_with": Form(
+        Effect.PLACEMENT,
+        "compute_with(C.jo)",
+        (SITE,),
+        options={"merge": Slot("word", tuple(merge.value for merge in Merge))},
+    ),
+    "roll": Form(Effect.PLACEMENT, "roll(O.jo)", (SITE,)),
+    "scan": Form(Effect.LINEAR_FORM, "scan(j)", (LOOP,)),
+    "scatter": Form(Effect.LINEAR_FORM, "scatter(b, ...)", (LOOP,), LOOP),
+    "balance": Form(Effect.RESTRUCTURING, "balance(p, 64, ...)", (LOOP, FACTOR), FACTOR, repeats=True),
+    "phases": Form(Effect.RESTRUCTURING, "phases(r, ...)", (LOOP,), LOOP, repeats=True),
+    "store_root": Form(Effect.STORAGE, "store_root()"),
+    "store_at": Form(Effect.STORAGE, "store_at(C.yo)", (SITE,)),
     "cache": Form(
+        Effect.TENSOR,
         "cache(shared, at=C.ko, depth=2, via=load)",
         (Slot("word", ("shared", "register")),),
         options={
@@ -93,31 +129,45 @@ FORMS = {
             "multicast": Slot("word", ("false", "true")),
         },
         required=("at",),
+        repeats=True,
     ),
     "repack": Form(
-        "repack(1, pieces=3)", (Slot("number", (0, 1, 2, 3, 4), least=0),), options={"pieces": Slot("number", (1, 3))}
+        Effect.TENSOR,
+        "repack(1, pieces=3)",
+        (Slot("number", (0, 1, 2, 3, 4), least=0),),
+        options={"pieces": Slot("number", (1, 3))},
     ),
-    "tensorize": Form("tensorize(wgmma)", (Slot("word", tuple(UNITS)),)),
-    "lag": Form("lag(1)", (Slot("number", (0, 1), least=0),)),
-    "threads": Form("threads(256)", (Slot("number", (32, 64, 128, 256, 512, 1024)),)),
-    "occupancy": Form("occupancy(2)", (Slot("number", (1, 2, 3, 4)),)),
-    "persistent": Form("persistent()"),
-    "group": Form("group(io, 8)", (LOOP, Slot("number", (1, 2, 4, 8, 16)))),
+    "tensorize": Form(Effect.MATMUL, "tensorize(wgmma)", (Slot("word", tuple(UNITS)),)),
+    "lag": Form(Effect.MATMUL, "lag(1)", (Slot("number", (0, 1), least=0),)),
+    "threads": Form(Effect.KERNEL, "threads(256)", (Slot("number", (32, 64, 128, 256, 512, 1024)),)),
+    "occupancy": Form(Effect.KERNEL, "occupancy(2)", (Slot("number", (1, 2, 3, 4)),)),
+    "persistent": Form(Effect.KERNEL, "persistent()"),
+    "group": Form(Effect.KERNEL, "group(io, 8)", (LOOP, Slot("number", (1, 2, 4, 8, 16)))),
     "roles": Form(
+        Effect.KERNEL,
         "roles(loaders=1, turns=true)",
         options={"loaders": Slot("number", (0, 1), least=0), "turns": Slot("word", ("false", "true"))},
         required=("loaders",),
     ),
-    "as_written": Form("as_written()"),
-    "when": Form("when(T=bf16, aligned=16)"),
+    "as_written": Form(Effect.SCHEDULE, "as_written()"),
+    "when": Form(Effect.SCHEDULE, "when(T=bf16, aligned=16)"),
 }
-WHOLE_SCHEDULE = ("as_written", "when")
-PLACEMENTS = ("compute_root", "inline", "compute_at", "compute_with", "roll")
-RESTRUCTURING = ("balance", "phases")  # they make stages, wherever they stand
-LINEAR_FORMS = ("scan", "scatter")  # they change which loops a stage starts with, wherever they stand
-ATTACHING = ("compute_at", "compute_with", "roll", "store_at", "cache")  # those that name a site
-OF_A_TENSOR = ("cache", "repack")  # those that an input takes too
-OF_A_KERNEL = ("threads", "occupancy", "persistent", "group", "roles")
+
+
+def _with(effect: Effect) -> tuple[str, ...]:
+    return tuple(name for name, form in FORMS.items() if form.effect == effect)
+
+
+WHOLE_SCHEDULE, OF_A_KERNEL, OF_A_TENSOR = _with(Effect.SCHEDULE), _with(Effect.KERNEL), _with(Effect.TENSOR)
+PLACEMENTS, RESTRUCTURING, LINEAR_FORMS = (
+    _with(Effect.PLACEMENT),
+    _with(Effect.RESTRUCTURING),
+    _with(Effect.LINEAR_FORM),
+)
+#: Those that name a site.
+ATTACHING = tuple(name for name, form in FORMS.items() if SITE in (*form.args, *form.options.values()))
+#: Those that only a reduction takes.
+OF_A_REDUCTION = ("roll", *LINEAR_FORMS, *_with(Effect.MATMUL))
 
 _SYNTAX: dict[str, tuple[tuple[type, ...], str]] = {  # what may stand in a slot, and what to say if something else does
     "loop": ((Word,), "the name of a loop belongs here"),
@@ -137,8 +187,14 @@ def slots(directive: Directive) -> Iterator[tuple[str, Slot, Value]]:
         yield key.text, form.options[key.text], value
 
 
-def result_count(directive: Directive) -> int:
-    return {"split": len(directive.args), "tile": 4, "fuse": 1}.get(directive.name, 0)
+def default_results(directive: Directive) -> Sequence[str]:
+    """Names for the loops that a directive makes, if it has the right number of arguments."""
+    return FORMS[directive.name].results([arg.text if isinstance(arg, Word) else "" for arg in directive.args])
+
+
+def may_repeat(directive: Directive) -> bool:
+    form = FORMS[directive.name]
+    return form.repeats or form.effect == Effect.LOOPS
 
 
 def check_form(directive: Directive) -> None:
@@ -162,8 +218,8 @@ def _check_counts(directive: Directive, form: Form, usage: str) -> None:
     if given < len(form.args) or (given > len(form.args) and not form.more):
         wanted = f"{'at least ' if form.more else ''}{count(len(form.args), 'argument', 'arguments')}"
         raise ScheduleError(f"{name} takes {wanted}, not {given}", directive.span, usage)
-    if named and named != result_count(directive):
-        made = count(result_count(directive), "loop", "loops")
+    if named and named != len(default_results(directive)):
+        made = count(len(default_results(directive)), "loop", "loops")
         raise ScheduleError(f"this {name} makes {made}, but {named} are named", directive.span, usage)
 
 

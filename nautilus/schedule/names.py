@@ -1,4 +1,4 @@
-"""Names in a schedule: each subject exists, new loops are named, and a lifted reduction is found through its host."""
+"""Names in a schedule: each subject exists, new loops are named, and a lifted reduction is found through its parent."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
-from nautilus.schedule.directives import LINEAR_FORMS, LOOP, OF_A_TENSOR, RESTRUCTURING, slots
-from nautilus.schedule.schedule import subject, word
+from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, default_results, slots
+from nautilus.schedule.schedule import subject
 
 
 def fresh(wanted: str, taken: Collection[str]) -> str:
@@ -15,6 +15,8 @@ def fresh(wanted: str, taken: Collection[str]) -> str:
 
 
 class _Resolver:
+    """Finds the stage that each directive means. A reduction inside a statement is a stage, with a parent."""
+
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self.stages = {stage.name: stage for stage in algorithm.stages}
@@ -40,49 +42,36 @@ class _Resolver:
         hint = suggest(name.text, [*self.stages, *inputs])
         raise ScheduleError(f"{self.algorithm.name} has no stage or input {name.text}", name.span, hint)
 
-    def lifted(self, host: str) -> list[str]:
-        return [stage.name for stage in self.stages.values() if stage.host == host]
+    def lifted(self, parent: str) -> list[str]:
+        return [stage.name for stage in self.stages.values() if stage.host == parent]
 
-    def owner(self, host: str, loop: Word) -> str:
-        """The stage that a loop's name means: the host itself if it has one, else the one reduction in it that does."""
-        owners = [] if loop.text in self.loops[host] else [s for s in self.lifted(host) if loop.text in self.loops[s]]
+    def owner(self, parent: str, loop: Word) -> str:
+        """The stage that a loop's name means: the parent if it has one, else the one reduction in it that does."""
+        owners = (
+            [] if loop.text in self.loops[parent] else [s for s in self.lifted(parent) if loop.text in self.loops[s]]
+        )
         if len(owners) > 1:
-            message = f"{loop.text} is a loop of more than one reduction in {host}"
+            message = f"{loop.text} is a loop of more than one reduction in {parent}"
             raise ScheduleError(message, loop.span, f"name one: {', '.join(owners)}")
-        return owners[0] if owners else host
+        return owners[0] if owners else parent
 
     def retarget(self, directive: Directive) -> Directive:
-        host = subject(directive)
+        parent = subject(directive)
         loops = [value for _, slot, value in slots(directive) if slot is LOOP and isinstance(value, Word)]
-        stage = next((owner for loop in loops if (owner := self.owner(host, loop)) != host), host)
-        if (
-            directive.name in ("tensorize", "lag", "roll", *LINEAR_FORMS)
-            and not self.stages[host].reduction
-            and len(self.lifted(host)) == 1
-        ):
-            (stage,) = self.lifted(host)
+        stage = next((owner for loop in loops if (owner := self.owner(parent, loop)) != parent), parent)
+        if directive.name in OF_A_REDUCTION and not self.stages[parent].reduction and len(self.lifted(parent)) == 1:
+            (stage,) = self.lifted(parent)
         for loop in loops:
-            if loop.text in self.loops[host] and loop.text not in self.loops[stage]:
-                message = f"{loop.text} is a loop of {host}, but the others here are loops of {stage}"
+            if loop.text in self.loops[parent] and loop.text not in self.loops[stage]:
+                message = f"{loop.text} is a loop of {parent}, but the others here are loops of {stage}"
                 raise ScheduleError(
-                    message, loop.span, f"schedule {host} and {stage} apart, and join them by compute_at"
+                    message, loop.span, f"schedule {parent} and {stage} apart, and join them by compute_at"
                 )
         return replace(directive, subjects=(replace(directive.subjects[0], text=stage),))
 
     def name_results(self, directive: Directive) -> Directive:
-        taken, args = self.loops[subject(directive)], directive.args
-        match directive.name:
-            case _ if directive.results:
-                wanted = []
-            case "split":
-                wanted = [word(args[0]) + str(end) for end in ("oi" if len(args) == 2 else range(len(args)))]
-            case "tile":
-                wanted = [word(arg) + end for end in "oi" for arg in args[:2]]
-            case "fuse":
-                wanted = [word(args[0]) + word(args[1])]
-            case _:
-                wanted = []
-        for name in wanted:
+        taken = self.loops[subject(directive)]
+        for name in () if directive.results else default_results(directive):
             directive = replace(directive, results=(*directive.results, Word(fresh(name, taken), directive.span)))
             taken.add(directive.results[-1].text)
         taken.update(result.text for result in directive.results)

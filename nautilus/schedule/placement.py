@@ -49,7 +49,7 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
     """
     found: dict[str, Directive] = {}
     outputs, stages = {tensor.name for tensor in algorithm.outputs}, {s.name: s for s in algorithm.stages}
-    on_host = launch_sites(directives)
+    around_launches = launch_sites(directives)
     for directive in (directive for directive in directives if directive.name in PLACEMENTS):
         name = subject(directive)
         if name in found:
@@ -60,7 +60,7 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
         if stages[name].reduction and directive.name == "inline":
             hint = "compute_at the innermost loop of its reader has the same effect"
             raise ScheduleError(f"{name} is a reduction, so it cannot be substituted", directive.span, hint)
-        is_kernel = directive.name == "compute_at" and site_of(directive) in on_host
+        is_kernel = directive.name == "compute_at" and site_of(directive) in around_launches
         found[name] = replace(directive, name="compute_root", args=()) if is_kernel else directive
     for directive in (directive for directive in found.values() if directive.name == "roll"):
         _check_roll(directive, stages, found)

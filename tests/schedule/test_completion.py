@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import EXAMPLES, MATMUL, assert_close, check, example, problem_of, scheduled, space_of
+from support import EXAMPLES, MATMUL, assert_close, check, completed, example, problem_of, scheduled, space_of
 
 import nautilus
 from nautilus.errors import ArgumentError, ScheduleError
@@ -337,3 +337,12 @@ def test_an_infeasible_candidate_says_how_far_over_the_limit_it_is(space):
     assert (space.estimate(deep), space.features(deep)) == (math.inf, {})
     with pytest.raises(ScheduleError, match="bytes of shared memory"):
         space.schedule(deep)
+
+
+@pytest.mark.parametrize("directive", ["compute_root()", "occupancy(2)", "persistent()"])
+def test_a_directive_that_leaves_the_loops_open_keeps_the_tile_of_a_stencil(directive):
+    def splits(directives):
+        text = completed(scheduled(example("stencils"), directives, "jacobi"), "jacobi", local_trials=0, H=2050, W=2050)
+        return re.findall(r"split\(.*?\)", text)
+
+    assert splits(f"V: {directive}") == splits("")

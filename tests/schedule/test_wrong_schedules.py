@@ -250,7 +250,8 @@ CACHES = [
 PRODUCTS = [
     row("Y: tensorize(@mma)", "Y cannot use mma: it has no reduction", SOME, COPY),
     row("C: tensorize(@wgmma)", "sm_86 does not have it", "it is on sm_90a; here there are fma", target="sm_86"),
-    row("C: tensorize(@mma)", "its terms are f32, and tensor cores take f16 and bf16", "fma", T="f32"),
+    row("C: tensorize(@mma)", "its terms are f32, and mma takes two operands of one of f16, bf16", "fma", T="f32"),
+    row("C: tensorize(@mma)", "its sum needs 64 bits", "fma", T="i32"),
     row("C: tensorize(@mma)", "it is not a sum of products", "fma", MATMUL.replace("sum", "max")),
     row(
         "C: tensorize(@mma)",

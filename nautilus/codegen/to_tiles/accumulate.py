@@ -163,7 +163,9 @@ def _flat(name: str, subscripts: Sequence[Expr], plan: Plan) -> Expr:
 class _MergeTiles(TileTable):
     """The tiles of a merge, in which an extreme has moved from its value in one part to its value over all."""
 
-    part: Expr = Var("$part")
+    def __init__(self, plan: Plan, part: Expr) -> None:
+        super().__init__(plan)
+        self.part = part  # the number of the part that is being merged
 
     def state(self, name: str, tensor: str, subscripts: Sequence[Expr]) -> Read:
         extreme, element = self.plan.members[tensor], _flat(tensor, subscripts, self.plan)
@@ -173,24 +175,24 @@ class _MergeTiles(TileTable):
 
 
 def _merge_kernel(member: Member, plan: Plan) -> TileKernel:
-    reduction, parts, tiles = member.stage.reduction, _parts(member, plan), _MergeTiles(plan)
+    """The kernel that combines a member's parts. It takes a dynamic number of them in rounds, a batch at a time."""
+    reduction, parts = member.stage.reduction, _parts(member, plan)
     assert reduction is not None
     count, known_count = parts.shape[0], as_int(parts.shape[0])
     each = _results_per_block(as_int(parts.shape[1]), known_count or _TYPICAL_PARTS, plan)
+    batch, rounds = Axis("$part", known_count or _DYNAMIC_BATCH // each), f"{parts.name}.round"
+    tiles = _MergeTiles(plan, Var(batch.name) if known_count else Var(rounds) * batch.extent + Var(batch.name))
     results = _OverResults(member, f"{member.name}.merge", each, tiles, loops=parts.name)
     axes, mask, total = results.axes, results.mask, tiles.local(member.name, "total", parts.dtype, results.axes)
-    batch, rounds = Axis("$part", known_count or _DYNAMIC_BATCH // each), f"{parts.name}.round"
-    tiles.part = Var(batch.name) if known_count else Var(rounds) * batch.extent + Var(batch.name)
     term: Expr = tiles.at(parts, [tiles.part, results.element])
     if reduction.rescale:  # a result with no terms may lie outside the region of the extreme
         inside = in_regions(reduction.rescale, regions_of(plan.problem.algorithm))
         term = Op("mul", (term, results.resolve(select(inside, reduction.rescale, Const(1, term.dtype)))), term.dtype)
-    update: Node = Reduce(total, reduction.combine, term, (*axes, batch), mask)
-    if not known_count:
-        some = Reduce(total, reduction.combine, term, (*axes, batch), all_of([mask, less(tiles.part, count)]))
-        update = SerialLoop(rounds, ceil_div(count, batch.extent), (some,))
-    body = [Map(total, reduction.start, axes), update, Sync(SyncKind.MERGE, reduction.combine, places=(total,))]
-    body += results.finish(total)
+    inside = mask if known_count else all_of([mask, less(tiles.part, count)])
+    some = Reduce(total, reduction.combine, term, (*axes, batch), inside)
+    update = some if known_count else SerialLoop(rounds, ceil_div(count, batch.extent), (some,))
+    merge = Sync(SyncKind.MERGE, reduction.combine, places=(total,))
+    body = [Map(total, reduction.start, axes), update, merge, *results.finish(total)]
     if reduction.is_running:
         body.append(Map(tiles.at(_overall(member, plan), [ZERO, results.element]), total, axes, mask))
     return results.kernel(body)

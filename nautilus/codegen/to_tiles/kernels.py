@@ -36,21 +36,21 @@ def _has_results(kernel: KernelPlan) -> bool:
 
 def _each_whole(kernels: Iterable[KernelPlan], plan: Plan) -> Iterator[TileKernel]:
     for kernel in kernels:
-        yield from (*starting_kernels(kernel, plan), *_passes(kernel, plan), *finishing_kernels(kernel, plan))
+        yield from (*starting_kernels(kernel, plan), *_launches(kernel, plan), *finishing_kernels(kernel, plan))
 
 
 def _in_loop(kernels: list[KernelPlan], loop: Loop, plan: Plan) -> Iterator[TileKernel]:
-    """The kernels of a loop around launches. The one whose loop it is accumulates over all its iterations."""
+    """Lists the kernels of a loop around launches. The one whose loop it is accumulates over all its iterations."""
     for owner in (kernel for kernel in kernels if kernel.root.name == loop.stage):
         yield from starting_kernels(owner, plan)
-        for kernel in (*_each_whole((other for other in kernels if other is not owner), plan), *_passes(owner, plan)):
+        for kernel in (*_each_whole((other for other in kernels if other is not owner), plan), *_launches(owner, plan)):
             sizes = {**kernel.sizes, loop.id: plan.ranges.intervals[loop.id]}
             yield replace(kernel, sizes=sizes, launch_loop=(loop.id, loop.extent))
         yield from finishing_kernels(owner, plan)
 
 
-def _passes(kernel: KernelPlan, plan: Plan) -> Iterator[TileKernel]:
-    """The kernel itself. Blocks that share a scan first find their own totals, in a pass with the same loops."""
+def _launches(kernel: KernelPlan, plan: Plan) -> Iterator[TileKernel]:
+    """Lists the kernel itself. If blocks share a scan, one with the same loops first finds each block's total."""
     if any(loop.level == Level.BLOCK for loop in kernel.root.scanned):
         yield _kernel(kernel, plan, only_totals=True)
     yield _kernel(kernel, plan, only_totals=False)
@@ -61,10 +61,8 @@ def _kernel(kernel: KernelPlan, plan: Plan, only_totals: bool) -> TileKernel:
     grid = [(loop.id, loop.extent) for loop in root.nest.bound_to(Level.BLOCK)]
     if kernel.config.cluster > 1:
         grid.append((kernel.rank, Const(kernel.config.cluster)))
-    body, name = (
-        MemberBuilder(root, kernel, tiles, only_totals).body(),
-        f"{root.name}.totals" if only_totals else root.name,
-    )
+    body = MemberBuilder(root, kernel, tiles, only_totals).body()
+    name = f"{root.name}.totals" if only_totals else root.name
     sizes = size_ranges(plan.problem.algorithm)
     return without_dead_steps(
         TileKernel(name, tuple(grid), tiles.tiles, body, kernel.config, sizes, span=root.stage.span)

@@ -54,7 +54,7 @@ def _merged_axes(buffer: Buffer, original: Buffer) -> list[_MergedAxis]:
     assert fast is not None
     axes = [
         _MergedAxis(*x)
-        for x in zip(buffer.shape, buffer.stored, original.view.strides, buffer.view.strides, strict=True)
+        for x in zip(buffer.shape, buffer.padded_shape, original.view.strides, buffer.view.strides, strict=True)
     ]
     runs = [_MergedAxis(ONE, ONE, ZERO, ZERO)]
     for axis in (axes[at] for at in memory_order(original) if at != fast and axes[at].extent is not ONE):

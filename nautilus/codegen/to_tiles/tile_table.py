@@ -100,7 +100,7 @@ class TileTable:
 
     def in_memory(self, buffer: Buffer, subscripts: Iterable[Expr], dtype: DType | None = None, of: str = "") -> Read:
         """An element of a buffer in global memory, which may be a workspace `of` some stage."""
-        shape = tuple(map(self.plan.ranges.simplify, buffer.stored))
+        shape = tuple(map(self.plan.ranges.simplify, buffer.padded_shape))
         tile = Tile(buffer.name, buffer.dtype, shape, MemorySpace.GLOBAL, buffer.view, tensor=of or buffer.name)
         return self.at(tile, [s - axis.lo for s, axis in zip(subscripts, buffer.axes, strict=True)], dtype)
 

@@ -30,6 +30,9 @@ class Site:
     loop: str
     span: Span | None = field(default=None, compare=False)
 
+    def __str__(self) -> str:
+        return f"{self.stage}.{self.loop}"
+
 
 @dataclass(frozen=True)
 class Hole:

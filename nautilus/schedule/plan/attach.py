@@ -21,7 +21,7 @@ from nautilus.schedule.schedule import site_of
 
 
 def attached(member: Member, accesses: Sequence[Access], plan: PartialPlan) -> Member:
-    """A stage that is on the chip, with its site, its region and its modes. `accesses` are all the reads of it."""
+    """Attaches a stage at its site, and finds its region and its modes. `accesses` are all the reads of it."""
     member = _at_its_site(member, plan)
     name, stage, site = member.name, member.stage, member.site
     assert site is not None
@@ -49,11 +49,16 @@ def _at_its_site(member: Member, plan: PartialPlan) -> Member:
     if stage.scatter:
         message = f"{member.name} is a scatter, so any block may add to any part of it"
         raise ScheduleError(message, site.span, "use compute_root()")
-    if stage.rolled_into in plan.members:  # a wrong roll is reported as such, and not for a stage that rolling made
-        roll = roll_site(stage.rolled_into, plan)
-        around_accumulator(plan.members[stage.rolled_into], roll, path_to(roll, plan.members))
+    if stage.rolled_into in plan.members:
+        _check_roll(plan.members[stage.rolled_into], plan)
     carry = Online(stage.rolled_into) if stage.rolled_into and stage.reduction else None
     return replace(member, site=site, carry=carry, is_sibling=bool(directive and directive.name == "compute_with"))
+
+
+def _check_roll(outer: Member, plan: PartialPlan) -> None:
+    """Refuses a wrong roll at once, so that the error is not about a stage that rolling made."""
+    site = roll_site(outer.name, plan)
+    around_accumulator(outer, site, path_to(site, plan.members))
 
 
 def _checked_path(member: Member, site: Site, accesses: Sequence[Access], plan: PartialPlan) -> Path:
@@ -77,17 +82,15 @@ def _checked_path(member: Member, site: Site, accesses: Sequence[Access], plan: 
 def _refusal(member: Member, reason: str, hint: str) -> ScheduleError:
     site = member.site
     assert site is not None
-    return ScheduleError(f"{member.name} cannot be computed at {site.stage}.{site.loop}: {reason}", site.span, hint)
+    return ScheduleError(f"{member.name} cannot be computed at {site}: {reason}", site.span, hint)
 
 
 def _check_readers_of_online(member: Member, path: Path, accesses: Sequence[Access], plan: PartialPlan) -> None:
     """Refuses a reader that would not find the finished result on the chip."""
     assert member.site is not None
     outer = plan.members[member.site.stage]
-    outside, around = (
-        path_to(outer.site, plan.members) if outer.site else (),
-        around_accumulator(outer, member.site, path),
-    )
+    outside = path_to(outer.site, plan.members) if outer.site else ()
+    around = around_accumulator(outer, member.site, path)
     repeats = [loop for loop in around if not loop.is_bound and loop.size != 1]
     for access in accesses:
         reader = plan.members[access.reader]
@@ -96,23 +99,25 @@ def _check_readers_of_online(member: Member, path: Path, accesses: Sequence[Acce
         if reader.is_sibling and len(path) > len(around) and path[len(around)] in access.path:
             reason = f"{reader.name} reads it inside {path[len(around)].id}, where it is not finished"
             raise _refusal(member, reason, "compute_at a loop outside the reduction takes two passes")
-        is_near = plan.root_of(reader.name) == plan.root_of(outer.name) and not isinstance(outer.write, Accumulated)
-        if not (is_near and access.is_inside(outside, ()) and all(loop in access.path for loop in repeats)):
+        is_on_chip = plan.root_of(reader.name) == plan.root_of(outer.name) and not isinstance(outer.write, Accumulated)
+        is_in_same_iteration = access.is_inside(outside, ()) and all(loop in access.path for loop in repeats)
+        if not (is_on_chip and is_in_same_iteration):
             hint = "add store_root(), for a reader in a later kernel; or use compute_root()"
             raise _refusal(member, f"{reader.name} also reads it, outside the loops around {outer.name}", hint)
 
 
 def _namesakes(stage: Computation, outer: Member, with_terms: bool) -> tuple[Expr, ...]:
     """Subscripts for a stage that nothing in the kernel reads: the indices of the same name and range, or any value."""
-    anywhere, theirs = Read(stage.name, (), I64), outer.stage.indices if with_terms else outer.stage.axes
-    return tuple(outer.indices[axis.name] if axis in theirs else anywhere for axis in stage.axes)
+    theirs = outer.stage.indices if with_terms else outer.stage.axes
+    from_data = Read(stage.name, (), I64)  # which may be any value
+    return tuple(outer.indices[axis.name] if axis in theirs else from_data for axis in stage.axes)
 
 
 def check_attached(member: Member, outer: Member, rank: str, directives: Sequence[Directive]) -> None:
     """Refuses, for a member that has a site, what belongs to a whole kernel."""
     site, nest = member.site, member.nest
     assert site is not None
-    where = f"{member.name} is computed at {site.stage}.{site.loop}"
+    where = f"{member.name} is computed at {site}"
     grid = filter(None, (nest.launch_loop, *nest.bound_to(Level.BLOCK)))
     for span in (*(d.span for d in directives if d.name in OF_A_KERNEL), *(loop.span for loop in grid)):
         hint = "blocks, and directives for a whole kernel, belong to its root"

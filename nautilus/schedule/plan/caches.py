@@ -56,7 +56,7 @@ def _served_by(directive: Directive, accesses: list[Access], plan: PartialPlan) 
     if space_of(directive) == MemorySpace.REGISTER:  # registers have no addresses, so gathers stay in memory
         groups = [group for group in groups if not any(access.is_gather for access in group)] or groups
     if not groups:
-        message = f"this cache serves no read of {tensor} inside {site.stage}.{site.loop}"
+        message = f"this cache serves no read of {tensor} inside {site}"
         raise ScheduleError(message, site.span, _where_read(tensor, plan))
     for group in groups:
         cache = new_cache(directive, group[0], plan.region(tensor, group, scope), private, plan)

@@ -36,7 +36,7 @@ def widest_access(buffer: Buffer, region: Sequence[Footprint]) -> int:
         return size
     *outer, (_, run) = region[axis].digits
     start = simplify(region[axis].base - buffer.axes[axis].lo)
-    counts = [run, divisor_of(start), divisor_of(buffer.stored[axis]), *(stride for stride, _ in outer)]
+    counts = [run, divisor_of(start), divisor_of(buffer.padded_shape[axis]), *(stride for stride, _ in outer)]
     return max(size, math.gcd(row_alignment(buffer), *(count * size for count in counts)))
 
 
@@ -68,9 +68,9 @@ def tma_obstacle(buffer: Buffer, region: Sequence[Footprint] = (), writes: bool 
         return f"its rows are aligned to {row_alignment(buffer)} bytes, and TMA needs {VECTOR_BYTES}"
     if not all(_suits_tma(stride, buffer.dtype.bytes) for stride in buffer.view.strides):
         return "it has a stride that is 0, negative or too large"
-    if (longest := max(as_int(extent) or 0 for extent in buffer.stored)) > LONGEST_AXIS_IN_32_BITS:
+    if (longest := max(as_int(extent) or 0 for extent in buffer.padded_shape)) > LONGEST_AXIS_IN_32_BITS:
         return f"it has an axis of {longest} elements, and coordinates have 32 bits"
-    if writes and divisor_of(buffer.stored[axis]) * buffer.dtype.bytes % VECTOR_BYTES:
+    if writes and divisor_of(buffer.padded_shape[axis]) * buffer.dtype.bytes % VECTOR_BYTES:
         return f"its rows are not a multiple of {VECTOR_BYTES} bytes long, and a store would run past their ends"
     return _box_obstacle(buffer, region, axis, writes) if region else None
 

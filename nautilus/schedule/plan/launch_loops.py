@@ -37,7 +37,7 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
     stage, site = plan.stages[name], site_of(directive)
 
     def refuse(reason: str) -> ScheduleError:
-        message = f"{name} cannot be computed at {site.stage}.{site.loop}: {reason}"
+        message = f"{name} cannot be computed at {site}: {reason}"
         return ScheduleError(message, site.span, "use compute_root()")
 
     loop = plan.launch_loops.get(site.stage)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from nautilus.errors import ScheduleError, Span, suggest
+from nautilus.errors import CompilerBug, ScheduleError, Span, suggest
 from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Var, as_int, less, substitute
 from nautilus.lang.ir.limits import MAX_LOOPS
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Value, Word
-from nautilus.schedule.directives import AXES, FACTOR, Level, check_number
+from nautilus.schedule.directives import AXES, FACTOR, FORMS, Effect, Level, check_number
 from nautilus.schedule.schedule import integer, option, word
 
 LONGEST_TILE = 1 << 20  # along a dynamic extent; a longer region is one that follows the extent
@@ -171,6 +171,8 @@ class Nest:
             case "reverse":
                 flips = {loop.id: loop.extent - 1 - loop.var for loop in self._distinct(args)}
                 return self._substitute(flips)
+        if FORMS[directive.name].effect == Effect.LOOPS:
+            raise CompilerBug(f"Nest.apply has no case for {directive.name}")
         return self
 
     def _distinct(self, names: Sequence[Value]) -> list[Loop]:

@@ -27,7 +27,7 @@ def around_accumulator(reduction: Member, site: Site, path: Path) -> Path:
     """The loops that stand around the accumulators of a roll. Refuses a site that cannot roll."""
     chunk_to_chunk = [loop for loop in reduction.nest.loops if loop.reduces and not loop.is_bound]
     start = next((at for at, loop in enumerate(path) if loop in chunk_to_chunk), len(path))
-    where = f"cannot roll at {site.stage}.{site.loop}"
+    where = f"cannot roll at {site}"
     for loop in (*path[start:], path[-1]):
         walks_results = not loop.reduces and not loop.is_bound
         if walks_results or (loop is path[-1] and loop.is_bound):

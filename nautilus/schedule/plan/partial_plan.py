@@ -9,7 +9,7 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import ZERO, Read, substitute
 from nautilus.lang.syntax.schedule_ast import Directive, Site
-from nautilus.schedule.directives import RESTRUCTURING
+from nautilus.schedule.directives import RESTRUCTURING, may_repeat
 from nautilus.schedule.placement import JointError, Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.footprints import Footprint
@@ -21,11 +21,9 @@ from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ran
 from nautilus.schedule.rewrite.order import computations
 from nautilus.schedule.schedule import subject
 
-_REPEATABLE = ("split", "tile", "fuse", "reorder", "bind", "unroll", "vectorize", "reverse", "cache", *RESTRUCTURING)
-
 
 class PartialPlan:
-    """Consumers become members before their producers, so `members` has the stages that are planned so far."""
+    """A plan that is being made. Consumers come first, and `members` has the stages that are planned so far."""
 
     def __init__(self, problem: Problem, directives: Sequence[Directive], placement: Placement) -> None:
         algorithm = problem.algorithm
@@ -58,7 +56,7 @@ class PartialPlan:
         if name in self.placement.inlined and directive.name not in ("inline", *RESTRUCTURING):
             message = f"{name} is inlined, so {directive.name} has nothing to apply to"
             raise ScheduleError(message, directive.span, "remove one of the two")
-        if directive.name not in _REPEATABLE and self.find(name, directive.name):
+        if not may_repeat(directive) and self.find(name, directive.name):
             raise ScheduleError(f"{name} already has {directive.name}", directive.span)
         self.directives[name].append(directive)
 

@@ -227,7 +227,7 @@ class Buffer:
     pieces: int = 1  # so many arrays like this one add up to the tensor
 
     @property
-    def stored(self) -> tuple[Expr, ...]:
+    def padded_shape(self) -> tuple[Expr, ...]:
         """Its shape in memory."""
         return self.padded or self.shape
 
@@ -251,6 +251,8 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class KernelPlan:
+    """One kernel: its members, and how it is launched."""
+
     members: tuple[Member, ...]  # producers first, and the root last
     config: LaunchConfig
     launch_loop: Loop | None = None  # on the host, around its launch
@@ -271,6 +273,8 @@ class KernelPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """A schedule once it is applied: the kernels, and where each tensor is kept."""
+
     problem: Problem
     kernels: Mapping[str, KernelPlan]  # by root, in the order of their launches
     members: Mapping[str, Member]  # of all kernels, producers first

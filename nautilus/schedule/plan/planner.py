@@ -55,7 +55,7 @@ class Planner(PartialPlan):
                 self._repack(directive)
 
     def add(self, directive: Directive) -> None:
-        """Takes one more directive. Only `lag`, caches and those for a whole kernel may be for a closed stage."""
+        """Adds a directive. Once a stage is closed, it takes only `lag`, caches and directives for its kernel."""
         name = subject(directive)
         self._record(directive)
         if directive.name == "repack":
@@ -88,8 +88,8 @@ class Planner(PartialPlan):
             member = replace(member, carry=slide(member, directive, self.members))
         nest = self._first_nest(member)
         for directive in self.directives[name]:
-            nest = nest.apply(directive, self.constants)
-            if directive.name == "reorder" and member.site is None:  # else its indices start outside it
+            orders, nest = nest.orders, nest.apply(directive, self.constants)
+            if len(nest.orders) > len(orders) and member.site is None:  # else its indices start outside it
                 check_reorder(stage, nest, directive)
         return replace(member, nest=nest)
 

@@ -65,7 +65,7 @@ class Scope:
             touched = [access_range(access.subscripts[at], self.fixed, self.ranges) for access in accesses]
             part = footprint(touched, axis, shape[at] if clamped else None)
             if part is None or (part.extent > LONGEST_TILE and as_int(extent_of(axis)) is None):
-                message = f"the part of {tensor} needed at {self.site.stage}.{self.site.loop} has no fixed size"
+                message = f"the part of {tensor} needed at {self.site} has no fixed size"
                 hint = "split the loop whose extent is known only at run time, and use its outer part or a loop inside"
                 raise ScheduleError(message, self.site.span, hint)
             parts.append(part)
@@ -104,7 +104,7 @@ def check_site(member: Member, site: Site, accesses: Sequence[Access], members: 
             return legal[: at + 1]
     options = ["compute_root()"] if member.stage.reduction else ["compute_root()", "inline()"]
     options += [f"compute_at({loop.id})" for loop in legal]
-    message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: {_why_not(site, accesses, members)}"
+    message = f"{member.name} cannot be computed at {site}: {_why_not(site, accesses, members)}"
     raise ScheduleError(message, site.span, f"legal here: {', '.join(options)}")
 
 

@@ -29,7 +29,7 @@ def slide(member: Member, directive: Directive, members: Mapping[str, Member]) -
     if outer is None:
         if site.stage in members:
             members[site.stage].nest.loop(site.loop, site.span)
-        message = f"{name} cannot be stored at {site.stage}.{site.loop}: it is computed outside that loop"
+        message = f"{name} cannot be stored at {site}: it is computed outside that loop"
         raise ScheduleError(message, site.span, f"legal here: {', '.join(f'store_at({loop.id})' for loop in path)}")
     for loop in reversed([loop for loop in path[outer + 1 :] if not loop.is_bound]):
         if any(loop.id in part.base.free for part in member.region):

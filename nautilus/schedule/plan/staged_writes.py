@@ -30,7 +30,7 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
         raise ScheduleError(message, site.span, f"use a loop outside {loop.name}")
     if member.stage.scatter and (space_of(directive) != MemorySpace.SHARED or len(directive.options) > 1):
         message = f"the totals of {name} can be kept only in plain shared memory"
-        raise ScheduleError(message, directive.span, f"write cache(shared, at={site.stage}.{site.loop})")
+        raise ScheduleError(message, directive.span, f"write cache(shared, at={site})")
     private = tuple(loop for loop in private if not loop.reduces)
     cache = new_cache(directive, plan.write_of(name), plan.written_region(name, site, private), private, plan)
     check_options(cache, True, plan)

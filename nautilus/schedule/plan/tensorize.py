@@ -6,8 +6,9 @@ from functools import lru_cache
 from itertools import permutations
 
 from nautilus.errors import LimitError, ScheduleError
-from nautilus.instructions import UNITS, MatmulUnit
+from nautilus.instructions import MMA_INSTRUCTIONS, UNITS, MatmulUnit
 from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.dtypes import F32, I64
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, conjuncts, nodes, reads, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.loop_nest import Loop, size_of
@@ -18,10 +19,6 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import Computation, Stages, extent_of, factors, product_of
 from nautilus.schedule.schedule import integer, subject, word
 from nautilus.targets import TARGETS
-
-_OTHER_TYPES = (
-    'tensorize(fma) serves any type; they also take two i8, u8 or fp8 operands, and f32 with math "split" or "tf32"'
-)
 
 Varies = Callable[[Expr], bool]  # whether an expression varies along the rows, or along the columns
 
@@ -76,7 +73,8 @@ def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Exp
 
     parts = factors(term, by_both)  # a product on one side stays whole, for its order may be what keeps it in range
     if reduction is None or reduction.combine != "add" or len(parts) == 1:
-        return "it is not a sum of products"
+        is_widened = reduction is not None and reduction.combine == "add" and dtype == I64
+        return "its sum needs 64 bits, which tensor cores lack" if is_widened else "it is not a sum of products"
     if any(map(by_both, conjuncts(reduction.where))):
         return "its bounds or its condition vary with both the row and the column"
     left, right = _sorted_into_sides(parts, by_row, by_column)
@@ -175,7 +173,14 @@ class _Tensorizer:
         dtype = self.stage.value.dtype
         possible = formats(self.unit, *sides, dtype, self.problem, self.stages)
         if not possible:
-            raise self._refusal(f"its terms are {dtype}, and tensor cores take f16 and bf16", _OTHER_TYPES)
+            rows = (
+                row for row in MMA_INSTRUCTIONS if self.problem.target.instruction_for(self.unit, row.operand) == row
+            )
+            types = ", ".join("tf32" if row.operand == F32 else row.operand.name for row in rows)
+            hint = 'tensorize(fma) serves any type; f32 goes to tensor cores with math "split" or "tf32"'
+            raise self._refusal(
+                f"its terms are {dtype}, and {self.unit.name} takes two operands of one of {types}", hint
+            )
         form = next((x for x in possible if (inner.size or 1) % x.instruction.terms == 0), possible[-1])
         steps = (self.unit.rows, form.instruction.columns, form.instruction.terms)
         for loop, step, role in zip((row, column, inner), steps, ("row", "column", "reduction"), strict=True):

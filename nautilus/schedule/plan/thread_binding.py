@@ -73,7 +73,15 @@ class _Configuration:
             hint = "ask for fewer threads" if "threads" in self.given else "bind smaller loops"
             raise LimitError(message, span, hint, total, limit)
         occupancy, is_persistent = self._occupancy(total), "persistent" in self.given
-        return LaunchConfig(threads, occupancy, is_persistent, self._group(), loaders, turns, self._cluster())
+        return LaunchConfig(
+            threads=threads,
+            occupancy=occupancy,
+            persistent=is_persistent,
+            group=self._group(),
+            loaders=loaders,
+            turns=turns,
+            cluster=self._cluster(),
+        )
 
     def _number(self, value: Value | None, slot: Slot = FACTOR) -> int:
         assert value is not None

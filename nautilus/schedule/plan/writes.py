@@ -1,4 +1,8 @@
-"""How a member's results reach global memory: stored by one owner, or accumulated from parts."""
+"""Decides how a member's results reach global memory: stored by one owner, or accumulated from parts.
+
+A loop around a member is *spare* if it does not move the member's region. Its iterations then have the same results,
+and only the first, their *owner*, writes them. A loop that gives each iteration other terms makes *parts* instead.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -28,27 +32,37 @@ def root_write(root: Member) -> Stored | Accumulated:
 
 
 def with_write(member: Member, around: Path, scope: Scope, plan: PartialPlan) -> Member:
-    """A member that has a site, with what it writes. Its tile is finished within the loops `around`."""
-    site = scope.site
-    outer, root = plan.members[site.stage], plan.root_of(site.stage)
-    shared = outer.write if member.is_online and isinstance(outer.write, Accumulated) else None
-    if shared:  # it has only the terms that the reduction around it has
-        plan.exports.setdefault(member.name, plan.workspace(member.name))
+    """Decides how a member that has a site is written, if at all. Its tile is finished within the loops `around`."""
+    outer = plan.members[scope.site.stage]
+    if member.is_online and isinstance(outer.write, Accumulated):
+        return _accumulated_with(member, outer, outer.write, around, plan)
     if member.name not in plan.exports:
         return member
+    spare = _without_results(member, _loops_around(member, around, plan), plan.ranges)
+    return _sibling_write(member, spare, scope, plan) if member.is_sibling else _stored(member, spare)
+
+
+def _accumulated_with(member: Member, outer: Member, write: Accumulated, around: Path, plan: PartialPlan) -> Member:
+    """Gives a workspace to an online reduction inside an accumulated one, for it too sees only a part of its terms."""
+    plan.exports.setdefault(member.name, plan.workspace(member.name))
+    loops = [
+        x for x in _loops_around(member, around, plan) if x not in write.parts and not (x.is_in_grid and x.reduces)
+    ]
+    spare = _without_results(member, loops, plan.ranges)
+    _check_merged_by_parts(outer, plan)
+    return replace(member, write=replace(write, owner=_all_zero(spare)))
+
+
+def _loops_around(member: Member, around: Path, plan: PartialPlan) -> list[Loop]:
+    """The loops for whose every iteration a member that is written is computed anew."""
+    assert member.site is not None
+    root = plan.root_of(member.site.stage)
     if root in plan.launch_loops and not plan.members[root].nest.launch_loop:
         message = f"{member.name} cannot be stored by the kernel of {root}, which is computed in a loop around launches"
-        raise ScheduleError(message, site.span, "use compute_root()")
-    grid = [loop for loop in loops_of(site.stage, plan.members) if loop.is_in_grid]
-    loops = [*filter(None, [plan.launch_loops.get(root)]), *grid, *member.private]
-    loops += [loop for loop in around if not loop.is_bound]
-    if shared:
-        loops = [loop for loop in loops if loop not in shared.parts and not (loop.is_in_grid and loop.reduces)]
-    spare = _without_results(member, [loop for loop in loops if loop.size != 1], plan.ranges)
-    if shared:
-        _check_merged_by_parts(outer, plan)
-        return replace(member, write=replace(shared, owner=_all_zero(spare)))
-    return _sibling_write(member, spare, scope, plan) if member.is_sibling else _stored(member, spare)
+        raise ScheduleError(message, member.site.span, "use compute_root()")
+    grid = [loop for loop in loops_of(member.site.stage, plan.members) if loop.is_in_grid]
+    serial = [loop for loop in around if not loop.is_bound]
+    return [loop for loop in (plan.launch_loops.get(root), *grid, *member.private, *serial) if loop and loop.size != 1]
 
 
 def _stored(member: Member, spare: Iterable[Loop]) -> Member:
@@ -66,10 +80,8 @@ def _without_results(member: Member, loops: Sequence[Loop], ranges: Ranges) -> l
     for axis, part in zip(member.stage.axes, member.region, strict=True):
         moving = _tiling_loops(axis, part, spare, ranges)
         if moving is None:
-            where = f"{member.site.stage}.{member.site.loop}"
-            message = (
-                f"all of {member.name} must be stored, but its parts at {where} overlap or leave gaps along {axis.name}"
-            )
+            reason = f"its parts at {member.site} overlap or leave gaps along {axis.name}"
+            message = f"all of {member.name} must be stored, but {reason}"
             raise ScheduleError(message, member.site.span, "use a loop further out, or compute_root()")
         spare = [loop for loop in spare if loop.var not in {other.var for other in moving}]
     return spare
@@ -103,7 +115,7 @@ def _count_through(digits: Iterable[tuple[int, int | None, Expr | None]], length
 
 
 def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: PartialPlan) -> Member:
-    """Has a reduction by compute_with take only the terms at hand, if it is inside a reduction or has a merge."""
+    """Decides how a stage by compute_with is written: stored, or accumulated if it sees only some of its terms."""
     site, directive = scope.site, plan.find(member.name, "compute_with")
     merge = option(directive, "merge") if directive else None
     if merge and member.stage.reduction is None:
@@ -112,7 +124,7 @@ def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: Partia
     terms, parts = _terms_at_hand(member, spare, scope, plan) if merge or is_inside else ({}, [])
     spare = [loop for loop in spare if loop not in parts]
     if any(loop.reduces and not loop.is_bound for loop in spare):
-        message = f"{member.name} cannot be computed at {site.stage}.{site.loop}: that is inside a reduction"
+        message = f"{member.name} cannot be computed at {site}: that is inside a reduction"
         hint = "use a loop further out, or give it an index with the name and the range of that reduction's"
         raise ScheduleError(message, site.span, hint)
     if not parts:
@@ -123,7 +135,7 @@ def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: Partia
 def _terms_at_hand(
     member: Member, spare: Sequence[Loop], scope: Scope, plan: PartialPlan
 ) -> tuple[dict[str, Footprint], list[Loop]]:
-    """The part of each reduction index that one iteration has of its namesake, and the loops that share those out."""
+    """The range that one iteration covers of each reduction index that the outer stage has too, and what moves it."""
     stage, outer = member.stage, plan.members[scope.site.stage]
     terms, parts = {}, list[Loop]()
     for index in (index for index in stage.indices[len(stage.axes) :] if index in outer.stage.indices):

@@ -96,6 +96,11 @@ class Computation:
         return self.linear_form if isinstance(self.linear_form, Scatter) else None
 
     @property
+    def has_moving_bounds(self) -> bool:
+        """Whether the range of its reduction depends on another of its indices."""
+        return self.reduction is not None and any(self.reduction.needs.values())
+
+    @property
     def reducer(self) -> Accumulation | LinearForm | None:
         """How it combines terms, if it has any."""
         return self.reduction or self.linear_form

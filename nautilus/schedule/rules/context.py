@@ -26,6 +26,7 @@ THREADS = 256  # of a block, where nothing asks for another number: two warps fo
 HELD_PER_THREAD = 32  # elements of a row that a thread keeps in registers, which leaves it room for its other values
 ENOUGH_WAVES = 2  # of blocks, so that one can load while another computes
 _LONGEST_COUNTED = 1 << 30  # terms along one index; a loop that may be longer has bounds from data
+_LEAVE_LOOPS_OPEN = ("compute_root", "balance", "occupancy", "persistent")
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,10 @@ class Context:
     def points(self, stage: str, indices: Iterable[str]) -> int:
         """The product of the lengths of some indices of a stage."""
         return math.prod(self.extent((stage, index)) for index in indices)
+
+    def is_unshaped(self, stage: str) -> bool:
+        """Whether no directive says anything of a stage's loops, threads or storage."""
+        return all(directive.name in _LEAVE_LOOPS_OPEN for directive in self.planner.directives[stage])
 
     def terms(self, stage: str) -> int:
         """How many terms go into one result of a stage."""

@@ -23,8 +23,7 @@ def cut_grid(draft: StageDraft, context: Context, per_thread: bool = False, last
     has_fused = bool(context.fused(draft.name))
     if not sizes and order and (has_fused or not draft.stage.scan):  # fused stages need a loop to stand in
         sizes = _one_block(draft, order[-1])
-    has_moving_bounds = bool(draft.stage.reduction and any(draft.stage.reduction.needs.values()))
-    is_exact = has_fused or has_moving_bounds or context.kernels[draft.name].unit is not None
+    is_exact = has_fused or draft.stage.has_moving_bounds or context.kernels[draft.name].unit is not None
     indices = sorted(sizes, key=lambda index: (last.index(index) if index in last else -1, -order.index(index)))
     outer = [loop for index in indices for loop in draft.cut(index, sizes[index], is_exact and sizes[index] > 1)]
     draft.bind(_paired(draft, context, outer), Level.BLOCK)

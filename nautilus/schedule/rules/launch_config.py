@@ -73,7 +73,7 @@ class _LaunchRules:
             yield from self._occupancy(choices, fitting if threads > THREADS else 1)
 
     def occupancy_for_stencils(self) -> Iterator[Directive]:
-        if self.root in self.context.thread_sites:
+        if self.root in self.context.thread_sites and self._is_open("occupancy"):
             yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS if self.hints.slides else 1)
 
     def occupancy_for_matmuls(self) -> Iterator[Directive]:

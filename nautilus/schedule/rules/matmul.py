@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import chain
 
 from nautilus.instructions import FMA, WIDEST_MATMUL
 from nautilus.schedule.directives import Level
@@ -108,4 +109,4 @@ def _one_chunk(draft: StageDraft, context: Context, found: Contraction) -> list[
         return list(
             draft.split(loop, context.chooser.pick(f"{draft.name}.unrolled", _UNROLLED.choices, _UNROLLED.default))
         )
-    return [loop] if extent % step == 0 else cut_terms(draft, round_up(extent, step))[1]
+    return [loop] if extent % step == 0 else list(chain(*cut_terms(draft, round_up(extent, step))))

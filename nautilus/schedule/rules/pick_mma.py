@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nautilus.instructions import FMA, WIDEST_MATMUL, MatmulUnit, instruction_for
+from nautilus.instructions import FMA, MMA_INSTRUCTIONS, WIDEST_MATMUL, MatmulUnit
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.dtypes import BF16
 from nautilus.lang.ir.expr import Expr, Var, as_int, reads
@@ -24,6 +24,8 @@ _LONGEST_CHUNK = 256  # terms: the longest side of a TMA box
 
 @dataclass(frozen=True)
 class Contraction:
+    """A reduction seen as a matmul: which indices are its rows, columns and terms, and what multiplies it."""
+
     unit: MatmulUnit
     rows: tuple[str, ...]  # fastest first
     columns: tuple[str, ...]
@@ -44,7 +46,7 @@ class Contraction:
 
     @property
     def tiled_sides(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The rows and the columns that a tile parts. The queries of a group go whole."""
+        """The row and the column indices that are tiled. The queries of a group are taken whole."""
         return self.rows[:1] if self.group else self.rows, self.columns
 
     @property
@@ -136,10 +138,8 @@ def _with_column(
 
 def _with_format(found: Contraction, stage: Computation, is_asked: bool, context: Context) -> Contraction:
     """Gives a contraction its operands and the fastest instruction that takes them; or else ordinary cores."""
-    sides, planner = (
-        operands(stage, varies_with(found.row, found.group or 1), varies_with(found.column)),
-        context.planner,
-    )
+    sides = operands(stage, varies_with(found.row, found.group or 1), varies_with(found.column))
+    planner = context.planner
     possible = []
     if not isinstance(sides, str):
         found = replace(found, sides=sides)
@@ -147,7 +147,7 @@ def _with_format(found: Contraction, stage: Computation, is_asked: bool, context
     if possible:
         return replace(found, format=possible[0])
     # A unit that was asked for and cannot serve gets loops all the same, so that the planner can say what is wrong.
-    stand_in = instruction_for(found.unit, BF16) if is_asked else None
+    stand_in = next((row for row in MMA_INSTRUCTIONS if row.unit == found.unit and is_asked), None)
     return replace(found, format=Format(stand_in)) if stand_in else replace(found, unit=FMA)
 
 

@@ -44,7 +44,7 @@ def _ragged_rows(root: str, context: Context) -> set[str]:
         x.kind == Attachment.BLOCK and not x.halo and None not in x.index_map.values()
         for x in context.fused(root).values()
     )
-    is_open = all(d.name == "balance" for name in context.kernel(root) for d in context.planner.directives[name])
+    is_open = all(map(context.is_unshaped, context.kernel(root)))
     return set().union(*rows) if all(rows) and is_aligned and is_open and not context.taken_whole(root) else set()
 
 

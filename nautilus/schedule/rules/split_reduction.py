@@ -68,8 +68,7 @@ def joined(draft: StageDraft, loops: list[Loop]) -> list[Loop]:
 
 def _may_fuse(draft: StageDraft, loops: list[Loop]) -> bool:
     is_users = bool(draft.nest.orders) or any(draft.is_pinned(loop) or loop.name in draft.sites for loop in loops)
-    has_moving_bounds = bool(draft.stage.reduction and any(draft.stage.reduction.needs.values()))
-    return not is_users and not has_moving_bounds and all(loop.size is not None for loop in loops)
+    return not is_users and not draft.stage.has_moving_bounds and all(loop.size is not None for loop in loops)
 
 
 def note_chunk_site(draft: StageDraft, context: Context, steps: list[Loop]) -> Site | None:

@@ -52,7 +52,7 @@ def _is_local(draft: StageDraft, context: Context) -> bool:
 
     def is_simple(name: str) -> bool:
         is_short = not planner.stages[name].linear_form and context.terms(name) <= _MOST_TAPS
-        return is_short and not planner.directives[name] and name not in planner.exports
+        return is_short and context.is_unshaped(name) and name not in planner.exports
 
     def is_aligned(name: str) -> bool:
         fused = context.assignment(name)

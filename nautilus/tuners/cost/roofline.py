@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.instructions import WARP
-from nautilus.targets import Target
+from nautilus.targets import REGISTER_STEP, Target
 from nautilus.tuners.cost.work import Work
 
 _LAUNCH = 2.5e-6  # seconds
@@ -22,7 +22,6 @@ _FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
 _L2_PORT = 64  # bytes a cycle, for one multiprocessor
 _SCHEDULERS = 4  # of warps, on a multiprocessor
 MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
-REGISTER_UNIT = 8  # a thread's registers are allotted in these
 _RESERVED_SHARED = 1024  # bytes of shared memory that the system takes for each block
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
 _LONE_WARP = 0.45  # how much longer a scheduler takes to issue if it has only one warp
@@ -59,7 +58,7 @@ def _resident(work: Work, target: Target) -> int:
     threads = math.ceil(resources.threads / WARP) * WARP
     registers = min(round(work.registers * _SPARE_REGISTERS), resources.registers)
     by_registers = target.registers_per_multiprocessor // (
-        threads * math.ceil(registers / REGISTER_UNIT) * REGISTER_UNIT
+        threads * math.ceil(registers / REGISTER_STEP) * REGISTER_STEP
     )
     by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + _RESERVED_SHARED)
     return max(1, min(by_registers, by_shared, target.threads_per_multiprocessor // threads, MOST_RESIDENT))

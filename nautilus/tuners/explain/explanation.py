@@ -13,9 +13,9 @@ from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import factors
-from nautilus.targets import Target
+from nautilus.targets import REGISTER_STEP, Target
 from nautilus.tuners.cost.access_cost import LINE
-from nautilus.tuners.cost.roofline import MOST_RESIDENT, REGISTER_UNIT, Estimate, estimate
+from nautilus.tuners.cost.roofline import MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
 from nautilus.tuners.explain.reports import Explanation, KernelReport
@@ -113,7 +113,7 @@ def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_s
 def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
     """Returns how many blocks each resource of a multiprocessor allows."""
     threads = math.ceil(work.resources.threads / WARP) * WARP
-    registers = math.ceil(max(usage.registers, 1) / REGISTER_UNIT) * REGISTER_UNIT
+    registers = math.ceil(max(usage.registers, 1) / REGISTER_STEP) * REGISTER_STEP
     system = target.shared_per_multiprocessor - target.shared_per_block
     config = work.kernel.config
     return {

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from nautilus.instructions import UNITS
 from nautilus.tuners.protocol import Candidate, Hole, Sketch
 from nautilus.tuners.records.format import Key, Record, read_others
 from nautilus.tuners.space import SearchSpace
@@ -11,7 +12,8 @@ from nautilus.tuners.space import SearchSpace
 Values = Mapping[str, int | str]
 
 _LEAST_LIKENESS = 0.5  # the least likeness of two sketches whose choices serve one another
-_TENSOR_CORES = ("wgmma", "mma")  # sketches that shape a product alike, on different GPUs
+#: Sketches that shape a product alike, on different GPUs.
+_TENSOR_CORES = {name for name, unit in UNITS.items() if unit.is_tensor_core}
 _OTHER_INSTRUCTION = 0.9  # of the likeness, so that a sketch's namesake goes first
 _FEASIBILITY_STEPS = 3  # further away, a candidate keeps too little of the record
 _NEAREST = 3  # records that are tried
@@ -75,7 +77,7 @@ def _roles(holes: Iterable[str]) -> dict[tuple[str, int], str]:
 def likeness(name: str, values: Values, sketch: Sketch) -> float:
     """Measures from 0 to 1 how many of this sketch's holes a candidate of the sketch `name` in another space fills."""
     (instruction, _, fusion), (own_instruction, _, own_fusion) = name.partition("+"), sketch.name.partition("+")
-    if fusion != own_fusion or (instruction != own_instruction and {instruction, own_instruction} != {*_TENSOR_CORES}):
+    if fusion != own_fusion or not (instruction == own_instruction or {instruction, own_instruction} <= _TENSOR_CORES):
         return 0.0
     theirs, ours = _roles(values).keys(), _roles(hole.name for hole in sketch.holes).keys()
     shared = 2 * len(theirs & ours) / (len(theirs) + len(ours)) if theirs or ours else 1.0

@@ -19,8 +19,9 @@ inline float element(unsigned word, int index, Term term) {
     case Term::E4M3: return decode_fp8(word >> 8 * index, 3);
     case Term::E5M2: return decode_fp8(word >> 8 * index, 2);
     case Term::S8: return (signed char)(word >> 8 * index);
-    default: return (unsigned char)(word >> 8 * index);
+    case Term::U8: return (unsigned char)(word >> 8 * index);
   }
+  __builtin_trap();
 }
 
 // An accumulator is a float or an int, so it is handled as its bits.

@@ -29,15 +29,17 @@ from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, maximum, select
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, negation, select
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
+from nautilus.schedule.plan.writes import writes_everything
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
 
 TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
@@ -53,7 +55,8 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     overlap_mma,
 )
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, check_code_size, name_values, prune)
-_FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest; `bare` is the last resort
+_FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest
+_UNFUSED_SKETCHES = (f"plain+{UNFUSED}",)
 
 Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
 
@@ -92,13 +95,21 @@ def lower(problem: Problem, completed: Schedule) -> Module:
 def lower_versions(versions: Sequence[Version]) -> Module:
     """The module that serves a call: the versions of a problem, the most general one last.
 
-    If any has a checked sum, the kernels of a fallback follow, which work only once such a sum has set the flag.
+    If any has a checked sum, the kernels of a fallback follow, which work only once such a sum has set the flag. And a
+    fused output is written from inside its kernel's loops, so sizes at which those are empty get unfused kernels.
     """
+    general = versions[-1][0]
     plans = [(apply_schedule(problem, schedule), when) for problem, schedule, when in versions]
     has_fallback = any(needs_fallback(plan) for plan, _ in plans)
     programs = [(thread_program(replace(plan, has_fallback=has_fallback)), when) for plan, when in plans]
+    conditions = [writes_everything(plan) for plan, _ in plans]
     if has_fallback:
-        programs.append(([only_if_flagged(function) for function in _fallback_program(versions[-1][0])], TRUE))
+        plan, functions = _plain_program(general, _FALLBACK_SKETCHES)
+        programs.append(([only_if_flagged(function) for function in functions], TRUE))
+        conditions.append(writes_everything(plan))
+    if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:
+        programs = [(program, all_of([is_served, when])) for program, when in programs]
+        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1], negation(is_served)))
     return _module(versions, programs)
 
 
@@ -136,17 +147,17 @@ def _launch(function: Function, symbol: str, when: Expr) -> Launch:
     return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster)
 
 
-def _fallback_program(problem: Problem) -> list[Function]:
-    """Kernels that compute each term as it is written, by the first of the simplest schedules that is legal."""
+def _plain_program(problem: Problem, sketches: Sequence[str]) -> tuple[Plan, list[Function]]:
+    """Kernels that compute each term as it is written, by the first of the sketches that is legal, or else `bare`."""
     problem = replace(problem, algorithm=replace(problem.algorithm, is_fallback=True))
 
-    def by(sketch: str) -> list[Function]:
+    def by(sketch: str) -> tuple[Plan, list[Function]]:
         _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
         # Nearly always these kernels have nothing to do, and then their cost is that of starting their blocks.
         kernels = {root: replace(x, config=replace(x.config, persistent=True)) for root, x in plan.kernels.items()}
-        return thread_program(replace(plan, kernels=kernels))
+        return plan, thread_program(replace(plan, kernels=kernels))
 
-    for sketch in _FALLBACK_SKETCHES:
+    for sketch in sketches:
         with suppress(ScheduleError):
             return by(sketch)
     return by("bare")

@@ -7,7 +7,7 @@ from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
 from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, default_results, slots
-from nautilus.schedule.schedule import subject
+from nautilus.schedule.schedule import option, subject
 
 
 def fresh(wanted: str, taken: Collection[str]) -> str:
@@ -59,7 +59,8 @@ class _Resolver:
         parent = subject(directive)
         loops = [value for _, slot, value in slots(directive) if slot is LOOP and isinstance(value, Word)]
         stage = next((owner for loop in loops if (owner := self.owner(parent, loop)) != parent), parent)
-        if directive.name in OF_A_REDUCTION and not self.stages[parent].reduction and len(self.lifted(parent)) == 1:
+        needs_a_reduction = directive.name in OF_A_REDUCTION or option(directive, "merge") is not None
+        if needs_a_reduction and not self.stages[parent].reduction and len(self.lifted(parent)) == 1:
             (stage,) = self.lifted(parent)
         for loop in loops:
             if loop.text in self.loops[parent] and loop.text not in self.loops[stage]:
@@ -87,12 +88,20 @@ class _Resolver:
         return value
 
 
+def _stored(placing: Directive, directives: Sequence[Directive]) -> list[Directive]:
+    """A store_root for the stage of a directive, unless it has one."""
+    has_one = any(other.name == "store_root" and subject(other) == subject(placing) for other in directives)
+    return [] if has_one else [replace(placing, name="store_root", args=(), options=())]
+
+
 def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
     names, resolved = _Resolver(algorithm), []
     for directive in directives:
         names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
         is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)
         resolved.append(directive if is_direct else names.name_results(names.retarget(directive)))
+        if option(directive, "merge") and subject(resolved[-1]) != subject(directive):
+            resolved += _stored(resolved[-1], directives)  # the rest of the statement reads it, in a later kernel
     # Sites are read last, since one may name a loop that a later line makes.
     return tuple(
         directive

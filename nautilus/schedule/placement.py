@@ -138,7 +138,11 @@ def in_order(stages: Mapping[str, Computation], placement: Placement) -> dict[st
     """
     graph, siblings = nx.DiGraph(), dict(placement.siblings)
     graph.add_nodes_from(stages)
-    graph.add_edges_from((name, outer) for name, outer in placement.siblings if outer in stages)
+    for name, outer in sorted(pair for pair in placement.siblings if pair[1] in stages):
+        if outer in stages[name].tensors:
+            hint = f"give the value of {outer} a stage of its own, compute that at the same loop, and let both read it"
+            raise JointError(f"{name} reads {outer}, so it cannot be computed with it", hint, [name])
+        graph.add_edge(name, outer)
     for name, stage in stages.items():
         if stage.rolled_into:
             graph.add_edge(name, stage.rolled_into)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import MATMUL, assert_close, example, inputs_of
+from support import MATMUL, assert_close, check, example, inputs_of, scheduled
 
 import nautilus
 
@@ -103,3 +103,31 @@ def test_stages_that_cannot_share_a_kernel_still_get_tiles(device):
     assert "S: compute_root()" in kernel.schedule(*arrays)
     assert "threads(" in kernel.schedule(*arrays)
     assert_close(kernel(*arrays), kernel.reference(*arrays))
+
+
+BESIDE = "def f(X: f32[M, N], B: f32[M]) -> (Y: f32[M, N], G: f32[M]) { Y[i, j] = X[i, j] + B[i]; G[i] = 2 * B[i] + 7 }"
+INSIDE = BESIDE.replace(
+    "Y[i, j] = X[i, j] + B[i]; G[i] = 2 * B[i] + 7", "G[i] = 2 * B[i] + 7; Y[i, j] = X[i, j] + G[i]"
+)
+SUMS = """def f(A: f32[M, K], B: f32[K, N]) -> (C: f32[M, N], Q: f32[K]) {
+  C[i, j] = sum(A[i, k] * B[k, j] for k)
+  Q[k] = sum(A[i, k] for i)
+}"""
+TILED = "C: tile(i, j, 16, 32) -> io, jo, ii, ji; split(k, 16) -> ko, ki; bind(io, jo, to=block)\n"
+
+
+@pytest.mark.parametrize("columns", [0, 3])
+@pytest.mark.parametrize(
+    "text",
+    [
+        BESIDE,
+        scheduled(INSIDE, "Y: split(j, 8) -> jo, ji; bind(i, jo, to=block)\nG: compute_at(Y.jo)", "f"),
+        scheduled(
+            BESIDE, "Y: split(j, 8) -> jo, ji; bind(jo, to=launch); bind(i, to=block)\nG: compute_with(Y.i)", "f"
+        ),
+        scheduled(SUMS, TILED + "Q: compute_with(C.ko, merge=atomic)", "f"),
+        scheduled(SUMS, TILED + "Q: compute_with(C.ko, merge=parts)", "f"),
+    ],
+)
+def test_a_fused_output_is_computed_though_its_kernel_is_empty(text, columns, device):
+    check(text, device=device, dynamic=("N",), M=30, N=columns, **({"K": 4} if "K]" in text else {}))

@@ -32,5 +32,8 @@ def draw_case(rng):
     }
     algorithm = RandomAlgorithm(rng, given["T"]).text
     target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
-    dynamic = tuple(name for name in "IJK" if rng.random() < 0.06)
-    return Case(algorithm, RandomSchedule(rng, algorithm, given, target, dynamic).draw(), given, target, dynamic)
+    dynamic = tuple(name for name in "IJK" if rng.random() < 0.1)
+    directives = RandomSchedule(rng, algorithm, given, target, dynamic).draw()
+    if dynamic and rng.random() < 0.3 and "edge" not in algorithm:  # an empty tensor has no edge
+        given[rng.choice(dynamic)] = 0
+    return Case(algorithm, directives, given, target, dynamic)

@@ -28,11 +28,13 @@ from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.evaluate import cast_array
+from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.alignment import aligned_version
 from nautilus.schedule.completion import complete
 from nautilus.schedule.directives import FORMS
 from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.planner import apply_schedule
+from nautilus.schedule.plan.writes import writes_everything
 from nautilus.schedule.printer import print_schedule
 
 LONG = int(os.environ.get("NAUTILUS_FUZZ", "0"))
@@ -131,7 +133,8 @@ def _check_schedule(problem, schedule, case, rng, device):
     instance, _ = kernel._scheduled(*arrays, out=None)
     general = instance.general  # the call's own source may also hold a version for aligned rows
     assert lower(general, kernel._variants.written(general)).source == module.source, text
-    is_extended = aligned_version(problem) or needs_fallback(apply_schedule(problem, schedule))
+    plan = apply_schedule(problem, schedule)
+    is_extended = aligned_version(problem) or needs_fallback(plan) or writes_everything(plan) is not TRUE
     assert kernel.source(*arrays) == module.source or is_extended, text
     sizes = {name: case.given[name] for name in case.dynamic}
     steps, points = _size(problem, schedule, sizes)

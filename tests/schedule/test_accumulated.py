@@ -99,3 +99,29 @@ def test_a_merge_that_cannot_be_is_refused(text, directives, message):
     with pytest.raises(ScheduleError, match=message) as refusal:
         _lowered(scheduled(text, BY_ROWS + directives, "f"), M=45, N=200)
     assert refusal.value.span is not None
+
+
+PAIR = "def f(X: T[M, N]) -> (Y: T[M, N], G: U[N]) {{ Y[i, j] = {}; G[j] = {} }}"
+
+
+def test_the_pass_in_which_a_scan_finds_its_totals_adds_nothing(device):
+    directives = "Y: scan(j); split(j, 32) -> jo, ji; bind(i, jo, to=block)\nG: compute_with(Y.jo, merge=atomic)"
+    text = PAIR.format("sum(X[i, k] for k < j + 1)", "sum(X[i, j] for i)")
+    check(scheduled(text, directives, "f"), device=device, T="f32", U="f32", M=3, N=45)
+
+
+@pytest.mark.parametrize(
+    ("value", "types"), [("sum(X[i, j] for i)", ("i32", "i64")), ("sqrt(sum(X[i, j] ** 2 for i))", ("f32", "f32"))]
+)
+def test_a_merge_is_for_the_reduction_inside_a_statement(value, types, device):
+    directives = "Y: split(i, 8) -> io, ii; bind(io, to=block)\nG: compute_with(Y.io, merge=atomic)"
+    text = scheduled(PAIR.format("2 * X[i, j]", value), directives, "f")
+    check(text, device=device, T=types[0], U=types[1], M=20, N=5)
+
+
+def test_a_sibling_that_reads_its_host_is_told_what_to_do():
+    directives = "Y: split(i, 8) -> io, ii; bind(io, to=block)\nG: compute_with(Y.io, merge=atomic)"
+    with pytest.raises(ScheduleError, match="G reads Y, so it cannot be computed with it"):
+        _lowered(
+            scheduled(PAIR.format("2 * X[i, j]", "sum(Y[i, j] for i)"), directives, "f"), T="f32", U="f32", M=9, N=5
+        )

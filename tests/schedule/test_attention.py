@@ -211,3 +211,9 @@ def test_the_log_of_the_total_is_a_second_output(device):
 def test_users_overrule_the_rules(directives, device):
     sizes = {"B": 1, "H": 2, "G": 1, "S": 200, "L": 300, "D": 64, "causal": 1}
     check(scheduled(example("attention"), directives, "attention"), "attention", device, **sizes)
+
+
+def test_a_head_size_that_no_instruction_divides_stays_on_tensor_cores(device):
+    text, sizes = f"{SIGNATURE} {{ {SPELLINGS['textbook']} }}", SIZES | {"D": 72}
+    assert completed(text, **sizes | {"S": 32768, "L": 4096}).count("tensorize(wgmma)") == 2
+    check(scheduled(text, "O, Z: tensorize(wgmma)", "f"), device=device, **sizes)

@@ -294,7 +294,7 @@ ROLLS = [
     ),
     row(
         CHUNKS + "bind(ji, to=thread)\nTop: roll(@Total.ji)",
-        "cannot roll at Total.ji: ji does not go from terms to terms",
+        "cannot roll at Total.ji: ji is bound to thread",
         r"^legal here: roll\(Total.jo\)$",
         SOFTMAX,
     ),
@@ -375,13 +375,13 @@ OUTPUTS = [
     row("Rows: inline(); @store_root()", "Rows is inlined, so store_root has nothing to apply to", SOME, SHARPEN),
     row(
         TILES + "Sharp: inline()\nRows: compute_at(@Out.xo); store_root()",
-        "all of Rows must be stored, but its parts at Out.xo overlap or leave gaps along y",
+        "all of Rows must be stored, but its parts at Out.xo may overlap or leave gaps along y",
         r"further out, or compute_root\(\)",
         SHARPEN,
     ),
     row(
         "Q: split(i, 8) -> io, ii\nP: compute_at(@Q.io)",
-        "all of P must be stored, but its parts at Q.io overlap or leave gaps along i",
+        "all of P must be stored, but its parts at Q.io may overlap or leave gaps along i",
         r"compute_root\(\)",
         "def f(X: f32[2 * M]) -> (P: f32[2 * M], Q: f32[M]) { P[i] = X[i] + 1\nQ[i] = P[2 * i] }",
     ),

@@ -52,7 +52,8 @@ def _in_loop(kernels: list[KernelPlan], loop: Loop, plan: Plan) -> Iterator[Tile
 def _launches(kernel: KernelPlan, plan: Plan) -> Iterator[TileKernel]:
     """Lists the kernel itself. If blocks share a scan, one with the same loops first finds each block's total."""
     if any(loop.level == Level.BLOCK for loop in kernel.root.scanned):
-        yield _kernel(kernel, plan, only_totals=True)
+        without_siblings = tuple(member for member in kernel.members if not member.is_sibling)
+        yield _kernel(replace(kernel, members=without_siblings), plan, only_totals=True)
     yield _kernel(kernel, plan, only_totals=False)
 
 

@@ -32,13 +32,8 @@ class MemberBuilder:
     """Builds the steps of one member. With `only_totals`, a scan stores each block's total and no results."""
 
     def __init__(self, member: Member, kernel: KernelPlan, tiles: TileTable, only_totals: bool = False) -> None:
-        self.member, self.kernel, self.tiles, self.plan, self.only_totals = (
-            member,
-            kernel,
-            tiles,
-            tiles.plan,
-            only_totals,
-        )
+        self.member, self.kernel, self.tiles, self.plan = member, kernel, tiles, tiles.plan
+        self.only_totals = only_totals
         self.masks, self.staged = Masks(member, tiles), self.plan.staged.get(member.name)
         self.axes, self.result_axes = axes_of(member.tile_loops, member), axes_of(member.accumulator_loops, member)
 

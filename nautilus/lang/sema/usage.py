@@ -19,7 +19,7 @@ from nautilus.lang.syntax.ast import (
     Unary,
     children,
 )
-from nautilus.lang.syntax.error_hints import COMMENT_HINT, follows_slashes
+from nautilus.lang.syntax.source import COMMENT_HINT, follows_slashes
 
 _FOREIGN_FUNCTIONS = {
     "pow": "x ** y",

@@ -6,10 +6,7 @@ import unicodedata
 from lark import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
 from nautilus.errors import ProgramError, Span
-from nautilus.lang.syntax.source import Source
-
-COMMENT_HINT = "comments start with #"
-_NEARBY = 200  # characters searched on each side of an error, so that a very long line costs no more
+from nautilus.lang.syntax.source import COMMENT_HINT, NEARBY, Source, follows_slashes
 
 # Tried in order on the code near the error. The first group is what the caret marks.
 _HABITS = (
@@ -101,8 +98,8 @@ def _habit(source: Source, span: Span) -> ProgramError | None:
     earlier = (row for row in range(span.line - 1, 0, -1) if source.lines[row - 1].partition("#")[0].strip())
     for row in (next(earlier, span.line), span.line):
         line = source.lines[row - 1]
-        start = max(0, span.column - _NEARBY) if row == span.line else max(0, len(line) - _NEARBY)
-        code = line.partition("#")[0][: start + 2 * _NEARBY]
+        start = max(0, span.column - NEARBY) if row == span.line else max(0, len(line) - NEARBY)
+        code = line.partition("#")[0][: start + 2 * NEARBY]
         for pattern, message, hint in _HABITS:
             match = re.compile(pattern).search(code, start)
             if match and (row < span.line or match.start(1) <= span.column):
@@ -111,12 +108,6 @@ def _habit(source: Source, span: Span) -> ProgramError | None:
     if follows_slashes(span):
         return ProgramError("// is floor division, not a comment", span, COMMENT_HINT)
     return None
-
-
-def follows_slashes(span: Span) -> bool:
-    """Whether only words lie between a `//` and this place, as in a comment."""
-    before = span.line_text[max(0, span.column - _NEARBY) : span.column - 1]
-    return re.search(r"\s//[\w\s]*$", before) is not None and span.line_text[span.column - 1] not in ")]},"
 
 
 def _character(found: str, span: Span) -> ProgramError:

@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 from bisect import bisect_right
 from itertools import accumulate
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.ir.limits import MAX_FILE_BYTES
+
+COMMENT_HINT = "comments start with #"
+NEARBY = 200  # characters searched on each side of an error, so that a very long line costs no more
 
 
 class Source:
@@ -51,3 +55,9 @@ def encoding_of(data: bytes) -> str:
 
 def _too_large(file: str) -> ProgramError:
     return ProgramError(f"{file} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+
+
+def follows_slashes(span: Span) -> bool:
+    """Whether only words lie between a `//` and this place, as in a comment."""
+    before = span.line_text[max(0, span.column - NEARBY) : span.column - 1]
+    return re.search(r"\s//[\w\s]*$", before) is not None and span.line_text[span.column - 1] not in ")]},"

@@ -1,6 +1,7 @@
 """Online reductions in a loop nest: where `roll` is legal, and which terms one iteration gives them."""
 
 from collections.abc import Sequence
+from itertools import dropwhile, takewhile
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import Expr, substitute
@@ -29,11 +30,11 @@ def around_accumulator(reduction: Member, site: Site, path: Path) -> Path:
     start = next((at for at, loop in enumerate(path) if loop in chunk_to_chunk), len(path))
     where = f"cannot roll at {site}"
     for loop in (*path[start:], path[-1]):
-        walks_results = not loop.reduces and not loop.is_bound
-        if walks_results or (loop is path[-1] and loop.is_bound):
-            legal = ", ".join(f"roll({loop.id})" for loop in chunk_to_chunk)
-            hint = f"legal here: {legal}" if legal else None
-            raise ScheduleError(f"{where}: {loop.name} does not go from terms to terms", site.span, hint)
+        if loop is path[-1] and loop.is_bound:
+            raise ScheduleError(f"{where}: {loop.name} is bound to {loop.level}", site.span, _legal_rolls(reduction))
+        if not loop.reduces and not loop.is_bound:
+            message = f"{where}: {loop.name} does not go from terms to terms"
+            raise ScheduleError(message, site.span, _legal_rolls(reduction))
     for loop in (loop for loop in reduction.nest.loops if loop.reduces):
         hint = "split each index, and roll at the last of the outer loops"
         if len(loop.indices) > 1:
@@ -43,12 +44,18 @@ def around_accumulator(reduction: Member, site: Site, path: Path) -> Path:
     return path[:start]
 
 
+def _legal_rolls(reduction: Member) -> str | None:
+    """A hint that lists the first run of serial loops over terms."""
+    serial = dropwhile(lambda loop: not loop.reduces, (loop for loop in reduction.nest.loops if not loop.is_bound))
+    legal = ", ".join(f"roll({loop.id})" for loop in takewhile(lambda loop: loop.reduces, serial))
+    return f"legal here: {legal}" if legal else None
+
+
 def check_inside_roll(member: Member, path: Path, roll: Site) -> None:
     """Refuses a site outside the rolled loop for a stage that reads a running result."""
     if member.site and all(loop.site != roll for loop in path):
-        where = f"{roll.stage}.{roll.loop}"
-        message = f"{member.name} reads a result that advances in {where}, so it belongs inside that loop"
-        raise ScheduleError(message, member.site.span, f"use compute_at({where}), or inline()")
+        message = f"{member.name} reads a result that advances in {roll}, so it belongs inside that loop"
+        raise ScheduleError(message, member.site.span, f"use compute_at({roll}), or inline()")
 
 
 def chunk_loops(reduction: Member, path: Path) -> list[list[Loop]]:

@@ -103,7 +103,7 @@ def check_site(member: Member, site: Site, accesses: Sequence[Access], members: 
         if loop.site == site:
             return legal[: at + 1]
     options = ["compute_root()"] if member.stage.reduction else ["compute_root()", "inline()"]
-    options += [f"compute_at({loop.id})" for loop in legal]
+    options += [f"compute_at({loop.id})" for loop in legal if not members[loop.stage].stage.made_for]
     message = f"{member.name} cannot be computed at {site}: {_why_not(site, accesses, members)}"
     raise ScheduleError(message, site.span, f"legal here: {', '.join(options)}")
 

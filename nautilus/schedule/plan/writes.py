@@ -10,15 +10,15 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges, ceil_div, linear
 from nautilus.lang.ir.algorithm import Range
-from nautilus.lang.ir.expr import Expr, Var, all_of, equal
+from nautilus.lang.ir.expr import Expr, Var, all_of, equal, less
 from nautilus.lang.syntax.schedule_ast import Value
 from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Stored
+from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Plan, Stored
 from nautilus.schedule.plan.sites import Path, Scope, loops_of
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, size_ranges
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.schedule import option, word
 
@@ -80,7 +80,7 @@ def _without_results(member: Member, loops: Sequence[Loop], ranges: Ranges) -> l
     for axis, part in zip(member.stage.axes, member.region, strict=True):
         moving = _tiling_loops(axis, part, spare, ranges)
         if moving is None:
-            reason = f"its parts at {member.site} overlap or leave gaps along {axis.name}"
+            reason = f"its parts at {member.site} may overlap or leave gaps along {axis.name}"
             message = f"all of {member.name} must be stored, but {reason}"
             raise ScheduleError(message, member.site.span, "use a loop further out, or compute_root()")
         spare = [loop for loop in spare if loop.var not in {other.var for other in moving}]
@@ -159,6 +159,16 @@ def _check_merged_by_parts(reduction: Member, plan: PartialPlan) -> None:
         directive = plan.find(reduction.name, "compute_with")
         message = f"other reductions roll in {reduction.name}, so its parts cannot be added by atomics"
         raise ScheduleError(message, directive.span if directive else None, "use merge=parts")
+
+
+def writes_everything(plan: Plan) -> Expr:
+    """The condition on the dynamic sizes under which every member has an owner: no spare loop is empty."""
+    counts = []
+    for member in (member for member in plan.members.values() if member.write and member.site):
+        loops = (plan.kernel_of(member.name).launch_loop, *loops_of(member.name, plan.members))
+        counts += [loop.extent for loop in loops if loop and member.write and loop.id in member.write.owner.free]
+    sizes = Ranges(size_ranges(plan.problem.algorithm))
+    return sizes.simplify(all_of(less(0, count) for count in dict.fromkeys(counts)))
 
 
 def check_deterministic(member: Member, plan: PartialPlan) -> None:

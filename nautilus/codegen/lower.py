@@ -29,7 +29,7 @@ from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, negation, select
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, select
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.names import fresh
@@ -109,7 +109,7 @@ def lower_versions(versions: Sequence[Version]) -> Module:
         conditions.append(writes_everything(plan))
     if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
-        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1], negation(is_served)))
+        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1](is_served)))
     return _module(versions, programs)
 
 

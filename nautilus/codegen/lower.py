@@ -109,7 +109,7 @@ def lower_versions(versions: Sequence[Version]) -> Module:
         conditions.append(writes_everything(plan))
     if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
-        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1](is_served)))
+        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1], negation(is_served)))
     return _module(versions, programs)
 
 

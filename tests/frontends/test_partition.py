@@ -90,6 +90,8 @@ def test_matmuls_that_share_an_operand_share_a_kernel_and_other_deep_ones_do_not
     x, y, u, w = matrices(*[(4096, 2048)] * 2, *[(2048, 4096)] * 2)
     assert stages_of(elementwise("gated", "a * b", a=matmul(x, u), b=matmul(x, w))) == [["product", "product", "gated"]]
     assert len(stages_of(elementwise("sum", "a + b", a=matmul(x, u), b=matmul(y, w)))) == 2
+    x, u, w = (placeholder("x", t.shape, F32) for t in (x, u, w))
+    assert len(stages_of(elementwise("gated", "a * b", a=matmul(x, u), b=matmul(x, w)))) == 2
 
 
 @pytest.mark.parametrize(

@@ -153,9 +153,14 @@ class _ModelPartitioner(InliningPartitioner):
         return self.multiplies(root) or self.epilogue_of(root) in self.matmuls
 
     def may_take(self, root: str, stage: Computation) -> bool:
-        """The kernel of a matmul stores no map but its own epilogues."""
-        is_foreign = stage.name in self.maps and not self.epilogue_of(stage.name) and self._will_multiply(root)
-        return not is_foreign and super().may_take(root, stage)
+        """Whether a kernel is open to a stage. That of a matmul stores only epilogues, and siblings that suit it."""
+        if stage.name in self.maps:
+            is_welcome = self.epilogue_of(stage.name) is not None or not self._will_multiply(root)
+        elif self.multiplies(root, stage.name) and not self.uses_inside(root, self.uses_of(stage.name)):
+            is_welcome = stage.name in self.matmuls and self.multiplies(root) and self._suits_other_matmuls(stage, root)
+        else:
+            is_welcome = True
+        return is_welcome and super().may_take(root, stage)
 
     # Reductions.
 
@@ -189,21 +194,29 @@ class _ModelPartitioner(InliningPartitioner):
         batch_axes = matmul.axes[:-2]
         if batch_axes or matmul.name in self._before_rows:
             return True
-        is_on_tensor_cores = self.algorithm.stages[self.position[matmul.name]].dtype in (F16, BF16)
-        return is_on_tensor_cores and (self._is_shallow(consumer) or count_of(matmul.axes[:1]) >= _ROWS_TO_FILL_A_GPU)
+        has_enough_blocks = self._is_shallow(consumer) or count_of(matmul.axes[:1]) >= _ROWS_TO_FILL_A_GPU
+        return self._is_on_tensor_cores(matmul.name) and has_enough_blocks
 
     def _is_shallow(self, matmul: str) -> bool:
         stage = self.stages[matmul]
         return count_of(stage.indices[len(stage.axes) :]) <= _SHALLOW
 
+    def _is_on_tensor_cores(self, matmul: str) -> bool:
+        """Whether a matmul has a type that tensor cores take under any `math`."""
+        return self.algorithm.stages[self.position[matmul]].dtype in (F16, BF16)
+
     def _suits_other_matmuls(self, stage: Computation, root: str) -> bool:
-        """Whether a second accumulator is worth the smaller tile: if an operand is shared, or neither takes long."""
+        """Whether a second accumulator is worth the smaller tile: if an operand is shared, or neither takes long.
+
+        On ordinary cores it never is, for there the registers are all that feeds the arithmetic.
+        """
         others = [name for name in self.members[root] if name in self.matmuls]
-        if all(not stage.tensors.isdisjoint(self.stages[name].tensors) for name in others):
+        together = [stage.name, *others]
+        if others and not all(map(self._is_on_tensor_cores, together)):
+            return False
+        if all(set(reads(stage.value)).intersection(reads(self.stages[name].value)) for name in others):
             return True
-        return all(
-            self._is_shallow(x) or count_of(self.stages[x].indices) <= _ONE_LAUNCH for x in (stage.name, *others)
-        )
+        return all(self._is_shallow(x) or count_of(self.stages[x].indices) <= _ONE_LAUNCH for x in together)
 
     def _is_a_row_of(self, stage: Computation, assignment: Assignment) -> bool:
         """Whether a reduction leaves its kernel as many blocks as it has results, each with whole rows to itself."""

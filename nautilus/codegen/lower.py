@@ -39,6 +39,7 @@ from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.plan.writes import writes_everything
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.mask_bounds import negation
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
 

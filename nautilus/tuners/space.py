@@ -247,10 +247,11 @@ class SearchSpace:
         attempts = list(guesses.values())  # nothing was added to the last
         lines = {directive.span.line for directive in self._partial.directives if directive.span}
 
-        def relevance(attempt: _Attempt) -> tuple[bool, bool, bool, bool, float]:
+        def relevance(attempt: _Attempt) -> tuple[bool, bool, bool, bool, bool, float]:
             span, is_limit = attempt.error.span if attempt.error else None, isinstance(attempt.error, LimitError)
             is_written = span is not None and span.line in lines
-            return is_written, span is not None, is_limit, attempt is attempts[-1], -attempt.excess
+            stops_all = not is_limit and all(other.error and other.error.span == span for other in attempts[:-1])
+            return is_written, span is not None, is_limit, stops_all, attempt is attempts[-1], -attempt.excess
 
         error = max(reversed(attempts), key=relevance).error
         assert error is not None

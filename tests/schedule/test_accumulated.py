@@ -125,3 +125,15 @@ def test_a_sibling_that_reads_its_host_is_told_what_to_do():
         _lowered(
             scheduled(PAIR.format("2 * X[i, j]", "sum(Y[i, j] for i)"), directives, "f"), T="f32", U="f32", M=9, N=5
         )
+
+
+def test_the_error_that_stops_every_sketch_is_the_one_reported():
+    text = """def f(X: bf16[M, K], W: bf16[N, K], dY: bf16[M, N]) -> (dX: f32[M, K], dW: f32[N, K]) {
+      dX[i, k] = sum(dY[i, n] * W[n, k] for n)
+      dW[n, k] = sum(dY[i, n] * X[i, k] for i)
+    }"""
+    directives = """dX: tile(i, k, 64, 64) -> io, ko, ii, ki; split(n, 64) -> no, ni; bind(io, ko, to=block)
+      tensorize(wgmma); lag(1)
+    dW: compute_with(dX.no, merge=atomic); tensorize(wgmma)"""
+    with pytest.raises(ScheduleError, match="dX cannot lag"):
+        _lowered(scheduled(text, directives, "f"), M=130, N=136, K=72)

@@ -79,10 +79,6 @@ class Partition:
             name: assignment for name, assignment in self.assigned.items() if assignment.root == root and name != root
         }
 
-    def attached_to(self, host: str) -> list[str]:
-        """The stages that are computed inside the loop of a reduction."""
-        return [name for name, assignment in self.assigned.items() if assignment.host == host]
-
 
 @dataclass(frozen=True)
 class FusionLimits:

@@ -1,12 +1,13 @@
 """Turns a graph into calls of small defs, one for each kernel. Equal layers share one def."""
 
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
+from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
-from nautilus.frontends.compile.to_algorithm import TensorGroup, groups_of
+from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, ancestry, placeholder
@@ -32,6 +33,7 @@ class Piece:
     inputs: tuple[StridedPlace, ...]
     outputs: tuple[StridedPlace, ...]  # each is all of its root
     stages: tuple[GraphTensor, ...]
+    allows_tf32: bool  # for all its products of f32
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,17 @@ class PartitionedGraph:
 
 
 def partition(
-    outputs: Sequence[GraphTensor], layouts: Layouts | None = None, trusted: bool = False
+    outputs: Sequence[GraphTensor],
+    layouts: Layouts | None = None,
+    trusted: bool = False,
+    as_tf32: Collection[GraphTensor] = (),
 ) -> PartitionedGraph:
     """Cuts the graph of some outputs into pieces, and lays out the tensors between those.
 
     Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
 
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
+    The products of f32 among `as_tf32` may be taken as TF32.
     """
     if layouts is None:
         layouts = Layouts()
@@ -68,9 +74,11 @@ def partition(
         layouts.arrange(tensor)
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
-    for found in groups_of([chain(tensor)[-1] for tensor in outputs]):
-        first = found.members[0]
-        steps.append(_piece(found, layouts, names, known, trusted) if isinstance(first.source, Computed) else first)
+    for found in groups_by_precision([chain(tensor)[-1] for tensor in outputs], as_tf32):
+        if isinstance(found.members[0].source, Computed):
+            steps.append(_piece(found, layouts, names, known, trusted, allows_tf32(found, as_tf32)))
+        else:
+            steps.append(found.members[0])
     needed = [*outputs, *(x for step in steps if isinstance(step, GraphTensor) for x in step.operands)]
     return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
 
@@ -82,7 +90,7 @@ def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
 
 
 def _piece(
-    found: TensorGroup, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool
+    found: TensorGroup, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool, tf32: bool
 ) -> Piece:
     """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments."""
     stages = found.members
@@ -93,19 +101,21 @@ def _piece(
         for tensor in outputs:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
-    if same := known.get(key := meaning(outputs, inputs)):
+    if same := known.get(key := (meaning(outputs, inputs), tf32)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
     folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
     digest = digest_of(print_graph("f", outputs, inputs).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
+    if tf32:  # a schedule that is written for it would not suit the exact def with the same text
+        words["tf32"] = None
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
     text = print_graph(name, outputs, inputs)
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
         text = print_graph(name, outputs, inputs, trusted=True)
     if shape := text.empty_shape:
         places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
-    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages))
+    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), tf32)
     return known[key]
 
 

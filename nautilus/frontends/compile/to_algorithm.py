@@ -5,7 +5,7 @@ kept in the cache folder.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.api.schedule_cache import CacheEntry
@@ -27,20 +27,24 @@ class TensorGroup:
     stored: tuple[GraphTensor, ...]
 
 
-def groups_of(outputs: Sequence[GraphTensor]) -> list[TensorGroup]:
-    """Lists the kernels that compute some formulas and inputs, and the framework's steps between them, in order."""
+def groups_of(outputs: Sequence[GraphTensor], alone: Collection[GraphTensor] = ()) -> list[TensorGroup]:
+    """Lists the kernels that compute some formulas and inputs, and the framework's steps between them, in order.
+
+    Nothing is fused with a formula that is to stay `alone`.
+    """
     names = {tensor: f"t{at}" for at, tensor in enumerate(ancestry(outputs))}
+    opaque = [name for tensor, name in names.items() if tensor in alone or _needs(tensor) is not None]
 
     def partition() -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         from nautilus.schedule.rules.fusion_groups import fusion_groups  # a cached model needs no scheduler
 
-        opaque = [name for tensor, name in names.items() if _needs(tensor) is not None]
         return [(x.stages, x.stored) for x in fusion_groups(_Translator(names).algorithm(outputs), opaque)]
 
     if len(names) < _FEWEST_CACHED:
         found = partition()
     else:
-        found = CacheEntry("partitions", [_structure(names), [names[x] for x in outputs]]).read_or_make(list, partition)
+        entry = CacheEntry("partitions", [_structure(names), [names[x] for x in outputs], opaque])
+        found = entry.read_or_make(list, partition)
     tensors = {name: tensor for tensor, name in names.items()}
     return [TensorGroup(*(tuple(tensors[name] for name in part) for part in group)) for group in found]
 

@@ -26,12 +26,13 @@ from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.precompile import Refused, prepare
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.graph.tensors import Unsupported
+from nautilus.frontends.pytorch.modes import Mode, is_on, modes_of
 from nautilus.frontends.pytorch.report import Fallback, GraphKind, GraphReport
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tensors import TorchMemory
 from nautilus.frontends.pytorch.trace_cache import TraceCache, as_dynamo_calls
-from nautilus.frontends.pytorch.translation import Filler, Node, Translation, is_unordered
+from nautilus.frontends.pytorch.translation import Filler, Node, Translation
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
 # Beyond PyTorch's core set.
@@ -114,19 +115,19 @@ def _decompositions() -> dict[Any, Any]:
 
 def compile_graph(settings: Settings, kind: GraphKind, module: Any) -> "Runnable":
     """Compiles an ATen graph. It never fails for want of a translation: at worst, PyTorch runs all of it."""
-    if any(map(is_unordered, module.graph.nodes)):
-        return _EitherOrder(partial(_compile, settings, kind, module))
-    return _compile(settings, kind, module, is_deterministic=False)
+    modes = modes_of(module.graph.nodes, follows_precision=settings.math is None)
+    compile_for = partial(_compile, settings, kind, module)
+    return _ByMode(modes, compile_for) if modes else compile_for(())
 
 
 @delaying_forks()
-def _compile(settings: Settings, kind: GraphKind, module: Any, is_deterministic: bool) -> "Runnable":
+def _compile(settings: Settings, kind: GraphKind, module: Any, modes: tuple[Mode, ...]) -> "Runnable":
     start, refused = time.monotonic(), dict[Node, str]()
     whole = _InPyTorch(settings, kind, module)
     with _disable_current_modes():  # the samples are real tensors
         while True:
             try:
-                graph = Translation(module, refused, is_deterministic)
+                graph = Translation(module, refused, modes)
             except Exception as error:
                 return whole.because(_reason(error))
             binaries = graph.device.type == "cuda" or settings.target is not None
@@ -238,13 +239,13 @@ class _InPyTorch(Runnable):
         return self._module(*arguments)
 
 
-class _EitherOrder(Runnable):
-    """Follows `torch.use_deterministic_algorithms` at each call. Dynamo does not guard a backward graph on it."""
+class _ByMode(Runnable):
+    """Runs the code for those of some `modes` that are on at each call, and compiles that when it is first needed."""
 
-    def __init__(self, compile_for: Callable[[bool], Runnable]) -> None:
+    def __init__(self, modes: tuple[Mode, ...], compile_for: Callable[[tuple[Mode, ...]], Runnable]) -> None:
         super().__init__()
-        self._compiled = cache(compile_for)
-        self._compiled(torch.are_deterministic_algorithms_enabled())
+        self._modes, self._compiled = modes, cache(compile_for)
+        self._compiled(tuple(filter(is_on, modes)))
 
     def __call__(self, arguments: list[Any]) -> Any:
-        return self._compiled(torch.are_deterministic_algorithms_enabled())(arguments)
+        return self._compiled(tuple(filter(is_on, self._modes)))(arguments)

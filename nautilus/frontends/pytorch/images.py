@@ -13,7 +13,7 @@ from nautilus.frontends.ops.arithmetic import reduce
 from nautilus.frontends.ops.conv_pool import Slide, channels_first, positions, sources
 from nautilus.frontends.ops.indexing import padded
 from nautilus.frontends.pytorch.moves import fixed
-from nautilus.frontends.pytorch.rules import AtenCall, rule
+from nautilus.frontends.pytorch.rules import CONVOLUTIONS, AtenCall, rule
 from nautilus.lang.ir.expr import Expr, all_of, maximum
 
 
@@ -28,7 +28,7 @@ def _slides(call: AtenCall, sizes: Sequence[Any], rank: int) -> list[Slide]:
     ]
 
 
-@rule("convolution")
+@rule("convolution", among=CONVOLUTIONS)
 def _convolution(call: AtenCall) -> GraphTensor:
     slides, groups = _slides(call, call.weight.shape[2:], call.x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
@@ -36,7 +36,7 @@ def _convolution(call: AtenCall) -> GraphTensor:
     return conv_pool.convolve(call.x, call.weight, call.bias, slides, groups)
 
 
-@rule("convolution_backward")
+@rule("convolution_backward", among=CONVOLUTIONS)
 def _convolution_backward(call: AtenCall) -> tuple[GraphTensor, ...]:
     g, x, weight = call.grad_output, call.input, call.weight
     slides, groups = _slides(call, weight.shape[2:], x.rank - 2), fixed(call.groups, "the number of groups")

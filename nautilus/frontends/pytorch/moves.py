@@ -20,7 +20,7 @@ from nautilus.frontends.graph.views import count, narrow, replaced, reshape
 from nautilus.frontends.ops import indexing
 from nautilus.frontends.ops.arithmetic import cast, elementwise
 from nautilus.frontends.pytorch.maps import apply, converted, element
-from nautilus.frontends.pytorch.rules import AtenCall, rule
+from nautilus.frontends.pytorch.rules import UNORDERED, VIEWS, AtenCall, rule
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr
 
@@ -31,8 +31,8 @@ def fixed(value: Size, what: str) -> int:
     return value
 
 
-@rule("alias detach lift_fresh", is_view=True)
-@rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", is_view=True)
+@rule("alias detach lift_fresh", among=VIEWS)
+@rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", among=VIEWS)
 def _reshape(call: AtenCall) -> GraphTensor:
     return reshape(call.x, call.shape)
 
@@ -51,7 +51,7 @@ def _check_relabels(call: AtenCall) -> None:
         raise Unsupported("it depends on how a tensor lies in memory")
 
 
-@rule("as_strided", is_view=True)
+@rule("as_strided", among=VIEWS)
 def _as_strided(call: AtenCall) -> GraphTensor:
     _check_relabels(call)
     return reshape(call.x, call.shape)
@@ -65,8 +65,8 @@ def _as_strided_scatter(call: AtenCall) -> GraphTensor:
     return reshape(call.src, call.shape)
 
 
-rule("permute", is_view=True)(lambda call: views.permute(call.x, call.dims))
-rule("expand", is_view=True)(lambda call: views.broadcast(call.x, call.shape))
+rule("permute", among=VIEWS)(lambda call: views.permute(call.x, call.dims))
+rule("expand", among=VIEWS)(lambda call: views.broadcast(call.x, call.shape))
 
 
 def _from_start(position: Size, extent: Size) -> Size:
@@ -84,25 +84,25 @@ def _slice_start(call: AtenCall, length: Size) -> Size:
     return start + extent if length == -start else most(start + extent, 0)
 
 
-@rule("slice.Tensor", is_view=True)
+@rule("slice.Tensor", among=VIEWS)
 def _slice(call: AtenCall) -> GraphTensor:
     length = call.shape[call.dim]
     return narrow(call.x, call.dim, _slice_start(call, length), length, fixed(call.step, "the step"))
 
 
-@rule("select.int", is_view=True)
+@rule("select.int", among=VIEWS)
 def _select(call: AtenCall) -> GraphTensor:
     is_from_end = call.hint(call.index) < 0  # PyTorch guards on that
     return views.take(call.x, call.dim, call.index + call.x.shape[call.dim] if is_from_end else call.index)
 
 
-@rule("split_with_sizes", is_view=True)
+@rule("split_with_sizes", among=VIEWS)
 def _split(call: AtenCall) -> list[GraphTensor]:
     starts = [0, *accumulate(call.split_sizes)]
     return [narrow(call.x, call.dim, start, length) for start, length in zip(starts, call.split_sizes, strict=False)]
 
 
-@rule("diagonal", is_view=True)
+@rule("diagonal", among=VIEWS)
 def _diagonal(call: AtenCall) -> GraphTensor:
     x, last = call.x, len(call.shape) - 1
     starts = {axis_of(call.dim1, x.rank): most(-call.offset, 0), axis_of(call.dim2, x.rank): most(call.offset, 0)}
@@ -216,7 +216,7 @@ def _index(call: AtenCall) -> GraphTensor:
     return found
 
 
-@rule("embedding_dense_backward", is_unordered=True)
+@rule("embedding_dense_backward", among=UNORDERED)
 def _embedding_backward(call: AtenCall) -> GraphTensor:
     if call.scale_grad_by_freq:
         raise Unsupported("it scales by frequency")
@@ -228,7 +228,7 @@ def _embedding_backward(call: AtenCall) -> GraphTensor:
     return compute("rows", total.shape, lambda i: scalar("0 if i == n else x", x=total[i], i=i[0], n=call.padding_idx))
 
 
-@rule("_unsafe_index_put", is_unordered=True)
+@rule("_unsafe_index_put", among=UNORDERED)
 def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     given = [(axis, t) for axis, t in enumerate(call.indices) if t is not None]
     (axis, indices), *others = given
@@ -245,14 +245,14 @@ def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     return elementwise("added", "x + y", x.dtype, x=x, y=indexing.scatter_sum(values, axis, indices, extent))
 
 
-@rule("index_put", is_unordered=True)
+@rule("index_put", among=UNORDERED)
 def _index_put(call: AtenCall) -> GraphTensor:
     found: GraphTensor = _unsafe_index_put(call)
     _check_each_axis(call)
     return found
 
 
-@rule("index_add", is_unordered=True)
+@rule("index_add", among=UNORDERED)
 def _index_add(call: AtenCall) -> GraphTensor:
     """Adds slices at indices. PyTorch's decomposition would let a negative index pass."""
     x, terms = _with_an_axis(call.x), _with_an_axis(call.source)
@@ -285,7 +285,7 @@ def _scatter(call: AtenCall) -> GraphTensor:
     return compute("scattered", x.shape, chosen, x.dtype)
 
 
-@rule("scatter_add", is_unordered=True)
+@rule("scatter_add", among=UNORDERED)
 def _scatter_add(call: AtenCall) -> GraphTensor:
     axis, x = _check_scatter(call), call.x
     total = reduce_over(

@@ -9,7 +9,7 @@ from nautilus.frontends.graph.views import count, reshape
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.pytorch.maps import apply, converted
-from nautilus.frontends.pytorch.rules import AtenCall, rule
+from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL
 
@@ -139,11 +139,11 @@ def _batch_norm(call: AtenCall) -> tuple[GraphTensor | None, ...]:
     return value, None, None
 
 
-rule("mm bmm")(lambda call: matmul(call.x, call.mat2))
+rule("mm bmm", among=MATMULS)(lambda call: matmul(call.x, call.mat2))
 rule("mv")(lambda call: matmul(call.x, call.vec))
 
 
-@rule("addmm baddbmm")
+@rule("addmm baddbmm", among=MATMULS)
 def _add_product(call: AtenCall) -> GraphTensor:
     product = matmul(*list(call.arguments.values())[1:3])
     formula = "p" if call.alpha == 1 else "alpha * p"

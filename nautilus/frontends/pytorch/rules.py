@@ -49,12 +49,15 @@ Rule = Callable[[AtenCall], Any]
 RULES: dict[str, Rule] = {}
 VIEWS: set[str] = set()  # operators whose results share the memory of their first argument
 UNORDERED: set[str] = set()  # operators whose kernels add with atomics, in no fixed order
+CONVOLUTIONS: set[str] = set()  # operators that follow PyTorch's precision for convolutions of f32
+MATMULS: set[str] = set()  # and those that follow its precision for matmuls
 
 
-def rule(names: str, *, is_view: bool = False, is_unordered: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str, *, among: set[str] | None = None) -> Callable[[Rule], Rule]:
     """Registers a translation for overloads such as `add.Tensor`.
 
-    The namespace is `aten` and the overload `default`, unless they are named.
+    The namespace is `aten` and the overload `default`, unless they are named. They also join the set that they
+    are `among`.
     """
 
     def register(function: Rule) -> Rule:
@@ -62,10 +65,8 @@ def rule(names: str, *, is_view: bool = False, is_unordered: bool = False) -> Ca
             name = name.replace("::", ".") if "::" in name else f"aten.{name}"
             name = f"{name}.default" if name.count(".") == 1 else name
             RULES[name] = function
-            if is_view:
-                VIEWS.add(name)
-            if is_unordered:
-                UNORDERED.add(name)
+            if among is not None:
+                among.add(name)
         return function
 
     return register

@@ -32,7 +32,7 @@ class Settings:
     report: Callable[[GraphReport], object] | None = None
     folder: Path | None = None  # with a .nau file for each def
     target: str | None = None
-    math: str = "ieee"
+    math: str | None = None  # by default, as PyTorch's own settings say for each operator
 
     @staticmethod
     def checked(options: Mapping[str, Any] | None, mode: str | None) -> "Settings":
@@ -49,7 +49,7 @@ class Settings:
             raise ArgumentError(f"the option report must be a function, such as print, not {report!r}")
         if not isinstance(folder, str | os.PathLike | None):
             raise ArgumentError(f"the option folder must be a path, not {folder!r}")
-        Options.checked(given.get("target"), "auto", given.get("math", "ieee"), ())
+        Options.checked(given.get("target"), "auto", "ieee" if given.get("math") is None else given["math"], ())
         return Settings(**{**given, "tune": float(tune), "folder": None if folder is None else Path(folder).absolute()})
 
     def is_users(self, piece: Piece) -> bool:
@@ -60,12 +60,13 @@ class Settings:
         """Has other processes parse the generated defs side by side, so that `load` finds them in the cache."""
         parse_ahead({_file_of(piece.name): piece.source for piece in pieces}, self._options(device))
 
-    def _options(self, device: Any) -> Options:
-        return Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", self.math, ())
+    def _options(self, device: Any, allows_tf32: bool = False) -> Options:
+        chosen = self.math or ("tf32" if allows_tf32 else "ieee")
+        return Options.checked(self.target, "gpu" if device.type == "cuda" else "cpu", chosen, ())
 
     def load(self, piece: Piece, device: Any) -> Kernel:
         """Makes the kernel of a piece, from the user's file if there is one."""
-        options = self._options(device)
+        options = self._options(device, piece.allows_tf32)
         if self.folder is None or not self.is_users(piece):
             return _kernel(piece.source, piece.name, options)
         file = file_for(piece, self.folder)

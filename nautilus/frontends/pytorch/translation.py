@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +17,25 @@ from nautilus.frontends.compile.partition import PartitionedGraph, partition
 from nautilus.frontends.compile.run import FrameworkStep
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.symbolic import Size, Symbolic, value_of
-from nautilus.frontends.graph.tensors import Check, Cut, GraphTensor, Input, Unsupported, constant_of, placeholder
+from nautilus.frontends.graph.tensors import (
+    Check,
+    Cut,
+    GraphTensor,
+    Input,
+    Unsupported,
+    ancestry,
+    constant_of,
+    placeholder,
+)
 from nautilus.frontends.graph.views import pick
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.const_masks import folded
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
+from nautilus.frontends.pytorch.modes import Mode, mode_of
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
-from nautilus.frontends.pytorch.rules import RULES, UNORDERED, VIEWS, AtenCall
+from nautilus.frontends.pytorch.rules import RULES, VIEWS, AtenCall
 from nautilus.frontends.pytorch.tensors import TORCH_TYPES, Described, Symbols, TorchMemory, numbers
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
@@ -61,10 +71,11 @@ class Translation:
 
     `refused` nodes go to PyTorch although they have a rule, each for the given reason.
 
-    If it `is_deterministic`, so do those whose kernels would add floats in no fixed order.
+    `modes` are PyTorch's settings that are on. Under determinism, nodes whose kernels would add floats in no fixed
+    order go to PyTorch too.
     """
 
-    def __init__(self, module: Any, refused: Mapping[Node, str], is_deterministic: bool = False) -> None:
+    def __init__(self, module: Any, refused: Mapping[Node, str], modes: Collection[Mode] = ()) -> None:
         nodes = list(module.graph.nodes)
         self.symbols = Symbols([node.meta.get("val") for node in nodes if node.op == "placeholder"])
         devices = [x.device for node in nodes for x in _listed(node.meta.get("val")) if isinstance(x, torch.Tensor)]
@@ -74,7 +85,8 @@ class Translation:
         self.fallbacks: list[Fallback] = []
         self.translated: list[tuple[int, Node]] = []  # each node, after the serial of the last tensor that it made
         self._module, self._refused, self._layouts = module, refused, Layouts()
-        self._is_deterministic, self._tested = is_deterministic, tested_nodes(nodes)
+        self._modes, self._tested = modes, tested_nodes(nodes)
+        self._as_tf32: set[GraphTensor] = set()  # what the nodes that may use TF32 have made
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # for the views that have been translated
         self._in_memory: dict[Node, GraphTensor] = {}
@@ -83,7 +95,8 @@ class Translation:
         for node in nodes[:-1]:
             self._values[node] = self._value(node)
         self.template, outputs = self._template(nodes[-1].args[0])
-        self.plan: PartitionedGraph = partition([*outputs, *self._effects], self._layouts, trusted=True)
+        needed = [*outputs, *self._effects]
+        self.plan: PartitionedGraph = partition(needed, self._layouts, trusted=True, as_tf32=self._as_tf32)
 
     def _value(self, node: Node) -> Any:
         found = node.meta.get("val")
@@ -150,7 +163,8 @@ class Translation:
         name, found = str(node.target), node.meta.get("val")
         if node in self._refused or name not in RULES:
             raise Unsupported(self._refused.get(node) or _why_no_rule(node.target))
-        if self._is_deterministic and is_unordered(node):
+        mode = mode_of(node)
+        if mode is Mode.DETERMINISTIC and mode in self._modes:
             raise Unsupported("its kernel adds in no fixed order, and deterministic algorithms are asked for")
         self._check_device(next((x for x in _listed(found) if x is not None), None))
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)
@@ -162,7 +176,10 @@ class Translation:
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
         call = AtenCall(arguments, operands, results, self.symbols.hint)
-        made = _listed(RULES[name](call))
+        start, made = _next_serial(), _listed(RULES[name](call))
+        if mode in self._modes:
+            found_since = ancestry(filter(None, made), lambda x: x.serial > start)
+            self._as_tf32.update(x for x in found_since if x.serial > start)
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
         if node in self._tested:
             values = [x and rounded(x) for x in values]
@@ -170,7 +187,7 @@ class Translation:
             self._assert(node, check)
         if name in VIEWS:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
-        self.translated.append((placeholder("mark", (), U8).serial, node))
+        self.translated.append((_next_serial(), node))
         return values if isinstance(found, tuple | list) else values[0]
 
     def _assert(self, node: Node, check: Check) -> None:
@@ -255,11 +272,9 @@ class Translation:
         return self._in_memory[node]
 
 
-def is_unordered(node: Node) -> bool:
-    """Whether its kernel may give other bits in another run."""
-    if str(node.target) not in UNORDERED or not node.meta["val"].is_floating_point():
-        return False
-    return "index_put" not in str(node.target) or any(node.args[3:4]) or bool(node.kwargs.get("accumulate"))
+def _next_serial() -> int:
+    """A number above the serials of all tensors so far, and below those of all later ones."""
+    return placeholder("mark", (), U8).serial
 
 
 def _viewer(base: Described, x: Described, offset: Size, sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:

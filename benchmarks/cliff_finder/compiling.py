@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from functorch.compile import make_boxed_func
@@ -10,6 +11,8 @@ from functorch.compile import make_boxed_func
 import nautilus
 from cliff_finder.programs import Program
 from nautilus.api.variants import Variant
+from nautilus.frontends.compile.precompile import prepare
+from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.pytorch import backend
 from nautilus.frontends.pytorch.report import Fallback, GraphReport
 from nautilus.frontends.pytorch.settings import Settings
@@ -25,10 +28,12 @@ class Call:
     result_bytes: int  # of one call; 0 for a program that is a single kernel
 
 
-@dataclass
+@dataclass(frozen=True)
 class Compiled:
-    source: str = ""  # the defs
-    calls: list[Call] = field(default_factory=list)
+    """What became of a program."""
+
+    source: str  # the defs
+    calls: list[Call]
     fallbacks: list[Fallback] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # failures of the compiler that the backend turned into warnings
 
@@ -39,12 +44,14 @@ def compile_program(program: Program, target: str) -> Compiled:
     if program.text:
         kernel = nautilus.parse(program.text, target=target, device="cpu")
         return Compiled(program.text, [Call(kernel.name, kernel._scheduled(*arguments, out=None)[1], 1, 0)])
-    compiled, reports = Compiled(), list[GraphReport]()
+    reports, runners = list[GraphReport](), list[Runner]()
     settings = Settings.checked({"target": target, "report": reports.append}, None)
 
     def compiler(kind: Any, module: Any) -> Any:
-        with torch.utils._python_dispatch._disable_current_modes():
-            compiled.calls += _calls(backend.compile_graph(settings, kind, module))
+        with mock.patch.object(backend, "prepare", wraps=prepare) as spy:  # it is given the runner of each attempt
+            backend.compile_graph(settings, kind, module)
+        if reports[-1].kernels:
+            runners.append(spy.call_args.args[0])
         return _without_running(module)
 
     def trace(module: Any, inputs: Any) -> Any:
@@ -54,20 +61,18 @@ def compile_program(program: Program, target: str) -> Compiled:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         torch.compile(program.function(), backend=trace, fullgraph=True, dynamic=False)(*arguments)
-    compiled.source = "\n".join(report.source for report in reports)
-    compiled.fallbacks = [fallback for report in reports for fallback in report.fallbacks]
-    compiled.faults = [str(warning.message) for warning in caught if "Please report this" in str(warning.message)]
-    return compiled
+    return Compiled(
+        "\n".join(report.source for report in reports),
+        [call for runner in runners for call in _calls(runner)],
+        [fallback for report in reports for fallback in report.fallbacks],
+        [str(warning.message) for warning in caught if "Please report this" in str(warning.message)],
+    )
 
 
-def _calls(graph: backend.Runnable) -> list[Call]:
-    if isinstance(graph, backend._EitherOrder):
-        graph = graph._compiled(False)
-    if not isinstance(graph, backend.CompiledGraph):
-        return []
+def _calls(runner: Runner) -> list[Call]:
     return [
         Call(piece.name, kernel._scheduled(*inputs, out=outputs)[1], count, sum(output.nbytes for output in outputs))
-        for piece, kernel, inputs, outputs, count in graph._runner.samples({})
+        for piece, kernel, inputs, outputs, count in runner.samples({})
     ]
 
 

@@ -1,9 +1,9 @@
 """Words the results: a line for each program as it comes, and a ranking with a summary at the end."""
 
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 
 from cliff_finder.workers import Result
 
@@ -52,9 +52,7 @@ def line(name: str, result: Result) -> str:
 
 def _gist(failure: str) -> str:
     """The line of a traceback that names the last error, or else the first line."""
-    lines = failure.splitlines()
-    after_frames = [text for before, text in pairwise(lines) if before.startswith(" ") and not text.startswith(" ")]
-    return next(filter(None, reversed(after_frames)), lines[0])[:200]
+    return str((re.findall(r"^[\w.]+: .*", failure, re.MULTILINE) or failure.splitlines()[:1])[-1])[:200]
 
 
 def _details(name: str, result: Result) -> Iterator[str]:

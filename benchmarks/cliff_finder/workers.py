@@ -119,7 +119,7 @@ class Workers:
             for slot in [slot for slot in busy if self._workers[slot].connection in ready]:
                 result = self._workers[slot].result()
                 if "failure" in result:
-                    self._workers.pop(slot).end()
+                    self._workers.pop(slot).end(_SECONDS_TO_LEAVE)
                 yield busy.pop(slot), result
         for slot in busy:
             self._workers.pop(slot).end()

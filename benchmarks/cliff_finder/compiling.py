@@ -13,7 +13,7 @@ from cliff_finder.programs import Program
 from nautilus.api.variants import Variant
 from nautilus.frontends.compile.precompile import prepare
 from nautilus.frontends.compile.run import Runner
-from nautilus.frontends.pytorch import backend
+from nautilus.frontends.pytorch import backend, modes
 from nautilus.frontends.pytorch.report import Fallback, GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 
@@ -58,7 +58,8 @@ def compile_program(program: Program, target: str) -> Compiled:
         return backend.through_autograd(compiler, module, inputs)
 
     torch._dynamo.reset()
-    with warnings.catch_warnings(record=True) as caught:
+    as_on_a_gpu = mock.patch.object(modes, "_is_on_a_gpu", return_value=True)  # only there does PyTorch allow TF32
+    with as_on_a_gpu, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         torch.compile(program.function(), backend=trace, fullgraph=True, dynamic=False)(*arguments)
     return Compiled(

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
 _BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
 _LANES = np.arange(WARP)
-_SCATTERED = _LANES * 9973  # stands for any value that is read from data
+_APART = 9973  # stands for the distance between unrelated values, such as those that are read from data
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "bitxor": operator.xor},
     **{"min": np.minimum, "max": np.maximum},
@@ -36,6 +36,15 @@ class AccessCost:
     efficiency: float  # global memory: the share of the sectors' bytes that the instruction uses
 
 
+def _unrelated(operands: Sequence[Any]) -> Any:
+    """Stands for values from data. They are far apart, but the same wherever these subscripts or operands are."""
+    if all(isinstance(operand, int) for operand in operands):
+        return 0
+    numbers: dict[tuple[int, ...], int] = {}
+    points = zip(*(np.broadcast_to(operand, (3, WARP)).ravel().tolist() for operand in operands), strict=True)
+    return _APART * np.array([numbers.setdefault(point, len(numbers)) for point in points]).reshape(3, WARP)
+
+
 def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any:
     """Evaluates an offset for each lane of a warp, at three of a thread's elements."""
     done: dict[Expr, Any] = {}
@@ -45,8 +54,10 @@ def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any
         elif isinstance(node, Op) and node.name in _OPERATIONS and node.dtype == I64:
             value = _OPERATIONS[node.name](*(done[arg] for arg in node.args))
             done[node] = 0 if isinstance(value, int) and abs(value) >= 2**63 else value  # NumPy would refuse it
+        elif node.tensors:
+            done[node] = _unrelated([done[arg] for arg in node.args])
         else:
-            done[node] = _SCATTERED if node.free & varying else 0
+            done[node] = _LANES * _APART if node.free & varying else 0
     return np.broadcast_to(done[place], (3, WARP))
 
 

@@ -15,6 +15,7 @@ from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.targets import Target
 from nautilus.tuners.cost.access_cost import LINE, access_cost
+from nautilus.tuners.cost.from_data import traced
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
 from nautilus.tuners.cost.work import Work, points_of
 
@@ -156,7 +157,7 @@ def _accesses(work: Work, sizes: Mapping[str, int]) -> dict[str, float]:
             if via == Via.TMA:
                 found["tma_stores" if action == "write" else "tma_loads"] += 1
                 continue
-            cost = access_cost(access, step, tile, sizes)
+            cost = access_cost(traced(access, kernel), step, tile, sizes)
             own = registers(tuple(digit for digit in step.layout or () if step.axes[digit.axis].name in access.free))
             width = _ratio(own, cost.instructions) * tile.dtype.bytes
             worst[f"{action}_coalescing"] = min(worst[f"{action}_coalescing"], cost.efficiency)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 from nautilus.codegen.ir.addresses import chunk_width
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
@@ -17,7 +18,9 @@ from nautilus.lang.arith.simplify import Ranges, evaluate
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, nodes
 from nautilus.schedule.plan.plan import MemorySpace
-from nautilus.tuners.cost.access_cost import LINE, SECTOR, AccessCost, access_cost
+from nautilus.tuners.cost.access_cost import LINE, AccessCost, access_cost
+from nautilus.tuners.cost.footprint import are_apart, bytes_moved, move_together
+from nautilus.tuners.cost.from_data import assumed_bound, traced
 
 _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "abs", "min", "max", "select", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"}
@@ -28,7 +31,6 @@ _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
 _FUNCTION = 10  # instructions, for any operation that is neither
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
-_RAGGED = 64  # iterations, beyond which a loop with bounds from data is taken for a sparse row
 _BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
 _LOOP_OVERHEAD = 3  # instructions in each iteration: add, compare and branch
 _GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
@@ -126,20 +128,27 @@ class _WorkCounter:
     def __init__(self, work: Work, sizes: Mapping[str, int]) -> None:
         self.work, self.sizes, self.tiles = work, sizes, work.kernel.tiles
         self.warps = math.ceil(work.kernel.config.threads / WARP)
-        self.from_data: set[str] = set()  # bounds, which differ from block to block
+        self.from_data: dict[str, frozenset[str]] = {}  # bounds, each with the loops that it varies with
         self.typical = {**sizes, **{name: extent // 2 for name, extent in work.extents.items()}}
+        self.parts: dict[str, dict[Read, float]] = defaultdict(dict)  # of each tensor, with the bytes moved so far
+        self.ranges = cache(work.kernel.ranges)
 
-    def _typical(self, value: Expr, name: str = "") -> int:
-        """Returns a value in the middle of the grid.
+    def _typical(self, value: Expr) -> int:
+        """Returns a value in the middle of the grid."""
+        return int(Ranges({x: (n, n) for x, n in self.typical.items()}).bounds(value)[1])
 
-        Bounds from data are taken to keep half of a short loop, and to share a long one evenly among the rows.
-        """
-        if not value.tensors:
-            return int(Ranges({x: (n, n) for x, n in self.typical.items()}).bounds(value)[1])
-        self.from_data.add(name)
-        most = int(min(self.work.kernel.ranges().intervals[name][1], 2**31))
-        rows = max(math.prod(evaluate(extent, self.sizes) for extent in self.tiles[x].shape) for x in value.tensors)
-        return (most + 1) // 2 if most <= _RAGGED else -(-most // max(rows, 2))
+    def _bound(self, bound: Uniform) -> int:
+        """Returns a typical value of a loop's start or count."""
+        if not bound.value.tensors and bound.value.free.isdisjoint(self.from_data):
+            return self._typical(bound.value)
+        self.from_data[bound.name] = self._loops_of(bound.value)
+        return assumed_bound(bound, self.work.kernel, self.typical)
+
+    def _loops_of(self, value: Expr) -> frozenset[str]:
+        """Returns the loops that a value varies with. One that is computed on the chip may vary with any."""
+        if any(self.tiles[name].space != MemorySpace.GLOBAL for name in value.tensors):
+            return frozenset(self.work.extents)
+        return value.free.union(*(self.from_data.get(name, ()) for name in value.free))
 
     def _barriers(self, sync: Sync) -> float:
         """Returns the cost of a synchronization, in barriers of a block."""
@@ -157,7 +166,7 @@ class _WorkCounter:
                 self.work.issued += 0 if node.unroll else _LOOP_OVERHEAD * times * count * self.warps
                 self.count_body(node.body, times * count, True)
             elif isinstance(node, Uniform):
-                self.typical[node.name] = node.typical or self._typical(node.value, node.name)
+                self.typical[node.name] = self._bound(node)
             elif isinstance(node, Sync):
                 self.work.mma_waits += times if node.kind == SyncKind.MMA_WAIT else 0
                 self.work.barriers += times * self._barriers(node)
@@ -193,7 +202,7 @@ class _WorkCounter:
         width = chunk_width(next(tile for x in accesses if (tile := self.tiles[x.tensor]).space != MemorySpace.GLOBAL))
         sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
         size, rows = in_global.dtype.bytes, points_of(step) / width
-        self._count_traffic(in_global, step, times, 1)
+        self._count_traffic(traced(in_global, work.kernel), step, times, 1, in_global is step.target)
         work.multicast_bytes += times * points_of(step) * size * (1 - 1 / sharers)
         work.short_row_bytes += times * rows * max(LINE - width * size, 0)
         return 0 if in_global is step.target else 1
@@ -212,14 +221,15 @@ class _WorkCounter:
 
     def _count_accesses(self, step: Step, times: float) -> float:
         """Counts the threads' loads and stores. Returns how many loads from global memory a thread makes."""
-        work, loads, moved = self.work, 0.0, set[str]()
+        work, loads, moved = self.work, 0.0, list[Read]()
         is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
         per_global_access = _MASKED_GLOBAL_ACCESS if is_masked else _GLOBAL_ACCESS
         for access in (*sources(step), step.target):
             tile, is_write = self.tiles[access.tensor], access is step.target
             if tile.layout is not None or (is_write and step.via == Via.ASYNC):
                 continue
-            cost, is_global = access_cost(access, step, tile, self.sizes), tile.space == MemorySpace.GLOBAL
+            place = traced(access, work.kernel)
+            cost, is_global = access_cost(place, step, tile, self.sizes), tile.space == MemorySpace.GLOBAL
             work.issued += times * self.warps * cost.instructions * (per_global_access if is_global else 1)
             cycles = times * self.warps * cost.instructions * cost.cycles
             work.local_cycles += cycles
@@ -227,27 +237,32 @@ class _WorkCounter:
                 work.cycles_in[tile.name], work.worst[tile.name] = cycles, cost
             if is_global and not is_write:
                 loads += cost.instructions
-            if is_global and tile.name not in moved:  # L1 serves the neighbours of a stencil, and the rest of a sector
-                moved.add(tile.name)
+            # L1 serves the neighbours of a stencil, and the rest of a sector.
+            if is_global and not any(self._are_neighbours(place, other) for other in moved):
+                moved.append(place)
                 wastes_sectors = registers(step.layout or ()) == 1 or (is_write and cost.efficiency < _POOR_WRITE)
-                self._count_traffic(access, step, times, cost.efficiency if wastes_sectors else 1)
+                self._count_traffic(place, step, times, cost.efficiency if wastes_sectors else 1, is_write)
         return loads
 
-    def _count_traffic(self, access: Read, step: Step, times: float, efficiency: float) -> None:
+    def _are_apart(self, a: Read, b: Read) -> bool:
+        return are_apart(a, b, self.tiles[a.tensor], self.sizes, self.ranges)
+
+    def _are_neighbours(self, a: Read, b: Read) -> bool:
+        return a.tensor == b.tensor and move_together(a, b) and not self._are_apart(a, b)
+
+    def _count_traffic(self, access: Read, step: Step, times: float, efficiency: float, is_write: bool) -> None:
         """Adds the bytes that one access moves to or from global memory, of which a share `efficiency` is used."""
-        tile, traffic = self.tiles[access.tensor], self.work.traffic[access.tensor]
-        shape = [max(evaluate(extent, self.sizes), 1) for extent in tile.shape]
-        extents = [[axis.extent for axis in step.axes if axis.name in arg.free] for arg in access.args]
-        points = math.prod(min(math.prod(own), size) for own, size in zip(extents, shape, strict=True))
-        points = min(points, math.prod(axis.extent for axis in step.axes if axis.name in access.free))
-        steps = [abs(evaluate(stride, self.sizes)) for stride in tile.view.strides] if tile.view else []
-        contiguous = max((math.prod(own) for own, stride in zip(extents, steps, strict=True) if stride == 1), default=1)
-        moved = times * points * tile.dtype.bytes / min(efficiency, contiguous * tile.dtype.bytes / SECTOR)
-        stays_in_l1 = times == 1 and access is not step.target and max(moved, traffic.bytes) <= _IN_L1
-        traffic.bytes = max(moved, traffic.bytes) if stays_in_l1 else moved + traffic.bytes
-        traffic.size = math.prod(shape) * tile.dtype.bytes
-        traffic.varies_with |= access.free | (set(self.work.extents) if access.free & self.from_data else set())
-        traffic.is_written |= access is step.target
+        tile, traffic, parts = self.tiles[access.tensor], self.work.traffic[access.tensor], self.parts[access.tensor]
+        traffic.size = math.prod(max(evaluate(extent, self.sizes), 1) for extent in tile.shape) * tile.dtype.bytes
+        moved = times * bytes_moved(access, step, tile, self.sizes, efficiency, is_write)
+        part = next((other for other in parts if not self._are_apart(access, other)), access)
+        before = parts.get(part, 0)
+        stays_in_l1 = times == 1 and not is_write and max(moved, before) <= _IN_L1
+        parts[part] = max(moved, before) if stays_in_l1 else moved + before
+        is_small_table = not is_write and traffic.size <= _IN_L1 and any(arg.tensors for arg in access.args)
+        traffic.bytes = min(sum(parts.values()), traffic.size if is_small_table else math.inf)
+        traffic.varies_with.update(*map(self._loops_of, access.args))
+        traffic.is_written |= is_write
 
     def _count_mma(self, step: Reduce, times: float) -> None:
         work, instruction = self.work, step.mma

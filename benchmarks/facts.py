@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import numpy as np
 
 HERE = Path(__file__).resolve().parent

@@ -28,9 +28,11 @@ from functorch.compile import make_boxed_func
 from networks import NETWORKS, objective
 from turns import enlist_inductor, turn
 
-from nautilus.frontends.pytorch.backend import backend, compile_graph, through_autograd
+from nautilus.frontends.pytorch.backend import backend
+from nautilus.frontends.pytorch.compiling import compile_graph
 from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.frontends.pytorch.settings import Settings
+from nautilus.frontends.pytorch.tracing import through_autograd
 
 FORMAT = 1
 ROWS = [*NETWORKS, "gpt2:train"]

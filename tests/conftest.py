@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
 
 from nautilus.runtime.gpu import gpu_available, why_no_gpu

@@ -13,9 +13,10 @@ from cliff_finder.programs import Program
 from nautilus.api.variants import Variant
 from nautilus.frontends.compile.precompile import prepare
 from nautilus.frontends.compile.run import Runner
-from nautilus.frontends.pytorch import backend, modes
+from nautilus.frontends.pytorch import compiling, rules
 from nautilus.frontends.pytorch.report import Fallback, GraphReport
 from nautilus.frontends.pytorch.settings import Settings
+from nautilus.frontends.pytorch.tracing import through_autograd
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,17 @@ def compile_program(program: Program, target: str) -> Compiled:
     settings = Settings.checked({"target": target, "report": reports.append}, None)
 
     def compiler(kind: Any, module: Any) -> Any:
-        with mock.patch.object(backend, "prepare", wraps=prepare) as spy:  # it is given the runner of each attempt
-            backend.compile_graph(settings, kind, module)
+        with mock.patch.object(compiling, "prepare", wraps=prepare) as spy:  # it is given the runner of each attempt
+            compiling.compile_graph(settings, kind, module)
         if reports[-1].kernels:
             runners.append(spy.call_args.args[0])
         return _without_running(module)
 
     def trace(module: Any, inputs: Any) -> Any:
-        return backend.through_autograd(compiler, module, inputs)
+        return through_autograd(compiler, module, inputs)
 
     torch._dynamo.reset()
-    as_on_a_gpu = mock.patch.object(modes, "_is_on_a_gpu", return_value=True)  # only there does PyTorch allow TF32
+    as_on_a_gpu = mock.patch.object(rules, "_is_on_a_gpu", return_value=True)  # only there does PyTorch allow TF32
     with as_on_a_gpu, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         torch.compile(program.function(), backend=trace, fullgraph=True, dynamic=False)(*arguments)

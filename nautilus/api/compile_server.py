@@ -20,8 +20,7 @@ from nautilus.api.loading import checked_program, program_entry
 from nautilus.api.options import Options
 from nautilus.api.variants import BoundCall, Variants
 from nautilus.lang.syntax.ast import Program
-from nautilus.runtime.cache import cache_dir, cached_binary
-from nautilus.tuners.records.format import records_dir
+from nautilus.runtime.cache import cache_dir, cached_binary, records_dir
 
 if TYPE_CHECKING:
     pass

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from nautilus.api.schedule_cache import Compiled
+from nautilus.api.variants import Compiled
 from nautilus.codegen.lower import lower_versions
 from nautilus.codegen.module import Module
 from nautilus.errors import ScheduleError

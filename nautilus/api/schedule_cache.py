@@ -10,32 +10,18 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from nautilus.codegen.module import Module
 from nautilus.lang.ir.expr import Expr
 from nautilus.runtime.cache import entry_path, read_entry, write_entry
-from nautilus.tuners.records.lookup import ChosenSchedule, Lookup
 
 T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (".py", ".lark", ".cuh", ".json")  # the last are the cost model's trees
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """The code of a problem: one module, and a schedule for each of its versions, the most general one last."""
-
-    choices: tuple[ChosenSchedule, ...]
-    module: Module
-    text: str
-    lookups: tuple[Lookup, ...]  # the tuning records that there were to choose from
-    may_use_float_atomics: bool  # so that a request for determinism changes the code
 
 
 class _DataUnpickler(pickle.Unpickler):

@@ -28,7 +28,7 @@ from nautilus.runtime.libraries import unsupported_type
 
 MakeKernel = Callable[[Variants, Mapping[str, Any]], Callable[..., Any]]
 
-_THEIRS = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
+_THEIRS = {dtype: getattr(torch, dtype.long_name) for dtype in DTYPES.values()}
 _OURS: dict[Any, DType] = {theirs: ours for ours, theirs in _THEIRS.items()}
 _ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
 _ARITHMETIC |= {"min": torch.sym_min, "max": torch.sym_max}

@@ -10,7 +10,8 @@ from weakref import WeakSet
 from nautilus.api.arguments import Arguments
 from nautilus.api.dispatch_cache import DispatchCache
 from nautilus.api.options import Options, determinism_is_requested, determinism_only_warns
-from nautilus.api.schedule_cache import CacheEntry, Compiled
+from nautilus.api.schedule_cache import CacheEntry
+from nautilus.codegen.module import Module
 from nautilus.forks import delaying_forks
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.dtypes import DType
@@ -21,15 +22,27 @@ from nautilus.runtime.arrays import view_of
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, LaunchPlan, ScalarValue
+from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.alignment import Aligned, aligned_version
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
-from nautilus.tuners.records.lookup import ChosenSchedule
+from nautilus.tuners.records.lookup import ChosenSchedule, Lookup
 
 _LAUNCH_PLANS_KEPT = 1024  # values of the dynamic sizes whose launches are kept, for each variant
 
 _all_variants: "WeakSet[Variants]" = WeakSet()
 _lock = threading.RLock()  # two threads that need the same code make it once
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The code of a problem: one module, and a schedule for each of its versions, the most general one last."""
+
+    choices: tuple[ChosenSchedule, ...]
+    module: Module
+    text: str
+    lookups: tuple[Lookup, ...]  # the tuning records that there were to choose from
+    may_use_float_atomics: bool  # so that a request for determinism changes the code
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class Variant:
         self.problem, self.choice, self.module, self.text = problem, choice, code.module, code.text
         self.deterministic = problem.deterministic if code.may_use_float_atomics else None  # None where it is moot
         self._identity = identity
+        self._binaries: dict[int, Binary] = {}
         self._executables: dict[int, Executable] = {}
         self._launch_plans = lru_cache(_LAUNCH_PLANS_KEPT)(self._plan_launches)
 
@@ -81,19 +95,19 @@ class Variant:
         with delaying_forks(), _lock:
             return self._launch_plans(device, tuple(sizes.items()))
 
-    def executable(self, device: int) -> Executable:
-        """Loads the binary on a GPU, once."""
+    def binary(self, device: int) -> Binary:
+        """The machine code for a GPU, whatever the target: that for an older GPU does not load."""
         with delaying_forks(), _lock:
-            if device not in self._executables:
-                # For the GPU, whatever the target: machine code for an older GPU does not load.
-                binary = cached_binary(self.module.source, target_at_hand(device))
-                self._executables[device] = Executable(self.module, binary, device)
-            return self._executables[device]
+            if device not in self._binaries:
+                self._binaries[device] = cached_binary(self.module.source, target_at_hand(device))
+            return self._binaries[device]
 
     def _plan_launches(self, device: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
         algorithm = self.problem.algorithm
         tensors = [tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)]
-        return LaunchPlan(self.executable(device), tensors, dict(sizes))
+        if device not in self._executables:
+            self._executables[device] = Executable(self.module, self.binary(device), device)
+        return LaunchPlan(self._executables[device], tensors, dict(sizes))
 
 
 class Variants:

@@ -33,7 +33,8 @@ def show(
     as_json: Json = False,
 ) -> None:
     """List tuning records."""
-    from nautilus.tuners.records.format import as_data, records_dir
+    from nautilus.runtime.cache import records_dir
+    from nautilus.tuners.records.format import as_data
     from nautilus.tuners.results import format_seconds
 
     with reporting(as_json):
@@ -65,7 +66,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Copy the records that calls use into a bundle or a folder, which keeps those that it has."""
-    from nautilus.tuners.records.format import records_dir
+    from nautilus.runtime.cache import records_dir
 
     with reporting(as_json):
         records, faults = _read(None, kernel, card, measured)
@@ -86,7 +87,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Take in records. Of two for the same call and card, the measured one stays, and then the faster."""
-    from nautilus.tuners.records.format import records_dir
+    from nautilus.runtime.cache import records_dir
 
     with reporting(as_json):
         records, faults = _read(sources, kernel, card, measured)
@@ -99,8 +100,8 @@ def _read(
     sources: list[Path] | None, kernel: str | None, card: str | None, measured: bool
 ) -> tuple[list[Record], list[str]]:
     """Returns the records in the sources that pass the filters, and a message for each file that was skipped."""
+    from nautilus.runtime.cache import records_dir
     from nautilus.tuners.records.bundles import read_records
-    from nautilus.tuners.records.format import records_dir
 
     found = [read_records(source) for source in sources or ()]
     if not sources and records_dir().is_dir():

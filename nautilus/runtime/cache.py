@@ -27,6 +27,12 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("nautilus")
 
 
+def records_dir() -> Path:
+    """The folder of tuning records. It need not exist yet."""
+    chosen = os.environ.get("NAUTILUS_RECORDS")
+    return Path(chosen).expanduser().absolute() if chosen else cache_dir() / "records"
+
+
 def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None:
     """Writes a file so that a reader sees the old contents or the new. A failure raises OSError.
 

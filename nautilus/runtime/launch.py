@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -34,33 +34,34 @@ def _load(cubin: bytes, device: int) -> int:
     return int(call_driver(driver.cuModuleLoadData, cubin))
 
 
-def _function(loaded: int, launch: Launch) -> int:
-    """Finds a launch's kernel in a loaded binary, and allows it the shared memory that it needs."""
-    function = call_driver(driver.cuModuleGetFunction, loaded, launch.function.encode())
-    if launch.shared_bytes > _DEFAULT_SHARED_BYTES:
+def _function(loaded: int, name: str, shared_bytes: int) -> int:
+    """Finds a kernel in a loaded binary, and allows it the shared memory that it needs."""
+    function = call_driver(driver.cuModuleGetFunction, loaded, name.encode())
+    if shared_bytes > _DEFAULT_SHARED_BYTES:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call_driver(driver.cuFuncSetAttribute, function, attribute, launch.shared_bytes)
+        call_driver(driver.cuFuncSetAttribute, function, attribute, shared_bytes)
     return int(function)
 
 
-class LoadedModule(Protocol):
-    """A module whose kernels are on a GPU."""
+class LoadedModule:
+    """A module whose kernels are on a GPU. `kernels` has the machine code of each, and its name in that."""
 
-    module: Module
-    device: int
-    functions: dict[str, int]
+    def __init__(self, module: Module, kernels: Mapping[str, tuple[bytes, str]], device: int) -> None:
+        self.module, self.device, self.functions = module, device, dict[str, int]()
+        with on_device(device):
+            for launch in module.launches:
+                cubin, name = kernels[launch.function]
+                self.functions[launch.function] = _function(_load(cubin, device), name, launch.shared_bytes)
 
 
-class Executable:
-    """A module on one GPU: by default, the current one."""
+class Executable(LoadedModule):
+    """A module and its binary on one GPU: by default, the current one."""
 
     def __init__(self, module: Module, binary: Binary, device: int | None = None) -> None:
-        self.module, self.device = module, current_device() if device is None else device
+        kernels = {launch.function: (binary.cubin, launch.function) for launch in module.launches}
+        super().__init__(module, kernels, current_device() if device is None else device)
         self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
         self._sizes = sorted(_sizes_in(module))
-        with on_device(self.device):
-            loaded = _load(binary.cubin, self.device)
-            self.functions = {launch.function: _function(loaded, launch) for launch in module.launches}
 
     def launch(self, pointers: Mapping[str, int], scalars: Mapping[str, ScalarValue], stream: int = 0) -> None:
         """Queues the kernels. `scalars` holds the dynamic sizes too.

@@ -15,7 +15,7 @@ from nautilus.lang.ir.dtypes import DTYPES, U8, DType
 from nautilus.runtime import gpu
 from nautilus.runtime.arrays import StridedArray, dense_strides
 
-_FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_BY_LONG_NAME = {dtype.long_name: dtype for dtype in DTYPES.values()}
 _MISALIGNMENT = VECTOR_BYTES - 1  # the bits of an address that decide how wide an access may be
 
 Workspaces = tuple[Callable[[int, int], int], Callable[[int], object]]
@@ -25,6 +25,11 @@ def unsupported_type(name: str, found: object) -> ArgumentError:
     return ArgumentError(
         f"{name} has elements of type {found}, which Nautilus does not have", hint=f"the types are {' '.join(DTYPES)}"
     )
+
+
+def _from_numpy(theirs: np.dtype[Any]) -> DType | None:
+    ours = _BY_LONG_NAME.get(theirs.name)
+    return ours if ours and ours.numpy == theirs else None
 
 
 class Library(ABC):
@@ -93,7 +98,7 @@ class NumPy(Library):
                 f"{name} is a masked array, and a kernel would ignore its mask", hint="use its filled()"
             )
         array = np.asarray(value)
-        dtype = _FROM_NUMPY.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+        dtype = _from_numpy(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
         if dtype is None:
             raise unsupported_type(name, array.dtype)
         writable = array.flags.writeable and not isinstance(value, np.generic)
@@ -129,7 +134,7 @@ class CuPy(FastLibrary):
         return addresses
 
     def describe(self, name: str, value: Any) -> StridedArray:
-        dtype = _FROM_NUMPY.get(value.dtype)
+        dtype = _from_numpy(value.dtype)
         if dtype is None:
             raise unsupported_type(name, value.dtype)
         if any(offset % dtype.bytes for offset in (value.data.ptr, *value.strides)):
@@ -181,7 +186,7 @@ class Torch(FastLibrary):
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._types = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
+        self._types = {dtype: getattr(torch, dtype.long_name) for dtype in DTYPES.values()}
         self._dtypes = {theirs: ours for ours, theirs in self._types.items()}
         self.address_of = torch.Tensor.data_ptr
         self.count_write = torch._C._increment_version  # so autograd notices that a tensor that it saved has changed

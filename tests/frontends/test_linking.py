@@ -9,12 +9,13 @@ from frontends.test_partition import layers
 import nautilus
 from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.module import Launch, Module, Pointer
+from nautilus.frontends.compile.execution import BoundStep
 from nautilus.frontends.compile.linked_run import RunCutter
 from nautilus.frontends.compile.linking import ModuleCall, link
 from nautilus.frontends.compile.memory import ArrayMemory
 from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
-from nautilus.frontends.compile.steps import ArraySlot, BoundStep, last_uses
+from nautilus.frontends.compile.steps import ArraySlot, last_uses
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import index, symbol
 from nautilus.frontends.graph.tensors import placeholder

@@ -1,4 +1,4 @@
-"""Links the calls of a graph into modules at known sizes, and launches those on a GPU.
+"""Links the calls of a graph into modules at known sizes, to be launched on a GPU.
 
 A module holds all its inputs, outputs and workspaces from its first launch to its last, whereas single calls free each
 array after its last use. So a run of calls is halved until its modules need no more memory at their peak. That is what
@@ -8,30 +8,24 @@ lets a backward graph free saved activations as it goes.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from math import gcd
-from typing import Any
-
-# On the path of every call, where the same function of cuda-bindings takes longer.
-from cupy_backends.cuda.api.driver import ctxGetCurrent
 
 from nautilus.api.arguments import Arguments, ArrayArgument
 from nautilus.api.kernel import Kernel
 from nautilus.api.variants import Variant
 from nautilus.codegen.cuda.export.interface import Part
-from nautilus.codegen.module import Module
 from nautilus.forks import delaying_forks
+from nautilus.frontends.compile.execution import BoundStep, Launches, LinkedRun
 from nautilus.frontends.compile.linking import LinkedModule, ModuleCall, link
 from nautilus.frontends.compile.memory import Memory
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.steps import ArraySlot, BoundStep, view_at
+from nautilus.frontends.compile.steps import ArraySlot, view_at
 from nautilus.frontends.graph.symbolic import value_of
 from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import ZERO, Const
-from nautilus.runtime import gpu
 from nautilus.runtime.arrays import StridedArray
-from nautilus.runtime.launch import LaunchPlan, ScalarValue, workspace_offsets
+from nautilus.runtime.launch import ScalarValue, workspace_offsets
 from nautilus.runtime.libraries import FastLibrary
 
 _SLACK = 2 << 20  # bytes by which linking may raise the peak: the least that PyTorch's allocator takes from the driver
@@ -40,7 +34,7 @@ _SLACK = 2 << 20  # bytes by which linking may raise the peak: the least that Py
 @delaying_forks()
 def link_runs(
     steps: Sequence[BoundStep], slots: Mapping[GraphTensor, ArraySlot], sizes: Mapping[str, int], memory: Memory
-) -> list["BoundStep | LinkedRun"]:
+) -> list[BoundStep | LinkedRun]:
     """The steps with all calls of defs in linked runs; or as they are, if the emulator is to run some."""
     place = memory.on_gpu()
     kernels = [step.function for step in steps if isinstance(step.function, Kernel)]
@@ -49,7 +43,7 @@ def link_runs(
     compiled = _CompiledCalls(steps, sizes, *place)
     found: list[BoundStep | LinkedRun] = []
     for run in RunCutter(steps, compiled.calls, slots, sizes, compiled.sizes).runs():
-        found.append(run if isinstance(run, BoundStep) else LinkedRun(run, compiled, memory, *place))
+        found.append(run if isinstance(run, BoundStep) else LinkedRun(compiled.launches(run), memory, run.steps))
     return found
 
 
@@ -58,8 +52,8 @@ class _CompiledCalls:
 
     def __init__(self, steps: Sequence[BoundStep], sizes: Mapping[str, int], library: FastLibrary, device: int) -> None:
         self.sizes: dict[str, int] = {}
-        self.scalars: dict[str, ScalarValue] = {}
-        self.variants: dict[str, Variant] = {}  # by source
+        self._scalars: dict[str, ScalarValue] = {}
+        self._variants: dict[str, Variant] = {}  # by source
         self._graph_sizes, self._library, self._device = sizes, library, device
         self._known: dict[object, tuple[Variant, dict[str, str]]] = {}
         self.calls = [self._call(x.step, x.function) if isinstance(x.step, Piece) else None for x in steps]
@@ -89,9 +83,41 @@ class _CompiledCalls:
         variant, scalars = variants.variant(bound), variants.scalars(arguments, bound.bindings)
         variables = {name: f"{name} of {kernel.name}" for name in (*bound.sizes, *scalars)}
         self.sizes |= {variables[name]: value for name, value in bound.sizes.items()}
-        self.scalars |= {variables[name]: value for name, value in scalars.items()}
-        self.variants[variant.module.source] = variant
+        self._scalars |= {variables[name]: value for name, value in scalars.items()}
+        self._variants[variant.module.source] = variant
         return variant, variables
+
+    def launches(self, run: "RunOfCalls") -> Launches:
+        """Describes a run of these calls. Its kernels are in the binaries of the modules that it was linked from."""
+        places = {str(slot.number): (at, 0) for at, slot in enumerate((*run.inputs, *run.outputs))}
+        places |= {name: (len(run.inputs) + len(run.outputs), offset) for name, offset in run.offsets.items()}
+        for name, part in run.linked.parts.items():
+            places[name] = places[part.base][0], places[part.base][1] + evaluate(part.offset, {})
+        kernels = {
+            new: (self._variants[source].binary(self._device).cubin, old)
+            for source, names in run.linked.symbols.items()
+            for old, new in names.items()
+        }
+        layouts = {
+            slot: (*view_at(place, self._graph_sizes)[:2], place.root.dtype)
+            for step in run.steps
+            if isinstance(step.step, Piece)
+            for slot, place in zip(step.results, step.step.outputs, strict=True)
+        }
+        inputs = tuple(slot.number for slot in run.inputs)
+        return Launches(
+            run.linked.module,
+            kernels,
+            self.sizes,
+            self._scalars,
+            inputs,
+            strides=tuple(slot.strides for slot in run.inputs),
+            arguments=frozenset(slot.number for slot in run.inputs if slot.is_argument),
+            outputs=tuple((slot.number, *layouts[slot.number]) for slot in run.outputs),
+            scratch_bytes=run.scratch_bytes,
+            places=places,
+            dropped=tuple(sorted({slot for step in run.steps for slot in step.dropped}.intersection(inputs))),
+        )
 
 
 @dataclass(frozen=True)
@@ -170,69 +196,3 @@ class RunCutter:
                 return
         yield from self._halved(start, middle := (start + stop) // 2)
         yield from self._halved(middle, stop)
-
-
-@dataclass
-class _LoadedKernels:
-    """A linked module on a GPU. Its kernels are in the binaries of the modules that it was linked from."""
-
-    module: Module
-    device: int
-    functions: dict[str, int]
-
-
-class LinkedRun:
-    """A run of calls that is ready to be launched."""
-
-    def __init__(
-        self, run: RunOfCalls, compiled: _CompiledCalls, memory: Memory, library: FastLibrary, device: int
-    ) -> None:
-        self.steps = run.steps
-        self._inputs, self._scratch_bytes = [slot.number for slot in run.inputs], run.scratch_bytes
-        self.dropped = sorted({slot for step in run.steps for slot in step.dropped}.intersection(self._inputs))
-        self._arguments = [(slot.number, slot.strides) for slot in run.inputs if slot.is_argument]
-        allocators = {x: make for step in run.steps for x, make in zip(step.results, step.allocators, strict=True)}
-        self._outputs = [(slot.number, allocators[slot.number]) for slot in run.outputs]
-        self._conforms, self._address_of, self._scalars = memory.conforms, library.address_of, compiled.scalars
-        self._device, self._context, self._stream = device, gpu.context_of(device), library.stream_getter(device)
-        self._take, self._release = library.workspaces(device)
-
-        # Each address is an offset from that of an input, an output or the scratch memory, in this order.
-        places = {str(slot.number): (at, 0) for at, slot in enumerate((*run.inputs, *run.outputs))}
-        places |= {name: (len(run.inputs) + len(run.outputs), offset) for name, offset in run.offsets.items()}
-        for name, part in run.linked.parts.items():
-            places[name] = places[part.base][0], places[part.base][1] + evaluate(part.offset, {})
-        self._places = list(places.values())
-        functions = {
-            new: compiled.variants[source].executable(device).functions[old]
-            for source, names in run.linked.symbols.items()
-            for old, new in names.items()
-        }
-        self._plan = LaunchPlan(_LoadedKernels(run.linked.module, device, functions), list(places), compiled.sizes)
-
-    def try_launch(self, slots: list[Any]) -> bool:
-        """Queues the kernels, and fills the slots of the outputs; unless an input is not laid out as they assume.
-
-        Every call pays for each line here.
-        """
-        if ctxGetCurrent() != self._context:
-            with gpu.on_device(self._device):
-                return self.try_launch(slots)
-        address_of, conforms = self._address_of, self._conforms
-        bases = [address_of(slots[slot]) for slot in self._inputs]
-        if gcd(VECTOR_BYTES, *bases) != VECTOR_BYTES:
-            return False
-        for slot, strides in self._arguments:
-            if not conforms(slots[slot], strides):
-                return False
-        for slot, allocate in self._outputs:
-            slots[slot] = array = allocate()
-            bases.append(address_of(array))
-        stream = self._stream()
-        bases.append(self._take(self._scratch_bytes, stream) if self._scratch_bytes else 0)
-        try:
-            self._plan.launch([bases[base] + offset for base, offset in self._places], 0, self._scalars, stream)
-        finally:
-            if self._scratch_bytes:
-                self._release(bases[-1])
-        return True

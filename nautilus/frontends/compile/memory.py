@@ -30,6 +30,9 @@ class Memory(Protocol):
     def conform(self, array: Any, strides: Ints, /) -> Any:
         """The array, or a copy with these strides if it has others."""
 
+    def copy(self, array: Any, strides: Ints, /) -> Any:
+        """A copy with these strides, at an aligned address."""
+
 
 def span_of(shape: Ints, strides: Ints) -> int:
     """The number of elements from an array's first to its last."""
@@ -62,8 +65,9 @@ class ArrayMemory:
         return all(extent < 2 or found == wanted * array.itemsize for extent, found, wanted in triples)
 
     def conform(self, array: Any, strides: Ints, /) -> Any:
-        if self.conforms(array, strides):
-            return array
+        return array if self.conforms(array, strides) else self.copy(array, strides)
+
+    def copy(self, array: Any, strides: Ints, /) -> Any:
         copy = self.view(self.library.empty(span_of(array.shape, strides), array.dtype), array.shape, strides, 0)
         copy[...] = array
         return copy

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from nautilus.api.compile_server import compile_ahead
@@ -12,21 +12,11 @@ from nautilus.api.variants import Variant
 from nautilus.errors import CompilerBug, NautilusError, ProgramError, ScheduleError, TuningError
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.compile.summary import KernelSummary
 from nautilus.runtime.cache import cached_binary
 from nautilus.tuners.budget import Budget
 
 _LEAST_SECONDS = 4.0  # a shorter search hardly gets past starting its workers
-
-
-@dataclass(frozen=True)
-class KernelSummary:
-    """What a report says of a def, for one layout of its arrays."""
-
-    name: str
-    calls: int  # in a run
-    functions: tuple[str, ...]  # that a call launches, as a profiler names them
-    seconds: float  # of one call
-    measured: bool  # by tuning on a GPU; otherwise the time is an estimate
 
 
 class Refused(Exception):

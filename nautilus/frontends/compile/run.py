@@ -12,10 +12,11 @@ from typing import Any
 from nautilus.api.kernel import Kernel
 from nautilus.api.options import determinism_is_requested
 from nautilus.api.variants import Variants
-from nautilus.frontends.compile.linked_run import LinkedRun, link_runs
-from nautilus.frontends.compile.memory import ArrayMemory, Ints, Memory, span_of
+from nautilus.frontends.compile.execution import BoundStep, Execution, SlotView
+from nautilus.frontends.compile.linked_run import link_runs
+from nautilus.frontends.compile.memory import ArrayMemory, Memory, span_of
 from nautilus.frontends.compile.partition import EMPTY, PartitionedGraph, Piece
-from nautilus.frontends.compile.steps import ArraySlot, BoundStep, SlotView, last_uses, view_at
+from nautilus.frontends.compile.steps import ArraySlot, last_uses, view_at
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, value_of
 from nautilus.frontends.graph.tensors import GraphTensor, Input, Unsupported
@@ -35,10 +36,9 @@ class _BoundGraph:
 
     sizes: Mapping[str, int]
     steps: list[BoundStep]
-    outputs: list[SlotView]
-    viewed: list[tuple[int, Ints]]  # the arguments that views are taken of, and the strides that those assume
+    single: Execution  # which takes those
     runs_until_linked: int
-    linked: tuple[object, Sequence[BoundStep | LinkedRun]] = (None, ())  # what the kernels depended on, and the steps
+    linked: tuple[object, Execution] | None = None  # what the kernels depended on, and the graph with them linked
 
 
 class Runner:
@@ -80,46 +80,24 @@ class Runner:
         for each line here.
         """
         graph = self._at(tuple(sizes.items()) if sizes else ())
-        steps = self._steps_on_gpu(graph) if self._gpu else graph.steps
-        slots, view, conform = [*arrays, *self._rest], self.memory.view, self.memory.conform
-        arrays.clear()
-        for slot, strides in graph.viewed:
-            slots[slot] = conform(slots[slot], strides)
-        self._run(steps, slots)
-        return [view(slots[slot], *place) if place else slots[slot] for slot, place in graph.outputs]
+        return (self._on_gpu(graph) if self._gpu else graph.single).consume(arrays)
 
-    def _run(self, steps: Sequence[BoundStep | LinkedRun], slots: list[Any]) -> None:
-        for step in steps:
-            if type(step) is BoundStep:
-                self._run_one(step, slots)
-            elif isinstance(step, LinkedRun) and not step.try_launch(slots):
-                self._run(step.steps, slots)
-            for slot in step.dropped:
-                slots[slot] = None
+    def execution(self) -> Execution:
+        """What a run takes now, for a graph with no dynamic size."""
+        return self._on_gpu(self._at(())) if self._gpu else self._at(()).single
 
-    def _run_one(self, step: BoundStep, slots: list[Any]) -> None:
-        view = self.memory.view
-        operands = [view(slots[slot], *place) if place else slots[slot] for slot, place in step.operands]
-        if step.allocators:
-            results = [allocate() for allocate in step.allocators]
-            step.function(*operands, out=results)
-        else:
-            results = [step.function(operands)]
-        for slot, result in zip(step.results, results):  # noqa: B905
-            slots[slot] = result
-
-    def _steps_on_gpu(self, graph: _BoundGraph) -> Sequence[BoundStep | LinkedRun]:
+    def _on_gpu(self, graph: _BoundGraph) -> Execution:
         """Links the steps once that is worth it, and again whenever tuning or a setting may have changed a kernel."""
         if graph.runs_until_linked > 0:
             graph.runs_until_linked -= 1
-            return graph.steps
+            return graph.single
         state = Variants.generation, determinism_is_requested()
-        if graph.linked[0] != state:
+        if graph.linked is None or graph.linked[0] != state:
             slots = {
                 root: ArraySlot.of(self._slots[root], whole, root in self._arguments, graph.sizes)
                 for root, whole in self._wholes.items()
             }
-            graph.linked = state, link_runs(graph.steps, slots, graph.sizes, self.memory)
+            graph.linked = state, replace(graph.single, steps=link_runs(graph.steps, slots, graph.sizes, self.memory))
         return graph.linked[1]
 
     def samples(self, sizes: Mapping[str, int]) -> Iterator[tuple[Piece, Kernel, list[Any], list[Any], int]]:
@@ -149,7 +127,8 @@ class Runner:
         viewed = {slot for slot, view in (*outputs, *(x for step in steps for x in step.operands)) if view}
         conformed = (root for root in self._arguments if self._slots[root] in viewed)
         strides = [(self._slots[root], view_at(self._wholes[root], sizes)[1]) for root in conformed]
-        return _BoundGraph(sizes, steps, outputs, strides, _RUNS_BEFORE_LINKING if sizes else 0)
+        single = Execution(self.memory, steps, self._rest, tuple(strides), tuple(outputs))
+        return _BoundGraph(sizes, steps, single, _RUNS_BEFORE_LINKING if sizes else 0)
 
     def _operand(self, place: StridedPlace, sizes: Mapping[str, int]) -> SlotView:
         return self._slots[place.root], None if place == self._wholes[place.root] else view_at(place, sizes)

@@ -1,34 +1,13 @@
 """A partitioned graph at known sizes: its steps, the arrays that each takes, and how long each array lives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from nautilus.codegen.lifetimes import lifetimes
+from nautilus.frontends.compile.execution import BoundStep, SlotView, ViewAt
 from nautilus.frontends.compile.memory import Ints, span_of
-from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import value_of
-from nautilus.frontends.graph.tensors import GraphTensor
-
-ViewAt = tuple[Ints, Ints, int]  # a shape, strides and an offset
-SlotView = tuple[int, ViewAt | None]  # a slot, and the view to take of the array in it, if any
-
-
-@dataclass(frozen=True, slots=True)
-class BoundStep:
-    """A call of a def, or a step of the framework. A run keeps each array in a numbered slot."""
-
-    step: Piece | GraphTensor
-    function: Callable[..., Any]
-    operands: tuple[SlotView, ...]
-    results: tuple[int, ...]
-    allocators: tuple[Callable[[], Any], ...]  # for its results; none for a step of the framework
-    dropped: tuple[int, ...] = ()  # slots that no later step reads
-
-    @property
-    def slots(self) -> set[int]:
-        return {*(slot for slot, _ in self.operands), *self.results}
 
 
 @dataclass(frozen=True)

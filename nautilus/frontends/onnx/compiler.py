@@ -14,8 +14,9 @@ from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.forks import delaying_forks
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.precompile import KernelSummary, Refused, prepare
+from nautilus.frontends.compile.precompile import Refused, prepare
 from nautilus.frontends.compile.run import Runner
+from nautilus.frontends.compile.summary import KernelSummary
 from nautilus.frontends.onnx.devices import ArrayDevice, WeightStore
 from nautilus.frontends.onnx.instances import GivenInput, TranslatedModel, instantiate
 from nautilus.frontends.onnx.reading import Network

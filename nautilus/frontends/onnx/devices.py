@@ -31,7 +31,7 @@ class ArrayDevice:
             return ArrayMemory()
         if isinstance(self.library, CuPy):
             return ArrayMemory(sys.modules["cupy"], self.gpu_number)
-        from nautilus.frontends.pytorch.tensors import TorchMemory
+        from nautilus.frontends.pytorch.memory import TorchMemory
 
         return TorchMemory(sys.modules["torch"].device("cuda", self.gpu_number))
 

@@ -13,8 +13,8 @@ from nautilus.frontends.graph.symbolic import Symbolic, least, most
 from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, compute, constant_of
 from nautilus.frontends.graph.views import broadcast, count
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
+from nautilus.frontends.pytorch.memory import OUR_TYPES, TORCH_TYPES
 from nautilus.frontends.pytorch.rules import AtenCall, rule
-from nautilus.frontends.pytorch.tensors import OUR_TYPES, TORCH_TYPES
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import Const
 from nautilus.lang.ir.limits import MAX_EXTENT

@@ -5,9 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nautilus.frontends.compile.precompile import KernelSummary
+from nautilus.frontends.compile.summary import KernelSummary
 from nautilus.lang.ir.builtins import count
-from nautilus.tuners.results import format_seconds
 
 GraphKind = Literal["inference", "forward", "backward"]
 
@@ -37,6 +36,8 @@ class GraphReport:
     seconds: float  # spent on translating, compiling and tuning
 
     def __str__(self) -> str:
+        from nautilus.tuners.results import format_seconds  # a cached model needs nothing of the tuners
+
         calls = sum(kernel.calls for kernel in self.kernels)
         lines = [
             f"{self.kind} graph: {count(self.translated, 'operation')} in {count(calls, 'call')} of "

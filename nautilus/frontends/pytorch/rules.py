@@ -1,11 +1,14 @@
-"""The table of translations from ATen's operators."""
+"""The table of translations from ATen's operators, and the setting of PyTorch that each depends on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from nautilus.frontends.graph.symbolic import Shape, Size
 from nautilus.frontends.graph.tensors import Check
+from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.tensors import Described
 from nautilus.lang.ir.dtypes import DType
 
@@ -70,3 +73,33 @@ def rule(names: str, *, among: set[str] | None = None) -> Callable[[Rule], Rule]
         return function
 
     return register
+
+
+def mode_of(node: Any) -> Mode | None:
+    """The setting on which the kernel of an ATen node depends, if there is one."""
+    name = str(node.target)
+    if name in UNORDERED:
+        return Mode.DETERMINISTIC if _adds_floats(node) else None
+    if name not in CONVOLUTIONS and name not in MATMULS:
+        return None
+    operand = node.args[0].meta.get("val")
+    if not (isinstance(operand, torch.Tensor) and operand.dtype == torch.float32 and _is_on_a_gpu(operand)):
+        return None
+    return Mode.TF32_CONVOLUTIONS if name in CONVOLUTIONS else Mode.TF32_MATMULS
+
+
+def modes_of(nodes: Iterable[Any]) -> tuple[Mode, ...]:
+    """The settings on which a graph depends."""
+    found = set(map(mode_of, nodes))
+    return tuple(mode for mode in Mode if mode in found)
+
+
+def _is_on_a_gpu(tensor: Any) -> bool:
+    return bool(tensor.is_cuda)
+
+
+def _adds_floats(node: Any) -> bool:
+    """Whether a scatter may give other bits in another run."""
+    if not node.meta["val"].is_floating_point():
+        return False
+    return "index_put" not in str(node.target) or any(node.args[3:4]) or bool(node.kwargs.get("accumulate"))

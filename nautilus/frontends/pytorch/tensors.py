@@ -1,4 +1,4 @@
-"""PyTorch's types, sizes and memory, in the terms of the graphs."""
+"""PyTorch's sizes and tensors, in the terms of the graphs."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -14,18 +14,14 @@ from nautilus.frontends.compile.memory import Ints
 from nautilus.frontends.graph.symbolic import Shape, Size, integer_name, least, most, symbol, value_of
 from nautilus.frontends.graph.tensors import Unsupported
 from nautilus.frontends.graph.views import count
-from nautilus.lang.ir.dtypes import DTYPES, DType
-from nautilus.runtime.libraries import FastLibrary, known_library
-
-TORCH_TYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
-OUR_TYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+from nautilus.frontends.pytorch.memory import OUR_TYPES
+from nautilus.lang.ir.dtypes import DType
 
 _UNKNOWN = 512  # stands for a size that depends on data, where only its magnitude matters
 _ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {  # by the names of SymPy's and PyTorch's classes
     **{"Add": operator.add, "Mul": operator.mul, "Min": least, "Max": most},
     **{"FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
 }
-_guards = torch._C._dynamo.guards  # as Inductor's code does, for the public functions take several times as long
 
 
 @dataclass(frozen=True)
@@ -108,39 +104,3 @@ def _integers(value: Any) -> list[tuple[Any, Callable[[Any], int]]]:
 
 def numbers(sizes: Shape, values: Mapping[str, int]) -> Ints:
     return tuple(value_of(size, values) for size in sizes)
-
-
-@dataclass(frozen=True)
-class TorchMemory:
-    """Memory from PyTorch's allocator, which knows of streams and CUDA graphs. Its GPU must be current."""
-
-    device: Any
-
-    view = staticmethod(_guards._reinterpret_tensor)
-
-    def on_gpu(self) -> tuple[FastLibrary, int] | None:
-        library = known_library(torch.empty(0, device="meta"))
-        return (library, self.device.index) if self.device.type == "cuda" and isinstance(library, FastLibrary) else None
-
-    def allocator(self, shape: Ints, strides: Ints, dtype: DType) -> Callable[[], Any]:
-        empty = _guards._empty_strided_cuda if self.device.type == "cuda" else _guards._empty_strided_cpu
-        return partial(empty, shape, strides, TORCH_TYPES[dtype])
-
-    @staticmethod
-    def conforms(array: Any, strides: Ints, /) -> bool:
-        """Whether a tensor has these strides, and is not negated lazily: its memory would then hold other values."""
-        return (array.stride() == strides or _has_equal_strides(array, strides)) and not array.is_neg()
-
-    @staticmethod
-    def conform(array: Any, strides: Ints, /) -> Any:
-        if array.stride() == strides or _has_equal_strides(array, strides):
-            return array
-        once = array[tuple(slice(None if stride else 1) for stride in strides)]
-        copy = torch.empty_strided(once.shape, strides, dtype=array.dtype, device=array.device)
-        return copy.copy_(once).expand(array.shape)
-
-
-def _has_equal_strides(array: Any, strides: Ints) -> bool:
-    """Whether a tensor's strides differ from these only where they mean nothing."""
-    triples = zip(array.shape, array.stride(), strides, strict=True)
-    return not array.numel() or all(extent < 2 or found == wanted for extent, found, wanted in triples)

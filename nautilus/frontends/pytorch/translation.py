@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -16,7 +15,7 @@ from nautilus.errors import NautilusError
 from nautilus.frontends.compile.partition import PartitionedGraph, partition
 from nautilus.frontends.compile.run import FrameworkStep
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.graph.symbolic import Size, Symbolic, value_of
+from nautilus.frontends.graph.symbolic import Symbolic, value_of
 from nautilus.frontends.graph.tensors import (
     Check,
     Cut,
@@ -32,11 +31,12 @@ from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.const_masks import folded
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
-from nautilus.frontends.pytorch.modes import Mode, mode_of
+from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
-from nautilus.frontends.pytorch.rules import RULES, VIEWS, AtenCall
-from nautilus.frontends.pytorch.tensors import TORCH_TYPES, Described, Symbols, TorchMemory, numbers
+from nautilus.frontends.pytorch.rules import RULES, VIEWS, AtenCall, mode_of
+from nautilus.frontends.pytorch.running import FrameworkCall, Operand, sent_to, view_of
+from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
 
@@ -49,21 +49,6 @@ class Opaque:
 
     tensor: GraphTensor
     reason: str
-
-
-@dataclass(frozen=True)
-class _Operand:
-    at: int
-
-
-class Filler:
-    """Puts arrays and sizes into the nested arguments of a call."""
-
-    def __init__(self, template: Any, sizes: Mapping[str, int]) -> None:
-        self._template = map_aggregate(template, lambda x: value_of(x, sizes) if isinstance(x, Symbolic) else x)
-
-    def __call__(self, operands: list[Any]) -> Any:
-        return map_aggregate(self._template, lambda x: operands[x.at] if type(x) is _Operand else x)
 
 
 class Translation:
@@ -152,11 +137,7 @@ class Translation:
         if not isinstance(found, torch.Tensor):
             return found
         x = self.symbols.describe(found)
-
-        def step(sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:
-            layout = numbers(x.shape, sizes), numbers(x.strides, sizes)
-            return lambda _: torch.empty_strided(*layout, dtype=TORCH_TYPES[x.dtype], device=x.device)
-
+        step = _calling(torch.ops.aten.empty_strided.default, x.shape, x.strides, dtype=found.dtype, device=x.device)
         return self._step(node, found, [], step)
 
     def _translate(self, node: Node) -> Any:
@@ -196,7 +177,7 @@ class Translation:
         if constant_of(holds) is not TRUE:
             message = f"{node.target.name()}: {check.message}"
             step = GraphTensor((), U8, Input(None, (self._layouts.demand(holds),)), "assertion")
-            self.outside[step] = lambda _: lambda operands: torch._assert_async(operands[0], message)
+            self.outside[step] = _calling(torch.ops.aten._assert_async.msg, Operand(0), message)
             self._effects.append(step)
 
     def _operand(self, node: Node) -> Any:
@@ -208,7 +189,7 @@ class Translation:
         elif found.device != self.device and not constant_of(value):  # a number on the host joins any device
             if node not in self._sent:
                 self._sent[node] = GraphTensor((), value.dtype, Input((), (self._stored(node),)), value.name)
-                self.outside[self._sent[node]] = lambda _: partial(_sent_to, self.device)
+                self.outside[self._sent[node]] = _calling(sent_to, Operand(0), self.device)
             return self._sent[node]
         return value
 
@@ -227,16 +208,9 @@ class Translation:
         found = node.meta.get("val")
         template, needs = self._template((node.args, node.kwargs))
 
-        def step(sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:
-            fill, target = Filler(template, sizes), node.target
+        def step(sizes: Mapping[str, int]) -> FrameworkCall:
             strides = numbers(self._layouts.strides(value), sizes) if isinstance(value, GraphTensor) else None
-
-            def run(operands: list[Any]) -> Any:
-                args, kwargs = fill(operands)
-                result = target(*args, **kwargs)
-                return result if strides is None else TorchMemory.conform(result, strides)
-
-            return run
+            return FrameworkCall(node.target, at_sizes(template, sizes), strides)
 
         value: Any = self._step(node, found, needs, step)
         if not node.users or node.is_impure():  # an assertion, or a draw that later ones must come after
@@ -254,7 +228,7 @@ class Translation:
             if not isinstance(value, GraphTensor | Opaque):
                 return value
             needs.append(self._stored(node))
-            return _Operand(len(needs) - 1)
+            return Operand(len(needs) - 1)
 
         return map_arg(nested, place), needs
 
@@ -268,7 +242,8 @@ class Translation:
             else:
                 whole = self._example(base)
                 offset = self.symbols.size(found.storage_offset() - whole.storage_offset())
-                self._step(node, found, [self._stored(base)], partial(_viewer, self.symbols.describe(whole), x, offset))
+                step = _calling(view_of, Operand(0), self.symbols.describe(whole).strides, x.shape, x.strides, offset)
+                self._step(node, found, [self._stored(base)], step)
         return self._in_memory[node]
 
 
@@ -277,15 +252,14 @@ def _next_serial() -> int:
     return placeholder("mark", (), U8).serial
 
 
-def _viewer(base: Described, x: Described, offset: Size, sizes: Mapping[str, int]) -> Callable[[list[Any]], Any]:
-    place = numbers(x.shape, sizes), numbers(x.strides, sizes), value_of(offset, sizes)
-    strides = numbers(base.strides, sizes)
-    return lambda operands: TorchMemory.view(TorchMemory.conform(operands[0], strides), *place)
+def at_sizes(template: Any, sizes: Mapping[str, int]) -> Any:
+    """Puts the values of dynamic sizes into a template."""
+    return map_aggregate(template, lambda x: value_of(x, sizes) if isinstance(x, Symbolic) else x)
 
 
-def _sent_to(device: Any, operands: list[Any]) -> Any:
-    """Sends a number to a GPU as a kernel's argument, for a CUDA graph cannot capture a copy from the host."""
-    return torch.full((), operands[0].item(), dtype=operands[0].dtype, device=device)
+def _calling(target: Callable[..., Any], *args: Any, **kwargs: Any) -> FrameworkStep:
+    """A step that calls a function. Its arguments are templates."""
+    return lambda sizes: FrameworkCall(target, at_sizes((args, kwargs), sizes))
 
 
 def _name(node: Node) -> str:

@@ -6,7 +6,7 @@ from typing import get_args
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import DTYPES, DType
 
-TYPES: dict[str, DType] = DTYPES | {dtype.numpy.name: dtype for dtype in DTYPES.values()}
+TYPES: dict[str, DType] = DTYPES | {dtype.long_name: dtype for dtype in DTYPES.values()}
 CONSTANTS: dict[str, float] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "True": True, "False": False}
 REDUCTIONS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 GUARDS = ("pad", "edge")

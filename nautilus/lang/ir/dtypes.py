@@ -1,9 +1,9 @@
 """Element types."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -45,9 +45,13 @@ class DType:
         return (-count // 2, count // 2 - 1) if self.kind == "int" else (0, count - 1)
 
     @property
+    def long_name(self) -> str:
+        """What NumPy and PyTorch call it."""
+        return _BEYOND_NUMPY.get(self.name) or ("bool" if self.kind == "bool" else f"{self.kind}{8 * self.bytes}")
+
+    @property
     def numpy(self) -> np.dtype[Any]:
-        found: np.dtype[Any] = np.dtype(_NUMPY[self.name])
-        return found
+        return _numpy_type(self)
 
 
 BOOL = DType("bool", "bool", 1)
@@ -59,10 +63,14 @@ F32, F64 = DType("f32", "float", 4), DType("f64", "float", 8)
 
 DTYPES = {t.name: t for t in (BOOL, I8, U8, I16, U16, I32, U32, I64, U64, F8E4M3, F8E5M2, F16, BF16, F32, F64)}
 
-_NUMPY: dict[str, Any] = {
-    "bool": np.bool_,
-    **{t.name: f"{t.name[0]}{t.bytes}" for t in (I8, U8, I16, U16, I32, U32, I64, U64, F16, F32, F64)},
-    "f8e4m3": ml_dtypes.float8_e4m3fn,
-    "f8e5m2": ml_dtypes.float8_e5m2,
-    "bf16": ml_dtypes.bfloat16,
-}
+_BEYOND_NUMPY = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "bf16": "bfloat16"}
+
+
+@cache
+def _numpy_type(dtype: DType) -> np.dtype[Any]:
+    if dtype.name not in _BEYOND_NUMPY:
+        return np.dtype(dtype.long_name)
+    import ml_dtypes  # it can take half a second to load, and a cached call on PyTorch's tensors never needs it
+
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.long_name))
+    return found

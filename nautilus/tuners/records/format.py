@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import warnings
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from nautilus.runtime.cache import cache_dir, write_or_warn
+from nautilus.runtime.cache import cache_dir, records_dir, write_or_warn
 from nautilus.tuners.records import stored_json
 
 FORMAT = 1
@@ -64,11 +63,6 @@ class Record:
 
 
 _unsaved: dict[Path, Record] = {}  # what the disk refused still serves this process
-
-
-def records_dir() -> Path:
-    chosen = os.environ.get("NAUTILUS_RECORDS")
-    return Path(chosen).expanduser().absolute() if chosen else cache_dir() / "records"
 
 
 def as_data(record: Record) -> dict[str, object]:

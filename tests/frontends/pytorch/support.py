@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nautilus.api.kernel import Kernel
-from nautilus.frontends.pytorch import backend
+from nautilus.frontends.pytorch import compiling
 from nautilus.frontends.pytorch.backend import backend as nautilus_backend
 
 _generator = torch.Generator().manual_seed(0)
@@ -46,7 +46,7 @@ def use_the_reference(monkeypatch):
 
     if not os.environ.get("NAUTILUS_TORCH_KERNELS"):
         monkeypatch.setattr(Kernel, "__call__", call)
-        monkeypatch.setattr(backend, "prepare", lambda *_: [])
+        monkeypatch.setattr(compiling, "prepare", lambda *_: [])
 
 
 def compiled(function, dynamic=False, **options):

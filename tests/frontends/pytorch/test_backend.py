@@ -13,7 +13,7 @@ F = torch.nn.functional
 
 from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal, use_the_reference  # noqa: E402
 
-from nautilus.frontends.pytorch import settings  # noqa: E402
+from nautilus.frontends.pytorch import loading  # noqa: E402
 from nautilus.frontends.pytorch.backend import backend  # noqa: E402
 
 
@@ -21,7 +21,7 @@ from nautilus.frontends.pytorch.backend import backend  # noqa: E402
 def scheduled(monkeypatch):
     """The name of each def that is scheduled from now on."""
     names, choose = [], compiling.choose
-    settings._kernel.cache_clear()
+    loading._kernel.cache_clear()
     monkeypatch.setattr(compiling, "choose", lambda *args: names.append(args[0].algorithm.name) or choose(*args))
     return names
 

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from nautilus.frontends.compile.precompile import KernelSummary
+from nautilus.frontends.compile.summary import KernelSummary
 from nautilus.frontends.pytorch.report import Fallback, GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 

@@ -9,7 +9,7 @@ from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from nautilus.frontends.pytorch.backend import compile_graph  # noqa: E402
+from nautilus.frontends.pytorch.compiling import compile_graph  # noqa: E402
 from nautilus.frontends.pytorch.rules import RULES  # noqa: E402
 from nautilus.frontends.pytorch.settings import Settings  # noqa: E402
 

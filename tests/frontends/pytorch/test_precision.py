@@ -8,7 +8,7 @@ F = torch.nn.functional
 from frontends.pytorch.support import assert_agrees, compiled, normal, use_the_reference  # noqa: E402
 
 from nautilus.api.kernel import Kernel  # noqa: E402
-from nautilus.frontends.pytorch import modes  # noqa: E402
+from nautilus.frontends.pytorch import rules  # noqa: E402
 
 cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 
@@ -17,7 +17,7 @@ cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 def products(monkeypatch):
     """Runs a function, and gives the `math` of each def that multiplies, in order. The host counts as a GPU."""
     use_the_reference(monkeypatch)
-    monkeypatch.setattr(modes, "_is_on_a_gpu", lambda _: True)
+    monkeypatch.setattr(rules, "_is_on_a_gpu", lambda _: True)
     found, call = [], Kernel.__call__
 
     def noting(kernel, *arrays, out):
@@ -54,7 +54,7 @@ def test_the_settings_are_followed_at_each_call_through_either_interface(product
 def test_the_option_overrules_them_and_the_host_is_exact(products, monkeypatch):
     inputs = [x.detach() for x in INPUTS]
     assert products(compiled(network, math="ieee")[0], network, *inputs) == ["ieee", "ieee"]
-    monkeypatch.setattr(modes, "_is_on_a_gpu", lambda x: x.is_cuda)
+    monkeypatch.setattr(rules, "_is_on_a_gpu", lambda x: x.is_cuda)
     assert products(compiled(network)[0], network, *inputs) == ["ieee", "ieee"]
 
 

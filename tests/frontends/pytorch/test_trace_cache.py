@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from frontends.pytorch.support import compiled, fallbacks, use_the_reference  # noqa: E402
 
-from nautilus.frontends.pytorch import backend  # noqa: E402
+from nautilus.frontends.pytorch import tracing  # noqa: E402
 
 
 @pytest.fixture
@@ -18,9 +18,9 @@ def schedule_cache():
 @pytest.fixture
 def traces(monkeypatch, empty_cache):
     """The graphs that have gone through AOTAutograd."""
-    traced, trace = [], backend.through_autograd
-    monkeypatch.setattr(backend, "through_autograd", lambda *args: traced.append(args[1]) or trace(*args))
-    monkeypatch.setattr(backend, "start_server", lambda: None)
+    traced, trace = [], tracing.through_autograd
+    monkeypatch.setattr(tracing, "through_autograd", lambda *args: traced.append(args[1]) or trace(*args))
+    monkeypatch.setattr("nautilus.api.compile_server.start_server", lambda: None)
     use_the_reference(monkeypatch)
     return traced
 

@@ -1,0 +1,74 @@
+"""Traces a graph of Dynamo's through AOTAutograd, into graphs of ATen operators."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
+
+from nautilus.frontends.pytorch.report import GraphKind
+from nautilus.frontends.pytorch.rules import RULES
+from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
+
+# Beyond PyTorch's core set.
+_ALSO_DECOMPOSED = (
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm", "batch_norm_backward"),
+    *("_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional"),
+    *("_addmm_activation", "addmv", "dist", "linalg_vector_norm", "grid_sampler_2d"),
+    *("narrow_copy", "permute_copy", "unbind_copy", "view_copy"),
+)
+
+
+def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, example_inputs: Sequence[Any]) -> Any:
+    """Gives `compiler` functional graphs of the ATen operators that the rules expect."""
+    names = [
+        re.split("^l_|_parameters_|_buffers_", node.name)[-1] for node in module.graph.find_nodes(op="placeholder")
+    ]
+
+    def named(kind: GraphKind, graph: Any, _: object) -> Any:
+        arguments = graph.graph.find_nodes(op="placeholder")
+        if kind != "backward" and len(arguments) == len(names):
+            for node, name in zip(arguments, names, strict=True):
+                node.meta["nautilus_name"] = name
+        return compiler(kind, graph)
+
+    keep_attention_whole(module)
+    return aot_autograd(
+        inference_compiler=partial(named, "inference"),
+        fw_compiler=partial(named, "forward"),
+        bw_compiler=partial(named, "backward"),
+        decompositions=_decompositions(),
+        partition_fn=_forward_and_backward,
+    )(module, example_inputs)
+
+
+def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """Splits a joint graph in two, and has the backward half recompute what is made of indices alone.
+
+    A causal mask can bound a loop only while it is a formula.
+    """
+    made: set[Any] = set()
+    for node in joint.graph.nodes:
+        sources = (x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt))
+        is_translated = str(node.target) in RULES and isinstance(node.meta.get("val"), torch.Tensor)
+        if is_translated and made.issuperset(sources):
+            made.add(node)
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            node.meta.setdefault("ac_graph_id", 0)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    """The decompositions to trace with. Random operators stay whole, to draw the numbers that eager would."""
+    table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED])}
+    return {
+        target: function
+        for target, function in table.items()
+        if str(target) not in RULES and torch.Tag.nondeterministic_seeded not in target.tags
+    }

@@ -79,7 +79,8 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
     problem, module = call.variant.problem, call.variant.module
     binary = cached_binary(module.source, module.target)
     works = works_of(problem, apply_schedule(problem, call.variant.choice.schedule), {})
-    for launch, work, facts in zip(module.launches, works, facts_of(call.variant), strict=True):
+    usual = module.launches[: len(works)]  # any others are a fallback, which works only on extreme values
+    for launch, work, facts in zip(usual, works, facts_of(call.variant), strict=True):
         if work.tasks:
             guess, usage = estimate(work, target), binary.functions[launch.function]
             limit = max(guess.bounds, key=guess.bounds.__getitem__)

@@ -99,16 +99,15 @@ def norm_gradient(d: Draft) -> None:
     d.operand("dy", d.shape, d.layout)
     if kind == "softmax":
         d.then("x * (dy - (dy * x).sum(-1, keepdim=True))")
-        return
-    statistics = [d.shape[1]] if kind == "batch" else [*d.shape[:-1], 1]
-    d.operand("m", statistics, dtype="f32", scale=0.1)
-    d.operand("r", statistics, dtype="f32", is_positive=True)
-    if kind == "batch":
-        d.operand("g", statistics, dtype="f32")
+    elif kind == "batch":
+        for name in "grm":
+            d.operand(name, [d.shape[1]], dtype="f32", is_positive=name == "r")
         d.then("aten.native_batch_norm_backward(dy, x, g, None, None, m, r, True, 1e-5, [True] * 3)")
-    else:
-        affine = f"{d.operand('g', d.shape[-1:])}, {d.operand('b', d.shape[-1:])}"
-        d.then(f"aten.native_layer_norm_backward(dy, x, [{d.shape[-1]}], m, r, {affine}, [True] * 3)")
+    else:  # the statistics are computed again, for PyTorch keeps them in different types on the host and on a card
+        size = [d.shape[-1]]
+        affine = f"{d.operand('g', size)}, {d.operand('b', size)}"
+        d.let("_, m, r", f"aten.native_layer_norm(x, {size}, {affine}, 1e-5)")
+        d.then(f"aten.native_layer_norm_backward(dy, x, {size}, m, r, {affine}, [True] * 3)")
 
 
 def pool(d: Draft) -> None:

@@ -14,6 +14,7 @@ from cliff_finder.catalog import program_named
 from cliff_finder.compiling import Call, Compiled, compile_program
 from cliff_finder.floor import Floor, floor_of
 from cliff_finder.programs import Program
+from nautilus.codegen.lower import lower
 from nautilus.errors import NautilusError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.cache import cached_binary
@@ -76,11 +77,12 @@ def check(name: str, target: str, folder: Path | None = None) -> dict[str, Any]:
 
 
 def _launches(call: Call, target: Target) -> Iterator[_Launch]:
-    problem, module = call.variant.problem, call.variant.module
+    """The kernels of a call, but for those of a fallback, which work only on extreme values."""
+    problem, schedule = call.variant.problem, call.variant.choice.schedule
+    module = lower(problem, schedule)
     binary = cached_binary(module.source, module.target)
-    works = works_of(problem, apply_schedule(problem, call.variant.choice.schedule), {})
-    usual = module.launches[: len(works)]  # any others are a fallback, which works only on extreme values
-    for launch, work, facts in zip(usual, works, facts_of(call.variant), strict=True):
+    works = works_of(problem, apply_schedule(problem, schedule), {})
+    for launch, work, facts in zip(module.launches, works, facts_of(call.variant), strict=True):
         if work.tasks:
             guess, usage = estimate(work, target), binary.functions[launch.function]
             limit = max(guess.bounds, key=guess.bounds.__getitem__)

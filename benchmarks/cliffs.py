@@ -129,7 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     names = selected(options)
     if options.command == "list":
         for name in names:
-            print(f"{name:28} {program_named(name)}")
+            print(f"{name:30} {program_named(name)}")
         return 0
     if options.command == "show":
         results = {name: x for name, x in stored(options.json).items() if name in names or not options.names}

@@ -7,6 +7,7 @@ card the same steps run on the host, where Nautilus uses its emulator and the ti
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -34,6 +35,8 @@ _WIDER = {"bf16": torch.float32, "f32": torch.float64, "f64": torch.float64}
 
 _TURN_SECONDS = 30  # a longer turn is taken for a kernel that hangs, which would hold up every process
 _RACE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.05, 3, 25
+_LONG_ROUND = 0.2  # seconds. A longer round is not repeated, for its times hardly vary
+_MOST_HEAD_START = 5e-3  # seconds. A call that takes the host longer waits for the card, and no head start helps it
 _FLUSH_BYTES = 256 << 20  # several times any L2, which does not evict strictly by age
 _CYCLES_A_SECOND = 2e9  # about, of a card's clock
 
@@ -67,9 +70,7 @@ def race(name: str, peers: Sequence[str], times_kernels: bool) -> Result:
         times = (_time_on_card if device == "cuda" else _time_on_host)(list(calls.values()))
         result: Result = {"seconds": dict(zip(calls, times, strict=True))}
         if times_kernels and device == "cuda":
-            from models import kernel_times
-
-            result["kernel seconds"] = kernel_times(calls["nautilus"])
+            result["kernel seconds"] = _kernel_seconds(calls["nautilus"])
     return result
 
 
@@ -201,7 +202,7 @@ def _time_on_card(calls: Sequence[Function]) -> list[float]:
     for call in calls:  # libraries choose their kernels, and the allocator gets its memory
         call()
     torch.cuda.synchronize()
-    head_starts = [2 * seconds + 1e-4 for seconds in _time_on_host(calls)]
+    head_starts = [min(2 * seconds + 1e-4, _MOST_HEAD_START) for seconds in _time_on_host(calls)]
 
     def one_round() -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in calls]
@@ -214,5 +215,20 @@ def _time_on_card(calls: Sequence[Function]) -> list[float]:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) / 1e3 for start, end in events]
 
-    count = min(max(int(_RACE_SECONDS / sum(one_round())), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    first = one_round()
+    if sum(first) > _LONG_ROUND:
+        return first
+    count = min(max(int(_RACE_SECONDS / sum(first)), _FEWEST_ROUNDS), _MOST_ROUNDS)
     return [statistics.median(times) for times in zip(*(one_round() for _ in range(count)), strict=True)]
+
+
+def _kernel_seconds(call: Function) -> dict[str, float]:
+    """The time of each kernel, copy and fill of one call, in the order of their first launch."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    times = defaultdict[str, float](float)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            times[event.name] += event.time_range.elapsed_us() / 1e6
+    return dict(times)

@@ -47,7 +47,7 @@ def line(name: str, result: Result) -> str:
         parts.append(f"WRONG: {result['wrong']}")
     if "failure" in result:
         parts.append(f"FAILED: {_gist(result['failure'])}")
-    return f"{name:28} {'; '.join(parts) or 'right, and not timed'}"
+    return f"{name:30} {'; '.join(parts) or 'right, and not timed'}"
 
 
 def _gist(failure: str) -> str:

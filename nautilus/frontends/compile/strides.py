@@ -50,7 +50,7 @@ class Layouts:
 
     def follow(self, x: GraphTensor, sources: Iterable[GraphTensor]) -> None:
         """Orders the axes of a map in memory as its sources of the same shape all do, so that it transposes nothing."""
-        orders = {_slowest_first(self.strides(source)) for source in sources if source.shape == x.shape}
+        orders = {slowest_first(self.strides(source)) for source in sources if source.shape == x.shape}
         if len(orders) == 1 and (order := orders.pop()) and x not in self._reshaped:
             self.prefer(permute(x, order), dense_strides(tuple(x.shape[axis] for axis in order)))
 
@@ -90,7 +90,7 @@ def strided(x: GraphTensor) -> GraphTensor:
     return x if layouts.locate(x) else compute(x.name, x.shape, lambda i: x[i], x.dtype)
 
 
-def _slowest_first(strides: Shape) -> tuple[int, ...] | None:
+def slowest_first(strides: Shape) -> tuple[int, ...] | None:
     """The axes by falling stride; None if a stride is 0, so that it says nothing."""
     values = [value_of(stride, dict.fromkeys(index(stride).free, SIZE_LIMIT)) for stride in strides]
     return tuple(sorted(range(len(values)), key=lambda axis: -values[axis])) if all(values) else None

@@ -154,6 +154,8 @@ class _DefPrinter:
                 base = self._copies.setdefault(base, _copy(base))
             else:
                 base, at = base.operands[0], base_subscripts(base, at)
+        if base not in self._given and at == axes(base.rank):  # a 0 for an axis of one element would hide an epilogue
+            return base[at]
         return base[[_unsigned(ranges.simplify(subscript)) for subscript in at]]
 
     def _parameter(self, tensor: GraphTensor) -> str:

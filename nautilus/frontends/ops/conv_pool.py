@@ -1,21 +1,24 @@
 """Convolutions and pooling, on [batch, channels, *space] with any number of axes of space.
 
-Each is computed with the channels last, which is the order that tensor cores read, and returned as a view.
+Each is computed with the channels last, which is the order that tensor cores read, and returned as a view. Two
+exceptions save a transposition: what treats each plane by itself leaves planes as they are, and a matmul over
+channels can read and write planes.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nautilus.frontends.compile.strides import Layouts
+from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, scalar
 from nautilus.frontends.graph.symbolic import Size, index, least, quotient
 from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, reduce_over
-from nautilus.frontends.graph.views import count, permute, reshape, transpose
+from nautilus.frontends.graph.views import broadcast, count, permute, reshape, transpose
 from nautilus.frontends.ops.arithmetic import elementwise, matmul
-from nautilus.frontends.ops.indexing import padded
+from nautilus.frontends.ops.axis_order import Channels, fills_tiles, is_planar, is_whole_vectors, reordered
+from nautilus.frontends.ops.indexing import padded, padding_of
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.expr import Expr, all_of, maximum, minimum
 
@@ -80,37 +83,77 @@ def _biased(y: GraphTensor, bias: GraphTensor | None) -> GraphTensor:
     return channels_first(y if bias is None else elementwise("biased", "y + bias", y=y, bias=bias))
 
 
+def _without_padding(x: GraphTensor, slides: Sequence[Slide], fill: float) -> tuple[GraphTensor, Sequence[Slide]]:
+    """Leaves it to the windows to pad an image, if that has been padded with the value that they would use."""
+    padding = padding_of(x)
+    if padding is None or padding.value != fill or x.rank != len(slides) + 2:
+        return x, slides
+    amounts = [amount for width in padding.widths for amount in width]
+    if amounts[:4] != [0] * 4 or not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
+        return x, slides
+    pairs = zip(slides, padding.widths[2:], strict=True)
+    return padding.inner, [replace(s, before=s.before + a, after=s.after + b) for s, (a, b) in pairs]
+
+
+def _as_its_planes(y: GraphTensor, x: GraphTensor, wanted: Channels) -> GraphTensor:
+    """Makes a formula with channels last planar, if it is made plane by plane from a planar image, and may stay so."""
+    return reordered(y, [0, y.rank - 1, *range(1, y.rank - 1)]) if wanted is not Channels.LAST and is_planar(x) else y
+
+
 def convolve(
-    x: GraphTensor, weight: GraphTensor, bias: GraphTensor | None, slides: Sequence[Slide], groups: int = 1
+    x: GraphTensor,
+    weight: GraphTensor,
+    bias: GraphTensor | None,
+    slides: Sequence[Slide],
+    groups: int = 1,
+    wanted: Channels = Channels.LAST,
 ) -> GraphTensor:
     """Convolves. `weight` is [output channels, input channels of a group, *window]."""
     outputs, inputs = _each(weight.shape[0], groups), weight.shape[1]
     if inputs * groups != x.shape[1]:
         raise Unsupported(f"weights of the shape {list(weight.shape)} do not fit {x.shape[1]} channels")
+    x, slides = _without_padding(x, slides, 0)
     places = _places(x, slides)
-    if groups == 1 and all(
-        s == Slide(s.size, s.size) and n * s.size == m for s, n, m in zip(slides, places, x.shape[2:], strict=True)
-    ):
-        return _biased(_by_patches(x, weight, places), bias)
+    if groups == 1 and _is_a_matmul(x, slides, places):
+        return _biased(_by_patches(x, weight, places, wanted), bias)
 
     def element(i: Indices, k: Indices) -> Expr:
         channel = k[-1] if groups == 1 else i[-1] // index(outputs) * index(inputs) + k[-1]
         pixel = tap(x, slides, [i[0], channel, *positions(slides, i[1:-1], k[:-1])], 0)
         return scalar("x * w", x=pixel, w=weight[(i[-1], k[-1], *k[:-1])])
 
-    shape = (x.shape[0], *places, weight.shape[0])
-    return _biased(reduce_over("convolved", "sum", shape, (*weight.shape[2:], inputs), element), bias)
+    y = reduce_over("convolved", "sum", (x.shape[0], *places, weight.shape[0]), (*weight.shape[2:], inputs), element)
+    return _biased(_as_its_planes(y, x, wanted) if inputs == 1 and groups > 1 else y, bias)
 
 
-def _by_patches(x: GraphTensor, weight: GraphTensor, places: Sequence[Size]) -> GraphTensor:
-    """Convolves by a matmul, where the windows tile the image. Its terms go in the order in which the weights lie."""
-    depth = count(weight.shape[1:])
+def _is_a_matmul(x: GraphTensor, slides: Sequence[Slide], places: Sequence[Size]) -> bool:
+    """Whether the windows tile the image, and a matrix of them costs no copy that a convolution would save."""
+    tiles = all(
+        replace(s, stride=s.size if n == 1 else s.stride) == Slide(s.size, s.size) and n * s.size == extent
+        for s, n, extent in zip(slides, places, x.shape[2:], strict=True)
+    )
+    is_a_view = count(s.size for s in slides) == 1 or count(places) == 1
+    return tiles and (is_a_view or is_planar(x) or not is_whole_vectors(x.shape[1:2], x.dtype))
+
+
+def _by_patches(x: GraphTensor, weight: GraphTensor, places: Sequence[Size], wanted: Channels) -> GraphTensor:
+    """Convolves by a matmul, where the windows tile the image. Its terms go in the order in which the weights lie.
+
+    Strides cannot make one axis of the pixels of all images if those are planar. Then each image has a matmul.
+    """
+    depth, batch, outputs = count(weight.shape[1:]), x.shape[0], weight.shape[0]
     cut = reshape(x, (*x.shape[:2], *(n for pair in zip(places, weight.shape[2:], strict=True) for n in pair)))
     within = [1, *range(3, cut.rank, 2)]
-    if not Layouts().locate(reshape(weight, (weight.shape[0], depth))):
+    if not Layouts().locate(reshape(weight, (outputs, depth))):
         weight, within = channels_last(weight), [*within[1:], 1]
-    patches = reshape(permute(cut, [0, *range(2, cut.rank, 2), *within]), (x.shape[0], *places, depth))
-    return matmul(patches, transpose(reshape(weight, (weight.shape[0], depth))))
+    patches = reshape(permute(cut, [0, *range(2, cut.rank, 2), *within]), (batch, *places, depth))
+    matrix, each_image = reshape(weight, (outputs, depth)), reshape(patches, (batch, count(places), depth))
+    if fills_tiles(tuple(places)) and wanted is Channels.FIRST:
+        return channels_last(reshape(matmul(matrix, transpose(strided(each_image))), (batch, outputs, *places)))
+    if fills_tiles(tuple(places)) and is_planar(x) and Layouts().locate(each_image):
+        product = matmul(each_image, broadcast(transpose(matrix), (batch, depth, outputs)))
+        return reshape(product, (batch, *places, outputs))
+    return matmul(patches, transpose(matrix))
 
 
 def sources(slides: Sequence[Slide], at: Indices, taps: Indices) -> tuple[list[Expr], Expr]:
@@ -156,9 +199,13 @@ def _pool(kind: Kind, x: GraphTensor, slides: Sequence[Slide], ceil: bool, fill:
     )
 
 
-def max_pool(x: GraphTensor, slides: Sequence[Slide], ceil: bool = False) -> GraphTensor:
+def max_pool(
+    x: GraphTensor, slides: Sequence[Slide], ceil: bool = False, wanted: Channels = Channels.LAST
+) -> GraphTensor:
     lowest = -math.inf if x.dtype.is_float else int(np.iinfo(x.dtype.numpy).min)
-    return channels_first(_pool("max", x, slides, ceil, lowest))
+    if not ceil:  # which counts the windows by where the padding starts
+        x, slides = _without_padding(x, slides, lowest)
+    return channels_first(_as_its_planes(_pool("max", x, slides, ceil, lowest), x, wanted))
 
 
 def window_counts(extents: Sequence[Size], slides: Sequence[Slide], places: Indices, count_padding: bool) -> Expr:
@@ -173,13 +220,18 @@ def window_counts(extents: Sequence[Size], slides: Sequence[Slide], places: Indi
 
 
 def average_pool(
-    x: GraphTensor, slides: Sequence[Slide], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
+    x: GraphTensor,
+    slides: Sequence[Slide],
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+    wanted: Channels = Channels.LAST,
 ) -> GraphTensor:
-    total = _pool("sum", x, slides, ceil, 0)
+    total = _as_its_planes(_pool("sum", x, slides, ceil, 0), x, wanted)
     is_even = not ceil and (count_padding or all(s.before == s.after == 0 for s in slides))
     fixed = divisor or (count(s.size for s in slides) if is_even else None)
 
     def element(i: Indices) -> Expr:
         return scalar("x / n", x=total[i], n=fixed or window_counts(x.shape[2:], slides, i[1:-1], count_padding))
 
-    return channels_first(compute("average", total.shape, element, x.dtype))
+    return channels_first(_as_its_planes(compute("average", total.shape, element, x.dtype), x, wanted))

@@ -1,24 +1,30 @@
 """Moving elements about: gathers, scatters, concatenation and padding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term
-from nautilus.frontends.graph.symbolic import Size, index
+from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index
 from nautilus.frontends.graph.tensors import (
     Check,
+    Computed,
     Cut,
     GraphTensor,
     Indices,
     Unsupported,
+    axes,
     axis_of,
     compute,
     reduce_over,
+    terms,
 )
 from nautilus.frontends.graph.views import broadcast, common_shape, pick, repeated_axes, replaced, with_ones
 from nautilus.frontends.ops.arithmetic import elementwise, reduce
+from nautilus.frontends.ops.axis_order import ordered_like
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, all_of
 
@@ -32,6 +38,18 @@ class Border(StrEnum):
     EDGE = "edge"
     REFLECT = "reflect"
     WRAP = "wrap"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A tensor, and a border of one value around it."""
+
+    inner: GraphTensor
+    widths: tuple[tuple[Size, Size], ...]  # before and after each axis
+    value: ScalarLike
+
+
+_paddings: "WeakKeyDictionary[GraphTensor, Padding]" = WeakKeyDictionary()
 
 
 def padded(x: GraphTensor, at: Sequence[Expr], fill: ScalarLike) -> Expr:
@@ -90,7 +108,8 @@ def gather_nd(x: GraphTensor, indices: Sequence[GraphTensor | None], negative: b
         return _looked_up(x, [at[axis] for axis in range(x.rank)])
 
     extents = [x.shape[axis] for axis in rest]
-    return compute("gathered", (*extents[:first], *shape, *extents[first:]), element, x.dtype)
+    found = compute("gathered", (*extents[:first], *shape, *extents[first:]), element, x.dtype)
+    return ordered_like(found, x) if len(shape) == len(given) and first == min(given) else found  # axis for axis
 
 
 def scatter_sum(values: GraphTensor, axis: int, indices: GraphTensor, extent: Size) -> GraphTensor:
@@ -126,7 +145,8 @@ def concatenate(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
             value = scalar("a if i < end else b", a=other, b=value, i=i[axis], end=end)
         return value
 
-    return compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype)
+    longest = max(parts, key=lambda part: extent if isinstance(extent := part.shape[axis], int) else SIZE_LIMIT)
+    return ordered_like(compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype), longest)
 
 
 def pad(
@@ -148,7 +168,43 @@ def pad(
 
     if all(width == (0, 0) for width in map(tuple, widths)):
         return x
-    return compute("padded", [n + a + b for n, (a, b) in zip(x.shape, widths, strict=True)], element, x.dtype)
+    shape = tuple(n + a + b for n, (a, b) in zip(x.shape, widths, strict=True))
+    if border is not Border.CONSTANT:
+        return ordered_like(compute("padded", shape, element, x.dtype), x)
+    found = (value == 0 and _sums_from_zero(x, widths, shape)) or ordered_like(
+        compute("padded", shape, element, x.dtype), x
+    )
+    _paddings[found] = Padding(x, tuple(widths), value)
+    return found
+
+
+def _sums_from_zero(x: GraphTensor, widths: Sequence[tuple[Size, Size]], shape: Shape) -> GraphTensor | None:
+    """Writes zeros before a running sum as more of that sum, at which it has no terms yet; or gives None."""
+    scan, own = x.source, axes(x.rank)
+    padded_axes = [axis for axis, width in enumerate(widths) if tuple(width) != (0, 0)]
+    if not (isinstance(scan, Computed) and scan.kind == "sum" and len(scan.over) == len(padded_axes) == 1):
+        return None
+    i, (before, after), (k,) = own[padded_axes[0]], widths[padded_axes[0]], terms(1)
+    is_running = scan.where is scalar("k <= i", k=k, i=i) and i.free.isdisjoint(scan.body.free)
+    if not (is_running and isinstance(before, int) and before > 0 and after == 0):
+        return None
+    return GraphTensor(shape, x.dtype, replace(scan, where=scalar("k <= i - n", k=k, i=i, n=before)), x.name)
+
+
+def padding_of(x: GraphTensor) -> Padding | None:
+    """What `pad` has made this tensor of, if it has filled its border with a constant."""
+    return _paddings.get(x)
+
+
+def roll(x: GraphTensor, shifts: Mapping[int, Size]) -> GraphTensor:
+    """Shifts along some axes, with what leaves at one end coming in at the other."""
+
+    def element(i: Indices) -> Expr:
+        return x[
+            [(j - index(shifts[a] % x.shape[a])) % index(x.shape[a]) if a in shifts else j for a, j in enumerate(i)]
+        ]
+
+    return ordered_like(compute("rolled", x.shape, element, x.dtype), x)
 
 
 def overlay(x: GraphTensor, part: GraphTensor, axis: int, start: Size, step: int = 1) -> GraphTensor:

@@ -33,7 +33,7 @@ def _convolution(call: AtenCall) -> GraphTensor:
     slides, groups = _slides(call, call.weight.shape[2:], call.x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
         return conv_pool.convolve_transposed(call.x, call.weight, call.bias, slides, call.shape[2:], groups)
-    return conv_pool.convolve(call.x, call.weight, call.bias, slides, groups)
+    return conv_pool.convolve(call.x, call.weight, call.bias, slides, groups, call.channels)
 
 
 @rule("convolution_backward", among=CONVOLUTIONS)
@@ -79,7 +79,7 @@ def _batched(x: GraphTensor, rank: int) -> GraphTensor:
 
 @_pooling("max_pool{}d_with_indices")
 def _max_pool(call: AtenCall, slides: list[Slide], x: GraphTensor) -> tuple[GraphTensor, GraphTensor]:
-    value, sizes = conv_pool.max_pool(x, slides, call.ceil_mode), tuple(s.size for s in slides)
+    value, sizes = conv_pool.max_pool(x, slides, call.ceil_mode, call.channels), tuple(s.size for s in slides)
     shape = conv_pool.channels_last(value).shape
 
     def at(i: Indices, tap: Expr) -> list[Expr]:
@@ -134,7 +134,9 @@ def _max_pool_backward(call: AtenCall, slides: list[Slide], g: GraphTensor) -> G
 
 @_pooling("avg_pool{}d")
 def _average_pool(call: AtenCall, slides: list[Slide], x: GraphTensor) -> GraphTensor:
-    return conv_pool.average_pool(x, slides, call.ceil_mode, call.count_include_pad, call.divisor_override)
+    return conv_pool.average_pool(
+        x, slides, call.ceil_mode, call.count_include_pad, call.divisor_override, call.channels
+    )
 
 
 @_pooling("avg_pool{}d_backward")
@@ -157,7 +159,7 @@ def _even_slides(fine: GraphTensor, coarse: Sequence[Any]) -> list[Slide]:
 
 @_pooling("_adaptive_avg_pool{}d")
 def _adaptive_pool(call: AtenCall, rank: int, x: GraphTensor) -> GraphTensor:
-    return conv_pool.average_pool(x, _even_slides(x, call.shape[-rank:]))
+    return conv_pool.average_pool(x, _even_slides(x, call.shape[-rank:]), wanted=call.channels)
 
 
 @_pooling("_adaptive_avg_pool{}d_backward")

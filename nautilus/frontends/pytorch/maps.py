@@ -21,6 +21,8 @@ from nautilus.lang.ir.limits import MAX_EXTENT
 
 _MEAN = 1  # among the reductions of a loss
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"
+_SQUARE_LESS_ONE = "(exp(x) * (exp(x) + 2))"  # of 1 + exp(x). With it, tanh(softplus(x)) is n / (n + 2)
+_FLAT = 20  # beyond this, tanh(softplus(x)) is 1 even in f64
 _TRUNCATED = "(floor({0}) if {0} >= 0 else ceil({0}))"
 
 # `x` and `y` are the first two arguments, and the others go by their names. All are converted to the result's type.
@@ -49,6 +51,9 @@ _FORMULAS = {
     "logical_xor": "x != y",
     "relu": "max(x, 0)",
     "silu": "x * sigmoid(x)",
+    "mish": f"x if x > {_FLAT} else x * ({_SQUARE_LESS_ONE} / ({_SQUARE_LESS_ONE} + 2))",
+    "softplus": "x if x * y > threshold else log1p(exp(x * y)) / y",
+    "_prelu_kernel": "x if x > 0 else x * y",
     "hardtanh": "min(max(x, y), max_val)",
     "leaky_relu": "x if x > 0 else x * y",
     "elu": "x * scale if x > 0 else expm1(x * input_scale) * (y * scale)",

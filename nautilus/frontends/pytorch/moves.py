@@ -120,6 +120,16 @@ def _flip(call: AtenCall) -> GraphTensor:
     return x
 
 
+@rule("roll")
+def _roll(call: AtenCall) -> GraphTensor:
+    x = call.x if call.dims and call.x.rank else reshape(call.x, (count(call.x.shape),))
+    shifts: dict[int, Size] = {}
+    for dim, shift in zip(call.dims or [0], call.shifts, strict=True):
+        axis = axis_of(dim, x.rank)
+        shifts[axis] = shifts.get(axis, 0) + shift
+    return call.x if 0 in x.shape else reshape(indexing.roll(x, shifts), call.shape)
+
+
 @rule("repeat")
 def _repeat(call: AtenCall) -> GraphTensor:
     return indexing.tile(reshape(call.x, (1,) * (len(call.repeats) - call.x.rank) + call.x.shape), call.repeats)

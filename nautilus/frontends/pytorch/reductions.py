@@ -25,7 +25,8 @@ def _reduce(kind: Kind, call: AtenCall) -> GraphTensor:
     if kind in ("any", "all") and call.get("dim") == []:
         return converted(call.x, BOOL)
     x = converted(call.x, BOOL if kind in ("any", "all") else call.dtype)
-    return reshape(reduce(kind, x, _axes(call)), call.shape)
+    has_one_term = all(x.shape[axis] == 1 for axis in _axes(call))
+    return reshape(x if has_one_term else reduce(kind, x, _axes(call)), call.shape)
 
 
 _KINDS: dict[Kind, str] = {

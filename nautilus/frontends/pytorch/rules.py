@@ -8,6 +8,7 @@ import torch
 
 from nautilus.frontends.graph.symbolic import Shape, Size
 from nautilus.frontends.graph.tensors import Check
+from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.tensors import Described
 from nautilus.lang.ir.dtypes import DType
@@ -21,6 +22,7 @@ class AtenCall:
     operands: Sequence[Described]  # the tensors among them
     results: Sequence[Described | None]
     hint: Callable[[Size], int]  # a size's value in the call that is being compiled
+    channels: Channels  # where the readers of its result want those, if it is an image
     checks: list[Check] = field(default_factory=list)  # a rule adds what eager PyTorch would raise for
 
     def __getattr__(self, name: str) -> Any:

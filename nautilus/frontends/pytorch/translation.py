@@ -28,9 +28,11 @@ from nautilus.frontends.graph.tensors import (
 )
 from nautilus.frontends.graph.views import pick
 from nautilus.frontends.ops.arithmetic import cast, full
+from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
+from nautilus.frontends.pytorch.channels import wanted_channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
@@ -71,6 +73,7 @@ class Translation:
         self.translated: list[tuple[int, Node]] = []  # each node, after the serial of the last tensor that it made
         self._module, self._refused, self._layouts = module, refused, Layouts()
         self._modes, self._tested = modes, tested_nodes(nodes)
+        self._channels = wanted_channels(nodes)
         self._as_tf32: set[GraphTensor] = set()  # what the nodes that may use TF32 have made
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # for the views that have been translated
@@ -156,7 +159,7 @@ class Translation:
         }
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
-        call = AtenCall(arguments, operands, results, self.symbols.hint)
+        call = AtenCall(arguments, operands, results, self.symbols.hint, self._channels.get(node, Channels.LAST))
         start, made = _next_serial(), _listed(RULES[name](call))
         if mode in self._modes:
             found_since = ancestry(filter(None, made), lambda x: x.serial > start)

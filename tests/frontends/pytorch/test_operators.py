@@ -28,6 +28,7 @@ CASES = {
         lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.elu(x), F.leaky_relu(x, 0.1), x.relu()),
         [X],
     ),
+    "smooth rectifiers": (lambda x, w: (F.mish(x * 15), F.softplus(x * 9, 2, 12), F.prelu(x, w)), [X, normal(4)]),
     "arithmetic": (
         lambda x, y: (x.add(y, alpha=2) / y, x.clamp(-1, 0.5) ** 3, x.atan(), torch.where(x > y, x, 0.5), x.triu(1)),
         [X, Y],
@@ -45,6 +46,15 @@ CASES = {
         [X],
     ),
     "joins": (lambda x: (torch.cat([x, -x[:, :2]], 1), F.pad(x, (1, -2), value=3.0), x.repeat(2, 1, 2)), [X]),
+    "shifts": (
+        lambda x: (
+            x.roll((1, -8, 2), (0, 2, 0)),
+            x.roll(5),
+            F.pad(x.cumsum(1), (0, 0, 2, 0)),
+            F.pad(x.cumsum(2), (1, 1)),
+        ),
+        [X],
+    ),
     "indexing": (
         lambda x, i: (F.embedding(i, x[0], padding_idx=0), x[:, i - 1], x[0].gather(1, i.repeat(2, 1))),
         [X, IDS],

@@ -1,0 +1,58 @@
+"""Networks of images take no kernels that only transpose or pad, and give eager's results and strides."""
+
+import math
+
+import pytest
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from frontends.pytorch.support import compiled, fallbacks, normal, use_the_reference  # noqa: E402
+
+from nautilus.api.kernel import Kernel  # noqa: E402
+
+X, POINT, DEPTH, DENSE = (normal(*x).detach() for x in [(2, 4, 8, 8), (4, 4, 1, 1), (4, 1, 3, 3), (4, 4, 3, 3)])
+
+
+def dense(x):
+    return F.conv2d(x, DENSE, padding=1)
+
+
+def bottleneck(x):
+    return (F.conv2d(dense(F.conv2d(x, POINT).relu()), POINT, POINT[0, :, 0, 0]) + x).relu()
+
+
+#: A function, and for each of its kernels whether it writes planes.
+CASES = {
+    "a bottleneck": (bottleneck, [False, False, True]),
+    "a separable convolution": (lambda x: F.conv2d(F.conv2d(x, DEPTH, padding=1, groups=4), POINT), [True, True]),
+    "a pool before a convolution": (lambda x: dense(F.avg_pool2d(x, 3, 1, 1)), [False, True]),
+    "a pool alone": (lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False).relu(), [True]),
+    "uneven padding": (lambda x: F.conv2d(F.pad(dense(x), (0, 1, 2, 0)), DENSE, stride=2), [False, True]),
+    "a padded pool": (lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-math.inf), 3, 2), [True]),
+    "other padding": (lambda x: dense(F.pad(dense(x), (1, 1, 1, 1), "reflect")), [False, False, True]),
+    "upsampling": (lambda x: dense(F.interpolate(dense(x), scale_factor=2)), [False, False, True]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_layout_that_each_kernel_writes(name, monkeypatch):
+    use_the_reference(monkeypatch)
+    (function, expected), written, call = CASES[name], [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *args, out: written.extend(out) or call(*args, out=out))
+    ours, reports = compiled(function)
+    torch.testing.assert_close(ours(X), function(X), check_stride=True, rtol=1e-4, atol=1e-4)
+    assert fallbacks(reports) == []
+    channels = [x.shape.index(4) for x in written]
+    assert [x.stride(axis) > 1 for x, axis in zip(written, channels, strict=True)] == expected
+
+
+def test_windows_that_tile_an_image(monkeypatch):
+    use_the_reference(monkeypatch)
+
+    def function(x, y):
+        whole = F.conv2d(x[..., :3, :3], DENSE).relu().mean((2, 3))
+        return whole, F.conv2d(x, DENSE[..., :2, :2], stride=2), F.conv2d(y, DENSE[..., :2, :2], stride=2)
+
+    inputs = normal(2, 4, 16, 16).detach(), X.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(compiled(function)[0](*inputs), function(*inputs), check_stride=True)

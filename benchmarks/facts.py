@@ -38,9 +38,10 @@ _FEW_SPILLS = 64  # bytes, which come and go with the version of NVRTC
 
 
 def variant_of(row: Row, mode: str) -> Variant:
-    """The code that serves a row on Hopper, from its record or by default."""
+    """The code that serves a row on Hopper, from its record or by default. The rates are the table's on any machine."""
     kernel = nautilus.load(EXAMPLES / row.file, row.kernel, target="sm_90a", device="cpu", math=row.math)
-    with mock.patch.dict(os.environ, NAUTILUS_RECORDS=str(RECORDS / (row.name if mode == "tuned" else "none"))):
+    records = mock.patch.dict(os.environ, NAUTILUS_RECORDS=str(RECORDS / (row.name if mode == "tuned" else "none")))
+    with records, mock.patch("nautilus.runtime.gpu.gpu_available", return_value=False):
         return kernel.given(**row.given)._scheduled(*map(_untouched, row.inputs), out=None)[1]
 
 

@@ -2,7 +2,7 @@
 
 Limits are from the CUDA C++ Programming Guide's table of compute capabilities. Rates are the datasheet's for the card
 named, except Hopper's tensor and memory rates, which were measured. L2 rates are estimates, and so is the B200's tensor
-rate, for its datasheet counts an instruction that is not used here.
+rate, for its datasheet counts an instruction that is not used here. `Target.on` scales a row to the card at hand.
 """
 
 import re
@@ -16,6 +16,17 @@ _KB, _MB = 1 << 10, 1 << 20
 SYSTEM_SHARED_BYTES = _KB  # that each resident block takes on top of its own
 SCHEDULERS = 4  # of a multiprocessor; each has a quarter of its registers, and whole warps
 REGISTER_STEP = 8  # a thread gets its registers so many at a time
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the driver says of one GPU's speed. A figure that it does not know is 0."""
+
+    name: str
+    multiprocessors: int
+    clock: float  # Hz, at most
+    memory_peak: float  # bytes/s, from the memory's clock and the width of its bus
+    l2_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Target:
     blocks_per_grid: int = 2**31 - 1
     blocks_per_cluster: int = 1
     older_unit_share: float = 1.0  # of `tensor_rate`, that its other tensor-core units reach
+    memory_share: float = 1.0  # of the memory's peak, that `memory_rate` is
 
     def __repr__(self) -> str:
         """The fields in a text that is the same in every process, so that it can be part of a key."""
@@ -56,6 +68,22 @@ class Target:
     def units(self) -> list[MatmulUnit]:
         """Its matmul units, the slowest first."""
         return [unit for name, unit in UNITS.items() if name in self.instructions]
+
+    def on(self, card: Card) -> "Target":
+        """The target with the rates of a card of its family, whose multiprocessors do the same in each cycle."""
+        clock = card.clock or self.clock
+        scale = card.multiprocessors * clock / (self.multiprocessors * self.clock)
+        return replace(
+            self,
+            card=card.name,
+            multiprocessors=card.multiprocessors,
+            clock=clock,
+            fma_rate=self.fma_rate * scale,
+            tensor_rate=self.tensor_rate * scale,
+            memory_rate=card.memory_peak * self.memory_share or self.memory_rate,
+            l2_rate=self.l2_rate * scale,
+            l2_bytes=card.l2_bytes or self.l2_bytes,
+        )
 
     def rate_of(self, unit: MatmulUnit) -> float:
         """The FLOP/s of a tensor-core unit on 16-bit operands."""
@@ -90,7 +118,7 @@ TARGETS = {
         replace(_RTX_3090, name="sm_87", shared_per_block=163 * _KB),
         replace(_RTX_3090, name="sm_88"),
         _RTX_4090,
-        replace(_H100, blocks_per_cluster=8, older_unit_share=0.62),
+        replace(_H100, blocks_per_cluster=8, older_unit_share=0.62, memory_share=0.895),
         _B200,
         _RTX_5090,
     )

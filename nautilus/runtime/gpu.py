@@ -4,17 +4,18 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
 
 from nautilus.errors import DeviceError
-from nautilus.targets import DEFAULT_TARGET, Target, target_named
+from nautilus.targets import DEFAULT_TARGET, Card, Target, target_named
 
 _OLDEST_DRIVER = 13000  # it loads the machine code of every NVRTC 13
 _OLDEST_MAJOR_CAPABILITY = 8  # Ampere brought bf16 and asynchronous copies
 _NAME_BYTES = 256
+_TRANSFERS_A_CYCLE = 2  # of the memory clock that the driver reports, for GDDR and HBM alike
 _USE_THE_EMULATOR = "the device 'cpu' runs the same code in the emulator"
 
 
@@ -74,25 +75,44 @@ def target_at_hand(device: int | None = None) -> Target:
 
 @cache
 def _target_of(device: int) -> Target:
-    handle = _handle(device)
-
-    def attribute(name: str) -> int:
-        code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call_driver(driver.cuDeviceGetAttribute, code, handle))
-
+    require_gpu()
     if (version := call_driver(driver.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and Nautilus needs 13",
             hint="install driver 580 or later, or use the device 'cpu', which runs the same code in the emulator",
         )
-    name = call_driver(driver.cuDeviceGetName, _NAME_BYTES, handle).partition(b"\0")[0].decode(errors="replace")
+    card, attribute = card_of(device), partial(_attribute, _handle(device))
     return replace(
-        target_for(name, attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        target_for(card.name, attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")).on(card),
         shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         threads_per_multiprocessor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
     )
+
+
+def card_of(device: int) -> Card:
+    """Asks the driver for a GPU's name, multiprocessors, clocks and memory."""
+    handle = _handle(device)
+
+    def hertz(name: str) -> float:
+        try:
+            return 1e3 * _attribute(handle, name)
+        except DeviceError:  # the clocks only serve estimates
+            return 0
+
+    name = call_driver(driver.cuDeviceGetName, _NAME_BYTES, handle).partition(b"\0")[0].decode(errors="replace")
+    bytes_a_cycle = _TRANSFERS_A_CYCLE * _attribute(handle, "GLOBAL_MEMORY_BUS_WIDTH") // 8
+    return Card(
+        name=name,
+        multiprocessors=_attribute(handle, "MULTIPROCESSOR_COUNT"),
+        clock=hertz("CLOCK_RATE"),
+        memory_peak=hertz("MEMORY_CLOCK_RATE") * bytes_a_cycle,
+        l2_bytes=_attribute(handle, "L2_CACHE_SIZE"),
+    )
+
+
+def _attribute(handle: Any, name: str) -> int:
+    code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call_driver(driver.cuDeviceGetAttribute, code, handle))
 
 
 def target_for(name: str, major: int, minor: int) -> Target:

@@ -9,7 +9,8 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from record_spaces import FAMILIES, WORKLOADS, setup_row
+from measured_spaces.workloads import FAMILIES, WORKLOADS
+from record_spaces import setup_row
 
 from nautilus.errors import NautilusError
 from nautilus.runtime.cache import write_atomically

@@ -9,14 +9,15 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from measured_spaces.files import SUFFIX, read_recording
 from measured_spaces.measure import StudyMeasurer
-from record_spaces import SPACES, WORKLOADS, setup_row
+from measured_spaces.workloads import WORKLOADS
+from record_spaces import SPACES, setup_row
 
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
@@ -26,6 +27,7 @@ from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler
 from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
+from nautilus.tuners.records.choose import guiding_trees, preferred
 from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 
 FORMAT = 1
@@ -51,24 +53,33 @@ def race(
 
 
 def compare(
-    name: str, card: Callable[[], MeasuringDevice], options: argparse.Namespace
+    name: str,
+    card: Callable[[], MeasuringDevice],
+    tuners: Sequence[str],
+    trials: int,
+    seeds: int,
+    spaces: Path = SPACES,
 ) -> dict[str, dict[str, list[float]]]:
-    """For each tuner, the distances of its winners, and the seconds that its searches took."""
+    """For each tuner, the times and the distances of its winners, and the seconds that its searches took.
+
+    `default` stands for the schedule of a call that has no record.
+    """
     setup, written, _ = setup_row(WORKLOADS[name], 0)
     analyzer = Analyzer(setup.problem, written, {})
     space = FeatureSpace(analyzer)
-    entrants, took = [("default", space.default)], dict[str, list[float]]()
-    if (path := options.spaces / f"{name}{SUFFIX}").exists():
+    default = preferred(space, guiding_trees(setup.problem.target.name), space.local_trials)
+    entrants, took = [("default", default)], dict[str, list[float]]()
+    if (path := spaces / f"{name}{SUFFIX}").exists():
         times = read_recording(path).times
         best = min(times, key=times.__getitem__)
         if any(sketch.name == best.sketch for sketch in space.sketches):
             entrants.append(("recorded", space.candidate(best.sketch, dict(best.values))))
-    for tuner in options.tuners:
-        for seed in range(options.seeds):
+    for tuner in tuners:
+        for seed in range(seeds):
             with tempfile.TemporaryDirectory(prefix="nautilus-live-", ignore_cleanup_errors=True) as folder:
                 os.environ.update(NAUTILUS_CACHE=folder, NAUTILUS_RECORDS="")
                 seeded, _, resize = setup_row(WORKLOADS[name], seed)
-                budget = Budget(options.trials)
+                budget = Budget(trials)
                 result = driver.tune(seeded, written, resize, card, tuner, budget)
             if result.interrupted or result.winner is None:
                 raise KeyboardInterrupt
@@ -79,15 +90,16 @@ def compare(
     with tempfile.TemporaryDirectory(prefix="nautilus-live-", ignore_cleanup_errors=True) as folder:
         os.environ["NAUTILUS_CACHE"] = folder
         seconds = race(setup, space, analyzer, card, [candidate for _, candidate in entrants])
-    results = {who: {"distances": list[float](), "seconds": took.get(who, [])} for who, _ in entrants}
+    results = {who: {"times": list[float](), "distances": [], "seconds": took.get(who, [])} for who, _ in entrants}
     for (who, _), time in zip(entrants, seconds, strict=True):
+        results[who]["times"].append(time)
         results[who]["distances"].append(time / min(seconds) - 1)
     return results
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="+", metavar="ROW", choices=list(WORKLOADS), help="of rows.py")
+    parser.add_argument("rows", nargs="+", metavar="ROW", choices=list(WORKLOADS), help="of rows.py or workloads.py")
     parser.add_argument("--tuners", nargs="+", default=["guided", "tpe", "random"], metavar="NAME")
     parser.add_argument("--trials", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=2)
@@ -98,7 +110,8 @@ def main() -> int:
         parser.error(f"needs a GPU: {reason}")
     rows = {}
     for name in options.rows:
-        rows[name] = results = compare(name, partial(CudaDevice, 0), options)
+        card = partial(CudaDevice, 0)
+        rows[name] = results = compare(name, card, options.tuners, options.trials, options.seeds, options.spaces)
         write_atomically(options.json, json.dumps({"format": FORMAT, "trials": options.trials, "rows": rows}).encode())
         for who, result in results.items():
             took = f" in {statistics.fmean(result['seconds']):.1f} s" if result["seconds"] else ""

@@ -22,7 +22,8 @@ sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not i
 
 from measured_spaces.files import SUFFIX, Recording, read_recording, read_recordings, write_recording  # noqa: E402
 from measured_spaces.measure import record_space  # noqa: E402
-from rows import EXAMPLES, ROWS, Row  # noqa: E402
+from measured_spaces.workloads import FAMILIES, UNSEEN, WORKLOADS  # noqa: E402
+from rows import EXAMPLES, Row  # noqa: E402
 
 from nautilus.api.arguments import read_arguments  # noqa: E402
 from nautilus.api.loading import variants_of  # noqa: E402
@@ -31,6 +32,7 @@ from nautilus.api.tuning import setup_of  # noqa: E402
 from nautilus.lang.syntax.parser import parse_file  # noqa: E402
 from nautilus.runtime.gpu import why_no_gpu  # noqa: E402
 from nautilus.schedule.schedule import Schedule  # noqa: E402
+from nautilus.targets import target_named  # noqa: E402
 from nautilus.tuners.budget import Budget  # noqa: E402
 from nautilus.tuners.measure.compile_pool import cores  # noqa: E402
 from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice  # noqa: E402
@@ -39,29 +41,6 @@ from nautilus.tuners.measure.reduced_problem import Resize  # noqa: E402
 from nautilus.tuners.search.feature_space import Analyzer  # noqa: E402
 
 SPACES = HERE / "spaces"
-
-_SQUARES = tuple(replace(spec, shape=(2048, 2048)) for spec in ROWS["gemm_4096"].inputs)
-WORKLOADS = {**ROWS, "gemm_2048": replace(ROWS["gemm_4096"], name="gemm_2048", inputs=_SQUARES)}
-
-# Each is measured with the winners of those before it, so the order decides which transfers are known.
-FAMILIES = {
-    "gemm_2048": "tensor-core products",
-    "gemm_1024": "tensor-core products",
-    "gemm_4096": "tensor-core products",
-    "gemm_deep_k": "tensor-core products",
-    "linear_residual": "products with epilogues",
-    "linear_shallow": "products with epilogues",
-    "sgemm_1024": "f32 products",
-    "sgemm_odd": "f32 products",
-    "attn_d64": "attention",
-    "attn_causal": "attention",
-    "softmax_4k": "rows and columns",
-    "layernorm": "rows and columns",
-    "column_sum": "rows and columns",
-    "conv_14_bf16": "convolutions",
-    "harris": "stencils",
-    "conv_depthwise": "stencils",
-}
 
 
 def setup_row(row: Row, seed: int) -> tuple[Setup, Schedule, Resize]:
@@ -90,7 +69,8 @@ def record_row(
 def recounted(recording: Recording) -> Recording:
     """With the features as they are counted now. The times still hold only if the candidates give the same code."""
     setup, written, _ = setup_row(WORKLOADS[recording.workload], 0)
-    analyzer = Analyzer(setup.problem, written, {})
+    target = target_named(recording.target).on(recording.card)
+    analyzer = Analyzer(replace(setup.problem, target=target), written, {})
     return replace(
         recording, entries=tuple(replace(e, features=analyzer(e.candidate).features) for e in recording.entries)
     )
@@ -105,7 +85,9 @@ def summary(recording: Recording) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of rows.py; by default {', '.join(FAMILIES)}")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"of rows.py or workloads.py; by default {', '.join(FAMILIES)}"
+    )
     parser.add_argument("--seconds", type=float, default=20, help="for each workload (default 20)")
     parser.add_argument("--candidates", type=int, default=600, help="the most of each workload (default 600)")
     parser.add_argument("--out", type=Path, default=SPACES, metavar="FOLDER")
@@ -116,8 +98,9 @@ def main() -> int:
         for recording in read_recordings(options.out):
             write_recording(recounted(recording), options.out)
         return 0
-    if unknown := [name for name in options.rows if name not in WORKLOADS]:
-        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if unknown := [name for name in options.rows if name not in WORKLOADS or name in UNSEEN]:
+        known = (name for name in WORKLOADS if name not in UNSEEN)
+        parser.error(f"there is no row {unknown[0]!r} to record; choose from {', '.join(known)}")
     if reason := why_no_gpu():
         parser.error(f"needs a GPU: {reason}")
     done, status = [read_recording(path) for path in sorted(options.out.glob(f"*{SUFFIX}"))], 0

@@ -95,7 +95,7 @@ def main() -> int:
                 results[name] = {recording.workload: runs for recording, runs in zip(recordings, found, strict=True)}
     except NautilusError as error:
         sys.exit(str(error))
-    print(f"{len(recordings)} spaces, measured on {recordings[0].card}; {options.seeds} seeds.\n")
+    print(f"{len(recordings)} spaces, measured on {recordings[0].card.name}; {options.seeds} seeds.\n")
     report(recordings, options.trials, results)
     if options.json:
         data = {"format": FORMAT, "trials": options.trials, "distances": results}

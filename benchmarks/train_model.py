@@ -47,7 +47,7 @@ def main() -> int:
     print(f"\nUntuned calls {'follow' if guides_calls else 'do not follow'} such a model.")
     if options.write and forest:
         first, forest = recordings[0], replace(forest, guides_calls=guides_calls)
-        about = {"card": first.card, "measurements": {r.workload: len(r.times) for r in recordings}}
+        about = {"card": first.card.name, "measurements": {r.workload: len(r.times) for r in recordings}}
         write_atomically(path := options.out / f"{first.target}.json", forest.text(about).encode())
         print(f"\nwrote {path}")
     return 0

@@ -7,7 +7,7 @@ import json
 import lzma
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import starmap
 from pathlib import Path
@@ -17,6 +17,7 @@ import msgspec
 
 from nautilus.errors import TuningError
 from nautilus.runtime.cache import write_atomically
+from nautilus.targets import Card
 from nautilus.tuners.protocol import Candidate, Failure, Hole, Outcome, Sketch
 from nautilus.tuners.records import stored_json
 
@@ -43,7 +44,7 @@ class Recording:
     workload: str
     family: str  # workloads that are so alike that a model must not be tested on one after training on another
     target: str
-    card: str
+    card: Card
     sketches: tuple[Sketch, ...]
     default: Candidate
     entries: tuple[Entry, ...]
@@ -69,7 +70,8 @@ def write_recording(recording: Recording, folder: Path) -> Path:
     entries = recording.entries
     data = {
         "format": FORMAT,
-        **{name: getattr(recording, name) for name in ("workload", "family", "target", "card")},
+        **{name: getattr(recording, name) for name in ("workload", "family", "target")},
+        "card": asdict(recording.card),
         "sketches": {s.name: {hole.name: hole.choices for hole in s.holes} for s in recording.sketches},
         "default": plain(recording.default),
         "transfers": {name: plain(candidate) for name, candidate in recording.transfers.items()},
@@ -107,7 +109,7 @@ class _File:
     workload: str
     family: str
     target: str
-    card: str
+    card: Card
     sketches: dict[str, dict[str, list[_Value]]]
     default: list[_Value]  # a candidate is its sketch, and then the value of each hole
     transfers: dict[str, list[_Value]]

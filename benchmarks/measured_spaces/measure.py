@@ -15,6 +15,7 @@ from measured_spaces.files import Entry, Recording
 from nautilus.errors import CompilerBug
 from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.schedule import Schedule
+from nautilus.targets import Card
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, pooled_space
 from nautilus.tuners.measure.device import MeasuringDevice
@@ -94,7 +95,10 @@ def record_space(
         features, origin = space.features(candidate), sweep.origins[candidate]
         entries.append(Entry(candidate, origin, features, outcome, again.get(candidate), registers, spilled))
     sketches = tuple(space.sketches)
-    return Recording(workload, family, target.name, target.card, sketches, space.default, tuple(entries), transfers)
+    card = Card(
+        target.card, target.multiprocessors, target.clock, target.memory_rate / target.memory_share, target.l2_bytes
+    )
+    return Recording(workload, family, target.name, card, sketches, space.default, tuple(entries), transfers)
 
 
 class _Sweep:

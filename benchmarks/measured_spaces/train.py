@@ -45,7 +45,7 @@ def _timed(recording: Recording) -> tuple[list[Features], Numbers]:
 
 def train(recordings: Sequence[Recording]) -> Forest | None:
     """Each workload counts the same. Its fast candidates' ratio to the roofline is taken out: it changes no rank."""
-    if len(cards := {(recording.target, recording.card) for recording in recordings}) > 1:
+    if len(cards := {(recording.target, recording.card.name) for recording in recordings}) > 1:
         raise TuningError(f"the spaces are of different cards: {', '.join(sorted(card for _, card in cards))}")
     features, labels, weights = list[Features](), list[float](), list[float]()
     for recording in recordings:
@@ -81,16 +81,14 @@ def quality(recording: Recording, prior: Forest | None) -> Quality:
     distances = times / times.min() - 1
     orders = [np.lexsort((np.random.default_rng(seed).random(len(rows)), predicted)) for seed in range(20)]
     first, eight = (float(np.mean([distances[order[:count]].min() for order in orders])) for count in (1, 8))
-    untuned = distance(
-        recording, preferred(RecordedSpace(recording), prior, LOCAL_SEARCH_TRIALS) if prior else recording.default
-    )
+    untuned = distance(recording, preferred(RecordedSpace(recording), prior, LOCAL_SEARCH_TRIALS))
     return Quality(float(np.corrcoef(_ranks(predicted), _ranks(times))[0, 1]), first, eight, untuned)
 
 
 def improves_calls(pairs: Sequence[tuple[Quality, Quality]]) -> bool:
-    """From each workload's quality without and with trees. They must do no harm on the whole, and little anywhere."""
+    """From each workload's quality without and with trees. They must gain on the whole, and lose little anywhere."""
     changes = np.array([(1 + after.untuned) / (1 + before.untuned) for before, after in pairs])
-    return bool(changes.mean() < 1.01 and changes.max() < 1.08)
+    return bool(changes.mean() < 1 and changes.max() < 1.08)
 
 
 def _ranks(values: Numbers) -> Numbers:

@@ -19,12 +19,14 @@ from tuners.toys import BEST, ToySpace
 from nautilus import TuningError
 from nautilus.api.arguments import Arguments
 from nautilus.api.tuning import setup_of
+from nautilus.targets import Card
 from nautilus.tuners import Outcome
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.cost.forest import read_forest
 from nautilus.tuners.search.random_search import RandomSearch
 
 ROOT = Path(__file__).parents[2]
+TOY = Card("Toy", 132, 2e9, 3e12, 1 << 20)
 
 
 def toy(name, family, seed=0, slow_wins=False):
@@ -35,7 +37,7 @@ def toy(name, family, seed=0, slow_wins=False):
         features = space.features(candidate) | {"depth": values["depth"], "slow": float(candidate.sketch == "slow")}
         seconds = space.truth(candidate) * (4 if slow_wins and candidate.sketch == "fast" else 1)
         entries.append(Entry(candidate, "near" if candidate == BEST else "random", features, Outcome(seconds)))
-    return Recording(name, family, "sm_90a", "Toy", space.sketches, space.default, tuple(entries), {})
+    return Recording(name, family, "sm_90a", TOY, space.sketches, space.default, tuple(entries), {})
 
 
 def test_a_recording_holds_times_failures_features_and_transfers(on_card, tmp_path):
@@ -72,10 +74,12 @@ def test_training_helps_a_family_that_it_has_not_seen_and_never_sees_it():
     assert trained.first < roofline.first
     misled = quality(a, left_out([a, toy("c", "two", 1, slow_wins=True)])["one"])
     assert misled.first > 1
-    assert improves_calls([(roofline, trained)])
-    assert not improves_calls([(roofline, trained), (roofline, replace(misled, untuned=2 * roofline.untuned))])
+    even, better, worse = (replace(roofline, untuned=distance) for distance in (0.3, 0, 0.45))
+    assert improves_calls([(even, better)])
+    assert not improves_calls([(even, even)])
+    assert not improves_calls([(even, better), (even, worse)])
     with pytest.raises(TuningError, match="different cards: Other, Toy"):
-        train([a, replace(b, card="Other")])
+        train([a, replace(b, card=replace(TOY, name="Other"))])
 
 
 def test_the_scripts_run(tmp_path):

@@ -37,7 +37,7 @@ class Forest:
     feature: NDArray[np.int64]
     number: Numbers  # the threshold, above which the second child follows; of a leaf, its value
     child: NDArray[np.int64]
-    guides_calls: bool = False  # in training it did not spoil the defaults of families that it had not seen
+    guides_calls: bool = False  # in training it improved the defaults of families that it had not seen
 
     def __call__(self, rows: Sequence[Features]) -> Numbers:
         """Predicts a number for each row, by walking all the trees at once."""

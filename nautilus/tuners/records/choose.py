@@ -23,7 +23,7 @@ from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 from nautilus.tuners.space import SearchSpace
 
 _TOLERANCE = 1.2  # a record from other sizes serves unless it is estimated to be this much slower than the default
-_CLEARLY_FASTER = 0.95  # of the default's predicted time: a smaller gain is within the error of the trees
+_CLEARLY_FASTER = 0.95  # of the default's predicted time: a smaller gain is within the model's error
 
 
 def choose(
@@ -43,8 +43,7 @@ def choose(
         chosen = ChosenSchedule(schedule, print_schedule(schedule, problem), borrowed_from, is_borrowed)
         return chosen, lower(problem, schedule)
 
-    forest = pretrained(problem.target.name)
-    forest = forest if forest and forest.guides_calls else None
+    forest = guiding_trees(problem.target.name)
     typical = lookup.others[0].key.sizes if lookup.others else {}
     space = FeatureSpace(Analyzer(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
     for candidate, borrowed_from in _better_than_default(space, lookup.others, forest):
@@ -53,25 +52,33 @@ def choose(
     return lowered(space.default)
 
 
+def guiding_trees(target: str) -> Forest | None:
+    """Gives a target's pretrained trees, if they chose better defaults than the roofline for families left out."""
+    forest = pretrained(target)
+    return forest if forest and forest.guides_calls else None
+
+
 def _better_than_default(
     space: SearchSpace, records: list[Record], forest: Forest | None
 ) -> Iterator[tuple[Candidate, Record | None]]:
-    """Yields the candidates to try first: those of records for other sizes, then the one that the trees prefer."""
+    """Yields the candidates to try first: those of records for other sizes, then the default's best neighbour."""
     for candidate, record in candidates_of(records, space).items():
         if space.estimate(candidate) <= _TOLERANCE * space.estimate(space.default):
             yield candidate, record
-    if forest and space.local_trials:
+    if space.local_trials:
         yield preferred(space, forest, space.local_trials), None
 
 
-def preferred(space: BareSpace, forest: Forest, most: int) -> Candidate:
-    """Gives the default, or a neighbour of it that the pretrained trees clearly prefer.
+def preferred(space: BareSpace, forest: Forest | None, most: int) -> Candidate:
+    """Gives the default, or a neighbour of it that the roofline clearly prefers, as corrected by any trees.
 
-    It evaluates `most` neighbours at most, for a first call is waiting. Trees compare different sketches too poorly.
+    It evaluates `most` neighbours at most, for a first call is waiting. Other sketches are compared too poorly.
     """
     others = [other for other in space.neighbours(space.default) if other.sketch == space.default.sketch][:most]
     near = [space.default, *(other for other in others if not space.violations(other))]
-    times = np.array([space.estimate(c) for c in near]) * np.exp(forest([space.features(c) for c in near]))
+    times = np.array([space.estimate(c) for c in near])
+    if forest:
+        times *= np.exp(forest([space.features(c) for c in near]))
     return near[int(times.argmin())] if times.min() < _CLEARLY_FASTER * times[0] else space.default
 
 

@@ -10,7 +10,7 @@ from nautilus.lang.ir.builtins import count
 from nautilus.lang.syntax.ast import Definition
 from nautilus.runtime.arrays import StridedArray, may_overlap, may_overlap_itself
 from nautilus.runtime.dlpack import DLPackLibrary
-from nautilus.runtime.libraries import NUMPY, Library, known_library
+from nautilus.runtime.libraries import NUMPY, Library, Torch, known_library
 from nautilus.runtime.transfer import compact
 
 
@@ -19,6 +19,7 @@ class ArrayArgument:
     value: Any  # the user's object
     library: Library
     array: StridedArray
+    is_meta: bool = False  # it has a shape and strides, but no memory and no device
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Arguments:
     @property
     def place(self) -> int | None:
         """The GPU that holds the arrays, or None for the host."""
-        return next((argument.array.device for argument in self.all.values()), None)
+        return next((argument.array.device for argument in self.all.values() if not argument.is_meta), None)
 
 
 def in_order(
@@ -60,8 +61,13 @@ def in_order(
     return ordered, {name: value for name, value in keywords.items() if name not in names}
 
 
-def read_arguments(definition: Definition, arrays: Sequence[Any], out: Any, given: Mapping[str, Any]) -> Arguments:
-    """Describes each array, and checks their number, their devices, and that outputs can be written."""
+def read_arguments(
+    definition: Definition, arrays: Sequence[Any], out: Any, given: Mapping[str, Any], takes_meta: bool = False
+) -> Arguments:
+    """Describes each array, and checks their number, their devices, and that outputs can be written.
+
+    A caller that reads no elements `takes_meta` tensors of PyTorch too.
+    """
     inputs = [param.name.text for param in definition.inputs]
     outputs = [param.name.text for param in definition.outputs]
     if len(arrays) != len(inputs):
@@ -75,16 +81,20 @@ def read_arguments(definition: Definition, arrays: Sequence[Any], out: Any, give
         raise ArgumentError(f"out must be {_counted(outputs)}, but it is {len(written)}")
     read: dict[str, ArrayArgument] = {}
     for name, value in zip((*inputs, *outputs), (*arrays, *written), strict=False):
-        read[name] = _read(name, value, name in inputs, next(iter(read.values()), None))
+        if takes_meta and isinstance(library := known_library(value), Torch) and value.is_meta:
+            read[name] = ArrayArgument(value, library, library.describe_meta(name, value), is_meta=True)
+        else:
+            read[name] = _read(name, value, name in inputs, next(iter(read.values()), None))
     arguments = Arguments(
         given, {name: read[name] for name in inputs}, {name: read[name] for name in outputs if name in read}
     )
-    for (first, a), (second, b) in combinations(arguments.all.items(), 2):
+    real = {name: argument for name, argument in read.items() if not argument.is_meta}
+    for (first, a), (second, b) in combinations(real.items(), 2):
         if a.array.device != b.array.device:
             raise ArgumentError(
                 f"{first} is on {a.array.place}, but {second} is on {b.array.place}", hint="move them to one device"
             )
-    _check_outputs({name: argument.array for name, argument in arguments.outputs.items()})
+    _check_outputs({name: argument.array for name, argument in real.items() if name in outputs})
     return arguments
 
 

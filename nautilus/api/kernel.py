@@ -29,7 +29,7 @@ class Kernel:
     """A def that can be called on arrays. `load` and `parse` make it.
 
     It compiles at the first call with each set of sizes, types and strides. The methods that only look at arrays also
-    work without any, once `given` has fixed every size and type.
+    take PyTorch's meta tensors, and work without any once `given` has fixed every size and type.
     """
 
     def __init__(self, variants: Variants, given: Mapping[str, Any]) -> None:
@@ -97,7 +97,7 @@ class Kernel:
         budget = Budget.checked(trials, seconds)
         from nautilus.api.tuning import tune  # a call should not pay for it
 
-        arguments = self._described(arrays, out, {})
+        arguments = self._described(arrays, out, {}, takes_meta=False)
         return tune(
             self._variants, arguments, tuner, budget, seed, None, cost_model=cost_model, workers=workers, report=report
         )
@@ -129,12 +129,13 @@ class Kernel:
 
     @delaying_forks()
     def explain(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> "Explanation":
-        """Estimates of what each kernel of such a call does, and what limits it. Print it, or read its fields."""
+        """Estimates of what such a call costs, what it loses and why. Print it, or read its fields."""
         from nautilus.tuners.explain.explanation import explain
 
         bound = self._variants.bind_call(self._described(arrays, out, keywords))
         variant = self._variants.variant(bound)
-        return explain(variant.problem, variant.choice, bound.sizes)
+        written = self._variants.written(variant.problem)
+        return explain(variant.problem, variant.choice, written, variant.module, bound.sizes)
 
     @delaying_forks()
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
@@ -175,13 +176,15 @@ class Kernel:
         bound = self._bound(*arrays, out=out)
         return bound, self._variants.variant(bound)
 
-    def _described(self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any]) -> Arguments:
+    def _described(
+        self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any], takes_meta: bool = True
+    ) -> Arguments:
         """Reads the arguments of a method that only looks at arrays, and so may have none."""
         arrays, keywords = in_order(self._variants.definition, arrays, keywords)
         given = {**self._given, **keywords}
         if not arrays and out is None:
             return Arguments(given)
-        return read_arguments(self._variants.definition, arrays, out, given)
+        return read_arguments(self._variants.definition, arrays, out, given, takes_meta)
 
 
 @delaying_forks()

@@ -23,7 +23,8 @@ from nautilus.schedule.select import select
 from nautilus.targets import Target
 from nautilus.tuners import driver
 from nautilus.tuners.budget import Budget
-from nautilus.tuners.explain.html_report import check_report_path, report_page
+from nautilus.tuners.explain.html_report import report_page
+from nautilus.tuners.explain.page import check_report_path
 from nautilus.tuners.measure.device import CudaDevice
 from nautilus.tuners.measure.harness import Setup
 from nautilus.tuners.measure.ray_cluster import check_address, ray_pool

@@ -150,6 +150,10 @@ def explain(
     profile: Annotated[
         bool, typer.Option("--profile", help="Run it under Nsight Compute, and show the counters beside the estimates.")
     ] = False,
+    full: Annotated[bool, typer.Option("--full", help="Report on every kernel and loss, however many.")] = False,
+    report: Annotated[
+        Path | None, typer.Option("--report", metavar="out.html", help="Also write the full report as a page.")
+    ] = None,
     kernel: KernelName = None,
     given: Assignments = None,
     dynamic: Dynamic = None,
@@ -158,12 +162,12 @@ def explain(
     math: MathMode = "ieee",
     as_json: Json = False,
 ) -> None:
-    """Estimate what each kernel does, and say what limits it."""
+    """Estimate what a call costs above its floor, and say why."""
     from nautilus.cli import show as commands
 
     with reporting(as_json):
         _commands_for(file, commands).explain(
-            Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile
+            Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile, full, report
         )
 
 

@@ -34,7 +34,10 @@ from nautilus.lang.ir.builtins import count
 from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.budget import Budget
+from nautilus.tuners.explain.reports import summary_of_calls
 from nautilus.tuners.protocol import DEFAULT_TUNER
+
+_MOST_EXPLAINED = 5  # of a model's distinct calls, unless all are asked for
 
 
 def _load(request: Request, command: str | None = None) -> ModelCompiler:
@@ -164,14 +167,18 @@ def _refuse_options(**given: object) -> None:
             raise ArgumentError(f"--{name.replace('_', '-')} needs a .nau file", hint=hint)
 
 
-def explain(request: Request, profile: bool) -> None:
-    """Prints the estimates for each kernel, beginning with the one that takes the most time in all its calls."""
-    _refuse_options(profile=profile)
+def explain(request: Request, profile: bool, full: bool, report: Path | None) -> None:
+    """Prints the estimates for the model, and for its kernels from the one that takes most time in all its calls."""
+    _refuse_options(profile=profile, report=report)
     found = [(kernel.explain(*x, out=y), calls) for kernel, x, y, calls in _calls(request)]
     found.sort(key=lambda entry: -entry[0].seconds * entry[1])
-    facts = {"estimated": True, "kernels": [{"calls": calls, **asdict(report)} for report, calls in found]}
-    text = "\n\n".join(f"{count(calls, 'call')} of {str(report).rstrip()}" for report, calls in found)
-    finish(request.as_json, facts, text)
+    facts = {"estimated": True, "kernels": [{"calls": calls, **asdict(call)} for call, calls in found]}
+    if full or len(found) <= 1:
+        parts = [f"{count(calls, 'call')} of {call.text(full)}" for call, calls in found]
+    else:
+        parts = [f"{count(calls, 'call')} of {call.overview()}" for call, calls in found[:_MOST_EXPLAINED]]
+        parts.append("The slowest come first. --kernel NAME reports on one in detail, and --full on all.")
+    finish(request.as_json, facts, "\n\n".join([summary_of_calls(found), *parts] if len(found) > 1 else parts))
 
 
 def tune(

@@ -1,11 +1,16 @@
 """`nautilus schedule`, `nautilus emit` and `nautilus explain`."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.options import Request
 from nautilus.cli.output import finish, note
+from nautilus.errors import ArgumentError
+from nautilus.runtime.cache import write_atomically
+from nautilus.tuners.explain.page import check_report_path
+from nautilus.tuners.explain.reports import NOTHING_WAS_RUN
 from nautilus.tuners.results import format_seconds
 
 
@@ -40,14 +45,20 @@ def emit(request: Request, form: EmitForm) -> None:
     finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)
 
 
-def explain(request: Request, profile: bool) -> None:
-    """Prints the estimates for each launch; with `profile`, Nsight Compute's counters too."""
-    variants = request.load()
+def explain(request: Request, profile: bool, full: bool, report: Path | None) -> None:
+    """Prints the estimates for a call and its launches; with `profile`, Nsight Compute's counters too."""
+    page, variants = report and check_report_path(report), request.load()
     explanation = Kernel(variants, request.given).explain()
-    facts, text = {"estimated": True, **asdict(explanation)}, str(explanation)
+    facts, text = {"estimated": True, **asdict(explanation)}, explanation.text(full)
+    if page:
+        try:
+            write_atomically(page, explanation.html().encode(errors="replace"), is_users=True)
+        except OSError as error:
+            raise ArgumentError(f"cannot write the report to {report}: {error.strerror or error}") from None
+        facts["report"] = str(report)
     if profile:
         from nautilus.cli.profile import counters
 
         facts["profile"], table = counters(variants, Arguments(request.given))
-        text = f"{text.replace(' Nothing was run.', '', 1)}\n\n{table}"
+        text = f"{text.replace(NOTHING_WAS_RUN, '', 1)}\n\n{table}"
     finish(request.as_json, facts, text)

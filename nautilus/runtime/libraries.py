@@ -212,7 +212,14 @@ class Torch(FastLibrary):
         check: Callable[..., bool] = guards.check
         return check
 
-    def describe(self, name: str, value: Any) -> StridedArray:
+    def describe_meta(self, name: str, value: Any) -> StridedArray:
+        """Describes a meta tensor as if its storage were aligned, as a real one is. The address must not be used."""
+        dtype = self._checked_dtype(name, value)
+        address = value.storage_offset() * dtype.bytes
+        return StridedArray(value, address, tuple(value.shape), value.stride(), dtype, None)
+
+    def _checked_dtype(self, name: str, value: Any) -> DType:
+        """The type of a strided tensor. Any other layout is refused."""
         dtype = self._dtypes.get(value.dtype)
         if dtype is None:
             raise unsupported_type(name, value.dtype)
@@ -220,6 +227,10 @@ class Torch(FastLibrary):
             raise ArgumentError(
                 f"{name} must be a strided tensor, but is {'nested' if value.is_nested else value.layout}"
             )
+        return dtype
+
+    def describe(self, name: str, value: Any) -> StridedArray:
+        dtype = self._checked_dtype(name, value)
         if value.device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"{name} must be on the device cpu or cuda, but is on {value.device}")
         tensor = value.resolve_neg()  # a negation can be a flag, and not yet in memory

@@ -120,3 +120,13 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_search(nautilus):
     }.items():
         assert words in nautilus(f"tune matmul.nau --set M=8,N=8,K=8,T=f32 --report {path}", 1).stderr
     assert not Path("records").exists()
+
+
+def test_explain_writes_a_page(nautilus):
+    Path("double.nau").write_text(TEXT.replace("?{CHOICES}", "32"))
+    facts = nautilus.json("explain double.nau --set N=10000000 --target sm_80 --report a.html")
+    page = Page(Path(facts["report"]).read_text(encoding="utf-8"))
+    assert facts["floor_bytes"] == 8e7
+    assert all(text in page.text for text in ("to move 80 MB once", facts["losses"][0]["cause"], "kernel Y:"))
+    assert page.tags.isdisjoint({"script", "link", "img"})
+    assert "ends in .html" in nautilus("explain double.nau --set N=8 --report double.nau", 1).stderr

@@ -84,3 +84,125 @@ def test_each_kernel_has_a_report_and_all_says_that_it_is_estimated():
     assert (explanation.dynamic, explanation.measured_seconds) == ({"N": 100_000}, None)
     assert "Counts and times are estimates" in str(explanation)
     assert any(text.startswith("The read of X is scattered") for text in explanation.kernels[1].findings)
+
+
+def explained(inputs, outputs, body, schedule=""):
+    text = f"def f({inputs}) -> {outputs} {{\n{body} }}\n" + (f"schedule f {{ {schedule} }}" if schedule else "")
+    return nautilus.parse(text, target="sm_80").explain()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "body", "moved", "seconds"),
+    [
+        ("X: f32[8, 4194304]", "Y: f32[4194304]", "Y[i] = X[0, i] + X[5, i]", 12 * 2**22, None),
+        (
+            "X: f32[65536, 512], At: i32[8192]",
+            "Y: f32[8192, 512]",
+            "Y[i, d] = pad(X[At[i], d], 0)",
+            2**25 + 2**15,
+            None,
+        ),
+        ("A: bf16[2048, 2048]", "C: bf16[2048, 2048]", "C[i, j] = sum(A[i, k] * A[k, j] for k)", 2**24, 2**34 / 312e12),
+        ("X: f32[100]", "Y: f32[100]", "Y[i] = X[i] + 1", 800, 2.5e-6),
+    ],
+)
+def test_the_floor_of_a_call(inputs, outputs, body, moved, seconds):
+    found = explained(inputs, outputs, body)
+    assert (found.floor_bytes, found.workspace_bytes) == (moved, 0)
+    assert found.floor_seconds == pytest.approx(seconds or moved / 1.555e12)
+    assert found.floor_seconds <= found.seconds
+
+
+SQUARE, ROWS = "f32[4096, 4096]", "Y: bind(i, to=block); split(j, 1024) -> jo, ji; threads(256); as_written()"
+
+
+@pytest.mark.parametrize(
+    ("program", "kind", "words"),
+    [
+        (
+            (f"X: {SQUARE}", f"Y: {SQUARE}", "T[i, j] = 2 * X[i, j]; Y[i, j] = T[i, j] + 1", "T: compute_root()"),
+            "unfused",
+            "T (line 2) is not fused into Y, so its 67.1 MB go through memory. The reason: your schedule gives it",
+        ),
+        (
+            (f"X: {SQUARE}", f"Y: {SQUARE}", "S = sum(X[i, j] for i, j); Y[i, j] = X[i, j] / S"),
+            "unfused",
+            "one more pass over X. The reason: it does not vary with i and j of Y, so either each tile would compute",
+        ),
+        (
+            (f"X: {SQUARE}", "Y: f32[4096]", "S[i, j < 4096] = sum(X[i, k] for k < j + 1); Y[i] = max(S[i, j] for j)"),
+            "unfused",
+            "it is a scan",
+        ),
+        (
+            (
+                f"A: {SQUARE.replace('f32', 'bf16')}, Gain: f32[4096]",
+                f"C: {SQUARE}",
+                "C[i, j] = sum(max(A[i, k], Gain[k]) * A[k, j] for k)",
+                "C: tile(i, j, 16, 16) -> io, jo, ii, ji; bind(io, jo, to=block); split(k, 4); as_written()",
+            ),
+            "tensor cores",
+            "is f32, as it comes from Gain. Write bf16(...) around that operand",
+        ),
+        (
+            (
+                "Q: bf16[64, 128], K: bf16[4, 65536, 128]",
+                "Y: f32[64, 65536]",
+                "Y[h, j] = sum(Q[h, d] * K[h % 4, j, d] for d)",
+                "Y: split(j, 128) -> jo, ji; bind(h, jo, to=block); threads(128); as_written()",
+            ),
+            "tensor cores",
+            "through `h % 4`, both operands vary with h",
+        ),
+        (
+            ("X: f32[8, 4194304]", "Y: f32[8]", "Y[i] = sum(X[i, j] for j)", ROWS),
+            "few blocks",
+            "Y has only 8 blocks for 108 multiprocessors",
+        ),
+        (
+            (
+                "A: f32[4096, 1024]",
+                "C: f32[4096, 4096]",
+                "C[i, j] = sum(A[i, k] * A[j, k] for k)",
+                "C: tile(i, j, 128, 128) -> io, jo, ii, ji; bind(io, jo, to=block); split(k, 4) -> ko, ki;"
+                " reorder(ko, ki, ii, ji); threads(256); occupancy(4); as_written()",
+            ),
+            "spills",
+            "bytes of registers to memory",
+        ),
+    ],
+    ids=["written", "whole", "scan", "f32", "remainder", "blocks", "spills"],
+)
+def test_the_largest_loss_is_told_in_words(program, kind, words):
+    found = explained(*program)
+    assert found.losses[0].kind == kind
+    assert words in " ".join(found.overview().split())
+
+
+def test_misaligned_rows_take_narrow_accesses():
+    found = explained("X: bf16[4096, 8191]", "Y: f32[4096]", "Y[i] = sum(X[i, j] for j)", ROWS)
+    (loss,) = (loss for loss in found.losses if loss.kind == "narrow accesses")
+    assert "Each access to X moves 2 bytes and not 16, since its rows are aligned to 2 bytes only" in loss.cause
+
+
+def test_meta_tensors_stand_for_real_ones_with_their_strides():
+    torch = pytest.importorskip("torch")
+    kernel = nautilus.load(EXAMPLES / "matmul.nau", target="sm_90a")
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(2048, 2049), (2048, 2048)])
+    found = kernel.explain(a[:, 1:], b)
+    (loss,) = (loss for loss in found.losses if loss.kind == "copy")
+    assert "A is copied to a workspace with aligned rows, since its own are aligned to 2 bytes only" in str(loss)
+    assert found.workspace_bytes == 2 * 2048**2
+    for method in (kernel, kernel.tune):
+        with pytest.raises(nautilus.ArgumentError, match="is on meta"):
+            method(b, b)
+
+
+def test_a_long_program_is_summarised():
+    body = "; ".join(f"U{n + 1}[i] = U{n}[i] + {n}" for n in range(10))
+    schedule = "; ".join(f"U{n}: compute_root()" for n in range(1, 10)).replace("; ", "\n")
+    found = explained("U0: f32[16777216]", "U10: f32[16777216]", body, schedule)
+    assert (len(found.losses), len(found.losses[0].subjects), found.workspace_bytes) == (1, 9, 2 * 2**26)
+    assert found.losses[0].seconds == pytest.approx(found.seconds - found.floor_seconds, rel=0.1)
+    assert (str(found).count("\nkernel "), found.text(full=True).count("\nkernel ")) == (1, 10)
+    assert "  2 more  " in str(found)

@@ -34,6 +34,7 @@ class AccessCost:
     cycles: float  # that L1 or shared memory needs for one of them
     conflicts: float  # shared memory: passes over the banks, as a multiple of the fewest
     efficiency: float  # global memory: the share of the sectors' bytes that the instruction uses
+    width: int  # bytes that one thread moves at a time
 
 
 def _unrelated(operands: Sequence[Any]) -> Any:
@@ -82,7 +83,8 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
     if tile.space == MemorySpace.GLOBAL:
         used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
-        return AccessCost(instructions, max(fewest, len({start // LINE for start in starts})), 1, min(used, 1))
+        lines = len({start // LINE for start in starts})
+        return AccessCost(instructions, max(fewest, lines), 1, min(used, 1), width * size)
     words = {start // _BANK + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())
-    return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1)
+    return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1, width * size)

@@ -11,7 +11,7 @@ from nautilus.instructions import WARP
 from nautilus.targets import REGISTER_STEP, Target
 from nautilus.tuners.cost.work import Work
 
-_LAUNCH = 2.5e-6  # seconds
+LAUNCH = 2.5e-6  # seconds
 _LATENCY = 800  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2
 _BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
@@ -149,7 +149,7 @@ def estimate(work: Work, target: Target) -> Estimate:
         "latency": rounds * (alone - core) / target.clock,
         "memory": memory / target.memory_rate,
     }
-    seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + _LAUNCH
+    seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + LAUNCH
     if config.cluster > 1:
         seconds += _CLUSTER / target.clock
     if not work.pipelined_stalls:  # a block loads, computes and stores in turn, and only others can fill its gaps

@@ -33,7 +33,7 @@ _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
 _BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
 _LOOP_OVERHEAD = 3  # instructions in each iteration: add, compare and branch
-_GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
+GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
 _BARRIERS = {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 10}  # costs, in barriers of a block
 _MERGE_ACROSS_WARPS, _MERGE_IN_WARP = 3, 0.5  # likewise
 _MASKED_SHARE = 0.2  # of the iterations in which a barrier under a condition runs
@@ -103,7 +103,7 @@ def points_of(step: Step) -> int:
     return math.prod(axis.extent for axis in step.axes)
 
 
-def _arithmetic(expr: Expr, axes: Collection[str]) -> float:
+def arithmetic_of(expr: Expr, axes: Collection[str]) -> float:
     """Counts the instructions for one element.
 
     What does not vary along these axes is computed once, and is left out.
@@ -211,7 +211,7 @@ class _WorkCounter:
         if isinstance(step, Map) and step.via:  # a copy
             return
         walked = {step.axes[digit.axis].name for digit in step.layout or () if not digit.lane and digit.extent > 2}
-        operations = instructions = _arithmetic(step.value, walked or {axis.name for axis in step.axes})
+        operations = instructions = arithmetic_of(step.value, walked or {axis.name for axis in step.axes})
         if isinstance(step, Reduce):
             is_multiply_add = step.combine == "add" and getattr(step.value, "name", "") == "mul"
             operations += 1
@@ -223,7 +223,7 @@ class _WorkCounter:
         """Counts the threads' loads and stores. Returns how many loads from global memory a thread makes."""
         work, loads, moved = self.work, 0.0, list[Read]()
         is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
-        per_global_access = _MASKED_GLOBAL_ACCESS if is_masked else _GLOBAL_ACCESS
+        per_global_access = _MASKED_GLOBAL_ACCESS if is_masked else GLOBAL_ACCESS
         for access in (*sources(step), step.target):
             tile, is_write = self.tiles[access.tensor], access is step.target
             if tile.layout is not None or (is_write and step.via == Via.ASYNC):

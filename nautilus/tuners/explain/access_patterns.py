@@ -10,6 +10,7 @@ from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import MemorySpace, Plan
 from nautilus.tuners.cost.access_cost import access_cost
+from nautilus.tuners.cost.from_data import traced
 from nautilus.tuners.explain.reports import AccessReport
 
 _POOR = 0.5  # an access that uses no more than this share of the bytes moved gets a complaint
@@ -25,6 +26,7 @@ def access_reports(kernel: TileKernel, plan: Plan, sizes: Mapping[str, int]) -> 
         for access, action in [*((read, "read") for read in sources(step)), (step.target, "write")]:
             tile = kernel.tiles[access.tensor]
             if tile.layout is None:
+                access = traced(access, kernel)
                 report = _report(access, action, step, tile, plan, sizes)
                 found = report, _complaint(report, access, step, tile, plan, sizes)
                 worst[tile.name, action] = max(worst.get((tile.name, action), found), found, key=_badness)

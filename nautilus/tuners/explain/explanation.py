@@ -1,70 +1,87 @@
-"""Says what a schedule's kernels do and what limits them, from the roofline model and ptxas's report."""
+"""Says what a call costs above its floor and why, and what each kernel does, by the roofline model and ptxas."""
 
 import math
 from collections.abc import Iterator, Mapping
 
-from nautilus.codegen.ir.tile import Reduce, Step, steps
+from nautilus.codegen.ir.tile import Uniform, walk
 from nautilus.codegen.lower import lower
+from nautilus.codegen.module import Module
 from nautilus.instructions import WARP
-from nautilus.lang.ir.dtypes import BF16, F16, F32
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.nvrtc import Usage
-from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.rewrite.computation import factors
+from nautilus.schedule.schedule import Schedule
 from nautilus.targets import REGISTER_STEP, Target
 from nautilus.tuners.cost.access_cost import LINE
-from nautilus.tuners.cost.roofline import MOST_RESIDENT, Estimate, estimate
+from nautilus.tuners.cost.floor import floors_of
+from nautilus.tuners.cost.roofline import LAUNCH, MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
-from nautilus.tuners.explain.reports import Explanation, KernelReport
+from nautilus.tuners.explain.call_losses import cuts, helper_loss
+from nautilus.tuners.explain.kernel_losses import LIMITS, REMEDIES, KernelLosses
+from nautilus.tuners.explain.reports import NEAR, AccessReport, Explanation, KernelReport, largest
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
 
-_NEAR = 1.25  # a time within this ratio of the roofline's leaves little to gain
 _IDLE = 0.15  # the share of multiprocessors without work that is worth a warning
 _SHORT = 1 / 4  # if no resource is busy for this share of a kernel's time, starting it takes the most
-
-_LIMITS = {
-    "tensor cores": "the rate of the tensor cores",
-    "instructions": "the rate at which warps issue instructions",
-    "shared memory and L1": "the bandwidth of shared memory and L1",
-    "L2": "the bandwidth of L2",
-    "latency": "waiting for loads and barriers",
-    "memory": "the bandwidth of global memory",
-}
-_REMEDIES = {
-    "instructions": "Wider accesses and more elements a thread leave more of them for arithmetic.",
-    "shared memory and L1": "A thread that computes a tile of several elements reuses its operands from registers.",
-    "L2": "Larger tiles, cached in shared memory, read their inputs fewer times.",
-    "latency": "Deeper caches (depth=) or more resident blocks would fill the waits.",
-    "memory": "Only moving fewer bytes would help: fused stages, narrower types, or tiles in groups.",
-}
+_EXACT_PRODUCTS = 'Exact f32 products use no tensor cores. With math "tf32" or "split" they do, and the floor is lower.'
+_LENGTHS_FROM_DATA = "Lengths that are read from data are taken at their most; rows that share an array, as equal."
 
 
-def explain(problem: Problem, choice: ChosenSchedule, sizes: Mapping[str, int]) -> Explanation:
-    """Compiles a schedule, and reports on each of its kernels.
+def explain(
+    problem: Problem, choice: ChosenSchedule, written: Schedule, served: Module, sizes: Mapping[str, int]
+) -> Explanation:
+    """Compiles a schedule, and reports on the whole call and on each of its kernels.
 
-    `sizes` holds values of the dynamic sizes, as far as they are known.
+    `written` is the user's part of the schedule, and `served` the module that a call runs, with any fallback. `sizes`
+    holds values of the dynamic sizes, as far as they are known.
     """
     target, module, plan = problem.target, lower(problem, choice.schedule), apply_schedule(problem, choice.schedule)
-    typical = problem.values(sizes)
-    binary = cached_binary(module.source, target)
-    kernels = tuple(
-        _report(work, plan, typical, binary.functions[launch.function], binary.wgmma_serialized)
-        for work, launch in zip(works_of(problem, plan, typical), module.launches, strict=True)
-        if work.tasks
-    )
+    typical, binary = problem.values(sizes), cached_binary(module.source, target)
+    launched = [pair for pair in zip(works_of(problem, plan, typical), module.launches, strict=True) if pair[0].tasks]
+    works = [work for work, _ in launched]
+    floor, floors = floors_of(plan, works, typical)
+    kernels, losses, notes = [], list(cuts(plan, works, floors, choice, written)), []
+    for (work, launch), own_floor in zip(launched, floors, strict=True):
+        usage, accesses = binary.functions[launch.function], access_reports(work.kernel, plan, typical)
+        kernels.append(_report(work, target, accesses, usage, binary.wgmma_serialized))
+        if work.kernel.name in plan.kernels:
+            losses += (found := KernelLosses(work, plan, typical, own_floor, usage, accesses))
+            notes += [_EXACT_PRODUCTS] if found.could_use_tf32 else []
+        else:
+            losses.append(helper_loss(work, plan))
+        if any(isinstance(node, Uniform) and node.value.tensors for node in walk(work.kernel.body)):
+            notes.append(_LENGTHS_FROM_DATA)
     record = choice.record
     is_measured = record and record.measured and not choice.borrowed and typical.items() <= record.key.sizes.items()
-    measured = record.seconds if record and is_measured else None
     seconds = sum(kernel.seconds for kernel in kernels)
-    return Explanation(problem.algorithm.name, target.name, target.card, typical, seconds, measured, kernels)
+    is_tiny = bool(kernels) and floor.seconds < LAUNCH
+    if is_tiny and len(kernels) == 1:  # the floor has its launch
+        losses = [loss for loss in losses if loss.kind != "launches"]
+    return Explanation(
+        kernel=problem.algorithm.name,
+        target=target.name,
+        card=target.card,
+        dynamic=typical,
+        seconds=seconds,
+        measured_seconds=record.seconds if record and is_measured else None,
+        floor_seconds=LAUNCH if is_tiny else floor.seconds,
+        floor_limit="launch" if is_tiny else floor.limit,
+        floor_bytes=floor.bytes,
+        workspace_bytes=sum(evaluate(space.bytes, typical) for space in served.workspaces),
+        losses=largest(losses, seconds),
+        notes=tuple(dict.fromkeys(notes)),
+        kernels=tuple(kernels),
+    )
 
 
-def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_serialized: bool) -> KernelReport:
-    target, tasks, resources = plan.problem.target, work.tasks, work.resources
+def _report(
+    work: Work, target: Target, accesses: Mapping[AccessReport, str | None], usage: Usage, is_serialized: bool
+) -> KernelReport:
+    tasks, resources = work.tasks, work.resources
     guess, in_all = estimate(work, target), tasks * work.launches
     operations, tensor_operations = work.operations * in_all, work.tensor_operations * in_all
     traffic = {
@@ -79,7 +96,6 @@ def _report(work: Work, plan: Plan, sizes: Mapping[str, int], usage: Usage, is_s
     residents = _residents(work, usage, target)
     resident_limit, roofline_limit = min(residents, key=residents.__getitem__), max(roofs, key=roofs.__getitem__)
     resident, limit = max(residents[resident_limit], 1), max(guess.bounds, key=guess.bounds.__getitem__)
-    accesses = access_reports(work.kernel, plan, sizes)
     findings = [
         _summary(guess, limit, roofs[roofline_limit]),
         *filter(None, accesses.values()),
@@ -130,20 +146,10 @@ def _summary(guess: Estimate, limit: str, roofline: float) -> str:
     """Says in a sentence or two what limits a kernel, and what would help."""
     if max(guess.bounds.values()) < guess.seconds * _SHORT:
         return "It is so short that starting it takes most of its time."
-    summary = f"It is limited by {_LIMITS.get(limit, limit)}"
-    if guess.seconds <= _NEAR * roofline:
+    summary = f"It is limited by {LIMITS.get(limit, limit)}"
+    if guess.seconds <= NEAR * roofline:
         return f"{summary}, and is near the roofline."
-    return f"{summary}, at {roofline / guess.seconds:.0%} of the roofline's speed. {_REMEDIES.get(limit, '')}".strip()
-
-
-def _is_mixed_matmul(step: Step) -> bool:
-    """Whether a step is a matmul of a 16-bit operand and an f32 one, which keeps it off the tensor cores."""
-    parts = (
-        factors(step.value) if isinstance(step, Reduce) and step.combine == "add" and step.value.dtype == F32 else []
-    )
-    narrow = [x for x in parts if (x.args[0] if getattr(x, "name", "") == "promote" else x).dtype in (F16, BF16)]
-    varying = {frozenset(part.free & step.target.free) for part in parts}
-    return 0 < len(narrow) < len(parts) and len(varying) > 1
+    return f"{summary}, at {roofline / guess.seconds:.0%} of the roofline's speed. {REMEDIES.get(limit, '')}".strip()
 
 
 def _warnings(work: Work, usage: Usage, is_serialized: bool, target: Target) -> Iterator[str]:
@@ -154,8 +160,6 @@ def _warnings(work: Work, usage: Usage, is_serialized: bool, target: Target) -> 
         yield f"Each thread keeps {usage.stack_bytes} bytes in local memory, which is far slower than registers."
     if is_serialized and work.unit and work.unit.is_async:
         yield "ptxas does not overlap the wgmma instructions, so it will be far slower than estimated."
-    if any(map(_is_mixed_matmul, steps(work.kernel.body))):
-        yield "A product of a 16-bit operand and an f32 one cannot use tensor cores. Cast the f32 one to allow them."
     count = target.multiprocessors
     if work.tasks < (1 - _IDLE) * count:
         yield f"Only {work.tasks} of the {count} multiprocessors get a tile."

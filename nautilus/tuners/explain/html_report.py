@@ -4,17 +4,15 @@ Its scatter charts are inline SVG, which needs no script and no library, and eac
 """
 
 import math
-import os
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import accumulate
-from pathlib import Path
 
-from nautilus.errors import ArgumentError
 from nautilus.schedule.problem import Problem
 from nautilus.targets import Target
+from nautilus.tuners.explain.page import page, table
 from nautilus.tuners.results import Trial, TuneResult, format_candidate, format_seconds
 
 _MOST_TICKS = 7
@@ -23,24 +21,6 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 500, 12, 292
 
 Pair = tuple[float, float]
 _LISTED = 10  # of the fastest
-_STYLE = """
-:root { color-scheme: light dark; --ink: #1c2430; --dim: #5b6675; --rule: #d9dee5; --paper: #fff; --well: #f4f6f9 }
-@media (prefers-color-scheme: dark) {
-  :root { --ink: #e4e8ee; --dim: #9aa5b4; --rule: #343c48; --paper: #14181e; --well: #1c222b }
-}
-body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-  max-width: 1100px; margin: 0 auto; padding: 16px 20px 48px; overflow-wrap: anywhere }
-h1 { margin-bottom: 0 } h2 { font-size: 1.1em; margin: 1.6em 0 0.3em } p { margin: 0.3em 0; color: var(--dim) }
-.result { font-size: 1.3em; color: inherit }
-.panels { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 32px }
-svg text { font-size: 12px; fill: var(--dim) } .grid { stroke: var(--rule) } .frame { fill: none; stroke: var(--dim) }
-polyline { fill: none; stroke: var(--ink); stroke-width: 1.5 }
-.trial { fill: #3b82d6; fill-opacity: 0.6 } .winner { fill: #e8710a; stroke: var(--paper) }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: 4px 14px 4px 0; border-bottom: 1px solid var(--rule) }
-th, td:not(:last-child) { white-space: nowrap }
-pre { background: var(--well); padding: 12px; overflow: auto; max-height: 40em; font-size: 13px }
-"""
 
 
 @dataclass(frozen=True)
@@ -117,17 +97,6 @@ def chart(name: str, x: ChartAxis, y: ChartAxis, points: Sequence[Point], line: 
     return "\n".join([*parts, "</svg>"])
 
 
-def check_report_path(path: object) -> Path:
-    """Refuses a path where the report cannot be written, before any time is spent on the search."""
-    if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
-        raise ArgumentError(f"the report must be a file whose name ends in .html, not {str(path)!r}")
-    real = Path(os.path.realpath(path))
-    folder = next(parent for parent in real.parents if os.path.exists(parent))
-    if (os.path.exists(real) and not real.is_file()) or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ArgumentError(f"cannot write the report to {path}")
-    return real
-
-
 def report_page(result: TuneResult, problem: Problem, source: str, tuner: str, cost_model: str) -> str:
     """Returns the HTML of the report. `source` is the winner's CUDA."""
     algorithm, kind = problem.algorithm, "measured" if result.measured else "estimated"
@@ -137,32 +106,17 @@ def report_page(result: TuneResult, problem: Problem, source: str, tuner: str, c
     panels = _progress(result, kind), _agreement(result, timed), _roofline(result, timed, problem.target, kind)
     best = sorted(timed, key=lambda trial: trial.seconds)[:_LISTED]
     fastest = [(format_seconds(t.seconds), format_seconds(t.estimate), _difference(t, best[0])) for t in best]
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Tuning {escape(algorithm.name)}</title>
-<style>{_STYLE}</style>
-<h1>Tuning {escape(algorithm.name)}</h1>
-<p>{escape("; ".join(filter(None, [settings, about])))}</p>
+    body = f"""<p>{escape("; ".join(filter(None, [settings, about])))}</p>
 <p class="result">{escape(str(result))}</p>
 <ul>{"".join(f"<li>{escape(note)}</li>" for note in result.notes)}</ul>
 <div class="panels">{"".join(f"<section>{panel}</section>" for panel in (*panels, _failures(result)))}</div>
 <h2>The fastest candidates</h2>
-{_table((kind.capitalize(), "Roofline", "Candidate"), fastest)}
+{table((kind.capitalize(), "Roofline", "Candidate"), fastest)}
 <h2>The winner's schedule</h2>
 <pre>{escape(result.schedule)}</pre>
 <h2>The winner's code</h2>
-<pre>{escape(source)}</pre>
-</html>
-"""
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["".join(f"<th>{escape(head)}</th>" for head in heads)]
-    lines += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows]
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+<pre>{escape(source)}</pre>"""
+    return page(f"Tuning {algorithm.name}", body)
 
 
 def _difference(trial: Trial, first: Trial) -> str:
@@ -225,4 +179,4 @@ def _failures(result: TuneResult) -> str:
     firsts = {trial.outcome.failure: trial.outcome.detail for trial in reversed(result.history)}
     counts = sorted(result.failures.items(), key=lambda item: -item[1])
     rows = [(cause, str(number), firsts.get(cause, "")) for cause, number in counts]
-    return "<h2>Failures</h2>" + (_table(("Cause", "Candidates", "The first"), rows) if rows else "<p>None.</p>")
+    return "<h2>Failures</h2>" + (table(("Cause", "Candidates", "The first"), rows) if rows else "<p>None.</p>")

@@ -56,6 +56,7 @@ def test_each_kernel_can_be_inspected_and_tuned():
     assert nautilus.parse(command("emit small.ONNX --set x_0=2 --as algorithm"), product).name == product
     assert command(f"emit small.ONNX --set x_0=2 --kernel {softmax}").count("// Made by Nautilus") == 1
     assert command(f"explain small.ONNX --set x_0=2 --kernel {product}").startswith(f"1 call of {product}")
+    assert command("explain small.ONNX --set x_0=2").startswith("The model makes 2 calls, of which 2 differ\n  floor")
     options = f"small.ONNX --set x_0=2 --kernel {softmax} --device cpu --json"
     (tuned,) = command(f"tune {options} --tuner random --trials 2")["kernels"]
     assert command(f"schedule {options}")["kernels"] == [{"kernel": softmax, "schedule": tuned["schedule"]}]

@@ -165,6 +165,23 @@ def reduction(d: Draft) -> None:
     layers.reduction(d, axes)
 
 
+def statistics(d: Draft) -> None:
+    """Several reductions of one tensor along the same axes."""
+    layers.image(d, _rank(d))
+    pixels = tuple(range(2, len(d.shape)))
+    form = d.pick(
+        "x.sum(@), x.square().sum(@)",
+        "x.sum(@), (x * z).sum(@)",
+        "torch.var_mean(x, @)",
+        "x.amin(@), x.amax(@)",
+        "x.mean(@) + x.amax(@)",
+        "(x * z).sum(@) * (x.square().sum(@) * z.square().sum(@)).rsqrt()",
+    )
+    if "z" in form:
+        d.operand("z", d.shape, d.layout)
+    d.then(form.replace("@", str(d.pick((0, *pixels), (0, *pixels), pixels, (1,), (1, *pixels)))))
+
+
 def scan(d: Draft) -> None:
     rank = d.pick(1, 2, 2, 2, 3)
     d.operand("x", d.any_shape(rank))
@@ -296,6 +313,35 @@ def row_chain(d: Draft) -> None:
         layers.reduction(d, (-1,))
 
 
+def block(d: Draft) -> None:
+    """Layers that branch and meet again."""
+    kind = d.pick("residual", "squeeze", "branches", "gated")
+    if kind == "gated":
+        _rows(d, 4096)
+        width, hidden = d.shape[-1], d.extent(d.shape[-1] * d.pick(1, 2.7))
+        gate, up = (d.operand("w", [hidden, width], scale=width**-0.5) for _ in range(2))
+        d.then(f"F.silu(x @ {gate}.T) * (x @ {up}.T)")
+        d.end_layer()
+        d.then(f"x + $ @ {d.operand('w', [width, hidden], scale=hidden**-0.5)}.T")
+        return
+    layers.image(d, 2)
+    channels, inner = d.shape[1], d.channels(d.shape[1])
+
+    def conv(source: str, results: int, terms: int, size: int) -> str:
+        weight = d.operand("w", [results, terms, size, size], d.layout, scale=terms**-0.5 / size)
+        return f"F.conv2d({source}, {weight}, {d.operand('b', [results])}, padding={size // 2})"
+
+    if kind == "branches":
+        d.then(f"torch.cat([{conv('x', inner, channels, 1)}, {conv('x', inner, channels, 3)}], 1).relu()")
+        return
+    is_squeezed = kind == "squeeze"
+    d.then(conv("x.mean((2, 3), keepdim=True)" if is_squeezed else "x", inner, channels, 1 if is_squeezed else 3))
+    layers.activation(d)
+    d.end_layer()
+    last = conv("$", channels, inner, 1 if is_squeezed else d.pick(1, 3))
+    d.then(f"x * {last}.sigmoid()" if is_squeezed else f"(x + {last}).relu()")
+
+
 FAMILIES: dict[str, Step] = {
     "product": product,
     "batched_product": batched_product,
@@ -317,4 +363,6 @@ FAMILIES: dict[str, Step] = {
     "attention": attention,
     "image_chain": image_chain,
     "row_chain": row_chain,
+    "statistics": statistics,
+    "block": block,
 }

@@ -1,7 +1,14 @@
-"""Times whole models in bf16 under Nautilus, beside eager PyTorch and Inductor. Needs a GPU and `transformers`.
+"""Times whole models under Nautilus, beside eager PyTorch and Inductor. Needs a GPU and `transformers`.
 
-A row is a model's name, or with `:train`, its forward and backward pass. Errors are relative to eager in float32.
-The exit status is 1 if a row fails, or if our error is more than twice that of eager PyTorch in bf16.
+A row is a model's name, or `timm/` and any model of that library, and then any of these:
+
+    :train   its forward and backward pass
+    :f32     in f32 under PyTorch's default settings, and not in bf16
+    :last    with channels last
+
+The row `timm` stands for ResNet-50 in f32 and ten models in bf16, each with channels first and last.
+Errors are relative to eager in exact f32. The exit status is 1 if a row fails, or if our error is more than twice
+eager's.
 """
 
 import argparse
@@ -20,14 +27,16 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the checkout serves where Nautilus is not installed
 
 import torch
 from functorch.compile import make_boxed_func
-from networks import NETWORKS, objective
+from networks import NETWORKS, TIMM_MODELS, objective, timm_network
 from turns import enlist_inductor, turn
 
+from nautilus.frontends.pytorch import rules
 from nautilus.frontends.pytorch.backend import backend
 from nautilus.frontends.pytorch.compiling import compile_graph
 from nautilus.frontends.pytorch.report import GraphReport
@@ -36,28 +45,34 @@ from nautilus.frontends.pytorch.tracing import through_autograd
 
 FORMAT = 1
 ROWS = [*NETWORKS, "gpt2:train"]
+TIMM_ROWS = [f"timm/{name}{':f32' if name == 'resnet50' else ''}{x}" for name in TIMM_MODELS for x in ("", ":last")]
+_FLAGS = ("train", "f32", "last")
 _ROUNDS = 20
+_F32_ERROR = 1e-5  # what another order of the sums alone may change, in a row where eager is exact
 
 Result = dict[str, Any]
 Step = Callable[[], list[Any]]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", default=ROWS, help=f"by default {', '.join(ROWS)}")
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="for each graph (default 0)")
     parser.add_argument("--no-graphs", action="store_true", help="time calls, and not replays of CUDA graphs")
     parser.add_argument("--no-inductor", action="store_true")
     parser.add_argument(
-        "--parallel", action="store_true", help="compile all rows at once, which lengthens each compile"
+        "--parallel", action="store_true", help="compile a row for each core at once, which lengthens each compile"
     )
     parser.add_argument("--tiny", action="store_true", help="small configurations, which also run without a GPU")
     parser.add_argument("--compile-for", metavar="TARGET", help="only compile, which needs no GPU, and print reports")
     parser.add_argument("--json", type=Path, default=Path("build/models.json"), metavar="FILE", help="the results")
     options = parser.parse_args()
-    for row in options.rows:
-        if row.removesuffix(":train") not in NETWORKS:
-            parser.error(f"there is no model {row!r}; choose from {', '.join(NETWORKS)}")
+    options.rows = [row for given in options.rows for row in (TIMM_ROWS if given == "timm" else [given])]
+    for model, *flags in (row.split(":") for row in options.rows):
+        if model not in NETWORKS and not model.startswith("timm/"):
+            parser.error(f"there is no model {model!r}; choose from {', '.join(NETWORKS)} and timm/NAME")
+        if unknown := [flag for flag in flags if flag not in _FLAGS]:
+            parser.error(f"there is no flag {unknown[0]!r}; choose from {', '.join(_FLAGS)}")
     if not (torch.cuda.is_available() or options.tiny or options.compile_for):
         parser.error("needs a GPU, or --tiny, or --compile-for")
     return options
@@ -66,10 +81,14 @@ def parse_arguments() -> argparse.Namespace:
 class Row:
     def __init__(self, name: str, tiny: bool, device: str) -> None:
         torch.manual_seed(0)
-        self.trains, self.device = name.endswith(":train"), device
-        model, x = NETWORKS[name.removesuffix(":train")](tiny)
-        self.model = model.to(device, torch.bfloat16).train(self.trains)
-        self.x = x.to(device, torch.bfloat16 if x.is_floating_point() else x.dtype)
+        network, *flags = name.split(":")
+        self.trains, self.device = "train" in flags, device
+        model, x = NETWORKS[network](tiny) if network in NETWORKS else timm_network(network.removeprefix("timm/"), tiny)
+        if "last" in flags and x.ndim == 4:
+            model, x = (part.to(memory_format=torch.channels_last) for part in (model, x))
+        dtype = torch.float32 if "f32" in flags else torch.bfloat16
+        self.model = model.to(device, dtype).train(self.trains)
+        self.x = x.to(device, dtype if x.is_floating_point() else x.dtype)
 
     def step(self, compiler: Callable[[Any], Any] = lambda function: function, exact: bool = False) -> Step:
         model = copy.deepcopy(self.model).float() if exact else self.model
@@ -143,7 +162,9 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         if options.tune:
             steps["nautilus"] = ours(options.tune)
             result["tuning seconds"] = row.seconds(steps["nautilus"])
-        exact, calls, result["errors"] = row.step(exact=True)(), dict[str, Callable[[], object]](), {}
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            exact = row.step(exact=True)()
+        calls, result["errors"] = dict[str, Callable[[], object]](), {}
         for rival, step in steps.items():
             calls[rival], found = step, step()
             if row.device == "cuda" and not options.no_graphs:
@@ -159,7 +180,7 @@ def measure(name: str, options: argparse.Namespace) -> Result:
             result["share"] = sum(seconds for symbol, seconds in times.items() if symbol in symbols) / max(
                 sum(times.values()), 1e-12
             )
-    if not result["errors"]["nautilus"] <= 2 * result["errors"]["eager"]:
+    if not result["errors"]["nautilus"] <= max(2 * result["errors"]["eager"], _F32_ERROR):
         result["failure"] = f"wrong result: {result['errors']}"
     return result | {"reports": [str(report) for report in reports], "source": [report.source for report in reports]}
 
@@ -169,7 +190,7 @@ def run_row(name: str, options: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("NAUTILUS_CACHE", f"{folder}/nautilus")
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        torch.backends.cudnn.benchmark = True
         enlist_inductor()
         try:  # CUDA graphs cannot be captured from the default stream, and autograd remembers where it first ran
             with torch.cuda.stream(torch.cuda.Stream()) if torch.cuda.is_available() else nullcontext():
@@ -180,7 +201,8 @@ def run_row(name: str, options: argparse.Namespace) -> Result:
 
 def compile_only(name: str, options: argparse.Namespace) -> None:
     def compiler(kind: Any, module: Any) -> Any:
-        compile_graph(Settings(report=print, target=options.compile_for), kind, module)
+        with mock.patch.object(rules, "_is_on_a_gpu", return_value=True):  # only there does PyTorch allow TF32
+            compile_graph(Settings(report=print, target=options.compile_for), kind, module)
         results = [node and node.meta["val"] for node in module.graph.find_nodes(op="output")[0].args[0]]
         layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]
 
@@ -202,17 +224,22 @@ def show(results: dict[str, Result]) -> None:
         )
 
     print("Each cell: Nautilus / eager / Inductor.\n")
-    print("| Model | Milliseconds | First call, s | Error | Time in our kernels |\n| --- | --- | --- | --- | ---: |")
+    print("| Model | Milliseconds | Best peer over ours | First call, s | Error | Time in our kernels |")
+    print("| --- | --- | ---: | --- | --- | ---: |")
     timed = {name: result for name, result in results.items() if "seconds" in result}
     for name, result in timed.items():
+        best_peer = min(seconds for rival, seconds in result["seconds"].items() if rival != "nautilus")
         cells = (
             listed(result["seconds"], ".2f", 1e3),
+            format(best_peer / result["seconds"]["nautilus"], ".2f"),
             listed(result["compile seconds"], ".0f"),
             listed(result["errors"], ".4f"),
         )
         print(f"| {name} | {' | '.join(cells)} | {format(result['share'], '.0%') if 'share' in result else '-'} |")
     for rival in ("eager", "inductor"):
-        rows = [result["seconds"] for name, result in timed.items() if rival in result["seconds"] and ":" not in name]
+        rows = [
+            result["seconds"] for name, result in timed.items() if rival in result["seconds"] and ":train" not in name
+        ]
         if rows:
             mean = statistics.geometric_mean(row[rival] / row["nautilus"] for row in rows)
             print(f"\nInference, {rival}'s time over ours, geometric mean of {len(rows)}: {mean:.2f}")
@@ -226,7 +253,7 @@ def main() -> int:
         return 0
     context, results = multiprocessing.get_context("spawn"), dict[str, Result]()
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "the emulator"
-    workers = len(options.rows) if options.parallel else 1
+    workers = min(len(options.rows), len(os.sched_getaffinity(0))) if options.parallel else 1
     options.json.parent.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         futures = {pool.submit(run_row, name, options): name for name in options.rows}

@@ -1,4 +1,4 @@
-"""The models of the end-to-end benchmark: the classes of the `transformers` library, with random weights."""
+"""The models of the end-to-end benchmark: classes of the `transformers` and `timm` libraries, with random weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -53,15 +53,38 @@ def llama_block(tiny: bool) -> Network:
 
 NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2, bert, resnet50, vit_b, llama_block)}
 
+#: One model of each of ten families, and ResNet-50.
+TIMM_MODELS = (
+    *("resnet50", "vgg16", "inception_v3", "densenet121", "regnety_032", "mobilenetv3_large_100"),
+    *("efficientnet_b0", "convnext_tiny", "vit_base_patch16_224", "swin_tiny_patch4_window7_224", "mixer_b16_224"),
+)
+_TIMM_BATCH = 64
+
+
+def timm_network(name: str, tiny: bool) -> Network:
+    """Any model of timm, on planar images of its own size.
+
+    timm starts many residual branches at a scale of zero or near it, where a wrong kernel in one would not show. So
+    those scales are drawn again.
+    """
+    import timm
+
+    model = timm.create_model(name)
+    for key, scales in model.named_parameters():
+        if scales.ndim == 1 and not key.endswith("bias") and scales.abs().max() < 1e-3:
+            torch.nn.init.uniform_(scales, 0.1, 0.3)
+    return model, torch.randn(1 if tiny else _TIMM_BATCH, *model.pretrained_cfg["input_size"])
+
 
 def objective(model: Any, trains: bool) -> Callable[[Any], Any]:
     """The model's first output; or for training, the cross-entropy of that against fixed labels."""
 
     def infer(x: Any) -> Any:
-        return model(x)[0]
+        found = model(x)
+        return found if isinstance(found, torch.Tensor) else found[0]
 
     def loss(x: Any) -> Any:
-        rows = model(x)[0].flatten(0, -2)
+        rows = infer(x).flatten(0, -2)
         return torch.nn.functional.cross_entropy(rows.float(), torch.arange(len(rows), device=x.device) % rows.shape[1])
 
     return loss if trains else infer

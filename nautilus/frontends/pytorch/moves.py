@@ -247,12 +247,25 @@ def _unsafe_index_put(call: AtenCall) -> GraphTensor:
         mask = reshape(indices, indices.shape + (1,) * (x.rank - axis - indices.rank))
         return elementwise("filled", "a if c else b", c=mask, a=values, b=x)
     _check_positions(call.indices)
-    if others or not call.accumulate:
-        raise Unsupported("only sums along one axis are scattered")
-    number, extent = count(indices.shape), x.shape[axis]
-    values = reshape(views.broadcast(values, replaced(x.shape, axis, *indices.shape)), replaced(x.shape, axis, number))
-    indices = elementwise("position", "p + n if p < 0 else p", p=cast(reshape(indices, (number,)), I64), n=extent)
-    return elementwise("added", "x + y", x.dtype, x=x, y=indexing.scatter_sum(values, axis, indices, extent))
+    end = axis + len(given)
+    if not call.accumulate or given[-1][0] != end - 1:
+        raise Unsupported("only sums along neighbouring axes are scattered")
+    positions = _flat_positions([t for _, t in given], x.shape[axis:end])
+    before, after, number = x.shape[:axis], x.shape[end:], count(positions.shape)
+    values = reshape(views.broadcast(values, (*before, *positions.shape, *after)), (*before, number, *after))
+    total = indexing.scatter_sum(values, axis, reshape(positions, (number,)), count(x.shape[axis:end]))
+    return elementwise("added", "x + y", x.dtype, x=x, y=reshape(total, x.shape))
+
+
+def _flat_positions(indices: list[GraphTensor], extents: Shape) -> GraphTensor:
+    """Numbers in row-major order the elements that an index for each axis names. Negative ones count from the end."""
+    flat, *others = (
+        elementwise("position", "p + n if p < 0 else p", p=cast(p, I64), n=n)
+        for p, n in zip(indices, extents, strict=True)
+    )
+    for position, extent in zip(others, extents[1:], strict=True):
+        flat = elementwise("position", "outer * n + p", outer=flat, n=extent, p=position)
+    return flat
 
 
 @rule("index_put", among=UNORDERED)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from nautilus.frontends.graph.tensors import GraphTensor
-from nautilus.frontends.graph.views import count, reshape
+from nautilus.frontends.graph.views import count, reshape, with_ones
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.pytorch.maps import apply, converted
@@ -138,6 +138,42 @@ def _batch_norm(call: AtenCall) -> tuple[GraphTensor | None, ...]:
             elementwise("scale", "rsqrt(x + eps)", x=widened(call.running_var), eps=call.eps),
         )
     return value, None, None
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(call: AtenCall) -> tuple[GraphTensor, ...]:
+    """Computes the input's gradient as g * scale + x * slope + offset, with the three numbers of each channel.
+
+    The last needs both sums over the batch, so those share a kernel and a pass over the gradient.
+    """
+    g, x, wide = call.grad_out, call.input, call.input.dtype.carrier
+    others = [0, *range(2, x.rank)]
+
+    def each(t: GraphTensor) -> GraphTensor:
+        return reshape(converted(t, wide), with_ones(x.shape, others))
+
+    if call.train:
+        mean, inverse = each(call.save_mean), each(call.save_invstd)
+    else:
+        mean = each(call.running_mean)
+        inverse = elementwise("inverse_deviation", "rsqrt(x + eps)", x=each(call.running_var), eps=call.eps)
+    scale = inverse if call.weight is None else elementwise("scale", "a * b", a=inverse, b=each(call.weight))
+    term = widened(g)
+    total = reduce("sum", term, others, keep=True)
+    moment = reduce("sum", elementwise("along", "g * (x - mean)", g=term, x=x, mean=mean), others, keep=True)
+    of_weight = elementwise("weight_gradient", "a * b", a=moment, b=inverse)
+    if call.train:
+        known = {"n": count(x.shape[axis] for axis in others), "scale": scale}
+        slope = elementwise("slope", "-scale * inverse * (w / n)", inverse=inverse, w=of_weight, **known)
+        offset = elementwise(
+            "offset", "-scale * (total / n) - slope * mean", total=total, slope=slope, mean=mean, **known
+        )
+        of_input = elementwise(
+            "gradient", "g * scale + (x * slope + offset)", g=g, x=x, scale=scale, slope=slope, offset=offset
+        )
+    else:
+        of_input = elementwise("gradient", "g * scale", g=g, scale=scale)
+    return of_input, reshape(of_weight, x.shape[1:2]), reshape(total, x.shape[1:2])
 
 
 rule("mm bmm", among=MATMULS)(lambda call: matmul(call.x, call.mat2))

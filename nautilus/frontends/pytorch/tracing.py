@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
+from nautilus.frontends.pytorch.saved_layouts import save_channels_last
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
 # Beyond PyTorch's core set.
@@ -60,7 +61,9 @@ def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
             made.add(node)
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             node.meta.setdefault("ac_graph_id", 0)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    save_channels_last(forward, backward)
+    return forward, backward
 
 
 @cache

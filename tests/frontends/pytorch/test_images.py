@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from frontends.pytorch.support import compiled, fallbacks, normal, use_the_reference  # noqa: E402
+from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal, use_the_reference  # noqa: E402
 
 from nautilus.api.kernel import Kernel  # noqa: E402
 
@@ -45,6 +45,26 @@ def test_the_layout_that_each_kernel_writes(name, monkeypatch):
     assert fallbacks(reports) == []
     channels = [x.shape.index(4) for x in written]
     assert [x.stride(axis) > 1 for x, axis in zip(written, channels, strict=True)] == expected
+
+
+def test_a_planar_network_trains_with_channels_last(monkeypatch):
+    use_the_reference(monkeypatch)
+
+    def network(x, point, window, scale):
+        y = F.batch_norm(F.conv2d(x, window, padding=1), None, None, scale, scale, training=True).relu()
+        y = F.conv_transpose2d(F.conv2d(y, point).tanh(), point)
+        return y, F.max_pool2d(F.conv2d(y, window), 2).sort().values.exp()
+
+    saved, inputs = [], [x.clone().requires_grad_() for x in (X, POINT / 2, DENSE / 6, normal(4).detach())]
+    ours, _ = compiled(network)
+    assert_agrees(ours, network, inputs, tolerance=1e-3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        assert ours(*inputs)[0].is_contiguous()
+    planar = [x for x in saved if x.shape == X.shape and x.is_contiguous()]
+    assert len(planar) == 2 < sum(x.shape == X.shape for x in saved)  # the input and the first result
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+        assert_agrees(ours, network, inputs, tolerance=1e-3)
 
 
 def test_windows_that_tile_an_image(monkeypatch):

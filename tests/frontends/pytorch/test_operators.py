@@ -56,7 +56,12 @@ CASES = {
         [X],
     ),
     "indexing": (
-        lambda x, i: (F.embedding(i, x[0], padding_idx=0), x[:, i - 1], x[0].gather(1, i.repeat(2, 1))),
+        lambda x, i: (
+            F.embedding(i, x[0], padding_idx=0),
+            x[:, i - 1],
+            x[:, i - 1, i[0]],
+            x[0].gather(1, i.repeat(2, 1)),
+        ),
         [X, IDS],
     ),
     "reductions": (

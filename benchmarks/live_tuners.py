@@ -27,7 +27,7 @@ from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler
 from nautilus.tuners.measure.device import CudaDevice, MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
-from nautilus.tuners.records.choose import guiding_trees, preferred
+from nautilus.tuners.records.choose import untuned
 from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 
 FORMAT = 1
@@ -67,7 +67,7 @@ def compare(
     setup, written, _ = setup_row(WORKLOADS[name], 0)
     analyzer = Analyzer(setup.problem, written, {})
     space = FeatureSpace(analyzer)
-    default = preferred(space, guiding_trees(setup.problem.target.name), space.local_trials)
+    default = untuned(space, setup.problem.target.name)
     entrants, took = [("default", default)], dict[str, list[float]]()
     if (path := spaces / f"{name}{SUFFIX}").exists():
         times = read_recording(path).times

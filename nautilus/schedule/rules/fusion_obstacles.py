@@ -63,9 +63,9 @@ class _Witness(Partitioner):
         if stage.linear_form:
             kind = "scan" if stage.scan else "scatter"
             return Obstacle(kind, f"it is a {kind}, which is finished only when its own kernel ends")
-        if self._join(stage):
-            return None
         root, *others = kernels = self.kernels_of(uses)
+        if (joined := self._join(stage)) and joined.root in kernels:
+            return None
         if others:
             reason = f"it is read by {len(kernels)} kernels, and none of them has tiles from which it could be stored"
             return Obstacle("readers", reason)

@@ -43,30 +43,40 @@ def choose(
         chosen = ChosenSchedule(schedule, print_schedule(schedule, problem), borrowed_from, is_borrowed)
         return chosen, lower(problem, schedule)
 
-    forest = guiding_trees(problem.target.name)
+    forest = _guiding_trees(problem.target.name)
     typical = lookup.others[0].key.sizes if lookup.others else {}
     space = FeatureSpace(Analyzer(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
-    for candidate, borrowed_from in _better_than_default(space, lookup.others, forest):
+    for candidate, borrowed_from in _better_than_default(space, lookup.others, problem.target.name):
         with suppress(ScheduleError):
             return lowered(candidate, borrowed_from)
     return lowered(space.default)
 
 
-def guiding_trees(target: str) -> Forest | None:
+def _guiding_trees(target: str) -> Forest | None:
     """Gives a target's pretrained trees, if they chose better defaults than the roofline for families left out."""
     forest = pretrained(target)
     return forest if forest and forest.guides_calls else None
 
 
 def _better_than_default(
-    space: SearchSpace, records: list[Record], forest: Forest | None
+    space: SearchSpace, records: list[Record], target: str
 ) -> Iterator[tuple[Candidate, Record | None]]:
     """Yields the candidates to try first: those of records for other sizes, then the default's best neighbour."""
     for candidate, record in candidates_of(records, space).items():
         if space.estimate(candidate) <= _TOLERANCE * space.estimate(space.default):
             yield candidate, record
-    if space.local_trials:
-        yield preferred(space, forest, space.local_trials), None
+    yield untuned(space, target), None
+
+
+def untuned(space: SearchSpace, target: str) -> Candidate:
+    """Gives the candidate of a call that has no record.
+
+    A last look at the default's neighbours takes time, so only targets whose spaces were measured, and gain, have it.
+    """
+    has_measured_spaces = pretrained(target) is not None
+    if not (has_measured_spaces and space.local_trials):
+        return space.default
+    return preferred(space, _guiding_trees(target), space.local_trials)
 
 
 def preferred(space: BareSpace, forest: Forest | None, most: int) -> Candidate:

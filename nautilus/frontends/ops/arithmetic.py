@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nautilus.frontends.compile.strides import strided
+from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
 from nautilus.frontends.graph.symbolic import Size, Symbolic, index, quotient
 from nautilus.frontends.graph.tensors import (
@@ -36,6 +36,7 @@ from nautilus.frontends.graph.views import (
     with_ones,
 )
 from nautilus.frontends.ops.aligning import aligned, follows, is_rearranged, unwrapped
+from nautilus.frontends.ops.axis_order import fills_tiles, is_whole_vectors
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, DType
 from nautilus.lang.ir.expr import Expr
@@ -189,6 +190,8 @@ def matmul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
     if a.rank > 2 and b.rank == 2:  # one tall product wastes less of its tiles than many short ones
         rows = count(a.shape[:-1])
         return reshape(matmul(reshape(a, (rows, a.shape[-1])), b), (*a.shape[:-1], b.shape[-1]))
+    if b.rank == 2 and (matrices := _transposed_batch(a)):
+        return reshape(transpose(matmul(transpose(b), transpose(matrices))), (a.shape[0], b.shape[1]))
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     for x in (a, b) if a.shape[:-2] == b.shape[:-2] else ():  # batch axes that were merged need not be
         if isinstance(x.source, Reshape) and (base := x.source.base).shape[-2:] == x.shape[-2:] and base.rank > x.rank:
@@ -203,6 +206,19 @@ def matmul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
         a.shape[-1:],
         lambda i, k: scalar("a * b", a=left[(*i[:-1], k[0])], b=right[(*i[:-2], k[0], i[-1])]),
     )
+
+
+def _transposed_batch(x: GraphTensor) -> GraphTensor | None:
+    """The rows of a matrix as a batch of matrices, if those lie transposed and are long enough for a product each."""
+    if not isinstance(x.source, Reshape) or 0 in x.shape:
+        return None
+    batch = x.source.base.shape[0]
+    if (rows := quotient(x.shape[0], batch)) is None:
+        return None
+    matrices = reshape(x, (batch, rows, x.shape[1]))
+    place = Layouts().locate(matrices)
+    is_transposed = place is not None and place.strides[1] == 1 and not Layouts().locate(x)
+    return matrices if is_transposed and fills_tiles((rows,)) and is_whole_vectors((rows,), x.dtype) else None
 
 
 def heads(x: GraphTensor, number: Size, at: Indices) -> Expr:

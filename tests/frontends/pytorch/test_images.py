@@ -28,6 +28,10 @@ CASES = {
     "a separable convolution": (lambda x: F.conv2d(F.conv2d(x, DEPTH, padding=1, groups=4), POINT), [True, True]),
     "a pool before a convolution": (lambda x: dense(F.avg_pool2d(x, 3, 1, 1)), [False, True]),
     "a pool alone": (lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False).relu(), [True]),
+    "a linear layer over channels": (
+        lambda x: F.linear(x.movedim(1, 3).contiguous(), POINT[..., 0, 0]).relu().movedim(3, 1).contiguous() + x,
+        [True],
+    ),
     "uneven padding": (lambda x: F.conv2d(F.pad(dense(x), (0, 1, 2, 0)), DENSE, stride=2), [False, True]),
     "a padded pool": (lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-math.inf), 3, 2), [True]),
     "other padding": (lambda x: dense(F.pad(dense(x), (1, 1, 1, 1), "reflect")), [False, False, True]),

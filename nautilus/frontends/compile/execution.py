@@ -33,13 +33,14 @@ class BoundStep:
     step: "Piece | GraphTensor | None"  # None in a graph that comes from the cache
     function: Callable[..., Any]
     operands: tuple[SlotView, ...]
-    results: tuple[int, ...]
+    results: tuple[int, ...]  # the slots that it fills
     allocators: tuple[Callable[[], Any], ...]  # for its results; none for a step of the framework
     dropped: tuple[int, ...] = ()  # slots that no later step reads
+    written: tuple[SlotView, ...] = ()  # a def's outputs: its results, or parts of those or of earlier ones
 
     @property
     def slots(self) -> set[int]:
-        return {*(slot for slot, _ in self.operands), *self.results}
+        return {*(slot for slot, _ in (*self.operands, *self.written)), *self.results}
 
 
 @dataclass(frozen=True)
@@ -156,10 +157,11 @@ class Execution:
     def _run_one(self, step: BoundStep, slots: list[Any]) -> None:
         view = self.memory.view
         operands = [view(slots[slot], *place) if place else slots[slot] for slot, place in step.operands]
-        if step.allocators:
-            results = [allocate() for allocate in step.allocators]
-            step.function(*operands, out=results)
-        else:
-            results = [step.function(operands)]
-        for slot, result in zip(step.results, results):  # noqa: B905
-            slots[slot] = result
+        if not step.written:
+            slots[step.results[0]] = step.function(operands)
+            return
+        for slot, allocate in zip(step.results, step.allocators):  # noqa: B905
+            slots[slot] = allocate()
+        step.function(
+            *operands, out=[view(slots[slot], *place) if place else slots[slot] for slot, place in step.written]
+        )

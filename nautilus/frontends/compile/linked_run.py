@@ -16,13 +16,14 @@ from nautilus.codegen.cuda.export.interface import Part
 from nautilus.forks import delaying_forks
 from nautilus.frontends.compile.execution import BoundStep, Launches, LinkedRun
 from nautilus.frontends.compile.linking import LinkedModule, ModuleCall, link
-from nautilus.frontends.compile.memory import Memory
+from nautilus.frontends.compile.memory import Ints, Memory
 from nautilus.frontends.compile.partition import Piece
 from nautilus.frontends.compile.steps import ArraySlot, view_at
 from nautilus.frontends.graph.symbolic import value_of
 from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ZERO, Const
 from nautilus.runtime.arrays import StridedArray
 from nautilus.runtime.launch import ScalarValue, workspace_offsets
@@ -40,10 +41,10 @@ def link_runs(
     kernels = [step.function for step in steps if isinstance(step.function, Kernel)]
     if place is None or any(kernel._variants.options.gpu_to_run(place[1]) is None for kernel in kernels):
         return list(steps)
-    compiled = _CompiledCalls(steps, sizes, *place)
+    compiled, roots = _CompiledCalls(steps, sizes, *place), {slot.number: root for root, slot in slots.items()}
     found: list[BoundStep | LinkedRun] = []
     for run in RunCutter(steps, compiled.calls, slots, sizes, compiled.sizes).runs():
-        found.append(run if isinstance(run, BoundStep) else LinkedRun(compiled.launches(run), memory, run.steps))
+        found.append(run if isinstance(run, BoundStep) else LinkedRun(compiled.launches(run, roots), memory, run.steps))
     return found
 
 
@@ -87,7 +88,7 @@ class _CompiledCalls:
         self._variants[variant.module.source] = variant
         return variant, variables
 
-    def launches(self, run: "RunOfCalls") -> Launches:
+    def launches(self, run: "RunOfCalls", roots: Mapping[int, GraphTensor]) -> Launches:
         """Describes a run of these calls. Its kernels are in the binaries of the modules that it was linked from."""
         places = {str(slot.number): (at, 0) for at, slot in enumerate((*run.inputs, *run.outputs))}
         places |= {name: (len(run.inputs) + len(run.outputs), offset) for name, offset in run.offsets.items()}
@@ -98,12 +99,6 @@ class _CompiledCalls:
             for source, names in run.linked.symbols.items()
             for old, new in names.items()
         }
-        layouts = {
-            slot: (*view_at(place, self._graph_sizes)[:2], place.root.dtype)
-            for step in run.steps
-            if isinstance(step.step, Piece)
-            for slot, place in zip(step.results, step.step.outputs, strict=True)
-        }
         inputs = tuple(slot.number for slot in run.inputs)
         return Launches(
             run.linked.module,
@@ -113,11 +108,14 @@ class _CompiledCalls:
             inputs,
             strides=tuple(slot.strides for slot in run.inputs),
             arguments=frozenset(slot.number for slot in run.inputs if slot.is_argument),
-            outputs=tuple((slot.number, *layouts[slot.number]) for slot in run.outputs),
+            outputs=tuple(self._output(slot, roots[slot.number]) for slot in run.outputs),
             scratch_bytes=run.scratch_bytes,
             places=places,
             dropped=tuple(sorted({slot for step in run.steps for slot in step.dropped}.intersection(inputs))),
         )
+
+    def _output(self, slot: ArraySlot, root: GraphTensor) -> tuple[int, Ints, Ints, DType]:
+        return slot.number, tuple(value_of(n, self._graph_sizes) for n in root.shape), slot.strides, root.dtype
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Turns a graph into calls of small defs, one for each kernel. Equal layers share one def."""
 
 import hashlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
+from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
@@ -31,7 +32,7 @@ class Piece:
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
     extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
     inputs: tuple[StridedPlace, ...]
-    outputs: tuple[StridedPlace, ...]  # each is all of its root
+    outputs: tuple[StridedPlace, ...]  # each is all of its root, or a part of a concatenation
     stages: tuple[GraphTensor, ...]
     allows_tf32: bool  # for all its products of f32
 
@@ -41,7 +42,7 @@ class PartitionedGraph:
     """The steps that compute a graph's outputs, in order."""
 
     steps: tuple[Piece | GraphTensor, ...]  # a tensor is an Input with `needs`, which the framework makes
-    places: Mapping[GraphTensor, StridedPlace]  # of the outputs, and of what those inputs need
+    places: Mapping[GraphTensor, StridedPlace]  # of the outputs, of what those inputs need, and of all that is written
     outputs: tuple[GraphTensor, ...]
 
     @property
@@ -74,13 +75,30 @@ def partition(
         layouts.arrange(tensor)
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
-    for found in groups_by_precision([chain(tensor)[-1] for tensor in outputs], as_tf32):
+    for found in _groups(outputs, layouts, as_tf32):
         if isinstance(found.members[0].source, Computed):
             steps.append(_piece(found, layouts, names, known, trusted, allows_tf32(found, as_tf32)))
         else:
             steps.append(found.members[0])
     needed = [*outputs, *(x for step in steps if isinstance(step, GraphTensor) for x in step.operands)]
+    needed += [place.root for step in steps if isinstance(step, Piece) for place in step.outputs]
     return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
+
+
+def _groups(
+    outputs: Sequence[GraphTensor], layouts: Layouts, as_tf32: Collection[GraphTensor]
+) -> Iterator[TensorGroup]:
+    """Yields the kernels and the framework's steps. Of a concatenation that is made in place, only copies remain."""
+    in_place = InPlaceJoins(outputs, layouts)
+    roots = [chain(tensor)[-1] for tensor in outputs]
+    groups = groups_by_precision([*roots, *in_place.parts], as_tf32, in_place.joins)
+    in_place.place(groups)
+    for group in groups:
+        if (whole := group.members[-1]) in in_place.joins:
+            assert len(group.members) == 1
+            yield from (TensorGroup((copy,), (copy,)) for copy in in_place.copies[whole])
+        else:
+            yield group
 
 
 def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:

@@ -13,9 +13,14 @@ from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import reads
 
 
-def groups_by_precision(outputs: Sequence[GraphTensor], as_tf32: Collection[GraphTensor]) -> list[TensorGroup]:
-    """Lists the kernels of a graph. A product that may be TF32 stays alone if it would be fused with an exact one."""
-    alone: set[GraphTensor] = set()
+def groups_by_precision(
+    outputs: Sequence[GraphTensor], as_tf32: Collection[GraphTensor], apart: Collection[GraphTensor]
+) -> list[TensorGroup]:
+    """Lists the kernels of a graph. A product that may be TF32 stays alone if it would be fused with an exact one.
+
+    The formulas that are `apart` stay alone in any case.
+    """
+    alone = set(apart)
     while True:
         groups = groups_of(outputs, alone)
         kinds = [_f32_products(group) for group in groups] if as_tf32 else []

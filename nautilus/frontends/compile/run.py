@@ -59,8 +59,14 @@ class Runner:
         self.plan, self.memory, self._outside = plan, memory or ArrayMemory(), outside or {}
         self.kernels = {name: load(piece) for name, piece in {piece.name: piece for piece in plan.pieces}.items()}
         places = [_whole(tensor) for tensor in arguments]
+        self._first_writers: dict[GraphTensor, Piece] = {}  # each allocates that array
         for step in plan.steps:
-            places += step.outputs if isinstance(step, Piece) else [_whole(step)]
+            if isinstance(step, GraphTensor):
+                places.append(_whole(step))
+                continue
+            for root in (place.root for place in step.outputs if place.root not in self._first_writers):
+                self._first_writers[root] = step
+                places.append(plan.places[root])
         self._rest: list[Any] = [None] * (len(places) - len(arguments))
         if any(place.root is EMPTY for piece in plan.pieces for place in piece.inputs):
             places.append(_whole(EMPTY))
@@ -111,8 +117,8 @@ class Runner:
         for step, *others in same.values():
             piece, kernel = step.step, step.function
             assert isinstance(piece, Piece) and isinstance(kernel, Kernel)
-            inputs = [self._sample(place, sizes) for place in piece.inputs]
-            yield piece, kernel, inputs, [allocate() for allocate in step.allocators], 1 + len(others)
+            inputs, outputs = ([self._sample(x, sizes) for x in places] for places in (piece.inputs, piece.outputs))
+            yield piece, kernel, inputs, outputs, 1 + len(others)
 
     def _sample(self, place: StridedPlace, sizes: Mapping[str, int]) -> Any:
         shape, strides, offset = view_at(place, sizes)
@@ -138,12 +144,14 @@ class Runner:
             needs = tuple(self._operand(self.plan.places[x], sizes) for x in step.operands)
             return BoundStep(step, self._outside[step](sizes), needs, (self._slots[step],), ())
         kernel, given = self.kernels[step.name], _given(step, sizes)
+        made = [self._wholes[place.root] for place in step.outputs if self._first_writers[place.root] is step]
         return BoundStep(
             step,
             kernel.given(**given) if given else kernel,
             tuple(self._operand(place, sizes) for place in step.inputs),
-            tuple(self._slots[place.root] for place in step.outputs),
-            tuple(self.memory.allocator(*view_at(place, sizes)[:2], place.root.dtype) for place in step.outputs),
+            tuple(self._slots[place.root] for place in made),
+            tuple(self.memory.allocator(*view_at(place, sizes)[:2], place.root.dtype) for place in made),
+            written=tuple(self._operand(place, sizes) for place in step.outputs),
         )
 
 

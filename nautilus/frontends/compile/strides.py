@@ -25,6 +25,7 @@ class Layouts:
     def __init__(self) -> None:
         self._fixed: dict[GraphTensor, Shape] = {}
         self._reshaped: set[GraphTensor] = set()  # formulas that some view reshapes, which needs their axes in order
+        self._inside: dict[GraphTensor, tuple[GraphTensor, Size]] = {}  # formulas in another's memory, at an offset
 
     def strides(self, root: GraphTensor) -> Shape:
         given = root.source.strides if isinstance(root.source, Input) else self._fixed.get(root)
@@ -32,14 +33,32 @@ class Layouts:
 
     def prefer(self, x: GraphTensor, strides: Shape) -> bool:
         """Gives `x` these strides, if it shows all of a formula whose layout is still open."""
+        if (found := self.root_strides(x, strides)) is not None:
+            self._fixed[chain(x)[-1]] = found
+        return found is not None
+
+    def root_strides(self, x: GraphTensor, strides: Shape) -> Shape | None:
+        """What `prefer` would give the formula behind `x`; None if it would fail."""
         *views, root = chain(x)
         found: Shape | None = strides
         for view in views:
             found = _of_base(view, found) if found is not None and is_invertible(view) else None
-        if found is None or root in self._fixed or not isinstance(root.source, Computed):
-            return False
-        self._fixed[root] = found
-        return True
+        return found if root not in self._fixed and isinstance(root.source, Computed) else None
+
+    def embed(self, x: GraphTensor, whole: GraphTensor, offset: Size) -> None:
+        """Lays `x`, for which `prefer` cannot fail, in the memory of a formula of the same rank, with its strides."""
+        is_placed = self.prefer(x, self._fixed.setdefault(whole, self.strides(whole)))
+        assert is_placed
+        self._inside[chain(x)[-1]] = whole, offset
+
+    def place_of(self, root: GraphTensor) -> StridedPlace:
+        """Where all of an input or a formula lies."""
+        owner = root
+        offset: Size = 0
+        while owner in self._inside:
+            owner, further = self._inside[owner]
+            offset += further
+        return StridedPlace(owner, root.shape, self.strides(root), offset)
 
     def arrange(self, view: GraphTensor) -> None:
         """Stores a formula transposed if this view transposes and then reshapes it, and its layout is still open."""
@@ -66,8 +85,8 @@ class Layouts:
     def locate(self, x: GraphTensor) -> StridedPlace | None:
         """Finds a view in memory; None if that takes more than strides."""
         *views, root = chain(x)
-        strides = self.strides(root)
-        offset: Size = 0
+        whole = self.place_of(root)
+        strides, offset = whole.strides, whole.offset
         for view in reversed(views):
             if isinstance(view.source, Pick):
                 pairs = list(zip(view.source.cuts, strides, strict=True))
@@ -79,7 +98,7 @@ class Layouts:
                 return None
             else:
                 strides = found
-        return StridedPlace(root, x.shape, strides, offset)
+        return StridedPlace(whole.root, x.shape, strides, offset)
 
 
 def strided(x: GraphTensor) -> GraphTensor:

@@ -31,6 +31,14 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class Join:
+    """Tensors of one type, end to end along an axis."""
+
+    parts: tuple["GraphTensor", ...]
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
 class Computed:
     """A formula: `body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
 
@@ -39,6 +47,7 @@ class Computed:
     over: Shape = ()
     where: Expr = TRUE
     follows: bool = False  # it is a map of a reduction of its own shape, so it is not to be written in another
+    join: Join | None = None  # what it comes to, if it is a concatenation
 
 
 @dataclass(frozen=True)

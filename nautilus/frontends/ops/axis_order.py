@@ -24,7 +24,7 @@ class Channels(StrEnum):
 def reordered(x: GraphTensor, order: Sequence[int]) -> GraphTensor:
     """Writes a formula again with its axes in another order, and gives the view of that which equals `x`."""
     formula, own = x.source, axes(x.rank)
-    assert isinstance(formula, Computed)
+    assert isinstance(formula, Computed) and not formula.join
     renamed = {min(own[old].free): own[new] for new, old in enumerate(order)}
     formula = replace(formula, body=substitute(formula.body, renamed), where=substitute(formula.where, renamed))
     moved = GraphTensor(tuple(x.shape[axis] for axis in order), x.dtype, formula, x.name)
@@ -33,9 +33,14 @@ def reordered(x: GraphTensor, order: Sequence[int]) -> GraphTensor:
 
 def ordered_like(x: GraphTensor, source: GraphTensor) -> GraphTensor:
     """Gives a formula that moves the elements of `source` about the order of that, if it would otherwise transpose."""
-    order = _order_of(source)
-    is_transposing = order is not None and x.rank == source.rank and _fastest(order, source) != _fastest(None, source)
-    return reordered(x, order) if order and is_transposing else x
+    order = transposed_order(source) if x.rank == source.rank else None
+    return reordered(x, order) if order else x
+
+
+def transposed_order(x: GraphTensor) -> tuple[int, ...] | None:
+    """The axes of a tensor in memory, slowest first, if the fastest is not its last; or else None."""
+    order = _order_of(x)
+    return order if order and _fastest(order, x) != _fastest(None, x) else None
 
 
 def is_planar(image: GraphTensor) -> bool:

@@ -15,6 +15,7 @@ from nautilus.frontends.graph.tensors import (
     Cut,
     GraphTensor,
     Indices,
+    Join,
     Unsupported,
     axes,
     axis_of,
@@ -22,9 +23,9 @@ from nautilus.frontends.graph.tensors import (
     reduce_over,
     terms,
 )
-from nautilus.frontends.graph.views import broadcast, common_shape, pick, repeated_axes, replaced, with_ones
+from nautilus.frontends.graph.views import broadcast, common_shape, permute, pick, repeated_axes, replaced, with_ones
 from nautilus.frontends.ops.arithmetic import elementwise, reduce
-from nautilus.frontends.ops.axis_order import ordered_like
+from nautilus.frontends.ops.axis_order import ordered_like, transposed_order
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, all_of
 
@@ -136,6 +137,14 @@ def concatenate(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
     if len(parts) > _MOST_PARTS:
         runs = range(0, len(parts), _MOST_PARTS)
         return concatenate([concatenate(parts[start : start + _MOST_PARTS], axis) for start in runs], axis)
+    longest = max(parts, key=lambda part: extent if isinstance(extent := part.shape[axis], int) else SIZE_LIMIT)
+    if order := transposed_order(longest):
+        joined = _joined([permute(part, order) for part in parts], order.index(axis))
+        return permute(joined, [order.index(own) for own in range(joined.rank)])
+    return _joined(parts, axis)
+
+
+def _joined(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
     starts: list[Size] = [0, *accumulate(part.shape[axis] for part in parts)]
 
     def element(i: Indices) -> Expr:
@@ -145,8 +154,9 @@ def concatenate(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
             value = scalar("a if i < end else b", a=other, b=value, i=i[axis], end=end)
         return value
 
-    longest = max(parts, key=lambda part: extent if isinstance(extent := part.shape[axis], int) else SIZE_LIMIT)
-    return ordered_like(compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype), longest)
+    joined = compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype)
+    assert isinstance(joined.source, Computed)
+    return replace(joined, source=replace(joined.source, join=Join(tuple(parts), axis)))
 
 
 def pad(

@@ -71,6 +71,17 @@ def test_a_planar_network_trains_with_channels_last(monkeypatch):
         assert_agrees(ours, network, inputs, tolerance=1e-3)
 
 
+def test_kernels_write_the_parts_of_a_concatenation_in_place(place):
+    def branches(x, point):
+        inner = torch.cat([F.max_pool2d(x, 3, 1, 1), F.conv2d(x, point).relu()], 1)
+        return torch.cat([inner, x], 1)
+
+    ours, reports = compiled(branches, math="ieee")
+    found = ours(X.to(place), POINT.to(place))
+    torch.testing.assert_close(found.cpu(), branches(X, POINT), check_stride=True)
+    assert [kernel.name.split("_")[0] for kernel in reports[0].kernels] == ["pooled", "product", "copy"]
+
+
 def test_windows_that_tile_an_image(monkeypatch):
     use_the_reference(monkeypatch)
 

@@ -94,7 +94,7 @@ def test_the_stored_launches_serve_until_an_option_or_a_record_changes(translati
 @pytest.mark.gpu
 def test_a_stored_run_gives_eagers_results(translations):
     def function(x, y, at):
-        return *ranked(x, y), (x[at] @ y.T).softmax(-1)
+        return *ranked(x, y), torch.cat([(x[at] @ y.T).softmax(-1), x @ y.T])
 
     at = torch.tensor([3, 0, 1], device="cuda")
     for _ in range(2):

@@ -1,0 +1,86 @@
+"""Has kernels write the parts of a concatenation straight into it, where it would be stored anyway."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+
+from nautilus.frontends.compile.strides import Layouts
+from nautilus.frontends.compile.to_algorithm import TensorGroup
+from nautilus.frontends.graph.symbolic import Size
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, compute
+from nautilus.frontends.graph.views import chain
+from nautilus.frontends.ops.aligning import follows
+from nautilus.instructions import VECTOR_BYTES
+
+
+class InPlaceJoins:
+    """The concatenations of a graph that need no kernel of their own, or one that copies a single part."""
+
+    def __init__(self, outputs: Sequence[GraphTensor], layouts: Layouts) -> None:
+        tensors = [x for x in ancestry(outputs) if chain(x)[-1] is x]
+        readers = defaultdict[GraphTensor, list[GraphTensor | None]](list)  # None stands for the graph's caller
+        for reader, operands in [(None, outputs), *((x, x.operands) for x in tensors)]:
+            for operand in operands:
+                readers[chain(operand)[-1]].append(reader)
+        self._layouts, self._readers = layouts, readers
+        self.joins: dict[GraphTensor, Join] = {}  # an outer one before those among its parts
+        for tensor in reversed(tensors):
+            if (join := _join_of(tensor)) and self._is_stored_anyway(tensor) and self._saves_a_copy(tensor, join):
+                self.joins[tensor] = join
+        self.copies: dict[GraphTensor, list[GraphTensor]] = {}  # for each, of the parts that lie elsewhere
+
+    @property
+    def parts(self) -> list[GraphTensor]:
+        """The formulas and inputs behind all parts, which must be stored."""
+        return [chain(part)[-1] for join in self.joins.values() for part in join.parts]
+
+    def place(self, groups: Collection[TensorGroup]) -> None:
+        """Lays each part, or a copy of it, inside its concatenation. No kernel gets two outputs in one array."""
+        group_of = {tensor: group for group in groups for tensor in group.stored}
+        taken: set[tuple[TensorGroup | None, GraphTensor]] = set()
+        for whole, join in self.joins.items():
+            self.copies[whole] = []
+            for part, start in zip(join.parts, _starts(join), strict=False):
+                use = group_of.get(chain(part)[-1]), self._layouts.place_of(whole).root
+                if self._may_lie_in(whole, join, part) and use not in taken:
+                    taken.add(use)
+                else:
+                    part = _copy(part)
+                    self.copies[whole].append(part)
+                self._layouts.embed(part, whole, start * self._layouts.strides(whole)[join.axis])
+
+    def _is_stored_anyway(self, whole: GraphTensor) -> bool:
+        """Whether no map reads it. A map would compute it on its way."""
+        maps = (x for x in self._readers[whole] if x and isinstance(x.source, Computed) and x.source.kind is None)
+        return all(reader in self.joins for reader in maps)
+
+    def _saves_a_copy(self, whole: GraphTensor, join: Join) -> bool:
+        """Whether all parts but one at most come from kernels that there are anyway, and all are aligned."""
+        strides = self._layouts.strides(whole)
+        if not all(isinstance(extent, int) for extent in (*whole.shape, *strides)):
+            return False
+        if any(start * strides[join.axis] * whole.dtype.bytes % VECTOR_BYTES != 0 for start in _starts(join)):
+            return False
+        placed = [x for x in join.parts if self._may_lie_in(whole, join, x)]
+        copied = (chain(x)[-1] for x in join.parts if x not in placed)
+        if any(isinstance(root.source, Computed) and not follows(root) for root in copied):
+            return False  # a map would be stored only to be copied
+        return sum(1 for x in placed if follows(x) or _join_of(chain(x)[-1])) >= len(join.parts) - 1
+
+    def _may_lie_in(self, whole: GraphTensor, join: Join, part: GraphTensor) -> bool:
+        """Whether a part is all of a formula that nothing else reads, and that strides can place there."""
+        is_only_use = self._readers[chain(part)[-1]] == [whole] and join.parts.count(part) == 1
+        return is_only_use and self._layouts.root_strides(part, self._layouts.strides(whole)) is not None
+
+
+def _join_of(tensor: GraphTensor) -> Join | None:
+    return tensor.source.join if isinstance(tensor.source, Computed) else None
+
+
+def _starts(join: Join) -> list[Size]:
+    """Where each part starts along the axis, and where the last one ends."""
+    return [0, *accumulate(part.shape[join.axis] for part in join.parts)]
+
+
+def _copy(part: GraphTensor) -> GraphTensor:
+    return compute("copy", part.shape, lambda i: part[i], part.dtype)

@@ -7,11 +7,12 @@ in `tensorize(...)`. An *instruction* is a unit with one type of operand. Shapes
 from dataclasses import dataclass
 from enum import StrEnum
 
-from nautilus.lang.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
+from nautilus.lang.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, F64, I8, I32, U8, DType
 
 WARP = 32  # threads
 WARPGROUP = 4 * WARP
 VECTOR_BYTES = 16  # the widest access of one thread
+SECTOR_BYTES, LINE_BYTES = 32, 128  # what L2 moves at once; what L1 and shared memory serve in a cycle
 MATRIX_ROWS = 8  # tensor cores read shared memory in matrices of so many rows, each one vector long
 BANK_BYTES = 4  # the width of a bank of shared memory
 
@@ -68,11 +69,22 @@ class MmaInstruction:
     can_transpose: bool = False  # otherwise an operand's terms must be neighbours in shared memory
     loses_bits: bool = False  # its sum keeps fewer bits than the accumulator's type
 
+    @property
+    def has_word_operands(self) -> bool:
+        """Whether its operands are packed in words of 32 bits, as ldmatrix loads them. Wider ones are loaded singly."""
+        return self.operand.bytes <= BANK_BYTES
+
+    @property
+    def slowness(self) -> float:
+        """The time of one of its products, as a multiple of that of 16-bit operands."""
+        return self.operand.bytes / F16.bytes * (1 if self.has_word_operands else 2)
+
 
 MMA_INSTRUCTIONS = (
     MmaInstruction(MMA, F16, F32, "f16", terms=16, can_transpose=True),
     MmaInstruction(MMA, BF16, F32, "bf16", terms=16, can_transpose=True),
     MmaInstruction(MMA, F32, F32, "tf32", terms=8),
+    MmaInstruction(MMA, F64, F64, "f64", terms=4, can_transpose=True),
     MmaInstruction(MMA, F8E4M3, F32, "e4m3", terms=32, since=89, loses_bits=True),
     MmaInstruction(MMA, F8E5M2, F32, "e5m2", terms=32, since=89, loses_bits=True),
     MmaInstruction(MMA, I8, I32, "s8", terms=32, columns=16),

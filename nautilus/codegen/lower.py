@@ -25,6 +25,7 @@ from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
+from nautilus.codegen.to_threads.invariants import hoist_invariants
 from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
@@ -55,7 +56,13 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     check_lags,
     overlap_mma,
 )
-THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (unroll, check_code_size, name_values, prune)
+THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
+    hoist_invariants,
+    unroll,
+    check_code_size,
+    name_values,
+    prune,
+)
 _FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest
 _UNFUSED_SKETCHES = (f"plain+{UNFUSED}",)
 

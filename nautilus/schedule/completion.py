@@ -19,7 +19,7 @@ from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rules.choose_repack import repacks
-from nautilus.schedule.rules.choose_rewrites import restructurings
+from nautilus.schedule.rules.choose_rewrites import kernels_of_moments, restructurings
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.draft import StageDraft, WrittenSites
 from nautilus.schedule.rules.elementwise import shape_any
@@ -57,10 +57,11 @@ class _Completion:
         sketch, *chooser.taken = sketch.split("+")
         fusion = next((fork for fork in chooser.taken if fork in FUSIONS), "")
         self.written, self.shapes = written, sketch != "bare"
-        self.added = list(restructurings(problem.algorithm, written, chooser)) if self.shapes else []
+        self.added = list(restructurings(problem, written, chooser)) if self.shapes else []
+        apart = kernels_of_moments(problem.algorithm, [*written, *self.added])
         problem = restructured(problem, [*written, *self.added])
         try:
-            placing, partition, placement = place(written, problem, fusion if self.shapes else None, chooser)
+            placing, partition, placement = place(written, problem, fusion if self.shapes else None, apart, chooser)
         except JointError as error:
             raise error.located(written) from None
         self.added += placing

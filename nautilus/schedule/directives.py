@@ -111,8 +111,10 @@ FORMS = {
     "roll": Form(Effect.PLACEMENT, "roll(O.jo)", (SITE,)),
     "scan": Form(Effect.LINEAR_FORM, "scan(j)", (LOOP,)),
     "scatter": Form(Effect.LINEAR_FORM, "scatter(b, ...)", (LOOP,), LOOP),
+    "interleave": Form(Effect.LINEAR_FORM, "interleave(y, ...)", (LOOP,), LOOP),
     "balance": Form(Effect.RESTRUCTURING, "balance(p, 64, ...)", (LOOP, FACTOR), FACTOR, repeats=True),
     "phases": Form(Effect.RESTRUCTURING, "phases(r, ...)", (LOOP,), LOOP, repeats=True),
+    "moments": Form(Effect.RESTRUCTURING, "moments(4, y, ...)", (FACTOR, LOOP), LOOP),
     "store_root": Form(Effect.STORAGE, "store_root()"),
     "store_at": Form(Effect.STORAGE, "store_at(C.yo)", (SITE,)),
     "cache": Form(
@@ -167,7 +169,7 @@ PLACEMENTS, RESTRUCTURING, LINEAR_FORMS = (
 #: Those that name a site.
 ATTACHING = tuple(name for name, form in FORMS.items() if SITE in (*form.args, *form.options.values()))
 #: Those that only a reduction takes.
-OF_A_REDUCTION = ("roll", *LINEAR_FORMS, *_with(Effect.MATMUL))
+OF_A_REDUCTION = ("roll", "scan", "scatter", *_with(Effect.MATMUL))
 
 _SYNTAX: dict[str, tuple[tuple[type, ...], str]] = {  # what may stand in a slot, and what to say if something else does
     "loop": ((Word,), "the name of a loop belongs here"),

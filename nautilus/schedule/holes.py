@@ -23,6 +23,7 @@ class Chooser:
     asked: dict[str, tuple[Choice, ...]] = field(default_factory=dict)
     answers: dict[str, Choice] = field(default_factory=dict)
     forks: list[str] = field(default_factory=list)  # other ways to fuse or to multiply, with questions of their own
+    stage_forks: list[str] = field(default_factory=list)  # forks that each place one stage otherwise
     has_matmul: bool = False  # otherwise the sketch's instruction made no difference
     taken: Sequence[str] = ()  # the forks that the sketch's name asks for
 

@@ -7,7 +7,7 @@ from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
 from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, default_results, slots
-from nautilus.schedule.schedule import option, subject
+from nautilus.schedule.schedule import option, subject, word
 
 
 def fresh(wanted: str, taken: Collection[str]) -> str:
@@ -96,6 +96,8 @@ def _stored(placing: Directive, directives: Sequence[Directive]) -> list[Directi
 
 def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
     names, resolved = _Resolver(algorithm), []
+    for directive in (d for d in directives if d.name == "interleave" and subject(d) in names.loops):
+        names.loops[subject(directive)].update(f"{word(index)}_phase" for index in directive.args)
     for directive in directives:
         names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
         is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)

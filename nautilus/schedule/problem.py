@@ -1,14 +1,15 @@
 """Everything that a schedule is made for: the algorithm, how its arrays lie in memory, and the GPU."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nautilus.instructions import VECTOR_BYTES
-from nautilus.lang.arith.simplify import evaluate, simplify
+from nautilus.lang.arith.simplify import evaluate, linear, simplify
 from nautilus.lang.ir.algorithm import Algorithm
-from nautilus.lang.ir.expr import ONE, Const, Expr, as_int
+from nautilus.lang.ir.expr import ONE, Const, Expr, Read, Var, as_int
 from nautilus.targets import Target
 
 Math = Literal["ieee", "split", "tf32"]
@@ -41,6 +42,17 @@ class View:
         span = max(abs(as_int(stride) or 1) * (as_int(extent) or 1) for stride, extent in long)
         far = Const(span + -span % VECTOR_BYTES)
         return replace(self, strides=tuple(far if n is ONE else x for x, n in zip(self.strides, shape, strict=True)))
+
+
+def steps_of(read: Read, view: View) -> dict[str, int]:
+    """The bytes by which a read moves in memory, for a step of each index that it is linear in."""
+    found: dict[str, int] = defaultdict(int)
+    for subscript, stride in zip(read.args, view.strides, strict=True):
+        length = DYNAMIC_STRIDE if (known := as_int(stride)) is None else abs(known)
+        for atom, step in linear(subscript).terms.items():
+            if isinstance(atom, Var) and length:
+                found[atom.name] += abs(step) * length * read.dtype.bytes
+    return dict(found)
 
 
 @dataclass(frozen=True)

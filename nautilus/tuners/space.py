@@ -35,8 +35,12 @@ _FORK_TRIALS = _FEASIBILITY_TRIALS // 2  # forks are many, and their stem is the
 LOCAL_SEARCH_TRIALS = 24  # to improve the best guess, in a kernel of one stage
 _RANDOM_TRIALS = 400  # draws of the user's holes, before a schedule is refused as infeasible
 _DRAWS = 12  # of `sample`, before it settles for the defaults
+_FAR_ABOVE, _SHORTEST_FLOOR = 2, 10e-6  # times the floor; seconds, below which one more launch would not pay
+_FEW_SPILLS = 16  # registers, which are within the estimate's error
+_MAPS_A_REDUCTION = 3  # take about as long to schedule, for most are inlined
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
 _FORK_PENALTY = 1.15  # by this much an estimate must favour a fork over the way of the rules
+_IMPROVABLE = 1.6  # a local search seldom gains more than this factor
 _IMPROVEMENT = 0.98  # of the time: a move that gains less is within the estimate's noise
 _ON_ORDINARY_CORES = ("fma", "plain")  # sketches
 _BARE = SKETCHES[-1]  # the sketch that only places stages
@@ -52,6 +56,7 @@ class _Attempt:
     seconds: float = math.inf
     tensor_operations: float = 0
     floor: float = 0  # after an error: seconds that no choice of its holes could go below
+    spills: bool = False  # by the estimate, its threads need far more registers than they have
 
     @property
     def is_illegal(self) -> bool:
@@ -107,6 +112,10 @@ def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
     return 2 * max(size - target.l2_bytes, 0) / target.memory_rate
 
 
+def _with_penalty(sketch: str, attempt: _Attempt) -> float:
+    return attempt.seconds * (_FORK_PENALTY if "+" in sketch else 1)
+
+
 def _all_failed(guesses: _Guesses) -> bool:
     return all(guess.error for guess in guesses.values())
 
@@ -126,7 +135,8 @@ class SearchSpace:
         self._typical, self._breadth = problem.values(sizes or {}), breadth
         self._attempts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Attempt] = {}
         self._works: dict[Schedule, list[Work]] = {}  # many values of the holes come to the same schedule
-        self.local_trials = local_trials * 2 // (len(problem.algorithm.stages) + 1)  # fewer, where each takes longer
+        effort = sum(1 if stage.reduction else 1 / _MAPS_A_REDUCTION for stage in problem.algorithm.stages)
+        self.local_trials = int(local_trials * 2 / (max(effort, 1) + 1))  # fewer, where each takes longer
 
     def _attempt(self, sketch: str, values: Mapping[str, Choice]) -> _Attempt:
         key = sketch, frozenset(values.items())
@@ -144,14 +154,17 @@ class SearchSpace:
             floor = _workspace_seconds(plan, self._typical) if plan else 0
             return _Attempt(chooser, error=error.with_traceback(None), floor=floor)
         works = self._works[schedule]
-        seconds = sum(estimate(work, self._problem.target).seconds for work in works)
+        estimates = [estimate(work, self._problem.target) for work in works]
+        seconds, spills = sum(x.seconds for x in estimates), any(x.spilled > _FEW_SPILLS for x in estimates)
         issued = sum(work.tensor_operations * work.tasks for work in works)
-        return _Attempt(chooser, schedule, None, seconds, min(issued, _matmul_operations(plan, self._typical)))
+        return _Attempt(
+            chooser, schedule, None, seconds, min(issued, _matmul_operations(plan, self._typical)), spills=spills
+        )
 
     def _descend(self, sketch: str, start: _Attempt, trials: int, until_feasible: bool) -> _Attempt:
         """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""
         best, has_moved = start, True
-        while has_moved and not (until_feasible and best.error is None):
+        while has_moved and not (until_feasible and best.error is None and not best.spills):
             has_moved, centre = False, best
             for name in centre.chooser.asked:
                 for value in _around(centre.chooser, name, everywhere=centre.is_illegal):
@@ -165,7 +178,7 @@ class SearchSpace:
         return best
 
     def _first_guess(self, sketch: str, trials: int = _FEASIBILITY_TRIALS) -> _Attempt:
-        """The sketch's defaults, moved until they are feasible, or as near as these trials get."""
+        """The sketch's defaults, moved until they are feasible and do not spill, or as near as these trials get."""
         return self._descend(sketch, self._attempt(sketch, {}), trials, until_feasible=True)
 
     @cached_property
@@ -210,7 +223,7 @@ class SearchSpace:
         tried: set[frozenset[str]] = set()
         while True:
             stems = list(guesses) if guesses[best].is_illegal else [best]
-            for name in (f"{stem}+{fork}" for stem in stems for fork in guesses[stem].chooser.forks):
+            for name in (f"{stem}+{fork}" for stem in stems for fork in self._forks_of(guesses[stem])):
                 if (parts := frozenset(name.split("+"))) not in tried:
                     tried.add(parts)
                     is_hopeless = self._attempt(name, {}).floor > self._breadth * guesses[best].seconds
@@ -219,6 +232,14 @@ class SearchSpace:
             if guesses[leader].rank >= guesses[best].rank:
                 return
             best = leader
+
+    def _forks_of(self, guess: _Attempt) -> list[str]:
+        """The forks to try from a guess. It takes one far above its floor to be worth moving single stages."""
+        algorithm, target = self._problem.algorithm, self._problem.target
+        arrays = (*algorithm.inputs, *algorithm.outputs)
+        moved = sum(x.dtype.bytes * math.prod(evaluate(extent, self._typical) for extent in x.shape) for x in arrays)
+        floor = max(moved / target.memory_rate, guess.tensor_operations / target.tensor_rate, _SHORTEST_FLOOR)
+        return [*guess.chooser.forks, *(guess.chooser.stage_forks if guess.seconds > _FAR_ABOVE * floor else ())]
 
     def _add_bare(self, failed: _Guesses) -> None:
         """Adds the last resort. If that works and the user wrote no schedule, warns of why the others failed."""
@@ -267,9 +288,13 @@ class SearchSpace:
         starts = self._starts
         # Estimates know nothing of the data, so they cannot rank or improve sketches whose speed depends on it.
         ranked = [name for name in starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or list(starts)
-        name = min(ranked, key=lambda name: starts[name].seconds * (_FORK_PENALTY if "+" in name else 1))
         trials = self.local_trials if len(ranked) == len(starts) else 0
-        return name, self._descend(name, starts[name], trials, until_feasible=False)
+        name = min(ranked, key=lambda name: _with_penalty(name, starts[name]))
+        found = {name: self._descend(name, starts[name], trials, until_feasible=False)}
+        stem = name.partition("+")[0]  # a fork may have won only against a poor first guess
+        if stem != name and stem in ranked and starts[stem].seconds <= _IMPROVABLE * found[name].seconds:
+            found[stem] = self._descend(stem, starts[stem], trials, until_feasible=False)
+        return min(found.items(), key=lambda item: _with_penalty(*item))
 
     @cached_property
     def _defaults(self) -> dict[str, tuple[Sketch, dict[str, Choice]]]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from fuzz.awkward import draw_awkward
 from fuzz.drawing import draw_case
 from fuzz.families import Gambler, draw_family
 from fuzz.interpreter import interpret
@@ -108,10 +109,10 @@ def check_case(case, rng, device="cpu"):
     return found is not None and _check_schedule(*found, case, rng, device)
 
 
-def check_family(rng, device="cpu"):
+def check_family(rng, device="cpu", draw=draw_family):
     """Whether the case ran. Only a limit of the hardware may refuse what the rules propose."""
-    case, sketch = draw_family(rng)
-    problem, partial = problem_of(case.algorithm, None, case.target, case.dynamic, case.math, **case.given)
+    case, sketch = draw(rng)
+    problem, partial = problem_of(case.text, None, case.target, case.dynamic, case.math, **case.given)
     for _ in range(8):
         with suppress(nautilus.errors.LimitError):
             schedule, _ = complete(problem.at(_typical(case)), partial, sketch, Gambler(rng=rng))
@@ -175,6 +176,11 @@ def test_a_family_gives_the_reference_under_any_forks(seed, device):
     check_family(random.Random(seed), device)
 
 
+@pytest.mark.parametrize("seed", seeds(20))
+def test_an_awkward_program_gives_the_reference_under_any_forks(seed, device):
+    check_family(random.Random(seed), device, draw_awkward)
+
+
 def test_a_schedule_that_has_fused_two_taps_is_completed():
     assert check_family(random.Random(7663))
 
@@ -190,5 +196,6 @@ def test_most_cases_are_legal():
 
 def test_cases_use_every_directive():
     cases = [draw_case(random.Random(seed)) for seed in range(300)]
+    cases += [draw_awkward(random.Random(seed))[0] for seed in range(60)]
     used = {name for case in cases for name in re.findall(r"(\w+)\(", "\n".join(case.directives))}
     assert used >= FORMS.keys() - {"when"}

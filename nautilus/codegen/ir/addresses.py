@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from nautilus.codegen.ir.layout import register_index, registers
 from nautilus.codegen.ir.tile import Tile
 from nautilus.instructions import VECTOR_BYTES
+from nautilus.lang.arith.simplify import Linear, divisor_of, linear
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Var
 
 SWIZZLE_ROWS = 8  # a swizzle's pattern repeats after this many rows
 REGISTER_BYTES = 1 << 10  # a larger private tile cannot be in registers, so its loops need no unrolling
 STACK_BYTES = 16 << 10  # and one that is larger than this goes to a workspace
+LONGEST_WINDOW = 32  # elements in a row of a thread's window, up to which each piece of it gets an access of its own
 _LINE = 128  # bytes: one pass over the banks, and the alignment that TMA needs
 
 
@@ -78,3 +80,22 @@ def offset(tile: Tile, subscripts: Sequence[Expr], swizzled: bool = True) -> Exp
         line = row // (_LINE // swizzle) % (swizzle // VECTOR_BYTES)
         within = Op("bitxor", (within // unit, line), I64) * unit + column % unit
     return start + column // width * chunk_size(tile) + row * width + within
+
+
+def aligned_pieces(start: int, count: int, width: int) -> list[tuple[int, int]]:
+    """Cuts so many neighbours into the fewest accesses that are aligned, each as its first element and its length.
+
+    No access is longer than `width`, a power of two, and `start` is the first address, up to a multiple of that.
+    """
+    pieces, at = [], 0
+    while at < count:
+        length = math.gcd(start + at, width, 1 << (count - at).bit_length() - 1)
+        pieces.append((at, length))
+        at += length
+    return pieces
+
+
+def window_pieces(place: Expr, count: int, tile: Tile) -> list[tuple[int, int]]:
+    """The aligned accesses that load so many neighbours in global memory, from a place on."""
+    form, most = linear(place), min(alignment(tile), VECTOR_BYTES) // tile.dtype.bytes
+    return aligned_pieces(form.constant, count, math.gcd(max(most, 1), divisor_of(Linear(form.terms).expr)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nautilus.codegen.ir.addresses import chunk_size, chunk_width
 from nautilus.codegen.ir.mma_layouts import RUN, Shares, terms_of
 from nautilus.codegen.ir.tile import Axis, Reduce, SharedLayout, Tile
 from nautilus.instructions import SWIZZLES
@@ -67,15 +68,35 @@ def arrange_operand(tile: Tile, read: Expr, step: Reduce, shares: Shares, fast: 
 def _transposed(
     tile: Tile, across: list[OperandAxis], terms: OperandAxis, step: Reduce, share: int
 ) -> SharedLayout | None:
-    """The layout with the operand's one row or column axis innermost, if the instruction can read that."""
+    """The layout with the operand's first row or column axis innermost, if the instruction can read that.
+
+    A descriptor steps from one chunk of the swizzle's width to the next. That step can go along a second axis, if the
+    first fills just one chunk.
+    """
     assert step.mma is not None
     side, *more = across
     is_aligned = side.stride == 1 and side.start % RUN == 0 and tile.extents[terms.axis] % RUN == 0
-    if more or not is_aligned or not step.mma.instruction.can_transpose:
+    if not is_aligned or not step.mma.instruction.can_transpose:
         return None
     # wgmma walks whole chunks of a tile that is stored across; ldmatrix takes any address.
     chunks = (side.start, share) if step.mma.unit.reads_shared else ()
-    return _swizzled(tile, _innermost(tile, [terms.axis, side.axis]), math.gcd(tile.extents[side.axis], *chunks))
+    order = _innermost(tile, [*(x.axis for x in more if x.axis != side.axis), terms.axis, side.axis])
+    found = _swizzled(tile, order, math.gcd(tile.extents[side.axis], *chunks))
+    if found is None or not more:
+        return found
+    is_one_chunk = step.mma.unit.reads_shared and found.swizzle == share * tile.dtype.bytes
+    return found if is_one_chunk and len(more) == 1 and more[0].axis != side.axis else None
+
+
+def chunk_stride(tile: Tile, read: Expr, step: Reduce, shares: Shares) -> int:
+    """The elements between the chunks that a descriptor reads of a tile that is stored across."""
+    assert tile.shared_layout is not None
+    _, *more = (operand_axis(read, step.axes[at]) for at, share in shares if share > 1)
+    if not more or more[0] is None:
+        return chunk_size(tile)
+    order = tile.shared_layout.order
+    rows = math.prod(tile.extents[axis] for axis in order[order.index(more[0].axis) + 1 : -1])
+    return more[0].stride * rows * chunk_width(tile)
 
 
 def _innermost(tile: Tile, axes: Sequence[int]) -> tuple[int, ...]:

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
-from nautilus.instructions import VECTOR_BYTES, WARP, Via
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import divisor_of, linear
-from nautilus.lang.ir.expr import ONE, Read, Var, as_int
+from nautilus.lang.ir.expr import ONE, ZERO, Read, Var, as_int, substitute
 from nautilus.schedule.plan.loop_nest import Mark
 from nautilus.schedule.plan.plan import MemorySpace
 
 _FAR = 1 << 40  # stands for a distance that is not known
 _LEAST_INTERIOR = 4  # tiles along an axis, from which on the last one need not hold back the others
-_LEAST_ALONG = WARP // 4  # threads along an axis; with a vector each, they fill a line of the cache
+_LEAST_ALONG = LINE_BYTES // VECTOR_BYTES  # threads along an axis; with a vector each, they fill a line
+_WORTH_MERGING = 2 * WARP  # terms of a result, beside which a merge across warps counts for little
 _MOST_SHORT = 64  # elements in the short rows of one thread
 
 
@@ -45,7 +46,9 @@ def _vector(access: Read, tile: Tile, axis: Axis, has_interior: bool) -> int:
         for n in lengths
         if not has_interior or (as_int(n) or math.inf) < _LEAST_INTERIOR * axis.extent
     ]
-    return math.gcd(max(math.gcd(tile.view.alignment, *rows, *ends[-1:]) // size, 1), axis.extent)
+    along = [x for x, step in zip(access.args, tile.view.strides, strict=True) if step is ONE and axis.name in x.free]
+    starts = [divisor_of(substitute(subscript, {axis.name: ZERO})) * size for subscript in along]
+    return math.gcd(max(math.gcd(tile.view.alignment, *rows, *ends[-1:], *starts) // size, 1), axis.extent)
 
 
 def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool = True) -> Layout:
@@ -57,12 +60,34 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
     access = max((step.target, *sources(step)), key=lambda access: _weight(access, tiles[access.tensor], axes))
     tile = tiles[access.tensor]
     strides = _strides(access, tile, axes)
-    order = _axes_for_threads(step, free, strides, spare)
+    order = _axes_for_threads(step, free, strides, spare, VECTOR_BYTES // tile.dtype.bytes if vectors else 1)
     if vectors and (short := _short_rows(step, access, tile, order, strides, spare)):
         return short
     is_contiguous = strides[order[0]] == 1 and not any(axis.mark == Mark.VECTORIZE for axis in axes)
     vector = _vector_for_all(step, access, tile, order, spare) if vectors and is_contiguous else 1
-    return _spread(axes, order, vector, spare)
+    if not step.via:  # a thread's neighbours that cannot move at once would leave gaps in each access of its warp
+        vector = min(vector, _widest_for_others(step, access, tiles, order[0]))
+    in_line = min(LINE_BYTES // (vector * tile.dtype.bytes), WARP) if tile.view and is_contiguous else 0
+    layout = _spread(axes, order, vector, spare, max(in_line, _LEAST_ALONG))
+    # Terms that are neighbours in memory, and that one thread walks, go last so that it can load them at once.
+    walked = [at for at in free if strides[at] == 1 and at not in order and not is_contiguous]
+    is_marked = any(axis.mark == Mark.VECTORIZE for axis in axes)
+    return layout if is_marked else tuple(sorted(layout, key=lambda digit: digit.axis in walked))
+
+
+def scattered_rows(step: Step, threads: int) -> Layout | None:
+    """The layout of a step that adds long rows at places from data; None for any other step.
+
+    Neighbouring threads update neighbours, which lie in other banks of shared memory, or in one sector.
+    """
+    if not isinstance(step, Reduce) or not step.is_atomic or not any(at.tensors for at in step.target.args):
+        return None
+    axes, last = step.axes, step.target.args[-1]
+    along = [at for at, axis in enumerate(axes) if axis.name in last.free and axis.extent >= WARP]
+    if last.tensors or not along or any(axis.lane or axis.mark for axis in axes):
+        return None
+    others = [at for at in reversed(range(len(axes))) if at != along[-1] and axes[at].extent > 1]
+    return _spread(axes, [along[-1], *others], 1, threads, WARP)
 
 
 def _weight(access: Read, tile: Tile, axes: Sequence[Axis]) -> tuple[bool, int]:
@@ -70,15 +95,18 @@ def _weight(access: Read, tile: Tile, axes: Sequence[Axis]) -> tuple[bool, int]:
     return tile.space == MemorySpace.GLOBAL and points > 1, points
 
 
-def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: int) -> list[int]:
+def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: int, vector: int) -> list[int]:
     """The axes that threads share, nearest in memory first.
 
-    Threads share a result only if the results are too few for them, or a long reduction runs along memory.
+    Threads share a result only if the results are too few for them, or a long reduction runs along memory. Where the
+    terms are many enough to pay for a merge, too few means less than a vector of results for each thread.
     """
     axes = step.axes
     reducing = {at for at in free if isinstance(step, Reduce) and axes[at].name not in step.target.free}
     order = sorted(free, key=lambda at: (strides[at] or 2 * _FAR, at in reducing, -at))
-    if math.prod(axes[at].extent for at in free if at not in reducing) < threads:
+    terms = math.prod(axes[at].extent for at in reducing)
+    results_each = vector if terms >= _WORTH_MERGING and strides[order[0]] == 1 else 1
+    if math.prod(axes[at].extent for at in free if at not in reducing) < threads * results_each:
         return order
     return [at for at in order if at not in reducing or (at == order[0] and axes[at].extent >= WARP)]
 
@@ -92,13 +120,25 @@ def _vector_for_all(step: Step, access: Read, tile: Tile, order: list[int], thre
     return vector
 
 
-def _spread(axes: Sequence[Axis], order: list[int], vector: int, threads: int) -> Layout:
-    """Deals the threads out to the axes in this order. Each thread walks what they leave."""
+def _widest_for_others(step: Step, access: Read, tiles: Mapping[str, Tile], along: int) -> int:
+    """The longest vector that suits the step's misaligned accesses that are as large as this one."""
+    axis, weight, widest = step.axes[along], _weight(access, tiles[access.tensor], step.axes), VECTOR_BYTES
+    for other in sources(step):
+        tile = tiles[other.tensor]
+        is_like = _weight(other, tile, step.axes) == weight and _strides(other, tile, step.axes)[along] == 1
+        vector = _vector(other, tile, axis, has_interior=True)
+        if is_like and tile.view and other.tensor != access.tensor and vector * tile.dtype.bytes < VECTOR_BYTES:
+            widest = min(widest, vector)
+    return widest
+
+
+def _spread(axes: Sequence[Axis], order: list[int], vector: int, threads: int, in_line: int) -> Layout:
+    """Deals the threads out to the axes in this order, `in_line` or more to the first. Each walks what they leave."""
     spread, walked, lane = [], {}, 1
     for position, at in enumerate(order):
         scale = vector if position == 0 else 1
         count, later = axes[at].extent // scale, math.prod(axes[other].extent for other in order[position + 1 :])
-        share = _share(count, later, threads // lane)
+        share = _share(count, later, threads // lane, in_line if position == 0 else _LEAST_ALONG)
         spread.append(Digit(at, scale, share, lane))
         walked[at] = Digit(at, scale * share, -(-count // share))
         lane *= share
@@ -125,13 +165,13 @@ def _short_rows(
     return completed([*digits, Digit(across, 1, rows), Digit(along, 1, length)], step.axes)
 
 
-def _share(count: int, later: int, threads: int) -> int:
+def _share(count: int, later: int, threads: int, least: int) -> int:
     """How many of the threads go along an axis.
 
     Of the counts that leave the fewest passes over the tile, it is the nearest to a warp, which merges with no barrier.
     """
     shares = [n for n in range(1, threads + 1) if threads % n == 0]
-    shares = [n for n in shares if n >= min(count, threads, _LEAST_ALONG)]
+    shares = [n for n in shares if n >= min(count, threads, least)]
     enough = next((n for n in shares if n >= count), threads)
     return min(
         (n for n in shares if n <= enough),

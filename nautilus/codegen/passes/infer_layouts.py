@@ -24,7 +24,7 @@ from nautilus.codegen.ir.tile import (
     steps,
     targets,
 )
-from nautilus.codegen.passes.coalesce import coalesced
+from nautilus.codegen.passes.coalesce import coalesced, scattered_rows
 from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
@@ -105,6 +105,8 @@ class _Inference:
                     self._follow(self.writer[left.tensor], left)
             elif step.via == Via.TMA:
                 self._lay(at, ())
+            elif layout := scattered_rows(step, self.threads):
+                self._lay(at, layout)
             elif room(step.axes, self.threads) == 1 and not self._accumulator(step):
                 self._lay(at, completed((), step.axes))
 

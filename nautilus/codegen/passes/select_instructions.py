@@ -14,6 +14,7 @@ from nautilus.codegen.ir.tile import (
     Node,
     Reduce,
     SerialLoop,
+    SharedLayout,
     Sync,
     SyncKind,
     Tile,
@@ -22,7 +23,7 @@ from nautilus.codegen.ir.tile import (
     sources,
     steps,
 )
-from nautilus.instructions import Via
+from nautilus.instructions import SECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
 from nautilus.schedule.names import fresh
@@ -106,12 +107,15 @@ class _Selection:
             return False
         # A tile keeps the order of global memory if it can, and only a copy through registers can change that.
         fast = _source_axis(copy, self.tiles) if copy else None
-        found = arrange_operand(tile, value, step, shares, fast)
+        is_padded = tile.shared_layout is not None and tile.shared_layout.pad > 0
+        plain = replace(tile, shared_layout=None) if is_padded else tile
+        found = arrange_operand(plain, value, step, shares, fast)
         if found is None and fast is not None and copy and copy.via == Via.LOAD:
-            found = arrange_operand(tile, value, step, shares, None)
-        if found:
+            found = arrange_operand(plain, value, step, shares, None)
+        found = found if copy and copy.via == Via.TMA else _padded(tile, found, step)
+        if found and tile.shared_layout in (None, found):
             self.tiles[tile.name] = replace(tile, space=MemorySpace.SHARED, shared_layout=found)
-        return found is not None
+        return found is not None and self.tiles[tile.name].shared_layout == found
 
     def _in_own_tile(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
         assert step.mma is not None
@@ -123,12 +127,23 @@ class _Selection:
         stage = self.tiles[step.target.tensor].tensor
         name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
-        if is_left:
+        if is_left and step.mma.instruction.has_word_operands:
             self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
             return place, [Map(place, value, axes), Sync(SyncKind.PACK, places=(place,))]
         tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
-        self.tiles[name] = replace(tile, shared_layout=arrange_operand(tile, place, step, shares, None))
+        self.tiles[name] = replace(
+            tile, shared_layout=_padded(tile, arrange_operand(tile, place, step, shares, None), step)
+        )
         return place, [Map(place, value, tuple(axis.unbound() for axis in axes))]
+
+
+def _padded(tile: Tile, arranged: SharedLayout | None, step: Reduce) -> SharedLayout | None:
+    """Pads rows in place of a swizzle if threads load single elements: half a warp takes 32 bytes of four rows."""
+    assert step.mma is not None
+    if arranged is None or step.mma.instruction.has_word_operands or tile.swizzle:
+        return arranged
+    row = tile.extents[arranged.order[-1]] * tile.dtype.bytes
+    return SharedLayout(arranged.order, pad=(SECTOR_BYTES - row) % (2 * SECTOR_BYTES) // tile.dtype.bytes)
 
 
 def _widths(step: Reduce) -> list[Reduce]:

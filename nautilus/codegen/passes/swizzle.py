@@ -60,6 +60,8 @@ def _shared_layout(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> Sha
     order, consumers = _order_in_memory(tile, copy, kernel), [] if is_staged else readers
     if may_transpose(via, tile.dtype.bytes):
         order = _transposed(order, tile, consumers)
+    if is_staged:
+        order = _lanes_innermost(order, writers)
     if tile.swizzle or tile.pad is not None:
         return SharedLayout(order, tile.pad or 0, tile.swizzle or 0)
     crosses = any(_crosses_rows(access, step, order[-1], tile) for step, access in (*readers, *writers))
@@ -93,6 +95,14 @@ def _transposed(order: tuple[int, ...], tile: Tile, readers: list[tuple[Step, Re
     fitting = (x for x in (*wanted, *reversed(order)) if tile.extents[x] * tile.dtype.bytes % (tile.swizzle or 1) == 0)
     fast = next(fitting)
     return (*(axis for axis in order if axis != fast), fast)
+
+
+def _lanes_innermost(order: tuple[int, ...], writers: list[tuple[Step, Read]]) -> tuple[int, ...]:
+    """The order in which the rows that one warp writes at a time are neighbours, so that they lie in other banks."""
+    *slow, fast = order
+    lanes = [(step, place, x) for step, place in writers for x in step.layout or () if 0 < x.lane < WARP]
+    across = {move[0] for step, place, digit in lanes if (move := _axis_moved(place, step, digit))}
+    return (*(axis for axis in slow if axis not in across), *(axis for axis in slow if axis in across), fast)
 
 
 def _vector_axis(read: Read, step: Step) -> int | None:

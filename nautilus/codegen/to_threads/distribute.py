@@ -67,6 +67,7 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
         body = _with_loader(body, loader, frame)
     numbers = [Let(THREAD.name, Op("threadIdx.x", (), I64)), Let(BLOCK.name, Op("blockIdx.x", (), I64))]
+    facts = [] if kernel.rings else [Call("assume", (less(THREAD, resources.threads),))]
     digits = [Let(name, value) for name, value in sorted(frame.thread_digits.items())]
     shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]
 
@@ -83,7 +84,7 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         tuple(parameters),
         frozenset(tiles_written(kernel.body) | {space.name for space in workspaces if space.name not in kernel.tiles}),
         frame.arrays,
-        (*numbers, *digits, *shared, *setup, *body),
+        (*numbers, *facts, *digits, *shared, *setup, *body),
         frame.intervals,
         blocks,
         resources.threads,

@@ -1,10 +1,11 @@
 """Steps on ordinary instructions: each thread walks its elements, and moves neighbours in one access where it can."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from nautilus.codegen.ir.addresses import alignment, offset
+from nautilus.codegen.ir.addresses import LONGEST_WINDOW, alignment, offset, window_pieces
 from nautilus.codegen.ir.layout import span_along
 from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store, nest
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
@@ -23,6 +24,7 @@ from nautilus.lang.ir.expr import (
     Read,
     Var,
     all_of,
+    as_int,
     conjuncts,
     less,
     reads,
@@ -42,7 +44,7 @@ def combined(combine: str, total: Expr, term: Expr) -> Expr:
 def uniform(expr: Expr, frame: ThreadFrame) -> Expr:
     """A value that belongs to no step."""
     ranges = frame.note({})
-    return _addressed(ranges.simplify(expr), set(), frame, ranges)
+    return _addressed(ranges.simplify(expr), {}, frame, ranges)
 
 
 def walk_elements(step: Step, frame: ThreadFrame) -> list[Statement]:
@@ -55,18 +57,20 @@ def walk_elements(step: Step, frame: ThreadFrame) -> list[Statement]:
 def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
     assert step.layout is not None
     spread = ThreadLoops(step, step.layout, frame)
-    mask, value = _padded(step, frame)
-    value = without_divisions(value)
+    mask, is_needed = _padded(step, frame)
+    value = without_divisions(step.value)
+    safe = dict.fromkeys(_reached(spread.at(value)), spread.at(is_needed))
+    value = select(is_needed, value, Const(0, value.dtype))
     value = combined(step.combine, step.target, value) if isinstance(step, Reduce) and not step.is_atomic else value
     owner = TRUE if frame.kernel.tiles[step.target.tensor].layout is not None else frame.is_owner(step.layout)
     mask = spread.at(all_of([owner, mask]))
     value = spread.at(value)
     mask, value = (
-        _addressed(mask, set(), frame, spread.ranges),
-        _addressed(value, _reached(value), frame, spread.ranges),
+        _addressed(mask, {}, frame, spread.ranges),
+        _addressed(value, safe | dict.fromkeys(_reached(value), TRUE), frame, spread.ranges),
     )
     if isinstance(step, Reduce) and step.is_atomic:
-        subscripts = [_addressed(x, set(), frame, spread.ranges) for x in spread.at(step.target).args]
+        subscripts = [_addressed(x, {}, frame, spread.ranges) for x in spread.at(step.target).args]
         place = Address(
             step.target.tensor, spread.ranges.simplify(offset(frame.kernel.tiles[step.target.tensor], subscripts))
         )
@@ -77,6 +81,8 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
         mask, value = joined(mask), joined(value)
         target = Address(target.array, joined(target.offset))
     last = spread.loops[-1] if spread.loops else None
+    if last and last.name not in mask.free and (pieces := _load_window(target, value, last, spread)):
+        return nest(spread.loops[:-1], mask, pieces)
     count = math.gcd(int(spread.intervals[last.name][1]) + 1, VECTOR_BYTES) if last else 1
     while last and count > 1:
         runs = _Runs(spread, last, count)
@@ -92,7 +98,7 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
 
 
 def _padded(step: Step, frame: ThreadFrame) -> tuple[Expr, Expr]:
-    """The mask and the value, where digits run past the ends of axes.
+    """The mask where digits run past the ends of axes, and the condition without which the value is 0 there.
 
     Registers that only pad a tile are written all the same: under a mask they would stay live for ever.
     """
@@ -110,9 +116,7 @@ def _padded(step: Step, frame: ThreadFrame) -> tuple[Expr, Expr]:
             tests.append(test)
         elif span > axis.extent and is_far:
             zeros.append(test)
-    return all_of([*tests, step.mask]), select(
-        all_of(zeros), step.value, Const(0, step.value.dtype)
-    ) if zeros else step.value
+    return all_of([*tests, step.mask]), all_of(zeros)
 
 
 def _reached(root: Expr) -> set[Expr]:
@@ -126,15 +130,16 @@ def _reached(root: Expr) -> set[Expr]:
     return seen
 
 
-def _addressed(root: Expr, safe: set[Expr], frame: ThreadFrame, ranges: Ranges) -> Expr:
-    """Subscripts become offsets. A read that is not known to be `safe` is guarded by its tile's bounds."""
+def _addressed(root: Expr, safe: Mapping[Expr, Expr], frame: ThreadFrame, ranges: Ranges) -> Expr:
+    """Subscripts become offsets. A read is guarded by the condition that makes it `safe`, or by its tile's bounds."""
     tiles, simplify = frame.kernel.tiles, ranges.simplify
     done: dict[Expr, Expr] = {}
     for read in reads(root):
         tile, subscripts = tiles[read.tensor], [_replaced(arg, done) for arg in read.args]
         inside: Expr = TRUE
-        if read not in safe and tile.layout is None:
+        if safe.get(read) is not TRUE and tile.layout is None:
             inside = simplify(within(subscripts[: len(tile.shape)], tile.shape))
+            inside = inside if inside is TRUE else safe.get(read, inside)
         guard = () if inside is TRUE else (inside, _zero(read.dtype))
         done[read] = Read(read.tensor, (simplify(offset(tile, subscripts)), *guard), read.dtype)
     return _replaced(root, done)
@@ -174,6 +179,50 @@ def _guard(read: Expr) -> Expr:
 
 def _copy_async(target: Address, source: Read, size: int) -> Call:
     return Call("copy_async", (target, Address(source.tensor, source.args[0]), _guard(source)), (size,))
+
+
+def _load_vector(into: Address, source: Address, read: Expr, lanes: For, spread: ThreadLoops) -> Statement:
+    """Loads neighbours into registers where the guard of a read holds, and gives them its other value elsewhere."""
+    guard, width = _guard(read), (as_int(lanes.stop) or 1,)
+    if guard is TRUE:
+        return Call("load_vector", (into, source), width)
+    if read.args[2] is _zero(read.args[2].dtype):
+        return Call("load_vector", (into, source, guard), width)
+    place = Address(into.array, spread.ranges.simplify(into.offset + Var(lanes.name)))
+    return If(
+        guard, (Call("load_vector", (into, source), width),), tuple(nest([lanes], TRUE, [Store(place, read.args[2])]))
+    )
+
+
+def _load_window(target: Address, value: Expr, loop: For, spread: ThreadLoops) -> list[Statement]:
+    """Loads a row of a thread's window from global memory: its aligned middle in vectors, and its ends apart.
+
+    There are no statements if the step is something else, or if whole vectors or single elements do as well.
+    """
+    frame, simplify, count, lane = spread.frame, spread.ranges.simplify, as_int(loop.stop) or 0, Var(loop.name)
+    if not isinstance(value, Read) or count > LONGEST_WINDOW or frame.arrays[target.array].space != "private":
+        return []
+    tile, start, into = frame.kernel.tiles[value.tensor], simplify(value.args[0] - lane), simplify(target.offset - lane)
+    if tile.view is None or loop.name in start.free | into.free or start.tensors:
+        return []
+    pieces = window_pieces(start, count, tile)
+    if len({length for _, length in pieces}) == 1 or frame.arrays[target.array].dtype != tile.dtype.carrier:
+        return []
+    body: list[Statement] = []
+    for first, length in pieces:
+        each = spread.loop(f"$v{length}", length)
+        here = partial(substitute, values={loop.name: Var(each.name) + first})
+        read, place = (
+            spread.ranges.simplify(here(value)),
+            Address(target.array, spread.ranges.simplify(here(target.offset))),
+        )
+        singly = nest(without_trivial([each]), TRUE, [Store(place, read)])
+        if length == 1 or each.name in _guard(read).free:
+            body += singly
+            continue
+        ends = Address(target.array, simplify(into + first)), Address(value.tensor, simplify(start + first))
+        body.append(_load_vector(*ends, read, each, spread))
+    return body
 
 
 @dataclass(frozen=True)
@@ -231,14 +280,12 @@ class _Runs:
         return Address(address.array, self.spread.ranges.simplify(address.offset + by))
 
     def _load(self, into: Address, read: Read, run: _Run) -> list[Statement]:
-        into, guard = self._moved(into, run.first), self._at(_guard(read), run.first)
-        source = Address(read.tensor, self._at(read.args[0], run.first))
-        load: Statement = Call("load_vector", (into, source), (run.width,))
-        if guard is not TRUE:
-            each = self.spread.loop(f"$v{run.width}", run.width)
-            fill = nest([each], TRUE, [Store(self._moved(into, Var(each.name)), read.args[2])])
-            load = If(guard, (load,), tuple(fill))
-        return nest(run.loops, TRUE, [load])
+        read_here = self._at(read, run.first)
+        source, each = (
+            Address(read.tensor, self._at(read.args[0], run.first)),
+            self.spread.loop(f"$v{run.width}", run.width),
+        )
+        return nest(run.loops, TRUE, [_load_vector(self._moved(into, run.first), source, read_here, each, self.spread)])
 
     def statements(self, target: Address, value: Expr, is_async: bool) -> list[Statement]:
         """The statements that move whole vectors; none if no access can be widened."""

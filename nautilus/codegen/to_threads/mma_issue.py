@@ -1,21 +1,24 @@
 """Matmuls on tensor cores, as one thread issues them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from nautilus.codegen.ir.addresses import SWIZZLE_ROWS, chunk_size
+from nautilus.codegen.ir.addresses import SWIZZLE_ROWS
 from nautilus.codegen.ir.mma_layouts import RUN, WORD, Shares, column_shares, row_shares, terms_of, width_of
-from nautilus.codegen.ir.smem_descriptors import group_stride, operand_axis
-from nautilus.codegen.ir.thread import Address, Call, For, Name, Statement, Store, nest
+from nautilus.codegen.ir.smem_descriptors import chunk_stride, group_stride, operand_axis
+from nautilus.codegen.ir.thread import Address, Call, Declare, For, Name, Statement, Store, nest
 from nautilus.codegen.ir.tile import Digit, Layout, Reduce
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, packed_name, without_trivial
 from nautilus.instructions import WARP
-from nautilus.lang.ir.dtypes import U32
-from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_int, less
+from nautilus.lang.ir.dtypes import U32, DType
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_expr, as_int, less
 
 
 def issue_matmul(step: Reduce, frame: ThreadFrame) -> list[Statement]:
     issue = _Issue(step, frame)
-    return issue.by_descriptors() if issue.unit.reads_shared else issue.by_fragments()
+    if issue.unit.reads_shared:
+        return issue.by_descriptors()
+    return issue.by_fragments() if issue.mma.instruction.has_word_operands else issue.by_elements()
 
 
 def pack(left: Read, frame: ThreadFrame) -> list[Statement]:
@@ -65,8 +68,9 @@ class _Issue:
         tile = self.frame.kernel.tiles[operand.tensor]
         assert tile.shared_layout is not None
         order, swizzle = tile.shared_layout.order, tile.shared_layout.swizzle
-        leading, rows = chunk_size(tile) * tile.dtype.bytes, SWIZZLE_ROWS
-        if not self._is_transposed(operand):
+        if self._is_transposed(operand):
+            leading, rows = chunk_stride(tile, operand, self.step, shares) * tile.dtype.bytes, SWIZZLE_ROWS
+        else:
             leading, rows = 16, group_stride(tile, order, operand, self.step, shares) or 0
         sizes = map(Const, (leading, rows * swizzle, swizzle))
         return Call("descriptor", (self.spread.address(operand, swizzled=False), *sizes))
@@ -89,39 +93,76 @@ class _Issue:
 
     def _load_matrices(self, into: Address, operand: Read, is_left: bool, count: int, start: Expr = ZERO) -> Call:
         """Loads `count` matrices of 8 rows, each 16 bytes long, by ldmatrix. Each lane gives the address of one row."""
-        line, low, high = (self.frame.digit(Digit(0, 1, n, lane)) for lane, n in ((1, 8), (8, 2), (WARP // 2, 2)))
-        self.spread.intervals |= {line.name: (0, 7), low.name: (0, 1), high.name: (0, 1)}
-        self.spread.ranges = self.frame.note(self.spread.intervals)
+        line, low, high = self._lanes((1, RUN), (RUN, 2), (WARP // 2, 2))
         outer, terms = (low, high) if is_left else (high * (count // 4), low)
         is_transposed = self._is_transposed(operand)
         across = start + outer * RUN + (ZERO if is_transposed else line)
-        shifts = {self.inner.name: terms * (terms_of(self.step) // 2) + (line if is_transposed else ZERO)}
+        term = terms * (terms_of(self.step) // 2) + (line if is_transposed else ZERO)
+        return Call("ldmatrix", (into, self._element(operand, is_left, across, term)), (count, is_transposed))
+
+    def _element(self, operand: Read, is_left: bool, across: Expr, term: Expr) -> Address:
+        """Where an operand has an element of one instruction, by its row or column and its term."""
+        shifts = {self.inner.name: term}
         *inner, (last, _) = self.rows if is_left else self.columns
         for at, share in inner:
             shifts[self.step.axes[at].name], across = across % share, across // share
-        shifts[self.step.axes[last].name] = across
-        return Call("ldmatrix", (into, self.spread.address(operand, shifts)), (count, is_transposed))
+        return self.spread.address(operand, shifts | {self.step.axes[last].name: across})
+
+    def _lanes(self, *digits: tuple[int, int]) -> list[Var]:
+        """Variables for digits of a lane's number, each given by its stride and its extent."""
+        found = [self.frame.digit(Digit(0, 1, extent, lane)) for lane, extent in digits]
+        self.spread.intervals |= {x.name: (0, extent - 1) for x, (_, extent) in zip(found, digits, strict=True)}
+        self.spread.ranges = self.frame.note(self.spread.intervals)
+        return found
 
     def _walking(self, shares: Shares) -> list[For]:
         names = {f"{self.step.axes[at].name}.{share}" for at, share in shares}
         return [replace(loop, unroll=True) for loop in self.spread.loops if loop.name in names]
 
+    def _loops(self) -> tuple[list[For], For, list[For]]:
+        """The loops from one instruction to the next: along the rows, along the columns, and all others."""
+        rows, (columns,) = self._walking(self.rows), self._walking(self.columns) or [self.spread.loop("$column", 1)]
+        own = {loop.name for loop in (*rows, columns)}
+        return rows, columns, [replace(loop, unroll=True) for loop in self.spread.loops if loop.name not in own]
+
+    def _fragments(self, operand: Read, loops: Sequence[For], dtype: DType, size: int) -> tuple[Declare, Address]:
+        """Registers for a fragment of an operand in each iteration of some loops, and the place of the current one."""
+        count, number = 1, as_expr(0)
+        for loop in loops:
+            count, number = count * (as_int(loop.stop) or 1), number * loop.stop + Var(loop.name)
+        declared = self.frame.temporary(f"{operand.tensor}.fragments", dtype, size * count)
+        return declared, Address(declared.array.name, self.spread.at(number * size))
+
+    def by_elements(self) -> list[Statement]:
+        """Instructions whose operands are too wide for ldmatrix. A lane loads one term, of two rows and of a column."""
+        (rows, columns, others), (term, across) = self._loops(), self._lanes((1, 4), (4, RUN))
+        across_tile = without_trivial([columns])
+        (lefts, left), (rights, right) = (
+            self._fragments(self.left, rows, self.dtype, 2),
+            self._fragments(self.right, across_tile, self.dtype, 1),
+        )
+
+        def load(into: Address, half: int, operand: Read, is_left: bool) -> Store:
+            source = self._element(operand, is_left, across + half * RUN, term)
+            return Store(
+                Address(into.array, self.spread.at(into.offset + half)),
+                Read(source.array, (source.offset,), self.dtype),
+            )
+
+        body: list[Statement] = [lefts, *nest(rows, TRUE, [load(left, half, self.left, True) for half in range(2)])]
+        body += [rights, *nest(across_tile, TRUE, [load(right, 0, self.right, False)])]
+        call = Call(self.unit.name, (self.spread.address(self.step.target), left, right), (self.dtype,))
+        return nest(others, TRUE, [*body, *nest([*rows, *across_tile], TRUE, [call])])
+
     def by_fragments(self) -> list[Statement]:
         """Instructions whose operands the threads first load into registers."""
-        spread, rows = self.spread, self._walking(self.rows)
-        (columns,) = self._walking(self.columns) or [spread.loop("$column", 1)]
-        others = [replace(x, unroll=True) for x in spread.loops if all(x.name != own.name for own in (*rows, columns))]
+        spread, (rows, columns, others) = self.spread, self._loops()
         body: list[Statement] = []
         if self.packed:
             left = self._packed_left()
         else:
-            down = 1
-            number: Expr = ZERO
-            for loop in rows:
-                down, number = down * (as_int(loop.stop) or 1), number * loop.stop + Var(loop.name)
-            body.append(declared := self.frame.temporary(f"{self.left.tensor}.fragments", U32, 4 * down))
-            left = Address(declared.array.name, spread.at(number * 4))
-            body += nest(rows, TRUE, [self._load_matrices(left, self.left, True, 4)])
+            declared, left = self._fragments(self.left, rows, U32, 4)
+            body += [declared, *nest(rows, TRUE, [self._load_matrices(left, self.left, True, 4)])]
         across = as_int(columns.stop) or 1
         body.append(declared := self.frame.temporary(f"{self.right.tensor}.fragments", U32, 2 * across))
         runs = 2 - across % 2  # of 8 columns, in one load

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, all_of, at_most, conjuncts, equal, less, reads, select
+from nautilus.schedule.plan.checked_sums import is_checked
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.rewrite.computation import factors
@@ -25,8 +26,8 @@ class Masks:
         self.region = simplify(all_of(inside))
         #: the terms that count
         self.terms = simplify(all_of([*(tail for tail in member.nest.tails if tail not in tails), *member.tails]))
-        if member.stage.reduction:
-            self.terms = all_of([self.terms, tiles.resolve(member.stage.reduction.where, member)])
+        where = tiles.resolve(member.stage.reduction.where, member) if member.stage.reduction else TRUE
+        self.terms, self._conditions = all_of([self.terms, where]), {*conjuncts(where)}
 
     def _is_safe(self, *exprs: Expr) -> bool:
         return all(self.tiles.holds(read) is TRUE for read in reads(*exprs))
@@ -50,13 +51,15 @@ class Masks:
         terms = all_of([self.is_new, *(test for test in conjuncts(self.terms) if test not in zeroed)])
         return terms if self._is_safe(value, terms) else all_of([self.writes, self.region, self.terms])
 
-    def operand(self, side: Expr, own: Sequence[Loop], others: Sequence[Loop]) -> tuple[Expr, Expr]:
+    def operand(self, side: Expr, opposite: Expr, own: Sequence[Loop], others: Sequence[Loop]) -> tuple[Expr, Expr]:
         """A tensor-core operand that is 0 for each term left out, and that does not vary with the `others`.
 
         Where the mask does, a term is left out if no value of theirs keeps it. The second result is the part of the
         mask for which bounds cannot tell.
         """
         value, zeroed = self.tiles.resolve(side, self.member), self._zeroed([side])
+        if isinstance(value, Read) and is_checked(self.member):  # a NaN that meets a zero beyond a tensor will be seen
+            zeroed |= {*conjuncts(self.tiles.cached_where(opposite, self.member) or TRUE)} & self._conditions
         tests = [test for test in conjuncts(self.terms) if test not in zeroed]
         across = {loop.id for loop in others}
         if not self._is_safe(value, *tests) or (tests and not isinstance(value, Read)):

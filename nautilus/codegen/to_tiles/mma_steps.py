@@ -21,11 +21,12 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
     body: list[Node] = []
     sides = []
     for name, side, own, other in (("left", matmul.left, rows, columns), ("right", matmul.right, columns, rows)):
-        value, unknown = masks.operand(side, own, other)
+        value, unknown = masks.operand(side, matmul.right if name == "left" else matmul.left, own, other)
         if unknown is not TRUE:
             search, kept = _kept_by_any(unknown, value, axes, member.name, name, tiles)
             body, value = [*body, *search], select(kept, value, Const(0, value.dtype))
-        sides.append(tiles.pieces(value) or pieces_of(value, form.pieces))
+        is_whole = form.is_right_whole and name == "right"
+        sides.append([value] if is_whole else tiles.pieces(value) or pieces_of(value, form.pieces))
 
     def positions(loops: Sequence[Loop]) -> tuple[int, ...]:
         return tuple(names.index(loop.id) for loop in loops)
@@ -37,6 +38,7 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
     target = tiles.local(member.name, "chunk", total.dtype, kept_apart) if form.is_promoted else total
     # Products of two small pieces are below the last bit. Tensor cores truncate, so the smaller go first.
     pairs = [(at, order - at) for order in reversed(range(form.pieces)) for at in range(order + 1)]
+    pairs = [(a, b) for a, b in pairs if b < len(sides[1])]
     mask = FALSE if masks.terms is FALSE else TRUE
     matmuls = [
         Reduce(target, "add", Op("mul", (sides[0][a], sides[1][b]), form.dtype), axes, mask, mma) for a, b in pairs

@@ -148,7 +148,7 @@ class TileTable:
 
     def _zero_padded(self, node: Expr, reader: Member) -> Expr | None:
         is_padded = isinstance(node, Op) and node.name == "select" and node.args[2] is Const(0, node.dtype)
-        return self._cached_where(node.args[1], reader) if is_padded else None
+        return self.cached_where(node.args[1], reader) if is_padded else None
 
     def holds(self, read: Read) -> Expr:
         """The condition that an element is inside its tile; for a repacked tensor, inside the tensor."""
@@ -178,9 +178,10 @@ class TileTable:
             zeroed = conjuncts(simplify(substitute(weights.stage.zero_unless, here)))
             if tests := [test for test in conjuncts(reader.stage.reduction.where) if test in zeroed]:
                 return self.resolve(all_of(tests), reader)
-        return self._cached_where(operand, reader)
+        return self.cached_where(operand, reader)
 
-    def _cached_where(self, operand: Expr, reader: Member) -> Expr | None:
+    def cached_where(self, operand: Expr, reader: Member) -> Expr | None:
+        """The condition that a read is inside its tensor, if a cache serves it and has zeros elsewhere."""
         if not isinstance(operand, Read) or operand.tensor not in self.buffers:
             return None
         name = self.plan.serving.get(Use(reader.name, operand, False))

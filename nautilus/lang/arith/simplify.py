@@ -417,10 +417,22 @@ class Ranges:
             found, high, _ = self._separate(negative, g)
             if found > 1:
                 return self._compare("lt", high)
+        if undivided := _without_quotient(negative):
+            return self._compare("lt", undivided)
         left, right = negative.partition(lambda _, c: c > 0)
         if not left.terms:
             return Op("le", (Const(right.constant + 1), (Linear(right.terms) * -1).expr), BOOL)
         return Op("lt", (left.expr, (right * -1).expr), BOOL)
+
+
+def _without_quotient(negative: Linear) -> Linear | None:
+    """For a form ±(x // c) + k, one with no quotient that is negative just as often: x // 4 < 2 is x < 8."""
+    match list(negative.terms.items()):
+        case [(Op("floordiv", (x, Const(c))), 1 | -1 as sign)] if c > 0 and not x.tensors and is_exact(linear(x)):
+            bound = int(c) * (-negative.constant if sign > 0 else negative.constant + 1)
+            if abs(bound) <= SAFE:
+                return linear(x) - Linear({}, bound) if sign > 0 else Linear({}, bound - 1) - linear(x)
+    return None
 
 
 def _recombine(form: Linear) -> Linear:

@@ -49,6 +49,10 @@ def _at_its_site(member: Member, plan: PartialPlan) -> Member:
     if stage.scatter:
         message = f"{member.name} is a scatter, so any block may add to any part of it"
         raise ScheduleError(message, site.span, "use compute_root()")
+    if stage.interleaving:
+        raise ScheduleError(
+            f"{member.name} is interleaved, so it is a kernel of its own", site.span, "use compute_root()"
+        )
     if stage.rolled_into in plan.members:
         _check_roll(plan.members[stage.rolled_into], plan)
     carry = Online(stage.rolled_into) if stage.rolled_into and stage.reduction else None

@@ -50,7 +50,7 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
         if reason := _why_outside(plan.members[reader.name], name, loop, plan):
             raise refuse(reason)
         accesses += [plan.access(x) for x in uses_in(reader.name, *reader.inner, *reader.late) if x.read.tensor == name]
-    if stage.linear_form is None:  # each result of a scan or a scatter needs terms from all over
+    if not (stage.linear_form or stage.interleaving):  # the axes of those are not the axes of their results
         stage = replace(stage, axes=tuple(_needed(at, x, accesses, loop, plan) for at, x in enumerate(stage.axes)))
     plan.stages[name], plan.launch_loops[name] = stage, loop
     plan.buffers[name] = replace(plan.workspace(name), dtype=plan.buffers[name].dtype)

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.expr import Const
+from nautilus.lang.ir.expr import Const, reads
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, Nest, size_of
@@ -40,7 +40,13 @@ def serial_loops(member: Member, sites: Iterable[Site], threads: int) -> tuple[L
     nest = member.nest
     forced = [nest.loop(site.loop) for site in sites if site.stage == member.name]
     forced += [loop for loop in nest.loops if not loop.is_bound and loop.size is None]
-    forced += [*_over_scan_chunks(member), *_trimmable(member), *_over_finished_results(member, threads)]
+    forced += [
+        *_over_scan_chunks(member),
+        *_over_scatter_chunks(member),
+        *_over_gathered_chunks(member),
+        *_trimmable(member),
+        *_over_finished_results(member, threads),
+    ]
     end = max((nest.position(loop.name) + 1 for loop in forced), default=0)
     serial = tuple(loop for loop in nest.loops[:end] if not loop.is_bound)
     if matmul := member.matmul:
@@ -59,6 +65,22 @@ def _over_scan_chunks(member: Member) -> list[Loop]:
     """The loop from one chunk of a scan to the next."""
     outer = [loop for loop in member.scanned if loop.level != Level.BLOCK][:-1]
     return [loop for loop in outer[:1] if loop.is_free]
+
+
+def _over_scatter_chunks(member: Member) -> list[Loop]:
+    """The first loop of a scatter's block, if it is split again: a tile of terms is loaded at a time."""
+    within = [loop for loop in member.nest.loops if not loop.is_in_grid] if member.stage.scatter else []
+    is_split = any(loop.indices == within[0].indices for loop in within[1:])
+    return within[:1] if is_split and within[0].is_free else []
+
+
+def _over_gathered_chunks(member: Member) -> list[Loop]:
+    """The loop from chunk to chunk of a matmul that gathers an operand, which then takes one chunk's room."""
+    matmul = member.matmul
+    if matmul is None or not any(at.tensors for read in reads(*matmul.sides) for at in read.args):
+        return []
+    first = min(member.nest.position(loop.name) for loop in (*matmul.rows, *matmul.columns, matmul.inner))
+    return [loop for loop in member.nest.loops[:first] if loop.reduces and loop.is_free][-1:]
 
 
 def _trimmable(member: Member) -> Iterator[Loop]:

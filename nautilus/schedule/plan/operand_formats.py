@@ -20,6 +20,7 @@ class Format:
 
     instruction: MmaInstruction
     pieces: int = 1  # each operand is the sum of so many values of the instruction's type (split precision)
+    is_right_whole: bool = False  # but for the right one, which has that type
 
     @property
     def dtype(self) -> DType:
@@ -52,7 +53,27 @@ def formats(unit: MatmulUnit, left: Expr, right: Expr, dtype: DType, problem: Pr
     rows = (
         (problem.target.instruction_for(unit, x), n) for x, n in _operand_types(left, right, dtype, problem, stages)
     )
-    return [Format(row, pieces) for row, pieces in rows if row and row.accumulator == dtype.carrier]
+    found = [Format(row, pieces) for row, pieces in rows if row and row.accumulator == dtype.carrier]
+    narrow = problem.target.instruction_for(unit, BF16)
+    if narrow and dtype == F32 and _are_weights(left, stages) and in_bf16(right):
+        # The pieces of a weight, which is at most 1, add up to it exactly. So no `math` need allow this.
+        found.append(Format(narrow, PIECES, is_right_whole=True))
+    return found
+
+
+def in_bf16(operand: Expr) -> Expr | None:
+    """The same values in bf16, if an operand only widens a read of that type."""
+    match operand:
+        case Read() if operand.dtype == BF16:
+            return operand
+        case Op("promote" | "cast", (inner,)) if operand.dtype == F32:
+            return in_bf16(inner)
+    return None
+
+
+def _are_weights(operand: Expr, stages: Stages) -> bool:
+    read = plain_read(operand)
+    return read is not None and read.tensor in stages and stages[read.tensor].is_weights
 
 
 def _operand_types(
@@ -71,9 +92,7 @@ def _operand_types(
 
 
 def _suits_f16(operand: Expr, stages: Stages) -> bool:
-    read = plain_read(operand)
-    is_weights = read is not None and read.tensor in stages and stages[read.tensor].is_weights
-    return is_weights or holds_exactly(F16, operand, stages)
+    return _are_weights(operand, stages) or holds_exactly(F16, operand, stages)
 
 
 def plain_read(operand: Expr) -> Read | None:

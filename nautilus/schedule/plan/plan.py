@@ -24,7 +24,7 @@ from nautilus.instructions import MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, substitute
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.dependences import Use
@@ -141,6 +141,8 @@ class Member:
     @property
     def subscripts(self) -> list[Expr]:
         """The element that it computes, in terms of loops."""
+        if interleaving := self.stage.interleaving:
+            return [substitute(subscript, self.indices) for subscript in interleaving.subscripts]
         return [self.indices[axis.name] for axis in self.stage.axes]
 
     @property

@@ -10,7 +10,7 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.ir.dtypes import BF16, F16
-from nautilus.lang.ir.expr import Const, Expr, all_of, at_most, conjuncts, less, substitute
+from nautilus.lang.ir.expr import Const, Expr, Var, all_of, at_most, conjuncts, less, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.placement import JointError, Placement, kernel_order, placements
 from nautilus.schedule.plan.attach import attached, check_attached
@@ -103,7 +103,13 @@ class Planner(PartialPlan):
             chunks = chunk_loops(self.members[member.carry.reduction], path_to(member.site, self.members))
             extents |= {index: Const(size_of(loops)) for index, loops in zip(stage.reducing, chunks, strict=True)}
         spatial = {axis.name: extents[axis.name] for axis in stage.axes}
-        return Nest.of(stage.name, spatial, {index: extents[index] for index in stage.reducing})
+        nest = Nest.of(stage.name, spatial, {index: extents[index] for index in stage.reducing})
+        if stage.interleaving is None:
+            return nest
+        # The last quotient may not have all its remainders.
+        pairs = zip(stage.result_axes, stage.result_subscripts, strict=True)
+        ends = (less(substitute(at, nest.counts), axis.hi) for axis, at in pairs if not isinstance(at, Var))
+        return replace(nest, tails=(*nest.tails, *ends))
 
     def close(self, member: Member) -> None:
         """Makes the stage a member of its kernel. Its loops are final."""

@@ -4,7 +4,7 @@ import math
 
 from nautilus.errors import ScheduleError
 from nautilus.instructions import Via
-from nautilus.lang.ir.expr import all_of, conjuncts
+from nautilus.lang.ir.expr import all_of, conjuncts, less
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of
 from nautilus.schedule.plan.loop_nest import Loop, size_of
@@ -65,4 +65,7 @@ def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
     mask = all_of([once_in_cluster(root, kernel), simplify(all_of(root.nest.result_tails))])
     offsets = [simplify(subscript - axis.lo) for subscript, axis in zip(root.subscripts, buffer.axes, strict=True)]
     inside = simplify(within(offsets, [simplify(extent) for extent in buffer.shape]))
+    if interleaving := root.stage.interleaving:  # a quotient beyond its range has no results inside the tensor
+        quotients = [axis for axis in root.stage.axes if axis.name not in interleaving.phases]
+        inside = all_of([inside, *(simplify(less(root.indices[axis.name], axis.hi)) for axis in quotients)])
     return iterations == math.prod(part.extent for part in cache.region) and {*conjuncts(mask)} <= {*conjuncts(inside)}

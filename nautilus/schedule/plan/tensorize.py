@@ -12,7 +12,7 @@ from nautilus.lang.ir.dtypes import F32, I64
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, conjuncts, nodes, reads, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.operand_formats import Format, formats, in_bytes
+from nautilus.schedule.plan.operand_formats import Format, formats, in_bf16, in_bytes
 from nautilus.schedule.plan.plan import Matmul, Member
 from nautilus.schedule.plan.thread_binding import THREADS_IN
 from nautilus.schedule.problem import Problem
@@ -132,6 +132,7 @@ class _Tensorizer:
         form = self._format(sides, row, column, terms[0])
         rows, columns = self._extended([row], [column], others, sides)
         left, right = (in_bytes(side, self.stages) or side for side in sides) if form.dtype.bytes == 1 else sides
+        right = (in_bf16(right) or right) if form.is_right_whole else right
         return Matmul(form, tuple(rows), tuple(columns), terms[0], left, right, self.span)
 
     def _check_issuer(self) -> None:

@@ -11,7 +11,9 @@ from nautilus.schedule.directives import FACTOR, RESTRUCTURING, check_number
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.balance import balanced, row_axis
+from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.polyphase import phased, phases_of
+from nautilus.schedule.rewrite.shared_remainders import by_remainders, shared_periods
 from nautilus.schedule.schedule import integer, subject, word
 
 
@@ -31,6 +33,12 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     lifted = [other for other in stages if other.host == name and not stage.reduction]
     stage = lifted[0] if len(lifted) == 1 else stage
     taken = {*(other.name for other in stages), *(tensor.name for tensor in algorithm.inputs)}
+    if directive.name == "moments":
+        return _in_one_pass(algorithm, stage, directive)
+    if directive.name == "phases" and len(directive.args) == 1:
+        axis = word(directive.args[0])
+        if period := shared_periods(stage).get(axis):
+            return by_remainders(algorithm, stage.name, axis, period)
     if directive.name == "balance":
         made = _balanced(stage, directive, taken, dict(algorithm.constants))
     else:
@@ -58,3 +66,19 @@ def _phased(stage: Stage, directive: Directive, taken: set[str]) -> list[Stage]:
             raise ScheduleError(f"{subject(directive)} has no phases along {word(index)}", index.span, hint)
         phases.append(found.pop(word(index)))
     return phased(stage, phases, fresh(f"{stage.name}_phases", taken))
+
+
+def _in_one_pass(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algorithm:
+    found, (factor, *indices) = moments_of(stage, {other.name: other for other in algorithm.stages}), directive.args
+    if found is None:
+        hint = (
+            "it takes a sum or a mean of (x - m) ** 2, where m comes from one of the same x, over sizes that are known"
+        )
+        raise ScheduleError(f"{subject(directive)} is no variance", directive.span, hint)
+    names = list(map(word, indices))
+    for at, index in enumerate(indices):
+        if names[at] not in found.lengths or names[at] in names[:at]:
+            hint = f"name each at most once: {', '.join(found.lengths)}"
+            raise ScheduleError(f"{subject(directive)} cannot go in parts along {names[at]}", index.span, hint)
+    size = 2 if isinstance(factor, Hole) else check_number(FACTOR, integer(factor, dict(algorithm.constants)), factor)
+    return in_one_pass(algorithm, found, size, names)

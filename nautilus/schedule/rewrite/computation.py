@@ -72,6 +72,15 @@ class Scatter(LinearForm):
 
 
 @dataclass(frozen=True)
+class Interleaving:
+    """How a map whose axes are quotients and remainders fills its results: `Y[2 * y + y_phase]`, where that exists."""
+
+    axes: tuple[Range, ...]  # of the results
+    subscripts: tuple[Expr, ...]
+    phases: tuple[str, ...]  # the map's axes that are remainders
+
+
+@dataclass(frozen=True)
 class Computation:
     """A stage that is not inlined, in the form that the schedule rewrites."""
 
@@ -84,6 +93,7 @@ class Computation:
     rolled_into: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
     zero_unless: Expr = TRUE
     linear_form: LinearForm | None = None
+    interleaving: Interleaving | None = None
     is_weights: bool = False  # exponentials against a running extreme, so none is above 1
     made_for: str = ""  # if rolling made it: the user's stage that it serves
 
@@ -107,15 +117,13 @@ class Computation:
 
     @property
     def result_axes(self) -> tuple[Range, ...]:
-        return self.linear_form.axes if isinstance(self.linear_form, Scatter) else self.axes
+        placed = self.scatter or self.interleaving
+        return placed.axes if placed else self.axes
 
     @property
     def result_subscripts(self) -> tuple[Expr, ...]:
-        return (
-            self.linear_form.subscripts
-            if isinstance(self.linear_form, Scatter)
-            else tuple(Var(axis.name) for axis in self.axes)
-        )
+        placed = self.scatter or self.interleaving
+        return placed.subscripts if placed else tuple(Var(axis.name) for axis in self.axes)
 
     @property
     def indices(self) -> tuple[Range, ...]:

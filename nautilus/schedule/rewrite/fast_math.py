@@ -1,6 +1,7 @@
 """Cheaper functions, where a result of 16 bits or fewer hides their error."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
@@ -8,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from nautilus.lang.ir.builtins import FLOAT_TESTS
-from nautilus.lang.ir.dtypes import BF16, DType
+from nautilus.lang.ir.dtypes import BF16, BOOL, F16, F32, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, equal, nodes, rebuild, select
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.rewrite.online_reduce import RUNNING
@@ -20,6 +21,9 @@ _SMOOTH = frozenset(
 )
 # Near 0 these turn a small absolute error into a large one, as does a division in its divisor.
 _MAGNIFYING = frozenset({"log", "log2", "log1p", "sqrt", "rsqrt"})
+# These pass on the relative error of an operand, at most; a sum can magnify it without bound.
+_PROPORTIONAL = frozenset({"mul", "div", "neg", "abs", "min", "max", "select", "sqrt", "rsqrt", "tanh"})
+_NEAR_ZERO = 2**-5  # below this, three terms of a series have 16 bits; from here on, so has a difference from 1
 _EXPONENTIALS = frozenset({"exp", "exp2", "fast_exp2"})
 _MODERATE = 1e30  # a constant up to this size has a normal f32 for its reciprocal
 _LEAST_GATHERED = 2**-10  # divided by the largest f32, it still has more bits than a narrow float
@@ -129,14 +133,51 @@ def _erf(x: Expr, dtype: DType) -> Expr:
     return Op("fast_tanh", (Op("mul", (x, total), dtype),), dtype)
 
 
+def _near_zero(x: Expr, series: tuple[float, float], otherwise: Expr) -> Expr:
+    """A function that is x + a x² + b x³ near 0, given a and b."""
+    dtype, (a, b) = x.dtype, (Const(coefficient, x.dtype) for coefficient in series)
+    inner = Op("add", (Op("mul", (x, b), dtype), a), dtype)
+    small = Op("mul", (x, Op("add", (Op("mul", (x, inner), dtype), Const(1, dtype)), dtype)), dtype)
+    return select(Op("lt", (Op("abs", (x,), dtype), Const(_NEAR_ZERO, dtype)), BOOL), small, otherwise)
+
+
+def _expm1(x: Expr, dtype: DType) -> Expr:
+    power = Op("fast_exp2", (Op("mul", (x, Const(math.log2(math.e), dtype)), dtype),), dtype)
+    return _near_zero(x, (1 / 2, 1 / 6), Op("sub", (power, Const(1, dtype)), dtype))
+
+
+def _log1p(x: Expr, dtype: DType) -> Expr:
+    bits = Op("fast_log2", (Op("add", (x, Const(1, dtype)), dtype),), dtype)
+    return _near_zero(x, (-1 / 2, 1 / 3), Op("mul", (bits, Const(math.log(2), dtype)), dtype))
+
+
+def _roundings(root: Expr) -> dict[Expr, set[DType | None]]:
+    """For each node, the narrow types whose rounding its relative error reaches unmagnified. None is any other way."""
+    found: dict[Expr, set[DType | None]] = defaultdict(set, {root: {None}})
+    for node in reversed(list(nodes(root))):
+        name = node.name if isinstance(node, Op) else ""
+        passed = {node.dtype} if name == "cast" and node.dtype in (F16, BF16) else found[node]
+        for arg in node.args:
+            found[arg] |= passed if name == "cast" or name in _PROPORTIONAL else {None}
+    return found
+
+
 def _cheaper(root: Expr, needs: Mapping[Expr, _Need]) -> Expr:
+    roundings = _roundings(root)
+
     def rule(old: Expr, new: Expr) -> Expr:
-        return _cheaper_operation(new, needs.get(old, _Need.ROUGH)) if _is_narrow(new.dtype) else new
+        need = needs.get(old, _Need.ROUGH)
+        if _is_narrow(new.dtype):
+            return _cheaper_operation(new, need, is_coarse=new.dtype == BF16)
+        if new.dtype == F32 and None not in roundings[old] and getattr(new, "name", "") != "erf":
+            return _cheaper_operation(new, need, is_coarse=F16 not in roundings[old])
+        return new
 
     return rebuild(root, rule, enter=lambda node: needs.get(node) != _Need.EXACT)
 
 
-def _cheaper_operation(node: Expr, need: _Need) -> Expr:
+def _cheaper_operation(node: Expr, need: _Need, is_coarse: bool) -> Expr:
+    """The approximation of one operation. If `is_coarse`, it needs no more bits than bf16 has."""
     dtype = node.dtype
     match node:
         case Op("div", (a, Const(k))) if _is_moderate(k):
@@ -145,11 +186,15 @@ def _cheaper_operation(node: Expr, need: _Need) -> Expr:
             return _scaled(a, k, dtype)
         case Op("div", args):
             return Op("fast_divide", args, dtype)
+        case Op("expm1", (a,)):
+            return _expm1(a, dtype)
+        case Op("log1p", (a,)):
+            return _log1p(a, dtype)
         case _ if need != _Need.ROUGH:
             pass
-        case Op("tanh", (a,)) if dtype == BF16:
+        case Op("tanh", (a,)) if is_coarse:
             return _tanh(a, dtype)
-        case Op("erf", (a,)) if dtype == BF16:
+        case Op("erf", (a,)) if is_coarse:
             return _erf(a, dtype)
         case Op("sigmoid", (a,)):
             small = Op("fast_exp2", (Op("mul", (a, Const(-1.4426950408889634, dtype)), dtype),), dtype)

@@ -1,16 +1,18 @@
 """The one list of rewrites from an algorithm's stages to those that a schedule plans."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.schedule.placement import JointError, Placement, in_order
-from nautilus.schedule.rewrite.computation import Computation, size_ranges
+from nautilus.schedule.rewrite.computation import Computation, Stages, size_ranges
 from nautilus.schedule.rewrite.fast_math import approximate
 from nautilus.schedule.rewrite.hoist import hoist
 from nautilus.schedule.rewrite.online_reduce import roll
+from nautilus.schedule.rewrite.polyphase import interleaved
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
 from nautilus.schedule.rewrite.substitution import expanded
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
@@ -69,11 +71,18 @@ def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Comp
     for name, kind, indices in sorted(placement.linear_forms):
         if name not in stages:
             raise JointError(f"{name} is inlined, so {kind} has nothing to apply to", "remove one of the two", [name])
-        stage = stages[name]
-        found = as_scan(stage, indices[0], sizes) if kind == "scan" else as_scatter(stage, indices, sizes)
+        found = _recast(stages[name], kind, indices, stages, sizes)
         if any(name in pair for pair in placement.rolled):
             found = "it has a part in a roll"
         if isinstance(found, str):
-            raise JointError(f"{name} is no {kind}: {found}", f"without {kind}(...), it is computed as written", [name])
+            verdict = "cannot be interleaved" if kind == "interleave" else f"is no {kind}"
+            raise JointError(f"{name} {verdict}: {found}", f"without {kind}(...), it is computed as written", [name])
         stages[name] = found
     return stages
+
+
+def _recast(stage: Computation, kind: str, indices: Sequence[str], stages: Stages, sizes: Ranges) -> Computation | str:
+    """A stage with the loops that a directive gives it to start with; or what stands in the way."""
+    if kind == "interleave":
+        return interleaved(stage, indices, stages, sizes)
+    return as_scan(stage, indices[0], sizes) if kind == "scan" else as_scatter(stage, indices, sizes)

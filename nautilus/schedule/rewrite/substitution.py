@@ -118,7 +118,8 @@ class _Substitution:
 
 
 def _rounded(value: Expr, stage: Stage) -> Expr:
-    exact = value.dtype == stage.dtype == stage.dtype.carrier
+    is_cast = isinstance(value, Op) and value.name == "cast"
+    exact = value.dtype == stage.dtype and (is_cast or stage.dtype == stage.dtype.carrier)
     return Op("cast", (value,), stage.dtype) if stage.rounded and not exact else value
 
 

@@ -27,8 +27,8 @@ class BlockTile:
     def __init__(self, draft: StageDraft, context: Context, parted: list[str]) -> None:
         self.draft, self.context, self.root, self.fused = draft, context, draft.name, context.fused(draft.name)
         self.reads = list(context.global_reads(self.root))
-        along = self._along_memory()
-        #: the indices of the tile along which the kernel's largest input is contiguous
+        along = {index for index, distance in context.distances(self.root).items() if distance < _LEAST_STRIP}
+        #: the indices of the tile whose neighbours share sectors in the kernel's largest input
         self.contiguous = {index for index in parted if (self.root, index) in along}
         self.reads_along_rows = bool(along) and not self.contiguous
         order = [index for index in context.fastest_first(draft.stage) if index in parted]
@@ -36,14 +36,9 @@ class BlockTile:
         in_one_run = math.prod(n for index, n in context.partition.runs.items() if index[0] == self.root)
         self.terms = max(context.longest_row(self.root) // in_one_run, 1)
         self.holds_rows = len(parted) < len(draft.spatial)
+        passes = [x for x, fused in self.fused.items() if fused.kind == Attachment.BLOCK and context.terms(x) >= WARP]
+        self.has_passes = len(passes) > 1  # so what one has read should still be in L1 for the next
         self.has_halo = any(assignment.halo for assignment in self.fused.values())
-
-    def _along_memory(self) -> set[object]:
-        """What the contiguous indices of the read with the most indices follow."""
-        if not self.reads:
-            return set()
-        reader, widest = max(self.reads, key=lambda pair: len(pair[1].free))
-        return {self.context.assignment(reader).index_map.get(index) for index in self.context.runs_along(widest)}
 
     @property
     def _transposes(self) -> bool:
@@ -65,7 +60,7 @@ class BlockTile:
             return 1
         if (self.terms >= WARP or self.holds_rows) and self.reads_along_rows:
             return self._rows()
-        if self.holds_rows:
+        if self.holds_rows or self.has_passes:
             return max(HELD_PER_THREAD * THREADS // self.terms, _LEAST_STRIP // self.draft.stage.storage.bytes)
         in_vectors = _VECTORS_PER_THREAD * VECTOR_BYTES // min(self.draft.stage.storage.bytes, F64.bytes)
         return THREADS * (1 if per_thread or self.terms >= WARP else in_vectors) * self._growth()

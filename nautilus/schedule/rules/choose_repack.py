@@ -59,7 +59,7 @@ class _Repacking:
         axis, pieces = self._wanted_axis(read, across), self._pieces(tensor)
         if axis is None or not (pieces > 1 or self._needs_copy(read, axis)):
             return
-        if self._is_reused(tensor) and self._is_chosen():
+        if self._is_reused(tensor, self._is_unusable(read, across)) and self._is_chosen():
             yield make(tensor, "repack", axis, pieces=pieces) if pieces > 1 else make(tensor, "repack", axis)
 
     def _has_window_along_rows(self, read: Read) -> bool:
@@ -90,16 +90,18 @@ class _Repacking:
         """The format's pieces, if nothing needs the tensor whole."""
         is_alone = all(other is self.stage for other in self.planner.stages.values() if tensor in other.tensors)
         form = self.found.format
-        return (
-            form.pieces
-            if form and form.pieces > 1 and is_alone and only_as_operand(tensor, self.stage, self.found.sides)
-            else 1
-        )
+        if form is None or form.is_right_whole:
+            return 1
+        return form.pieces if is_alone and only_as_operand(tensor, self.stage, self.found.sides) else 1
 
-    def _is_reused(self, tensor: str) -> bool:
+    def _is_unusable(self, read: Read, across: str) -> bool:
+        """Whether an operand's neighbours in memory are neither terms nor results of one instruction."""
+        return self.found.format is not None and self.context.runs_along(read).isdisjoint((self.found.terms, across))
+
+    def _is_reused(self, tensor: str, is_unusable: bool) -> bool:
         """Whether each element goes into enough products. Small matmuls are repacked only at a sketch's wish."""
         size = math.prod(map(self.planner.problem.likely, self.planner.buffers[tensor].shape))
-        return self.work >= SIZES[self.found.unit].repack_from * size or self.work < _WORTH_TRYING
+        return is_unusable or self.work >= SIZES[self.found.unit].repack_from * size or self.work < _WORTH_TRYING
 
     def for_result(self, root: str) -> Iterator[Directive]:
         """Offers a copy of an output whose rows keep TMA from writing it."""

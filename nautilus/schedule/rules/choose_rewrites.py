@@ -1,24 +1,29 @@
-"""The rules for the directives that rewrite a reduction: balance, phases, scan and scatter.
+"""The rules for the directives that rewrite a reduction: balance, phases, interleave, moments, scan and scatter.
 
 They apply only to stages that the user has left alone.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 
+from nautilus.instructions import LINE_BYTES
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Reduction, Stage
-from nautilus.lang.ir.expr import as_int
+from nautilus.lang.ir.expr import Expr, as_int, reads, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
+from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View, steps_of
 from nautilus.schedule.rewrite.balance import row_axis
 from nautilus.schedule.rewrite.computation import Computation, extent_of, size_ranges
+from nautilus.schedule.rewrite.moments import Moments, moments_of, spread_name
 from nautilus.schedule.rewrite.order import after_inlining
-from nautilus.schedule.rewrite.polyphase import phases_of
+from nautilus.schedule.rewrite.polyphase import periods_of, phases_of
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter, depends_on_order, scatter_subscripts
-from nautilus.schedule.rules.sizes import Knob
+from nautilus.schedule.rewrite.shared_remainders import shared_periods
+from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make, site_of, subject
 
 #: Forks whose worth depends on the data, so that only a measurement can favour them.
@@ -28,15 +33,73 @@ _ALL_I32 = 2**32 - 1  # terms; bounds that no array clips may be any integers, a
 _BALANCE_CHUNK = Knob((32, 64, 128, 256), 64)  # terms: a few steps of a warp
 _BALANCE_FAN_IN = 64  # chunks that the next level adds up
 _WORTH_PHASES = 64  # terms of a result, from which on skipping most pays for another pass over the results
+_WORTH_SHARING = 1 << 20  # terms in all, from which on it matters how often an operand is loaded
+_WORTH_PARTS = 1 << 12  # terms of a variance; a block holds fewer in any layout
+_PART = Knob(powers_of_two(1 << 11, 1 << 15), 1 << 13)  # elements of a block's parts
+_MOST_SIDE_BY_SIDE = 32  # results that are neighbours in memory, and that a block takes together
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
 
 
-def restructurings(algorithm: Algorithm, written: Iterable[Directive], chooser: Chooser) -> Iterator[Directive]:
-    """`balance` for long ragged rows, and `phases` for strided conditions."""
+def restructurings(problem: Problem, written: Iterable[Directive], chooser: Chooser) -> Iterator[Directive]:
+    """`balance` for long ragged rows, `phases` for strided conditions, and `moments` for long variances."""
     named = {name for d in written for name in (subject(d), site_of(d).stage if d.name in ATTACHING else "")}
-    for stage in algorithm.stages:
-        if stage.reduction and {stage.name, stage.host}.isdisjoint(named):
+    stages = {stage.name: stage for stage in problem.algorithm.stages}
+    for stage in stages.values():
+        if not stage.reduction or not {stage.name, stage.host}.isdisjoint(named):
+            continue
+        # Some stages may be gone after `moments`, so none of a variance's sources may be named.
+        if not named and (moments := moments_of(stage, stages)):
+            yield from _in_one_pass(moments, problem, stages, chooser)
+            stages = {**stages, moments.first.name: replace(moments.first, reduction=None, rounded=True)}
+        elif not named and (axis := next(iter(shared_periods(stage)), None)) and _is_large(stage, problem):
+            if chooser.fork(("alternating", "grouped"), True):
+                yield make(stage.name, "phases", axis)
+                return  # the other stages along that axis have changed too
+        else:
             yield from _restructuring(stage, stage.reduction, chooser)
+
+
+def _is_large(stage: Stage, problem: Problem) -> bool:
+    indices = (*stage.axes, *(stage.reduction.hull if stage.reduction else ()))
+    return math.prod(problem.likely(extent_of(index)) for index in indices) >= _WORTH_SHARING
+
+
+def _in_one_pass(
+    moments: Moments, problem: Problem, stages: Mapping[str, Stage], chooser: Chooser
+) -> Iterator[Directive]:
+    """Offers `moments`, with parts that lie together in memory and that a block finds in L1 the second time."""
+    lengths, name = moments.lengths, moments.second.name
+    if math.prod(lengths.values()) < _WORTH_PARTS or not chooser.fork(("once", "twice"), True):
+        return
+    distances = _distances(moments.sample, problem, stages)
+    side_by_side = math.prod(
+        problem.likely(extent_of(x)) for x in moments.second.axes if distances[x.name] < LINE_BYTES
+    )
+    order = sorted(lengths, key=lambda index: -distances[index])
+    room = chooser.pick(f"{name}.part", _PART.choices, _PART.default) // min(side_by_side, _MOST_SIDE_BY_SIDE)
+    while len(order) > 1 and lengths[order[-1]] <= room:
+        room //= lengths[order.pop()]
+    yield make(name, "moments", next_power_of_two(room + 1) // 2, *reversed(order))
+
+
+def _distances(sample: Expr, problem: Problem, stages: Mapping[str, Stage]) -> dict[str, float]:
+    """The bytes between neighbours along each index, in the array that a sample mostly comes from."""
+    found: dict[str, float] = defaultdict(lambda: math.inf)
+    read = max(reads(sample), key=lambda read: len(read.free), default=None)
+    if read is None:
+        return found
+    if (stage := stages.get(read.tensor)) and not stage.reduction:
+        places = {axis.name: subscript for axis, subscript in zip(stage.axes, read.args, strict=True)}
+        return _distances(substitute(stage.body, places), problem, stages)
+    view = View.dense(tuple(map(extent_of, stage.axes))) if stage else problem.views[read.tensor]
+    return found | steps_of(read, view)
+
+
+def kernels_of_moments(algorithm: Algorithm, directives: Iterable[Directive]) -> frozenset[str]:
+    """The stages that should be roots once `moments` is applied: one for the parts, and one that merges them."""
+    taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
+    seconds = [subject(directive) for directive in directives if directive.name == "moments"]
+    return frozenset({*seconds, *(spread_name(name, taken) for name in seconds)})
 
 
 def _restructuring(stage: Stage, reduction: Reduction, chooser: Chooser) -> Iterator[Directive]:
@@ -53,12 +116,14 @@ def _restructuring(stage: Stage, reduction: Reduction, chooser: Chooser) -> Iter
 
 
 def linear_forms(problem: Problem, inlined: Collection[str], free: Collection[str]) -> Iterator[Directive]:
-    """For each of the `free` stages that is a scan or a scatter, the directive that says so."""
-    sizes = Ranges(size_ranges(problem.algorithm))
-    for name, stage in after_inlining(problem.algorithm, frozenset(inlined)).items():
+    """For each of the `free` stages that is a scan or a scatter, or that interleaves phases, the directive for that."""
+    sizes, stages = Ranges(size_ranges(problem.algorithm)), after_inlining(problem.algorithm, frozenset(inlined))
+    for name, stage in stages.items():
         if name in free and stage.reduction:
             may_scatter = not (problem.deterministic and depends_on_order(stage.reduction))
             yield from _linear_form(stage, sizes, may_scatter)
+        elif name in free and (periods := periods_of(stage, stages)):
+            yield make(name, "interleave", *periods)
 
 
 def _linear_form(stage: Computation, sizes: Ranges, may_scatter: bool) -> Iterator[Directive]:

@@ -14,9 +14,10 @@ from nautilus.schedule.directives import Level
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.copies import contiguous_axis
 from nautilus.schedule.plan.planner import Planner
-from nautilus.schedule.problem import DYNAMIC_STRIDE
+from nautilus.schedule.problem import DYNAMIC_STRIDE, steps_of
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import Assignment, Attachment, Index, Partition
+from nautilus.schedule.schedule import site_of
 from nautilus.targets import Target
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ THREADS = 256  # of a block, where nothing asks for another number: two warps fo
 HELD_PER_THREAD = 32  # elements of a row that a thread keeps in registers, which leaves it room for its other values
 ENOUGH_WAVES = 2  # of blocks, so that one can load while another computes
 _LONGEST_COUNTED = 1 << 30  # terms along one index; a loop that may be longer has bounds from data
-_LEAVE_LOOPS_OPEN = ("compute_root", "balance", "occupancy", "persistent")
+_LEAVE_LOOPS_OPEN = ("compute_root", "balance", "interleave", "occupancy", "persistent")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class KernelHints:
     threads: int = 0
     unit: MatmulUnit | None = None  # of its matmuls, if it has any
     rows: str = ""  # the root's index along their rows
+    columns: tuple[str, ...] = ()  # and its indices along their columns, fastest first
     pairable: tuple[str, ...] = ()  # the root's indices along which two blocks could share loads
     is_paired: bool = False
     stage_bytes: int = 0  # of the operands of one K tile, if they have shared memory to themselves
@@ -62,8 +64,10 @@ class KernelHints:
     cluster: int = 1  # blocks that share each row
     row: int = 0  # the length of a row that they share
     is_latency_bound: bool = False  # a block does so little on tensor cores that several must overlap their waits
+    overlaps_epilogues: bool = False  # two blocks of one warpgroup each take turns at multiplying and at storing
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows
+    stages_results: bool = False  # its threads have runs of results that no vector could store
     is_uneven: bool = False  # its blocks have loops of different lengths
 
 
@@ -135,7 +139,8 @@ class Context:
 
     def is_unshaped(self, stage: str) -> bool:
         """Whether no directive says anything of a stage's loops, threads or storage."""
-        return all(directive.name in _LEAVE_LOOPS_OPEN for directive in self.planner.directives[stage])
+        shaping = (directive for directive in self.planner.directives[stage] if directive.name not in _LEAVE_LOOPS_OPEN)
+        return all(directive.name == "cache" and site_of(directive).stage != stage for directive in shaping)
 
     def terms(self, stage: str) -> int:
         """How many terms go into one result of a stage."""
@@ -168,8 +173,17 @@ class Context:
         known: dict[Index | None, int] = {
             (root.name, x.name): n for x, n in zip(root.result_axes, strides, strict=True)
         }
+        for subscript, stride in zip(root.result_subscripts, strides, strict=True) if root.interleaving else ():
+            known |= {(root.name, min(atom.free)): step * stride for atom, step in linear(subscript).terms.items()}
         other = math.inf if root.scatter else 0  # but the terms of a scatter come last
         return sorted(names, key=lambda name: (known.get(assignment.index_map[name], other), -names.index(name)))
+
+    def phases_in(self, stage: str) -> list[str]:
+        """The axes of a stage that follow the remainders of a root that interleaves them."""
+        assignment = self.assignment(stage)
+        interleaving = self.planner.stages[assignment.root].interleaving
+        phases = {(assignment.root, phase) for phase in interleaving.phases} if interleaving else set()
+        return [index for index, followed in assignment.index_map.items() if followed in phases]
 
     def runs_along(self, read: Read) -> set[str]:
         """The indices along which a read goes through neighbours in memory."""
@@ -177,6 +191,20 @@ class Context:
         axis = contiguous_axis(buffer) if buffer else None
         terms = linear(read.args[axis]).terms if axis is not None else {}
         return {atom.name for atom, step in terms.items() if isinstance(atom, Var) and abs(step) == 1}
+
+    def distances(self, root: str) -> dict[Index | None, int]:
+        """The bytes between neighbours along each of a kernel's indices, in its read with the most indices."""
+        widest = max(self.global_reads(root), key=lambda pair: len(pair[1].free), default=None)
+        if widest is None:
+            return {}
+        reader, read = widest
+        index_map, steps = self.assignment(reader).index_map, steps_of(read, self.planner.buffers[read.tensor].view)
+        return {index_map.get(index): steps[index] for index in sorted(steps, key=lambda index: -steps[index])}
+
+    def terms_in_memory(self, stage: str) -> list[str]:
+        """The indices of a reduction's terms in the order of the memory that its kernel reads, slowest first."""
+        distances, index_map = self.distances(self.root_of(stage)), self.assignment(stage).index_map
+        return sorted(self.planner.stages[stage].reducing, key=lambda x: -distances.get(index_map[x], DYNAMIC_STRIDE))
 
 
 def is_gather(read: Read) -> bool:

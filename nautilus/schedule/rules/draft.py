@@ -65,6 +65,13 @@ class StageDraft:
     def is_dynamic(self, index: str) -> bool:
         return any(loop.size is None for loop in self.nest.digits_of(index))
 
+    @property
+    def has_plain_terms(self) -> bool:
+        """Whether the loops over terms are as the stage began with them, and may go in any order."""
+        terms = [loop for loop in self.nest.loops if loop.reduces]
+        is_untouched = [loop.name for loop in terms] == self.reducing and all(loop.is_free for loop in terms)
+        return is_untouched and not (self.sites or self.nest.orders or self.stage.has_moving_bounds)
+
     def is_pinned(self, loop: Loop) -> bool:
         """Whether the user has said how a loop runs, so that it must stay inside the tile as it is."""
         return loop.is_threaded or bool(loop.mark) or loop.name in self.written.serial

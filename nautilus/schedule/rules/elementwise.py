@@ -4,9 +4,11 @@ import math
 from collections import defaultdict
 
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
+from nautilus.lang.arith.simplify import divisor_of
 from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.copies import contiguous_axis
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.block_tile import TERMS_PER_THREAD
 from nautilus.schedule.rules.context import (
@@ -22,14 +24,17 @@ from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.grid import bind_to_cluster, cut_grid, share_row
 from nautilus.schedule.rules.pick_mma import feeding_unit
-from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, round_up, up_to
+from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, up_to
 from nautilus.schedule.rules.split_reduction import (
     chunk_size,
+    cut_box_of_terms,
     cut_terms,
     main_index,
     note_chunk_site,
     share_dynamic_loop,
+    share_loops,
     split_k,
+    static_size,
     trimming_indices,
 )
 
@@ -44,6 +49,7 @@ _DYNAMIC_PART = 4 * _LEAST_PART  # the first guess along a dynamic size, which m
 _DYNAMIC_SHARES = powers_of_two(64)  # iterations for each block there
 _SCAN_CHUNKS = powers_of_two(4, 1 << 14)
 _DYNAMIC_SCAN_SHARE = Knob(powers_of_two(most=32), 4)  # chunks for each block
+_WORTH_RUNS = 8 * WARP  # elements of a scan, from which on a warp's threads have runs to themselves
 _WORTH_TWO_PASSES = 8  # parts of a scan, beyond which they make up for reading the input twice
 _WORTH_TRANSPOSING = 8  # elements along both sides of a tile, from which on it goes through shared memory
 
@@ -57,11 +63,12 @@ def shape_any(draft: StageDraft, context: Context) -> None:
         share_row(draft, context)
     elif hints.cluster > 1 and draft.stage.reduction:
         bind_to_cluster(draft, draft.reducing[0], context)
-    steps = (
-        _cut_scan(draft, context, draft.stage.scan.index)
-        if draft.stage.scan
-        else _cut_reduction(draft, context, has_fused)
-    )
+    if draft.stage.scan:
+        steps = _cut_scan(draft, context, draft.stage.scan.index)
+    elif draft.stage.scatter:
+        steps = [site.loop for site in [context.chunk_sites.get(draft.name)] if site]
+    else:
+        steps = _cut_reduction(draft, context, has_fused)
     _tile_dynamic_loops(draft)
     _serial_loops_first(draft, steps, has_fused)
     note_chunk_site(draft, context, [loop for loop in draft.nest.loops if loop.name in steps and loop.reduces])
@@ -116,13 +123,21 @@ def _cut_reduction(draft: StageDraft, context: Context, has_fused: bool) -> list
     if draft.stage.reduction is None or draft.member.is_online:
         return []
     if has_fused:
-        steps, _ = cut_terms(draft, chunk_size(draft, context, Knob(powers_of_two(), _fused_chunk(draft, context)), 1))
+        steps = _cut_for_fused(draft, context)
         waves = ENOUGH_WAVES if feeding_unit(draft.name, context) else _FULL_WAVES
         return [loop.name for loop in split_k(draft, context, steps, _LEAST_CHUNKS, waves)]
     if trimming_indices(draft.name, context) and draft.extent(main_index(draft)) > _WORTH_TRIMMING and not draft.sites:
         return [loop.name for loop in cut_terms(draft, chunk_size(draft, context, _TRIMMED_CHUNK, 1))[0]]
     _share_terms(draft, context)
     return []
+
+
+def _cut_for_fused(draft: StageDraft, context: Context) -> list[Loop]:
+    """Cuts the terms into the chunks for which fused stages are computed. Returns the loops from chunk to chunk."""
+    points, is_fed = _fused_chunk(draft, context), feeding_unit(draft.name, context) is not None
+    if len(draft.reducing) > 1 and not is_fed and draft.has_plain_terms:
+        return cut_box_of_terms(draft, context, points)
+    return cut_terms(draft, chunk_size(draft, context, Knob(powers_of_two(), points), 1))[0]
 
 
 def _fused_chunk(draft: StageDraft, context: Context) -> int:
@@ -139,15 +154,17 @@ def _blocks(draft: StageDraft) -> int:
 def _share_terms(draft: StageDraft, context: Context) -> None:
     """Lets blocks share a long reduction where there are too few results to fill the GPU (split-K)."""
     terms = [loop for loop in draft.nest.loops if loop.reduces]
-    first = next((loop for loop in terms if loop.size != 1), None)
-    if first is None or not draft.is_root or draft.sites or not all(loop.is_free for loop in terms):
+    if not draft.is_root or draft.sites or not all(loop.is_free for loop in terms):
+        return
+    if draft.has_plain_terms:
+        terms = list(map(draft.nest.loop, context.terms_in_memory(draft.name)))
+    if not (terms := [loop for loop in terms if loop.size != 1]):
         return
     work = size_of(loop for loop in draft.nest.loops if loop.level != Level.BLOCK)
-    if first.size is None:
-        share_dynamic_loop(draft, context, first, Knob(_DYNAMIC_SHARES, max(_DYNAMIC_PART // work, THREADS)))
-    elif (parts := _parts(draft, context, min(first.size, work // _LEAST_PART))) > 1:
-        share = -(-first.size // parts)
-        draft.share_among(Level.BLOCK, first, round_up(share, VECTOR_BYTES) if share > THREADS else share, "bi")
+    if terms[0].size is None:
+        share_dynamic_loop(draft, context, terms[0], Knob(_DYNAMIC_SHARES, max(_DYNAMIC_PART // work, THREADS)))
+    elif (parts := _parts(draft, context, min(static_size(terms), work // _LEAST_PART))) > 1:
+        share_loops(draft, terms, parts)
 
 
 def _parts(draft: StageDraft, context: Context, most: int) -> int:
@@ -170,6 +187,7 @@ def _cut_scan(draft: StageDraft, context: Context, index: str) -> list[str]:
     step = draft.split(loop, size)[0]
     step = _share_scan(draft, context, step) if draft.is_root else step
     draft.outer.append(step.name)
+    context.chunk_sites[draft.name] = step.site
     return [step.name]
 
 
@@ -187,7 +205,11 @@ def _share_scan(draft: StageDraft, context: Context, step: Loop) -> Loop:
 def _choose_threads(draft: StageDraft, context: Context) -> None:
     """Chooses the threads of a kernel without matmuls, and what it keeps on the chip."""
     root, hints, whole = draft.name, context.kernels[draft.name], context.partition.whole
-    parted = [x for x in draft.nest.loops if not x.reduces and not x.is_bound and (root, x.indices[0]) not in whole]
+    parted = [
+        x
+        for x in draft.nest.loops
+        if not x.reduces and not x.is_bound and x.name not in draft.outer and (root, x.indices[0]) not in whole
+    ]
     points = size_of(parted) * context.longest_row(root) // hints.cluster
     site = draft.block_loops[-1].site if draft.block_loops else None
     held = _held_tensors(draft, context, points) if site else []
@@ -196,8 +218,33 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     hints.threads, hints.held = context.chooser.pick(f"{root}.threads", choices, default), points * len(held)
     for tensor in held:
         context.caches[tensor].append(CacheHint(None, site))
+    if site and draft.stage.scan and not draft.sites:
+        _stage_misaligned_scan(draft, context, context.chunk_sites.get(root, site))
     if site and draft.spatial and not draft.stage.reducer:
         _hint_transposes(draft, context, site, held)
+
+
+def _stage_misaligned_scan(draft: StageDraft, context: Context, site: Site) -> None:
+    """Passes a scan's rows through shared memory, if they are not whole vectors in global memory.
+
+    Each thread can then scan a run of neighbours by itself, where it would else exchange every element.
+    """
+    assert draft.stage.scan is not None
+    index, buffers = draft.stage.scan.index, context.planner.buffers
+    sources = [
+        x.tensor
+        for reader, x in context.global_reads(draft.name)
+        if reader == draft.name and index in context.runs_along(x)
+    ]
+    lengths = (
+        divisor_of(buffers[name].shape[contiguous_axis(buffers[name]) or 0]) * buffers[name].dtype.bytes
+        for name in sources
+    )
+    is_misaligned = any(length % (VECTOR_BYTES // 2) for length in lengths) and not draft.is_dynamic(index)
+    if is_misaligned and draft.extent(index) >= _WORTH_RUNS and context.chooser.decide(f"{draft.name}.staged", True):
+        context.kernels[draft.name].stages_results = True
+        for tensor in sources:
+            context.caches[tensor].append(CacheHint(site))
 
 
 def _held_tensors(draft: StageDraft, context: Context, points: int) -> list[str]:

@@ -35,6 +35,7 @@ MOST_STAGES = 48  # in one kernel: the time of several passes grows as the squar
 _MOST_IN_A_BLOCK = 1 << 15  # f32 elements that a block keeps in registers: half of a multiprocessor's
 _MOST_IN_A_CLUSTER = 8 * _MOST_IN_A_BLOCK  # and the largest cluster that is portable
 _MOST_WRITTEN = 1 << 20  # elements that one block may have to write; more take longer than a pass over memory by all
+_LEAST_SHARED_TERMS = 1 << 13  # of a result; fewer do not pay for a kernel that merges their parts
 _MOST_HALO = 16  # elements by which a tile grows along one index; beyond that, neighbours repeat much of its work
 
 Index = tuple[str, str]  # a stage, and one of its indices
@@ -276,7 +277,8 @@ class Partitioner:
         if root not in self.result.fusions:
             is_long = self._size((stage.name, index) for index in stage.reducing) > _MOST_IN_A_CLUSTER
             streams = is_long or stage.name in self._after_matmul or self.multiplies(root)
-            self.result.fusions[root] = self.limits.fusion or (STREAMED if streams else HELD)
+            usual = APART if self._is_deep_product(stage, root) else STREAMED if streams else HELD
+            self.result.fusions[root] = self.limits.fusion or usual
         return self.result.fusions[root]
 
     # Index maps.
@@ -437,12 +439,29 @@ class Partitioner:
         """Rolls a stage into a loop of a streamed kernel if it can, and else computes it once for each tile."""
         root = assignment.root
         loops = self._reductions_with_loops(root)
-        has_a_choice = not is_pointwise or (loops and not data_bounds(stage.reduction))
+        is_tied = is_pointwise and not self._may_need_parts(stage)
+        has_a_choice = not is_tied or (loops and not data_bounds(stage.reduction))
         fusion = self._fusion(stage, root) if has_a_choice else None
         if fusion == STREAMED and (rolled := self._roll_into_any(stage, assignment, loops)):
             return rolled
-        stays_apart = fusion == APART and not is_pointwise
+        stays_apart = fusion == APART and not is_tied
         return self._admit(stage, assignment) if self.stages[root].axes and not stays_apart else None
+
+    def _is_deep_product(self, stage: Computation, root: str) -> bool:
+        """Whether a product of inputs would join only its epilogue, and so lose blocks that could share its terms."""
+        is_first = stage.name in self.matmuls and self._after_matmul.isdisjoint(self.producers_of(stage))
+        return (
+            is_first
+            and self._may_need_parts(stage)
+            and self.members[root] == [root]
+            and not self.stages[root].reduction
+        )
+
+    def _may_need_parts(self, stage: Computation) -> bool:
+        """Whether a reduction has more terms than results, and so many that blocks may have to share them (split-K)."""
+        terms = self._size((stage.name, index) for index in stage.reducing)
+        results = self._size((stage.name, axis.name) for axis in stage.axes)
+        return max(results, _LEAST_SHARED_TERMS) <= terms < math.inf
 
     def _join_in_runs(
         self, stage: Computation, assignment: Assignment, runs: Iterable[tuple[Index, int]]
@@ -501,7 +520,8 @@ class Partitioner:
         loops = [x for x in self._streaming_loops(stage, assignment) if {*stage.axes} <= {*self.stages[x].axes}]
         if rolled := self._roll_into_any(stage, assignment, loops):
             return rolled
-        return self._admit(stage, assignment) if self._gains_beside(stage, assignment) else None
+        stays_apart = stage.reduction is not None and self.limits.fusion == APART
+        return self._admit(stage, assignment) if self._gains_beside(stage, assignment) and not stays_apart else None
 
     def _gains_beside(self, stage: Computation, assignment: Assignment) -> bool:
         """Whether a stage can take the tile of a kernel's root, and shares loads with some stage of that kernel."""

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import networkx as nx
 
 from nautilus.instructions import WIDEST_MATMUL
-from nautilus.lang.arith.simplify import linear
+from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import Expr, Read, Var, reads
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
-from nautilus.schedule.rewrite.computation import Computation
+from nautilus.schedule.rewrite.computation import Computation, size_ranges
+from nautilus.schedule.rewrite.scan_scatter import as_scan
 from nautilus.schedule.rules.fusion import (
     Assignment,
     Attachment,
@@ -31,6 +32,7 @@ from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of, is
 #: hundred operations in the time that it moves a byte.
 _SHALLOW = WIDEST_MATMUL
 _ROWS_TO_FILL_A_GPU = 1 << 13  # about a tile of 64 for each multiprocessor
+_SMALL_WINDOW = 9  # taps, for each of which a cheap map may be computed again
 _ONE_LAUNCH = 1 << 29  # multiply-adds that tensor cores do in about the time of a launch
 
 
@@ -71,6 +73,14 @@ def _is_reused(read: Read, stage: Computation) -> bool:
     return not read.free.issuperset(long_axes(stage)) or any(_windows_overlap(at, stage) for at in read.args)
 
 
+def _has_few_reads(stage: Computation, sizes: Ranges) -> bool:
+    """Whether a stage is a scan, or a reduction of few terms."""
+    if stage.reduction is None:
+        return False
+    scans = (as_scan(stage, axis.name, sizes) for axis in stage.axes if axis.name in stage.reduction.where.free)
+    return count_of(stage.reduction.ranges) <= _SMALL_WINDOW or any(not isinstance(scan, str) for scan in scans)
+
+
 class _ModelPartitioner(InliningPartitioner):
     def __init__(self, algorithm: Algorithm, placement: Placement, limits: FusionLimits, free: Collection[str]) -> None:
         super().__init__(algorithm, placement, limits, free)
@@ -79,6 +89,11 @@ class _ModelPartitioner(InliningPartitioner):
             name
             for name, stage in self.stages.items()
             if stage.reduction and not any(_is_reused(read, stage) for read in reads(*stage.inner))
+        }
+        #: Those that read each element a few times at most, for they are scans or small windows.
+        sizes = Ranges(size_ranges(algorithm))
+        self._few_reads = {
+            name for name, stage in self.stages.items() if name not in self.matmuls and _has_few_reads(stage, sizes)
         }
         #: The stages that a row reads, and the reductions whose epilogues those are.
         self._before_rows = {self.epilogue_of(x) or x for name in self._rows for x in self.stages[name].tensors}
@@ -128,7 +143,9 @@ class _ModelPartitioner(InliningPartitioner):
 
     def _operand_uses(self, stage: Computation) -> list[Use]:
         """The reads of a stage by reductions that need each element many times."""
-        return [use for use in self.graph.uses_of(stage.name) if _is_reused(use.read, self.stages[use.reader])]
+        uses = (use for use in self.graph.uses_of(stage.name) if _is_reused(use.read, self.stages[use.reader]))
+        is_cheap = stage.name in self.maps and not self.epilogue_of(stage.name) and not is_costly(stage)
+        return [use for use in uses if not (is_cheap and use.reader in self._few_reads)]
 
     def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
         """Whether a map is an operand, which can then be copied in bulk; or is better not computed by these uses.

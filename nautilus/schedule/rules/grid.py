@@ -3,15 +3,17 @@
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import Const
 from nautilus.schedule.directives import Level
-from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.block_tile import BlockTile
 from nautilus.schedule.rules.context import HELD_PER_THREAD, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.matmul_tile import matmul_tile
 from nautilus.schedule.rules.pick_mma import contractions_in
-from nautilus.schedule.rules.sizes import powers_of_two, round_up
+from nautilus.schedule.rules.sizes import powers_of_two, round_up, up_to
 from nautilus.schedule.rules.split_reduction import trimming_indices
+from nautilus.schedule.rules.stage_results import has_room_for_totals
 
+_SCATTER_RESIDENTS = 4  # blocks on a multiprocessor; each adds all its totals to those of the others at its end
 _LEAST_SHARE = 2048  # elements of a row for each block of a cluster; fewer would not pay for its barriers
 _HELD_IN_CLUSTER = 2 * THREADS * HELD_PER_THREAD  # elements that such a block holds, which lets two be resident
 _HELD_ALONE = 2 * _HELD_IN_CLUSTER  # one block does better up to this, since it needs no cluster
@@ -26,7 +28,7 @@ def cut_grid(draft: StageDraft, context: Context, per_thread: bool = False, last
     is_exact = has_fused or draft.stage.has_moving_bounds or context.kernels[draft.name].unit is not None
     indices = sorted(sizes, key=lambda index: (last.index(index) if index in last else -1, -order.index(index)))
     outer = [loop for index in indices for loop in draft.cut(index, sizes[index], is_exact and sizes[index] > 1)]
-    draft.bind(_paired(draft, context, outer), Level.BLOCK)
+    draft.bind(_paired(draft, context, _in_runs_of_tiles(draft, context, outer)), Level.BLOCK)
     _longest_first(draft, context)
 
 
@@ -45,6 +47,21 @@ def _one_block(draft: StageDraft, slowest: str) -> dict[str, int]:
         return {slowest: 1}
     draft.bind([draft.split_off(slowest)], Level.BLOCK)
     return {}
+
+
+def _in_runs_of_tiles(draft: StageDraft, context: Context, outer: list[Loop]) -> list[Loop]:
+    """Gives each block of a scatter many tiles, if it can keep totals of its own. Returns the loops over blocks."""
+    if not draft.stage.scatter or not outer or draft.sites or not has_room_for_totals(draft.name, context):
+        return outer
+    wanted = _SCATTER_RESIDENTS * context.target.multiprocessors
+    tiles = outer[0].size or 1
+    each = min(tiles, -(-size_of(outer) // wanted))
+    if (each := context.chooser.pick(f"{draft.name}.tiles", up_to((*powers_of_two(), each), tiles), each)) == 1:
+        return outer
+    block, within = draft.split(outer[0], each, "bs")
+    draft.outer += [block.name, within.name]
+    context.chunk_sites[draft.name] = within.site
+    return [block, *outer[1:]]
 
 
 def _paired(draft: StageDraft, context: Context, outer: list[Loop]) -> list[Loop]:

@@ -80,13 +80,37 @@ def stages_to_inline(
     """Lists those `given`, and the `free` maps that are cheap to repeat or that stand between two reductions."""
     stages = {stage.name: stage for stage in algorithm.stages}
     sizes: dict[str, int] = {}  # the operations in each inlined stage, with those that are inlined into it
-    spreading = _spreading_maps(stages, graph)
+    spreading, private = _spreading_maps(stages, graph), _private_maps(stages, graph, free)
     for name, stage in stages.items():
         size = sum(1 for _ in nodes(stage.body)) + sum(sizes.get(use.read.tensor, 0) for use in graph.uses_by(name))
         is_open = name in free and not stage.reduction
-        if name in given or (is_open and _is_cheap(size, graph.uses_of(name), stages, name in spreading)):
+        is_free_to_repeat = name in private and size <= _MOST_INLINED
+        if (
+            name in given
+            or is_free_to_repeat
+            or (is_open and _is_cheap(size, graph.uses_of(name), stages, name in spreading))
+        ):
             sizes[name] = size
     return list(sizes)
+
+
+def _private_maps(stages: Mapping[str, Stage], graph: Dependences, free: Collection[str]) -> set[str]:
+    """The `free` maps that only one later map needs, element for element, by however many ways.
+
+    Inlined there, their copies are one expression, which is computed once.
+    """
+    sinks: dict[str, str] = {}
+    for name, stage in reversed(list(stages.items())):
+        uses = graph.uses_of(name)
+        readers = {sinks.get(use.reader, use.reader) for use in uses}
+        if name in free and not stage.reduction and len(readers) == 1 and all(_is_in_place(x, stages) for x in uses):
+            sinks[name] = readers.pop()
+    return set(sinks)
+
+
+def _is_in_place(use: Use, stages: Mapping[str, Stage]) -> bool:
+    reader = stages[use.reader]
+    return not reader.reduction and not use.clamped and use.read.args == tuple(Var(axis.name) for axis in reader.axes)
 
 
 def _spreading_maps(stages: Mapping[str, Stage], graph: Dependences) -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nautilus.instructions import WARPGROUP, Via
+from nautilus.instructions import BANK_BYTES, WARPGROUP, Via
 from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level
@@ -74,12 +74,14 @@ class _LaunchRules:
 
     def occupancy_for_stencils(self) -> Iterator[Directive]:
         if self.root in self.context.thread_sites and self._is_open("occupancy"):
-            yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS if self.hints.slides else 1)
+            words = max(self.planner.stages[self.root].storage.bytes // BANK_BYTES, 1)  # registers for each value
+            yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS // words if self.hints.slides else 1)
 
     def occupancy_for_matmuls(self) -> Iterator[Directive]:
+        usual = 2 if self.hints.overlaps_epilogues else 1
         is_small = self.hints.is_latency_bound and self.workers == WARPGROUP
         if self._is_open("occupancy"):
-            yield from self._occupancy(_MATMUL_RESIDENTS, _LATENCY_BOUND_RESIDENTS if is_small else 1)
+            yield from self._occupancy(_MATMUL_RESIDENTS, _LATENCY_BOUND_RESIDENTS if is_small else usual)
 
     def _lags(self) -> bool:
         return any(member.matmul and member.matmul.lag for member in self.planner.members_of(self.root))
@@ -112,7 +114,9 @@ class _LaunchRules:
         """Gives the loads to a warpgroup that yields its registers, and has warpgroups with a lag take turns."""
         if not (self.async_unit and self.has_tma and self._is_open("roles")):
             return
-        loaders = 1 if self._decide("loaders", not self.hints.is_latency_bound) else 0
+        loaders = (
+            1 if self._decide("loaders", not (self.hints.is_latency_bound or self.hints.overlaps_epilogues)) else 0
+        )
         if self._lags() and self.workers > WARPGROUP and self._decide("turns", True):
             yield make(self.root, "roles", loaders=loaders, turns="true")
         elif loaders:

@@ -6,7 +6,7 @@ from itertools import chain
 
 from nautilus.instructions import FMA, WIDEST_MATMUL
 from nautilus.schedule.directives import Level
-from nautilus.schedule.plan.loop_nest import Loop
+from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
@@ -14,11 +14,13 @@ from nautilus.schedule.rules.grid import cut_grid
 from nautilus.schedule.rules.matmul_caches import MOST_UNROLLED, OperandHints
 from nautilus.schedule.rules.matmul_threads import lay_out_threads
 from nautilus.schedule.rules.pick_mma import Contraction, feeding_unit, find_contraction
-from nautilus.schedule.rules.sizes import Knob, round_up
+from nautilus.schedule.rules.sizes import LARGEST_TILE, Knob, round_up
 from nautilus.schedule.rules.split_reduction import chunk_size, cut_terms, joined, main_index, note_chunk_site, split_k
 
 _ONE_CHUNK = 256  # terms, at most, that a matmul inside another's loop takes at once
 _UNROLLED = Knob((4, 8, 16), 8)  # terms of such a matmul on ordinary cores
+_BUSY_RESULTS, _MOST_RESIDENT = 128 * 64, 4  # results that keep eight warps busy; blocks that may share them
+_LONGEST_RUN = 8  # pixels in a chunk of a filter's gradient; beyond that, few loads are left to save
 _LEAST_CHUNKS, _LEAST_CHAINED_CHUNKS = 8, 4  # for each block of a split, to pay for its pipeline and its merge
 
 
@@ -32,6 +34,9 @@ def shape_matmul(draft: StageDraft, context: Context) -> bool:
     is_chained = context.assignment(draft.name).kind == Attachment.TERMS or bool(feeding_unit(draft.name, context))
     outer = _cut_results(draft, context, found, is_chained)
     steps, chunk = _cut_terms(draft, context, found, is_chained)
+    if is_asked and found.unit.is_tensor_core:
+        turns, chunk = _fitted(draft, found, chunk)
+        outer += turns
     bound, walked = lay_out_threads(draft, context, found, is_chained)
     batch = [loop for index in draft.spatial if index not in found.tiled for loop in draft.inner(index)]
     middle = (*steps, *bound) if context.in_loop_of(draft.name) else (*bound, *steps)
@@ -67,6 +72,32 @@ def _cut_results(draft: StageDraft, context: Context, found: Contraction, is_cha
     return outer
 
 
+def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+    """Fits a written tile to a written instruction: pads what it does not divide, and splits what is too large.
+
+    Returns the loops over the parts of the tile, and those within a chunk.
+    """
+
+    def fit(loop: Loop, step: int, most: int) -> tuple[Loop, Loop] | None:
+        size = loop.size or 0
+        if not loop.is_free or loop.name in draft.sites or (size % step == 0 and size <= WIDEST_MATMUL):
+            return None
+        return draft.split(loop, round_up(-(-size // -(-size // most)), step), "ti")
+
+    turns = []
+    for index, step, most in ((found.row, 1, LARGEST_TILE[0]), (found.column, found.least[1], LARGEST_TILE[1])):
+        if draft.inner(index) and (parts := fit(draft.inner(index)[-1], step, most)):
+            turns.append(parts[0])
+            draft.outer.append(parts[0].name)
+    if (
+        chunk
+        and size_of(chunk[-1:]) % found.least[2]
+        and (parts := fit(chunk[-1], found.least[2], size_of(chunk[-1:])))
+    ):
+        chunk = [*chunk[:-1], *parts]
+    return turns, chunk
+
+
 def _pad(draft: StageDraft, index: str, step: int) -> list[Loop]:
     """Cuts an index that is still whole into tiles that are a multiple of `step`, unless it is one already."""
     size = min(round_up(draft.extent(index), step), WIDEST_MATMUL)
@@ -81,7 +112,7 @@ def _cut_terms(
     """Cuts the terms into chunks. Returns the loops from chunk to chunk, and those within one."""
     if _takes_one_chunk(draft, context):
         return [], _one_chunk(draft, context, found)
-    steps, chunk = cut_terms(draft, chunk_size(draft, context, found.chunk, found.least[2]))
+    steps, chunk = _cut_chunks(draft, context, found)
     taps = [loop for loop in steps if found.is_tap(loop.indices)]
     steps = [loop for loop in steps if loop not in taps]
     if not found.has_halo or not steps:  # each tap is a chunk like any other
@@ -89,8 +120,33 @@ def _cut_terms(
     elif found.format is None:  # each thread walks the taps
         chunk, taps = [*chunk, *taps], []
     if not draft.sites or is_chained:
-        steps = split_k(draft, context, steps, _LEAST_CHAINED_CHUNKS if is_chained else _LEAST_CHUNKS, ENOUGH_WAVES)
+        steps = split_k(
+            draft, context, steps, _LEAST_CHAINED_CHUNKS if is_chained else _LEAST_CHUNKS, _waves(draft, found)
+        )
     return [*steps, *joined(draft, taps)], chunk
+
+
+def _waves(draft: StageDraft, found: Contraction) -> int:
+    """How many blocks keep a multiprocessor busy. On ordinary cores, small tiles have too few warps to hide waits."""
+    if found.unit.is_tensor_core:
+        return ENOUGH_WAVES
+    return ENOUGH_WAVES * min(max(_BUSY_RESULTS // draft.tile_size(found.tiled), 1), _MOST_RESIDENT)
+
+
+def _cut_chunks(draft: StageDraft, context: Context, found: Contraction) -> tuple[list[Loop], list[Loop]]:
+    """Cuts the main index of the terms. Where a tile has a filter's taps, a chunk also takes a run of pixels.
+
+    The taps then share the pixels that are loaded, as the pixels of a convolution share a halo.
+    """
+    shifted = [pixel for tap, pixel in found.shifts if draft.tile_size([tap]) > 1 and pixel != main_index(draft)]
+    if not shifted or not draft.has_plain_terms or found.format is None:
+        return cut_terms(draft, chunk_size(draft, context, found.chunk, found.least[2]))
+    runs = [n for n in range(1, _LONGEST_RUN + 1) if draft.extent(shifted[0]) % n == 0]
+    run = context.chooser.pick(f"{draft.name}.run", runs, runs[-1])
+    knob = replace(found.chunk, default=2 * found.chunk.default // run)
+    steps, chunk = cut_terms(draft, chunk_size(draft, context, knob, found.least[2]))
+    outer, inner = draft.split(draft.nest.loop(shifted[0]), run)
+    return [outer if loop.name == shifted[0] else loop for loop in steps], [inner, *chunk]
 
 
 def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:

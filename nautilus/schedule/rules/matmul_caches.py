@@ -55,7 +55,7 @@ class OperandHints:
         return any(not read.free.isdisjoint(self.draft.reducing) for read in own)
 
     def _slides(self, read: Read) -> bool:
-        tiled = (*self.found.rows, *self.found.columns)
+        tiled = {*self.found.rows, *self.found.columns}.difference(self.context.phases_in(self.draft.name))
         return any(not x.free.isdisjoint(self.found.taps) and not x.free.isdisjoint(tiled) for x in read.args)
 
     def _shared_site(self, own: list[Read], site: Site | None, has_halo: bool) -> Site:

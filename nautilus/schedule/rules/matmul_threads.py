@@ -3,6 +3,7 @@
 import math
 
 from nautilus.instructions import BANK_BYTES, MATRIX_ROWS, VECTOR_BYTES, WARP, WARPGROUP
+from nautilus.lang.ir.dtypes import F64
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.context import THREADS, Context
@@ -68,9 +69,8 @@ def _for_warps(draft: StageDraft, context: Context, found: Contraction) -> None:
     root, bound = context.root_of(draft.name), list[Loop]()
     for side, name, least in zip(found.tiled_sides, ("rows", "columns"), found.least, strict=False):
         extent = draft.tile_size(side)
-        size = context.chooser.pick(
-            f"{root}.warp_{name}", _WARP_SIDES, _WARP_SIDE if extent >= 2 * _WARP_SIDE else _WARP_SIDE // 2
-        )
+        is_halved = extent < 2 * _WARP_SIDE or (name == "columns" and draft.stage.value.dtype == F64)
+        size = context.chooser.pick(f"{root}.warp_{name}", _WARP_SIDES, _WARP_SIDE // 2 if is_halved else _WARP_SIDE)
         for index in side if extent > math.gcd(size, extent) >= least else ():
             own, rest = draft.carve(index, (size,), "fw")
             size, bound = size // size_of(own), bound + rest
@@ -81,13 +81,20 @@ def _for_warpgroups(draft: StageDraft, context: Context, found: Contraction) -> 
     """Lets warpgroups part the rows; or two of them the columns, if those are many and the rows few."""
     rows, columns = found.tiled_sides
     long = {index: size for index in columns if (size := draft.tile_size([index])) > 1}
-    if math.prod(long.values()) > COLUMNS_FOR_ONE_GROUP and shares_columns(found, draft.name, context):
+    is_single = context.hints(draft.name).overlaps_epilogues
+    if (
+        not is_single
+        and math.prod(long.values()) > COLUMNS_FOR_ONE_GROUP
+        and shares_columns(found, draft.name, context)
+    ):
         index, size = list(long.items())[-1]
         if size % (2 if len(long) > 1 else 2 * MATRIX_ROWS) == 0:
             draft.bind(draft.carve(index, (size // 2,), "fw")[1], Level.WARPGROUP)
             return
     root, height, least = context.root_of(draft.name), draft.tile_size(rows), found.unit.rows
     each = context.chooser.pick(
-        f"{root}.group_rows", (least, 2 * least), least if height <= _MOST_WARPGROUPS * least else 2 * least
+        f"{root}.group_rows",
+        (least, 2 * least),
+        least if height <= _MOST_WARPGROUPS * least and not is_single else 2 * least,
     )
     context.kernels[root].threads = max(context.kernels[root].threads, max(height // each, 1) * WARPGROUP)

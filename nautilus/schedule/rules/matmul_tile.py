@@ -2,8 +2,11 @@
 
 import math
 
-from nautilus.instructions import WARP
-from nautilus.schedule.rules.context import Context
+from nautilus.instructions import SECTOR_BYTES, WARP
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.expr import Expr, Op, Read, nodes
+from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle
+from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, count_contractions, halo_along
@@ -13,6 +16,9 @@ from nautilus.schedule.rules.split_reduction import trimming_indices
 
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
 _ROW_LOADING = 48  # results that take as long as loading one row of an operand
+_LONG_PART = 2048  # terms, whose operands are several times as large as the part that they give
+_TERMS_AN_OPERATION = 128  # with fewer for each operation on a result, the epilogue takes over a fifth of the time
+_STORING = 6  # operations that take as long as storing a result
 _SHORT_LOOP = 1 << 17  # multiplications for one row of results, up to which a block's start and end dominate
 _NARROW = 64  # columns of results, up to which a matmul is over before the next one's operands are ready
 _LONGEST_WHOLE_GROUP = 64  # heads that share an operand, and that a tile takes together
@@ -34,6 +40,10 @@ def shares_columns(found: Contraction, stage: str, context: Context) -> bool:
     return found.unit.reads_shared and len(found.columns) > 1 and rows <= found.unit.rows
 
 
+def _is_arithmetic(node: Expr) -> bool:
+    return node.dtype.is_float and not isinstance(node, Read)
+
+
 class _MatmulTile:
     def __init__(self, draft: StageDraft, context: Context, stage: str, found: Contraction, parted: list[str]) -> None:
         self.draft, self.context, self.stage, self.found, self.root = draft, context, stage, found, draft.name
@@ -42,6 +52,9 @@ class _MatmulTile:
         #: for each index of the contraction that a tile can part, the root's index that it follows
         self.follows = {own: x[1] for own, x in index_map.items() if x and x[0] == self.root and x[1] in self.sizes}
         self.rows, self.columns = self._tiled(found.rows), self._tiled(found.columns)
+        #: a tile takes all the phases that alternate in memory, or its results would lie apart
+        self.alternating = [x for x in context.phases_in(self.root) if x == context.fastest_first(draft.stage)[0]]
+        self.sizes |= {x: draft.fixed_size(x) or draft.extent(x) for x in self.alternating if x in self.sizes}
         if found.group:  # the queries go whole with the heads of a group
             queries = [self.follows[x] for x in found.rows[1:] if self.sizes.get(self.follows.get(x, "")) == 1]
             self.sizes |= {index: draft.extent(index) for index in queries}
@@ -62,6 +75,8 @@ class _MatmulTile:
         context, found, hints = self.context, self.found, self.context.kernels[self.root]
         hints.unit, hints.is_latency_bound = found.unit, self._is_latency_bound()
         hints.rows = self.follows[found.row] if self.rows and not found.taps else ""
+        hints.overlaps_epilogues = self._overlaps_epilogues()
+        hints.columns = tuple(self.follows[index] for index in self.columns)
         if not found.unit.reads_shared or found.group or context.partition.whole:
             return
         # Blocks that share loads must walk the same single loop.
@@ -72,9 +87,29 @@ class _MatmulTile:
     def _is_latency_bound(self) -> bool:
         """Whether two narrow matmuls stand in a short loop, so that a block would mostly start, end and wait."""
         context, width = self.context, self.context.whole_width(self.root)
+        if context.assignment(self.stage).kind == Attachment.TERMS:
+            width = max(width, context.terms(self.stage))
         is_chained = any(context.assignment(x).kind == Attachment.TERMS for x, _ in contractions_in(self.root, context))
         work = width * context.terms(context.assignment(self.stage).host or self.stage)
         return self.found.unit.is_async and is_chained and width <= _NARROW and work <= _SHORT_LOOP
+
+    def _overlaps_epilogues(self) -> bool:
+        """Chooses whether two blocks share a multiprocessor, so that one multiplies while the other finishes a tile."""
+        context, root = self.context, self.draft.stage
+        others = [
+            name for name in context.kernel(self.root) if name != self.stage and context.planner.stages[name].reduction
+        ]
+        if (
+            not self.found.unit.is_async
+            or others
+            or self._blocks(LARGEST_TILE) < ENOUGH_WAVES * context.target.multiprocessors
+        ):
+            return False
+        operations = (
+            0 if root.reduction else sum(isinstance(node, Op) for node in nodes(root.value, enter=_is_arithmetic))
+        )
+        is_worth = context.terms(self.stage) <= _TERMS_AN_OPERATION * (operations + _STORING)
+        return context.chooser.fork(("alone", "overlapped"), False, is_worth)
 
     def _blocks(self, tile: Shape) -> int:
         """How many blocks a tile of this shape makes."""
@@ -83,18 +118,32 @@ class _MatmulTile:
         extents = (math.prod(self.draft.extent(self.follows[x]) for x in side) for side in (self.rows, self.columns))
         return batch * math.prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
 
+    def _parts(self) -> int:
+        """How many blocks could share the terms of a tile, with little time lost in merging their parts."""
+        reduction = self.context.assignment(self.stage).host or self.stage
+        return max(self.context.terms(reduction) // _LONG_PART, 1) if reduction == self.root else 1
+
     def _first_guess(self) -> Shape:
         found, multiprocessors, sizes = self.found, self.context.target.multiprocessors, SIZES[self.found.unit]
-        has_second_accumulator = count_contractions(self.root, self.context) > 1 or (
-            found.format and found.format.is_promoted
+        tiled = {self.follows[index] for index in (*self.rows, *self.columns)}
+        needs_registers = (
+            count_contractions(self.root, self.context) > 1
+            or (found.format and found.format.is_promoted)
+            or not tiled.issuperset(self.alternating)
+            or self.context.planner.stages[self.stage].value.dtype.carrier.bytes > F32.bytes
+            or self.context.kernels[self.root].overlaps_epilogues
         )
-        tiles = [tile for tile in sizes.tiles if not (has_second_accumulator and tile == LARGEST_TILE)]
+        tiles = [tile for tile in sizes.tiles if not (needs_registers and tile == LARGEST_TILE)]
         if self.context.kernels[self.root].is_latency_bound:
             return tiles[-1]
-        largest = next((tile for tile in tiles if self._blocks(tile) >= _NEARLY_ALL * multiprocessors), tiles[-1])
-        if largest != LARGEST_TILE or not len(self.rows) == len(self.columns) == 1:
+        enough = _NEARLY_ALL * multiprocessors
+        largest = next((tile for tile in tiles if self._blocks(tile) * self._parts() >= enough), tiles[-1])
+        if largest != LARGEST_TILE or self._blocks(largest) < enough or not len(self.rows) == len(self.columns) == 1:
             return largest
-        return min(sizes.equal_tiles, key=self._time, default=largest)
+        # Threads that store results themselves need more registers than three warpgroups have.
+        by_tma = tma_obstacle(self.context.planner.buffers[self.root], writes=True) is None
+        equal = [tile for tile in sizes.equal_tiles if by_tma or tile[0] <= LARGEST_TILE[0]]
+        return min(equal, key=self._time, default=largest)
 
     def _time(self, tile: Shape) -> int:
         """A measure of the kernel's time: a last wave takes as long as a full one, and a smaller tile loads more."""
@@ -127,6 +176,15 @@ class _MatmulTile:
             return Knob(_THREAD_TILE.choices, written or _THREAD_TILE.default)
         return Knob((*knob.choices, written), written) if written >= knob.choices[0] else knob
 
+    def _store_cost(self, index: str) -> float:
+        """The weight of short runs of results along one of the root's indices; see `Side.store_cost`."""
+        target, buffer = self.context.target, self.context.planner.buffers[self.root]
+        if (axis := contiguous_axis(buffer)) is None or self.draft.stage.result_axes[axis].name != index:
+            return 0
+        rate = target.rate_of(self.found.unit) if self.found.unit.is_tensor_core else target.fma_rate
+        storing, multiplying = buffer.dtype.bytes / target.memory_rate, 2 * self.context.terms(self.stage) / rate
+        return SECTOR_BYTES / buffer.dtype.bytes * storing / (storing + multiplying)
+
     def _box(self, side: list[str], name: str, knob: Knob) -> Box:
         """The sizes along a side that has several indices; none, if no box suits the instruction."""
         draft, context, found, is_rows = self.draft, self.context, self.found, name == "rows"
@@ -134,10 +192,13 @@ class _MatmulTile:
         is_shared = not is_rows and shares_columns(found, self.stage, context)
         most = context.chooser.pick(f"{self.root}.{name}", _SHARED_COLUMNS if is_shared else knob.choices, knob.default)
         fixed = [draft.fixed_size(index) or draft.written_size(index) for index in indices]
+        fixed = [self.sizes[x] if x in self.alternating else size for x, size in zip(indices, fixed, strict=True)]
         if draft.is_dynamic(indices[-1]):  # a batch may turn out to be short
             fixed[-1] = fixed[-1] or 1
         halos = tuple(halo_along(index, found, self.stage, context) for index in side)
-        groups = 2 if is_shared and most > COLUMNS_FOR_ONE_GROUP else 1
+        groups = 2 if is_shared and most > COLUMNS_FOR_ONE_GROUP and not found.shifts else 1
         extents = tuple(map(draft.extent, indices))
-        boxes = best_boxes(Side(extents, tuple(fixed), halos, found.unit, is_rows, found.least[1], groups), most)
+        store_cost = self._store_cost(indices[0])
+        shape = Side(extents, tuple(fixed), halos, found.unit, is_rows, found.least[1], groups, store_cost)
+        boxes = best_boxes(shape, most)
         return boxes[context.chooser.pick(f"{self.root}.{name}_shape", range(len(boxes)), 0)] if boxes else ()

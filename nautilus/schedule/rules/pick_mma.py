@@ -9,6 +9,7 @@ from nautilus.lang.ir.dtypes import BF16
 from nautilus.lang.ir.expr import Expr, Var, as_int, reads
 from nautilus.schedule.plan.operand_formats import Format, formats, plain_read
 from nautilus.schedule.plan.tensorize import group_size, is_contraction, operands, unit_of, varies_with
+from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.fusion import Attachment
@@ -17,8 +18,10 @@ from nautilus.schedule.rules.sizes import SIZES, Knob
 _LONG_ENOUGH = 16  # rows; of two indices that are both this long, the one that is faster in memory is the row
 _FMA_GROUP_ROWS = 64  # rows of grouped heads that one block takes on ordinary cores
 _FEW_ROWS = 32  # tensor cores pad rows but not columns, so they take this few with less waste as columns
+_LARGEST_WINDOW = 32  # taps, up to which they count as a window even on a smaller image
 _WINDOW_CHUNK = Knob((2, 4, 8, 16), 8)  # channels on ordinary cores, each of which comes with all its taps
 _SPLIT_CHUNK = Knob((16, 32, 64), 32)  # terms in split precision, which longer chunks would make less accurate
+_SHORTEST_CHUNK = 16  # terms in a first guess, so that barriers are few
 _LONGEST_CHUNK = 256  # terms: the longest side of a TMA box
 
 
@@ -35,6 +38,8 @@ class Contraction:
     terms: str = ""  # the longest index of the reduction
     taps: tuple[str, ...] = ()  # its others that shift a window
     has_halo: bool = False  # a tile is loaded once for all taps
+    #: In the gradient of a filter the results are the taps. These pairs say which index of the terms each one shifts.
+    shifts: tuple[tuple[str, str], ...] = ()
 
     @property
     def row(self) -> str:
@@ -71,7 +76,7 @@ class Contraction:
             return _SPLIT_CHUNK
         size = self.format.dtype.bytes
         choices = tuple(min(chunk * BF16.bytes // size, _LONGEST_CHUNK) for chunk in usual.choices)
-        return Knob(choices, usual.default * BF16.bytes // size)
+        return Knob(choices, max(usual.default * BF16.bytes // size, _SHORTEST_CHUNK))
 
     def is_tap(self, indices: Sequence[str]) -> bool:
         """Whether a loop with these indices only walks through a window."""
@@ -104,7 +109,8 @@ def _find(
     stage: Computation, extents: Mapping[str, int], asked: MatmulUnit | None, context: Context
 ) -> Contraction | None:
     unit, may_be_padding = asked or context.unit or FMA, bool(asked and asked.is_tensor_core)
-    order = sorted(context.fastest_first(stage), key=lambda index: extents[index] == 1)
+    phases = context.phases_in(stage.name)  # too short to lead a side
+    order = sorted(context.fastest_first(stage), key=lambda index: (extents[index] == 1, index in phases))
     order = [index for index in order if extents[index] > 1 or may_be_padding]
     found = next(filter(None, (_with_column(column, order, stage, extents, unit) for column in order)), None)
     if found is None:
@@ -128,7 +134,8 @@ def _with_column(
         if row != column and is_contraction(stage, varies_with(row, group or 1), varies_with(column))
     ]
     longest = max((x for x in found if not x.group), key=lambda x: min(extents[x.row], _LONG_ENOUGH), default=None)
-    grouped = next((x for x in found if 0 < x.group <= extents[x.row]), None)
+    whole = {axis.name: as_int(extent_of(axis)) or UNKNOWN_EXTENT for axis in stage.axes}  # a tile may be in one group
+    grouped = next((x for x in found if 0 < x.group <= whole[x.row]), None)
     if grouped is None or longest is None:
         return grouped or longest
     # Heads that share keys are the rows, with the queries, if all of them fit one instruction.
@@ -173,21 +180,27 @@ def _widened(found: Contraction, order: Sequence[str], stage: Computation) -> Co
 
 def _with_window(found: Contraction, stage: Computation, context: Context) -> Contraction:
     """Adds the taps of a convolution, and chooses between one tile with a halo and a tile for each tap."""
-    tiled = (*found.rows, *found.columns)
+    phases = context.phases_in(stage.name)
+    tiled = [index for index in (*found.rows, *found.columns) if index not in phases]
     subscripts = [x for read in _varying_reads(stage) for x in read.args if not x.free.isdisjoint(tiled)]
     shifting = {index for subscript in subscripts for index in subscript.free} - {found.terms}
     taps = tuple(index for index in stage.reducing if index in shifting)
     is_static = all(as_int(extent_of(index)) for index in stage.indices if index.name in taps)
     if context.points(stage.name, taps) == 1 or not is_static:
         return found
-    prefers_halo = found.format is None or _is_dense(subscripts, taps)
+    pairs = [(x, tap) for x in tiled for tap in taps if any({x, tap} <= at.free for at in subscripts)]
+    image = context.points(stage.name, dict(pairs))
+    if context.points(stage.name, taps) > max(image, _LARGEST_WINDOW):
+        return replace(found, shifts=tuple(pairs))
+    prefers_halo = found.format is None or _is_dense(subscripts, taps, phases)
     return replace(found, taps=taps, has_halo=context.chooser.fork(("stepped", "windowed"), prefers_halo))
 
 
-def _is_dense(subscripts: Sequence[Expr], taps: Sequence[str]) -> bool:
-    """Whether a window has no stride, dilation or division, so that all of a halo is used."""
-    steps = {step for x in subscripts if not x.free.isdisjoint(taps) for step in linear(x).terms.values()}
-    return steps <= {1, -1} and all(isinstance(atom, Var) for x in subscripts for atom in linear(x).terms)
+def _is_dense(subscripts: Sequence[Expr], taps: Sequence[str], phases: Sequence[str]) -> bool:
+    """Whether a window has no stride, dilation or division, so that all of a halo is used. A phase only moves it."""
+    windows = (linear(x).terms for x in subscripts if not x.free.isdisjoint(taps))
+    moving = [(atom, step) for terms in windows for atom, step in terms.items() if not atom.free <= {*phases}]
+    return all(isinstance(atom, Var) and abs(step) == 1 for atom, step in moving)
 
 
 def _oriented(found: Contraction, stage: str, context: Context) -> Contraction:
@@ -201,7 +214,7 @@ def _oriented(found: Contraction, stage: str, context: Context) -> Contraction:
     only_right_is_computed = [plain_read(side) is None for side in found.sides] == [False, True]
     has_few_filters = not found.unit.has_fixed_width and bool(found.taps) and columns <= found.unit.rows
     is_better = only_right_is_computed or has_few_filters or (rows <= _FEW_ROWS and columns > WIDEST_MATMUL)
-    if (is_better or found.taps) and context.chooser.fork(("straight", "swapped"), is_better):
+    if (is_better or found.taps or found.shifts) and context.chooser.fork(("straight", "swapped"), is_better):
         return replace(found, rows=found.columns, columns=found.rows, sides=found.sides[::-1])
     return found
 
@@ -210,7 +223,11 @@ def halo_along(index: str, found: Contraction, stage: str, context: Context) -> 
     """By how much a tile grows along an index, if it is loaded once for all taps."""
     windows = (x for read in reads(context.planner.stages[stage].value) for x in read.args if index in x.free)
     taps = {tap for window in windows for tap in found.taps if tap in window.free}
-    return sum(context.extent((stage, tap)) - 1 for tap in taps) if found.has_halo else 0
+    return (
+        sum(context.extent((stage, tap)) - 1 for tap in taps)
+        if found.has_halo and index not in context.phases_in(stage)
+        else 0
+    )
 
 
 def feeding_unit(reduction: str, context: Context) -> MatmulUnit | None:

@@ -13,6 +13,7 @@ _VECTOR = 4  # neighbours that a thread on ordinary cores loads at once
 
 # The weights of the cost by which shapes are ranked, as shares of a tile's time. They are estimates.
 _NARROWNESS = 0.25  # of a tile's width, by which each instruction is in effect wider than it is
+_READING = 1 / 3  # of its time, that a square instruction waits for shared memory, whose whole rate it needs
 _LOADING = 0.1  # of the time goes into loading the side, and so grows with its halo
 _PER_ROW = 0.04  # for each row in memory, as a share of one element's time
 _PER_INDEX = 0.002  # breaks ties in favour of fewer indices
@@ -29,6 +30,9 @@ class Side:
     is_rows: bool
     column_step: int  # of the instruction
     groups: int = 1  # warpgroups that share it, along its last long index
+    #: If results are neighbours in memory along its first index: how many share a sector, times the share of a tile's
+    #: time that goes into storing them. A run of results costs about one sector more than it fills.
+    store_cost: float = 0
 
     @property
     def has_gaps(self) -> bool:
@@ -44,10 +48,26 @@ def best_boxes(side: Side, most: int) -> list[Box]:
         padded = math.prod(-(-extent // size) * size / extent for extent, size in zip(side.extents, box, strict=True))
         loaded = math.prod(1 + halo / size for halo, size in zip(side.halos, box, strict=True))
         scattered = _PER_ROW / box[0] + _PER_INDEX * len([size for size in box if size > 1])
-        narrow = 1 + most * _NARROWNESS / (_width(side, box) * side.groups)
-        return padded * narrow * (1 - _LOADING + _LOADING * loaded + scattered)
+        narrow = _narrowness(side, box, most)
+        run = box[0] if box[0] < side.extents[0] else math.prod(box[:2])
+        return padded * narrow * (1 + side.store_cost / run) * (1 - _LOADING + _LOADING * loaded + scattered)
 
     return sorted((box for box in _boxes(side, most) if _width(side, box)), key=cost)[:_KEPT]
+
+
+def _narrowness(side: Side, box: Box, most: int) -> float:
+    """The factor by which a box is slower than the largest, for loading the other operand more often.
+
+    Global memory gives that operand once for a tile, and shared memory once for each instruction.
+    """
+    width, points = _width(side, box), math.prod(box)
+    if not side.unit.reads_shared or side.is_rows:
+        return 1 + most * _NARROWNESS / (width * side.groups)
+
+    def reading(columns: float) -> float:
+        return 1 + _READING * (side.unit.rows / columns) ** 2
+
+    return (1 + most * _NARROWNESS / points) * reading(width) / reading(points / side.groups)
 
 
 def _boxes(side: Side, most: int, at: int = 0) -> Iterator[Box]:

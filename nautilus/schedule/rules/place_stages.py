@@ -13,6 +13,7 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.rules.choose_rewrites import linear_forms
 from nautilus.schedule.rules.fusion import FusionLimits, Partition, partition
 from nautilus.schedule.rules.inline import anchors, stages_to_inline, stored_operands
+from nautilus.schedule.rules.stage_forks import INLINED, STORED, stage_forks, taken_for
 from nautilus.schedule.rules.store_maps import StoredMaps, stored_maps
 from nautilus.schedule.schedule import make, option, site_of, subject
 
@@ -23,33 +24,40 @@ _OPEN_LEVELS = (Level.LAUNCH, Level.BLOCK, Level.CLUSTER, Level.WARPGROUP)
 
 
 def place(
-    directives: Sequence[Directive], problem: Problem, fusion: str | None, chooser: Chooser
+    directives: Sequence[Directive], problem: Problem, fusion: str | None, apart: frozenset[str], chooser: Chooser
 ) -> tuple[list[Directive], Partition, Placement]:
     """Decides what is inlined, and which kernel computes every other stage.
 
     Gives the directives that can be added at once; the partition, whose directives wait for loops; and the placement
-    with both. With None for `fusion`, no stage joins a kernel that it need not.
+    with both. With None for `fusion`, no stage joins a kernel that it need not. Nor do the stages that are `apart`.
     """
     directives = [directive for directive in directives if directive.name not in RESTRUCTURING]  # they have had effect
-    placer = _Placer(problem, directives, fusion)
-    rooted = placer.maps_before_matmuls(chooser)
-    added = placer.inline(rooted)
+    placer = _Placer(problem, directives, fusion, taken_for(INLINED, chooser))
+    stored = taken_for(STORED, chooser) & placer.free
+    rooted = (placer.maps_before_matmuls(chooser) - placer.inlined) | (apart & placer.names) | stored
     is_unfused = fusion is None or UNFUSED in chooser.taken
+    added = placer.inline(rooted)
     kernels, placement = partition(problem.algorithm, *placer.settled(added, placer.names if is_unfused else rooted))
-    if is_unfused or len({assignment.root for assignment in kernels.assigned.values()}) == 1:
-        return added, kernels, placement
-    # With several kernels there are cuts, which may fall better at maps that have just been inlined.
-    stored = placer.maps_between_kernels(added, rooted)
-    added = placer.inline(rooted | stored.rooted | stored.fused)
-    return added, *partition(problem.algorithm, *placer.settled(added, rooted | stored.rooted))
+    if not is_unfused and len({assignment.root for assignment in kernels.assigned.values()}) > 1:
+        # With several kernels there are cuts, which may fall better at maps that have just been inlined.
+        maps = placer.maps_between_kernels(added, rooted)
+        added = placer.inline(rooted | maps.rooted | maps.fused)
+        kernels, placement = partition(problem.algorithm, *placer.settled(added, rooted | maps.rooted))
+    if not is_unfused:
+        chooser.stage_forks += stage_forks(
+            problem.algorithm, placer.graph, kernels, placer.free - stored - placer.inlined
+        )
+    return added, kernels, placement
 
 
 class _Placer:
     """What the user's directives say of each stage, and the steps of `place`."""
 
-    def __init__(self, problem: Problem, directives: list[Directive], fusion: str | None) -> None:
+    def __init__(
+        self, problem: Problem, directives: list[Directive], fusion: str | None, inlined: frozenset[str]
+    ) -> None:
         self._problem, self._algorithm, self._directives, self._fusion = problem, problem.algorithm, directives, fusion
-        self._given, self._graph = placements(directives, self._algorithm), Dependences.as_written(self._algorithm)
+        self._given, self.graph = placements(directives, self._algorithm), Dependences.as_written(self._algorithm)
         self.names = frozenset(stage.name for stage in self._algorithm.stages)
         self._outputs = {tensor.name for tensor in self._algorithm.outputs}
         self._attached_to = {site_of(directive).stage for directive in directives if directive.name in ATTACHING}
@@ -59,30 +67,32 @@ class _Placer:
             between: directive
             for name, directive in self._given.items()
             if directive.name in ("compute_at", "roll")
-            for between in self._graph.between(name, site_of(directive).stage)
+            for between in self.graph.between(name, site_of(directive).stage)
         }
+        #: the stages that may go anywhere, and those of them that a fork inlines
+        self.free = self._unmentioned - self._outputs - self._inside.keys()
+        self.inlined = inlined & self.free & {stage.name for stage in self._algorithm.stages if not stage.reduction}
 
     def maps_before_matmuls(self, chooser: Chooser) -> frozenset[str]:
         """The maps that get kernels of their own for the sake of a matmul."""
-        free = self._unmentioned - self._outputs - self._inside.keys()
-        joining = anchors(self._algorithm, self._graph) - self._inside.keys()
-        return frozenset(joining | stored_operands(self._algorithm, self._graph, free, chooser))
+        joining = anchors(self._algorithm, self.graph) - self._inside.keys()
+        return frozenset(joining | stored_operands(self._algorithm, self.graph, self.free, chooser))
 
     def maps_between_kernels(self, added: list[Directive], rooted: frozenset[str]) -> StoredMaps:
         """The maps that are better stored, as the partitioner finds once the rules' inlining is taken back."""
         placement, limits = self.settled(added, rooted)
-        free = self._unmentioned.difference(self._inside)
+        free = self._unmentioned.difference(self._inside, self.inlined)
         placement = replace(placement, inlined=(placement.inlined - free) | self._behind_linear_forms(placement))
         return stored_maps(self._algorithm, placement, limits, free - limits.rooted)
 
     def _behind_linear_forms(self, placement: Placement) -> set[str]:
         """The inlined maps without which a scan or a scatter might not be seen to be one."""
-        return {x for name, _, _ in placement.linear_forms for x in self._graph.ancestors(name) & placement.inlined}
+        return {x for name, _, _ in placement.linear_forms for x in self.graph.ancestors(name) & placement.inlined}
 
     def inline(self, kept: frozenset[str]) -> list[Directive]:
         """Inlines what is cheap and not `kept`, and adds the directives that follow from that."""
         free = self._unmentioned - self._outputs - kept
-        inlined = stages_to_inline(self._algorithm, self._graph, Placement.of(self._given).inlined, free)
+        inlined = stages_to_inline(self._algorithm, self.graph, Placement.of(self._given).inlined | self.inlined, free)
         added = [make(name, "inline") for name in inlined if name not in self._given]
         added += self._attach_stages_between(inlined)
         if self._fusion is not None:

@@ -1,18 +1,20 @@
 """The rules for a reduction's terms: chunks (K tiles), and parts for several blocks (split-K)."""
 
 import math
+from itertools import takewhile
 
+from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
-from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
+from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import feeding_unit
-from nautilus.schedule.rules.sizes import SIZES, Knob, powers_of_two, up_to
+from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers_of_two, round_up, up_to
 
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
 _FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
@@ -53,6 +55,35 @@ def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:
     return steps, [loop for loop in chunk if not loop.is_bound]
 
 
+def cut_box_of_terms(draft: StageDraft, context: Context, points: int) -> list[Loop]:
+    """Cuts a reduction over several indices into chunks that lie together in memory. Returns the loops between them."""
+    order = context.terms_in_memory(draft.name)
+    choices = up_to(powers_of_two(), context.terms(draft.name))
+    room = context.chooser.pick(f"{draft.name}.chunk", choices, points)
+    while len(order) > 1 and draft.extent(order[-1]) <= room and not draft.is_dynamic(order[-1]):
+        room //= draft.extent(order.pop())
+    size = min(next_power_of_two(room), draft.extent(order[-1]))
+    return [*map(draft.nest.loop, order[:-1]), *draft.cut(order[-1], size, exact=True)]
+
+
+def share_loops(draft: StageDraft, loops: list[Loop], parts: int, level: Level = Level.BLOCK) -> list[Loop]:
+    """Shares out nested loops among at most so many blocks. Returns the loops within one.
+
+    A loop that is too short for that gives each of its iterations to other blocks, and the next one goes on.
+    """
+    first, *rest = loops
+    size = first.size or 1
+    if 2 * size <= parts and rest and rest[0].size and level == Level.BLOCK:
+        return [draft.share_among(level, first, 1), *share_loops(draft, rest, parts // size)]
+    each = -(-size // parts)
+    return [draft.share_among(level, first, round_up(each, VECTOR_BYTES) if each > THREADS else each), *rest]
+
+
+def static_size(loops: list[Loop]) -> int:
+    """The iterations of nested loops, as far inwards as their extents are known."""
+    return size_of(takewhile(lambda loop: loop.size is not None and loop.is_free, loops))
+
+
 def joined(draft: StageDraft, loops: list[Loop]) -> list[Loop]:
     """Fuses nested loops over chunks where it can, so that a pipeline does not drain between them."""
     if len(loops) <= 1 or not _may_fuse(draft, loops):
@@ -91,15 +122,17 @@ def split_k(draft: StageDraft, context: Context, steps: list[Loop], least: int, 
     if first.size is None:
         knob = Knob(_DYNAMIC_SHARES, _DYNAMIC_MARGIN * least)
         return [share_dynamic_loop(draft, context, first, knob), *rest] if Level.BLOCK in levels else steps
-    parts = _parts(draft, context, first.size // least, waves, levels)
+    chunks = static_size(steps) if Level.BLOCK in levels and not draft.sites else first.size
+    parts = _parts(draft, context, chunks // least, waves, levels)
     if parts == 1:
         return steps
-    usable = [x.value for x in levels if x == Level.BLOCK or parts <= context.target.blocks_per_cluster]
+    suits_cluster = parts in powers_of_two(most=min(context.target.blocks_per_cluster, first.size))
+    usable = [x.value for x in levels if x == Level.BLOCK or suits_cluster]
     # Fused stages would each need a merge kernel, which a cluster spares.
     level = context.chooser.pick(
         f"{draft.name}.merge", usable, usable[-1 if context.fused(context.root_of(draft.name)) else 0]
     )
-    return [draft.share_among(Level(level), first, -(-first.size // parts)), *rest]
+    return share_loops(draft, steps, parts, Level(level))
 
 
 def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
@@ -127,9 +160,10 @@ def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: l
     most = min(most, wanted // blocks)
     if Level.BLOCK not in levels:
         most = min(most, context.target.blocks_per_cluster)
-    return context.chooser.pick(
-        f"{draft.name}.parts", powers_of_two(most=most), most // 2 if blocks < wanted // 2 else 1
-    )
+    choices = powers_of_two(most=most)
+    if Level.BLOCK in levels and most // 2 > context.target.blocks_per_cluster:  # a number that fills the last wave
+        choices = tuple(sorted({*choices, most // 2}))
+    return context.chooser.pick(f"{draft.name}.parts", choices, most // 2 if blocks < wanted // 2 else 1)
 
 
 def share_dynamic_loop(draft: StageDraft, context: Context, loop: Loop, knob: Knob) -> Loop:

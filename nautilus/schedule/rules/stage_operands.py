@@ -19,6 +19,7 @@ from nautilus.schedule.schedule import Options, integer, make, option, site_of, 
 LARGEST_UNASKED = 96 << 10  # bytes in one buffer of a cache that no user asked for: what any target has for a block
 _IN_FLIGHT = 192 << 10  # bytes of operands in a pipeline that has shared memory to itself, which covers the latency
 _LARGE_TILE_DEPTH = Knob((1, 2, 3, 4), 2)  # where one step takes long: with a halo, or with a second matmul
+_SHARED_DEPTH = 3  # buffers of operands, where two blocks share a multiprocessor
 _MOST_THROUGH_REGISTERS = 2  # buffers; a thread can fetch only one tile ahead
 _PREFETCH = (0, 1, 2)  # the depth of a cache in registers, or 0 for none
 _PAD_BANKS = (1, 2, 4)
@@ -160,7 +161,9 @@ class _SharedCache:
         stage, is_window = self.site.stage, self.has_halo and self.unit.is_tensor_core
         is_fed = any(fused.kind == Attachment.TERMS for fused in self.context.in_loop_of(stage).values())
         knob = _LARGE_TILE_DEPTH if is_fed or is_window else SIZES[self.unit].depth
-        if self.hints.stage_bytes:  # small tiles need more of them in flight
+        if self.hints.overlaps_epilogues:  # each block has half of shared memory
+            knob = replace(knob, default=min(knob.default, _SHARED_DEPTH))
+        elif self.hints.stage_bytes:  # small tiles need more of them in flight
             knob = replace(knob, default=max(knob.default, _IN_FLIGHT // self.hints.stage_bytes))
         return self.context.chooser.pick(
             f"{stage}.halo_depth" if is_window else f"{stage}.depth", knob.choices, knob.default

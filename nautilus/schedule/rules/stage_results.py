@@ -8,7 +8,7 @@ from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level, Merge
-from nautilus.schedule.plan.copies import tma_obstacle
+from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.plan import Member, Stored
 from nautilus.schedule.plan.sites import path_to
@@ -32,6 +32,8 @@ def staged_write(root: str, context: Context) -> Iterator[Directive]:
         return
     if member.stage.scatter:
         yield from _own_totals(member, blocks, context)
+    elif context.kernels[root].stages_results and _has_whole_results(member, context):
+        yield make(root, "cache", "shared", at=context.chunk_sites.get(root, blocks[-1].site))
     elif unit and unit.is_tensor_core and _has_whole_results(member, context):
         yield from _through_shared(member, blocks[-1], unit.reads_shared, context)
 
@@ -43,12 +45,17 @@ def _has_whole_results(root: Member, context: Context) -> bool:
     )
 
 
+def has_room_for_totals(scatter: str, context: Context) -> bool:
+    """Whether all the results of a scatter fit in shared memory, even in the widest type."""
+    results = math.prod(as_int(extent) or math.inf for extent in context.planner.buffers[scatter].shape)
+    return results * F64.bytes <= LARGEST_UNASKED
+
+
 def _own_totals(root: Member, blocks: list[Loop], context: Context) -> Iterator[Directive]:
     """Has a block add up a scatter in shared memory first, where it has many terms for each result."""
-    results = math.prod(as_int(extent) or math.inf for extent in context.planner.buffers[root.name].shape)
-    terms = size_of(loop for loop in root.nest.loops if loop not in blocks)
-    fits = results * F64.bytes <= LARGEST_UNASKED  # in the widest type
-    if fits and context.chooser.decide(f"{root.name}.staged", _TERMS_FOR_OWN_TOTALS * results <= terms):
+    results = math.prod(map(context.planner.problem.likely, context.planner.buffers[root.name].shape))
+    pays = _TERMS_FOR_OWN_TOTALS * results <= size_of(loop for loop in root.nest.loops if loop not in blocks)
+    if has_room_for_totals(root.name, context) and context.chooser.decide(f"{root.name}.staged", pays):
         yield make(root.name, "cache", "shared", at=blocks[-1].site)
 
 
@@ -58,16 +65,31 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     region = context.planner.written_region(name, block.site)
     if len([part for part in region if part.extent > 1]) <= 1:
         return
-    by_tma = may_use_tma and tma_obstacle(buffer, region, writes=True) is None
-    if not context.chooser.decide(f"{name}.staged", by_tma):
+    phases = context.phases_in(name)
+    is_box = all(size_of(root.nest.digits_of(phase)) == context.extent((name, phase)) for phase in phases)
+    by_tma = may_use_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
+    if not context.chooser.decide(f"{name}.staged", by_tma or _scatters_fragments(root, context)):
         return
     options: Options = {"via": (Via.TMA if by_tma else Via.LOAD).value}
-    row = region[-1].extent
-    widths = [width for width in _WIDTHS if width < row and row % width == 0]
-    width = context.chooser.pick(f"{name}.width", [*widths, WIDEST_MATMUL], SWIZZLES[0] // buffer.dtype.bytes)
+    row, columns = region[-1].extent, context.kernels[name].columns
+    # Each thread has all the columns of its rows, so only those can leave in pieces with no exchange.
+    is_along_columns = not columns or root.stage.result_axes[-1].name in columns
+    widths = [width for width in _WIDTHS if width < row and row % width == 0 and is_along_columns and is_box]
+    piece = SWIZZLES[1 if context.kernels[name].overlaps_epilogues else 0]  # bytes
+    width = context.chooser.pick(f"{name}.width", [*widths, WIDEST_MATMUL], piece // buffer.dtype.bytes)
     if width in widths:  # two buffers, if that divides the pieces
         options = {"depth": math.gcd(row // width, 2), **options, "width": width}
     yield with_options(make(name, "cache", "shared", at=block.site), options)
+
+
+def _scatters_fragments(root: Member, context: Context) -> bool:
+    """Whether a thread's two neighbouring results could not leave in one access, or the tile is a box of pixels."""
+    buffer, columns = context.planner.buffers[root.name], context.kernels[root.name].columns
+    axis = contiguous_axis(buffer)
+    if axis is None or not columns or not context.kernels[root.name].unit:
+        return False
+    is_along = root.stage.result_axes[axis].name == columns[0]
+    return not is_along or len(columns) > 1 or row_alignment(buffer) < 2 * buffer.dtype.bytes
 
 
 def completed_sibling(directive: Directive, context: Context) -> Directive:

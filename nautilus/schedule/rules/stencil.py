@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from nautilus.instructions import BANK_BYTES, WARP
+from nautilus.instructions import BANK_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Read, Var
 from nautilus.lang.syntax.schedule_ast import Site
@@ -17,7 +17,7 @@ from nautilus.schedule.plan.copies import row_alignment
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites, is_gather
 from nautilus.schedule.rules.draft import StageDraft
-from nautilus.schedule.rules.fusion import Attachment
+from nautilus.schedule.rules.fusion import Attachment, long_axes
 from nautilus.schedule.rules.pick_mma import contractions_in
 from nautilus.schedule.rules.sizes import powers_of_two, up_to
 
@@ -56,7 +56,8 @@ def _is_local(draft: StageDraft, context: Context) -> bool:
 
     def is_aligned(name: str) -> bool:
         fused = context.assignment(name)
-        return fused.kind == Attachment.BLOCK and None not in fused.index_map.values() and not fused.is_stored
+        follows = all(fused.index_map[axis] for axis in long_axes(planner.stages[name]))
+        return fused.kind == Attachment.BLOCK and follows and not fused.is_stored
 
     is_parted = not context.taken_whole(root) and all(index[0] != root for index in context.partition.runs)
     return (
@@ -94,14 +95,44 @@ class _Stencil:
         """For each index, the results of one thread and the threads."""
         name, pick, sizes = self.draft.name, self.context.chooser.pick, dict.fromkeys(self.order, (1, 1))
         results, threads = _SLIDING_RESULTS if self.window else _RESULTS, _THREADS
+        if max(self._windows_along_rows.values(), default=1) > 1:  # each result has more inputs of its own
+            results //= 2
         for index in self.order[:_TILED_INDICES]:
             extent = self.draft.extent(index)
             each = pick(f"{name}.{index}_each", up_to(_PER_THREAD, extent), self._per_thread(index, results))
             count = -(-extent // each)
             wanted = min(threads, count, WARP if index == self.order[0] else threads)
-            across = pick(f"{name}.{index}_threads", up_to(_ACROSS, count), _fitting(_ACROSS, count, wanted))
+            fitting = count if self._takes_whole_rows(index, count) else _fitting(_ACROSS, count, wanted)
+            across = pick(f"{name}.{index}_threads", up_to(_ACROSS, count), fitting)
             sizes[index], results, threads = (each, across), max(results // each, 1), max(threads // across, 1)
         return sizes
+
+    def _takes_whole_rows(self, index: str, threads: int) -> bool:
+        """Whether so many threads should cover a row, which no warps divide, so that a warp goes on into the next."""
+        return index == self.order[0] and index in self.shifts and threads <= _THREADS and threads % WARP != 0
+
+    @property
+    def _windows_along_rows(self) -> dict[str, int]:
+        """The tensors that a window of few taps reads along the fastest index, each with the product of its strides."""
+        found, context = {}, self.context
+        for reader, read in context.global_reads(self.draft.name):
+            own, taps = context.assignment(reader).index_map, context.planner.stages[reader].reducing
+            is_along = not context.runs_along(read).isdisjoint(taps) and self.order[0] in self.shifted.get(
+                read.tensor, ()
+            )
+            if is_along and context.terms(reader) <= _FEW_TAPS:
+                steps = (pair for subscript in read.args for pair in linear(subscript).terms.items())
+                found[read.tensor] = math.prod(
+                    abs(n) for x, n in steps if isinstance(x, Var) and x.name in own.keys() - taps
+                )
+        return found
+
+    @property
+    def _stages_results(self) -> bool:
+        """Whether vectors could load the windows but not store the results, which then go through shared memory."""
+        buffers = self.context.planner.buffers
+        rows = [row_alignment(buffers[tensor]) for tensor in self._windows_along_rows]
+        return row_alignment(buffers[self.draft.name]) < BANK_BYTES and min(rows, default=0) == VECTOR_BYTES
 
     def _per_thread(self, index: str, results: int) -> int:
         """The first guess at a thread's results along an index, where it has room for so many more."""
@@ -120,7 +151,12 @@ class _Stencil:
         buffer = self.context.planner.buffers[self.draft.name]
         if index not in self.shifts:
             return max(BANK_BYTES // buffer.dtype.bytes, 1)
-        vector = max(min(row_alignment(buffer) // buffer.dtype.bytes, _LONGEST_RUN), 2)
+        aligned = row_alignment(buffer) // buffer.dtype.bytes
+        if self._stages_results:
+            aligned = _LONGEST_RUN
+        elif self._windows_along_rows and aligned < _LONGEST_RUN:  # a longer run would be stored with gaps
+            return aligned
+        vector = max(min(aligned, _LONGEST_RUN), 2)
         return 2 * vector if is_only else vector
 
     def lay_out(self) -> Site:
@@ -142,6 +178,7 @@ class _Stencil:
         if unrolled := walked[:-1] or (walked if window else []):
             draft.do("unroll", *(loop.name for loop in unrolled))
         own_site, hints.slides = threads[-1].site, bool(window)
+        hints.stages_results = self._stages_results
         self.context.thread_sites[draft.name] = (
             ThreadSites(walked[0].site, own_site) if window else ThreadSites(own_site, None)
         )
@@ -152,6 +189,8 @@ class _Stencil:
         root, context = self.draft.name, self.context
         is_deep = bool(self.halos) or any(context.terms(name) > _FEW_TAPS for name in context.kernel(root))
         if not context.chooser.decide(f"{root}.staged", is_deep):
+            for tensor in self._windows_along_rows:
+                context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
             return
         by_taps = {read.tensor for name in context.kernel(root) for read in _window_reads(name, context)}
         for tensor in self.shifted.keys() | by_taps:

@@ -77,7 +77,7 @@ class InliningPartitioner(Partitioner):
 
     def __init__(self, algorithm: Algorithm, placement: Placement, limits: FusionLimits, free: Collection[str]) -> None:
         super().__init__(algorithm, placement, limits)
-        self.maps = {x for x, stage in self.stages.items() if x in free and not (stage.reduction or stage.linear_form)}
+        self.maps = {x for x, stage in self.stages.items() if x in free and not (stage.reducer or stage.interleaving)}
         self.kept: set[str] = set()  # the maps that a rule here keeps out of their consumers
         self.inlined: dict[str, list[Use]] = {}  # for each inlined map, its uses by stages that are not inlined
         self._inlined_counts = Counter[str]()  # of each kernel

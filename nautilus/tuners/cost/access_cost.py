@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.codegen.ir.addresses import offset
-from nautilus.codegen.ir.tile import Step, Tile
+from nautilus.codegen.ir.addresses import LONGEST_WINDOW, alignment, offset, window_pieces
+from nautilus.codegen.ir.layout import coordinates
+from nautilus.codegen.ir.tile import Digit, Step, Tile
 from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.lang.arith.simplify import divisor_of, simplify
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 
 SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
@@ -79,7 +81,14 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
             own[-2].extent if len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent else 1
         )
         width = math.gcd(contiguous, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
+        width = (
+            math.gcd(width, _alignment(access, step, tile, own[-1]))
+            if tile.view and contiguous == own[-1].extent
+            else width
+        )
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
+    if tile.view and own and following[-1] == first[-1] + 1:
+        instructions = _window_accesses(access, step, tile, own) or instructions
     fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
     if tile.space == MemorySpace.GLOBAL:
         used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
@@ -88,3 +97,23 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     words = {start // _BANK + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())
     return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1, width * size)
+
+
+def _start_of_row(access: Read, step: Step, tile: Tile, row: Digit) -> Expr:
+    """Where the neighbours begin that a thread has along a digit."""
+    values, _ = coordinates(tuple(digit for digit in step.layout or () if digit != row), step.axes)
+    return simplify(substitute(offset(tile, access.args), values))
+
+
+def _alignment(access: Read, step: Step, tile: Tile, row: Digit) -> int:
+    """The elements that divide the address of every such row."""
+    return math.gcd(divisor_of(_start_of_row(access, step, tile, row)), max(alignment(tile) // tile.dtype.bytes, 1))
+
+
+def _window_accesses(access: Read, step: Step, tile: Tile, own: Sequence[Digit]) -> float:
+    """Counts a thread's accesses where it copies short rows whose ends are not aligned; 0 for any other step."""
+    row = own[-1]
+    if not step.via or access is step.target or row.extent > LONGEST_WINDOW or row.extent.bit_count() == 1:
+        return 0
+    pieces = window_pieces(_start_of_row(access, step, tile, row), row.extent, tile)
+    return math.prod(digit.extent for digit in own[:-1]) * len(pieces)

@@ -80,6 +80,10 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
     for traffic in work.traffic.values():
         shared_by = math.prod(span for name, span in spans.items() if name not in traffic.varies_with)
         again = traffic.bytes * work.tasks / max(shared_by, 1)
+        if not traffic.is_gathered and _L2_PARTS * traffic.bytes * together / shared_by <= 2 * target.l2_bytes:
+            # L2 still has a halo when the neighbour reads it, and a row when its block comes back to it.
+            passes = math.prod(extent for name, extent in work.extents.items() if name not in traffic.varies_with)
+            again = min(again, traffic.size * passes / max(shared_by, 1))
         missed = min(max(_L2_PARTS * traffic.size / target.l2_bytes - 1, 0), 1)
         total += min(traffic.size, again) + missed * max(again - traffic.size, 0)
     return total

@@ -9,7 +9,19 @@ from functools import cache
 from nautilus.codegen.ir.addresses import chunk_width
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
 from nautilus.codegen.ir.mma_layouts import RUN, WARP_ROWS, terms_of
-from nautilus.codegen.ir.tile import Body, Map, Reduce, SerialLoop, Step, Sync, SyncKind, TileKernel, Uniform, sources
+from nautilus.codegen.ir.tile import (
+    Body,
+    Map,
+    Reduce,
+    Scan,
+    SerialLoop,
+    Step,
+    Sync,
+    SyncKind,
+    TileKernel,
+    Uniform,
+    sources,
+)
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
@@ -26,9 +38,18 @@ _CHEAP = frozenset(
     {"add", "sub", "mul", "neg", "abs", "min", "max", "select", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"}
     | {"bitand", "bitor", "bitxor", "shl", "shr", "rounded_mul"}
 )
-_SPECIAL = {"exp": 5, "fast_exp2": 4, "fast_tanh": 4, "fast_reciprocal": 4, "fast_divide": 3}  # instructions
+_SPECIAL = {
+    "exp": 5,
+    "fast_exp2": 4,
+    "fast_log2": 4,
+    "fast_tanh": 4,
+    "fast_reciprocal": 4,
+    "fast_divide": 3,
+}  # instructions
 _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
 _FUNCTION = 10  # instructions, for any operation that is neither
+_SCAN_EXCHANGE = 24  # instructions: five rounds of a shuffle and a masked update, and a pass through shared memory
+_GLOBAL_ATOMIC, _SHARED_ATOMIC = 8, 4  # the time of an atomic update, as a multiple of that of a store
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
 _BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
@@ -48,6 +69,7 @@ class Traffic:
     bytes: float = 0
     size: float = 0  # of the whole tensor
     is_written: bool = False
+    is_gathered: bool = False  # at places that come from data
     varies_with: set[str] = field(default_factory=set)  # loops, of which those of the grid matter
 
 
@@ -216,6 +238,10 @@ class _WorkCounter:
             is_multiply_add = step.combine == "add" and getattr(step.value, "name", "") == "mul"
             operations += 1
             instructions += 0 if is_multiply_add else 1
+        if isinstance(step, Scan):  # the threads exchange the total of each run of neighbours
+            instructions += _SCAN_EXCHANGE / next(
+                (x.extent for x in (step.layout or ())[-1:] if x.scale == 1 and not x.lane), 1
+            )
         self.work.operations += times * operations * points_of(step)
         self.work.issued += times * self.warps * registers(step.layout or ()) * instructions
 
@@ -232,6 +258,8 @@ class _WorkCounter:
             cost, is_global = access_cost(place, step, tile, self.sizes), tile.space == MemorySpace.GLOBAL
             work.issued += times * self.warps * cost.instructions * (per_global_access if is_global else 1)
             cycles = times * self.warps * cost.instructions * cost.cycles
+            if is_write and isinstance(step, Reduce) and step.is_atomic:
+                cycles *= _GLOBAL_ATOMIC if is_global else _SHARED_ATOMIC
             work.local_cycles += cycles
             if cycles > work.cycles_in[tile.name]:
                 work.cycles_in[tile.name], work.worst[tile.name] = cycles, cost
@@ -263,6 +291,7 @@ class _WorkCounter:
         traffic.bytes = min(sum(parts.values()), traffic.size if is_small_table else math.inf)
         traffic.varies_with.update(*map(self._loops_of, access.args))
         traffic.is_written |= is_write
+        traffic.is_gathered |= any(arg.tensors for arg in access.args)
 
     def _count_mma(self, step: Reduce, times: float) -> None:
         work, instruction = self.work, step.mma
@@ -272,7 +301,7 @@ class _WorkCounter:
         operations = 2 * times * copies * points_of(step)
         operations *= math.prod(_padding(step, axis) for axis in instruction.rows)
         work.tensor_operations += operations
-        work.tensor_load += operations * step.value.dtype.bytes / 2
+        work.tensor_load += operations * instruction.instruction.slowness
         work.overlaps |= bool(instruction.lag)
         rows, columns = (
             registers(tuple(d for d in layout if d.axis in axes)) for axes in (instruction.rows, instruction.columns)

@@ -100,3 +100,14 @@ template <class T> __device__ __forceinline__ void mma(int* d, const unsigned* a
                  : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   else static_assert(!sizeof(T), "these operands have no int accumulator");
 }
+template <class T> __device__ __forceinline__ void mma(double* d, const double* a, const double* b) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
+#else  // no such instruction: 8 rows at a time
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(d[2 * half]), "+d"(d[2 * half + 1]) : "d"(a[half]), "d"(b[0]));
+#endif
+}

@@ -108,6 +108,9 @@ __device__ __forceinline__ float max(float a, float b) { float y; asm("max.NaN.f
 // One instruction of the special function unit. Results below 2^-126 are 0.
 __device__ __forceinline__ float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
+// One instruction of the special function unit, with an absolute error of up to 2^-22 near 1. Subnormal arguments count as 0.
+__device__ __forceinline__ float fast_log2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+
 // One instruction of the special function unit, with a relative error of up to 2^-11.
 __device__ __forceinline__ float fast_tanh(float x) { float y; asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 

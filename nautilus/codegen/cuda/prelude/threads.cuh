@@ -18,8 +18,10 @@ template <> struct Word<16> { using Type = uint4; };
 
 template <class T, int N> struct Vector { T at[N]; };
 
-template <int N, class R, class T> __device__ __forceinline__ void load_vector(R* registers, const T* p) {
-  const auto bits = *(const typename Word<N * sizeof(T)>::Type*)p;
+// Gives zeros unless it is `valid`. A branch around the conversions too would make each load wait for the last.
+template <int N, class R, class T> __device__ __forceinline__ void load_vector(R* registers, const T* p, bool valid = true) {
+  typename Word<N * sizeof(T)>::Type bits{};
+  if (valid) bits = *(const decltype(bits)*)p;
   if constexpr (!same<R, T> && __is_class(T) && sizeof(T) == 2 && N > 1) {
     const auto v = bit_cast<Vector<unsigned, N / 2>>(bits);
 #pragma unroll
@@ -76,3 +78,6 @@ template <class T> __device__ __forceinline__ T shuffle_xor(T x, int mask) {
 
 // Lane 0's value, which tells the compiler that the whole warp agrees on it.
 __device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// The compiler does not take the number of threads from the launch bounds, and would test each mask against it.
+__device__ __forceinline__ void assume(bool fact) { __builtin_assume(fact); }

@@ -31,6 +31,7 @@ float max(float, float);
 inline float rounded_mul(float a, float b) { return a * b; }
 inline double rounded_mul(double a, double b) { return a * b; }
 float fast_exp2(float);
+float fast_log2(float);
 float fast_tanh(float);
 float fast_reciprocal(float);
 float fast_divide(float, float);
@@ -64,6 +65,7 @@ void stmatrix(void* row, const unsigned* registers, int count, bool transpose, L
 
 enum class Term { F16, BF16, TF32, E4M3, E5M2, S8, U8 };  // the type of a product's operands
 void mma(void* d, const unsigned* a, const unsigned* b, Term, Line);
+void mma(double* d, const double* a, const double* b, Line);
 
 void barrier_init(Barrier*, int count, Line);
 void barrier_arrive(Barrier*, int bytes, Line);

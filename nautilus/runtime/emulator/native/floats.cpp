@@ -30,6 +30,7 @@ float max(float a, float b) { return a != a || a > b || (a == b && !std::signbit
 // The special function unit's. They are rounded well here, but flush subnormals where it does.
 static float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.f, x) : x; }
 float fast_exp2(float x) { return flushed(std::exp2(x)); }
+float fast_log2(float x) { return std::log2(x); }
 float fast_tanh(float x) { return std::tanh(x); }
 float fast_divide(float a, float b) { return a / b; }
 float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }

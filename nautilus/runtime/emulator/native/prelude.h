@@ -76,9 +76,11 @@ NAU_ATOMIC(or, old || term) NAU_ATOMIC(and, old && term) NAU_ATOMIC(tally, tally
 
 template <int BYTES> constexpr bool one_access = BYTES <= 16 && (BYTES & (BYTES - 1)) == 0;
 
-template <int N, class R, class T> void load_vector(R* registers, const T* p, NAU_HERE) {
+template <int N, class R, class T> void load_vector(R* registers, const T* p, bool valid = true, NAU_HERE) {
   static_assert(one_access<N * sizeof(T)>);
-  if constexpr (same<R, T>) {
+  if (!valid) {
+    for (int i = 0; i < N; ++i) registers[i] = R{};
+  } else if constexpr (same<R, T>) {
     emulator::read(registers, p, N * sizeof(T), line);
     if constexpr (same<T, bool>)
       for (int i = 0; i < N; ++i) registers[i] = ((const unsigned char*)registers)[i] != 0;
@@ -104,6 +106,7 @@ inline void sync(NAU_HERE) { emulator::block_barrier(line); }
 inline void sync_group(int id, int threads, NAU_HERE) { emulator::named_barrier(id, threads, true, line); }
 inline void arrive_group(int id, int threads, NAU_HERE) { emulator::named_barrier(id, threads, false, line); }
 template <class T> T shuffle_xor(T x, int mask, NAU_HERE) { return emulator::shuffle(&x, sizeof x, mask, false, line), x; }
+inline void assume(bool) {}
 inline int uniform(int x, NAU_HERE) { return emulator::shuffle(&x, sizeof x, 0, true, line), x; }
 
 template <int BYTES, class T> void copy_async(T* shared, const T* global, bool valid, NAU_HERE) {
@@ -141,6 +144,7 @@ void issue(D* d, const unsigned* registers, unsigned long long a, unsigned long 
 template <class T, class D> void mma(D* d, const unsigned* a, const unsigned* b, NAU_HERE) {
   emulator::mma(d, a, b, emulator::term_of<T, D>(), line);
 }
+template <class T> void mma(double* d, const double* a, const double* b, NAU_HERE) { emulator::mma(d, a, b, line); }
 
 #ifdef NAUTILUS_HOPPER
 inline void barrier_init(Barrier* bar, int count, NAU_HERE) { emulator::barrier_init(bar, count, line); }

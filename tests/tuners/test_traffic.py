@@ -72,3 +72,10 @@ def test_attention_reads_all_its_pages_once():
 def test_a_scatter_of_rows_moves_whole_rows():
     text = f"def f(X: f32[{N}, 32], At: i32[{N}]) -> Y: f32[{N}, 32] {{ Y[s, d] = sum(X[n, d] for n if At[n] == s) }}"
     assert memory_bytes(text) == pytest.approx((128 + 4 + 128) * N, rel=0.01)
+
+
+def test_two_steps_of_one_iteration_load_a_tile_once():
+    text = """
+    def f(X: f32[1024, 65536]) -> Y: f32[1024] { Top[i] = max(X[i, j] for j); Y[i] = sum(exp(X[i, j] - Top[i]) for j) }
+    schedule f { Y: bind(i, to=block); split(j, 1024) -> jo, ji; threads(256); Top: roll(Y.jo); as_written() }"""
+    assert memory_bytes(text) == pytest.approx(4 * 1024 * 65536, rel=0.01)

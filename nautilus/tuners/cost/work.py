@@ -153,6 +153,7 @@ class _WorkCounter:
         self.from_data: dict[str, frozenset[str]] = {}  # bounds, each with the loops that it varies with
         self.typical = {**sizes, **{name: extent // 2 for name, extent in work.extents.items()}}
         self.parts: dict[str, dict[Read, float]] = defaultdict(dict)  # of each tensor, with the bytes moved so far
+        self.loaded: dict[tuple[Read, float, frozenset[str]], float] = {}  # by part, repetitions and outer loops
         self.ranges = cache(work.kernel.ranges)
 
     def _typical(self, value: Expr) -> int:
@@ -286,7 +287,13 @@ class _WorkCounter:
         part = next((other for other in parts if not self._are_apart(access, other)), access)
         before = parts.get(part, 0)
         stays_in_l1 = times == 1 and not is_write and max(moved, before) <= _IN_L1
-        parts[part] = max(moved, before) if stays_in_l1 else moved + before
+        place = part, times, access.free.difference(axis.name for axis in step.axes)
+        if not is_write and moved <= times * _IN_L1:  # another step of this iteration may have brought it to L1
+            earlier = self.loaded.get(place, 0)
+            self.loaded[place], added = max(moved, earlier), max(moved - earlier, 0)
+        else:
+            added = moved
+        parts[part] = max(moved, before) if stays_in_l1 else added + before
         is_small_table = not is_write and traffic.size <= _IN_L1 and any(arg.tensors for arg in access.args)
         traffic.bytes = min(sum(parts.values()), traffic.size if is_small_table else math.inf)
         traffic.varies_with.update(*map(self._loops_of, access.args))

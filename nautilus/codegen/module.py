@@ -8,6 +8,8 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Expr
 from nautilus.targets import Target
 
+_ELEMENTS = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
+
 
 @dataclass(frozen=True)
 class Pointer:
@@ -38,6 +40,12 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     steps: tuple[int, ...] = ()  # between the box's elements along each axis; 1 where none is given
+    rounds: bool = False  # whether loads round f32 to TF32, which tensor cores would only truncate
+
+    @property
+    def element(self) -> str:
+        """The driver's name for the type. A plain copy only moves bits, so any type of that size will do."""
+        return "TFLOAT32" if self.rounds else _ELEMENTS.get(self.dtype.name, f"UINT{8 * self.dtype.bytes}")
 
     @property
     def spans(self) -> list[tuple[int, int]]:

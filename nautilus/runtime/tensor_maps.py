@@ -16,9 +16,6 @@ from nautilus.runtime.gpu import describe_status
 _BYTES, _ALIGNMENT = 128, 64  # of a CUtensorMap
 _REMEMBERED = 256  # addresses, for each descriptor
 
-# A copy only moves bits, so an unsigned type stands for each type of its size that the driver does not have.
-_TYPES = {"f16": "FLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "bf16": "BFLOAT16", "i32": "INT32", "i64": "INT64"}
-
 
 @cache
 def _libcuda() -> ctypes.CDLL:
@@ -64,8 +61,7 @@ class Descriptor:
 
         It uses ctypes, for the binding of this function writes to memory that is not aligned as the driver requires.
         """
-        rank, dtype = len(self._shape), self._map.dtype
-        element = _TYPES.get(dtype.name, f"UINT{8 * dtype.bytes}")
+        rank, element = len(self._shape), self._map.element
         swizzle = f"{self._map.swizzle}B" if self._map.swizzle else "NONE"
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
         status = _libcuda().cuTensorMapEncodeTiled(

@@ -40,6 +40,7 @@ _FEW_SPILLS = 16  # registers, which are within the estimate's error
 _MAPS_A_REDUCTION = 3  # take about as long to schedule, for most are inlined
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
 _FORK_PENALTY = 1.15  # by this much an estimate must favour a fork over the way of the rules
+_WELL_ESTIMATED = {"overlapped": 1.05}  # forks that change only the launch, and need less
 _IMPROVABLE = 1.6  # a local search seldom gains more than this factor
 _IMPROVEMENT = 0.98  # of the time: a move that gains less is within the estimate's noise
 _ON_ORDINARY_CORES = ("fma", "plain")  # sketches
@@ -113,7 +114,8 @@ def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
 
 
 def _with_penalty(sketch: str, attempt: _Attempt) -> float:
-    return attempt.seconds * (_FORK_PENALTY if "+" in sketch else 1)
+    forks = sketch.split("+")[1:]
+    return attempt.seconds * max((_WELL_ESTIMATED.get(fork, _FORK_PENALTY) for fork in forks), default=1)
 
 
 def _all_failed(guesses: _Guesses) -> bool:

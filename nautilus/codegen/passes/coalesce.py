@@ -75,6 +75,15 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
     return layout if is_marked else tuple(sorted(layout, key=lambda digit: digit.axis in walked))
 
 
+def walked_alone(step: Step, tiles: Mapping[str, Tile]) -> Layout:
+    """The layout of a step that no threads share. A copy from global memory takes neighbours there last."""
+    layout, far = completed((), step.axes), [read for read in sources(step) if tiles[read.tensor].view]
+    if not step.via or len(far) != 1 or any(axis.mark for axis in step.axes):
+        return layout
+    strides = _strides(far[0], tiles[far[0].tensor], step.axes)
+    return tuple(sorted(layout, key=lambda digit: not digit.lane and strides[digit.axis] == 1))
+
+
 def scattered_rows(step: Step, threads: int) -> Layout | None:
     """The layout of a step that adds long rows at places from data; None for any other step.
 

@@ -24,7 +24,7 @@ from nautilus.codegen.ir.tile import (
     steps,
     targets,
 )
-from nautilus.codegen.passes.coalesce import coalesced, scattered_rows
+from nautilus.codegen.passes.coalesce import coalesced, scattered_rows, walked_alone
 from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
@@ -108,7 +108,7 @@ class _Inference:
             elif layout := scattered_rows(step, self.threads):
                 self._lay(at, layout)
             elif room(step.axes, self.threads) == 1 and not self._accumulator(step):
-                self._lay(at, completed((), step.axes))
+                self._lay(at, walked_alone(step, self.tiles))
 
     def forward(self) -> bool:
         """Lays out each tile as it is written, and each step as what it reads. Says whether any was new."""

@@ -11,7 +11,7 @@ from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store,
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
 from nautilus.codegen.to_threads.constant_division import without_divisions
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
-from nautilus.codegen.to_threads.peel_masks import interior
+from nautilus.codegen.to_threads.peel_masks import at_edge, interior
 from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import Ranges, divisor_of, linear
 from nautilus.lang.ir.dtypes import DType
@@ -50,7 +50,9 @@ def uniform(expr: Expr, frame: ThreadFrame) -> Expr:
 def walk_elements(step: Step, frame: ThreadFrame) -> list[Statement]:
     if found := interior(step, frame.kernel, frame.note({})):
         condition, inside = uniform(found[0], frame), _walk(found[1], frame)
-        return inside if condition is TRUE else [If(condition, tuple(inside), tuple(_walk(step, frame)))]
+        if condition is TRUE:
+            return inside
+        return [If(condition, tuple(inside), tuple(_walk(at_edge(step, found[0], frame.note({})), frame)))]
     return _walk(step, frame)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.codegen.ir.addresses import STACK_BYTES, offset, slot_size, slot_variable
 from nautilus.codegen.ir.layout import THREAD, coordinates, thread_value, thread_variable, threads_used, variables
 from nautilus.codegen.ir.thread import Address, Array, Call, Declare, For, Name
-from nautilus.codegen.ir.tile import Digit, Layout, Step, Sync, SyncKind, Tile, TileKernel, sources, walk
+from nautilus.codegen.ir.tile import Digit, Layout, Reduce, Step, Sync, SyncKind, Tile, TileKernel, sources, walk
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
@@ -90,10 +90,12 @@ class ThreadLoops:
     def __init__(self, step: Step, layout: Layout, frame: ThreadFrame) -> None:
         self.frame = frame
         self.values, self.intervals = coordinates(layout, step.axes)
+        walked = [pair for pair in zip(layout, variables(layout, step.axes), strict=True) if not pair[0].lane]
+        if walked and _is_strided_term(walked[-1][0], step):
+            walked.sort(key=lambda pair: step.axes[pair[0].axis].name in step.target.free)
         self.loops = [
             For(variable.name, Const(digit.extent), (), unroll=bool(step.axes[digit.axis].mark))
-            for digit, variable in zip(layout, variables(layout, step.axes), strict=True)
-            if not digit.lane
+            for digit, variable in walked
         ]
         for digit in layout:
             if digit.lane:
@@ -136,6 +138,12 @@ class ThreadLoops:
         assert isinstance(access, Read)
         tile = self.frame.kernel.tiles[access.tensor]
         return Address(tile.name, self.ranges.simplify(offset(tile, self.at(access, shifts).args, swizzled)))
+
+
+def _is_strided_term(digit: Digit, step: Step) -> bool:
+    """Whether a digit walks terms that make no vector. The results then go inside, so that their loads overlap."""
+    is_ordinary = isinstance(step, Reduce) and not step.mma and not step.is_atomic
+    return is_ordinary and digit.scale > 1 and step.axes[digit.axis].name not in step.target.free
 
 
 def without_trivial(loops: Sequence[For]) -> list[For]:

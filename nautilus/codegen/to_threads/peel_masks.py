@@ -1,12 +1,27 @@
 """Gives a step with masks or clamps a second version without them, for the tiles that they leave alone."""
 
+import math
 from dataclasses import replace
 
 from nautilus.codegen.ir.layout import coordinates, registers, variables
 from nautilus.codegen.ir.tile import Map, Step, TileKernel
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import FALSE, TRUE, Expr, Op, all_of, at_most, conjuncts, nodes, reads, rewrite, substitute
+from nautilus.lang.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Var,
+    all_of,
+    at_most,
+    conjuncts,
+    nodes,
+    reads,
+    rewrite,
+    substitute,
+)
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.rewrite.mask_bounds import for_every, tests_in
 
@@ -73,3 +88,18 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
     if not conditions or whole is FALSE:
         return None
     return whole, replace(step, value=settled(step.value), mask=settled(step.mask))
+
+
+def at_edge(step: Step, condition: Expr, ranges: Ranges) -> Step:
+    """The step where the condition of `interior` fails. If only a loop's last tile is left, its mask is constant."""
+    if len(condition.free) != 1:
+        return step
+    (name,) = condition.free
+    last = ranges.bounds(Var(name))[1]
+    if (
+        not math.isfinite(last)
+        or (ranges | {name: (ranges.bounds(Var(name))[0], last - 1)}).simplify(condition) is not TRUE
+    ):
+        return step
+    place = {name: Const(int(last))}
+    return replace(step, value=substitute(step.value, place), mask=substitute(step.mask, place))

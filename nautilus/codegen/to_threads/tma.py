@@ -5,11 +5,12 @@ import math
 from nautilus.codegen.ir.addresses import alignment, chunk_width, offset, slot_variable
 from nautilus.codegen.ir.layout import THREAD
 from nautilus.codegen.ir.thread import Address, Call, Statement, nest, when
-from nautilus.codegen.ir.tile import Map, Ring, TileKernel, sources
+from nautilus.codegen.ir.tile import Map, Reduce, Ring, Step, TileKernel, sources, steps, tiles_read
 from nautilus.codegen.module import TensorMap
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.lang.arith.simplify import Ranges, linear
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Var, all_of, at_most, equal, select
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Read, Var, all_of, at_most, equal, select
 from nautilus.schedule.plan.plan import MemorySpace
 
 _OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
@@ -36,6 +37,19 @@ def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
     return select(all_of(tests), coordinate, _OUTSIDE)
 
 
+def _feeds_only_mmas(tile: str, kernel: TileKernel) -> bool:
+    """Whether all that reads a tile is tensor cores, as it is or through copies in registers."""
+
+    def passes_it_on(step: Step) -> bool:
+        if isinstance(step, Reduce) and step.mma:
+            return all(isinstance(x, Read) or tile not in x.tensors for x in step.value.args)
+        is_copy = isinstance(step, Map) and isinstance(step.value, Read) and step.target.tensor != tile
+        is_near = kernel.tiles[step.target.tensor].space == MemorySpace.REGISTER
+        return is_copy and is_near and _feeds_only_mmas(step.target.tensor, kernel)
+
+    return all(passes_it_on(step) for step in steps(kernel.body) if tile in tiles_read([step]))
+
+
 def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     tiles, spread = frame.kernel.tiles, ThreadLoops(copy, (), frame)
     loads = tiles[copy.target.tensor].space == MemorySpace.SHARED
@@ -46,7 +60,7 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     assert tensor.view is not None
     fast, *slow = reversed(tile.shared_layout.order)
     width = chunk_width(tile)
-    box, steps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
+    box, gaps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
     chunks = spread.loop("$chunk", tile.extents[fast] // width)
     shifts: dict[int, Expr] = {fast: Var(chunks.name) * width}
     blocks, rank = frame.kernel.config.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
@@ -71,11 +85,12 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
         tuple(spread.at(tensor.view.strides[axis] * tensor.dtype.bytes) for axis in slow),
         tuple(box[axis] for axis in (fast, *slow)),
         tile.shared_layout.swizzle,
-        tuple(steps[axis] for axis in (fast, *slow)) if max(steps) > 1 else (),
+        tuple(gaps[axis] for axis in (fast, *slow)) if max(gaps) > 1 else (),
+        rounds=loads and tile.dtype == F32 and _feeds_only_mmas(tile.name, frame.kernel),
     )
     inside, outside = list(spread.at(near).args), list(spread.at(far).args)
     for axis, shift in shifts.items():
-        inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * steps[axis]
+        inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * gaps[axis]
     place = Address(tile.name, spread.at(offset(tile, inside, swizzled=False)))
     name, corner = frame.tensor_map(wanted), [spread.at(outside[axis]) for axis in (fast, *slow)]
     if loads:

@@ -92,7 +92,7 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
             raise DeviceError(f"the tensor map of {spec.tensor} needs {rule}", hint=hint)
     unused = [0] * (_MAP_AXES - rank)
     fields = (address, *shape, *unused, spec.dtype.bytes, *strides, *unused, *spec.box, *unused, rank, spec.swizzle)
-    return struct.pack("11Q12H", *fields, *steps, *unused).ljust(_MAP_BYTES, b"\0")
+    return struct.pack("11Q13H", *fields, *steps, *unused, spec.rounds).ljust(_MAP_BYTES, b"\0")
 
 
 def encode(argument: Argument, arrays: NamedArrays, scalars: Scalars) -> tuple[str, NDArray[np.uint8]]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from nautilus.lang.ir.builtins import FLOAT_TESTS
 from nautilus.lang.ir.dtypes import BF16, BOOL, F16, F32, DType
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, equal, nodes, rebuild, select
+from nautilus.lang.ir.evaluate import evaluate
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, equal, nodes, rebuild, rewrite, select
 from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.rewrite.online_reduce import RUNNING
 
@@ -24,6 +25,7 @@ _MAGNIFYING = frozenset({"log", "log2", "log1p", "sqrt", "rsqrt"})
 # These pass on the relative error of an operand, at most; a sum can magnify it without bound.
 _PROPORTIONAL = frozenset({"mul", "div", "neg", "abs", "min", "max", "select", "sqrt", "rsqrt", "tanh"})
 _NEAR_ZERO = 2**-5  # below this, three terms of a series have 16 bits; from here on, so has a difference from 1
+_SAME = 1e-6  # relative difference, up to which two branches meet
 _EXPONENTIALS = frozenset({"exp", "exp2", "fast_exp2"})
 _MODERATE = 1e30  # a constant up to this size has a normal f32 for its reciprocal
 _LEAST_GATHERED = 2**-10  # divided by the largest f32, it still has more bits than a narrow float
@@ -77,7 +79,23 @@ def _mark(root: Expr, need: _Need, needs: dict[Expr, _Need]) -> None:
         node, need = stack.pop()
         if (node not in needs or needs[node] < need) and not _is_robust(node):
             needs[node] = need
-            stack += [(arg, _need_of_operand(node, at, need)) for at, arg in enumerate(node.args)]
+            operands = [(arg, _need_of_operand(node, at, need)) for at, arg in enumerate(node.args)]
+            if need != _Need.EXACT and _is_continuous(node):  # taking the other branch near the threshold is harmless
+                test = node.args[0]
+                needs.setdefault(test, need)
+                operands[:1] = [(side, need) for side in test.args]
+            stack += operands
+
+
+def _is_continuous(choice: Expr) -> bool:
+    """Whether this chooses between two functions that meet at its threshold, as a leaky ReLU does."""
+    match choice:
+        case Op("select", (Op("lt" | "le" | "gt" | "ge", (x, Const() as limit) | (Const() as limit, x)), *branches)):
+            at_limit = [rewrite(branch, lambda node: limit if node is x else node) for branch in branches]
+            if x.dtype.is_float and not any(value.tensors or value.free for value in at_limit):
+                a, b = (float(evaluate(value, {})) for value in at_limit)
+                return math.isclose(a, b, rel_tol=_SAME)
+    return False
 
 
 def _need_of_operand(node: Expr, at: int, need: _Need) -> _Need:

@@ -35,6 +35,7 @@ _BALANCE_FAN_IN = 64  # chunks that the next level adds up
 _WORTH_PHASES = 64  # terms of a result, from which on skipping most pays for another pass over the results
 _WORTH_SHARING = 1 << 20  # terms in all, from which on it matters how often an operand is loaded
 _WORTH_PARTS = 1 << 12  # terms of a variance; a block holds fewer in any layout
+_LONGEST_HELD = 3 << 14  # and so many, three quarters of its registers, if they lie together
 _PART = Knob(powers_of_two(1 << 11, 1 << 15), 1 << 13)  # elements of a block's parts
 _MOST_SIDE_BY_SIDE = 32  # results that are neighbours in memory, and that a block takes together
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
@@ -69,12 +70,15 @@ def _in_one_pass(
 ) -> Iterator[Directive]:
     """Offers `moments`, with parts that lie together in memory and that a block finds in L1 the second time."""
     lengths, name = moments.lengths, moments.second.name
-    if math.prod(lengths.values()) < _WORTH_PARTS or not chooser.fork(("once", "twice"), True):
-        return
     distances = _distances(moments.sample, problem, stages)
     side_by_side = math.prod(
         problem.likely(extent_of(x)) for x in moments.second.axes if distances[x.name] < LINE_BYTES
     )
+    results = math.prod(problem.likely(extent_of(x)) for x in moments.second.axes)
+    has_rows = side_by_side == 1 and results >= problem.target.multiprocessors
+    is_held = math.prod(lengths.values()) < (_LONGEST_HELD if has_rows else _WORTH_PARTS)
+    if is_held or not chooser.fork(("once", "twice"), True):
+        return
     order = sorted(lengths, key=lambda index: -distances[index])
     room = chooser.pick(f"{name}.part", _PART.choices, _PART.default) // min(side_by_side, _MOST_SIDE_BY_SIDE)
     while len(order) > 1 and lengths[order[-1]] <= room:

@@ -1,5 +1,7 @@
 """The rules for a kernel's grid: which loops of its root are blocks, in what order, and which blocks form clusters."""
 
+import math
+
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import Const
 from nautilus.schedule.directives import Level
@@ -13,7 +15,8 @@ from nautilus.schedule.rules.sizes import powers_of_two, round_up, up_to
 from nautilus.schedule.rules.split_reduction import trimming_indices
 from nautilus.schedule.rules.stage_results import has_room_for_totals
 
-_SCATTER_RESIDENTS = 4  # blocks on a multiprocessor; each adds all its totals to those of the others at its end
+_TERMS_A_TOTAL = 32  # of a block, beside which adding its totals to those of the others counts for little
+_SCATTER_RESIDENTS = 4  # blocks on a multiprocessor, at least
 _LEAST_SHARE = 2048  # elements of a row for each block of a cluster; fewer would not pay for its barriers
 _HELD_IN_CLUSTER = 2 * THREADS * HELD_PER_THREAD  # elements that such a block holds, which lets two be resident
 _HELD_ALONE = 2 * _HELD_IN_CLUSTER  # one block does better up to this, since it needs no cluster
@@ -55,8 +58,10 @@ def _in_runs_of_tiles(draft: StageDraft, context: Context, outer: list[Loop]) ->
         return outer
     wanted = _SCATTER_RESIDENTS * context.target.multiprocessors
     tiles = outer[0].size or 1
-    each = min(tiles, -(-size_of(outer) // wanted))
-    if (each := context.chooser.pick(f"{draft.name}.tiles", up_to((*powers_of_two(), each), tiles), each)) == 1:
+    terms = size_of(loop for loop in draft.nest.loops if loop not in outer)
+    totals = math.prod(map(context.planner.problem.likely, context.planner.buffers[draft.name].shape))
+    least = min(tiles, -(-size_of(outer) // wanted), -(-_TERMS_A_TOTAL * totals // terms))
+    if (each := context.chooser.pick(f"{draft.name}.tiles", up_to((least, 2 * least, 4 * least), tiles), least)) == 1:
         return outer
     block, within = draft.split(outer[0], each, "bs")
     draft.outer += [block.name, within.name]

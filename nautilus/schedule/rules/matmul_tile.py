@@ -3,7 +3,7 @@
 import math
 
 from nautilus.instructions import SECTOR_BYTES, WARP
-from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.dtypes import F32, F64
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes
 from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
@@ -134,11 +134,14 @@ class _MatmulTile:
             or self.context.kernels[self.root].overlaps_epilogues
         )
         tiles = [tile for tile in sizes.tiles if not (needs_registers and tile == LARGEST_TILE)]
+        if found.unit.is_tensor_core and self.context.planner.stages[self.stage].value.dtype == F64:
+            tiles = tiles[1:]  # two blocks must fit, for one alone leaves tensor cores idle at each barrier
         if self.context.kernels[self.root].is_latency_bound:
             return tiles[-1]
         enough = _NEARLY_ALL * multiprocessors
         largest = next((tile for tile in tiles if self._blocks(tile) * self._parts() >= enough), tiles[-1])
-        if largest != LARGEST_TILE or self._blocks(largest) < enough or not len(self.rows) == len(self.columns) == 1:
+        is_plain = len(self.rows) == 1 and self.columns and not (found.taps or found.shifts)
+        if largest != LARGEST_TILE or self._blocks(largest) < enough or not is_plain:
             return largest
         # Threads that store results themselves need more registers than three warpgroups have.
         by_tma = tma_obstacle(self.context.planner.buffers[self.root], writes=True) is None

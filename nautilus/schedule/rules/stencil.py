@@ -95,7 +95,7 @@ class _Stencil:
         """For each index, the results of one thread and the threads."""
         name, pick, sizes = self.draft.name, self.context.chooser.pick, dict.fromkeys(self.order, (1, 1))
         results, threads = _SLIDING_RESULTS if self.window else _RESULTS, _THREADS
-        if max(self._windows_along_rows.values(), default=1) > 1:  # each result has more inputs of its own
+        if max(self._small_windows.values(), default=1) > 1:  # each result has more inputs of its own
             results //= 2
         for index in self.order[:_TILED_INDICES]:
             extent = self.draft.extent(index)
@@ -112,20 +112,20 @@ class _Stencil:
         return index == self.order[0] and index in self.shifts and threads <= _THREADS and threads % WARP != 0
 
     @property
-    def _windows_along_rows(self) -> dict[str, int]:
-        """The tensors that a window of few taps reads along the fastest index, each with the product of its strides."""
+    def _small_windows(self) -> dict[Read, int]:
+        """The reads of windows of few taps, weights included, each with the product of its strides."""
         found, context = {}, self.context
         for reader, read in context.global_reads(self.draft.name):
             own, taps = context.assignment(reader).index_map, context.planner.stages[reader].reducing
-            is_along = not context.runs_along(read).isdisjoint(taps) and self.order[0] in self.shifted.get(
-                read.tensor, ()
-            )
-            if is_along and context.terms(reader) <= _FEW_TAPS:
+            if not read.free.isdisjoint(taps) and context.terms(reader) <= _FEW_TAPS and not is_gather(read):
                 steps = (pair for subscript in read.args for pair in linear(subscript).terms.items())
-                found[read.tensor] = math.prod(
-                    abs(n) for x, n in steps if isinstance(x, Var) and x.name in own.keys() - taps
-                )
+                found[read] = math.prod(abs(n) for x, n in steps if isinstance(x, Var) and x.name in own.keys() - taps)
         return found
+
+    @property
+    def _windows_along_rows(self) -> set[str]:
+        """The tensors that a window of few taps reads along the fastest index."""
+        return {read.tensor for read in self._small_windows if self.order[0] in self.shifted.get(read.tensor, ())}
 
     @property
     def _stages_results(self) -> bool:
@@ -189,7 +189,7 @@ class _Stencil:
         root, context = self.draft.name, self.context
         is_deep = bool(self.halos) or any(context.terms(name) > _FEW_TAPS for name in context.kernel(root))
         if not context.chooser.decide(f"{root}.staged", is_deep):
-            for tensor in self._windows_along_rows:
+            for tensor in dict.fromkeys(read.tensor for read in self._small_windows):
                 context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
             return
         by_taps = {read.tensor for name in context.kernel(root) for read in _window_reads(name, context)}
@@ -246,7 +246,7 @@ def _window_reads(name: str, context: Context) -> list[Read]:
 def _walk_taps(draft: StageDraft, context: Context) -> None:
     """Walks a window of many taps row by row, each for all of a thread's results."""
     tensors = dict.fromkeys(read.tensor for read in _window_reads(draft.name, context))
-    taps = [loop for loop in draft.nest.loops if loop.reduces]
+    taps = [loop for loop in draft.nest.loops if loop.reduces and loop.size != 1]
     if not tensors or any(loop.size is None for loop in taps):
         return
     if len(taps) == 1 or (taps[-1].size or 1) > _FEW_TAPS:

@@ -30,6 +30,7 @@ _FEW_MMA_WARPS = 1.1  # tensor cores take this much longer with fewer than two w
 _PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other work that the longer one hides
 _UNHIDDEN = 0.1  # the share of the shorter of computing and waiting that still adds to the time
 _IN_STEP = 4  # fewer resident blocks than this start and end together, in whole rounds
+_OUT_OF_STEP = 2  # lone blocks drift apart, so that each has so many times its share of memory's rate
 _L2_PARTS = 4  # a tensor that takes up to one part in so many of L2 stays there, and one of twice that size does not
 
 
@@ -80,10 +81,10 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
     for traffic in work.traffic.values():
         shared_by = math.prod(span for name, span in spans.items() if name not in traffic.varies_with)
         again = traffic.bytes * work.tasks / max(shared_by, 1)
-        if not traffic.is_gathered and _L2_PARTS * traffic.bytes * together / shared_by <= 2 * target.l2_bytes:
-            # L2 still has a halo when the neighbour reads it, and a row when its block comes back to it.
-            passes = math.prod(extent for name, extent in work.extents.items() if name not in traffic.varies_with)
-            again = min(again, traffic.size * passes / max(shared_by, 1))
+        passes = math.prod(extent for name, extent in work.extents.items() if name not in traffic.varies_with)
+        distinct = min(again, traffic.size * passes / max(shared_by, 1))
+        if not traffic.is_gathered and _L2_PARTS * distinct * together / max(work.tasks, 1) <= 2 * target.l2_bytes:
+            again = distinct  # L2 still has a halo when the neighbour reads it, and a row when its block returns
         missed = min(max(_L2_PARTS * traffic.size / target.l2_bytes - 1, 0), 1)
         total += min(traffic.size, again) + missed * max(again - traffic.size, 0)
     return total
@@ -157,7 +158,7 @@ def estimate(work: Work, target: Target) -> Estimate:
     if config.cluster > 1:
         seconds += _CLUSTER / target.clock
     if not work.pipelined_stalls:  # a block loads, computes and stores in turn, and only others can fill its gaps
-        seconds += min(cycles / target.clock, bounds["memory"]) / resident**2
+        seconds += min(cycles / target.clock, bounds["memory"]) / max(resident**2, _OUT_OF_STEP)
     bounds = {name: bound * work.launches for name, bound in bounds.items()}
     waves = work.tasks / (count * resident)
     return Estimate(seconds * work.launches, bounds, resident, waves, memory * work.launches, spilled)

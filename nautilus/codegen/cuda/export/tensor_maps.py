@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from nautilus.codegen.cuda.export.formulas import formula, string
 from nautilus.codegen.module import TensorMap
 
-# A copy only moves bits, so unsigned types serve all others of their size.
-_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
-
 SUPPORT = """\
 // The driver's functions come through the runtime, so that a program need not link with libcuda.
 inline nautilus_status driver_function(const char* name, void** function) {
@@ -37,12 +34,12 @@ inline nautilus_status tiled_map(CUtensorMap* map, const char* name, const void*
 
 def encoding(tensor_map: TensorMap, variable: str, address: str, spelt: Mapping[str, str]) -> str:
     """A call that fills in the CUtensorMap `variable`, and gives a status."""
-    dtype, swizzle = tensor_map.dtype, tensor_map.swizzle
+    swizzle = tensor_map.swizzle
     arguments = [
         f"&{variable}",
         string(tensor_map.tensor),
         address,
-        f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES.get(dtype.name, f'UINT{8 * dtype.bytes}')}",
+        f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element}",
         "{" + ", ".join(formula(extent, spelt) for extent in tensor_map.shape) + "}",
         "{" + ", ".join(formula(stride, spelt) for stride in tensor_map.strides) + "}",
         *("{" + ", ".join(map(str, numbers)) + "}" for numbers in zip(*tensor_map.spans, strict=True)),

@@ -42,7 +42,13 @@ __device__ __forceinline__ T max(A a, B b) { return a != a || a > b ? a : b; }
 
 template <class T> __device__ __forceinline__ T sigmoid(T x) {
   const T small = accurate_exp(x < 0 ? x : -x);  // never overflows, so tiny results survive
-  return (x < 0 ? small : T(1)) / (1 + small);
+  const T above = x < 0 ? small : T(1), below = 1 + small;
+  if constexpr (sizeof(T) == 4) {  // `below` is from 1 to 2, so this needs none of the branches of a division
+    const T inverse = fast_reciprocal(below), quotient = above * inverse;
+    return fma(fma(-below, quotient, above), inverse, quotient);
+  } else {
+    return above / below;
+  }
 }
 
 // A negative power of an integer is truncated, as in PyTorch.

@@ -11,7 +11,7 @@ struct Barrier { unsigned long long state; };
 struct alignas(64) TensorMap {
   char* base;
   unsigned long long shape[5], strides[5];
-  unsigned short box[5], rank, swizzle, steps[5];  // a rank of 0 marks the map of an empty tensor
+  unsigned short box[5], rank, swizzle, steps[5], rounds;  // a rank of 0 marks the map of an empty tensor
 };
 
 #define NAU_UNARY(F) \

@@ -50,6 +50,14 @@ struct Delivery : Completion {
   }
 };
 
+// Rounds the four floats of a piece, with ties to even.
+static void round_to_tf32(void* piece) {
+  u32 words[4];
+  memcpy(words, piece, 16);
+  for (u32& word : words) word = ((word & 0x7fffffff) > 0x7f800000 ? 0x7fffffff : word + 0xfff + (word >> 13 & 1)) & 0xffffe000;
+  memcpy(piece, words, 16);
+}
+
 static Access load_into(Block& host, Kind kind, void* shared, const TensorMap& map, Barrier* address, const Corner& corner) {
   const Line line = Line(corner.at[0].line);
   MemoryBarrier& barrier = barrier_at(host, address, kind, line);
@@ -59,6 +67,7 @@ static Access load_into(Block& host, Kind kind, void* shared, const TensorMap& m
     host.shadow.write(offset, 16, access, *current);
     memset(host.shared + offset, 0, 16);
     if (bytes) check_global(global, bytes, 16, false, name_of(kind), line), memcpy(host.shared + offset, global, bytes);
+    if (map.rounds) round_to_tf32(host.shared + offset);
   });
   if (&host != block && current->at(barrier.slot).done < barrier.phases)
     fault(line, "this multicast may be counted in an earlier phase of the barrier at shared byte %u of block %u", barrier.offset, host.index);

@@ -31,7 +31,17 @@ def aligned(operands: Mapping[str, GraphTensor]) -> tuple[GraphTensor, dict[str,
     if view is None or not is_invertible(view):
         return None
     undone = {name: undo(view, x) for name, x in operands.items()}
-    return (view, undone) if isinstance(view.source, Pick) or all(map(Layouts().locate, undone.values())) else None
+    is_plain = isinstance(view.source, Pick) or all(map(Layouts().locate, undone.values()))
+    return (view, undone) if is_plain or _regroups_a_batch(view) else None
+
+
+def _regroups_a_batch(view: GraphTensor) -> bool:
+    """Whether a view reshapes only the batch axes of a batched product.
+
+    Another operand may then take divisions to be found, for they are the same for a whole tile.
+    """
+    base = view.operands[0]
+    return follows(view) and min(view.rank, base.rank) > 2 and view.shape[-2:] == base.shape[-2:]
 
 
 def unwrapped(x: GraphTensor, depth: int = 0) -> GraphTensor:

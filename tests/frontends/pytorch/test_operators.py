@@ -116,6 +116,18 @@ def test_operators(name, monkeypatch):
     assert fallbacks(reports) == []
 
 
+def test_attention_with_a_mask_for_each_window_is_one_kernel(monkeypatch):
+    use_the_reference(monkeypatch)
+
+    def attend(q, k, v, mask):
+        scores = (q @ k.mT).view(2, 3, 2, 5, 5) + mask[:, None]
+        return scores.view(6, 2, 5, 5).softmax(-1) @ v
+
+    ours, reports = compiled(attend)
+    assert_agrees(ours, attend, constant(*(normal(6, 2, 5, 4) for _ in range(3)), normal(3, 5, 5)))
+    assert reports[0].source.count("def ") == 1
+
+
 @pytest.mark.parametrize("name", ["causal attention", "masked attention"])
 def test_attention_that_does_not_compile_runs_in_pytorch(name, monkeypatch):
     use_the_reference(monkeypatch)

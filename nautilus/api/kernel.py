@@ -42,6 +42,11 @@ class Kernel:
     def name(self) -> str:
         return self._variants.definition.name
 
+    @property
+    def text(self) -> str:
+        """The .nau program that holds the def."""
+        return self._variants.program.text
+
     def __call__(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> Any:
         """Gives the output, or a tuple of several, as arrays of the first argument's kind, or writes them to `out`.
 
@@ -151,6 +156,17 @@ class Kernel:
         values = reference(algorithm, inputs, variants.scalars(arguments, bindings))
         results = tuple(values[tensor.name] for tensor in algorithm.outputs)
         return results[0] if len(results) == 1 else results
+
+    @delaying_forks()
+    def gradient(self, *inputs: str) -> "Kernel":
+        """The kernel that gives the gradients of these inputs, in this order; by default, of all that hold floats.
+
+        It takes this kernel's inputs, and then the gradient of each output of floats: `dY` for `Y`. Types and consts
+        must have been given. The sizes that were given are fixed in it, unless they are dynamic.
+        """
+        from nautilus.api.gradient import gradient  # a call should not pay for it
+
+        return Kernel(*gradient(self._variants, self._given, inputs))
 
     @delaying_forks()
     def torch_op(self) -> Any:

@@ -5,25 +5,22 @@ import keyword
 import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from nautilus.api.gradient import gradient_def, gradient_variants
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
-from nautilus.lang.autodiff.gradients import backward
 from nautilus.lang.ir.dtypes import DTYPES, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Var
 from nautilus.lang.ir.identifiers import Identifiers
 from nautilus.lang.sema.bind import Bindings, bind, scalar_values
 from nautilus.lang.sema.drafts import Drafts
 from nautilus.lang.sema.signature import Signature
-from nautilus.lang.sema.specialize import specialize
 from nautilus.lang.syntax.ast import Identifier
-from nautilus.lang.syntax.parser import parse
 from nautilus.runtime.libraries import unsupported_type
 
 MakeKernel = Callable[[Variants, Mapping[str, Any]], Callable[..., Any]]
@@ -130,17 +127,14 @@ class _Operator:
 
     def _derived(self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any]) -> Callable[..., Any]:
         """Makes the kernel that computes the wanted gradients for such inputs."""
-        program, definition, options = self._variants.program, self._definition, self._variants.options
+        program, definition = self._variants.program, self._definition
         bindings = self._bind([x.shape for x in inputs], inputs, given)
-        algorithm = specialize(program, definition, bindings, options.dynamic)
-        derived = backward(algorithm, [t.name for t, want in zip(algorithm.inputs, wanted, strict=True) if want])
-        if derived.source not in self._programs:
-            text = parse(derived.source, f"<the gradient of {definition.name}>")
-            its = text.definition(None)
-            dynamic = tuple(name for name in map(derived.names.__getitem__, algorithm.dynamic) if name in its.sizes)
-            self._programs[derived.source] = Variants(text, its, replace(options, dynamic=dynamic))
+        names = [param.name.text for param, want in zip(definition.inputs, wanted, strict=True) if want]
+        printed = gradient_def(self._variants, bindings, names, defaults={})
+        if printed.text not in self._programs:
+            self._programs[printed.text] = gradient_variants(self._variants, printed)
         values = {**bindings, **scalar_values(program, definition, bindings, given)}
-        return self._make(self._programs[derived.source], {its: values[ours] for ours, its in derived.names.items()})
+        return self._make(self._programs[printed.text], printed.renamed(values))
 
     def _bind(self, shapes: Sequence[Sequence[int]], tensors: Sequence[Any], given: Mapping[str, Any]) -> Bindings:
         arrays = {}

@@ -22,6 +22,7 @@ from nautilus.cli.options import (
     Request,
     Seed,
     TargetName,
+    items,
     paths,
 )
 from nautilus.cli.output import reporting
@@ -169,6 +170,25 @@ def explain(
         _commands_for(file, commands).explain(
             Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile, full, report
         )
+
+
+@app.command()
+def gradient(
+    file: File,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--of", metavar="Q,K", help="The inputs whose gradients it gives; by default all of floats."),
+    ] = None,
+    kernel: KernelName = None,
+    given: Assignments = None,
+    dynamic: Dynamic = None,
+    as_json: Json = False,
+) -> None:
+    """Print a kernel's backward algorithm, as a .nau program."""
+    from nautilus.cli import show as commands
+
+    with reporting(as_json):
+        commands.gradient(Request.of(file, kernel, given, dynamic, None, "auto", "ieee", as_json), items(inputs))
 
 
 @app.command()

@@ -1,5 +1,6 @@
-"""`nautilus schedule`, `nautilus emit` and `nautilus explain`."""
+"""`nautilus schedule`, `nautilus emit`, `nautilus gradient` and `nautilus explain`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -43,6 +44,14 @@ def emit(request: Request, form: EmitForm) -> None:
     kernel = Kernel(request.load(), request.given)
     text = kernel.emit(form)
     finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)
+
+
+def gradient(request: Request, inputs: Sequence[str]) -> None:
+    """Prints the def that gives the gradients of these inputs."""
+    if request.file.suffix.lower() == ".onnx":
+        raise ArgumentError("gradient takes a .nau file, and this is an ONNX model")
+    kernel = Kernel(request.load(), request.given).gradient(*inputs)
+    finish(request.as_json, {"kernel": kernel.name, "text": kernel.text}, kernel.text)
 
 
 def explain(request: Request, profile: bool, full: bool, report: Path | None) -> None:

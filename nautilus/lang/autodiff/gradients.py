@@ -1,37 +1,32 @@
-"""Derives the backward algorithm of a forward one, and writes it as a .nau program of its own."""
+"""Derives the backward algorithm of a forward one."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
-from nautilus.lang.ir.dtypes import BOOL, I32, I64, DType
+from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import (
     ONE,
     TRUE,
     ZERO,
     Const,
     Expr,
-    Op,
     Read,
     Var,
     all_of,
-    as_int,
     conjuncts,
     equal,
     maximum,
     minimum,
     product,
-    rewrite,
     substitute,
 )
-from nautilus.lang.ir.identifiers import Identifiers
-from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
@@ -42,16 +37,15 @@ _TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
 
 @dataclass(frozen=True)
 class Backward:
-    """The source of a backward def.
+    """A backward algorithm, before it is printed. The gradient of a tensor `X` is called `d X`."""
 
-    It takes the inputs, and then the gradient of each output of floats. It gives the gradients that were wanted.
-    """
+    forward: Algorithm
+    takes: tuple[Tensor, ...]  # the forward inputs, and then the gradient of each output of floats
+    gives: tuple[Tensor, ...]  # the gradients that were wanted, in that order
+    stages: tuple[Stage, ...]  # producers first; some may be unused
 
-    source: str
-    names: Mapping[str, str]  # what it calls each scalar and each dynamic size
 
-
-def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
+def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
     """Derives the gradients of the `wanted` inputs, which hold floats.
 
     The forward stages are computed again, so that nothing but inputs is saved.
@@ -62,13 +56,13 @@ def backward(algorithm: Algorithm, wanted: Collection[str]) -> Backward:
         if stage.dtype.is_float and not stage.body.tensors.isdisjoint(varying):
             varying.add(stage.name)
     seeds = [replace(t, name=f"d {t.name}") for t in algorithm.outputs if t.dtype.is_float]
-    results = [replace(t, name=f"d {t.name}") for t in algorithm.inputs if t.name in wanted]
+    results = [replace(t, name=f"d {name}") for name in wanted for t in algorithm.inputs if t.name == name]
     derived = _Derivation(algorithm, varying)
     for stage in reversed(algorithm.stages):
         derived.pass_through(stage, any(seed.name == f"d {stage.name}" for seed in seeds))
     for tensor in (t for t in algorithm.inputs if t.name in wanted):
         derived.total(f"d {tensor.name}", tensor.name, tensor.dtype, [])
-    return _BackwardPrinter().text(algorithm, seeds, results, derived.stages)
+    return Backward(algorithm, (*algorithm.inputs, *seeds), tuple(results), tuple(derived.stages))
 
 
 def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
@@ -222,61 +216,3 @@ def _kept(reduction: Reduction) -> Conditions:
         if test is not of_hull
     )
     return (*tests, *conjuncts(reduction.where))
-
-
-class _BackwardPrinter:
-    """Prints the backward algorithm as a def, with valid identifiers."""
-
-    def __init__(self) -> None:
-        fresh = Identifiers().fresh
-        self.name = cache(lambda name: fresh(name.replace("d ", "d", 1) if name.startswith("d ") else name))
-
-    def text(
-        self, algorithm: Algorithm, seeds: Sequence[Tensor], results: Sequence[Tensor], stages: Sequence[Stage]
-    ) -> Backward:
-        params = [self.tensor(tensor) for tensor in (*algorithm.inputs, *seeds)]
-        params += [f"{self.name(scalar.name)}: {scalar.dtype}" for scalar in algorithm.scalars]
-        shown = {name for tensor in (*algorithm.inputs, *seeds) for extent in tensor.shape for name in extent.free}
-        params += [f"{self.name(size)}: i64" for size in algorithm.dynamic if size not in shown]
-        head = f"def {self.name(algorithm.name + ' backward')}({', '.join(params)})"
-        head += f" -> ({', '.join(map(self.tensor, results))}) {{"
-        shapes = {tensor.name: tensor.shape for tensor in results}
-        lines = [f"  {self.stage(stage, shapes.get(stage.name, stage.shape))}" for stage in stages]
-        names = {name: self.name(name) for name in (*(scalar.name for scalar in algorithm.scalars), *algorithm.dynamic)}
-        return Backward("\n".join([head, *lines, "}\n"]), names)
-
-    def tensor(self, tensor: Tensor) -> str:
-        return f"{self.name(tensor.name)}: {tensor.dtype}[{', '.join(map(self.expr, tensor.shape))}]"
-
-    def stage(self, stage: Stage, shape: Sequence[Expr] | None) -> str:
-        axes = [self.name(axis.name) for axis in stage.axes]
-        if shape:
-            axes = [f"{axis} < {self.bound(extent)}" for axis, extent in zip(axes, shape, strict=True)]
-        value = self.expr(stage.body)
-        if reduction := stage.reduction:
-            loops = ", ".join(
-                f"{self.name(x.name)} in {self.bound(x.lo)}..{self.bound(x.hi)}" for x in reduction.ranges
-            )
-            where = "" if reduction.where is TRUE else f" if {self.bound(reduction.where)}"
-            value = f"{reduction.kind}({value} for {loops}{where})"
-        return f"{self.name(stage.name)}[{', '.join(axes)}] = {f'{stage.dtype}({value})' if stage.rounded else value}"
-
-    def bound(self, expr: Expr) -> str:
-        return f"({self.expr(expr)})" if isinstance(expr, Op) and expr.name == "select" else self.expr(expr)
-
-    def expr(self, root: Expr) -> str:
-        return print_expr(rewrite(root, self._printable))
-
-    def _printable(self, node: Expr) -> Expr:
-        """Gives a node a valid name, and makes explicit the conversions that the text would otherwise lose."""
-        match node:
-            case Var(name):
-                return Var(self.name(name), node.dtype)
-            case Read(tensor, args):
-                return Read(
-                    self.name(tensor), tuple(ZERO - -n if (n := as_int(x) or 0) < 0 else x for x in args), node.dtype
-                )
-            case Op("promote", (inner,)) if node.dtype.carrier != inner.dtype.carrier and node.dtype.carrier != I32:
-                is_narrow = node.dtype != node.dtype.carrier
-                return node if is_narrow and not inner.tensors else Op("cast", (inner,), node.dtype.carrier)
-        return node

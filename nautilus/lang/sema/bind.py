@@ -88,13 +88,20 @@ def scalar_values(
         if name in given:
             values[name] = _scalar(name, given[name], dtype)
             continue
-        scope = {n: v if isinstance(v, DType) else Value(Const(v), weak=True) for n, v in bindings.items()}
-        scope |= {size: Value(Var(size), weak=True) for size in definition.sizes if size not in scope}
-        default = param.default and Elaborator(Drafts(program)).value(param.default, scope).expr
+        default = default_of(program, definition, param, bindings)
         if not isinstance(default, Const):
             raise ArgumentError(f"{definition.name} needs a value for {name}", hint=f"give it by name: {name}=...")
         values[name] = _scalar(name, default.value, dtype)
     return values
+
+
+def default_of(
+    program: Program, definition: Definition, param: Param, bindings: Mapping[str, int | DType]
+) -> Expr | None:
+    """Returns the default of a scalar, if it has one: a constant, or an expression in the sizes that have no value."""
+    scope = {n: v if isinstance(v, DType) else Value(Const(v), weak=True) for n, v in bindings.items()}
+    scope |= {size: Value(Var(size), weak=True) for size in definition.sizes if size not in scope}
+    return Elaborator(Drafts(program)).value(param.default, scope).expr if param.default else None
 
 
 def _compile_time(definition: Definition, given: Mapping[str, Any]) -> dict[str, Expr | DType]:

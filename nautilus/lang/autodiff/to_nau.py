@@ -1,0 +1,162 @@
+"""Prints a backward algorithm as a .nau def, which keeps the names of the forward one wherever it can."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeVar
+
+from nautilus.lang.autodiff.gradients import Backward
+from nautilus.lang.ir.algorithm import Range, Stage, Tensor
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, TYPES
+from nautilus.lang.ir.dtypes import I32, I64, U32, U64
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite
+from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.sema.templates import fill
+
+T = TypeVar("T")
+
+_KEYWORDS = ("def", "schedule", "on", "const", "for", "in", "if", "else", "and", "or", "not")
+# An integer that is promoted to an unsigned type wraps, where a plain cast would saturate.
+_WRAPPED = {U32: "u32(x & 4294967295)", U64: "u64(x) if x >= 0 else ~u64(~x)"}
+_WIDTH = 120  # of a def's first line, beyond which each parameter gets a line of its own
+
+
+@dataclass(frozen=True)
+class PrintedDef:
+    """The text of a backward def."""
+
+    text: str
+    names: Mapping[str, str]  # what it calls each scalar of the forward def, and each size that has no fixed value
+
+    def renamed(self, values: Mapping[str, T]) -> dict[str, T]:
+        """Picks the values of its scalars and sizes out of those of the forward def."""
+        return {its: values[name] for name, its in self.names.items() if name in values}
+
+
+def print_backward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
+    """Prints the stages that the gradients need. `defaults` are those of scalars, as constants or in sizes."""
+    forward, stages = backward.forward, _needed(backward.stages, backward.gives)
+    printer = _Printer(backward, stages, defaults.values())
+    params = [*map(printer.tensor, backward.takes)]
+    params += [printer.scalar(scalar, defaults.get(scalar.name)) for scalar in forward.scalars]
+    shown = {name for tensor in backward.takes for extent in tensor.shape for name in extent.free}
+    params += [printer.scalar(Var(size), None) for size in forward.dynamic if size not in shown]
+    shapes = {tensor.name: tensor.shape for tensor in backward.gives}
+    lines = [
+        _title(backward, printer.names),
+        _head(f"{forward.name}_backward", params, [*map(printer.tensor, backward.gives)]),
+        *(f"  {printer.stage(stage, shapes.get(stage.name, stage.shape))}" for stage in stages),
+        "}\n",
+    ]
+    variables = (*(scalar.name for scalar in forward.scalars), *forward.dynamic)
+    return PrintedDef("\n".join(lines), {name: printer.names[name] for name in variables})
+
+
+def _needed(stages: Sequence[Stage], results: Iterable[Tensor]) -> list[Stage]:
+    """Leaves out the stages that no result reads, such as the forward outputs."""
+    read = {tensor.name for tensor in results}
+    for stage in reversed(stages):
+        if stage.name in read:
+            read.update(*(expr.tensors for expr in stage.expressions))
+    return [stage for stage in stages if stage.name in read]
+
+
+def _title(backward: Backward, names: Mapping[str, str]) -> str:
+    """A comment that says what the def is, and for which values."""
+    forward = backward.forward
+    values = ", ".join(f"{name}={value}" for name, value in (*forward.types, *forward.constants))
+    results = ", ".join(names[tensor.name] for tensor in backward.gives)
+    return f"# The backward pass of {forward.name}{f', with {values}' if values else ''}. It gives {results}."
+
+
+def _head(name: str, params: Sequence[str], outputs: Sequence[str]) -> str:
+    results = outputs[0] if len(outputs) == 1 else f"({', '.join(outputs)})"
+    line = f"def {name}({', '.join(params)}) -> {results} {{"
+    return (
+        line if len(line) <= _WIDTH else "\n".join([f"def {name}(", *(f"  {x}," for x in params), f") -> {results} {{"])
+    )
+
+
+def _spelt(name: str) -> str:
+    """Makes an identifier of one of the derivation's names: `d X from Y 0` is `dX_from_Y_0`."""
+    return re.sub(r"\W+", "_", re.sub("^d (?=.)", "d", name).strip())
+
+
+def _distinct(names: Iterable[str], taken: set[str]) -> dict[str, str]:
+    """Gives each name an identifier that is not yet taken, with a number added if need be."""
+    found = {}
+    for name in dict.fromkeys(names):
+        stem = _spelt(name)
+        numbered = (f"{stem}{'_' if stem[-1].isdigit() else ''}{number}" for number in count(2))
+        found[name] = stem if stem not in taken else next(text for text in numbered if text not in taken)
+        taken.add(found[name])
+    return found
+
+
+class _Printer:
+    """Prints the parts of one def. No name in it hides another, or a built-in one that it uses."""
+
+    def __init__(self, backward: Backward, stages: Sequence[Stage], defaults: Iterable[Expr]) -> None:
+        forward, tensors = backward.forward, (*backward.takes, *backward.gives)
+        reductions = [stage.reduction for stage in stages if stage.reduction]
+        roots = [*defaults, *(x for stage in stages for x in (*stage.expressions, *(stage.shape or ())))]
+        roots += [extent for tensor in tensors for extent in tensor.shape]
+        called = {node.name for node in nodes(*roots) if isinstance(node, Op) and node.name in FUNCTIONS}
+        taken = {*_KEYWORDS, *CONSTANTS, *TYPES, *called, *(reduction.kind for reduction in reductions)}
+        own = [*(x.name for x in forward.inputs), *(x.name for x in forward.scalars), *forward.dynamic]
+        self.names = _distinct([*own, *(x.name for x in tensors), *(x.name for x in stages)], taken)
+        self._variables = {name: self.names[name] for name in own[len(forward.inputs) :]}
+        self._scalars = frozenset(forward.scalars)
+        indices = [index for stage in stages for index in stage.axes]
+        indices += [index for reduction in reductions for index in reduction.ranges]
+        self._variables |= _distinct((index.name for index in indices), taken)
+
+    def tensor(self, tensor: Tensor) -> str:
+        return f"{self.names[tensor.name]}: {tensor.dtype}[{', '.join(map(self.expr, tensor.shape))}]"
+
+    def scalar(self, scalar: Var, default: Expr | None) -> str:
+        if isinstance(default, Const):  # in its own type, it has the fewest digits
+            default = Const(default.value, scalar.dtype)
+        return f"{self.names[scalar.name]}: {scalar.dtype}{f' = {self.expr(default)}' if default else ''}"
+
+    def stage(self, stage: Stage, shape: Sequence[Expr] | None) -> str:
+        axes = [self._variables[axis.name] for axis in stage.axes]
+        if shape:
+            axes = [f"{axis} < {self._bound(extent)}" for axis, extent in zip(axes, shape, strict=True)]
+        value = self.expr(stage.body)
+        if reduction := stage.reduction:
+            where = "" if reduction.where is TRUE else f" if {self._bound(reduction.where)}"
+            value = f"{reduction.kind}({value} for {', '.join(map(self._loop, reduction.ranges))}{where})"
+        return f"{self.names[stage.name]}[{', '.join(axes)}] = {f'{stage.dtype}({value})' if stage.rounded else value}"
+
+    def _loop(self, loop: Range) -> str:
+        name, end = self._variables[loop.name], self._bound(loop.hi)
+        return f"{name} < {end}" if loop.lo is ZERO else f"{name} in {self._bound(loop.lo)}..{end}"
+
+    def _bound(self, expr: Expr) -> str:
+        return f"({self.expr(expr)})" if isinstance(expr, Op) and expr.name == "select" else self.expr(expr)
+
+    def expr(self, root: Expr) -> str:
+        return print_expr(rewrite(rewrite(root, self._explicit), self._named))
+
+    def _named(self, node: Expr) -> Expr:
+        match node:
+            case Var(name):
+                return Var(self._variables[name], node.dtype)
+            case Read(tensor, args):  # the language refuses a negative literal as a subscript
+                subscripts = tuple(ZERO - -n if (n := as_int(x) or 0) < 0 else x for x in args)
+                return Read(self.names[tensor], subscripts, node.dtype)
+        return node
+
+    def _explicit(self, node: Expr) -> Expr:
+        """Writes out a promotion that the text would otherwise lose."""
+        if not (isinstance(node, Op) and node.name == "promote"):
+            return node
+        inner, carrier = node.args[0], node.dtype.carrier
+        if carrier in (inner.dtype.carrier, I32) or (carrier == I64 and inner in self._scalars):
+            return node
+        if carrier in _WRAPPED and inner.dtype == I64:
+            return fill(_WRAPPED[carrier], x=inner)
+        is_narrow = node.dtype != carrier
+        return node if is_narrow and not inner.tensors else Op("cast", (inner,), carrier)

@@ -26,6 +26,7 @@ from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
+from nautilus.codegen.to_threads.random_draws import share_draws
 from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
@@ -58,6 +59,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
 )
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
     hoist_invariants,
+    share_draws,
     unroll,
     check_code_size,
     name_values,

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from nautilus.errors import ArgumentError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS
 from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.evaluate import Array, cast_array
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes
@@ -225,7 +226,8 @@ def _is_stored(expr: Expr, stored: set[str]) -> bool:
 
 def _is_computed(expr: Expr, exact: set[str]) -> bool:
     """Whether the value is a float that has been through arithmetic, and so may be rounded differently."""
-    return expr.dtype.is_float and bool(expr.args) and not _is_stored(expr, exact)
+    is_drawn = isinstance(expr, Op) and expr.name in RANDOM_FUNCTIONS  # the same bits everywhere
+    return expr.dtype.is_float and bool(expr.args) and not is_drawn and not _is_stored(expr, exact)
 
 
 def _is_discontinuous(node: Expr) -> bool:

@@ -34,7 +34,7 @@ _KINDS = (
     "0 1 2 3 7 -1 0.0 0.5 64 1000 1e-320 1e308 2147483647 2147483648 9223372036854775807 18446744073709551615 0x10",
     "+ - * / // % ** << >> & | ^ < <= == != > and or",
     "sum max min mean prod argmax argmin any all",
-    "exp log sqrt abs floor round isnan edge pad clamp atan2 f32 f16 i8 u8 i32 i64 bool",
+    "exp log sqrt abs floor round isnan edge pad clamp atan2 uniform normal f32 f16 i8 u8 i32 i64 bool",
     "f64 f32 f16 bf16 f8e4m3 i8 u8 i32 u32 i64 bool const T",
     "block block.y cluster warpgroup warp thread thread.x",
     "split tile fuse reorder unroll vectorize reverse scan scatter group balance",

@@ -49,7 +49,7 @@ class RandomAlgorithm:
     def _body(self, name):
         """The right side of a stage. Each kind is a method that takes the stage's name and the stage before it."""
         kinds = [self._map, self._stencil, self._window, self._row, self._masked, self._product, self._product]
-        kinds += [self._indexed, self._scan, self._scatter, self._siblings]
+        kinds += [self._indexed, self._scan, self._scatter, self._siblings, self._random]
         kinds += [] if self.endless else [self._ragged, self._phased]
         if self.dtype != "i32" and len(self.stages) < 2:
             kinds += [self._log_softmax, self._attention, self._attention]
@@ -90,6 +90,20 @@ class RandomAlgorithm:
         second = self._read(*self.rng.choice(((self._any_stage(), "i, j"), ("V", "j"), ("Z", "j, i"))))
         form = self.rng.choice(("{} + {}", "{} * {}", "max({}, {}) - 1", "{} if (i + j) % 3 == 0 else {}"))
         return form.format(self._read(last, "i, j"), second)
+
+    def _random(self, name, last):
+        rng, read = self.rng, self._read
+        seed = rng.choice(("7", "-1", "0xFEDCBA9876543210", "pad(P[0], 0)", "J"))
+        place = rng.choice(("i, {}", "{}, i", "i * J + {}", "i, {} - 5", "i // 3, 2, {}", "pad(P[i], 0), 2 * {}"))
+        at_j, at_k = (f"{seed}, {place.format(index)}" for index in "jk")
+        forms = (
+            f"2 * {read(last, 'i, j')} if uniform({at_j}) >= 0.25 else 0",
+            f"{read(last, 'i, j')} + T(round(2 * normal({at_j})))",
+            f"sum({read(last, 'i, k')} * {read('W', 'k, j')} for k < J if uniform({at_k}) < 0.5)",
+            f"sum(({read(last, 'i, k')} if uniform({at_k}) < 0.5 else 0) * {read('W', 'k, j')} for k < J)",
+            read(last, f"i, i64(uniform({at_j}) * 64) % J"),
+        )
+        return rng.choice(forms)
 
     def _stencil(self, name, last):
         shifts = [(self.rng.randint(-2, 2), self.rng.randint(-1, 1)) for _ in range(self.rng.randint(2, 3))]

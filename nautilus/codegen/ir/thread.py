@@ -7,7 +7,7 @@ Names that start with `$` are the compiler's own; all others come from the user'
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from nautilus.codegen.module import Argument, Workspace
 from nautilus.errors import Span
@@ -176,6 +176,24 @@ def operands(item: Statement | Operand) -> Iterator[Operand]:
             yield from (item.start, item.stop, item.step)
         case Declare(_, at) if at:
             yield from operands(at)
+
+
+def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """Applies `change` to each expression of one statement, without its body."""
+
+    def changed(item: Any) -> Any:
+        match item:
+            case Expr():
+                return change(item)
+            case Address(array, offset):
+                return Address(array, change(offset))
+            case Call(_, args):
+                return replace(item, args=tuple(map(changed, args)))
+        return item
+
+    if isinstance(statement, Call):
+        return replace(statement, args=tuple(map(changed, statement.args)))
+    return replace(statement, **{name: changed(value) for name, value in vars(statement).items()})
 
 
 def transform(block: Iterable[Statement], rule: Callable[[Statement], Iterable[Statement]]) -> Block:

@@ -65,7 +65,7 @@ class ThreadFrame:
         everyone = Ranges({THREAD.name: (0, self.resources.threads - 1)})
         value = everyone.simplify(thread_value(digit))
         is_uniform = digit.lane % WARPGROUP == 0 and not digit.period and self.resources.threads % WARP == 0
-        self.thread_digits[variable.name] = Op("uniform", (value,), I64) if is_uniform and value.free else value
+        self.thread_digits[variable.name] = Op("warp_uniform", (value,), I64) if is_uniform and value.free else value
         return variable
 
     def is_owner(self, layout: Layout) -> Expr:

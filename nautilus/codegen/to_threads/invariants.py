@@ -17,10 +17,10 @@ from nautilus.codegen.ir.thread import (
     statements,
     transform,
 )
-from nautilus.lang.ir.builtins import REAL_FUNCTIONS
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads, rebuild
 
-_COSTLY = frozenset({*REAL_FUNCTIONS, "div", "pow", "atan2"})
+_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "div", "pow", "atan2"})
 
 
 def hoist_invariants(function: Function) -> Function:

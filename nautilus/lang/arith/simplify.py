@@ -194,7 +194,7 @@ _BOUNDS: dict[str, Callable[..., Interval]] = {
     "bitand": _and_bounds,
     "bitor": _or_bounds,
     "bitxor": _or_bounds,
-    "uniform": lambda x: x,
+    "warp_uniform": lambda x: x,
     "wrapped": lambda x: x,
 }
 

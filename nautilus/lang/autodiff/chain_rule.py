@@ -58,6 +58,8 @@ _DERIVATIVES = {
     "floor": (),
     "ceil": (),
     "round": (),
+    "uniform": (),
+    "normal": (),
 }
 
 Conditions = tuple[Expr, ...]  # each is evaluated only if those before it hold

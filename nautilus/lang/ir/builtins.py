@@ -17,10 +17,12 @@ REAL_FUNCTIONS = (
 )
 ROUNDINGS = ("floor", "ceil", "round")
 FLOAT_TESTS = ("isnan", "isinf")
+RANDOM_FUNCTIONS = ("uniform", "normal")
+VARIADIC = ("min", "max", *RANDOM_FUNCTIONS)
 
-# The number of arguments. min and max also take more.
+# The number of arguments. Those in VARIADIC also take more.
 FUNCTIONS: dict[str, int] = {
-    **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, "abs", "edge", *TYPES), 1),
+    **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, *RANDOM_FUNCTIONS, "abs", "edge", *TYPES), 1),
     **dict.fromkeys(("atan2", "min", "max", "pad"), 2),
     "clamp": 3,
 }

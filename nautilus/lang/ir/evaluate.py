@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from nautilus.errors import CompilerBug
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.random import normal, uniform
 
 Array = NDArray[Any]
 Reader = Callable[[str, Sequence[Array]], ArrayLike]
@@ -165,6 +166,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "erf": np.frompyfunc(math.erf, 1, 1),
     "erfc": np.frompyfunc(math.erfc, 1, 1),
     "sigmoid": _sigmoid,
+    "uniform": uniform,
+    "normal": normal,
     **{"fast_exp2": np.exp2, "fast_log2": np.log2, "fast_tanh": np.tanh},
     **{"fast_divide": np.divide, "fast_reciprocal": lambda x: 1 / x},
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},

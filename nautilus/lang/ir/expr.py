@@ -11,6 +11,7 @@ i64. The operands of an Op share a carrier, except the condition of `select` and
     logic        and or not                                              (bool)
     comparison   lt le gt ge eq ne, isnan isinf                          (give bool)
     functions    atan2, and those of REAL_FUNCTIONS and ROUNDINGS in builtins.py
+    random       uniform normal: an f32 from any number of integers, each of its own type
     conversion   cast: rounds or saturates to dtype; promote: converts to dtype's carrier, with no further rounding
     choice       select(condition, then, otherwise)
     overflow     wrapped(x): the i64 x itself, which may have overflowed (see overflow.py)

@@ -8,7 +8,7 @@ from nautilus.errors import ProgramError, Span
 from nautilus.lang.arith.overflow import Policy, Wrapping
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Range, Reduction
-from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, REDUCTIONS, TYPES
+from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES
 from nautilus.lang.ir.dtypes import BOOL, F32, I64, U64, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, minimum, nodes
 from nautilus.lang.ir.limits import MAX_NESTING
@@ -18,7 +18,7 @@ from nautilus.lang.sema.extents import IndexVariable, InputSubscript, TensorSymb
 from nautilus.lang.sema.guards import padded
 from nautilus.lang.sema.operators import balanced
 from nautilus.lang.sema.types import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
-from nautilus.lang.sema.usage import match_arguments
+from nautilus.lang.sema.usage import match_arguments, random_hint
 from nautilus.lang.syntax.ast import (
     Chain,
     Conditional,
@@ -191,6 +191,10 @@ class Elaborator:
         if name in GUARDS:
             return self._guard(call, scope)
         values = [self.value(argument, scope) for argument in call.args]
+        for argument, value in zip(call.args, values, strict=True):
+            if name in RANDOM_FUNCTIONS and not value.dtype.is_integer:
+                message = f"{name} takes integers, but this is {own_type(value)}"
+                raise ProgramError(message, argument.span, random_hint(name))
         dtype = bound if isinstance(bound, DType) else TYPES.get(name)
         return Value(cast(values[0], dtype)) if dtype else operators.function(name, values, call.function.span)
 

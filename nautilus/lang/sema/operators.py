@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from functools import reduce
 
 from nautilus.errors import ProgramError, Span
-from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS, FLOAT_TESTS, REAL_FUNCTIONS, ROUNDINGS
+from nautilus.lang.ir.builtins import (
+    ARITHMETIC,
+    BITS,
+    COMPARISONS,
+    FLOAT_TESTS,
+    RANDOM_FUNCTIONS,
+    REAL_FUNCTIONS,
+    ROUNDINGS,
+)
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op
 from nautilus.lang.sema.types import Value, cast, convert, fold, numeric, own_type, promote, real, settled, unify
@@ -115,6 +123,8 @@ def function(name: str, values: list[Value], span: Span) -> Value:
         return reduce(lambda a, b: _min_or_max(name, a, b, span), values)
     if name in FLOAT_TESTS:
         return Value(fold(name, (settled(first),), BOOL) if first.dtype.is_float else FALSE)
+    if name in RANDOM_FUNCTIONS:  # each integer keeps its type, since none holds both i64 and u64
+        return Value(fold(name, tuple(value.expr for value in values), F32))
     if name == "atan2":
         args, dtype, weak = unify([numeric(value) for value in values], span)
         if not dtype.is_float:

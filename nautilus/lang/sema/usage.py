@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nautilus.errors import ProgramError, Span, suggest
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, REDUCTIONS, count
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, VARIADIC, count
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
     Definition,
@@ -25,6 +25,8 @@ _FOREIGN_FUNCTIONS = {
     "pow": "x ** y",
     "where": "a if condition else b",
     "relu": "max(x, 0)",
+    "rand": "uniform(seed, i, j)",
+    "randn": "normal(seed, i, j)",
 }  # functions of other languages
 
 
@@ -47,6 +49,11 @@ def declare(scope: dict[str, Meaning], name: Identifier, meaning: Meaning) -> No
         hint = "each stage is defined once: give this one another name" if earlier.rank is not None else "rename one"
         raise ProgramError(f"{name.text} is already {earlier.kind}, on line {earlier.span.line}", name.span, hint)
     scope[name.text] = meaning
+
+
+def random_hint(name: str) -> str:
+    """Says how a random function is called, for errors."""
+    return f"it is a function of a seed and of indices, as in {name}(seed, i, j); scale its result for another range"
 
 
 def match_arguments(call: FunctionCall, callee: Definition | Helper) -> dict[str, Node]:
@@ -177,7 +184,9 @@ class NameChecker:
         if call.keywords:
             raise ProgramError(f"{name} takes no keywords", call.keywords[0][0].span)
         wanted = FUNCTIONS.get(name, 1)
-        if len(call.args) < wanted or (len(call.args) > wanted and name not in REDUCTIONS):
+        if len(call.args) < wanted or (len(call.args) > wanted and name not in VARIADIC):
+            if name in RANDOM_FUNCTIONS:
+                raise ProgramError(f"{name} needs at least one integer", call.span, random_hint(name))
             hint = f"over an axis, write {name}(X[k] for k)" if name in REDUCTIONS else None
             raise ProgramError(f"{name} takes {count(wanted, 'argument')}, not {len(call.args)}", call.span, hint)
         if name in GUARDS and not isinstance(call.args[0], Element):

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from nautilus.lang.arith.simplify import evaluate, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range
-from nautilus.lang.ir.builtins import REAL_FUNCTIONS
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads, substitute
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Use
@@ -21,7 +21,7 @@ from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, Partitioner, long_axes
 
-_COSTLY = frozenset({*REAL_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
+_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MANY_TIMES = 4  # one amount dwarfs another from this ratio on: to store a map costs a write, a read and a launch
 #: Calls of a costly function that take several times as long as a launch, even with a whole GPU at work.
 _WORTH_A_TABLE = 1 << 24

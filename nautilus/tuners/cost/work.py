@@ -26,9 +26,10 @@ from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
 from nautilus.instructions import VECTOR_BYTES, WARP, MatmulUnit, Via
-from nautilus.lang.arith.simplify import Ranges, evaluate
+from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, nodes
+from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import LINE, AccessCost, access_cost
 from nautilus.tuners.cost.footprint import are_apart, bytes_moved, move_together
@@ -47,6 +48,8 @@ _SPECIAL = {
     "fast_divide": 3,
 }  # instructions
 _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
+_PHILOX, _MIX = 60, 14  # instructions: for one call, and to hash an argument between the second and the last
+_FROM_WORDS = {"uniform": 3, "normal": 32}  # instructions, to make one number of what Philox gives
 _FUNCTION = 10  # instructions, for any operation that is neither
 _SCAN_EXCHANGE = 24  # instructions: five rounds of a shuffle and a masked update, and a pass through shared memory
 _GLOBAL_ATOMIC, _SHARED_ATOMIC = 8, 4  # the time of an atomic update, as a multiple of that of a store
@@ -125,18 +128,33 @@ def points_of(step: Step) -> int:
     return math.prod(axis.extent for axis in step.axes)
 
 
-def arithmetic_of(expr: Expr, axes: Collection[str]) -> float:
+def arithmetic_of(expr: Expr, axes: Collection[str], runs: Mapping[str, int] | None = None) -> float:
     """Counts the instructions for one element.
 
-    What does not vary along these axes is computed once, and is left out.
+    What does not vary along these axes is computed once, and is left out. `runs` gives the number of neighbours that
+    a thread has along each axis; by default it has as many as it can use.
     """
     varying = nodes(expr, enter=lambda node: not isinstance(node, Read) and not node.free.isdisjoint(axes))
     ops = (node for node in varying if isinstance(node, Op))
     return sum(
-        (1 if op.name in _CHEAP else _SPECIAL.get(op.name, _FUNCTION)) * (2 if op.dtype == F64 else 1)
+        _drawing(op, axes, runs) if op.name in _FROM_WORDS else _instructions(op)
         for op in ops
         if op.name not in _FREE and (op.tensors or op.dtype != I64)
     )
+
+
+def _instructions(op: Op) -> float:
+    return (1 if op.name in _CHEAP else _SPECIAL.get(op.name, _FUNCTION)) * (2 if op.dtype == F64 else 1)
+
+
+def _drawing(op: Op, axes: Collection[str], runs: Mapping[str, int] | None) -> float:
+    """Counts the instructions for one random number. Neighbours along its last argument share a call of Philox."""
+    *leading, last = op.args
+    others = frozenset[str]().union(*(arg.free for arg in leading))
+    along = (atom.name for atom, step in linear(last).terms.items() if isinstance(atom, Var) and step == 1)
+    lengths = (WORDS if runs is None else runs.get(name, 1) for name in along if name in axes and name not in others)
+    sharing = math.gcd(max(lengths, default=1), WORDS)
+    return _FROM_WORDS[op.name] + (_PHILOX + _MIX * len(leading[2:])) / sharing
 
 
 def _padding(step: Step, axis: int) -> float:
@@ -234,7 +252,8 @@ class _WorkCounter:
         if isinstance(step, Map) and step.via:  # a copy
             return
         walked = {step.axes[digit.axis].name for digit in step.layout or () if not digit.lane and digit.extent > 2}
-        operations = instructions = arithmetic_of(step.value, walked or {axis.name for axis in step.axes})
+        runs = {step.axes[x.axis].name: x.extent for x in step.layout or () if not x.lane and x.scale == 1}
+        operations = instructions = arithmetic_of(step.value, walked or {axis.name for axis in step.axes}, runs)
         if isinstance(step, Reduce):
             is_multiply_add = step.combine == "add" and getattr(step.value, "name", "") == "mul"
             operations += 1

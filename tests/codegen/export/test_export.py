@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_bool, c_char_p, c_double, c_float, c_int8, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_double, c_float, c_int8, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -57,11 +57,13 @@ schedule chunked {
   Twice: compute_at(Y.chunk)
 }
 """
+NOISE = "def noise(seed: u64) -> Y: f32[M, 8] { Y[i, j] = normal(seed, i, j) + uniform(seed, i, j) }"
 EXPORTS = {  # name: text, def, given, dynamic
     "matmul": (MATMUL, "matmul", {"T": "bf16", "K": 128, "N": 128}, ["M"]),
     "small": (MATMUL, "matmul", {"T": "f32", "M": 3, "K": 4, "N": 5}, []),
     "strided": (STRIDED, "strided", {}, []),
     "chunked": (CHUNKED, "chunked", {}, ["M"]),
+    "noise": (NOISE, "noise", {}, ["M"]),
     "awkward": (AWKWARD, "awkward", {"int": 0.1, "big": -(2**40)}, ["R", "stream"]),
 }
 
@@ -196,6 +198,10 @@ class TestLaunching:
         x = whole((rows, 8), np.float32)
         (y,) = Call(machine, "chunked", [x], [np.full(rows, np.nan, np.float32)], [rows]).results()
         np.testing.assert_array_equal(y, 2 * x.sum(axis=1))
+
+    def test_random_numbers_are_those_of_the_reference(self, machine):
+        (y,) = Call(machine, "noise", [], [np.full((5, 8), np.nan, np.float32)], [5], [c_uint64(2**64 - 9)]).results()
+        np.testing.assert_array_equal(y, kernel_of("noise").reference(M=5, seed=2**64 - 9).astype(np.float32))
 
     def test_a_new_thread_can_launch(self, machine):
         a, b = whole((2, 128), bfloat16), whole((128, 128), bfloat16)

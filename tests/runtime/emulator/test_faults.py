@@ -136,7 +136,7 @@ def test_a_race_with_a_read_long_ago_is_still_caught():
     body = """if (threadIdx.x == 0) nau::load(s + 63);
         for (int i = 0; i < 150000; ++i) { nau::store(s + threadIdx.x, 1.f);
           nau::load(s + threadIdx.x); }
-        nau::uniform(0);
+        nau::warp_uniform(0);
         if (threadIdx.x == 1) nau::store(s + 63, 2.f);"""
     with pytest.raises(DeviceError, match=r"byte 252: this store is not ordered with the load of thread 0"):
         run(body, threads=2)

@@ -21,6 +21,7 @@ _FILES = (
     "casts",
     "arithmetic",
     "pairs",
+    "random",
     "threads",
     "atomics",
     "ampere",

@@ -101,6 +101,9 @@ __device__ __forceinline__ double fma(double a, double b, double c) { return ::f
 __device__ __forceinline__ float rounded_mul(float a, float b) { return ::__fmul_rn(a, b); }
 __device__ __forceinline__ double rounded_mul(double a, double b) { return ::__dmul_rn(a, b); }
 
+// The upper 32 bits of a product. A product of 64 bits would widen all that follows, and NVRTC shares no assembly.
+__device__ __forceinline__ unsigned high_product(unsigned a, unsigned b) { return ::__umulhi(a, b); }
+
 __device__ __forceinline__ float min(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 
 __device__ __forceinline__ float max(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }

@@ -77,7 +77,7 @@ template <class T> __device__ __forceinline__ T shuffle_xor(T x, int mask) {
 }
 
 // Lane 0's value, which tells the compiler that the whole warp agrees on it.
-__device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+__device__ __forceinline__ int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 // The compiler does not take the number of threads from the launch bounds, and would test each mask against it.
 __device__ __forceinline__ void assume(bool fact) { __builtin_assume(fact); }

@@ -30,6 +30,7 @@ float min(float, float);
 float max(float, float);
 inline float rounded_mul(float a, float b) { return a * b; }
 inline double rounded_mul(double a, double b) { return a * b; }
+inline unsigned high_product(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 float fast_exp2(float);
 float fast_log2(float);
 float fast_tanh(float);

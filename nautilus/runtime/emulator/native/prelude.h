@@ -49,6 +49,7 @@ template <class T> T accurate_exp(T x) { return exp(x); }
 #include "casts.cuh"
 #include "arithmetic.cuh"
 #include "pairs.cuh"
+#include "random.cuh"
 
 template <class T> T load(const T* p, NAU_HERE) {
   T value;
@@ -107,7 +108,7 @@ inline void sync_group(int id, int threads, NAU_HERE) { emulator::named_barrier(
 inline void arrive_group(int id, int threads, NAU_HERE) { emulator::named_barrier(id, threads, false, line); }
 template <class T> T shuffle_xor(T x, int mask, NAU_HERE) { return emulator::shuffle(&x, sizeof x, mask, false, line), x; }
 inline void assume(bool) {}
-inline int uniform(int x, NAU_HERE) { return emulator::shuffle(&x, sizeof x, 0, true, line), x; }
+inline int warp_uniform(int x, NAU_HERE) { return emulator::shuffle(&x, sizeof x, 0, true, line), x; }
 
 template <int BYTES, class T> void copy_async(T* shared, const T* global, bool valid, NAU_HERE) {
   static_assert(BYTES >= 4 && one_access<BYTES>);

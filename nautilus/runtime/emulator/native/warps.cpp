@@ -14,7 +14,7 @@ void shuffle(void* value, int bytes, int mask, bool from_first, Line line) {
   if (mask < 0 || mask >= WARP) fault(line, "a shuffle's mask of %d leaves the warp", mask);
   struct Offer { void* value; int source; } mine = {value, from_first ? 0 : current->index % WARP ^ mask};
   Team& warp = my_warp();
-  together(warp, from_first ? "uniform" : "shuffle_xor", line, &mine, [&] {
+  together(warp, from_first ? "warp_uniform" : "shuffle_xor", line, &mine, [&] {
     char values[WARP][16];
     memset(values, 0xff, sizeof values);
     for (int lane = 0; lane < warp.size; ++lane) memcpy(values[lane], ((Offer*)warp.first[lane].offer)->value, bytes);

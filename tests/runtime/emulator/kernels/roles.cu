@@ -4,7 +4,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 kernel(const __grid_constant__ nau::TensorMap A, const __grid_constant__ nau::TensorMap B, const __grid_constant__ nau::TensorMap C) {
   nau::bf16 *ring = (nau::bf16*)nau::shared_memory(), *staging = ring + 2 * 192 * 64;
   nau::Barrier *full = (nau::Barrier*)(staging + 128 * 64), *empty = full + 2;
-  const int role = nau::uniform(threadIdx.x / 128), t = threadIdx.x % 128, across = (N + 63) / 64, tiles = (M + 127) / 128 * across;
+  const int role = nau::warp_uniform(threadIdx.x / 128), t = threadIdx.x % 128, across = (N + 63) / 64, tiles = (M + 127) / 128 * across;
   if (threadIdx.x == 0) {
     for (int s = 0; s < 2; ++s) nau::barrier_init(full + s, 1), nau::barrier_init(empty + s, 2);
     nau::fence_async();

@@ -5,7 +5,7 @@ kernel(const __grid_constant__ nau::TensorMap A, const __grid_constant__ nau::Te
   constexpr int SLOT = (64 + N) * 128, ALL = (1 << SIZE) - 1;
   char* ring = nau::shared_memory();
   nau::Barrier *full = (nau::Barrier*)(ring + 2 * SLOT), *empty = full + 2;
-  const int t = threadIdx.x, rank = blockIdx.x % SIZE, role = nau::uniform(t / 128);
+  const int t = threadIdx.x, rank = blockIdx.x % SIZE, role = nau::warp_uniform(t / 128);
   if (t == 0) {
     for (int s = 0; s < 2; ++s) nau::barrier_init(full + s, 1), nau::barrier_init(empty + s, SIZE);
     nau::fence_async();

@@ -74,8 +74,7 @@ def _mixed(x: Array) -> Array:
     """Scrambles 64 bits one to one, as SplitMix64 does."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> 31
-    return x
+    return np.asarray(x ^ x >> 31)
 
 
 def _shaped(values: Array, integers: Sequence[ArrayLike]) -> Array:

@@ -80,5 +80,6 @@ def check(text, kernel=None, device="cpu", target="sm_90a", dynamic=(), math="ie
     """Returns the CUDA that ran."""
     run = nautilus.parse(text, kernel, device=device, target=target, dynamic=dynamic, math=math).given(**given)
     arrays = inputs_of(text, kernel, **given)
-    assert_close(run(*arrays), run.reference(*arrays))
+    expected = run.reference(*arrays)  # first, for a call may update its inputs
+    assert_close(run(*arrays), expected)
     return run.source(*arrays)

@@ -59,6 +59,9 @@ CASES = {
     ("stencils", "jacobi_x4"): {"H": 37, "W": 150},
     ("stencils", "harris"): {"H": 37, "W": 150},
     ("stencils", "blur"): {"H": 37, "W": 150},
+    ("updates", "adamw"): {"N": 5001},
+    ("updates", "append_keys"): {"S": 900, "N": 7, "G": 3, "D": 24},
+    ("updates", "normalize_rows"): {**ROWS, "T": "bf16"},
 }
 
 

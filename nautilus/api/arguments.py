@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from nautilus.errors import ArgumentError
+from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.syntax.ast import Definition
 from nautilus.runtime.arrays import StridedArray, may_overlap, may_overlap_itself
@@ -28,11 +29,17 @@ class Arguments:
 
     given: Mapping[str, Any]
     inputs: Mapping[str, ArrayArgument] = field(default_factory=dict)
-    outputs: Mapping[str, ArrayArgument] = field(default_factory=dict)  # all of them, or none
+    outputs: Mapping[str, ArrayArgument] = field(default_factory=dict)  # of `out`: all but the updates, or none
+    updates: Mapping[str, ArrayArgument] = field(default_factory=dict)  # for each, the input that it is written over
 
     @property
     def all(self) -> dict[str, ArrayArgument]:
         return {**self.inputs, **self.outputs}
+
+    @property
+    def written(self) -> dict[str, ArrayArgument]:
+        """The user's arrays that a call writes, by the names of their outputs."""
+        return {**self.updates, **self.outputs}
 
     @property
     def library(self) -> Library:
@@ -62,14 +69,21 @@ def in_order(
 
 
 def read_arguments(
-    definition: Definition, arrays: Sequence[Any], out: Any, given: Mapping[str, Any], takes_meta: bool = False
+    definition: Definition,
+    arrays: Sequence[Any],
+    out: Any,
+    given: Mapping[str, Any],
+    takes_meta: bool = False,
+    writes_updates: bool = True,
 ) -> Arguments:
-    """Describes each array, and checks their number, their devices, and that outputs can be written.
+    """Describes each array, and checks their number and their devices, and that outputs can be written.
 
-    A caller that reads no elements `takes_meta` tensors of PyTorch too.
+    A caller that reads no elements `takes_meta` tensors of PyTorch too. Without `writes_updates`, the arrays of
+    updates are inputs like any other.
     """
     inputs = [param.name.text for param in definition.inputs]
-    outputs = [param.name.text for param in definition.outputs]
+    updates = definition.updates
+    outputs = [param.name.text for param in definition.outputs if param.name.text not in updates]
     if len(arrays) != len(inputs):
         by_name = [param.name.text for param in definition.params if param.shape is None]
         raise ArgumentError(
@@ -78,15 +92,20 @@ def read_arguments(
         )
     written = () if out is None else out if isinstance(out, tuple | list) else (out,)
     if out is not None and len(written) != len(outputs):
-        raise ArgumentError(f"out must be {_counted(outputs)}, but it is {len(written)}")
+        hint = f"{', '.join(updates)} cannot go elsewhere: an update is written over its input" if updates else None
+        raise ArgumentError(f"out must be {_counted(outputs)}, but it is {len(written)}", hint=hint)
     read: dict[str, ArrayArgument] = {}
     for name, value in zip((*inputs, *outputs), (*arrays, *written), strict=False):
         if takes_meta and isinstance(library := known_library(value), Torch) and value.is_meta:
             read[name] = ArrayArgument(value, library, library.describe_meta(name, value), is_meta=True)
         else:
-            read[name] = _read(name, value, name in inputs, next(iter(read.values()), None))
+            is_written = name in outputs or (name in updates.values() and writes_updates)
+            read[name] = _read(name, value, not is_written, next(iter(read.values()), None))
     arguments = Arguments(
-        given, {name: read[name] for name in inputs}, {name: read[name] for name in outputs if name in read}
+        given,
+        {name: read[name] for name in inputs},
+        {name: read[name] for name in outputs if name in read},
+        {new: read[old] for new, old in updates.items()},
     )
     real = {name: argument for name, argument in read.items() if not argument.is_meta}
     for (first, a), (second, b) in combinations(real.items(), 2):
@@ -94,7 +113,8 @@ def read_arguments(
             raise ArgumentError(
                 f"{first} is on {a.array.place}, but {second} is on {b.array.place}", hint="move them to one device"
             )
-    _check_outputs({name: argument.array for name, argument in real.items() if name in outputs})
+    targets = arguments.written if writes_updates else arguments.outputs
+    _check_outputs({name: argument.array for name, argument in targets.items() if not argument.is_meta})
     return arguments
 
 
@@ -120,10 +140,9 @@ def _read(name: str, value: Any, is_input: bool, first: ArrayArgument | None) ->
 def _check_outputs(outputs: Mapping[str, StridedArray]) -> None:
     for name, array in outputs.items():
         if not array.writable:
-            raise ArgumentError(
-                f"the array for {name} is read-only",
-                hint="leave out= out, or pass an array that its library lets others write in place",
-            )
+            remedy = "pass an array that its library lets others write in place"
+            hint = remedy if updated_by(name) else f"leave out= out, or {remedy}"
+            raise ArgumentError(f"the array for {name} is read-only", hint=hint)
         if may_overlap_itself(array):
             raise ArgumentError(f"the array for {name} overlaps itself: its strides are {array.strides}")
     for (first, a), (second, b) in combinations(outputs.items(), 2):

@@ -27,7 +27,7 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
         warm_up(device)
     variant = variants.variant(bound)
     inputs = {name: argument.array for name, argument in arguments.inputs.items()}
-    outputs = {name: argument.array for name, argument in arguments.outputs.items()} or _allocate(bound, arguments)
+    outputs, theirs = _output_arrays(bound, arguments), arguments.written
     owners = {argument.array: argument.library for argument in arguments.all.values()}
     with ordered_with_owners(owners, library, arguments.place):
         if device is None:
@@ -39,18 +39,22 @@ def call(variants: Variants, arguments: Arguments, given: str, keywords: Mapping
             variants.dispatch_cache.learn(
                 given, keywords, arguments, bound.bindings, scalars, variant.deterministic, plan, written
             )
-    for argument in arguments.outputs.values():
+    for argument in theirs.values():
         argument.library.written(argument.value, argument.array)
-    results = [argument.value for argument in arguments.outputs.values()]
-    results = results or [library.export(array.owner, array.dtype) for array in outputs.values()]
+    results = [
+        theirs[name].value if name in theirs else library.export(x.owner, x.dtype) for name, x in outputs.items()
+    ]
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _allocate(bound: BoundCall, arguments: Arguments) -> dict[str, StridedArray]:
-    """Makes the outputs, dense, with the library and on the device of the first argument."""
+def _output_arrays(bound: BoundCall, arguments: Arguments) -> dict[str, StridedArray]:
+    """Gives each output's array. Those that the user did not pass are made dense, with the first argument's library."""
     library, place, arrays = arguments.library, arguments.place, {}
     with nullcontext() if place is None else gpu.on_device(place):
         for tensor in bound.problem.algorithm.outputs:
+            if argument := arguments.written.get(tensor.name):
+                arrays[tensor.name] = argument.array
+                continue
             shape = tuple(evaluate(extent, bound.sizes) for extent in tensor.shape)
             value = library.allocator(shape, tensor.dtype, place)()
             address = library.address_of(value)

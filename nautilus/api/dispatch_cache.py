@@ -15,7 +15,7 @@ from nautilus.lang.ir.dtypes import F32, F64, DType
 from nautilus.lang.sema.bind import Bindings, scalar_values
 from nautilus.lang.syntax.ast import Definition, Program
 from nautilus.runtime.arrays import StridedArray
-from nautilus.runtime.fast_launch import FastLaunch, fast_launcher
+from nautilus.runtime.fast_launch import FastLaunch, UpdatingLaunch, fast_launcher, updating_launcher
 from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import FastLibrary
 
@@ -49,6 +49,7 @@ class _Dispatch:
     """What an earlier call left for those that are like it."""
 
     call: FastLaunch
+    update: UpdatingLaunch | None  # takes its place for a def with updates
     bindings: Bindings
     scalars: Mapping[str, ScalarValue]  # of the first call
     passed: Mapping[str, _Packable]  # those that each call brings as keywords
@@ -91,9 +92,10 @@ class DispatchCache:
         if dispatch.deterministic is not None and dispatch.deterministic != determinism_is_requested():
             self.clear()
             return None
-        return dispatch.call(
-            addresses, out, self._scalars_with(keywords, dispatch) if dispatch.passed else dispatch.scalars
-        )
+        scalars = self._scalars_with(keywords, dispatch) if dispatch.passed else dispatch.scalars
+        if dispatch.update:
+            return dispatch.update(arrays, addresses, scalars)
+        return dispatch.call(addresses, out, scalars)
 
     def _scalars_with(self, keywords: Mapping[str, Any], dispatch: _Dispatch) -> Mapping[str, ScalarValue]:
         """The scalars of a call with these keywords. Only those that a launch cannot pack are converted."""
@@ -135,8 +137,10 @@ class DispatchCache:
         if len(self._known) >= _MOST_KEPT:
             self.clear()
         packable = {name: _Packable.of(self._dtype(name, bindings)) for name in keywords if name in self._scalars}
-        call = fast_launcher(plan, library, [argument.array for argument in arguments.inputs.values()], outputs)
-        dispatch = self._known[tuple(key)] = _Dispatch(call, bindings, scalars, packable, deterministic)
+        inputs = [argument.array for argument in arguments.inputs.values()]
+        call = fast_launcher(plan, library, inputs, outputs)
+        update = updating_launcher(plan, library, inputs, outputs, call) if arguments.updates else None
+        dispatch = self._known[tuple(key)] = _Dispatch(call, update, bindings, scalars, packable, deterministic)
         if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and (matches := library.matcher(values)):
             self._recent = [(form, len(values), matches, library.address_of, dispatch), *self._recent][:_MOST_RECENT]
 

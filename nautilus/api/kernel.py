@@ -50,6 +50,7 @@ class Kernel:
     def __call__(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> Any:
         """Gives the output, or a tuple of several, as arrays of the first argument's kind, or writes them to `out`.
 
+        An update is written over its input, and that array is its result; `out` has the other outputs only.
         Scalars and consts are keywords. On a GPU the work is queued on the current stream.
         """
         if keywords and not self._inputs.isdisjoint(keywords):
@@ -149,7 +150,7 @@ class Kernel:
 
         variants = self._variants
         arrays, keywords = in_order(variants.definition, arrays, keywords)
-        arguments = read_arguments(variants.definition, arrays, None, {**self._given, **keywords})
+        arguments = read_arguments(variants.definition, arrays, None, {**self._given, **keywords}, writes_updates=False)
         bindings = variants.bind(arguments)
         algorithm = variants.static(bindings)
         inputs = {name: host_values(argument.array, argument.library) for name, argument in arguments.inputs.items()}

@@ -57,6 +57,8 @@ class _Operator:
         if not self._definition.inputs:
             raise ArgumentError(f"{self._definition.name} takes no tensor, so PyTorch cannot tell where to run it")
         self._kernel = make(variants, given)
+        #: An operator may not return its own arguments, so it leaves the updates out.
+        self._returned = [x for x in self._definition.outputs if x.name.text not in self._definition.updates]
         names = [param.name.text for param in self._definition.params]
         self._spelt = {name: _in_schema(name, names) for name in names}
         self._unspelt = {theirs: ours for ours, theirs in self._spelt.items()}
@@ -65,20 +67,30 @@ class _Operator:
 
     def register(self, name: str) -> Any:
         definition = self._definition
-        tensors = ", ".join(f"Tensor {self._spelt[param.name.text]}" for param in definition.inputs)
+        mutated = [self._spelt[old] for old in definition.updates.values()]
+        spelt = [self._spelt[param.name.text] for param in definition.inputs]
+        tensors = ", ".join(f"Tensor(a{at}!) {x}" if x in mutated else f"Tensor {x}" for at, x in enumerate(spelt))
         numbers = [
             f"{'int' if p.is_const else 'Scalar'}? {self._spelt[p.name.text]}=None"
             for p in definition.params
             if p.shape is None
         ]
         keywords = ", ".join(["", "*", *numbers]) if numbers else ""
-        results = "Tensor" if len(definition.outputs) == 1 else f"({', '.join(['Tensor'] * len(definition.outputs))})"
+        results = "Tensor" if len(self._returned) == 1 else f"({', '.join(['Tensor'] * len(self._returned))})"
         forward = torch.library.custom_op(
-            name, self._forward, mutates_args=(), schema=f"({tensors}{keywords}) -> {results}"
+            name, self._forward, mutates_args=mutated, schema=f"({tensors}{keywords}) -> {results}"
         )
+        forward.register_fake(self._empty_outputs)
+        if not mutated:  # PyTorch differentiates no operator that changes its arguments
+            self._register_gradients(forward, name, keywords)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            checked = partial(self._refuse_missing_derivatives, torch.library.get_kernel(name, key))
+            _library.impl(name, checked, key, with_keyset=True)
+        return forward
+
+    def _register_gradients(self, forward: Any, name: str, keywords: str) -> None:
         schema = f"(Tensor[] _tensors, bool[] _wanted{keywords}) -> Tensor[]"
         gradients = torch.library.custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=schema)
-        forward.register_fake(self._empty_outputs)
         gradients.register_fake(
             lambda tensors, wanted, **_: [
                 x.new_empty(x.shape) for x, want in zip(tensors, wanted, strict=False) if want
@@ -91,19 +103,19 @@ class _Operator:
             ctx.is_float = [x.is_floating_point() for x in (output if isinstance(output, tuple) else (output,))]
 
         def differentiate(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-            wanted = list(ctx.needs_input_grad[: len(definition.inputs)])
+            wanted = list(ctx.needs_input_grad[: len(self._definition.inputs)])
             floats = [seed for seed, is_float in zip(seeds, ctx.is_float, strict=True) if is_float]
             found = iter(gradients([*ctx.saved_tensors, *floats], wanted, **ctx.keywords))
             return tuple(next(found) if want else None for want in wanted)
 
         forward.register_autograd(differentiate, setup_context=save)
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            checked = partial(self._refuse_tangents, torch.library.get_kernel(name, key))
-            _library.impl(name, checked, key, with_keyset=True)
-        return forward
 
-    def _refuse_tangents(self, autograd: Any, keys: Any, /, *tensors: Any, **passed: Any) -> Any:
-        """Refuses forward-mode derivatives, for which PyTorch would silently give zeros."""
+    def _refuse_missing_derivatives(self, autograd: Any, keys: Any, /, *tensors: Any, **passed: Any) -> Any:
+        """Refuses forward-mode derivatives, and any through an update. PyTorch would silently give wrong ones."""
+        if self._definition.updates and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            message = f"{self._definition.name} updates in place, so it has no gradient as an operator"
+            hint = "call it under torch.no_grad(), or from another def, where an update is an ordinary value"
+            raise ArgumentError(message, hint=hint)
         if any(unpack_dual(x).tangent is not None for x in tensors):
             message = f"{self._definition.name} has no forward-mode derivative"
             raise ArgumentError(message, hint="use backward() or torch.autograd.grad")
@@ -113,7 +125,11 @@ class _Operator:
         return {self._unspelt[name]: value for name, value in passed.items() if value is not None}
 
     def _forward(self, /, *tensors: Any, **passed: Any) -> Any:
-        return self._kernel(*tensors, **self._keywords(passed))
+        results = self._kernel(*tensors, **self._keywords(passed))
+        if not self._definition.updates:
+            return results
+        pairs = zip(self._definition.outputs, results if isinstance(results, tuple) else (results,), strict=True)
+        return _as_returned([result for output, result in pairs if output in self._returned])
 
     def _backward(self, tensors: Sequence[Any], wanted: Sequence[bool], /, **passed: Any) -> list[Any]:
         inputs = tensors[: len(wanted)]
@@ -174,9 +190,13 @@ class _Operator:
             tensors[0].new_empty(
                 [_evaluate(n, symbolic) for n in signature.shape(p)], dtype=_THEIRS[signature.dtype(p)]
             )
-            for p in definition.outputs
+            for p in self._returned
         ]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return _as_returned(outputs)
+
+
+def _as_returned(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 def _hint(extent: Any) -> int:

@@ -143,7 +143,7 @@ class Variants:
     def bind_call(self, arguments: Arguments) -> BoundCall:
         """Makes the problem that the arguments pose. Sizes too large to stay dynamic are fixed."""
         bindings = self.bind(arguments)
-        algorithm, passed = self.algorithm(bindings), arguments.all
+        algorithm, passed = self.algorithm(bindings), {**arguments.all, **arguments.updates}
         sizes = {name: value for name, value in bindings.items() if isinstance(value, int)}
         if not all(limit.holds(sizes) for limit in algorithm.limits):
             algorithm = self.static(bindings)

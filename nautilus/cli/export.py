@@ -71,8 +71,10 @@ def _interface(variants: Variants, instance: BoundCall, given: Mapping[str, obje
     values = "".join(f", {key}={value}" for key, value in (*algorithm.types, *algorithm.constants, *fixed.items()))
     title = f"The kernel {definition.name}{values}"
     limits = tuple(Limit.on_product([*map(Var, limit.sizes)], limit.most) for limit in algorithm.limits)
-    tensors = algorithm.inputs, algorithm.outputs
-    return Interface(name, title, *tensors, algorithm.dynamic, scalars, fixed, notes, limits=limits)
+    tensors = algorithm.inputs, tuple(tensor for tensor in algorithm.outputs if tensor.name not in algorithm.updates)
+    return Interface(
+        name, title, *tensors, algorithm.dynamic, scalars, fixed, notes, limits=limits, updates=algorithm.updates
+    )
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:

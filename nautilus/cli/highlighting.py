@@ -55,7 +55,7 @@ def _any(words: Iterable[object]) -> str:
     return rf"\b(?:{'|'.join(sorted({str(word) for word in words}))})\b"
 
 
-_NAME, _CALLED = r"[^\W\d]\w*", r"(?=\s*\()"
+_NAME, _CALLED = r"[^\W\d]\w*(?:'\w*)?", r"(?=\s*\()"
 _SLOTS = [slot for form in FORMS.values() for slot in (*form.args, *form.options.values())]
 _CHOICES = _any(choice for slot in _SLOTS if slot.kind == "word" for choice in (*slot.choices, *slot.rare))
 _COMMON = [

@@ -35,6 +35,8 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     variants = request.load()
     program, definition, options = variants.program, variants.definition, request.options
     _check_names(variants, sources, definition.inputs, "input")
+    news = {old: new for new, old in definition.updates.items()}  # so that a shell needs no quotes for the prime
+    sinks = {news.get(name, name): path for name, path in sinks.items()}
     _check_names(variants, sinks, definition.outputs, "output")
     check_writable(sinks)
     params = {param.name.text: param for param in definition.inputs}
@@ -45,7 +47,8 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     gpu, rng = options.gpu_to_run(None), np.random.default_rng(seed)
     inputs = {t.name: loaded[t.name] if t.name in loaded else random_array(algorithm, t, rng) for t in algorithm.inputs}
 
-    result = Kernel(variants, request.given)(*inputs.values())
+    updated = definition.updates.values()  # the reference needs their old values
+    result = Kernel(variants, request.given)(*(x.copy() if name in updated else x for name, x in inputs.items()))
     results = result if isinstance(result, tuple) else (result,)
     outputs: dict[str, Array] = {t.name: array for t, array in zip(algorithm.outputs, results, strict=True)}
     for name, path in sinks.items():  # first, so that a slow or failed comparison loses nothing

@@ -22,6 +22,7 @@ from nautilus.codegen.passes.pipeline import pipeline
 from nautilus.codegen.passes.select_instructions import select_instructions
 from nautilus.codegen.passes.shared_memory import place_shared_tiles
 from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
+from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
 from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
@@ -29,6 +30,7 @@ from nautilus.codegen.to_threads.invariants import hoist_invariants
 from nautilus.codegen.to_threads.random_draws import share_draws
 from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
+from nautilus.codegen.to_tiles.updates import PENDING, copy_kernels, unrepeatable
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, select
@@ -54,6 +56,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     await_mma,
     place_shared_tiles,
     insert_barriers,
+    order_updates,
     check_lags,
     overlap_mma,
 )
@@ -73,7 +76,10 @@ Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the 
 
 def tile_program(plan: Plan) -> list[TileKernel]:
     """A plan's kernels in the Tile form, after all its passes."""
-    kernels = list(build_tiles(plan))
+    return _after_passes(build_tiles(plan))
+
+
+def _after_passes(kernels: list[TileKernel]) -> list[TileKernel]:
     for run in TILE_PASSES:
         kernels = [run(kernel) for kernel in kernels]
     return kernels
@@ -81,10 +87,11 @@ def tile_program(plan: Plan) -> list[TileKernel]:
 
 def thread_program(plan: Plan) -> list[Function]:
     """A plan's kernels in the Thread form, after all its passes."""
-    problem = plan.problem
-    functions = [
-        distribute(kernel, checked_resources(kernel, problem.target), problem) for kernel in tile_program(plan)
-    ]
+    return _as_threads(tile_program(plan), plan.problem)
+
+
+def _as_threads(kernels: list[TileKernel], problem: Problem) -> list[Function]:
+    functions = [distribute(through_one_pointer(x), checked_resources(x, problem.target), problem) for x in kernels]
     for run in THREAD_PASSES:
         functions = [run(function) for function in functions]
     return functions
@@ -111,11 +118,13 @@ def lower_versions(versions: Sequence[Version]) -> Module:
     general = versions[-1][0]
     plans = [(apply_schedule(problem, schedule), when) for problem, schedule, when in versions]
     has_fallback = any(needs_fallback(plan) for plan, _ in plans)
-    programs = [(thread_program(replace(plan, has_fallback=has_fallback)), when) for plan, when in plans]
+    pending = unrepeatable(general.algorithm) if has_fallback else frozenset()
+    programs = [(thread_program(replace(x, has_fallback=has_fallback, pending=pending)), when) for x, when in plans]
     conditions = [writes_everything(plan) for plan, _ in plans]
     if has_fallback:
-        plan, functions = _plain_program(general, _FALLBACK_SKETCHES)
-        programs.append(([only_if_flagged(function) for function in functions], TRUE))
+        plan, functions = _plain_program(general, _FALLBACK_SKETCHES, pending)
+        copies = _as_threads(_after_passes(list(copy_kernels(plan, pending))), plan.problem)
+        programs.append(([*map(only_if_flagged, functions), *copies], TRUE))
         conditions.append(writes_everything(plan))
     if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
@@ -132,9 +141,10 @@ def _module(versions: Sequence[Version], programs: Sequence[tuple[list[Function]
     source = "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(code), code]))
     symbols, steps, workspaces = iter(functions), list[Step](), dict[str, Workspace]()
     for number, (program, when) in enumerate(programs):
-        # Only the flag passes from one program to the next, so all else has a lifetime of its own in each.
+        # Only the flag and pending updates pass from one program to the next. All else has its own lifetime in each.
         spaces = [space for function in program for space in function.workspaces]
-        names = {x.name: f"{x.name} {number}" if number and x.name != FLAG else x.name for x in spaces}
+        passed = {x.name for x in spaces if x.name == FLAG or x.name.endswith(PENDING)}
+        names = {x.name: f"{x.name} {number}" if number and x.name not in passed else x.name for x in spaces}
         steps += (with_tensors_renamed(step, names) for step in _steps(program, symbols, when))
         for space in spaces:
             size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
@@ -157,7 +167,9 @@ def _launch(function: Function, symbol: str, when: Expr) -> Launch:
     return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster)
 
 
-def _plain_program(problem: Problem, sketches: Sequence[str]) -> tuple[Plan, list[Function]]:
+def _plain_program(
+    problem: Problem, sketches: Sequence[str], pending: frozenset[str] = frozenset()
+) -> tuple[Plan, list[Function]]:
     """Kernels that compute each term as it is written, by the first of the sketches that is legal, or else `bare`."""
     problem = replace(problem, algorithm=replace(problem.algorithm, is_fallback=True))
 
@@ -165,7 +177,7 @@ def _plain_program(problem: Problem, sketches: Sequence[str]) -> tuple[Plan, lis
         _, plan = complete(problem, Schedule(problem.algorithm.name, ()), sketch, Chooser())
         # Nearly always these kernels have nothing to do, and then their cost is that of starting their blocks.
         kernels = {root: replace(x, config=replace(x.config, persistent=True)) for root, x in plan.kernels.items()}
-        return plan, thread_program(replace(plan, kernels=kernels))
+        return plan, thread_program(replace(plan, kernels=kernels, pending=pending))
 
     for sketch in sketches:
         with suppress(ScheduleError):

@@ -85,8 +85,8 @@ def compare(
 
     def run(wide: bool) -> dict[str, Array]:
         if points is None:
-            return reference(algorithm, inputs, scalars, wide)
-        return reference_at(algorithm, inputs, points, scalars, wide)
+            return reference(algorithm, inputs, scalars, wide, outputs)
+        return reference_at(algorithm, inputs, points, scalars, wide, outputs)
 
     expected, allowed = run(wide=True), tolerances(algorithm, math, scalars)
     dtypes = {output.name: output.dtype for output in algorithm.outputs}

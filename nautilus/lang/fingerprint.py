@@ -35,7 +35,8 @@ def fingerprint(algorithm: Algorithm) -> str:
         )
         for stage in algorithm.stages
     ]
-    meaning = algorithm.name, tensors, stages, refer(algorithm.scalars), algorithm.dynamic, table
+    patches = [(patch.name, refer(patch.subscripts)) for patch in algorithm.patches]
+    meaning = algorithm.name, tensors, stages, refer(algorithm.scalars), algorithm.dynamic, table, *patches
     return hashlib.sha256(ascii(meaning).encode()).hexdigest()[:32]
 
 

@@ -26,7 +26,10 @@ def run_on_gpu(
     scalars: Mapping[str, ScalarValue],
     library: Library,
 ) -> None:
-    """Queues the kernels on the library's current stream. If the arrays are on the host, waits for the results."""
+    """Queues the kernels on the library's current stream. If the arrays are on the host, waits for the results.
+
+    The output of an update is the very StridedArray of its input.
+    """
     device, from_host = plan.device, outputs[0].device is None
     library = cupy_library() if from_host else library
     with gpu.on_device(device):
@@ -35,7 +38,8 @@ def run_on_gpu(
             _copy(array, library, device, stream) if from_host or _is_overwritten(array, outputs) else array
             for array in inputs
         ]
-        results = [allocate_like(array, library, device) if from_host else array for array in outputs]
+        on_gpu = dict(zip(inputs, sources, strict=True))
+        results = [on_gpu.get(x) or allocate_like(x, library, device) if from_host else x for x in outputs]
         scratch = library.scratch_allocator(plan.scratch_bytes, device)() if plan.scratch_bytes else None
         addresses = [array.address for array in (*sources, *results)]
         plan.launch(addresses, 0 if scratch is None else library.address_of(scratch), scalars, stream)
@@ -66,7 +70,8 @@ def run_in_emulator(
         return
     stream = library.stream_getter(device)()
     sources = {name: download(array, stream) for name, array in inputs.items()}
-    results = {name: allocate_like(array, NUMPY, None) for name, array in outputs.items()}
+    on_host = {array: sources[name] for name, array in inputs.items()}
+    results = {name: on_host.get(array) or allocate_like(array, NUMPY, None) for name, array in outputs.items()}
     emulate(module, {name: array.numpy() for name, array in {**sources, **results}.items()}, scalars)
     for name, output in outputs.items():
         merged = download(output, stream)  # only now, for its gaps may hold an earlier output
@@ -77,7 +82,8 @@ def run_in_emulator(
 
 
 def _is_overwritten(array: StridedArray, outputs: Sequence[StridedArray]) -> bool:
-    return any(may_overlap(array, output) for output in outputs)
+    """Whether an input needs a copy. The kernels see to it that an update loses no old value."""
+    return any(array is not output and may_overlap(array, output) for output in outputs)
 
 
 def _copy(array: StridedArray, library: Library, device: int | None, stream: int) -> StridedArray:

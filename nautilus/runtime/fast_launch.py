@@ -15,6 +15,7 @@ from nautilus.runtime.launch import LaunchPlan, ScalarValue
 from nautilus.runtime.libraries import FastLibrary
 
 FastLaunch = Callable[[list[int], Sequence[Any] | None, Mapping[str, ScalarValue]], Any]
+UpdatingLaunch = Callable[[Sequence[Any], list[int], Mapping[str, ScalarValue]], Any]
 
 
 def fast_launcher(
@@ -32,11 +33,13 @@ def fast_launcher(
     take, release = library.workspaces(device)
 
     # Two arrays are apart unless the difference of their addresses lies in a range that their layouts fix.
-    spans = [array.span for array in (*inputs, *outputs)]
+    arrays = (*inputs, *outputs)
+    spans = [array.span for array in arrays]
     clashes = [
         (i, j, spans[j][0] - spans[i][1], spans[j][1] - spans[i][0])
         for i in range(len(inputs), len(spans))
         for j in range(i)
+        if arrays[j] is not arrays[i]
     ]
 
     def call(addresses: list[int], written: Sequence[Any] | None, scalars: Mapping[str, ScalarValue]) -> Any:
@@ -66,5 +69,34 @@ def fast_launcher(
         finally:
             release(scratch)
         return result
+
+    return call
+
+
+def updating_launcher(
+    plan: LaunchPlan,
+    library: FastLibrary,
+    inputs: Sequence[StridedArray],
+    outputs: Sequence[StridedArray],
+    launch: FastLaunch,
+) -> UpdatingLaunch:
+    """Makes the function call(arrays, addresses, scalars), for outputs of which some are the very arrays of inputs.
+
+    `arrays` are the inputs, and then those of any `out`. It passes them on to `launch`, from `fast_launcher`.
+    """
+    fresh = [output for output in outputs if output not in inputs]
+    places = [[*inputs, *fresh].index(output) for output in outputs]
+    allocators = [library.quick_allocator(output.shape, output.dtype, plan.device) for output in fresh]
+    device, address_of, count = plan.device, library.address_of, len(inputs)
+    context = gpu.context_of(device)
+
+    def call(arrays: Sequence[Any], addresses: list[int], scalars: Mapping[str, ScalarValue]) -> Any:
+        if allocators and len(arrays) == count:
+            if ctxGetCurrent() != context:
+                with gpu.on_device(device):
+                    return call(arrays, addresses, scalars)
+            arrays = (*arrays, *[allocate() for allocate in allocators])
+            addresses += map(address_of, arrays[count:])
+        return launch([*addresses[:count], *[addresses[at] for at in places]], [arrays[at] for at in places], scalars)
 
     return call

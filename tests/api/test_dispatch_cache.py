@@ -24,7 +24,7 @@ WORKSPACE = 1 << 40
 
 
 @pytest.fixture
-def call(monkeypatch):
+def call(monkeypatch, request):
     """Calls the kernel. Gives the result, the arguments of its launches by name, and the way that the call took."""
     seen, events, slow_path, describe = {}, [], kernel.call, Torch.describe
 
@@ -56,7 +56,7 @@ def call(monkeypatch):
         (Torch, "workspaces", lambda *_: (lambda *_: WORKSPACE, lambda _: events.append("release"))),
     ]:
         monkeypatch.setattr(owner, name, value)
-    flip = nautilus.parse(TEXT)
+    flip = nautilus.parse(getattr(request, "param", TEXT))
 
     def run(*arrays, **keywords):
         seen.clear()
@@ -110,3 +110,32 @@ def test_a_cached_dispatch_counts_its_write(call):
     version = out._version
     assert not call(x, out=out).is_slow
     assert out._version == version + 1
+
+
+UPDATES = "def f(X: f32[N], G: f32[N], V: f32[N]) -> (X', Y: f32[], V') { X'[i] = X[i] + G[i]; Y = 1; V'[i] = 0 }"
+
+
+@pytest.mark.parametrize("call", [UPDATES], indirect=True)
+def test_a_like_call_updates_its_own_arrays(call):
+    call(*torch.zeros(3, 64))
+    call(*torch.zeros(3, 64), out=torch.zeros(()))
+    for out in (None, torch.zeros(())):
+        x, g, v = (torch.zeros(64) for _ in range(3))
+        found = call(x, g, v, out=out)
+        assert not found.is_slow and found.result[0] is x and found.result[2] is v
+        assert out is None or found.result[1] is out
+        addresses = [tensor.data_ptr() for tensor in (x, g, found.result[1], v)]
+        assert [found.seen[name] for name in ("X'", "G", "Y", "V'")] == addresses
+        assert (x._version, g._version, v._version) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("call", [UPDATES], indirect=True)
+def test_a_like_call_sees_that_updates_overlap(call):
+    call(*torch.zeros(3, 64))
+    x, g, _ = torch.zeros(3, 64)
+    with pytest.raises(nautilus.errors.ArgumentError, match="the arrays for X' and V' overlap"):
+        call(x, g, x)
+    with pytest.raises(nautilus.errors.ArgumentError, match="overlaps itself"):
+        call(x, g, torch.zeros(1).expand(64))
+    found = call(x, x, g)
+    assert found.is_slow and found.events.count("copy") == 1 and found.seen["G"] != found.seen["X'"] == x.data_ptr()

@@ -172,3 +172,17 @@ def test_a_gradient_is_a_program_for_the_other_commands(nautilus):
     assert "matmul_backward" in Path("built/matmul_backward.h").read_text()
     assert "matmul has no input C" in nautilus("gradient matmul.nau --of A,C --set T=f32", status=1).stderr
     assert "this is an ONNX model" in nautilus("gradient model.onnx", status=1).stderr
+
+
+def test_run_compares_an_update_with_the_old_values_and_saves_it(nautilus):
+    np.save("x.npy", np.full((2, 4), 3, np.float32))
+    facts = nautilus.json("run updates.nau --kernel normalize_rows --input X=x.npy --output X=new.npy")
+    assert facts["outputs"]["X'"]["comparison"]["ok"] and facts["outputs"]["Length"]["comparison"]["ok"]
+    assert (np.load("x.npy") == 3).all() and (np.load("new.npy") == 0.5).all()
+
+
+def test_a_winner_for_an_update_is_written_and_read_again(nautilus):
+    options = "updates.nau --kernel append_keys --set S=64,N=48,G=2,D=16"
+    nautilus(f"tune {options} --trials 3 --write")
+    assert "Cache':" in Path("updates.nau").read_text()
+    assert "Cache' matches the reference" in nautilus(f"run {options}").output

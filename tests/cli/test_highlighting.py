@@ -96,6 +96,12 @@ def test_a_word_is_coloured_by_its_place(tokens):
     assert (words["Name.Builtin"], words["Comment.Single"]) == (["sum"], ["# def g"])
 
 
+@both
+def test_a_prime_is_part_of_its_name(tokens):
+    found = tokens("def f() -> X' { } schedule f { X'_sum: inline() }")
+    assert ("X'", "Name") in found and ("X'_sum", "Name.Label") in found
+
+
 def test_the_grammar_is_current():
     hint = "run: python -m nautilus.cli.highlighting > editors/vscode/nau.tmLanguage.json"
     assert json.loads(GRAMMAR) == json.loads(textmate_grammar()), hint

@@ -8,6 +8,7 @@ import numpy as np
 
 from nautilus.codegen.ir.thread import Array
 from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import PRIME
 from nautilus.lang.ir.dtypes import BOOL, F32, I32, I64, DType
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, nodes
 
@@ -33,7 +34,7 @@ def c_type(dtype: DType) -> str:
 
 
 def identifier(name: str) -> str:
-    return "_".join(re.findall("[A-Za-z0-9]+", name))
+    return "_".join(re.findall("[A-Za-z0-9]+", name.replace(PRIME, "_new")))
 
 
 class CNames:

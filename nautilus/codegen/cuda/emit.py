@@ -20,6 +20,7 @@ from nautilus.codegen.ir.thread import (
 )
 from nautilus.codegen.module import Argument, Pointer, Scalar
 from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, Expr, Var
 
@@ -48,7 +49,9 @@ class _Emitter:
             return f"const {c_type(argument.dtype)} {self.names[name]}"
         if isinstance(argument, Pointer):
             qualifier = "" if name in self.function.written else "const "
-            return f"{qualifier}{c_type(self.function.arrays[name].dtype)}* __restrict__ {self.names[name]}"
+            # With __restrict__, a load of an old value could be moved past the barrier before its update.
+            restrict = "" if name in self.function.written and updated_by(name) else " __restrict__"
+            return f"{qualifier}{c_type(self.function.arrays[name].dtype)}*{restrict} {self.names[name]}"
         return f"const __grid_constant__ nau::TensorMap {self.names[name]}"
 
     def operand(self, operand: Operand) -> str:

@@ -71,13 +71,11 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
         _addressed(mask, {}, frame, spread.ranges),
         _addressed(value, safe | dict.fromkeys(_reached(value), TRUE), frame, spread.ranges),
     )
+    subscripts = [_addressed(x, {}, frame, spread.ranges) for x in spread.at(step.target).args]
+    tile = frame.kernel.tiles[step.target.tensor]
+    target = Address(tile.name, spread.ranges.simplify(offset(tile, subscripts)))
     if isinstance(step, Reduce) and step.is_atomic:
-        subscripts = [_addressed(x, {}, frame, spread.ranges) for x in spread.at(step.target).args]
-        place = Address(
-            step.target.tensor, spread.ranges.simplify(offset(frame.kernel.tiles[step.target.tensor], subscripts))
-        )
-        return nest(spread.loops, mask, [Call(f"atomic_{step.combine}", (place, value))])
-    target = spread.address(step.target)
+        return nest(spread.loops, mask, [Call(f"atomic_{step.combine}", (target, value))])
     is_async = step.via == Via.ASYNC
     if joined := spread.join_last(step):
         mask, value = joined(mask), joined(value)

@@ -11,6 +11,7 @@ from nautilus.codegen.to_tiles.fallback import reset_kernel
 from nautilus.codegen.to_tiles.members import MemberBuilder
 from nautilus.codegen.to_tiles.repack_kernels import repack_kernels
 from nautilus.codegen.to_tiles.tile_table import TileTable
+from nautilus.codegen.to_tiles.updates import in_place
 from nautilus.lang.ir.expr import ZERO, Const
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop
@@ -18,8 +19,18 @@ from nautilus.schedule.plan.plan import KernelPlan, Plan
 from nautilus.schedule.rewrite.computation import extent_of, size_ranges
 
 
-def build_tiles(plan: Plan) -> Iterator[TileKernel]:
+def build_tiles(plan: Plan) -> list[TileKernel]:
     """The kernels of a plan, in the order of their launches."""
+    return in_place(plan, _out_of_place)[0]
+
+
+def copied_updates(plan: Plan) -> dict[str, str]:
+    """The updates that are computed into a workspace and then copied, each with the reason."""
+    return in_place(plan, _out_of_place)[1] if plan.problem.algorithm.updates else {}
+
+
+def _out_of_place(plan: Plan) -> Iterator[TileKernel]:
+    """The kernels as they would be if each output had memory of its own."""
     if plan.has_fallback:
         yield reset_kernel(plan)
     yield from repack_kernels(plan, outputs=False)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from nautilus.errors import ProgramError
 from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
@@ -50,6 +51,10 @@ def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
 
     The forward stages are computed again, so that nothing but inputs is saved.
     """
+    for patch in algorithm.patches:
+        span = next(stage.span for stage in algorithm.stages if stage.name == patch.name)
+        hint = f"call {algorithm.name} from another def: there the update is an ordinary value, which has one"
+        raise ProgramError(f"{patch.name} has subscripts on the left, so in place it has no gradient", span, hint)
     algorithm = _without_sparse_maps(algorithm)
     varying = set(wanted)
     for stage in algorithm.stages:

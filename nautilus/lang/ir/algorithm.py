@@ -5,7 +5,7 @@ stage of its own.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,6 +14,17 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Var
 
 Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax"]
+PRIME = "'"
+
+
+def updated_by(name: str) -> str | None:
+    """Returns X for X', which is the new value of the input X; and None for any other name."""
+    return name.removesuffix(PRIME) if name.endswith(PRIME) else None
+
+
+def updates_among(outputs: Iterable[str]) -> dict[str, str]:
+    """Returns, for each of these outputs that is an update, the input that it is written over."""
+    return {name: old for name in outputs if (old := updated_by(name))}
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,18 @@ class Stage(StageBase):
 
 
 @dataclass(frozen=True)
+class Patch:
+    """An update with subscripts on the left: `name[subscripts] = value`, at each point of the stage `name`.
+
+    That stage has the values, and not the output's shape. A value whose subscripts are outside the output is dropped.
+    """
+
+    name: str
+    subscripts: tuple[Expr, ...]  # each reads only inputs that no update changes, or is a plain read of a stage
+    written: tuple[Expr, ...] = field(compare=False, repr=False)  # for the reference: indices, or reads of its stages
+
+
+@dataclass(frozen=True)
 class SizeLimit:
     """A condition that each launch checks: the product of these dynamic sizes is at most `most`."""
 
@@ -139,8 +162,17 @@ class Algorithm:
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
     limits: tuple[SizeLimit, ...] = ()
     is_fallback: bool = False  # so each term is computed as it is written: no tensor cores, and no factor moved
+    patches: tuple[Patch, ...] = ()
     # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
     written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def updates(self) -> dict[str, str]:
+        """For each output that is an update, the input that it is written over."""
+        return updates_among(tensor.name for tensor in self.outputs)
+
+    def patch_of(self, output: str) -> Patch | None:
+        return next((patch for patch in self.patches if patch.name == output), None)
 
     @property
     def spans(self) -> object:

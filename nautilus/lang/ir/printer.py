@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor
+from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Stage, Tensor
 from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, nodes
@@ -76,11 +76,11 @@ def _operand_levels(symbol: str) -> tuple[int, int]:
 def print_algorithm(algorithm: Algorithm) -> str:
     """Prints a def with one line for each stage, which shows its region and its type."""
     params = [*map(_tensor, algorithm.inputs), *(f"{scalar.name}: {scalar.dtype}" for scalar in algorithm.scalars)]
-    outputs = ", ".join(map(_tensor, algorithm.outputs))
+    outputs = ", ".join(x.name if x.name in algorithm.updates else _tensor(x) for x in algorithm.outputs)
     head = (
         f"def {algorithm.name}({', '.join(params)}) -> {outputs if len(algorithm.outputs) == 1 else f'({outputs})'} {{"
     )
-    return "\n".join([head, *(f"  {_stage(stage)}" for stage in algorithm.stages), "}\n"])
+    return "\n".join([head, *(f"  {_stage(x, algorithm.patch_of(x.name))}" for x in algorithm.stages), "}\n"])
 
 
 def _tensor(tensor: Tensor) -> str:
@@ -92,10 +92,13 @@ def _range(range_: Range) -> str:
     return f"{range_.name} < {hi}" if range_.lo is ZERO else f"{range_.name} in {lo}..{hi}"
 
 
-def _stage(stage: Stage) -> str:
+def _stage(stage: Stage, patch: Patch | None) -> str:
     value = print_expr(stage.body)
     if reduction := stage.reduction:
         where = "" if reduction.where is TRUE else f" if {_operand(reduction.where, _LEVEL['or'])}"
         value = f"{reduction.kind}({value} for {', '.join(map(_range, reduction.ranges))}{where})"
     note = f"{stage.dtype}, rounded" if stage.rounded else stage.dtype
-    return f"{stage.name}[{', '.join(map(_range, stage.axes))}] = {value}  # {note}"
+    left = ", ".join(map(_range, stage.axes))
+    if patch:
+        left, note = ", ".join(map(print_expr, patch.subscripts)), f"{note}; for {left}" if left else note
+    return f"{stage.name}[{left}] = {value}  # {note}"

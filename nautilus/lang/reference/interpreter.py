@@ -4,6 +4,7 @@ It runs the stages as they were written, before any simplification. The compiler
 intervals make far too large, and a read outside a box gives a value that will be noticed.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError, suggest
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.algorithm import Algorithm, Range, Written
+from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Written
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, reads, rebuild, rewrite, select, substitute
+from nautilus.lang.ir.expr import Expr, Read, Var, reads, rebuild, substitute
 from nautilus.lang.reference.grids import (
     Grid,
     Interval,
@@ -27,8 +28,9 @@ from nautilus.lang.reference.grids import (
     volume,
     window,
 )
+from nautilus.lang.reference.patches import flat_targets, patched
 from nautilus.lang.reference.reductions import reduce_box
-from nautilus.lang.sema.guards import clamped, guarded_reads, within
+from nautilus.lang.sema.guards import guarded_reads, spelt_out
 
 _SMALL_INPUTS = 1 << 24  # elements of inputs, up to which a whole output costs less than many single points
 _MOST_IN_MEMORY = 2**24  # elements of stages in memory at once, wherever cutting the output can achieve that
@@ -43,16 +45,21 @@ _POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as fa
 
 
 def reference(
-    algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any] | None = None, wide: bool = True
+    algorithm: Algorithm,
+    inputs: Mapping[str, ArrayLike],
+    scalars: Mapping[str, Any] | None = None,
+    wide: bool = True,
+    found: Mapping[str, ArrayLike] | None = None,
 ) -> dict[str, Array]:
     """Computes each output: floats in float64 and not yet rounded to their declared type, the others in their own
     types.
 
     `scalars` also holds any dynamic size that the inputs' shapes do not show. Without `wide`, floats are computed in
-    their carrier types, which shows how much precision the formula itself loses.
+    their carrier types, which shows how much precision the formula itself loses. Where an update has several values
+    for one element, the last wins; or the one that is nearest to what another computation has `found`.
     """
     interpreter = _Interpreter(algorithm, inputs, scalars or {}, wide)
-    return {output.name: interpreter.whole(output.name) for output in algorithm.outputs}
+    return {x.name: interpreter.output(x.name, None, (found or {}).get(x.name)) for x in algorithm.outputs}
 
 
 def reference_at(
@@ -61,6 +68,7 @@ def reference_at(
     points: Mapping[str, ArrayLike],
     scalars: Mapping[str, Any] | None = None,
     wide: bool = True,
+    found: Mapping[str, ArrayLike] | None = None,
 ) -> dict[str, Array]:
     """Computes outputs as `reference` does, but only at chosen points.
 
@@ -72,7 +80,18 @@ def reference_at(
     )
     for name in points.keys() - names:
         raise ArgumentError(f"{algorithm.name} has no output {name}", hint=suggest(name, names))
-    return {name: interpreter.points(name, np.asarray(rows, np.int64)) for name, rows in points.items()}
+    return {x: interpreter.output(x, np.asarray(rows, np.int64), (found or {}).get(x)) for x, rows in points.items()}
+
+
+def patched_points(
+    algorithm: Algorithm, inputs: Mapping[str, ArrayLike], output: str, scalars: Mapping[str, Any] | None = None
+) -> Array:
+    """Lists the elements that an update with subscripts on the left writes, as rows of subscripts."""
+    patch, shape = algorithm.patch_of(output), np.shape(inputs[algorithm.updates[output]])
+    assert patch is not None
+    subscripts = np.broadcast_arrays(*_Interpreter(algorithm, inputs, scalars or {}, True).subscripts(patch))
+    rows = np.stack([subscript.reshape(-1) for subscript in subscripts], -1)
+    return np.asarray(rows[((rows >= 0) & (rows < shape)).all(-1)])
 
 
 class _Interpreter:
@@ -81,7 +100,7 @@ class _Interpreter:
     def __init__(
         self, algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any], wide: bool
     ) -> None:
-        self._wide, self._written_out = wide, 0
+        self._algorithm, self._wide, self._written_out = algorithm, wide, 0
         self._arrays, self._values = _arguments(algorithm, inputs, scalars)
         self._starts: dict[str, tuple[int, ...]] = {name: (0,) * array.ndim for name, array in self._arrays.items()}
         integers = (*algorithm.dynamic, *(scalar.name for scalar in algorithm.scalars if scalar.dtype.is_integer))
@@ -90,7 +109,7 @@ class _Interpreter:
         shapes |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
         self._stages: dict[str, Written] = {}
         for stage in algorithm.written:
-            self._stages[stage.name] = stage.mapped(lambda expr: _unguarded(self._gathered(expr), shapes))
+            self._stages[stage.name] = stage.mapped(lambda expr: spelt_out(self._gathered(expr), shapes))
         self._regions = {s.name: {axis.name: self._span(axis) for axis in s.axes} for s in algorithm.stages}
         self._reads = {name: self._stage_reads(stage) for name, stage in self._stages.items()}
         self._boxes: dict[str, Grid] = {}  # of the stages that are held
@@ -136,6 +155,36 @@ class _Interpreter:
             return np.array(0)
         return np.array(np.nan if self._stages[tensor].dtype.is_float else _POISON)
 
+    def output(self, name: str, rows: Array | None, found: ArrayLike | None) -> Array:
+        """Computes an output: all of it, or at the points that the rows give."""
+        patch = self._algorithm.patch_of(name)
+        if patch is None:
+            return self.whole(name) if rows is None else self.points(name, rows)
+        old, values, places = self._arrays[self._algorithm.updates[name]], self.whole(name), None
+        targets, values = flat_targets(self.subscripts(patch), values, old.shape)
+        if rows is not None:
+            rows = _checked_rows(name, rows, old.shape)
+            places = rows @ np.array([math.prod(old.shape[at + 1 :]) for at in range(old.ndim)], np.int64)
+            old = np.broadcast_to(old[tuple(rows.T)], len(rows))
+        old = np.array(old, values.dtype, order="C")
+        is_comparable = found is not None and np.shape(found) == old.shape
+        return patched(old, places, targets, values, np.asarray(found) if is_comparable else None)
+
+    def subscripts(self, patch: Patch) -> list[ArrayLike]:
+        """Computes the subscripts of all of a patch's values."""
+        region = self._regions[patch.name]
+        if not volume(region):
+            return [np.zeros(shape_of(region), np.int64) for _ in patch.written]
+        indices, subscripts = coordinates(region), list[ArrayLike]()
+        for subscript in patch.written:
+            box = {axis: span for axis, span in region.items() if axis in subscript.free}
+            if isinstance(subscript, Read):
+                places = self._execute(subscript.tensor, box, self._plan(subscript.tensor, box))
+                subscripts.append(places[tuple(indices[axis] for axis in box)])
+            else:
+                subscripts.append(self._at(subscript, indices))
+        return subscripts
+
     def whole(self, name: str) -> Array:
         """Computes a whole output, in as many boxes as memory needs."""
         region = self._regions[name]
@@ -161,9 +210,7 @@ class _Interpreter:
     def points(self, name: str, rows: Array) -> Array:
         """Computes an output at the points that the rows give."""
         region = self._regions[name]
-        rows = rows.reshape(0, len(region)) if len(rows) == 0 else rows
-        if rows.ndim != 2 or rows.shape[1] != len(region) or ((rows < 0) | (rows >= shape_of(region))).any():
-            raise ArgumentError(f"each point of {name} must be a row of subscripts inside {list(shape_of(region))}")
+        rows = _checked_rows(name, rows, shape_of(region))
         has_small_inputs = sum(array.size for array in self._arrays.values()) <= _SMALL_INPUTS
         if (_POINT_COST if has_small_inputs else _POINT_COST_OF_LARGE) * len(rows) >= volume(region):
             return np.broadcast_to(self.whole(name)[tuple(rows.T)], len(rows)).copy()
@@ -233,6 +280,13 @@ class _Interpreter:
         return values.astype(np.float64, copy=False) if dtype.is_float else cast_array(values, dtype)
 
 
+def _checked_rows(name: str, rows: Array, shape: Sequence[int]) -> Array:
+    rows = rows.reshape(0, len(shape)) if len(rows) == 0 else rows
+    if rows.ndim != 2 or rows.shape[1] != len(shape) or ((rows < 0) | (rows >= shape)).any():
+        raise ArgumentError(f"each point of {name} must be a row of subscripts inside {list(shape)}")
+    return rows
+
+
 def _footprint(plan: Mapping[str, Grid]) -> int:
     return sum(volume(box) for box in plan.values())
 
@@ -250,20 +304,6 @@ def _affordable(ends: Interval, region: range) -> range:
     if hi - lo <= _SLACK * len(region) + _HALO:
         return range(lo, hi + 1)
     return range(max(lo, region.start), min(hi + 1, region.stop))
-
-
-def _unguarded(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
-    """Rewrites `pad` as a `select`, and `edge` as clamped subscripts."""
-
-    def rule(node: Expr) -> Expr:
-        match node:
-            case Op("pad", (Read(tensor, subscripts) as read, value)):
-                return select(within(subscripts, shapes[tensor]), read, value)
-            case Op("edge", (Read(tensor, subscripts) as read,)):
-                return read.with_args(clamped(subscripts, shapes[tensor]))
-        return node
-
-    return rewrite(expr, rule)
 
 
 def _arguments(

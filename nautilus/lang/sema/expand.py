@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nautilus.errors import ProgramError
-from nautilus.lang.ir.algorithm import Reduction
+from nautilus.lang.ir.algorithm import Reduction, updated_by
 from nautilus.lang.ir.dtypes import I64, DType
 from nautilus.lang.ir.expr import Expr, as_int
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import Draft, Drafts
 from nautilus.lang.sema.elaborate import Elaborator, Environment, in_f64
-from nautilus.lang.sema.extents import Extent, IndexVariable, TensorSymbol, check_no_shrinking, declared, differ
+from nautilus.lang.sema.extents import Extent, IndexVariable, TensorSymbol, agreed, check_no_shrinking, declared, differ
+from nautilus.lang.sema.patches import PatchDraft, draft_patch
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.types import Value, cast, fits_32_bits, own_type, settled, weakened
 from nautilus.lang.sema.usage import match_arguments
@@ -51,6 +52,7 @@ class Expansion:
         depth: int = 0,
     ) -> None:
         self.scope = dict(scope)
+        self.patches: list[PatchDraft] = []  # those that the kernel itself writes over its inputs
         self._drafts, self._definition, self._outputs = drafts, definition, outputs
         self._names, self._depth = names, depth
 
@@ -63,6 +65,8 @@ class Expansion:
                 self._call(statement, value, callee)
             elif statement.axes is None and target not in self._outputs and not self._reduces(statement):
                 self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
+            elif self._is_patch(statement):
+                self._patch(statement)
             else:
                 self._stage(statement)
 
@@ -78,18 +82,7 @@ class Expansion:
         scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
         dtype, shape = self._outputs.get(target.text, (None, (None,) * len(loops)))
         bounds = tuple(self._bound(index, length, elaborator) for index, length in zip(indices, shape, strict=True))
-        reduction: Reduction | None = None
-        if isinstance(node, ReductionCall):
-            found = elaborator.reduction(node, scope, dtype)
-            body, reduction, own, weak = found.term, found.reduction, found.dtype, found.weak_term
-            if dtype and dtype.carrier != found.term_dtype.carrier:
-                lifted = self._drafts.fresh(f"{name}_{node.kind.text}")
-                body, reduction = cast(elaborator.lift(lifted, found, node.span), dtype), None
-        else:
-            value = elaborator.value(node, scope)
-            body = settled(value, dtype)
-            body = cast(value, dtype) if dtype and dtype.carrier != body.dtype.carrier else body
-            own, weak = body.dtype, value if value.weak and not dtype else None
+        body, reduction, own, weak = self._right_side(name, node, dtype, scope, elaborator)
         if dtype:
             free = {loop: n for loop, index, n in zip(loops, indices, bounds, strict=True) if n and not index.hi}
             check_no_shrinking(target.text, free, elaborator.accesses, known)
@@ -107,6 +100,59 @@ class Expansion:
             constant=weak if weak and not fits_32_bits(weak) else None,
         )
         self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
+
+    def _right_side(
+        self, name: str, node: Node, dtype: DType | None, scope: Environment, elaborator: Elaborator
+    ) -> tuple[Expr, Reduction | None, DType, Value | None]:
+        """Returns a stage's body, its reduction, its own type, and its value if that is weak. `dtype` is declared."""
+        if isinstance(node, ReductionCall):
+            found = elaborator.reduction(node, scope, dtype)
+            if dtype and dtype.carrier != found.term_dtype.carrier:
+                lifted = elaborator.lift(self._drafts.fresh(f"{name}_{node.kind.text}"), found, node.span)
+                return cast(lifted, dtype), None, found.dtype, found.weak_term
+            return found.term, found.reduction, found.dtype, found.weak_term
+        value = elaborator.value(node, scope)
+        body = settled(value, dtype)
+        body = cast(value, dtype) if dtype and dtype.carrier != body.dtype.carrier else body
+        return body, None, body.dtype, value if value.weak and not dtype else None
+
+    def _is_patch(self, statement: Statement) -> bool:
+        """Whether it is an update whose left side may name only some of the elements."""
+        if statement.subscripts is None or statement.axes is None:
+            return False
+        alone = [node.text if isinstance(node, Identifier) else None for node in statement.subscripts]
+        if alone != [index.name.text for index in statement.axes]:
+            return True
+        lengths = zip(statement.axes, self._outputs[statement.targets[0].text][1], strict=True)
+        return any(x.hi and differ(self._bound(x, None, Elaborator(self._drafts)) or n, n, True) for x, n in lengths)
+
+    def _patch(self, statement: Statement) -> None:
+        drafts, target, left = self._drafts, statement.targets[0], statement.subscripts or ()
+        name, (dtype, shape) = self._names[target.text], self._outputs[target.text]
+        old = self._table(Identifier(self._definition.updates[target.text], target.span))
+        is_in_place = updated_by(name) == old.name
+        values, whole = (name, drafts.fresh(f"{name}_whole")) if is_in_place else (drafts.fresh(f"{name}_new"), name)
+        elaborator = Elaborator(drafts, values)
+        loops = {elaborator.open(index.name): index for index in statement.axes or ()}
+        scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
+        subscripts = [drafts.looked_through(elaborator.integer(node, scope, "a subscript")) for node in left]
+        body, reduction, _, _ = self._right_side(values, statement.value, dtype, scope, elaborator)
+        alone = {node.text: n for node, n in reversed([*zip(left, shape, strict=True)]) if isinstance(node, Identifier)}
+        free = {loop: alone[loop.name.text] for loop, x in loops.items() if loop.name.text in alone and not x.hi}
+        check_no_shrinking(target.text, free, elaborator.accesses, drafts.sizes_known)
+        hint = "an index on the left stands alone there, or as a subscript of some read"
+        bounds = tuple(
+            self._bound(index, None, elaborator)
+            or free.get(loop)
+            or agreed(loop.extents, loop.name.text, loop.name.span, hint, drafts.sizes_known)
+            for loop, index in loops.items()
+        )
+        axes = tuple(loop.var.name for loop in loops)
+        draft = Draft(values, axes, dtype, body, reduction, target.span, elaborator.places, bounds, rounded=True)
+        drafts.add(draft)
+        patch = draft_patch(drafts, draft, subscripts, old, shape, whole)
+        self.patches += [patch] if is_in_place else []
+        self.scope[target.text], drafts.lengths[whole] = TensorSymbol(whole, dtype, declared(name, shape)), shape
 
     def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:
         """Returns the extent of a stage's axis: its written bound, which must agree with a declared `length`."""
@@ -137,6 +183,7 @@ class Expansion:
         names |= {text: self._drafts.fresh(f"{prefix}_{text}") for text in inner if text not in names}
         expansion = Expansion(self._drafts, callee, scope, outputs, names, self._depth + 1)
         expansion.run()
+        self.patches += expansion.patches
         for output, target in zip(outputs, statement.targets, strict=True):
             self.scope[target.text] = expansion.scope[output]
             if target.text in self._outputs:

@@ -1,6 +1,6 @@
 """`pad` and `edge`, and the conditions under which each read of an expression is reached."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.errors import Span
@@ -20,6 +20,7 @@ from nautilus.lang.ir.expr import (
     maximum,
     minimum,
     nodes,
+    rewrite,
     select,
 )
 from nautilus.lang.sema.extents import TensorSymbol
@@ -50,6 +51,20 @@ def padded(read: Read, table: TensorSymbol, shape: Sequence[Expr], value: Value,
 def unless_empty(edge: Expr, shape: Sequence[Expr]) -> Expr:
     """Makes `edge(...)` give 0 if its tensor turns out at launch to be empty, and so has no edge."""
     return select(all_of(less(0, length) for length in shape if length.free), edge, Const(0, edge.dtype))
+
+
+def spelt_out(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
+    """Rewrites `pad` as a `select`, and `edge` as clamped subscripts."""
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Op("pad", (Read(tensor, subscripts) as read, value)):
+                return select(within(subscripts, shapes[tensor]), read, value)
+            case Op("edge", (Read(tensor, subscripts) as read,)):
+                return read.with_args(clamped(subscripts, shapes[tensor]))
+        return node
+
+    return rewrite(expr, rule)
 
 
 def guarded_reads(expr: Expr) -> set[Expr]:

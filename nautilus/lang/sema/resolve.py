@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from nautilus.errors import ProgramError, Span, suggest
+from nautilus.lang.ir.algorithm import PRIME, updated_by
 from nautilus.lang.ir.builtins import TYPES, count, is_type_variable
 from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK
-from nautilus.lang.sema.usage import Meaning, NameChecker, declare, match_arguments
+from nautilus.lang.sema.usage import Meaning, NameChecker, check_not_negative, declare, match_arguments, misplaced_prime
 from nautilus.lang.syntax.ast import (
     Definition,
     FunctionCall,
@@ -30,6 +31,8 @@ def check_names(program: Program) -> None:
     for item in sorted(items, key=lambda item: (item.span.line, item.span.column)):
         if item.name in functions:
             raise ProgramError(f"{item.name} is already a def, on line {functions[item.name].span.line}", item.span)
+        if PRIME in item.name:
+            raise misplaced_prime(Identifier(item.name, item.span))
         functions[item.name] = item
     _check_cycles(functions)
     for helper in program.helpers:
@@ -110,7 +113,7 @@ def _check_output_names(definition: Definition, scope: Mapping[str, Meaning]) ->
     for param in definition.outputs:
         if param.name.text in scope and scope[param.name.text].kind == "an input":
             message = f"the output {param.name.text} has the name of an input"
-            raise ProgramError(message, param.name.span, "give it another name; pass out= to update an array in place")
+            raise ProgramError(message, param.name.span, f"to update it in place, write {param.name.text}'")
         declare(outputs, param.name, Meaning("an output", param.name.span))
 
 
@@ -143,6 +146,9 @@ def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Fu
     for statement in definition.statements:
         checker.defining = [target.text for target in statement.targets]
         for target in statement.targets:
+            if (updated := updated_by(target.text)) and target.text not in ranks:
+                remedy = f"to update an input {updated}, list {target.text} after ->; any other stage has no '"
+                raise ProgramError(f"{target.text} is not among the outputs", target.span, remedy)
             if target.text in scope:
                 declare(scope, target, scope[target.text])
         for target, rank in zip(statement.targets, _check_statement(statement, scope, checker), strict=True):
@@ -161,8 +167,12 @@ def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: N
     """Checks the right side of a statement. Returns the rank of each target, or None for a named value."""
     value = statement.value
     if statement.axes is not None:
-        checker.check(value, _with_axes(statement.targets[0], statement.axes, scope, checker.functions))
-        return [len(statement.axes)]
+        inner = _with_axes(statement.targets[0], statement.axes, scope, checker.functions)
+        for subscript in statement.subscripts or ():
+            check_not_negative(subscript)
+            checker.check(subscript, inner)
+        checker.check(value, inner)
+        return [len(statement.axes if statement.subscripts is None else statement.subscripts)]
     callee = checker.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
     if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in scope:
         _check_call(statement, value, callee, scope, checker)

@@ -20,6 +20,7 @@ from nautilus.lang.sema.expand import Expansion, scalar_argument
 from nautilus.lang.sema.extents import TensorSymbol, declared
 from nautilus.lang.sema.guards import conditional_reads
 from nautilus.lang.sema.integer_sums import narrow_sums
+from nautilus.lang.sema.patches import PatchDraft, finished_patches, settle_patch, stored_shapes
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.types import Value, weakened
 from nautilus.lang.sema.weak_stages import settle_weak_stages
@@ -41,13 +42,15 @@ def specialize(
         signature = Signature(drafts, definition, given)
         signature.match_shapes({})
         signature.require_all()
-        inputs, outputs, scalars = _expand(drafts, definition, signature)
+        inputs, outputs, scalars, drafted = _expand(drafts, definition, signature)
     except Mismatch as error:
         raise ArgumentError(error.message, hint=error.hint) from None
     lengths = dict.fromkeys(length for tensor in inputs + outputs for length in tensor.shape if length.free)
     givens = Givens(frozenset(dynamic), tuple(at_most(0, n) for n in lengths if not isinstance(n, Var)), drafts.stored)
-    settle_weak_stages(drafts, [tensor.name for tensor in outputs])
-    regions = Regions(drafts, {t.name: t.shape for t in inputs}, {t.name: t.shape for t in outputs}, givens)
+    drafted = [settle_patch(drafts, patch) for patch in drafted]
+    stored = {t.name: t.shape for t in outputs} | {k: v for patch in drafted for k, v in stored_shapes(patch).items()}
+    settle_weak_stages(drafts, stored)
+    regions = Regions(drafts, {t.name: t.shape for t in inputs}, stored, givens)
     stages, limits = narrow_sums(regions.stages(), givens)
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
     _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
@@ -55,6 +58,8 @@ def specialize(
     limits += [*launch_limits(regions.assumed), *_extent_limits(extents, givens)]
     used = {stage.name for stage in stages}
     stages, shared = share_reductions(stages)
+    steady = [tensor for tensor in inputs if tensor.name not in definition.updates.values()]
+    patches, stages = finished_patches(drafted, stages, steady)
     values = {name: signature.scope[name] for name in names}
     constants = {name: value.expr for name, value in values.items() if isinstance(value, Value)}
     return Algorithm(
@@ -69,6 +74,7 @@ def specialize(
         tuple(draft.name for draft in drafts.stages if draft.name not in used),
         shared,
         _tightest(limits),
+        patches=patches,
         written=tuple(
             Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
             for d in drafts.stages
@@ -118,8 +124,8 @@ def dynamic_sizes(definition: Definition, dynamic: Iterable[str]) -> tuple[str, 
 
 def _expand(
     drafts: Drafts, definition: Definition, signature: Signature
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[Var, ...]]:
-    """Fills the drafts with a def's stages. Returns its inputs, outputs and scalars."""
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[Var, ...], list[PatchDraft]]:
+    """Fills the drafts with a def's stages. Returns its inputs, outputs, scalars and patches."""
     inputs, outputs = (
         tuple(Tensor(param.name.text, signature.dtype(param), signature.shape(param)) for param in params)
         for params in (definition.inputs, definition.outputs)
@@ -144,8 +150,9 @@ def _expand(
         },
         **{scalar.name: weakened(scalar) for scalar in scalars},
     }
-    Expansion(drafts, definition, scope, {t.name: (t.dtype, t.shape) for t in outputs}, names).run()
-    return inputs, outputs, scalars
+    expansion = Expansion(drafts, definition, scope, {t.name: (t.dtype, t.shape) for t in outputs}, names)
+    expansion.run()
+    return inputs, outputs, scalars, expansion.patches
 
 
 def check(program: Program) -> None:

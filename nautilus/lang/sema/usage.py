@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nautilus.errors import ProgramError, Span, suggest
+from nautilus.lang.ir.algorithm import PRIME, updated_by
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, VARIADIC, count
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
@@ -45,6 +46,8 @@ _STATIC = ("a size", "a const", "a value")
 
 def declare(scope: dict[str, Meaning], name: Identifier, meaning: Meaning) -> None:
     """Adds a name to a scope, or refuses it if it is there already."""
+    if PRIME in name.text and not (updated_by(name.text) and meaning.kind in ("an output", "a stage")):
+        raise misplaced_prime(name)
     if earlier := scope.get(name.text):
         hint = "each stage is defined once: give this one another name" if earlier.rank is not None else "rename one"
         raise ProgramError(f"{name.text} is already {earlier.kind}, on line {earlier.span.line}", name.span, hint)
@@ -54,6 +57,18 @@ def declare(scope: dict[str, Meaning], name: Identifier, meaning: Meaning) -> No
 def random_hint(name: str) -> str:
     """Says how a random function is called, for errors."""
     return f"it is a function of a seed and of indices, as in {name}(seed, i, j); scale its result for another range"
+
+
+def misplaced_prime(name: Identifier) -> ProgramError:
+    hint = "X' is the new value of an input X, and is listed among the outputs"
+    return ProgramError(f"only an update has a ' in its name, and {name.text} is not one", name.span, hint)
+
+
+def check_not_negative(subscript: Node) -> None:
+    match subscript:
+        case Unary(Identifier("-"), NumberLiteral(value)) if value:
+            hint = f"subscripts do not count from the end: write the size, as in N - {value}"
+            raise ProgramError("a subscript cannot be a negative number", subscript.span, hint)
 
 
 def match_arguments(call: FunctionCall, callee: Definition | Helper) -> dict[str, Node]:
@@ -111,6 +126,8 @@ class NameChecker:
             raise ProgramError(f"{callee} needs {wanted} for {param.name.text}, but this has {rank}", node.span)
 
     def _unknown(self, name: Identifier, known: Sequence[str]) -> ProgramError:
+        if name.text in self.defining and (old := updated_by(name.text)):
+            return ProgramError(f"{name.text} reads itself", name.span, f"the old value is {old}")
         if name.text in self.defining:
             return ProgramError(f"{name.text} reads itself", name.span, "a running total is sum(X[k] for k < i + 1)")
         if name.text in self.later:
@@ -154,10 +171,7 @@ class NameChecker:
             has, given = count(meaning.rank, "axis", "axes"), count(len(node.subscripts), "subscript")
             raise ProgramError(f"{name.text} has {has}, but is read with {given}", node.span)
         for subscript in node.subscripts:
-            match subscript:
-                case Unary(Identifier("-"), NumberLiteral(value)) if value:
-                    hint = f"subscripts do not count from the end: write the size, as in N - {value}"
-                    raise ProgramError("a subscript cannot be a negative number", subscript.span, hint)
+            check_not_negative(subscript)
 
     def _call(self, call: FunctionCall, scope: Declarations) -> None:
         name, span = call.function.text, call.function.span

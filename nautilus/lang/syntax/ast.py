@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nautilus.errors import ArgumentError, ProgramError, Span, suggest
+from nautilus.lang.ir.algorithm import updates_among
 from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 
 
@@ -134,6 +135,7 @@ class Statement:
     targets: tuple[Identifier, ...]
     axes: tuple[Index, ...] | None
     value: Node
+    subscripts: tuple[Node, ...] | None = None  # on the left of an update, whose axes are the indices that they use
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +163,11 @@ class Definition:
     @property
     def inputs(self) -> tuple[Param, ...]:
         return tuple(param for param in self.params if param.shape is not None)
+
+    @property
+    def updates(self) -> dict[str, str]:
+        """For each output that is an update, the input that it is written over."""
+        return updates_among(param.name.text for param in self.outputs)
 
     @property
     def consts(self) -> tuple[Param, ...]:

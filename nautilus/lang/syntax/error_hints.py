@@ -34,6 +34,7 @@ _LOOKALIKES = {
     **dict.fromkeys("\u00d7\u00b7\u2217\u22c5", "*"),
     **dict(zip("\u00f7\u3001\u3002\u3010\u3011", "/,.[]", strict=True)),
     **{"\u2264": "<=", "\u2265": ">=", "\u2260": "!=", "\u2192": "->", "\u221e": "inf"},
+    **dict.fromkeys("\u2019\u2032", "'"),
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _TERMINALS = {
@@ -80,8 +81,6 @@ def _expectation(found: str, accepted: set[str]) -> str:
         return "expected an expression"
     if found == "=" and "PLUS" in accepted and "NAME" not in accepted:
         return "compare with ==; the axes of a stage are plain names"
-    if found == "[" and {"RSQB", "LESSTHAN"} <= accepted:
-        return "the axes of a stage are plain names; a scatter is Y[b] = sum(X[n] for n if Bin[n] == b)"
     choices = [text for terminal, text in _TERMINALS.items() if terminal in accepted]
     if "PLUS" in accepted:
         choices = ["an operator", *(text for text in choices if text not in ("(", "["))]

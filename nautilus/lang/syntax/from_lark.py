@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from lark import Token, Tree
@@ -28,6 +29,7 @@ from nautilus.lang.syntax.ast import (
     Unary,
     walk,
 )
+from nautilus.lang.syntax.left_sides import stage_statement, typed_output
 from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, ScheduleBlock, Site, Value, Word
 from nautilus.lang.syntax.source import Source
 
@@ -83,12 +85,15 @@ class AstBuilder:
         return Identifier(str(token), self._span(token))
 
     def _definition(self, name: Token, params: Parsed, outputs: Parsed, *body: Parsed) -> Definition:
-        given, results = tuple(map(self._param, params.children)), tuple(map(self._param, outputs.children))
+        given = tuple(map(self._param, params.children))
+        results = tuple(typed_output(self._param(output), given) for output in outputs.children)
         declared = {param.name.text for param in given + results}
         extents = [extent for param in given + results for extent in param.shape or ()]
         sizes = [node.text for node in walk(*extents) if isinstance(node, Identifier) and node.text not in declared]
         types = [param.type.text for param in given + results if param.type and is_type_variable(param.type.text)]
-        statements, span = tuple(map(self._statement, body)), self._span(name)
+        targets = (str(part) for tree in body for part in tree.children if isinstance(part, Token))
+        names = {*declared, *sizes, *types, *targets}
+        statements, span = tuple(self._statement(tree, names) for tree in body), self._span(name)
         return Definition(
             str(name), given, results, statements, span, (*dict.fromkeys(sizes),), (*dict.fromkeys(types),)
         )
@@ -102,11 +107,12 @@ class AstBuilder:
         extents = tuple(map(self._node, shape.children)) if shape else None
         return Param(self._name(name), type_ and self._name(type_), extents, default and self._node(default))
 
-    def _statement(self, tree: Parsed) -> Statement:
+    def _statement(self, tree: Parsed, declared: Collection[str]) -> Statement:
         parts: list[Any] = tree.children
         if tree.data == "binding":
             return Statement(tuple(map(self._name, parts[:-1])), None, self._node(parts[-1]))
-        return Statement((self._name(parts[0]),), tuple(map(self._index, parts[1:-1])), self._node(parts[-1]))
+        *left, value = map(self._node, parts[1:])
+        return stage_statement(self._name(parts[0]), left, value, declared)
 
     def _index(self, tree: Parsed) -> Index:
         parts: list[Any] = tree.children

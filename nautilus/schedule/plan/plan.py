@@ -287,6 +287,7 @@ class Plan:
     staged: Mapping[str, StagedWrite]  # by root
     ranges: Ranges  # of every loop, digit and dynamic size
     has_fallback: bool = False  # its checked sums set the flag for one
+    pending: frozenset[str] = frozenset()  # the updates that it leaves in workspaces, for after the fallback
 
     def kernel_of(self, stage: str) -> KernelPlan:
         return self.kernels[root_of(stage, self.members)]

@@ -12,12 +12,14 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
+from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
 from nautilus.schedule.rewrite.polyphase import phased, phases_of
 from nautilus.schedule.rewrite.shared_remainders import by_remainders, shared_periods
 from nautilus.schedule.schedule import integer, subject, word
 
 
 def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
+    problem = with_patches_as_outputs(problem)
     algorithm = problem.algorithm
     for directive in (directive for directive in directives if directive.name in RESTRUCTURING):
         algorithm = _applied(algorithm, directive, algorithm.spans)

@@ -170,7 +170,7 @@ def size_ranges(algorithm: Algorithm) -> dict[str, Interval]:
 def shapes_of(algorithm: Algorithm) -> dict[str, tuple[Expr, ...]]:
     """What `pad` and `edge` guard against."""
     shapes = {stage.name: stage.shape for stage in algorithm.stages if stage.shape is not None}
-    return shapes | {tensor.name: tensor.shape for tensor in (*algorithm.inputs, *algorithm.outputs)}
+    return {tensor.name: tensor.shape for tensor in (*algorithm.inputs, *algorithm.outputs)} | shapes
 
 
 def in_regions(expr: Expr, regions: Mapping[str, Sequence[Range]]) -> Expr:

@@ -102,13 +102,15 @@ def _why_apart(
 
 
 def helper_loss(work: Work, plan: Plan) -> Loss:
-    """The loss to a kernel that computes no stage: it repacks a tensor, or it starts or merges partial results."""
+    """The loss to a kernel that computes no stage: it copies a tensor, or it starts or merges partial results."""
     seconds, (name, _, job) = estimate(work, plan.problem.target).seconds, work.kernel.name.rpartition(".")
     buffer = plan.buffers.get(name)
     if job == "repack" and buffer and buffer.of:
         reason, remedy = _why_repacked(buffer, buffer.of)
         cause = f"{name} is copied {'from' if name in plan.members else 'to'} a workspace {reason}."
         return Loss("copy", (name,), seconds, cause, remedy, remedy)
+    if job == "update":
+        return Loss("copy", (name,), seconds, f"{name} is copied from a workspace to its place.", "")
     stage = plan.members[name].stage if name in plan.members else None
     if stage and stage.scan:
         cause = f"Blocks share the scan {name}, so one more kernel first finds the total of each."

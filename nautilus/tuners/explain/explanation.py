@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from nautilus.codegen.ir.tile import Uniform, walk
 from nautilus.codegen.lower import lower
 from nautilus.codegen.module import Module
+from nautilus.codegen.to_tiles.kernels import copied_updates
 from nautilus.instructions import WARP
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.cache import cached_binary
@@ -55,6 +56,9 @@ def explain(
             losses.append(helper_loss(work, plan))
         if any(isinstance(node, Uniform) and node.value.tensors for node in walk(work.kernel.body)):
             notes.append(_LENGTHS_FROM_DATA)
+    notes += [
+        f"{name} is computed into a workspace and then copied: {why}." for name, why in copied_updates(plan).items()
+    ]
     record = choice.record
     is_measured = record and record.measured and not choice.borrowed and typical.items() <= record.key.sizes.items()
     seconds = sum(kernel.seconds for kernel in kernels)

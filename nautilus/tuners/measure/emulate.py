@@ -6,8 +6,6 @@ where the reference is too slow for those.
 
 from functools import partial
 
-import numpy as np
-
 from nautilus.codegen.lower import lower
 from nautilus.codegen.module import Module
 from nautilus.errors import DeviceError, ScheduleError
@@ -18,7 +16,7 @@ from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.harness import Setup
 from nautilus.tuners.measure.inputs import Array, BufferLayout, random_inputs
-from nautilus.tuners.measure.output_check import poison_byte
+from nautilus.tuners.measure.output_check import poisoned_buffer
 from nautilus.tuners.measure.reduced_problem import Resize, reduce_sizes, reduced_problem, work
 from nautilus.tuners.measure.workers import Worker, WorkerLost, WorkerTimeout
 
@@ -91,8 +89,8 @@ class Emulation:
         arrays: dict[str, Array] = {}
         for tensor in (*algorithm.inputs, *algorithm.outputs):
             place = BufferLayout.of(tensor, problem.views[tensor.name], {})
-            poisoned = np.full(place.bytes, poison_byte(tensor.dtype), np.uint8)
-            arrays[tensor.name] = place.view(poisoned.view(tensor.dtype.numpy))
+            old = algorithm.updates.get(tensor.name)
+            arrays[tensor.name] = place.view(poisoned_buffer(place)) if old is None else arrays[old]
             if tensor.name in self._inputs:
                 arrays[tensor.name][...] = self._inputs[tensor.name]
         try:

@@ -18,7 +18,7 @@ from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.problem import Problem
 from nautilus.tuners.measure.device import BoundModule, MeasuringDevice
 from nautilus.tuners.measure.inputs import Array, BufferLayout, random_array, random_floats
-from nautilus.tuners.measure.output_check import CheckResult, OutputCheck
+from nautilus.tuners.measure.output_check import CheckResult, OutputCheck, poisoned_buffer
 from nautilus.tuners.measure.sampled_check import Oracle
 
 _SAMPLE_SECONDS = 0.01  # of runs, for one candidate in the search or one turn in the finals
@@ -55,18 +55,22 @@ class Harness:
             self._device = device = make_device()
             buffers = prepared.result()
         self._pointers: dict[str, int] = {}
+        starts = {}
         for name, (place, buffer) in buffers.items():
-            address = device.allocate(place.bytes)
+            address = starts[name] = device.allocate(place.bytes)
             device.upload(address, buffer)
             self._pointers[name] = address + place.origin * place.dtype.bytes
         inputs = {name: place.view(buffer) for name, (place, buffer) in buffers.items()}
         oracle = Oracle(setup.static, inputs, setup.scalars, setup.problem.math, reference_seconds)
         rng = np.random.default_rng(setup.seed)
+        updates = setup.static.updates
+        olds = {new: starts[old] for new, old in updates.items()}
         self._checks = [
-            OutputCheck(device, setup.problem.target, tensor.name, self._place(tensor), oracle, rng)
-            for tensor in setup.static.outputs
+            OutputCheck(device, setup.problem.target, x.name, self._place(x), oracle, rng, olds.get(x.name))
+            for x in setup.static.outputs
         ]
         self._pointers |= {check.name: check.pointer for check in self._checks}
+        self._pointers |= {old: self._pointers[new] for new, old in updates.items()}
         self._scratch: list[tuple[int, int]] = []  # addresses and sizes of blocks that all candidates share
         self._runs: dict[str, BoundModule] = {}
 
@@ -164,6 +168,9 @@ class Harness:
                 buffer = np.zeros(place.length, tensor.dtype.numpy)
                 given = setup.inputs.get(tensor.name)
                 place.view(buffer)[...] = random_array(setup.static, tensor, rng) if given is None else given
+            if tensor.name in setup.static.updates.values():  # it is an output too, with poison around it
+                values, buffer = place.view(buffer), poisoned_buffer(place)
+                place.view(buffer)[...] = values
             buffers[tensor.name] = place, buffer
         return buffers
 

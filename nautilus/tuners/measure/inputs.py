@@ -124,6 +124,7 @@ def _index_uses(algorithm: Algorithm, name: str) -> Iterator[tuple[int, bool]]:
     """Yields, for each use of the tensor as an index, how many values make sense and whether they should ascend."""
     extents: dict[str, tuple[Expr, ...]] = {s.name: tuple(axis.hi for axis in s.axes) for s in algorithm.stages}
     extents |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
+    yield from ((length, False) for length in _patched_axes(algorithm, name, extents))
     for stage in algorithm.stages:
         ends, roots = {axis.name: axis.hi for axis in stage.axes}, [stage.body]
         if reduction := stage.reduction:
@@ -137,6 +138,15 @@ def _index_uses(algorithm: Algorithm, name: str) -> Iterator[tuple[int, bool]]:
             for subscript, extent in _indexed(node, extents, ends):
                 if name in subscript.tensors and (end := as_int(extent)) is not None:
                     yield end, False
+
+
+def _patched_axes(algorithm: Algorithm, name: str, extents: Mapping[str, tuple[Expr, ...]]) -> Iterator[int]:
+    """Yields the length of each axis along which the tensor says where an update writes."""
+    for patch in algorithm.patches:
+        for subscript, extent in zip(patch.subscripts, extents[algorithm.updates[patch.name]], strict=True):
+            behind = {x for stage in algorithm.stages if stage.name in subscript.tensors for x in stage.body.tensors}
+            if name in subscript.tensors | behind and (length := as_int(extent)) is not None:
+                yield length
 
 
 def _indexed(node: Expr, extents: Mapping[str, tuple[Expr, ...]], ends: Mapping[str, Expr]) -> list[tuple[Expr, Expr]]:

@@ -17,6 +17,7 @@ from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar
 from nautilus.lang.compare import tolerances
 from nautilus.lang.ir.dtypes import F64, I64, DType
 from nautilus.lang.ir.expr import Const
+from nautilus.lang.reference.interpreter import patched_points
 from nautilus.runtime.cache import cached_binary
 from nautilus.targets import Target
 from nautilus.tuners.measure.device import MeasuringDevice
@@ -66,7 +67,10 @@ class CheckResult:
 
 
 class OutputCheck:
-    """Checks one output. It owns that output's buffer on the GPU, margins and gaps included."""
+    """Checks one output. It owns that output's buffer on the GPU, margins and gaps included.
+
+    For an update, `old` is the address of a buffer like that one, with the values that each run starts from.
+    """
 
     def __init__(
         self,
@@ -76,19 +80,26 @@ class OutputCheck:
         place: BufferLayout,
         oracle: Oracle,
         rng: np.random.Generator,
+        old: int | None = None,
     ) -> None:
         self.name, self._device, self._target = name, device, target
-        self._place, self._oracle, self._rng = place, oracle, rng
+        self._place, self._oracle, self._rng, self._old = place, oracle, rng, old
         self._got, self._kept = device.allocate(place.bytes), device.allocate(place.bytes)
         self.pointer = self._got + place.origin * place.dtype.bytes
         self._sample = sample_points(place.shape, _SAMPLE, rng)
+        if oracle.algorithm.patch_of(name):  # few random points would be among those that it writes
+            written = patched_points(oracle.algorithm, oracle.inputs, name, oracle.scalars)
+            self._sample = np.concatenate([rng.permutation(written)[:_SAMPLE], self._sample])
         self._tolerance = tolerances(oracle.algorithm, oracle.math)[name]
         self._difference_kernel: DifferenceKernel | None = None  # there is one while a result is kept
         self._can_ask = True  # until the reference has proved too slow for this output
 
     def poison(self) -> None:
-        """Fills the buffer with a pattern by which unwritten elements and stray writes show."""
-        self._device.fill(self._got, poison_byte(self._place.dtype), self._place.bytes)
+        """Fills the buffer with a pattern by which unwritten elements and stray writes show; or with the old values."""
+        if self._old is None:
+            self._device.fill(self._got, poison_byte(self._place.dtype), self._place.bytes)
+        else:
+            self._device.copy(self._got, self._old, self._place.bytes)
 
     def check(self) -> CheckResult:
         """Checks the last result: against the kept one if there is one, and else against the reference."""
@@ -190,6 +201,10 @@ def poison_byte(dtype: DType) -> int:
     All ones is a NaN in every float type, but among integers it is -1, which is too common a result.
     """
     return 0xFF if dtype.is_float else 0xA5
+
+
+def poisoned_buffer(place: BufferLayout) -> Array:
+    return np.full(place.bytes, poison_byte(place.dtype), np.uint8).view(place.dtype.numpy)
 
 
 def poison_bits(dtype: DType) -> int:

@@ -58,10 +58,14 @@ schedule chunked {
 }
 """
 NOISE = "def noise(seed: u64) -> Y: f32[M, 8] { Y[i, j] = normal(seed, i, j) + uniform(seed, i, j) }"
+UPDATES = """
+def updates(X: f32[N, N], At: i32[2], Log: f32[S]) -> (X', Log') { X'[i, j] = X[j, i]; Log'[At[n]] = X[0, 0] + n }
+"""
 EXPORTS = {  # name: text, def, given, dynamic
     "matmul": (MATMUL, "matmul", {"T": "bf16", "K": 128, "N": 128}, ["M"]),
     "small": (MATMUL, "matmul", {"T": "f32", "M": 3, "K": 4, "N": 5}, []),
     "strided": (STRIDED, "strided", {}, []),
+    "updates": (UPDATES, "updates", {"N": 40}, ["S"]),
     "chunked": (CHUNKED, "chunked", {}, ["M"]),
     "noise": (NOISE, "noise", {}, ["M"]),
     "awkward": (AWKWARD, "awkward", {"int": 0.1, "big": -(2**40)}, ["R", "stream"]),
@@ -172,6 +176,16 @@ class TestLaunching:
         call, expected = small_call(machine)
         assert call.bytes.value == 0
         np.testing.assert_array_equal(call.results()[0], expected)
+
+    def test_updates_are_written_over_their_inputs(self, machine, built):
+        assert "float* X, const int32_t* At, float* Log,\n    int64_t S," in (built / "updates.h").read_text()
+        x, log = whole((40, 40), np.float32), np.full(4, 9, np.float32)
+        call = Call(machine, "updates", [x, np.array([4, 2], np.int32), log], [], [4])
+        assert call.launch() == (OK, "")
+        np.testing.assert_array_equal(machine.download(call.addresses[0], x), x.T)
+        np.testing.assert_array_equal(machine.download(call.addresses[2], log), [9, 9, x[0, 0] + 1, 9])
+        call.addresses[1] = call.addresses[0]
+        assert call.launch()[0] == OVERLAP
 
     @pytest.mark.parametrize("rows", [0, 1, 77])
     def test_one_binary_with_tensor_maps_serves_every_size(self, machine, built, rows):

@@ -216,3 +216,31 @@ def test_a_cuda_graph_replays_it():
     x.fill_(4)
     graph.replay()
     assert (y == 8).all()
+
+
+STEP = "def step(P: f32[N], G: f32[N], rate: f32 = 1) -> (P', Old: f32[]) { P'[i] = P[i] - rate * G[i]; Old = P[0] }"
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "nautilus"])
+def test_an_operator_declares_what_it_updates(backend):
+    step = nautilus.parse(STEP, device="cpu").torch_op()
+    assert [x.name for x in step._opoverload._schema.arguments if x.alias_info and x.alias_info.is_write] == ["P"]
+
+    def run(p, g):
+        before = p * 10
+        return before + step(p, g, rate=2.0) + p
+
+    p, g = torch.arange(1.0, 5.0), torch.ones(4)
+    found = (torch.compile(run, backend=backend, fullgraph=True) if backend else run)(p, g)
+    assert (found.tolist(), p.tolist()) == ([10, 21, 32, 43], [-1, 0, 1, 2])
+
+
+def test_an_operator_with_updates_takes_no_part_in_gradients():
+    clear = nautilus.parse("def clear(P: f32[N]) -> P' { P'[0] = 0 }", device="cpu").torch_op()
+    torch.library.opcheck(clear, (torch.ones(4),))
+    p = torch.ones(4, requires_grad=True)
+    with pytest.raises(nautilus.errors.ArgumentError, match="clear updates in place, so it has no gradient"):
+        clear(p)
+    with torch.no_grad():
+        assert clear(p) is None
+    assert p.tolist() == [0, 1, 1, 1]

@@ -55,6 +55,7 @@ def _parameters(interface: Interface) -> list[str]:
         for role, tensors in (("input", interface.inputs), ("output", interface.outputs))
         for tensor in tensors
     }
+    described |= {name: f"{described[name]}, updated in place" for name in interface.updates.values()}
     described |= dict.fromkeys(interface.sizes, "size, from 0 to 2^31 - 1")
     described |= {name: f"scalar {dtype}" for name, dtype in interface.scalars.items()}
     lines = []

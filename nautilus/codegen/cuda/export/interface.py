@@ -50,6 +50,7 @@ class Interface:
     parts: Mapping[str, Part] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
     constants: Mapping[str, int | str] = field(default_factory=dict)  # macros of the header, each after the name
+    updates: Mapping[str, str] = field(default_factory=dict)  # outputs that are not listed, each with its input
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,199}", self.name):
@@ -59,6 +60,9 @@ class Interface:
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.inputs, *self.outputs)
+
+    def is_written(self, tensor: Tensor) -> bool:
+        return tensor in self.outputs or tensor.name in self.updates.values()
 
     @cached_property
     def spelt(self) -> dict[str, str]:
@@ -76,7 +80,7 @@ class Interface:
     def launch_function(self) -> str:
         spelt = self.spelt
         groups = [
-            [f"const {_element(tensor.dtype)}* {spelt[tensor.name]}" for tensor in self.inputs],
+            [f"{'' if self.is_written(x) else 'const '}{_element(x.dtype)}* {spelt[x.name]}" for x in self.inputs],
             [f"{_element(tensor.dtype)}* {spelt[tensor.name]}" for tensor in self.outputs],
             [f"int64_t {spelt[size]}" for size in self.sizes],
             [f"{_value(dtype)} {spelt[name]}" for name, dtype in self.scalars.items()],

@@ -87,7 +87,7 @@ def _checks(interface: Interface, module: Module) -> Iterator[str]:
     yield "NAUTILUS_TRY(host::check_arrays({"
     for at, tensor in enumerate(interface.tensors):
         place = f"{interface.spelt[tensor.name]}, plan.bytes[{at}], {VECTOR_BYTES}"
-        is_written = "true" if at >= len(interface.inputs) else "false"
+        is_written = "true" if interface.is_written(tensor) else "false"
         yield f"    {{{string(tensor.name)}, {place}, {is_written}, NAUTILUS_BAD_POINTER}},"
     yield '    {"the workspace", workspace, plan.workspace, 256, true, NAUTILUS_BAD_WORKSPACE}}));'
     shared = max((launch.shared_bytes for launch in module.launches), default=0)
@@ -97,6 +97,7 @@ def _checks(interface: Interface, module: Module) -> Iterator[str]:
 def _launches(interface: Interface, module: Module) -> Iterator[str]:
     addresses = {space.name: f"(char*)workspace + plan.offsets[{at}]" for at, space in enumerate(module.workspaces)}
     addresses |= {tensor.name: interface.spelt[tensor.name] for tensor in interface.tensors}
+    addresses |= {new: addresses[old] for new, old in interface.updates.items()}
     for name, part in interface.parts.items():
         moved = f"(const char*)({addresses[part.base]}) + host::Size({formula(part.offset, interface.spelt)}).value"
         addresses[name] = addresses[part.base] if simplify(part.offset) is ZERO else moved

@@ -75,6 +75,10 @@ class DeviceError(NautilusError):
     """A GPU or a tool is missing, or a kernel failed on it."""
 
 
+class FailedAssertion(NautilusError, RuntimeError):
+    """An `assert` of a def is false, in the emulator or in the reference."""
+
+
 class TuningError(NautilusError):
     """A search could not start or found nothing, or a tuning record is unreadable."""
 

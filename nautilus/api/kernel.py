@@ -146,7 +146,7 @@ class Kernel:
     @delaying_forks()
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
         """The result by NumPy, in float64 and without a schedule: an array on the host, or a tuple of several."""
-        from nautilus.lang.reference import reference
+        from nautilus.lang.reference import check_assertions, reference
 
         variants = self._variants
         arrays, keywords = in_order(variants.definition, arrays, keywords)
@@ -154,7 +154,9 @@ class Kernel:
         bindings = variants.bind(arguments)
         algorithm = variants.static(bindings)
         inputs = {name: host_values(argument.array, argument.library) for name, argument in arguments.inputs.items()}
-        values = reference(algorithm, inputs, variants.scalars(arguments, bindings))
+        scalars = variants.scalars(arguments, bindings)
+        check_assertions(algorithm, inputs, scalars)
+        values = reference(algorithm, inputs, scalars)
         results = tuple(values[tensor.name] for tensor in algorithm.outputs)
         return results[0] if len(results) == 1 else results
 

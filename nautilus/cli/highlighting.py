@@ -14,7 +14,7 @@ from pygments.token import Whitespace, string_to_tokentype
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
 from nautilus.schedule.directives import AXES, FORMS
 
-KEYWORDS = ("if", "else", "for", "in", "and", "or", "not")
+KEYWORDS = ("assert", "if", "else", "for", "in", "and", "or", "not")
 SCOPES = {  # for each of Pygments's tokens
     "Comment.Single": "comment.line.number-sign",
     "Keyword": "keyword.control",
@@ -30,6 +30,7 @@ SCOPES = {  # for each of Pygments's tokens
     "Name.Function": "entity.name.function",
     "Name.Label": "entity.name.type",
     "Literal.Number": "constant.numeric",
+    "Literal.String": "string.quoted.double",
     "Operator": "keyword.operator",
     "Punctuation": "punctuation",
 }
@@ -60,6 +61,7 @@ _SLOTS = [slot for form in FORMS.values() for slot in (*form.args, *form.options
 _CHOICES = _any(choice for slot in _SLOTS if slot.kind == "word" for choice in (*slot.choices, *slot.rare))
 _COMMON = [
     _rule(r"#.*", "Comment.Single"),
+    _rule(r'"[^"\n]*"', "Literal.String"),
     _rule(r"0[xX][0-9a-fA-F_]+|(?:\d[\d_]*(?:\.(?!\.)[\d_]*)?|\.\d[\d_]*)(?:[eE][+-]?\d+)?", "Literal.Number"),
     _rule(_any(KEYWORDS), "Keyword"),
     _rule(_any([*TYPES, "const"]), "Keyword.Type"),

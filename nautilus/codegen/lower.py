@@ -24,6 +24,7 @@ from nautilus.codegen.passes.shared_memory import place_shared_tiles
 from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
 from nautilus.codegen.passes.warp_specialize import specialize_warps
+from nautilus.codegen.to_threads.assertions import with_assertions
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
@@ -105,7 +106,7 @@ def _by_symbol(functions: list[Function]) -> dict[str, Function]:
 
 
 def lower(problem: Problem, completed: Schedule) -> Module:
-    """The module of one schedule, without any fallback. That is what tuning times and what `explain` describes."""
+    """The module of one schedule, with no fallback and no assertion: what tuning times and `explain` describes."""
     return _module([(problem, completed, TRUE)], [(thread_program(apply_schedule(problem, completed)), TRUE)])
 
 
@@ -119,7 +120,10 @@ def lower_versions(versions: Sequence[Version]) -> Module:
     plans = [(apply_schedule(problem, schedule), when) for problem, schedule, when in versions]
     has_fallback = any(needs_fallback(plan) for plan, _ in plans)
     pending = unrepeatable(general.algorithm) if has_fallback else frozenset()
-    programs = [(thread_program(replace(x, has_fallback=has_fallback, pending=pending)), when) for x, when in plans]
+    programs = [
+        (with_assertions(thread_program(replace(x, has_fallback=has_fallback, pending=pending)), x.problem), when)
+        for x, when in plans
+    ]
     conditions = [writes_everything(plan) for plan, _ in plans]
     if has_fallback:
         plan, functions = _plain_program(general, _FALLBACK_SKETCHES, pending)
@@ -128,7 +132,8 @@ def lower_versions(versions: Sequence[Version]) -> Module:
         conditions.append(writes_everything(plan))
     if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
-        programs.append((_plain_program(general, _UNFUSED_SKETCHES)[1], negation(is_served)))
+        unfused = _plain_program(general, _UNFUSED_SKETCHES)[1]
+        programs.append((with_assertions(unfused, general), negation(is_served)))
     return _module(versions, programs)
 
 

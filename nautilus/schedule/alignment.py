@@ -12,7 +12,7 @@ from typing import Any
 
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
-from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Reduction, Stage, Tensor
+from nautilus.lang.ir.algorithm import Algorithm, Assertion, Patch, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.expr import ONE, Expr, Var, all_of, equal, substitute
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View
 
@@ -69,6 +69,6 @@ def _algorithm(algorithm: Algorithm, spellings: tuple[tuple[str, Expr], ...], sp
 def _respelt(item: Any, spellings: Mapping[str, Expr]) -> Any:
     if isinstance(item, Expr):
         return item if item.free.isdisjoint(spellings) else simplify(substitute(item, spellings))
-    if isinstance(item, Algorithm | Patch | Tensor | Stage | Reduction | Range | View):
+    if isinstance(item, Algorithm | Assertion | Patch | Tensor | Stage | Reduction | Range | View):
         return replace(item, **{field.name: _respelt(getattr(item, field.name), spellings) for field in fields(item)})
     return tuple(_respelt(part, spellings) for part in item) if isinstance(item, tuple) else item

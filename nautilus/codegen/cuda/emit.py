@@ -17,6 +17,7 @@ from nautilus.codegen.ir.thread import (
     Operand,
     Statement,
     Store,
+    Text,
 )
 from nautilus.codegen.module import Argument, Pointer, Scalar
 from nautilus.lang.arith.simplify import Ranges
@@ -60,6 +61,8 @@ class _Emitter:
                 return self.spell.address(array, offset)
             case Name(text):
                 return self.names[text]
+            case Text(text):
+                return f'"{text}"'
             case Call(function, args, parameters):
                 template = ", ".join(c_type(p) if isinstance(p, DType) else str(p).lower() for p in parameters)
                 return f"nau::{function}{f'<{template}>' if template else ''}({', '.join(map(self.operand, args))})"

@@ -43,6 +43,13 @@ class Name:
 
 
 @dataclass(frozen=True)
+class Text:
+    """A string literal, of characters that need no escape."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Call:
     """A function of the prelude."""
 
@@ -51,7 +58,7 @@ class Call:
     parameters: tuple[int | bool | DType, ...] = ()  # of its template
 
 
-Operand = Expr | Address | Name | Call
+Operand = Expr | Address | Name | Text | Call
 
 
 @dataclass(frozen=True)

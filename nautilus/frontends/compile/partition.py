@@ -5,13 +5,14 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
+from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, ancestry, placeholder
+from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, ancestry, compute, placeholder
 from nautilus.frontends.graph.views import chain, is_whole
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
@@ -60,26 +61,38 @@ def partition(
     layouts: Layouts | None = None,
     trusted: bool = False,
     as_tf32: Collection[GraphTensor] = (),
+    checks: Sequence[Check] = (),
 ) -> PartitionedGraph:
     """Cuts the graph of some outputs into pieces, and lays out the tensors between those.
 
     Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
 
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
-    The products of f32 among `as_tf32` may be taken as TF32.
+    The products of f32 among `as_tf32` may be taken as TF32. The `checks` become assertions of the defs.
     """
     if layouts is None:
         layouts = Layouts()
         outputs = [layouts.demand(tensor) for tensor in outputs]
-    for tensor in ancestry(outputs):
+    pending = PendingChecks(checks)
+    wanted = [*outputs, *pending.needs]
+    for tensor in ancestry(wanted):
         layouts.arrange(tensor)
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
-    for found in _groups(outputs, layouts, as_tf32):
-        if isinstance(found.members[0].source, Computed):
-            steps.append(_piece(found, layouts, names, known, trusted, allows_tf32(found, as_tf32)))
-        else:
+
+    def add_piece(group: TensorGroup, its_checks: Sequence[Check]) -> None:
+        operands = {check: pending.operands(check) for check in its_checks}
+        steps.append(_piece(group, operands, layouts, names, known, trusted, allows_tf32(group, as_tf32)))
+
+    for found, complete in _groups(wanted, layouts, as_tf32):
+        if found is not None and isinstance(found.members[0].source, Computed):
+            add_piece(found, pending.take(found))
+        elif found is not None:
             steps.append(found.members[0])
+        pending.note_written(complete)
+    if pending.rest:
+        checked = compute("checked", (), lambda _: True)
+        add_piece(TensorGroup((checked,), (checked,)), pending.rest)
     needed = [*outputs, *(x for step in steps if isinstance(step, GraphTensor) for x in step.operands)]
     needed += [place.root for step in steps if isinstance(step, Piece) for place in step.outputs]
     return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
@@ -87,8 +100,11 @@ def partition(
 
 def _groups(
     outputs: Sequence[GraphTensor], layouts: Layouts, as_tf32: Collection[GraphTensor]
-) -> Iterator[TensorGroup]:
-    """Yields the kernels and the framework's steps. Of a concatenation that is made in place, only copies remain."""
+) -> Iterator[tuple[TensorGroup | None, tuple[GraphTensor, ...]]]:
+    """Yields the kernels and the framework's steps, each with the tensors that are in memory after it.
+
+    Of a concatenation that is made in place, only copies remain. After those it is in memory, with no step.
+    """
     in_place = InPlaceJoins(outputs, layouts)
     roots = [chain(tensor)[-1] for tensor in outputs]
     groups = groups_by_precision([*roots, *in_place.parts], as_tf32, in_place.joins)
@@ -96,9 +112,10 @@ def _groups(
     for group in groups:
         if (whole := group.members[-1]) in in_place.joins:
             assert len(group.members) == 1
-            yield from (TensorGroup((copy,), (copy,)) for copy in in_place.copies[whole])
+            yield from ((TensorGroup((copy,), (copy,)), ()) for copy in in_place.copies[whole])
+            yield None, (whole,)
         else:
-            yield group
+            yield group, group.stored
 
 
 def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
@@ -108,29 +125,39 @@ def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
 
 
 def _piece(
-    found: TensorGroup, layouts: Layouts, names: TensorNames, known: dict[Hashable, Piece], trusted: bool, tf32: bool
+    found: TensorGroup,
+    checks: Mapping[Check, Sequence[GraphTensor]],
+    layouts: Layouts,
+    names: TensorNames,
+    known: dict[Hashable, Piece],
+    trusted: bool,
+    tf32: bool,
 ) -> Piece:
-    """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments."""
+    """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments.
+
+    Each of its `checks` comes with the views that it reads from memory.
+    """
     stages = found.members
-    outside = (view for stage in stages for view in stage.operands if chain(view)[-1] not in stages)
+    outside = [view for stage in stages for view in stage.operands if chain(view)[-1] not in stages]
+    outside += [view for views in checks.values() for view in views]
     inputs = list(dict.fromkeys(_argument(view, layouts) for view in outside))
     outputs = found.stored
     if not any(isinstance(stage.source, Computed) and stage.source.kind for stage in stages):
         for tensor in outputs:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
-    if same := known.get(key := (meaning(outputs, inputs), tf32)):
+    if same := known.get(key := (meaning(outputs, inputs, list(checks)), tf32)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
     folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
-    digest = digest_of(print_graph("f", outputs, inputs).source)
+    digest = digest_of(print_graph("f", outputs, inputs, checks=list(checks)).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
     if tf32:  # a schedule that is written for it would not suit the exact def with the same text
         words["tf32"] = None
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
-    text = print_graph(name, outputs, inputs)
+    text = print_graph(name, outputs, inputs, checks=list(checks))
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
-        text = print_graph(name, outputs, inputs, trusted=True)
+        text = print_graph(name, outputs, inputs, trusted=True, checks=list(checks))
     if shape := text.empty_shape:
         places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
     known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), tf32)

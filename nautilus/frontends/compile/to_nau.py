@@ -5,7 +5,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Unsupported, ancestry, axes, tensor_of, terms
+from nautilus.frontends.graph.tensors import (
+    Check,
+    Computed,
+    GraphTensor,
+    Input,
+    Unsupported,
+    ancestry,
+    axes,
+    tensor_of,
+    terms,
+)
 from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
 from nautilus.lang.arith.simplify import Ranges
@@ -40,22 +50,26 @@ class DefText:
 
 
 def print_graph(
-    name: str, outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor] | None = None, trusted: bool = False
+    name: str,
+    outputs: Sequence[GraphTensor],
+    inputs: Sequence[GraphTensor] | None = None,
+    trusted: bool = False,
+    checks: Sequence[Check] = (),
 ) -> DefText:
     """Prints a def that computes `outputs` from `inputs`, which may be any tensors: by default, the placeholders.
 
     A `trusted` def needs no proof of its bounds: each read that is not plainly inside is guarded by `edge`, and each
-    size that bounds a stage is declared.
+    size that bounds a stage is declared. Each of the `checks` becomes an `assert`.
     """
     if inputs is None:
         everything = ancestry(outputs, lambda tensor: not isinstance(tensor.source, Input))
         inputs = [tensor for tensor in everything if isinstance(tensor.source, Input)]
-    return _DefPrinter(inputs, lambda tensor: tensor.name, trusted).text(name, outputs)
+    return _DefPrinter(inputs, lambda tensor: tensor.name, trusted).text(name, outputs, checks)
 
 
-def meaning(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor]) -> Hashable:
+def meaning(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor], checks: Sequence[Check] = ()) -> Hashable:
     """A key that is equal for parts of graphs that differ only in the names of their tensors."""
-    text = _DefPrinter(inputs, lambda tensor: "T").text("f", outputs)
+    text = _DefPrinter(inputs, lambda tensor: "T").text("f", outputs, checks)
     return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
 
 
@@ -77,17 +91,21 @@ class _DefPrinter:
         self._extents: dict[Size, str] = {}
         self._bounds: list[Size] = []  # of stages and of reductions
 
-    def text(self, name: str, outputs: Sequence[GraphTensor]) -> DefText:
+    def text(self, name: str, outputs: Sequence[GraphTensor], checks: Sequence[Check]) -> DefText:
         results: list[GraphTensor] = []
         for tensor in outputs:
             is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
             results.append(tensor if is_stage else _copy(tensor))
-        stages = self._stages(results)
+        stages = self._stages([*(check.holds for check in checks), *results])
         name = self._names.fresh(name)
         for tensor in (*self._inputs, *stages):
             self._tensors[tensor] = self._names.capital(self._wish(tensor))
         params, returned = ([self._parameter(tensor) for tensor in group] for group in (self._inputs, results))
-        lines = [self._statement(tensor, formula) for tensor, formula in stages.items()]
+        messages = {check.holds: check.message for check in checks}
+        lines = [
+            f'assert {self._value(formula)}, "{messages[x]}"' if x in messages else self._statement(x, formula)
+            for x, formula in stages.items()
+        ]
         result = returned[0] if len(returned) == 1 else f"({', '.join(returned)})"
         declared = {size for tensor in (*self._inputs, *results) for n in tensor.shape for size in self._sizes_in(n)}
         missing = [n for n in dict.fromkeys(self._bounds) if not self._sizes_in(n) <= declared]
@@ -167,12 +185,15 @@ class _DefPrinter:
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
         heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
+        return f"{self._tensors[tensor]}[{', '.join(heads)}] = {self._value(formula)}"
+
+    def _value(self, formula: Computed) -> str:
         value = self._print(self._with_operands_cast(formula))
         if formula.kind:
             ranges = ", ".join(map(self._below, terms(len(formula.over)), formula.over))
             where = "" if formula.where is TRUE else f" if {self._print(formula.where)}"
             value = f"{formula.kind}({value} for {ranges}{where})"
-        return f"{self._tensors[tensor]}[{', '.join(heads)}] = {value}"
+        return value
 
     def _with_operands_cast(self, formula: Computed) -> Expr:
         """Casts a matmul's computed f16 operands, as frameworks round them. Tensor cores take them as f16 only then."""

@@ -116,7 +116,7 @@ class GraphTensor:
 class Check:
     """A condition on data, without which the program must stop."""
 
-    holds: GraphTensor  # one bool, with no axes
+    holds: GraphTensor  # a reduction by `all`, with no axes
     message: str
 
 

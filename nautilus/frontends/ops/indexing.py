@@ -24,7 +24,6 @@ from nautilus.frontends.graph.tensors import (
     terms,
 )
 from nautilus.frontends.graph.views import broadcast, common_shape, permute, pick, repeated_axes, replaced, with_ones
-from nautilus.frontends.ops.arithmetic import elementwise, reduce
 from nautilus.frontends.ops.axis_order import ordered_like, transposed_order
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, all_of
@@ -63,9 +62,15 @@ def padded(x: GraphTensor, at: Sequence[Expr], fill: ScalarLike) -> Expr:
 def in_range(indices: GraphTensor, extent: Size, negative: bool = True) -> Check:
     """Checks that each index names one of `extent` elements. With `negative`, it may count from the end."""
     once = pick(indices, with_ones(indices.shape, repeated_axes(indices)), map(Cut, range(indices.rank)))
-    inside = elementwise("inside", "first <= p < n", p=once, first=-extent if negative else 0, n=extent)
+    if order := transposed_order(once):
+        once = permute(once, order)
+    first = -extent if negative else 0
+
+    def is_inside(_: Indices, k: Indices) -> Expr:
+        return scalar("first <= p < n", p=converted(once[k[: once.rank]], I64), first=first, n=extent)
+
     size = f" of {extent} elements" if isinstance(extent, int) else ""
-    holds = reduce("all", inside, range(inside.rank)) if inside.rank else inside
+    holds = reduce_over("all", "all", (), once.shape, is_inside)
     return Check(holds, f"an index is out of range for an axis{size}")
 
 
@@ -75,7 +80,7 @@ def _position(indices: GraphTensor, at: Sequence[Expr], extent: Size, negative: 
 
 
 def _looked_up(x: GraphTensor, at: Sequence[Expr]) -> Expr:
-    """Reads an element under a guard, for a kernel may run before the check of its indices stops the program."""
+    """Reads an element under a guard, for a thread may run before the check of its indices stops the program."""
     return padded(x, at, math.nan if x.dtype.is_float else 0)
 
 
@@ -123,6 +128,21 @@ def scatter_sum(values: GraphTensor, axis: int, indices: GraphTensor, extent: Si
         indices.shape,
         lambda i, k: values[replaced(i, axis, k[0])],
         lambda i, k: scalar("p == i", p=indices[k], i=i[axis]),
+    )
+
+
+def scatter_sum_nd(values: GraphTensor, axis: int, indices: Sequence[GraphTensor], extents: Shape) -> GraphTensor:
+    """Scatters as `scatter_sum` does, along several axes that become one. Negative indices count from the end."""
+
+    def goes_to(i: Indices, k: Indices) -> Expr:
+        flat, *others = (_position(p, k, n, negative=True) for p, n in zip(indices, extents, strict=True))
+        for position, extent in zip(others, extents[1:], strict=True):
+            flat = scalar("outer * n + p", outer=flat, n=extent, p=position)
+        return scalar("p == i", p=flat, i=i[axis])
+
+    shape = replaced(values.shape, axis, math.prod(extents))
+    return reduce_over(
+        "scattered", "sum", shape, indices[0].shape, lambda i, k: values[replaced(i, axis, k[0])], goes_to
     )
 
 

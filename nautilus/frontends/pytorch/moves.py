@@ -14,6 +14,7 @@ from nautilus.frontends.graph.tensors import (
     Unsupported,
     axis_of,
     compute,
+    constant_of,
     reduce_over,
 )
 from nautilus.frontends.graph.views import count, narrow, replaced, reshape
@@ -21,7 +22,7 @@ from nautilus.frontends.ops import indexing
 from nautilus.frontends.ops.arithmetic import cast, elementwise
 from nautilus.frontends.pytorch.maps import apply, converted, element
 from nautilus.frontends.pytorch.rules import UNORDERED, VIEWS, AtenCall, rule
-from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import Expr
 
 
@@ -250,22 +251,18 @@ def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     end = axis + len(given)
     if not call.accumulate or given[-1][0] != end - 1:
         raise Unsupported("only sums along neighbouring axes are scattered")
-    positions = _flat_positions([t for _, t in given], x.shape[axis:end])
-    before, after, number = x.shape[:axis], x.shape[end:], count(positions.shape)
-    values = reshape(views.broadcast(values, (*before, *positions.shape, *after)), (*before, number, *after))
-    total = indexing.scatter_sum(values, axis, reshape(positions, (number,)), count(x.shape[axis:end]))
-    return elementwise("added", "x + y", x.dtype, x=x, y=reshape(total, x.shape))
+    shape = views.common_shape(*(t.shape for _, t in given))
+    before, after, number = x.shape[:axis], x.shape[end:], count(shape)
+    values = reshape(views.broadcast(values, (*before, *shape, *after)), (*before, number, *after))
+    vectors = [reshape(views.broadcast(t, shape), (number,)) for _, t in given]
+    return _added_to(x, reshape(indexing.scatter_sum_nd(values, axis, vectors, x.shape[axis:end]), x.shape))
 
 
-def _flat_positions(indices: list[GraphTensor], extents: Shape) -> GraphTensor:
-    """Numbers in row-major order the elements that an index for each axis names. Negative ones count from the end."""
-    flat, *others = (
-        elementwise("position", "p + n if p < 0 else p", p=cast(p, I64), n=n)
-        for p, n in zip(indices, extents, strict=True)
-    )
-    for position, extent in zip(others, extents[1:], strict=True):
-        flat = elementwise("position", "outer * n + p", outer=flat, n=extent, p=position)
-    return flat
+def _added_to(start: GraphTensor, total: GraphTensor) -> GraphTensor:
+    """Adds the totals of a scatter to what was there. Zeros change nothing, for each total starts from +0 itself."""
+    if (number := constant_of(start)) is not None and not evaluate(number, {}):
+        return cast(total, start.dtype)
+    return elementwise("added", "x + y", start.dtype, x=start, y=total)
 
 
 @rule("index_put", among=UNORDERED)
@@ -282,7 +279,7 @@ def _index_add(call: AtenCall) -> GraphTensor:
     terms = terms if call.alpha == 1 else apply("scaled", "alpha * x", x.dtype, x=terms, alpha=call.alpha)
     indices = _checked(call, _with_an_axis(call.index), x.shape[call.dim])
     total = indexing.scatter_sum(terms, call.dim, indices, x.shape[call.dim])
-    return reshape(elementwise("added", "x + y", x.dtype, x=x, y=total), call.shape)
+    return reshape(_added_to(x, total), call.shape)
 
 
 def _check_scatter(call: AtenCall) -> int:
@@ -319,4 +316,4 @@ def _scatter_add(call: AtenCall) -> GraphTensor:
         lambda i, k: call.src[replaced(i, axis, k[0])],
         lambda i, k: scalar("p == i", p=call.index[replaced(i, axis, k[0])], i=i[axis]),
     )
-    return elementwise("added", "x + y", x.dtype, x=x, y=total)
+    return _added_to(x, total)

@@ -80,11 +80,14 @@ class Translation:
         self._in_memory: dict[Node, GraphTensor] = {}
         self._sent: dict[Node, GraphTensor] = {}
         self._effects: list[GraphTensor] = []
+        self._checks: list[Check] = []
         for node in nodes[:-1]:
             self._values[node] = self._value(node)
         self.template, outputs = self._template(nodes[-1].args[0])
         needed = [*outputs, *self._effects]
-        self.plan: PartitionedGraph = partition(needed, self._layouts, trusted=True, as_tf32=self._as_tf32)
+        self.plan: PartitionedGraph = partition(
+            needed, self._layouts, trusted=True, as_tf32=self._as_tf32, checks=self._checks
+        )
 
     def _value(self, node: Node) -> Any:
         found = node.meta.get("val")
@@ -167,21 +170,12 @@ class Translation:
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
         if node in self._tested:
             values = [x and rounded(x) for x in values]
-        for check in call.checks:
-            self._assert(node, check)
+        open_checks = (check for check in call.checks if constant_of(folded(check.holds)) is not TRUE)
+        self._checks += [Check(check.holds, f"{node.target.name()}: {check.message}") for check in open_checks]
         if name in VIEWS:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
         self.translated.append((_next_serial(), node))
         return values if isinstance(found, tuple | list) else values[0]
-
-    def _assert(self, node: Node, check: Check) -> None:
-        """Adds a step that makes a check. On a GPU it is a device-side assertion, which the host does not wait for."""
-        holds = folded(check.holds)
-        if constant_of(holds) is not TRUE:
-            message = f"{node.target.name()}: {check.message}"
-            step = GraphTensor((), U8, Input(None, (self._layouts.demand(holds),)), "assertion")
-            self.outside[step] = _calling(torch.ops.aten._assert_async.msg, Operand(0), message)
-            self._effects.append(step)
 
     def _operand(self, node: Node) -> Any:
         value, found = self._values[node], self._example(node)

@@ -16,7 +16,7 @@ from nautilus.lang.sema.templates import fill
 
 T = TypeVar("T")
 
-_KEYWORDS = ("def", "schedule", "on", "const", "for", "in", "if", "else", "and", "or", "not")
+_KEYWORDS = ("def", "schedule", "on", "const", "assert", "for", "in", "if", "else", "and", "or", "not")
 # An integer that is promoted to an unsigned type wraps, where a plain cast would saturate.
 _WRAPPED = {U32: "u32(x & 4294967295)", U64: "u64(x) if x >= 0 else ~u64(~x)"}
 _WIDTH = 120  # of a def's first line, beyond which each parameter gets a line of its own

@@ -119,6 +119,16 @@ class Patch:
 
 
 @dataclass(frozen=True)
+class Assertion:
+    """A condition on the inputs, which must hold at each point of some ranges, or else a call stops."""
+
+    name: str  # of the stage with no axes that it is among the `written` ones
+    ranges: tuple[Range, ...]  # in sizes alone
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True)
 class SizeLimit:
     """A condition that each launch checks: the product of these dynamic sizes is at most `most`."""
 
@@ -163,6 +173,7 @@ class Algorithm:
     limits: tuple[SizeLimit, ...] = ()
     is_fallback: bool = False  # so each term is computed as it is written: no tensor cores, and no factor moved
     patches: tuple[Patch, ...] = ()
+    assertions: tuple[Assertion, ...] = ()  # no schedule sees them
     # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.
     written: tuple[Written, ...] = field(default=(), compare=False, repr=False)
 

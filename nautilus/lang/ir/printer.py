@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Stage, Tensor
+from nautilus.lang.ir.algorithm import Algorithm, Assertion, Patch, Range, Stage, Tensor
 from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, nodes
@@ -80,7 +80,13 @@ def print_algorithm(algorithm: Algorithm) -> str:
     head = (
         f"def {algorithm.name}({', '.join(params)}) -> {outputs if len(algorithm.outputs) == 1 else f'({outputs})'} {{"
     )
-    return "\n".join([head, *(f"  {_stage(x, algorithm.patch_of(x.name))}" for x in algorithm.stages), "}\n"])
+    lines = [*map(_assertion, algorithm.assertions), *(_stage(x, algorithm.patch_of(x.name)) for x in algorithm.stages)]
+    return "\n".join([head, *(f"  {line}" for line in lines), "}\n"])
+
+
+def _assertion(assertion: Assertion) -> str:
+    ranges = ", ".join(map(_range, assertion.ranges))
+    return f'assert all({print_expr(assertion.condition)} for {ranges}), "{assertion.message}"'
 
 
 def _tensor(tensor: Tensor) -> str:

@@ -6,15 +6,16 @@ intervals make far too large, and a read outside a box gives a value that will b
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nautilus.errors import ArgumentError, suggest
+from nautilus.errors import ArgumentError, FailedAssertion, suggest
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Written
-from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Stage, Tensor, Written
+from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
 from nautilus.lang.ir.expr import Expr, Read, Var, reads, rebuild, substitute
 from nautilus.lang.reference.grids import (
@@ -60,6 +61,16 @@ def reference(
     """
     interpreter = _Interpreter(algorithm, inputs, scalars or {}, wide)
     return {x.name: interpreter.output(x.name, None, (found or {}).get(x.name)) for x in algorithm.outputs}
+
+
+def check_assertions(
+    algorithm: Algorithm, inputs: Mapping[str, ArrayLike], scalars: Mapping[str, Any] | None = None
+) -> None:
+    """Raises the message of the first assertion that is false."""
+    for assertion in algorithm.assertions:
+        outcome, stage = Tensor(assertion.name, BOOL, ()), Stage(assertion.name, (), BOOL, assertion.condition)
+        if not reference(replace(algorithm, outputs=(outcome,), stages=(stage,)), inputs, scalars)[outcome.name]:
+            raise FailedAssertion(assertion.message)
 
 
 def reference_at(

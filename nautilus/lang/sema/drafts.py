@@ -56,6 +56,7 @@ class Drafts:
         self.variables: set[str] = set()  # dynamic sizes and scalars
         self.stored: set[str] = set()  # inputs, rounded stages and their copies: the values lie in their own types
         self.scalars: set[str] = set()
+        self.assertions: dict[str, str] = {}  # the stages that stand for an `assert`, each with its message
         self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
         self._taken: set[str] = set()
         self._numbers: dict[str, int] = {}

@@ -69,6 +69,8 @@ class Expansion:
                 self._patch(statement)
             else:
                 self._stage(statement)
+            if statement.message is not None:
+                self._drafts.assertions[self._names[target]] = statement.message
 
     @staticmethod
     def _reduces(statement: Statement) -> bool:

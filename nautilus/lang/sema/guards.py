@@ -54,13 +54,13 @@ def unless_empty(edge: Expr, shape: Sequence[Expr]) -> Expr:
 
 
 def spelt_out(expr: Expr, shapes: Mapping[str, tuple[Expr, ...]]) -> Expr:
-    """Rewrites `pad` as a `select`, and `edge` as clamped subscripts."""
+    """Rewrites `pad` as a `select`, and `edge` as clamped subscripts, for the tensors whose shapes are given."""
 
     def rule(node: Expr) -> Expr:
         match node:
-            case Op("pad", (Read(tensor, subscripts) as read, value)):
+            case Op("pad", (Read(tensor, subscripts) as read, value)) if tensor in shapes:
                 return select(within(subscripts, shapes[tensor]), read, value)
-            case Op("edge", (Read(tensor, subscripts) as read,)):
+            case Op("edge", (Read(tensor, subscripts) as read,)) if tensor in shapes:
                 return read.with_args(clamped(subscripts, shapes[tensor]))
         return node
 

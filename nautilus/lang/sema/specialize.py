@@ -7,11 +7,12 @@ from nautilus.errors import ArgumentError, ProgramError, suggest
 from nautilus.lang.arith.overflow import Wrapping, launch_limits
 from nautilus.lang.arith.prover import Givens
 from nautilus.lang.arith.simplify import evaluate, is_wrapped
-from nautilus.lang.ir.algorithm import Algorithm, SizeLimit, Tensor, Written
+from nautilus.lang.ir.algorithm import Algorithm, Assertion, SizeLimit, Stage, Tensor, Written
 from nautilus.lang.ir.dtypes import F32, I32, DType
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, at_most, nodes
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, at_most, nodes, select
 from nautilus.lang.ir.limits import LONGEST_AXIS_IN_32_BITS, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
 from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.sema.assertions import inline_into_assertions
 from nautilus.lang.sema.bounds import Regions, unguarded_gather
 from nautilus.lang.sema.cse import share_reductions
 from nautilus.lang.sema.drafts import Drafts
@@ -49,7 +50,9 @@ def specialize(
     givens = Givens(frozenset(dynamic), tuple(at_most(0, n) for n in lengths if not isinstance(n, Var)), drafts.stored)
     drafted = [settle_patch(drafts, patch) for patch in drafted]
     stored = {t.name: t.shape for t in outputs} | {k: v for patch in drafted for k, v in stored_shapes(patch).items()}
+    stored |= dict.fromkeys(drafts.assertions, ())
     settle_weak_stages(drafts, stored)
+    inline_into_assertions(drafts, [tensor.name for tensor in inputs], definition.updates)
     regions = Regions(drafts, {t.name: t.shape for t in inputs}, stored, givens)
     stages, limits = narrow_sums(regions.stages(), givens)
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
@@ -57,7 +60,8 @@ def specialize(
     extents = [*lengths, *(givens.ranges.simplify(axis.hi - axis.lo) for stage in stages for axis in stage.axes)]
     limits += [*launch_limits(regions.assumed), *_extent_limits(extents, givens)]
     used = {stage.name for stage in stages}
-    stages, shared = share_reductions(stages)
+    assertions = tuple(_assertion(x, drafts.assertions[x.name]) for x in stages if x.name in drafts.assertions)
+    stages, shared = share_reductions([stage for stage in stages if stage.name not in drafts.assertions])
     steady = [tensor for tensor in inputs if tensor.name not in definition.updates.values()]
     patches, stages = finished_patches(drafted, stages, steady)
     values = {name: signature.scope[name] for name in names}
@@ -75,11 +79,18 @@ def specialize(
         shared,
         _tightest(limits),
         patches=patches,
+        assertions=assertions,
         written=tuple(
             Written(d.name, d.axes, d.dtype, d.body, d.reduction, d.rounded, drafts.shapes.get(d.name))
             for d in drafts.stages
         ),
     )
+
+
+def _assertion(stage: Stage, message: str) -> Assertion:
+    assert stage.reduction is not None
+    condition = select(stage.reduction.where, stage.body, TRUE)
+    return Assertion(stage.name, stage.reduction.ranges, condition, message)
 
 
 def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimit]:

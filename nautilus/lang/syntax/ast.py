@@ -136,6 +136,7 @@ class Statement:
     axes: tuple[Index, ...] | None
     value: Node
     subscripts: tuple[Node, ...] | None = None  # on the left of an update, whose axes are the indices that they use
+    message: str | None = None  # of an `assert`, whose one target is a name that no text can spell
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,7 +38,8 @@ _LOOKALIKES = {
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _TERMINALS = {
-    **{"NAME": "a name", "NUMBER": "a number", "DEF": "def", "SCHEDULE": "schedule", "ELSE": "else", "FOR": "for"},
+    **{"NAME": "a name", "NUMBER": "a number", "MESSAGE": "a message", "ASSERT": "assert"},
+    **{"DEF": "def", "SCHEDULE": "schedule", "ELSE": "else", "FOR": "for"},
     **{"RPAR": ")", "RSQB": "]", "RBRACE": "}", "LPAR": "(", "LSQB": "[", "LBRACE": "{"},
     **{"COMMA": "a comma", "COLON": ":", "EQUAL": "=", "_ARROW": "->", "_DOTS": ".."},
 }

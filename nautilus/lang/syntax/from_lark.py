@@ -109,10 +109,21 @@ class AstBuilder:
 
     def _statement(self, tree: Parsed, declared: Collection[str]) -> Statement:
         parts: list[Any] = tree.children
+        if tree.data == "assertion":
+            return self._assertion(tree)
         if tree.data == "binding":
             return Statement(tuple(map(self._name, parts[:-1])), None, self._node(parts[-1]))
         *left, value = map(self._node, parts[1:])
         return stage_statement(self._name(parts[0]), left, value, declared)
+
+    def _assertion(self, tree: Parsed) -> Statement:
+        parts: list[Any] = tree.children
+        condition, span = self._node(parts[0]), self._span(tree)
+        if not (isinstance(condition, ReductionCall) and condition.kind.text == "all"):
+            hint = "write it like: assert all(X[i] > 0 for i)"
+            raise ProgramError("an assert takes a reduction by `all`", condition.span, hint)
+        message = parts[1][1:-1] if parts[1] else f"the assert on line {span.line} is false"
+        return Statement((Identifier(f"assert {span.line}:{span.column}", span),), None, condition, message=message)
 
     def _index(self, tree: Parsed) -> Index:
         parts: list[Any] = tree.children

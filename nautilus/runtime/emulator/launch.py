@@ -5,7 +5,7 @@ import re
 import threading
 
 from nautilus.codegen.module import Launch, Module
-from nautilus.errors import DeviceError
+from nautilus.errors import DeviceError, FailedAssertion
 from nautilus.forks import let_forks_pass
 from nautilus.instructions import WARPGROUP
 from nautilus.lang.arith.simplify import evaluate
@@ -108,6 +108,8 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
             report = build.runtime().nau_run_blocks(ctypes.byref(native), ctypes.byref(done))
         if report is not None:
             text = report.decode(errors="replace")
+            if message := text.partition(": assertion failed: ")[2]:
+                raise FailedAssertion(message)
             raise DeviceError(f"kernel {launch.function}, {text}", hint=_quote(module.source, text))
 
 

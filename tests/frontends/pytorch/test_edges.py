@@ -125,6 +125,15 @@ INDEXED = {
     "loss": lambda x, at: F.cross_entropy(x.T, at),
     "take_along_dim": lambda x, at: x.take_along_dim(at[None], 0),
     "take": lambda x, at: x[:, 0].take(at),
+    "only_partly_used": lambda x, at: x[at][0] * 2,
+    "not_chosen": lambda x, at: torch.where(at[:, None] == 1, x[at], 0),
+    "shifted": lambda x, at: F.embedding(at.flip(0) - 1, x),
+    "from_floats": lambda x, at: x[(at * 1.25).long()],
+    "from_a_reduction": lambda x, at: x[at.cumsum(0) - 1].sum(1),
+    "from_pytorch": lambda x, at: x[at.sort().values],
+    "of_a_gather": lambda x, at: x[at[at.clamp(0, 1).flip(0)]],
+    "with_its_reduction": lambda x, at: x[:2] + x[at.sum()],
+    "two_axes": lambda x, at: x.new_zeros(5, 5).index_put((at.flip(0), at), x[0], accumulate=True),
 }
 
 
@@ -142,6 +151,25 @@ def test_an_index_out_of_range_stops_the_program(name):
                 ours(x, at)
         else:
             torch.testing.assert_close(ours(x, at), wanted)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checks_negative_indices_and_a_start_of_zeros_take_no_kernel(dynamic):
+    def gathered(x, at):
+        return x[at] * 2 + F.embedding(at + 5, x.repeat(2, 1))
+
+    def scattered(x, at):
+        return x.new_zeros(x.shape).index_put((at,), x[0], accumulate=True)
+
+    for function in gathered, scattered:
+        ours, reports = compiled(function, dynamic)
+        assert_agrees(ours, function, [normal(5, 3).detach(), torch.tensor([4, -5, -1, 0])])
+        assert not fallbacks(reports)
+        assert reports[0].source.count("assert all(") == (2 if function is gathered else 1)
+        assert all("Added" not in line and "Position" not in line for line in reports[0].source.splitlines())
+        assert function is gathered or reports[0].source.count("def ") == 1
+        with pytest.raises(RuntimeError, match="out of range"):
+            ours(normal(5, 3).detach(), torch.tensor([4, -5, 5, 0]))
 
 
 @pytest.fixture

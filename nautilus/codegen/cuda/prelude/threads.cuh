@@ -81,3 +81,10 @@ __device__ __forceinline__ int warp_uniform(int x) { return __shfl_sync(~0u, x, 
 
 // The compiler does not take the number of threads from the launch bounds, and would test each mask against it.
 __device__ __forceinline__ void assume(bool fact) { __builtin_assume(fact); }
+
+__device__ __forceinline__ long long thread_in_grid(int threads) { return (long long)blockIdx.x * threads + threadIdx.x; }
+
+// A device-side assertion, which NDEBUG does not remove.
+__device__ __forceinline__ void require(bool holds, const char* message) {
+  if (!holds) __assertfail(message, "nautilus", 0, "kernel", 1);
+}

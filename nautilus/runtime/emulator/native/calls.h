@@ -51,6 +51,7 @@ float decode_f16(unsigned short);
 float decode_fp8(unsigned char bits, int mantissa);
 
 [[noreturn]] void refuse(const char* what, Line);
+[[noreturn]] void fail_assertion(const char* message);
 void read(void* value, const void* address, int bytes, Line);
 void write(void* address, const void* value, int bytes, Line);
 

@@ -57,6 +57,8 @@ void fault(Line line, const char* format, ...) {
 
 void refuse(const char* what, Line line) { fault(line, "%s", what); }
 
+void fail_assertion(const char* message) { fault(Line(), "assertion failed: %s", message); }
+
 void suspend(const char* in, Line line) {
   current->waiting_in = in, current->line = line;
   current->context.switch_to(scheduler);

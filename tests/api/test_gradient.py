@@ -40,6 +40,7 @@ def test_it_runs_and_gives_the_gradients_in_the_order_that_was_asked(device):
     assert "def matmul_backward(A: f32[5, 3], B: f32[3, 4], dC: f32[5, 4]) -> (dB: f32[3, 4], dA: f32[5, 3])" in (
         backward.text
     )
+    assert " C[" not in backward.text  # no gradient reads the forward result
     assert_close(backward(a, b, dC=dc), (a.T @ dc, dc @ b.T))
     assert_close(pickle.loads(pickle.dumps(backward))(a, b, dc), (a.T @ dc, dc @ b.T))
     assert "schedule matmul_backward on" in backward.schedule()
@@ -50,8 +51,52 @@ def test_the_text_of_attention_parses_and_is_the_slope():
     forward = nautilus.parse(example("attention").replace("bf16", "f64"), "attention")
     forward = forward.given(B=2, H=4, G=2, S=3, L=5, D=4, causal=1)
     text = forward.gradient("Q", "K").text
-    assert "O[" not in text.replace("dO[", "")  # no gradient reads the forward result
     assert_is_the_slope(forward, nautilus.parse(text), draw((2, 4, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4)), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("value", "is_idle"),
+    [
+        ("W[i, j] / Sum[i]", True),
+        ("X[i, j] - Top[i] - log(Sum[i])", True),
+        ("Top[i] + log2(Sum[i]) * 0.6931471805599453 + X[i, j]", True),
+        ("0 if Top[i] == -inf or j == 1 else W[i, j] / Sum[i]", True),
+        ("exp(2 * (X[i, j] - Top[i])) / Sum[i] / Sum[i]", True),
+        ("W[i, j] / (Sum[i] + 1)", False),
+        ("W[i, j] / Sum[(i + 1) % 4]", False),
+        ("W[i, j] / sum(W[n, j] for n)", False),
+        ("W[i, j] / Sum[i] + Top[i]", False),
+        ("(W[i, j] if j > 0 else 1) / Sum[i]", False),
+        ("exp(2 * (X[i, j] - Top[i])) / Sum[i]", False),
+        ("W[i, j] / Sum[i] if Top[i] > 0 else X[i, j]", False),
+    ],
+)
+def test_a_maximum_that_only_shifts_exponentials_has_no_gradient(value, is_idle):
+    forward = nautilus.parse(f"""def f(X: f64[4, 5]) -> Y: f64[4, 5] {{
+      Top[i] = max(X[i, j] for j); W[i, j] = exp(X[i, j] - Top[i]); Sum[i] = sum(W[i, j] for j); Y[i, j] = {value} }}""")
+    backward = forward.gradient()
+    assert "argmax" not in backward.text or not is_idle
+    assert_is_the_slope(forward, backward, draw((4, 5)), [0])
+
+
+@pytest.mark.parametrize(
+    ("term", "where", "total_where", "is_exchanged"),
+    [
+        ("W[i, j] / Sum[i] * V[j, d]", "", "", True),
+        ("V[j, d] * P[i, j]", "", "", True),
+        ("Kept[i, j] * V[j, d]", "", "", True),
+        ("P[i, j] * V[j, d]", "if j < i", "if j < i", True),
+        ("P[i, j] * V[j, d]", "if j < i", "", False),
+        ("P[i, j] * (V[j, d] + Sum[i])", "", "", False),
+    ],
+)
+def test_the_gradient_of_a_normalizer_comes_from_the_result(term, where, total_where, is_exchanged):
+    forward = nautilus.parse(f"""def f(X: f64[4, 5], V: f64[5, 3]) -> O: f64[4, 3] {{
+      W[i, j] = exp(X[i, j]); Sum[i] = sum(W[i, j] for j {total_where}); P[i, j] = W[i, j] / Sum[i]
+      Kept[i, j] = P[i, j] * ((i + j) % 2); O[i, d] = sum({term} for j {where}) }}""")
+    backward = forward.gradient()
+    assert (" O[" in backward.text) == is_exchanged
+    assert_is_the_slope(forward, backward, draw((4, 5), (5, 3)), [0, 1])
 
 
 @pytest.mark.parametrize("given", [{}, {"M": 3}, {"M": 3, "N": 5, "skip": 2}, {"by": -0.1}])

@@ -10,6 +10,8 @@ from nautilus.errors import ProgramError
 from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
+from nautilus.lang.autodiff.factors import has_the_same_terms, normalizers, peeled, scaled, with_normalizers_shown
+from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import (
@@ -21,11 +23,13 @@ from nautilus.lang.ir.expr import (
     Read,
     Var,
     all_of,
+    as_int,
     conjuncts,
     equal,
     maximum,
     minimum,
     product,
+    reads,
     substitute,
 )
 from nautilus.lang.sema.drafts import inlined
@@ -33,7 +37,7 @@ from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
 
 _SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
-_TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
+_TYPICAL_SIZE = 1024  # stands for a dynamic size, where points are counted
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,10 @@ def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
         span = next(stage.span for stage in algorithm.stages if stage.name == patch.name)
         hint = f"call {algorithm.name} from another def: there the update is an ordinary value, which has one"
         raise ProgramError(f"{patch.name} has subscripts on the left, so in place it has no gradient", span, hint)
-    algorithm = _without_sparse_maps(algorithm)
-    varying = set(wanted)
+    algorithm = with_normalizers_shown(_without_sparse_maps(algorithm))
+    varying, idle = set(wanted), idle_extremes(algorithm)
     for stage in algorithm.stages:
-        if stage.dtype.is_float and not stage.body.tensors.isdisjoint(varying):
+        if stage.dtype.is_float and stage.name not in idle and not stage.body.tensors.isdisjoint(varying):
             varying.add(stage.name)
     seeds = [replace(t, name=f"d {t.name}") for t in algorithm.outputs if t.dtype.is_float]
     results = [replace(t, name=f"d {name}") for name in wanted for t in algorithm.inputs if t.name == name]
@@ -70,14 +74,14 @@ def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
     return Backward(algorithm, (*algorithm.inputs, *seeds), tuple(results), tuple(derived.stages))
 
 
+def _points(algorithm: Algorithm, indices: Iterable[Range]) -> float:
+    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
+    return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
+
+
 def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
     """Inlines each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
-    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
-
-    def points(indices: Iterable[Range]) -> float:
-        return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
-
-    later: list[Stage] = []
+    points, later = partial(_points, algorithm), list[Stage]()
     for stage in reversed(algorithm.stages):
         users = [other for other in later if any(stage.name in expr.tensors for expr in other.expressions)]
         read = sum(points((*other.axes, *(other.reduction.hull if other.reduction else ()))) for other in users)
@@ -138,12 +142,23 @@ class _Derivation:
             self.total(name, stage.name, stage.dtype, seed)
         g: Expr = Read(name, _at(stage.axes), stage.dtype)
         nest, conditions = stage.axes, Conditions() if is_seeded else self._where_reached(stage)
+        varying = set(self.varying)
         if reduction := stage.reduction:
+            for total in (x for x in normalizers(stage) if x.tensor in varying and self._is_always_reached(x, stage)):
+                share = fill("0 if y == 0 else -(g * y) / t", g=g, y=Read(stage.name, _at(nest), stage.dtype), t=total)
+                self._send(stage, nest, Adjoint(total, None, conditions, share))
+                varying.remove(total.tensor)
             nest, kept = (*nest, *reduction.hull), _kept(reduction)
             g, more = self._per_term(stage, reduction, g)
             conditions += kept + more
-        for adjoint in adjoints(stage.body, g, self.varying):
+        for adjoint in adjoints(stage.body, g, varying):
             self._send(stage, nest, replace(adjoint, conditions=conditions + adjoint.conditions))
+
+    def _is_always_reached(self, total: Read, stage: Stage) -> bool:
+        """Whether a sum's divisor has no gradient to pass on wherever the sum has no terms."""
+        assert stage.reduction is not None
+        sources = (other for other in self.stages if other.name == total.tensor)
+        return not _kept(stage.reduction) or any(has_the_same_terms(stage, other, total) for other in sources)
 
     def _where_reached(self, stage: Stage) -> Conditions:
         own = {general.name: Var(axis.name) for general, axis in zip(self.axes[stage.name], stage.axes, strict=True)}
@@ -200,7 +215,11 @@ class _Derivation:
             f"d {target} from {stage.name} {len(self.parts[target])}",
         )
         if found.loops:
-            body = self.add(name, self.axes[target], adjoint.read.dtype, body, Reduction("sum", found.loops, where))
+            loops = Reduction("sum", found.loops, where)
+            term, scalings = peeled(body, {loop.name for loop in found.loops})
+            if not (_has_terms(loops) and len(reads(term)) > 1):  # only a matrix product gains, and 0 * inf is not 0
+                term, scalings = body, []
+            body = scaled(self.add(name, self.axes[target], adjoint.read.dtype, term, loops), scalings)
         elif where is not TRUE:
             body = fill("x if c else 0", x=body, c=where)
         self.parts[target].append(body)
@@ -210,6 +229,11 @@ class _Derivation:
                 return self.add(f"{target} reached {len(self.stages)}", axes, BOOL, TRUE, reduction)
 
             self.reached[target].append(somewhere(where, found.loops, self.axes[target], search))
+
+
+def _has_terms(reduction: Reduction) -> bool:
+    """Whether each result of a reduction is sure to have some."""
+    return reduction.where is TRUE and all((as_int(simplify(x.hi - x.lo)) or 0) > 0 for x in reduction.ranges)
 
 
 def _kept(reduction: Reduction) -> Conditions:

@@ -33,6 +33,7 @@ from nautilus.tuners.protocol import BareSpace, Candidate, Hole, Sketch, Violati
 _FEASIBILITY_TRIALS = 60  # candidates that may be tried to make a sketch's first guess feasible
 _FORK_TRIALS = _FEASIBILITY_TRIALS // 2  # forks are many, and their stem is there to fall back on
 LOCAL_SEARCH_TRIALS = 24  # to improve the best guess, in a kernel of one stage
+_STAGE_SEARCHES = 3  # moving single stages may take as many trials as so many local searches
 _RANDOM_TRIALS = 400  # draws of the user's holes, before a schedule is refused as infeasible
 _DRAWS = 12  # of `sample`, before it settles for the defaults
 _FAR_ABOVE, _SHORTEST_FLOOR = 2, 10e-6  # times the floor; seconds, below which one more launch would not pay
@@ -223,25 +224,35 @@ class SearchSpace:
         """Adds the forks of the best guess, then of any that beats it, and so on; of all, if the best is illegal."""
         best = min(reversed(guesses), key=lambda name: guesses[name].rank)
         tried: set[frozenset[str]] = set()
+        left = _STAGE_SEARCHES * self.local_trials  # for the forks of single stages, of which there is no end
+
+        def add(name: str, trials: int) -> int:
+            """Returns the number of candidates that it took."""
+            before = len(self._attempts)
+            if (parts := frozenset(name.split("+"))) not in tried:
+                tried.add(parts)
+                is_hopeless = self._attempt(name, {}).floor > self._breadth * guesses[best].seconds
+                guesses[name] = self._first_guess(name, 0 if is_hopeless else trials)
+            return len(self._attempts) - before
+
         while True:
-            stems = list(guesses) if guesses[best].is_illegal else [best]
-            for name in (f"{stem}+{fork}" for stem in stems for fork in self._forks_of(guesses[stem])):
-                if (parts := frozenset(name.split("+"))) not in tried:
-                    tried.add(parts)
-                    is_hopeless = self._attempt(name, {}).floor > self._breadth * guesses[best].seconds
-                    guesses[name] = self._first_guess(name, 0 if is_hopeless else _FORK_TRIALS)
+            for stem in list(guesses) if guesses[best].is_illegal else [best]:
+                for fork in guesses[stem].chooser.forks:
+                    add(f"{stem}+{fork}", _FORK_TRIALS)
+                for fork in guesses[stem].chooser.stage_forks if self._is_far_above_floor(guesses[stem]) else ():
+                    left -= add(f"{stem}+{fork}", min(left, _FORK_TRIALS) // _STAGE_SEARCHES) if left > 0 else 0
             leader = min(guesses, key=lambda name: guesses[name].rank)
             if guesses[leader].rank >= guesses[best].rank:
                 return
             best = leader
 
-    def _forks_of(self, guess: _Attempt) -> list[str]:
-        """The forks to try from a guess. It takes one far above its floor to be worth moving single stages."""
+    def _is_far_above_floor(self, guess: _Attempt) -> bool:
+        """Whether a guess is slow enough to be worth moving single stages."""
         algorithm, target = self._problem.algorithm, self._problem.target
         arrays = (*algorithm.inputs, *algorithm.outputs)
         moved = sum(x.dtype.bytes * math.prod(evaluate(extent, self._typical) for extent in x.shape) for x in arrays)
         floor = max(moved / target.memory_rate, guess.tensor_operations / target.tensor_rate, _SHORTEST_FLOOR)
-        return [*guess.chooser.forks, *(guess.chooser.stage_forks if guess.seconds > _FAR_ABOVE * floor else ())]
+        return guess.seconds > _FAR_ABOVE * floor
 
     def _add_bare(self, failed: _Guesses) -> None:
         """Adds the last resort. If that works and the user wrote no schedule, warns of why the others failed."""

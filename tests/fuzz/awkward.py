@@ -9,7 +9,7 @@ _MORE_FORKS = (("alone", "overlapped"), ("held", "streamed", "apart", ""), ("sto
 def draw_awkward(rng):
     """A case, and the sketch that it is meant for."""
     kinds = (_transposed, _transposed, _filter_gradient, _variance, _shared_heads, _pool, _sums, _doubles, _bins, _scan)
-    text, directives, given = rng.choice(kinds)(rng)
+    text, directives, given = rng.choice((*kinds, _depthwise, _long_rows, _epilogue, _biased_scores))(rng)
     target = rng.choice(("sm_90a", "sm_90a", "sm_90a", "sm_80"))
     unit = rng.choice(("fma", "mma", *["wgmma"] * 4 * (target == "sm_90a")))
     forks = filter(None, map(rng.choice, (*FORKS, *_MORE_FORKS)))
@@ -115,3 +115,43 @@ def _bins(rng):
 def _scan(rng):
     text = "def f(X: U[M, N]) -> Y: U[M, N] {\n  Y[i, j] = sum(X[i, k] for k < j + 1)\n}"
     return text, (), {"M": rng.choice((1, 5)), "N": rng.choice((257, 1001)), "U": rng.choice(("bf16", "f32"))}
+
+
+def _depthwise(rng):
+    stride, taps = rng.choice((1, 1, 2)), rng.choice((2, 3, 5))
+    pixel = f"pad(X[n, y * {stride} + r - 1, x * {stride} + s - 1, c], 0)"
+    text = (
+        f"def f(X: U[N, {stride} * H, {stride} * W, C], F: U[C, 1, {taps}, {taps}]) -> Y: U[N, H, W, C] {{\n"
+        f"  T[n, y, x, c] = sum({pixel} * F[c, g, r, s] for r, s, g)\n  Y[n, y, x, c] = max(T[n, y, x, c], 0)\n}}"
+    )
+    sizes = {"N": (1, 4), "H": (5, 14), "W": (9, 14), "C": (6, 33, 96), "U": ("bf16", "f32")}
+    return text, (), {name: rng.choice(choices) for name, choices in sizes.items()}
+
+
+def _long_rows(rng):
+    shape, place, term = rng.choice((("M, N", "i, j", "i, k"), ("N, M", "j, i", "k, i")))
+    text = (
+        f"def f(X: U[{shape}]) -> Y: U[{shape}] {{\n  Top[i] = max(X[{term}] for k)\n"
+        f"  T[i] = sum(exp(X[{term}] - Top[i]) for k)\n  Y[{place}] = exp(X[{place}] - Top[i]) / T[i]\n}}"
+    )
+    sizes = {"M": (1, 3, 37), "N": (411, 2049, 4100), "U": ("bf16", "f32")}
+    return text, (), {name: rng.choice(choices) for name, choices in sizes.items()}
+
+
+def _epilogue(rng):
+    extra = rng.choice(("B[j]", "B[j] * R[i]", "pad(B[At[i]], 1)", "pad(B[j - 1], 2)"))
+    text = (
+        "def f(A: bf16[M, K], W: bf16[N, K], B: bf16[N], R: f32[M], At: i32[M]) -> Y: bf16[M, N] {\n"
+        f"  T[i, j] = sum(A[i, k] * W[j, k] for k) + {extra}\n  Y[i, j] = T[i, j] if T[i, j] > 0 else T[i, j] / 3\n}}"
+    )
+    return text, (), {"M": rng.choice((9, 70, 200)), "N": rng.choice((24, 72, 131)), "K": rng.choice((16, 40))}
+
+
+def _biased_scores(rng):
+    text = (
+        "def f(Q: bf16[H, S, 32], K: bf16[H, L, 32], V: bf16[H, L, 32], B: bf16[1, S, L]) -> O: bf16[H, S, 32] {\n"
+        "  A[h, i, j] = sum(Q[h, i, d] * K[h, j, d] for d) / 8 + B[0, i, j]\n"
+        "  T[h, i, j] = exp(A[h, i, j] - max(A[h, i, n] for n))\n"
+        "  O[h, i, d] = sum(bf16(T[h, i, j] / sum(T[h, i, n] for n)) * V[h, j, d] for j)\n}"
+    )
+    return text, (), {"H": rng.choice((1, 4)), "S": rng.choice((20, 70)), "L": rng.choice((64, 77, 138))}

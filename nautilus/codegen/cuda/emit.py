@@ -92,10 +92,10 @@ class _Emitter:
                     yield f"nau::store({spell.address(name, offset)}, {text});"
             case Call():
                 yield f"{self.operand(statement)};"
-            case For(name, stop, body, unroll, start, step):
+            case For(name, stop, body, unroll, start, step, batch):
                 dtype, counter = spell.type_of(Var(name) + step), names[name]
                 advance = f"++{counter}" if step is ONE else f"{counter} += {spell(step)}"
-                yield from ["#pragma unroll"] if unroll else []
+                yield from ["#pragma unroll"] if unroll else [f"#pragma unroll {batch}"] if batch else []
                 yield f"for ({dtype} {counter} = {spell(start)}; {counter} < {spell.bound(stop)}; {advance}) {{"
                 yield from (*self.block(body), "}")
             case If(condition, body, otherwise):

@@ -96,6 +96,7 @@ class For:
     unroll: bool = False
     start: Expr = ZERO
     step: Expr = ONE
+    batch: int = 0  # iterations that are unrolled together, in a loop that is not unrolled whole; 0 leaves it to NVRTC
 
 
 @dataclass(frozen=True)

@@ -85,14 +85,14 @@ def walked_alone(step: Step, tiles: Mapping[str, Tile]) -> Layout:
 
 
 def scattered_rows(step: Step, threads: int) -> Layout | None:
-    """The layout of a step that adds long rows at places from data; None for any other step.
+    """The layout of a step that adds rows at places from data; None for any other step.
 
     Neighbouring threads update neighbours, which lie in other banks of shared memory, or in one sector.
     """
     if not isinstance(step, Reduce) or not step.is_atomic or not any(at.tensors for at in step.target.args):
         return None
     axes, last = step.axes, step.target.args[-1]
-    along = [at for at, axis in enumerate(axes) if axis.name in last.free and axis.extent >= WARP]
+    along = [at for at, axis in enumerate(axes) if axis.name in last.free and axis.extent > 1]
     if last.tensors or not along or any(axis.lane or axis.mark for axis in axes):
         return None
     others = [at for at in reversed(range(len(axes))) if at != along[-1] and axes[at].extent > 1]

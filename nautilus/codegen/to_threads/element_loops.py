@@ -11,6 +11,7 @@ from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store,
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
 from nautilus.codegen.to_threads.constant_division import without_divisions
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
+from nautilus.codegen.to_threads.long_loops import streaming_nest
 from nautilus.codegen.to_threads.peel_masks import at_edge, interior
 from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import Ranges, divisor_of, linear
@@ -89,12 +90,12 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
         if runs.lane.name not in runs.cut(mask).free:
             body = runs.statements(Address(target.array, runs.cut(target.offset)), runs.cut(value), is_async)
             if body:
-                return nest(without_trivial([*spread.loops[:-1], runs.outer]), runs.cut(mask), body)
+                return streaming_nest(without_trivial([*spread.loops[:-1], runs.outer]), runs.cut(mask), body, spread)
             break
         count //= 2
     if is_async and isinstance(value, Read) and frame.arrays[target.array].dtype.bytes >= ASYNC_BYTES:
         return nest(spread.loops, mask, [_copy_async(target, value, frame.arrays[target.array].dtype.bytes)])
-    return nest(spread.loops, mask, [Store(target, value)])
+    return streaming_nest(spread.loops, mask, [Store(target, value)], spread)
 
 
 def _padded(step: Step, frame: ThreadFrame) -> tuple[Expr, Expr]:

@@ -13,6 +13,7 @@ from nautilus.lang.ir.expr import (
     Const,
     Expr,
     Op,
+    Read,
     Var,
     all_of,
     at_most,
@@ -54,6 +55,19 @@ def _choices_in(value: Expr, axes: set[str]) -> _Choices:
     return choices
 
 
+def _without_bias_guards(step: Step) -> Expr:
+    """A step's value, less the guards of reads that a whole row or column shares, which cost next to nothing."""
+    walked = {step.axes[digit.axis].name for digit in step.layout or () if not digit.lane}
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Op("select", (_, Read() as read, Const(0))) if isinstance(step, Map) and not walked <= read.free:
+                return read
+        return node
+
+    return rewrite(step.value, rule, lambda node: bool(node.tensors))
+
+
 def _costly_tests(step: Step, kernel: TileKernel, ranges: Ranges) -> list[Expr]:
     """The parts of a step's mask that are worth a second version by themselves."""
     if not isinstance(step, Map) or _cuts_vectors(step, ranges):
@@ -68,7 +82,7 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
         return None
     axes = {axis.name for axis in step.axes}
     ranges |= {axis.name: (0, axis.extent - 1) for axis in step.axes}  # a scan's steps pad the kernel's
-    choices = _choices_in(step.value, axes)
+    choices = _choices_in(_without_bias_guards(step), axes)
     tests = conjuncts(step.mask) if choices else _costly_tests(step, kernel, ranges)
     choices |= {test: (test, TRUE) for test in tests}
     conditions, done = [], dict[Expr, Expr]()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.tile import Axis, Map, Node, SerialLoop, Tile, expand
 from nautilus.codegen.to_tiles.tile_table import TileTable, axes_of
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, reads, substitute
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, substitute
 from nautilus.schedule.plan.caches import points
 from nautilus.schedule.plan.plan import Cache, Member, MemorySpace, StagedWrite
 from nautilus.schedule.plan.staged_writes import filling_loops
@@ -16,8 +16,10 @@ def into_staging(
 ) -> list[Node]:
     """The steps that put a member's results into its staging cache."""
     place = _place_of_result(staged.cache, member, tiles)
-    if staged.is_full and all(tiles.holds(read) is TRUE for read in reads(value)):
-        mask = TRUE  # results beyond the tensor's end are never stored, so they may be anything
+    if staged.is_full:
+        # Results beyond the tensor's end are never stored, so they may be anything. Under a mask they would be
+        # branches, and their registers would stay live from tile to tile.
+        value, mask = tiles.guarded(value), TRUE
     if staged.cache.space == MemorySpace.SHARED or member.stage.reducer is None:
         return [Map(place, value, axes, mask)]
     # An accumulator cannot change its layout, so this tile passes results to the threads that store them.

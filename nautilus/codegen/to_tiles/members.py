@@ -202,6 +202,8 @@ class MemberBuilder:
             return [Map(tiles.element(member.name, member.subscripts), value, axes, self._once(mask))]
         on_chip = tiles.in_stage(member, [member.nest.counts[axis.name] for axis in member.stage.axes])
         if not isinstance(member.write, Stored):
+            if any(other.matmul for other in self.kernel.members):  # their few warps cannot hide a load behind a branch
+                value, mask = tiles.guarded(value), self.masks.writes
             return [Map(on_chip, value, axes, mask)]
         in_memory = tiles.in_memory(self.plan.buffer_of(member.name), member.subscripts)
         owns = self._once(all_of([member.write.owner, self.masks.writes, self.masks.region]))

@@ -7,7 +7,19 @@ from nautilus.codegen.ir.tile import Axis, Tile
 from nautilus.codegen.to_tiles.repack_kernels import piece_name
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.dtypes import BF16, DType
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, all_of, conjuncts, nodes, select, substitute
+from nautilus.lang.ir.expr import (
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    conjuncts,
+    nodes,
+    replace_reads,
+    select,
+    substitute,
+)
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
@@ -154,6 +166,10 @@ class TileTable:
         """The condition that an element is inside its tile; for a repacked tensor, inside the tensor."""
         buffer = self._repacked.get(read.tensor)
         return self.plan.ranges.simplify(within(read.args, (buffer or self.tiles[read.tensor]).shape))
+
+    def guarded(self, value: Expr) -> Expr:
+        """A value whose reads give 0 outside their tiles, so that it needs no mask to be safe."""
+        return replace_reads(value, lambda read: select(self.holds(read), read, Const(0, read.dtype)))
 
     def has_room_for(self, read: Read) -> Expr:
         return self.plan.ranges.simplify(within(read.args, self.tiles[read.tensor].shape))

@@ -1,4 +1,4 @@
-"""Cheaper functions, where a result of 16 bits or fewer hides their error."""
+"""Cheaper functions, where a result of 16 bits or fewer hides their error, or that of an exponential does."""
 
 import math
 from collections import defaultdict
@@ -37,12 +37,13 @@ class _Need(IntEnum):
 
     ROUGH = 0  # it may have a small absolute error
     RELATIVE = 1  # or only a small relative one
-    EXACT = 2
+    FAITHFUL = 2  # or only one of a few units in the last place, where an exponential has brought more already
+    EXACT = 3
 
 
 def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> dict[str, Computation]:
     """`stages` has producers first."""
-    asked = dict.fromkeys(outputs, _Need.EXACT)  # of each stage, by its readers
+    asked = dict.fromkeys(outputs, _Need.FAITHFUL)  # of each stage, by its readers
     result: dict[str, Computation] = {}
     for name, stage in reversed(list(stages.items())):
         reduction, needs = stage.reduction, dict[Expr, _Need]()
@@ -102,6 +103,8 @@ def _need_of_operand(node: Expr, at: int, need: _Need) -> _Need:
     is_smooth = isinstance(node, Op) and node.name in _SMOOTH and node.dtype.is_float and node.args[at].dtype.is_float
     if not isinstance(node, Op) or not is_smooth or need == _Need.EXACT:
         return _Need.EXACT
+    if need == _Need.FAITHFUL:
+        return need
     if node.name in _EXPONENTIALS:
         return _Need.ROUGH
     return _Need.RELATIVE if node.name in _MAGNIFYING or (node.name == "div" and at == 1) else need
@@ -180,15 +183,28 @@ def _roundings(root: Expr) -> dict[Expr, set[DType | None]]:
     return found
 
 
+def _is_quotient(node: Expr) -> bool:
+    """Whether this divides f32. Done exactly, that branches, and is slow for each 0, as in a masked softmax."""
+    return isinstance(node, Op) and node.name == "div" and node.dtype == F32
+
+
+def _has_exponential(node: Expr) -> bool:
+    inside = nodes(node, enter=lambda x: isinstance(x, Op) and x.name in _SMOOTH)
+    return any(isinstance(x, Op) and x.name in ("exp", "fast_exp2") for x in inside)
+
+
 def _cheaper(root: Expr, needs: Mapping[Expr, _Need]) -> Expr:
     roundings = _roundings(root)
 
     def rule(old: Expr, new: Expr) -> Expr:
         need = needs.get(old, _Need.ROUGH)
-        if _is_narrow(new.dtype):
+        if _is_narrow(new.dtype) and need < _Need.FAITHFUL:
             return _cheaper_operation(new, need, is_coarse=new.dtype == BF16)
-        if new.dtype == F32 and None not in roundings[old] and getattr(new, "name", "") != "erf":
+        is_rounded = need < _Need.FAITHFUL and None not in roundings[old]
+        if new.dtype == F32 and is_rounded and getattr(new, "name", "") != "erf":
             return _cheaper_operation(new, need, is_coarse=F16 not in roundings[old])
+        if _is_quotient(new) and (need < _Need.FAITHFUL or _has_exponential(new)):
+            return _cheaper_operation(new, need, is_coarse=False)
         return new
 
     return rebuild(root, rule, enter=lambda node: needs.get(node) != _Need.EXACT)

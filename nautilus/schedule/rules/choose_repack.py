@@ -10,11 +10,13 @@ from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_ob
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.plan.repack import only_as_operand
 from nautilus.schedule.rules.context import Context, is_gather
+from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in
 from nautilus.schedule.rules.sizes import SIZES
 from nautilus.schedule.schedule import make
 
 _WORTH_A_LAUNCH = 1 << 27  # multiplications, from which on a matmul takes several times as long as one more launch
+_WORTH_A_COPY = 4  # reads of each element of a bias, beside which one more read and a write count for little
 _WORTH_TRYING = _WORTH_A_LAUNCH // 8  # and from which on the search is told of the choice
 
 
@@ -29,6 +31,7 @@ def repacks(context: Context) -> Iterator[Directive]:
             for side, own in zip(found.sides, (found.rows, found.columns), strict=False):
                 if read := plain_read(side):
                     yield from rule.for_operand(read, own[0])
+            yield from rule.for_biases(root)
             yield from rule.for_result(root)
 
 
@@ -75,6 +78,8 @@ class _Repacking:
         )
         if form is None:  # threads take runs of results
             return fast if fast in (of_terms, of_results) else of_results
+        if self.found.shifts and form.instruction.can_transpose and of_results is not None:
+            return of_results  # the terms are then whole rows, and a window may start at any of them
         may_stay = fast == of_results and form.instruction.can_transpose and not self._has_window_along_rows(read)
         return fast if may_stay else of_terms
 
@@ -102,6 +107,22 @@ class _Repacking:
         """Whether each element goes into enough products. Small matmuls are repacked only at a sketch's wish."""
         size = math.prod(map(self.planner.problem.likely, self.planner.buffers[tensor].shape))
         return is_unusable or self.work >= SIZES[self.found.unit].repack_from * size or self.work < _WORTH_TRYING
+
+    def for_biases(self, root: str) -> Iterator[Directive]:
+        """Copies what is added to attention's scores, if TMA cannot load its rows and several heads share them."""
+        context, own = self.context, self.context.assignment(self.stage.name)
+        if own.kind != Attachment.TERMS or not self.found.unit.is_async:
+            return
+        scores = {own.index_map[index] for index in (self.found.row, self.found.column)}
+        points = context.points(self.stage.name, (axis.name for axis in self.stage.axes))
+        for reader, read in list(context.global_reads(root)):
+            if not context.spans(reader, read, scores) or read.tensor in self.planner.stages:
+                continue
+            buffer = self.planner.buffers[read.tensor]
+            fast, size = contiguous_axis(buffer), math.prod(map(self.planner.problem.likely, buffer.shape))
+            is_misaligned = fast is not None and row_alignment(buffer) % VECTOR_BYTES
+            if is_misaligned and points >= _WORTH_A_COPY * size and self._is_open(read.tensor) and self._is_chosen():
+                yield make(read.tensor, "repack", fast)
 
     def for_result(self, root: str) -> Iterator[Directive]:
         """Offers a copy of an output whose rows keep TMA from writing it."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from nautilus.instructions import MatmulUnit
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.expr import Read, Var, as_int, reads
+from nautilus.lang.ir.expr import Const, Read, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.holes import Chooser
@@ -185,6 +185,10 @@ class Context:
         phases = {(assignment.root, phase) for phase in interleaving.phases} if interleaving else set()
         return [index for index, followed in assignment.index_map.items() if followed in phases]
 
+    def spans(self, reader: str, read: Read, indices: set[Index | None]) -> bool:
+        """Whether a read has an element for each point of these indices."""
+        return is_plain(read) and indices <= {self.assignment(reader).index_map.get(x) for x in read.free}
+
     def runs_along(self, read: Read) -> set[str]:
         """The indices along which a read goes through neighbours in memory."""
         buffer = self.planner.buffers.get(read.tensor)
@@ -213,5 +217,5 @@ def is_gather(read: Read) -> bool:
 
 
 def is_plain(read: Read) -> bool:
-    """Whether each subscript is just an index."""
-    return all(isinstance(subscript, Var) for subscript in read.args)
+    """Whether each subscript is just an index, or a constant."""
+    return all(isinstance(subscript, Var | Const) for subscript in read.args)

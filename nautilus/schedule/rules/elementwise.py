@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import divisor_of
-from nautilus.lang.ir.expr import Read
+from nautilus.lang.ir.expr import Expr, Read
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.copies import contiguous_axis
@@ -253,7 +253,7 @@ def _held_tensors(draft: StageDraft, context: Context, points: int) -> list[str]
         x.size for x in draft.nest.loops if not x.is_bound
     ):
         return []
-    readers: dict[str, dict[tuple[Index | None, ...], set[str]]] = defaultdict(lambda: defaultdict(set))
+    readers: dict[str, dict[tuple[Index | Expr | None, ...], set[str]]] = defaultdict(lambda: defaultdict(set))
     for reader, read in context.global_reads(draft.name):
         if is_plain(read) and None in (pattern := _parted_indices(reader, read, context)):
             readers[read.tensor][pattern].add(reader)
@@ -261,11 +261,17 @@ def _held_tensors(draft: StageDraft, context: Context, points: int) -> list[str]
     return held if points * len(held) <= context.target.registers_per_multiprocessor else []
 
 
-def _parted_indices(reader: str, read: Read, context: Context) -> tuple[Index | None, ...]:
-    """For each subscript of a plain read, the root's index that it follows; None where it runs along the row."""
+def _parted_indices(reader: str, read: Read, context: Context) -> tuple[Index | Expr | None, ...]:
+    """For each subscript of a plain read, its constant or the root's index that it follows; None along the row."""
     assignment = context.assignment(reader)
-    followed = (assignment.index_map.get(min(subscript.free)) for subscript in read.args)
-    return tuple(x if x and x[0] == assignment.root and x not in context.partition.whole else None for x in followed)
+
+    def followed(subscript: Expr) -> Index | Expr | None:
+        if not subscript.free:
+            return subscript
+        index = assignment.index_map.get(min(subscript.free))
+        return index if index and index[0] == assignment.root and index not in context.partition.whole else None
+
+    return tuple(map(followed, read.args))
 
 
 def _hint_transposes(draft: StageDraft, context: Context, site: Site, held: list[str]) -> None:

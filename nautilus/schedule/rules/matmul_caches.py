@@ -5,9 +5,8 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.copies import tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.tensorize import varies_with
-from nautilus.schedule.rules.context import CacheHint, Context, is_gather, is_plain
+from nautilus.schedule.rules.context import CacheHint, Context, is_gather
 from nautilus.schedule.rules.draft import StageDraft
-from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.pick_mma import Contraction, count_contractions, feeding_unit
 from nautilus.schedule.rules.split_reduction import main_index
 
@@ -119,16 +118,12 @@ class OperandHints:
             * form.pieces
         )
 
-    def _spans(self, reader: str, read: Read, indices: set[Index | None]) -> bool:
-        """Whether a read has an element for each point of these indices."""
-        return is_plain(read) and indices <= {self.context.assignment(reader).index_map.get(x) for x in read.free}
-
     def _for_biases(self, site: Site) -> None:
         """Loads ahead what has an element for each result of the feeding matmul, or each chunk would wait for it."""
         context, name = self.context, self.draft.name
         scores = {self.assignment.index_map[self.found.row], (name, main_index(self.draft))}
         for reader, read in context.global_reads(self.root):
-            is_open = self._spans(reader, read, scores) and not context.caches[read.tensor]
+            is_open = context.spans(reader, read, scores) and not context.caches[read.tensor]
             if is_open and context.chooser.decide(f"{name}.{read.tensor}.cached", True):
                 context.caches[read.tensor].append(CacheHint(site))
 
@@ -140,7 +135,7 @@ class OperandHints:
         results = {self.assignment.index_map[index] for index in (self.found.row, self.found.column)}
         everything = list(context.global_reads(root))
         tensors = [read.tensor for _, read in everything]
-        for read in (read for reader, read in everything if reader == root and self._spans(root, read, results)):
+        for read in (read for reader, read in everything if reader == root and context.spans(root, read, results)):
             is_open = tensors.count(read.tensor) == 1 and not planner.directives[read.tensor]
             suits = is_open and tma_obstacle(planner.buffers[read.tensor]) is None
             if suits and context.chooser.decide(f"{root}.{read.tensor}.cached", True):

@@ -191,7 +191,8 @@ def _with_window(found: Contraction, stage: Computation, context: Context) -> Co
     pairs = [(x, tap) for x in tiled for tap in taps if any({x, tap} <= at.free for at in subscripts)]
     image = context.points(stage.name, dict(pairs))
     if context.points(stage.name, taps) > max(image, _LARGEST_WINDOW):
-        return replace(found, shifts=tuple(pairs))
+        rows, columns = (tuple(sorted(side, key=dict(pairs).__contains__)) for side in (found.rows, found.columns))
+        return replace(found, rows=rows, columns=columns, shifts=tuple(pairs))  # channels lead, and taps follow
     prefers_halo = found.format is None or _is_dense(subscripts, taps, phases)
     return replace(found, taps=taps, has_halo=context.chooser.fork(("stepped", "windowed"), prefers_halo))
 

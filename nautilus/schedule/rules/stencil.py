@@ -188,14 +188,13 @@ class _Stencil:
         """Stages the inputs in shared memory, by default where they are read many times over."""
         root, context = self.draft.name, self.context
         is_deep = bool(self.halos) or any(context.terms(name) > _FEW_TAPS for name in context.kernel(root))
-        if not context.chooser.decide(f"{root}.staged", is_deep):
-            for tensor in dict.fromkeys(read.tensor for read in self._small_windows):
-                context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
-            return
-        by_taps = {read.tensor for name in context.kernel(root) for read in _window_reads(name, context)}
-        for tensor in self.shifted.keys() | by_taps:
-            context.caches[tensor].append(CacheHint(block_site, has_halo=tensor in self.shifted))
-        for tensor in self.shifted.keys() - by_taps:
+        held = {read.tensor for read in self._small_windows}
+        if context.chooser.decide(f"{root}.staged", is_deep):
+            by_taps = {read.tensor for name in context.kernel(root) for read in _window_reads(name, context)}
+            for tensor in self.shifted.keys() | by_taps:
+                context.caches[tensor].append(CacheHint(block_site, has_halo=tensor in self.shifted))
+            held = (held | self.shifted.keys()) - by_taps
+        for tensor in held:
             context.caches[tensor].append(CacheHint(None, context.thread_sites[root].site))
 
 

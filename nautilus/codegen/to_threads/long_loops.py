@@ -1,0 +1,47 @@
+"""Long loops over global memory, shaped so that a thread has many loads in flight.
+
+A mask that only the last iteration needs would put each load behind a branch. And NVRTC unrolls four iterations, which
+cover the latency only if each loads a whole vector.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nautilus.codegen.ir.thread import Address, Call, For, Statement, nest, operands, statements
+from nautilus.codegen.to_threads.frame import ThreadLoops
+from nautilus.lang.ir.expr import TRUE, Const, Expr, as_int, reads
+
+_LONG = 12  # iterations
+_BYTES_IN_FLIGHT, _MOST_LOADS = 64, 16  # of a thread
+_USUAL_BATCH = 4
+
+
+def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], spread: ThreadLoops) -> list[Statement]:
+    """Loops around a masked body, as `nest` makes them. The innermost long one is batched, and its last turn apart."""
+    sizes = _loads(body, spread)
+    at = next((at for at in reversed(range(len(loops))) if (as_int(loops[at].stop) or 0) >= _LONG), None)
+    if not sizes or at is None or loops[at].unroll:
+        return nest(loops, mask, body)
+    count, outer, inner = as_int(loops[at].stop) or 0, loops[:at], loops[at + 1 :]
+    turns = math.prod(as_int(loop.stop) or 1 for loop in inner)
+    batch = min(_BYTES_IN_FLIGHT // (turns * sum(sizes)), _MOST_LOADS // (turns * len(sizes)))
+    loop = replace(loops[at], batch=batch if batch > _USUAL_BATCH else 0)
+    early = (spread.ranges | {loop.name: (0, count - 2)}).simplify(mask)
+    if loop.name not in mask.free or loop.name in early.free:
+        return nest([*outer, loop, *inner], mask, body)
+    main = nest([replace(loop, stop=Const(count - 1)), *inner], early, body)
+    return nest(outer, TRUE, [*main, *nest([replace(loops[at], start=Const(count - 1)), *inner], mask, body)])
+
+
+def _loads(body: Sequence[Statement], spread: ThreadLoops) -> list[int]:
+    """The bytes of each load from global memory."""
+    arrays, found = spread.frame.arrays, []
+    for statement in statements(body):
+        match statement:
+            case Call("load_vector", (_, Address(name), *_), (int(width),)):
+                widths = [(name, width)]
+            case _:
+                widths = [(read.tensor, 1) for x in operands(statement) if isinstance(x, Expr) for read in reads(x)]
+        found += [width * arrays[name].dtype.bytes for name, width in widths if arrays[name].space == "global"]
+    return found

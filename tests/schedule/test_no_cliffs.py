@@ -1,0 +1,138 @@
+"""Programs that one detail once made slow: each keeps the instructions, accesses or kernels that make it fast."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import MATMUL, check, completed, scheduled, space_of
+
+import nautilus
+from nautilus.errors import ScheduleError
+from nautilus.runtime.cache import cached_binary
+from nautilus.targets import TARGETS
+
+
+def source_of(text, math="ieee", **given):
+    return nautilus.parse(text, "f", device="cpu", target="sm_90a", math=math).given(**given).source()
+
+
+def kernels_of(text, **given):
+    """The CUDA without its prelude."""
+    return source_of(text, **given).split('extern "C"', 1)[1]
+
+
+@pytest.mark.parametrize("image", ["{}, {}, {}, {}", "{0}, {3}, {1}, {2}"])
+def test_the_gradient_of_a_filter_loads_both_operands_by_tma(image):
+    text = f"""def f(X: bf16[{image.format(*"NHWC")}], G: bf16[{image.format(*"NHWK")}]) -> Y: bf16[K, C, 3, 3] {{
+      Y[k, c, r, s] = sum(G[{image.format(*"nyxk")}] * pad(X[{image.format("n", "y + r - 1", "x + s - 1", "c")}], 0)
+                          for n, y, x) }}"""
+    schedule = completed(text, N=64, H=56, W=56, C=64, K=64)
+    assert "tensorize(wgmma)" in schedule
+    assert len(re.findall(r"cache\(shared, .*via=tma", schedule)) == 2
+
+
+def test_a_transposed_convolution_and_its_epilogue_are_one_kernel():
+    text = """def f(X: bf16[N, H, W, C], F: bf16[4, 4, K, C], B: bf16[K]) -> Y: bf16[N, 2 * H, 2 * W, K] {
+      T[n, y, x, k] = sum(pad(X[n, (y + 1 - r) // 2, (x + 1 - s) // 2, c], 0) * F[r, s, k, c]
+                          for r, s, c if (y + 1 - r) % 2 == 0 and (x + 1 - s) % 2 == 0)
+      Y[n, y, x, k] = tanh(T[n, y, x, k] + B[k]) }"""
+    source = source_of(text, N=32, H=32, W=32, C=64, K=64)
+    assert source.count("__global__") == 1
+    assert "nau::wgmma" in source
+
+
+def test_f64_products_use_tensor_cores(device):
+    assert "tensorize(mma)" in completed(MATMUL, T="f64", M=2048, N=2048, K=2048)
+    assert "nau::mma" in check(scheduled(MATMUL, "C: tensorize(mma)"), None, device, T="f64", M=70, N=33, K=41)
+
+
+def test_a_bias_at_a_ragged_edge_spills_nothing():
+    text = """def f(A: bf16[M, K], W: bf16[N, K], B: bf16[N]) -> Y: bf16[M, N] {
+      T[i, j] = sum(A[i, k] * W[j, k] for k) + B[j]; Y[i, j] = T[i, j] * sigmoid(T[i, j]) }"""
+    binary = cached_binary(source_of(text, M=8000, N=8000, K=16), TARGETS["sm_90a"])
+    assert [usage.spill_bytes for usage in binary.functions.values()] == [0]
+
+
+def test_a_bias_that_heads_share_comes_by_tma_whatever_its_rows():
+    text = """def f(Q: bf16[H, S, D], K: bf16[H, S, D], V: bf16[H, S, D], B: bf16[1, S, S]) -> O: bf16[H, S, D] {
+      A[h, i, j] = sum(Q[h, i, d] * K[h, j, d] for d) + B[0, i, j]
+      P[h, i, j] = exp(A[h, i, j] - max(A[h, i, n] for n))
+      O[h, i, d] = sum(bf16(P[h, i, j]) * V[h, j, d] for j) / sum(P[h, i, j] for j) }"""
+    schedule = completed(text, H=64, S=826, D=64)
+    assert "B: repack(2)" in schedule
+    assert re.search(r"B: cache\(shared, .*via=tma", schedule)
+
+
+def test_a_small_window_over_channels_last_is_held_in_registers():
+    text = """def f(X: bf16[N, H, W, C], F: bf16[C, 3, 3]) -> Y: bf16[N, H, W, C] {
+      Y[n, y, x, c] = sum(pad(X[n, y + r - 1, x + s - 1, c], 0) * F[c, r, s] for r, s) }"""
+    schedule = completed(text, N=64, H=28, W=28, C=192)
+    assert schedule.count("cache(register") == 2
+
+
+def test_a_long_misaligned_row_has_many_loads_in_flight(device):
+    text = "def f(X: bf16[M, N]) -> Y: f32[M] { Y[i] = sum(X[i, j] for j) }"
+    source = check(scheduled(text, "Y: bind(i, to=block); threads(64); as_written()", "f"), None, device, M=3, N=4099)
+    assert re.search(r"#pragma unroll 16\n.*\n(?! *if)", source.split('extern "C"')[1])
+
+
+def test_the_search_stores_the_middle_of_a_chain_that_would_spill():
+    steps = "; ".join(f"U{n + 1} = step(U{n})" for n in range(8))
+    text = f"""def step(U: f64[H, W]) -> V: f64[H - 2, W - 2] {{
+      V[y, x] = 0.25 * (U[y + 2, x + 1] + U[y, x + 1] + U[y + 1, x + 2] + U[y + 1, x]) }}
+    def f(U0: f64[H, W]) -> U8: f64[H - 16, W - 16] {{ {steps} }}"""
+    assert "+stored-U" in space_of(text, "f", H=6144, W=6144)[1].default.sketch
+
+
+def test_a_written_tile_is_completed_around_a_written_instruction(device):
+    text = scheduled(MATMUL, "C: tile(i, j, 48, 40) -> io, jo, ii, ji; tensorize(wgmma)")
+    assert "nau::wgmma" in check(text, None, device, T="bf16", M=100, N=90, K=64)
+
+
+@pytest.mark.parametrize(
+    ("output", "value", "is_exact"),
+    [
+        ("bf16", "Q[i] if Q[i] > 0 else Q[i] * 0.2", False),
+        ("bf16", "Q[i] if Q[i] > 2 else 0", True),
+        ("bf16", "floor(Q[i])", True),
+        ("f32", "Q[i]", True),
+        ("f32", "exp(X[i]) / Z[i]", False),
+        ("f32", "1 if exp(X[i]) / Z[i] > 0.5 else 0", True),
+    ],
+)
+def test_a_quotient_is_exact_wherever_its_last_bits_could_show(output, value, is_exact):
+    text = f"def f(X: f32[N], Z: f32[N]) -> Y: {output}[N] {{ Q[i] = X[i] / Z[i]; Y[i] = {value} }}"
+    assert ("fast_divide" not in kernels_of(text, N=4096)) == is_exact
+
+
+@pytest.mark.parametrize("function", ["expm1", "log1p"])
+def test_a_cheap_function_keeps_its_relative_accuracy_near_zero(function, device):
+    x = np.concatenate([sign * np.geomspace(1e-30, 0.9, 512) for sign in (1, -1)]).astype(ml_dtypes.bfloat16)
+    found = nautilus.parse(f"def f(X: bf16[N]) -> Y: bf16[N] {{ Y[i] = {function}(X[i]) }}", device=device)(x)
+    np.testing.assert_allclose(found.astype(np.float64), getattr(np, function)(x.astype(np.float64)), rtol=2**-8 * 1.01)
+
+
+def test_tf32_operands_that_come_by_tma_are_rounded(device):
+    a, identity = np.full((64, 64), 1 + 0.75 * 2**-10, np.float32), np.eye(64, dtype=np.float32)
+    text = "def f(A: f32[M, K], B: f32[N, K]) -> C: f32[M, N] { C[i, j] = sum(A[i, k] * B[j, k] for k) }"
+    kernel = nautilus.parse(scheduled(text, "C: tensorize(wgmma)", "f"), device=device, target="sm_90a", math="tf32")
+    np.testing.assert_array_equal(kernel(a, identity), 1 + 2**-10)
+
+
+@pytest.mark.parametrize(
+    ("directives", "message"),
+    [
+        ("Mean: moments(2, y)", "Mean is no variance"),
+        ("V: moments(2, x)", "cannot go in parts along x"),
+        ("V: moments(2, y, y)", "cannot go in parts along y"),
+        ("V: interleave(x)", "interleave"),
+        ("V: phases(x)", "no phases along x"),
+    ],
+)
+def test_a_rewrite_that_does_not_apply_is_refused_where_it_stands(directives, message):
+    text = """def f(X: f32[H, W]) -> V: f32[W] {
+      Mean[x] = mean(X[y, x] for y); V[x] = mean((X[y, x] - Mean[x]) ** 2 for y) }"""
+    with pytest.raises(ScheduleError, match=message) as caught:
+        source_of(scheduled(text, directives, "f"), H=64, W=8)
+    assert caught.value.span.line_text.strip() == directives

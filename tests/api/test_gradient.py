@@ -73,7 +73,8 @@ def test_the_text_of_attention_parses_and_is_the_slope():
 )
 def test_a_maximum_that_only_shifts_exponentials_has_no_gradient(value, is_idle):
     forward = nautilus.parse(f"""def f(X: f64[4, 5]) -> Y: f64[4, 5] {{
-      Top[i] = max(X[i, j] for j); W[i, j] = exp(X[i, j] - Top[i]); Sum[i] = sum(W[i, j] for j); Y[i, j] = {value} }}""")
+      Top[i] = max(X[i, j] for j); W[i, j] = exp(X[i, j] - Top[i]); Sum[i] = sum(W[i, j] for j)
+      Y[i, j] = {value} }}""")
     backward = forward.gradient()
     assert "argmax" not in backward.text or not is_idle
     assert_is_the_slope(forward, backward, draw((4, 5)), [0])

@@ -10,6 +10,7 @@ from math import inf, isclose, log
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 
+_ARITHMETIC = ("neg", "add", "sub", "mul", "div", "min", "max")
 _BASES = {"exp": 1.0, "exp2": log(2), "log": 1.0, "log2": log(2)}
 
 
@@ -39,9 +40,9 @@ def _is_idle(extreme: Stage, algorithm: Algorithm) -> bool:
     changed = {extreme.name: (extreme, _Change(tuple(Var(axis.name) for axis in extreme.axes), shift=1))}
     try:
         for stage in algorithm.stages:
-            if any(not expr.tensors.isdisjoint(changed) for expr in stage.expressions):
-                if (change := _of_stage(stage, changed)) != _NONE:
-                    changed[stage.name] = stage, change
+            is_reader = any(not expr.tensors.isdisjoint(changed) for expr in stage.expressions)
+            if is_reader and (change := _of_stage(stage, changed)) != _NONE:
+                changed[stage.name] = stage, change
     except _IrregularError:
         return False
     return all(tensor.name not in changed for tensor in algorithm.outputs)
@@ -70,19 +71,17 @@ def _of_operation(node: Expr, operands: list[_Change]) -> _Change:
     places = {change.at for change in operands if change != _NONE}
     if not isinstance(node, Op) or len(places) > 1:
         raise _IrregularError
-    shift, growth = _amounts(node, operands)
+    shift, growth = (_of_arithmetic if node.name in _ARITHMETIC else _of_function)(node, operands)
     is_same = isclose(shift, 0, abs_tol=1e-12) and isclose(growth, 0, abs_tol=1e-12)
     return _NONE if is_same else _Change(places.pop(), shift, growth)
 
 
-def _amounts(node: Op, operands: list[_Change]) -> tuple[float, float]:
-    """The shift and the growth of an operation's result."""
+def _of_arithmetic(node: Op, operands: list[_Change]) -> tuple[float, float]:
+    """The shift and the growth of a sum, a product or an extreme."""
     a, b = operands[0], operands[-1]
     sign = -1 if node.name in ("sub", "div") else 1
     only_shifts, only_grows = not (a.growth or b.growth), not (a.shift or b.shift)
     match node.name, node.args:
-        case "cast" | "promote", (x,) if node.dtype.is_float and x.dtype.is_float:
-            return a.shift, a.growth
         case "neg", _:
             return -a.shift, a.growth
         case "add" | "sub", _ if only_shifts:
@@ -95,9 +94,18 @@ def _amounts(node: Op, operands: list[_Change]) -> tuple[float, float]:
             return a.shift * k**sign, 0
         case "mul", (Const(k), _) if abs(k) < inf:
             return b.shift * k, 0
-        case "exp" | "exp2", _ if only_shifts:
+    raise _IrregularError
+
+
+def _of_function(node: Op, operands: list[_Change]) -> tuple[float, float]:
+    """The shift and the growth of any other operation's result."""
+    a = operands[0]
+    match node.name, node.args:
+        case "cast" | "promote", (x,) if node.dtype.is_float and x.dtype.is_float:
+            return a.shift, a.growth
+        case "exp" | "exp2", _ if not a.growth:
             return 0, a.shift * _BASES[node.name]
-        case "log" | "log2", _ if only_grows:
+        case "log" | "log2", _ if not a.shift:
             return a.growth / _BASES[node.name], 0
         case "eq" | "ne", (_, Const(k)) if _absorbs(k, a):
             return 0, 0

@@ -120,8 +120,8 @@ class _Repacking:
                 continue
             buffer = self.planner.buffers[read.tensor]
             fast, size = contiguous_axis(buffer), math.prod(map(self.planner.problem.likely, buffer.shape))
-            is_misaligned = fast is not None and row_alignment(buffer) % VECTOR_BYTES
-            if is_misaligned and points >= _WORTH_A_COPY * size and self._is_open(read.tensor) and self._is_chosen():
+            pays = row_alignment(buffer) % VECTOR_BYTES and points >= _WORTH_A_COPY * size
+            if fast is not None and pays and self._is_open(read.tensor) and self._is_chosen():
                 yield make(read.tensor, "repack", fast)
 
     def for_result(self, root: str) -> Iterator[Directive]:

@@ -1,13 +1,15 @@
 """Updates as kernels: right against NumPy, and copied only where old values would be lost."""
 
+import random
 import re
 
 import numpy as np
 import pytest
-from support import assert_close, example, inputs_of, kernels_in
+from support import assert_close, check, example, inputs_of, kernels_in, space_of
 
 import nautilus
 from nautilus.runtime.nvrtc import ptx
+from nautilus.schedule.printer import print_schedule
 from nautilus.targets import TARGETS
 
 HEAD = "def f(X: f32[N, N], Z: f32[N, N], At: i64[N], k: i64 = 3)"
@@ -176,6 +178,29 @@ def test_a_kernel_that_reads_old_values_goes_first(device):
             kernel, (x, z, at) = nautilus.parse(text, device=device), arguments(40)
             assert_close(kernel(x.copy(), z, at), (x + 1, x.T) if outputs[0] == "X" else (x.T, x + 1))
             assert copied(kernel, x, z, at) == []
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("value", ["X[i, j] - X[i, 0]", "X[i, N - 1 - j]", "X[i, (j + N // 2) % N] * 2 - X[i, j]"])
+def test_a_row_that_one_block_has_needs_no_copy(value, dtype, device):
+    text = f"def f(X: T[M, N]) -> X' {{ X'[i, j] = {value} }}"
+    given = {"M": 37, "N": 256, "T": dtype}
+    assert kernels_in(check(text, device=device, **given)) == 1
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("C'[i, j]", "C[i, j] + "), ("A'[i, j]", ""), ("C'[M - 1 - i, j]", ""), ("A'[i, j]", "C[i, j] + A[i, j] + ")],
+)
+@pytest.mark.parametrize("sketch", ["mma", "wgmma"])
+def test_products_on_tensor_cores_update_in_place(left, right, sketch, device):
+    text = f"""def f(C: bf16[M, N], A: bf16[M, N], B: bf16[N, N]) -> {left[:2]} {{
+      {left} = {right}sum(A[i, k] * B[j, k] for k)
+    }}"""
+    given, rng = {"M": 300, "N": 128}, random.Random(left + right)
+    problem, space = space_of(f"{text} schedule f {{ {left[:2]}{'_sum' * bool(right)}: tensorize({sketch}) }}", **given)
+    for candidate in (space.default, space.sample(rng), space.sample(rng)):
+        check(f"{text}\n{print_schedule(space.schedule(candidate), problem)}", device=device, **given)
 
 
 def test_threads_wait_for_each_others_reads(device):

@@ -4,15 +4,31 @@ No kernel may read `X` after one has begun to write `X'`. Within a kernel, what 
 may write; and the read must stand before the write, so that a barrier can order the two (passes/update_barriers.py).
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.codegen.ir.old_values import Hazard, hazards, placed_steps
-from nautilus.codegen.ir.tile import Body, Map, Node, SerialLoop, TileKernel, Uniform, tiles_read, tiles_written, walk
+from nautilus.codegen.ir.tile import (
+    Body,
+    Map,
+    Node,
+    SerialLoop,
+    Tile,
+    TileKernel,
+    Uniform,
+    expand,
+    tiles_read,
+    tiles_written,
+    walk,
+)
 from nautilus.instructions import Via
 from nautilus.lang.arith.prover import Givens, Prover
-from nautilus.lang.ir.expr import Expr, Read, Var, at_most, conjuncts, equal, less, substitute
+from nautilus.lang.ir.expr import Const, Expr, Read, Var, at_most, conjuncts, equal, less, substitute
+from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.plan import MemorySpace
+
+_MOST_HELD = 64  # results that a thread keeps in registers while the others read
 
 
 def reads_tile(kernel: TileKernel, name: str) -> bool:
@@ -25,6 +41,7 @@ def _uniforms(kernel: TileKernel) -> list[Uniform]:
 
 def with_late_writes(kernels: Sequence[TileKernel], updates: Mapping[str, str]) -> list[TileKernel]:
     """Moves the writes of updates past the reads of old values, as far as nothing else depends on their order."""
+    kernels = [_with_held_results(kernel, updates) for kernel in kernels]
     kernels = [replace(kernel, body=_stores_last(kernel.body, kernel, updates)) for kernel in kernels]
     if any(kernel.launch_loop for kernel in kernels):
         return kernels
@@ -36,6 +53,25 @@ def with_late_writes(kernels: Sequence[TileKernel], updates: Mapping[str, str]) 
             (late if waits else early).append(kernel)
         kernels = [*early, *late, *kernels[last + 1 :]]
     return kernels
+
+
+def _with_held_results(kernel: TileKernel, updates: Mapping[str, str]) -> TileKernel:
+    """Parts each step that reads other elements than it writes, as `X[i, j] / X[i, 0]` does: all reads come first."""
+    found = (hazard for new, old in updates.items() for hazard in hazards(kernel, new, old))
+    mixed = {x.writer.step for x in found if x.reader.path == x.writer.path and not x.is_pointwise}
+    tiles = dict(kernel.tiles)
+
+    def rule(step: Node) -> list[Node]:
+        if not isinstance(step, Map) or step not in mixed:
+            return [step]
+        if math.prod(axis.extent for axis in step.axes) > _MOST_HELD * kernel.config.threads:
+            return [step]
+        name, shape = fresh(f"{step.target.tensor}.held", tiles), tuple(Const(axis.extent) for axis in step.axes)
+        tiles[name] = Tile(name, step.value.dtype.carrier, shape, MemorySpace.CHIP, tensor=step.target.tensor)
+        held = Read(name, tuple(Var(axis.name) for axis in step.axes), step.value.dtype)
+        return [replace(step, target=held), replace(step, value=held)]
+
+    return replace(kernel, body=expand(kernel.body, rule), tiles=tiles)
 
 
 def _must_follow(later: TileKernel, earlier: TileKernel, updates: Mapping[str, str]) -> bool:

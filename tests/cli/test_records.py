@@ -81,3 +81,13 @@ def test_a_strangers_names_stay_text(nautilus, record):
     assert "../../\\x1b[2J" in nautilus("records list odd.json").stdout
     nautilus("records merge odd.json")
     assert [path.name[:10] for path in Path("records").iterdir()] == ["________2J"]
+
+
+def test_the_record_of_an_update_travels_too(nautilus, monkeypatch, tmp_path):
+    call = "updates.nau --kernel append_keys --set S=64,N=48,G=2,D=16"
+    tuned = nautilus.json(f"tune {call} --trials 3")["schedule"]
+    nautilus("records export all.json")
+    monkeypatch.setenv("NAUTILUS_RECORDS", str(tmp_path / "another machine"))
+    assert nautilus.json("records merge all.json")["added"] == 1
+    served = nautilus.json(f"schedule {call}")
+    assert (served["origin"], served["schedule"]) == ("tuned", tuned) and "Cache':" in tuned

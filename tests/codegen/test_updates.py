@@ -270,3 +270,26 @@ def test_appending_costs_the_same_in_any_cache():
 @pytest.mark.parametrize("columns", [64, 4096, 200_000])
 def test_rows_of_any_length_need_no_copy(columns):
     assert copied(nautilus.parse(example("updates"), "normalize_rows").given(M=512, N=columns, T="bf16")) == []
+
+
+@pytest.mark.parametrize("dynamic", [(), ("B", "S", "N")])
+@pytest.mark.parametrize(
+    ("statement", "dtype", "index"),
+    [
+        ("X'[b, At[b, n]] = New[b, n]", "bool", "u8"),
+        ("X'[At[b, n] % B, At[b, n] // B] = New[b, n]", "f16", "i32"),
+        ("X'[b < 2, edge(At[b, n]) * 3] = edge(New[b, n])", "i8", "u64"),
+        ("X'[0, At[b, n] << 62 >> 62] = 0.1", "f64", "i64"),
+        ("X'[b, b] = b", "bf16", "i16"),
+    ],
+)
+def test_a_patch_in_place_equals_its_value_in_another_def(statement, dtype, index, dynamic, device):
+    head = f"(X: {dtype}[B, S], New: {dtype}[B, N], At: {index}[B, N])"
+    text = f"def f{head} -> X' {{ {statement} }} def g{head} -> Y: {dtype}[B, S] {{ Y = f(X, New, At) }}"
+    x, new, at = inputs_of(text, "f", B=5, S=50, N=7)
+    at[...] = np.random.default_rng(0).permutation(at.size).reshape(at.shape) * 2 - 3
+    patch, value = (nautilus.parse(text, name, device=device, dynamic=dynamic) for name in "fg")
+    expected = patch.reference(x, new, at)
+    assert (expected != x).any()
+    assert_close(value(x, new, at), expected)
+    assert_close(patch(x, new, at), expected)

@@ -78,7 +78,7 @@ def run_if_small(kernel):
     algorithm, scalars = variants.static(bindings), variants.scalars(arguments, bindings)
     if work(algorithm) + sum(math.prod(shape_of(tensor)) for tensor in algorithm.inputs) < 3e6:
         inputs = random_inputs(algorithm, 0)
-        results = kernel(*inputs.values())
+        results = kernel(*(array.copy() for array in inputs.values()))  # it may update them
         names = [tensor.name for tensor in algorithm.outputs]
         outputs = dict(zip(names, results if isinstance(results, tuple) else [results], strict=True))
         assert [str(each) for each in compare(algorithm, inputs, outputs, scalars, "ieee", None) if not each.ok] == []

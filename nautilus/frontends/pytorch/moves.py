@@ -1,10 +1,11 @@
 """Views, indexing, concatenation and padding."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
 from nautilus.frontends.graph import views
-from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.scalars import ScalarLike, scalar
 from nautilus.frontends.graph.symbolic import Shape, Size, index, least, most
 from nautilus.frontends.graph.tensors import (
     Cut,
@@ -19,9 +20,10 @@ from nautilus.frontends.graph.tensors import (
 )
 from nautilus.frontends.graph.views import count, narrow, replaced, reshape
 from nautilus.frontends.ops import indexing
-from nautilus.frontends.ops.arithmetic import cast, elementwise
+from nautilus.frontends.ops.arithmetic import cast, elementwise, widened
 from nautilus.frontends.pytorch.maps import apply, converted, element
 from nautilus.frontends.pytorch.rules import UNORDERED, VIEWS, AtenCall, rule
+from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import Expr
 
@@ -305,15 +307,47 @@ def _scatter(call: AtenCall) -> GraphTensor:
     return compute("scattered", x.shape, chosen, x.dtype)
 
 
-@rule("scatter_add", among=UNORDERED)
-def _scatter_add(call: AtenCall) -> GraphTensor:
-    axis, x = _check_scatter(call), call.x
-    total = reduce_over(
+def _scattered(call: AtenCall, kind: Kind, axis: int, term: Callable[[Indices], ScalarLike]) -> GraphTensor:
+    """For each element, the reduction of the terms whose indices name it. A term is given its index's subscripts."""
+    return reduce_over(
         "scattered",
-        "sum",
-        x.shape,
+        kind,
+        call.x.shape,
         (call.index.shape[axis],),
-        lambda i, k: call.src[replaced(i, axis, k[0])],
+        lambda i, k: term(replaced(i, axis, k[0])),
         lambda i, k: scalar("p == i", p=call.index[replaced(i, axis, k[0])], i=i[axis]),
     )
-    return _added_to(x, total)
+
+
+@rule("scatter_add", among=UNORDERED)
+def _scatter_add(call: AtenCall) -> GraphTensor:
+    return _added_to(call.x, _scattered(call, "sum", _check_scatter(call), call.src.__getitem__))
+
+
+#: For each of PyTorch's reductions, that of the terms, and how it takes in the element `x` that was there.
+_SCATTER_REDUCTIONS: dict[str, tuple[Kind, str]] = {
+    "sum": ("sum", "x + total"),
+    "mean": ("sum", "x + total"),
+    "prod": ("prod", "x * total"),
+    "amax": ("max", "max(x, total)"),
+    "amin": ("min", "min(x, total)"),
+}
+
+
+@rule("scatter_reduce.two", among=UNORDERED)
+def _scatter_reduce(call: AtenCall) -> GraphTensor:
+    x, axis, is_mean = call.x, _check_scatter(call), call.reduce == "mean"
+    if call.reduce not in _SCATTER_REDUCTIONS or x.dtype.kind == "bool":
+        raise Unsupported(f"it scatters {x.dtype} by {call.reduce}")
+    kind, with_own = _SCATTER_REDUCTIONS[call.reduce]
+    source = widened(call.src) if x.dtype.is_float else call.src
+    total = _scattered(call, kind, axis, source.__getitem__)
+    if call.include_self:
+        total = elementwise("reduced", with_own, source.dtype if is_mean else x.dtype, x=x, total=total)
+        if not is_mean:
+            return total
+    number = _scattered(call, "sum", axis, lambda _: 1)
+    divisor = "(n + 1)" if call.include_self else "n"
+    value = f"total {'/' if x.dtype.is_float else '//'} {divisor}" if is_mean else "total"
+    formula = value if call.include_self else f"{value} if n > 0 else x"
+    return elementwise("reduced", formula, x.dtype, x=x, total=total, n=number)

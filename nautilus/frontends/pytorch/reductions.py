@@ -4,14 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.frontends.graph.tensors import GraphTensor
-from nautilus.frontends.graph.views import count, reshape, with_ones
+from nautilus.frontends.graph.scalars import scalar
+from nautilus.frontends.graph.tensors import GraphTensor, axis_of, compute
+from nautilus.frontends.graph.views import count, replaced, reshape, with_ones
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.pytorch.maps import apply, converted
 from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
-from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.dtypes import BOOL, I64
 
 
 def _axes(call: AtenCall) -> list[int]:
@@ -62,6 +63,25 @@ def _scan(kind: Kind, call: AtenCall) -> GraphTensor:
 
 rule("cumsum")(partial(_scan, "sum"))
 rule("cumprod")(partial(_scan, "prod"))
+
+
+def _running_extreme(kind: Kind, call: AtenCall) -> tuple[GraphTensor, GraphTensor]:
+    """Gives the extremes so far, and the position of each: that of the last element that was as good, or was NaN."""
+    x = call.x if call.x.rank else reshape(call.x, (1,))
+    axis = axis_of(call.dim, x.rank)
+    best = arithmetic.scan(kind, x, axis)
+    formula = f"i if isnan(x) or x {'>=' if kind == 'max' else '<='} edge(before) else 0"
+    records = compute(
+        "record",
+        x.shape,
+        lambda i: scalar(formula, i=i[axis], x=x[i], before=best[replaced(i, axis, i[axis] - 1)]),
+        I64,
+    )
+    return reshape(best, call.shape), reshape(arithmetic.scan("max", records, axis), call.shape)
+
+
+rule("cummax")(partial(_running_extreme, "max"))
+rule("cummin")(partial(_running_extreme, "min"))
 
 
 @rule("var_mean.correction")

@@ -11,6 +11,7 @@ from nautilus.frontends.ops.rounding import upstream
 _JUMPS = {
     *("floor", "ceil", "round", "trunc", "sign", "copysign", "floor_divide", "remainder", "fmod"),
     *("amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "threshold_backward"),
+    *("cummax", "cummin"),
 }
 # Their operands are always rounded, so nothing before them matters.
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "convolution", "convolution_backward"}

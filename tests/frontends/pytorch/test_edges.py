@@ -122,6 +122,7 @@ INDEXED = {
     "index_put": lambda x, at: x.index_put((at,), x[:2]),
     "scatter": lambda x, at: x.scatter(0, at[None], 1),
     "scatter_add": lambda x, at: x.scatter_add(0, at[None], x),
+    "scatter_reduce": lambda x, at: x.scatter_reduce(0, at[None], x, "amax"),
     "loss": lambda x, at: F.cross_entropy(x.T, at),
     "take_along_dim": lambda x, at: x.take_along_dim(at[None], 0),
     "take": lambda x, at: x[:, 0].take(at),
@@ -170,6 +171,37 @@ def test_checks_negative_indices_and_a_start_of_zeros_take_no_kernel(dynamic):
         assert function is gathered or reports[0].source.count("def ") == 1
         with pytest.raises(RuntimeError, match="out of range"):
             ours(normal(5, 3).detach(), torch.tensor([4, -5, 5, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool])
+def test_running_extremes_and_their_positions_with_ties_and_nan(dtype, place):
+    def function(x):
+        return x.cummax(1), x.cummin(0), x[0, 0].detach().cummax(0)
+
+    x = (normal(5, 40).detach() * 2).round().to(dtype)
+    if dtype.is_floating_point:
+        x[1, 7] = x[1, 20] = x[3, 0] = math.nan
+        x[2, :3] = -math.inf
+    ours, reports = compiled(function)
+    assert_agrees(ours, function, [x.to(place).requires_grad_(dtype == torch.float32)])
+    assert not fallbacks(reports)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("include_self", [True, False])
+def test_scatters_that_reduce(dtype, include_self, place):
+    def function(x, at, source):
+        ways = "sum", "prod", "mean", "amax", "amin"
+        return [x.scatter_reduce(0, at, source, way, include_self=include_self) for way in ways]
+
+    x, source = ((normal(*shape).detach() * 2).round().to(dtype) for shape in ((5, 3), (7, 4)))
+    at = torch.tensor([[0, 1, 4], [0, 1, 3], [2, 1, 3], [4, 0, 3], [0, 0, 0], [2, 4, 1]])
+    if dtype.is_floating_point:
+        source[1, 1] = x[2, 0] = math.nan
+    ours, reports = compiled(function)
+    tolerance = 1e-2 if dtype == torch.bfloat16 else 1e-5
+    assert_agrees(ours, function, [x.to(place), at.to(place), source.to(place)], tolerance=tolerance)
+    assert not fallbacks(reports)
 
 
 @pytest.fixture

@@ -76,6 +76,10 @@ CASES = {
         lambda x, w: (F.batch_norm(x, None, None, w, w, training=True), F.batch_norm(x, *constant(w, w.abs()), w)),
         [IMAGE, normal(4)],
     ),
+    "scatters that reduce": (
+        lambda x, at: [x.scatter_reduce(1, at, x.sin(), way) for way in ("mean", "amin")],
+        [normal(2, 3), torch.tensor([[0, 2, 0], [1, 1, 1]])],
+    ),
     "loss": (lambda x, t: F.cross_entropy(x[0], t, ignore_index=2), [X, torch.tensor([0, 2, 5, 1])]),
     "products": (
         lambda x, w: (F.linear(x, w, w[:, 0]), x @ x.mT, x[0, 0] @ w[0], torch.einsum("abc,dc->dba", x, w)),

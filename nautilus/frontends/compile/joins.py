@@ -7,7 +7,7 @@ from itertools import accumulate
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, compute
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, compute, join_of
 from nautilus.frontends.graph.views import chain
 from nautilus.frontends.ops.aligning import follows
 from nautilus.instructions import VECTOR_BYTES
@@ -25,7 +25,7 @@ class InPlaceJoins:
         self._layouts, self._readers = layouts, readers
         self.joins: dict[GraphTensor, Join] = {}  # an outer one before those among its parts
         for tensor in reversed(tensors):
-            if (join := _join_of(tensor)) and self._is_stored_anyway(tensor) and self._saves_a_copy(tensor, join):
+            if (join := join_of(tensor)) and self._is_stored_anyway(tensor) and self._saves_a_copy(tensor, join):
                 self.joins[tensor] = join
         self.copies: dict[GraphTensor, list[GraphTensor]] = {}  # for each, of the parts that lie elsewhere
 
@@ -65,16 +65,12 @@ class InPlaceJoins:
         copied = (chain(x)[-1] for x in join.parts if x not in placed)
         if any(isinstance(root.source, Computed) and not follows(root) for root in copied):
             return False  # a map would be stored only to be copied
-        return sum(1 for x in placed if follows(x) or _join_of(chain(x)[-1])) >= len(join.parts) - 1
+        return sum(1 for x in placed if follows(x) or join_of(chain(x)[-1])) >= len(join.parts) - 1
 
     def _may_lie_in(self, whole: GraphTensor, join: Join, part: GraphTensor) -> bool:
         """Whether a part is all of a formula that nothing else reads, and that strides can place there."""
         is_only_use = self._readers[chain(part)[-1]] == [whole] and join.parts.count(part) == 1
         return is_only_use and self._layouts.root_strides(part, self._layouts.strides(whole)) is not None
-
-
-def _join_of(tensor: GraphTensor) -> Join | None:
-    return tensor.source.join if isinstance(tensor.source, Computed) else None
 
 
 def _starts(join: Join) -> list[Size]:

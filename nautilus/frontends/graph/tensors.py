@@ -36,6 +36,7 @@ class Join:
 
     parts: tuple["GraphTensor", ...]
     axis: int
+    takes_maps: bool = False  # it has one reader, which may be computed part by part in the kernels of the parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +211,11 @@ def constant_of(tensor: GraphTensor) -> Expr | None:
         case Op("cast", (Const(),)):
             return source.body
     return None
+
+
+def join_of(tensor: GraphTensor) -> Join | None:
+    """The parts of a formula that is a concatenation."""
+    return tensor.source.join if isinstance(tensor.source, Computed) else None
 
 
 def ancestry(

@@ -1,7 +1,8 @@
 """Arithmetic on tensors: maps, reductions, norms, products and attention."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
@@ -11,6 +12,7 @@ from nautilus.frontends.graph.tensors import (
     Cut,
     GraphTensor,
     Indices,
+    Join,
     Pick,
     Reshape,
     Unsupported,
@@ -18,6 +20,7 @@ from nautilus.frontends.graph.tensors import (
     axis_of,
     compute,
     constant_of,
+    join_of,
     reduce_over,
 )
 from nautilus.frontends.graph.views import (
@@ -25,6 +28,7 @@ from nautilus.frontends.graph.views import (
     common_shape,
     count,
     groups,
+    narrow,
     pick,
     redo,
     repeated_axes,
@@ -37,6 +41,7 @@ from nautilus.frontends.graph.views import (
 )
 from nautilus.frontends.ops.aligning import aligned, follows, is_rearranged, unwrapped
 from nautilus.frontends.ops.axis_order import fills_tiles, is_whole_vectors
+from nautilus.frontends.ops.indexing import joined
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, DType
 from nautilus.lang.ir.expr import Expr
@@ -57,12 +62,31 @@ def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operan
         return broadcast(elementwise(name, formula, dtype, **{**operands, **once}), shape)
     if found := aligned(tensors):
         return redo(found[0], elementwise(name, formula, dtype, **{**operands, **found[1]}))
+    if join := _join_to_enter(list(tensors.values())):
+        starts = accumulate((part.shape[join.axis] for part in join.parts), initial=0)
+        parts = (
+            elementwise(name, formula, dtype, **operands | {n: _beside(x, join, *part) for n, x in tensors.items()})
+            for part in zip(join.parts, starts, strict=False)
+        )
+        return joined(replace(join, parts=tuple(parts)))
     at = axes(len(shape))
     body = scalar(formula, **{n: _element(tensors.get(n, x), at) for n, x in operands.items()})
     dtype = dtype or type_of(body)
     return GraphTensor(
         shape, dtype, Computed(converted(body, dtype), follows=any(map(follows, tensors.values()))), name
     )
+
+
+def _join_to_enter(operands: Sequence[GraphTensor]) -> Join | None:
+    """The concatenation in whose parts a map is to be computed: one that takes maps, beside broadcast operands only."""
+    full_size = {x for x in operands if not repeated_axes(x)}
+    join = join_of(full_size.pop()) if len(full_size) == 1 else None
+    return join if join and join.takes_maps else None
+
+
+def _beside(x: GraphTensor, join: Join, part: GraphTensor, start: Size) -> GraphTensor:
+    """What a map reads of an operand in one part of a concatenation."""
+    return part if join_of(x) is join else narrow(x, join.axis, start, part.shape[join.axis])
 
 
 def _element(x: Operand, at: Indices) -> ScalarLike:

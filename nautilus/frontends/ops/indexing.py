@@ -20,10 +20,22 @@ from nautilus.frontends.graph.tensors import (
     axes,
     axis_of,
     compute,
+    join_of,
     reduce_over,
     terms,
 )
-from nautilus.frontends.graph.views import broadcast, common_shape, permute, pick, repeated_axes, replaced, with_ones
+from nautilus.frontends.graph.views import (
+    broadcast,
+    chain,
+    common_shape,
+    permute,
+    pick,
+    redo,
+    repeated_axes,
+    replaced,
+    with_ones,
+)
+from nautilus.frontends.ops.aligning import follows
 from nautilus.frontends.ops.axis_order import ordered_like, transposed_order
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, all_of
@@ -159,12 +171,37 @@ def concatenate(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
         return concatenate([concatenate(parts[start : start + _MOST_PARTS], axis) for start in runs], axis)
     longest = max(parts, key=lambda part: extent if isinstance(extent := part.shape[axis], int) else SIZE_LIMIT)
     if order := transposed_order(longest):
-        joined = _joined([permute(part, order) for part in parts], order.index(axis))
-        return permute(joined, [order.index(own) for own in range(joined.rank)])
-    return _joined(parts, axis)
+        whole = joined(Join(tuple(permute(part, order) for part in parts), order.index(axis)))
+        return permute(whole, [order.index(own) for own in range(whole.rank)])
+    return joined(Join(tuple(parts), axis))
 
 
-def _joined(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
+def with_maps_in_parts(x: GraphTensor, is_wanted: bool) -> GraphTensor:
+    """Says of a concatenation, or of a view of one, whether a map that reads it is to be computed in its parts.
+
+    That needs parts of fixed sizes that kernels of reductions make, which then take the map as their epilogue.
+    """
+    *views, root = chain(x)
+    join = join_of(root)
+    if join is None:
+        return x
+    is_wanted = is_wanted and all(isinstance(extent, int) for extent in root.shape) and _is_of_reductions(join)
+    if is_wanted == join.takes_maps:
+        return x
+    x = joined(replace(join, takes_maps=is_wanted))
+    for view in reversed(views):
+        x = redo(view, x)
+    return x
+
+
+def _is_of_reductions(join: Join) -> bool:
+    """Whether each part follows a reduction, or is a concatenation that takes maps itself."""
+    return all(follows(part) or ((inner := join_of(chain(part)[-1])) and inner.takes_maps) for part in join.parts)
+
+
+def joined(join: Join) -> GraphTensor:
+    """The formula of a concatenation."""
+    parts, axis = join.parts, join.axis
     starts: list[Size] = [0, *accumulate(part.shape[axis] for part in parts)]
 
     def element(i: Indices) -> Expr:
@@ -174,9 +211,9 @@ def _joined(parts: Sequence[GraphTensor], axis: int) -> GraphTensor:
             value = scalar("a if i < end else b", a=other, b=value, i=i[axis], end=end)
         return value
 
-    joined = compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype)
-    assert isinstance(joined.source, Computed)
-    return replace(joined, source=replace(joined.source, join=Join(tuple(parts), axis)))
+    whole = compute("joined", replaced(parts[0].shape, axis, starts[-1]), element, parts[0].dtype)
+    assert isinstance(whole.source, Computed)
+    return replace(whole, source=replace(whole.source, join=join))
 
 
 def pad(

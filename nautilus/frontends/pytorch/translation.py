@@ -30,6 +30,7 @@ from nautilus.frontends.graph.views import pick
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
+from nautilus.frontends.ops.indexing import with_maps_in_parts
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
 from nautilus.frontends.pytorch.channels import wanted_channels
@@ -170,6 +171,9 @@ class Translation:
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
         if node in self._tested:
             values = [x and rounded(x) for x in values]
+        if node.target is torch.ops.aten.cat.default or len(node.users) != 1:
+            is_private = all(len(x.users) == 1 for x in (node, *node.all_input_nodes))
+            values = [x and with_maps_in_parts(x, is_private) for x in values]
         open_checks = (check for check in call.checks if constant_of(folded(check.holds)) is not TRUE)
         self._checks += [Check(check.holds, f"{node.target.name()}: {check.message}") for check in open_checks]
         if name in VIEWS:

@@ -82,6 +82,32 @@ def test_kernels_write_the_parts_of_a_concatenation_in_place(place):
     assert [kernel.name.split("_")[0] for kernel in reports[0].kernels] == ["pooled", "product", "copy"]
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_maps_of_a_concatenation_go_into_its_parts(layout, place):
+    def block(x, point, window, scale):
+        inner = torch.cat([F.conv2d(x, point), F.conv2d(x, window, padding=1)], 1).relu()
+        return (torch.cat([F.max_pool2d(x, 3, 1, 1), inner], 1) * scale[:, None, None]).tanh()
+
+    inputs = [x.to(place) for x in (X.to(memory_format=layout), POINT, DENSE, normal(12).detach())]
+    ours, reports = compiled(block, math="ieee")
+    found = ours(*inputs)
+    torch.testing.assert_close(found.cpu(), block(*(x.cpu() for x in inputs)), rtol=1e-4, atol=1e-4)
+    assert found.stride() == block(*inputs).stride()
+    assert reports[0].source.count("def ") == reports[0].source.count("tanh(") == 3
+
+
+def test_a_concatenation_with_several_readers_keeps_its_maps(monkeypatch):
+    use_the_reference(monkeypatch)
+
+    def block(x):
+        whole = torch.cat([F.conv2d(x, POINT), dense(x)], 1).relu()
+        return whole, whole.exp(), whole * whole.mean((2, 3), keepdim=True)
+
+    ours, reports = compiled(block)
+    torch.testing.assert_close(ours(X), block(X), check_stride=True, rtol=1e-4, atol=1e-4)
+    assert reports[0].source.count("exp(") == 1
+
+
 def test_windows_that_tile_an_image(monkeypatch):
     use_the_reference(monkeypatch)
 

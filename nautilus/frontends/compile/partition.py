@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from nautilus.errors import ProgramError
 from nautilus.frontends.compile.checks import PendingChecks
+from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
@@ -13,7 +14,7 @@ from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, ancestry, compute, placeholder
-from nautilus.frontends.graph.views import chain, is_whole
+from nautilus.frontends.graph.views import chain, is_shift_of, is_whole
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.sema.specialize import specialize
@@ -140,24 +141,27 @@ def _piece(
     stages = found.members
     outside = [view for stage in stages for view in stage.operands if chain(view)[-1] not in stages]
     outside += [view for views in checks.values() for view in views]
-    inputs = list(dict.fromkeys(_argument(view, layouts) for view in outside))
-    outputs = found.stored
-    if not any(isinstance(stage.source, Computed) and stage.source.kind for stage in stages):
-        for tensor in outputs:
+    folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
+    inputs = tuple(dict.fromkeys(_argument(view, layouts) for view in outside))
+    if not folds:
+        inputs = _without_shifted_slices(inputs, layouts)
+        for tensor in found.stored:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
-    places = [tuple(_located(tensor, layouts) for tensor in tensors) for tensors in (inputs, outputs)]
-    if same := known.get(key := (meaning(outputs, inputs, list(checks)), tf32)):
+    located = {tensor: _located(tensor, layouts) for tensor in (*inputs, *found.stored)}
+    arguments = coalesced(DefArguments(inputs, found.stored, located, tuple(checks)))
+    inputs, outputs = arguments.inputs, arguments.outputs
+    places = [tuple(arguments.places[tensor] for tensor in tensors) for tensors in (inputs, outputs)]
+    if same := known.get(key := (meaning(outputs, inputs, arguments.checks), tf32)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
-    folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
-    digest = digest_of(print_graph("f", outputs, inputs, checks=list(checks)).source)
+    digest = digest_of(print_graph("f", outputs, inputs, checks=arguments.checks).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
     if tf32:  # a schedule that is written for it would not suit the exact def with the same text
         words["tf32"] = None
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
-    text = print_graph(name, outputs, inputs, checks=list(checks))
+    text = print_graph(name, outputs, inputs, checks=arguments.checks)
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
-        text = print_graph(name, outputs, inputs, trusted=True, checks=list(checks))
+        text = print_graph(name, outputs, inputs, trusted=True, checks=arguments.checks)
     if shape := text.empty_shape:
         places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
     known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), tf32)
@@ -186,6 +190,15 @@ def _argument(view: GraphTensor, layouts: Layouts) -> GraphTensor:
     """
     *views, root = chain(view)
     return next((x for x in views if not is_whole(x) and (place := layouts.locate(x)) and _is_steady(place)), root)
+
+
+def _without_shifted_slices(inputs: Sequence[GraphTensor], layouts: Layouts) -> tuple[GraphTensor, ...]:
+    """Passes a tensor once in place of its slices that overlap, as in a stencil, so that neighbours can share loads."""
+
+    def is_shifted(view: GraphTensor) -> bool:
+        return any(other is not view and is_shift_of(view, other) for other in inputs)
+
+    return tuple(dict.fromkeys(_argument(x.operands[0], layouts) if is_shifted(x) else x for x in inputs))
 
 
 def _is_steady(place: StridedPlace) -> bool:

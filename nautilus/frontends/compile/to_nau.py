@@ -73,6 +73,11 @@ def meaning(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor], check
     return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
 
 
+def resolved_stages(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor]) -> dict[GraphTensor, Computed]:
+    """The formulas of a def whose outputs are formulas, with no view left in them, and each after its operands."""
+    return _DefPrinter(inputs, lambda tensor: tensor.name).stages(outputs)
+
+
 def _copy(tensor: GraphTensor) -> GraphTensor:
     return GraphTensor(tensor.shape, tensor.dtype, Computed(tensor[axes(tensor.rank)]), tensor.name)
 
@@ -96,7 +101,7 @@ class _DefPrinter:
         for tensor in outputs:
             is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
             results.append(tensor if is_stage else _copy(tensor))
-        stages = self._stages([*(check.holds for check in checks), *results])
+        stages = self.stages([*(check.holds for check in checks), *results])
         name = self._names.fresh(name)
         for tensor in (*self._inputs, *stages):
             self._tensors[tensor] = self._names.capital(self._wish(tensor))
@@ -120,7 +125,7 @@ class _DefPrinter:
         source = "\n".join([head, *(f"  {line}" for line in lines), "}\n"])
         return DefText(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
 
-    def _stages(self, results: Sequence[GraphTensor]) -> dict[GraphTensor, Computed]:
+    def stages(self, results: Sequence[GraphTensor]) -> dict[GraphTensor, Computed]:
         """The formulas, with no view left in them, and each after its operands."""
         resolved: dict[GraphTensor, Computed] = {}
         ordered: dict[GraphTensor, Computed] = {}

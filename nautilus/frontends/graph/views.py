@@ -103,6 +103,25 @@ def is_whole(view: GraphTensor) -> bool:
     )
 
 
+def is_shift_of(a: GraphTensor, b: GraphTensor) -> bool:
+    """Whether two views are slices of one tensor that start at most half their length apart along each axis.
+
+    Along a dynamic axis, any constant distance counts.
+    """
+    if not (isinstance(a.source, Pick) and isinstance(b.source, Pick)):
+        return False
+    if a.source.base is not b.source.base or a.shape != b.shape:
+        return False
+
+    def is_near(ours: Cut, theirs: Cut) -> bool:
+        if ours.axis is None or ours.axis != theirs.axis or not ours.step == theirs.step == 1:
+            return ours == theirs
+        distance, extent = ours.start - theirs.start, a.shape[ours.axis]
+        return isinstance(distance, int) and (not isinstance(extent, int) or 2 * abs(distance) <= extent)
+
+    return all(map(is_near, a.source.cuts, b.source.cuts))
+
+
 def chain(tensor: GraphTensor) -> list[GraphTensor]:
     """The tensor, the base of that if it is a view, and so on to an input or a formula."""
     found = [tensor]

@@ -101,7 +101,8 @@ class _Stencil:
             extent = self.draft.extent(index)
             each = pick(f"{name}.{index}_each", up_to(_PER_THREAD, extent), self._per_thread(index, results))
             count = -(-extent // each)
-            wanted = min(threads, count, WARP if index == self.order[0] else threads)
+            leaves_threads_to_others = index == self.order[0] and len(self.order) > 1
+            wanted = min(threads, count, WARP if leaves_threads_to_others else threads)
             fitting = count if self._takes_whole_rows(index, count) else _fitting(_ACROSS, count, wanted)
             across = pick(f"{name}.{index}_threads", up_to(_ACROSS, count), fitting)
             sizes[index], results, threads = (each, across), max(results // each, 1), max(threads // across, 1)

@@ -42,6 +42,10 @@ def test_an_assertion_with_no_points_holds(dynamic):
     assert on_host(LOOK_UP, dynamic=dynamic)(np.zeros((0, 2), np.float32), np.zeros((3, 0), np.int64)).size == 0
 
 
+def test_it_compiles_for_a_card_with_dynamic_sizes():
+    assert cached_binary(on_host(LOOK_UP, dynamic=("V", "D", "M", "N")).source(), TARGETS["sm_90a"])
+
+
 def test_it_takes_no_launch_and_compiles_for_a_card():
     source = on_host(LOOK_UP).given(V=100, D=64, M=8, N=1000).source()
     assert source.count("__global__") == source.count("nau::require(") == 1

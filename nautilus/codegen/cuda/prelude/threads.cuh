@@ -84,7 +84,12 @@ __device__ __forceinline__ void assume(bool fact) { __builtin_assume(fact); }
 
 __device__ __forceinline__ long long thread_in_grid(int threads) { return (long long)blockIdx.x * threads + threadIdx.x; }
 
-// A device-side assertion, which NDEBUG does not remove.
+// A device-side assertion, which NDEBUG does not remove. Exported code traps, for it includes no header that has one.
 __device__ __forceinline__ void require(bool holds, const char* message) {
+#ifdef __CUDACC_RTC__
   if (!holds) __assertfail(message, "nautilus", 0, "kernel", 1);
+#else
+  (void)message;
+  if (!holds) __trap();
+#endif
 }

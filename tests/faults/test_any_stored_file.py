@@ -24,7 +24,7 @@ from nautilus.lang.ir.dtypes import BF16, DTYPES
 from nautilus.runtime import nvrtc
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import DEFAULT_TARGET
+from nautilus.targets import DEFAULT_TARGET, Card
 from nautilus.tuners import Outcome
 from nautilus.tuners.cost.forest import Forest, read_forest
 from nautilus.tuners.records.checkpoint import Checkpoint, Journal
@@ -120,7 +120,8 @@ def test_a_damaged_measured_space_replays_or_is_named(tmp_path):
     entries = tuple(
         Entry(each, "random", space.features(each), Outcome(space.truth(each)), 1e-3) for each in candidates
     )
-    made = Recording("a", "b", "sm_90a", "Toy", space.sketches, space.default, entries, {"c": candidates[1]})
+    card = Card("Toy", 132, 1.7e9, 3e12, 1 << 25)
+    made = Recording("a", "b", "sm_90a", card, space.sketches, space.default, entries, {"c": candidates[1]})
     path = write_recording(made, tmp_path)
     packed = path.read_bytes()
 

@@ -342,7 +342,7 @@ def test_an_infeasible_candidate_says_how_far_over_the_limit_it_is(space):
 @pytest.mark.parametrize("directive", ["compute_root()", "occupancy(2)", "persistent()"])
 def test_a_directive_that_leaves_the_loops_open_keeps_the_tile_of_a_stencil(directive):
     def splits(directives):
-        text = completed(scheduled(example("stencils"), directives, "jacobi"), "jacobi", local_trials=0, H=2050, W=2050)
-        return re.findall(r"split\(.*?\)", text)
+        text = scheduled(example("stencils"), directives, "jacobi")
+        return re.findall(r"split\(.*?\)", completed(text, "jacobi", "plain", local_trials=0, H=2050, W=2050))
 
     assert splits(f"V: {directive}") == splits("")

@@ -80,6 +80,6 @@ def test_a_long_chain_of_norms_is_checked_a_kernel_at_a_time(monkeypatch):
     problem, _ = problem_of(f"def f(X0: f32[512, 1024]) -> X100: f32[512, 1024] {{\n{''.join(lines)}}}\n")
     sizes, are_legal = [], fusion.are_legal
     monkeypatch.setattr(fusion, "are_legal", lambda *given: sizes.append(len(given[0].stages)) or are_legal(*given))
-    _, partition, _ = place([], problem, "", Chooser())
+    _, partition, _ = place([], problem, "", frozenset(), Chooser())
     assert len({assignment.root for assignment in partition.assigned.values()}) < 100
     assert 0 < max(sizes) <= 2 * fusion.MOST_STAGES

@@ -101,14 +101,12 @@ def test_store_at_slides_a_window(directives, ending, device):
     assert folded(STENCILS, "blur", directives + ending, **IMAGE) == {"Rows"}
 
 
-def report_on_blur(placement):
+@pytest.mark.parametrize(
+    ("placement", "rows"), [("compute_at(Out.yi); store_at(Out.xo)", 3), ("compute_at(Out.xo)", 10)]
+)
+def test_a_window_folds_the_storage(placement, rows):
     text = scheduled(STENCILS, f"{BLUR_TILES}threads(32)\nRows: {placement}{AS_WRITTEN}", "blur")
-    return nautilus.parse(text, "blur", device="cpu", target="sm_90a").given(H=256, W=256).explain().kernels[0]
-
-
-def test_a_window_folds_the_storage():
-    sliding, whole = report_on_blur("compute_at(Out.yi); store_at(Out.xo)"), report_on_blur("compute_at(Out.xo)")
-    assert 0 < sliding.shared_bytes <= 4 * 32 * 4 < whole.shared_bytes
+    assert f"Rows: f32[{rows}, 32]" in nautilus.parse(text, "blur", device="cpu").given(H=256, W=256).emit("tile")
 
 
 def test_a_window_of_a_reduction_loads_only_for_its_new_rows():

@@ -28,6 +28,7 @@ def stored(tmp_path, monkeypatch):
     """Records and journals are looked for in a copy of the files. Binaries and the emulator stay where they are."""
     folder = shutil.copytree(STORED, tmp_path / "stored")
     monkeypatch.setattr("nautilus.tuners.records.format.cache_dir", lambda: folder)
+    monkeypatch.setenv("NAUTILUS_RECORDS", str(folder / "records"))
     monkeypatch.setattr("nautilus.runtime.gpu.target_at_hand", lambda device: DEFAULT_TARGET)
     return folder
 

@@ -102,8 +102,14 @@ class BlockTile:
             size = 1
         elif is_hole:
             powers = powers_of_two(most=_MOST_PER_THREAD) if draft.is_threaded else powers_of_two()
-            size = self.context.chooser.pick(f"{self.root}.{index}", up_to((*powers, size), extent), size)
+            choices = [n for n in (*powers, size) if n >= min(size, self._fewest_short_rows())]
+            size = self.context.chooser.pick(f"{self.root}.{index}", up_to(choices, extent), size)
         return round_up(size, self.context.partition.runs.get((self.root, index), 1))
+
+    def _fewest_short_rows(self) -> int:
+        """How many short rows, which no vector divides, make whole vectors for each thread; 1 for any other tile."""
+        rows = VECTOR_BYTES // math.gcd(VECTOR_BYTES, self.terms * self.draft.stage.storage.bytes)
+        return rows * THREADS if self.holds_rows and rows > 1 and self.terms < WARP else 1
 
     def _bounds_follow_data(self, index: str) -> bool:
         """Whether a long loop has bounds from data along an index. To be trimmed, a block must share them."""

@@ -44,9 +44,7 @@ def place(
         added = placer.inline(rooted | maps.rooted | maps.fused)
         kernels, placement = partition(problem.algorithm, *placer.settled(added, rooted | maps.rooted))
     if not is_unfused:
-        chooser.stage_forks += stage_forks(
-            problem.algorithm, placer.graph, kernels, placer.free - stored - placer.inlined
-        )
+        chooser.stage_forks += stage_forks(problem, placer.graph, kernels, placer.free - stored - placer.inlined)
     return added, kernels, placement
 
 

@@ -3,16 +3,20 @@
 The search takes them one at a time while its estimate improves, and so varies what is fused stage by stage.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.algorithm import Stage
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.context import is_plain
 from nautilus.schedule.rules.fusion import Attachment, Partition
 
 STORED, INLINED = "stored", "inlined"
+_MOST_GROWTH = 4  # times the elements of all inputs and outputs; a larger stage, such as scores, might not fit memory
 _MOST = 3  # of each kind at a time; spread evenly over a chain, they find any cut in a few rounds
 
 
@@ -23,15 +27,20 @@ def taken_for(way: str, chooser: Chooser) -> frozenset[str]:
     )
 
 
-def stage_forks(algorithm: Algorithm, graph: Dependences, kernels: Partition, free: Collection[str]) -> Iterator[str]:
+def stage_forks(problem: Problem, graph: Dependences, kernels: Partition, free: Collection[str]) -> Iterator[str]:
     """The forks that are worth a look for the `free` stages, given where the rules have placed those."""
+    algorithm = problem.algorithm
     stages = {stage.name: stage for stage in algorithm.stages}
+    arrays = [*(x for x in algorithm.inputs if graph.uses_of(x.name)), *algorithm.outputs]
+    room = _MOST_GROWTH * sum(math.prod(map(problem.likely, array.shape)) for array in arrays)
     assigned, names = kernels.assigned, [name for name in stages if name in free]
     fused = [x for x in names if x in assigned and _may_lose(x, kernels)]
     repeated = [x for x in names if x not in assigned and _is_repeated(stages[x], graph.uses_of(x), stages)]
     kept = [x for x in names if x in assigned and not stages[x].reduction]
-    for way, group in ((STORED, fused), (STORED, repeated), (INLINED, kept)):
-        yield from (f"{way}-{name}" for name in _spread(group))
+    for group in (fused, repeated):
+        small = [x for x in group if math.prod(problem.likely(extent_of(axis)) for axis in stages[x].axes) <= room]
+        yield from (f"{STORED}-{name}" for name in _spread(small))
+    yield from (f"{INLINED}-{name}" for name in _spread(kept))
 
 
 def _may_lose(name: str, kernels: Partition) -> bool:

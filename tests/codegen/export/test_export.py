@@ -376,7 +376,7 @@ def test_the_launcher_knows_every_field_of_a_module():
     known = {
         "Pointer": "tensor",
         "Scalar": "name dtype",
-        "TensorMap": "tensor dtype shape strides box swizzle steps",
+        "TensorMap": "tensor dtype shape strides box swizzle steps rounds",
         "Workspace": "name bytes",
         "Launch": "function blocks threads shared_bytes arguments cluster",
         "LaunchLoop": "counter count body",

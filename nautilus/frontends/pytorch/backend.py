@@ -20,7 +20,8 @@ def backend(
     module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
     """Compiles a graph of Dynamo's."""
-    settings, traces = Settings.checked(options, mode), TraceCache(module, example_inputs)
+    settings = Settings.checked(options, mode)
+    traces = TraceCache(module, example_inputs, settings.fallback_random)
 
     def with_cached_runs(modes: Modes, graph: Callable[[], Any]) -> Runnable:
         runs = partial(RunCache, traces.key, {x.device for x in example_inputs}, settings)
@@ -42,7 +43,7 @@ def backend(
             return with_cached_runs(modes, lambda: graph)
         return compile_graph(settings, kind, graph)
 
-    return through_autograd(compiler, module, example_inputs)
+    return through_autograd(compiler, module, example_inputs, settings.fallback_random)
 
 
 def _restore_or_compile(settings: Settings, runs: RunCache, graph: Callable[[], Any], modes: Modes) -> Runnable:

@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 
-from nautilus.frontends.pytorch import whole_attention  # noqa: F401  (it defines operators that a description may name)
+from nautilus.frontends.pytorch import dropout, whole_attention  # noqa: F401  (they define operators to describe)
 from nautilus.frontends.pytorch.running import Operand
 
 # Their public functions compute tensors, and change nothing else.

@@ -9,9 +9,9 @@ import torch
 
 from nautilus.frontends.graph.scalars import ScalarLike, scalar, term, wrapped_number
 from nautilus.frontends.graph.scalars import converted as converted_scalar
-from nautilus.frontends.graph.symbolic import Symbolic, least, most
-from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, compute, constant_of
-from nautilus.frontends.graph.views import broadcast, count
+from nautilus.frontends.graph.symbolic import Symbolic, index, least, most
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, constant_of
+from nautilus.frontends.graph.views import broadcast, count, dense_strides
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
 from nautilus.frontends.pytorch.memory import OUR_TYPES, TORCH_TYPES
 from nautilus.frontends.pytorch.rules import AtenCall, rule
@@ -261,6 +261,17 @@ def _full(call: AtenCall) -> GraphTensor:
 @rule("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided")
 def _empty(call: AtenCall) -> GraphTensor:
     return full(call.shape, 0, call.dtype)
+
+
+@rule("nautilus_backend::uniform")
+def _uniform(call: AtenCall) -> GraphTensor:
+    strides = dense_strides(call.shape)
+
+    def drawn(at: Indices) -> ScalarLike:
+        position = sum((i * index(stride) for i, stride in zip(at, strides, strict=True)), index(0))
+        return scalar("uniform(seed, position)", seed=call.seed[()], position=position)
+
+    return compute("uniform", call.shape, drawn)
 
 
 @rule("arange arange.start arange.start_step prims::iota")

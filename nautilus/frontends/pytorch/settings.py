@@ -23,6 +23,7 @@ class Settings:
     folder: Path | None = None  # with a .nau file for each def
     target: str | None = None
     math: str | None = None  # by default, as PyTorch's own settings say for each operator
+    fallback_random: bool = False  # PyTorch runs dropout, which then draws what eager would
 
     @staticmethod
     def checked(options: Mapping[str, Any] | None, mode: str | None) -> "Settings":
@@ -39,6 +40,8 @@ class Settings:
             raise ArgumentError(f"the option report must be a function, such as print, not {report!r}")
         if not isinstance(folder, str | os.PathLike | None):
             raise ArgumentError(f"the option folder must be a path, not {folder!r}")
+        if not isinstance(fallback_random := given.get("fallback_random", False), bool):
+            raise ArgumentError(f"the option fallback_random must be True or False, not {fallback_random!r}")
         Options.checked(given.get("target"), "auto", "ieee" if given.get("math") is None else given["math"], ())
         return Settings(**{**given, "tune": float(tune), "folder": None if folder is None else Path(folder).absolute()})
 

@@ -50,13 +50,14 @@ class Trace:
 class TraceCache:
     """The place in the cache for the trace of one graph of Dynamo's, if it can have one."""
 
-    def __init__(self, module: Any, example_inputs: Any) -> None:
+    def __init__(self, module: Any, example_inputs: Any, fallback_random: bool) -> None:
         self.key = ""  # a digest of all that decides the trace; empty if there can be none
         is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs)
         if is_plain and not torch._C._are_functorch_transforms_active():
             with suppress(Unstorable):
                 nodes = [_describe_dynamo_node(node) for node in module.graph.nodes]
-                self.key = hashlib.sha256(json.dumps([_state_of_pytorch(example_inputs), nodes]).encode()).hexdigest()
+                facts = _state_of_pytorch(example_inputs), fallback_random, nodes
+                self.key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         self._input_count = len(example_inputs)
 
     def read(self) -> Trace | None:

@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from nautilus.frontends.pytorch.dropout import draw_seeds_together, native_dropout
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.saved_layouts import save_channels_last
@@ -25,8 +26,13 @@ _ALSO_DECOMPOSED = (
 )
 
 
-def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, example_inputs: Sequence[Any]) -> Any:
-    """Gives `compiler` functional graphs of the ATen operators that the rules expect."""
+def through_autograd(
+    compiler: Callable[[GraphKind, Any], Any], module: Any, example_inputs: Sequence[Any], fallback_random: bool = False
+) -> Any:
+    """Gives `compiler` functional graphs of the ATen operators that the rules expect.
+
+    With `fallback_random`, dropout stays one of PyTorch's operators.
+    """
     names = [
         re.split("^l_|_parameters_|_buffers_", node.name)[-1] for node in module.graph.find_nodes(op="placeholder")
     ]
@@ -36,6 +42,8 @@ def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, exa
         if kind != "backward" and len(arguments) == len(names):
             for node, name in zip(arguments, names, strict=True):
                 node.meta["nautilus_name"] = name
+        if kind == "inference":
+            draw_seeds_together(graph)
         return compiler(kind, graph)
 
     keep_attention_whole(module)
@@ -43,17 +51,17 @@ def through_autograd(compiler: Callable[[GraphKind, Any], Any], module: Any, exa
         inference_compiler=partial(named, "inference"),
         fw_compiler=partial(named, "forward"),
         bw_compiler=partial(named, "backward"),
-        decompositions=_decompositions(),
+        decompositions=_decompositions(fallback_random),
         partition_fn=_forward_and_backward,
     )(module, example_inputs)
 
 
 def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
-    """Splits a joint graph in two, and has the backward half recompute what is made of indices alone.
+    """Splits a joint graph in two, and has the backward half recompute what is made of indices and seeds alone.
 
-    A causal mask can bound a loop only while it is a formula.
+    A causal mask can bound a loop only while it is a formula, and the mask of a dropout then takes no memory.
     """
-    made: set[Any] = set()
+    made = set(draw_seeds_together(joint))
     for node in joint.graph.nodes:
         sources = (x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt))
         is_translated = str(node.target) in RULES and isinstance(node.meta.get("val"), torch.Tensor)
@@ -67,11 +75,12 @@ def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @cache
-def _decompositions() -> dict[Any, Any]:
-    """The decompositions to trace with. Random operators stay whole, to draw the numbers that eager would."""
+def _decompositions(fallback_random: bool) -> dict[Any, Any]:
+    """The decompositions to trace with. Random operators other than dropout stay whole, for PyTorch to run."""
     table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED])}
-    return {
+    kept = {
         target: function
         for target, function in table.items()
         if str(target) not in RULES and torch.Tag.nondeterministic_seeded not in target.tags
     }
+    return kept if fallback_random else {**kept, torch.ops.aten.native_dropout.default: native_dropout}

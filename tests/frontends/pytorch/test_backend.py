@@ -74,13 +74,13 @@ def test_sizes_that_depend_on_data(monkeypatch):
     assert ("aten::mul.Tensor", "a size depends on data") in fallbacks(reports)
 
 
-def test_dropout_draws_what_eager_draws(monkeypatch):
+def test_an_option_makes_dropout_draw_what_eager_draws(monkeypatch):
     use_the_reference(monkeypatch)
 
     def function(x):
         return F.dropout(x * 2, 0.5) + torch.rand_like(x)
 
-    ours, reports = compiled(function)
+    ours, reports = compiled(function, fallback_random=True)
 
     def seeded(call):
         return lambda x: torch.manual_seed(1) and call(x)

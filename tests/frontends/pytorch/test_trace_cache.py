@@ -55,6 +55,16 @@ def test_a_second_compile_gives_the_same_without_tracing(name, traces):
     assert (second.source, second.fallbacks, second.translated) == (first.source, first.fallbacks, first.translated)
 
 
+def test_a_stored_dropout_draws_anew_and_follows_its_option(traces):
+    def drawn(seed, **options):
+        ours = compiled(lambda x: F.dropout(x, 0.5), **options)[0]
+        return torch.manual_seed(seed) and ours(torch.ones(64)).tolist()
+
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert len(traces) == 1
+    assert drawn(1, fallback_random=True) == (torch.manual_seed(1) and F.dropout(torch.ones(64), 0.5).tolist())
+
+
 def test_whatever_decides_a_trace_is_in_its_key(traces):
     def scaled(factor):
         return lambda x: x @ x * factor

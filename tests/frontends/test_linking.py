@@ -10,18 +10,19 @@ import nautilus
 from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.module import Launch, Module, Pointer
 from nautilus.frontends.compile.execution import BoundStep
-from nautilus.frontends.compile.linked_run import RunCutter
+from nautilus.frontends.compile.linked_run import RunCutter, _CompiledCalls
 from nautilus.frontends.compile.linking import ModuleCall, link
 from nautilus.frontends.compile.memory import ArrayMemory
 from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.compile.steps import ArraySlot, last_uses
-from nautilus.frontends.compile.strides import StridedPlace
+from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.graph.symbolic import index, symbol
-from nautilus.frontends.graph.tensors import placeholder
+from nautilus.frontends.graph.tensors import compute, placeholder
 from nautilus.lang.ir.dtypes import F32, U8
 from nautilus.lang.ir.expr import ONE, ZERO
 from nautilus.runtime.launch import workspace_offsets
+from nautilus.runtime.libraries import NUMPY
 from nautilus.targets import DEFAULT_TARGET
 
 MEGABYTE = 1 << 20
@@ -108,3 +109,15 @@ def test_a_linked_model_gives_the_bits_of_its_single_calls(is_dynamic, monkeypat
 
     monkeypatch.setattr(nautilus.Kernel, "__call__", lambda *_, **__: pytest.fail("a def was called alone"))
     cupy.testing.assert_array_equal(linked(arrays, sizes)[0], expected)
+
+
+def test_a_linked_update_is_given_its_argument():
+    old, layouts = placeholder("x", (4, 64), F32), Layouts()
+    new = layouts.demand(compute("twice", old.shape, lambda i: old[i] + old[i], F32))
+    plan = partition([new], layouts, replaces={new: old})
+    runner = Runner(plan, [old], lambda piece: nautilus.parse(piece.source, device="cpu"))
+    array = np.ones((4, 64), np.float32)
+    assert runner([array])[0] is array and (array == 2).all()
+    (call,) = _CompiledCalls(runner.execution().steps, {}, NUMPY, None).calls
+    linked = link([call], {old: Part("X", ZERO)}, index).module
+    assert [launch.tensors for launch in linked.launches] == [{"X"}] and not linked.workspaces

@@ -157,11 +157,10 @@ class Execution:
     def _run_one(self, step: BoundStep, slots: list[Any]) -> None:
         view = self.memory.view
         operands = [view(slots[slot], *place) if place else slots[slot] for slot, place in step.operands]
-        if not step.written:
+        if step.results and not step.allocators:
             slots[step.results[0]] = step.function(operands)
             return
         for slot, allocate in zip(step.results, step.allocators):  # noqa: B905
             slots[slot] = allocate()
-        step.function(
-            *operands, out=[view(slots[slot], *place) if place else slots[slot] for slot, place in step.written]
-        )
+        out = [view(slots[slot], *place) if place else slots[slot] for slot, place in step.written]
+        step.function(*operands, out=out or None)

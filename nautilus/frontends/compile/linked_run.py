@@ -63,6 +63,7 @@ class _CompiledCalls:
         assert isinstance(kernel, Kernel)
         definition, places = kernel._variants.definition, (*piece.inputs, *piece.outputs)
         names = [param.name.text for param in (*definition.inputs, *definition.outputs)]
+        names = [name for name in names if name not in definition.updates]
         views = [view_at(place, self._graph_sizes) for place in places]
         key = piece.name, *((strides, offset % VECTOR_BYTES) for _, strides, offset in views)
         if key not in self._known:
@@ -72,14 +73,18 @@ class _CompiledCalls:
             ]
             self._known[key] = self._compiled(kernel, list(zip(names, arrays, strict=True)), len(piece.inputs))
         variant, variables = self._known[key]
-        return ModuleCall(variant.module, dict(zip(names, places, strict=True)), variables)
+        passed = dict(zip(names, places, strict=True))
+        updated = {new: passed[old] for new, old in definition.updates.items()}
+        return ModuleCall(variant.module, passed | updated, variables)
 
     def _compiled(
         self, kernel: Kernel, arrays: list[tuple[str, StridedArray]], inputs: int
     ) -> tuple[Variant, dict[str, str]]:
         """Binds a kernel to arrays that have no memory. Gives its code, and its variables' names in a linked module."""
         passed = [(name, ArrayArgument(None, self._library, array)) for name, array in arrays]
-        arguments, variants = Arguments(kernel._given, dict(passed[:inputs]), dict(passed[inputs:])), kernel._variants
+        variants, read = kernel._variants, dict(passed[:inputs])
+        updates = {new: read[old] for new, old in variants.definition.updates.items()}
+        arguments = Arguments(kernel._given, read, dict(passed[inputs:]), updates)
         bound = variants.bind_call(arguments)
         variant, scalars = variants.variant(bound), variants.scalars(arguments, bound.bindings)
         variables = {name: f"{name} of {kernel.name}" for name in (*bound.sizes, *scalars)}

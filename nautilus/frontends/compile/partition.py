@@ -8,6 +8,7 @@ from nautilus.errors import ProgramError
 from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
+from nautilus.frontends.compile.overwriting import overwritable, updates_of
 from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
@@ -34,7 +35,7 @@ class Piece:
     sizes: Mapping[str, str]  # for each dynamic size of the def, the graph's name for it
     extents: Mapping[str, Size]  # its other sizes, which are worked out for each call
     inputs: tuple[StridedPlace, ...]
-    outputs: tuple[StridedPlace, ...]  # each is all of its root, or a part of a concatenation
+    outputs: tuple[StridedPlace, ...]  # each is all of its root, or a part of a concatenation; updates are not listed
     stages: tuple[GraphTensor, ...]
     allows_tf32: bool  # for all its products of f32
 
@@ -63,6 +64,7 @@ def partition(
     trusted: bool = False,
     as_tf32: Collection[GraphTensor] = (),
     checks: Sequence[Check] = (),
+    replaces: Mapping[GraphTensor, GraphTensor] | None = None,
 ) -> PartitionedGraph:
     """Cuts the graph of some outputs into pieces, and lays out the tensors between those.
 
@@ -70,6 +72,8 @@ def partition(
 
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
     The products of f32 among `as_tf32` may be taken as TF32. The `checks` become assertions of the defs.
+
+    An output that `replaces` an argument may be written over it. The run then returns that argument.
     """
     if layouts is None:
         layouts = Layouts()
@@ -81,11 +85,16 @@ def partition(
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
 
+    groups = list(_groups(wanted, layouts, as_tf32))
+    over = overwritable(replaces or {}, [group for group, _ in groups if group is not None], wanted, layouts)
+
     def add_piece(group: TensorGroup, its_checks: Sequence[Check]) -> None:
+        for new in (x for x in group.stored if x in over and _takes_whole(group, over[x], layouts)):
+            layouts.overwrite(new, over[new])
         operands = {check: pending.operands(check) for check in its_checks}
         steps.append(_piece(group, operands, layouts, names, known, trusted, allows_tf32(group, as_tf32)))
 
-    for found, complete in _groups(wanted, layouts, as_tf32):
+    for found, complete in groups:
         if found is not None and isinstance(found.members[0].source, Computed):
             add_piece(found, pending.take(found))
         elif found is not None:
@@ -119,6 +128,12 @@ def _groups(
             yield group, group.stored
 
 
+def _takes_whole(group: TensorGroup, tensor: GraphTensor, layouts: Layouts) -> bool:
+    """Whether a def is passed no part of a tensor as an array of its own."""
+    views = (view for stage in group.members for view in stage.operands if chain(view)[-1] is tensor)
+    return all(_argument(view, layouts) is tensor for view in views)
+
+
 def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
     place = layouts.locate(tensor)
     assert place, f"{tensor} was not demanded"
@@ -148,20 +163,22 @@ def _piece(
         for tensor in found.stored:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     located = {tensor: _located(tensor, layouts) for tensor in (*inputs, *found.stored)}
-    arguments = coalesced(DefArguments(inputs, found.stored, located, tuple(checks)))
-    inputs, outputs = arguments.inputs, arguments.outputs
-    places = [tuple(arguments.places[tensor] for tensor in tensors) for tensors in (inputs, outputs)]
-    if same := known.get(key := (meaning(outputs, inputs, arguments.checks), tf32)):
+    plain = DefArguments(inputs, found.stored, located, tuple(checks))
+    arguments = plain if updates_of(merged := coalesced(plain)) is None else merged
+    inputs, outputs, updates = arguments.inputs, arguments.outputs, updates_of(arguments)
+    assert updates is not None
+    places = [tuple(arguments.places[x] for x in tensors if x not in updates) for tensors in (inputs, outputs)]
+    if same := known.get(key := (meaning(outputs, inputs, arguments.checks, updates), tf32)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
-    digest = digest_of(print_graph("f", outputs, inputs, checks=arguments.checks).source)
+    digest = digest_of(print_graph("f", outputs, inputs, checks=arguments.checks, updates=updates).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
     if tf32:  # a schedule that is written for it would not suit the exact def with the same text
         words["tf32"] = None
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
-    text = print_graph(name, outputs, inputs, checks=arguments.checks)
+    text = print_graph(name, outputs, inputs, checks=arguments.checks, updates=updates)
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
-        text = print_graph(name, outputs, inputs, trusted=True, checks=arguments.checks)
+        text = print_graph(name, outputs, inputs, trusted=True, checks=arguments.checks, updates=updates)
     if shape := text.empty_shape:
         places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
     known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), tf32)

@@ -64,7 +64,8 @@ class Runner:
             if isinstance(step, GraphTensor):
                 places.append(_whole(step))
                 continue
-            for root in (place.root for place in step.outputs if place.root not in self._first_writers):
+            formulas = (place.root for place in step.outputs if not isinstance(place.root.source, Input))
+            for root in (root for root in formulas if root not in self._first_writers):
                 self._first_writers[root] = step
                 places.append(plan.places[root])
         self._rest: list[Any] = [None] * (len(places) - len(arguments))
@@ -144,7 +145,7 @@ class Runner:
             needs = tuple(self._operand(self.plan.places[x], sizes) for x in step.operands)
             return BoundStep(step, self._outside[step](sizes), needs, (self._slots[step],), ())
         kernel, given = self.kernels[step.name], _given(step, sizes)
-        made = [self._wholes[place.root] for place in step.outputs if self._first_writers[place.root] is step]
+        made = [self._wholes[place.root] for place in step.outputs if self._first_writers.get(place.root) is step]
         return BoundStep(
             step,
             kernel.given(**given) if given else kernel,

@@ -51,6 +51,10 @@ class Layouts:
         assert is_placed
         self._inside[chain(x)[-1]] = whole, offset
 
+    def overwrite(self, new: GraphTensor, old: GraphTensor) -> None:
+        """Lays a formula in the memory of an input with the same shape and strides."""
+        self._inside[new] = old, 0
+
     def place_of(self, root: GraphTensor) -> StridedPlace:
         """Where all of an input or a formula lies."""
         owner = root

@@ -19,6 +19,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
 from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import PRIME
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import F16, I64
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
@@ -26,6 +27,8 @@ from nautilus.lang.ir.identifiers import Identifiers
 from nautilus.lang.ir.printer import print_expr
 
 _WIDTH = 120  # columns, beyond which the head of a def takes a line for each parameter
+
+Updates = Mapping[GraphTensor, GraphTensor]  # for an output that is written over an input, that input
 
 
 class TensorNames(Identifiers):
@@ -55,6 +58,7 @@ def print_graph(
     inputs: Sequence[GraphTensor] | None = None,
     trusted: bool = False,
     checks: Sequence[Check] = (),
+    updates: Updates | None = None,
 ) -> DefText:
     """Prints a def that computes `outputs` from `inputs`, which may be any tensors: by default, the placeholders.
 
@@ -64,12 +68,17 @@ def print_graph(
     if inputs is None:
         everything = ancestry(outputs, lambda tensor: not isinstance(tensor.source, Input))
         inputs = [tensor for tensor in everything if isinstance(tensor.source, Input)]
-    return _DefPrinter(inputs, lambda tensor: tensor.name, trusted).text(name, outputs, checks)
+    return _DefPrinter(inputs, lambda tensor: tensor.name, trusted).text(name, outputs, checks, updates or {})
 
 
-def meaning(outputs: Sequence[GraphTensor], inputs: Sequence[GraphTensor], checks: Sequence[Check] = ()) -> Hashable:
+def meaning(
+    outputs: Sequence[GraphTensor],
+    inputs: Sequence[GraphTensor],
+    checks: Sequence[Check] = (),
+    updates: Updates | None = None,
+) -> Hashable:
     """A key that is equal for parts of graphs that differ only in the names of their tensors."""
-    text = _DefPrinter(inputs, lambda tensor: "T").text("f", outputs, checks)
+    text = _DefPrinter(inputs, lambda tensor: "T").text("f", outputs, checks, updates or {})
     return text.source, tuple(text.sizes.items()), tuple(text.extents.items())
 
 
@@ -96,7 +105,7 @@ class _DefPrinter:
         self._extents: dict[Size, str] = {}
         self._bounds: list[Size] = []  # of stages and of reductions
 
-    def text(self, name: str, outputs: Sequence[GraphTensor], checks: Sequence[Check]) -> DefText:
+    def text(self, name: str, outputs: Sequence[GraphTensor], checks: Sequence[Check], updates: Updates) -> DefText:
         results: list[GraphTensor] = []
         for tensor in outputs:
             is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
@@ -104,8 +113,10 @@ class _DefPrinter:
         stages = self.stages([*(check.holds for check in checks), *results])
         name = self._names.fresh(name)
         for tensor in (*self._inputs, *stages):
-            self._tensors[tensor] = self._names.capital(self._wish(tensor))
-        params, returned = ([self._parameter(tensor) for tensor in group] for group in (self._inputs, results))
+            old = updates.get(tensor)
+            self._tensors[tensor] = self._tensors[old] + PRIME if old else self._names.capital(self._wish(tensor))
+        params = [self._parameter(tensor) for tensor in self._inputs]
+        returned = [self._tensors[x] if x in updates else self._parameter(x) for x in results]
         messages = {check.holds: check.message for check in checks}
         lines = [
             f'assert {self._value(formula)}, "{messages[x]}"' if x in messages else self._statement(x, formula)

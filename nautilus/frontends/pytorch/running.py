@@ -15,6 +15,10 @@ from nautilus.frontends.pytorch.modes import Mode, is_on
 
 Modes = tuple[Mode, ...]
 
+#: A key in the `meta` of an argument that a graph changes: the position of its new value among the results. AOTAutograd
+#: copies that into the argument after each call, which does nothing if it is the argument.
+NEW_VALUE = "nautilus_new_value"
+
 
 class Runnable(ABC):
     """What AOTAutograd calls in place of a graph."""

@@ -9,11 +9,13 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.frontends.pytorch.dropout import draw_seeds_together, native_dropout
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
+from nautilus.frontends.pytorch.running import NEW_VALUE
 from nautilus.frontends.pytorch.saved_layouts import save_channels_last
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
@@ -44,6 +46,8 @@ def through_autograd(
                 node.meta["nautilus_name"] = name
         if kind == "inference":
             draw_seeds_together(graph)
+        if kind == "inference" and not any(map(is_traceable_wrapper_subclass, example_inputs)):
+            _mark_new_values(graph, torch._guards.TracingContext.get().fw_metadata)
         return compiler(kind, graph)
 
     keep_attention_whole(module)
@@ -54,6 +58,25 @@ def through_autograd(
         decompositions=_decompositions(fallback_random),
         partition_fn=_forward_and_backward,
     )(module, example_inputs)
+
+
+def _mark_new_values(graph: Any, facts: Any) -> None:
+    """Notes which result is the new value of each argument whose elements the graph changes."""
+    arguments, (end,) = (graph.graph.find_nodes(op=kind) for kind in ("placeholder", "output"))
+    if facts.tokens or len(facts.input_info) != len(arguments):  # the graph has other arguments and results too
+        return
+    for result, at in enumerate(facts.mutated_inp_runtime_indices):
+        change = facts.input_info[at]
+        if change.mutates_data and not (change.mutates_metadata or change.mutates_storage_metadata):
+            arguments[at].meta[NEW_VALUE] = result
+    # Where the function returns such an argument, AOTAutograd ignores that result, which would only keep it apart.
+    results = list(end.args[0])
+    for at, output in enumerate(facts.output_info, len(facts.mutated_inp_runtime_indices)):
+        if output.output_type.name == "is_input" and NEW_VALUE in arguments[output.base_idx].meta:
+            results[at] = None
+    if results != list(end.args[0]):
+        end.args = (tuple(results),)
+        graph.recompile()
 
 
 def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:

@@ -38,7 +38,7 @@ from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
 from nautilus.frontends.pytorch.rules import RULES, VIEWS, AtenCall, mode_of
-from nautilus.frontends.pytorch.running import FrameworkCall, Operand, sent_to, view_of
+from nautilus.frontends.pytorch.running import NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
 from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
@@ -87,8 +87,19 @@ class Translation:
         self.template, outputs = self._template(nodes[-1].args[0])
         needed = [*outputs, *self._effects]
         self.plan: PartitionedGraph = partition(
-            needed, self._layouts, trusted=True, as_tf32=self._as_tf32, checks=self._checks
+            needed,
+            self._layouts,
+            trusted=True,
+            as_tf32=self._as_tf32,
+            checks=self._checks,
+            replaces=self._replaced(nodes),
         )
+
+    def _replaced(self, nodes: list[Node]) -> dict[GraphTensor, GraphTensor]:
+        """For each result that AOTAutograd will copy into an argument, that argument."""
+        results, marked = nodes[-1].args[0], (node for node in nodes if NEW_VALUE in node.meta)
+        pairs = ((self._in_memory.get(results[node.meta[NEW_VALUE]]), self._values[node]) for node in marked)
+        return {new: old for new, old in pairs if isinstance(new, GraphTensor) and isinstance(old, GraphTensor)}
 
     def _value(self, node: Node) -> Any:
         found = node.meta.get("val")

@@ -41,6 +41,10 @@ def use_the_reference(monkeypatch):
 
     def call(kernel, *arrays, out):
         results = kernel.reference(*arrays)
+        definition, fresh = kernel._variants.definition, iter(out or ())
+        named = dict(zip((param.name.text for param in definition.inputs), arrays, strict=True))
+        olds = (definition.updates.get(param.name.text) for param in definition.outputs)
+        out = [named[old].detach() if old else next(fresh) for old in olds]
         for array, result in zip(out, results if isinstance(results, tuple) else [results], strict=True):
             array.copy_(torch.from_numpy(np.array(result)))
 

@@ -110,9 +110,9 @@ class _Completion:
         self._add(self._place_fused(name))
 
     def _as_kernel(self, name: str) -> Directive:
-        """Places a stage that is a kernel of its own: in a loop around launches, if it reads a stage that is there."""
+        """Places a stage that is a kernel of its own: in a loop around launches, if it is between two stages there."""
         computed_at = (d for d in self.written if d.name == "compute_at" and site_of(d) in self.around_launches)
-        for directive in (d for d in computed_at if subject(d) in self.planner.graph.ancestors(name)):
+        for directive in (d for d in computed_at if name in self.planner.graph.between(subject(d), site_of(d).stage)):
             return make(name, "compute_at", site_of(directive))
         return make(name, "compute_root")
 

@@ -69,3 +69,11 @@ def test_what_cannot_be_in_the_loop_is_refused(text, directives, message):
     with pytest.raises(ScheduleError, match=message) as refusal:
         _module(scheduled(text, BY_CHUNKS + directives, "f"), M=45, N=70)
     assert refusal.value.span is not None
+
+
+def test_a_stage_that_is_no_output_may_have_the_loop(device):
+    text = """def f(X: f32[6, 48]) -> Y: f32[48] {
+      A[i, j] = X[i, j] * X[i, j]; B[j] = sum(A[i, j] for i); C[j] = sum(B[k] for k < j + 1); Y[j] = C[j] / C[47] }
+    schedule f { B: split(j, 24) -> chunk, within; bind(chunk, to=launch)
+      A: compute_at(B.chunk) }"""
+    assert "A: compute_at(B.chunk)" in check(text, None, device)

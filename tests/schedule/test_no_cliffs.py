@@ -47,6 +47,11 @@ def test_f64_products_use_tensor_cores(device):
     assert "nau::mma" in check(scheduled(MATMUL, "C: tensorize(mma)"), None, device, T="f64", M=70, N=33, K=41)
 
 
+def test_an_f64_tile_may_have_fewer_rows_than_the_instruction(device):
+    text = scheduled(MATMUL, "C: split(i, 3) -> io, ii; bind(io, to=block); reverse(k); tensorize(mma)")
+    assert "nau::mma" in check(text, None, device, "sm_80", T="f64", M=33, N=8, K=3)
+
+
 def test_a_bias_at_a_ragged_edge_spills_nothing():
     text = """def f(A: bf16[M, K], W: bf16[N, K], B: bf16[N]) -> Y: bf16[M, N] {
       T[i, j] = sum(A[i, k] * W[j, k] for k) + B[j]; Y[i, j] = T[i, j] * sigmoid(T[i, j]) }"""

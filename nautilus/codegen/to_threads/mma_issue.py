@@ -12,6 +12,7 @@ from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, packed_n
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import U32, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_expr, as_int, less
+from nautilus.lang.sema.guards import within
 
 
 def issue_matmul(step: Reduce, frame: ThreadFrame) -> list[Statement]:
@@ -102,11 +103,15 @@ class _Issue:
 
     def _element(self, operand: Read, is_left: bool, across: Expr, term: Expr) -> Address:
         """Where an operand has an element of one instruction, by its row or column and its term."""
+        return self.spread.address(operand, self._shifts(is_left, across, term))
+
+    def _shifts(self, is_left: bool, across: Expr, term: Expr) -> dict[str, Expr]:
+        """How far along each of the step's axes that element is from the instruction's first."""
         shifts = {self.inner.name: term}
         *inner, (last, _) = self.rows if is_left else self.columns
         for at, share in inner:
             shifts[self.step.axes[at].name], across = across % share, across // share
-        return self.spread.address(operand, shifts | {self.step.axes[last].name: across})
+        return shifts | {self.step.axes[last].name: across}
 
     def _lanes(self, *digits: tuple[int, int]) -> list[Var]:
         """Variables for digits of a lane's number, each given by its stride and its extent."""
@@ -143,11 +148,14 @@ class _Issue:
         )
 
         def load(into: Address, half: int, operand: Read, is_left: bool) -> Store:
-            source = self._element(operand, is_left, across + half * RUN, term)
-            return Store(
-                Address(into.array, self.spread.at(into.offset + half)),
-                Read(source.array, (source.offset,), self.dtype),
+            shifts, shape = (
+                self._shifts(is_left, across + half * RUN, term),
+                self.frame.kernel.tiles[operand.tensor].shape,
             )
+            inside = self.spread.at(within(self.spread.at(operand, shifts).args[: len(shape)], shape))
+            guard = () if inside is TRUE else (inside, Const(0, self.dtype))  # for rows that only pad the instruction
+            value = Read(operand.tensor, (self.spread.address(operand, shifts).offset, *guard), self.dtype)
+            return Store(Address(into.array, self.spread.at(into.offset + half)), value)
 
         body: list[Statement] = [lefts, *nest(rows, TRUE, [load(left, half, self.left, True) for half in range(2)])]
         body += [rights, *nest(across_tile, TRUE, [load(right, 0, self.right, False)])]

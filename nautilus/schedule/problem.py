@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -73,6 +73,10 @@ class Problem:
         tensors = (*self.algorithm.inputs, *self.algorithm.outputs) if found.keys() - sizes.keys() else ()
         most = max((math.prod(evaluate(extent, found) for extent in x.shape) for x in tensors), default=_LARGE)
         return {name: value * (1 if name in sizes else -(-_LARGE // max(most, value))) for name, value in found.items()}
+
+    def likely_size(self, shape: Iterable[Expr]) -> int:
+        """What rules take the number of elements of a shape for."""
+        return math.prod(map(self.likely, shape))
 
     def likely(self, extent: Expr) -> int:
         """What rules take an extent for. Only `as_int` says that it is certain."""

@@ -19,9 +19,8 @@ _USUAL_BATCH = 4
 
 def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], spread: ThreadLoops) -> list[Statement]:
     """Loops around a masked body, as `nest` makes them. The innermost long one is batched, and its last turn apart."""
-    sizes = _loads(body, spread)
     at = next((at for at in reversed(range(len(loops))) if (as_int(loops[at].stop) or 0) >= _LONG), None)
-    if not sizes or at is None or loops[at].unroll:
+    if at is None or loops[at].unroll or not (sizes := _loads(body, spread)):
         return nest(loops, mask, body)
     count, outer, inner = as_int(loops[at].stop) or 0, loops[:at], loops[at + 1 :]
     turns = math.prod(as_int(loop.stop) or 1 for loop in inner)

@@ -99,14 +99,11 @@ class _Issue:
         is_transposed = self._is_transposed(operand)
         across = start + outer * RUN + (ZERO if is_transposed else line)
         term = terms * (terms_of(self.step) // 2) + (line if is_transposed else ZERO)
-        return Call("ldmatrix", (into, self._element(operand, is_left, across, term)), (count, is_transposed))
-
-    def _element(self, operand: Read, is_left: bool, across: Expr, term: Expr) -> Address:
-        """Where an operand has an element of one instruction, by its row or column and its term."""
-        return self.spread.address(operand, self._shifts(is_left, across, term))
+        source = self.spread.address(operand, self._shifts(is_left, across, term))
+        return Call("ldmatrix", (into, source), (count, is_transposed))
 
     def _shifts(self, is_left: bool, across: Expr, term: Expr) -> dict[str, Expr]:
-        """How far along each of the step's axes that element is from the instruction's first."""
+        """How far along each of the step's axes an operand's element is from the first of its instruction."""
         shifts = {self.inner.name: term}
         *inner, (last, _) = self.rows if is_left else self.columns
         for at, share in inner:

@@ -37,7 +37,7 @@ from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
 
 _SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
-_TYPICAL_SIZE = 1024  # stands for a dynamic size, where points are counted
+_TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,14 @@ def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
     return Backward(algorithm, (*algorithm.inputs, *seeds), tuple(results), tuple(derived.stages))
 
 
-def _points(algorithm: Algorithm, indices: Iterable[Range]) -> float:
-    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
-    return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
-
-
 def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
     """Inlines each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
-    points, later = partial(_points, algorithm), list[Stage]()
+    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
+
+    def points(indices: Iterable[Range]) -> float:
+        return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
+
+    later: list[Stage] = []
     for stage in reversed(algorithm.stages):
         users = [other for other in later if any(stage.name in expr.tensors for expr in other.expressions)]
         read = sum(points((*other.axes, *(other.reduction.hull if other.reduction else ()))) for other in users)

@@ -7,7 +7,7 @@ from itertools import count
 from typing import TypeVar
 
 from nautilus.lang.autodiff.gradients import Backward
-from nautilus.lang.ir.algorithm import Range, Stage, Tensor
+from nautilus.lang.ir.algorithm import Range, Stage, Tensor, needed_stages
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, TYPES
 from nautilus.lang.ir.dtypes import I32, I64, U32, U64
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite
@@ -36,7 +36,7 @@ class PrintedDef:
 
 def print_backward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
     """Prints the stages that the gradients need. `defaults` are those of scalars, as constants or in sizes."""
-    forward, stages = backward.forward, _needed(backward.stages, backward.gives)
+    forward, stages = backward.forward, needed_stages(backward.stages, backward.gives)
     printer = _Printer(backward, stages, defaults.values())
     params = [*map(printer.tensor, backward.takes)]
     params += [printer.scalar(scalar, defaults.get(scalar.name)) for scalar in forward.scalars]
@@ -51,15 +51,6 @@ def print_backward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedD
     ]
     variables = (*(scalar.name for scalar in forward.scalars), *forward.dynamic)
     return PrintedDef("\n".join(lines), {name: printer.names[name] for name in variables})
-
-
-def _needed(stages: Sequence[Stage], results: Iterable[Tensor]) -> list[Stage]:
-    """Leaves out the stages that no result reads, such as the forward outputs."""
-    read = {tensor.name for tensor in results}
-    for stage in reversed(stages):
-        if stage.name in read:
-            read.update(*(expr.tensors for expr in stage.expressions))
-    return [stage for stage in stages if stage.name in read]
 
 
 def _title(backward: Backward, names: Mapping[str, str]) -> str:

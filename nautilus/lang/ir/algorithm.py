@@ -5,7 +5,7 @@ stage of its own.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -189,3 +189,12 @@ class Algorithm:
     def spans(self) -> object:
         """Where the stages were written. In a cache's key, this tells equal algorithms from different files apart."""
         return tuple(stage.span for stage in self.stages)
+
+
+def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
+    """Leaves out the stages that no result reads, directly or through others. `stages` has producers first."""
+    needed = {tensor.name for tensor in results}
+    for stage in reversed(stages):
+        if stage.name in needed:
+            needed.update(*(expr.tensors for expr in stage.expressions))
+    return tuple(stage for stage in stages if stage.name in needed)

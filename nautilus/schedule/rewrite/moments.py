@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.lang.arith.simplify import Ranges
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
+from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, needed_stages
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, less, minimum, reads, substitute
 from nautilus.lang.sema.types import promote
 from nautilus.schedule.names import fresh
@@ -108,10 +108,7 @@ def in_one_pass(algorithm: Algorithm, moments: Moments, size: int, indices: Sequ
     taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
     made = _Parts(moments, size, indices, taken).stages()
     stages = [new for stage in algorithm.stages for new in made.get(stage.name, [stage])]
-    needed = {tensor.name for tensor in algorithm.outputs}
-    for stage in reversed(stages):
-        needed.update(*(expr.tensors for expr in stage.expressions if stage.name in needed))
-    return replace(algorithm, stages=tuple(stage for stage in stages if stage.name in needed))
+    return replace(algorithm, stages=needed_stages(stages, algorithm.outputs))
 
 
 class _Parts:

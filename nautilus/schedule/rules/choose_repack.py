@@ -1,6 +1,5 @@
 """The rule for repack: where a copy of an operand costs less than reading it as it lies."""
 
-import math
 from collections.abc import Iterator
 
 from nautilus.instructions import VECTOR_BYTES
@@ -105,7 +104,7 @@ class _Repacking:
 
     def _is_reused(self, tensor: str, is_unusable: bool) -> bool:
         """Whether each element goes into enough products. Small matmuls are repacked only at a sketch's wish."""
-        size = math.prod(map(self.planner.problem.likely, self.planner.buffers[tensor].shape))
+        size = self.planner.problem.likely_size(self.planner.buffers[tensor].shape)
         return is_unusable or self.work >= SIZES[self.found.unit].repack_from * size or self.work < _WORTH_TRYING
 
     def for_biases(self, root: str) -> Iterator[Directive]:
@@ -119,7 +118,7 @@ class _Repacking:
             if not context.spans(reader, read, scores) or read.tensor in self.planner.stages:
                 continue
             buffer = self.planner.buffers[read.tensor]
-            fast, size = contiguous_axis(buffer), math.prod(map(self.planner.problem.likely, buffer.shape))
+            fast, size = contiguous_axis(buffer), self.planner.problem.likely_size(buffer.shape)
             pays = row_alignment(buffer) % VECTOR_BYTES and points >= _WORTH_A_COPY * size
             if fast is not None and pays and self._is_open(read.tensor) and self._is_chosen():
                 yield make(read.tensor, "repack", fast)

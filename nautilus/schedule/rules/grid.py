@@ -1,7 +1,5 @@
 """The rules for a kernel's grid: which loops of its root are blocks, in what order, and which blocks form clusters."""
 
-import math
-
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.expr import Const
 from nautilus.schedule.directives import Level
@@ -59,7 +57,7 @@ def _in_runs_of_tiles(draft: StageDraft, context: Context, outer: list[Loop]) ->
     wanted = _SCATTER_RESIDENTS * context.target.multiprocessors
     tiles = outer[0].size or 1
     terms = size_of(loop for loop in draft.nest.loops if loop not in outer)
-    totals = math.prod(map(context.planner.problem.likely, context.planner.buffers[draft.name].shape))
+    totals = context.planner.problem.likely_size(context.planner.buffers[draft.name].shape)
     least = min(tiles, -(-size_of(outer) // wanted), -(-_TERMS_A_TOTAL * totals // terms))
     if (each := context.chooser.pick(f"{draft.name}.tiles", up_to((least, 2 * least, 4 * least), tiles), least)) == 1:
         return outer

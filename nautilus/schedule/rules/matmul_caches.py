@@ -123,9 +123,10 @@ class OperandHints:
         context, name = self.context, self.draft.name
         scores = {self.assignment.index_map[self.found.row], (name, main_index(self.draft))}
         for reader, read in context.global_reads(self.root):
-            is_open = context.spans(reader, read, scores) and not context.caches[read.tensor]
+            if not context.spans(reader, read, scores) or context.caches[read.tensor]:
+                continue
             by_tma = tma_obstacle(context.planner.buffers[read.tensor]) is None  # any other copy keeps it from lagging
-            if is_open and context.chooser.decide(f"{name}.{read.tensor}.cached", by_tma):
+            if context.chooser.decide(f"{name}.{read.tensor}.cached", by_tma):
                 context.caches[read.tensor].append(CacheHint(site))
 
     def _for_addends(self) -> None:

@@ -32,7 +32,7 @@ def stage_forks(problem: Problem, graph: Dependences, kernels: Partition, free: 
     algorithm = problem.algorithm
     stages = {stage.name: stage for stage in algorithm.stages}
     arrays = [*(x for x in algorithm.inputs if graph.uses_of(x.name)), *algorithm.outputs]
-    room = _MOST_GROWTH * sum(math.prod(map(problem.likely, array.shape)) for array in arrays)
+    room = _MOST_GROWTH * sum(problem.likely_size(array.shape) for array in arrays)
     assigned, names = kernels.assigned, [name for name in stages if name in free]
     fused = [x for x in names if x in assigned and _may_lose(x, kernels)]
     repeated = [x for x in names if x not in assigned and _is_repeated(stages[x], graph.uses_of(x), stages)]

@@ -53,7 +53,7 @@ def has_room_for_totals(scatter: str, context: Context) -> bool:
 
 def _own_totals(root: Member, blocks: list[Loop], context: Context) -> Iterator[Directive]:
     """Has a block add up a scatter in shared memory first, where it has many terms for each result."""
-    results = math.prod(map(context.planner.problem.likely, context.planner.buffers[root.name].shape))
+    results = context.planner.problem.likely_size(context.planner.buffers[root.name].shape)
     pays = _TERMS_FOR_OWN_TOTALS * results <= size_of(loop for loop in root.nest.loops if loop not in blocks)
     if has_room_for_totals(root.name, context) and context.chooser.decide(f"{root.name}.staged", pays):
         yield make(root.name, "cache", "shared", at=blocks[-1].site)

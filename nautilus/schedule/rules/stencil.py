@@ -7,6 +7,7 @@ chain of stages slides down the tile, so that only a few rows of each are live.
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from nautilus.instructions import BANK_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import linear
@@ -112,7 +113,7 @@ class _Stencil:
         """Whether so many threads should cover a row, which no warps divide, so that a warp goes on into the next."""
         return index == self.order[0] and index in self.shifts and threads <= _THREADS and threads % WARP != 0
 
-    @property
+    @cached_property
     def _small_windows(self) -> dict[Read, int]:
         """The reads of windows of few taps, weights included, each with the product of its strides."""
         found, context = {}, self.context

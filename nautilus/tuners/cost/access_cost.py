@@ -12,13 +12,12 @@ import numpy as np
 from nautilus.codegen.ir.addresses import LONGEST_WINDOW, alignment, offset, window_pieces
 from nautilus.codegen.ir.layout import coordinates
 from nautilus.codegen.ir.tile import Digit, Step, Tile
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import divisor_of, simplify
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 
-SECTOR, LINE = 32, 128  # bytes: what L2 moves at once, and what L1 and the banks of shared memory serve in a cycle
 _BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
 _LANES = np.arange(WARP)
 _APART = 9973  # stands for the distance between unrelated values, such as those that are read from data
@@ -91,8 +90,8 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
         instructions = _window_accesses(access, step, tile, own) or instructions
     fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
     if tile.space == MemorySpace.GLOBAL:
-        used = len(starts) * width * size / (SECTOR * len({start // SECTOR for start in starts}))
-        lines = len({start // LINE for start in starts})
+        used = len(starts) * width * size / (SECTOR_BYTES * len({start // SECTOR_BYTES for start in starts}))
+        lines = len({start // LINE_BYTES for start in starts})
         return AccessCost(instructions, max(fewest, lines), 1, min(used, 1), width * size)
     words = {start // _BANK + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())

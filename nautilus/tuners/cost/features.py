@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nautilus.codegen.ir.layout import registers, span_along, threads_used
 from nautilus.codegen.ir.tile import Body, Reduce, SerialLoop, sources, steps
-from nautilus.instructions import UNITS, VECTOR_BYTES, WARP, Via
+from nautilus.instructions import LINE_BYTES, UNITS, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.targets import Target
-from nautilus.tuners.cost.access_cost import LINE, access_cost
+from nautilus.tuners.cost.access_cost import access_cost
 from nautilus.tuners.cost.from_data import traced
 from nautilus.tuners.cost.roofline import Estimate, describe, estimate
 from nautilus.tuners.cost.work import Work, points_of
@@ -50,7 +50,7 @@ def _ratio(part: float, whole: float) -> float:
 def _traffic(totals: Mapping[str, float], works: Sequence[Work], target: Target) -> dict[str, float]:
     operations = totals["operations"] + totals["tensor_operations"]
     memory, l2 = totals["memory_bytes"], totals["l2_bytes"]
-    local = sum(work.tasks * (work.local_cycles + work.operand_cycles) * LINE for work in works)
+    local = sum(work.tasks * (work.local_cycles + work.operand_cycles) * LINE_BYTES for work in works)
     tensors = {name: traffic.size for work in works for name, traffic in work.traffic.items()}
     written = sum(traffic.size for work in works for traffic in work.traffic.values() if traffic.is_written)
     arithmetic = max(totals["operations"] / target.fma_rate, totals["tensor_operations"] / target.tensor_rate)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 
 from nautilus.codegen.ir.tile import Step, Tile
+from nautilus.instructions import SECTOR_BYTES
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.expr import Expr, Read, reads
-from nautilus.tuners.cost.access_cost import SECTOR
 from nautilus.tuners.cost.from_data import direct_variables
 
 
@@ -21,7 +21,10 @@ def bytes_moved(
     shape = [max(evaluate(extent, sizes), 1) for extent in tile.shape]
     counts = [_points(step, arg.free) for arg in access.args]
     points = min(math.prod(map(min, counts, shape)), _points(step, access.free))
-    run, apart = 1, SECTOR  # elements that lie together, and the bytes from one run to the next, if fewer than that
+    run, apart = (
+        1,
+        SECTOR_BYTES,
+    )  # elements that lie together, and the bytes from one run to the next, if fewer than that
     for subscript, pitch in zip(access.args, pitches, strict=True):
         count = _points(step, direct_variables(subscript))
         distance = pitch * (1 if is_write else max(_spacing(subscript), 1))
@@ -41,11 +44,15 @@ def are_apart(a: Read, b: Read, tile: Tile, sizes: Mapping[str, int], ranges: Ca
         if first is second:
             continue
         shift, spacing = linear(first) - linear(second), _spacing(first)
-        if not shift.terms and spacing and min(shift.constant % spacing, -shift.constant % spacing) * pitch >= SECTOR:
+        if (
+            not shift.terms
+            and spacing
+            and min(shift.constant % spacing, -shift.constant % spacing) * pitch >= SECTOR_BYTES
+        ):
             return True
         (low, high), (other_low, other_high) = ranges().bounds(first), ranges().bounds(second)
         shared, fewer = min(high, other_high) - max(low, other_low) + 1, min(high - low, other_high - other_low) + 1
-        if 2 * shared < fewer and abs(low - other_low) * pitch >= SECTOR:  # padded tiles overlap a little
+        if 2 * shared < fewer and abs(low - other_low) * pitch >= SECTOR_BYTES:  # padded tiles overlap a little
             return True
     return False
 

@@ -25,13 +25,13 @@ from nautilus.codegen.ir.tile import (
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps
-from nautilus.instructions import VECTOR_BYTES, WARP, MatmulUnit, Via
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, Var, nodes
 from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
-from nautilus.tuners.cost.access_cost import LINE, AccessCost, access_cost
+from nautilus.tuners.cost.access_cost import AccessCost, access_cost
 from nautilus.tuners.cost.footprint import are_apart, bytes_moved, move_together
 from nautilus.tuners.cost.from_data import assumed_bound, traced
 
@@ -245,7 +245,7 @@ class _WorkCounter:
         size, rows = in_global.dtype.bytes, points_of(step) / width
         self._count_traffic(traced(in_global, work.kernel), step, times, 1, in_global is step.target)
         work.multicast_bytes += times * points_of(step) * size * (1 - 1 / sharers)
-        work.short_row_bytes += times * rows * max(LINE - width * size, 0)
+        work.short_row_bytes += times * rows * max(LINE_BYTES - width * size, 0)
         return 0 if in_global is step.target else 1
 
     def _count_arithmetic(self, step: Step, times: float) -> None:
@@ -337,6 +337,6 @@ class _WorkCounter:
         in_shared = self.tiles[next(iter(step.value.args[0].tensors))].space == MemorySpace.SHARED
         fetched = rows + columns if in_shared else columns
         operand_bytes = operations / (rows * columns) * fetched * step.value.dtype.bytes / 2
-        work.operand_cycles += operand_bytes / LINE
+        work.operand_cycles += operand_bytes / LINE_BYTES
         if not instruction.unit.reads_shared:
             work.issued += operations / (2 * WARP_ROWS * RUN * terms_of(step)) + operand_bytes / (WARP * VECTOR_BYTES)

@@ -7,7 +7,7 @@ from nautilus.codegen.ir.tile import Uniform, walk
 from nautilus.codegen.lower import lower
 from nautilus.codegen.module import Module
 from nautilus.codegen.to_tiles.kernels import copied_updates
-from nautilus.instructions import WARP
+from nautilus.instructions import LINE_BYTES, WARP
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.nvrtc import Usage
@@ -15,7 +15,6 @@ from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import REGISTER_STEP, Target
-from nautilus.tuners.cost.access_cost import LINE
 from nautilus.tuners.cost.floor import floors_of
 from nautilus.tuners.cost.roofline import LAUNCH, MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
@@ -91,7 +90,7 @@ def _report(
     traffic = {
         "memory": guess.memory_bytes,
         "L2": in_all * sum(moved.bytes for moved in work.traffic.values()),
-        "shared and L1": in_all * (work.local_cycles + work.operand_cycles) * LINE,
+        "shared and L1": in_all * (work.local_cycles + work.operand_cycles) * LINE_BYTES,
     }
     roofs = {
         "arithmetic": max(operations / target.fma_rate, work.tensor_load * in_all / target.tensor_rate),

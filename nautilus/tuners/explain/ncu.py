@@ -15,9 +15,9 @@ from pathlib import Path
 
 from nautilus.codegen.lower import lower
 from nautilus.errors import DeviceError
+from nautilus.instructions import SECTOR_BYTES
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.plan.planner import apply_schedule
-from nautilus.tuners.cost.access_cost import SECTOR
 from nautilus.tuners.cost.features import features_of
 from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.harness import Harness, Setup
@@ -31,7 +31,7 @@ _TIMEOUT = 600.0
 _METRICS = {
     "seconds": ("gpu__time_duration.sum", 1e-9),
     "memory_bytes": ("dram__bytes.sum", 1),
-    "l2_bytes": ("lts__t_sectors_srcunit_tex.sum", SECTOR),
+    "l2_bytes": ("lts__t_sectors_srcunit_tex.sum", SECTOR_BYTES),
     "l2_hit_rate": ("lts__t_sector_hit_rate.pct", 0.01),
     "instructions": ("smsp__inst_executed.sum", 1),
     "active_lanes": ("smsp__thread_inst_executed_per_inst_executed.ratio", 1 / 32),

@@ -22,11 +22,12 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the checkout serves where Nautilus is not installed
 
 import torch
+from card import card_name
 from cliff_finder import tables
 from cliff_finder.catalog import DRAWN_TYPES, MOST_DRAWN, drawn_names, is_name, program_named
 from cliff_finder.families import FAMILIES
 from cliff_finder.named import NAMED
-from cliff_finder.workers import Result, Workers
+from workers import Result, Workers
 
 from nautilus.errors import suggest
 from nautilus.runtime.cache import write_atomically
@@ -102,8 +103,8 @@ def raced(workers: Workers, names: list[str], options: argparse.Namespace) -> It
 def collect(names: list[str], options: argparse.Namespace) -> dict[str, Result]:
     """Runs the command, and prints and stores each result as it comes."""
     results: dict[str, Result] = {}
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "the emulator"
-    head = {"format": FORMAT, "command": options.command, "on": card if options.command == "race" else options.target}
+    place = card_name() if options.command == "race" else options.target
+    head = {"format": FORMAT, "command": options.command, "on": place}
     with Workers(min(options.jobs, len(names))) as workers:
         for name, result in (raced if options.command == "race" else checked)(workers, names, options):
             program = program_named(name)

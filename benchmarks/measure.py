@@ -8,17 +8,19 @@ from typing import Any
 
 import peers
 import torch
+from card import on_card, poison, ready_device
 from inputs import random_inputs as random_inputs
 from rows import Row
 from turns import enlist_inductor, turn
 
 # Of each element's error, over its own size plus the root mean square of its row or of the result, whichever is larger.
 # TF32 would fail that of float32.
-_TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 _FLUSH_BYTES = 256 << 20  # several times any L2, which does not evict strictly by age
 _HEAD_START = 20  # flushes queued first: the card takes longer over them than the host over queueing the first calls
 _RACE_SECONDS = 0.4
+_LONG_ROUND = 0.05  # seconds. The times of a longer round hardly vary
 _HOST_CALLS = 100  # few enough that the driver's queue does not fill
 
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -28,19 +30,10 @@ torch.backends.cudnn.benchmark = True
 
 def fault(kernels: Mapping[str, Callable[..., Any]], row: Row, inputs: Sequence[Any]) -> str | None:
     """Compares with the peer in float64. Outputs start as NaN, or as -1, so an element that is not written shows."""
-    _load_libraries()
-    with turn():
+    ready_device()
+    with on_card():
         errors = dict(_errors(kernels, row, inputs))
-        torch.cuda.empty_cache()  # other processes need the room
     return next((f"wrong result, {name}: an element is off by {error:.2g}" for name, error in errors.items()), None)
-
-
-@cache
-def _load_libraries() -> None:
-    """That takes seconds, for which no other process should wait."""
-    for dtype in (torch.float64, torch.bfloat16):
-        x = torch.ones((8, 8, 8, 8), dtype=dtype, device="cuda")
-        torch.nn.functional.conv2d(x @ x, x).softmax(-1).sum().item()
 
 
 def _errors(kernels: Mapping[str, Callable[..., Any]], row: Row, inputs: Sequence[Any]) -> Iterator[tuple[str, float]]:
@@ -48,14 +41,19 @@ def _errors(kernels: Mapping[str, Callable[..., Any]], row: Row, inputs: Sequenc
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         wanted = [x.double() for x in several(peers.formula(row.formula or row.kernel, dict(row.given))(*wide))]
     for name, ours in kernels.items():
-        poisoned = [out.fill_(torch.nan if out.is_floating_point() else -1) for out in several(ours(*inputs))]
-        for got, want in zip(several(ours(*inputs, out=tuple(poisoned))), wanted, strict=True):
-            squares = want.square()
-            typical = torch.maximum(squares.mean(), squares.mean(-1, keepdim=True)).sqrt()
-            errors = (got - want).abs_().div_(want.abs() + typical)
-            worst = float(errors.nan_to_num_(torch.inf, torch.inf).max())
-            if worst > (row.tolerance or _TOLERANCES.get(got.dtype, 0)):
+        poison(out := several(ours(*inputs)))
+        for got, want in zip(several(ours(*inputs, out=out)), wanted, strict=True):
+            if (worst := largest_error(got, want)) > (row.tolerance or TOLERANCES.get(got.dtype, 0)):
                 yield name, worst
+
+
+def largest_error(got: Any, want: Any) -> float:
+    """The largest error of an element, in the measure of `TOLERANCES`."""
+    want = want if want.is_floating_point() else want.double()
+    squares = want.square()
+    typical = torch.maximum(squares.mean(), squares.mean(-1, keepdim=True)).sqrt()
+    errors = (got - want).abs_().div_(want.abs() + typical)
+    return float(errors.nan_to_num_(torch.inf, torch.inf).max())
 
 
 def several(result: Any) -> tuple[Any, ...]:
@@ -80,8 +78,9 @@ def race(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
     for call in calls:  # cuDNN tunes at its first call
         call()
     warm_up = _rounds(calls, 3)
-    count = int(_RACE_SECONDS / sum(min(times) for times in warm_up))
-    times = _rounds(calls, min(max(count, 20), 300))
+    one_round = sum(min(times) for times in warm_up)
+    fewest = 5 if one_round > _LONG_ROUND else 20
+    times = _rounds(calls, min(max(int(_RACE_SECONDS / one_round), fewest), 300))
     torch.cuda.empty_cache()
     return times
 

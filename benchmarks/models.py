@@ -4,25 +4,26 @@ A row is a model's name, or `timm/` and any model of that library, and then any 
 
     :train   its forward and backward pass
     :f32     in f32 under PyTorch's default settings, and not in bf16
+    :amp     with f32 weights under bf16 autocast
     :last    with channels last
 
 The row `timm` stands for ResNet-50 in f32 and ten models in bf16, each with channels first and last.
-Errors are relative to eager in exact f32. The exit status is 1 if a row fails, or if our error is more than twice
-eager's.
+The row `training` stands for five training steps under autocast: Llama, GPT-2 with and without dropout, ViT-B and
+ResNet-50. Errors are relative to eager in exact f32. The exit status is 1 if a row fails or is left unfinished, or if
+our error is more than twice eager's.
 """
 
 import argparse
 import copy
 import json
-import multiprocessing
+import math
 import os
 import statistics
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -32,9 +33,23 @@ from unittest import mock
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the checkout serves where Nautilus is not installed
 
 import torch
+from card import (
+    Step,
+    captured,
+    card_name,
+    kernel_seconds,
+    on_card,
+    peak_bytes,
+    ready_device,
+    release_memory,
+    side_stream,
+    slowest_kernels,
+    wall_seconds,
+)
 from functorch.compile import make_boxed_func
-from networks import NETWORKS, TIMM_MODELS, objective, timm_network
-from turns import enlist_inductor, turn
+from networks import NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, objective, timm_network
+from turns import turn
+from workers import Result, Workers
 
 from nautilus.frontends.pytorch import rules
 from nautilus.frontends.pytorch.backend import backend
@@ -42,16 +57,21 @@ from nautilus.frontends.pytorch.compiling import compile_graph
 from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tracing import through_autograd
+from nautilus.runtime.cache import write_atomically
 
 FORMAT = 1
 ROWS = [*NETWORKS, "gpt2:train"]
 TIMM_ROWS = [f"timm/{name}{':f32' if name == 'resnet50' else ''}{x}" for name in TIMM_MODELS for x in ("", ":last")]
-_FLAGS = ("train", "f32", "last")
+TRAINING_ROWS = [
+    f"{name}:train:amp"
+    for name in ("llama_layers", "gpt2", "gpt2_dropout", "timm/vit_base_patch16_224", "timm/resnet50")
+]
+_GROUPS = {"timm": TIMM_ROWS, "training": TRAINING_ROWS}
+_NETWORKS = NETWORKS | TRAINING_NETWORKS
+_FLAGS = ("train", "f32", "amp", "last")
+_TURN_SECONDS = 90  # in which a row is checked, profiled and timed
 _ROUNDS = 20
 _F32_ERROR = 1e-5  # what another order of the sums alone may change, in a row where eager is exact
-
-Result = dict[str, Any]
-Step = Callable[[], list[Any]]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,14 +83,23 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--parallel", action="store_true", help="compile a row for each core at once, which lengthens each compile"
     )
+    parser.add_argument("--warm", action="store_true", help="use the ordinary cache folders, and not empty ones")
+    parser.add_argument(
+        "--kernels",
+        type=int,
+        default=0,
+        metavar="COUNT",
+        help="print so many of the slowest kernels, and our fallbacks",
+    )
+    parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop by then")
     parser.add_argument("--tiny", action="store_true", help="small configurations, which also run without a GPU")
     parser.add_argument("--compile-for", metavar="TARGET", help="only compile, which needs no GPU, and print reports")
     parser.add_argument("--json", type=Path, default=Path("build/models.json"), metavar="FILE", help="the results")
     options = parser.parse_args()
-    options.rows = [row for given in options.rows for row in (TIMM_ROWS if given == "timm" else [given])]
+    options.rows = [row for given in options.rows for row in _GROUPS.get(given, [given])]
     for model, *flags in (row.split(":") for row in options.rows):
-        if model not in NETWORKS and not model.startswith("timm/"):
-            parser.error(f"there is no model {model!r}; choose from {', '.join(NETWORKS)} and timm/NAME")
+        if model not in _NETWORKS and not model.startswith("timm/"):
+            parser.error(f"there is no model {model!r}; choose from {', '.join(_NETWORKS)} and timm/NAME")
         if unknown := [flag for flag in flags if flag not in _FLAGS]:
             parser.error(f"there is no flag {unknown[0]!r}; choose from {', '.join(_FLAGS)}")
     if not (torch.cuda.is_available() or options.tiny or options.compile_for):
@@ -79,14 +108,20 @@ def parse_arguments() -> argparse.Namespace:
 
 
 class Row:
+    """A model and its input, on a device."""
+
     def __init__(self, name: str, tiny: bool, device: str) -> None:
         torch.manual_seed(0)
         network, *flags = name.split(":")
-        self.trains, self.device = "train" in flags, device
-        model, x = NETWORKS[network](tiny) if network in NETWORKS else timm_network(network.removeprefix("timm/"), tiny)
+        self.trains, self.autocasts, self.device = "train" in flags, "amp" in flags, device
+        if network in _NETWORKS:
+            with torch.device(device):  # the host would take many seconds to draw the weights
+                model, x = _NETWORKS[network](tiny)
+        else:
+            model, x = timm_network(network.removeprefix("timm/"), tiny)
         if "last" in flags and x.ndim == 4:
             model, x = (part.to(memory_format=torch.channels_last) for part in (model, x))
-        dtype = torch.float32 if "f32" in flags else torch.bfloat16
+        dtype = torch.float32 if "f32" in flags or self.autocasts else torch.bfloat16
         self.model = model.to(device, dtype).train(self.trains)
         self.x = x.to(device, dtype if x.is_floating_point() else x.dtype)
 
@@ -97,18 +132,11 @@ class Row:
 
         def run() -> list[Any]:
             with torch.set_grad_enabled(self.trains):
-                y = function(x)
+                with torch.autocast(self.device, torch.bfloat16, enabled=self.autocasts and not exact):
+                    y = function(x)
                 return list(torch.autograd.grad(y, parameters)) if self.trains else [y]
 
         return run
-
-    def seconds(self, step: Callable[[], object]) -> float:
-        wait = torch.cuda.synchronize if self.device == "cuda" else lambda: None
-        wait()
-        start = time.perf_counter()
-        step()
-        wait()
-        return time.perf_counter() - start
 
 
 def error(found: list[Any], exact: list[Any]) -> float:
@@ -118,30 +146,21 @@ def error(found: list[Any], exact: list[Any]) -> float:
     return float(norm(gaps) / norm(torch.stack([norm(b) for b in exact])))
 
 
-def captured(step: Step) -> tuple[Callable[[], object], list[Any]]:
-    """A replay, and the results that it writes. They start as NaN, so a replay that does nothing shows."""
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
-        results = step()
-    for result in results:
-        result.fill_(torch.nan)
-    graph.replay()
-    return graph.replay, results
-
-
-def kernel_times(step: Step) -> dict[str, float]:
-    """The seconds that the card spends in each kernel, copy and fill of one step."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    times: dict[str, float] = {}
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name] = times.get(event.name, 0) + event.time_range.elapsed_us() / 1e6
-    return dict(sorted(times.items(), key=lambda item: -item[1]))
+def timed(steps: dict[str, Step], exact: list[Any], uses_graphs: bool) -> Result:
+    """The error and the median time of each step. They take turns, because a card's clock sinks as it warms."""
+    calls, errors = dict[str, Callable[[], object]](), dict[str, float]()
+    for rival, step in steps.items():
+        calls[rival], found = captured(step) if uses_graphs else (step, step())
+        errors[rival] = error(found, exact)
+    rounds = [
+        [wall_seconds(call) for call in calls.values()] for _ in range(_ROUNDS if ready_device() == "cuda" else 1)
+    ]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return {"errors": errors, "seconds": dict(zip(calls, medians, strict=True))}
 
 
 def measure(name: str, options: argparse.Namespace) -> Result:
-    row = Row(name, options.tiny, "cuda" if torch.cuda.is_available() else "cpu")
+    row = Row(name, options.tiny, ready_device())
     reports: list[GraphReport] = []
 
     def ours(seconds: float) -> Step:
@@ -154,49 +173,38 @@ def measure(name: str, options: argparse.Namespace) -> Result:
     result: Result = {"compile seconds": {}}
     for rival, step in steps.items():
         waited = turn.waited
-        with turn() if rival == "eager" else nullcontext():  # cuDNN tunes at its first call
-            seconds = row.seconds(step)
+        with on_card(_TURN_SECONDS) if rival == "eager" else nullcontext():  # cuDNN tunes at its first call
+            seconds = wall_seconds(step)
+        release_memory()
         result["compile seconds"][rival] = seconds - (turn.waited - waited) * (rival != "eager")
         print(f"{name}: the first call of {rival} took {seconds:.0f} s", flush=True)
-    with turn():
+    with on_card(math.inf if options.tune else _TURN_SECONDS):
         if options.tune:
             steps["nautilus"] = ours(options.tune)
-            result["tuning seconds"] = row.seconds(steps["nautilus"])
+            result["tuning seconds"] = wall_seconds(steps["nautilus"])
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             exact = row.step(exact=True)()
-        calls, result["errors"] = dict[str, Callable[[], object]](), {}
-        for rival, step in steps.items():
-            calls[rival], found = step, step()
-            if row.device == "cuda" and not options.no_graphs:
-                calls[rival], found = captured(step)
-            result["errors"][rival] = error(found, exact)
-        # They take turns, because a card's clock sinks as it warms.
-        rounds = [[row.seconds(call) for call in calls.values()] for _ in range(_ROUNDS if row.device == "cuda" else 1)]
-        result["seconds"] = dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        if row.device == "cuda":
-            result["kernels"] = {rival: kernel_times(step) for rival, step in steps.items()}
-            times = result["kernels"]["nautilus"]
-            symbols = {symbol for report in reports for kernel in report.kernels for symbol in kernel.functions}
-            result["share"] = sum(seconds for symbol, seconds in times.items() if symbol in symbols) / max(
-                sum(times.values()), 1e-12
-            )
+        result["peak bytes"] = {rival: peak_bytes(step) for rival, step in steps.items()}
+        profiled = steps if options.kernels else ["nautilus"]
+        result["kernels"] = {rival: kernel_seconds(steps[rival]) for rival in profiled}
+        result |= timed(steps, exact, not options.no_graphs)
+    if times := result["kernels"]["nautilus"]:
+        symbols = {symbol for report in reports for kernel in report.kernels for symbol in kernel.functions}
+        result["share"] = sum(seconds for symbol, seconds in times.items() if symbol in symbols) / sum(times.values())
     if not result["errors"]["nautilus"] <= max(2 * result["errors"]["eager"], _F32_ERROR):
         result["failure"] = f"wrong result: {result['errors']}"
+    result["fallbacks"] = Counter(f"{x.operator}: {x.reason}" for report in reports for x in report.fallbacks)
     return result | {"reports": [str(report) for report in reports], "source": [report.source for report in reports]}
 
 
 def run_row(name: str, options: argparse.Namespace) -> Result:
-    """In a process of its own, where nothing has been compiled. A NAUTILUS_CACHE that is set is used, and kept."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.setdefault("NAUTILUS_CACHE", f"{folder}/nautilus")
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
+    """Measures a row in a process of its own. A NAUTILUS_CACHE that is set is used, and kept."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, side_stream():
+        if not options.warm:
+            os.environ.setdefault("NAUTILUS_CACHE", f"{folder}/nautilus")
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
         torch.backends.cudnn.benchmark = True
-        enlist_inductor()
-        try:  # CUDA graphs cannot be captured from the default stream, and autograd remembers where it first ran
-            with torch.cuda.stream(torch.cuda.Stream()) if torch.cuda.is_available() else nullcontext():
-                return measure(name, options)
-        except Exception:
-            return {"failure": traceback.format_exc()}
+        return measure(name, options)
 
 
 def compile_only(name: str, options: argparse.Namespace) -> None:
@@ -217,6 +225,16 @@ def compile_only(name: str, options: argparse.Namespace) -> None:
     step(partial(torch.compile, backend=lambda module, inputs: through_autograd(compiler, module, inputs)))()
 
 
+def details(result: Result, count: int) -> Iterator[str]:
+    """The slowest kernels under each compiler, and the operators that we leave to PyTorch."""
+    for rival in ("nautilus", "inductor"):
+        if times := result.get("kernels", {}).get(rival):
+            yield f"  {rival}, {sum(times.values()) * 1e3:.2f} ms in all:"
+            yield from slowest_kernels(times, count)
+    for fallback, calls in result.get("fallbacks", {}).items():
+        yield f"  {calls} x {fallback}"
+
+
 def show(results: dict[str, Result]) -> None:
     def listed(values: dict[str, float], form: str, scale: float = 1) -> str:
         return " / ".join(
@@ -224,25 +242,25 @@ def show(results: dict[str, Result]) -> None:
         )
 
     print("Each cell: Nautilus / eager / Inductor.\n")
-    print("| Model | Milliseconds | Best peer over ours | First call, s | Error | Time in our kernels |")
-    print("| --- | --- | ---: | --- | --- | ---: |")
-    timed = {name: result for name, result in results.items() if "seconds" in result}
-    for name, result in timed.items():
+    print("| Model | Milliseconds | Best peer over ours | Peak GB | First call, s | Error | Time in our kernels |")
+    print("| --- | --- | ---: | --- | --- | --- | ---: |")
+    done = {name: result for name, result in results.items() if "seconds" in result}
+    for name, result in done.items():
         best_peer = min(seconds for rival, seconds in result["seconds"].items() if rival != "nautilus")
         cells = (
             listed(result["seconds"], ".2f", 1e3),
             format(best_peer / result["seconds"]["nautilus"], ".2f"),
+            listed(result["peak bytes"], ".2f", 1e-9),
             listed(result["compile seconds"], ".0f"),
             listed(result["errors"], ".4f"),
         )
         print(f"| {name} | {' | '.join(cells)} | {format(result['share'], '.0%') if 'share' in result else '-'} |")
-    for rival in ("eager", "inductor"):
-        rows = [
-            result["seconds"] for name, result in timed.items() if rival in result["seconds"] and ":train" not in name
-        ]
-        if rows:
-            mean = statistics.geometric_mean(row[rival] / row["nautilus"] for row in rows)
-            print(f"\nInference, {rival}'s time over ours, geometric mean of {len(rows)}: {mean:.2f}")
+    for kind, trains in (("Inference", False), ("Training", True)):
+        rows = [result["seconds"] for name, result in done.items() if (":train" in name) == trains]
+        for rival in ("eager", "inductor"):
+            if ratios := [row[rival] / row["nautilus"] for row in rows if rival in row]:
+                mean = statistics.geometric_mean(ratios)
+                print(f"\n{kind}, {rival}'s time over ours, geometric mean of {len(ratios)}: {mean:.2f}")
 
 
 def main() -> int:
@@ -251,20 +269,21 @@ def main() -> int:
         for name in options.rows:
             compile_only(name, options)
         return 0
-    context, results = multiprocessing.get_context("spawn"), dict[str, Result]()
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "the emulator"
-    workers = min(len(options.rows), len(os.sched_getaffinity(0))) if options.parallel else 1
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-        futures = {pool.submit(run_row, name, options): name for name in options.rows}
-        for future in as_completed(futures):
-            result = results[futures[future]] = future.result()
-            print(f"{futures[future]}: {result.get('failure') or result['seconds']}", flush=True)
+    card, results, deadline = card_name(), dict[str, Result](), time.monotonic() + options.deadline
+    with Workers(
+        len(os.sched_getaffinity(0)) if options.parallel else 1, keeps_to_a_core=False, is_fresh=True
+    ) as workers:
+        for name, result in workers.run(partial(run_row, options=options), options.rows, math.inf, deadline):
+            results[name] = result
             stored = {"format": FORMAT, "card": card, "graphs": not options.no_graphs, "rows": results}
-            options.json.write_text(json.dumps(stored, indent=1))
+            write_atomically(options.json, json.dumps(stored, indent=1).encode())
+            lines = details(result, options.kernels) if options.kernels else ()
+            print(f"{name}: {result.get('failure') or result['seconds']}", *lines, sep="\n", flush=True)
+    if unfinished := [name for name in options.rows if name not in results]:
+        print(f"The deadline came before {', '.join(unfinished)}.")
     print(f"\nOn {card}.", end=" ")
     show(results)
-    return int(any("failure" in result for result in results.values()))
+    return int(bool(unfinished) or any("failure" in result for result in results.values()))
 
 
 if __name__ == "__main__":

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import transformers
 
-Network = tuple[Any, Any]  # in float32 on the host, and its input
+Network = tuple[Any, Any]  # in float32 on PyTorch's default device, and its input
 
-# Training is timed without dropout, which would leave attention to PyTorch's own kernel.
+# Without dropout, gradients can be compared with eager's.
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 
 
-def gpt2(tiny: bool) -> Network:
+def gpt2(tiny: bool, dropout: float = 0.0) -> Network:
     small = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0}
     config = transformers.GPT2Config(
-        use_cache=False, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, **small if tiny else {}
+        use_cache=False, attn_pdrop=dropout, resid_pdrop=dropout, embd_pdrop=dropout, **small if tiny else {}
     )
     return transformers.GPT2LMHeadModel(config), torch.randint(config.vocab_size, (2, 12) if tiny else (8, 1024))
 
@@ -43,15 +43,32 @@ def vit_b(tiny: bool) -> Network:
     return transformers.ViTForImageClassification(config), images
 
 
+def gpt2_dropout(tiny: bool) -> Network:
+    """GPT-2 with its default dropout. Masks differ between runs, so its errors only show results that are far off."""
+    return gpt2(tiny, 0.1)
+
+
+def _llama_config(tiny: bool, width: int, hidden: int, **more: Any) -> Any:
+    names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip(names, (64, 96, 4, 2) if tiny else (width, hidden, 32, 8), strict=True))
+    return transformers.LlamaConfig(use_cache=False, **sizes, **more)
+
+
 def llama_block(tiny: bool) -> Network:
     """One layer of the size of Llama 3 8B's, between a small embedding and the last norm."""
-    names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    sizes = dict(zip(names, (64, 96, 4, 2) if tiny else (4096, 14336, 32, 8), strict=True))
-    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=1024, use_cache=False, **sizes)
+    config = _llama_config(tiny, 4096, 14336, num_hidden_layers=1, vocab_size=1024)
     return transformers.LlamaModel(config), torch.randint(config.vocab_size, (2, 12) if tiny else (2, 2048))
 
 
+def llama_layers(tiny: bool) -> Network:
+    """Four layers of the size of Llama 3.2 1B's, with its whole vocabulary."""
+    layers, words = (1, 99) if tiny else (4, 128256)
+    config = _llama_config(tiny, 2048, 8192, num_hidden_layers=layers, vocab_size=words, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config), torch.randint(words, (2, 12) if tiny else (2, 4096))
+
+
 NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2, bert, resnet50, vit_b, llama_block)}
+TRAINING_NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2_dropout, llama_layers)}
 
 #: One model of each of ten families, and ResNet-50.
 TIMM_MODELS = (

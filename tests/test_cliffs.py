@@ -16,7 +16,7 @@ from cliff_finder.families import FAMILIES  # noqa: E402
 from cliff_finder.floor import floor_of  # noqa: E402
 from cliff_finder.named import NAMED  # noqa: E402
 from cliff_finder.programs import Operand, Program, tensors_of  # noqa: E402
-from cliff_finder.workers import Workers  # noqa: E402
+from workers import Workers  # noqa: E402
 
 from nautilus.targets import DEFAULT_TARGET  # noqa: E402
 

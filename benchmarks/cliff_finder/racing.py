@@ -7,20 +7,19 @@ card the same steps run on the host, where Nautilus uses its emulator and the ti
 import math
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from turns import enlist_inductor, turn
+from card import kernel_seconds, on_card, poison, ready_device
+from turns import turn
+from workers import Result
 
 import nautilus
 from cliff_finder.catalog import program_named
 from cliff_finder.floor import Floor, floor_of
 from cliff_finder.programs import Program, tensors_of
-from cliff_finder.workers import Result, time_limit
 from nautilus.frontends.pytorch.backend import backend
 from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.runtime.cache import cached_binary
@@ -33,7 +32,6 @@ _TOLERANCES = {"bf16": 2**-5, "tf32": 2**-7, "f32": 1e-4, "f64": 1e-11}
 _TIMES_EAGERS_ERROR = 3
 _WIDER = {"bf16": torch.float32, "f32": torch.float64, "f64": torch.float64}
 
-_TURN_SECONDS = 30  # a longer turn is taken for a kernel that hangs, which would hold up every process
 _RACE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.05, 3, 25
 _LONG_ROUND = 0.2  # seconds. A longer round is not repeated, for its times hardly vary
 _MOST_HEAD_START = 5e-3  # seconds. A call that takes the host longer waits for the card, and no head start helps it
@@ -45,12 +43,12 @@ Function = Callable[..., Any]
 
 def verify(name: str, peers: Sequence[str]) -> Result:
     """Compiles a program for Nautilus and its peers, which fills their caches, and compares our result with eager's."""
-    program, device, reports = program_named(name), _device(), list[GraphReport]()
+    program, device, reports = program_named(name), ready_device(), list[GraphReport]()
     floor = floor_of(program, target_at_hand() if device == "cuda" else DEFAULT_TARGET)
-    with _on_card():
+    with on_card():
         arguments = program.random_arguments(device)
     functions, result = _contestants(program, arguments, peers, reports)
-    with _on_card():
+    with on_card():
         errors = _errors(program, functions["nautilus"], arguments)
     fallbacks = [f"{x.operator}: {x.reason}" for report in reports for x in report.fallbacks]
     result |= {"floor": floor.seconds, "errors": errors, "fallbacks": fallbacks}
@@ -61,39 +59,17 @@ def verify(name: str, peers: Sequence[str]) -> Result:
 
 def race(name: str, peers: Sequence[str], times_kernels: bool) -> Result:
     """Times a program that `verify` has compiled. Gives the median seconds of Nautilus and of each peer."""
-    program, device = program_named(name), _device()
-    with _on_card():
+    program, device = program_named(name), ready_device()
+    with on_card():
         arguments = program.random_arguments(device)
     functions, _ = _contestants(program, arguments, peers, [])
     calls = {rival: partial(function, *arguments) for rival, function in functions.items()}
-    with _on_card():
+    with on_card():
         times = (_time_on_card if device == "cuda" else _time_on_host)(list(calls.values()))
         result: Result = {"seconds": dict(zip(calls, times, strict=True))}
         if times_kernels and device == "cuda":
-            result["kernel seconds"] = _kernel_seconds(calls["nautilus"])
+            result["kernel seconds"] = kernel_seconds(calls["nautilus"])
     return result
-
-
-@cache
-def _device() -> str:
-    """Readies the card, if there is one. Its libraries take seconds to load, for which no other process should wait."""
-    if not torch.cuda.is_available():
-        return "cpu"
-    enlist_inductor()
-    for dtype in (torch.float64, torch.float32, torch.bfloat16):
-        x = torch.ones((8, 8, 8, 8), dtype=dtype, device="cuda")
-        torch.nn.functional.conv2d(x @ x, x).softmax(-1).sum().item()
-    return "cuda"
-
-
-@contextmanager
-def _on_card() -> Iterator[None]:
-    """Takes a turn, and leaves the card idle and its memory free for the next process."""
-    with time_limit(math.inf), turn(), time_limit(_TURN_SECONDS):
-        yield
-        if _device() == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
 
 
 def _first_in_turn(function: Function) -> Function:
@@ -105,7 +81,7 @@ def _first_in_turn(function: Function) -> Function:
         if not is_first:
             return function(*arguments)
         is_first = False
-        with _on_card():
+        with on_card():
             return function(*arguments)
 
     return call
@@ -160,19 +136,13 @@ def _tolerance(program: Program, floor: Floor) -> float:
 
 def _errors(program: Program, ours: Function, arguments: list[Any]) -> dict[str, float]:
     """The largest error of Nautilus and of eager PyTorch, against eager PyTorch in a wider type."""
-    _poison(ours(*arguments))
+    poison(tensors_of(ours(*arguments)))  # the next call gets this memory
     eager = program.function()
     found = {"nautilus": tensors_of(ours(*arguments)), "eager": tensors_of(eager(*arguments))}
     wide = [x.to(_WIDER[program.dtype]) if x.is_floating_point() else x for x in arguments]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         wanted = tensors_of(eager(*wide))
     return {rival: max(map(largest_error, results, wanted)) for rival, results in found.items()}
-
-
-def _poison(result: Any) -> None:
-    """Overwrites a result that is about to be freed. The next call gets its memory, so what that leaves out shows."""
-    for tensor in tensors_of(result):
-        tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
 
 
 def largest_error(found: Any, wanted: Any) -> float:
@@ -220,15 +190,3 @@ def _time_on_card(calls: Sequence[Function]) -> list[float]:
         return first
     count = min(max(int(_RACE_SECONDS / sum(first)), _FEWEST_ROUNDS), _MOST_ROUNDS)
     return [statistics.median(times) for times in zip(*(one_round() for _ in range(count)), strict=True)]
-
-
-def _kernel_seconds(call: Function) -> dict[str, float]:
-    """The time of each kernel, copy and fill of one call, in the order of their first launch."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    times = defaultdict[str, float](float)
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name] += event.time_range.elapsed_us() / 1e6
-    return dict(times)

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from cliff_finder.workers import Result
+from workers import Result
 
 FLAGS = (  # the gravest first
     *("crash", "refusal", "fallback", "spills", "serialized", "no tensor cores", "strided", "narrow", "workspace"),

@@ -85,10 +85,14 @@ class _Worker:
 
 
 class Workers:
-    """Processes that start when they are needed, and stay for the next job."""
+    """Processes that start when they are needed, and stay for the next job unless each job needs a fresh one.
 
-    def __init__(self, count: int) -> None:
+    Several keep to a core each, unless they are told otherwise. That suits many small jobs.
+    """
+
+    def __init__(self, count: int, keeps_to_a_core: bool = True, is_fresh: bool = False) -> None:
         self._count, self._workers = count, dict[int, _Worker]()
+        self._keeps_to_a_core, self._is_fresh = keeps_to_a_core and count > 1, is_fresh
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +122,7 @@ class Workers:
             ready = wait([self._workers[slot].connection for slot in busy], None if left == math.inf else left)
             for slot in [slot for slot in busy if self._workers[slot].connection in ready]:
                 result = self._workers[slot].result()
-                if "failure" in result:
+                if self._is_fresh or "failure" in result:
                     self._workers.pop(slot).end(_SECONDS_TO_LEAVE)
                 yield busy.pop(slot), result
         for slot in busy:
@@ -127,5 +131,5 @@ class Workers:
     def _worker(self, slot: int) -> _Worker:
         if slot not in self._workers:
             cores = sorted(os.sched_getaffinity(0))
-            self._workers[slot] = _Worker(cores[slot % len(cores)] if self._count > 1 else None)
+            self._workers[slot] = _Worker(cores[slot % len(cores)] if self._keeps_to_a_core else None)
         return self._workers[slot]

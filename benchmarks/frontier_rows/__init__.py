@@ -1,0 +1,1 @@
+"""The rows of benchmarks/frontier.py. Each group is a module with a tuple `ROWS`, and is listed in `catalog.py`."""

@@ -1,0 +1,6 @@
+"""All rows, by group and by name."""
+
+from frontier_rows import training, variants
+
+GROUPS = {"training": training.ROWS, "variants": variants.ROWS}
+ROWS = {row.name: row for rows in GROUPS.values() for row in rows}

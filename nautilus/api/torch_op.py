@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from nautilus.api.gradient import gradient_def, gradient_variants
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
-from nautilus.lang.ir.dtypes import DTYPES, DType
+from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Var
 from nautilus.lang.ir.identifiers import Identifiers
 from nautilus.lang.sema.bind import Bindings, bind, scalar_values
@@ -22,11 +22,10 @@ from nautilus.lang.sema.drafts import Drafts
 from nautilus.lang.sema.signature import Signature
 from nautilus.lang.syntax.ast import Identifier
 from nautilus.runtime.libraries import unsupported_type
+from nautilus.runtime.torch_types import OUR_TYPES, TORCH_TYPES
 
 MakeKernel = Callable[[Variants, Mapping[str, Any]], Callable[..., Any]]
 
-_THEIRS = {dtype: getattr(torch, dtype.long_name) for dtype in DTYPES.values()}
-_OURS: dict[Any, DType] = {theirs: ours for ours, theirs in _THEIRS.items()}
 _ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")}
 _ARITHMETIC |= {"min": torch.sym_min, "max": torch.sym_max}
 _CALLS_KEPT = 1024
@@ -155,9 +154,9 @@ class _Operator:
     def _bind(self, shapes: Sequence[Sequence[int]], tensors: Sequence[Any], given: Mapping[str, Any]) -> Bindings:
         arrays = {}
         for param, shape, tensor in zip(self._definition.inputs, shapes, tensors, strict=True):
-            if tensor.dtype not in _OURS:
+            if tensor.dtype not in OUR_TYPES:
                 raise unsupported_type(param.name.text, tensor.dtype)
-            arrays[param.name.text] = tuple(shape), _OURS[tensor.dtype]
+            arrays[param.name.text] = tuple(shape), OUR_TYPES[tensor.dtype]
         scalars = {param.name.text for param in self._definition.scalars}
         fixed = {name: value for name, value in given.items() if name not in scalars}
         return bind(self._variants.program, self._definition, arrays, fixed)
@@ -188,7 +187,7 @@ class _Operator:
                 torch._check(found == _evaluate(extent, symbolic))
         outputs = [
             tensors[0].new_empty(
-                [_evaluate(n, symbolic) for n in signature.shape(p)], dtype=_THEIRS[signature.dtype(p)]
+                [_evaluate(n, symbolic) for n in signature.shape(p)], dtype=TORCH_TYPES[signature.dtype(p)]
             )
             for p in self._returned
         ]

@@ -185,9 +185,10 @@ class Torch(FastLibrary):
     """PyTorch. The fast path uses functions of `torch._C`, whose public wrappers take about as long as a launch."""
 
     def __init__(self) -> None:
+        from nautilus.runtime.torch_types import OUR_TYPES, TORCH_TYPES  # it imports PyTorch
+
         self._torch = torch = sys.modules["torch"]
-        self._types = {dtype: getattr(torch, dtype.long_name) for dtype in DTYPES.values()}
-        self._dtypes = {theirs: ours for ours, theirs in self._types.items()}
+        self._types, self._dtypes = TORCH_TYPES, OUR_TYPES
         self.address_of = torch.Tensor.data_ptr
         self.count_write = torch._C._increment_version  # so autograd notices that a tensor that it saved has changed
 

@@ -13,8 +13,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nautilus.frontends.ops.axis_order import Channels, fills_tiles, is_whole_vectors
-from nautilus.frontends.pytorch.memory import OUR_TYPES
 from nautilus.frontends.pytorch.rules import CONVOLUTIONS, RULES
+from nautilus.runtime.torch_types import OUR_TYPES
 
 
 def wanted_channels(nodes: Sequence[Any]) -> dict[Any, Channels]:

@@ -13,11 +13,11 @@ from nautilus.frontends.graph.symbolic import Symbolic, index, least, most
 from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, constant_of
 from nautilus.frontends.graph.views import broadcast, count, dense_strides
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
-from nautilus.frontends.pytorch.memory import OUR_TYPES, TORCH_TYPES
 from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import Const
 from nautilus.lang.ir.limits import MAX_EXTENT
+from nautilus.runtime.torch_types import OUR_TYPES, TORCH_TYPES
 
 _MEAN = 1  # among the reductions of a loss
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"

@@ -1,4 +1,4 @@
-"""PyTorch's types, and its tensors as the memory that a graph runs on."""
+"""PyTorch's tensors as the memory that a graph runs on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,9 @@ from typing import Any
 import torch
 
 from nautilus.frontends.compile.memory import Ints
-from nautilus.lang.ir.dtypes import DTYPES, DType
+from nautilus.lang.ir.dtypes import DType
 from nautilus.runtime.libraries import FastLibrary, known_library
-
-TORCH_TYPES = {dtype: getattr(torch, dtype.long_name) for dtype in DTYPES.values()}
-OUR_TYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+from nautilus.runtime.torch_types import TORCH_TYPES
 
 _guards = torch._C._dynamo.guards  # as Inductor's code does, for the public functions take several times as long
 

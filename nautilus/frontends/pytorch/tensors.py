@@ -14,8 +14,8 @@ from nautilus.frontends.compile.memory import Ints
 from nautilus.frontends.graph.symbolic import Shape, Size, integer_name, least, most, symbol, value_of
 from nautilus.frontends.graph.tensors import Unsupported
 from nautilus.frontends.graph.views import count
-from nautilus.frontends.pytorch.memory import OUR_TYPES
 from nautilus.lang.ir.dtypes import DType
+from nautilus.runtime.torch_types import OUR_TYPES
 
 _UNKNOWN = 512  # stands for a size that depends on data, where only its magnitude matters
 _ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {  # by the names of SymPy's and PyTorch's classes

@@ -89,6 +89,11 @@ class Target:
         """The FLOP/s of a tensor-core unit on 16-bit operands."""
         return self.tensor_rate * (1 if unit == self.units[-1] else self.older_unit_share)
 
+    def best_rate(self, operand: DType) -> float | None:
+        """The FLOP/s of the fastest tensor cores that take a type of operand, if any do. f32 stands for TF32."""
+        rows = filter(None, (self.instruction_for(unit, operand) for unit in self.units))
+        return max((self.rate_of(row.unit) / row.slowness for row in rows), default=None)
+
     def instruction_for(self, unit: MatmulUnit, operand: DType) -> MmaInstruction | None:
         """The unit's instruction for a type of operand, if this GPU has one."""
         found = instruction_for(unit, operand) if unit.name in self.instructions else None

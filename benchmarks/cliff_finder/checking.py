@@ -12,7 +12,7 @@ from facts import facts_of
 
 from cliff_finder.catalog import program_named
 from cliff_finder.compiling import Call, Compiled, compile_program
-from cliff_finder.floor import Floor, floor_of
+from cliff_finder.floor import ProgramFloor, floor_of
 from cliff_finder.programs import Program
 from nautilus.codegen.lower import lower
 from nautilus.errors import NautilusError
@@ -89,7 +89,7 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
             yield _Launch(launch.function, facts, work, usage, call.count, call.count * guess.seconds, limit)
 
 
-def _workspace(program: Program, compiled: Compiled, floor: Floor) -> int:
+def _workspace(program: Program, compiled: Compiled, floor: ProgramFloor) -> int:
     """The bytes that are written besides the results: between defs, and between the kernels of one."""
     results = floor.bytes - sum(tensor.nbytes for tensor in program.empty_arguments("meta"))
     between = sum(call.count * call.result_bytes for call in compiled.calls) - results
@@ -107,7 +107,7 @@ def _failures(compiled: Compiled) -> Iterator[Flag]:
         )
 
 
-def _kernel_flags(launch: _Launch, floor: Floor) -> Iterator[Flag]:
+def _kernel_flags(launch: _Launch, floor: ProgramFloor) -> Iterator[Flag]:
     name, work = launch.function, launch.work
     if (local := max(launch.usage.spill_bytes, launch.usage.stack_bytes)) > _FEW_SPILLS:
         yield "spills", f"{name} keeps {local} bytes a thread in local memory"
@@ -123,7 +123,7 @@ def _kernel_flags(launch: _Launch, floor: Floor) -> Iterator[Flag]:
             yield "strided", f"{name} uses {used:.0%} of the sectors that an access to {tensor} touches"
 
 
-def _lost_tensor_cores(launches: list[_Launch], floor: Floor, target: Target) -> Iterator[Flag]:
+def _lost_tensor_cores(launches: list[_Launch], floor: ProgramFloor, target: Target) -> Iterator[Flag]:
     """Flags products that are left to ordinary instructions, if those alone would take most of the floor."""
     done = sum(x.work.tensor_operations * x.work.tasks * x.work.launches * x.count for x in launches)
     left = floor.tensor_operations - done

@@ -18,7 +18,7 @@ from workers import Result
 
 import nautilus
 from cliff_finder.catalog import program_named
-from cliff_finder.floor import Floor, floor_of
+from cliff_finder.floor import ProgramFloor, floor_of
 from cliff_finder.programs import Program, tensors_of
 from nautilus.frontends.pytorch.backend import backend
 from nautilus.frontends.pytorch.report import GraphReport
@@ -130,7 +130,7 @@ def _contestants(
     return functions, notes
 
 
-def _tolerance(program: Program, floor: Floor) -> float:
+def _tolerance(program: Program, floor: ProgramFloor) -> float:
     return _TOLERANCES["tf32" if floor.allows_tf32 else program.dtype]
 
 

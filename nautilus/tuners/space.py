@@ -26,6 +26,7 @@ from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
+from nautilus.tuners.cost.floor import rough_floor
 from nautilus.tuners.cost.roofline import describe, estimate
 from nautilus.tuners.cost.work import Work, count_work
 from nautilus.tuners.protocol import BareSpace, Candidate, Hole, Sketch, Violation
@@ -248,11 +249,8 @@ class SearchSpace:
 
     def _is_far_above_floor(self, guess: _Attempt) -> bool:
         """Whether a guess is slow enough to be worth moving single stages."""
-        algorithm, target = self._problem.algorithm, self._problem.target
-        arrays = (*algorithm.inputs, *algorithm.outputs)
-        moved = sum(x.dtype.bytes * math.prod(evaluate(extent, self._typical) for extent in x.shape) for x in arrays)
-        floor = max(moved / target.memory_rate, guess.tensor_operations / target.tensor_rate, _SHORTEST_FLOOR)
-        return guess.seconds > _FAR_ABOVE * floor
+        floor = rough_floor(self._problem, guess.tensor_operations, self._typical)
+        return guess.seconds > _FAR_ABOVE * max(floor.seconds, _SHORTEST_FLOOR)
 
     def _add_bare(self, failed: _Guesses) -> None:
         """Adds the last resort. If that works and the user wrote no schedule, warns of why the others failed."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.algorithm import Range, Tensor
-from nautilus.lang.ir.dtypes import BF16, F32
+from nautilus.lang.ir.dtypes import BF16, F32, F64, I8
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, nodes, reads
 from nautilus.schedule.plan.operand_formats import PIECES
 from nautilus.schedule.plan.plan import Plan
@@ -18,6 +18,7 @@ from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rewrite.order import after_inlining
+from nautilus.targets import Target
 from nautilus.tuners.cost.work import Work, arithmetic_of
 
 _SPLIT_PRODUCTS = PIECES * (PIECES + 1) // 2  # of bf16 pieces, that make one product in split precision
@@ -30,6 +31,11 @@ class Floor:
     bytes: float
     memory_seconds: float
     arithmetic_seconds: float
+
+    @staticmethod
+    def on(target: Target, moved: float, arithmetic_seconds: float) -> "Floor":
+        """The floor of moving so many bytes, beside so much arithmetic."""
+        return Floor(moved, moved / target.memory_rate, arithmetic_seconds)
 
     @property
     def seconds(self) -> float:
@@ -61,17 +67,22 @@ def floors_of(plan: Plan, works: Sequence[Work], sizes: Mapping[str, int]) -> tu
         (needed * others + sum(x.operations for x in own if not x.tensor_rate)) / target.fma_rate
         for own, others in zip(products, done, strict=True)
     ]
-
-    def floor(moved: float, *arithmetic: float) -> Floor:
-        return Floor(moved, moved / target.memory_rate, max(arithmetic))
-
     touched = [touched_bytes(work) for work in works]
-    kernels = [floor(sum(x.values()), *seconds) for x, *seconds in zip(touched, tensor, ordinary, strict=True)]
+    kernels = [
+        Floor.on(target, sum(x.values()), max(times)) for x, *times in zip(touched, tensor, ordinary, strict=True)
+    ]
     inputs = (
         min(size, sum(x.get(name, 0) for x in touched)) for name, size in _bytes_of_inputs(problem, sizes).items()
     )
     outputs = (_bytes_of(tensor, problem, sizes) for tensor in problem.algorithm.outputs)
-    return floor(sum(inputs) + sum(outputs), sum(tensor), sum(ordinary)), kernels
+    return Floor.on(target, sum(inputs) + sum(outputs), max(sum(tensor), sum(ordinary))), kernels
+
+
+def rough_floor(problem: Problem, tensor_operations: float, sizes: Mapping[str, int]) -> Floor:
+    """A floor that needs no plan: all arrays whole, and so many operations on tensor cores at their 16-bit rate."""
+    arrays = (*problem.algorithm.inputs, *problem.algorithm.outputs)
+    moved = sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in arrays)
+    return Floor.on(problem.target, moved, tensor_operations / problem.target.tensor_rate)
 
 
 def touched_bytes(work: Work) -> dict[str, float]:
@@ -103,14 +114,14 @@ def _tensor_rate(stage: Computation, problem: Problem) -> float | None:
     is_sum = stage.reduction is not None and stage.reduction.combine == "add"
     if not is_sum or not widths or not any(_is_product(node, stage) for node in nodes(stage.value)):
         return None
-    rate = problem.target.tensor_rate
+    target, dtype = problem.target, stage.value.dtype
     if widths[-1] == 1:
-        return 2 * rate
-    if widths[0] <= BF16.bytes and stage.value.dtype.is_float:
-        return rate
-    if stage.value.dtype == F32 and problem.math != "ieee":
-        return rate / (_SPLIT_PRODUCTS if problem.math == "split" else 2)
-    return None
+        return target.best_rate(I8)
+    if widths[0] <= BF16.bytes and dtype.is_float and dtype != F64:
+        return target.best_rate(BF16)
+    if dtype == F32 and problem.math == "split":
+        return target.tensor_rate / _SPLIT_PRODUCTS
+    return target.best_rate(dtype) if dtype == F64 or (dtype == F32 and problem.math == "tf32") else None
 
 
 def _is_product(node: Expr, stage: Computation) -> bool:

@@ -72,8 +72,12 @@ def assert_close(found, expected, loosen=1):
 
 
 def kernels_in(source):
-    """Those that do the work, without the ones that clear the flag of the fallback and wait for it."""
-    return sum(not re.search(r"_(reset|fallback\d*)$", name) for name in re.findall(r"__global__ .* (\w+)\(\n", source))
+    """Those that do the work, without the ones that clear the flag of the fallback and wait for it.
+
+    A batch counts as the kernels in it.
+    """
+    names = re.findall(r"(?:__global__ .*|// \d+ x) (\w+)\(?\n", source)
+    return sum(not re.search(r"_(reset|fallback\d*|and_\d+_more\d*)$", name) for name in names)
 
 
 def check(text, kernel=None, device="cpu", target="sm_90a", dynamic=(), math="ieee", **given):

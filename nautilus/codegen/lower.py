@@ -6,13 +6,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
+from nautilus.codegen.batching import batch_launches, may_share_a_launch
 from nautilus.codegen.cuda.c_syntax import identifier
-from nautilus.codegen.cuda.emit import comment, emit
+from nautilus.codegen.cuda.emit import code_of, comment, definition, emit
 from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.ir.print_tile import list_kernel, list_loops
 from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.ir.tile import TileKernel
-from nautilus.codegen.module import Argument, Launch, LaunchLoop, Module, Step, TensorMap, Workspace
+from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Module, Scalar, Step, TensorMap, Workspace
 from nautilus.codegen.passes.barriers import insert_barriers
 from nautilus.codegen.passes.feasibility import check_code_size, check_lags, checked_resources
 from nautilus.codegen.passes.infer_layouts import infer_layouts
@@ -34,6 +35,7 @@ from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.to_tiles.updates import PENDING, copy_kernels, unrepeatable
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
 from nautilus.errors import ScheduleError
+from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, select
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
@@ -106,7 +108,7 @@ def _by_symbol(functions: list[Function]) -> dict[str, Function]:
 
 
 def lower(problem: Problem, completed: Schedule) -> Module:
-    """The module of one schedule, with no fallback and no assertion: what tuning times and `explain` describes."""
+    """The module of one schedule, with no fallback, assertion or batch: what tuning times and `explain` describes."""
     return _module([(problem, completed, TRUE)], [(thread_program(apply_schedule(problem, completed)), TRUE)])
 
 
@@ -134,42 +136,56 @@ def lower_versions(versions: Sequence[Version]) -> Module:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
         unfused = _plain_program(general, _UNFUSED_SKETCHES)[1]
         programs.append((with_assertions(unfused, general), negation(is_served)))
-    return _module(versions, programs)
+    return _module(versions, programs, in_batches=True)
 
 
-def _module(versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]]) -> Module:
+def _module(
+    versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]], in_batches: bool = False
+) -> Module:
     functions = _by_symbol([function for program, _ in programs for function in program])
-    code = "\n".join(emit(function, symbol) for symbol, function in functions.items())
-    lines = ["Made by Nautilus, from:"]
-    for problem, schedule, _ in versions:
-        lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
-    source = "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(code), code]))
-    symbols, steps, workspaces = iter(functions), list[Step](), dict[str, Workspace]()
+    codes = {symbol: code_of(function) for symbol, function in functions.items()}
+    target = versions[0][0].target
+    light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())
+    steps, workspaces = list[Step](), dict[str, Workspace]()
     for number, (program, when) in enumerate(programs):
         # Only the flag and pending updates pass from one program to the next. All else has its own lifetime in each.
         spaces = [space for function in program for space in function.workspaces]
         passed = {x.name for x in spaces if x.name == FLAG or x.name.endswith(PENDING)}
         names = {x.name: f"{x.name} {number}" if number and x.name not in passed else x.name for x in spaces}
-        steps += (with_tensors_renamed(step, names) for step in _steps(program, symbols, when))
+        steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when))
         for space in spaces:
             size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
             earlier = workspaces.setdefault(names[space.name], Workspace(names[space.name], size))
             workspaces[earlier.name] = replace(
                 earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
             )
-    return share_workspaces(Module(source, versions[0][0].target, tuple(steps), tuple(workspaces.values())))
+    module = share_workspaces(Module("", target, tuple(steps), tuple(workspaces.values())))
+    texts = {symbol: definition(codes[symbol], symbol, x.threads, x.cluster) for symbol, x in functions.items()}
+    if in_batches:
+        batches, new = batch_launches(module.steps, target, lambda name: updated_by(name) or name, texts)
+        module, texts = replace(module, steps=batches), texts | new
+    return replace(module, source=_source(versions, "\n".join(texts[launch.function] for launch in module.launches)))
 
 
-def _steps(program: Sequence[Function], symbols: Iterator[str], when: Expr) -> Iterator[Step]:
+def _source(versions: Sequence[Version], kernels: str) -> str:
+    """Puts the schedules, as a comment, and the prelude in front of some kernels."""
+    lines = ["Made by Nautilus, from:"]
+    for problem, schedule, _ in versions:
+        lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
+    return "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(kernels), kernels]))
+
+
+def _steps(program: Sequence[Function], symbols: Iterator[tuple[str, KernelCode | None]], when: Expr) -> Iterator[Step]:
     """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
     for loop, functions in groupby(program, key=lambda function: function.launch_loop):
-        launches = tuple(_launch(function, next(symbols), when) for function in functions)
+        launches = tuple(_launch(function, *next(symbols), when) for function in functions)
         yield from [LaunchLoop(loop[0], loop[1], launches)] if loop else launches
 
 
-def _launch(function: Function, symbol: str, when: Expr) -> Launch:
+def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:
     blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
-    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster)
+    read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
+    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster, read_only, code)
 
 
 def _plain_program(

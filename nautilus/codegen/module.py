@@ -1,7 +1,7 @@
 """What lowering hands to the runtime: CUDA text, and how to launch it. Expressions here name only dynamic sizes."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import DType
@@ -65,6 +65,16 @@ class Workspace:
 
 
 @dataclass(frozen=True)
+class KernelCode:
+    """The CUDA text of a kernel, in the parts that it takes to write it into another."""
+
+    parameters: tuple[tuple[str, str], ...]  # the type and the name of each
+    body: str
+    occupancy: int  # the blocks that must fit on a multiprocessor
+    registers: int  # that a thread's own arrays take
+
+
+@dataclass(frozen=True)
 class Launch:
     """One `extern "C"` kernel on a one-dimensional grid. With no blocks, it is skipped."""
 
@@ -74,6 +84,8 @@ class Launch:
     shared_bytes: int  # dynamic shared memory
     arguments: tuple[Argument, ...]
     cluster: int = 1  # blocks in each, as the kernel's __cluster_dims__ says; a GPU reads it from the binary
+    read_only: tuple[int, ...] = ()  # the positions of arguments that it does not write through
+    code: KernelCode | None = field(default=None, repr=False)  # if it may share a launch with other kernels
 
     @property
     def tensors(self) -> frozenset[str]:

@@ -1,6 +1,6 @@
 """Lets the workspaces of a module share memory wherever their lifetimes do not overlap."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from nautilus.codegen.lifetimes import Lifetime, Uses, lifetimes
@@ -19,15 +19,19 @@ class _Allocation:
     busy_until: int
 
 
-def share_workspaces(module: Module) -> Module:
-    """The module with as few workspaces as its lifetimes allow, each as large as the largest tensor that it holds."""
+def share_workspaces(module: Module, apart: Collection[str] = ()) -> Module:
+    """The module with as few workspaces as its lifetimes allow, each as large as the largest tensor that it holds.
+
+    Those that are to stay `apart` keep memory of their own.
+    """
     alive = lifetimes(_uses(module.steps))
-    used = [space for space in module.workspaces if space.name in alive]
+    used = [space for space in module.workspaces if space.name in alive and space.name not in apart]
     allocations: list[_Allocation] = []
     names = {}
     for space in sorted(used, key=lambda space: alive[space.name].first):
         names[space.name] = _allocate(space, alive[space.name], allocations).name
     workspaces = tuple(Workspace(allocation.name, allocation.bytes) for allocation in allocations)
+    workspaces += tuple(space for space in module.workspaces if space.name in alive and space.name in apart)
     return replace(
         module, steps=tuple(with_tensors_renamed(step, names) for step in module.steps), workspaces=workspaces
     )

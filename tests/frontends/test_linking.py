@@ -19,9 +19,12 @@ from nautilus.frontends.compile.steps import ArraySlot, last_uses
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.graph.symbolic import index, symbol
 from nautilus.frontends.graph.tensors import compute, placeholder
+from nautilus.frontends.ops.arithmetic import elementwise, reduce
 from nautilus.lang.ir.dtypes import F32, U8
 from nautilus.lang.ir.expr import ONE, ZERO
-from nautilus.runtime.launch import workspace_offsets
+from nautilus.runtime.cache import cached_binary
+from nautilus.runtime.emulator import emulate
+from nautilus.runtime.launch import Executable, workspace_offsets
 from nautilus.runtime.libraries import NUMPY
 from nautilus.targets import DEFAULT_TARGET
 
@@ -121,3 +124,30 @@ def test_a_linked_update_is_given_its_argument():
     (call,) = _CompiledCalls(runner.execution().steps, {}, NUMPY, None).calls
     linked = link([call], {old: Part("X", ZERO)}, index).module
     assert [launch.tensors for launch in linked.launches] == [{"X"}] and not linked.workspaces
+
+
+def test_many_tensors_take_few_launches(device):
+    """Each tensor is divided by the sum of another. Kernels of one size share their text."""
+    olds, layouts = [placeholder(f"x{at}", (n,), F32) for at, n in enumerate([40, 48] * 4)], Layouts()
+    totals = [layouts.demand(reduce("sum", x, [0])) for x in olds]
+    news = [layouts.demand(elementwise("share", "x / n", x=x, n=n)) for x, n in zip(olds, totals[::-1], strict=True)]
+    plan = partition([*news, *totals], layouts)
+    runner = Runner(plan, olds, lambda piece: nautilus.parse(piece.source, device="cpu"))
+    calls = _CompiledCalls(runner.execution().steps, {}, NUMPY, None).calls
+    names = {x: f"t{at}" for at, x in enumerate([*olds, *news, *totals])}
+    module = link(calls, {x: Part(name, ZERO) for x, name in names.items()}, index).with_source()
+    assert len(module.launches) <= 3 < len(calls) and module.source.count("__global__") == len(module.launches)
+
+    arrays = {name: np.random.default_rng(at).random(x.shape, np.float32) for at, (x, name) in enumerate(names.items())}
+    expected = [arrays[f"t{at}"] / arrays[f"t{7 - at}"].sum() for at in range(8)]
+    binary = cached_binary(module.source, module.target)
+    if device == "gpu":
+        cupy = pytest.importorskip("cupy")
+        arrays = {name: cupy.asarray(x) for name, x in arrays.items()}
+        Executable(module, binary).launch({name: x.data.ptr for name, x in arrays.items()}, {})
+        arrays = {name: x.get() for name, x in arrays.items()}
+    else:
+        arrays = {name: np.array(x) for name, x in arrays.items()}
+        emulate(module, arrays, {})
+    for x, wanted in zip(news, expected, strict=True):
+        np.testing.assert_allclose(arrays[names[x]], wanted, rtol=1e-5)

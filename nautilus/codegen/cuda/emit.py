@@ -19,19 +19,34 @@ from nautilus.codegen.ir.thread import (
     Store,
     Text,
 )
-from nautilus.codegen.module import Argument, Pointer, Scalar
+from nautilus.codegen.module import Argument, KernelCode, Pointer, Scalar
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, Expr, Var
 
+BLOCK_INDEX = "blockIdx.x"
+_REGISTER_BYTES = 4
+
 
 def emit(function: Function, symbol: str) -> str:
+    return definition(code_of(function), symbol, function.threads, function.cluster)
+
+
+def code_of(function: Function) -> KernelCode:
+    """Prints a kernel's parameters and its body."""
     printer = _Emitter(function)
-    parameters = ",\n    ".join(printer.parameter(*parameter) for parameter in function.parameters)
-    cluster = f" __cluster_dims__({function.cluster}, 1, 1)" if function.cluster > 1 else ""
-    head = f'extern "C" __global__ void __launch_bounds__({function.threads}, {function.occupancy}){cluster} {symbol}('
-    return "\n".join([f"{head}\n    {parameters}) {{", *printer.block(function.body), "}\n"])
+    parameters = tuple((printer.type_of(name, x), printer.names[name]) for name, x in function.parameters)
+    own = sum(array.size * array.dtype.bytes for array in function.arrays.values() if array.space == "private")
+    return KernelCode(parameters, "\n".join(printer.block(function.body)), function.occupancy, own // _REGISTER_BYTES)
+
+
+def definition(code: KernelCode, symbol: str, threads: int, cluster: int = 1) -> str:
+    """The whole text of a kernel."""
+    parameters = ",\n    ".join(map(" ".join, code.parameters))
+    dimensions = f" __cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
+    head = f'extern "C" __global__ void __launch_bounds__({threads}, {code.occupancy}){dimensions} {symbol}('
+    return "\n".join(filter(None, [f"{head}\n    {parameters}) {{", code.body, "}\n"]))
 
 
 def comment(text: str) -> str:
@@ -45,15 +60,15 @@ class _Emitter:
         self.function, self.spell = function, CSyntax(function.arrays, Ranges(function.intervals))
         self.names = self.spell.names
 
-    def parameter(self, name: str, argument: Argument) -> str:
+    def type_of(self, name: str, argument: Argument) -> str:
         if isinstance(argument, Scalar):
-            return f"const {c_type(argument.dtype)} {self.names[name]}"
+            return f"const {c_type(argument.dtype)}"
         if isinstance(argument, Pointer):
             qualifier = "" if name in self.function.written else "const "
             # With __restrict__, a load of an old value could be moved past the barrier before its update.
             restrict = "" if name in self.function.written and updated_by(name) else " __restrict__"
-            return f"{qualifier}{c_type(self.function.arrays[name].dtype)}*{restrict} {self.names[name]}"
-        return f"const __grid_constant__ nau::TensorMap {self.names[name]}"
+            return f"{qualifier}{c_type(self.function.arrays[name].dtype)}*{restrict}"
+        return "const __grid_constant__ nau::TensorMap"
 
     def operand(self, operand: Operand) -> str:
         match operand:

@@ -5,8 +5,10 @@ array after its last use. So a run of calls is halved until its modules need no 
 lets a backward graph free saved activations as it goes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
 
 from nautilus.api.arguments import Arguments, ArrayArgument
@@ -26,6 +28,8 @@ from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ZERO, Const
 from nautilus.runtime.arrays import StridedArray
+from nautilus.runtime.cache import cached_binary
+from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import ScalarValue, workspace_offsets
 from nautilus.runtime.libraries import FastLibrary
 
@@ -42,10 +46,12 @@ def link_runs(
     if place is None or any(kernel._variants.options.gpu_to_run(place[1]) is None for kernel in kernels):
         return list(steps)
     compiled, roots = _CompiledCalls(steps, sizes, *place), {slot.number: root for root, slot in slots.items()}
-    found: list[BoundStep | LinkedRun] = []
-    for run in RunCutter(steps, compiled.calls, slots, sizes, compiled.sizes).runs():
-        found.append(run if isinstance(run, BoundStep) else LinkedRun(compiled.launches(run, roots), memory, run.steps))
-    return found
+    runs = list(RunCutter(steps, compiled.calls, slots, sizes, compiled.sizes).runs())
+    cubins = compiled.cubins(source for run in runs if isinstance(run, RunOfCalls) for source in run.linked.symbols)
+    return [
+        run if isinstance(run, BoundStep) else LinkedRun(compiled.launches(run, roots, cubins), memory, run.steps)
+        for run in runs
+    ]
 
 
 class _CompiledCalls:
@@ -93,16 +99,24 @@ class _CompiledCalls:
         self._variants[variant.module.source] = variant
         return variant, variables
 
-    def launches(self, run: "RunOfCalls", roots: Mapping[int, GraphTensor]) -> Launches:
-        """Describes a run of these calls. Its kernels are in the binaries of the modules that it was linked from."""
+    def cubins(self, sources: Iterable[str]) -> dict[str, bytes]:
+        """The machine code of some sources. Those of batches are new, and are compiled side by side."""
+        wanted = set(sources)
+        found = {x: variant.binary(self._device) for x, variant in self._variants.items() if x in wanted}
+        if new := list(wanted.difference(found)):
+            with ThreadPoolExecutor() as pool:
+                binaries = pool.map(partial(cached_binary, target=target_at_hand(self._device)), new)
+                found.update(zip(new, binaries, strict=True))
+        return {source: binary.cubin for source, binary in found.items()}
+
+    def launches(self, run: "RunOfCalls", roots: Mapping[int, GraphTensor], cubins: Mapping[str, bytes]) -> Launches:
+        """Describes a run of these calls, given the machine code for each source of its kernels."""
         places = {str(slot.number): (at, 0) for at, slot in enumerate((*run.inputs, *run.outputs))}
         places |= {name: (len(run.inputs) + len(run.outputs), offset) for name, offset in run.offsets.items()}
         for name, part in run.linked.parts.items():
             places[name] = places[part.base][0], places[part.base][1] + evaluate(part.offset, {})
         kernels = {
-            new: (self._variants[source].binary(self._device).cubin, old)
-            for source, names in run.linked.symbols.items()
-            for old, new in names.items()
+            new: (cubins[source], old) for source, names in run.linked.symbols.items() for old, new in names.items()
         }
         inputs = tuple(slot.number for slot in run.inputs)
         return Launches(

@@ -6,8 +6,10 @@ It serves a run on a GPU, at known sizes, and an export, whose sizes stay dynami
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import assert_never
 
+from nautilus.codegen.batching import batch_launches
 from nautilus.codegen.cuda.export.device import KERNEL
 from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.cuda.prelude import prelude_for
@@ -18,8 +20,10 @@ from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import count
 from nautilus.lang.arith.simplify import simplify
-from nautilus.lang.ir.expr import ZERO, Expr, Var, substitute
+from nautilus.lang.ir.expr import ZERO, Expr, Var, as_int, substitute
 from nautilus.schedule.names import fresh
+
+_UNSHARED_BYTES = 512 << 10  # of workspaces, in all
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,11 @@ class ModuleCall:
 
 @dataclass(frozen=True)
 class LinkedModule:
-    """A module whose kernels are still those of the modules that it was linked from. So it has no source yet."""
+    """A module whose kernels are still in the sources of the modules that it was linked from, and of its batches."""
 
     module: Module
     parts: Mapping[str, Part]  # the tensors of its launches that start inside another
-    symbols: Mapping[str, Mapping[str, str]]  # for the source of each of those modules, the new names of its kernels
+    symbols: Mapping[str, Mapping[str, str]]  # for each source, the new names of those of its kernels that are launched
 
     def with_source(self) -> Module:
         """The module with all its kernels in one text."""
@@ -54,8 +58,27 @@ def link(
     """
     linker = _Linker(outside, formula)
     steps = tuple(step for call in calls for step in linker.steps_of(call))
-    module = share_workspaces(Module("", calls[0].module.target, steps, tuple(linker.workspaces)))
-    return linker.with_offsets(module)
+    module = Module("", calls[0].module.target, steps, tuple(linker.workspaces))
+    return _in_batches(linker.with_offsets(share_workspaces(module, apart=_smallest(module.workspaces))))
+
+
+def _smallest(workspaces: Iterable[Workspace]) -> set[str]:
+    """The workspaces that are not worth sharing, which would make independent kernels wait for each other."""
+    sizes = sorted((size, x.name) for x in workspaces if (size := as_int(x.bytes)) is not None)
+    totals = accumulate(size for size, _ in sizes)
+    return {name for (_, name), total in zip(sizes, totals, strict=True) if total <= _UNSHARED_BYTES}
+
+
+def _in_batches(linked: LinkedModule) -> LinkedModule:
+    """Gives independent small kernels one launch. Each batch is a module of its own to compile."""
+    module, homes = linked.module, {name: part.base for name, part in linked.parts.items()}
+    taken = (name for names in linked.symbols.values() for name in names.values())
+    steps, batches = batch_launches(module.steps, module.target, lambda name: homes.get(name, name), taken)
+    module = replace(module, steps=steps)
+    launched = {launch.function for launch in module.launches}
+    symbols = {x: {old: new for old, new in names.items() if new in launched} for x, names in linked.symbols.items()}
+    symbols |= {f"{prelude_for(text)}\n{text}": {name: name} for name, text in batches.items()}
+    return LinkedModule(module, linked.parts, {source: names for source, names in symbols.items() if names})
 
 
 def _mapped(steps: Iterable[Step], change: Callable[[Launch], Launch], values: Mapping[str, Expr]) -> tuple[Step, ...]:
@@ -143,7 +166,11 @@ def _bound(argument: Argument, parts: Mapping[str, Part], values: Mapping[str, V
 
 
 def _renamed_kernels(source: str, names: Mapping[str, str]) -> str:
-    """The kernels of a module under new names, after the comment that opens it and without its prelude."""
-    head, first, rest = source.partition(KERNEL)
-    comment = re.match(r"(//.*\n)*", head)
-    return (comment[0] if comment else "") + re.sub(r"\b\w+(?=\(\n)", lambda x: names.get(x[0], x[0]), first + rest)
+    """The named kernels of a module under their new names, after the comment that opens it and without its prelude."""
+    head, *kernels = source.split(KERNEL)
+    comment, texts = re.match(r"(//.*\n)*", head), []
+    for kernel in kernels:
+        start, name, rest = re.split(r"\b(\w+)(?=\(\n)", kernel, maxsplit=1)
+        if name in names:
+            texts.append(f"{KERNEL}{start}{names[name]}{rest}")
+    return "".join([comment[0] if comment else "", *texts])

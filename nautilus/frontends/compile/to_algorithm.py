@@ -5,17 +5,19 @@ kept in the cache folder.
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nautilus.api.schedule_cache import CacheEntry
 from nautilus.frontends.graph.scalars import typed
 from nautilus.frontends.graph.symbolic import Shape, index
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Pick, ancestry, axes, tensor_of, terms
-from nautilus.frontends.graph.views import base_subscripts, chain, index_ranges
+from nautilus.frontends.graph.views import base_subscripts, chain, count, index_ranges
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, nodes, replace_reads
 
+_MANY_READERS = 4  # from here on, computing a number once and storing it costs little beside them
 _FEWEST_CACHED = 100  # tensors; a smaller graph is partitioned in a few hundredths of a second
 
 
@@ -38,7 +40,10 @@ def groups_of(outputs: Sequence[GraphTensor], alone: Collection[GraphTensor] = (
     def partition() -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         from nautilus.schedule.rules.fusion_groups import fusion_groups  # a cached model needs no scheduler
 
-        return [(x.stages, x.stored) for x in fusion_groups(_Translator(names).algorithm(outputs), opaque)]
+        translator = _Translator(names, _widely_read(names))
+        algorithm, relays = translator.algorithm(outputs), translator.relays
+        groups = fusion_groups(algorithm, [*opaque, *relays])
+        return [(x.stages, x.stored) for x in groups if x.stages[-1] not in relays]
 
     if len(names) < _FEWEST_CACHED:
         found = partition()
@@ -47,6 +52,14 @@ def groups_of(outputs: Sequence[GraphTensor], alone: Collection[GraphTensor] = (
         found = entry.read_or_make(list, partition)
     tensors = {name: tensor for tensor, name in names.items()}
     return [TensorGroup(*(tuple(tensors[name] for name in part) for part in group)) for group in found]
+
+
+def _widely_read(tensors: Iterable[GraphTensor]) -> set[GraphTensor]:
+    """The single numbers in memory that many formulas read, such as a learning rate."""
+    formulas = (x for x in tensors if isinstance(x.source, Computed))
+    readers = Counter(root for x in formulas for root in {chain(operand)[-1] for operand in x.operands})
+    found = (x for x, number in readers.items() if number >= _MANY_READERS and count(x.shape) == 1)
+    return {x for x in found if any(isinstance(source.source, Input) for source in ancestry([x]))}
 
 
 def _needs(tensor: GraphTensor) -> tuple[GraphTensor, ...] | None:
@@ -76,14 +89,25 @@ def _ranges(indices: Sequence[Expr], shape: Shape) -> tuple[Range, ...]:
 
 @dataclass(frozen=True)
 class _Translator:
+    """Writes a graph as an Algorithm.
+
+    The partitioner fuses stages that read the same tensor, which for a single number saves nothing, and would tie a
+    model's parameters into a few large defs. So each reader gets such a number through a *relay*: an opaque stage of
+    its own, which keeps the dependence and is no kernel.
+    """
+
     names: Mapping[GraphTensor, str]  # of all tensors, operands first
+    relayed: Collection[GraphTensor]
+    relays: dict[str, None] = field(default_factory=dict)  # their names, once there is an algorithm
 
     def algorithm(self, outputs: Sequence[GraphTensor]) -> Algorithm:
         """A step of the framework is a stage that reads what it needs, and the step before it, to keep their order."""
         stages, inputs, stored, last_step = [], [], list(outputs), list[GraphTensor]()
         for tensor in self.names:
             if isinstance(tensor.source, Computed):
-                stages.append(self._formula_stage(tensor, tensor.source))
+                numbers = [x for x in dict.fromkeys(chain(x)[-1] for x in tensor.operands) if x in self.relayed]
+                stages += [*(self._relay(x, tensor) for x in numbers), self._formula_stage(tensor, tensor.source)]
+                stored += numbers
             elif (needs := _needs(tensor)) is not None:
                 roots = [chain(x)[-1] for x in needs]
                 stages.append(self._stage(tensor, self._opaque(TRUE, [*roots, *last_step])))
@@ -93,6 +117,13 @@ class _Translator:
         sizes = {name for tensor in self.names for extent in tensor.shape for name in index(extent).free}
         results = tuple(self._declared(x) for x in dict.fromkeys(stored) if isinstance(x.source, Computed))
         return Algorithm("graph", tuple(inputs), results, tuple(stages), dynamic=tuple(sorted(sizes)))
+
+    def _name_for(self, reader: GraphTensor, tensor: GraphTensor) -> str:
+        return f"{self.names[tensor]}_{self.names[reader]}" if tensor in self.relayed else self.names[tensor]
+
+    def _relay(self, number: GraphTensor, reader: GraphTensor) -> Stage:
+        self.relays[name := self._name_for(reader, number)] = None
+        return replace(self._stage(number, self._opaque(TRUE, [number])), name=name)
 
     def _declared(self, tensor: GraphTensor) -> Tensor:
         return Tensor(self.names[tensor], tensor.dtype, tuple(map(index, tensor.shape)))
@@ -114,11 +145,11 @@ class _Translator:
             at = read.args
             for view in views:
                 at = base_subscripts(view, at)
-            return Read(self.names[root], tuple(map(ranges.simplify, at)), read.dtype)
+            return Read(self._name_for(tensor, root), tuple(map(ranges.simplify, at)), read.dtype)
 
         body, where = (typed(replace_reads(expr, through_views)) for expr in (formula.body, formula.where))
         sources = dict.fromkeys(chain(operand)[-1] for operand in tensor.operands)
-        if lost := [x for x in sources if self.names[x] not in body.tensors | where.tensors]:
+        if lost := [x for x in sources if self._name_for(tensor, x) not in body.tensors | where.tensors]:
             body = self._opaque(body, lost)  # a constant condition has dropped them, but the def's text will not
         over = _ranges(terms(len(formula.over)), formula.over)
         return self._stage(tensor, body, Reduction(formula.kind, over, where, over) if formula.kind else None)

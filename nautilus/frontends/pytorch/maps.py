@@ -157,6 +157,12 @@ def _subtract(call: AtenCall) -> GraphTensor:
     return _smooth("sub", "x - y" if call.alpha == 1 else "x - alpha * y", call)
 
 
+@rule("prims::fma")
+def _multiply_add(call: AtenCall) -> GraphTensor:
+    a, b, c = call.arguments.values()
+    return apply("fma", "a * b + c", call.dtype, a=a, b=b, c=c)
+
+
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(call: AtenCall) -> GraphTensor:
     roots = {0.5: "sqrt(x)", -0.5: "rsqrt(x)", -1: "1 / x", -2: "1 / x ** 2", 2: "x ** 2", 3: "x ** 3"}

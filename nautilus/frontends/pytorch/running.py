@@ -15,8 +15,7 @@ from nautilus.frontends.pytorch.modes import Mode, is_on
 
 Modes = tuple[Mode, ...]
 
-#: A key in the `meta` of an argument that a graph changes: the position of its new value among the results. AOTAutograd
-#: copies that into the argument after each call, which does nothing if it is the argument.
+#: A key in the `meta` of an argument that a graph changes: the position of its new value among the results.
 NEW_VALUE = "nautilus_new_value"
 
 

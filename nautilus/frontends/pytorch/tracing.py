@@ -13,9 +13,14 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.frontends.pytorch.dropout import draw_seeds_together, native_dropout
+from nautilus.frontends.pytorch.foreach import foreach_decompositions
+from nautilus.frontends.pytorch.mutations import (
+    compile_with_mutations,
+    drop_returned_arguments,
+    save_what_old_values_give,
+)
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
-from nautilus.frontends.pytorch.running import NEW_VALUE
 from nautilus.frontends.pytorch.saved_layouts import save_channels_last
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
@@ -46,9 +51,10 @@ def through_autograd(
                 node.meta["nautilus_name"] = name
         if kind == "inference":
             draw_seeds_together(graph)
-        if kind == "inference" and not any(map(is_traceable_wrapper_subclass, example_inputs)):
-            _mark_new_values(graph, torch._guards.TracingContext.get().fw_metadata)
-        return compiler(kind, graph)
+            facts = torch._guards.TracingContext.get().fw_metadata
+            if not (facts.tokens or any(map(is_traceable_wrapper_subclass, example_inputs))):  # they add results
+                drop_returned_arguments(graph, facts)
+        return compile_with_mutations(partial(compiler, kind), graph)
 
     keep_attention_whole(module)
     return aot_autograd(
@@ -57,26 +63,8 @@ def through_autograd(
         bw_compiler=partial(named, "backward"),
         decompositions=_decompositions(fallback_random),
         partition_fn=_forward_and_backward,
+        keep_inference_input_mutations=True,  # of training graphs too
     )(module, example_inputs)
-
-
-def _mark_new_values(graph: Any, facts: Any) -> None:
-    """Notes which result is the new value of each argument whose elements the graph changes."""
-    arguments, (end,) = (graph.graph.find_nodes(op=kind) for kind in ("placeholder", "output"))
-    if facts.tokens or len(facts.input_info) != len(arguments):  # the graph has other arguments and results too
-        return
-    for result, at in enumerate(facts.mutated_inp_runtime_indices):
-        change = facts.input_info[at]
-        if change.mutates_data and not (change.mutates_metadata or change.mutates_storage_metadata):
-            arguments[at].meta[NEW_VALUE] = result
-    # Where the function returns such an argument, AOTAutograd ignores that result, which would only keep it apart.
-    results = list(end.args[0])
-    for at, output in enumerate(facts.output_info, len(facts.mutated_inp_runtime_indices)):
-        if output.output_type.name == "is_input" and NEW_VALUE in arguments[output.base_idx].meta:
-            results[at] = None
-    if results != list(end.args[0]):
-        end.args = (tuple(results),)
-        graph.recompile()
 
 
 def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,15 +80,26 @@ def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
             made.add(node)
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             node.meta.setdefault("ac_graph_id", 0)
+    _drop_running_statistics(joint)
+    save_what_old_values_give(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     save_channels_last(forward, backward)
     return forward, backward
+
+
+def _drop_running_statistics(joint: Any) -> None:
+    """Takes the running statistics from batch norms' gradients in training, which would save them but not read them."""
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.native_batch_norm_backward.default):
+        gradient, image, weight, _, _, mean, inverse_deviation, is_training, *rest = node.args
+        if is_training:
+            node.args = (gradient, image, weight, None, None, mean, inverse_deviation, is_training, *rest)
 
 
 @cache
 def _decompositions(fallback_random: bool) -> dict[Any, Any]:
     """The decompositions to trace with. Random operators other than dropout stay whole, for PyTorch to run."""
     table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED])}
+    table |= foreach_decompositions()
     kept = {
         target: function
         for target, function in table.items()

@@ -45,6 +45,8 @@ from nautilus.lang.ir.expr import TRUE
 
 Node = Any
 
+_CHANGING_STORAGE = ("aten.set_.", "inductor.resize_storage_bytes_.")  # no step of a graph could be ordered with these
+
 
 @dataclass(frozen=True)
 class Opaque:
@@ -96,7 +98,7 @@ class Translation:
         )
 
     def _replaced(self, nodes: list[Node]) -> dict[GraphTensor, GraphTensor]:
-        """For each result that AOTAutograd will copy into an argument, that argument."""
+        """For each result that will be copied into an argument, that argument."""
         results, marked = nodes[-1].args[0], (node for node in nodes if NEW_VALUE in node.meta)
         pairs = ((self._in_memory.get(results[node.meta[NEW_VALUE]]), self._values[node]) for node in marked)
         return {new: old for new, old in pairs if isinstance(new, GraphTensor) and isinstance(old, GraphTensor)}
@@ -110,6 +112,8 @@ class Translation:
             return self.symbols.size(found) if isinstance(found, torch.SymInt) else value
         if node.op == "get_attr":
             return self._constant(node, self._example(node))
+        if str(node.target).startswith(_CHANGING_STORAGE):
+            raise Unsupported("it changes the storage of an argument")
         if isinstance(found, torch.SymInt | int) and not isinstance(found, bool):
             with suppress(Unsupported):
                 return self.symbols.size(found)

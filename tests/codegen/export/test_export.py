@@ -378,7 +378,8 @@ def test_the_launcher_knows_every_field_of_a_module():
         "Scalar": "name dtype",
         "TensorMap": "tensor dtype shape strides box swizzle steps rounds",
         "Workspace": "name bytes",
-        "Launch": "function blocks threads shared_bytes arguments cluster",
+        "Launch": "function blocks threads shared_bytes arguments cluster read_only code",
+        "KernelCode": "parameters body occupancy registers",
         "LaunchLoop": "counter count body",
         "Module": "source target steps workspaces",
     }

@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from frontends.pytorch.support import compiled  # noqa: E402
+from frontends.pytorch.support import compiled, normal, outcome, use_the_reference  # noqa: E402
 
 from nautilus.frontends.pytorch.compiling import CompiledGraph  # noqa: E402
 
@@ -91,3 +91,28 @@ def test_a_step_of_an_optimizer_is_one_def_with_updates():
     assert re.search(r"-> \(\w+', \w+'\) \{", reports[0].source) and len(reports[0].kernels) == 1
     torch.testing.assert_close(weight.detach(), torch.full((8, 8), 0.81))
     assert weight._version > 0
+
+
+def test_a_training_graph_updates_running_statistics_in_place(place, monkeypatch):
+    returned, call = [], CompiledGraph.__call__
+    monkeypatch.setattr(CompiledGraph, "__call__", lambda *x: returned.append(call(*x)) or returned[-1])
+    mine, theirs = (torch.nn.BatchNorm1d(4, device=place) for _ in range(2))
+    ours, _ = compiled(mine)
+    x = normal(6, 4).to(place)
+    torch.testing.assert_close(outcome(ours, [x], mine.parameters()), outcome(theirs, [x], theirs.parameters()))
+    torch.testing.assert_close(mine.state_dict(), theirs.state_dict())
+    assert {id(x) for x in returned[0][:3]} == {id(x) for x in mine.buffers()}
+
+
+def test_a_gradient_sees_the_old_value_of_a_changed_buffer(monkeypatch):
+    def function(x, buffer):
+        scale = buffer[1:] * 2
+        buffer.add_(1)
+        return (x * scale).sin()
+
+    use_the_reference(monkeypatch)
+    x, mine, theirs = normal(4), torch.arange(5.0), torch.arange(5.0)
+    torch.testing.assert_close(
+        outcome(lambda x: compiled(function)[0](x, mine), [x]), outcome(lambda x: function(x, theirs), [x])
+    )
+    torch.testing.assert_close(mine, theirs)

@@ -1,0 +1,160 @@
+"""Gives small kernels that do not depend on each other one launch (horizontal fusion).
+
+A launch takes a few microseconds, and the GPU drains before the next starts. So launches are sorted into batches, as
+far as their dependences allow. Each batch becomes a kernel in which ranges of blocks run the kernels that it replaces.
+
+Workspaces that share memory depend on each other like any other uses of one tensor. So batching takes no memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from nautilus.codegen.cuda.batch import batched
+from nautilus.codegen.ir.thread import Call, Function, statements
+from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Scalar, Step, TensorMap
+from nautilus.codegen.passes.allocate import register_limit
+from nautilus.instructions import UNITS
+from nautilus.lang.ir.expr import as_int
+from nautilus.schedule.names import fresh
+from nautilus.targets import Target
+
+_MOST_ARGUMENTS = 4096 // 8  # of up to 8 bytes each, in the parameter space that every driver and toolkit has
+_MOST_BODIES = 24  # distinct kernels in a batch: NVRTC compiles them one after another
+_LIKE_REGISTERS = 32  # kernels that differ by fewer leave room for about as many blocks on a multiprocessor
+
+
+def may_share_a_launch(function: Function, code: KernelCode, target: Target) -> bool:
+    """Whether a kernel is light, and knows its place in the grid only by the number of its block.
+
+    One that uses tensor cores, or half its registers for arrays, might spill if it were compiled beside others.
+    """
+    has_maps = any(isinstance(argument, TensorMap) for _, argument in function.parameters)
+    calls = {statement.function for statement in statements(function.body) if isinstance(statement, Call)}
+    has_room = 2 * code.registers <= register_limit(function.threads, function.occupancy, target)
+    is_light = has_room and not any(name.startswith(tuple(UNITS)) for name in calls)
+    asserts = "require" in calls  # all threads of the grid share that work
+    return is_light and function.cluster == 1 and not (has_maps or asserts)
+
+
+def batch_launches(
+    steps: Sequence[Step], target: Target, memory_of: Callable[[str], str], taken: Iterable[str]
+) -> tuple[tuple[Step, ...], dict[str, str]]:
+    """Gives steps with the same effect, and the CUDA text of each new kernel by its name, which is not `taken`.
+
+    `memory_of` has the same value for tensors that may overlap.
+    """
+    names, kernels = set(taken), dict[str, str]()
+
+    def as_step(batch: Sequence[Step]) -> Step:
+        if isinstance(first := batch[0], LaunchLoop):
+            return replace(first, body=in_batches(first.body))
+        if len(batch) == 1:
+            return first
+        name = fresh(f"{first.function}_and_{len(batch) - 1}_more", names)
+        launch, kernels[name] = batched([x for x in batch if isinstance(x, Launch)], name)
+        names.add(name)
+        return launch
+
+    def in_batches(steps: Sequence[Step]) -> tuple[Step, ...]:
+        order = _Order(target, memory_of)
+        for step in steps:
+            order.add(step)
+        return tuple(map(as_step, order.batches()))
+
+    return in_batches(steps), kernels
+
+
+def _kind(step: Step, target: Target) -> Hashable:
+    """What launches must have in common to share a batch; None for a step that stays alone.
+
+    A batch takes the most registers and shared memory that any of its kernels does. That cannot slow a kernel with at
+    most one block for each multiprocessor. Larger grids go only with those whose needs are alike.
+    """
+    if not isinstance(step, Launch) or step.code is None or not (blocks := as_int(step.blocks)):
+        return None
+    if blocks <= target.multiprocessors:
+        return step.threads, step.code.occupancy
+    fair_share = target.shared_per_multiprocessor * step.threads // target.threads_per_multiprocessor
+    return step.threads, step.code.occupancy, step.code.registers // _LIKE_REGISTERS, step.shared_bytes // fair_share
+
+
+@dataclass(eq=False)
+class _Batch:
+    """Steps that are independent of each other."""
+
+    position: int  # in the order of batches
+    steps: list[Step] = field(default_factory=list)
+    arguments: set[Argument] = field(default_factory=set)
+    bodies: set[Hashable] = field(default_factory=set)
+    blocks: int = 0
+    is_awaited: bool = False  # by a later batch, so that it cannot be put off
+
+    def has_room_for(self, launch: Launch, target: Target) -> bool:
+        return (
+            len(self.arguments.union(launch.arguments)) <= _MOST_ARGUMENTS
+            and len(self.bodies | {(launch.code, launch.blocks)}) <= _MOST_BODIES
+            and self.blocks + (as_int(launch.blocks) or 0) <= target.blocks_per_grid
+        )
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        if isinstance(step, Launch):
+            self.arguments.update(step.arguments)
+            self.bodies.add((step.code, step.blocks))
+            self.blocks += as_int(step.blocks) or 0
+
+
+class _Order:
+    """List scheduling. It is given the steps in a valid order, and puts each in the first batch that it can."""
+
+    def __init__(self, target: Target, memory_of: Callable[[str], str]) -> None:
+        self._target, self._memory_of, self._positions = target, memory_of, count()
+        self._of_kind = defaultdict[Hashable, list[_Batch]](list)
+        self._writer: dict[str, _Batch] = {}  # the last of each tensor
+        self._readers = defaultdict[str, set[_Batch]](set)  # since then
+
+    def batches(self) -> list[list[Step]]:
+        every = (batch for batches in self._of_kind.values() for batch in batches)
+        return [batch.steps for batch in sorted(every, key=lambda batch: batch.position)]
+
+    def add(self, step: Step) -> None:
+        read, written = ({*map(self._memory_of, names)} for names in _accesses(step))
+        before = {self._writer[name] for name in read | written if name in self._writer}
+        before.update(*(self._readers[name] for name in written))
+        for earlier in before:
+            earlier.is_awaited = True
+        batch = self._batch_after(max((earlier.position for earlier in before), default=-1), step)
+        batch.add(step)
+        for name in read:
+            self._readers[name].add(batch)
+        for name in written:
+            self._writer[name], self._readers[name] = batch, set()
+
+    def _batch_after(self, position: int, step: Step) -> _Batch:
+        """The first batch after a position that can take a step; or an earlier one, which is put off; or a new one."""
+        kind = _kind(step, self._target)
+        if kind is not None and isinstance(step, Launch):
+            movable = (x for x in self._of_kind[kind] if x.position > position or not x.is_awaited)
+            roomy = [batch for batch in movable if batch.has_room_for(step, self._target)]
+            if later := [batch for batch in roomy if batch.position > position]:
+                return min(later, key=lambda batch: batch.position)
+            if roomy:
+                roomy[0].position = next(self._positions)
+                return roomy[0]
+        self._of_kind[kind].append(_Batch(next(self._positions)))
+        return self._of_kind[kind][-1]
+
+
+def _accesses(step: Step) -> tuple[set[str], set[str]]:
+    """The tensors that a step only reads, and those that it may write."""
+    read, written = set[str](), set[str]()
+    if isinstance(step, LaunchLoop):
+        for its_read, its_written in map(_accesses, step.body):
+            read, written = read | its_read, written | its_written
+    else:
+        for at, argument in enumerate(step.arguments):
+            if not isinstance(argument, Scalar):
+                (read if at in step.read_only else written).add(argument.tensor)
+    return read, written

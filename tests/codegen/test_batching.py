@@ -1,0 +1,80 @@
+"""Small kernels that do not depend on each other share a launch, and all others keep their order."""
+
+import random
+
+import numpy as np
+import pytest
+from support import check
+
+from nautilus.codegen.batching import batch_launches
+from nautilus.codegen.module import KernelCode, Launch, LaunchLoop, Pointer
+from nautilus.lang.ir.expr import Const, Var
+from nautilus.targets import DEFAULT_TARGET
+
+TWO_SUMS = """
+def both(A: f32[M, N], B: f32[K], scale: f32 = 0.5) -> (X: f32[M], Y: f32[K]) {
+  X[i] = scale * sum(A[i, j] for j)
+  Y[k] = B[k] + scale
+}
+schedule both {
+  X: split(i, 2) -> io, ii; bind(io, to=block); threads(64)
+  Y: split(k, 64) -> ko, ki; bind(ko, to=block); threads(64)
+}
+"""
+
+
+def launch(name, read, written, threads=32, blocks=1, registers=0):
+    """A launch that is also given a tensor of its own name, by which a test finds it in a batch."""
+    tensors = (name, *read, *written)
+    code = KernelCode((("void*", "p"),) * len(tensors), "", 1, registers)
+    grid = Const(blocks) if isinstance(blocks, int) else blocks
+    return Launch(name, grid, threads, 0, tuple(map(Pointer, tensors)), 1, tuple(range(1 + len(read))), code)
+
+
+def batches(steps, memory_of=str):
+    found, _ = batch_launches(steps, DEFAULT_TARGET, memory_of, ())
+    return [sorted(x for x in step.tensors if x[0] == "k") if isinstance(step, Launch) else "loop" for step in found]
+
+
+def test_independent_kernels_of_a_def_are_one_launch(device):
+    source = check(TWO_SUMS, device=device, M=5, N=70, K=150)
+    assert source.count("__global__") == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_launches_that_conflict_keep_their_order(seed):
+    draw, tensors = random.Random(seed), [f"t{at}" for at in range(40)]
+    uses = {f"k{at}": (draw.sample(tensors, 2), draw.sample(tensors, 1)) for at in range(60)}
+    found = batches([launch(name, *its, threads=draw.choice([32, 64])) for name, its in uses.items()])
+    position = {name: at for at, batch in enumerate(found) for name in batch}
+    assert len(found) < len(uses) == sum(map(len, found))
+    for first, second in np.transpose(np.triu_indices(len(uses), 1)):
+        (read, written), (read_later, written_later) = uses[f"k{first}"], uses[f"k{second}"]
+        if {*written} & {*read_later, *written_later} or {*read} & {*written_later}:
+            assert position[f"k{first}"] < position[f"k{second}"]
+
+
+def test_a_launch_that_nothing_waits_for_is_put_off():
+    chain = [launch("k0", "a", "b", 64), launch("k1", "b", "x"), launch("k2", "b", "c", 64), launch("k3", "c", "y")]
+    assert batches(chain) == [["k0"], ["k2"], ["k1", "k3"]]
+
+
+def test_names_of_one_memory_conflict():
+    assert batches([launch("k0", "a", "b"), launch("k1", "c", "A")], str.lower) == [["k0"], ["k1"]]
+
+
+def test_a_loop_orders_what_it_touches():
+    loop = LaunchLoop("n", Const(3), (launch("k1", "b", "c"),))
+    steps = [launch("k0", "a", "b"), loop, launch("k2", "c", "d"), launch("k3", "a", "e")]
+    assert batches(steps) == [["k0", "k3"], "loop", ["k2"]]
+
+
+def test_dynamic_grids_and_large_grids_with_other_needs_stay_apart():
+    large = [launch(f"k{at}", "a", [f"t{at}"], blocks=5000, registers=x) for at, x in enumerate([8, 100, 16])]
+    dynamic = [launch(f"k{at}", "a", [f"t{at}"], blocks=Var("N")) for at in (3, 4)]
+    assert batches([*large, *dynamic]) == [["k0", "k2"], ["k1"], ["k3"], ["k4"]]
+
+
+def test_a_batch_has_at_most_four_kilobytes_of_parameters():
+    steps, _ = batch_launches([launch(f"k{at}", "a", [f"t{at}"]) for at in range(600)], DEFAULT_TARGET, str, ())
+    assert len(steps) == 3 and all(8 * len(step.arguments) <= 4096 for step in steps)

@@ -206,3 +206,16 @@ def test_a_long_program_is_summarised():
     assert found.losses[0].seconds == pytest.approx(found.seconds - found.floor_seconds, rel=0.1)
     assert (str(found).count("\nkernel "), found.text(full=True).count("\nkernel ")) == (1, 10)
     assert "  2 more  " in str(found)
+
+
+def test_sectors_that_a_gather_or_a_constant_subscript_leaves_unused_are_a_loss():
+    gather = nautilus.parse("def f(T: f32[V], At: i32[N]) -> Y: f32[N] { Y[i] = pad(T[At[i]], 0) }", target="sm_90a")
+    column = nautilus.parse("def f(T: f32[V, 4]) -> Y: f32[V] { Y[i] = T[i, 0] }", target="sm_90a")
+    losses = [kernel.given(V=2**27).explain().losses[0] for kernel in (gather.given(N=2**24), column)]
+    assert [(loss.kind, loss.subjects) for loss in losses] == [("scattered", ("T",)), ("strided", ("T",))]
+
+
+def test_an_f64_product_is_advised_the_unit_that_takes_f64():
+    text = f"{(EXAMPLES / 'matmul.nau').read_text()}\nschedule matmul {{ C: tensorize(fma) }}"
+    explanation = nautilus.parse(text, target="sm_90a").given(M=1024, N=1024, K=1024, T="f64").explain()
+    assert explanation.losses[0].remedy == "Try `C: tensorize(mma)`."

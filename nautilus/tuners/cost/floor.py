@@ -67,13 +67,12 @@ def floors_of(plan: Plan, works: Sequence[Work], sizes: Mapping[str, int]) -> tu
         (needed * others + sum(x.operations for x in own if not x.tensor_rate)) / target.fma_rate
         for own, others in zip(products, done, strict=True)
     ]
-    touched = [touched_bytes(work) for work in works]
+    reached = bytes_of_inputs(problem, sizes)
+    touched = [{x: min(size, reached.get(x, size)) for x, size in touched_bytes(work).items()} for work in works]
     kernels = [
         Floor.on(target, sum(x.values()), max(times)) for x, *times in zip(touched, tensor, ordinary, strict=True)
     ]
-    inputs = (
-        min(size, sum(x.get(name, 0) for x in touched)) for name, size in _bytes_of_inputs(problem, sizes).items()
-    )
+    inputs = (min(size, sum(x.get(name, 0) for x in touched)) for name, size in reached.items())
     outputs = (_bytes_of(tensor, problem, sizes) for tensor in problem.algorithm.outputs)
     return Floor.on(target, sum(inputs) + sum(outputs), max(sum(tensor), sum(ordinary))), kernels
 
@@ -110,14 +109,14 @@ def _tensor_rate(stage: Computation, problem: Problem) -> float | None:
     """The rate for a sum of products, by its narrowest operand, to whose type the other could be cast."""
     operands = [read for read in reads(stage.value) if not read.free.isdisjoint(stage.reducing)]
     indices = {read for operand in operands for read in reads(*operand.args)}
-    widths = sorted(read.dtype.bytes for read in operands if read not in indices)
+    types = [read.dtype for read in operands if read not in indices]
     is_sum = stage.reduction is not None and stage.reduction.combine == "add"
-    if not is_sum or not widths or not any(_is_product(node, stage) for node in nodes(stage.value)):
+    if not is_sum or not types or not any(_is_product(node, stage) for node in nodes(stage.value)):
         return None
     target, dtype = problem.target, stage.value.dtype
-    if widths[-1] == 1:
-        return target.best_rate(I8)
-    if widths[0] <= BF16.bytes and dtype.is_float and dtype != F64:
+    if all(x.bytes == 1 for x in types) and (rate := target.best_rate(types[0] if types[0].is_float else I8)):
+        return rate
+    if min(x.bytes for x in types) <= BF16.bytes and dtype.is_float and dtype != F64:
         return target.best_rate(BF16)
     if dtype == F32 and problem.math == "split":
         return target.tensor_rate / _SPLIT_PRODUCTS
@@ -149,7 +148,7 @@ def _operations(stage: Computation) -> float:
     return arithmetic_of(stage.value, [index.name for index in stage.indices]) + (1 if stage.reduction else 0)
 
 
-def _bytes_of_inputs(problem: Problem, sizes: Mapping[str, int]) -> dict[str, float]:
+def bytes_of_inputs(problem: Problem, sizes: Mapping[str, int]) -> dict[str, float]:
     """The bytes of each input that the stages can reach: one row for `X[0, i]`, and N elements for N gathered."""
     reached: dict[str, float] = defaultdict(float)
     for stage in after_inlining(problem.algorithm, frozenset()).values():

@@ -14,7 +14,7 @@ from nautilus.runtime.nvrtc import Usage
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import REGISTER_STEP, Target
+from nautilus.targets import REGISTER_STEP, SYSTEM_SHARED_BYTES, Target
 from nautilus.tuners.cost.floor import floors_of
 from nautilus.tuners.cost.roofline import LAUNCH, MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
@@ -133,11 +133,10 @@ def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
     """Returns how many blocks each resource of a multiprocessor allows."""
     threads = math.ceil(work.resources.threads / WARP) * WARP
     registers = math.ceil(max(usage.registers, 1) / REGISTER_STEP) * REGISTER_STEP
-    system = target.shared_per_multiprocessor - target.shared_per_block
     config = work.kernel.config
     return {
         "threads": target.threads_per_multiprocessor // threads,
-        "shared memory": target.shared_per_multiprocessor // (work.resources.shared_bytes + system),
+        "shared memory": target.shared_per_multiprocessor // (work.resources.shared_bytes + SYSTEM_SHARED_BYTES),
         "registers": target.registers_per_multiprocessor // (threads * registers),
         "the hardware": MOST_RESIDENT,
         **({"persistent()": config.occupancy} if config.persistent else {}),

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from nautilus.instructions import VECTOR_BYTES
+from nautilus.instructions import VECTOR_BYTES, MatmulUnit
 from nautilus.lang.ir.builtins import count
 from nautilus.runtime.nvrtc import Usage
 from nautilus.schedule.plan.copies import contiguous_axis, row_alignment
 from nautilus.schedule.plan.plan import MemorySpace, Plan
-from nautilus.tuners.cost.floor import Floor, Product, products_in, touched_bytes
+from nautilus.tuners.cost.floor import Floor, Product, bytes_of_inputs, products_in, touched_bytes
 from nautilus.tuners.cost.roofline import LAUNCH, Estimate, estimate
 from nautilus.tuners.cost.work import GLOBAL_ACCESS, Work
 from nautilus.tuners.explain.reports import NARROW, NEAR, AccessReport, Loss, scaled
-from nautilus.tuners.explain.tensor_cores import could_use_tf32, hidden_sharing, why_not_tensorized
+from nautilus.tuners.explain.tensor_cores import could_use_tf32, fastest_unit, hidden_sharing, why_not_tensorized
 
 LIMITS = {
     "tensor cores": "the rate of the tensor cores",
@@ -37,7 +37,7 @@ REMEDIES = {
 }
 #: Bytes of a thread. In the measured spaces, kernels that spilled so many took two to four times their estimates.
 _HEAVY_SPILLS = 512
-_NARROW_BYTES = 4  # bytes: an access of a thread that is no wider takes four times the instructions, or more
+_NARROW_BYTES = 4  # an access of a thread that is no wider takes four times the instructions, or more
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,8 @@ class KernelLosses:
                 continue
             traffic = dict(work.traffic)
             if is_global and (moved := traffic.get(access.tensor)):
-                least = max(moved.bytes * used, min(moved.bytes, moved.size / self._blocks))
+                needed = bytes_of_inputs(self.plan.problem, self.sizes).get(access.tensor, moved.size)
+                least = max(moved.bytes * used, min(moved.bytes, needed / self._blocks))
                 traffic[access.tensor] = replace(moved, bytes=moved.bytes * used if access.stride is None else least)
             wasted = sum(work.cycles_in[name] for name in own) * (1 - used)
             seconds = self._saved(traffic=traffic, local_cycles=work.local_cycles - wasted)
@@ -190,7 +191,13 @@ class KernelLosses:
             remedy = f"Just under a multiple of {available} tiles would fill the last wave."
             yield Loss("last wave", (self._name,), seconds, cause, remedy)
 
+    def _faster_unit(self, unit: MatmulUnit) -> MatmulUnit | None:
+        """The target's fastest unit, if it is another one and could do one of the kernel's products."""
+        units = (fastest_unit(product.stage, self.plan) for product in self._products)
+        return next((best for best in units if best != unit and best == self.plan.problem.target.units[-1]), None)
+
     def _limit(self, seconds: float) -> Iterator[Loss]:
+        """Puts the seconds that no cause explains down to the launch, and then to the busiest resource."""
         starts = LAUNCH * self.work.launches
         launching = min(starts, seconds) if self._guess.seconds > NEAR * (self._guess.seconds - starts) else 0
         cause = f"Launching {self._name} takes about {LAUNCH * 1e6:g} us, however little it does."
@@ -204,14 +211,14 @@ class KernelLosses:
         limit = max(bounds, key=bounds.__getitem__)
         verb = "is limited by" if self._guess.bounds[limit] == max(self._guess.bounds.values()) else "is slowed by"
         remedy = REMEDIES.get(limit, "")
-        if limit == "tensor cores" and unit and unit != target.units[-1]:
-            remedy = f"It uses {unit.name}, at {target.older_unit_share:.0%} of the rate of {target.units[-1].name}."
+        if limit == "tensor cores" and unit and (better := self._faster_unit(unit)):
+            remedy = f"It uses {unit.name}, at {target.older_unit_share:.0%} of the rate of {better.name}."
         elif limit == "tensor cores":  # by padding or a last wave, which have losses of their own
             return
         elif limit == "shared memory and L1" and unit:
             remedy = "Wider tiles would fetch fewer operands for each product."
         elif limit == "instructions" and unit:
-            remedy = "They are for the work beside its products: less of that would help."
+            remedy = "Those instructions do the work around its products, such as an epilogue: less of it would help."
         yield Loss(limit, (self._name,), seconds - launching, f"{self._name} {verb} {LIMITS[limit]}.", remedy)
 
     @property

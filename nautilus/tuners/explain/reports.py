@@ -189,8 +189,8 @@ class Explanation:
         return page(f"Explaining {self.kernel}", "\n".join(parts))
 
     def _heading(self) -> str:
-        sizes = "".join(f", at {name}={size}" for name, size in self.dynamic.items())
-        return f"{self.kernel} for {self.target}{sizes}: {count(len(self.kernels), 'kernel')}"
+        sizes = ", ".join(f"{name}={size}" for name, size in self.dynamic.items())
+        return f"{self.kernel} for {self.target}{sizes and f', at {sizes}'}: {count(len(self.kernels), 'kernel')}"
 
     def _figures(self) -> list[tuple[str, str]]:
         work = {

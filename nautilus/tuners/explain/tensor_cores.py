@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import permutations
 
+from nautilus.instructions import MatmulUnit
 from nautilus.lang.ir.dtypes import BF16, F32, I64
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads
 from nautilus.lang.ir.printer import print_expr
@@ -21,20 +22,32 @@ def why_not_tensorized(stage: Computation, plan: Plan) -> Obstacle:
     sides = next((answer for answer in answers if not isinstance(answer, str)), None)
     if sides is None:
         return str(answers[0]), _remedy_for_form(stage)
-    problem, stages = plan.problem, {name: member.stage for name, member in plan.members.items()}
-    if any(formats(unit, *sides, stage.value.dtype, problem, stages) for unit in problem.target.units):
-        unit = problem.target.units[-1].name
-        return "its formula allows them, but the schedule does not", f"Try `{stage.name}: tensorize({unit})`."
+    if unit := fastest_unit(stage, plan):
+        return "its formula allows them, but the schedule does not", f"Try `{stage.name}: tensorize({unit.name})`."
     narrow = min((read.dtype for read in reads(*sides)), key=lambda dtype: (not dtype.is_float, dtype.bytes))
     wide = next((side for side in sides if _unpromoted(side).dtype.bytes > BF16.bytes), None)
     if wide is None or not narrow.is_float:
         types = " and ".join(_unpromoted(side).dtype.name for side in sides)
         return f"no instruction takes operands of {types}", "Cast both to one type of a byte, or to bf16."
-    name = _short(wide, stages)
+    name = _short(wide, _stages(plan))
     sources = ", ".join(_wide_inputs(wide, plan))
     origin = f", as it comes from {sources}" if sources and sources != name else ""
     reason = f"one operand is {narrow.name}, but the other, {name}, is {_unpromoted(wide).dtype.name}{origin}"
     return reason, f"Write {narrow.name}(...) around that operand, if it can bear the rounding."
+
+
+def fastest_unit(stage: Computation, plan: Plan) -> MatmulUnit | None:
+    """The fastest tensor cores of the target that take a matmul's operands, if any do."""
+    sides = next((answer for answer in _operands(stage) if not isinstance(answer, str)), None)
+    if sides is None:
+        return None
+    problem, stages = plan.problem, _stages(plan)
+    units = reversed(problem.target.units)
+    return next((unit for unit in units if formats(unit, *sides, stage.value.dtype, problem, stages)), None)
+
+
+def _stages(plan: Plan) -> dict[str, Computation]:
+    return {name: member.stage for name, member in plan.members.items()}
 
 
 def _remedy_for_form(stage: Computation) -> str:

@@ -6,12 +6,13 @@ Without a card the same steps run on the host, where Nautilus uses its emulator 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
+from accuracy import poison
 from turns import enlist_inductor, turn
 from workers import time_limit
 
@@ -55,12 +56,6 @@ def release_memory() -> None:
 def side_stream() -> AbstractContextManager[object]:
     """Leaves the default stream, from which no graph can be captured. Autograd remembers where it first ran."""
     return torch.cuda.stream(torch.cuda.Stream()) if torch.cuda.is_available() else nullcontext()
-
-
-def poison(tensors: Sequence[Any]) -> None:
-    """Fills tensors with NaN or -1, so that an element that is not written afterwards shows."""
-    for tensor in tensors:
-        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else -1)
 
 
 def captured(step: Step) -> tuple[Callable[[], object], list[Any]]:

@@ -63,6 +63,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"there is no program {name!r}; {suggest(name, NAMED) or 'the command list prints some'}")
     if not 0 <= options.draw <= MOST_DRAWN or options.seed < 0:
         parser.error(f"--draw must be from 0 to {MOST_DRAWN}, and --seed 0 or more")
+    if options.tiny and not options.draw:
+        parser.error("--tiny needs --draw; the named cases have one size only")
     if min(options.jobs, options.limit, options.deadline) <= 0:
         parser.error("--jobs, --limit and --deadline must be above 0")
     needs_card = options.command == "race" and not all(name.endswith("-tiny") for name in selected(options))
@@ -133,7 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"{name:30} {program_named(name)}")
         return 0
     if options.command == "show":
-        results = {name: x for name, x in stored(options.json).items() if name in names or not options.names}
+        shows_all = not (options.names or options.draw)
+        results = {name: x for name, x in stored(options.json).items() if shows_all or name in names}
     else:
         results = collect(names, options)
     print(*tables.report(results, options.worst), sep="\n")

@@ -8,14 +8,11 @@ from typing import Any
 
 import peers
 import torch
-from card import on_card, poison, ready_device
+from accuracy import TOLERANCES, largest_error, poison
+from card import on_card, ready_device
 from inputs import random_inputs as random_inputs
 from rows import Row
 from turns import enlist_inductor, turn
-
-# Of each element's error, over its own size plus the root mean square of its row or of the result, whichever is larger.
-# TF32 would fail that of float32.
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 _FLUSH_BYTES = 256 << 20  # several times any L2, which does not evict strictly by age
 _HEAD_START = 20  # flushes queued first: the card takes longer over them than the host over queueing the first calls
@@ -45,15 +42,6 @@ def _errors(kernels: Mapping[str, Callable[..., Any]], row: Row, inputs: Sequenc
         for got, want in zip(several(ours(*inputs, out=out)), wanted, strict=True):
             if (worst := largest_error(got, want)) > (row.tolerance or TOLERANCES.get(got.dtype, 0)):
                 yield name, worst
-
-
-def largest_error(got: Any, want: Any) -> float:
-    """The largest error of an element, in the measure of `TOLERANCES`."""
-    want = want if want.is_floating_point() else want.double()
-    squares = want.square()
-    typical = torch.maximum(squares.mean(), squares.mean(-1, keepdim=True)).sqrt()
-    errors = (got - want).abs_().div_(want.abs() + typical)
-    return float(errors.nan_to_num_(torch.inf, torch.inf).max())
 
 
 def several(result: Any) -> tuple[Any, ...]:

@@ -46,7 +46,7 @@ from card import (
     slowest_kernels,
     wall_seconds,
 )
-from functorch.compile import make_boxed_func
+from cliff_finder.compiling import without_running
 from networks import NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, objective, timm_network
 from turns import turn
 from workers import Result, Workers
@@ -208,16 +208,12 @@ def run_row(name: str, options: argparse.Namespace) -> Result:
 
 
 def compile_only(name: str, options: argparse.Namespace) -> None:
+    """Compiles a row for a target, and prints the report on each graph. Nothing is run."""
+
     def compiler(kind: Any, module: Any) -> Any:
         with mock.patch.object(rules, "_is_on_a_gpu", return_value=True):  # only there does PyTorch allow TF32
             compile_graph(Settings(report=print, target=options.compile_for), kind, module)
-        results = [node and node.meta["val"] for node in module.graph.find_nodes(op="output")[0].args[0]]
-        layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]
-
-        def nothing(*_: object) -> list[Any]:
-            return [x and torch.empty_strided(x[0], x[1], dtype=x[2]) for x in layouts]
-
-        return make_boxed_func(nothing)
+        return without_running(module)
 
     print(name)
     torch._dynamo.reset()

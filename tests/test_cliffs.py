@@ -10,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import cliffs  # noqa: E402
+from accuracy import largest_error  # noqa: E402
 from cliff_finder import checking, racing, tables  # noqa: E402
 from cliff_finder.catalog import DRAWN_TYPES, drawn_names, program_named  # noqa: E402
 from cliff_finder.families import FAMILIES  # noqa: E402
@@ -112,9 +113,9 @@ def test_a_right_result_is_timed_and_a_wrong_one_is_caught(monkeypatch):
 
 def test_one_bad_element_is_an_error_and_equal_infinities_are_not():
     wanted = torch.tensor([0, 0, 2, math.inf])
-    assert racing.largest_error(wanted.clone(), wanted) == 0
-    assert racing.largest_error(torch.tensor([0, 0.5, 2, math.inf]), wanted) == 0.5
-    assert racing.largest_error(torch.tensor([math.nan, 0, 2, math.inf]), wanted) == math.inf
+    assert largest_error(wanted.clone(), wanted) == 0
+    assert largest_error(torch.tensor([0, 0.5, 2, math.inf]), wanted) == 0.5
+    assert largest_error(torch.tensor([math.nan, 0, 2, math.inf]), wanted) == math.inf
 
 
 def test_jobs_that_raise_hang_or_die_lose_only_their_own_results():

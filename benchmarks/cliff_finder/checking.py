@@ -77,7 +77,7 @@ def check(name: str, target: str, folder: Path | None = None) -> dict[str, Any]:
 
 
 def _launches(call: Call, target: Target) -> Iterator[_Launch]:
-    """The kernels of a call, but for those of a fallback, which work only on extreme values."""
+    """The kernels of a call, without those that compute a checked sum again for extreme values."""
     problem, schedule = call.variant.problem, call.variant.choice.schedule
     module = lower(problem, schedule)
     binary = cached_binary(module.source, module.target)
@@ -124,7 +124,7 @@ def _kernel_flags(launch: _Launch, floor: ProgramFloor) -> Iterator[Flag]:
 
 
 def _lost_tensor_cores(launches: list[_Launch], floor: ProgramFloor, target: Target) -> Iterator[Flag]:
-    """Flags products that are left to ordinary instructions, if those alone would take most of the floor."""
+    """Flags products on ordinary instructions, if they are over a third of all and take over half the floor."""
     done = sum(x.work.tensor_operations * x.work.tasks * x.work.launches * x.count for x in launches)
     left = floor.tensor_operations - done
     if left > floor.tensor_operations / 3 and left / target.fma_rate > floor.seconds / 2:

@@ -53,7 +53,7 @@ def compile_program(program: Program, target: str) -> Compiled:
             compiling.compile_graph(settings, kind, module)
         if reports[-1].kernels:
             runners.append(spy.call_args.args[0])
-        return _without_running(module)
+        return without_running(module)
 
     def trace(module: Any, inputs: Any) -> Any:
         return through_autograd(compiler, module, inputs)
@@ -78,7 +78,7 @@ def _calls(runner: Runner) -> list[Call]:
     ]
 
 
-def _without_running(module: Any) -> Any:
+def without_running(module: Any) -> Any:
     """A function that gives tensors like a graph's results, with nothing in them."""
     results = [node and node.meta["val"] for node in module.graph.find_nodes(op="output")[0].args[0]]
     layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]

@@ -37,6 +37,7 @@ def _product_sizes(d: Draft, elements: float) -> list[int]:
 
 
 def product(d: Draft) -> None:
+    """A matrix product in one of its spellings, with an epilogue and at times a reduction."""
     m, n, k = _product_sizes(d, d.elements)
     d.operand("a", [m, k], _either_way(d))
     d.operand("w", [k, n], d.pick("", "transposed"), scale=k**-0.5)
@@ -50,6 +51,7 @@ def product(d: Draft) -> None:
 
 
 def batched_product(d: Draft) -> None:
+    """A product with batch or head axes, of which an operand may lack some."""
     batch = d.extent(d.between(2, min(2048, d.elements / 1024)), 2)
     m, n, k = _product_sizes(d, d.elements / batch)
     heads = d.divisor(batch, (2, 3, 4, 8))
@@ -69,6 +71,7 @@ def batched_product(d: Draft) -> None:
 
 
 def convolution(d: Draft, kind: ConvKind = "dense", is_transposed: bool = False) -> None:
+    """A convolution with an epilogue. A stem is a first layer, with at most four channels."""
     is_stem = kind == "dense" and not is_transposed and d.chance(0.15)
     grouped = d.pick(2, 3, 4, 8) * d.channels(80) if kind == "grouped" else 0
     layers.image(d, _rank(d), d.pick(1, 3, 3, 4) if is_stem else grouped)
@@ -77,6 +80,7 @@ def convolution(d: Draft, kind: ConvKind = "dense", is_transposed: bool = False)
 
 
 def conv_gradient(d: Draft) -> None:
+    """Some of a convolution's gradients: for its input, its filter and its bias."""
     rank = _rank(d)
     layers.image(d, rank)
     conv = layers.conv_settings(d, d.pick("dense", "dense", "dense", "grouped", "depthwise"))
@@ -91,6 +95,7 @@ def conv_gradient(d: Draft) -> None:
 
 
 def norm_gradient(d: Draft) -> None:
+    """The gradient of a batch norm, a layer norm or a softmax."""
     kind = d.pick("batch", "batch", "layer", "softmax")
     if kind == "batch":
         layers.image(d, _rank(d))
@@ -137,6 +142,7 @@ def norm(d: Draft) -> None:
 
 
 def softmax(d: Draft) -> None:
+    """A softmax along any axis, or along long rows with a mask or as a loss."""
     if d.chance(0.3):
         d.operand("x", d.any_shape(d.pick(2, 3, 4)))
         d.then(f"$.{d.pick('softmax', 'log_softmax')}({d.random.randrange(len(d.shape) - 1)})")
@@ -192,6 +198,7 @@ def scan(d: Draft) -> None:
 
 
 def scatter(d: Draft) -> None:
+    """Sums or maxima into bins that data chooses, by rows or by elements."""
     width = d.extent(d.between(4, 512))
     rows = d.extent(d.elements / width, 2)
     bins = d.extent(d.between(8, rows), 2)
@@ -210,6 +217,7 @@ def scatter(d: Draft) -> None:
 
 
 def gather(d: Draft) -> None:
+    """Rows, columns or elements that data chooses."""
     width = d.extent(d.between(16, 4096))
     rows = d.extent(d.elements / width, 2)
     d.operand("x", [rows, width])
@@ -230,6 +238,7 @@ def _shifted(rank: int, axis: int, step: int) -> str:
 
 
 def stencil(d: Draft) -> None:
+    """One to three sweeps over a grid, spelt with slices or with rolls."""
     rank, sweeps = d.pick(1, 2, 2, 2, 3), d.weighted({1: 4, 2: 2, 3: 1})
     d.operand("x", [d.extent(d.elements ** (1 / rank), 2 * sweeps + 2) for _ in range(rank)])
     moves = [(axis, step) for axis in range(rank) for step in (-1, 1)]
@@ -260,6 +269,7 @@ def movement(d: Draft) -> None:
 
 
 def attention(d: Draft) -> None:
+    """Attention for prefill or decoding, through PyTorch's operator or spelt out."""
     width = d.pick(4, 8) if d.is_tiny else d.weighted({64: 5, 128: 5, 32: 1, 40: 1, 80: 1, 96: 1, 256: 1})
     heads = d.pick(2, 4) if d.is_tiny else d.pick(4, 8, 12, 16, 32)
     keys = d.extent(d.between(48, min(8192, d.elements / heads / width)), 2)

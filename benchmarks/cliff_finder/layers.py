@@ -1,4 +1,7 @@
-"""Layers that act on a draft's last value, each drawn with its settings and in one of its spellings."""
+"""Layers that act on a draft's last value, each drawn with its settings and in one of its spellings.
+
+In a formula, `$` stands for the last value, and `@` in a list of forms for the axes that are then filled in.
+"""
 
 import math
 from dataclasses import dataclass

@@ -4,7 +4,6 @@ Several processes share the card. They compile side by side, and all that runs o
 card the same steps run on the host, where Nautilus uses its emulator and the times mean nothing.
 """
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from card import kernel_seconds, on_card, poison, ready_device
+from accuracy import largest_error, poison, widened
+from card import kernel_seconds, on_card, ready_device
 from turns import turn
 from workers import Result
 
@@ -26,11 +26,9 @@ from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.targets import DEFAULT_TARGET
 
-# An element's error is taken over its own size plus the root mean square of the result. Ours may be this large, or so
-# many times eager's.
+# Our `largest_error` may be this large, or so many times eager's. A program may round after each of its layers.
 _TOLERANCES = {"bf16": 2**-5, "tf32": 2**-7, "f32": 1e-4, "f64": 1e-11}
 _TIMES_EAGERS_ERROR = 3
-_WIDER = {"bf16": torch.float32, "f32": torch.float64, "f64": torch.float64}
 
 _RACE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.05, 3, 25
 _LONG_ROUND = 0.2  # seconds. A longer round is not repeated, for its times hardly vary
@@ -139,21 +137,9 @@ def _errors(program: Program, ours: Function, arguments: list[Any]) -> dict[str,
     poison(tensors_of(ours(*arguments)))  # the next call gets this memory
     eager = program.function()
     found = {"nautilus": tensors_of(ours(*arguments)), "eager": tensors_of(eager(*arguments))}
-    wide = [x.to(_WIDER[program.dtype]) if x.is_floating_point() else x for x in arguments]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        wanted = tensors_of(eager(*wide))
+        wanted = tensors_of(eager(*widened(arguments)))
     return {rival: max(map(largest_error, results, wanted)) for rival, results in found.items()}
-
-
-def largest_error(found: Any, wanted: Any) -> float:
-    """The largest error of an element, over its own size plus the root mean square of all."""
-    if found.shape != wanted.shape:
-        return math.inf
-    wanted = wanted if wanted.is_floating_point() else wanted.double()
-    sizes = wanted.abs().nan_to_num_(0, 0)
-    errors = (found - wanted).abs_().div_(sizes + sizes.square().mean().sqrt())
-    is_same = (found == wanted) | (found.isnan() & wanted.isnan())
-    return float(errors.nan_to_num_(math.inf, math.inf).masked_fill_(is_same, 0).max())
 
 
 def _time_on_host(calls: Sequence[Function]) -> list[float]:

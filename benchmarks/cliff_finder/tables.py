@@ -1,4 +1,4 @@
-"""Words the results: a line for each program as it comes, and a ranking with a summary at the end."""
+"""Prints the results: a line for each program as it comes, and a ranking with a summary at the end."""
 
 import re
 import statistics
@@ -85,7 +85,7 @@ def report(results: Mapping[str, Result], worst: int) -> Iterator[str]:
         yield "Flagged: " + ", ".join(f"{kind} {counts[kind]}" for kind in FLAGS if counts[kind]) + "."
     if floors := [over_floor(x) for x in shown.values() if over_floor(x)]:
         mean, kind = statistics.geometric_mean(floors), "Time" if timed else "Estimate"
-        yield f"{kind} over the floor: geometric mean {mean:.2f}, maximum {max(floors):.1f}."
+        yield f"{kind} over the floor: geometric mean {mean:.2f}, maximum {max(floors):.2f}."
     yield from _distribution(timed)
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import measure
 import torch
+from accuracy import TOLERANCES, largest_error, widened
 from card import (
     Step,
     captured,
@@ -30,8 +31,7 @@ from frontier_rows.case import Case, Function
 from frontier_rows.catalog import ROWS
 
 OURS = "Nautilus"
-_WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
-_TIMES_PEERS_ERROR = 2  # our error may exceed its tolerance if it is within this of a peer's
+_TIMES_PEERS_ERROR = 2  # our error may exceed its tolerance if it is within so many times the most accurate peer's
 
 
 def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: float, times_kernels: bool) -> Result:
@@ -43,7 +43,7 @@ def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: flo
         with torch.device(device):
             case = row.make(*row.tiny_sizes if tiny else row.sizes)
         operator = nautilus.load(EXAMPLES / case.file, case.kernel).given(**case.given).torch_op()
-        rivals = {name: peer for name, peer in case.peers.items() if peers is None or name in peers}
+        rivals = {rival: call for rival, call in case.peers.items() if peers is None or rival in peers}
         steps, result = _compiled(case, {OURS: operator, **rivals})
         with on_card():
             result |= _measured(case, steps)
@@ -100,9 +100,7 @@ def _compiled(case: Case, functions: Mapping[str, Function]) -> tuple[dict[str, 
 def _measured(case: Case, steps: Mapping[str, Step]) -> Result:
     """The peak of memory of each step, the error of its CUDA graph, and the graph's median time."""
     peaks = {rival: peak_bytes(step) for rival, step in steps.items()}
-    wide = [x.to(_WIDER.get(x.dtype, x.dtype)) for x in case.arguments]
-    wanted = _step(replace(case, arguments=wide), case.definition)()
-    del wide
+    wanted = _step(replace(case, arguments=widened(case.arguments)), case.definition)()
     updated = [case.arguments[place] for place in case.updates]
     originals = [x.clone() for x in updated]
     calls, errors, limits = dict[str, Callable[[], object]](), dict[str, list[float]](), list[float]()
@@ -111,17 +109,17 @@ def _measured(case: Case, steps: Mapping[str, Step]) -> Result:
             x.copy_(original)
         calls[rival], results = (step, step()) if rival in case.uncaptured else captured(step)
         found = [*updated, *results]
-        errors[rival] = [measure.largest_error(x, want) for x, want in zip(found, wanted, strict=True)]
+        errors[rival] = [largest_error(x, want) for x, want in zip(found, wanted, strict=True)]
         if rival == OURS:
-            limits = [case.tolerance or measure.TOLERANCES.get(x.dtype, 0) for x in found]
+            limits = [case.tolerance or TOLERANCES.get(x.dtype, 0) for x in found]
     if ready_device() == "cuda":
         times = [statistics.median(each) for each in measure.race(list(calls.values()))]
     else:
         times = [wall_seconds(call) for call in calls.values()]
     result: Result = {"seconds": dict(zip(calls, times, strict=True)), "peak bytes": peaks, "errors": errors}
     for place, limit in enumerate(limits):
-        least = min((theirs[place] for rival, theirs in errors.items() if rival != OURS), default=math.inf)
-        if errors[OURS][place] > max(limit, _TIMES_PEERS_ERROR * least if least < math.inf else 0):
+        theirs = [each[place] for rival, each in errors.items() if rival != OURS and math.isfinite(each[place])]
+        if errors[OURS][place] > max(limit, _TIMES_PEERS_ERROR * min(theirs, default=0)):
             result["wrong"] = f"an element of result {place} is off by {errors[OURS][place]:.2g}"
     return result
 

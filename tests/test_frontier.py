@@ -1,0 +1,43 @@
+"""The frontier's rows define what their kernels compute, and the race notices a wrong result and a missing peer."""
+
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import frontier  # noqa: E402
+from accuracy import largest_error, widened  # noqa: E402
+from frontier_rows.catalog import ROWS  # noqa: E402
+from frontier_rows.racing import race  # noqa: E402
+from support import EXAMPLES  # noqa: E402
+
+import nautilus  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _no_compilers(monkeypatch):
+    """Inductor takes seconds to import, and no test here calls it."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_rows_definition_agrees_with_its_kernels_reference(name):
+    torch.manual_seed(0)
+    case = ROWS[name].make(*ROWS[name].tiny_sizes)
+    found = nautilus.load(EXAMPLES / case.file, case.kernel).reference(*case.arguments, **case.given)
+    wanted = case.definition(*widened(case.arguments))
+    for ours, theirs in zip(found, wanted, strict=True) if case.updates else [(found, wanted)]:
+        assert largest_error(torch.tensor(ours.astype("float64")), theirs.double()) < 2**-7
+
+
+def test_a_wrong_update_is_caught_and_a_missing_peer_is_skipped(monkeypatch):
+    row = ROWS["adamw"]
+    case = row.make(*row.tiny_sizes)
+    rivals = {"fused": case.peers["fused"], "absent": lambda *_: __import__("no_such_package")}
+    monkeypatch.setitem(ROWS, "adamw", replace(row, make=lambda _: replace(case, peers=rivals)))
+    result = race("adamw", True, None, 0, False)
+    text = "\n".join(frontier.describe("adamw", result | frontier.compared(row, result, is_tuned=True)))
+    assert "to fused" in text and "absent is skipped: it is not installed" in text and "WRONG" not in text
+    case = replace(case, given={"rate": 2e-3})
+    assert "an element of result 0 is off by" in race("adamw", True, None, 0, False)["wrong"]

@@ -219,3 +219,10 @@ def test_an_f64_product_is_advised_the_unit_that_takes_f64():
     text = f"{(EXAMPLES / 'matmul.nau').read_text()}\nschedule matmul {{ C: tensorize(fma) }}"
     explanation = nautilus.parse(text, target="sm_90a").given(M=1024, N=1024, K=1024, T="f64").explain()
     assert explanation.losses[0].remedy == "Try `C: tensorize(mma)`."
+
+
+def test_f32_weights_in_pieces_are_a_loss_and_do_not_raise_the_floor():
+    kernel = nautilus.load(EXAMPLES / "attention_variants.nau", "alibi_attention", target="sm_90a")
+    explanation = kernel.given(B=4, H=8, S=4096, D=64, prefix=0).explain()
+    assert "pieces" in [loss.kind for loss in explanation.losses]
+    assert explanation.floor_seconds == pytest.approx(2 * 32 * 4096**2 * 64 / TARGETS["sm_90a"].tensor_rate, rel=0.1)

@@ -13,7 +13,7 @@ from nautilus.lang.ir.algorithm import Range, Tensor
 from nautilus.lang.ir.dtypes import BF16, F32, F64, I8
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, nodes, reads
 from nautilus.schedule.plan.operand_formats import PIECES
-from nautilus.schedule.plan.plan import Plan
+from nautilus.schedule.plan.plan import Member, Plan
 from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import Computation, extent_of
@@ -53,6 +53,7 @@ class Product:
     stage: Computation
     operations: float  # with a multiply-add as two, and none for padding
     tensor_rate: float | None  # FLOP/s of the fastest tensor cores that its types allow, if any do
+    repeats: int  # more than 1 if an f32 operand goes to them in pieces
 
 
 def floors_of(plan: Plan, works: Sequence[Work], sizes: Mapping[str, int]) -> tuple[Floor, list[Floor]]:
@@ -99,10 +100,18 @@ def products_in(work: Work, plan: Plan, sizes: Mapping[str, int]) -> list[Produc
         for member, rate in zip(members, rates, strict=True)
     ]
     done = work.tensor_operations + (0 if all(member.matmul for member in members) else work.operations)
-    share = min(done * work.tasks * work.launches / max(sum(counts), 1), 1)
-    return [
-        Product(member.stage, share * count, rate) for member, count, rate in zip(members, counts, rates, strict=True)
-    ]
+    repeats = [_repeats(member) for member in members]
+    whole = sum(count * times for count, times in zip(counts, repeats, strict=True))
+    share = min(done * work.tasks * work.launches / max(whole, 1), 1)
+    rows = zip(members, counts, rates, repeats, strict=True)
+    return [Product(member.stage, share * count, rate, times) for member, count, rate, times in rows]
+
+
+def _repeats(member: Member) -> int:
+    """How many products of pieces the tensor cores take for each product of a matmul."""
+    if member.matmul is None or member.matmul.format.pieces == 1:
+        return 1
+    return member.matmul.format.pieces if member.matmul.format.is_right_whole else _SPLIT_PRODUCTS
 
 
 def _tensor_rate(stage: Computation, problem: Problem) -> float | None:

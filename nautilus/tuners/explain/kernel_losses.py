@@ -87,12 +87,23 @@ class KernelLosses:
                 cause = f"{stage.name} does not run on tensor cores: {found[0]}."
                 yield Loss("tensor cores", (stage.name,), math.inf, cause, found[1], found[0])
                 return
+        yield from self._wasted_products()
+
+    def _wasted_products(self) -> Iterator[Loss]:
+        """Work of the tensor cores that the formula does not ask for: on the pieces of f32 weights, or on padding."""
         useful, done = sum(x.operations for x in self._products), self.work.tensor_operations * self._blocks
-        if useful and done > NEAR * useful and self.plan.problem.math != "split":
-            cause = f"In {self._name}, {1 - useful / done:.0%} of the tensor cores' work is on padding, or is repeated."
-            remedy = "Sizes that are multiples of the tile, which `nautilus schedule` shows, would fill them."
-            loads = {name: getattr(self.work, name) * useful / done for name in ("tensor_load", "operand_cycles")}
-            yield Loss("padding", (self._name,), self._saved(**loads), cause, remedy)
+        if not useful or done <= NEAR * useful or self.plan.problem.math == "split":
+            return
+        loads = {name: getattr(self.work, name) * useful / done for name in ("tensor_load", "operand_cycles")}
+        if pieced := next((x for x in self._products if x.repeats > 1), None):
+            name = pieced.stage.name
+            cause = f"The weights of {name} are f32, so they go to the tensor cores as {pieced.repeats} pieces of bf16."
+            remedy = "Write bf16(...) around the weights in that sum, if they can bear the rounding."
+            yield Loss("pieces", (name,), self._saved(**loads), cause, remedy)
+            return
+        cause = f"In {self._name}, {1 - useful / done:.0%} of the tensor cores' work is on padding, or is repeated."
+        remedy = "Sizes that are multiples of the tile, which `nautilus schedule` shows, would fill them."
+        yield Loss("padding", (self._name,), self._saved(**loads), cause, remedy)
 
     @property
     def _blocks(self) -> int:

@@ -9,11 +9,11 @@ Workspaces that share memory depend on each other like any other uses of one ten
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import accumulate, count
 
 from nautilus.codegen.cuda.batch import batched
 from nautilus.codegen.ir.thread import Call, Function, statements
-from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Scalar, Step, TensorMap
+from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Scalar, Step, TensorMap, Workspace
 from nautilus.codegen.passes.allocate import register_limit
 from nautilus.instructions import UNITS
 from nautilus.lang.ir.expr import as_int
@@ -22,7 +22,15 @@ from nautilus.targets import Target
 
 _MOST_ARGUMENTS = 4096 // 8  # of up to 8 bytes each, in the parameter space that every driver and toolkit has
 _MOST_BODIES = 24  # distinct kernels in a batch: NVRTC compiles them one after another
+_UNSHARED_BYTES = 512 << 10  # of a module's workspaces, in all
 _LIKE_REGISTERS = 32  # kernels that differ by fewer leave room for about as many blocks on a multiprocessor
+
+
+def smallest_workspaces(workspaces: Iterable[Workspace]) -> set[str]:
+    """Those that are not worth sharing, since that would make independent kernels wait for each other."""
+    sizes = sorted((size, x.name) for x in workspaces if (size := as_int(x.bytes)) is not None)
+    totals = accumulate(size for size, _ in sizes)
+    return {name for (_, name), total in zip(sizes, totals, strict=True) if total <= _UNSHARED_BYTES}
 
 
 def may_share_a_launch(function: Function, code: KernelCode, target: Target) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
-from nautilus.codegen.batching import batch_launches, may_share_a_launch
+from nautilus.codegen.batching import batch_launches, may_share_a_launch, smallest_workspaces
 from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.emit import code_of, comment, definition, emit
 from nautilus.codegen.cuda.prelude import prelude_for
@@ -159,12 +159,20 @@ def _module(
             workspaces[earlier.name] = replace(
                 earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
             )
-    module = share_workspaces(Module("", target, tuple(steps), tuple(workspaces.values())))
+    module = Module("", target, tuple(steps), tuple(workspaces.values()))
     texts = {symbol: definition(codes[symbol], symbol, x.threads, x.cluster) for symbol, x in functions.items()}
-    if in_batches:
-        batches, new = batch_launches(module.steps, target, lambda name: updated_by(name) or name, texts)
-        module, texts = replace(module, steps=batches), texts | new
+    module, texts = _batched(module, texts) if in_batches else (share_workspaces(module), texts)
     return replace(module, source=_source(versions, "\n".join(texts[launch.function] for launch in module.launches)))
+
+
+def _batched(module: Module, texts: dict[str, str]) -> tuple[Module, dict[str, str]]:
+    """Shares workspaces and launches, and adds the batches' kernels. Small workspaces stay apart if that saves any."""
+    found = []
+    for apart in ((), smallest_workspaces(module.workspaces)):
+        shared = share_workspaces(module, apart)
+        steps, batches = batch_launches(shared.steps, module.target, lambda name: updated_by(name) or name, texts)
+        found.append((replace(shared, steps=steps), texts | batches))
+    return min(found, key=lambda pair: len(pair[0].launches))
 
 
 def _source(versions: Sequence[Version], kernels: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.layout import coordinates, registers, variables
 from nautilus.codegen.ir.tile import Map, Step, TileKernel
-from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import (
     FALSE,
@@ -46,8 +46,15 @@ def _hinders_loads(step: Step, kernel: TileKernel) -> bool:
     return len(far) > len(set(far)) or bool(far and kernel.tiles[step.target.tensor].view)
 
 
+def _picks_one(test: Expr, axes: set[str]) -> bool:
+    """Whether a test is an equation such as `j == Label[i]`, which holds at one place, and so for no whole tile."""
+    if not (isinstance(test, Op) and test.name == "eq" and test.args[0].dtype == I64):
+        return False
+    return any(isinstance(x, Var) and x.name in axes for x in linear(test.args[0] - test.args[1]).terms)
+
+
 def _choices_in(value: Expr, axes: set[str]) -> _Choices:
-    choices: _Choices = {test: (test, TRUE) for test in tests_in(value)}
+    choices: _Choices = {test: (test, TRUE) for test in tests_in(value) if not _picks_one(test, axes)}
     for node in nodes(value):
         if isinstance(node, Op) and node.name in ("min", "max") and node.dtype == I64:
             moving, fixed = sorted(node.args, key=lambda arg: arg.free.isdisjoint(axes))

@@ -40,7 +40,7 @@ def coalesced(arguments: DefArguments) -> DefArguments:
     if not odd or not set(arguments.inputs).isdisjoint(arguments.outputs):
         return arguments
     stages = resolved_stages([*(check.holds for check in arguments.checks), *arguments.outputs], arguments.inputs)
-    if any(_reuses_terms(*stage) for stage in stages.items()):
+    if any(reuses_terms(*stage) for stage in stages.items()):
         return arguments
     classes, merged = _mergeable(stages, places), set[_Seam]()
     for tensor in odd:
@@ -58,7 +58,7 @@ def _has_odd_rows(place: StridedPlace) -> bool:
     return place.strides[-2:] == (length, 1) and length * place.root.dtype.bytes % VECTOR_BYTES != 0
 
 
-def _reuses_terms(tensor: GraphTensor, formula: Computed) -> bool:
+def reuses_terms(tensor: GraphTensor, formula: Computed) -> bool:
     """Whether it is a product or the like, whose tiles are chosen by its axes as they are."""
     long = {min(i.free) for i, extent in zip(axes(tensor.rank), tensor.shape, strict=True) if extent != 1}
     operands = reads(formula.body)

@@ -1,11 +1,10 @@
 """Has kernels write the parts of a concatenation straight into it, where it would be stored anyway."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, compute, join_of
 from nautilus.frontends.graph.views import chain
@@ -34,17 +33,12 @@ class InPlaceJoins:
         """The formulas and inputs behind all parts, which must be stored."""
         return [chain(part)[-1] for join in self.joins.values() for part in join.parts]
 
-    def place(self, groups: Collection[TensorGroup]) -> None:
-        """Lays each part, or a copy of it, inside its concatenation. No kernel gets two outputs in one array."""
-        group_of = {tensor: group for group in groups for tensor in group.stored}
-        taken: set[tuple[TensorGroup | None, GraphTensor]] = set()
+    def place(self) -> None:
+        """Lays each part, or a copy of it, inside its concatenation."""
         for whole, join in self.joins.items():
             self.copies[whole] = []
             for part, start in zip(join.parts, _starts(join), strict=False):
-                use = group_of.get(chain(part)[-1]), self._layouts.place_of(whole).root
-                if self._may_lie_in(whole, join, part) and use not in taken:
-                    taken.add(use)
-                else:
+                if not self._may_lie_in(whole, join, part):
                     part = _copy(part)
                     self.copies[whole].append(part)
                 self._layouts.embed(part, whole, start * self._layouts.strides(whole)[join.axis])
@@ -70,7 +64,7 @@ class InPlaceJoins:
     def _may_lie_in(self, whole: GraphTensor, join: Join, part: GraphTensor) -> bool:
         """Whether a part is all of a formula that nothing else reads, and that strides can place there."""
         is_only_use = self._readers[chain(part)[-1]] == [whole] and join.parts.count(part) == 1
-        return is_only_use and self._layouts.root_strides(part, self._layouts.strides(whole)) is not None
+        return is_only_use and self._layouts.may_embed(part, whole)
 
 
 def _starts(join: Join) -> list[Size]:

@@ -6,10 +6,9 @@ It serves a run on a GPU, at known sizes, and an export, whose sizes stay dynami
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import assert_never
 
-from nautilus.codegen.batching import batch_launches
+from nautilus.codegen.batching import batch_launches, smallest_workspaces
 from nautilus.codegen.cuda.export.device import KERNEL
 from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.cuda.prelude import prelude_for
@@ -20,10 +19,8 @@ from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import GraphTensor
 from nautilus.frontends.graph.views import count
 from nautilus.lang.arith.simplify import simplify
-from nautilus.lang.ir.expr import ZERO, Expr, Var, as_int, substitute
+from nautilus.lang.ir.expr import ZERO, Expr, Var, substitute
 from nautilus.schedule.names import fresh
-
-_UNSHARED_BYTES = 512 << 10  # of workspaces, in all
 
 
 @dataclass(frozen=True)
@@ -59,14 +56,7 @@ def link(
     linker = _Linker(outside, formula)
     steps = tuple(step for call in calls for step in linker.steps_of(call))
     module = Module("", calls[0].module.target, steps, tuple(linker.workspaces))
-    return _in_batches(linker.with_offsets(share_workspaces(module, apart=_smallest(module.workspaces))))
-
-
-def _smallest(workspaces: Iterable[Workspace]) -> set[str]:
-    """The workspaces that are not worth sharing, which would make independent kernels wait for each other."""
-    sizes = sorted((size, x.name) for x in workspaces if (size := as_int(x.bytes)) is not None)
-    totals = accumulate(size for size, _ in sizes)
-    return {name for (_, name), total in zip(sizes, totals, strict=True) if total <= _UNSHARED_BYTES}
+    return _in_batches(linker.with_offsets(share_workspaces(module, apart=smallest_workspaces(module.workspaces))))
 
 
 def _in_batches(linked: LinkedModule) -> LinkedModule:

@@ -10,6 +10,7 @@ from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.overwriting import overwritable, updates_of
 from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
+from nautilus.frontends.compile.row_padding import pad_rows
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
@@ -86,7 +87,9 @@ def partition(
     names, known = TensorNames(), dict[Hashable, Piece]()
 
     groups = list(_groups(wanted, layouts, as_tf32))
-    over = overwritable(replaces or {}, [group for group, _ in groups if group is not None], wanted, layouts)
+    kernels = [group for group, _ in groups if group is not None]
+    pad_rows(kernels, layouts)
+    over = overwritable(replaces or {}, kernels, wanted, layouts)
 
     def add_piece(group: TensorGroup, its_checks: Sequence[Check]) -> None:
         for new in (x for x in group.stored if x in over and _takes_whole(group, over[x], layouts)):
@@ -118,7 +121,7 @@ def _groups(
     in_place = InPlaceJoins(outputs, layouts)
     roots = [chain(tensor)[-1] for tensor in outputs]
     groups = groups_by_precision([*roots, *in_place.parts], as_tf32, in_place.joins)
-    in_place.place(groups)
+    in_place.place()
     for group in groups:
         if (whole := group.members[-1]) in in_place.joins:
             assert len(group.members) == 1

@@ -145,7 +145,8 @@ class Runner:
             needs = tuple(self._operand(self.plan.places[x], sizes) for x in step.operands)
             return BoundStep(step, self._outside[step](sizes), needs, (self._slots[step],), ())
         kernel, given = self.kernels[step.name], _given(step, sizes)
-        made = [self._wholes[place.root] for place in step.outputs if self._first_writers.get(place.root) is step]
+        roots = dict.fromkeys(place.root for place in step.outputs)
+        made = [self._wholes[root] for root in roots if self._first_writers.get(root) is step]
         return BoundStep(
             step,
             kernel.given(**given) if given else kernel,

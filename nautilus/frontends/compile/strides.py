@@ -25,6 +25,7 @@ class Layouts:
     def __init__(self) -> None:
         self._fixed: dict[GraphTensor, Shape] = {}
         self._reshaped: set[GraphTensor] = set()  # formulas that some view reshapes, which needs their axes in order
+        self._arranged: set[GraphTensor] = set()  # formulas whose strides only suit such a view, and may yet change
         self._inside: dict[GraphTensor, tuple[GraphTensor, Size]] = {}  # formulas in another's memory, at an offset
 
     def strides(self, root: GraphTensor) -> Shape:
@@ -33,23 +34,33 @@ class Layouts:
 
     def prefer(self, x: GraphTensor, strides: Shape) -> bool:
         """Gives `x` these strides, if it shows all of a formula whose layout is still open."""
-        if (found := self.root_strides(x, strides)) is not None:
-            self._fixed[chain(x)[-1]] = found
+        root = chain(x)[-1]
+        found = None if root in self._fixed else _root_strides(x, strides)
+        if found is not None:
+            self._fixed[root] = found
         return found is not None
 
-    def root_strides(self, x: GraphTensor, strides: Shape) -> Shape | None:
-        """What `prefer` would give the formula behind `x`; None if it would fail."""
-        *views, root = chain(x)
-        found: Shape | None = strides
-        for view in views:
-            found = _of_base(view, found) if found is not None and is_invertible(view) else None
-        return found if root not in self._fixed and isinstance(root.source, Computed) else None
+    def may_embed(self, x: GraphTensor, whole: GraphTensor) -> bool:
+        """Whether `x` shows all of a formula that can take the strides of another, whatever its views would prefer."""
+        root = chain(x)[-1]
+        is_open = root not in self._fixed or root in self._arranged
+        return is_open and _root_strides(x, self.strides(whole)) is not None
 
     def embed(self, x: GraphTensor, whole: GraphTensor, offset: Size) -> None:
-        """Lays `x`, for which `prefer` cannot fail, in the memory of a formula of the same rank, with its strides."""
-        is_placed = self.prefer(x, self._fixed.setdefault(whole, self.strides(whole)))
-        assert is_placed
-        self._inside[chain(x)[-1]] = whole, offset
+        """Lays `x` in the memory of a formula of the same rank, with its strides."""
+        root, strides = chain(x)[-1], _root_strides(x, self._fixed.setdefault(whole, self.strides(whole)))
+        assert strides is not None
+        self._fixed[root], self._inside[root] = strides, (whole, offset)
+
+    def pad_rows(self, root: GraphTensor, length: int, views: Iterable[GraphTensor]) -> None:
+        """Gives each row of a formula room for `length` elements, unless strides would no longer find some views."""
+        if root not in self._fixed:
+            whole = compute("padded", (*root.shape[:-1], length), lambda _: 0, root.dtype)
+            self._fixed[root] = dense_strides(whole.shape)
+            if all(map(self.locate, views)):
+                self._inside[root] = whole, 0
+            else:
+                del self._fixed[root]
 
     def overwrite(self, new: GraphTensor, old: GraphTensor) -> None:
         """Lays a formula in the memory of an input with the same shape and strides."""
@@ -68,8 +79,9 @@ class Layouts:
         """Stores a formula transposed if this view transposes and then reshapes it, and its layout is still open."""
         if isinstance(view.source, Reshape):
             self._reshaped.add(chain(view)[-1])
-            if is_permutation(base := view.source.base) and not self.locate(view):
-                self.prefer(base, dense_strides(base.shape))
+            base = view.source.base
+            if is_permutation(base) and not self.locate(view) and self.prefer(base, dense_strides(base.shape)):
+                self._arranged.add(chain(view)[-1])
 
     def follow(self, x: GraphTensor, sources: Iterable[GraphTensor]) -> None:
         """Orders the axes of a map in memory as its sources of the same shape all do, so that it transposes nothing."""
@@ -128,6 +140,15 @@ def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape | None:
         for axis, stride in zip(ours, dense_strides(tuple(new[axis] for axis in ours)), strict=True):
             found[axis] = stride * strides[theirs[-1]]
     return tuple(found)
+
+
+def _root_strides(x: GraphTensor, strides: Shape) -> Shape | None:
+    """The strides that the formula behind `x` needs, for `x` to have these; None if there are none, or no formula."""
+    *views, root = chain(x)
+    found: Shape | None = strides
+    for view in views:
+        found = _of_base(view, found) if found is not None and is_invertible(view) else None
+    return found if isinstance(root.source, Computed) else None
 
 
 def _of_base(view: GraphTensor, strides: Shape) -> Shape | None:

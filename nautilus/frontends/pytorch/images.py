@@ -129,7 +129,15 @@ def _max_pool_backward(call: AtenCall, slides: list[Slide], g: GraphTensor) -> G
     def share(at: list[Expr], i: Indices) -> Expr:
         return scalar("g if p == own else 0", g=padded(g, at, 0), p=padded(chosen, at, -1), own=_flat(i[1:-1], x))
 
-    return _spread(x, slides, share)
+    def of_nearby_window(i: Indices, k: Indices) -> Expr:
+        last = ((p + index(s.before)) // index(s.stride) for p, s in zip(i[1:-1], slides, strict=True))
+        return share([i[0], i[-1], *(window - back for window, back in zip(last, k, strict=True))], i)
+
+    if any(slide.dilation != 1 for slide in slides):
+        return _spread(x, slides, share)
+    # Only the last few windows that start before an element can have chosen it, and their positions tell which did.
+    nearby = [-(-slide.size // slide.stride) for slide in slides]
+    return channels_first(reduce_over("spread", "sum", conv_pool.channels_last(x).shape, nearby, of_nearby_window))
 
 
 @_pooling("avg_pool{}d")

@@ -21,6 +21,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import count, narrow, replaced, reshape
 from nautilus.frontends.ops import indexing
 from nautilus.frontends.ops.arithmetic import cast, elementwise, widened
+from nautilus.frontends.ops.one_hot import one_hot
 from nautilus.frontends.pytorch.maps import apply, converted, element
 from nautilus.frontends.pytorch.rules import UNORDERED, VIEWS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
@@ -144,6 +145,13 @@ def _concatenate(call: AtenCall) -> GraphTensor:
     return indexing.concatenate(parts, call.dim)
 
 
+@rule("stack")
+def _stack(call: AtenCall) -> GraphTensor:
+    """Joins along a new axis. PyTorch's decomposition would merge that with the next, which fixes their layout."""
+    axis = axis_of(call.dim, len(call.shape))
+    return indexing.concatenate([views.unsqueeze(converted(part, call.dtype), axis) for part in call.tensors], axis)
+
+
 def _pad(border: indexing.Border, call: AtenCall) -> GraphTensor:
     amounts = call.get("pad") or call.get("padding", [])
     widths = [(0, 0)] * (call.x.rank - len(amounts) // 2) + list(zip(amounts[-2::-2], amounts[::-2], strict=True))
@@ -260,9 +268,13 @@ def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     return _added_to(x, reshape(indexing.scatter_sum_nd(values, axis, vectors, x.shape[axis:end]), x.shape))
 
 
+def _is_zeros(x: GraphTensor) -> bool:
+    return (number := constant_of(x)) is not None and not evaluate(number, {})
+
+
 def _added_to(start: GraphTensor, total: GraphTensor) -> GraphTensor:
     """Adds the totals of a scatter to what was there. Zeros change nothing, for each total starts from +0 itself."""
-    if (number := constant_of(start)) is not None and not evaluate(number, {}):
+    if _is_zeros(start):
         return cast(total, start.dtype)
     return elementwise("added", "x + y", start.dtype, x=start, y=total)
 
@@ -298,6 +310,8 @@ def _scatter(call: AtenCall) -> GraphTensor:
     axis, x, source = _check_scatter(call), call.x, call.get("src", call.get("value"))
     if call.index.shape[axis] != 1:
         raise Unsupported("several indices in a line may name one element")
+    if isinstance(source, GraphTensor) and source.shape == call.index.shape and x.dtype.is_float and _is_zeros(x):
+        return one_hot(source, axis, call.index, x.shape[axis])
 
     def chosen(i: Indices) -> Expr:
         first = replaced(i, axis, index(0))
@@ -321,7 +335,10 @@ def _scattered(call: AtenCall, kind: Kind, axis: int, term: Callable[[Indices], 
 
 @rule("scatter_add", among=UNORDERED)
 def _scatter_add(call: AtenCall) -> GraphTensor:
-    return _added_to(call.x, _scattered(call, "sum", _check_scatter(call), call.src.__getitem__))
+    axis = _check_scatter(call)
+    if call.index.shape[axis] == 1 and call.src.shape == call.index.shape and call.dtype.is_float:
+        return _added_to(call.x, one_hot(call.src, axis, call.index, call.x.shape[axis]))
+    return _added_to(call.x, _scattered(call, "sum", axis, call.src.__getitem__))
 
 
 #: For each of PyTorch's reductions, that of the terms, and how it takes in the element `x` that was there.

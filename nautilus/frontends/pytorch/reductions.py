@@ -9,6 +9,7 @@ from nautilus.frontends.graph.tensors import GraphTensor, axis_of, compute
 from nautilus.frontends.graph.views import count, replaced, reshape, with_ones
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
+from nautilus.frontends.ops.one_hot import sum_of_one_hot
 from nautilus.frontends.pytorch.maps import apply, converted
 from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
@@ -26,6 +27,8 @@ def _reduce(kind: Kind, call: AtenCall) -> GraphTensor:
     if kind in ("any", "all") and call.get("dim") == []:
         return converted(call.x, BOOL)
     x = converted(call.x, BOOL if kind in ("any", "all") else call.dtype)
+    if kind == "sum" and x.rank and len(over := _axes(call)) == 1 and (total := sum_of_one_hot(x, over[0] % x.rank)):
+        return reshape(total, call.shape)
     has_one_term = all(x.shape[axis] == 1 for axis in _axes(call))
     return reshape(x if has_one_term else reduce(kind, x, _axes(call)), call.shape)
 
@@ -104,6 +107,13 @@ def _softmax(log: bool, call: AtenCall) -> GraphTensor:
 
 rule("_softmax")(partial(_softmax, False))
 rule("_log_softmax")(partial(_softmax, True))
+
+
+@rule("nautilus_backend::softmax_statistics")
+def _softmax_statistics(call: AtenCall) -> tuple[GraphTensor, GraphTensor]:
+    top = reduce("max", call.x, [call.dim], keep=True)
+    total = reduce("sum", elementwise("weight", "exp(x - top)", x=call.x, top=top), [call.dim], keep=True)
+    return top, elementwise("log_total", "log(total)", total=total)
 
 
 @rule("_safe_softmax")

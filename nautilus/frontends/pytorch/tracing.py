@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.frontends.pytorch.dropout import draw_seeds_together, native_dropout
 from nautilus.frontends.pytorch.foreach import foreach_decompositions
+from nautilus.frontends.pytorch.losses import nll_loss_backward
 from nautilus.frontends.pytorch.mutations import (
     compile_with_mutations,
     drop_returned_arguments,
-    save_what_old_values_give,
 )
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
-from nautilus.frontends.pytorch.saved_layouts import save_channels_last
+from nautilus.frontends.pytorch.saving import forward_and_backward
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
+
+aten = torch.ops.aten
 
 # Beyond PyTorch's core set.
 _ALSO_DECOMPOSED = (
@@ -62,47 +62,20 @@ def through_autograd(
         fw_compiler=partial(named, "forward"),
         bw_compiler=partial(named, "backward"),
         decompositions=_decompositions(fallback_random),
-        partition_fn=_forward_and_backward,
+        partition_fn=forward_and_backward,
         keep_inference_input_mutations=True,  # of training graphs too
     )(module, example_inputs)
-
-
-def _forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
-    """Splits a joint graph in two, and has the backward half recompute what is made of indices and seeds alone.
-
-    A causal mask can bound a loop only while it is a formula, and the mask of a dropout then takes no memory.
-    """
-    made = set(draw_seeds_together(joint))
-    for node in joint.graph.nodes:
-        sources = (x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt))
-        is_translated = str(node.target) in RULES and isinstance(node.meta.get("val"), torch.Tensor)
-        if is_translated and made.issuperset(sources):
-            made.add(node)
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-            node.meta.setdefault("ac_graph_id", 0)
-    _drop_running_statistics(joint)
-    save_what_old_values_give(joint)
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    save_channels_last(forward, backward)
-    return forward, backward
-
-
-def _drop_running_statistics(joint: Any) -> None:
-    """Takes the running statistics from batch norms' gradients in training, which would save them but not read them."""
-    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.native_batch_norm_backward.default):
-        gradient, image, weight, _, _, mean, inverse_deviation, is_training, *rest = node.args
-        if is_training:
-            node.args = (gradient, image, weight, None, None, mean, inverse_deviation, is_training, *rest)
 
 
 @cache
 def _decompositions(fallback_random: bool) -> dict[Any, Any]:
     """The decompositions to trace with. Random operators other than dropout stay whole, for PyTorch to run."""
-    table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED])}
+    table = {**core_aten_decompositions(), **get_decompositions([getattr(aten, x) for x in _ALSO_DECOMPOSED])}
     table |= foreach_decompositions()
+    table |= dict.fromkeys([aten.nll_loss_backward.default, aten.nll_loss2d_backward.default], nll_loss_backward)
     kept = {
         target: function
         for target, function in table.items()
         if str(target) not in RULES and torch.Tag.nondeterministic_seeded not in target.tags
     }
-    return kept if fallback_random else {**kept, torch.ops.aten.native_dropout.default: native_dropout}
+    return kept if fallback_random else {**kept, aten.native_dropout.default: native_dropout}

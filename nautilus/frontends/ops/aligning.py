@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, Pick, Reshape, axes, constant_of, tensor_of
 from nautilus.frontends.graph.views import chain, is_invertible, redo, reshape, undo
+from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import Read, nodes, reads, replace_reads
 
 _DEEPEST = 12  # maps in a row that are written again in another shape
@@ -62,5 +63,13 @@ def unwrapped(x: GraphTensor, depth: int = 0) -> GraphTensor:
     operands = {tensor: reshape(tensor, x.shape) for tensor in base.operands}
     if not all(map(Layouts().locate, operands.values())):
         return x
-    body = replace_reads(formula.body, lambda read: unwrapped(operands[tensor_of(read)], depth + 1)[axes(x.rank)])
+    operands = {tensor: unwrapped(view, depth + 1) for tensor, view in operands.items()}
+    if base.dtype == BOOL and any(map(_is_reshaped_floats, operands.values())):
+        return x  # what is read through a reshape may be stored, and a test takes fewer bytes than what it tests
+    body = replace_reads(formula.body, lambda read: operands[tensor_of(read)][axes(x.rank)])
     return _rewritten.setdefault((base.serial, x.shape), GraphTensor(x.shape, x.dtype, Computed(body), base.name))
+
+
+def _is_reshaped_floats(x: GraphTensor) -> bool:
+    """Whether it is a reshape of a formula for floats, such as the random numbers of a dropout."""
+    return x.dtype.is_float and isinstance(x.source, Reshape) and isinstance(x.source.base.source, Computed)

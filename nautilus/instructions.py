@@ -84,7 +84,7 @@ MMA_INSTRUCTIONS = (
     MmaInstruction(MMA, F16, F32, "f16", terms=16, can_transpose=True),
     MmaInstruction(MMA, BF16, F32, "bf16", terms=16, can_transpose=True),
     MmaInstruction(MMA, F32, F32, "tf32", terms=8),
-    MmaInstruction(MMA, F64, F64, "f64", terms=4, can_transpose=True),
+    MmaInstruction(MMA, F64, F64, "f64", terms=8, can_transpose=True),
     MmaInstruction(MMA, F8E4M3, F32, "e4m3", terms=32, since=89, loses_bits=True),
     MmaInstruction(MMA, F8E5M2, F32, "e5m2", terms=32, since=89, loses_bits=True),
     MmaInstruction(MMA, I8, I32, "s8", terms=32, columns=16),

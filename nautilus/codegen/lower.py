@@ -22,6 +22,7 @@ from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
 from nautilus.codegen.passes.select_instructions import select_instructions
 from nautilus.codegen.passes.shared_memory import place_shared_tiles
+from nautilus.codegen.passes.stream_loads import stream_loads
 from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
 from nautilus.codegen.passes.warp_specialize import specialize_warps
@@ -94,6 +95,7 @@ def thread_program(plan: Plan) -> list[Function]:
 
 
 def _as_threads(kernels: list[TileKernel], problem: Problem) -> list[Function]:
+    kernels = stream_loads(kernels, problem)
     functions = [distribute(through_one_pointer(x), checked_resources(x, problem.target), problem) for x in kernels]
     for run in THREAD_PASSES:
         functions = [run(function) for function in functions]

@@ -225,6 +225,7 @@ class SearchSpace:
         """Adds the forks of the best guess, then of any that beats it, and so on; of all, if the best is illegal."""
         best = min(reversed(guesses), key=lambda name: guesses[name].rank)
         tried: set[frozenset[str]] = set()
+        instructions = [name for name in guesses if name not in ("plain", _BARE)]
         left = _STAGE_SEARCHES * self.local_trials  # for the forks of single stages, of which there is no end
 
         def add(name: str, trials: int) -> int:
@@ -243,6 +244,10 @@ class SearchSpace:
                 for fork in guesses[stem].chooser.stage_forks if self._is_far_above_floor(guesses[stem]) else ():
                     left -= add(f"{stem}+{fork}", min(left, _FORK_TRIALS) // _STAGE_SEARCHES) if left > 0 else 0
             leader = min(guesses, key=lambda name: guesses[name].rank)
+            if leader.startswith("plain+"):  # the fork may have removed what kept an instruction from serving
+                for unit in instructions:
+                    add(leader.replace("plain", unit, 1), _FORK_TRIALS)
+                leader = min(guesses, key=lambda name: guesses[name].rank)
             if guesses[leader].rank >= guesses[best].rank:
                 return
             best = leader

@@ -98,7 +98,8 @@ class CSyntax:
 
     def address(self, array: str, offset: Expr) -> str:
         name = self.names[array]
-        return name if offset is ZERO else f"{name} + {_inside(self._spell(offset), _SUM + 1)}"
+        text = name if offset is ZERO else f"{name} + {_inside(self._spell(offset), _SUM + 1)}"
+        return f"nau::once({text})" if array in self.arrays and self.arrays[array].is_streamed else text
 
     def element(self, array: str, offset: Expr) -> str:
         """An element of an array, in the type in which it is stored."""

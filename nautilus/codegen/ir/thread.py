@@ -27,6 +27,7 @@ class Array:
     space: Literal["global", "shared", "private", "spilled"]
     size: int = 0  # in elements, unless it is global
     start: int = 0  # in bytes, in shared memory
+    is_streamed: bool = False  # it is only loaded, with the hint to evict it first
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class Tile:
     pad: int | None = None  # as the schedule asked
     swizzle: int | None = None
     is_multicast: bool = False
+    is_streamed: bool = False  # in global memory: it is read once, so caches should evict it first
     renewal: float = 1  # the share of it that a step writes; below 1 it slides, and keeps the rest
     is_carried: bool = False  # it keeps values from one iteration to the next, though no step outside the loop does
     tensor: str = ""  # the stage or input that it serves

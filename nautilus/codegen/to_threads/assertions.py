@@ -1,7 +1,8 @@
 """Adds a def's assertions to its kernels, with no launch of their own where that can be avoided.
 
 An assertion reads only inputs, so it depends on no schedule. The threads of one kernel share out its points in a loop
-at their start, which visits each point once and nothing else.
+at their start, which visits each point once and nothing else. A block takes neighbouring points, so where it goes on to
+use those same inputs, it finds them in its cache.
 """
 
 from collections.abc import Sequence
@@ -77,22 +78,25 @@ def _points(assertion: Assertion) -> Expr:
 def _asserting(function: Function, problem: Problem) -> Function:
     """The kernel with a loop for each assertion in front of its body, and with the parameters that those need."""
     algorithm, sizes = problem.algorithm, Ranges(size_ranges(problem.algorithm))
-    step = sizes.simplify(function.blocks * function.threads)
+    threads = sizes.simplify(function.blocks * function.threads)
     intervals = {**function.intervals, **sizes.intervals}
-    intervals["$first"] = (0, max(min(sizes.bounds(step)[1], _LARGEST_COUNT), 1) - 1)
+    intervals["$first"] = (0, max(min(sizes.bounds(threads)[1], _LARGEST_COUNT), 1) - 1)
     first = Let("$first", Op("thread_in_grid", (Const(function.threads, I32),), I64))
     loops: list[Statement] = [first]
-    used = [step]
+    used, step = [threads], Const(function.threads)
     for number, assertion in enumerate(algorithm.assertions):
         point, holds = Var(f"$point{number}"), Var(f"$holds{number}", BOOL)
         count = sizes.simplify(_points(assertion))
         intervals[point.name] = (0, max(min(sizes.bounds(count)[1], _LARGEST_COUNT), 1) - 1)
+        share = sizes.simplify((count + threads - 1) // maximum(threads, 1) * step)  # of a block
+        start = Var(first.name) // step * share
+        own, stop = map(Ranges(intervals).simplify, (start + Var(first.name) % step, minimum(start + share, count)))
         condition = _condition_at(point, assertion, problem, Ranges(intervals))
         update = Assign(holds.name, Op("bitand", (holds, condition), BOOL))  # no branch, so that loads overlap
         loops += [
             Comment("assert"),
             Let(holds.name, TRUE, is_mutable=True),
-            For(point.name, count, (update,), start=Var(first.name), step=step),
+            For(point.name, stop, (update,), start=own, step=step, batch=1 if share is step else 0),
             Call("require", (holds, Text(assertion.message))),
         ]
         used += [count, condition]

@@ -38,7 +38,7 @@ class ThreadFrame:
 
     def _array(self, tile: Tile) -> Array:
         if tile.space == MemorySpace.GLOBAL:
-            return Array(tile.name, tile.dtype, "global")
+            return Array(tile.name, tile.dtype, "global", is_streamed=tile.is_streamed)
         size = slot_size(tile) * tile.slots
         if tile.space == MemorySpace.SHARED:
             return Array(tile.name, tile.dtype, "shared", size, tile.start)

@@ -12,20 +12,26 @@ from nautilus.codegen.ir.thread import Address, Call, For, Statement, nest, oper
 from nautilus.codegen.to_threads.frame import ThreadLoops
 from nautilus.lang.ir.expr import TRUE, Const, Expr, as_int, reads
 
-_LONG = 12  # iterations
+_LONG, _WORTH_PEELING = 12, 3  # iterations
 _BYTES_IN_FLIGHT, _MOST_LOADS = 64, 16  # of a thread
 _USUAL_BATCH = 4
 
 
 def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], spread: ThreadLoops) -> list[Statement]:
-    """Loops around a masked body, as `nest` makes them. The innermost long one is batched, and its last turn apart."""
-    at = next((at for at in reversed(range(len(loops))) if (as_int(loops[at].stop) or 0) >= _LONG), None)
+    """Loops around a masked body, as `nest` makes them. The innermost long one is batched, and its last turn apart.
+
+    Without a long one, the innermost that the mask cuts short has its last turn apart.
+    """
+    counts = [as_int(loop.stop) or 0 for loop in loops]
+    long = [at for at, count in enumerate(counts) if count >= _LONG]
+    masked = [at for at, count in enumerate(counts) if count >= _WORTH_PEELING and loops[at].name in mask.free]
+    at = max(long or masked, default=None)
     if at is None or loops[at].unroll or not (sizes := _loads(body, spread)):
         return nest(loops, mask, body)
     count, outer, inner = as_int(loops[at].stop) or 0, loops[:at], loops[at + 1 :]
     turns = math.prod(as_int(loop.stop) or 1 for loop in inner)
     batch = min(_BYTES_IN_FLIGHT // (turns * sum(sizes)), _MOST_LOADS // (turns * len(sizes)))
-    loop = replace(loops[at], batch=batch if batch > _USUAL_BATCH else 0)
+    loop = replace(loops[at], batch=batch if long and batch > _USUAL_BATCH else 0)
     early = (spread.ranges | {loop.name: (0, count - 2)}).simplify(mask)
     if loop.name not in mask.free or loop.name in early.free:
         return nest([*outer, loop, *inner], mask, body)

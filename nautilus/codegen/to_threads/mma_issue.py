@@ -136,26 +136,25 @@ class _Issue:
         return declared, Address(declared.array.name, self.spread.at(number * size))
 
     def by_elements(self) -> list[Statement]:
-        """Instructions whose operands are too wide for ldmatrix. A lane loads one term, of two rows and of a column."""
+        """Instructions whose operands are too wide for ldmatrix. A lane loads two terms of two rows and a column."""
         (rows, columns, others), (term, across) = self._loops(), self._lanes((1, 4), (4, RUN))
         across_tile = without_trivial([columns])
         (lefts, left), (rights, right) = (
-            self._fragments(self.left, rows, self.dtype, 2),
-            self._fragments(self.right, across_tile, self.dtype, 1),
+            self._fragments(self.left, rows, self.dtype, 4),
+            self._fragments(self.right, across_tile, self.dtype, 2),
         )
 
-        def load(into: Address, half: int, operand: Read, is_left: bool) -> Store:
-            shifts, shape = (
-                self._shifts(is_left, across + half * RUN, term),
-                self.frame.kernel.tiles[operand.tensor].shape,
-            )
+        def load(into: Address, register: int, operand: Read, is_left: bool) -> Store:
+            later, lower = divmod(register, 2) if is_left else (register, 0)
+            shifts = self._shifts(is_left, across + lower * RUN, term + later * (terms_of(self.step) // 2))
+            shape = self.frame.kernel.tiles[operand.tensor].shape
             inside = self.spread.at(within(self.spread.at(operand, shifts).args[: len(shape)], shape))
             guard = () if inside is TRUE else (inside, Const(0, self.dtype))  # for rows that only pad the instruction
             value = Read(operand.tensor, (self.spread.address(operand, shifts).offset, *guard), self.dtype)
-            return Store(Address(into.array, self.spread.at(into.offset + half)), value)
+            return Store(Address(into.array, self.spread.at(into.offset + register)), value)
 
-        body: list[Statement] = [lefts, *nest(rows, TRUE, [load(left, half, self.left, True) for half in range(2)])]
-        body += [rights, *nest(across_tile, TRUE, [load(right, 0, self.right, False)])]
+        body: list[Statement] = [lefts, *nest(rows, TRUE, [load(left, n, self.left, True) for n in range(4)])]
+        body += [rights, *nest(across_tile, TRUE, [load(right, n, self.right, False) for n in range(2)])]
         call = Call(self.unit.name, (self.spread.address(self.step.target), left, right), (self.dtype,))
         return nest(others, TRUE, [*body, *nest([*rows, *across_tile], TRUE, [call])])
 

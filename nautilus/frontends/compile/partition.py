@@ -9,7 +9,7 @@ from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.overwriting import overwritable, updates_of
-from nautilus.frontends.compile.precision import allows_tf32, groups_by_precision
+from nautilus.frontends.compile.precision import groups_by_precision, math_of
 from nautilus.frontends.compile.row_padding import pad_rows
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
@@ -38,7 +38,7 @@ class Piece:
     inputs: tuple[StridedPlace, ...]
     outputs: tuple[StridedPlace, ...]  # each is all of its root, or a part of a concatenation; updates are not listed
     stages: tuple[GraphTensor, ...]
-    allows_tf32: bool  # for all its products of f32
+    math: str  # for all its products of f32
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def partition(
     outputs: Sequence[GraphTensor],
     layouts: Layouts | None = None,
     trusted: bool = False,
-    as_tf32: Collection[GraphTensor] = (),
+    precisions: Mapping[GraphTensor, str] | None = None,
     checks: Sequence[Check] = (),
     replaces: Mapping[GraphTensor, GraphTensor] | None = None,
 ) -> PartitionedGraph:
@@ -72,7 +72,7 @@ def partition(
     Each output is dense, in memory of its own. With `layouts`, the caller has demanded what it wants of them.
 
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
-    The products of f32 among `as_tf32` may be taken as TF32. The `checks` become assertions of the defs.
+    `precisions` has the `math` of products of f32 that need not be exact. The `checks` become assertions of the defs.
 
     An output that `replaces` an argument may be written over it. The run then returns that argument.
     """
@@ -86,7 +86,8 @@ def partition(
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
 
-    groups = list(_groups(wanted, layouts, as_tf32))
+    precisions = precisions or {}
+    groups = list(_groups(wanted, layouts, {x for x, math in precisions.items() if math == "tf32"}))
     kernels = [group for group, _ in groups if group is not None]
     pad_rows(kernels, layouts)
     over = overwritable(replaces or {}, kernels, wanted, layouts)
@@ -95,7 +96,7 @@ def partition(
         for new in (x for x in group.stored if x in over and _takes_whole(group, over[x], layouts)):
             layouts.overwrite(new, over[new])
         operands = {check: pending.operands(check) for check in its_checks}
-        steps.append(_piece(group, operands, layouts, names, known, trusted, allows_tf32(group, as_tf32)))
+        steps.append(_piece(group, operands, layouts, names, known, trusted, math_of(group, precisions)))
 
     for found, complete in groups:
         if found is not None and isinstance(found.members[0].source, Computed):
@@ -150,7 +151,7 @@ def _piece(
     names: TensorNames,
     known: dict[Hashable, Piece],
     trusted: bool,
-    tf32: bool,
+    math: str,
 ) -> Piece:
     """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments.
 
@@ -171,20 +172,20 @@ def _piece(
     inputs, outputs, updates = arguments.inputs, arguments.outputs, updates_of(arguments)
     assert updates is not None
     places = [tuple(arguments.places[x] for x in tensors if x not in updates) for tensors in (inputs, outputs)]
-    if same := known.get(key := (meaning(outputs, inputs, arguments.checks, updates), tf32)):
+    if same := known.get(key := (meaning(outputs, inputs, arguments.checks, updates), math)):
         empty = same.inputs[len(inputs) :]
         return replace(same, inputs=places[0] + empty, outputs=places[1], stages=tuple(stages))
     digest = digest_of(print_graph("f", outputs, inputs, checks=arguments.checks, updates=updates).source)
     words = dict.fromkeys(stage.name for stage in (*folds[-1:], outputs[-1]))
-    if tf32:  # a schedule that is written for it would not suit the exact def with the same text
-        words["tf32"] = None
+    if math != "ieee":  # a schedule that is written for it would not suit the exact def with the same text
+        words[math] = None
     name = names.fresh("_".join([*words, digest[:NAME_DIGITS]]))
     text = print_graph(name, outputs, inputs, checks=arguments.checks, updates=updates)
     if trusted and (text.sizes or text.extents) and not _is_proved(text):
         text = print_graph(name, outputs, inputs, trusted=True, checks=arguments.checks, updates=updates)
     if shape := text.empty_shape:
         places[0] += (StridedPlace(EMPTY, shape, (0,) * len(shape)),)
-    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), tf32)
+    known[key] = Piece(name, text.source, digest, text.sizes, text.extents, places[0], places[1], tuple(stages), math)
     return known[key]
 
 

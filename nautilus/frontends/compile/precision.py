@@ -1,10 +1,10 @@
-"""Decides which kernels of a model may multiply f32 as TF32.
+"""Decides which kernels of a model may multiply f32 on tensor cores, as TF32 or in split precision.
 
-A framework permits that for some operators and not for others, whereas `math` holds for a whole def. So products of
-the two kinds never share one.
+A framework permits that for some operators and not for others, whereas `math` holds for a whole def. So products
+that may be TF32 never share one with others.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from nautilus.frontends.compile.to_algorithm import TensorGroup, groups_of
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, tensor_of, terms
@@ -31,9 +31,11 @@ def groups_by_precision(
         alone |= mixed
 
 
-def allows_tf32(group: TensorGroup, as_tf32: Collection[GraphTensor]) -> bool:
-    """Whether a kernel of `groups_by_precision` has products that may be TF32."""
-    return any(x in as_tf32 for x in group.members) and not _f32_products(group).isdisjoint(as_tf32)
+def math_of(group: TensorGroup, precisions: Mapping[GraphTensor, str]) -> str:
+    """The `math` that all products of a kernel of `groups_by_precision` permit."""
+    products = _f32_products(group) if any(x in precisions for x in group.members) else set()
+    found = {precisions.get(x, "ieee") for x in products}
+    return found.pop() if len(found) == 1 else "ieee"
 
 
 def _f32_products(group: TensorGroup) -> set[GraphTensor]:

@@ -18,7 +18,7 @@ from nautilus.frontends.ops.arithmetic import (
 )
 from nautilus.frontends.ops.const_masks import as_condition
 from nautilus.frontends.ops.indexing import pad
-from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
+from nautilus.frontends.pytorch.rules import ATTENTIONS, AtenCall, rule
 
 
 def _relabelled(call: AtenCall, x: GraphTensor, shape: Shape) -> GraphTensor:
@@ -66,7 +66,7 @@ def _forward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
     return [found.value, reshape(pad(_log_total(found, mask is not None), widths), wanted.shape)]
 
 
-@rule("nautilus_backend::attention", among=MATMULS)
+@rule("nautilus_backend::attention", among=ATTENTIONS)
 def _whole_forward(call: AtenCall) -> list[GraphTensor | None]:
     if call.attn_mask is None or not call.attn_mask.dtype.is_float:
         return _forward(False, call)
@@ -135,6 +135,6 @@ def _backward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
 
 # With more keys than queries, the flash kernel lets the last query see the last key. The others align the first.
 for _name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
-    rule(f"_scaled_dot_product_{_name}", among=MATMULS)(partial(_forward, _name == "flash_attention"))
-    rule(f"_scaled_dot_product_{_name}_backward", among=MATMULS)(partial(_backward, _name == "flash_attention"))
-rule("nautilus_backend::attention_backward", among=MATMULS)(partial(_backward, False))
+    rule(f"_scaled_dot_product_{_name}", among=ATTENTIONS)(partial(_forward, _name == "flash_attention"))
+    rule(f"_scaled_dot_product_{_name}_backward", among=ATTENTIONS)(partial(_backward, _name == "flash_attention"))
+rule("nautilus_backend::attention_backward", among=ATTENTIONS)(partial(_backward, False))

@@ -26,17 +26,16 @@ def is_users(settings: Settings, piece: Piece) -> bool:
 
 def load_ahead(settings: Settings, device: Any, pieces: list[Piece]) -> None:
     """Has other processes parse the generated defs side by side, so that `load` finds them in the cache."""
-    parse_ahead({_file_of(piece.name): piece.source for piece in pieces}, _options(settings, device, False))
+    parse_ahead({_file_of(piece.name): piece.source for piece in pieces}, _options(settings, device, "ieee"))
 
 
-def _options(settings: Settings, device: Any, allows_tf32: bool) -> Options:
-    math = settings.math or ("tf32" if allows_tf32 else "ieee")
-    return Options.checked(settings.target, "gpu" if device.type == "cuda" else "cpu", math, ())
+def _options(settings: Settings, device: Any, math: str) -> Options:
+    return Options.checked(settings.target, "gpu" if device.type == "cuda" else "cpu", settings.math or math, ())
 
 
 def load(settings: Settings, device: Any, piece: Piece) -> Kernel:
     """Makes the kernel of a piece, from the user's file if there is one."""
-    options = _options(settings, device, piece.allows_tf32)
+    options = _options(settings, device, piece.math)
     if settings.folder is None or not is_users(settings, piece):
         return _kernel(piece.source, piece.name, options)
     file = file_for(piece, settings.folder)

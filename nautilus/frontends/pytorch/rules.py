@@ -56,6 +56,7 @@ VIEWS: set[str] = set()  # operators whose results share the memory of their fir
 UNORDERED: set[str] = set()  # operators whose kernels add with atomics, in no fixed order
 CONVOLUTIONS: set[str] = set()  # operators that follow PyTorch's precision for convolutions of f32
 MATMULS: set[str] = set()  # and those that follow its precision for matmuls
+ATTENTIONS: set[str] = set()  # these too, but short of TF32, PyTorch multiplies their f32 in pieces on tensor cores
 
 
 def rule(names: str, *, among: set[str] | None = None) -> Callable[[Rule], Rule]:
@@ -82,7 +83,7 @@ def mode_of(node: Any) -> Mode | None:
     name = str(node.target)
     if name in UNORDERED:
         return Mode.DETERMINISTIC if _adds_floats(node) else None
-    if name not in CONVOLUTIONS and name not in MATMULS:
+    if name not in CONVOLUTIONS | MATMULS | ATTENTIONS:
         return None
     operand = node.args[0].meta.get("val")
     if not (isinstance(operand, torch.Tensor) and operand.dtype == torch.float32 and _is_on_a_gpu(operand)):

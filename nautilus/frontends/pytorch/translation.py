@@ -37,7 +37,7 @@ from nautilus.frontends.pytorch.channels import wanted_channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
-from nautilus.frontends.pytorch.rules import RULES, VIEWS, AtenCall, mode_of
+from nautilus.frontends.pytorch.rules import ATTENTIONS, RULES, VIEWS, AtenCall, mode_of
 from nautilus.frontends.pytorch.running import NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
 from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
@@ -77,7 +77,7 @@ class Translation:
         self._module, self._refused, self._layouts = module, refused, Layouts()
         self._modes, self._tested = modes, tested_nodes(nodes)
         self._channels = wanted_channels(nodes)
-        self._as_tf32: set[GraphTensor] = set()  # what the nodes that may use TF32 have made
+        self._precisions: dict[GraphTensor, str] = {}  # for what the nodes that need not be exact have made
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # for the views that have been translated
         self._in_memory: dict[Node, GraphTensor] = {}
@@ -92,7 +92,7 @@ class Translation:
             needed,
             self._layouts,
             trusted=True,
-            as_tf32=self._as_tf32,
+            precisions=self._precisions,
             checks=self._checks,
             replaces=self._replaced(nodes),
         )
@@ -180,9 +180,9 @@ class Translation:
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
         call = AtenCall(arguments, operands, results, self.symbols.hint, self._channels.get(node, Channels.LAST))
         start, made = _next_serial(), _listed(RULES[name](call))
-        if mode in self._modes:
+        if math := "tf32" if mode in self._modes else "split" if mode and name in ATTENTIONS else None:
             found_since = ancestry(filter(None, made), lambda x: x.serial > start)
-            self._as_tf32.update(x for x in found_since if x.serial > start)
+            self._precisions |= {x: math for x in found_since if x.serial > start}
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
         if node in self._tested:
             values = [x and rounded(x) for x in values]

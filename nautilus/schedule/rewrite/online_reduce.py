@@ -8,12 +8,13 @@ once: `R.terms`, the extreme's masked terms, and `R.weights`, the exponentials.
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.ir.algorithm import Range
-from nautilus.lang.ir.dtypes import BOOL, F16, DType
+from nautilus.lang.ir.dtypes import BOOL, F16, F64, DType
 from nautilus.lang.ir.expr import (
     FALSE,
     TRUE,
@@ -151,6 +152,12 @@ class _SharedLoop:
             made_for=serves if role else "",
         )
         return name
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        """Whether some term comes from 16 bits or fewer. Weights that are subnormal in f32 may then be taken for 0."""
+        terms = nodes(*(self.written[name].value for name in self.members))
+        return any(node.dtype.is_float and node.dtype.bytes <= F16.bytes for node in terms)
 
     def shrinks_weights(self) -> bool:
         """Whether weights are divided by the number of terms, so that no weighted sum overflows before it is scaled.
@@ -339,17 +346,18 @@ class _Term:
         term = Read(f"{read.tensor}.terms", self._subscripts(read), read.dtype)
         origin = select(equal(running, worst), zero, running)
         offset = _offset(self.reduction, slope, dtype) if self.shrinks else None
+        exponential = partial(_exponential, slope=slope, dtype=dtype, is_fast=group.is_narrow and dtype != F64)
 
         def beyond(extreme: Expr) -> Expr:
             return Op("add", (extreme, offset), extreme.dtype) if offset else extreme
 
         if offset:
-            undoing = _exponential(beyond(origin), origin, slope, dtype)
+            undoing = exponential(beyond(origin), origin)
             self.shrinkage.append(("mul", select(self._is_kept(within), undoing, Const(1, dtype))))
-        value = _exponential(term, beyond(origin), slope, dtype)
+        value = exponential(term, beyond(origin))
         vanishes = is_masked and isinstance(slope, Const) and slope.value * worst.value < 0
         stands = Op("or", (equal(before, worst), equal(before, running)), BOOL)
-        rescale = select(stands, one, _exponential(beyond(before), beyond(running), slope, dtype))
+        rescale = select(stands, one, exponential(beyond(before), beyond(running)))
         self.rescale = Op("mul", (self.rescale, rescale), dtype) if self.rescale else rescale
         self.support = all_of([self.support, mask])
         if not is_masked:  # a NaN among the extreme's other terms reaches the repair, even of a sum that has none
@@ -417,10 +425,10 @@ def _offset(reduction: Accumulation, slope: Expr, dtype: DType) -> Expr:
     return select(is_finite, offset, Const(0, dtype))
 
 
-def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType) -> Expr:
+def _exponential(x: Expr, r: Expr, slope: Expr, dtype: DType, is_fast: bool) -> Expr:
     """exp((x - r) * slope). The difference is taken first, so that it is exact for the extreme term, however large."""
     difference = Op("sub", (x, r), dtype)
-    if dtype.bytes > F16.bytes:
+    if not is_fast:
         return Op("exp", (difference if _is_one(slope) else Op("mul", (difference, slope), dtype),), dtype)
     bits = Const(1 / math.log(2), dtype)
     slope = Const(slope.value * bits.value, dtype) if isinstance(slope, Const) else Op("mul", (slope, bits), dtype)

@@ -2,7 +2,7 @@
 
 import math
 
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import reads
 from nautilus.schedule.rules.context import ENOUGH_WAVES, HELD_PER_THREAD, THREADS, Context
@@ -28,6 +28,7 @@ class BlockTile:
         self.draft, self.context, self.root, self.fused = draft, context, draft.name, context.fused(draft.name)
         self.reads = list(context.global_reads(self.root))
         along = {index for index, distance in context.distances(self.root).items() if distance < _LEAST_STRIP}
+        along |= {(self.root, index) for read in context.crossed_reads(self.root) for index in context.runs_along(read)}
         #: the indices of the tile whose neighbours share sectors in the kernel's largest input
         self.contiguous = {index for index in parted if (self.root, index) in along}
         self.reads_along_rows = bool(along) and not self.contiguous
@@ -77,16 +78,20 @@ class BlockTile:
         return _SQUARE_GROWTH if self.has_halo or self._transposes else 1
 
     def _spread(self, points: int) -> int:
-        """Halves a tile until there are blocks enough, or a smaller one would idle threads or waste sectors."""
-        total, least = (
-            math.prod(map(self.draft.extent, self.order)),
-            max(THREADS // self.terms, WARP if self.contiguous else 1),
-        )
+        """Halves a tile until there are blocks enough, or a smaller one would idle threads or read parts of lines."""
+        total, least = math.prod(map(self.draft.extent, self.order)), max(THREADS // self.terms, self._line())
         if any(map(self.draft.is_dynamic, self.order)):
             total = max(total, _LEAST_DYNAMIC_WORK // self.terms)
         while points > least and total // points < ENOUGH_WAVES * self.context.target.multiprocessors:
             points //= 2
         return points
+
+    def _line(self) -> int:
+        """The results that take a whole line of the largest input, or a warp; 1 if they do not lie along it."""
+        if not self.contiguous:
+            return 1
+        _, widest = max(self.reads, key=lambda pair: len(pair[1].free))
+        return max(LINE_BYTES // self.context.planner.buffers[widest.tensor].dtype.bytes, WARP)
 
     def _widest_row(self, points: int) -> int:
         if self._transposes:

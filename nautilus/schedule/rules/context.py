@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nautilus.instructions import MatmulUnit
+from nautilus.instructions import WARP, MatmulUnit
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Const, Read, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
@@ -65,6 +65,7 @@ class KernelHints:
     row: int = 0  # the length of a row that they share
     is_latency_bound: bool = False  # a block does so little on tensor cores that several must overlap their waits
     overlaps_epilogues: bool = False  # two blocks of one warpgroup each take turns at multiplying and at storing
+    thread_results: int = 0  # that each thread has of a matmul on ordinary cores
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows
     stages_results: bool = False  # its threads have runs of results that no vector could store
@@ -204,6 +205,16 @@ class Context:
         reader, read = widest
         index_map, steps = self.assignment(reader).index_map, steps_of(read, self.planner.buffers[read.tensor].view)
         return {index_map.get(index): steps[index] for index in sorted(steps, key=lambda index: -steps[index])}
+
+    def crossed_reads(self, root: str) -> list[Read]:
+        """The largest reads of a kernel of one reduction, if they run along different indices; else none."""
+        stage = self.planner.stages[root]
+        if stage.reduction is None or self.fused(root):
+            return []
+        long = {index.name for index in stage.indices if self.extent((root, index.name)) > 1}
+        found = [read for _, read in self.global_reads(root) if is_plain(read) and long <= read.free]
+        along = {index for read in found for index in self.runs_along(read)}
+        return found if len(along) > 1 and all(self.extent((root, index)) >= WARP for index in along) else []
 
     def terms_in_memory(self, stage: str) -> list[str]:
         """The indices of a reduction's terms in the order of the memory that its kernel reads, slowest first."""

@@ -27,6 +27,7 @@ from nautilus.schedule.rules.pick_mma import feeding_unit
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, up_to
 from nautilus.schedule.rules.split_reduction import (
     chunk_size,
+    cut_across_layouts,
     cut_box_of_terms,
     cut_terms,
     main_index,
@@ -128,8 +129,20 @@ def _cut_reduction(draft: StageDraft, context: Context, has_fused: bool) -> list
         return [loop.name for loop in split_k(draft, context, steps, _LEAST_CHUNKS, waves)]
     if trimming_indices(draft.name, context) and draft.extent(main_index(draft)) > _WORTH_TRIMMING and not draft.sites:
         return [loop.name for loop in cut_terms(draft, chunk_size(draft, context, _TRIMMED_CHUNK, 1))[0]]
+    if draft.is_root and draft.has_plain_terms and (crossed := context.crossed_reads(draft.name)):
+        return _cut_for_crossed(draft, context, crossed)
     _share_terms(draft, context)
     return []
+
+
+def _cut_for_crossed(draft: StageDraft, context: Context, crossed: list[Read]) -> list[str]:
+    """Reads operands that lie differently in square chunks, and turns some in shared memory to suit the first."""
+    across = {index for read in crossed for index in context.runs_along(read) if index in draft.reducing}
+    steps = split_k(draft, context, cut_across_layouts(draft, context, across), _LEAST_CHUNKS, _FULL_WAVES)
+    for read in crossed:
+        if context.runs_along(read) != context.runs_along(crossed[0]):
+            context.caches[read.tensor].append(CacheHint(steps[-1].site, is_transposed=True))
+    return [loop.name for loop in steps]
 
 
 def _cut_for_fused(draft: StageDraft, context: Context) -> list[Loop]:

@@ -18,6 +18,7 @@ _BESIDE_ROWS = 32  # registers that a thread needs beside its part of a held row
 _ROW_RESIDENTS, _STENCIL_RESIDENTS, _MATMUL_RESIDENTS = (1, 2, 3, 4, 6, 8), (1, 2, 3, 4, 6), (1, 2, 3, 4)
 _SLIDING_RESIDENTS = 4  # which keeps ptxas from loading a whole window ahead
 _LATENCY_BOUND_RESIDENTS = 3  # single warpgroups, as many as have room for two accumulators each
+_RESULTS_OF_TWO_BLOCKS = 64  # of a thread, which then needs no more than 128 registers
 _LARGEST_GROUP = 32
 
 
@@ -78,10 +79,19 @@ class _LaunchRules:
             yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS // words if self.hints.slides else 1)
 
     def occupancy_for_matmuls(self) -> Iterator[Directive]:
-        usual = 2 if self.hints.overlaps_epilogues else 1
+        usual = 2 if self.hints.overlaps_epilogues or self._is_single_product_on_fma() else 1
         is_small = self.hints.is_latency_bound and self.workers == WARPGROUP
         if self._is_open("occupancy"):
             yield from self._occupancy(_MATMUL_RESIDENTS, _LATENCY_BOUND_RESIDENTS if is_small else usual)
+
+    def _is_single_product_on_fma(self) -> bool:
+        """Whether ptxas, left alone, would take a few registers more than those with which two blocks fit."""
+        tiles = self.planner.members_of(self.root)
+        is_f32 = all(member.stage.value.dtype.carrier.bytes <= BANK_BYTES for member in tiles)
+        is_single = sum(member.stage.reduction is not None for member in tiles) == 1
+        return (
+            is_f32 and is_single and self.workers == THREADS and 0 < self.hints.thread_results <= _RESULTS_OF_TWO_BLOCKS
+        )
 
     def _lags(self) -> bool:
         return any(member.matmul and member.matmul.lag for member in self.planner.members_of(self.root))

@@ -15,7 +15,7 @@ from nautilus.targets import SCHEDULERS
 _LANES = (4, 8)  # a warp's threads along rows and columns: each of its reads of shared memory is then one pass
 _THREAD_SIDES = (1, 2, 4, 8, 16)
 #: A thread's rows and columns, by the least number of results for each of THREADS that calls for them.
-_THREAD_TILES = {96: (8, 16), 64: (8, 8), 32: (8, 4), 8: (4, 4), 0: (2, 4)}
+_THREAD_TILES = {96: (8, 16), 32: (8, 8), 8: (4, 4), 0: (2, 4)}
 _THREE_VECTORS = 12  # elements; a side that is a multiple of this gets it in place of the longest power of two
 _WARP_SIDES = (16, 32, 64, 128)
 _WARP_SIDE = 64  # 64 x 64 results take half a warp's registers; a tile with room for only one has half that side
@@ -54,6 +54,7 @@ def _for_threads(draft: StageDraft, context: Context, found: Contraction, hole: 
             runs, rest = more + runs, above + rest
         lanes, warps, walked = lanes + in_warp, warps + rest, walked + runs + vector
     draft.bind([*warps, *lanes], Level.THREAD)
+    context.hints(draft.name).thread_results = size_of(walked)
     return [*warps, *lanes], walked
 
 

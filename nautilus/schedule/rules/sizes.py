@@ -40,7 +40,7 @@ SIZES = {
     FMA: UnitSizes(
         rows=(16, 32, 64, 96, 128, 256),
         columns=(16, 32, 64, 96, 128, 192, 256),
-        tiles=(LARGEST_TILE, *_SMALLER_TILES),
+        tiles=((128, 128), (64, 128), (64, 64)),  # two or more blocks fit, and cover each other's barriers
         chunk=Knob((4, 8, 16, 32), 16),
         chunk_as_columns=64,
         depth=Knob((1, 2, 3, 4), 2),  # a chunk takes longer than a load

@@ -1,9 +1,10 @@
 """The rules for a reduction's terms: chunks (K tiles), and parts for several blocks (split-K)."""
 
 import math
+from collections.abc import Collection
 from itertools import takewhile
 
-from nautilus.instructions import VECTOR_BYTES
+from nautilus.instructions import VECTOR_BYTES, WARP
 from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
@@ -18,6 +19,7 @@ from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers
 
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
 _FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
+_CROSSED_CHUNK = 4096  # elements of an operand that pass through shared memory at a time
 _DYNAMIC_SHARES = powers_of_two(4, 512)  # chunks for each block, along a dynamic size
 _DYNAMIC_MARGIN = 4  # times the least share, for the first guess, since the size may turn out large
 
@@ -58,12 +60,31 @@ def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:
 def cut_box_of_terms(draft: StageDraft, context: Context, points: int) -> list[Loop]:
     """Cuts a reduction over several indices into chunks that lie together in memory. Returns the loops between them."""
     order = context.terms_in_memory(draft.name)
+    if order != draft.reducing:
+        draft.reorder(order)
     choices = up_to(powers_of_two(), context.terms(draft.name))
     room = context.chooser.pick(f"{draft.name}.chunk", choices, points)
     while len(order) > 1 and draft.extent(order[-1]) <= room and not draft.is_dynamic(order[-1]):
         room //= draft.extent(order.pop())
     size = min(next_power_of_two(room), draft.extent(order[-1]))
     return [*map(draft.nest.loop, order[:-1]), *draft.cut(order[-1], size, exact=True)]
+
+
+def cut_across_layouts(draft: StageDraft, context: Context, across: Collection[str]) -> list[Loop]:
+    """Cuts a reduction into chunks that are long along each of the indices `across`. Returns the loops between them.
+
+    Its operands lie along different ones, and so each can be loaded in whole lines.
+    """
+    results = size_of(loop for loop in draft.nest.loops if not loop.reduces and not loop.is_in_grid)
+    side = next_power_of_two(round((_CROSSED_CHUNK / results) ** (1 / len(across)))) if across else 1
+    side = context.chooser.pick(f"{draft.name}.chunk", powers_of_two(WARP, _CROSSED_CHUNK // WARP), side)
+    steps: list[Loop] = []
+    for index in context.terms_in_memory(draft.name):
+        is_cut = index in across
+        steps += draft.cut(index, min(side, draft.extent(index)), exact=True) if is_cut else [draft.nest.loop(index)]
+    names = [loop.name for loop in steps]
+    draft.reorder([*names, *(loop.name for loop in draft.nest.loops if loop.reduces and loop.name not in names)])
+    return steps
 
 
 def share_loops(draft: StageDraft, loops: list[Loop], parts: int, level: Level = Level.BLOCK) -> list[Loop]:

@@ -14,7 +14,7 @@ from nautilus.codegen.ir.layout import coordinates
 from nautilus.codegen.ir.tile import Digit, Step, Tile
 from nautilus.instructions import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import divisor_of, simplify
-from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 
@@ -22,8 +22,11 @@ _BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
 _LANES = np.arange(WARP)
 _APART = 9973  # stands for the distance between unrelated values, such as those that are read from data
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "bitxor": operator.xor},
-    **{"min": np.minimum, "max": np.maximum},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
+    **{"min": np.minimum, "max": np.maximum, "abs": np.abs, "select": np.where},
+    "bitxor": operator.xor,
+    "wrapped": operator.pos,
     "floordiv": lambda a, b: a // np.maximum(b, 1),
     "mod": lambda a, b: a % np.maximum(b, 1),
 }
@@ -47,13 +50,18 @@ def _unrelated(operands: Sequence[Any]) -> Any:
     return _APART * np.array([numbers.setdefault(point, len(numbers)) for point in points]).reshape(3, WARP)
 
 
+def _is_index_arithmetic(op: Op) -> bool:
+    is_choice = op.name == "select" or op.dtype == BOOL
+    return all(x.dtype in (I64, BOOL) for x in (op, *op.args)) and not (is_choice and op.tensors)
+
+
 def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any:
     """Evaluates an offset for each lane of a warp, at three of a thread's elements."""
     done: dict[Expr, Any] = {}
     for node in nodes(place):
         if isinstance(node, Const | Var):
             done[node] = node.value if isinstance(node, Const) else values.get(node.name, 1)
-        elif isinstance(node, Op) and node.name in _OPERATIONS and node.dtype == I64:
+        elif isinstance(node, Op) and node.name in _OPERATIONS and _is_index_arithmetic(node):
             value = _OPERATIONS[node.name](*(done[arg] for arg in node.args))
             done[node] = 0 if isinstance(value, int) and abs(value) >= 2**63 else value  # NumPy would refuse it
         elif node.tensors:
@@ -88,14 +96,15 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
     if tile.view and own and following[-1] == first[-1] + 1:
         instructions = _window_accesses(access, step, tile, own) or instructions
-    fewest = max(1.0, width * size / _BANK)  # registers are filled 128 bytes a cycle, even by a broadcast
+    fewest = max(1.0, width * size / _BANK)  # cycles, for registers are filled 128 bytes at a time
     if tile.space == MemorySpace.GLOBAL:
         used = len(starts) * width * size / (SECTOR_BYTES * len({start // SECTOR_BYTES for start in starts}))
         lines = len({start // LINE_BYTES for start in starts})
         return AccessCost(instructions, max(fewest, lines), 1, min(used, 1), width * size)
     words = {start // _BANK + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())
-    return AccessCost(instructions, max(fewest, passes), passes / math.ceil(len(words) / WARP), 1, width * size)
+    filling = fewest / 2 if 2 * len(starts) <= WARP else fewest  # a broadcast fills two lanes at once
+    return AccessCost(instructions, max(filling, passes), passes / math.ceil(len(words) / WARP), 1, width * size)
 
 
 def _start_of_row(access: Read, step: Step, tile: Tile, row: Digit) -> Expr:

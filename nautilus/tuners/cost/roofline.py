@@ -1,6 +1,7 @@
 """The roofline model: a kernel's time from its work, the target's rates, occupancy and waves. All are estimates.
 
-Its constants were fitted to the measured spaces in benchmarks/spaces.
+Its constants were fitted to the measured spaces in benchmarks/spaces, and to variants of programs that the cliff
+finder drew.
 """
 
 import math
@@ -12,19 +13,20 @@ from nautilus.targets import REGISTER_STEP, Target
 from nautilus.tuners.cost.work import Work
 
 LAUNCH = 2.5e-6  # seconds
-_LATENCY = 800  # cycles, of a load from global memory on a busy GPU
+_LATENCY = 500  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2
 _BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
 _FRAGMENT_STORE = 0.05  # cycles for a byte of results that goes to global memory straight from fragments
-_SHORT_ROW = 0.45  # the share of the bytes by which TMA's rows fall short of a line that costs L2's time
+_SHORT_ROW = 0.8  # the share of the bytes by which TMA's rows fall short of a line that costs L2's time
 _MULTICAST = 0.25  # the share of the bytes that other blocks fetch for this one that saves L2's time
 _FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
-_L2_PORT = 64  # bytes a cycle, for one multiprocessor
+_L2_PORT = 48  # bytes a cycle, for one multiprocessor
 _SCHEDULERS = 4  # of warps, on a multiprocessor
 MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
 _RESERVED_SHARED = 1024  # bytes of shared memory that the system takes for each block
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
-_LONE_WARP = 0.45  # how much longer a scheduler takes to issue if it has only one warp
+_LONE_WARP = 0.7  # how much longer a scheduler takes to issue if it has only one warp
+_SQUEEZED = 16  # registers that it saves where it must, by loading less far ahead
 _SPILL_DOUBLES = 12  # so many spilled registers double a thread's instructions
 _FEW_MMA_WARPS = 1.1  # tensor cores take this much longer with fewer than two warps a scheduler
 _PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other work that the longer one hides
@@ -90,18 +92,23 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
     return total
 
 
+def _busiest_share(warps: int) -> float:
+    """The share of a multiprocessor's warps that its busiest scheduler has: a third, if there are six."""
+    return math.ceil(warps / _SCHEDULERS) / warps
+
+
 def _issue_cycles(work: Work, warps: int, spilled: int, target: Target) -> float:
     """Estimates the cycles in which a block's instructions issue, if its multiprocessor has so many warps."""
     # One warp cannot issue in every cycle, so a scheduler needs two or more.
     too_few_warps = 1 + _LONE_WARP * min(_SCHEDULERS / warps, 1) ** 2
-    cycles = work.issued / min(warps, _SCHEDULERS) * too_few_warps * (1 + spilled / _SPILL_DOUBLES)
+    cycles = work.issued * _busiest_share(warps) * too_few_warps * (1 + spilled / _SPILL_DOUBLES)
     return cycles * (2 * _SCHEDULERS * WARP * target.multiprocessors * target.clock / target.fma_rate)
 
 
 def _tensor_cycles(work: Work, warps: int, target: Target) -> float:
     """Estimates the cycles that a block keeps the tensor cores busy."""
     rate = target.rate_of(work.unit) if work.unit else target.tensor_rate
-    cycles = work.tensor_load / (rate / target.multiprocessors / target.clock) * max(_SCHEDULERS / warps, 1)
+    cycles = work.tensor_load / (rate / target.multiprocessors / target.clock) * _SCHEDULERS * _busiest_share(warps)
     return cycles * _FEW_MMA_WARPS if work.unit and warps < 2 * _SCHEDULERS else cycles
 
 
@@ -139,7 +146,7 @@ def estimate(work: Work, target: Target) -> Estimate:
     each = math.ceil(work.tasks / count)  # points of the grid, for the busiest multiprocessor
     resident = max(1, min(_resident(work, target), each))
     warps = math.ceil(config.threads / WARP) * resident
-    spilled = max(work.registers - work.resources.worker_registers, 0)
+    spilled = max(work.registers - _SQUEEZED - work.resources.worker_registers, 0)
     issue, tensor = _issue_cycles(work, warps, spilled, target), _tensor_cycles(work, warps, target)
     core = _core_cycles(work, issue, tensor, resident)
     alone = _cycles_alone(work, core)

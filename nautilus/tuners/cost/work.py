@@ -56,6 +56,7 @@ _GLOBAL_ATOMIC, _SHARED_ATOMIC = 3, 5  # the time of an atomic update, as a mult
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
 _BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
+_FRAGMENT_REGISTERS = 24  # for the operands of tensor cores that do not read shared memory themselves
 _LOOP_OVERHEAD = 3  # instructions in each iteration: add, compare and branch
 GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
 _BARRIERS = {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 30}  # costs, in barriers of a block
@@ -119,7 +120,8 @@ def count_work(kernel: TileKernel, resources: Resources, sizes: Mapping[str, int
     counter = _WorkCounter(work, sizes)
     counter.count_body(kernel.body, 1, False)
     counter.count_body(kernel.loader, 1, False)
-    work.registers = round(_BASE_REGISTERS + live_registers(kernel))
+    fragments = _FRAGMENT_REGISTERS if work.unit and not work.unit.reads_shared else 0
+    work.registers = round(_BASE_REGISTERS + fragments + live_registers(kernel))
     return work
 
 

@@ -102,12 +102,12 @@ template <class T> __device__ __forceinline__ void mma(int* d, const unsigned* a
 }
 template <class T> __device__ __forceinline__ void mma(double* d, const double* a, const double* b) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-               : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
-#else  // no such instruction: 8 rows at a time
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else  // no such instruction: 8 rows and 4 terms at a time
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
+  for (int part = 0; part < 4; ++part)
     asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                 : "+d"(d[2 * half]), "+d"(d[2 * half + 1]) : "d"(a[half]), "d"(b[0]));
+                 : "+d"(d[part % 2 * 2]), "+d"(d[part % 2 * 2 + 1]) : "d"(a[part]), "d"(b[part / 2]));
 #endif
 }

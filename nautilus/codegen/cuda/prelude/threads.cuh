@@ -40,6 +40,21 @@ template <int N, class R, class T> __device__ __forceinline__ void load_vector(R
   }
 }
 
+template <class T> struct Once { const T* p; };
+
+// An address that is read once. Loads from it tell the caches to evict the line first.
+template <class T> __device__ __forceinline__ auto once(const T* p) { return Once<T>{p}; }
+template <class T> __device__ __forceinline__ T load(Once<T> at) {
+  const auto bits = __ldcs((const typename Word<sizeof(T)>::Type*)at.p);
+  if constexpr (same<T, bool>) return bits != 0;
+  else return bit_cast<T>(bits);
+}
+template <int N, class R, class T> __device__ __forceinline__ void load_vector(R* registers, Once<T> at, bool valid = true) {
+  typename Word<N * sizeof(T)>::Type bits{};
+  if (valid) bits = __ldcs((const decltype(bits)*)at.p);
+  load_vector<N>(registers, (const T*)&bits);
+}
+
 template <int N, class T, class R> __device__ __forceinline__ void store_vector(T* p, const R* registers) {
   using Bits = typename Word<N * sizeof(T)>::Type;
   if constexpr (!same<R, T> && __is_class(T) && sizeof(T) == 2 && N > 1) {

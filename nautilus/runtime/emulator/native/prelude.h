@@ -51,6 +51,8 @@ template <class T> T accurate_exp(T x) { return exp(x); }
 #include "pairs.cuh"
 #include "random.cuh"
 
+template <class T> const T* once(const T* p) { return p; }  // only a hint
+
 template <class T> T load(const T* p, NAU_HERE) {
   T value;
   emulator::read(&value, p, sizeof(T), line);

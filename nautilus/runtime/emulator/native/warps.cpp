@@ -88,7 +88,7 @@ void mma(void* d, const unsigned* a, const unsigned* b, Term term, Line line) {
   });
 }
 
-// A lane has term lane % 4 of rows lane / 4 and lane / 4 + 8, and of column lane / 4.
+// A lane has terms lane % 4 and lane % 4 + 4 of rows lane / 4 and lane / 4 + 8, and of column lane / 4.
 void mma(double* d, const double* a, const double* b, Line line) {
   Team& warp = full_warp("mma", line);
   struct Offer { double* d; const double *a, *b; } mine = {d, a, b};
@@ -96,8 +96,9 @@ void mma(double* d, const double* a, const double* b, Line line) {
     const auto of = [&](int lane) { return (Offer*)warp.first[lane].offer; };
     for (int lane = 0; lane < WARP; ++lane)
       for (int r = 0; r < 4; ++r)
-        for (int k = 0; k < 4; ++k) {
-          const double left = of(lane / 4 * 4 + k)->a[r / 2], right = of((lane % 4 * 2 + r % 2) * 4 + k)->b[0];
+        for (int k = 0; k < 8; ++k) {
+          const double left = of(lane / 4 * 4 + k % 4)->a[r / 2 + k / 4 * 2];
+          const double right = of((lane % 4 * 2 + r % 2) * 4 + k % 4)->b[k / 4];
           of(lane)->d[r] = nau::fma(left, right, of(lane)->d[r]);
         }
     wake(warp);

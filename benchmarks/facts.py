@@ -86,7 +86,7 @@ def _accesses(kernel: TileKernel, text: str) -> Iterator[str]:
     for tile in (tile for tile in kernel.tiles.values() if tile.space == MemorySpace.GLOBAL):
         ways = {str(x.via) for x in copies if tile.name in x.value.tensors | x.target.tensors} & {Via.TMA, Via.ASYNC}
         name = re.sub(r"\W+", "_", tile.name) + "_?"
-        widths = re.findall(rf"(?:load|store)_vector<(\d+)>\((?:[^,;]*, )?{name}\b", text)
+        widths = re.findall(rf"(?:load|store)_vector<(\d+)>\((?:[^,;]*, )?(?:nau::once\()?{name}\b", text)
         yield f"{tile.name} by {min(ways) if ways else max(map(int, widths), default=1)}"
 
 

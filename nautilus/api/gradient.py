@@ -4,14 +4,17 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from nautilus.api.arguments import Arguments
+from nautilus.api.kernel import Kernel
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError, NautilusError, suggest
+from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.autodiff.gradients import backward
-from nautilus.lang.autodiff.to_nau import PrintedDef, print_backward
-from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.autodiff.to_nau import PrintedDef, print_backward, print_forward
+from nautilus.lang.ir.algorithm import Algorithm, Tensor
 from nautilus.lang.ir.expr import Expr
 from nautilus.lang.sema.bind import Bindings, bind, default_of, scalar_values
 from nautilus.lang.sema.specialize import specialize
@@ -19,20 +22,96 @@ from nautilus.lang.sema.templates import term
 from nautilus.lang.syntax.parser import parse
 
 
-def gradient(forward: Variants, given: Mapping[str, Any], inputs: Sequence[str]) -> tuple[Variants, dict[str, Any]]:
-    """Derives the gradients of these inputs. Returns their def, and what of `given` it still needs."""
+@dataclass(frozen=True)
+class Derivation:
+    """A backward def; and if it takes stages that were saved, the forward def that gives them."""
+
+    backward: PrintedDef
+    forward: PrintedDef | None
+    results: tuple[Tensor, ...]  # of that forward def: the kernel's own outputs, and then the other saved stages
+    saved: tuple[int, ...]  # the positions among them of what the backward def takes
+
+
+class GradientKernel(Kernel):
+    """A backward kernel. Its last inputs may be stages that the forward pass saves.
+
+    `forward` is then the kernel that gives those, and a call that leaves them out runs it first.
+    """
+
+    def __init__(self, kernel: Kernel, forward: Kernel | None, saved: Sequence[int]) -> None:
+        super().__init__(kernel._variants, kernel._given)
+        self.forward, self._saved = forward, tuple(saved)
+
+    def __call__(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> Any:
+        return super().__call__(*arrays, out=out, **keywords, **self._missing(arrays, keywords))
+
+    def given(self, /, **values: Any) -> "GradientKernel":
+        return GradientKernel(super().given(**values), self.forward and self.forward.given(**values), self._saved)
+
+    def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
+        return super().reference(*arrays, **keywords, **self._missing(arrays, keywords))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GradientKernel, (Kernel(self._variants, self._given), self.forward, self._saved)
+
+    def _described(
+        self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any], takes_meta: bool = True
+    ) -> Arguments:
+        missing = self._missing(arrays, keywords, needs_values=not takes_meta) if arrays or out is not None else {}
+        return super()._described(arrays, out, {**keywords, **missing}, takes_meta)
+
+    def _missing(self, arrays: Sequence[Any], keywords: Mapping[str, Any], needs_values: bool = True) -> dict[str, Any]:
+        """The saved stages by name, if a call has all its arrays but those."""
+        names = [param.name.text for param in self._variants.definition.inputs]
+        passed = {**dict(zip(names, arrays, strict=False)), **keywords}
+        lacking = [name for name in names if name not in passed]
+        if self.forward is None or lacking != names[-len(self._saved) :]:
+            return {}
+        inputs = [passed[name] for name in names[: len(self.forward._variants.definition.inputs)]]
+        numbers = {name: value for name, value in keywords.items() if name not in names}
+        results = as_tuple(self.forward(*inputs, **numbers)) if needs_values else _blanks(self.forward, inputs, numbers)
+        return {name: results[at] for name, at in zip(lacking, self._saved, strict=True)}
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """What a kernel gave, as a tuple even if it has one output."""
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _blanks(kernel: Kernel, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Arrays like those that a call would give, with no values."""
+    arguments = kernel._described(inputs, None, keywords)
+    bound = kernel._variants.bind_call(arguments)
+    shapes = ((tuple(evaluate(n, bound.sizes) for n in x.shape), x.dtype) for x in bound.general.algorithm.outputs)
+    return tuple(arguments.library.allocator(shape, dtype, arguments.place)() for shape, dtype in shapes)
+
+
+def gradient(forward: Variants, given: Mapping[str, Any], inputs: Sequence[str]) -> GradientKernel:
+    """Derives the gradients of these inputs."""
     program, definition = forward.program, forward.definition
     unset = [size for size in definition.sizes if size not in given]
     bindings = bind(program, definition, {}, given, [*forward.options.dynamic, *unset])
-    printed = gradient_def(forward, bindings, inputs, _defaults(forward, bindings, given))
+    found = derive(forward, bindings, inputs, _defaults(forward, bindings, given), may_save(forward))
     sizes = {name: value for name, value in bindings.items() if name in definition.sizes}
-    return gradient_variants(forward, printed), printed.renamed(sizes)
+
+    def kernel(printed: PrintedDef) -> Kernel:
+        return Kernel(gradient_variants(forward, printed), printed.renamed(sizes))
+
+    return GradientKernel(kernel(found.backward), kernel(found.forward) if found.forward else None, found.saved)
 
 
-def gradient_def(
-    forward: Variants, bindings: Bindings, inputs: Sequence[str], defaults: Mapping[str, Expr]
-) -> PrintedDef:
-    """Prints the backward def. Sizes that are dynamic, or that `bindings` lacks, are sizes of that def too."""
+def may_save(forward: Variants) -> bool:
+    """Whether a def may give way to one with more outputs. That would lose its written schedule."""
+    from nautilus.api.winners import is_winner
+
+    name = forward.definition.name
+    return all(is_winner(block) for block in forward.program.schedules if block.kernel.text == name)
+
+
+def derive(
+    forward: Variants, bindings: Bindings, inputs: Sequence[str], defaults: Mapping[str, Expr], saves: bool
+) -> Derivation:
+    """Prints the defs of a gradient. Sizes that are dynamic, or that `bindings` lacks, are sizes of those too."""
     definition, dynamic = forward.definition, forward.options.dynamic
     unset = [size for size in definition.sizes if size not in bindings and size not in dynamic]
     try:
@@ -43,15 +122,21 @@ def gradient_def(
         message = f"the gradient of {definition.name} cannot be derived for every {', '.join(unset)}: {error.message}"
         example = ", ".join(f"{size}=64" for size in unset)
         raise type(error)(message, error.span, f"give the sizes by name, as in {example}") from None
-    return print_backward(backward(algorithm, _wanted(algorithm, inputs)), defaults)
+    is_plain = not algorithm.assertions and not algorithm.updates  # a printed def has neither
+    found = backward(algorithm, _wanted(algorithm, inputs), saves and is_plain)
+    results = tuple(dict.fromkeys([*algorithm.outputs, *found.saved]))
+    saving = print_forward(found, defaults) if found.saved else None
+    return Derivation(print_backward(found, defaults), saving, results, tuple(map(results.index, found.saved)))
 
 
 def gradient_variants(forward: Variants, printed: PrintedDef) -> Variants:
-    """Parses a backward def, and gives it the options of the forward one."""
+    """Parses a def of a derivation, and gives it the options of the user's."""
     program = parse(printed.text, f"<the gradient of {forward.definition.name}>")
     definition = program.definition(None)
     dynamic = (printed.names[size] for size in forward.options.dynamic)
-    options = replace(forward.options, dynamic=tuple(size for size in dynamic if size in definition.sizes))
+    options = replace(
+        forward.options, dynamic=tuple(size for size in dynamic if size in definition.sizes), saved=printed.saved
+    )
     return Variants(program, definition, options)
 
 

@@ -20,6 +20,7 @@ from nautilus.tuners.protocol import DEFAULT_COST_MODEL, DEFAULT_TUNER
 from nautilus.tuners.results import TuneResult
 
 if TYPE_CHECKING:
+    from nautilus.api.gradient import GradientKernel
     from nautilus.tuners.explain.reports import Explanation
 
 EmitForm = Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"]
@@ -161,15 +162,16 @@ class Kernel:
         return results[0] if len(results) == 1 else results
 
     @delaying_forks()
-    def gradient(self, *inputs: str) -> "Kernel":
+    def gradient(self, *inputs: str) -> "GradientKernel":
         """The kernel that gives the gradients of these inputs, in this order; by default, of all that hold floats.
 
-        It takes this kernel's inputs, and then the gradient of each output of floats: `dY` for `Y`. Types and consts
-        must have been given. The sizes that were given are fixed in it, unless they are dynamic.
+        It takes this kernel's inputs, and then the gradient of each output of floats: `dY` for `Y`. After those it may
+        take stages that its `forward` saves. Types and consts must have been given.
+        The sizes that were given are fixed in it, unless they are dynamic.
         """
         from nautilus.api.gradient import gradient  # a call should not pay for it
 
-        return Kernel(*gradient(self._variants, self._given, inputs))
+        return gradient(self._variants, self._given, inputs)
 
     @delaying_forks()
     def torch_op(self) -> Any:

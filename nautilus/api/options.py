@@ -21,6 +21,7 @@ class Options:
     device: Device
     math: Math
     dynamic: tuple[str, ...]
+    saved: tuple[str, ...] = ()  # of a derived forward def: see `Algorithm.saved`
 
     @staticmethod
     def checked(target: object, device: object, math: object, dynamic: object) -> "Options":

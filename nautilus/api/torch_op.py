@@ -5,15 +5,17 @@ import keyword
 import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from nautilus.api.gradient import gradient_def, gradient_variants
+from nautilus.api.gradient import Derivation, as_tuple, derive, gradient_variants, may_save
 from nautilus.api.variants import Variants
 from nautilus.errors import ArgumentError
+from nautilus.lang.autodiff.to_nau import PrintedDef
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Var
 from nautilus.lang.ir.identifiers import Identifiers
@@ -48,6 +50,15 @@ def torch_op(variants: Variants, given: Mapping[str, Any], make: MakeKernel) -> 
         return _operators[name]
 
 
+@dataclass(frozen=True)
+class _Passes:
+    """The kernels of a derivation, for inputs of some shapes."""
+
+    derivation: Derivation
+    backward: Callable[..., Any]
+    forward: Callable[..., Any] | None
+
+
 class _Operator:
     """The implementations of an operator: its forward pass, its gradients, and the shapes of its outputs."""
 
@@ -62,7 +73,9 @@ class _Operator:
         self._spelt = {name: _in_schema(name, names) for name in names}
         self._unspelt = {theirs: ours for ours, theirs in self._spelt.items()}
         self._programs: dict[str, Variants] = {}
-        self._calls: dict[Hashable, Callable[..., Any]] = {}
+        self._passes: dict[Hashable, _Passes] = {}
+        self._saving: Any = None  # the operator that also gives what the backward pass takes
+        self._may_save = may_save(variants) and not self._definition.updates
 
     def register(self, name: str) -> Any:
         definition = self._definition
@@ -81,44 +94,73 @@ class _Operator:
         )
         forward.register_fake(self._empty_outputs)
         if not mutated:  # PyTorch differentiates no operator that changes its arguments
+            self._saving = torch.library.custom_op(
+                f"{name}_forward", self._forward_and_save, mutates_args=(), schema=f"({tensors}{keywords}) -> Tensor[]"
+            )
+            self._saving.register_fake(self._empty_results)
             self._register_gradients(forward, name, keywords)
         for key in ("AutogradCPU", "AutogradCUDA"):
-            checked = partial(self._refuse_missing_derivatives, torch.library.get_kernel(name, key))
+            checked = partial(self._with_autograd, torch.library.get_kernel(name, key))
             _library.impl(name, checked, key, with_keyset=True)
         return forward
 
     def _register_gradients(self, forward: Any, name: str, keywords: str) -> None:
-        schema = f"(Tensor[] _tensors, bool[] _wanted{keywords}) -> Tensor[]"
+        count = len(self._returned)
+        schema = f"(Tensor[] _tensors, Tensor[] _saved, bool[] _wanted{keywords}) -> Tensor[]"
         gradients = torch.library.custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=schema)
         gradients.register_fake(
-            lambda tensors, wanted, **_: [
+            lambda tensors, saved, wanted, **_: [
                 x.new_empty(x.shape) for x, want in zip(tensors, wanted, strict=False) if want
             ]
         )
 
-        def save(ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None) -> None:
-            ctx.save_for_backward(*inputs)
-            ctx.keywords = keyword_only_inputs or {}
-            ctx.is_float = [x.is_floating_point() for x in (output if isinstance(output, tuple) else (output,))]
+        def save(saves: bool, ctx: Any, inputs: Sequence[Any], output: Any, keywords: Any) -> None:
+            results, ctx.keywords = list(output) if saves else as_tuple(output), keywords or {}
+            places = self._passes_for(inputs, ctx.keywords, saves=True).derivation.saved if saves else ()
+            ctx.save_for_backward(*inputs, *(results[at] for at in places))
+            ctx.floats = {at: (x.shape, x.dtype) for at, x in enumerate(results[:count]) if x.is_floating_point()}
+            ctx.set_materialize_grads(False)
 
         def differentiate(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-            wanted = list(ctx.needs_input_grad[: len(self._definition.inputs)])
-            floats = [seed for seed, is_float in zip(seeds, ctx.is_float, strict=True) if is_float]
-            found = iter(gradients([*ctx.saved_tensors, *floats], wanted, **ctx.keywords))
+            wanted, kept = list(ctx.needs_input_grad[: len(self._definition.inputs)]), ctx.saved_tensors
+            floats = [
+                kept[0].new_zeros(shape, dtype=dtype) if seeds[at] is None else seeds[at]
+                for at, (shape, dtype) in ctx.floats.items()
+            ]
+            found = iter(gradients([*kept[: len(wanted)], *floats], list(kept[len(wanted) :]), wanted, **ctx.keywords))
             return tuple(next(found) if want else None for want in wanted)
 
-        forward.register_autograd(differentiate, setup_context=save)
+        def context(saves: bool) -> Callable[..., None]:
+            return lambda ctx, inputs, output, keyword_only_inputs=None: save(
+                saves, ctx, inputs, output, keyword_only_inputs
+            )
 
-    def _refuse_missing_derivatives(self, autograd: Any, keys: Any, /, *tensors: Any, **passed: Any) -> Any:
-        """Refuses forward-mode derivatives, and any through an update. PyTorch would silently give wrong ones."""
-        if self._definition.updates and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        forward.register_autograd(differentiate, setup_context=context(saves=False))
+        self._saving.register_autograd(lambda ctx, seeds: differentiate(ctx, *seeds), setup_context=context(saves=True))
+
+    def _with_autograd(self, autograd: Any, keys: Any, /, *tensors: Any, **passed: Any) -> Any:
+        """Runs the forward pass, which saves stages if a gradient may follow that gains by them.
+
+        It refuses forward-mode derivatives, and any through an update, where PyTorch would silently give wrong ones.
+        """
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if self._definition.updates and needs_gradient:
             message = f"{self._definition.name} updates in place, so it has no gradient as an operator"
             hint = "call it under torch.no_grad(), or from another def, where an update is an ordinary value"
             raise ArgumentError(message, hint=hint)
         if any(unpack_dual(x).tangent is not None for x in tensors):
             message = f"{self._definition.name} has no forward-mode derivative"
             raise ArgumentError(message, hint="use backward() or torch.autograd.grad")
+        if needs_gradient and self._saves(tensors, passed):
+            return _as_returned(self._saving(*tensors, **passed)[: len(self._returned)])
         return autograd.call_boxed(keys, *tensors, **passed)
+
+    def _saves(self, tensors: Sequence[Any], passed: Mapping[str, Any]) -> bool:
+        """What is saved follows from the sizes, so nothing is where a traced graph must serve many."""
+        numbers = (*passed.values(), *(extent for x in tensors for extent in x.shape))
+        if not self._may_save or any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers):
+            return False
+        return self._passes_for(tensors, passed, saves=True).forward is not None
 
     def _keywords(self, passed: Mapping[str, Any]) -> dict[str, Any]:
         return {self._unspelt[name]: value for name, value in passed.items() if value is not None}
@@ -127,29 +169,51 @@ class _Operator:
         results = self._kernel(*tensors, **self._keywords(passed))
         if not self._definition.updates:
             return results
-        pairs = zip(self._definition.outputs, results if isinstance(results, tuple) else (results,), strict=True)
+        pairs = zip(self._definition.outputs, as_tuple(results), strict=True)
         return _as_returned([result for output, result in pairs if output in self._returned])
 
-    def _backward(self, tensors: Sequence[Any], wanted: Sequence[bool], /, **passed: Any) -> list[Any]:
-        inputs = tensors[: len(wanted)]
-        key = (*wanted, *passed.items(), *((x.shape, x.dtype) for x in inputs))
-        if (kernel := self._calls.get(key)) is None:
-            if len(self._calls) >= _CALLS_KEPT:
-                self._calls.clear()
-            kernel = self._calls[key] = self._derived(inputs, wanted, {**self._given, **self._keywords(passed)})
-        found = kernel(*tensors)
-        return list(found) if isinstance(found, tuple) else [found]
+    def _forward_and_save(self, /, *tensors: Any, **passed: Any) -> list[Any]:
+        kernel = self._passes_for(tensors, passed, saves=True).forward
+        assert kernel is not None
+        return list(as_tuple(kernel(*tensors)))
 
-    def _derived(self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any]) -> Callable[..., Any]:
-        """Makes the kernel that computes the wanted gradients for such inputs."""
+    def _empty_results(self, /, *tensors: Any, **passed: Any) -> list[Any]:
+        """Makes fakes of the outputs and the saved stages, for tracing."""
+        sizes = self._bind([x.shape for x in tensors], tensors, {**self._given, **self._keywords(passed)})
+        results = self._passes_for(tensors, passed, saves=True).derivation.results
+        return [
+            tensors[0].new_empty([_evaluate(n, sizes) for n in x.shape], dtype=TORCH_TYPES[x.dtype]) for x in results
+        ]
+
+    def _backward(self, tensors: Sequence[Any], saved: Sequence[Any], wanted: Sequence[bool], /, **passed: Any) -> Any:
+        kernel = self._passes_for(tensors[: len(wanted)], passed, bool(saved), wanted).backward
+        return list(as_tuple(kernel(*tensors, *saved)))
+
+    def _passes_for(
+        self, inputs: Sequence[Any], passed: Mapping[str, Any], saves: bool, wanted: Sequence[bool] = ()
+    ) -> _Passes:
+        """The kernels for the wanted gradients of such inputs; by default, for those of all that hold floats."""
+        wanted, keywords = wanted or [x.is_floating_point() for x in inputs], self._keywords(passed)
+        key = (saves, *wanted, *keywords.items(), *((x.shape, x.dtype) for x in inputs))
+        if (passes := self._passes.get(key)) is None:
+            if len(self._passes) >= _CALLS_KEPT:
+                self._passes.clear()
+            passes = self._passes[key] = self._derived(inputs, wanted, {**self._given, **keywords}, saves)
+        return passes
+
+    def _derived(self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any], saves: bool) -> _Passes:
         program, definition = self._variants.program, self._definition
         bindings = self._bind([x.shape for x in inputs], inputs, given)
         names = [param.name.text for param, want in zip(definition.inputs, wanted, strict=True) if want]
-        printed = gradient_def(self._variants, bindings, names, defaults={})
-        if printed.text not in self._programs:
-            self._programs[printed.text] = gradient_variants(self._variants, printed)
+        found = derive(self._variants, bindings, names, {}, saves)
         values = {**bindings, **scalar_values(program, definition, bindings, given)}
-        return self._make(self._programs[printed.text], printed.renamed(values))
+
+        def kernel(printed: PrintedDef) -> Callable[..., Any]:
+            if printed.text not in self._programs:
+                self._programs[printed.text] = gradient_variants(self._variants, printed)
+            return self._make(self._programs[printed.text], printed.renamed(values))
+
+        return _Passes(found, kernel(found.backward), kernel(found.forward) if found.forward else None)
 
     def _bind(self, shapes: Sequence[Sequence[int]], tensors: Sequence[Any], given: Mapping[str, Any]) -> Bindings:
         arrays = {}

@@ -203,7 +203,8 @@ class Variants:
     def _identity(self, bound: BoundCall) -> tuple[object, ...]:
         """All that decides the code of a call, but for the tuning records and Nautilus itself."""
         program, general = self.program, bound.general
-        return program.file, program.text, self.definition.name, general.algorithm.dynamic, general.math, _key(general)
+        options = general.algorithm.dynamic, general.algorithm.saved, general.math
+        return program.file, program.text, self.definition.name, *options, _key(general)
 
     def _keep(self, bound: BoundCall, code: Compiled) -> None:
         general, aligned = bound.general, bound.aligned
@@ -225,7 +226,8 @@ class Variants:
         if key not in self._algorithms:
             make = partial(specialize, self.program, self.definition, bindings, dynamic)
             entry = CacheEntry("algorithms", [self.program.file, self.program.text, self.definition.name, key])
-            self._algorithms[key] = entry.read_or_make(Algorithm, make) if is_stored else make()
+            found = entry.read_or_make(Algorithm, make) if is_stored else make()
+            self._algorithms[key] = replace(found, saved=self.options.saved) if self.options.saved else found
         return self._algorithms[key]
 
 

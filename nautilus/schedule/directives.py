@@ -17,7 +17,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Va
 class Slot:
     """The place of one value."""
 
-    kind: Literal["loop", "number", "word", "site"]
+    kind: Literal["loop", "stage", "number", "word", "site"]
     choices: tuple[int | str, ...] = ()  # of a bare `?`; for a word, what is allowed
     least: int = 1
     most: int | None = None
@@ -74,7 +74,7 @@ class Merge(StrEnum):
 
 LEVELS = tuple(level.value for level in Level if level)
 AXES = ("z", "y", "x")  # slowest first
-LOOP, SITE = Slot("loop"), Slot("site")
+LOOP, STAGE, SITE = Slot("loop"), Slot("stage"), Slot("site")
 FACTOR = Slot("number", (1, 2, 4, 8, 16, 32, 64, 128, 256))
 LEVEL = Slot("word", LEVELS[1:], rare=LEVELS[:1])
 
@@ -115,6 +115,7 @@ FORMS = {
     "balance": Form(Effect.RESTRUCTURING, "balance(p, 64, ...)", (LOOP, FACTOR), FACTOR, repeats=True),
     "phases": Form(Effect.RESTRUCTURING, "phases(r, ...)", (LOOP,), LOOP, repeats=True),
     "moments": Form(Effect.RESTRUCTURING, "moments(4, y, ...)", (FACTOR, LOOP), LOOP),
+    "clone_in": Form(Effect.RESTRUCTURING, "clone_in(C, ...)", (STAGE,), STAGE, repeats=True),
     "store_root": Form(Effect.STORAGE, "store_root()"),
     "store_at": Form(Effect.STORAGE, "store_at(C.yo)", (SITE,)),
     "cache": Form(
@@ -173,6 +174,7 @@ OF_A_REDUCTION = ("roll", "scan", "scatter", *_with(Effect.MATMUL))
 
 _SYNTAX: dict[str, tuple[tuple[type, ...], str]] = {  # what may stand in a slot, and what to say if something else does
     "loop": ((Word,), "the name of a loop belongs here"),
+    "stage": ((Word,), "the name of a stage belongs here"),
     "site": ((Site,), "a stage and one of its loops belong here"),
     "number": ((Formula, Word), "a whole number belongs here"),
 }
@@ -237,7 +239,7 @@ def _check_options(directive: Directive, form: Form, usage: str) -> None:
 
 
 def _check_value(slot: Slot, value: Value, usage: str) -> None:
-    if isinstance(value, Hole) and slot.kind != "loop":
+    if isinstance(value, Hole) and slot.kind not in ("loop", "stage"):
         for choice in value.choices:
             if isinstance(choice, Hole):
                 raise ScheduleError("a hole cannot be a choice of another hole", choice.span)

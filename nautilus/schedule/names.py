@@ -99,7 +99,8 @@ def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tupl
     for directive in (d for d in directives if d.name == "interleave" and subject(d) in names.loops):
         names.loops[subject(directive)].update(f"{word(index)}_phase" for index in directive.args)
     for directive in directives:
-        names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
+        if directive.name != "clone_in":  # which has checked its names, and may have left only copies
+            names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
         is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)
         resolved.append(directive if is_direct else names.name_results(names.retarget(directive)))
         if option(directive, "merge") and subject(resolved[-1]) != subject(directive):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeGuard
 
+from nautilus.codegen.ir.tile import TileKernel
 from nautilus.codegen.lower import tile_program
 from nautilus.codegen.passes.feasibility import checked_resources
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
@@ -26,6 +27,7 @@ from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
+from nautilus.targets import Target
 from nautilus.tuners.cost.floor import rough_floor
 from nautilus.tuners.cost.roofline import describe, estimate
 from nautilus.tuners.cost.work import Work, count_work
@@ -59,6 +61,7 @@ class _Attempt:
     seconds: float = math.inf
     tensor_operations: float = 0
     floor: float = 0  # after an error: seconds that no choice of its holes could go below
+    other_excess: float = 0  # after a limit was broken: by how much the later kernels break theirs
     spills: bool = False  # by the estimate, its threads need far more registers than they have
 
     @property
@@ -68,7 +71,7 @@ class _Attempt:
 
     @property
     def excess(self) -> float:
-        return excess_of(self.error) if self.error else 0.0
+        return excess_of(self.error) + self.other_excess if self.error else 0.0
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -98,8 +101,20 @@ def excess_of(error: ScheduleError) -> float:
 
 def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Work]:
     """Counts the work of each kernel of a plan. `sizes` are typical values of the dynamic ones."""
-    typical = problem.values(sizes)
-    return [count_work(kernel, checked_resources(kernel, problem.target), typical) for kernel in tile_program(plan)]
+    return _works(problem, tile_program(plan), problem.values(sizes))
+
+
+def _works(problem: Problem, kernels: Iterable[TileKernel], typical: Mapping[str, int]) -> list[Work]:
+    return [count_work(kernel, checked_resources(kernel, problem.target), typical) for kernel in kernels]
+
+
+def _excesses(kernels: Iterable[TileKernel], target: Target) -> Iterator[float]:
+    """By what share each kernel that does not fit breaks its limit. Mending any of them is then a step forward."""
+    for kernel in kernels:
+        try:
+            checked_resources(kernel, target)
+        except LimitError as error:
+            yield excess_of(error)
 
 
 def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
@@ -149,14 +164,16 @@ class SearchSpace:
         return self._attempts[key]
 
     def _complete(self, sketch: str, chooser: Chooser) -> _Attempt:
-        plan = None
+        plan, kernels = None, list[TileKernel]()
         try:
             schedule, plan = complete(self._problem, self._partial, sketch, chooser)
             if schedule not in self._works:
-                self._works[schedule] = works_of(self._problem, plan, self._typical)
+                kernels = tile_program(plan)
+                self._works[schedule] = _works(self._problem, kernels, self._typical)
         except ScheduleError as error:
             floor = _workspace_seconds(plan, self._typical) if plan else 0
-            return _Attempt(chooser, error=error.with_traceback(None), floor=floor)
+            others = sum(list(_excesses(kernels, self._problem.target))[1:])
+            return _Attempt(chooser, error=error.with_traceback(None), floor=floor, other_excess=others)
         works = self._works[schedule]
         estimates = [estimate(work, self._problem.target) for work in works]
         seconds, spills = sum(x.seconds for x in estimates), any(x.spilled > _FEW_SPILLS for x in estimates)

@@ -67,8 +67,12 @@ def _check_registers(kernel: TileKernel, resources: Resources) -> None:
     def words(tile: str, element_bytes: int) -> int:
         return registers(kernel.tiles[tile].layout or ()) * element_bytes // WORD
 
-    held = sum(words(name, kernel.tiles[name].dtype.bytes) for name in tiles_written(matmuls))
-    held += sum(words(name, left.dtype.bytes) for left in {x.value.args[0] for x in matmuls} for name in left.tensors)
+    accumulators = {name: words(name, kernel.tiles[name].dtype.bytes) for name in tiles_written(matmuls)}
+    packed = sum(words(name, left.dtype.bytes) for left in {x.value.args[0] for x in matmuls} for name in left.tensors)
+    # A left operand that is made from the results of an earlier matmul takes their registers, unless a lag keeps both.
+    feeding = tiles_written(x for x in matmuls if kernel.tiles[min(x.value.args[0].tensors)].layout is None)
+    lags = any(step.mma and step.mma.lag for step in matmuls)
+    held = sum(accumulators.values()) + max(packed - (0 if lags else sum(map(accumulators.__getitem__, feeding))), 0)
     for step in matmuls:
         assert step.mma is not None
         needed, limit, unit = held + _BESIDE_MATMUL, resources.worker_registers, step.mma.unit

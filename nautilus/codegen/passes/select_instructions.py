@@ -25,6 +25,7 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.instructions import SECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import Mark
@@ -129,12 +130,22 @@ class _Selection:
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
         if is_left and step.mma.instruction.has_word_operands:
             self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
-            return place, [Map(place, value, axes), Sync(SyncKind.PACK, places=(place,))]
+            return place, [Map(place, _unrounded(value, dtype), axes), Sync(SyncKind.PACK, places=(place,))]
         tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
         self.tiles[name] = replace(
             tile, shared_layout=_padded(tile, arrange_operand(tile, place, step, shares, None), step)
         )
         return place, [Map(place, value, tuple(axis.unbound() for axis in axes))]
+
+
+def _unrounded(value: Expr, dtype: DType) -> Expr:
+    """A left operand without a last rounding to its own type, which packing it does anyway."""
+    match value:
+        case Op("cast", (exact,)) if value.dtype == dtype and exact.dtype.carrier == dtype.carrier and dtype.bytes == 2:
+            return exact
+        case Op("select", (condition, kept, Const() as other)):
+            return value.with_args((condition, _unrounded(kept, dtype), other))
+    return value
 
 
 def _padded(tile: Tile, arranged: SharedLayout | None, step: Reduce) -> SharedLayout | None:

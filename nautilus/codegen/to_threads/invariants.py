@@ -24,17 +24,24 @@ _COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "div", "pow", "atan2"})
 
 
 def hoist_invariants(function: Function) -> Function:
-    """Computes before a masked loop each costly value that is the same in all its iterations, such as log(total)."""
-    numbers = count(1)
+    """Computes before a masked loop each costly value that is the same in all its iterations, such as log(total).
+
+    A function of scalars leaves any loop, for NVRTC would repeat the branches of an exact division in each iteration.
+    """
+    numbers, made = count(1), set[str]()
     in_registers = {name for name, array in function.arrays.items() if array.space == "private"}
 
     def rule(loop: Statement) -> list[Statement]:
-        if not isinstance(loop, For) or not as_int(loop.stop) or not any(isinstance(x, If) for x in statements([loop])):
+        if not isinstance(loop, For):
             return [loop]
-        found = _invariants(loop, in_registers)
-        names: dict[Expr, Expr] = {value: Var(f"$same{next(numbers)}", value.dtype) for value in found}
+        is_masked = as_int(loop.stop) and any(isinstance(x, If) for x in statements([loop]))
+        found = [value for value in _invariants(loop, in_registers) if is_masked or not value.tensors]
+        earlier = [x for x in statements([loop]) if isinstance(x, Let) and x.name in made and x.value in found]
+        names: dict[Expr, Expr] = {let.value: Var(let.name, let.value.dtype) for let in earlier}
+        names |= {value: Var(f"$same{next(numbers)}", value.dtype) for value in found if value not in names}
         lets = [Let(min(name.free), value) for value, name in names.items()]
-        return [*lets, *transform([loop], lambda inner: [_with_names(inner, names)])] if names else [loop]
+        made.update(let.name for let in lets)
+        return [*lets, *transform([loop], lambda x: [] if x in lets else [_with_names(x, names)])] if names else [loop]
 
     return replace(function, body=transform(function.body, rule))
 
@@ -51,7 +58,8 @@ def _invariants(loop: For, in_registers: set[str]) -> list[Expr]:
     steady = in_registers - written - {x.array.name for x in inside if isinstance(x, Declare)}
 
     def is_invariant(node: Expr) -> bool:
-        is_costly = isinstance(node, Op) and node.name in _COSTLY and node.dtype.is_float
+        parts = [node] if node.tensors or not node.free.isdisjoint(changing) else nodes(node)  # all of a scalar goes
+        is_costly = node.dtype.is_float and any(isinstance(x, Op) and x.name in _COSTLY for x in parts)
         is_direct = all(len(read.args) == 1 and not read.args[0].tensors for read in reads(node))
         return is_costly and node.free.isdisjoint(changing) and node.tensors <= steady and is_direct
 

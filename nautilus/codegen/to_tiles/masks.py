@@ -3,7 +3,21 @@
 from collections.abc import Sequence
 
 from nautilus.codegen.to_tiles.tile_table import TileTable
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, all_of, at_most, conjuncts, equal, less, reads, select
+from nautilus.lang.ir.expr import (
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Read,
+    all_of,
+    at_most,
+    conjuncts,
+    equal,
+    less,
+    reads,
+    rewrite,
+    select,
+)
 from nautilus.schedule.plan.checked_sums import is_checked
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import Member
@@ -51,6 +65,12 @@ class Masks:
         terms = all_of([self.is_new, *(test for test in conjuncts(self.terms) if test not in zeroed)])
         return terms if self._is_safe(value, terms) else all_of([self.writes, self.region, self.terms])
 
+    def _is_shared_array(self, operand: Expr) -> bool:
+        """Whether an operand is an array that another matmul of the kernel reads too, so that it cannot be cleared."""
+        plan, name = self.tiles.plan, operand.tensor if isinstance(operand, Read) else ""
+        others = (x for x in plan.kernel_of(self.member.name).members if x.matmul and x.name != self.member.name)
+        return name in plan.buffers and any(name in other.stage.tensors for other in others)
+
     def operand(self, side: Expr, opposite: Expr, own: Sequence[Loop], others: Sequence[Loop]) -> tuple[Expr, Expr]:
         """A tensor-core operand that is 0 for each term left out, and that does not vary with the `others`.
 
@@ -60,6 +80,7 @@ class Masks:
         value, zeroed = self.tiles.resolve(side, self.member), self._zeroed([side])
         if isinstance(value, Read) and is_checked(self.member):  # a NaN that meets a zero beyond a tensor will be seen
             zeroed |= {*conjuncts(self.tiles.cached_where(opposite, self.member) or TRUE)} & self._conditions
+            zeroed |= self._conditions if self._is_shared_array(side) and not self._is_shared_array(opposite) else set()
         tests = [test for test in conjuncts(self.terms) if test not in zeroed]
         across = {loop.id for loop in others}
         if not self._is_safe(value, *tests) or (tests and not isinstance(value, Read)):
@@ -69,7 +90,23 @@ class Masks:
         loose = {loop.id for loop in loops if not loop.reduces and loop not in own and loop.id not in value.free}
         relaxed = {x: exactly_for_some(x, loose, self.tiles.plan.ranges) if across & x.free else x for x in tests}
         unknown = all_of(test for test, found in relaxed.items() if found is None)
-        return select(all_of(filter(None, relaxed.values())), value, Const(0, value.dtype)), unknown
+        value = select(all_of(filter(None, relaxed.values())), value, Const(0, value.dtype))
+        return _tested_once(value), unknown
+
+
+def _tested_once(operand: Expr) -> Expr:
+    """A masked operand without the inner choices that its mask decides. A gradient has one from each stage."""
+    inner = operand.args[0] if isinstance(operand, Op) and operand.name == "cast" else operand
+    if not (isinstance(inner, Op) and inner.name == "select"):
+        return operand
+    known = set(conjuncts(inner.args[0]))
+
+    def rule(node: Expr) -> Expr:
+        is_decided = isinstance(node, Op) and node.name == "select" and known.issuperset(conjuncts(node.args[0]))
+        return node.args[1] if is_decided and node.args[1].dtype == node.dtype else node
+
+    simpler = inner.with_args((inner.args[0], rewrite(inner.args[1], rule), inner.args[2]))
+    return simpler if inner is operand else operand.with_args((simpler,))
 
 
 def _is_new(member: Member) -> Expr:

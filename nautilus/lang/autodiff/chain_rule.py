@@ -76,10 +76,10 @@ class Adjoint:
     gradient: Expr
 
 
-def adjoints(root: Expr, gradient: Expr, varying: Collection[str]) -> list[Adjoint]:
+def adjoints(root: Expr, gradient: Expr, varying: Collection[str], value: Expr) -> list[Adjoint]:
     """Propagates the gradient of `root` back to its reads of the `varying` tensors.
 
-    A branch that is not taken gets nothing, even if its derivative is NaN.
+    A branch that is not taken gets nothing, even if its derivative is NaN. `value` stands for the root's own result.
     """
 
     def varies(node: Expr) -> bool:
@@ -95,7 +95,7 @@ def adjoints(root: Expr, gradient: Expr, varying: Collection[str]) -> list[Adjoi
             assert isinstance(node, Op)
             if node.name in ("pad", "edge") and (read := _guarded(node)) and varies(read):
                 found.append(Adjoint(read, node.name, conditions, g))
-            for operand, more, share in _operand_gradients(node, g):
+            for operand, more, share in _operand_gradients(node, g, value if node is root else node):
                 earlier = arrived[operand].get(key := conditions + more)
                 arrived[operand][key] = share if earlier is None else fill("a + b", a=earlier, b=share)
     return found
@@ -106,7 +106,7 @@ def _guarded(node: Op) -> Read:
     return node.args[0]
 
 
-def _operand_gradients(node: Op, g: Expr) -> Iterator[tuple[Expr, Conditions, Expr]]:
+def _operand_gradients(node: Op, g: Expr, y: Expr) -> Iterator[tuple[Expr, Conditions, Expr]]:
     """Yields each operand that gets some of the gradient `g`, the conditions for that, and what it gets."""
     a, b = node.args[0], node.args[-1]
     match node.name:
@@ -127,7 +127,7 @@ def _operand_gradients(node: Op, g: Expr) -> Iterator[tuple[Expr, Conditions, Ex
             return
         case name:
             for operand, formula in zip(node.args, _DERIVATIVES[name], strict=False):
-                yield operand, (), fill(formula, g=g, a=a, b=b, y=node)
+                yield operand, (), fill(formula, g=g, a=a, b=b, y=y)
 
 
 def somewhere(

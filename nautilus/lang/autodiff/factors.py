@@ -1,10 +1,12 @@
 """The factors that all terms of a sum share. Their gradients need no pass over the terms."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.autodiff.saving import is_product
+from nautilus.lang.ir.algorithm import Algorithm, Stage, needed_stages
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, substitute
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.templates import fill
@@ -46,10 +48,12 @@ def _factors(term: Expr) -> Iterator[tuple[Expr, bool]]:
             yield term, False
 
 
-def normalizers(stage: Stage) -> list[Read]:
+def normalizers(stage: Stage, algorithm: Algorithm) -> list[Read]:
     """The elements that divide every term of a sum, as a softmax's total does, and that it reads in no other way."""
-    if not stage.reduction or stage.reduction.kind != "sum" or stage.dtype.bytes < stage.body.dtype.bytes:
-        return []  # a result that is rounded further than its terms is too coarse to stand for them
+    if not stage.reduction or stage.reduction.kind != "sum":
+        return []
+    if stage.dtype.bytes < stage.body.dtype.bytes and not is_product(stage.body, stage.axes, algorithm):
+        return []  # a result that is rounded further than its terms stands for them only where that spares a product
     loops, factors = {index.name for index in stage.reduction.ranges}, list(_factors(stage.body))
     shared = (x for x, divides in factors if divides and isinstance(x, Read) and x.free.isdisjoint(loops))
     return [x for x in shared if sum(x.tensor in other.tensors for other, _ in factors) == 1]
@@ -57,11 +61,12 @@ def normalizers(stage: Stage) -> list[Read]:
 
 def with_normalizers_shown(algorithm: Algorithm) -> Algorithm:
     """Inlines into each sum the maps that hide a normalizer, as `P` does in `sum(P[i, j] * V[j] for j)`."""
+    algorithm = _with_divisors_inside(algorithm)
     maps = {x.name: x for x in algorithm.stages if not (x.reduction or x.rounded) and x.shape is None}
 
     def shown(stage: Stage) -> Stage:
         opened = stage
-        while not normalizers(opened):
+        while not normalizers(opened, algorithm):
             hiding = (x.tensor for x, divides in _factors(opened.body) if isinstance(x, Read) and not divides)
             if not (found := next((maps[x] for x in hiding if x in maps and _has_divisor(maps[x].body, maps)), None)):
                 return stage
@@ -70,6 +75,39 @@ def with_normalizers_shown(algorithm: Algorithm) -> Algorithm:
         return opened
 
     return replace(algorithm, stages=tuple(shown(x) if x.reduction else x for x in algorithm.stages))
+
+
+def _with_divisors_inside(algorithm: Algorithm) -> Algorithm:
+    """Writes `sum(W[i, j] * V[j, d] for j) / T[i]` as one sum, whose result then serves the gradient of `T`."""
+    stages = {stage.name: stage for stage in algorithm.stages}
+    readers = Counter(
+        name for stage in algorithm.stages for name in frozenset().union(*(x.tensors for x in stage.expressions))
+    )
+    readers.update(tensor.name for tensor in algorithm.outputs)
+
+    def joined(stage: Stage) -> Stage:
+        match stage.body:
+            case Op("div", (Read(name, at), Read() as total)) if not stage.reduction and name in stages:
+                inner = stages[name]
+            case _:
+                return stage
+        is_in_place = inner.axes == stage.axes and at == tuple(Var(axis.name) for axis in stage.axes)
+        is_sum = inner.reduction is not None and inner.reduction.kind == "sum" and not inner.rounded
+        if not (is_in_place and is_sum and readers[name] == 1 and is_product(inner.body, inner.axes, algorithm)):
+            return stage
+        if total.tensor not in stages or len(total.free) == len(stage.axes) or inner.body.dtype != total.dtype:
+            return stage
+        return replace(stage, body=_divided(inner.body, total), reduction=inner.reduction)
+
+    return replace(algorithm, stages=needed_stages(list(map(joined, algorithm.stages)), algorithm.outputs))
+
+
+def _divided(term: Expr, total: Read) -> Expr:
+    """A product with the factor divided that has the divisor's indices."""
+    if isinstance(term, Op) and term.name == "mul":
+        a, b = sorted(term.args, key=lambda factor: not total.free <= factor.free)
+        return fill("a / t * b", a=a, b=b, t=total)
+    return fill("x / t", x=term, t=total)
 
 
 def _has_divisor(term: Expr, maps: Mapping[str, Stage]) -> bool:

@@ -1,6 +1,5 @@
 """Derives the backward algorithm of a forward one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,21 +10,26 @@ from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.autodiff.factors import has_the_same_terms, normalizers, peeled, scaled, with_normalizers_shown
+from nautilus.lang.autodiff.saving import is_product, only_divides, points, with_reciprocal, worth_saving
 from nautilus.lang.autodiff.shifts import idle_extremes
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
-from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.lang.autodiff.supports import support
+from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor, needed_stages
+from nautilus.lang.ir.dtypes import BF16, BOOL, F16, I64, DType
 from nautilus.lang.ir.expr import (
     ONE,
     TRUE,
     ZERO,
     Const,
     Expr,
+    Op,
     Read,
     Var,
     all_of,
     as_int,
+    at_most,
     conjuncts,
     equal,
+    less,
     maximum,
     minimum,
     product,
@@ -37,7 +41,6 @@ from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
 
 _SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
-_TYPICAL_SIZE = 1024  # stands for a dynamic size in that count
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,34 @@ class Backward:
     """A backward algorithm, before it is printed. The gradient of a tensor `X` is called `d X`."""
 
     forward: Algorithm
-    takes: tuple[Tensor, ...]  # the forward inputs, and then the gradient of each output of floats
+    takes: tuple[Tensor, ...]  # the forward inputs, the gradient of each output of floats, and what is saved
     gives: tuple[Tensor, ...]  # the gradients that were wanted, in that order
     stages: tuple[Stage, ...]  # producers first; some may be unused
+    saved: tuple[Tensor, ...] = ()  # the forward stages that it takes, and does not compute again
 
 
-def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
+def backward(algorithm: Algorithm, wanted: Sequence[str], saves: bool = False) -> Backward:
     """Derives the gradients of the `wanted` inputs, which hold floats.
 
-    The forward stages are computed again, so that nothing but inputs is saved.
+    If it `saves`, it takes those forward stages that are worth it. They are the same whichever gradients are wanted.
     """
+    derived = _derived(algorithm, wanted)
+    if not saves or not (worth := {tensor.name: tensor for tensor in worth_saving(derived.forward)}):
+        return derived
+    floats = [tensor.name for tensor in algorithm.inputs if tensor.dtype.is_float]
+    whole = derived if set(wanted) == set(floats) else _derived(algorithm, floats)
+    needed = needed_stages([stage for stage in whole.stages if stage.name not in worth], whole.gives)
+    read = {name for stage in needed for expr in stage.expressions for name in expr.tensors}
+    saved = tuple(tensor for name, tensor in worth.items() if name in read)
+    stages = tuple(stage for stage in derived.stages if stage.name not in read & worth.keys())
+    for tensor in (x for x in saved if x not in algorithm.outputs):
+        if only_divides(tensor.name, needed):
+            algorithm, stages, inverse = with_reciprocal(tensor, algorithm, stages)
+            saved = tuple(inverse if x is tensor else x for x in saved)
+    return replace(derived, forward=algorithm, takes=(*derived.takes, *saved), stages=stages, saved=saved)
+
+
+def _derived(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
     for patch in algorithm.patches:
         span = next(stage.span for stage in algorithm.stages if stage.name == patch.name)
         hint = f"call {algorithm.name} from another def: there the update is an ordinary value, which has one"
@@ -76,16 +97,18 @@ def backward(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
 
 def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
     """Inlines each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
-    sizes = Ranges(dict.fromkeys(algorithm.dynamic, (_TYPICAL_SIZE, _TYPICAL_SIZE)))
-
-    def points(indices: Iterable[Range]) -> float:
-        return math.prod(max(sizes.bounds(index.hi - index.lo)[1], 1) for index in indices)
-
     later: list[Stage] = []
     for stage in reversed(algorithm.stages):
         users = [other for other in later if any(stage.name in expr.tensors for expr in other.expressions)]
-        read = sum(points((*other.axes, *(other.reduction.hull if other.reduction else ()))) for other in users)
-        if stage.reduction or stage.shape is not None or stage.rounded or points(stage.axes) <= _SPARSE * read:
+        read = sum(
+            points((*other.axes, *(other.reduction.hull if other.reduction else ())), algorithm) for other in users
+        )
+        if (
+            stage.reduction
+            or stage.shape is not None
+            or stage.rounded
+            or points(stage.axes, algorithm) <= _SPARSE * read
+        ):
             later.insert(0, stage)
         else:
             change = partial(inlined, name=stage.name, axes=[axis.name for axis in stage.axes], body=stage.body)
@@ -101,7 +124,8 @@ class _Derivation:
     """Collects the stages of the backward algorithm. Their names have spaces, so they clash with none of the user's."""
 
     def __init__(self, algorithm: Algorithm, varying: Collection[str]) -> None:
-        self.varying, self.stages = varying, list(algorithm.stages)
+        self.algorithm, self.varying, self.stages = algorithm, varying, list(algorithm.stages)
+        self.maps = {stage.name: stage for stage in algorithm.stages if not stage.reduction}
         self.inputs = {tensor.name for tensor in algorithm.inputs}
         self.shapes = {t.name: t.shape for t in algorithm.inputs} | {
             s.name: s.shape for s in algorithm.stages if s.shape
@@ -115,6 +139,7 @@ class _Derivation:
             for name, region in regions.items()
         }
         self.parts: dict[str, list[Expr]] = defaultdict(list)  # of each gradient, at the indices in `axes`
+        self.sums: set[Expr] = set()  # the parts that have stages of their own
         self.reached: dict[str, list[Conditions]] = defaultdict(list)  # where each of those parts has any term
 
     def add(
@@ -129,7 +154,11 @@ class _Derivation:
         first, *others = [*seed, *self.parts[of]] or [Const(0.0, dtype)]
         for part in others:
             first = fill("a + b", a=first, b=part)
-        self.add(name, self.axes[of], dtype, first)
+        last = next((at for at, x in enumerate(self.stages) if first is Read(x.name, _at(x.axes), x.dtype)), None)
+        if last is not None and not seed and first in self.sums:
+            self.stages[last] = replace(self.stages[last], name=name)  # its only part
+        else:
+            self.add(name, self.axes[of], dtype, first)
 
     def pass_through(self, stage: Stage, is_seeded: bool) -> None:
         """Propagates a stage's gradient to the tensors that it reads. `is_seeded` says that the stage is an output."""
@@ -144,14 +173,19 @@ class _Derivation:
         nest, conditions = stage.axes, Conditions() if is_seeded else self._where_reached(stage)
         varying = set(self.varying)
         if reduction := stage.reduction:
-            for total in (x for x in normalizers(stage) if x.tensor in varying and self._is_always_reached(x, stage)):
+            for total in (
+                x
+                for x in normalizers(stage, self.algorithm)
+                if x.tensor in varying and self._is_always_reached(x, stage)
+            ):
                 share = fill("0 if y == 0 else -(g * y) / t", g=g, y=Read(stage.name, _at(nest), stage.dtype), t=total)
                 self._send(stage, nest, Adjoint(total, None, conditions, share))
                 varying.remove(total.tensor)
             nest, kept = (*nest, *reduction.hull), _kept(reduction)
             g, more = self._per_term(stage, reduction, g)
             conditions += kept + more
-        for adjoint in adjoints(stage.body, g, varying):
+        value = stage.body if stage.reduction or stage.rounded else Read(stage.name, _at(stage.axes), stage.dtype)
+        for adjoint in adjoints(stage.body, g, varying, value):
             self._send(stage, nest, replace(adjoint, conditions=conditions + adjoint.conditions))
 
     def _is_always_reached(self, total: Read, stage: Stage) -> bool:
@@ -215,11 +249,7 @@ class _Derivation:
             f"d {target} from {stage.name} {len(self.parts[target])}",
         )
         if found.loops:
-            loops = Reduction("sum", found.loops, where)
-            term, scalings = peeled(body, {loop.name for loop in found.loops})
-            if not (_has_terms(loops) and len(reads(term)) > 1):  # only a matrix product gains, and 0 * inf is not 0
-                term, scalings = body, []
-            body = scaled(self.add(name, self.axes[target], adjoint.read.dtype, term, loops), scalings)
+            body = self._sum(name, self.axes[target], adjoint.read.dtype, body, Reduction("sum", found.loops, where))
         elif where is not TRUE:
             body = fill("x if c else 0", x=body, c=where)
         self.parts[target].append(body)
@@ -229,6 +259,48 @@ class _Derivation:
                 return self.add(f"{target} reached {len(self.stages)}", axes, BOOL, TRUE, reduction)
 
             self.reached[target].append(somewhere(where, found.loops, self.axes[target], search))
+
+    def _sum(self, name: str, axes: Sequence[Range], dtype: DType, term: Expr, loops: Reduction) -> Expr:
+        """Adds a stage for one part of a gradient, and returns the part. A matrix product gets plain operands."""
+        names, guard = {loop.name for loop in loops.ranges}, list[Expr]()
+        if is_matrix_product := is_product(term, axes, self.algorithm):
+            tests = list(dict.fromkeys([*conjuncts(loops.where), *support(term, self.maps)]))
+            if self._is_inside(term, (*axes, *loops.ranges)):  # so that no condition is what keeps a read in bounds
+                guard = [test for test in conjuncts(loops.where) if test.free.isdisjoint(names)]
+            loops = replace(
+                loops, where=all_of(x for x in tests if x in conjuncts(loops.where) or x.free & names if x not in guard)
+            )
+        inner, scalings = peeled(term, names)
+        if not (_has_terms(loops) and len(reads(inner)) > 1):  # only a matrix product gains, and 0 * inf is not 0
+            inner, scalings = term, []
+        total = self.add(name, axes, dtype, self._rounded(inner, dtype) if is_matrix_product else inner, loops)
+        self.sums.add(total)
+        part = scaled(total, scalings)
+        return fill("x if c else 0", x=part, c=all_of(guard)) if guard else part
+
+    def _is_inside(self, term: Expr, indices: Sequence[Range]) -> bool:
+        """Whether each read of a term is in its tensor's region, at each point of these indices."""
+        ends: dict[Expr, tuple[Expr, Expr]] = {Var(index.name): (index.lo, index.hi) for index in indices}
+        known = Ranges({x.name: (Ranges().bounds(x.lo)[0], Ranges().bounds(x.hi)[1] - 1) for x in indices})
+        regions = {stage.name: stage.axes for stage in self.stages} | self.axes
+        regions |= {f"d {tensor.name}": self.axes[tensor.name] for tensor in self.algorithm.outputs}
+        pairs = (pair for read in reads(term) for pair in zip(read.args, regions[read.tensor], strict=True))
+        tests = (all_of([at_most(x.lo, at), less(at, x.hi)]) for at, x in pairs if ends.get(at) != (x.lo, x.hi))
+        return known.simplify(all_of(tests)) is TRUE
+
+    def _rounded(self, term: Expr, dtype: DType) -> Expr:
+        """A product for a gradient of 16 bits, with the other factor rounded if one is an array of that type."""
+        if dtype not in (F16, BF16) or not (isinstance(term, Op) and term.name == "mul"):
+            return term
+        arrays = {*self.inputs, *(f"d {x.name}" for x in self.algorithm.outputs if x.dtype == dtype)}
+        sides = [side.args[0] if isinstance(side, Op) and side.name == "promote" else side for side in term.args]
+        plain = [isinstance(side, Read) and side.tensor in arrays and side.dtype == dtype for side in sides]
+        if plain.count(True) != 1:
+            return term
+        rounded = (
+            side if is_plain else Op("cast", (side,), dtype) for side, is_plain in zip(sides, plain, strict=True)
+        )
+        return Op("mul", tuple(rounded), dtype)
 
 
 def _has_terms(reduction: Reduction) -> bool:

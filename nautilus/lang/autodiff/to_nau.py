@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
@@ -24,10 +24,11 @@ _WIDTH = 120  # of a def's first line, beyond which each parameter gets a line o
 
 @dataclass(frozen=True)
 class PrintedDef:
-    """The text of a backward def."""
+    """The text of a derived def."""
 
     text: str
     names: Mapping[str, str]  # what it calls each scalar of the forward def, and each size that has no fixed value
+    saved: tuple[str, ...] = ()  # of a forward def, the outputs that it has only for the backward one
 
     def renamed(self, values: Mapping[str, T]) -> dict[str, T]:
         """Picks the values of its scalars and sizes out of those of the forward def."""
@@ -36,29 +37,50 @@ class PrintedDef:
 
 def print_backward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
     """Prints the stages that the gradients need. `defaults` are those of scalars, as constants or in sizes."""
-    forward, stages = backward.forward, needed_stages(backward.stages, backward.gives)
-    printer = _Printer(backward, stages, defaults.values())
-    params = [*map(printer.tensor, backward.takes)]
+    return _print("backward", backward, defaults)
+
+
+def print_forward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
+    """Prints the forward def with more outputs: after its own, the other stages that the backward def takes."""
+    forward = backward.forward
+    outputs, stages = list(forward.outputs), list(forward.stages)
+    read = {name for stage in stages for expr in stage.expressions for name in expr.tensors}
+    for tensor in (tensor for tensor in backward.saved if tensor not in forward.outputs):
+        outputs.append(replace(tensor, name=f"{tensor.name} saved") if tensor.name in read else tensor)
+        if tensor.name in read:  # as an output it would have a wider type, and so would all that reads it
+            source = next(stage for stage in stages if stage.name == tensor.name)
+            value = Read(source.name, tuple(Var(axis.name) for axis in source.axes), source.dtype)
+            stages.append(Stage(outputs[-1].name, source.axes, source.dtype, value))
+    return _print("forward", Backward(forward, forward.inputs, tuple(outputs), tuple(stages)), defaults)
+
+
+def _print(role: str, parts: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
+    forward, stages = parts.forward, needed_stages(parts.stages, parts.gives)
+    printer = _Printer(parts, stages, defaults.values())
+    params = [*map(printer.tensor, parts.takes)]
     params += [printer.scalar(scalar, defaults.get(scalar.name)) for scalar in forward.scalars]
-    shown = {name for tensor in backward.takes for extent in tensor.shape for name in extent.free}
+    shown = {name for tensor in parts.takes for extent in tensor.shape for name in extent.free}
     params += [printer.scalar(Var(size), None) for size in forward.dynamic if size not in shown]
-    shapes = {tensor.name: tensor.shape for tensor in backward.gives}
+    shapes = {tensor.name: tensor.shape for tensor in parts.gives}
     lines = [
-        _title(backward, printer.names),
-        _head(f"{forward.name}_backward", params, [*map(printer.tensor, backward.gives)]),
+        _title(role, parts, printer.names),
+        _head(f"{forward.name}_{role}", params, [*map(printer.tensor, parts.gives)]),
         *(f"  {printer.stage(stage, shapes.get(stage.name, stage.shape))}" for stage in stages),
         "}\n",
     ]
     variables = (*(scalar.name for scalar in forward.scalars), *forward.dynamic)
-    return PrintedDef("\n".join(lines), {name: printer.names[name] for name in variables})
+    saved = tuple(printer.names[x.name] for x in parts.gives if role == "forward" and x not in forward.outputs)
+    return PrintedDef("\n".join(lines), {name: printer.names[name] for name in variables}, saved)
 
 
-def _title(backward: Backward, names: Mapping[str, str]) -> str:
+def _title(role: str, parts: Backward, names: Mapping[str, str]) -> str:
     """A comment that says what the def is, and for which values."""
-    forward = backward.forward
+    forward = parts.forward
     values = ", ".join(f"{name}={value}" for name, value in (*forward.types, *forward.constants))
-    results = ", ".join(names[tensor.name] for tensor in backward.gives)
-    return f"# The backward pass of {forward.name}{f', with {values}' if values else ''}. It gives {results}."
+    results = ", ".join(names[tensor.name] for tensor in parts.gives)
+    title = f"# The {role} pass of {forward.name}{f', with {values}' if values else ''}. It gives {results}."
+    saved = ", ".join(names[tensor.name] for tensor in parts.saved)
+    return f"{title}\n# It takes {saved} from {forward.name}_forward." if saved else title
 
 
 def _head(name: str, params: Sequence[str], outputs: Sequence[str]) -> str:
@@ -98,7 +120,7 @@ class _Printer:
         own = [*(x.name for x in forward.inputs), *(x.name for x in forward.scalars), *forward.dynamic]
         self.names = _distinct([*own, *(x.name for x in tensors), *(x.name for x in stages)], taken)
         self._variables = {name: self.names[name] for name in own[len(forward.inputs) :]}
-        self._scalars = frozenset(forward.scalars)
+        self._scalars, self._outputs = frozenset(forward.scalars), {tensor.name for tensor in backward.gives}
         indices = [index for stage in stages for index in stage.axes]
         indices += [index for reduction in reductions for index in reduction.ranges]
         self._variables |= _distinct((index.name for index in indices), taken)
@@ -119,7 +141,8 @@ class _Printer:
         if reduction := stage.reduction:
             where = "" if reduction.where is TRUE else f" if {self._bound(reduction.where)}"
             value = f"{reduction.kind}({value} for {', '.join(map(self._loop, reduction.ranges))}{where})"
-        return f"{self.names[stage.name]}[{', '.join(axes)}] = {f'{stage.dtype}({value})' if stage.rounded else value}"
+        value = f"{stage.dtype}({value})" if stage.rounded and stage.name not in self._outputs else value
+        return f"{self.names[stage.name]}[{', '.join(axes)}] = {value}"
 
     def _loop(self, loop: Range) -> str:
         name, end = self._variables[loop.name], self._bound(loop.hi)

@@ -172,6 +172,7 @@ class Algorithm:
     shared: tuple[tuple[str, str], ...] = ()  # lifted reductions that equal an earlier one, each with that one
     limits: tuple[SizeLimit, ...] = ()
     is_fallback: bool = False  # so each term is computed as it is written: no tensor cores, and no factor moved
+    saved: tuple[str, ...] = ()  # outputs that only a backward pass reads, which need no more accuracy than the others
     patches: tuple[Patch, ...] = ()
     assertions: tuple[Assertion, ...] = ()  # no schedule sees them
     # For the reference: the stages before any rewrite, also those that simplification left unread, with no regions.

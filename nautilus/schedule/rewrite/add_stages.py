@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from nautilus.errors import ScheduleError
+from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm, Stage
-from nautilus.lang.syntax.schedule_ast import Directive, Hole
+from nautilus.lang.syntax.schedule_ast import Directive, Hole, Value
 from nautilus.schedule.directives import FACTOR, RESTRUCTURING, check_number
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.balance import balanced, row_axis
+from nautilus.schedule.rewrite.clones import cloned
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
 from nautilus.schedule.rewrite.polyphase import phased, phases_of
@@ -30,6 +31,8 @@ def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
 def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
     name, stages = subject(directive), algorithm.stages
     stage = next((stage for stage in stages if stage.name == name), None)
+    if directive.name == "clone_in":
+        return _with_clone(algorithm, directive)
     if stage is None:  # resolving the names says so
         return algorithm
     lifted = [other for other in stages if other.host == name and not stage.reduction]
@@ -47,6 +50,23 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
         made = _phased(stage, directive, taken)
     at = stages.index(stage)
     return replace(algorithm, stages=(*stages[:at], *made, *stages[at + 1 :]))
+
+
+def _with_clone(algorithm: Algorithm, directive: Directive) -> Algorithm:
+    """A name stands for the reduction inside its statement, if that has just one."""
+    names = [stage.name for stage in algorithm.stages]
+
+    def meant(name: Value) -> str:
+        if word(name) not in names:
+            raise ScheduleError(f"{algorithm.name} has no stage {word(name)}", name.span, suggest(word(name), names))
+        lifted = [stage.name for stage in algorithm.stages if stage.host == word(name)]
+        return lifted[0] if len(lifted) == 1 and not algorithm.stages[names.index(word(name))].reduction else word(name)
+
+    found = cloned(algorithm, meant(directive.subjects[0]), [meant(name) for name in directive.args])
+    if isinstance(found, str):
+        consumers = ", ".join(map(word, directive.args))
+        raise ScheduleError(f"{subject(directive)} cannot be cloned in {consumers}: {found}", directive.span)
+    return found
 
 
 def _balanced(stage: Stage, directive: Directive, taken: set[str], constants: Mapping[str, int]) -> list[Stage]:

@@ -32,6 +32,9 @@ _LEAST_GATHERED = 2**-10  # divided by the largest f32, it still has more bits t
 _ERF = (-0.00161725, 0.10364438, 1.12831341)  # fitted for the least relative error; the highest power comes first
 
 
+_Types = set[DType | None]
+
+
 class _Need(IntEnum):
     """How accurate a value must be."""
 
@@ -44,6 +47,7 @@ class _Need(IntEnum):
 def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> dict[str, Computation]:
     """`stages` has producers first."""
     asked = dict.fromkeys(outputs, _Need.FAITHFUL)  # of each stage, by its readers
+    rounded: dict[str, _Types] = {name: {None} for name in asked}  # and the types to which those round it
     result: dict[str, Computation] = {}
     for name, stage in reversed(list(stages.items())):
         reduction, needs = stage.reduction, dict[Expr, _Need]()
@@ -54,11 +58,29 @@ def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> di
         if reduction:
             _mark(stage.value, need if reduction.combine in ("add", "min", "max") else _Need.EXACT, needs)
             _mark(reduction.where, _Need.EXACT, needs)
-            reduction = replace(reduction, finish=_cheaper(reduction.finish, needs))
+            reduction = replace(
+                reduction, finish=_cheaper(reduction.finish, needs, _roundings(reduction.finish, {None}))
+            )
+        roundings = _roundings(stage.value, {None} if stage.reducer else rounded.get(name, {None}))
         for read in (node for node in needs if isinstance(node, Read)):
             asked[read.tensor] = max(needs[read], asked.get(read.tensor, _Need.ROUGH))
-        result[name] = replace(stage, value=_cheaper(stage.value, needs), reduction=reduction)
+            rounded.setdefault(read.tensor, set()).update(roundings.get(read, {None}))
+        value = _cheaper(stage.value, needs, roundings)
+        value = _weighted_in_bf16(value, stages) if reduction and need == _Need.ROUGH else value
+        result[name] = replace(stage, value=value, reduction=reduction)
     return dict(reversed(result.items()))
+
+
+def _weighted_in_bf16(term: Expr, stages: Mapping[str, Computation]) -> Expr:
+    """A softmax's weight times a value of bf16, as a product of that type even if an input made the weight f32."""
+    if not (isinstance(term, Op) and term.name == "mul" and term.dtype == F32):
+        return term
+    for weight, other in (term.args, term.args[::-1]):
+        value = other.args[0] if isinstance(other, Op) and other.name == "promote" else other
+        is_weight = isinstance(weight, Read) and weight.tensor in stages and stages[weight.tensor].is_weights
+        if is_weight and value.dtype == BF16:
+            return Op("mul", (Op("promote", (weight,), BF16), value), BF16)
+    return term
 
 
 def _is_narrow(dtype: DType) -> bool:
@@ -126,6 +148,18 @@ def _scaled(value: Expr, factor: float, dtype: DType) -> Expr:
     return Op("mul", (value, Const(factor, dtype)), dtype)
 
 
+def _without_factor(product: Expr, factor: Expr) -> Expr | None:
+    """A product with one of its factors left out; None if it has no such factor."""
+    if not (isinstance(product, Op) and product.name == "mul"):
+        return None
+    for a, b in (product.args, product.args[::-1]):
+        if a is factor:
+            return b
+        if rest := _without_factor(a, factor):
+            return product.with_args((rest, b))
+    return None
+
+
 def _tanh(x: Expr, dtype: DType) -> Expr:
     """The fast tanh. A soft cap, tanh(a * k / b) for a scalar b, becomes fast_tanh(a * (k / b)): one multiplication.
 
@@ -172,9 +206,9 @@ def _log1p(x: Expr, dtype: DType) -> Expr:
     return _near_zero(x, (-1 / 2, 1 / 3), Op("mul", (bits, Const(math.log(2), dtype)), dtype))
 
 
-def _roundings(root: Expr) -> dict[Expr, set[DType | None]]:
+def _roundings(root: Expr, of_root: _Types) -> dict[Expr, _Types]:
     """For each node, the narrow types whose rounding its relative error reaches unmagnified. None is any other way."""
-    found: dict[Expr, set[DType | None]] = defaultdict(set, {root: {None}})
+    found: dict[Expr, _Types] = defaultdict(set, {root: set(of_root)})
     for node in reversed(list(nodes(root))):
         name = node.name if isinstance(node, Op) else ""
         passed = {node.dtype} if name == "cast" and node.dtype in (F16, BF16) else found[node]
@@ -193,9 +227,7 @@ def _has_exponential(node: Expr) -> bool:
     return any(isinstance(x, Op) and x.name in ("exp", "fast_exp2") for x in inside)
 
 
-def _cheaper(root: Expr, needs: Mapping[Expr, _Need]) -> Expr:
-    roundings = _roundings(root)
-
+def _cheaper(root: Expr, needs: Mapping[Expr, _Need], roundings: Mapping[Expr, _Types]) -> Expr:
     def rule(old: Expr, new: Expr) -> Expr:
         need = needs.get(old, _Need.ROUGH)
         if _is_narrow(new.dtype) and need < _Need.FAITHFUL:
@@ -218,14 +250,23 @@ def _cheaper_operation(node: Expr, need: _Need, is_coarse: bool) -> Expr:
             return _scaled(a, 1 / k, dtype)
         case Op("mul", (a, Const(k)) | (Const(k), a)) if node.tensors:
             return _scaled(a, k, dtype)
+        case Op("div", (a, b)) if _is_scalar(b) and (rest := _without_factor(a, b)):
+            return Op("mul", (rest, Op("div", (b, b), dtype)), dtype)  # as in the gradient of a soft cap
         case Op("div", args):
             return Op("fast_divide", args, dtype)
         case Op("expm1", (a,)):
             return _expm1(a, dtype)
         case Op("log1p", (a,)):
             return _log1p(a, dtype)
-        case _ if need != _Need.ROUGH:
-            pass
+    return _rough(node, is_coarse) if need == _Need.ROUGH else node
+
+
+def _rough(node: Expr, is_coarse: bool) -> Expr:
+    """The approximation of an operation that may have a small absolute error."""
+    dtype = node.dtype
+    match node:
+        case Op("exp", (a,)):
+            return Op("fast_exp2", (_scaled(a, math.log2(math.e), dtype),), dtype)
         case Op("tanh", (a,)) if is_coarse:
             return _tanh(a, dtype)
         case Op("erf", (a,)) if is_coarse:

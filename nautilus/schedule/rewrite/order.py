@@ -32,7 +32,9 @@ def _computations(algorithm: Algorithm, placement: Placement, spans: object) -> 
             name: hoist(stage, on_chip, stages, algorithm, name in placement.tensorized)
             for name, stage in stages.items()
         }
-    return round_extreme_terms(approximate(stages, (tensor.name for tensor in algorithm.outputs)))
+    return round_extreme_terms(
+        approximate(stages, (x.name for x in algorithm.outputs if x.name not in algorithm.saved))
+    )
 
 
 @lru_cache(maxsize=64)

@@ -15,8 +15,8 @@ from nautilus.schedule.rules.sizes import SIZES
 from nautilus.schedule.schedule import make
 
 _WORTH_A_LAUNCH = 1 << 27  # multiplications, from which on a matmul takes several times as long as one more launch
+_WORTH_TRYING = _WORTH_A_LAUNCH // 8  # multiplications, from which on the search is told of the choice
 _WORTH_A_COPY = 4  # reads of each element of a bias, beside which one more read and a write count for little
-_WORTH_TRYING = _WORTH_A_LAUNCH // 8  # and from which on the search is told of the choice
 
 
 def repacks(context: Context) -> Iterator[Directive]:

@@ -69,7 +69,7 @@ class KernelHints:
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows
     stages_results: bool = False  # its threads have runs of results that no vector could store
-    is_uneven: bool = False  # its blocks have loops of different lengths
+    uneven: str = ""  # the loop of the grid along which blocks have fewer and fewer terms
 
 
 @dataclass

@@ -52,6 +52,7 @@ _SCAN_CHUNKS = powers_of_two(4, 1 << 14)
 _DYNAMIC_SCAN_SHARE = Knob(powers_of_two(most=32), 4)  # chunks for each block
 _WORTH_RUNS = 8 * WARP  # elements of a scan, from which on a warp's threads have runs to themselves
 _WORTH_TWO_PASSES = 8  # parts of a scan, beyond which they make up for reading the input twice
+_MOST_HELD = 3 * HELD_PER_THREAD  # elements of a thread that has 128 registers
 _WORTH_TRANSPOSING = 8  # elements along both sides of a tile, from which on it goes through shared memory
 
 
@@ -67,7 +68,8 @@ def shape_any(draft: StageDraft, context: Context) -> None:
     if draft.stage.scan:
         steps = _cut_scan(draft, context, draft.stage.scan.index)
     elif draft.stage.scatter:
-        steps = [site.loop for site in [context.chunk_sites.get(draft.name)] if site]
+        site = context.chunk_sites.get(draft.name)
+        steps = [site.loop] if site else []
     else:
         steps = _cut_reduction(draft, context, has_fused)
     _tile_dynamic_loops(draft)
@@ -227,6 +229,9 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     site = draft.block_loops[-1].site if draft.block_loops else None
     held = _held_tensors(draft, context, points) if site else []
     default = next_power_of_two(max(points // HELD_PER_THREAD, WARPGROUP)) if held else THREADS
+    most = context.target.threads_per_block
+    if default >= most and points * len(held) <= _MOST_HELD * most // 2:
+        default = most // 2  # the block is alone in any case, and fewer warps meet sooner
     choices = up_to(powers_of_two(WARP, context.target.threads_per_block), max(points, WARP), WARP)
     hints.threads, hints.held = context.chooser.pick(f"{root}.threads", choices, default), points * len(held)
     for tensor in held:

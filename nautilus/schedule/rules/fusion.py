@@ -517,6 +517,8 @@ class Partitioner:
         # A matmul that other kernels wait for gains little by shared loads, and would lose its own best tile.
         if None in index_map.values() or (is_stored and stage.reduction and self.multiplies(root, stage.name)):
             return None
+        if stage.name in self.matmuls and 2 * self._size(self.whole_in(root)) > WIDEST_MATMUL:
+            return None  # registers would not hold a second set of whole rows
         loops = [x for x in self._streaming_loops(stage, assignment) if {*stage.axes} <= {*self.stages[x].axes}]
         if rolled := self._roll_into_any(stage, assignment, loops):
             return rolled

@@ -1,9 +1,10 @@
 """The rules for a kernel's grid: which loops of its root are blocks, in what order, and which blocks form clusters."""
 
 from nautilus.instructions import VECTOR_BYTES
-from nautilus.lang.ir.expr import Const
+from nautilus.lang.ir.expr import Const, all_of
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.rewrite.mask_bounds import bounds_of
 from nautilus.schedule.rules.block_tile import BlockTile
 from nautilus.schedule.rules.context import HELD_PER_THREAD, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
@@ -82,16 +83,26 @@ def _paired(draft: StageDraft, context: Context, outer: list[Loop]) -> list[Loop
 
 
 def _longest_first(draft: StageDraft, context: Context) -> None:
-    """Starts later blocks first where they have more terms, as under a causal mask, so that short ones fill the end."""
+    """Starts the blocks with most terms first, as under a causal mask, so that short ones fill the end."""
     split_here = {directive.results[0].text for directive in draft.added if directive.name == "split"}
     for name in (draft.name, *context.fused(draft.name)):
         index_map = context.assignment(name).index_map
-        for own in (own for own, grows in trimming_indices(name, context).items() if grows):
+        for own, grows in trimming_indices(name, context).items():
             along = (x for x in draft.nest.bound_to(Level.BLOCK) if index_map.get(own) == (draft.name, x.indices[-1]))
-            if (loop := next(along, None)) and loop.name in split_here and loop.size != 1:
-                context.kernels[draft.name].is_uneven = True
-                draft.do("reverse", loop.name)
+            loop, is_uneven = next(along, None), grows or _only_shrinks(name, own, context)
+            if loop and loop.name in split_here and loop.size != 1 and is_uneven:
+                context.kernels[draft.name].uneven = loop.name
+                if grows:
+                    draft.do("reverse", loop.name)
                 return
+
+
+def _only_shrinks(stage: str, index: str, context: Context) -> bool:
+    """Whether an index moves the lower bound of a reduction's terms, and not the upper one too as a window does."""
+    reduction = context.planner.stages[stage].reduction
+    assert reduction is not None
+    ends = (bounds_of(all_of([reduction.where, reduction.support]), term.name)[1] for term in reduction.ranges)
+    return not any(end and index in end.free for end in ends)
 
 
 def share_row(draft: StageDraft, context: Context) -> None:

@@ -7,18 +7,25 @@ from itertools import permutations
 from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Stage
-from nautilus.lang.ir.expr import Read, Var, as_int, nodes
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of, factors
 
+_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MOST_REPEATED = 48  # operations that inlining may add for each result: about what a load from memory hides
 _MOST_BETWEEN = 128  # operations in a map between reductions. Its consumers repeat more, since they may then roll
 _MOST_INLINED = 2000  # operations in a stage, beyond which it is not inlined: that bounds the time to compile
 #: Uses of each element of an operand from which storing it is the first guess: four tiles would each compute it.
 _OFTEN_REUSED = 4 * WIDEST_MATMUL
+
+
+def has_costly_function(value: Expr) -> bool:
+    """Whether an expression calls a function that takes tens of instructions, or the special function unit."""
+    return any(isinstance(node, Op) and node.name in _COSTLY for node in nodes(value))
 
 
 def anchors(algorithm: Algorithm, graph: Dependences) -> set[str]:
@@ -88,10 +95,26 @@ def stages_to_inline(
         if (
             name in given
             or is_free_to_repeat
-            or (is_open and _is_cheap(size, graph.uses_of(name), stages, name in spreading))
+            or (
+                is_open
+                and not _is_shared_function(stage, graph, stages, spreading)
+                and _is_cheap(size, graph.uses_of(name), stages, name in spreading)
+            )
         ):
             sizes[name] = size
     return list(sizes)
+
+
+def _is_shared_function(
+    stage: Stage, graph: Dependences, stages: Mapping[str, Stage], spreading: Collection[str]
+) -> bool:
+    """Whether a map takes an exponential or the like of each result of a matmul, for several later matmuls."""
+    if len(graph.consumers(stage.name)) <= 1 or stage.name in spreading or not has_costly_function(stage.body):
+        return False
+    sources = (stages[name] for name in graph.ancestors(stage.name) if name in stages)
+    later = [other for other in stages.values() if other.reduction and stage.name in graph.ancestors(other.name)]
+    is_epilogue = any(source.reduction and len(source.axes) == len(stage.axes) for source in sources)
+    return is_epilogue and len(later) > 1 and all(len(graph.uses_by(other.name)) > 1 for other in later)
 
 
 def _private_maps(stages: Mapping[str, Stage], graph: Dependences, free: Collection[str]) -> set[str]:

@@ -7,9 +7,11 @@ from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.caches import via_of
+from nautilus.schedule.plan.loop_nest import size_of
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
-from nautilus.schedule.rules.context import THREADS, Context
+from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
+from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
 from nautilus.schedule.schedule import make, site_of
 
@@ -20,6 +22,7 @@ _SLIDING_RESIDENTS = 4  # which keeps ptxas from loading a whole window ahead
 _LATENCY_BOUND_RESIDENTS = 3  # single warpgroups, as many as have room for two accumulators each
 _RESULTS_OF_TWO_BLOCKS = 64  # of a thread, which then needs no more than 128 registers
 _LARGEST_GROUP = 32
+_FEW_WAVES = 10  # with more, a long block that starts last adds little to the time
 
 
 def launch_directives(root: str, context: Context) -> Iterator[Directive]:
@@ -33,6 +36,7 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
         yield from rules.roles()
         yield from rules.occupancy_for_matmuls()
         yield from rules.group()
+        yield from rules.longest_first()
         yield from rules.persistent()
 
 
@@ -82,7 +86,13 @@ class _LaunchRules:
         usual = 2 if self.hints.overlaps_epilogues or self._is_single_product_on_fma() else 1
         is_small = self.hints.is_latency_bound and self.workers == WARPGROUP
         if self._is_open("occupancy"):
-            yield from self._occupancy(_MATMUL_RESIDENTS, _LATENCY_BOUND_RESIDENTS if is_small else usual)
+            yield from self._occupancy(
+                _MATMUL_RESIDENTS, (2 if self._carries_two() else _LATENCY_BOUND_RESIDENTS) if is_small else usual
+            )
+
+    def _carries_two(self) -> bool:
+        """Whether a loop carries the results of two matmuls. It then needs the registers that a loader yields."""
+        return chained_matmuls(self.root, self.context)[1] > 1
 
     def _is_single_product_on_fma(self) -> bool:
         """Whether ptxas, left alone, would take a few registers more than those with which two blocks fit."""
@@ -118,15 +128,16 @@ class _LaunchRules:
         ]
         first = [other for other in inside if other.matmul]
         is_flat = not any(other.name in self.context.chunk_sites for other in inside)
+        if any(right.tensor in other.stage.tensors for other in inside):  # its slot would be needed in two iterations
+            return False
         return bool(first) and is_flat and all(runs_in_background(other) and not other.is_online for other in first)
 
     def roles(self) -> Iterator[Directive]:
         """Gives the loads to a warpgroup that yields its registers, and has warpgroups with a lag take turns."""
         if not (self.async_unit and self.has_tma and self._is_open("roles")):
             return
-        loaders = (
-            1 if self._decide("loaders", not (self.hints.is_latency_bound or self.hints.overlaps_epilogues)) else 0
-        )
+        is_crowded = (self.hints.is_latency_bound and not self._carries_two()) or self.hints.overlaps_epilogues
+        loaders = 1 if self._decide("loaders", not is_crowded) else 0
         if self._lags() and self.workers > WARPGROUP and self._decide("turns", True):
             yield make(self.root, "roles", loaders=loaders, turns="true")
         elif loaders:
@@ -142,8 +153,22 @@ class _LaunchRules:
             if (count := self.context.chooser.pick(f"{self.root}.group", counts, default)) > 1:
                 yield make(self.root, "group", rows[-1].name, count)
 
+    def longest_first(self) -> Iterator[Directive]:
+        """Starts the long blocks of several heads together, where waves are so few that a late one would show."""
+        grid, multiprocessors = (
+            self.planner.members[self.root].nest.bound_to(Level.BLOCK),
+            self.context.target.multiprocessors,
+        )
+        if len(grid) <= 1 or grid[-1].name != self.hints.uneven or not (grid[-2].size and self._is_open("group")):
+            return
+        wanted = (
+            ENOUGH_WAVES * multiprocessors // size_of(grid[-1:]) if size_of(grid) < _FEW_WAVES * multiprocessors else 1
+        )
+        if (count := self.context.chooser.pick(f"{self.root}.group", powers_of_two(most=grid[-2].size), wanted)) > 1:
+            yield make(self.root, "group", grid[-2].name, count)
+
     def persistent(self) -> Iterator[Directive]:
         """Lets a loader run ahead into the next tile, unless the hardware should balance or overlap the blocks."""
-        is_regular = not (self.hints.is_uneven or self.hints.is_latency_bound)
+        is_regular = not (self.hints.uneven or self.hints.is_latency_bound)
         if self.has_tma and self._is_open("persistent") and self._decide("persistent", is_regular):
             yield make(self.root, "persistent")

@@ -31,12 +31,13 @@ def shape_matmul(draft: StageDraft, context: Context) -> bool:
         return False
     is_asked = context.planner.find(draft.name, "tensorize") is not None
     # Back to back with another matmul, whose results are its operand or the other way round.
-    is_chained = context.assignment(draft.name).kind == Attachment.TERMS or bool(feeding_unit(draft.name, context))
+    own = context.assignment(draft.name)
+    is_chained = own.kind == Attachment.TERMS or bool(feeding_unit(own.host or draft.name, context))
     outer = _cut_results(draft, context, found, is_chained)
     steps, chunk = _cut_terms(draft, context, found, is_chained)
     if is_asked and found.unit.is_tensor_core:
-        turns, chunk = _fitted(draft, found, chunk)
-        outer += turns
+        parted, chunk = _fitted(draft, found, chunk)
+        outer += parted
     bound, walked = lay_out_threads(draft, context, found, is_chained)
     batch = [loop for index in draft.spatial if index not in found.tiled for loop in draft.inner(index)]
     middle = (*steps, *bound) if context.in_loop_of(draft.name) else (*bound, *steps)
@@ -78,16 +79,23 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
     Returns the loops over the parts of the tile, and those within a chunk.
     """
 
-    def fit(loop: Loop, step: int, most: int) -> tuple[Loop, Loop] | None:
+    def fit(loop: Loop, step: int, most: int, longest: int = WIDEST_MATMUL) -> tuple[Loop, Loop] | None:
         size = loop.size or 0
-        if not loop.is_free or loop.name in draft.sites or (size % step == 0 and size <= WIDEST_MATMUL):
+        if (
+            not loop.is_free
+            or loop.name in draft.sites
+            or (size % step == 0 and size <= max(most, min(longest, WIDEST_MATMUL)))
+        ):
             return None
-        return draft.split(loop, round_up(-(-size // -(-size // most)), step), "ti")
+        count = math.ceil(size / most)
+        return draft.split(loop, round_up(math.ceil(size / count), step), "ti")
 
-    turns = []
-    for index, step, most in ((found.row, 1, LARGEST_TILE[0]), (found.column, found.least[1], LARGEST_TILE[1])):
-        if draft.inner(index) and (parts := fit(draft.inner(index)[-1], step, most)):
-            turns.append(parts[0])
+    parted, columns = [], min(draft.tile_size([found.column]), LARGEST_TILE[1])
+    tallest = max(math.prod(LARGEST_TILE) // columns, LARGEST_TILE[0])  # with more rows, registers would not hold it
+    sides = (found.row, 1, LARGEST_TILE[0], tallest), (found.column, found.least[1], LARGEST_TILE[1], WIDEST_MATMUL)
+    for index, step, most, longest in sides:
+        if draft.inner(index) and (parts := fit(draft.inner(index)[-1], step, most, longest)):
+            parted.append(parts[0])
             draft.outer.append(parts[0].name)
     if (
         chunk
@@ -95,7 +103,7 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
         and (parts := fit(chunk[-1], found.least[2], size_of(chunk[-1:])))
     ):
         chunk = [*chunk[:-1], *parts]
-    return turns, chunk
+    return parted, chunk
 
 
 def _pad(draft: StageDraft, index: str, step: int) -> list[Loop]:
@@ -111,7 +119,8 @@ def _cut_terms(
 ) -> tuple[list[Loop], list[Loop]]:
     """Cuts the terms into chunks. Returns the loops from chunk to chunk, and those within one."""
     if _takes_one_chunk(draft, context):
-        return [], _one_chunk(draft, context, found)
+        single = [loop for loop in draft.nest.loops if loop.reduces and main_index(draft) not in loop.indices]
+        return [], [*single, *_one_chunk(draft, context, found)]
     steps, chunk = _cut_chunks(draft, context, found)
     taps = [loop for loop in steps if found.is_tap(loop.indices)]
     steps = [loop for loop in steps if loop not in taps]
@@ -151,15 +160,15 @@ def _cut_chunks(draft: StageDraft, context: Context, found: Contraction) -> tupl
 
 def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:
     """Whether a matmul is short, and stands in another's loop, whose pipeline brings its operands."""
-    digits = draft.nest.digits_of(main_index(draft))
-    is_short = len(draft.reducing) == len(digits) == 1 and (digits[0].size or math.inf) <= _ONE_CHUNK
-    return (
-        is_short and bool(context.assignment(draft.name).host) and not (draft.sites or context.in_loop_of(draft.name))
-    )
+    main, is_inside = main_index(draft), bool(context.assignment(draft.name).host)
+    digits, is_single = draft.nest.digits_of(main), all(draft.extent(x) == 1 for x in draft.reducing if x != main)
+    is_short = is_single and len(digits) == 1 and (digits[0].size or math.inf) <= _ONE_CHUNK
+    return is_short and is_inside and not (draft.sites or context.in_loop_of(draft.name))
 
 
 def _one_chunk(draft: StageDraft, context: Context, found: Contraction) -> list[Loop]:
-    (loop,), extent, step = draft.nest.digits_of(draft.reducing[0]), draft.extent(draft.reducing[0]), found.least[2]
+    main = main_index(draft)
+    (loop,), extent, step = draft.nest.digits_of(main), draft.extent(main), found.least[2]
     is_long = extent > MOST_UNROLLED and extent % _UNROLLED.default == 0
     if found.format is None and is_long and not draft.is_pinned(loop):
         return list(

@@ -1,12 +1,14 @@
 """The caches that a matmul asks for: of its operands, and of what is read beside its results."""
 
-from nautilus.lang.ir.expr import Read, reads
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.expr import Read, Var, reads
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.copies import tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.tensorize import varies_with
-from nautilus.schedule.rules.context import CacheHint, Context, is_gather
+from nautilus.schedule.rules.context import CacheHint, Context, is_gather, is_plain
 from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import Contraction, count_contractions, feeding_unit
 from nautilus.schedule.rules.split_reduction import main_index
 
@@ -30,6 +32,7 @@ class OperandHints:
         feeder = feeding_unit(self.draft.name, self.context) if site else None
         if site and feeder and feeder.is_async:
             self._for_biases(site)
+            self._for_rows()
         elif self.found.unit.is_async and not is_chained and not self.draft.sites:
             self.context.kernels[self.root].stage_bytes = self._stage_bytes()
             self._for_addends()
@@ -119,15 +122,38 @@ class OperandHints:
         )
 
     def _for_biases(self, site: Site) -> None:
-        """Loads ahead what has an element for each result of the feeding matmul, or each chunk would wait for it."""
+        """Loads ahead what has an element for each column of the feeding matmul, or each chunk would wait for it."""
         context, name = self.context, self.draft.name
-        scores = {self.assignment.index_map[self.found.row], (name, main_index(self.draft))}
+        columns = (name, main_index(self.draft))
         for reader, read in context.global_reads(self.root):
-            if not context.spans(reader, read, scores) or context.caches[read.tensor]:
+            moves = any(context.assignment(reader).index_map.get(index) == columns for index in read.free)
+            is_cached = any(hint.shared and hint.shared.stage == name for hint in context.caches[read.tensor])
+            if not moves or is_cached or is_gather(read) or not self._is_beside_matmuls(reader, read):
                 continue
             by_tma = tma_obstacle(context.planner.buffers[read.tensor]) is None  # any other copy keeps it from lagging
             if context.chooser.decide(f"{name}.{read.tensor}.cached", by_tma):
                 context.caches[read.tensor].append(CacheHint(site))
+
+    def _for_rows(self) -> None:
+        """Holds in registers what the loop reads once for each row, such as a saved maximum."""
+        context, row = self.context, self.assignment.index_map[self.found.row]
+        inside = {self.draft.name, *context.in_loop_of(self.draft.name)}
+        found = [(reader, read) for reader, read in context.global_reads(self.root) if reader in inside]
+        for reader, read in found:
+            followed = {context.assignment(reader).index_map.get(index) for index in read.free}
+            is_outer = all(
+                x and x[0] == self.root and x[1] not in context.planner.stages[self.root].reducing for x in followed
+            )
+            is_vector = row in followed and is_outer and followed.isdisjoint(context.partition.whole)
+            if is_vector and is_plain(read) and [x.tensor for _, x in found].count(read.tensor) == 1:
+                context.caches[read.tensor].append(CacheHint(None, self._block_site()))
+
+    def _is_beside_matmuls(self, reader: str, read: Read) -> bool:
+        """Whether a read is a box, and no operand of the matmuls that feed this one, which ask for their own caches."""
+        is_operand = (
+            self.context.assignment(reader).kind == Attachment.TERMS and self.context.planner.stages[reader].reduction
+        )
+        return not is_operand and all(isinstance(atom, Var) for at in read.args for atom in linear(at).terms)
 
     def _for_addends(self) -> None:
         """Loads what an epilogue reads for each result while the matmul runs, or the tensor cores would wait for it."""

@@ -17,8 +17,8 @@ _THREAD_SIDES = (1, 2, 4, 8, 16)
 #: A thread's rows and columns, by the least number of results for each of THREADS that calls for them.
 _THREAD_TILES = {96: (8, 16), 32: (8, 8), 8: (4, 4), 0: (2, 4)}
 _THREE_VECTORS = 12  # elements; a side that is a multiple of this gets it in place of the longest power of two
-_WARP_SIDES = (16, 32, 64, 128)
-_WARP_SIDE = 64  # 64 x 64 results take half a warp's registers; a tile with room for only one has half that side
+_WARP_SIDES = (16, 32, 64)
+_WARP_SIDE = 64  # 64 x 64 results take half a warp's registers; a tile with room for too few has half that side
 _MOST_WARPGROUPS = 3  # that compute; more would have too few registers, so each then takes two instructions' rows
 
 
@@ -68,9 +68,10 @@ def _warps_along_rows(draft: StageDraft, context: Context, found: Contraction) -
 def _for_warps(draft: StageDraft, context: Context, found: Contraction) -> None:
     """Gives each warp a box of the tile."""
     root, bound = context.root_of(draft.name), list[Loop]()
+    is_small = draft.tile_size(found.tiled) < SCHEDULERS * _WARP_SIDE**2
     for side, name, least in zip(found.tiled_sides, ("rows", "columns"), found.least, strict=False):
         extent = draft.tile_size(side)
-        is_halved = extent < 2 * _WARP_SIDE or (name == "columns" and draft.stage.value.dtype == F64)
+        is_halved = (is_small and extent < 2 * _WARP_SIDE) or (name == "columns" and draft.stage.value.dtype == F64)
         size = context.chooser.pick(f"{root}.warp_{name}", _WARP_SIDES, _WARP_SIDE // 2 if is_halved else _WARP_SIDE)
         for index in side if extent > math.gcd(size, extent) >= least else ():
             own, rest = draft.carve(index, (size,), "fw")

@@ -17,6 +17,7 @@ from nautilus.schedule.rules.split_reduction import trimming_indices
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
 _ROW_LOADING = 48  # results that take as long as loading one row of an operand
 _LONG_PART = 2048  # terms, whose operands are several times as large as the part that they give
+_LONG_PART_ON_FMA = 512  # terms, which take far longer than that part takes to merge
 _TERMS_AN_OPERATION = 128  # with fewer for each operation on a result, the epilogue takes over a fifth of the time
 _STORING = 6  # operations that take as long as storing a result
 _SHORT_LOOP = 1 << 17  # multiplications for one row of results, up to which a block's start and end dominate
@@ -121,7 +122,8 @@ class _MatmulTile:
     def _parts(self) -> int:
         """How many blocks could share the terms of a tile, with little time lost in merging their parts."""
         reduction = self.context.assignment(self.stage).host or self.stage
-        return max(self.context.terms(reduction) // _LONG_PART, 1) if reduction == self.root else 1
+        least = _LONG_PART if self.found.unit.is_tensor_core else _LONG_PART_ON_FMA
+        return max(self.context.terms(reduction) // least, 1) if reduction == self.root else 1
 
     def _first_guess(self) -> Shape:
         found, multiprocessors, sizes = self.found, self.context.target.multiprocessors, SIZES[self.found.unit]

@@ -241,3 +241,9 @@ def feeding_unit(reduction: str, context: Context) -> MatmulUnit | None:
 
 def count_contractions(root: str, context: Context) -> int:
     return len(list(contractions_in(root, context)))
+
+
+def chained_matmuls(root: str, context: Context) -> tuple[int, int]:
+    """How many of a kernel's matmuls are computed for each chunk of a loop, and how many are not."""
+    kinds = [context.assignment(name).kind for name, _ in contractions_in(root, context)]
+    return kinds.count(Attachment.TERMS), len(kinds) - kinds.count(Attachment.TERMS)

@@ -14,7 +14,7 @@ from nautilus.schedule.rewrite.mask_bounds import bounds_of
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
-from nautilus.schedule.rules.pick_mma import feeding_unit
+from nautilus.schedule.rules.pick_mma import chained_matmuls, contractions_in, feeding_unit
 from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers_of_two, round_up, up_to
 
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
@@ -35,14 +35,32 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
     if (fixed := draft.fixed_size(index)) is not None:
         return fixed
     if unit := feeding_unit(draft.name, context):
-        is_short = (
-            context.whole_width(context.root_of(draft.name)) > _WIDE or context.hints(draft.name).is_latency_bound
-        )
-        knob = Knob(SIZES[unit].columns, SIZES[unit].chunk_as_columns // (2 if is_short else 1))
+        if not _feeds_along(draft.name, index, context):
+            return 1  # each term is a matmul of its own, as in a sum over a batch
+        knob = Knob(SIZES[unit].columns, SIZES[unit].chunk_as_columns // _shortening(draft, context))
         step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
     choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
     return context.chooser.pick(f"{draft.name}.chunk", choices, written if written in choices else knob.default)
+
+
+def _feeds_along(reduction: str, index: str, context: Context) -> bool:
+    """Whether an index of a reduction is a row or a column of some matmul in its loop."""
+    found = contractions_in(context.root_of(reduction), context)
+    tiled = (context.assignment(name).index_map[own] for name, x in found for own in (*x.rows, *x.columns))
+    return (reduction, index) in tiled
+
+
+def _shortening(draft: StageDraft, context: Context) -> int:
+    """By what factor chunks must be shorter than usual, where one matmul feeds another.
+
+    Wide results that the loop carries leave fewer registers. And a second matmul with operands as wide, less memory.
+    """
+    root = context.root_of(draft.name)
+    (feeding, carried), width = chained_matmuls(root, context), context.whole_width(root)
+    if feeding > 1 and width > _WIDE:
+        return 4
+    return 2 if max(carried, 1) * width > _WIDE or context.hints(root).is_latency_bound else 1
 
 
 def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:

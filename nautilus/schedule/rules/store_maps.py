@@ -13,15 +13,14 @@ from functools import lru_cache
 
 from nautilus.lang.arith.simplify import evaluate, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range
-from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads, substitute
+from nautilus.lang.ir.expr import Expr, Read, Var, as_int, reads, substitute
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, Partitioner, long_axes
+from nautilus.schedule.rules.inline import has_costly_function
 
-_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MANY_TIMES = 4  # one amount dwarfs another from this ratio on: to store a map costs a write, a read and a launch
 #: Calls of a costly function that take several times as long as a launch, even with a whole GPU at work.
 _WORTH_A_TABLE = 1 << 24
@@ -68,8 +67,7 @@ def _through(read: Read, stage: Computation, outer: Read) -> Read:
 
 
 def is_costly(stage: Computation) -> bool:
-    """Whether a stage calls a function that takes tens of instructions."""
-    return any(isinstance(node, Op) and node.name in _COSTLY for node in nodes(stage.value))
+    return has_costly_function(stage.value)
 
 
 class InliningPartitioner(Partitioner):

@@ -12,13 +12,12 @@ import numpy as np
 from nautilus.codegen.ir.addresses import LONGEST_WINDOW, alignment, offset, window_pieces
 from nautilus.codegen.ir.layout import coordinates
 from nautilus.codegen.ir.tile import Digit, Step, Tile
-from nautilus.instructions import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
+from nautilus.instructions import BANK_BYTES, LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import divisor_of, simplify
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 
-_BANK = 4  # bytes, of a bank of shared memory; there is a bank for each lane
 _LANES = np.arange(WARP)
 _APART = 9973  # stands for the distance between unrelated values, such as those that are read from data
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -96,12 +95,12 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
     if tile.view and own and following[-1] == first[-1] + 1:
         instructions = _window_accesses(access, step, tile, own) or instructions
-    fewest = max(1.0, width * size / _BANK)  # cycles, for registers are filled 128 bytes at a time
+    fewest = max(1.0, width * size / BANK_BYTES)  # cycles, for registers are filled 128 bytes at a time
     if tile.space == MemorySpace.GLOBAL:
         used = len(starts) * width * size / (SECTOR_BYTES * len({start // SECTOR_BYTES for start in starts}))
         lines = len({start // LINE_BYTES for start in starts})
         return AccessCost(instructions, max(fewest, lines), 1, min(used, 1), width * size)
-    words = {start // _BANK + n for start in starts for n in range(int(fewest))}
+    words = {start // BANK_BYTES + n for start in starts for n in range(int(fewest))}
     passes = max(Counter(word % WARP for word in words).values())
     filling = fewest / 2 if 2 * len(starts) <= WARP else fewest  # a broadcast fills two lanes at once
     return AccessCost(instructions, max(filling, passes), passes / math.ceil(len(words) / WARP), 1, width * size)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.instructions import WARP
-from nautilus.targets import REGISTER_STEP, Target
+from nautilus.targets import REGISTER_STEP, SCHEDULERS, SYSTEM_SHARED_BYTES, Target
 from nautilus.tuners.cost.work import Work
 
 LAUNCH = 2.5e-6  # seconds
@@ -20,10 +20,8 @@ _FRAGMENT_STORE = 0.05  # cycles for a byte of results that goes to global memor
 _SHORT_ROW = 0.8  # the share of the bytes by which TMA's rows fall short of a line that costs L2's time
 _MULTICAST = 0.25  # the share of the bytes that other blocks fetch for this one that saves L2's time
 _FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
-_L2_PORT = 48  # bytes a cycle, for one multiprocessor
-_SCHEDULERS = 4  # of warps, on a multiprocessor
+_L2_PORT = 64  # bytes a cycle, for one multiprocessor
 MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
-_RESERVED_SHARED = 1024  # bytes of shared memory that the system takes for each block
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
 _LONE_WARP = 0.7  # how much longer a scheduler takes to issue if it has only one warp
 _SQUEEZED = 16  # registers that it saves where it must, by loading less far ahead
@@ -63,7 +61,7 @@ def _resident(work: Work, target: Target) -> int:
     by_registers = target.registers_per_multiprocessor // (
         threads * math.ceil(registers / REGISTER_STEP) * REGISTER_STEP
     )
-    by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + _RESERVED_SHARED)
+    by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + SYSTEM_SHARED_BYTES)
     return max(1, min(by_registers, by_shared, target.threads_per_multiprocessor // threads, MOST_RESIDENT))
 
 
@@ -94,22 +92,22 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
 
 def _busiest_share(warps: int) -> float:
     """The share of a multiprocessor's warps that its busiest scheduler has: a third, if there are six."""
-    return math.ceil(warps / _SCHEDULERS) / warps
+    return math.ceil(warps / SCHEDULERS) / warps
 
 
 def _issue_cycles(work: Work, warps: int, spilled: int, target: Target) -> float:
     """Estimates the cycles in which a block's instructions issue, if its multiprocessor has so many warps."""
     # One warp cannot issue in every cycle, so a scheduler needs two or more.
-    too_few_warps = 1 + _LONE_WARP * min(_SCHEDULERS / warps, 1) ** 2
+    too_few_warps = 1 + _LONE_WARP * min(SCHEDULERS / warps, 1) ** 2
     cycles = work.issued * _busiest_share(warps) * too_few_warps * (1 + spilled / _SPILL_DOUBLES)
-    return cycles * (2 * _SCHEDULERS * WARP * target.multiprocessors * target.clock / target.fma_rate)
+    return cycles * (2 * SCHEDULERS * WARP * target.multiprocessors * target.clock / target.fma_rate)
 
 
 def _tensor_cycles(work: Work, warps: int, target: Target) -> float:
     """Estimates the cycles that a block keeps the tensor cores busy."""
     rate = target.rate_of(work.unit) if work.unit else target.tensor_rate
-    cycles = work.tensor_load / (rate / target.multiprocessors / target.clock) * _SCHEDULERS * _busiest_share(warps)
-    return cycles * _FEW_MMA_WARPS if work.unit and warps < 2 * _SCHEDULERS else cycles
+    cycles = work.tensor_load / (rate / target.multiprocessors / target.clock) * SCHEDULERS * _busiest_share(warps)
+    return cycles * _FEW_MMA_WARPS if work.unit and warps < 2 * SCHEDULERS else cycles
 
 
 def _core_cycles(work: Work, issue: float, tensor: float, resident: int) -> float:

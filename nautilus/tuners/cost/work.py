@@ -28,7 +28,7 @@ from nautilus.codegen.passes.shuffles import across_warps
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes
 from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
@@ -56,7 +56,7 @@ _GLOBAL_ATOMIC, _SHARED_ATOMIC = 3, 5  # the time of an atomic update, as a mult
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
 _BASE_REGISTERS = 28  # for addresses, counters and temporaries, beside the tiles
-_FRAGMENT_REGISTERS = 24  # for the operands of tensor cores that do not read shared memory themselves
+_FRAGMENT_REGISTERS = 16  # for the operands of tensor cores that do not read shared memory themselves
 _LOOP_OVERHEAD = 3  # instructions in each iteration: add, compare and branch
 GLOBAL_ACCESS, _MASKED_GLOBAL_ACCESS = 2, 4  # instructions, with those for the address and the mask
 _BARRIERS = {SyncKind.BARRIER: 1, SyncKind.CLUSTER_BARRIER: 30}  # costs, in barriers of a block
@@ -303,7 +303,8 @@ class _WorkCounter:
     def _count_traffic(self, access: Read, step: Step, times: float, efficiency: float, is_write: bool) -> None:
         """Adds the bytes that one access moves to or from global memory, of which a share `efficiency` is used."""
         tile, traffic, parts = self.tiles[access.tensor], self.work.traffic[access.tensor], self.parts[access.tensor]
-        traffic.size = math.prod(max(evaluate(extent, self.sizes), 1) for extent in tile.shape) * tile.dtype.bytes
+        spread = [at for at in range(len(tile.shape)) if tile.view is None or tile.view.strides[at] is not ZERO]
+        traffic.size = math.prod(max(evaluate(tile.shape[at], self.sizes), 1) for at in spread) * tile.dtype.bytes
         moved = times * bytes_moved(access, step, tile, self.sizes, efficiency, is_write)
         part = next((other for other in parts if not self._are_apart(access, other)), access)
         before = parts.get(part, 0)
@@ -317,7 +318,7 @@ class _WorkCounter:
         parts[part] = max(moved, before) if stays_in_l1 else added + before
         is_small_table = not is_write and traffic.size <= _IN_L1 and any(arg.tensors for arg in access.args)
         traffic.bytes = min(sum(parts.values()), traffic.size if is_small_table else math.inf)
-        traffic.varies_with.update(*map(self._loops_of, access.args))
+        traffic.varies_with.update(*(self._loops_of(access.args[at]) for at in spread))
         traffic.is_written |= is_write
         traffic.is_gathered |= any(arg.tensors for arg in access.args)
 

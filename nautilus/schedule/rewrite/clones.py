@@ -1,0 +1,136 @@
+"""Gives some consumers a copy of a stage to themselves, so that each kernel can compute it again, and none stores it.
+
+The maps between the stage and those consumers are copied too. A copy has the consumer's own indices for its axes: the
+read `S[4 * g + r, i, j]` in a sum over `r` and `i` for each `g` and `j` becomes `S_copy[g, j, r, i]`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, needed_stages
+from nautilus.lang.ir.expr import TRUE, Expr, Read, Var, all_of, as_int, at_most, less, replace_reads, substitute
+from nautilus.lang.sema.guards import guarded_reads
+from nautilus.schedule.names import fresh
+from nautilus.schedule.problem import UNKNOWN_EXTENT
+from nautilus.schedule.rewrite.computation import extent_of, regions_of, size_ranges
+
+
+class _ObstacleError(Exception):
+    """Says why a stage cannot be copied."""
+
+
+def cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algorithm | str:
+    """The algorithm in which the consumers share one copy of a stage; or what stands in the way."""
+    cloning = _Cloning(algorithm, source, consumers)
+    if cloning.chain.isdisjoint(name for x in consumers for name in _tensors(cloning.stages[x])):
+        return "none of them reads it, or only through another reduction"
+    try:
+        changed = {name: cloning.with_copies(cloning.stages[name]) for name in consumers}
+    except _ObstacleError as obstacle:
+        return str(obstacle)
+    stages: list[Stage] = []
+    for stage in algorithm.stages:
+        stages += cloning.copies.get(stage.name, [])
+        stages += [] if stage.name in cloning.kept else [changed.get(stage.name, stage)]
+    return replace(algorithm, stages=needed_stages(stages, algorithm.outputs))
+
+
+def maps_after(source: str, algorithm: Algorithm) -> set[str]:
+    """A stage, and the maps that it reaches through maps alone. An output ends such a path."""
+    found, outputs = {source}, {tensor.name for tensor in algorithm.outputs}
+    for stage in algorithm.stages:
+        if not stage.reduction and stage.name not in outputs and not stage.body.tensors.isdisjoint(found):
+            found.add(stage.name)
+    return found
+
+
+def _tensors(stage: Stage) -> set[str]:
+    return {name for expr in stage.expressions for name in expr.tensors}
+
+
+def _indices(stage: Stage) -> list[Range]:
+    """A stage's axes, and then the indices of its terms with the longest last, as a matmul's tile wants them."""
+    terms = stage.reduction.hull if stage.reduction else ()
+    return [*stage.axes, *sorted(terms, key=lambda index: as_int(extent_of(index)) or UNKNOWN_EXTENT)]
+
+
+class _Cloning:
+    def __init__(self, algorithm: Algorithm, source: str, consumers: Sequence[str]) -> None:
+        self.stages = {stage.name: stage for stage in algorithm.stages}
+        self.chain = maps_after(source, algorithm).difference(consumers)
+        self.copies: dict[str, list[Stage]] = {}  # by the name of the original
+        self.kept: set[str] = set()  # the stages whose copy has their own name, and takes their place
+        self._suffix, self._regions = consumers[0], regions_of(algorithm)
+        self._sizes, self._taken = Ranges(size_ranges(algorithm)), set(self._regions)
+        self._private = _private_to(consumers, algorithm)
+        self._names: dict[object, str] = {}
+
+    def with_copies(self, reader: Stage) -> Stage:
+        """A stage that reads copies in place of the chain's stages."""
+        for read in (read for expr in reader.expressions for read in guarded_reads(expr)):
+            if not read.tensors.isdisjoint(self.chain):
+                raise _ObstacleError(f"{reader.name} reads it through pad or edge")
+
+        def copied(read: Read) -> Read:
+            return self._copy(read, _indices(reader)) if read.tensor in self.chain else read
+
+        return reader.mapped(lambda expr: replace_reads(expr, copied))
+
+    def _copy(self, read: Read, indices: Sequence[Range]) -> Read:
+        """A read of the copy that has just the elements of this read. Reads that differ only in names share one."""
+        axes = tuple(index for index in indices if index.name in read.free)
+        numbered = {axis.name: Var(f".{at}") for at, axis in enumerate(axes)}
+        key = substitute(read, numbered), tuple((axis.lo, axis.hi) for axis in axes)
+        if key not in self._names:
+            copy = self.with_copies(self._stage_at(read, axes))
+            is_as_it_is = read.args == tuple(Var(axis.name) for axis in axes) and read.tensor in self._private
+            if is_as_it_is and read.tensor not in self.kept and key[1] == self._ends_of(read.tensor):
+                self.kept.add(read.tensor)
+            else:
+                copy = replace(copy, name=fresh(f"{read.tensor}_{self._suffix}", self._taken))
+            self._taken.add(copy.name)
+            self._names[key] = copy.name
+            self.copies.setdefault(read.tensor, []).append(copy)
+        return Read(self._names[key], tuple(Var(axis.name) for axis in axes), read.dtype)
+
+    def _ends_of(self, name: str) -> tuple[tuple[Expr, Expr], ...]:
+        return tuple((axis.lo, axis.hi) for axis in self.stages[name].axes)
+
+    def _stage_at(self, read: Read, axes: tuple[Range, ...]) -> Stage:
+        """The stage that a read is of, with the read's subscripts in place of its axes."""
+        stage, known = self.stages[read.tensor], self._sizes | _intervals(axes, self._sizes)
+        if any(subscript.tensors for subscript in read.args) or not _is_inside(read, axes, self._regions, known):
+            raise _ObstacleError(f"a read of {stage.name} is in bounds only by a condition, or by data")
+        values = {axis.name: subscript for axis, subscript in zip(stage.axes, read.args, strict=True)}
+        reduction = stage.reduction
+        if reduction:  # its own indices must not hide the new axes
+            used = {index.name for index in (*axes, *reduction.ranges)}
+            names = {x.name: fresh(x.name, used) if x.name in read.free else x.name for x in reduction.ranges}
+            ranges, hull = (
+                tuple(replace(x, name=names[x.name]) for x in own) for own in (reduction.ranges, reduction.hull)
+            )
+            reduction, values = replace(reduction, ranges=ranges, hull=hull), values | {x: Var(names[x]) for x in names}
+        copy = replace(stage, axes=axes, reduction=reduction, shape=None, host=None)
+        return copy.mapped(lambda expr: known.simplify(substitute(expr, values)))
+
+
+def _intervals(axes: Sequence[Range], sizes: Ranges) -> dict[str, tuple[float, float]]:
+    return {axis.name: (sizes.bounds(axis.lo)[0], sizes.bounds(axis.hi)[1] - 1) for axis in axes}
+
+
+def _is_inside(read: Read, axes: Sequence[Range], regions: Mapping[str, Sequence[Range]], known: Ranges) -> bool:
+    """Whether a read is in its stage's region at each point of the axes."""
+    ends: dict[Expr, tuple[Expr, Expr]] = {Var(axis.name): (axis.lo, axis.hi) for axis in axes}
+    pairs = zip(read.args, regions[read.tensor], strict=True)
+    tests = (all_of([at_most(x.lo, at), less(at, x.hi)]) for at, x in pairs if ends.get(at) != (x.lo, x.hi))
+    return known.simplify(all_of(tests)) is TRUE
+
+
+def _private_to(consumers: Collection[str], algorithm: Algorithm) -> set[str]:
+    """The stages that reach the outputs only through these consumers."""
+    public = {tensor.name for tensor in algorithm.outputs}
+    for stage in reversed(algorithm.stages):
+        if stage.name in public and stage.name not in consumers:
+            public |= _tensors(stage)
+    return {stage.name for stage in algorithm.stages} - public

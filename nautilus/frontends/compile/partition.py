@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nautilus.errors import ProgramError
 from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
-from nautilus.frontends.compile.overwriting import overwritable, updates_of
+from nautilus.frontends.compile.overwriting import overwritable, reuse_donated, updates_of
 from nautilus.frontends.compile.precision import groups_by_precision, math_of
 from nautilus.frontends.compile.row_padding import pad_rows
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
@@ -66,6 +67,7 @@ def partition(
     precisions: Mapping[GraphTensor, str] | None = None,
     checks: Sequence[Check] = (),
     replaces: Mapping[GraphTensor, GraphTensor] | None = None,
+    donated: Collection[GraphTensor] = (),
 ) -> PartitionedGraph:
     """Cuts the graph of some outputs into pieces, and lays out the tensors between those.
 
@@ -74,7 +76,8 @@ def partition(
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
     `precisions` has the `math` of products of f32 that need not be exact. The `checks` become assertions of the defs.
 
-    An output that `replaces` an argument may be written over it. The run then returns that argument.
+    An output that `replaces` an argument may be written over it. The run then returns that argument. Anything
+    may be written over the arguments that are `donated`.
     """
     if layouts is None:
         layouts = Layouts()
@@ -89,6 +92,8 @@ def partition(
     precisions = precisions or {}
     groups = list(_groups(wanted, layouts, {x for x, math in precisions.items() if math == "tf32"}))
     kernels = [group for group, _ in groups if group is not None]
+    if donated:
+        reuse_donated(donated, kernels, wanted, layouts, partial(_argument, layouts=layouts))
     pad_rows(kernels, layouts)
     over = overwritable(replaces or {}, kernels, wanted, layouts)
 

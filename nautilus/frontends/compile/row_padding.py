@@ -4,15 +4,14 @@ Tensor cores are fed, and their results stored, by copies that need aligned rows
 words would otherwise be repacked, as would their gradient for each product that reads it.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from nautilus.frontends.compile.coalescing import reuses_terms
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.compile.to_algorithm import TensorGroup
+from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Computed, GraphTensor
-from nautilus.frontends.graph.views import chain, count
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, compute
+from nautilus.frontends.graph.views import chain, count, dense_strides
 from nautilus.instructions import VECTOR_BYTES
 
 _CACHE_LINE = 128  # bytes
@@ -26,17 +25,16 @@ def padded_length(length: Size, element_bytes: int) -> int | None:
     return length + -length % (_CACHE_LINE // element_bytes) if length * element_bytes % VECTOR_BYTES else None
 
 
-def pad_rows(groups: Iterable[TensorGroup], layouts: Layouts) -> None:
+def pad_rows(groups: Sequence[TensorGroup], layouts: Layouts) -> None:
     """Pads the formulas that products read or write, as far as their layouts are still open."""
-    views, wanted = defaultdict[GraphTensor, list[GraphTensor]](list), dict[GraphTensor, None]()
+    views, wanted = views_read(groups), dict[GraphTensor, None]()
     for group in groups:
         for member in group.members:
-            for view in member.operands:
-                views[chain(view)[-1]].append(view)
             if isinstance(member.source, Computed) and reuses_terms(member, member.source):
                 operands = (chain(view)[-1] for view in member.operands)
                 wanted |= dict.fromkeys([*(x for x in operands if x not in group.members), *group.stored])
     for x in wanted:
         has_rows = isinstance(x.source, Computed) and count(x.shape[:-1]) != 1
         if has_rows and (length := padded_length(x.shape[-1], x.dtype.bytes)):
-            layouts.pad_rows(x, length, views[x])
+            whole = compute("padded", (*x.shape[:-1], length), lambda _: 0, x.dtype)
+            layouts.lay_in(x, whole, dense_strides(whole.shape), views[x])

@@ -52,15 +52,16 @@ class Layouts:
         assert strides is not None
         self._fixed[root], self._inside[root] = strides, (whole, offset)
 
-    def pad_rows(self, root: GraphTensor, length: int, views: Iterable[GraphTensor]) -> None:
-        """Gives each row of a formula room for `length` elements, unless strides would no longer find some views."""
-        if root not in self._fixed:
-            whole = compute("padded", (*root.shape[:-1], length), lambda _: 0, root.dtype)
-            self._fixed[root] = dense_strides(whole.shape)
-            if all(map(self.locate, views)):
-                self._inside[root] = whole, 0
-            else:
-                del self._fixed[root]
+    def lay_in(self, root: GraphTensor, owner: GraphTensor, strides: Shape, views: Iterable[GraphTensor]) -> bool:
+        """Lays a formula at the start of another's memory, if its layout is open and strides still find some views."""
+        if root in self._fixed:
+            return False
+        self._fixed[root] = strides
+        if not all(map(self.locate, views)):
+            del self._fixed[root]
+            return False
+        self._inside[root] = owner, 0
+        return True
 
     def overwrite(self, new: GraphTensor, old: GraphTensor) -> None:
         """Lays a formula in the memory of an input with the same shape and strides."""

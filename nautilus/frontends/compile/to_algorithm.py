@@ -5,7 +5,7 @@ kept in the cache folder.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -27,6 +27,14 @@ class TensorGroup:
 
     members: tuple[GraphTensor, ...]  # operands first
     stored: tuple[GraphTensor, ...]
+
+
+def views_read(groups: Iterable[TensorGroup]) -> defaultdict[GraphTensor, list[GraphTensor]]:
+    """For each input and formula, the views through which some groups read it."""
+    views = defaultdict[GraphTensor, list[GraphTensor]](list)
+    for view in (view for group in groups for member in group.members for view in member.operands):
+        views[chain(view)[-1]].append(view)
+    return views
 
 
 def groups_of(outputs: Sequence[GraphTensor], alone: Collection[GraphTensor] = ()) -> list[TensorGroup]:

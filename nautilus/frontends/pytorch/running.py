@@ -17,6 +17,8 @@ Modes = tuple[Mode, ...]
 
 #: A key in the `meta` of an argument that a graph changes: the position of its new value among the results.
 NEW_VALUE = "nautilus_new_value"
+#: A key in the `meta` of an argument of a backward graph: whether nothing else can read its memory, now or later.
+DONATED = "nautilus_donated"
 
 
 class Runnable(ABC):

@@ -25,13 +25,13 @@ def choose_saved_layouts(forward: Any, backward: Any) -> None:
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     first_step = next(node for node in backward.graph.nodes if node.op != "placeholder")
     results, convolved = list(output.args[0]), _convolved(forward)
-    shown = Counter(_base(node) for node in results if isinstance(node, torch.fx.Node))
+    shown = Counter(base_of(node) for node in results if isinstance(node, torch.fx.Node))
     for at, node in enumerate(output.args[0]):
         if getattr(node, "name", None) not in placeholders or results.count(node) != 1 or not _may_move(node):
             continue
         if node in convolved and _is_planar(value := node.meta["val"]):
             layout, strides = _CHANNELS_LAST[value.ndim], None
-        elif str(_base(node).target) in MATMULS and shown[_base(node)] == 1 and (strides := _padded_strides(node)):
+        elif str(base_of(node).target) in MATMULS and shown[base_of(node)] == 1 and (strides := _padded_strides(node)):
             layout = torch.contiguous_format  # PyTorch would not pad it; the backward graph takes it either way
         else:
             continue
@@ -50,9 +50,9 @@ def choose_saved_layouts(forward: Any, backward: Any) -> None:
     backward.recompile()
 
 
-def _base(node: Any) -> Any:
+def base_of(node: Any) -> Any:
     """The node whose memory a view shows."""
-    return _base(node.args[0]) if str(node.target) in VIEWS else node
+    return base_of(node.args[0]) if str(node.target) in VIEWS else node
 
 
 def _convolved(module: Any) -> set[Any]:
@@ -81,7 +81,7 @@ def _is_planar(image: Any) -> bool:
 
 def _padded_strides(node: Any) -> Shape | None:
     """The strides of a product's result, or of a view with its rows, with those padded; None if they need not be."""
-    value, base = node.meta["val"], _base(node).meta["val"]
+    value, base = node.meta["val"], base_of(node).meta["val"]
     has_its_rows = value.ndim > 1 and value.numel() == base.numel() and value.shape[-1] == base.shape[-1]
     length = padded_length(value.shape[-1], value.element_size()) if has_its_rows else None
     return dense_strides((*value.shape[:-1], length)) if length else None

@@ -1,6 +1,7 @@
 """Splits a joint graph into its forward and backward halves, and steers what the first saves for the second."""
 
 import operator
+from collections import Counter
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from nautilus.frontends.pytorch.dropout import draw_seeds_together
 from nautilus.frontends.pytorch.losses import softmax_statistics
 from nautilus.frontends.pytorch.mutations import save_what_old_values_give
 from nautilus.frontends.pytorch.rules import RULES
-from nautilus.frontends.pytorch.saved_layouts import choose_saved_layouts
+from nautilus.frontends.pytorch.running import DONATED
+from nautilus.frontends.pytorch.saved_layouts import base_of, choose_saved_layouts
 
 aten = torch.ops.aten
 
@@ -29,7 +31,31 @@ def forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
     save_what_old_values_give(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     choose_saved_layouts(forward, backward)
+    _mark_private(forward, backward)
     return forward, backward
+
+
+def _mark_private(forward: Any, backward: Any) -> None:
+    """Marks the arguments of a backward graph that a kernel has made, and that share memory with no other result."""
+    (end,) = forward.graph.find_nodes(op="output")
+    bases = {node.name: base_of(node) for node in end.all_input_nodes}
+    shown = Counter(base_of(node) for node in end.args[0] if isinstance(node, torch.fx.Node))
+    for node in backward.graph.find_nodes(op="placeholder"):
+        base = bases.get(node.name)
+        node.meta[DONATED] = base is not None and shown[base] == 1 and str(base.target) in RULES
+
+
+def keep_donations(backward: Any) -> None:
+    """Leaves those marks only where AOTAutograd, which is compiling the graph now, donates the argument.
+
+    It donates none if the graph is to be retained, and otherwise refuses to retain it later.
+    """
+    context = torch._guards.TracingContext.try_get()
+    allowed = context and context.fw_metadata and torch._functorch.config.donated_buffer
+    positions = set(context.fw_metadata.bw_donated_idxs or ()) if allowed else set()
+    for at, node in enumerate(backward.graph.find_nodes(op="placeholder")):
+        if at not in positions:
+            node.meta[DONATED] = False
 
 
 def _recompute_masks(joint: Any) -> None:

@@ -19,7 +19,7 @@ from nautilus.frontends.pytorch.mutations import (
 )
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
-from nautilus.frontends.pytorch.saving import forward_and_backward
+from nautilus.frontends.pytorch.saving import forward_and_backward, keep_donations
 from nautilus.frontends.pytorch.whole_attention import keep_attention_whole
 
 aten = torch.ops.aten
@@ -49,6 +49,8 @@ def through_autograd(
         if kind != "backward" and len(arguments) == len(names):
             for node, name in zip(arguments, names, strict=True):
                 node.meta["nautilus_name"] = name
+        if kind == "backward":
+            keep_donations(graph)
         if kind == "inference":
             draw_seeds_together(graph)
             facts = torch._guards.TracingContext.get().fw_metadata

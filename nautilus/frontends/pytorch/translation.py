@@ -26,7 +26,7 @@ from nautilus.frontends.graph.tensors import (
     constant_of,
     placeholder,
 )
-from nautilus.frontends.graph.views import pick
+from nautilus.frontends.graph.views import count, pick
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
@@ -38,13 +38,14 @@ from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
 from nautilus.frontends.pytorch.rules import ATTENTIONS, RULES, VIEWS, AtenCall, mode_of
-from nautilus.frontends.pytorch.running import NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
+from nautilus.frontends.pytorch.running import DONATED, NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
 from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
 
 Node = Any
 
+_DONATED_SHARE = 1 / 8  # of all arguments' bytes. Writing over smaller ones would only give equal layers other defs
 _CHANGING_STORAGE = ("aten.set_.", "inductor.resize_storage_bytes_.")  # no step of a graph could be ordered with these
 
 
@@ -95,7 +96,15 @@ class Translation:
             precisions=self._precisions,
             checks=self._checks,
             replaces=self._replaced(nodes),
+            donated=self._donated(nodes),
         )
+
+    def _donated(self, nodes: list[Node]) -> list[GraphTensor]:
+        """The donated arguments that are large enough to decide the peak of memory."""
+        sizes = {x: self.symbols.hint(count(x.shape)) * x.dtype.bytes for x in self.arguments}
+        marked = (self._values[node] for node in nodes if node.meta.get(DONATED) and NEW_VALUE not in node.meta)
+        least = sum(sizes.values()) * _DONATED_SHARE
+        return [x for x in marked if isinstance(x, GraphTensor) and sizes[x] >= least]
 
     def _replaced(self, nodes: list[Node]) -> dict[GraphTensor, GraphTensor]:
         """For each result that will be copied into an argument, that argument."""

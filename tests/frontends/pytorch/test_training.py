@@ -44,7 +44,7 @@ def test_a_loss_takes_any_number_of_rows(monkeypatch):
     assert len(reports) == 2 and not fallbacks(reports)
 
 
-def test_logits_are_saved_once_in_their_own_type_with_aligned_rows(place):
+def test_logits_are_saved_in_their_own_type_with_aligned_rows_and_then_overwritten(place):
     def loss(x, weight):
         return F.cross_entropy((x @ weight.T).float(), labels, reduction="sum")
 
@@ -55,6 +55,16 @@ def test_logits_are_saved_once_in_their_own_type_with_aligned_rows(place):
     (logits,) = (x for x in saved_by(ours, *inputs) if x.numel() == 4 * 515)
     assert logits.dtype == torch.bfloat16 and logits.stride(0) % 8 == 0
     assert not fallbacks(reports) and len(re.findall(r"= sum\(", reports[1].source)) == 2  # the two products
+    assert re.search(r"-> \w+' \{", reports[1].source)
+
+
+def test_a_retained_graph_keeps_its_logits(monkeypatch):
+    use_the_reference(monkeypatch)
+    x, weight = normal(4, 2), normal(2, 50)
+    loss = compiled(lambda x: F.cross_entropy(x @ weight, LABELS))[0](x)
+    (expected,) = torch.autograd.grad(F.cross_entropy(x @ weight, LABELS), x)
+    for is_retained in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=is_retained)[0], expected)
 
 
 def test_an_activation_is_computed_again(monkeypatch):

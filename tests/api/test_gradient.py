@@ -189,3 +189,12 @@ def test_the_operator_uses_the_records_of_the_gradient(records, monkeypatch, dyn
     assert x.grad.tolist() == [[0] + [2] * 8] * 6
     assert used[-1].choice.origin == "tuned"
     assert used[-1].choice.text == json.loads(path.read_text())["schedule"]
+
+
+def test_a_rounded_operand_leaves_the_products_of_the_gradient_plain():
+    text = """def mix(W: f32[M, N], V: bf16[N, D]) -> O: bf16[M, D] {
+      O[i, d] = sum(bf16(W[i, j]) * V[j, d] for j)
+    }"""
+    backward = nautilus.parse(text).given(M=64, N=64, D=64).gradient("W", "V").text
+    assert "sum(dO[" in backward
+    assert "bf16(bf16(" not in backward

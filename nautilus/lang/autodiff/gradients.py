@@ -273,7 +273,9 @@ class _Derivation:
         inner, scalings = peeled(term, names)
         if not (_has_terms(loops) and len(reads(inner)) > 1):  # only a matrix product gains, and 0 * inf is not 0
             inner, scalings = term, []
-        total = self.add(name, axes, dtype, self._rounded(inner, dtype) if is_matrix_product else inner, loops)
+        if is_matrix_product:
+            inner = self._rounded(_without_widening(inner), dtype)
+        total = self.add(name, axes, dtype, inner, loops)
         self.sums.add(total)
         part = scaled(total, scalings)
         return fill("x if c else 0", x=part, c=all_of(guard)) if guard else part
@@ -298,9 +300,22 @@ class _Derivation:
         if plain.count(True) != 1:
             return term
         rounded = (
-            side if is_plain else Op("cast", (side,), dtype) for side, is_plain in zip(sides, plain, strict=True)
+            side if is_plain or _is_cast_to(dtype, side) else Op("cast", (side,), dtype)
+            for side, is_plain in zip(sides, plain, strict=True)
         )
         return Op("mul", tuple(rounded), dtype)
+
+
+def _is_cast_to(dtype: DType, expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name == "cast" and expr.dtype == dtype
+
+
+def _without_widening(term: Expr) -> Expr:
+    """Drops a cast to f32 from a product of 16-bit arrays. It changes no value, and would keep it off tensor cores."""
+    match term:
+        case Op("cast", (Op("mul", (Read() as a, Read() as b)) as inner,)) if a.dtype == b.dtype:
+            return inner if a.dtype in (F16, BF16) and term.dtype == a.dtype.carrier else term
+    return term
 
 
 def _has_terms(reduction: Reduction) -> bool:

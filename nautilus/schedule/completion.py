@@ -58,22 +58,22 @@ class _Completion:
         fusion = next((fork for fork in chooser.taken if fork in FUSIONS), "")
         self.written, self.shapes = written, sketch != "bare"
         self.added = list(restructurings(problem, written, chooser)) if self.shapes else []
-        apart = kernels_of_moments(problem.algorithm, [*written, *self.added])
-        problem = restructured(problem, [*written, *self.added])
+        given = [*written, *self.added]  # the later rules treat both alike
+        apart, problem = kernels_of_moments(problem.algorithm, given), restructured(problem, given)
         try:
-            placing, partition, placement = place(written, problem, fusion if self.shapes else None, apart, chooser)
+            placing, partition, placement = place(given, problem, fusion if self.shapes else None, apart, chooser)
         except JointError as error:
             raise error.located(written) from None
-        self.added += placing
+        self.given, self.added = given, self.added + placing
         if not fusion:
             chooser.forks += [other for other in FUSIONS if set(partition.fusions.values()) - {other}]
         self.placed, self.around_launches = (
             placements([*written, *self.added], problem.algorithm),
-            launch_sites(written),
+            launch_sites(given),
         )
         self.planner = Planner(problem, [*written, *self.added], placement)
         self.context = Context(self.planner, chooser, UNITS.get(sketch), partition)
-        attaching = (d for d in (*written, *self.placed.values()) if d.name in ATTACHING)
+        attaching = (d for d in (*given, *self.placed.values()) if d.name in ATTACHING)
         self.attaching = [d for d in attaching if site_of(d) not in self.around_launches]
 
     def _add(self, directives: Iterable[Directive]) -> None:
@@ -111,7 +111,7 @@ class _Completion:
 
     def _as_kernel(self, name: str) -> Directive:
         """Places a stage that is a kernel of its own: in a loop around launches, if it is between two stages there."""
-        computed_at = (d for d in self.written if d.name == "compute_at" and site_of(d) in self.around_launches)
+        computed_at = (d for d in self.given if d.name == "compute_at" and site_of(d) in self.around_launches)
         for directive in (d for d in computed_at if name in self.planner.graph.between(subject(d), site_of(d).stage)):
             return make(name, "compute_at", site_of(directive))
         return make(name, "compute_root")
@@ -137,11 +137,12 @@ class _Completion:
         return site
 
     def _fill_options(self, name: str, kind: str, rule: Callable[[Directive, Context], Directive]) -> None:
-        """Lets a rule add options to the user's directives of one kind, for one stage or input."""
+        """Lets a rule add options to the given directives of one kind, for one stage or input."""
         own = self.planner.directives[name]
-        for at, directive in enumerate(self.written):
-            if directive.name == kind and subject(directive) == name:
-                self.written[at] = own[own.index(directive)] = rule(directive, self.context)
+        for directives in (self.written, self.added):
+            for at, directive in enumerate(directives):
+                if directive.name == kind and subject(directive) == name and directive in self.given:
+                    directives[at] = own[own.index(directive)] = rule(directive, self.context)
 
     def _cache(self, tensor: str) -> None:
         self._fill_options(tensor, "cache", completed_cache)

@@ -24,6 +24,9 @@ class Placement:
     rolled: frozenset[tuple[str, str]] = frozenset()  # each with the reduction that it rolls into
     siblings: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with the stage whose loop it names
     linear_forms: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
+    launched: frozenset[tuple[str, str]] = (
+        frozenset()
+    )  # computed in a loop around launches; each with that loop's stage
     tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
 
     @staticmethod
@@ -39,7 +42,11 @@ class Placement:
         tensorized = frozenset(
             subject(d) for d in directives if d.name == "tensorize" and UNITS[word(d.args[0])].is_tensor_core
         )
-        return Placement(inlined, on_chip, with_outer("roll"), with_outer("compute_with"), linear_forms, tensorized)
+        sites = launch_sites(directives)
+        at_launches = (d for d in directives if d.name == "compute_at" and site_of(d) in sites)
+        launched = frozenset((subject(d), site_of(d).stage) for d in at_launches)
+        rolled, siblings = with_outer("roll"), with_outer("compute_with")
+        return Placement(inlined, on_chip, rolled, siblings, linear_forms, launched, tensorized)
 
 
 def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[str, Directive]:
@@ -143,6 +150,7 @@ def in_order(stages: Mapping[str, Computation], placement: Placement) -> dict[st
             hint = f"give the value of {outer} a stage of its own, compute that at the same loop, and let both read it"
             raise JointError(f"{name} reads {outer}, so it cannot be computed with it", hint, [name])
         graph.add_edge(name, outer)
+    graph.add_edges_from(sorted(pair for pair in placement.launched if stages.keys() >= {*pair}))
     for name, stage in stages.items():
         if stage.rolled_into:
             graph.add_edge(name, stage.rolled_into)

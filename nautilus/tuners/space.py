@@ -45,6 +45,7 @@ _MAPS_A_REDUCTION = 3  # take about as long to schedule, for most are inlined
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
 _FORK_PENALTY = 1.15  # by this much an estimate must favour a fork over the way of the rules
 _WELL_ESTIMATED = {"overlapped": 1.05}  # forks that change only the launch, and need less
+_DEAR_WORKSPACE = 16 << 30  # bytes; a sketch that takes so many must be twice as fast as one that takes none
 _IMPROVABLE = 1.6  # a local search seldom gains more than this factor
 _IMPROVEMENT = 0.98  # of the time: a move that gains less is within the estimate's noise
 _ON_ORDINARY_CORES = ("fma", "plain")  # sketches
@@ -60,6 +61,7 @@ class _Attempt:
     error: ScheduleError | None = None
     seconds: float = math.inf
     tensor_operations: float = 0
+    workspace: int = 0  # bytes
     floor: float = 0  # after an error: seconds that no choice of its holes could go below
     other_excess: float = 0  # after a limit was broken: by how much the later kernels break theirs
     spills: bool = False  # by the estimate, its threads need far more registers than they have
@@ -123,16 +125,21 @@ def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
     return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
 
 
+def _workspace_bytes(plan: Plan, sizes: Mapping[str, int]) -> int:
+    """The size of the stages that pass between kernels."""
+    stored = (x for x in plan.buffers.values() if x.name not in plan.problem.views)
+    return sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in stored)
+
+
 def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
-    """The time to write and read once what L2 cannot hold of the stages that pass between kernels."""
-    target, stored = plan.problem.target, (x for x in plan.buffers.values() if x.name not in plan.problem.views)
-    size = sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in stored)
-    return 2 * max(size - target.l2_bytes, 0) / target.memory_rate
+    """The time to write and read once what L2 cannot hold of those."""
+    target = plan.problem.target
+    return 2 * max(_workspace_bytes(plan, sizes) - target.l2_bytes, 0) / target.memory_rate
 
 
 def _with_penalty(sketch: str, attempt: _Attempt) -> float:
-    forks = sketch.split("+")[1:]
-    return attempt.seconds * max((_WELL_ESTIMATED.get(fork, _FORK_PENALTY) for fork in forks), default=1)
+    for_forks = max((_WELL_ESTIMATED.get(fork, _FORK_PENALTY) for fork in sketch.split("+")[1:]), default=1)
+    return attempt.seconds * for_forks * (1 + attempt.workspace / _DEAR_WORKSPACE)
 
 
 def _all_failed(guesses: _Guesses) -> bool:
@@ -178,9 +185,9 @@ class SearchSpace:
         estimates = [estimate(work, self._problem.target) for work in works]
         seconds, spills = sum(x.seconds for x in estimates), any(x.spilled > _FEW_SPILLS for x in estimates)
         issued = sum(work.tensor_operations * work.tasks for work in works)
-        return _Attempt(
-            chooser, schedule, None, seconds, min(issued, _matmul_operations(plan, self._typical)), spills=spills
-        )
+        operations = min(issued, _matmul_operations(plan, self._typical))
+        workspace = _workspace_bytes(plan, self._typical)
+        return _Attempt(chooser, schedule, None, seconds, operations, workspace, spills=spills)
 
     def _descend(self, sketch: str, start: _Attempt, trials: int, until_feasible: bool) -> _Attempt:
         """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""

@@ -22,7 +22,7 @@ from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, all_of, select, s
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.caches import points
 from nautilus.schedule.plan.checked_sums import is_checked
-from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Stored
+from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Online, Running, Stored
 from nautilus.schedule.plan.writes import once_in_cluster
 from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, PrefixScan
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
@@ -45,7 +45,7 @@ class MemberBuilder:
     def body(self, depth: int = 0) -> Body:
         """All that stands inside the member's first `depth` serial loops."""
         member = self.member
-        nodes = self._loop(depth) if depth < len(member.serial) else self._innermost()
+        nodes = self._with_siblings_carried(depth) if depth < len(member.serial) else self._innermost()
         if depth == member.accumulator_depth:
             nodes = self._with_accumulator(nodes)
         if self.staged and member.depth_of(self.staged.cache.site) == depth and not self.only_totals:
@@ -55,6 +55,12 @@ class MemberBuilder:
                 nodes = out_of_staging(nodes, self.staged, member, self._once(self.masks.writes), self.tiles)
         siblings = [x for x in self.kernel.members if x.is_sibling and member.depth_of(x.site) == depth]
         return (*self._producers(depth), *nodes, *(node for x in siblings for node in self._builder(x).body()))
+
+    def _with_siblings_carried(self, depth: int) -> list[Node]:
+        """A serial loop, with the start before it and the finish after it of the siblings that it carries."""
+        carried = [self._builder(x) for x in self.kernel.members if x.carry == Running(self.member.serial[depth])]
+        starts = [Map(x._accumulator(), x.reduction.start, x.result_axes) for x in carried]
+        return [*starts, *self._loop(depth), *(node for x in carried for node in (x.merge(), *x.finish()))]
 
     def _loop(self, depth: int) -> list[Node]:
         member, loop = self.member, self.member.serial[depth]
@@ -119,7 +125,7 @@ class MemberBuilder:
         member = self.member
         if member.stage.scan:
             return with_carry(loops, member, self._accumulator(), self.result_axes, self.only_totals, self.tiles)
-        if member.stage.reduction is None or member.is_online:
+        if member.stage.reduction is None or isinstance(member.carry, Online | Running):
             return loops
         carried = [*map(self._builder, self.kernel.carried_by(member)), self]
         in_cluster = any(loop.reduces and loop.size != 1 for loop in member.nest.bound_to(Level.CLUSTER))

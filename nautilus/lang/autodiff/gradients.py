@@ -116,6 +116,16 @@ def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
     return replace(algorithm, stages=tuple(later))
 
 
+def _names_of_axes(algorithm: Algorithm) -> dict[str, list[str]]:
+    """What to call the axes of each tensor's gradient: those of an input after the subscripts of its last reader."""
+    names = {tensor.name: ["abcdefgh"[n % 8] for n in range(len(tensor.shape))] for tensor in algorithm.inputs}
+    for read in reads(*(stage.body for stage in algorithm.stages)):
+        for n, subscript in enumerate(read.args if read.tensor in names else ()):
+            if isinstance(subscript, Var) and subscript.name not in algorithm.dynamic:
+                names[read.tensor][n] = subscript.name
+    return names | {stage.name: [axis.name for axis in stage.axes] for stage in algorithm.stages}
+
+
 def _at(axes: Iterable[Range]) -> tuple[Expr, ...]:
     return tuple(Var(axis.name) for axis in axes)
 
@@ -134,11 +144,13 @@ class _Derivation:
             t.name: [(ZERO, extent) for extent in t.shape] for t in algorithm.inputs
         }
         regions |= {stage.name: [(axis.lo, axis.hi) for axis in stage.axes] for stage in algorithm.stages}
-        self.axes = {
-            name: tuple(Range(f"{'abcdefgh'[n % 8]} {'x' * (n // 8)}", *ends) for n, ends in enumerate(region))
+        names = _names_of_axes(algorithm)
+        self.axes = {  # trailing spaces tell them from the indices of any stage, and from each other
+            name: tuple(Range(names[name][n] + " " * (n + 1), *ends) for n, ends in enumerate(region))
             for name, region in regions.items()
         }
         self.parts: dict[str, list[Expr]] = defaultdict(list)  # of each gradient, at the indices in `axes`
+        self.totals: set[str] = set()  # the stages that are whole gradients
         self.sums: set[Expr] = set()  # the parts that have stages of their own
         self.reached: dict[str, list[Conditions]] = defaultdict(list)  # where each of those parts has any term
 
@@ -151,6 +163,7 @@ class _Derivation:
 
     def total(self, name: str, of: str, dtype: DType, seed: list[Expr]) -> None:
         """Adds a stage that sums all the parts of the gradient of the tensor `of`."""
+        self.totals.add(name)
         first, *others = [*seed, *self.parts[of]] or [Const(0.0, dtype)]
         for part in others:
             first = fill("a + b", a=first, b=part)
@@ -300,10 +313,18 @@ class _Derivation:
         if plain.count(True) != 1:
             return term
         rounded = (
-            side if is_plain or _is_cast_to(dtype, side) else Op("cast", (side,), dtype)
+            side if is_plain or _is_cast_to(dtype, side) else self._in_type(side, dtype)
             for side, is_plain in zip(sides, plain, strict=True)
         )
         return Op("mul", tuple(rounded), dtype)
+
+    def _in_type(self, operand: Expr, dtype: DType) -> Expr:
+        """Rounds an operand. The gradient of a stage of that type is rounded where it is made, and so stored narrow."""
+        is_gradient = isinstance(operand, Read) and operand.dtype == dtype and operand.tensor in self.totals
+        if not is_gradient:
+            return Op("cast", (operand,), dtype)
+        self.stages = [replace(x, rounded=True) if x.name in operand.tensors else x for x in self.stages]
+        return operand
 
 
 def _is_cast_to(dtype: DType, expr: Expr) -> bool:

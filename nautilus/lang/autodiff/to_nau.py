@@ -121,9 +121,7 @@ class _Printer:
         self.names = _distinct([*own, *(x.name for x in tensors), *(x.name for x in stages)], taken)
         self._variables = {name: self.names[name] for name in own[len(forward.inputs) :]}
         self._scalars, self._outputs = frozenset(forward.scalars), {tensor.name for tensor in backward.gives}
-        indices = [index for stage in stages for index in stage.axes]
-        indices += [index for reduction in reductions for index in reduction.ranges]
-        self._variables |= _distinct((index.name for index in indices), taken)
+        self._taken = taken
 
     def tensor(self, tensor: Tensor) -> str:
         return f"{self.names[tensor.name]}: {tensor.dtype}[{', '.join(map(self.expr, tensor.shape))}]"
@@ -134,6 +132,8 @@ class _Printer:
         return f"{self.names[scalar.name]}: {scalar.dtype}{f' = {self.expr(default)}' if default else ''}"
 
     def stage(self, stage: Stage, shape: Sequence[Expr] | None) -> str:
+        indices = (*stage.axes, *(stage.reduction.ranges if stage.reduction else ()))
+        self._variables |= _distinct((index.name for index in indices), set(self._taken))
         axes = [self._variables[axis.name] for axis in stage.axes]
         if shape:
             axes = [f"{axis} < {self._bound(extent)}" for axis, extent in zip(axes, shape, strict=True)]

@@ -1,12 +1,15 @@
 """Loops around launches: `bind(io, to=launch)`, and the stages that are computed at such a loop.
 
-Each of those stages is a kernel of its own in the loop, and its workspace holds only what one iteration reads.
+Each of those stages is a kernel of its own in the loop, and its workspace holds only what one iteration reads. One
+that nothing reads there is kept whole, and each iteration writes its part.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError
+from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
@@ -16,7 +19,7 @@ from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Accumulated, Member
 from nautilus.schedule.plan.sites import Access
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.schedule import site_of
 
 
@@ -43,10 +46,14 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
     loop = plan.launch_loops.get(site.stage)
     if loop is None:
         raise refuse(f"{site.stage} does not read it")
+    readers = [other for other in plan.stages.values() if name in other.tensors]
+    if not any(_is_in_loop(reader.name, loop, plan) for reader in readers) and (part := _namesake(stage, loop, plan)):
+        plan.stages[name], plan.launch_loops[name] = part, loop
+        return
     if name in plan.problem.views:
-        raise refuse("it is an output, and that loop keeps only what one iteration needs")
+        raise refuse("it is an output, and has no axis with the name and the range of that loop's index")
     accesses = []
-    for reader in (other for other in plan.stages.values() if name in other.tensors):
+    for reader in readers:
         if reason := _why_outside(plan.members[reader.name], name, loop, plan):
             raise refuse(reason)
         accesses += [plan.access(x) for x in uses_in(reader.name, *reader.inner, *reader.late) if x.read.tensor == name]
@@ -54,6 +61,23 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
         stage = replace(stage, axes=tuple(_needed(at, x, accesses, loop, plan) for at, x in enumerate(stage.axes)))
     plan.stages[name], plan.launch_loops[name] = stage, loop
     plan.buffers[name] = replace(plan.workspace(name), dtype=plan.buffers[name].dtype)
+
+
+def _is_in_loop(stage: str, loop: Loop, plan: PartialPlan) -> bool:
+    return stage not in plan.members or plan.launch_loops.get(plan.root_of(stage)) == loop
+
+
+def _namesake(stage: Computation, loop: Loop, plan: PartialPlan) -> Computation | None:
+    """The part of a stage that one iteration writes, along its axis with the name and the range of the loop's index."""
+    owner = plan.members[loop.stage]
+    index = next((x for x in owner.stage.indices if (x.name,) == loop.indices and x in stage.axes), None)
+    if index is None or stage.linear_form or stage.interleaving or owner.stage.name in stage.tensors:
+        return None
+    step = linear(owner.indices[index.name]).terms.get(loop.var, 0)
+    start = plan.ranges.simplify(index.lo + loop.var * step)
+    part = Range(index.name, start, plan.ranges.simplify(start + step))
+    is_outermost = step > 0 and step * (loop.size or 0) >= (as_int(extent_of(index)) or math.inf)
+    return replace(stage, axes=tuple(part if axis == index else axis for axis in stage.axes)) if is_outermost else None
 
 
 def _why_outside(reader: Member, tensor: str, loop: Loop, plan: PartialPlan) -> str | None:

@@ -52,6 +52,13 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Running:
+    """The member is a sibling that adds to one accumulator all through a loop, and writes its part after it."""
+
+    loop: Loop
+
+
+@dataclass(frozen=True)
 class Stored:
     """The mode of a member whose results are written to global memory once."""
 
@@ -108,7 +115,7 @@ class Member:
     stage: Computation
     nest: Nest  # its own loops, which stand at its site
     site: Site | None = None  # none for the root, whose loops are the kernel's outermost
-    carry: Online | Window | None = None
+    carry: Online | Window | Running | None = None
     write: Stored | Accumulated | None = None
     is_sibling: bool = False  # by compute_with: it comes after the rest of its site's body, not before
     region: tuple[Footprint, ...] = ()  # what it computes each time, if it has a site

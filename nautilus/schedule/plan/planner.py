@@ -27,7 +27,7 @@ from nautilus.schedule.plan.sliding_window import slide
 from nautilus.schedule.plan.staged_writes import staged_write, staging_cache
 from nautilus.schedule.plan.tensorize import check_width, find_matmul, with_lag
 from nautilus.schedule.plan.thread_binding import lanes_of, launch_config
-from nautilus.schedule.plan.writes import check_deterministic, root_write
+from nautilus.schedule.plan.writes import check_deterministic, root_write, with_carried_parts
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of
@@ -122,7 +122,7 @@ class Planner(PartialPlan):
             check_launch_loop(member, self)
             self.launch_loops[name] = member.nest.launch_loop
         if not outer:
-            member = replace(member, write=root_write(member))
+            member = replace(member, write=root_write(member, self))
         check_deterministic(member, self)
         loops = filter(None, (member.nest.launch_loop, *member.nest.loops))
         self.ranges.add({x.rank or x.id: (0, max(self.ranges.bounds(x.extent)[1] - 1, 0)) for x in loops})
@@ -210,6 +210,7 @@ class Planner(PartialPlan):
         config = launch_config(members, self.directives[root], has_loader, self.problem)
         sites = [x.site for x in (*members, *caches, staging) if x and x.site]
         members = [replace(member, serial=serial_loops(member, sites, config.threads)) for member in members]
+        members = [with_carried_parts(member, members) for member in members]
         for member in members:
             check_scan(member)
             check_accumulator(member)

@@ -6,6 +6,7 @@ and only the first, their *owner*, writes them. A loop that gives each iteration
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges, ceil_div, linear
@@ -16,18 +17,22 @@ from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Plan, Stored
+from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Plan, Running, Stored
 from nautilus.schedule.plan.sites import Path, Scope, loops_of
+from nautilus.schedule.plan.tensorize import has_matmul
 from nautilus.schedule.rewrite.computation import extent_of, size_ranges
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.schedule import option, word
 
 
-def root_write(root: Member) -> Stored | Accumulated:
+def root_write(root: Member, plan: PartialPlan) -> Stored | Accumulated:
     """How a root is written: accumulated if it scatters, or if blocks or launches share its reduction (split-K)."""
     if root.stage.scatter:
         return Accumulated(Merge.ATOMIC)
     sharing = tuple(x for x in (root.nest.launch_loop, *root.nest.bound_to(Level.BLOCK)) if x and x.reduces)
+    has_online = any(outer == root.name for _, outer in plan.placement.rolled)
+    if sharing and sharing == (root.nest.launch_loop,) and has_matmul(root.stage) and not has_online:
+        return Accumulated(Merge.ATOMIC, sharing)  # launches follow each other, so the order of the sum is fixed
     return Accumulated(Merge.PARTS, sharing) if sharing else Stored()
 
 
@@ -171,9 +176,27 @@ def writes_everything(plan: Plan) -> Expr:
     return sizes.simplify(all_of(less(0, count) for count in dict.fromkeys(counts)))
 
 
+def with_carried_parts(sibling: Member, members: Sequence[Member]) -> Member:
+    """Lets a sibling keep its accumulator through the serial loops around its site that only give it other terms."""
+    write, host = sibling.write, next((x for x in members if sibling.site and x.name == sibling.site.stage), None)
+    if (
+        not (host and sibling.is_sibling and isinstance(write, Accumulated))
+        or sibling.accumulator_depth
+        or sibling.private
+    ):
+        return sibling
+    around = host.serial[: host.depth_of(sibling.site)]
+    carried = list(takewhile(lambda loop: loop in write.parts and not loop.reduces, reversed(around)))
+    if not carried or any(x.stage.rolled_into == sibling.name for x in members):
+        return sibling
+    parts = tuple(loop for loop in write.parts if loop not in carried)
+    return replace(sibling, carry=Running(carried[-1]), write=replace(write, parts=parts))
+
+
 def check_deterministic(member: Member, plan: PartialPlan) -> None:
     """Refuses atomics on floats if every run must give the same bits."""
     is_atomic = isinstance(member.write, Accumulated) and member.write.merge == Merge.ATOMIC
+    is_atomic &= bool(member.site or member.stage.scatter)
     if plan.problem.deterministic and is_atomic and member.stage.reducer and depends_on_order(member.stage.reducer):
         directive = plan.find(member.name, "scatter", "compute_with")
         message = f"{member.name} adds floats with atomics, but PyTorch asks for deterministic algorithms"

@@ -9,11 +9,21 @@ from dataclasses import replace
 
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, needed_stages
-from nautilus.lang.ir.expr import TRUE, Expr, Read, Var, all_of, as_int, at_most, less, replace_reads, substitute
-from nautilus.lang.sema.guards import guarded_reads
+from nautilus.lang.ir.expr import (
+    Expr,
+    Op,
+    Read,
+    Var,
+    as_int,
+    replace_reads,
+    rewrite,
+    select,
+    substitute,
+)
+from nautilus.lang.sema.guards import within
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import UNKNOWN_EXTENT
-from nautilus.schedule.rewrite.computation import extent_of, regions_of, size_ranges
+from nautilus.schedule.rewrite.computation import clamp, extent_of, regions_of, size_ranges
 
 
 class _ObstacleError(Exception):
@@ -68,14 +78,21 @@ class _Cloning:
 
     def with_copies(self, reader: Stage) -> Stage:
         """A stage that reads copies in place of the chain's stages."""
-        for read in (read for expr in reader.expressions for read in guarded_reads(expr)):
-            if not read.tensors.isdisjoint(self.chain):
-                raise _ObstacleError(f"{reader.name} reads it through pad or edge")
+
+        def unguarded(node: Expr) -> Expr:
+            if not (isinstance(node, Op) and node.name in ("pad", "edge")):
+                return node
+            read = node.args[0]
+            if not isinstance(read, Read) or read.tensor not in self.chain:
+                return node
+            shape = self.stages[read.tensor].shape or ()
+            clamped = read.with_args(tuple(map(clamp, read.args, shape)))
+            return select(within(read.args, shape), clamped, node.args[1]) if node.name == "pad" else clamped
 
         def copied(read: Read) -> Read:
             return self._copy(read, _indices(reader)) if read.tensor in self.chain else read
 
-        return reader.mapped(lambda expr: replace_reads(expr, copied))
+        return reader.mapped(lambda expr: replace_reads(rewrite(expr, unguarded), copied))
 
     def _copy(self, read: Read, indices: Sequence[Range]) -> Read:
         """A read of the copy that has just the elements of this read. Reads that differ only in names share one."""
@@ -100,8 +117,8 @@ class _Cloning:
     def _stage_at(self, read: Read, axes: tuple[Range, ...]) -> Stage:
         """The stage that a read is of, with the read's subscripts in place of its axes."""
         stage, known = self.stages[read.tensor], self._sizes | _intervals(axes, self._sizes)
-        if any(subscript.tensors for subscript in read.args) or not _is_inside(read, axes, self._regions, known):
-            raise _ObstacleError(f"a read of {stage.name} is in bounds only by a condition, or by data")
+        if any(at.tensors & self.chain for at in read.args) or not _is_inside(read, axes, self._regions, known):
+            raise _ObstacleError(f"a read of {stage.name} is in bounds only by a condition")
         values = {axis.name: subscript for axis, subscript in zip(stage.axes, read.args, strict=True)}
         reduction = stage.reduction
         if reduction:  # its own indices must not hide the new axes
@@ -122,9 +139,10 @@ def _intervals(axes: Sequence[Range], sizes: Ranges) -> dict[str, tuple[float, f
 def _is_inside(read: Read, axes: Sequence[Range], regions: Mapping[str, Sequence[Range]], known: Ranges) -> bool:
     """Whether a read is in its stage's region at each point of the axes."""
     ends: dict[Expr, tuple[Expr, Expr]] = {Var(axis.name): (axis.lo, axis.hi) for axis in axes}
-    pairs = zip(read.args, regions[read.tensor], strict=True)
-    tests = (all_of([at_most(x.lo, at), less(at, x.hi)]) for at, x in pairs if ends.get(at) != (x.lo, x.hi))
-    return known.simplify(all_of(tests)) is TRUE
+    return all(
+        ends.get(at) == (x.lo, x.hi) or (known.bounds(at - x.lo)[0] >= 0 and known.bounds(x.hi - at)[0] > 0)
+        for at, x in zip(read.args, regions[read.tensor], strict=True)
+    )
 
 
 def _private_to(consumers: Collection[str], algorithm: Algorithm) -> set[str]:

@@ -5,8 +5,8 @@ it cannot share a kernel, unless one of them adds by atomics. So each group that
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
@@ -17,57 +17,79 @@ from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.clones import cloned, maps_after
 from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rules.context import is_gather
 from nautilus.schedule.schedule import make
 
 _MOST_TERMS = 2 * WIDEST_MATMUL  # with more, tensor cores take longer than a store and a load
 _GROWTH = 2  # times the elements of its largest operand, from which on a product counts as large
+_FEW = 64  # a stage with so many times fewer points than a product needs only a small part of it
 _NEVER_STORED = 1 << 26  # elements; the search is not told that a larger product might be stored
 
 
 @dataclass(frozen=True)
-class _Consumer:
+class Consumer:
     """A reduction or an output that reads a product, through maps alone."""
 
     stage: Stage
     summed: frozenset[int]  # the product's axes that it sums over
+    subscripts: tuple[Expr, ...]  # of the product, in its own indices
     width: int  # its results for each element of the product's other axes
     is_plain: bool  # no axis of the product is partly summed, as grouped heads are
 
 
-def clones(problem: Problem, named: Iterable[str], chooser: Chooser) -> Iterator[Directive]:
+def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
     """The copies of large products. One is left alone if the user has `named` it, or a stage on the way from it."""
     algorithm, named = problem.algorithm, set(named)
-    for product in [stage for stage in algorithm.stages if _is_large_product(stage, problem)]:
-        consumers = _consumers(product, algorithm, problem)
-        sums = {consumer.summed for consumer in consumers if consumer.stage.reduction}
-        is_needed = len(sums) > 1 or any(x.stage.reduction and not x.is_plain for x in consumers)
-        if not is_needed or not named.isdisjoint(maps_after(product.name, algorithm)):
+    for product in [stage for stage in algorithm.stages if is_large_product(stage, problem)]:
+        if not named.isdisjoint(maps_after(product.name, algorithm)):
             continue
-        if not chooser.fork(("kept", "cloned"), True, _elements(product.axes, problem) <= _NEVER_STORED):
-            continue
-        for group in _groups(consumers, algorithm):
-            names = [consumer.stage.name for consumer in group]
-            if not isinstance(result := cloned(algorithm, product.name, names), str) and result != algorithm:
-                algorithm = result
-                yield make(product.name, "clone_in", *names)
+        for choose in (_gathering, _unable_to_share):
+            for names in choose(product, replace(problem, algorithm=algorithm), chooser):
+                if not isinstance(result := cloned(algorithm, product.name, names), str) and result != algorithm:
+                    algorithm = result
+                    yield make(product.name, "clone_in", *names)
 
 
-def _elements(indices: Iterable[Range], problem: Problem) -> int:
+def _gathering(product: Stage, problem: Problem, _: Chooser) -> list[list[str]]:
+    """The stages that pick a few elements of a product, as a loss picks the logit of each label."""
+    algorithm, chain = problem.algorithm, maps_after(product.name, problem.algorithm)
+    few = (x for x in algorithm.stages if _FEW * elements(indices_of(x), problem) <= elements(product.axes, problem))
+    return [[x.name] for x in few if any(read.tensor in chain and is_gather(read) for read in reads(x.body))]
+
+
+def _unable_to_share(product: Stage, problem: Problem, chooser: Chooser) -> list[list[str]]:
+    """The groups of a shallow product's consumers, if they cannot all share one kernel."""
+    consumers = consumers_of(product, problem) if any(x.name == product.name for x in problem.algorithm.stages) else []
+    sums = {consumer.summed for consumer in consumers if consumer.stage.reduction}
+    is_needed = len(sums) > 1 or any(x.stage.reduction and not x.is_plain for x in consumers)
+    if not is_needed or elements(indices_of(product)[len(product.axes) :], problem) > _MOST_TERMS:
+        return []
+    if not chooser.fork(("kept", "cloned"), True, elements(product.axes, problem) <= _NEVER_STORED):
+        return []
+    return [[consumer.stage.name for consumer in group] for group in _groups(consumers, problem.algorithm)]
+
+
+def indices_of(stage: Stage) -> tuple[Range, ...]:
+    return (*stage.axes, *(stage.reduction.hull if stage.reduction else ()))
+
+
+def elements(indices: Iterable[Range], problem: Problem) -> int:
     return math.prod(problem.likely(extent_of(index)) for index in indices)
 
 
-def _is_large_product(stage: Stage, problem: Problem) -> bool:
-    reduction = stage.reduction
-    if not reduction or reduction.kind != "sum" or _elements(reduction.hull, problem) > _MOST_TERMS:
+def is_large_product(stage: Stage, problem: Problem) -> bool:
+    """Whether a stage is a sum of products that has far more elements than its operands, and is no output."""
+    if not stage.reduction or stage.reduction.kind != "sum":
         return False
-    indices = (*stage.axes, *reduction.hull)
-    operands = [_elements((x for x in indices if x.name in read.free), problem) for read in reads(stage.body)]
+    indices = indices_of(stage)
+    operands = [elements((x for x in indices if x.name in read.free), problem) for read in reads(stage.body)]
     is_output = any(tensor.name == stage.name for tensor in problem.algorithm.outputs)
-    return len(operands) > 1 and not is_output and _elements(stage.axes, problem) >= _GROWTH * max(operands)
+    return len(operands) > 1 and not is_output and elements(stage.axes, problem) >= _GROWTH * max(operands)
 
 
-def _consumers(product: Stage, algorithm: Algorithm, problem: Problem) -> list[_Consumer]:
-    chain, found = maps_after(product.name, algorithm), []
+def consumers_of(product: Stage, problem: Problem) -> list[Consumer]:
+    algorithm, found = problem.algorithm, []
+    chain = maps_after(product.name, algorithm)
     subscripts = {product.name: tuple[Expr, ...](Var(axis.name) for axis in product.axes)}  # in each stage's indices
     stages = {stage.name: stage for stage in algorithm.stages}
     for stage in algorithm.stages:
@@ -79,24 +101,24 @@ def _consumers(product: Stage, algorithm: Algorithm, problem: Problem) -> list[_
         if stage.name not in chain:
             terms = {index.name for index in stage.reduction.hull} if stage.reduction else set()
             summed = frozenset(number for number, at in enumerate(own) if not at.free.isdisjoint(terms))
-            width = _elements((x for x in stage.axes if all(x.name not in at.free for at in own)), problem)
+            width = elements((x for x in stage.axes if all(x.name not in at.free for at in own)), problem)
             is_plain = not any(len(at.free) > 1 and not at.free.isdisjoint(terms) for at in own)
-            found.append(_Consumer(stage, summed, width, is_plain))
+            found.append(Consumer(stage, summed, own, width, is_plain))
     return found
 
 
-def _groups(consumers: Sequence[_Consumer], algorithm: Algorithm) -> list[list[_Consumer]]:
+def _groups(consumers: Sequence[Consumer], algorithm: Algorithm) -> list[list[Consumer]]:
     """Parts the consumers into groups that can each advance in one loop, with all their accumulators in registers."""
     graph, reductions = Dependences.as_written(algorithm), {stage.name for stage in algorithm.stages if stage.reduction}
 
-    def may_join(consumer: _Consumer, group: list[_Consumer]) -> bool:
+    def may_join(consumer: Consumer, group: list[Consumer]) -> bool:
         names = {other.stage.name for other in group}
         between = {x for name in names for x in graph.between(name, consumer.stage.name)}
         widths = [other.width for other in (*group, consumer) if other.width > 1]
         fits = len(widths) <= 1 or (len(set(widths)) == 1 and sum(widths) <= WIDEST_MATMUL)
         return consumer.summed == group[0].summed and fits and reductions.isdisjoint(between - names)
 
-    groups: list[list[_Consumer]] = []
+    groups: list[list[Consumer]] = []
     for consumer in consumers:
         if group := next((group for group in groups if may_join(consumer, group)), None):
             group.append(consumer)

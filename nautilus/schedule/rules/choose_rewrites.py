@@ -23,7 +23,9 @@ from nautilus.schedule.rewrite.order import after_inlining
 from nautilus.schedule.rewrite.polyphase import periods_of, phases_of
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter, depends_on_order, scatter_subscripts
 from nautilus.schedule.rewrite.shared_remainders import shared_periods
+from nautilus.schedule.rules.choose_chunks import chunks
 from nautilus.schedule.rules.choose_clones import clones
+from nautilus.schedule.rules.column_sums import column_sums
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make, site_of, subject
 
@@ -45,9 +47,10 @@ _SHORT = 8  # results along an index, up to which each may as well go through al
 def restructurings(problem: Problem, written: Iterable[Directive], chooser: Chooser) -> Iterator[Directive]:
     """`clone_in` for large products, `balance` for ragged rows, `phases` for strides, and `moments` for variances."""
     named = {name for d in written for name in (subject(d), site_of(d).stage if d.name in ATTACHING else "")}
-    if copies := list(clones(problem, named, chooser)):
-        yield from copies
-        return  # the stages have changed
+    for rule in (clones, chunks, column_sums):
+        if found := list(rule(problem, named, chooser)):
+            yield from found
+            return  # the rules below would not know of these
     stages = {stage.name: stage for stage in problem.algorithm.stages}
     for stage in stages.values():
         if not stage.reduction or not {stage.name, stage.host}.isdisjoint(named):

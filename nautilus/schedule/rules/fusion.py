@@ -342,7 +342,9 @@ class Partitioner:
             assignment = replace(self._rolled(stage, assignment, consumer), is_stored=len(inside) < len(uses))
         elif any((consumer, index) in index_map.values() for index in self.stages[consumer].reducing):
             assignment = replace(assignment, kind=Attachment.TERMS, host=consumer)
-        if assignment.host and self._size(lacked := self.lacked(assignment)) <= WIDEST_MATMUL:
+        is_of_rows = stage.reduction and directive.name == "compute_at" and not self.multiplies(root, stage.name)
+        most = WIDEST_MATMUL if assignment.host else _MOST_IN_A_BLOCK if is_of_rows else 0
+        if self._size(lacked := self.lacked(assignment)) <= most:
             self.result.whole |= lacked
         return assignment
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from itertools import takewhile
 
-from nautilus.instructions import VECTOR_BYTES, WARP
+from nautilus.instructions import VECTOR_BYTES, WARP, WIDEST_MATMUL
 from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
@@ -37,7 +37,8 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
     if unit := feeding_unit(draft.name, context):
         if not _feeds_along(draft.name, index, context):
             return 1  # each term is a matmul of its own, as in a sum over a batch
-        knob = Knob(SIZES[unit].columns, SIZES[unit].chunk_as_columns // _shortening(draft, context))
+        usual = SIZES[unit].chunk_as_columns * (2 if _is_fed_deeply(draft.name, context) else 1)
+        knob = Knob(SIZES[unit].columns, usual // _shortening(draft, context))
         step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
     choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
@@ -49,6 +50,12 @@ def _feeds_along(reduction: str, index: str, context: Context) -> bool:
     found = contractions_in(context.root_of(reduction), context)
     tiled = (context.assignment(name).index_map[own] for name, x in found for own in (*x.rows, *x.columns))
     return (reduction, index) in tiled
+
+
+def _is_fed_deeply(reduction: str, context: Context) -> bool:
+    """Whether a kernel's one matmul loads both operands anew for each chunk, so that a wide chunk saves loads."""
+    (name, _), *others = contractions_in(context.root_of(reduction), context)
+    return not others and context.terms(name) > WIDEST_MATMUL
 
 
 def _shortening(draft: StageDraft, context: Context) -> int:

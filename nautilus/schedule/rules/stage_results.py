@@ -28,7 +28,8 @@ def staged_write(root: str, context: Context) -> Iterator[Directive]:
     outermost = [loop for loop in member.nest.loops if loop.level != Level.CLUSTER or member.stage.scatter][
         : len(blocks)
     ]
-    if not blocks or outermost != blocks or context.planner.find(root, "cache"):
+    cached_at = {site_of(d).stage for d in context.planner.directives[root] if d.name == "cache"}
+    if not blocks or outermost != blocks or root in cached_at:
         return
     if member.stage.scatter:
         yield from _own_totals(member, blocks, context)

@@ -182,13 +182,17 @@ def gradient(
     kernel: KernelName = None,
     given: Assignments = None,
     dynamic: Dynamic = None,
+    forward: Annotated[
+        bool, typer.Option("--forward", help="Print the forward def that also gives what the backward one takes.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Print a kernel's backward algorithm, as a .nau program."""
     from nautilus.cli import show as commands
 
     with reporting(as_json):
-        commands.gradient(Request.of(file, kernel, given, dynamic, None, "auto", "ieee", as_json), items(inputs))
+        request = Request.of(file, kernel, given, dynamic, None, "auto", "ieee", as_json)
+        commands.gradient(request, items(inputs), forward)
 
 
 @app.command()

@@ -46,11 +46,16 @@ def emit(request: Request, form: EmitForm) -> None:
     finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)
 
 
-def gradient(request: Request, inputs: Sequence[str]) -> None:
-    """Prints the def that gives the gradients of these inputs."""
+def gradient(request: Request, inputs: Sequence[str], forward: bool) -> None:
+    """Prints the def that gives the gradients of these inputs; with `forward`, the one that saves stages for it."""
     if request.file.suffix.lower() == ".onnx":
         raise ArgumentError("gradient takes a .nau file, and this is an ONNX model")
-    kernel = Kernel(request.load(), request.given).gradient(*inputs)
+    backward = Kernel(request.load(), request.given).gradient(*inputs)
+    kernel = backward.forward if forward else backward
+    if kernel is None:
+        raise ArgumentError(
+            f"{backward.name} takes no saved stage", hint="run the kernel itself, and leave out --forward"
+        )
     finish(request.as_json, {"kernel": kernel.name, "text": kernel.text}, kernel.text)
 
 

@@ -165,11 +165,12 @@ def test_a_gradient_is_a_program_for_the_other_commands(nautilus):
     text = nautilus("gradient matmul.nau --of B --set M=6,N=5,K=4,T=f32").stdout
     assert "def matmul_backward(A: f32[6, 4], B: f32[4, 5], dC: f32[6, 5]) -> dB: f32[4, 5] {" in text
     assert nautilus.json("gradient matmul.nau --of B --set M=6,N=5,K=4,T=f32")["text"] == text
-    Path("backward.nau").write_text(text + "schedule matmul_backward { dB: split(a, 2) -> ao, ai; bind(ao, to=block) }")
-    assert "split(a, 2)" in nautilus("schedule backward.nau").stdout
+    Path("backward.nau").write_text(text + "schedule matmul_backward { dB: split(k, 2) -> ko, ki; bind(ko, to=block) }")
+    assert "split(k, 2)" in nautilus("schedule backward.nau").stdout
     assert "dB matches the reference" in nautilus("run backward.nau").stdout
     nautilus("export backward.nau -o built")
     assert "matmul_backward" in Path("built/matmul_backward.h").read_text()
+    assert "takes no saved stage" in nautilus("gradient matmul.nau --forward --set T=f32", status=1).stderr
     assert "matmul has no input C" in nautilus("gradient matmul.nau --of A,C --set T=f32", status=1).stderr
     assert "this is an ONNX model" in nautilus("gradient model.onnx", status=1).stderr
 

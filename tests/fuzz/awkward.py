@@ -9,7 +9,8 @@ _MORE_FORKS = (("alone", "overlapped"), ("held", "streamed", "apart", ""), ("sto
 def draw_awkward(rng):
     """A case, and the sketch that it is meant for."""
     kinds = (_transposed, _transposed, _filter_gradient, _variance, _shared_heads, _pool, _sums, _doubles, _bins, _scan)
-    text, directives, given = rng.choice((*kinds, _depthwise, _long_rows, _epilogue, _biased_scores))(rng)
+    kinds += (_depthwise, _long_rows, _epilogue, _biased_scores, _shared_product)
+    text, directives, given = rng.choice(kinds)(rng)
     target = rng.choice(("sm_90a", "sm_90a", "sm_90a", "sm_80"))
     unit = rng.choice(("fma", "mma", *["wgmma"] * 4 * (target == "sm_90a")))
     forks = filter(None, map(rng.choice, (*FORKS, *_MORE_FORKS)))
@@ -64,6 +65,20 @@ def _variance(rng):
     sizes = {"N": (1, 3), "H": (5, 16), "W": (7, 32), "C": (1, 8, 33), "U": ("bf16", "f32")}
     parts = rng.choice(("2, y, n", "3, y", "1, n", "8, x, y, n", "64, y"))
     return text, (f"V: moments({parts})",), {name: rng.choice(choices) for name, choices in sizes.items()}
+
+
+def _shared_product(rng):
+    mask, head = rng.choice(("", " if j <= i else 0", " if i - 9 < j else 0")), rng.choice(("h", "h // 2"))
+    text = (
+        "def f(Q: U[2 * G, S, D], K: U[2 * G, L, D]) -> (A: f32[2 * G, S, D], B: f32[2 * G, L, D]) {\n"
+        f"  P[h, i, j] = sum(Q[h, i, e] * K[{head}, j, e] for e)\n  T[h, i, j] = tanh(P[h, i, j] / 16){mask}\n"
+        f"  A[h, i, d] = sum(T[h, i, j] * K[{head}, j, d] for j)\n"
+        "  B[h, j, d] = sum(T[h, i, j] * Q[h, i, d] for i)\n}"
+    )
+    chunks = "A: split(j, 32) -> chunk, jj; bind(chunk, to=launch)", "T, B: compute_at(A.chunk)"
+    sizes = {"G": (1, 2), "S": (20, 70), "L": (64, 77), "D": (16, 24), "U": ("bf16", "f32")}
+    lines = rng.choice(((), ("P: clone_in(A)",), ("P: clone_in(B); clone_in(A)",), chunks))
+    return text, lines, {name: rng.choice(choices) for name, choices in sizes.items()}
 
 
 def _shared_heads(rng):

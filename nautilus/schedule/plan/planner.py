@@ -104,6 +104,12 @@ class Planner(PartialPlan):
             extents |= {index: Const(size_of(loops)) for index, loops in zip(stage.reducing, chunks, strict=True)}
         spatial = {axis.name: extents[axis.name] for axis in stage.axes}
         nest = Nest.of(stage.name, spatial, {index: extents[index] for index in stage.reducing})
+        if stage.name in self.launch_loops and not (stage.linear_form or stage.interleaving):
+            # The last launch may reach beyond the end of a buffer that is kept whole.
+            parts = (
+                (x, whole) for x, whole in zip(stage.axes, self.buffers[stage.name].axes, strict=True) if x != whole
+            )
+            return replace(nest, tails=(*nest.tails, *(less(x.lo + nest.counts[x.name], y.hi) for x, y in parts)))
         if stage.interleaving is None:
             return nest
         # The last quotient may not have all its remainders.

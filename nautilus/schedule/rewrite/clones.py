@@ -15,6 +15,8 @@ from nautilus.lang.ir.expr import (
     Read,
     Var,
     as_int,
+    maximum,
+    minimum,
     replace_reads,
     rewrite,
     select,
@@ -96,7 +98,7 @@ class _Cloning:
 
     def _copy(self, read: Read, indices: Sequence[Range]) -> Read:
         """A read of the copy that has just the elements of this read. Reads that differ only in names share one."""
-        axes = tuple(index for index in indices if index.name in read.free)
+        axes = tuple(self._within(index, read) for index in indices if index.name in read.free)
         numbered = {axis.name: Var(f".{at}") for at, axis in enumerate(axes)}
         key = substitute(read, numbered), tuple((axis.lo, axis.hi) for axis in axes)
         if key not in self._names:
@@ -110,6 +112,14 @@ class _Cloning:
             self._names[key] = copy.name
             self.copies.setdefault(read.tensor, []).append(copy)
         return Read(self._names[key], tuple(Var(axis.name) for axis in axes), read.dtype)
+
+    def _within(self, index: Range, read: Read) -> Range:
+        """The part of an index's range that lies in the region of the stage, if the index is a whole subscript."""
+        for at, axis in zip(read.args, self.stages[read.tensor].axes, strict=True):
+            if at is Var(index.name) and (index.lo, index.hi) != (axis.lo, axis.hi):
+                lo, hi = map(self._sizes.simplify, (maximum(index.lo, axis.lo), minimum(index.hi, axis.hi)))
+                index = replace(index, lo=lo, hi=hi)
+        return index
 
     def _ends_of(self, name: str) -> tuple[tuple[Expr, Expr], ...]:
         return tuple((axis.lo, axis.hi) for axis in self.stages[name].axes)

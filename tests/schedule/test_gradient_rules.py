@@ -1,0 +1,116 @@
+"""The rules that make derived gradients fast: saved stages, copies of products, chunks, and sums down columns."""
+
+import pytest
+from support import check, example, problem_of, scheduled
+
+import nautilus
+from nautilus.errors import ScheduleError
+from nautilus.schedule.plan.planner import apply_schedule
+
+torch = pytest.importorskip("torch")
+
+SHARED = """def f(Q: T[S, D], K: T[L, D]) -> (A: f32[S, D], B: f32[L, D]) {
+  P[i, j] = sum(Q[i, e] * K[j, e] for e)
+  W[i, j] = tanh(P[i, j] / 16) if j <= i else 0
+  A[i, d] = sum(W[i, j] * K[j, d] for j)
+  B[j, d] = sum(W[i, j] * Q[i, d] for i)
+}"""
+LOSS = """def loss(X: bf16[M, D], W: bf16[V, D], Label: i64[M]) -> Loss: f32[] {
+  Logit[i, v] = sum(X[i, d] * W[v, d] for d)
+  Top[i] = max(Logit[i, v] for v)
+  Row[i] = Top[i] + log(sum(exp(Logit[i, v] - Top[i]) for v)) - pad(Logit[i, Label[i]], 0)
+  Loss[] = mean(Row[i] for i)
+}"""
+
+
+def _kernel(text, name=None, device="cpu", **given):
+    return nautilus.parse(text, name, device=device, target="sm_90a").given(**given)
+
+
+def _assert_gradients(kernel, reference, device, *tensors):
+    """Compares an operator's result and gradients with those of PyTorch in f64."""
+    ours = [x.to(device).requires_grad_() for x in tensors]
+    exact = [x.detach().double().requires_grad_() for x in ours]
+    result, expected = kernel.torch_op()(*ours), reference(*exact)
+    seed = torch.randn_like(result)
+    found, wanted = torch.autograd.grad(result, ours, seed), torch.autograd.grad(expected, exact, seed.double())
+    for a, b in zip((result, *found), (expected, *wanted), strict=True):
+        assert (a - b).norm() < 0.01 * b.norm()
+
+
+@pytest.mark.parametrize(
+    "directives",
+    ["P: clone_in(A)", "A: split(j, 32) -> chunk, jj; bind(chunk, to=launch)\nW, B: compute_at(A.chunk)"],
+    ids=["a copy", "an output in a loop around launches"],
+)
+def test_readers_that_sum_over_different_axes(device, directives):
+    check(scheduled(SHARED, directives, "f"), device=device, T="f32", S=70, L=77, D=24)
+
+
+def test_a_copy_is_for_readers():
+    with pytest.raises(ScheduleError, match="none of them reads it"):
+        apply_schedule(*problem_of(scheduled(SHARED, "A: clone_in(B)", "f"), T="f32", S=8, L=8, D=8))
+
+
+def test_the_gradient_of_attention_stores_no_scores():
+    sizes = {"B": 2, "H": 8, "G": 2, "S": 4096, "L": 4096, "D": 128}
+    backward = _kernel(example("attention"), "attention", causal=1, **sizes).gradient()
+    assert backward.explain().workspace_bytes < 2 * 8 * 4096 * 5  # one f32 for each query, and a flag
+    assert backward.schedule().count("tensorize(wgmma)") == 7
+    assert "atomic" not in backward.schedule()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_gradient_of_attention(device, dtype):
+    def reference(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    torch.manual_seed(0)
+    tensors = [torch.randn(1, heads, 136, 32).to(dtype) for heads in (2, 1, 1)]
+    text = example("attention").replace("bf16", "f16" if dtype == torch.float16 else "bf16")
+    _assert_gradients(_kernel(text, "attention", device, causal=1), reference, device, *tensors)
+
+
+def test_saved_stages_may_be_passed_or_left_out():
+    backward = _kernel(LOSS, M=40, V=72, D=32).gradient("X")
+    x, w, seed = torch.randn(40, 32).bfloat16(), torch.randn(72, 32).bfloat16(), torch.ones(())
+    label = torch.randint(72, (40,))
+    _, *saved = backward.forward(x, w, label)
+    assert [tuple(array.shape) for array in saved] == [(40,), (40,)]
+    assert torch.equal(backward(x, w, label, seed), backward(x, w, label, seed, *saved))
+
+
+def test_nothing_is_saved_of_a_def_with_a_written_schedule():
+    assert _kernel(scheduled(LOSS, "Top: compute_root()", "loss"), M=40, V=72, D=32).gradient().forward is None
+
+
+def test_a_loss_never_holds_all_its_logits():
+    backward = _kernel(LOSS, M=8192, V=1 << 17, D=1024).gradient()
+    assert backward.forward.explain().workspace_bytes < 1 << 24
+    assert backward.explain().workspace_bytes < 1 << 30
+
+
+@pytest.mark.parametrize(("name", "weights"), [("rmsnorm", 1), ("layernorm", 2)])
+def test_the_gradients_of_a_norm_take_one_pass(device, name, weights):
+    def reference(x, *others):
+        if name == "rmsnorm":
+            return torch.nn.functional.rms_norm(x, [40], *others, 1e-6)
+        return torch.nn.functional.layer_norm(x, [40], *others)
+
+    large = _kernel(example("rows"), name, T="bf16", M=30000, N=4096).gradient()
+    assert large.schedule().count("compute_with(dX.step") == weights
+    torch.manual_seed(0)
+    tensors = [torch.randn(1301, 40), *(torch.randn(40) for _ in range(weights))]
+    _assert_gradients(_kernel(example("rows"), name, device), reference, device, *tensors)
+
+
+def test_a_sum_is_carried_down_a_band_of_rows(device):
+    text = """def f(X: f32[M, N]) -> (Y: f32[M, N], C: f32[N]) {
+      R[i] = sum(X[i, k] for k)
+      Y[i, j] = X[i, j] - R[i]
+      C[j] = max(X[i, j] * R[i] for i)
+    }"""
+    directives = """Y: split(i, 5, 2) -> band, step, row; bind(band, to=block)
+    R: compute_at(Y.step)
+    C: compute_with(Y.step, merge=parts)"""
+    assert "C_merge" in check(scheduled(text, directives, "f"), device=device, M=37, N=24)

@@ -42,7 +42,7 @@ def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence
     def assign(name: str, value: Expr) -> None:
         loop = loops.pop(name)
         values.update({other: substitute(old, {name: value}) for other, old in values.items()} | {name: value})
-        same = known.get(value.name) if isinstance(value, Var) else None
+        same = known.get(plain.name) if isinstance(plain := simplify(value), Var) else None
         if not same or (same.lo, same.hi) != (loop.lo, loop.hi):
             tests.extend([at_most(loop.lo, value), less(value, loop.hi)])
 

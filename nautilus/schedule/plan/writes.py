@@ -11,11 +11,11 @@ from itertools import takewhile
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges, ceil_div, linear
 from nautilus.lang.ir.algorithm import Range
-from nautilus.lang.ir.expr import Expr, Var, all_of, equal, less
+from nautilus.lang.ir.expr import Expr, Var, all_of, equal, less, substitute
 from nautilus.lang.syntax.schedule_ast import Value
 from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
-from nautilus.schedule.plan.loop_nest import Loop, size_of
+from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Plan, Running, Stored
 from nautilus.schedule.plan.sites import Path, Scope, loops_of
@@ -94,16 +94,15 @@ def _without_results(member: Member, loops: Sequence[Loop], ranges: Ranges) -> l
 
 def _tiling_loops(index: Range, part: Footprint, loops: Sequence[Loop], ranges: Ranges) -> list[Loop] | None:
     """The loops that move a footprint over an index so that it meets each value once; None if they do not."""
-    form, by_variable = linear(ranges.simplify(part.base - index.lo)), {loop.var: loop for loop in loops}
-    if part.edge is not None or not form.terms.keys() <= by_variable.keys():
+    start, by_variable = ranges.simplify(part.base - index.lo), {loop.var: loop for loop in loops}
+    backwards = (by_variable[x] for x, step in linear(start).terms.items() if step < 0 and x in by_variable)
+    flips = {name: loop.extent - 1 - loop.var for loop in backwards for name in loop.var.free}
+    form = linear(ranges.simplify(substitute(start, flips)) if flips else start)
+    if part.edge is not None or form.constant != 0 or not form.terms.keys() <= by_variable.keys():
         return None
     moving = [(by_variable[atom], step) for atom, step in form.terms.items()]
-    backwards = [(loop, step) for loop, step in moving if step < 0]
-    lowest = form.constant + sum(step * (size_of([loop]) - 1) for loop, step in backwards)
-    if lowest != 0 or any(loop.size is None for loop, _ in backwards):
-        return None
     digits: list[tuple[int, int | None, Expr | None]] = [(stride, count, None) for stride, count in part.digits]
-    digits += [(abs(step), loop.size, loop.extent) for loop, step in moving]
+    digits += [(step, loop.size, loop.extent) for loop, step in moving]
     return [loop for loop, _ in moving] if _count_through(digits, extent_of(index), ranges) else None
 
 

@@ -48,6 +48,7 @@ from nautilus.schedule.rewrite.value_ranges import sums_safely
 
 RUNNING, BEFORE = "running", "before"  # operations on a read of an extreme: its value now, and one iteration ago
 _FARTHEST_OFFSET = 1e30  # no f32 overflows when this is added to it
+_LARGEST_GAIN = 2**15  # a weight is at most 1, so no f16 overflows when it is multiplied by this
 
 
 def roll(
@@ -269,6 +270,8 @@ class _Term:
                 rest = self._of_product(a, within, action)
                 if expr.name == "promote" or expr.dtype == expr.dtype.carrier or self._is_weights(rest):
                     return rest
+                if self._is_weights_with_dropout(rest):
+                    return expr.with_args((rest,))
             case Op("select", (mask, a, Const(0.0) as zero)) if action == "mul" and not self._reads_members(mask):
                 rest = self._of_product(a, all_of([within, mask]), action)
                 return rest if self._is_weights(rest) else select(mask, rest, zero)
@@ -284,6 +287,15 @@ class _Term:
 
     def _is_weights(self, expr: Expr) -> bool:
         return isinstance(expr, Read) and expr.tensor in self.group.weights.values()
+
+    def _is_weights_with_dropout(self, expr: Expr) -> bool:
+        """Whether it is the weights times 0 or a constant, and so stays within the range of any 16-bit float."""
+        match expr:
+            case Op("mul", (a, b)) if self._is_weights(a) or self._is_weights(b):
+                match b if self._is_weights(a) else a:
+                    case Op("select", (_, Const(first), Const(second))):
+                        return all(x == 0 or 1 <= abs(x) <= _LARGEST_GAIN for x in (first, second))
+        return False
 
     def _hoist(self, factor: Expr, within: Expr, action: str) -> None:
         """Moves a factor to the finish. With no term kept, the sum stays 0 whatever the factor is."""

@@ -536,11 +536,18 @@ class Partitioner:
         return any(self._have_common_source(part, name) for part in parts for name in self.members[assignment.root])
 
     def _have_common_source(self, stage: Computation, other: str) -> bool:
-        """Whether two stages read one tensor: along their terms, if the first is a reduction."""
+        """Whether two stages read one tensor: along their terms, if the first is a reduction.
+
+        Two matmuls must walk the same axes of it: one along its rows and one along its columns share no tile.
+        """
+        are_matmuls = self.matmuls.issuperset((stage.name, other))
 
         def sources(reader: Computation) -> set[object]:
-            found = self.reads_of(reader)
-            return {self.source_of(x) for x in found if not stage.reduction or not x.free.isdisjoint(reader.reducing)}
+            def walked(read: Read) -> tuple[bool, ...]:
+                return tuple(not at.free.isdisjoint(reader.reducing) for at in read.args)
+
+            found = (x for x in self.reads_of(reader) if not stage.reduction or any(walked(x)))
+            return {(self.source_of(x), are_matmuls and walked(x)) for x in found}
 
         return not sources(stage).isdisjoint(sources(self.stages[other]))
 

@@ -47,6 +47,11 @@ def test_readers_that_sum_over_different_axes(device, directives):
     check(scheduled(SHARED, directives, "f"), device=device, T="f32", S=70, L=77, D=24)
 
 
+def test_a_copy_goes_on_where_a_mask_has_cut_the_region_short():
+    text = scheduled(SHARED.replace("Q[i, d] for i)", "Q[i, d] for i if j <= i)"), "P: clone_in(B)", "f")
+    assert "P_B" in apply_schedule(*problem_of(text, dynamic=("S", "L"), T="f32", S=20, L=45, D=8)).members
+
+
 def test_a_copy_is_for_readers():
     with pytest.raises(ScheduleError, match="none of them reads it"):
         apply_schedule(*problem_of(scheduled(SHARED, "A: clone_in(B)", "f"), T="f32", S=8, L=8, D=8))

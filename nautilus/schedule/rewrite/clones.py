@@ -7,7 +7,7 @@ read `S[4 * g + r, i, j]` in a sum over `r` and `i` for each `g` and `j` becomes
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, needed_stages
 from nautilus.lang.ir.expr import (
     Expr,
@@ -15,8 +15,10 @@ from nautilus.lang.ir.expr import (
     Read,
     Var,
     as_int,
+    at_most,
     maximum,
     minimum,
+    reads,
     replace_reads,
     rewrite,
     select,
@@ -34,6 +36,11 @@ class _ObstacleError(Exception):
 
 def cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algorithm | str:
     """The algorithm in which the consumers share one copy of a stage; or what stands in the way."""
+    found = _cloned(algorithm, source, consumers)
+    return _cloned(_widened(algorithm, source), source, consumers) if isinstance(found, str) else found
+
+
+def _cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algorithm | str:
     cloning = _Cloning(algorithm, source, consumers)
     if cloning.chain.isdisjoint(name for x in consumers for name in _tensors(cloning.stages[x])):
         return "none of them reads it, or only through another reduction"
@@ -46,6 +53,42 @@ def cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algor
         stages += cloning.copies.get(stage.name, [])
         stages += [] if stage.name in cloning.kept else [changed.get(stage.name, stage)]
     return replace(algorithm, stages=needed_stages(stages, algorithm.outputs))
+
+
+def _widened(algorithm: Algorithm, source: str) -> Algorithm:
+    """Gives a stage, the maps after it and their producers the whole ranges of their operands, as far as they can.
+
+    A mask cuts regions short: under `j <= i`, no score is needed beyond the last query. A consumer's loops go on there.
+    """
+    regions, sizes = regions_of(algorithm), Ranges(size_ranges(algorithm))
+    names, stages = maps_after(source, algorithm), list(algorithm.stages)
+    for stage in reversed(stages):
+        names |= _tensors(stage) if stage.name in names else set()
+    for at, stage in enumerate(stages):
+        has_fixed_terms = not stage.reduction or stage.reduction.ranges == stage.reduction.hull
+        if stage.name in names and stage.shape is None and has_fixed_terms:
+            operands = reads(*stage.expressions)
+            ends = {x: end for read in operands for x, end in zip(read.args, regions[read.tensor], strict=True)}
+            wider = replace(stage, axes=tuple(_wider(x, ends.get(Var(x.name), x), sizes) for x in stage.axes))
+            known = sizes | _intervals(_indices(wider), sizes)
+            if all(_is_inside(read, _indices(wider), regions, known) for read in operands):
+                stages[at], regions[stage.name] = wider, wider.axes
+    return replace(algorithm, stages=tuple(stages))
+
+
+def _wider(axis: Range, other: Range, sizes: Ranges) -> Range:
+    """An axis with the ends of another range, if that contains it."""
+    contains = _is_at_most(other.lo, axis.lo, sizes) and _is_at_most(axis.hi, other.hi, sizes)
+    return replace(other, name=axis.name) if contains else axis
+
+
+def _is_at_most(a: Expr, b: Expr, sizes: Ranges) -> bool:
+    """Proves a <= b, also where `a` is a minimum or a maximum, plus a constant."""
+    form = linear(a)
+    match list(form.terms.items()):
+        case [(Op("min" | "max" as name, parts), 1)]:
+            return (any if name == "min" else all)(_is_at_most(x + form.constant, b, sizes) for x in parts)
+    return sizes.proves(at_most(a, b))
 
 
 def maps_after(source: str, algorithm: Algorithm) -> set[str]:

@@ -10,6 +10,7 @@ from nautilus.frontends.graph.symbolic import quotient, symbol
 from nautilus.frontends.graph.tensors import Unsupported, placeholder
 from nautilus.frontends.ops import arithmetic, conv_pool, indexing
 from nautilus.frontends.ops.arithmetic import elementwise
+from nautilus.frontends.ops.attention import Attention
 from nautilus.frontends.ops.conv_pool import Slide
 from nautilus.lang.ir.dtypes import DTYPES, F32, I8, I32, I64, U8
 
@@ -49,7 +50,7 @@ CASES = {
     "matmul": (arithmetic.matmul, (A, B), A @ B),
     "vector": (arithmetic.matmul, (A, B[:, 0]), A @ B[:, 0]),
     "attention": (
-        lambda a: arithmetic.attention(a, a, a, causal=0).value,
+        lambda a: Attention(a, a, a, causal=0).forward().value,
         (A,),
         softmax(np.where(np.tri(3), A @ A.transpose(0, 2, 1) / 2, -np.inf)) @ A,
     ),

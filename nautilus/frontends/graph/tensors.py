@@ -39,6 +39,10 @@ class Join:
     takes_maps: bool = False  # it has one reader, which may be computed part by part in the kernels of the parts
 
 
+class Bundle:
+    """Marks formulas that become one def, with no others in it. The scheduler then decides what its kernels are."""
+
+
 @dataclass(frozen=True, eq=False)
 class Computed:
     """A formula: `body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
@@ -49,6 +53,7 @@ class Computed:
     where: Expr = TRUE
     follows: bool = False  # it is a map of a reduction of its own shape, so it is not to be written in another
     join: Join | None = None  # what it comes to, if it is a concatenation
+    bundle: Bundle | None = None
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,11 @@ def terms(rank: int) -> Indices:
     return tuple(Var(f"\0k{axis:02}") for axis in range(rank))
 
 
+def next_serial() -> int:
+    """A number above the serials of all tensors so far, and below those of all later ones."""
+    return next(_serials)
+
+
 def placeholder(name: str, shape: Iterable[Size], dtype: DType, strides: Iterable[Size] | None = None) -> GraphTensor:
     """An argument of the graph."""
     return GraphTensor(tuple(shape), dtype, Input(None if strides is None else tuple(strides)), name)
@@ -216,6 +226,10 @@ def constant_of(tensor: GraphTensor) -> Expr | None:
 def join_of(tensor: GraphTensor) -> Join | None:
     """The parts of a formula that is a concatenation."""
     return tensor.source.join if isinstance(tensor.source, Computed) else None
+
+
+def bundle_of(tensor: GraphTensor) -> Bundle | None:
+    return tensor.source.bundle if isinstance(tensor.source, Computed) else None
 
 
 def ancestry(

@@ -1,4 +1,4 @@
-"""Arithmetic on tensors: maps, reductions, norms, products and attention."""
+"""Arithmetic on tensors: maps, reductions, norms and products."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
-from nautilus.frontends.graph.symbolic import Size, Symbolic, index, quotient
+from nautilus.frontends.graph.symbolic import Size, Symbolic, quotient
 from nautilus.frontends.graph.tensors import (
     Computed,
     Cut,
@@ -43,7 +43,7 @@ from nautilus.frontends.ops.aligning import aligned, follows, is_rearranged, unw
 from nautilus.frontends.ops.axis_order import fills_tiles, is_whole_vectors
 from nautilus.frontends.ops.indexing import joined
 from nautilus.lang.ir.algorithm import Kind
-from nautilus.lang.ir.dtypes import BOOL, F32, F64, I32, DType
+from nautilus.lang.ir.dtypes import F32, F64, I32, DType
 from nautilus.lang.ir.expr import Expr
 
 Operand = GraphTensor | Symbolic | bool | int | float
@@ -243,94 +243,3 @@ def _transposed_batch(x: GraphTensor) -> GraphTensor | None:
     place = Layouts().locate(matrices)
     is_transposed = place is not None and place.strides[1] == 1 and not Layouts().locate(x)
     return matrices if is_transposed and fills_tiles((rows,)) and is_whole_vectors((rows,), x.dtype) else None
-
-
-def heads(x: GraphTensor, number: Size, at: Indices) -> Expr:
-    """An element of keys or values, [..., G, L, D], for one of `number` heads of queries that share them."""
-    if x.rank < 3 or x.shape[-3] == number:
-        return x[at]
-    if (sharing := quotient(number, x.shape[-3])) is None:
-        raise Unsupported(f"{number} heads cannot share {x.shape[-3]} heads of keys")
-    return x[(*at[:-3], at[-3] // index(sharing), *at[-2:])]
-
-
-def pairs(name: str, q: GraphTensor, k: GraphTensor, by_key: bool = False) -> GraphTensor:
-    """The product of each query with each key: [..., queries, keys], or `by_key`, [..., keys, queries]."""
-
-    def element(i: Indices, d: Indices) -> Expr:
-        query, key = (i[-1], i[-2]) if by_key else i[-2:]
-        number = q.shape[-3] if q.rank > 2 else 1
-        return scalar("q * k", q=q[(*i[:-2], query, d[0])], k=heads(k, number, (*i[:-2], key, d[0])))
-
-    lengths = (k.shape[-2], q.shape[-2]) if by_key else (q.shape[-2], k.shape[-2])
-    return reduce_over(name, "sum", (*q.shape[:-2], *lengths), q.shape[-1:], element)
-
-
-def scores(
-    q: GraphTensor,
-    k: GraphTensor,
-    mask: GraphTensor | None,
-    causal: Size | None,
-    scale: float | None,
-    by_key: bool = False,
-) -> GraphTensor:
-    """What attention takes the softmax of, widened."""
-    formula = "x / sqrt(depth)" if scale is None else "x * scale"
-    x = elementwise("scaled", formula, x=widened(pairs("score", q, k, by_key)), depth=q.shape[-1], scale=scale or 0.0)
-    if mask is not None:
-        mask = broadcast(mask, (*q.shape[:-1], k.shape[-2]))
-        formula = "x if mask else -inf" if mask.dtype == BOOL else "x + mask"
-        x = elementwise("masked", formula, x.dtype, x=x, mask=transpose(mask) if by_key else mask)
-    if causal is None:
-        return x
-    formula = "x if key <= query else -inf" if causal == 0 else "x if key <= query + shift else -inf"
-    query, key = (-1, -2) if by_key else (-2, -1)
-    return compute("causal", x.shape, lambda i: scalar(formula, x=x[i], query=i[query], key=i[key], shift=causal))
-
-
-def mix(name: str, weights: GraphTensor, v: GraphTensor) -> GraphTensor:
-    """A matrix product in which the heads of `weights` may share those of `v`."""
-    number = weights.shape[-3] if weights.rank > 2 else 1
-    return reduce_over(
-        name,
-        "sum",
-        (*weights.shape[:-1], v.shape[-1]),
-        v.shape[-2:-1],
-        lambda i, j: scalar("p * v", p=weights[(*i[:-1], j[0])], v=heads(v, number, (*i[:-2], j[0], i[-1]))),
-    )
-
-
-@dataclass(frozen=True)
-class Attended:
-    value: GraphTensor
-    top: GraphTensor  # each query's largest score
-    total: GraphTensor  # each query's sum of exp(score - top)
-
-
-def attention(
-    q: GraphTensor,
-    k: GraphTensor,
-    v: GraphTensor,
-    mask: GraphTensor | None = None,
-    causal: Size | None = None,
-    scale: float | None = None,
-) -> Attended:
-    """Scaled dot-product attention. Operands are [..., heads, length, depth]; keys may have fewer heads.
-
-    A mask of bools keeps, and one of floats is added. With `causal`, query i sees the keys up to i + causal. A query
-    whose keys a mask hides all gives zeros.
-    """
-    if not q.rank == k.rank == v.rank >= 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise Unsupported(f"the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)} do not fit attention")
-    if q.rank > 3:
-        batch = common_shape(q.shape[:-3], k.shape[:-3], v.shape[:-3])
-        q, k, v = (broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
-    x = scores(q, k, mask, causal, scale)
-    top = reduce("max", x, [-1])
-    weight = elementwise("weight", "exp(x - top)", x=x, top=unsqueeze(top, -1))
-    total = reduce("sum", weight, [-1])
-    share = elementwise("share", "weight / total", v.dtype, weight=weight, total=unsqueeze(total, -1))
-    result = mix("attention", share, v)
-    if mask is not None:
-        result = elementwise("attended", "0 if top == -inf else x", x=result, top=unsqueeze(top, -1))
-    return Attended(result, top, total)

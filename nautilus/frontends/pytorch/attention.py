@@ -1,23 +1,15 @@
-"""PyTorch's four fused attentions and that of whole_attention.py, forwards and backwards, as their formulas."""
+"""PyTorch's four fused attentions and that of whole_attention.py, forwards and backwards."""
 
 from functools import partial
 
-from nautilus.frontends.graph.symbolic import Shape, Size
+from nautilus.frontends.graph.symbolic import Shape
 from nautilus.frontends.graph.tensors import Cut, GraphTensor, Unsupported
-from nautilus.frontends.graph.views import narrow, pick, reshape, unsqueeze
-from nautilus.frontends.ops.arithmetic import (
-    Attended,
-    attention,
-    cast,
-    elementwise,
-    mix,
-    pairs,
-    reduce,
-    scores,
-    widened,
-)
+from nautilus.frontends.graph.views import narrow, pick, reshape
+from nautilus.frontends.ops.arithmetic import elementwise, full
+from nautilus.frontends.ops.attention import Attended, Attention, Dropout
 from nautilus.frontends.ops.const_masks import as_condition
 from nautilus.frontends.ops.indexing import pad
+from nautilus.frontends.pytorch.dropout import WEIGHT_DRAW
 from nautilus.frontends.pytorch.rules import ATTENTIONS, AtenCall, rule
 
 
@@ -31,25 +23,33 @@ def _relabelled(call: AtenCall, x: GraphTensor, shape: Shape) -> GraphTensor:
     return pick(x, own, map(Cut, range(x.rank)))
 
 
-def _operands(call: AtenCall) -> tuple[GraphTensor, GraphTensor, GraphTensor]:
+def _attention(call: AtenCall, aligns_ends: bool) -> Attention:
+    """Reads the arguments of any of the operators."""
     q, k, v = call.query, call.key, call.value
     if not q.rank == k.rank == v.rank == 4:
         raise Unsupported("its operands do not have four axes")
     k = _relabelled(call, k, (q.shape[0], *k.shape[1:3], q.shape[3]))
-    return q, k, _relabelled(call, v, (*k.shape[:3], v.shape[3]))
-
-
-def _masks(call: AtenCall, aligns_ends: bool) -> tuple[GraphTensor | None, Size | None]:
-    """The mask, and the shift of the causal one."""
-    if call.get("dropout_p") or call.get("return_debug_mask"):
-        raise Unsupported("it has dropout")
-    shift = call.key.shape[-2] - call.query.shape[-2] if aligns_ends else 0
+    v = _relabelled(call, v, (*k.shape[:3], v.shape[3]))
+    shift = k.shape[2] - q.shape[2] if aligns_ends else 0
     if call.is_causal and not (isinstance(shift, int) and shift >= 0):
         raise Unsupported("its causal mask may hide all keys from a query")
     mask = call.get("attn_bias", call.get("attn_mask"))
-    mask = mask and as_condition(mask)
-    mask = mask and _relabelled(call, mask, (*call.query.shape[:3], call.key.shape[2]))
-    return mask, shift if call.is_causal else None
+    if mask and not _wants_mask_gradient(call):
+        mask = as_condition(mask)
+    mask = mask and _relabelled(call, mask, (*q.shape[:3], k.shape[2]))
+    return Attention(q, k, v, mask, shift if call.is_causal else None, call.scale, _dropout(call))
+
+
+def _dropout(call: AtenCall) -> Dropout | None:
+    if not call.get("dropout_p") and not call.get("return_debug_mask"):
+        return None
+    if call.get("seed") is None:
+        raise Unsupported("it has dropout")
+    return Dropout(call.dropout_p, call.seed, WEIGHT_DRAW)
+
+
+def _wants_mask_gradient(call: AtenCall) -> bool:
+    return bool(call.get("grad_input_mask", [False])[-1] or call.get("of_mask"))
 
 
 def _log_total(found: Attended, is_masked: bool) -> GraphTensor:
@@ -57,84 +57,55 @@ def _log_total(found: Attended, is_masked: bool) -> GraphTensor:
     return elementwise("log_total", formula, top=found.top, total=found.total)
 
 
-def _forward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
-    operands, (mask, causal) = _operands(call), _masks(call, aligns_ends)
-    found, wanted = attention(*operands, mask, causal, call.scale), call.results[1]
+def _shift_and_factor(found: Attended) -> list[GraphTensor]:
+    """Each query's largest score and the reciprocal of its total; or zeros, if it sees no key."""
+    shift = elementwise("shift", "0 if top == -inf else top", top=found.top)
+    return [shift, elementwise("factor", "0 if top == -inf else 1 / total", top=found.top, total=found.total)]
+
+
+def _is_added(mask: GraphTensor | None) -> bool:
+    return mask is not None and mask.dtype.is_float
+
+
+def _forward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor]:
+    attention, wanted = _attention(call, aligns_ends), call.results[1]
+    found = attention.forward()
     if wanted is None or not call.get("compute_log_sumexp", True):
         return [found.value]
     widths = [(0, 0), (0, 0), (0, wanted.shape[2] - found.value.shape[2])]
-    return [found.value, reshape(pad(_log_total(found, mask is not None), widths), wanted.shape)]
+    return [found.value, reshape(pad(_log_total(found, attention.mask is not None), widths), wanted.shape)]
 
 
 @rule("nautilus_backend::attention", among=ATTENTIONS)
-def _whole_forward(call: AtenCall) -> list[GraphTensor | None]:
-    if call.attn_mask is None or not call.attn_mask.dtype.is_float:
-        return _forward(False, call)
-    found = attention(*_operands(call), *_masks(call, False), call.scale)
-    shift, log_total = _in_two_parts(found.top, found.total)
-    return [found.value, log_total, shift]
+def _whole_forward(call: AtenCall) -> list[GraphTensor]:
+    """Plain inference is left to the partitioner, which may fuse what follows it."""
+    attention = _attention(call, False)
+
+    def results(found: Attended) -> list[GraphTensor]:
+        if _is_added(call.attn_mask):
+            return [found.value, *_shift_and_factor(found)]
+        return [found.value, _log_total(found, attention.mask is not None)]
+
+    return attention.in_one_def(results) if call.is_trained or attention.dropout else results(attention.forward())
 
 
-def _in_two_parts(top: GraphTensor, total: GraphTensor) -> list[GraphTensor]:
-    """Two tensors whose sum is the log-sum-exp of each query's scores."""
-    shift = elementwise("shift", "0 if top == -inf else top", top=top)
-    return [shift, elementwise("log_total", "0 if top == -inf else log(total)", top=top, total=total)]
+def _backward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor]:
+    attention = _attention(call, aligns_ends)
+    if _is_added(attention.mask):  # a large mask may have swamped the total in the one number that was saved
+        shift, factor = _shift_and_factor(attention.forward())
+    else:
+        shift = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, call.query.shape[2])
+        factor = full(shift.shape, 1, shift.dtype)
+    return attention.backward(call.x, call.out, shift, factor, _wants_mask_gradient(call))
 
 
-def _statistics(
-    call: AtenCall, q: GraphTensor, k: GraphTensor, mask: GraphTensor | None, causal: Size | None
-) -> list[GraphTensor]:
-    """What to take from each query's scores, one after the other, for the logarithms of its weights."""
-    log_total = narrow(reshape(call.logsumexp, call.logsumexp.shape[:3]), 2, 0, q.shape[2])
-    if (shift := call.get("shift")) is not None:
-        return [shift, log_total] if shift.rank == log_total.rank else [log_total]
-    if mask is None or not mask.dtype.is_float:
-        return [log_total]
-    # PyTorch's own operators save one number for both, in which a large mask may have swamped the second.
-    x = scores(q, k, mask, causal, call.scale)
-    top = reduce("max", x, [-1])
-    return _in_two_parts(top, reduce("sum", elementwise("weight", "exp(x - top)", x=x, top=unsqueeze(top, -1)), [-1]))
-
-
-def _backward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor | None]:
-    """Builds the three gradients. Each computes the weights again, so that it is one kernel and none stores them."""
-    g, (q, k, v) = call.x, _operands(call)
-    masks = _masks(call, aligns_ends)
-    if call.get("grad_input_mask", [False])[-1]:
-        raise Unsupported("its mask needs a gradient")
-    *shifts, log_total = _statistics(call, q, k, *masks)
-    offset = reduce("sum", elementwise("along", "g * o", g=widened(g), o=call.out), [-1])
-
-    def weights(by_key: bool) -> GraphTensor:
-        x, axis = scores(q, k, *masks, call.scale, by_key), -2 if by_key else -1
-        for shift in shifts:
-            x = elementwise("shifted", "x - shift", x=x, shift=unsqueeze(shift, axis))
-        return elementwise("weight", "exp(x - total)", x=x, total=unsqueeze(log_total, axis))
-
-    def slopes(by_key: bool) -> GraphTensor:
-        operands = {"p": weights(by_key), "x": pairs("pull", g, v, by_key)}
-        return elementwise("slope", "p * (x - c)", q.dtype, c=unsqueeze(offset, -2 if by_key else -1), **operands)
-
-    def scaled(x: GraphTensor) -> GraphTensor:
-        formula = "x / sqrt(depth)" if call.scale is None else "x * scale"
-        return elementwise("scaled", formula, x=x, depth=q.shape[-1], scale=call.get("scale", 0.0))
-
-    def shared(x: GraphTensor, like: GraphTensor) -> GraphTensor:
-        if x.shape == like.shape:
-            return x
-        if x.shape[0] != like.shape[0]:
-            raise Unsupported("its batch axis is broadcast")
-        return reduce("sum", reshape(x, (*like.shape[:2], x.shape[1] // like.shape[1], *x.shape[2:])), [2])
-
-    return [
-        scaled(mix("query_gradient", slopes(False), k)),
-        shared(scaled(mix("key_gradient", slopes(True), q)), k),
-        shared(mix("value_gradient", cast(weights(True), g.dtype), g), v),
-    ]
+@rule("nautilus_backend::attention_backward", among=ATTENTIONS)
+def _whole_backward(call: AtenCall) -> list[GraphTensor]:
+    factor = call.factor if _is_added(call.attn_mask) else full(call.shift.shape, 1, call.shift.dtype)
+    return _attention(call, False).backward(call.x, call.out, call.shift, factor, call.of_mask)
 
 
 # With more keys than queries, the flash kernel lets the last query see the last key. The others align the first.
 for _name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
     rule(f"_scaled_dot_product_{_name}", among=ATTENTIONS)(partial(_forward, _name == "flash_attention"))
     rule(f"_scaled_dot_product_{_name}_backward", among=ATTENTIONS)(partial(_backward, _name == "flash_attention"))
-rule("nautilus_backend::attention_backward", among=ATTENTIONS)(partial(_backward, False))

@@ -58,7 +58,7 @@ def through_autograd(
                 drop_returned_arguments(graph, facts)
         return compile_with_mutations(partial(compiler, kind), graph)
 
-    keep_attention_whole(module)
+    keep_attention_whole(module, fallback_random)
     return aot_autograd(
         inference_compiler=partial(named, "inference"),
         fw_compiler=partial(named, "forward"),

@@ -24,7 +24,7 @@ from nautilus.frontends.graph.tensors import (
     Unsupported,
     ancestry,
     constant_of,
-    placeholder,
+    next_serial,
 )
 from nautilus.frontends.graph.views import count, pick
 from nautilus.frontends.ops.arithmetic import cast, full
@@ -188,7 +188,7 @@ class Translation:
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
         call = AtenCall(arguments, operands, results, self.symbols.hint, self._channels.get(node, Channels.LAST))
-        start, made = _next_serial(), _listed(RULES[name](call))
+        start, made = next_serial(), _listed(RULES[name](call))
         if math := "tf32" if mode in self._modes else "split" if mode and name in ATTENTIONS else None:
             found_since = ancestry(filter(None, made), lambda x: x.serial > start)
             self._precisions |= {x: math for x in found_since if x.serial > start}
@@ -202,7 +202,7 @@ class Translation:
         self._checks += [Check(check.holds, f"{node.target.name()}: {check.message}") for check in open_checks]
         if name in VIEWS:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
-        self.translated.append((_next_serial(), node))
+        self.translated.append((next_serial(), node))
         return values if isinstance(found, tuple | list) else values[0]
 
     def _operand(self, node: Node) -> Any:
@@ -270,11 +270,6 @@ class Translation:
                 step = _calling(view_of, Operand(0), self.symbols.describe(whole).strides, x.shape, x.strides, offset)
                 self._step(node, found, [self._stored(base)], step)
         return self._in_memory[node]
-
-
-def _next_serial() -> int:
-    """A number above the serials of all tensors so far, and below those of all later ones."""
-    return placeholder("mark", (), U8).serial
 
 
 def at_sizes(template: Any, sizes: Mapping[str, int]) -> Any:

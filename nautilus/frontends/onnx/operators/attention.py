@@ -8,7 +8,8 @@ from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, 
 from nautilus.frontends.graph.views import broadcast, reshape, transpose, unsqueeze
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.tensors import type_named
-from nautilus.frontends.ops.arithmetic import cast, elementwise, heads, reduce, scores
+from nautilus.frontends.ops.arithmetic import cast, elementwise, reduce
+from nautilus.frontends.ops.attention import heads, scores
 from nautilus.frontends.ops.indexing import concatenate, pad
 from nautilus.lang.ir.dtypes import BOOL, F64
 from nautilus.lang.ir.expr import Expr

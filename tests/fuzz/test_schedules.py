@@ -21,7 +21,7 @@ import nautilus
 from nautilus.codegen.ir.layout import registers
 from nautilus.codegen.ir.tile import Map, Reduce, SerialLoop, Sync, SyncKind, walk
 from nautilus.codegen.ir.verify import verify_function, verify_kernel
-from nautilus.codegen.lower import THREAD_PASSES, TILE_PASSES, lower, tile_program
+from nautilus.codegen.lower import THREAD_PASSES, TILE_PASSES, lower, lower_versions, tile_program
 from nautilus.codegen.passes.feasibility import checked_resources
 from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.to_threads.distribute import distribute
@@ -33,9 +33,7 @@ from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.alignment import aligned_version
 from nautilus.schedule.completion import complete
 from nautilus.schedule.directives import FORMS
-from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.planner import apply_schedule
-from nautilus.schedule.plan.writes import writes_everything
 from nautilus.schedule.printer import print_schedule
 
 LONG = int(os.environ.get("NAUTILUS_FUZZ", "0"))
@@ -134,9 +132,9 @@ def _check_schedule(problem, schedule, case, rng, device):
     instance, _ = kernel._scheduled(*arrays, out=None)
     general = instance.general  # the call's own source may also hold a version for aligned rows
     assert lower(general, kernel._variants.written(general)).source == module.source, text
-    plan = apply_schedule(problem, schedule)
-    is_extended = aligned_version(problem) or needs_fallback(plan) or writes_everything(plan) is not TRUE
-    assert kernel.source(*arrays) == module.source or is_extended, text
+    assert aligned_version(problem) or kernel.source(*arrays) == lower_versions([(problem, schedule, TRUE)]).source, (
+        text
+    )
     sizes = {name: case.given[name] for name in case.dynamic}
     steps, points = _size(problem, schedule, sizes)
     if points > MOST_POINTS or sum(evaluate(space.bytes, sizes) for space in module.workspaces) > MOST_BYTES:

@@ -1,5 +1,7 @@
 """The rules that make derived gradients fast: saved stages, copies of products, chunks, and sums down columns."""
 
+import re
+
 import pytest
 from support import check, example, problem_of, scheduled
 
@@ -119,3 +121,16 @@ def test_a_sum_is_carried_down_a_band_of_rows(device):
     R: compute_at(Y.step)
     C: compute_with(Y.step, merge=parts)"""
     assert "C_merge" in check(scheduled(text, directives, "f"), device=device, M=37, N=24)
+
+
+@pytest.mark.parametrize("via", ["via=tma, width=32, depth=2", "via=load, width=32"])
+def test_the_operand_of_an_activation_leaves_through_shared_memory(device, via):
+    text = """def f(X: bf16[M, K], W: bf16[N, K], B: bf16[N]) -> (H: bf16[M, N], Y: bf16[M, N]) {
+      H[i, j] = sum(X[i, k] * W[j, k] for k) + B[j]
+      Y[i, j] = H[i, j] * sigmoid(H[i, j])
+    }"""
+    schedule = _kernel(text, M=8192, N=3072, K=768).schedule()
+    staged = re.search(r"H: cache\(shared, at=Y.jo, (.*)\)", schedule)
+    check(
+        f"{text}\n{schedule.replace(staged[0], staged[0].replace(staged[1], via))}", device=device, M=150, N=264, K=64
+    )

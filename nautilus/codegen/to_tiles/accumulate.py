@@ -38,7 +38,7 @@ from nautilus.schedule.rewrite.online_reduce import RUNNING
 
 _THREADS = 256  # of each of these kernels
 _TYPICAL_PARTS = 64  # where their number follows a dynamic size
-_MOST_RESULTS = 4 * _THREADS  # that one block merges: a vector of f32 for each thread
+_MOST_RESULTS = 4 * _THREADS  # that one block takes: a vector of f32 for each thread
 _DYNAMIC_BATCH = 4 * _MOST_RESULTS  # elements that a block loads at a time, where the number of parts is dynamic
 
 
@@ -49,7 +49,7 @@ def _merged_by(merge: Merge, kernel: KernelPlan) -> list[Member]:
 def starting_kernels(kernel: KernelPlan, plan: Plan) -> Iterator[TileKernel]:
     """The kernels that must run before one that accumulates."""
     for member in _merged_by(Merge.ATOMIC, kernel):
-        results = _OverResults(member, f"{member.name}.start", _THREADS, TileTable(plan))
+        results = _OverResults(member, f"{member.name}.start", _MOST_RESULTS, TileTable(plan))
         total = total_in_memory(member, results.subscripts, results.tiles)
         yield results.kernel([Map(total, _reducer(member).start, results.axes, results.mask)])
 
@@ -58,7 +58,7 @@ def finishing_kernels(kernel: KernelPlan, plan: Plan) -> Iterator[TileKernel]:
     """The kernels that turn what one has accumulated into results."""
     for member in _merged_by(Merge.ATOMIC, kernel):
         if not _totals_are_results(member):
-            results = _OverResults(member, f"{member.name}.finish", _THREADS, TileTable(plan))
+            results = _OverResults(member, f"{member.name}.finish", _MOST_RESULTS, TileTable(plan))
             yield results.kernel(results.finish(total_in_memory(member, results.subscripts, results.tiles)))
     for member in _merged_by(Merge.PARTS, kernel):
         yield _merge_kernel(member, plan)

@@ -36,12 +36,12 @@ def out_of_staging(
 ) -> list[Node]:
     """Adds to `body`, which fills a staging cache where `mask` holds, the steps that empty it."""
     cache = staged.cache
-    axes = axes_of(filling_loops(member, cache), member)
+    buffer, axes = tiles.plan.buffer_of(member.name), axes_of(filling_loops(member, cache), member)
     private = tuple(axis for axis in axes if axis.name in {loop.id for loop in cache.private})
     if not staged.is_full:
-        target, free = tiles.element(member.name, member.subscripts), (x if x in private else x.unbound() for x in axes)
+        target, free = tiles.in_memory(buffer, member.subscripts), (x if x in private else x.unbound() for x in axes)
         return [*body, Map(target, _place_of_result(cache, member, tiles), tuple(free), mask, cache.via)]
-    target, source = tiles.element(member.name, points(cache)), tiles.in_cache(cache, cache.counts)
+    target, source = tiles.in_memory(buffer, points(cache)), tiles.in_cache(cache, cache.counts)
     store = Map(target, source, (*private, *(Axis(*digit) for digit in cache.digits)), tiles.holds(target), cache.via)
     if cache.region and staged.width < cache.region[-1].extent:
         return _in_pieces(body, store, cache, staged.width, tiles)

@@ -202,15 +202,18 @@ class MemberBuilder:
 
     def _write(self, value: Expr, axes: tuple[Axis, ...]) -> list[Node]:
         member, tiles, mask = self.member, self.tiles, self.masks.of_write(value)
-        if self.staged:
-            return into_staging(value, self.staged, member, axes, mask, tiles)
         if member.site is None:
+            if self.staged:
+                return into_staging(value, self.staged, member, axes, mask, tiles)
             return [Map(tiles.element(member.name, member.subscripts), value, axes, self._once(mask))]
         on_chip = tiles.in_stage(member, [member.nest.counts[axis.name] for axis in member.stage.axes])
+        if any(other.matmul for other in self.kernel.members):  # their few warps cannot hide a load behind a branch
+            value, mask = tiles.guarded(value), self.masks.writes
         if not isinstance(member.write, Stored):
-            if any(other.matmul for other in self.kernel.members):  # their few warps cannot hide a load behind a branch
-                value, mask = tiles.guarded(value), self.masks.writes
             return [Map(on_chip, value, axes, mask)]
         in_memory = tiles.in_memory(self.plan.buffer_of(member.name), member.subscripts)
         owns = self._once(all_of([member.write.owner, self.masks.writes, self.masks.region]))
+        if self.staged:
+            staging = into_staging(on_chip, self.staged, member, axes, owns, tiles)
+            return [Map(on_chip, value, axes, mask), *out_of_staging(staging, self.staged, member, owns, tiles)]
         return [Map(on_chip, value, axes, mask), Map(in_memory, on_chip, axes, owns)]

@@ -31,10 +31,17 @@ def via_of(cache: Directive) -> Via:
     return Via(word(via)) if via else Via.LOAD
 
 
+def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
+    """Whether a cache is at its stage's own loop, or at the site of a stage that is stored from there."""
+    tensor, site = subject(cache), site_of(cache)
+    computed_at = plan.find(tensor, "compute_at") if tensor in plan.exports else None
+    return site.stage == tensor or (computed_at is not None and site_of(computed_at) == site)
+
+
 def serve(tensor: str, plan: PartialPlan) -> list[Access]:
     """Gives each cache of a tensor the reads inside it, innermost first. Returns those that reach the tensor itself."""
     accesses = [plan.access(use) for use in plan.graph.uses_of(tensor)]
-    directives = [d for d in plan.directives[tensor] if d.name == "cache" and site_of(d).stage != tensor]
+    directives = [d for d in plan.directives[tensor] if d.name == "cache" and not stages_a_write(d, plan)]
     if directives and (tensor in plan.exports or plan.find(tensor, "roll", "store_root")):
         message = f"{tensor} is rolled or stored from inside another kernel, so it cannot be cached"
         raise ScheduleError(message, directives[0].span, "remove the cache, or use compute_root()")
@@ -134,7 +141,8 @@ def check_options(cache: Cache, writes: bool, plan: PartialPlan) -> None:
         raise ScheduleError("swizzle is 32, 64 or 128, and neither it nor via=tma goes with pad", cache.span)
     if cache.is_multicast and (writes or cache.via != Via.TMA):
         raise ScheduleError("only a cache that is filled via=tma can be multicast", cache.span, "remove multicast")
-    if obstacle := copy_obstacle(cache, plan.buffers.get(cache.source), writes, plan.problem.target):
+    source = plan.buffer_of(cache.source) if writes else plan.buffers.get(cache.source)
+    if obstacle := copy_obstacle(cache, source, writes, plan.problem.target):
         message = f"{cache.tensor} cannot be copied via={cache.via}: {obstacle}"
         raise ScheduleError(message, cache.span, "via=load serves any array")
     _check_rows(cache, plan)

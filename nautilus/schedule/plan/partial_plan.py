@@ -91,6 +91,10 @@ class PartialPlan:
         subscripts = tuple(substitute(subscript, reader.indices) for subscript in use.read.args)
         return Access(use, subscripts, use.clamped, loops_of(use.reader, self.members), reader.threaded)
 
+    def buffer_of(self, name: str) -> Buffer:
+        """Where a member that writes to global memory does so."""
+        return self.buffers.get(name) or self.exports[name]
+
     def write_of(self, name: str) -> Access:
         """A member's write of its own result, in terms of loops."""
         stage = self.stages[name]

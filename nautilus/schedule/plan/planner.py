@@ -198,7 +198,7 @@ class Planner(PartialPlan):
         for name, buffer in self.buffers.items():
             if repack := self.find(name, "repack"):
                 check_repack(repack, buffer, members)
-        staged = {root: staged_write(cache, kernels[root], self) for root, cache in staging.items()}
+        staged = {name: staged_write(cache, kernels[self.root_of(name)], self) for name, cache in staging.items()}
         return Plan(
             self.problem, kernels, members, self.buffers, self.exports, caches, self.serving, staged, self.ranges
         )

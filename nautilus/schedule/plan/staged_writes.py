@@ -1,15 +1,18 @@
-"""Staged writes: a cache of a root at one of its own loops, which is an epilogue through shared memory."""
+"""Staged writes, which are epilogues through shared memory.
+
+A root has one by a cache at one of its own loops. A stage that is stored from inside a kernel has one at its site.
+"""
 
 import math
 
 from nautilus.errors import ScheduleError
 from nautilus.instructions import Via
-from nautilus.lang.ir.expr import all_of, conjuncts, less
+from nautilus.lang.ir.expr import TRUE, all_of, conjuncts, less
 from nautilus.lang.sema.guards import within
-from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of
+from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of, stages_a_write
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, MemorySpace, StagedWrite
+from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, MemorySpace, StagedWrite, Stored
 from nautilus.schedule.plan.writes import once_in_cluster
 from nautilus.schedule.schedule import site_of
 
@@ -17,13 +20,14 @@ from nautilus.schedule.schedule import site_of
 def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
     """The cache through which a member is written, if it has one."""
     name = member.name
-    own = [d for d in plan.directives[name] if d.name == "cache" and site_of(d).stage == name]
+    own = [d for d in plan.directives[name] if d.name == "cache" and stages_a_write(d, plan)]
     if not own:
         return None
     directive, site = own[0], site_of(own[0])
     path, private = loops_around(directive, plan)
-    if member.site or len(own) > 1 or (isinstance(member.write, Accumulated) and member.write.parts):
-        hint = "a write is staged once, by the root of a kernel whose blocks have whole results"
+    has_parts = isinstance(member.write, Accumulated) and member.write.parts
+    if len(own) > 1 or has_parts or (member.site and not (site == member.site and is_a_plain_tile(member, plan))):
+        hint = "a write is staged once, where a block has whole results, and by no loop of a stage inside another"
         raise ScheduleError(f"the write of {name} cannot be staged here", own[-1].span, hint)
     for loop in (loop for loop in path if loop.reduces and not loop.is_bound):
         message = f"the write of {name} cannot be staged at {site.loop}: it has no result inside {loop.name}"
@@ -32,9 +36,18 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
         message = f"the totals of {name} can be kept only in plain shared memory"
         raise ScheduleError(message, directive.span, f"write cache(shared, at={site})")
     private = tuple(loop for loop in private if not loop.reduces)
-    cache = new_cache(directive, plan.write_of(name), plan.written_region(name, site, private), private, plan)
+    region = member.region if member.site else plan.written_region(name, site, private)
+    cache = new_cache(directive, plan.write_of(name), region, private, plan)
     check_options(cache, True, plan)
     return cache
+
+
+def is_a_plain_tile(member: Member, plan: PartialPlan) -> bool:
+    """Whether a stage inside another is a map that is stored a box at a time, with no loops of its own."""
+    is_shaped = any(d.name not in ("compute_at", "store_root", "cache") for d in plan.directives[member.name])
+    is_box = all(part.is_dense and part.edge is None for part in member.region)
+    is_single = not (member.site and plan.members[member.site.stage].threaded)
+    return member.write == Stored(TRUE) and not member.stage.reducer and is_box and is_single and not is_shaped
 
 
 def filling_loops(root: Member, cache: Cache) -> list[Loop]:
@@ -46,7 +59,8 @@ def filling_loops(root: Member, cache: Cache) -> list[Loop]:
 def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedWrite:
     """How a kernel's results leave its staging cache. TMA and narrow pieces need a box that the loops fill."""
     row = cache.region[-1].extent if cache.region else 1
-    if kernel.root.stage.scatter:
+    member = plan.members[cache.tensor]
+    if member.stage.scatter:
         return StagedWrite(cache, is_full=True, width=row)
     is_full, width = _is_full(cache, kernel, plan), min(cache.width or row, row)
     if (cache.via == Via.TMA or width < row) and not (is_full and all(part.is_dense for part in cache.region)):
@@ -60,7 +74,9 @@ def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedW
 
 def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
     """Whether there is an iteration for each element of the cache, and only the tensor's end masks any."""
-    root, buffer, simplify = kernel.root, plan.buffers[cache.tensor], plan.ranges.simplify
+    root, buffer, simplify = kernel.root, plan.buffer_of(cache.tensor), plan.ranges.simplify
+    if root.name != cache.tensor:  # it is stored from inside: its region is a box, which any block may write
+        return once_in_cluster(plan.members[cache.tensor], kernel) is TRUE
     iterations = size_of(loop for loop in filling_loops(root, cache) if loop not in cache.private)
     mask = all_of([once_in_cluster(root, kernel), simplify(all_of(root.nest.result_tails))])
     offsets = [simplify(subscript - axis.lo) for subscript, axis in zip(root.subscripts, buffer.axes, strict=True)]

@@ -8,7 +8,7 @@ from nautilus.lang.ir.expr import reads
 from nautilus.schedule.rules.context import ENOUGH_WAVES, HELD_PER_THREAD, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
-from nautilus.schedule.rules.sizes import powers_of_two, round_up, up_to
+from nautilus.schedule.rules.sizes import powers_of_two, round_up, rows_in_whole_vectors, up_to
 
 TERMS_PER_THREAD = 16  # that a thread loads for one step of a reduction: enough in flight to cover the latency
 _VECTORS_PER_THREAD = 2  # in a map, for the same reason
@@ -113,8 +113,8 @@ class BlockTile:
 
     def _fewest_short_rows(self) -> int:
         """How many short rows, which no vector divides, make whole vectors for each thread; 1 for any other tile."""
-        rows = VECTOR_BYTES // math.gcd(VECTOR_BYTES, self.terms * self.draft.stage.storage.bytes)
-        return rows * THREADS if self.holds_rows and rows > 1 and self.terms < WARP else 1
+        rows = rows_in_whole_vectors(self.terms, self.draft.stage.storage.bytes)
+        return rows * THREADS if self.holds_rows and rows > 1 else 1
 
     def _bounds_follow_data(self, index: str) -> bool:
         """Whether a long loop has bounds from data along an index. To be trimmed, a block must share them."""

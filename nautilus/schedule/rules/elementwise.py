@@ -24,7 +24,7 @@ from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.grid import bind_to_cluster, cut_grid, share_row
 from nautilus.schedule.rules.pick_mma import feeding_unit
-from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, up_to
+from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, rows_in_whole_vectors, up_to
 from nautilus.schedule.rules.split_reduction import (
     chunk_size,
     cut_across_layouts,
@@ -232,7 +232,9 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     most = context.target.threads_per_block
     if default >= most and points * len(held) <= _MOST_HELD * most // 2:
         default = most // 2  # the block is alone in any case, and fewer warps meet sooner
-    choices = up_to(powers_of_two(WARP, context.target.threads_per_block), max(points, WARP), WARP)
+    rows = rows_in_whole_vectors(context.longest_row(root), draft.stage.storage.bytes) if held else 1
+    busy = size_of(parted) // rows if rows > 1 else points  # more threads would be idle, or break up vectors
+    choices = up_to(powers_of_two(WARP, most), max(busy, WARP), WARP)
     hints.threads, hints.held = context.chooser.pick(f"{root}.threads", choices, default), points * len(held)
     for tensor in held:
         context.caches[tensor].append(CacheHint(None, site))

@@ -3,10 +3,11 @@
 None of these decides what is legal. A first guess that does not fit is repaired, and the cost model improves it.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nautilus.instructions import FMA, MMA, WGMMA
+from nautilus.instructions import FMA, MMA, VECTOR_BYTES, WARP, WGMMA
 
 Shape = tuple[int, int]  # rows and columns
 
@@ -90,3 +91,8 @@ def next_power_of_two(number: int) -> int:
 def up_to(options: Iterable[int], extent: int, unit: int = 1) -> tuple[int, ...]:
     """The options that are worth trying for an extent: none is longer than it needs to be."""
     return tuple(sorted({min(option, round_up(extent, unit)) for option in options}))
+
+
+def rows_in_whole_vectors(length: int, element_bytes: int) -> int:
+    """How many short rows a thread must take, so that they are whole vectors; 1 for a row that threads share."""
+    return VECTOR_BYTES // math.gcd(VECTOR_BYTES, length * element_bytes) if length < WARP else 1

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nautilus.instructions import SWIZZLES, WIDEST_MATMUL, Via
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level, Merge
+from nautilus.schedule.plan.caches import stages_a_write
 from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.plan import Member, Stored
 from nautilus.schedule.plan.sites import path_to
+from nautilus.schedule.plan.staged_writes import is_a_plain_tile
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
@@ -37,6 +40,7 @@ def staged_write(root: str, context: Context) -> Iterator[Directive]:
         yield make(root, "cache", "shared", at=context.chunk_sites.get(root, blocks[-1].site))
     elif unit and unit.is_tensor_core and _has_whole_results(member, context):
         yield from _through_shared(member, blocks[-1], unit.reads_shared, context)
+        yield from _others_through_shared(member, blocks[-1], context) if unit.reads_shared else ()
 
 
 def _has_whole_results(root: Member, context: Context) -> bool:
@@ -81,6 +85,25 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     if width in widths:  # two buffers, if that divides the pieces
         options = {"depth": math.gcd(row // width, 2), **options, "width": width}
     yield with_options(make(name, "cache", "shared", at=block.site), options)
+
+
+def _others_through_shared(root: Member, block: Loop, context: Context) -> Iterator[Directive]:
+    """Lets the other results of an epilogue leave as the root's do, such as the operand of an activation."""
+    planner, tile = context.planner, context.planner.written_region(root.name, block.site)
+    staged = next((d for d in planner.directives[root.name] if d.name == "cache" and stages_a_write(d, planner)), None)
+    for other in (x for x in planner.members_of(root.name) if x.site == block.site and x.region == tile):
+        if (
+            staged is None
+            or other.is_sibling
+            or not is_a_plain_tile(other, planner)
+            or planner.find(other.name, "cache")
+        ):
+            continue
+        buffer, own = planner.buffer_of(other.name), planner.buffers[root.name]
+        is_alike = buffer.dtype.bytes >= own.dtype.bytes and contiguous_axis(buffer) == contiguous_axis(own)
+        suits = is_alike and tma_obstacle(buffer, tile, writes=True) is None
+        if suits and context.chooser.decide(f"{other.name}.staged", True):
+            yield replace(staged, subjects=make(other.name, "cache").subjects)
 
 
 def _scatters_fragments(root: Member, context: Context) -> bool:

@@ -25,6 +25,7 @@ MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
 _LONE_WARP = 0.7  # how much longer a scheduler takes to issue if it has only one warp
 _SQUEEZED = 16  # registers that it saves where it must, by loading less far ahead
+_DISPATCH = 140  # cycles from the start of one block on a multiprocessor to that of the next, at the least
 _SPILL_DOUBLES = 12  # so many spilled registers double a thread's instructions
 _FEW_MMA_WARPS = 1.1  # tensor cores take this much longer with fewer than two warps a scheduler
 _PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other work that the longer one hides
@@ -150,13 +151,15 @@ def estimate(work: Work, target: Target) -> Estimate:
     alone = _cycles_alone(work, core)
     rounds = math.ceil(each / resident) if resident < _IN_STEP else each / resident
     cycles = max(each * core, rounds * alone) + _UNHIDDEN * min(each * core, rounds * (alone - core))
+    dispatch = 0 if config.persistent else each * _DISPATCH
+    cycles = max(cycles, dispatch)
     memory = _memory_bytes(work, min(work.tasks, count * resident), target)
     bounds = {
         "tensor cores": each * tensor / target.clock,
         "instructions": each * issue / target.clock,
         "shared memory and L1": each * (work.local_cycles + work.operand_cycles) / target.clock,
         "L2": each * _l2_cycles(work, target) / target.clock,
-        "latency": rounds * (alone - core) / target.clock,
+        "latency": max(rounds * (alone - core), dispatch) / target.clock,
         "memory": memory / target.memory_rate,
     }
     seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + LAUNCH

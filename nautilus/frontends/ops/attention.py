@@ -20,7 +20,7 @@ from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
 from nautilus.frontends.ops.bundles import bundled, mask_element
 from nautilus.frontends.ops.gradients import Known, gradients
-from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.expr import Expr
 
 
@@ -137,7 +137,10 @@ class Attention:
         found = replace(self, q=q, k=k, v=v, mask=next(iter(masks), None), dropout=dropout)._formula()
         saved = {found.value: value, chain(found.top)[-1]: shift}
         known = Known(values | saved, {chain(found.total)[-1]: factor}, masks)
-        return gradients(found.value, seed, [q, k, v, *masks] if of_mask else [q, k, v], known)
+        wanted = [q, k, v, *masks] if of_mask else [q, k, v]
+        # In split precision two gradients do not fit one kernel, and a def repacks only what one product reads.
+        defs = [[x] for x in wanted] if q.dtype == F32 else [wanted]
+        return [gradient for own in defs for gradient in gradients(found.value, seed, own, known)]
 
     def _formula(self) -> Attended:
         """Attention, with NaN for a query that sees no key."""

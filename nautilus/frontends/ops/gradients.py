@@ -31,6 +31,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor, needed_s
 from nautilus.lang.ir.expr import (
     ONE,
     ZERO,
+    Const,
     Expr,
     Op,
     Read,
@@ -143,6 +144,8 @@ class _Importer:
                     return mask_element(self.tensors[name], at)
                 case Read(name, at):
                     return constant_of(self.tensors[name]) or self.tensors[name][at]
+                case Op("mul", (x, Op("cast", (Const(1),)))):  # a factor that is known to be 1
+                    return x
                 case Op("promote", (x,)):  # a graph's formulas are text to the language, which promotes by itself
                     return Op("cast", (x,), node.dtype) if x.tensors and x.dtype.carrier != node.dtype.carrier else x
             return node

@@ -51,12 +51,21 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_pass_is_one_def_and_agrees_with_eager(name, by_numpy):
+def test_each_gradient_of_f32_is_one_def_and_agrees_with_eager(name, by_numpy):
     function, inputs = CASES[name]
     ours, reports = compiled(function)
     assert_agrees(ours, function, inputs)
     assert fallbacks(reports) == []
-    assert [report.source.count("def ") for report in reports] == [1, 1]
+    assert [report.source.count("def ") for report in reports] == [1, len(inputs)]
+
+
+def test_the_gradients_of_a_packed_projection_are_written_in_place(by_numpy):
+    def function(x):
+        return attend(*(part.unflatten(2, (2, 8)).transpose(1, 2) for part in x.split(16, 2)), is_causal=True)
+
+    ours, reports = compiled(function)
+    assert_agrees(ours, function, [normal(2, 5, 48, dtype=torch.float64)])
+    assert reports[1].source.count("def ") == 1
 
 
 def test_new_lengths_compile_nothing(by_numpy):

@@ -3,8 +3,9 @@
 `Kernel.gradient` and `torch_op` both come here, so that they pose the same problem and share its tuning records.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from nautilus.api.arguments import Arguments
@@ -38,21 +39,44 @@ class GradientKernel(Kernel):
     `forward` is then the kernel that gives those, and a call that leaves them out runs it first.
     """
 
-    def __init__(self, kernel: Kernel, forward: Kernel | None, saved: Sequence[int]) -> None:
+    def __init__(
+        self, kernel: Kernel, forward: Kernel | None, saved: Sequence[int], whole: Callable[[], Kernel]
+    ) -> None:
         super().__init__(kernel._variants, kernel._given)
         self.forward, self._saved = forward, tuple(saved)
+        self._whole = whole  # derives the backward kernel that takes no saved stage
 
     def __call__(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> Any:
         return super().__call__(*arrays, out=out, **keywords, **self._missing(arrays, keywords))
 
     def given(self, /, **values: Any) -> "GradientKernel":
-        return GradientKernel(super().given(**values), self.forward and self.forward.given(**values), self._saved)
+        forward = self.forward and self.forward.given(**values)
+        return GradientKernel(super().given(**values), forward, self._saved, self._whole)
 
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:
-        return super().reference(*arrays, **keywords, **self._missing(arrays, keywords))
+        if self._lacks_saved(arrays, keywords):
+            return self._alone().reference(*arrays, **keywords)
+        return super().reference(*arrays, **keywords)
+
+    def gradient(self, *inputs: str) -> "GradientKernel":
+        return Kernel.gradient(self._alone(), *inputs)
+
+    def torch_op(self) -> Any:
+        return Kernel.torch_op(self._alone())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GradientKernel, (Kernel(self._variants, self._given), self.forward, self._saved)
+        return GradientKernel, (Kernel(self._variants, self._given), self.forward, self._saved, self._whole)
+
+    def _alone(self) -> Kernel:
+        """The same gradients from the inputs alone. A saved stage would hide how they depend on those."""
+        return Kernel((self._whole() if self.forward else self)._variants, self._given)
+
+    def _lacks_saved(self, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """Whether a call has all its arrays but the saved stages."""
+        names = [param.name.text for param in self._variants.definition.inputs]
+        return (
+            bool(self._saved) and [x for x in names[len(arrays) :] if x not in keywords] == names[-len(self._saved) :]
+        )
 
     def _described(
         self, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any], takes_meta: bool = True
@@ -64,13 +88,12 @@ class GradientKernel(Kernel):
         """The saved stages by name, if a call has all its arrays but those."""
         names = [param.name.text for param in self._variants.definition.inputs]
         passed = {**dict(zip(names, arrays, strict=False)), **keywords}
-        lacking = [name for name in names if name not in passed]
-        if self.forward is None or lacking != names[-len(self._saved) :]:
+        if self.forward is None or not self._lacks_saved(arrays, keywords):
             return {}
         inputs = [passed[name] for name in names[: len(self.forward._variants.definition.inputs)]]
         numbers = {name: value for name, value in keywords.items() if name not in names}
         results = as_tuple(self.forward(*inputs, **numbers)) if needs_values else _blanks(self.forward, inputs, numbers)
-        return {name: results[at] for name, at in zip(lacking, self._saved, strict=True)}
+        return {name: results[at] for name, at in zip(names[-len(self._saved) :], self._saved, strict=True)}
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -86,18 +109,20 @@ def _blanks(kernel: Kernel, inputs: Sequence[Any], keywords: Mapping[str, Any]) 
     return tuple(arguments.library.allocator(shape, dtype, arguments.place)() for shape, dtype in shapes)
 
 
-def gradient(forward: Variants, given: Mapping[str, Any], inputs: Sequence[str]) -> GradientKernel:
+def gradient(kernel: Kernel, inputs: Sequence[str], saves: bool = True) -> GradientKernel:
     """Derives the gradients of these inputs."""
+    forward, given = kernel._variants, kernel._given
     program, definition = forward.program, forward.definition
     unset = [size for size in definition.sizes if size not in given]
     bindings = bind(program, definition, {}, given, [*forward.options.dynamic, *unset])
-    found = derive(forward, bindings, inputs, _defaults(forward, bindings, given), may_save(forward))
+    found = derive(forward, bindings, inputs, _defaults(forward, bindings, given), saves and may_save(forward))
     sizes = {name: value for name, value in bindings.items() if name in definition.sizes}
 
-    def kernel(printed: PrintedDef) -> Kernel:
+    def parsed(printed: PrintedDef) -> Kernel:
         return Kernel(gradient_variants(forward, printed), printed.renamed(sizes))
 
-    return GradientKernel(kernel(found.backward), kernel(found.forward) if found.forward else None, found.saved)
+    saving, whole = parsed(found.forward) if found.forward else None, partial(gradient, kernel, inputs, saves=False)
+    return GradientKernel(parsed(found.backward), saving, found.saved, whole)
 
 
 def may_save(forward: Variants) -> bool:

@@ -171,7 +171,7 @@ class Kernel:
         """
         from nautilus.api.gradient import gradient  # a call should not pay for it
 
-        return gradient(self._variants, self._given, inputs)
+        return gradient(self, inputs)
 
     @delaying_forks()
     def torch_op(self) -> Any:

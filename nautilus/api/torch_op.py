@@ -51,7 +51,7 @@ def torch_op(variants: Variants, given: Mapping[str, Any], make: MakeKernel) -> 
 
 
 @dataclass(frozen=True)
-class _Passes:
+class _GradientKernels:
     """The kernels of a derivation, for inputs of some shapes."""
 
     derivation: Derivation
@@ -73,7 +73,8 @@ class _Operator:
         self._spelt = {name: _in_schema(name, names) for name in names}
         self._unspelt = {theirs: ours for ours, theirs in self._spelt.items()}
         self._programs: dict[str, Variants] = {}
-        self._passes: dict[Hashable, _Passes] = {}
+        self._kernels: dict[Hashable, _GradientKernels] = {}
+        self._derivations: dict[Hashable, Derivation] = {}
         self._saving: Any = None  # the operator that also gives what the backward pass takes
         self._may_save = may_save(variants) and not self._definition.updates
 
@@ -116,7 +117,7 @@ class _Operator:
 
         def save(saves: bool, ctx: Any, inputs: Sequence[Any], output: Any, keywords: Any) -> None:
             results, ctx.keywords = list(output) if saves else as_tuple(output), keywords or {}
-            places = self._passes_for(inputs, ctx.keywords, saves=True).derivation.saved if saves else ()
+            places = self._kernels_for(inputs, ctx.keywords, saves=True).derivation.saved if saves else ()
             ctx.save_for_backward(*inputs, *(results[at] for at in places))
             ctx.floats = {at: (x.shape, x.dtype) for at, x in enumerate(results[:count]) if x.is_floating_point()}
             ctx.set_materialize_grads(False)
@@ -156,11 +157,11 @@ class _Operator:
         return autograd.call_boxed(keys, *tensors, **passed)
 
     def _saves(self, tensors: Sequence[Any], passed: Mapping[str, Any]) -> bool:
-        """What is saved follows from the sizes, so nothing is where a traced graph must serve many."""
+        """Whether any stage is saved. None is when sizes are symbolic, for the choice depends on them."""
         numbers = (*passed.values(), *(extent for x in tensors for extent in x.shape))
         if not self._may_save or any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers):
             return False
-        return self._passes_for(tensors, passed, saves=True).forward is not None
+        return self._kernels_for(tensors, passed, saves=True).forward is not None
 
     def _keywords(self, passed: Mapping[str, Any]) -> dict[str, Any]:
         return {self._unspelt[name]: value for name, value in passed.items() if value is not None}
@@ -173,39 +174,44 @@ class _Operator:
         return _as_returned([result for output, result in pairs if output in self._returned])
 
     def _forward_and_save(self, /, *tensors: Any, **passed: Any) -> list[Any]:
-        kernel = self._passes_for(tensors, passed, saves=True).forward
+        kernel = self._kernels_for(tensors, passed, saves=True).forward
         assert kernel is not None
         return list(as_tuple(kernel(*tensors)))
 
     def _empty_results(self, /, *tensors: Any, **passed: Any) -> list[Any]:
         """Makes fakes of the outputs and the saved stages, for tracing."""
         sizes = self._bind([x.shape for x in tensors], tensors, {**self._given, **self._keywords(passed)})
-        results = self._passes_for(tensors, passed, saves=True).derivation.results
+        results = self._kernels_for(tensors, passed, saves=True).derivation.results
         return [
             tensors[0].new_empty([_evaluate(n, sizes) for n in x.shape], dtype=TORCH_TYPES[x.dtype]) for x in results
         ]
 
     def _backward(self, tensors: Sequence[Any], saved: Sequence[Any], wanted: Sequence[bool], /, **passed: Any) -> Any:
-        kernel = self._passes_for(tensors[: len(wanted)], passed, bool(saved), wanted).backward
+        kernel = self._kernels_for(tensors[: len(wanted)], passed, bool(saved), wanted).backward
         return list(as_tuple(kernel(*tensors, *saved)))
 
-    def _passes_for(
+    def _kernels_for(
         self, inputs: Sequence[Any], passed: Mapping[str, Any], saves: bool, wanted: Sequence[bool] = ()
-    ) -> _Passes:
+    ) -> _GradientKernels:
         """The kernels for the wanted gradients of such inputs; by default, for those of all that hold floats."""
         wanted, keywords = wanted or [x.is_floating_point() for x in inputs], self._keywords(passed)
         key = (saves, *wanted, *keywords.items(), *((x.shape, x.dtype) for x in inputs))
-        if (passes := self._passes.get(key)) is None:
-            if len(self._passes) >= _CALLS_KEPT:
-                self._passes.clear()
-            passes = self._passes[key] = self._derived(inputs, wanted, {**self._given, **keywords}, saves)
-        return passes
+        if (kernels := self._kernels.get(key)) is None:
+            if len(self._kernels) >= _CALLS_KEPT:
+                self._kernels.clear()
+                self._derivations.clear()
+            kernels = self._kernels[key] = self._derived(inputs, wanted, {**self._given, **keywords}, saves)
+        return kernels
 
-    def _derived(self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any], saves: bool) -> _Passes:
+    def _derived(
+        self, inputs: Sequence[Any], wanted: Sequence[bool], given: Mapping[str, Any], saves: bool
+    ) -> _GradientKernels:
         program, definition = self._variants.program, self._definition
         bindings = self._bind([x.shape for x in inputs], inputs, given)
         names = [param.name.text for param, want in zip(definition.inputs, wanted, strict=True) if want]
-        found = derive(self._variants, bindings, names, {}, saves)
+        key = (saves, tuple(names), *bindings.items())  # without the scalars, which may change at every step
+        if (found := self._derivations.get(key)) is None:
+            found = self._derivations[key] = derive(self._variants, bindings, names, {}, saves)
         values = {**bindings, **scalar_values(program, definition, bindings, given)}
 
         def kernel(printed: PrintedDef) -> Callable[..., Any]:
@@ -213,7 +219,7 @@ class _Operator:
                 self._programs[printed.text] = gradient_variants(self._variants, printed)
             return self._make(self._programs[printed.text], printed.renamed(values))
 
-        return _Passes(found, kernel(found.backward), kernel(found.forward) if found.forward else None)
+        return _GradientKernels(found, kernel(found.backward), kernel(found.forward) if found.forward else None)
 
     def _bind(self, shapes: Sequence[Sequence[int]], tensors: Sequence[Any], given: Mapping[str, Any]) -> Bindings:
         arrays = {}

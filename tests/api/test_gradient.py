@@ -198,3 +198,35 @@ def test_a_rounded_operand_leaves_the_products_of_the_gradient_plain():
     backward = nautilus.parse(text).given(M=64, N=64, D=64).gradient("W", "V").text
     assert "sum(dO[" in backward
     assert "bf16(bf16(" not in backward
+
+
+PRODUCT = "def f(A: {0}[M, K], B: {0}[N, K]{1}) -> Y: {2} {{\n  S[i, j] = sum(A[i, k] * B[j, k] for k)\n  {3}\n}}"
+
+
+@pytest.mark.parametrize(
+    "value", ["sum(max(S[i, j], 0) for j) / sum(i32(S[i, j] > 0) for j)", "log(sum(exp(S[i, j] / 8 - 95) for j))"]
+)
+def test_a_saved_divisor_may_be_an_integer_or_tiny(value):
+    forward = nautilus.parse(PRODUCT.format("f32", "", "f32[M]", f"Y[i] = {value}")).given(M=32, N=32, K=16)
+    assert "inverse" not in forward.gradient().forward.text
+
+
+def test_a_second_gradient_and_the_reference_need_no_saved_stage():
+    forward = nautilus.parse(PRODUCT.format("f64", "", "f64[M, N]", "Y[i, j] = tanh(S[i, j] / 9)"), device="gpu")
+    backward = pickle.loads(pickle.dumps(forward.given(M=16, N=16, K=16).gradient("A")))
+    assert backward.forward is not None
+    a, b, seed, direction = draw(*[(16, 16)] * 4)
+    second = backward.gradient("A").reference(a, b, seed, direction)
+    ahead, behind = (backward.reference(a + step * direction, b, seed) for step in (1e-5, -1e-5))
+    np.testing.assert_allclose(second, (ahead - behind) / 2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"M": 4096, "N": 4096, "K": 64}])
+def test_scores_are_not_saved_beside_a_bias_of_their_size(sizes):
+    text = PRODUCT.format("bf16", ", C: bf16[M, N]", "f32[M]", "Y[i] = log(sum(exp(S[i, j] + C[i, j]) for j))")
+    assert "S_saved" not in nautilus.parse(text).given(**sizes).gradient().forward.text
+
+
+def test_the_small_gradients_of_an_f16_loss_are_not_rounded_to_f16():
+    text = PRODUCT.format("f16", "", "f32[]", "Y[] = mean(tanh(S[i, j]) for i, j)")
+    assert "f16(" not in nautilus.parse(text).given(M=4096, N=4096, K=64).gradient().text

@@ -224,6 +224,6 @@ def test_an_f64_product_is_advised_the_unit_that_takes_f64():
 def test_f32_weights_in_pieces_are_a_loss_and_do_not_raise_the_floor():
     text = (EXAMPLES / "attention_variants.nau").read_text().replace("O: bf16[", "O: f32[")
     kernel = nautilus.parse(text, "alibi_attention", target="sm_90a")
-    explanation = kernel.given(B=4, H=8, S=4096, D=64, prefix=0).explain()
+    explanation = kernel.given(B=4, H=8, S=4096, D=128, prefix=0).explain()
     assert "pieces" in [loss.kind for loss in explanation.losses]
-    assert explanation.floor_seconds == pytest.approx(2 * 32 * 4096**2 * 64 / TARGETS["sm_90a"].tensor_rate, rel=0.1)
+    assert explanation.floor_seconds == pytest.approx(2 * 32 * 4096**2 * 128 / TARGETS["sm_90a"].tensor_rate, rel=0.1)

@@ -1,8 +1,9 @@
 """Prints a graph, or a part of one, as a def of the language."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
 from nautilus.frontends.graph.tensors import (
@@ -91,6 +92,22 @@ def _copy(tensor: GraphTensor) -> GraphTensor:
     return GraphTensor(tensor.shape, tensor.dtype, Computed(tensor[axes(tensor.rank)]), tensor.name)
 
 
+def _without_widening(
+    stages: dict[GraphTensor, Computed], results: Collection[GraphTensor]
+) -> dict[GraphTensor, Computed]:
+    """Gives a result that only widens a sum the formula of that sum. If blocks share it, their merge then writes it."""
+    readers = Counter(tensor_of(read) for formula in stages.values() for read in reads(formula.body, formula.where))
+    for result in results:
+        match stages[result]:
+            case Computed(Op("cast", (Read() as read,)), None) if read.args == axes(result.rank):
+                total = tensor_of(read)
+                is_private = total in stages and total not in results and readers[total] == 1
+                is_exact = total.shape == result.shape and total.dtype.is_float and total.dtype.carrier == result.dtype
+                if is_private and is_exact and stages[total].kind == "sum":
+                    stages[result] = stages.pop(total)
+    return stages
+
+
 class _DefPrinter:
     def __init__(
         self, inputs: Sequence[GraphTensor], wish: Callable[[GraphTensor], str], trusted: bool = False
@@ -110,7 +127,8 @@ class _DefPrinter:
         for tensor in outputs:
             is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
             results.append(tensor if is_stage else _copy(tensor))
-        stages = self.stages([*(check.holds for check in checks), *results])
+        stages = _without_widening(self.stages([*(check.holds for check in checks), *results]), results)
+        maps = {x.shape for x in results if not stages[x].kind}
         name = self._names.fresh(name)
         for tensor in (*self._inputs, *stages):
             old = updates.get(tensor)
@@ -119,7 +137,9 @@ class _DefPrinter:
         returned = [self._tensors[x] if x in updates else self._parameter(x) for x in results]
         messages = {check.holds: check.message for check in checks}
         lines = [
-            f'assert {self._value(formula)}, "{messages[x]}"' if x in messages else self._statement(x, formula)
+            f'assert {self._value(formula, terms(len(formula.over)))}, "{messages[x]}"'
+            if x in messages
+            else self._statement(x, formula, maps)
             for x, formula in stages.items()
         ]
         result = returned[0] if len(returned) == 1 else f"({', '.join(returned)})"
@@ -195,18 +215,25 @@ class _DefPrinter:
     def _parameter(self, tensor: GraphTensor) -> str:
         return f"{self._tensors[tensor]}: {tensor.dtype}[{', '.join(map(self._extent, tensor.shape))}]"
 
-    def _statement(self, tensor: GraphTensor, formula: Computed) -> str:
-        own = dict(zip(axes(tensor.rank), tensor.shape, strict=True))
+    def _statement(self, tensor: GraphTensor, formula: Computed, maps: Collection[Shape]) -> str:
+        """A sum down the columns of one of the `maps` takes the names of its indices, so that they can share loops."""
+        indices = usual = (*terms(len(formula.over)), *axes(tensor.rank))
+        is_down_columns = formula.kind and tensor.rank == 1 and any(x.args == usual for x in reads(formula.body))
+        if is_down_columns and (*formula.over, *tensor.shape) in maps:
+            indices = axes(len(usual))
+            names = {min(old.free): new for old, new in zip(usual, indices, strict=True)}
+            formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
+        own = dict(zip(indices[len(formula.over) :], tensor.shape, strict=True))
         bounded = set(own) if tensor in self._guarded else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
         heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
-        return f"{self._tensors[tensor]}[{', '.join(heads)}] = {self._value(formula)}"
+        return f"{self._tensors[tensor]}[{', '.join(heads)}] = {self._value(formula, indices[: len(formula.over)])}"
 
-    def _value(self, formula: Computed) -> str:
+    def _value(self, formula: Computed, over: Sequence[Expr]) -> str:
         value = self._print(self._with_operands_cast(formula))
         if formula.kind:
-            ranges = ", ".join(map(self._below, terms(len(formula.over)), formula.over))
+            ranges = ", ".join(map(self._below, over, formula.over))
             where = "" if formula.where is TRUE else f" if {self._print(formula.where)}"
             value = f"{formula.kind}({value} for {ranges}{where})"
         return value

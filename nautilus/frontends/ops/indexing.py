@@ -7,7 +7,7 @@ from enum import StrEnum
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
-from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term
+from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term, typed
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index
 from nautilus.frontends.graph.tensors import (
     Check,
@@ -37,8 +37,10 @@ from nautilus.frontends.graph.views import (
 )
 from nautilus.frontends.ops.aligning import follows
 from nautilus.frontends.ops.axis_order import ordered_like, transposed_order
+from nautilus.frontends.ops.bundles import mask_element
+from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Expr, all_of
+from nautilus.lang.ir.expr import Expr, Var, all_of
 
 _MOST_PARTS = 16  # of a concatenation in one formula, whose choices nest
 
@@ -91,6 +93,20 @@ def _position(indices: GraphTensor, at: Sequence[Expr], extent: Size, negative: 
     return scalar("p + n if p < 0 else p", p=position, n=extent) if negative else position
 
 
+def _known_position(indices: GraphTensor, at: Indices, extent: Size) -> Expr | None:
+    """A position that is an affine formula of `at`, as an `arange` is, and is sure to be inside an axis."""
+    lengths = {min(i.free): n for i, n in zip(at, indices.shape, strict=True) if isinstance(n, int)}
+    if indices.dtype != I64 or not isinstance(extent, int) or len(lengths) < indices.rank:
+        return None
+    ranges = Ranges({name: (0, length - 1) for name, length in lengths.items()})
+    if (position := mask_element(indices, at)).tensors:
+        return None
+    position = ranges.simplify(typed(position))
+    lowest, highest = ranges.bounds(position)
+    is_affine = all(isinstance(atom, Var) for atom in linear(position).terms)
+    return position if is_affine and lowest >= 0 and highest < extent else None
+
+
 def _looked_up(x: GraphTensor, at: Sequence[Expr]) -> Expr:
     """Reads an element under a guard, for a thread may run before the check of its indices stops the program."""
     return padded(x, at, math.nan if x.dtype.is_float else 0)
@@ -121,8 +137,12 @@ def gather_nd(x: GraphTensor, indices: Sequence[GraphTensor | None], negative: b
 
     def element(i: Indices) -> Expr:
         at = dict(zip(rest, i[:first] + i[first + len(shape) :], strict=True))
+        own = i[first : first + len(shape)]
+        known = {axis: _known_position(broadcast(t, shape), own, x.shape[axis]) for axis, t in given.items()}
+        if all(known.values()):  # as a formula of indices, the result can bound a loop
+            return x[[known.get(axis) or at[axis] for axis in range(x.rank)]]
         for axis, t in given.items():
-            at[axis] = _position(broadcast(t, shape), i[first : first + len(shape)], x.shape[axis], negative)
+            at[axis] = _position(broadcast(t, shape), own, x.shape[axis], negative)
         return _looked_up(x, [at[axis] for axis in range(x.rank)])
 
     extents = [x.shape[axis] for axis in rest]

@@ -10,7 +10,14 @@ from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.autodiff.factors import has_the_same_terms, normalizers, peeled, scaled, with_normalizers_shown
-from nautilus.lang.autodiff.saving import is_product, only_divides, points, with_reciprocal, worth_saving
+from nautilus.lang.autodiff.saving import (
+    has_safe_reciprocal,
+    is_product,
+    only_divides,
+    points,
+    with_reciprocal,
+    worth_saving,
+)
 from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.autodiff.supports import support
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor, needed_stages
@@ -65,11 +72,11 @@ def backward(algorithm: Algorithm, wanted: Sequence[str], saves: bool = False) -
     floats = [tensor.name for tensor in algorithm.inputs if tensor.dtype.is_float]
     whole = derived if set(wanted) == set(floats) else _derived(algorithm, floats)
     needed = needed_stages([stage for stage in whole.stages if stage.name not in worth], whole.gives)
-    read = {name for stage in needed for expr in stage.expressions for name in expr.tensors}
+    read = {name for stage in needed for name in stage.tensors}
     saved = tuple(tensor for name, tensor in worth.items() if name in read)
     stages = tuple(stage for stage in derived.stages if stage.name not in read & worth.keys())
     for tensor in (x for x in saved if x not in algorithm.outputs):
-        if only_divides(tensor.name, needed):
+        if only_divides(tensor.name, needed) and has_safe_reciprocal(tensor, derived.forward):
             algorithm, stages, inverse = with_reciprocal(tensor, algorithm, stages)
             saved = tuple(inverse if x is tensor else x for x in saved)
     return replace(derived, forward=algorithm, takes=(*derived.takes, *saved), stages=stages, saved=saved)
@@ -137,6 +144,7 @@ class _Derivation:
         self.algorithm, self.varying, self.stages = algorithm, varying, list(algorithm.stages)
         self.maps = {stage.name: stage for stage in algorithm.stages if not stage.reduction}
         self.inputs = {tensor.name for tensor in algorithm.inputs}
+        self.seeded = [x for x in algorithm.outputs if x.dtype.is_float and x.name in varying]
         self.shapes = {t.name: t.shape for t in algorithm.inputs} | {
             s.name: s.shape for s in algorithm.stages if s.shape
         }
@@ -280,9 +288,8 @@ class _Derivation:
             tests = list(dict.fromkeys([*conjuncts(loops.where), *support(term, self.maps)]))
             if self._is_inside(term, (*axes, *loops.ranges)):  # so that no condition is what keeps a read in bounds
                 guard = [test for test in conjuncts(loops.where) if test.free.isdisjoint(names)]
-            loops = replace(
-                loops, where=all_of(x for x in tests if x in conjuncts(loops.where) or x.free & names if x not in guard)
-            )
+            may_bound = (test for test in tests if test in conjuncts(loops.where) or not test.free.isdisjoint(names))
+            loops = replace(loops, where=all_of(test for test in may_bound if test not in guard))
         inner, scalings = peeled(term, names)
         if not (_has_terms(loops) and len(reads(inner)) > 1):  # only a matrix product gains, and 0 * inf is not 0
             inner, scalings = term, []
@@ -305,7 +312,9 @@ class _Derivation:
 
     def _rounded(self, term: Expr, dtype: DType) -> Expr:
         """A product for a gradient of 16 bits, with the other factor rounded if one is an array of that type."""
-        if dtype not in (F16, BF16) or not (isinstance(term, Op) and term.name == "mul"):
+        # The range of f16 is short. Only where the caller's own gradients have that type are they scaled to suit it.
+        is_in_range = dtype == BF16 or (dtype == F16 and all(x.dtype == F16 and x.shape for x in self.seeded))
+        if not is_in_range or not (isinstance(term, Op) and term.name == "mul"):
             return term
         arrays = {*self.inputs, *(f"d {x.name}" for x in self.algorithm.outputs if x.dtype == dtype)}
         sides = [side.args[0] if isinstance(side, Op) and side.name == "promote" else side for side in term.args]
@@ -313,12 +322,12 @@ class _Derivation:
         if plain.count(True) != 1:
             return term
         rounded = (
-            side if is_plain or _is_cast_to(dtype, side) else self._in_type(side, dtype)
+            side if is_plain or _is_cast_to(dtype, side) else self._round_operand(side, dtype)
             for side, is_plain in zip(sides, plain, strict=True)
         )
         return Op("mul", tuple(rounded), dtype)
 
-    def _in_type(self, operand: Expr, dtype: DType) -> Expr:
+    def _round_operand(self, operand: Expr, dtype: DType) -> Expr:
         """Rounds an operand. The gradient of a stage of that type is rounded where it is made, and so stored narrow."""
         is_gradient = isinstance(operand, Read) and operand.dtype == dtype and operand.tensor in self.totals
         if not is_gradient:

@@ -1,17 +1,21 @@
 """Decides which stages the forward pass saves for the backward one, which computes all others again.
 
-A reduction is saved if it would take a matrix product to compute it again, and it is no larger than the largest input
-or output. For attention those are the result and the statistics of each row, but not the scores.
+A reduction is saved if it would take a matrix product to compute it again, and it is no larger than an output or an
+input; a product, than an output or one of its operands. For attention those are the result and the statistics of each
+row, but not the scores.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from nautilus.lang.arith.simplify import Ranges
-from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor
-from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, Var, reads, rewrite
+from nautilus.lang.arith.simplify import Ranges, simplify
+from nautilus.lang.autodiff.shifts import idle_extremes
+from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor, needed_stages
+from nautilus.lang.ir.dtypes import F32, F64
+from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, Var, as_int, reads, rewrite
 from nautilus.lang.sema.templates import fill
 
 _TYPICAL_SIZE = 1024  # stands for a dynamic size
@@ -43,13 +47,16 @@ def after_products(algorithm: Algorithm) -> set[str]:
 
 def worth_saving(algorithm: Algorithm) -> list[Tensor]:
     """The stages that are saved if the backward pass needs them, each as an array."""
-    arrays = (*algorithm.inputs, *algorithm.outputs)
-    room = max(points((Range("", ZERO, extent) for extent in array.shape), algorithm) for array in arrays)
-    costly = after_products(algorithm)
+    costly, outputs = after_products(algorithm), [tensor.shape for tensor in algorithm.outputs]
 
     def is_worth(stage: Stage) -> bool:
         is_array = all(axis.lo is ZERO for axis in stage.axes) and stage.shape in (None, _shape(stage))
-        return stage.name in costly and bool(stage.reduction) and is_array and points(stage.axes, algorithm) <= room
+        if not (stage.name in costly and stage.reduction and is_array):
+            return False
+        others = [tensor.shape for tensor in algorithm.inputs]
+        if is_product(stage.body, stage.axes, algorithm):
+            others = [tuple(x.hi - x.lo for x in stage.indices if x.name in read.free) for read in reads(stage.body)]
+        return any(_is_no_larger(_shape(stage), shape) for shape in (*outputs, *others))
 
     return [
         Tensor(x.name, x.dtype if x.rounded else x.dtype.carrier, _shape(x)) for x in algorithm.stages if is_worth(x)
@@ -58,6 +65,20 @@ def worth_saving(algorithm: Algorithm) -> list[Tensor]:
 
 def _shape(stage: Stage) -> tuple[Expr, ...]:
     return tuple(axis.hi for axis in stage.axes)
+
+
+def _is_no_larger(shape: Iterable[Expr], other: Iterable[Expr]) -> bool:
+    """Whether one shape has at most as many elements as another, at any dynamic sizes."""
+    ours, theirs = Counter(map(simplify, shape)), Counter(map(simplify, other))
+    more = [as_int(extent) for extent in (ours - theirs).elements()]
+    room = math.prod(as_int(extent) or 1 for extent in (theirs - ours).elements())
+    return math.prod(math.inf if extent is None else extent for extent in more) <= room
+
+
+def has_safe_reciprocal(tensor: Tensor, algorithm: Algorithm) -> bool:
+    """Whether it comes from exponentials that a maximum has shifted, as a softmax's total does, and so is not tiny."""
+    sources = {stage.name for stage in needed_stages(algorithm.stages, [tensor])}
+    return tensor.dtype in (F32, F64) and not sources.isdisjoint(idle_extremes(algorithm))
 
 
 def only_divides(name: str, stages: Iterable[Stage]) -> bool:

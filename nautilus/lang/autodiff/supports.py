@@ -32,9 +32,9 @@ def _unless(expr: Expr, value: float, maps: Mapping[str, Stage]) -> list[Expr]:
             return of(a)
         case Op("exp" | "exp2", (a,)) if value == 0:
             return of(a, -math.inf)
-        case Op(name, (a, b)) if name == ("add" if value else "mul"):
+        case Op(name, (a, b)) if name == ("mul" if value == 0 else "add"):
             return [*of(a), *of(b)]
-        case Op(name, (a, _)) if name == ("sub" if value else "div"):
+        case Op(name, (a, _)) if name == ("div" if value == 0 else "sub"):
             return of(a)
         case Op("mul" | "div", (a, Const(scale))) | Op("mul", (Const(scale), a)) if 0 < scale < math.inf:
             return of(a)

@@ -44,7 +44,7 @@ def print_forward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDe
     """Prints the forward def with more outputs: after its own, the other stages that the backward def takes."""
     forward = backward.forward
     outputs, stages = list(forward.outputs), list(forward.stages)
-    read = {name for stage in stages for expr in stage.expressions for name in expr.tensors}
+    read = {name for stage in stages for name in stage.tensors}
     for tensor in (tensor for tensor in backward.saved if tensor not in forward.outputs):
         outputs.append(replace(tensor, name=f"{tensor.name} saved") if tensor.name in read else tensor)
         if tensor.name in read:  # as an output it would have a wider type, and so would all that reads it

@@ -105,6 +105,16 @@ class Stage(StageBase):
     host: str | None = None  # the statement's stage, for a reduction lifted out of a larger expression
     span: Span | None = field(default=None, compare=False)
 
+    @property
+    def indices(self) -> tuple[Range, ...]:
+        """Its axes, and then the indices of its terms."""
+        return (*self.axes, *(self.reduction.hull if self.reduction else ()))
+
+    @property
+    def tensors(self) -> frozenset[str]:
+        """The tensors that it reads."""
+        return frozenset(name for expr in self.expressions for name in expr.tensors)
+
 
 @dataclass(frozen=True)
 class Patch:

@@ -47,7 +47,9 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
     if loop is None:
         raise refuse(f"{site.stage} does not read it")
     readers = [other for other in plan.stages.values() if name in other.tensors]
-    if not any(_is_in_loop(reader.name, loop, plan) for reader in readers) and (part := _namesake(stage, loop, plan)):
+    if not any(_is_in_loop(reader.name, loop, plan) for reader in readers) and (
+        part := _part_written(stage, loop, plan)
+    ):
         plan.stages[name], plan.launch_loops[name] = part, loop
         return
     if name in plan.problem.views:
@@ -67,7 +69,7 @@ def _is_in_loop(stage: str, loop: Loop, plan: PartialPlan) -> bool:
     return stage not in plan.members or plan.launch_loops.get(plan.root_of(stage)) == loop
 
 
-def _namesake(stage: Computation, loop: Loop, plan: PartialPlan) -> Computation | None:
+def _part_written(stage: Computation, loop: Loop, plan: PartialPlan) -> Computation | None:
     """The part of a stage that one iteration writes, along its axis with the name and the range of the loop's index."""
     owner = plan.members[loop.stage]
     index = next((x for x in owner.stage.indices if (x.name,) == loop.indices and x in stage.axes), None)

@@ -42,7 +42,7 @@ def cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algor
 
 def _cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algorithm | str:
     cloning = _Cloning(algorithm, source, consumers)
-    if cloning.chain.isdisjoint(name for x in consumers for name in _tensors(cloning.stages[x])):
+    if cloning.chain.isdisjoint(name for x in consumers for name in cloning.stages[x].tensors):
         return "none of them reads it, or only through another reduction"
     try:
         changed = {name: cloning.with_copies(cloning.stages[name]) for name in consumers}
@@ -63,15 +63,15 @@ def _widened(algorithm: Algorithm, source: str) -> Algorithm:
     regions, sizes = regions_of(algorithm), Ranges(size_ranges(algorithm))
     names, stages = maps_after(source, algorithm), list(algorithm.stages)
     for stage in reversed(stages):
-        names |= _tensors(stage) if stage.name in names else set()
+        names |= stage.tensors if stage.name in names else set()
     for at, stage in enumerate(stages):
         has_fixed_terms = not stage.reduction or stage.reduction.ranges == stage.reduction.hull
         if stage.name in names and stage.shape is None and has_fixed_terms:
             operands = reads(*stage.expressions)
             ends = {x: end for read in operands for x, end in zip(read.args, regions[read.tensor], strict=True)}
             wider = replace(stage, axes=tuple(_wider(x, ends.get(Var(x.name), x), sizes) for x in stage.axes))
-            known = sizes | _intervals(_indices(wider), sizes)
-            if all(_is_inside(read, _indices(wider), regions, known) for read in operands):
+            known = sizes | _intervals(_in_tile_order(wider), sizes)
+            if all(_is_inside(read, _in_tile_order(wider), regions, known) for read in operands):
                 stages[at], regions[stage.name] = wider, wider.axes
     return replace(algorithm, stages=tuple(stages))
 
@@ -100,11 +100,7 @@ def maps_after(source: str, algorithm: Algorithm) -> set[str]:
     return found
 
 
-def _tensors(stage: Stage) -> set[str]:
-    return {name for expr in stage.expressions for name in expr.tensors}
-
-
-def _indices(stage: Stage) -> list[Range]:
+def _in_tile_order(stage: Stage) -> list[Range]:
     """A stage's axes, and then the indices of its terms with the longest last, as a matmul's tile wants them."""
     terms = stage.reduction.hull if stage.reduction else ()
     return [*stage.axes, *sorted(terms, key=lambda index: as_int(extent_of(index)) or UNKNOWN_EXTENT)]
@@ -135,7 +131,7 @@ class _Cloning:
             return select(within(read.args, shape), clamped, node.args[1]) if node.name == "pad" else clamped
 
         def copied(read: Read) -> Read:
-            return self._copy(read, _indices(reader)) if read.tensor in self.chain else read
+            return self._copy(read, _in_tile_order(reader)) if read.tensor in self.chain else read
 
         return reader.mapped(lambda expr: replace_reads(rewrite(expr, unguarded), copied))
 
@@ -149,6 +145,7 @@ class _Cloning:
             is_as_it_is = read.args == tuple(Var(axis.name) for axis in axes) and read.tensor in self._private
             if is_as_it_is and read.tensor not in self.kept and key[1] == self._ends_of(read.tensor):
                 self.kept.add(read.tensor)
+                copy = replace(copy, shape=self.stages[read.tensor].shape)
             else:
                 copy = replace(copy, name=fresh(f"{read.tensor}_{self._suffix}", self._taken))
             self._taken.add(copy.name)
@@ -203,5 +200,5 @@ def _private_to(consumers: Collection[str], algorithm: Algorithm) -> set[str]:
     public = {tensor.name for tensor in algorithm.outputs}
     for stage in reversed(algorithm.stages):
         if stage.name in public and stage.name not in consumers:
-            public |= _tensors(stage)
+            public |= stage.tensors
     return {stage.name for stage in algorithm.stages} - public

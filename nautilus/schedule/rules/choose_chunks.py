@@ -13,7 +13,7 @@ from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.clones import maps_after
 from nautilus.schedule.rewrite.computation import extent_of
-from nautilus.schedule.rules.choose_clones import Consumer, consumers_of, elements, indices_of, is_large_product
+from nautilus.schedule.rules.large_products import Consumer, consumers_of, elements, is_large_product
 from nautilus.schedule.rules.sizes import Knob, round_up
 from nautilus.schedule.schedule import make
 
@@ -49,11 +49,14 @@ def _last_common_map(product: Stage, consumers: list[Consumer], problem: Problem
 
 
 def _axis(product: Stage, consumers: list[Consumer], problem: Problem) -> tuple[str, str, int] | None:
-    """The consumer whose loop it is, its index and the length of that. It is the smallest that alone sums over it."""
+    """Picks the axis to walk: one that a single consumer sums over, whose totals should be small.
+
+    Gives that consumer, which owns the loop, its index for the axis, and the length.
+    """
     for root in sorted(consumers, key=lambda consumer: elements(consumer.stage.axes, problem)):
         for at in sorted(root.summed):
             subscript, length = root.subscripts[at], as_int(extent_of(product.axes[at]))
-            index = next((x for x in indices_of(root.stage) if Var(x.name) is subscript), None)
+            index = next((x for x in root.stage.indices if Var(x.name) is subscript), None)
             others = (x for x in consumers if x is not root)
             if index and length and all(x.subscripts[at] is subscript and index in x.stage.axes for x in others):
                 return root.stage.name, index.name, length

@@ -4,37 +4,24 @@ A product of few terms takes less time to compute than to store and load. But co
 it cannot share a kernel, unless one of them adds by atomics. So each group that can share one gets its own copy.
 """
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from nautilus.instructions import WIDEST_MATMUL
-from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
-from nautilus.lang.ir.expr import Expr, Var, reads, substitute
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.expr import reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.clones import cloned, maps_after
-from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.context import is_gather
+from nautilus.schedule.rules.large_products import Consumer, consumers_of, elements, is_large_product
 from nautilus.schedule.schedule import make
 
 _MOST_TERMS = 2 * WIDEST_MATMUL  # with more, tensor cores take longer than a store and a load
-_GROWTH = 2  # times the elements of its largest operand, from which on a product counts as large
 _FEW = 64  # a stage with so many times fewer points than a product needs only a small part of it
 _NEVER_STORED = 1 << 26  # elements; the search is not told that a larger product might be stored
-
-
-@dataclass(frozen=True)
-class Consumer:
-    """A reduction or an output that reads a product, through maps alone."""
-
-    stage: Stage
-    summed: frozenset[int]  # the product's axes that it sums over
-    subscripts: tuple[Expr, ...]  # of the product, in its own indices
-    width: int  # its results for each element of the product's other axes
-    is_plain: bool  # no axis of the product is partly summed, as grouped heads are
 
 
 def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
@@ -53,7 +40,7 @@ def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterat
 def _gathering(product: Stage, problem: Problem, _: Chooser) -> list[list[str]]:
     """The stages that pick a few elements of a product, as a loss picks the logit of each label."""
     algorithm, chain = problem.algorithm, maps_after(product.name, problem.algorithm)
-    few = (x for x in algorithm.stages if _FEW * elements(indices_of(x), problem) <= elements(product.axes, problem))
+    few = (x for x in algorithm.stages if _FEW * elements(x.indices, problem) <= elements(product.axes, problem))
     return [[x.name] for x in few if any(read.tensor in chain and is_gather(read) for read in reads(x.body))]
 
 
@@ -62,49 +49,11 @@ def _unable_to_share(product: Stage, problem: Problem, chooser: Chooser) -> list
     consumers = consumers_of(product, problem) if any(x.name == product.name for x in problem.algorithm.stages) else []
     sums = {consumer.summed for consumer in consumers if consumer.stage.reduction}
     is_needed = len(sums) > 1 or any(x.stage.reduction and not x.is_plain for x in consumers)
-    if not is_needed or elements(indices_of(product)[len(product.axes) :], problem) > _MOST_TERMS:
+    if not is_needed or elements(product.indices[len(product.axes) :], problem) > _MOST_TERMS:
         return []
     if not chooser.fork(("kept", "cloned"), True, elements(product.axes, problem) <= _NEVER_STORED):
         return []
     return [[consumer.stage.name for consumer in group] for group in _groups(consumers, problem.algorithm)]
-
-
-def indices_of(stage: Stage) -> tuple[Range, ...]:
-    return (*stage.axes, *(stage.reduction.hull if stage.reduction else ()))
-
-
-def elements(indices: Iterable[Range], problem: Problem) -> int:
-    return math.prod(problem.likely(extent_of(index)) for index in indices)
-
-
-def is_large_product(stage: Stage, problem: Problem) -> bool:
-    """Whether a stage is a sum of products that has far more elements than its operands, and is no output."""
-    if not stage.reduction or stage.reduction.kind != "sum":
-        return False
-    indices = indices_of(stage)
-    operands = [elements((x for x in indices if x.name in read.free), problem) for read in reads(stage.body)]
-    is_output = any(tensor.name == stage.name for tensor in problem.algorithm.outputs)
-    return len(operands) > 1 and not is_output and elements(stage.axes, problem) >= _GROWTH * max(operands)
-
-
-def consumers_of(product: Stage, problem: Problem) -> list[Consumer]:
-    algorithm, found = problem.algorithm, []
-    chain = maps_after(product.name, algorithm)
-    subscripts = {product.name: tuple[Expr, ...](Var(axis.name) for axis in product.axes)}  # in each stage's indices
-    stages = {stage.name: stage for stage in algorithm.stages}
-    for stage in algorithm.stages:
-        read = next((read for read in reads(*stage.expressions) if read.tensor in chain), None)
-        if read is None:
-            continue
-        values = {axis.name: at for axis, at in zip(stages[read.tensor].axes, read.args, strict=True)}
-        own = subscripts[stage.name] = tuple(substitute(at, values) for at in subscripts[read.tensor])
-        if stage.name not in chain:
-            terms = {index.name for index in stage.reduction.hull} if stage.reduction else set()
-            summed = frozenset(number for number, at in enumerate(own) if not at.free.isdisjoint(terms))
-            width = elements((x for x in stage.axes if all(x.name not in at.free for at in own)), problem)
-            is_plain = not any(len(at.free) > 1 and not at.free.isdisjoint(terms) for at in own)
-            found.append(Consumer(stage, summed, own, width, is_plain))
-    return found
 
 
 def _groups(consumers: Sequence[Consumer], algorithm: Algorithm) -> list[list[Consumer]]:

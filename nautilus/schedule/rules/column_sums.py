@@ -13,7 +13,6 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.computation import extent_of
-from nautilus.schedule.rules.choose_clones import indices_of
 from nautilus.schedule.rules.context import THREADS, is_plain
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, round_up
 from nautilus.schedule.schedule import make
@@ -29,12 +28,18 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
     """Gives the loops of an output that needs its rows' reductions to the sums down its columns too."""
     algorithm, outputs = problem.algorithm, {tensor.name for tensor in problem.algorithm.outputs}
     maps = [x for x in algorithm.stages if x.name in outputs and not x.reduction and len(x.axes) > 1]
-    if named or len(maps) != 1 or not all(lengths := [as_int(extent_of(axis)) or 0 for axis in maps[0].axes]):
+    if (
+        named
+        or len({x.axes for x in maps}) != 1
+        or not all(lengths := [as_int(extent_of(x)) or 0 for x in maps[0].axes])
+    ):
         return
-    root, graph = maps[0], Dependences.as_written(algorithm)
+    (*others, root), graph = maps, Dependences.as_written(algorithm)
     reductions = [stage for stage in algorithm.stages if stage.reduction]
-    sums = [x for x in reductions if x.axes == root.axes[-1:] and {*indices_of(x)} == {*root.axes}]
+    sums = [x for x in reductions if x.axes == root.axes[-1:] and {*x.indices} == {*root.axes}]
     rows = [x for x in reductions if x.name in graph.ancestors(root.name)]
+    if any(root.name in graph.ancestors(x.name) or x.name in graph.ancestors(root.name) for x in sums):
+        return
     if not (sums and rows) or len(sums) + len(rows) < len(reductions) or not all(_is_of_rows(x, root) for x in rows):
         return
     count, length, multiprocessors = math.prod(lengths[:-1]), lengths[-1], problem.target.multiprocessors
@@ -45,6 +50,8 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
     yield from _bands(root, lengths, max(blocks // math.prod(lengths[:-2]), 1), at_a_time)
     site, depth = Site(root.name, "step"), chooser.pick(f"{root.name}.depth", _DEPTH.choices, _DEPTH.default)
     yield from (make(stage.name, "compute_at", site) for stage in rows)
+    for stage in others:
+        yield make(stage.name, "compute_at" if stage.name in graph.ancestors(root.name) else "compute_with", site)
     for stage in sums:
         yield make(stage.name, "compute_with", site, merge="parts")
         yield from [] if stage.name in outputs else [make(stage.name, "store_root")]
@@ -55,7 +62,7 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
 
 def _is_of_rows(stage: Stage, root: Stage) -> bool:
     """Whether a stage reduces each of the root's rows, with no operand that it shares between rows but a vector."""
-    terms = indices_of(stage)[len(stage.axes) :]
+    terms = stage.indices[len(stage.axes) :]
     is_along = len(terms) == 1 and (terms[0].lo, terms[0].hi) == (root.axes[-1].lo, root.axes[-1].hi)
     return stage.axes == root.axes[:-1] and is_along and all(map(is_plain, reads(*stage.expressions)))
 

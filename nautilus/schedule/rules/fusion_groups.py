@@ -5,14 +5,16 @@ be narrow in memory. And since each def is searched alone, no cost model can tak
 does within one, so only the fusions that hardly ever lose are made.
 """
 
-from collections.abc import Collection, Iterable
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import networkx as nx
 
 from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import Ranges, linear
-from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import Expr, Read, Var, reads
 from nautilus.schedule.placement import Placement
@@ -121,12 +123,46 @@ class _ModelPartitioner(InliningPartitioner):
                 stages[root].add(name)
         stored = {x for x, its in self.assigned.items() if x == its.root or x in self.outputs or its.is_stored}
 
+        for sums, rows in self._sums_beside_rows(stages):
+            stages[rows] |= stages.pop(sums)
+            self.members[rows] += self.members.pop(sums)
+            nx.contracted_nodes(self.kernel_graph, rows, sums, copy=False)
+
         def in_order(names: Iterable[str]) -> tuple[str, ...]:
             return tuple(sorted(names, key=self.position.__getitem__))
 
         first = {root: min(map(self.position.__getitem__, members)) for root, members in self.members.items()}
         roots = nx.lexicographical_topological_sort(self.kernel_graph, first.get)
         return [FusionGroup(in_order(stages[x]), in_order(stored.intersection(self.members[x]))) for x in roots]
+
+    def _sums_beside_rows(self, stages: Mapping[str, set[str]]) -> Iterator[tuple[str, str]]:
+        """Pairs a kernel that sums down columns with one that reads the same rows whole, for `column_sums` to fuse."""
+
+        def shape(indices: Iterable[Range]) -> tuple[float, ...]:
+            return tuple(count_of([index]) for index in indices)
+
+        def large_reads(root: str, size: float) -> set[str]:
+            found = {use.read.tensor for name in stages[root] for use in self.graph.uses_by(name)} - stages[root]
+            return {name for name in found if self.elements[name] >= size}
+
+        by_shape = defaultdict[tuple[float, ...], list[str]](list)
+        for root in stages:
+            if self.whole_in(root) and not self.multiplies(root) and not self.stages[root].reduction:
+                by_shape[shape(self.stages[root].axes)].append(root)
+        for sums in list(stages):
+            own = [self.stages[name] for name in self.members[sums] if self.stages[name].reduction]
+            walked = {
+                shape((*x.indices[1:], *x.axes)) if len(x.axes) == 1 and x.name in self._rows else () for x in own
+            }
+            whole = walked.pop() if len(walked) == 1 and len(self.stages[sums].axes) == 1 else ()
+            if not whole or math.prod(whole[:-1]) < _ROWS_TO_FILL_A_GPU // 4:
+                continue
+            read, graph = large_reads(sums, math.prod(whole)), self.kernel_graph
+            hosts = (x for x in by_shape[whole] if read and read <= large_reads(x, math.prod(whole)))
+            if rows := next(
+                (x for x in hosts if not nx.has_path(graph, x, sums) and not nx.has_path(graph, sums, x)), None
+            ):
+                yield sums, rows
 
     # Maps.
 

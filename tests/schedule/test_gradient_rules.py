@@ -31,7 +31,7 @@ def _kernel(text, name=None, device="cpu", **given):
 
 def _assert_gradients(kernel, reference, device, *tensors):
     """Compares an operator's result and gradients with those of PyTorch in f64."""
-    ours = [x.to(device).requires_grad_() for x in tensors]
+    ours = [x.to("cuda" if device == "gpu" else "cpu").requires_grad_() for x in tensors]
     exact = [x.detach().double().requires_grad_() for x in ours]
     result, expected = kernel.torch_op()(*ours), reference(*exact)
     seed = torch.randn_like(result)

@@ -31,7 +31,7 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.checked_sums import is_checked
-from nautilus.schedule.plan.plan import Accumulated, KernelPlan, LaunchConfig, Member, MemorySpace, Plan
+from nautilus.schedule.plan.plan import Accumulated, Buffer, KernelPlan, LaunchConfig, Member, MemorySpace, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, LinearForm, in_regions, regions_of, size_ranges
 from nautilus.schedule.rewrite.online_reduce import RUNNING
@@ -86,6 +86,13 @@ def total_in_memory(member: Member, subscripts: Sequence[Expr], tiles: TileTable
     return tiles.in_memory(buffer, subscripts, of=member.name)
 
 
+def _written(name: str, plan: Plan) -> Buffer:
+    """What one launch writes of a member's buffer. In a loop around launches, that may be only a part."""
+    buffer, member = plan.buffer_of(name), plan.members[name]
+    is_in_loop = plan.kernel_of(name).launch_loop is not None and not member.stage.linear_form
+    return replace(buffer, axes=member.stage.result_axes) if is_in_loop else buffer
+
+
 def _reducer(member: Member) -> Accumulation | LinearForm:
     assert member.stage.reducer is not None
     return member.stage.reducer
@@ -102,7 +109,7 @@ class _OverResults:
 
     def __init__(self, member: Member, name: str, each: int, tiles: TileTable, loops: str = "") -> None:
         self.member, self.name, self.tiles, self.plan = member, name, tiles, tiles.plan
-        buffer, block, within = self.plan.buffer_of(member.name), f"{loops or name}.block", f"{loops or name}.element"
+        buffer, block, within = _written(member.name, self.plan), f"{loops or name}.block", f"{loops or name}.element"
         size = simplify(product(buffer.shape))
         self.grid, self.axes = ((block, ceil_div(size, each)),), (Axis(within, each),)
         self.element = rest = Var(block) * each + Var(within)
@@ -147,14 +154,14 @@ def _overall(member: Member, plan: Plan) -> Tile:
 
 
 def _rows(member: Member, role: str, count: Expr, plan: Plan) -> Tile:
-    shape, dtype = (count, simplify(product(plan.buffer_of(member.name).shape))), _reducer(member).start.dtype.carrier
+    shape, dtype = (count, simplify(product(_written(member.name, plan).shape))), _reducer(member).start.dtype.carrier
     return Tile(f"{member.name}.{role}", dtype, shape, MemorySpace.GLOBAL, View.dense(shape))
 
 
 def _flat(name: str, subscripts: Sequence[Expr], plan: Plan) -> Expr:
     """An element's position in a row of parts."""
     element: Expr = ZERO
-    buffer = plan.buffer_of(name)
+    buffer = _written(name, plan)
     for subscript, axis, extent in zip(subscripts, buffer.axes, buffer.shape, strict=True):
         element = element * extent + subscript - axis.lo
     return element

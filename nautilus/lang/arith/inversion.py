@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.lang.arith.overflow import wrapped
-from nautilus.lang.arith.simplify import Linear, Ranges, is_wrapped, linear, simplify
+from nautilus.lang.arith.simplify import Linear, Ranges, ceil_div, is_wrapped, linear, simplify
 from nautilus.lang.ir.algorithm import Range
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Var, as_int, at_most, equal, less, substitute
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Var, as_int, at_most, equal, less, substitute
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
 
 _ANY_SIZE = (0, MAX_DYNAMIC_SIZE)
@@ -55,6 +55,11 @@ def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence
             ):
                 within = known[f"{name} within"] = loops[f"{name} within"] = Range(f"{name} within", ZERO, divisor)
                 assign(name, target * divisor + Var(within.name))
+            case Op("mod", (Var(name), Const(int(period)))) if name in loops and period > 0 and loops[name].lo is ZERO:
+                turns = Range(f"{name} turn", ZERO, simplify(ceil_div(loops[name].hi, period)))
+                known[turns.name] = loops[turns.name] = turns
+                tests += [at_most(0, target), less(target, period)]
+                assign(name, Var(turns.name) * period + target)
             case found if solved := _solved(found, target, loops):
                 name, value, test = solved
                 tests.append(test)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 
 from nautilus.errors import ProgramError
 from nautilus.lang.arith.inversion import readers
@@ -21,7 +22,7 @@ from nautilus.lang.autodiff.saving import (
 from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.autodiff.supports import support
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor, needed_stages
-from nautilus.lang.ir.dtypes import BF16, BOOL, F16, I64, DType
+from nautilus.lang.ir.dtypes import BF16, BOOL, F16, F32, I64, DType
 from nautilus.lang.ir.expr import (
     ONE,
     TRUE,
@@ -41,12 +42,15 @@ from nautilus.lang.ir.expr import (
     minimum,
     product,
     reads,
+    replace_reads,
+    select,
     substitute,
 )
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
 
+_LONG = 64  # points of a loop that make it worth a tile
 _SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
 
 
@@ -124,13 +128,21 @@ def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
 
 
 def _names_of_axes(algorithm: Algorithm) -> dict[str, list[str]]:
-    """What to call the axes of each tensor's gradient: those of an input after the subscripts of its last reader."""
+    """What to call the axes of each tensor's gradient: those of an input after the subscripts of its last reader.
+
+    Gradients share loops by name. So inputs of one shape get the same names, but for those that one stage has together.
+    """
     names = {tensor.name: ["abcdefgh"[n % 8] for n in range(len(tensor.shape))] for tensor in algorithm.inputs}
     for read in reads(*(stage.body for stage in algorithm.stages)):
         for n, subscript in enumerate(read.args if read.tensor in names else ()):
             if isinstance(subscript, Var) and subscript.name not in algorithm.dynamic:
                 names[read.tensor][n] = subscript.name
-    return names | {stage.name: [axis.name for axis in stage.axes] for stage in algorithm.stages}
+    of_stages = {stage.name: [axis.name for axis in stage.axes] for stage in algorithm.stages}
+    for earlier, later in combinations(algorithm.inputs, 2):
+        for n, pair in enumerate(zip(names[earlier.name], names[later.name], strict=False)):
+            if earlier.shape == later.shape and not any({*pair} <= {*own} for own in of_stages.values()):
+                names[later.name][n] = pair[0]
+    return names | of_stages
 
 
 def _at(axes: Iterable[Range]) -> tuple[Expr, ...]:
@@ -270,7 +282,7 @@ class _Derivation:
             f"d {target} from {stage.name} {len(self.parts[target])}",
         )
         if found.loops:
-            body = self._sum(name, self.axes[target], adjoint.read.dtype, body, Reduction("sum", found.loops, where))
+            body = self._sum(name, target, adjoint.read.dtype, body, Reduction("sum", found.loops, where))
         elif where is not TRUE:
             body = fill("x if c else 0", x=body, c=where)
         self.parts[target].append(body)
@@ -281,24 +293,69 @@ class _Derivation:
 
             self.reached[target].append(somewhere(where, found.loops, self.axes[target], search))
 
-    def _sum(self, name: str, axes: Sequence[Range], dtype: DType, term: Expr, loops: Reduction) -> Expr:
+    def _sum(self, name: str, target: str, dtype: DType, term: Expr, loops: Reduction) -> Expr:
         """Adds a stage for one part of a gradient, and returns the part. A matrix product gets plain operands."""
-        names, guard = {loop.name for loop in loops.ranges}, list[Expr]()
+        axes, names, guard = self.axes[target], {loop.name for loop in loops.ranges}, list[Expr]()
         if is_matrix_product := is_product(term, axes, self.algorithm):
             tests = list(dict.fromkeys([*conjuncts(loops.where), *support(term, self.maps)]))
             if self._is_inside(term, (*axes, *loops.ranges)):  # so that no condition is what keeps a read in bounds
                 guard = [test for test in conjuncts(loops.where) if test.free.isdisjoint(names)]
             may_bound = (test for test in tests if test in conjuncts(loops.where) or not test.free.isdisjoint(names))
             loops = replace(loops, where=all_of(test for test in may_bound if test not in guard))
+        elif huge := self._huge_operand(term, loops):
+            order = _subscript_order(huge)
+            place = {index: order.index(index.name) if index.name in order else -1 for index in (*axes, *loops.ranges)}
+            last = max(loops.ranges, key=place.__getitem__)
+            rows = sorted((index for index in place if index != last), key=place.__getitem__)
+            term = self.add(f"{name} rows", rows, dtype, term, replace(loops, ranges=(last,), hull=(last,)))
+            loops = Reduction("sum", tuple(index for index in loops.ranges if index != last))
         inner, scalings = peeled(term, names)
         if not (_has_terms(loops) and len(reads(inner)) > 1):  # only a matrix product gains, and 0 * inf is not 0
             inner, scalings = term, []
         if is_matrix_product:
-            inner = self._rounded(_without_widening(inner), dtype)
+            inner = self._rounded(_without_widening(inner), dtype, target in self.inputs)
+            inner, loops = self._with_masked_operands(inner, axes, loops)
         total = self.add(name, axes, dtype, inner, loops)
         self.sums.add(total)
         part = scaled(total, scalings)
         return fill("x if c else 0", x=part, c=all_of(guard)) if guard else part
+
+    def _with_masked_operands(self, term: Expr, axes: Sequence[Range], loops: Reduction) -> tuple[Expr, Reduction]:
+        """Moves a condition from data, such as `Label[i] >= 0`, out of a product and into stages for its operands.
+
+        Those can be stored, where tensor cores would have to wait for both to be masked anew in each tile.
+        """
+        if not (isinstance(term, Op) and term.name == "mul" and self._is_inside(term, (*axes, *loops.ranges))):
+            return term, loops
+        common, names = term.args[0].free & term.args[1].free, {loop.name for loop in loops.ranges}
+
+        def may_move(test: Expr) -> bool:
+            is_bound = not replace_reads(test, lambda read: Const(0, read.dtype)).free.isdisjoint(names)
+            is_safe = bool(test.tensors) and self._is_inside(test, (*axes, *loops.ranges))
+            return is_safe and test.free <= common and not is_bound
+
+        def masked(side: Expr) -> Expr:
+            source = next((x for x in self.stages if isinstance(side, Read) and x.name == side.tensor), None)
+            if source and not source.reduction and {*map(simplify, moved)} <= {*support(side, {source.name: source})}:
+                return side
+            own = [index for name in _subscript_order(side) for index in (*axes, *loops.ranges) if index.name == name]
+            value = select(all_of(moved), side, Const(0, side.dtype))
+            return self.add(f"{min(side.tensors)} kept {len(self.stages)}", own, side.dtype, value)
+
+        if not (moved := list(filter(may_move, conjuncts(loops.where)))):
+            return term, loops
+        left = all_of(test for test in conjuncts(loops.where) if test not in moved)
+        return term.with_args(tuple(map(masked, term.args))), replace(loops, where=left)
+
+    def _huge_operand(self, term: Expr, loops: Reduction) -> Read | None:
+        """A read of a stage that is larger than any array, as scores are, if a sum runs over two long loops.
+
+        Such a sum is taken row by row, so that it can advance beside another reduction of those rows.
+        """
+        algorithm, long = self.algorithm, [x for x in loops.ranges if points([x], self.algorithm) >= _LONG]
+        largest = max(points(self.axes[x.name], algorithm) for x in (*algorithm.inputs, *algorithm.outputs))
+        huge = {stage.name for stage in self.stages if points(stage.axes, algorithm) > largest}
+        return next((read for read in reads(term) if read.tensor in huge), None) if len(long) > 1 else None
 
     def _is_inside(self, term: Expr, indices: Sequence[Range]) -> bool:
         """Whether each read of a term is in its tensor's region, at each point of these indices."""
@@ -310,30 +367,49 @@ class _Derivation:
         tests = (all_of([at_most(x.lo, at), less(at, x.hi)]) for at, x in pairs if ends.get(at) != (x.lo, x.hi))
         return known.simplify(all_of(tests)) is TRUE
 
-    def _rounded(self, term: Expr, dtype: DType) -> Expr:
-        """A product for a gradient of 16 bits, with the other factor rounded if one is an array of that type."""
-        # The range of f16 is short. Only where the caller's own gradients have that type are they scaled to suit it.
-        is_in_range = dtype == BF16 or (dtype == F16 and all(x.dtype == F16 and x.shape for x in self.seeded))
-        if not is_in_range or not (isinstance(term, Op) and term.name == "mul"):
-            return term
-        arrays = {*self.inputs, *(f"d {x.name}" for x in self.algorithm.outputs if x.dtype == dtype)}
-        sides = [side.args[0] if isinstance(side, Op) and side.name == "promote" else side for side in term.args]
-        plain = [isinstance(side, Read) and side.tensor in arrays and side.dtype == dtype for side in sides]
-        if plain.count(True) != 1:
-            return term
-        rounded = (
-            side if is_plain or _is_cast_to(dtype, side) else self._round_operand(side, dtype)
-            for side, is_plain in zip(sides, plain, strict=True)
-        )
-        return Op("mul", tuple(rounded), dtype)
+    def _rounded(self, term: Expr, dtype: DType, is_result: bool) -> Expr:
+        """A matrix product with its computed factors rounded to 16 bits, if it belongs to a computation in that type.
 
-    def _round_operand(self, operand: Expr, dtype: DType) -> Expr:
-        """Rounds an operand. The gradient of a stage of that type is rounded where it is made, and so stored narrow."""
-        is_gradient = isinstance(operand, Read) and operand.dtype == dtype and operand.tensor in self.totals
-        if not is_gradient:
+        That is so if it gives a gradient of that type from such an array, or if the caller's gradients have the type.
+        Only then are they scaled to suit the short range of f16.
+        """
+        of_caller = {x.dtype if x.shape else None for x in self.seeded}
+        narrow = next((x for x in (F16, BF16) if of_caller == {x}), BF16 if dtype == BF16 else None)
+        if narrow is None or not (isinstance(term, Op) and term.name == "mul") or dtype not in (narrow, F32):
+            return term
+        arrays = {*self.inputs, *(f"d {x.name}" for x in self.seeded)}
+        sides = [side.args[0] if isinstance(side, Op) and side.name == "promote" else side for side in term.args]
+        plain = [side for side in sides if isinstance(side, Read) and side.tensor in arrays]
+        has_gradient = any(isinstance(side, Read) and side.tensor in self.totals for side in sides)
+        if dtype == narrow:
+            is_wanted = len(plain) == 1 or (not plain and has_gradient and of_caller == {narrow})
+        else:  # the gradient of an f32 stage, such as weights that an f32 input has widened
+            is_wanted = len(plain) == 1 and has_gradient and not is_result
+        if not is_wanted or any(side.dtype != narrow for side in plain):
+            return term
+        rounded = (side if side in plain or _is_cast_to(narrow, side) else self._round(side, narrow) for side in sides)
+        return Op("mul", tuple(rounded), narrow)
+
+    def _round(self, operand: Expr, dtype: DType) -> Expr:
+        """Rounds an operand. A whole gradient is rounded where it is made, and so stored narrow."""
+        source = next((x for x in self.stages if isinstance(operand, Read) and x.name == operand.tensor), None)
+        if source is None or source.name not in self.totals:
             return Op("cast", (operand,), dtype)
-        self.stages = [replace(x, rounded=True) if x.name in operand.tensors else x for x in self.stages]
-        return operand
+        if source.dtype == dtype:
+            self.stages[self.stages.index(source)] = replace(source, rounded=True)
+            return operand
+        name = f"{source.name} rounded"
+        if all(stage.name != name for stage in self.stages):
+            self.add(name, source.axes, dtype, Op("cast", (Read(source.name, _at(source.axes), source.dtype),), dtype))
+        return Read(name, operand.args, dtype)
+
+
+def _subscript_order(expr: Expr) -> list[str]:
+    """The variables of an expression, in the order of the subscripts of its read with the most."""
+    first = max(reads(expr), key=lambda read: len(read.free))
+    return list(
+        dict.fromkeys([*(name for subscript in first.args for name in sorted(subscript.free)), *sorted(expr.free)])
+    )
 
 
 def _is_cast_to(dtype: DType, expr: Expr) -> bool:

@@ -32,8 +32,13 @@ class _IrregularError(Exception):
 
 def idle_extremes(algorithm: Algorithm) -> set[str]:
     """The names of the maxima and minima on whose values no output depends."""
-    extremes = (stage for stage in algorithm.stages if stage.reduction and stage.reduction.kind in ("max", "min"))
-    return {stage.name for stage in extremes if stage.dtype.is_float and _is_idle(stage, algorithm)}
+    return {x.name for x in algorithm.stages if _is_extreme(x) and x.dtype.is_float and _is_idle(x, algorithm)}
+
+
+def _is_extreme(stage: Stage) -> bool:
+    """Whether it is the maximum or minimum over a range, or of two values, as a row's maximum and a sink."""
+    last = stage.reduction.kind if stage.reduction else stage.body.name if isinstance(stage.body, Op) else ""
+    return last in ("max", "min")
 
 
 def _is_idle(extreme: Stage, algorithm: Algorithm) -> bool:
@@ -99,7 +104,7 @@ def _of_arithmetic(node: Op, operands: list[_Change]) -> tuple[float, float]:
 
 def _of_function(node: Op, operands: list[_Change]) -> tuple[float, float]:
     """The shift and the growth of any other operation's result."""
-    a = operands[0]
+    a, change = operands[0], next(x for x in operands if x != _NONE)
     match node.name, node.args:
         case "cast" | "promote", (x,) if node.dtype.is_float and x.dtype.is_float:
             return a.shift, a.growth
@@ -107,10 +112,11 @@ def _of_function(node: Op, operands: list[_Change]) -> tuple[float, float]:
             return 0, a.shift * _BASES[node.name]
         case "log" | "log2", _ if not a.shift:
             return a.growth / _BASES[node.name], 0
-        case "eq" | "ne", (_, Const(k)) if _absorbs(k, a):
+        case "eq" | "ne" | "lt" | "le" | "gt" | "ge", (_, Const(k)) | (Const(k), _) if _absorbs(k, change):
+            return 0, 0
+        case "isinf" | "isnan", _:
             return 0, 0
         case "select", (_, *branches) if a == _NONE:
-            change = next(x for x in operands if x != _NONE)
             pairs = zip(branches, operands[1:], strict=True)
             if all(own == change or (isinstance(x, Const) and _absorbs(x.value, change)) for x, own in pairs):
                 return change.shift, change.growth

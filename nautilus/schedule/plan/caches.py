@@ -34,7 +34,7 @@ def via_of(cache: Directive) -> Via:
 def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
     """Whether a cache is at its stage's own loop, or at the site of a stage that is stored from there."""
     tensor, site = subject(cache), site_of(cache)
-    computed_at = plan.find(tensor, "compute_at") if tensor in plan.exports else None
+    computed_at = plan.find(tensor, "compute_at") if tensor in plan.exports or plan.find(tensor, "store_root") else None
     return site.stage == tensor or (computed_at is not None and site_of(computed_at) == site)
 
 

@@ -53,7 +53,10 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
         plan.stages[name], plan.launch_loops[name] = part, loop
         return
     if name in plan.problem.views:
-        raise refuse("it is an output, and has no axis with the name and the range of that loop's index")
+        raise refuse(
+            "it is an output, so nothing in that loop may read it, and the loop must walk forwards along one of its "
+            "axes, which has the same name and the same fixed range"
+        )
     accesses = []
     for reader in readers:
         if reason := _why_outside(plan.members[reader.name], name, loop, plan):

@@ -28,24 +28,24 @@ def chunks(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterat
         consumers, size = consumers_of(product, problem), elements(product.axes, problem)
         if size <= 2 * _CHUNK.default or len({consumer.summed for consumer in consumers}) <= 1:
             continue
-        if (stored := _last_common_map(product, consumers, problem)) and (found := _axis(product, consumers, problem)):
+        if (stored := _stored_maps(product, consumers, problem)) and (found := _axis(product, consumers, problem)):
             root, index, length = found
             each = chooser.pick(f"{root}.launched", _CHUNK.choices, _CHUNK.default) * length // size
             each = round_up(length // math.ceil(length / max(each, 1)), _WHOLE_TILES)  # so that all are about as long
             yield make(root, "split", index, each, results=("chunk", f"{index}_in_chunk"))
             yield make(root, "bind", "chunk", to=Level.LAUNCH.value)
-            for name in (stored, *(x.stage.name for x in consumers if x.stage.name != root)):
+            for name in (*stored, *(x.stage.name for x in consumers if x.stage.name != root)):
                 yield make(name, "compute_at", Site(root, "chunk"))
             return
 
 
-def _last_common_map(product: Stage, consumers: list[Consumer], problem: Problem) -> str | None:
-    """The one stage, of the product and the maps after it, that the consumers read, if none needs another."""
+def _stored_maps(product: Stage, consumers: list[Consumer], problem: Problem) -> list[str]:
+    """The stages, of the product and the maps after it, that the consumers read; none if one consumer needs another."""
     graph, chain = Dependences.as_written(problem.algorithm), maps_after(product.name, problem.algorithm)
     names = {consumer.stage.name for consumer in consumers}
     read = {use.read.tensor for name in names for use in graph.uses_by(name)} & chain
     are_apart = all(names.isdisjoint(graph.ancestors(name)) for name in names)
-    return read.pop() if len(read) == 1 and are_apart else None
+    return sorted(read) if are_apart else []
 
 
 def _axis(product: Stage, consumers: list[Consumer], problem: Problem) -> tuple[str, str, int] | None:

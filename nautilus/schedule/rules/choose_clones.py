@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from nautilus.instructions import WIDEST_MATMUL
-from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.algorithm import Stage
 from nautilus.lang.ir.expr import reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
@@ -35,6 +35,19 @@ def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterat
                 if not isinstance(result := cloned(algorithm, product.name, names), str) and result != algorithm:
                     algorithm = result
                     yield make(product.name, "clone_in", *names)
+    for name in sorted(_side_sums(problem) - named) if algorithm != problem.algorithm else ():
+        yield make(name, "compute_root")  # inside a later sum, it would have no tile for its products
+
+
+def _side_sums(problem: Problem) -> set[str]:
+    """The sums along rows of a large product that no other of its consumers needs, as for the gradient of a scale."""
+    graph, found = Dependences.as_written(problem.algorithm), set[str]()
+    for product in (stage for stage in problem.algorithm.stages if is_large_product(stage, problem)):
+        consumers = consumers_of(product, problem)
+        needed = {name for consumer in consumers for name in graph.ancestors(consumer.stage.name)}
+        if any(consumer.width > 1 for consumer in consumers):
+            found |= {x.stage.name for x in consumers if x.width == 1 and len(x.summed) == 1} - needed
+    return {name for name in found if graph.consumers(name)}
 
 
 def _gathering(product: Stage, problem: Problem, _: Chooser) -> list[list[str]]:
@@ -53,11 +66,12 @@ def _unable_to_share(product: Stage, problem: Problem, chooser: Chooser) -> list
         return []
     if not chooser.fork(("kept", "cloned"), True, elements(product.axes, problem) <= _NEVER_STORED):
         return []
-    return [[consumer.stage.name for consumer in group] for group in _groups(consumers, problem.algorithm)]
+    return [[consumer.stage.name for consumer in group] for group in _groups(consumers, problem)]
 
 
-def _groups(consumers: Sequence[Consumer], algorithm: Algorithm) -> list[list[Consumer]]:
+def _groups(consumers: Sequence[Consumer], problem: Problem) -> list[list[Consumer]]:
     """Parts the consumers into groups that can each advance in one loop, with all their accumulators in registers."""
+    algorithm, apart = problem.algorithm, _side_sums(problem)
     graph, reductions = Dependences.as_written(algorithm), {stage.name for stage in algorithm.stages if stage.reduction}
 
     def may_join(consumer: Consumer, group: list[Consumer]) -> bool:
@@ -65,6 +79,7 @@ def _groups(consumers: Sequence[Consumer], algorithm: Algorithm) -> list[list[Co
         between = {x for name in names for x in graph.between(name, consumer.stage.name)}
         widths = [other.width for other in (*group, consumer) if other.width > 1]
         fits = len(widths) <= 1 or (len(set(widths)) == 1 and sum(widths) <= WIDEST_MATMUL)
+        fits &= apart.isdisjoint([consumer.stage.name, *names])
         return consumer.summed == group[0].summed and fits and reductions.isdisjoint(between - names)
 
     groups: list[list[Consumer]] = []

@@ -34,11 +34,12 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
         or not all(lengths := [as_int(extent_of(x)) or 0 for x in maps[0].axes])
     ):
         return
-    (*others, root), graph = maps, Dependences.as_written(algorithm)
+    graph = Dependences.as_written(algorithm)
+    *others, root = sorted(maps, key=lambda stage: len(graph.ancestors(stage.name)))
     reductions = [stage for stage in algorithm.stages if stage.reduction]
-    sums = [x for x in reductions if x.axes == root.axes[-1:] and {*x.indices} == {*root.axes}]
-    rows = [x for x in reductions if x.name in graph.ancestors(root.name)]
-    if any(root.name in graph.ancestors(x.name) or x.name in graph.ancestors(root.name) for x in sums):
+    sums = [x for x in reductions if _is_of_columns(x, root)]
+    rows = [x for x in reductions if any(x.name in graph.ancestors(y.name) for y in maps)]
+    if any(root.name in graph.ancestors(x.name) or x in rows for x in sums):
         return
     if not (sums and rows) or len(sums) + len(rows) < len(reductions) or not all(_is_of_rows(x, root) for x in rows):
         return
@@ -58,6 +59,11 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
     for tensor in algorithm.inputs:
         if tensor.shape == tuple(axis.hi for axis in root.axes) and graph.uses_of(tensor.name):
             yield make(tensor.name, "cache", "shared", at=site, depth=depth, via="async")
+
+
+def _is_of_columns(stage: Stage, root: Stage) -> bool:
+    """Whether a stage reduces the root's columns, for the whole of it or for each of some leading indices."""
+    return {*stage.indices} == {*root.axes} and root.axes[-1] in stage.axes and root.axes[-2] not in stage.axes
 
 
 def _is_of_rows(stage: Stage, root: Stage) -> bool:

@@ -65,7 +65,7 @@ def stored_operands(algorithm: Algorithm, graph: Dependences, free: Collection[s
     """
     stages, found = {stage.name: stage for stage in algorithm.stages}, set[str]()
     for name, stage in stages.items():
-        if name not in free or stage.reduction or plain_read(stage.body):
+        if name not in free or stage.reduction or (plain_read(stage.body) and len(stage.tensors) == 1):
             continue
         reuse = min((_reuse(use.read, stages[use.reader]) for use in graph.uses_of(name)), default=0)
         if reuse > WIDEST_MATMUL and chooser.fork(("computed", "stored"), reuse >= _OFTEN_REUSED):

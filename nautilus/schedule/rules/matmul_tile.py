@@ -18,6 +18,7 @@ _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a sm
 _ROW_LOADING = 48  # results that take as long as loading one row of an operand
 _LONG_PART = 2048  # terms, whose operands are several times as large as the part that they give
 _LONG_PART_ON_FMA = 512  # terms, which take far longer than that part takes to merge
+_LONG_EPILOGUE = 12  # operations for each result, as in the slope of an activation
 _TERMS_AN_OPERATION = 128  # with fewer for each operation on a result, the epilogue takes over a fifth of the time
 _STORING = 6  # operations that take as long as storing a result
 _SHORT_LOOP = 1 << 17  # multiplications for one row of results, up to which a block's start and end dominate
@@ -94,6 +95,12 @@ class _MatmulTile:
         work = width * context.terms(context.assignment(self.stage).host or self.stage)
         return self.found.unit.is_async and is_chained and width <= _NARROW and work <= _SHORT_LOOP
 
+    def _has_addend(self) -> bool:
+        """Whether the epilogue reads an element of some tensor for each result."""
+        context, followed = self.context, self.context.assignment(self.stage).index_map
+        results = {followed[self.found.row], followed[self.found.column]}
+        return any(x == self.root and context.spans(x, read, results) for x, read in context.global_reads(self.root))
+
     def _overlaps_epilogues(self) -> bool:
         """Chooses whether two blocks share a multiprocessor, so that one multiplies while the other finishes a tile."""
         context, root = self.context, self.draft.stage
@@ -110,6 +117,8 @@ class _MatmulTile:
             0 if root.reduction else sum(isinstance(node, Op) for node in nodes(root.value, enter=_is_arithmetic))
         )
         is_worth = context.terms(self.stage) <= _TERMS_AN_OPERATION * (operations + _STORING)
+        if operations > _LONG_EPILOGUE and self._has_addend():
+            is_worth = False  # half of a multiprocessor has no room for the addend, and one warpgroup is too slow
         return context.chooser.fork(("alone", "overlapped"), False, is_worth)
 
     def _blocks(self, tile: Shape) -> int:

@@ -134,3 +134,54 @@ def test_the_operand_of_an_activation_leaves_through_shared_memory(device, via):
     check(
         f"{text}\n{schedule.replace(staged[0], staged[0].replace(staged[1], via))}", device=device, M=150, N=264, K=64
     )
+
+
+def test_blocks_may_share_the_sum_of_an_output_in_a_loop_around_launches(device):
+    text = "def f(X: f32[M, N]) -> (A: f32[M], B: f32[N]) {\nA[i] = sum(X[i, v] for v)\nB[v] = sum(X[i, v] for i)\n}"
+    directives = """A: split(v, 16) -> c, vi; bind(c, to=launch)
+    B: compute_at(A.c); split(i, 8) -> ib, ii; bind(ib, to=block)"""
+    check(scheduled(text, directives, "f"), device=device, M=37, N=45)
+
+
+VARIANT = """def f(Q: bf16[H, S, D], K: bf16[2, S, D], V: bf16[2, S, D], Own: f32[H]) -> O: bf16[H, S, D] {{
+  Score[h, i, j] = sum(Q[h, i, d] * K[h % 2, j, d] for d) * {scale} if j < i else -inf
+  Top[h, i] = {top}
+  Weight[h, i, j] = exp(Score[h, i, j] - Top[h, i])
+  Total[h, i] = sum(Weight[h, i, j] for j){more}
+  O[h, i, e] = sum(Weight[h, i, n] * V[h % 2, n, e] for n) / Total[h, i] if Top[h, i] > -inf else 0
+}}"""
+ROW_MAXIMUM = "max(Score[h, i, j] for j)"
+VARIANTS = {
+    "a learnt scale": VARIANT.format(scale="Own[h] / 8", top=ROW_MAXIMUM, more=""),
+    "a sink": VARIANT.format(scale="0.125", top=f"max({ROW_MAXIMUM}, Own[h])", more=" + exp(Own[h] - Top[h, i])"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_with_empty_rows_has_the_right_gradient_and_stores_no_scores(name):
+    def reference(q, k, v, own):
+        own, is_sink = own[:, None, None], name == "a sink"
+        scores = q @ k.repeat(2, 1, 1).mT * (0.125 if is_sink else own / 8)
+        weights = scores.exp() * torch.ones(80, 80).tril(-1)
+        return weights @ v.repeat(2, 1, 1) / (weights.sum(-1, keepdim=True) + (own.exp() if is_sink else 1e-99))
+
+    large = _kernel(VARIANTS[name], H=16, S=4096, D=64).gradient()
+    assert "argmax" not in large.text
+    assert large.explain().workspace_bytes < 4096**2 * 4
+    torch.manual_seed(0)
+    tensors = [*(torch.randn(heads, 80, 16).bfloat16() for heads in (4, 2, 2)), torch.randn(4)]
+    exact, seed = [x.double().requires_grad_() for x in tensors], torch.randn(4, 80, 16).bfloat16()
+    wanted = torch.autograd.grad(reference(*exact), exact, seed.double())
+    for found, expected in zip(
+        _kernel(VARIANTS[name], H=4, S=80, D=16).gradient().reference(*tensors, seed), wanted, strict=True
+    ):
+        assert (torch.from_numpy(found.astype("f8")) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_an_ignored_row_of_nan_reaches_no_gradient_and_leaves_the_products_plain():
+    text = LOSS.replace("mean(Row[i] for i)", "mean(Row[i] for i if Label[i] >= 0)")
+    backward = _kernel(text, M=40, V=72, D=32).gradient()
+    assert not re.search(r"dW\[.* if ", backward.text)
+    x, w, label = torch.randn(40, 32).bfloat16(), torch.randn(72, 32).bfloat16(), torch.randint(72, (40,))
+    x[3], label[3] = torch.nan, -100
+    assert all(gradient.isfinite().all() for gradient in backward(x, w, label, torch.ones(())))

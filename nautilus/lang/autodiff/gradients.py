@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import combinations
 
 from nautilus.errors import ProgramError
@@ -11,6 +10,7 @@ from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.autodiff.factors import has_the_same_terms, normalizers, peeled, scaled, with_normalizers_shown
+from nautilus.lang.autodiff.regions import with_whole_products, without_sparse_maps
 from nautilus.lang.autodiff.saving import (
     has_safe_reciprocal,
     is_product,
@@ -46,12 +46,10 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
-from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.guards import bounds_of
 from nautilus.lang.sema.templates import fill
 
 _LONG = 64  # points of a loop that make it worth a tile
-_SPARSE = 64  # a region with this many times more points than its readers have is mostly unread
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _derived(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
         span = next(stage.span for stage in algorithm.stages if stage.name == patch.name)
         hint = f"call {algorithm.name} from another def: there the update is an ordinary value, which has one"
         raise ProgramError(f"{patch.name} has subscripts on the left, so in place it has no gradient", span, hint)
-    algorithm = with_normalizers_shown(_without_sparse_maps(algorithm))
+    algorithm = with_normalizers_shown(with_whole_products(without_sparse_maps(algorithm)))
     varying, idle = set(wanted), idle_extremes(algorithm)
     for stage in algorithm.stages:
         if stage.dtype.is_float and stage.name not in idle and not stage.body.tensors.isdisjoint(varying):
@@ -104,27 +102,6 @@ def _derived(algorithm: Algorithm, wanted: Sequence[str]) -> Backward:
     for tensor in (t for t in algorithm.inputs if t.name in wanted):
         derived.total(f"d {tensor.name}", tensor.name, tensor.dtype, [])
     return Backward(algorithm, (*algorithm.inputs, *seeds), tuple(results), tuple(derived.stages))
-
-
-def _without_sparse_maps(algorithm: Algorithm) -> Algorithm:
-    """Inlines each map whose region is mostly unread, as through a hash. Its gradient would cover all of it."""
-    later: list[Stage] = []
-    for stage in reversed(algorithm.stages):
-        users = [other for other in later if any(stage.name in expr.tensors for expr in other.expressions)]
-        read = sum(
-            points((*other.axes, *(other.reduction.hull if other.reduction else ())), algorithm) for other in users
-        )
-        if (
-            stage.reduction
-            or stage.shape is not None
-            or stage.rounded
-            or points(stage.axes, algorithm) <= _SPARSE * read
-        ):
-            later.insert(0, stage)
-        else:
-            change = partial(inlined, name=stage.name, axes=[axis.name for axis in stage.axes], body=stage.body)
-            later = [other.mapped(change) if other in users else other for other in later]
-    return replace(algorithm, stages=tuple(later))
 
 
 def _names_of_axes(algorithm: Algorithm) -> dict[str, list[str]]:
@@ -334,9 +311,10 @@ class _Derivation:
             is_safe = bool(test.tensors) and self._is_inside(test, (*axes, *loops.ranges))
             return is_safe and test.free <= common and not is_bound
 
+        maps = {stage.name: stage for stage in self.stages if not stage.reduction and stage.name not in self.maps}
+
         def masked(side: Expr) -> Expr:
-            source = next((x for x in self.stages if isinstance(side, Read) and x.name == side.tensor), None)
-            if source and not source.reduction and {*map(simplify, moved)} <= {*support(side, {source.name: source})}:
+            if isinstance(side, Read) and {*map(simplify, moved)} <= {*support(side, maps)}:
                 return side
             own = [index for name in _subscript_order(side) for index in (*axes, *loops.ranges) if index.name == name]
             value = select(all_of(moved), side, Const(0, side.dtype))

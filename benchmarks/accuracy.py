@@ -12,8 +12,10 @@ _WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.flo
 
 
 def widened(tensors: Sequence[Any]) -> list[Any]:
-    """Gives tensors of floats the next wider type, in which the right result is computed."""
-    return [x.to(_WIDER.get(x.dtype, x.dtype)) for x in tensors]
+    """Gives tensors of floats at least the type after the narrowest of theirs. The right result is computed in it."""
+    floats = [x.dtype for x in tensors if x.dtype in _WIDER]
+    wider = _WIDER[min(floats, key=lambda dtype: dtype.itemsize)] if floats else torch.float64
+    return [x.to(wider) if x.dtype in _WIDER else x for x in tensors]
 
 
 def poison(tensors: Sequence[Any]) -> None:

@@ -114,15 +114,21 @@ class _Scanner:
     def _through_memory(self, digit: Digit, higher: Sequence[Digit]) -> list[Statement]:
         step, frame, name = self.step, self.frame, scan_scratch_name(self.step)
         kept = [*higher, *(other for other in step.layout or () if other.axis not in step.along)]
-        row: Expr = ZERO
-        for other in kept:
-            row = row * other.extent + (frame.digit(other) if other.lane else variables((other,), step.axes)[0])
+
+        def cell(number: Expr) -> Address:
+            """Neighbouring threads take neighbouring cells, so that they meet in no bank."""
+            offset: Expr = ZERO
+            for other in sorted((*kept, digit), key=lambda x: (x.lane != 0, -x.lane)):
+                value = frame.digit(other) if other.lane else variables((other,), step.axes)[0]
+                offset = offset * other.extent + (number if other is digit else value)
+            return Address(name, simplify(offset))
+
         mine, part = frame.digit(digit), For(f"{name}.{digit.lane}", Const(digit.extent), ())
         frame.note({part.name: (0, digit.extent - 1)})
         frame.arrays[name] = Array(
             name, self.dtype, "shared", scan_scratch(step, frame.threads), frame.resources.starts[name]
         )
-        own, theirs = (Address(name, simplify(row * digit.extent + at)) for at in (mine, Var(part.name)))
+        own, theirs = cell(mine), cell(Var(part.name))
         is_earlier = less(mine, Var(part.name)) if step.is_backward else less(Var(part.name), mine)
         earlier = Address(self.others.array.name, ZERO)
         gather = nest([part], TRUE, [If(is_earlier, (self._add(earlier, theirs),)), self._add(self._sum(), theirs)])

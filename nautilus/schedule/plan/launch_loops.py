@@ -78,6 +78,8 @@ def _part_written(stage: Computation, loop: Loop, plan: PartialPlan) -> Computat
     index = next((x for x in owner.stage.indices if (x.name,) == loop.indices and x in stage.axes), None)
     if index is None or stage.linear_form or stage.interleaving or owner.stage.name in stage.tensors:
         return None
+    if loop.size == 1:
+        return stage
     step = linear(owner.indices[index.name]).terms.get(loop.var, 0)
     start = plan.ranges.simplify(index.lo + loop.var * step)
     part = Range(index.name, start, plan.ranges.simplify(start + step))

@@ -1,19 +1,16 @@
 """Lowering: the one list of passes from a completed schedule to CUDA."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from typing import Literal
 
-from nautilus.codegen.batching import batch_launches, may_share_a_launch, smallest_workspaces
-from nautilus.codegen.cuda.c_syntax import identifier
-from nautilus.codegen.cuda.emit import code_of, comment, definition, emit
-from nautilus.codegen.cuda.prelude import prelude_for
+from nautilus.codegen.assemble import Version, assemble, by_symbol
+from nautilus.codegen.cuda.emit import emit
 from nautilus.codegen.ir.print_tile import list_kernel, list_loops
 from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.ir.tile import TileKernel
-from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Module, Scalar, Step, TensorMap, Workspace
+from nautilus.codegen.module import Module
 from nautilus.codegen.passes.barriers import insert_barriers
 from nautilus.codegen.passes.feasibility import check_code_size, check_lags, checked_resources
 from nautilus.codegen.passes.infer_layouts import infer_layouts
@@ -31,21 +28,17 @@ from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
 from nautilus.codegen.to_threads.random_draws import share_draws
-from nautilus.codegen.to_tiles.fallback import FLAG, only_if_flagged
+from nautilus.codegen.to_tiles.fallback import only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
-from nautilus.codegen.to_tiles.updates import PENDING, copy_kernels, unrepeatable
-from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
+from nautilus.codegen.to_tiles.updates import copy_kernels, unrepeatable
 from nautilus.errors import ScheduleError
-from nautilus.lang.ir.algorithm import updated_by
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, all_of, maximum, select
+from nautilus.lang.ir.expr import TRUE, all_of
 from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.checked_sums import needs_fallback
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.plan.writes import writes_everything
-from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.mask_bounds import negation
 from nautilus.schedule.rules.place_stages import UNFUSED
@@ -75,8 +68,6 @@ THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
 _FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest
 _UNFUSED_SKETCHES = (f"plain+{UNFUSED}",)
 
-Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
-
 
 def tile_program(plan: Plan) -> list[TileKernel]:
     """A plan's kernels in the Tile form, after all its passes."""
@@ -102,16 +93,9 @@ def _as_threads(kernels: list[TileKernel], problem: Problem) -> list[Function]:
     return functions
 
 
-def _by_symbol(functions: list[Function]) -> dict[str, Function]:
-    found: dict[str, Function] = {}
-    for function in functions:
-        found[fresh(identifier(f"nau.{function.name}"), found)] = function
-    return found
-
-
 def lower(problem: Problem, completed: Schedule) -> Module:
     """The module of one schedule, with no fallback, assertion or batch: what tuning times and `explain` describes."""
-    return _module([(problem, completed, TRUE)], [(thread_program(apply_schedule(problem, completed)), TRUE)])
+    return assemble([(problem, completed, TRUE)], [(thread_program(apply_schedule(problem, completed)), TRUE)])
 
 
 def lower_versions(versions: Sequence[Version]) -> Module:
@@ -138,64 +122,7 @@ def lower_versions(versions: Sequence[Version]) -> Module:
         programs = [(program, all_of([is_served, when])) for program, when in programs]
         unfused = _plain_program(general, _UNFUSED_SKETCHES)[1]
         programs.append((with_assertions(unfused, general), negation(is_served)))
-    return _module(versions, programs, in_batches=True)
-
-
-def _module(
-    versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]], in_batches: bool = False
-) -> Module:
-    functions = _by_symbol([function for program, _ in programs for function in program])
-    codes = {symbol: code_of(function) for symbol, function in functions.items()}
-    target = versions[0][0].target
-    light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())
-    steps, workspaces = list[Step](), dict[str, Workspace]()
-    for number, (program, when) in enumerate(programs):
-        # Only the flag and pending updates pass from one program to the next. All else has its own lifetime in each.
-        spaces = [space for function in program for space in function.workspaces]
-        passed = {x.name for x in spaces if x.name == FLAG or x.name.endswith(PENDING)}
-        names = {x.name: f"{x.name} {number}" if number and x.name not in passed else x.name for x in spaces}
-        steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when))
-        for space in spaces:
-            size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
-            earlier = workspaces.setdefault(names[space.name], Workspace(names[space.name], size))
-            workspaces[earlier.name] = replace(
-                earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
-            )
-    module = Module("", target, tuple(steps), tuple(workspaces.values()))
-    texts = {symbol: definition(codes[symbol], symbol, x.threads, x.cluster) for symbol, x in functions.items()}
-    module, texts = _batched(module, texts) if in_batches else (share_workspaces(module), texts)
-    return replace(module, source=_source(versions, "\n".join(texts[launch.function] for launch in module.launches)))
-
-
-def _batched(module: Module, texts: dict[str, str]) -> tuple[Module, dict[str, str]]:
-    """Shares workspaces and launches, and adds the batches' kernels. Small workspaces stay apart if that saves any."""
-    found = []
-    for apart in ((), smallest_workspaces(module.workspaces)):
-        shared = share_workspaces(module, apart)
-        steps, batches = batch_launches(shared.steps, module.target, lambda name: updated_by(name) or name, texts)
-        found.append((replace(shared, steps=steps), texts | batches))
-    return min(found, key=lambda pair: len(pair[0].launches))
-
-
-def _source(versions: Sequence[Version], kernels: str) -> str:
-    """Puts the schedules, as a comment, and the prelude in front of some kernels."""
-    lines = ["Made by Nautilus, from:"]
-    for problem, schedule, _ in versions:
-        lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
-    return "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(kernels), kernels]))
-
-
-def _steps(program: Sequence[Function], symbols: Iterator[tuple[str, KernelCode | None]], when: Expr) -> Iterator[Step]:
-    """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
-    for loop, functions in groupby(program, key=lambda function: function.launch_loop):
-        launches = tuple(_launch(function, *next(symbols), when) for function in functions)
-        yield from [LaunchLoop(loop[0], loop[1], launches)] if loop else launches
-
-
-def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:
-    blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
-    read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
-    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster, read_only, code)
+    return assemble(versions, programs, in_batches=True)
 
 
 def _plain_program(
@@ -216,13 +143,6 @@ def _plain_program(
     return by("bare")
 
 
-def _only_if(condition: Expr, argument: Argument) -> Argument:
-    """An argument for a launch that may be skipped. A tensor map then has no elements, and is never encoded."""
-    if not isinstance(argument, TensorMap):
-        return argument
-    return replace(argument, shape=(select(condition, argument.shape[0], ZERO), *argument.shape[1:]))
-
-
 def show(problem: Problem, completed: Schedule, form: Literal["loops", "tile", "kernel"]) -> str:
     """An intermediate form, as text. `kernel` is the Thread form, which reads as CUDA without the prelude."""
     plan = apply_schedule(problem, completed)
@@ -230,4 +150,4 @@ def show(problem: Problem, completed: Schedule, form: Literal["loops", "tile", "
         return list_loops(plan)
     if form == "tile":
         return "\n".join(map(list_kernel, tile_program(plan)))
-    return "\n".join(emit(function, symbol) for symbol, function in _by_symbol(thread_program(plan)).items())
+    return "\n".join(emit(function, symbol) for symbol, function in by_symbol(thread_program(plan)).items())

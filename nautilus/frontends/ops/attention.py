@@ -19,7 +19,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense_strides, reshape, unsqueeze
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
 from nautilus.frontends.ops.bundles import bundled, mask_element
-from nautilus.frontends.ops.gradients import Known, gradients
+from nautilus.frontends.ops.gradients import KnownTensors, gradients
 from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.expr import Expr
 
@@ -136,7 +136,7 @@ class Attention:
         dropout = self.dropout and replace(self.dropout, seed=stand_in("seed", self.dropout.seed))
         found = replace(self, q=q, k=k, v=v, mask=next(iter(masks), None), dropout=dropout)._formula()
         saved = {found.value: value, chain(found.top)[-1]: shift}
-        known = Known(values | saved, {chain(found.total)[-1]: factor}, masks)
+        known = KnownTensors(values | saved, {chain(found.total)[-1]: factor}, masks)
         wanted = [q, k, v, *masks] if of_mask else [q, k, v]
         # In split precision two gradients do not fit one kernel, and a def repacks only what one product reads.
         defs = [[x] for x in wanted] if q.dtype == F32 else [wanted]

@@ -45,7 +45,7 @@ from nautilus.lang.ir.expr import (
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownTensors:
     """The tensors that stand for those of a forward formula in its backward pass."""
 
     values: Mapping[GraphTensor, GraphTensor]  # of all its placeholders, and of the formulas that were saved
@@ -53,7 +53,9 @@ class Known:
     masks: Collection[GraphTensor] = ()  # placeholders whose formulas are written out, where that is cheap
 
 
-def gradients(output: GraphTensor, seed: GraphTensor, wanted: Sequence[GraphTensor], known: Known) -> list[GraphTensor]:
+def gradients(
+    output: GraphTensor, seed: GraphTensor, wanted: Sequence[GraphTensor], known: KnownTensors
+) -> list[GraphTensor]:
     """Derives the gradients of the `wanted` placeholders of a formula, given `seed`, the gradient of its `output`."""
     names = {x: f"{x.name} {at}" for at, x in enumerate(ancestry([output])) if chain(x)[-1] is x}
     derived = backward(_algorithm(output, names), [names[x] for x in wanted])

@@ -76,7 +76,7 @@ def drop_returned_arguments(module: Any, facts: Any) -> None:
         module.recompile()
 
 
-def save_what_old_values_give(joint: Any) -> None:
+def forbid_recomputing_from_mutated_inputs(joint: Any) -> None:
     """Keeps a backward graph from computing anything again from an argument that the forward graph overwrites."""
     waiting = [node.args[0] for node in _copies_into_arguments(joint.graph)]
     while waiting:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from nautilus.frontends.pytorch.dropout import draw_seeds_together
 from nautilus.frontends.pytorch.losses import softmax_statistics
-from nautilus.frontends.pytorch.mutations import save_what_old_values_give
+from nautilus.frontends.pytorch.mutations import forbid_recomputing_from_mutated_inputs
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.running import DONATED
 from nautilus.frontends.pytorch.saved_layouts import base_of, choose_saved_layouts
@@ -28,7 +28,7 @@ def forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
     _narrow_pooled_positions(joint)
     _drop_running_statistics(joint)
     _recompute_masks(joint)
-    save_what_old_values_give(joint)
+    forbid_recomputing_from_mutated_inputs(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     choose_saved_layouts(forward, backward)
     _mark_private(forward, backward)

@@ -1,0 +1,95 @@
+"""Makes a module of kernels in the Thread form: their text, their launches and their workspaces."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from nautilus.codegen.batching import batch_launches, may_share_a_launch, smallest_workspaces
+from nautilus.codegen.cuda.c_syntax import identifier
+from nautilus.codegen.cuda.emit import code_of, comment, definition
+from nautilus.codegen.cuda.prelude import prelude_for
+from nautilus.codegen.ir.thread import Function
+from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Module, Scalar, Step, TensorMap, Workspace
+from nautilus.codegen.to_tiles.fallback import FLAG
+from nautilus.codegen.to_tiles.updates import PENDING
+from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
+from nautilus.lang.ir.algorithm import updated_by
+from nautilus.lang.ir.expr import ZERO, Expr, maximum, select
+from nautilus.schedule.names import fresh
+from nautilus.schedule.printer import print_schedule
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.schedule import Schedule
+
+Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
+
+
+def assemble(
+    versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]], in_batches: bool = False
+) -> Module:
+    """The module that runs each program, in turn, where its condition on the dynamic sizes holds."""
+    functions = by_symbol([function for program, _ in programs for function in program])
+    codes = {symbol: code_of(function) for symbol, function in functions.items()}
+    target = versions[0][0].target
+    light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())
+    steps, workspaces = list[Step](), dict[str, Workspace]()
+    for number, (program, when) in enumerate(programs):
+        # Only the flag and pending updates pass from one program to the next. All else has its own lifetime in each.
+        spaces = [space for function in program for space in function.workspaces]
+        passed = {x.name for x in spaces if x.name == FLAG or x.name.endswith(PENDING)}
+        names = {x.name: f"{x.name} {number}" if number and x.name not in passed else x.name for x in spaces}
+        steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when))
+        for space in spaces:
+            size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
+            earlier = workspaces.setdefault(names[space.name], Workspace(names[space.name], size))
+            workspaces[earlier.name] = replace(
+                earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
+            )
+    module = Module("", target, tuple(steps), tuple(workspaces.values()))
+    texts = {symbol: definition(codes[symbol], symbol, x.threads, x.cluster) for symbol, x in functions.items()}
+    module, texts = _batched(module, texts) if in_batches else (share_workspaces(module), texts)
+    return replace(module, source=_source(versions, "\n".join(texts[launch.function] for launch in module.launches)))
+
+
+def _batched(module: Module, texts: dict[str, str]) -> tuple[Module, dict[str, str]]:
+    """Shares workspaces and launches, and adds the batches' kernels. Small workspaces stay apart if that saves any."""
+    found = []
+    for apart in ((), smallest_workspaces(module.workspaces)):
+        shared = share_workspaces(module, apart)
+        steps, batches = batch_launches(shared.steps, module.target, lambda name: updated_by(name) or name, texts)
+        found.append((replace(shared, steps=steps), texts | batches))
+    return min(found, key=lambda pair: len(pair[0].launches))
+
+
+def _source(versions: Sequence[Version], kernels: str) -> str:
+    """Puts the schedules, as a comment, and the prelude in front of some kernels."""
+    lines = ["Made by Nautilus, from:"]
+    for problem, schedule, _ in versions:
+        lines += print_schedule(Schedule(schedule.kernel, schedule.directives, as_written=True), problem).splitlines()
+    return "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(kernels), kernels]))
+
+
+def _steps(program: Sequence[Function], kernels: Iterator[tuple[str, KernelCode | None]], when: Expr) -> Iterator[Step]:
+    """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
+    for loop, functions in groupby(program, key=lambda function: function.launch_loop):
+        launches = tuple(_launch(function, *next(kernels), when) for function in functions)
+        yield from [LaunchLoop(loop[0], loop[1], launches)] if loop else launches
+
+
+def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:
+    blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
+    read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
+    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster, read_only, code)
+
+
+def _only_if(condition: Expr, argument: Argument) -> Argument:
+    """An argument for a launch that may be skipped. A tensor map then has no elements, and is never encoded."""
+    if not isinstance(argument, TensorMap):
+        return argument
+    return replace(argument, shape=(select(condition, argument.shape[0], ZERO), *argument.shape[1:]))
+
+
+def by_symbol(functions: list[Function]) -> dict[str, Function]:
+    found: dict[str, Function] = {}
+    for function in functions:
+        found[fresh(identifier(f"nau.{function.name}"), found)] = function
+    return found

@@ -63,7 +63,13 @@ def test_a_costly_map_is_stored_where_millions_of_elements_would_compute_it():
     assert "inline()" in directives(completed(TABLE, K=8, M=64, N=64), "Turn")
 
 
-@pytest.mark.parametrize("rows", [5, 4096])
+def test_with_many_rows_the_sum_down_the_columns_needs_no_stored_map():
+    schedule = completed(SHARED, fusion="held", M=4096, N=200)
+    assert "inline()" in directives(schedule, "Sum")
+    assert "compute_with(Y.step" in schedule
+
+
+@pytest.mark.parametrize("rows", [5, 1000])
 def test_the_first_kernel_that_reads_a_map_stores_it_for_the_next(rows, device):
     schedule = completed(SHARED, fusion="held", M=rows, N=200)
     assert "store_root()" in directives(schedule, "Sum")

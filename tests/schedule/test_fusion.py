@@ -119,7 +119,9 @@ FUSIONS = {
 def test_one_kernel(name, dtype, device):
     signature, body = FUSIONS[name]
     text = f"def f({signature} {{\n{body.replace('; ', chr(10))}\n}}\n"
-    schedule = completed(text, M=1 << 17, N=200, T=dtype)
+    # On ordinary cores two layers are faster apart, so there the search moves on from the sketch that fuses them.
+    sketch = "fma" if (name, dtype) == ("two layers", "f32") else None
+    schedule = completed(text, sketch=sketch, M=1 << 17, N=200, T=dtype)
     assert kernels(check(text + schedule, None, device, M=136, N=200, T=dtype)) == 1
 
 

@@ -30,9 +30,13 @@ def products(monkeypatch):
         assert_agrees(ours, eager, inputs)
         return list(found)
 
+    def set_the_defaults():
+        cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision = True, False, "none"
+
     monkeypatch.setattr(Kernel, "__call__", noting)
+    set_the_defaults()  # the benchmarks change them when other tests import those
     yield run
-    cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision = True, False, "none"
+    set_the_defaults()
 
 
 def network(x, w, v):

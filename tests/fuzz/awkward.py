@@ -70,7 +70,7 @@ def _variance(rng):
 def _shared_product(rng):
     mask, head = rng.choice(("", " if j <= i else 0", " if i - 9 < j else 0")), rng.choice(("h", "h // 2"))
     text = (
-        "def f(Q: U[2 * G, S, D], K: U[2 * G, L, D]) -> (A: f32[2 * G, S, D], B: f32[2 * G, L, D]) {\n"
+        "def f(Q: U[2 * G, S, D], K: U[2 * G, L, D]) -> (A: U[2 * G, S, D], B: U[2 * G, L, D]) {\n"
         f"  P[h, i, j] = sum(Q[h, i, e] * K[{head}, j, e] for e)\n  T[h, i, j] = tanh(P[h, i, j] / 16){mask}\n"
         f"  A[h, i, d] = sum(T[h, i, j] * K[{head}, j, d] for j)\n"
         "  B[h, j, d] = sum(T[h, i, j] * Q[h, i, d] for i)\n}"

@@ -1,5 +1,6 @@
 """The fuzzer. NAUTILUS_FUZZ=5000 draws that many cases, in place of the usual few."""
 
+import itertools
 import math
 import os
 import random
@@ -193,7 +194,10 @@ def test_most_cases_are_legal():
 
 
 def test_cases_use_every_directive():
-    cases = [draw_case(random.Random(seed)) for seed in range(300)]
-    cases += [draw_awkward(random.Random(seed))[0] for seed in range(60)]
-    used = {name for case in cases for name in re.findall(r"(\w+)\(", "\n".join(case.directives))}
-    assert used >= FORMS.keys() - {"when"}
+    awkward = (draw_awkward(random.Random(seed))[0] for seed in range(60))
+    unused = FORMS.keys() - {"when"}
+    for case in itertools.chain(awkward, (draw_case(random.Random(seed)) for seed in range(300))):
+        unused -= set(re.findall(r"(\w+)\(", "\n".join(case.directives)))
+        if not unused:
+            break
+    assert not unused

@@ -1,7 +1,7 @@
 """The rules for how results reach global memory: through shared memory, or by atomics."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nautilus.instructions import SWIZZLES, WIDEST_MATMUL, Via
@@ -11,10 +11,12 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.caches import stages_a_write
 from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.plan.plan import Member, Stored
+from nautilus.schedule.plan.plan import Buffer, Member, Stored
 from nautilus.schedule.plan.sites import path_to
 from nautilus.schedule.plan.staged_writes import is_a_plain_tile
+from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
@@ -72,6 +74,7 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
         return
     phases = context.phases_in(name)
     is_box = all(size_of(root.nest.digits_of(phase)) == context.extent((name, phase)) for phase in phases)
+    is_box &= name not in context.planner.launch_loops or _tiles_fill_the_part(root, region, buffer)
     by_tma = may_use_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
     if not context.chooser.decide(f"{name}.staged", by_tma or _scatters_fragments(root, context)):
         return
@@ -85,6 +88,12 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     if width in widths:  # two buffers, if that divides the pieces
         options = {"depth": math.gcd(row // width, 2), **options, "width": width}
     yield with_options(make(name, "cache", "shared", at=block.site), options)
+
+
+def _tiles_fill_the_part(root: Member, tile: Sequence[Footprint], buffer: Buffer) -> bool:
+    """Whether no tile reaches beyond the part of a buffer that one launch writes, into that of the next."""
+    axes = zip(root.stage.result_axes, buffer.axes, tile, strict=True)
+    return all(own == whole or (as_int(extent_of(own)) or 1) % part.extent == 0 for own, whole, part in axes)
 
 
 def _others_through_shared(root: Member, block: Loop, context: Context) -> Iterator[Directive]:

@@ -59,10 +59,10 @@ class GradientKernel(Kernel):
         return super().reference(*arrays, **keywords)
 
     def gradient(self, *inputs: str) -> "GradientKernel":
-        return Kernel.gradient(self._alone(), *inputs)
+        return self._alone().gradient(*inputs)
 
     def torch_op(self) -> Any:
-        return Kernel.torch_op(self._alone())
+        return self._alone().torch_op()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientKernel, (Kernel(self._variants, self._given), self.forward, self._saved, self._whole)
@@ -86,10 +86,10 @@ class GradientKernel(Kernel):
 
     def _missing(self, arrays: Sequence[Any], keywords: Mapping[str, Any], needs_values: bool = True) -> dict[str, Any]:
         """The saved stages by name, if a call has all its arrays but those."""
-        names = [param.name.text for param in self._variants.definition.inputs]
-        passed = {**dict(zip(names, arrays, strict=False)), **keywords}
         if self.forward is None or not self._lacks_saved(arrays, keywords):
             return {}
+        names = [param.name.text for param in self._variants.definition.inputs]
+        passed = {**dict(zip(names, arrays, strict=False)), **keywords}
         inputs = [passed[name] for name in names[: len(self.forward._variants.definition.inputs)]]
         numbers = {name: value for name, value in keywords.items() if name not in names}
         results = as_tuple(self.forward(*inputs, **numbers)) if needs_values else _blanks(self.forward, inputs, numbers)

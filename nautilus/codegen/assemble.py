@@ -52,8 +52,8 @@ def assemble(
 
 def _batched(module: Module, texts: dict[str, str]) -> tuple[Module, dict[str, str]]:
     """Shares workspaces and launches, and adds the batches' kernels. Small workspaces stay apart if that saves any."""
-    found = []
-    for apart in ((), smallest_workspaces(module.workspaces)):
+    found, small = [], smallest_workspaces(module.workspaces)
+    for apart in ((), small) if small else ((),):
         shared = share_workspaces(module, apart)
         steps, batches = batch_launches(shared.steps, module.target, lambda name: updated_by(name) or name, texts)
         found.append((replace(shared, steps=steps), texts | batches))

@@ -12,17 +12,16 @@ from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, compute
 from nautilus.frontends.graph.views import chain, count, dense_strides
-from nautilus.instructions import VECTOR_BYTES
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES
 
-_CACHE_LINE = 128  # bytes
-_SHORTEST_ROW = 8 * _CACHE_LINE  # so that padding takes at most an eighth more memory
+_SHORTEST_ROW = 8 * LINE_BYTES  # so that padding takes at most an eighth more memory
 
 
 def padded_length(length: Size, element_bytes: int) -> int | None:
     """The elements that a row should have room for; None if it needs no padding, or is not worth it."""
     if not isinstance(length, int) or length * element_bytes < _SHORTEST_ROW:
         return None
-    return length + -length % (_CACHE_LINE // element_bytes) if length * element_bytes % VECTOR_BYTES else None
+    return length + -length % (LINE_BYTES // element_bytes) if length * element_bytes % VECTOR_BYTES else None
 
 
 def pad_rows(groups: Sequence[TensorGroup], layouts: Layouts) -> None:

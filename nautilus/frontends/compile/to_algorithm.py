@@ -220,7 +220,7 @@ class _Translator:
 
     def _formula_stage(self, tensor: GraphTensor) -> Stage:
         stage = stage_of(tensor, self.names[tensor], partial(self._name_for, tensor))
-        read = {name for expr in stage.expressions for name in expr.tensors}
+        read = stage.tensors
         if lost := [x for x in _roots(tensor.operands) if self._name_for(tensor, x) not in read]:
             # A constant condition has dropped them, but the def's text will not.
             stage = replace(stage, body=self._opaque(stage.body, lost))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from nautilus.lang.autodiff.saving import is_product
+from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Stage, needed_stages
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, substitute
 from nautilus.lang.sema.drafts import inlined
@@ -80,9 +81,7 @@ def with_normalizers_shown(algorithm: Algorithm) -> Algorithm:
 def _with_divisors_inside(algorithm: Algorithm) -> Algorithm:
     """Writes `sum(W[i, j] * V[j, d] for j) / T[i]` as one sum, whose result then serves the gradient of `T`."""
     stages = {stage.name: stage for stage in algorithm.stages}
-    readers = Counter(
-        name for stage in algorithm.stages for name in frozenset().union(*(x.tensors for x in stage.expressions))
-    )
+    readers = Counter(name for stage in algorithm.stages for name in stage.tensors)
     readers.update(tensor.name for tensor in algorithm.outputs)
 
     def joined(stage: Stage) -> Stage:
@@ -91,7 +90,7 @@ def _with_divisors_inside(algorithm: Algorithm) -> Algorithm:
                 inner = stages[name]
             case _:
                 return stage
-        is_in_place = inner.axes == stage.axes and at == tuple(Var(axis.name) for axis in stage.axes)
+        is_in_place = inner.axes == stage.axes and at == at_axes(stage.axes)
         is_sum = inner.reduction is not None and inner.reduction.kind == "sum" and not inner.rounded
         if not (is_in_place and is_sum and readers[name] == 1 and is_product(inner.body, inner.axes, algorithm)):
             return stage

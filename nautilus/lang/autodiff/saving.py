@@ -13,9 +13,10 @@ from functools import partial
 
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.autodiff.shifts import idle_extremes
+from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor, needed_stages
 from nautilus.lang.ir.dtypes import F32, F64
-from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, Var, as_int, reads, rewrite
+from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, as_int, reads, rewrite
 from nautilus.lang.sema.templates import fill
 
 _TYPICAL_SIZE = 1024  # stands for a dynamic size
@@ -39,7 +40,7 @@ def after_products(algorithm: Algorithm) -> set[str]:
     found: set[str] = set()
     for stage in algorithm.stages:
         is_sum = stage.reduction is not None and stage.reduction.kind in ("sum", "mean")
-        follows = any(not expr.tensors.isdisjoint(found) for expr in stage.expressions)
+        follows = not stage.tensors.isdisjoint(found)
         if follows or (is_sum and is_product(stage.body, stage.axes, algorithm)):
             found.add(stage.name)
     return found
@@ -95,7 +96,7 @@ def with_reciprocal(
         replace(divisor, name=f"{divisor.name} inverse"),
         next(x for x in forward.stages if x.name == divisor.name),
     )
-    value = fill("1 / x", x=Read(source.name, tuple(Var(axis.name) for axis in source.axes), source.dtype))
+    value = fill("1 / x", x=Read(source.name, at_axes(source.axes), source.dtype))
     forward = replace(forward, stages=(*forward.stages, Stage(inverse.name, source.axes, source.dtype, value)))
     change = partial(_as_factor, divisor.name, inverse.name)
     return forward, tuple(stage.mapped(lambda expr: rewrite(expr, change)) for stage in stages), inverse

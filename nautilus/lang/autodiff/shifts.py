@@ -7,8 +7,9 @@ multiple of c, or grows by the exponential of one. If every output stays, its de
 from dataclasses import dataclass, replace
 from math import inf, isclose, log
 
+from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Stage
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes, substitute
 
 _ARITHMETIC = ("neg", "add", "sub", "mul", "div", "min", "max")
 _BASES = {"exp": 1.0, "exp2": log(2), "log": 1.0, "log2": log(2)}
@@ -42,10 +43,10 @@ def _is_extreme(stage: Stage) -> bool:
 
 
 def _is_idle(extreme: Stage, algorithm: Algorithm) -> bool:
-    changed = {extreme.name: (extreme, _Change(tuple(Var(axis.name) for axis in extreme.axes), shift=1))}
+    changed = {extreme.name: (extreme, _Change(at_axes(extreme.axes), shift=1))}
     try:
         for stage in algorithm.stages:
-            is_reader = any(not expr.tensors.isdisjoint(changed) for expr in stage.expressions)
+            is_reader = not stage.tensors.isdisjoint(changed)
             if is_reader and (change := _of_stage(stage, changed)) != _NONE:
                 changed[stage.name] = stage, change
     except _IrregularError:

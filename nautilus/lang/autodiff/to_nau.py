@@ -7,6 +7,7 @@ from itertools import count
 from typing import TypeVar
 
 from nautilus.lang.autodiff.gradients import Backward
+from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Range, Stage, Tensor, needed_stages
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, TYPES
 from nautilus.lang.ir.dtypes import I32, I64, U32, U64
@@ -49,7 +50,7 @@ def print_forward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDe
         outputs.append(replace(tensor, name=f"{tensor.name} saved") if tensor.name in read else tensor)
         if tensor.name in read:  # as an output it would have a wider type, and so would all that reads it
             source = next(stage for stage in stages if stage.name == tensor.name)
-            value = Read(source.name, tuple(Var(axis.name) for axis in source.axes), source.dtype)
+            value = Read(source.name, at_axes(source.axes), source.dtype)
             stages.append(Stage(outputs[-1].name, source.axes, source.dtype, value))
     return _print("forward", Backward(forward, forward.inputs, tuple(outputs), tuple(stages)), defaults)
 

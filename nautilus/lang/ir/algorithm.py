@@ -207,5 +207,5 @@ def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[S
     needed = {tensor.name for tensor in results}
     for stage in reversed(stages):
         if stage.name in needed:
-            needed.update(*(expr.tensors for expr in stage.expressions))
+            needed |= stage.tensors
     return tuple(stage for stage in stages if stage.name in needed)

@@ -1,6 +1,5 @@
 """Finds the products that are far larger than their operands, such as scores and logits, and what consumes them."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -25,7 +24,7 @@ class Consumer:
 
 
 def elements(indices: Iterable[Range], problem: Problem) -> int:
-    return math.prod(problem.likely(extent_of(index)) for index in indices)
+    return problem.likely_size(map(extent_of, indices))
 
 
 def is_large_product(stage: Stage, problem: Problem) -> bool:

@@ -3,7 +3,6 @@
 The search takes them one at a time while its estimate improves, and so varies what is fused stage by stage.
 """
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from nautilus.lang.ir.algorithm import Stage
@@ -11,9 +10,9 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.context import is_plain
 from nautilus.schedule.rules.fusion import Attachment, Partition
+from nautilus.schedule.rules.large_products import elements
 
 STORED, INLINED = "stored", "inlined"
 _MOST_GROWTH = 4  # times the elements of all inputs and outputs; a larger stage, such as scores, might not fit memory
@@ -38,7 +37,7 @@ def stage_forks(problem: Problem, graph: Dependences, kernels: Partition, free: 
     repeated = [x for x in names if x not in assigned and _is_repeated(stages[x], graph.uses_of(x), stages)]
     kept = [x for x in names if x in assigned and not stages[x].reduction]
     for group in (fused, repeated):
-        small = [x for x in group if math.prod(problem.likely(extent_of(axis)) for axis in stages[x].axes) <= room]
+        small = [x for x in group if elements(stages[x].axes, problem) <= room]
         yield from (f"{STORED}-{name}" for name in _spread(small))
     yield from (f"{INLINED}-{name}" for name in _spread(kept))
 

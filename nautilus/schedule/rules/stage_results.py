@@ -100,13 +100,10 @@ def _others_through_shared(root: Member, block: Loop, context: Context) -> Itera
     """Lets the other results of an epilogue leave as the root's do, such as the operand of an activation."""
     planner, tile = context.planner, context.planner.written_region(root.name, block.site)
     staged = next((d for d in planner.directives[root.name] if d.name == "cache" and stages_a_write(d, planner)), None)
+    if staged is None:
+        return
     for other in (x for x in planner.members_of(root.name) if x.site == block.site and x.region == tile):
-        if (
-            staged is None
-            or other.is_sibling
-            or not is_a_plain_tile(other, planner)
-            or planner.find(other.name, "cache")
-        ):
+        if other.is_sibling or not is_a_plain_tile(other, planner) or planner.find(other.name, "cache"):
             continue
         buffer, own = planner.buffer_of(other.name), planner.buffers[root.name]
         is_alike = buffer.dtype.bytes >= own.dtype.bytes and contiguous_axis(buffer) == contiguous_axis(own)

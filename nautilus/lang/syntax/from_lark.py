@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 from lark import Token, Tree
 
 from nautilus.errors import ProgramError, Span
-from nautilus.lang.ir.builtins import ARITHMETIC, is_type_variable
-from nautilus.lang.ir.dtypes import I64
+from nautilus.lang.ir.builtins import ARITHMETIC, COMPARISONS, is_type_variable
+from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Var
 from nautilus.lang.ir.limits import MAX_CHOICES, MAX_NESTING
 from nautilus.lang.syntax.ast import (
@@ -191,11 +192,21 @@ class AstBuilder:
             if tree.data == "subjects":
                 subjects = words
                 continue
-            args, keywords = self._arguments([part for part in parts if isinstance(part, Tree)])
+            trees, is_when = [part for part in parts if isinstance(part, Tree)], words[0].text == "when"
+            args, keywords = self._arguments(sorted(trees, key=lambda x: x.data == "keyword") if is_when else trees)
             options = tuple((self._word(key), self._value(value)) for key, value in keywords)
-            values = tuple(map(self._value, args))
+            values = tuple(x for arg in args for x in (self._comparisons(arg) if is_when else [self._value(arg)]))
             directives.append(Directive(subjects, words[0].text, values, options, words[1:], words[0].span))
         return ScheduleBlock(self._word(kernel), self._word(target) if target else None, tuple(directives))
+
+    def _comparisons(self, tree: Parsed) -> list[Value]:
+        """Converts a range of a size in `when`. A chain, such as `16 < M <= 64`, gives each of its links."""
+        if tree.data != "comparison":
+            return [self._value(tree)]
+        parts: list[Any] = tree.children
+        sides = [_formula(self._short_node(part)) for part in parts[::2]]
+        links = zip(parts[1::2], pairwise(sides), strict=True)
+        return [Formula(Op(COMPARISONS[symbol], pair, BOOL), self._span(tree)) for symbol, pair in links]
 
     def _value(self, tree: Parsed) -> Value:
         parts: list[Any] = tree.children
@@ -209,10 +220,13 @@ class AstBuilder:
                 raise ProgramError(f"this hole has more than the limit of {MAX_CHOICES:,} choices", span)
             case "hole":
                 return Hole(parts[0][1:], tuple(self._value(choice) for choice in parts[1:] if choice), span)
+        return Formula(_formula(self._short_node(tree)), span)
+
+    def _short_node(self, tree: Parsed) -> Node:
         node = self._node(tree)
         if sum(1 for _ in walk(node)) > MAX_NESTING:
-            raise ProgramError(f"this formula is longer than the limit of {MAX_NESTING} terms", span)
-        return Formula(_formula(node), span)
+            raise ProgramError(f"this formula is longer than the limit of {MAX_NESTING} terms", self._span(tree))
+        return node
 
 
 def _number(text: str, span: Span) -> int | float:

@@ -16,7 +16,7 @@ class Word:
 
 @dataclass(frozen=True)
 class Formula:
-    """An integer, or integer arithmetic on names, each of which is a Var."""
+    """An integer, or integer arithmetic on names, each of which is a Var. In `when`, a comparison of two such."""
 
     expr: Expr
     span: Span | None = field(default=None, compare=False)

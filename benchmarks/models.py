@@ -9,7 +9,10 @@ A row is a model's name, or `timm/` and any model of that library, and then any 
 
 The row `timm` stands for ResNet-50 in f32 and ten models in bf16, each with channels first and last.
 The row `training` stands for five training steps under autocast: Llama, GPT-2 with and without dropout, ViT-B and
-ResNet-50. Errors are relative to eager in exact f32. The exit status is 1 if a row fails or is left unfinished, or if
+ResNet-50. The row `decoding` stands for one step of a model like Llama 3.2 1B with a static cache of 1,024, for 1 and
+for 32 sequences.
+
+Errors are relative to eager in exact f32. The exit status is 1 if a row fails or is left unfinished, or if
 our error is more than twice eager's.
 """
 
@@ -47,7 +50,7 @@ from card import (
     wall_seconds,
 )
 from cliff_finder.compiling import without_running
-from networks import NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, objective, timm_network
+from networks import DECODING_NETWORKS, NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, Decoder, objective, timm_network
 from turns import turn
 from workers import Result, Workers
 
@@ -66,8 +69,8 @@ TRAINING_ROWS = [
     f"{name}:train:amp"
     for name in ("llama_layers", "gpt2", "gpt2_dropout", "timm/vit_base_patch16_224", "timm/resnet50")
 ]
-_GROUPS = {"timm": TIMM_ROWS, "training": TRAINING_ROWS}
-_NETWORKS = NETWORKS | TRAINING_NETWORKS
+_GROUPS = {"timm": TIMM_ROWS, "training": TRAINING_ROWS, "decoding": list(DECODING_NETWORKS)}
+_NETWORKS = NETWORKS | TRAINING_NETWORKS | DECODING_NETWORKS
 _FLAGS = ("train", "f32", "amp", "last")
 _TURN_SECONDS = 90  # in which a row is checked, profiled and timed
 _ROUNDS = 20
@@ -100,6 +103,8 @@ def parse_arguments() -> argparse.Namespace:
     for model, *flags in (row.split(":") for row in options.rows):
         if model not in _NETWORKS and not model.startswith("timm/"):
             parser.error(f"there is no model {model!r}; choose from {', '.join(_NETWORKS)} and timm/NAME")
+        if model in DECODING_NETWORKS and "train" in flags:
+            parser.error(f"{model} decodes, and cannot train")
         if unknown := [flag for flag in flags if flag not in _FLAGS]:
             parser.error(f"there is no flag {unknown[0]!r}; choose from {', '.join(_FLAGS)}")
     if not (torch.cuda.is_available() or options.tiny or options.compile_for):
@@ -114,6 +119,7 @@ class Row:
         torch.manual_seed(0)
         network, *flags = name.split(":")
         self.trains, self.autocasts, self.device = "train" in flags, "amp" in flags, device
+        self.decodes, self.tiny = network in DECODING_NETWORKS, tiny
         if network in _NETWORKS:
             with torch.device(device):  # the host would take many seconds to draw the weights
                 model, x = _NETWORKS[network](tiny)
@@ -128,9 +134,13 @@ class Row:
     def step(self, compiler: Callable[[Any], Any] = lambda function: function, exact: bool = False) -> Step:
         model = copy.deepcopy(self.model).float() if exact else self.model
         x = self.x.float() if exact and self.x.is_floating_point() else self.x
-        function, parameters = compiler(objective(model, self.trains)), list(model.parameters())
+        decoder = Decoder(model, len(x), self.tiny) if self.decodes else None
+        function = compiler(decoder.logits if decoder else objective(model, self.trains))
+        parameters = list(model.parameters())
 
         def run() -> list[Any]:
+            if decoder:
+                decoder.rewind()
             with torch.set_grad_enabled(self.trains):
                 with torch.autocast(self.device, torch.bfloat16, enabled=self.autocasts and not exact):
                     y = function(x)
@@ -244,7 +254,7 @@ def show(results: dict[str, Result]) -> None:
     for name, result in done.items():
         best_peer = min(seconds for rival, seconds in result["seconds"].items() if rival != "nautilus")
         cells = (
-            listed(result["seconds"], ".2f", 1e3),
+            listed(result["seconds"], ".3f", 1e3),
             format(best_peer / result["seconds"]["nautilus"], ".2f"),
             listed(result["peak bytes"], ".2f", 1e-9),
             listed(result["compile seconds"], ".0f"),

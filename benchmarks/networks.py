@@ -11,6 +11,7 @@ Network = tuple[Any, Any]  # in float32 on PyTorch's default device, and its inp
 # Without dropout, gradients can be compared with eager's.
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+_FREE_SLOTS = 4  # of a cache, before a step of decoding
 
 
 def gpt2(tiny: bool, dropout: float = 0.0) -> Network:
@@ -67,8 +68,40 @@ def llama_layers(tiny: bool) -> Network:
     return transformers.LlamaForCausalLM(config), torch.randint(words, (2, 12) if tiny else (2, 4096))
 
 
+def llama_token(tiny: bool, batch: int = 1) -> Network:
+    """A model of the size of Llama 3.2 1B, and the next token of each sequence."""
+    layers, words = (2, 99) if tiny else (16, 128256)
+    config = _llama_config(tiny, 2048, 8192, num_hidden_layers=layers, vocab_size=words, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config), torch.randint(words, (batch, 1))
+
+
+def llama_32_tokens(tiny: bool) -> Network:
+    return llama_token(tiny, 32)
+
+
+class Decoder:
+    """A language model with a static cache of random keys and values, which is full but for a few slots."""
+
+    def __init__(self, model: Any, batch: int, tiny: bool) -> None:
+        config, slots = model.config, 16 if tiny else 1024
+        self._model, self._cache = model, transformers.StaticCache(config, max_cache_len=slots)
+        shape = (2, batch, config.num_key_value_heads, slots - _FREE_SLOTS + 1, config.head_dim)
+        generator = torch.Generator(model.device).manual_seed(0)
+        for layer in range(config.num_hidden_layers):
+            drawn = torch.randn(shape, generator=generator, device=model.device, dtype=torch.bfloat16)
+            self._cache.update(*drawn.to(model.dtype), layer)
+
+    def rewind(self) -> None:
+        """Forgets the last token, in one small kernel. So every step does the same, also as a CUDA graph."""
+        torch._foreach_sub_([layer.cumulative_length for layer in self._cache.layers], 1)
+
+    def logits(self, tokens: Any) -> Any:
+        return self._model(tokens, past_key_values=self._cache, use_cache=True).logits
+
+
 NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2, bert, resnet50, vit_b, llama_block)}
 TRAINING_NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2_dropout, llama_layers)}
+DECODING_NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (llama_token, llama_32_tokens)}
 
 #: One model of each of ten families, and ResNet-50.
 TIMM_MODELS = (

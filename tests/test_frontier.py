@@ -10,6 +10,7 @@ import frontier  # noqa: E402
 from accuracy import largest_error, widened  # noqa: E402
 from frontier_rows.catalog import ROWS  # noqa: E402
 from frontier_rows.racing import race  # noqa: E402
+from measure import several  # noqa: E402
 from support import EXAMPLES  # noqa: E402
 
 import nautilus  # noqa: E402
@@ -26,9 +27,10 @@ def test_a_rows_definition_agrees_with_its_kernels_reference(name):
     torch.manual_seed(0)
     case = ROWS[name].make(*ROWS[name].tiny_sizes)
     found = nautilus.load(EXAMPLES / case.file, case.kernel).reference(*case.arguments, **case.given)
-    wanted = case.definition(*widened(case.arguments))
-    for ours, theirs in zip(found, wanted, strict=True) if case.updates else [(found, wanted)]:
-        assert largest_error(torch.tensor(ours.astype("float64")), theirs.double()) < 2**-7
+    found = [torch.tensor(x if x.dtype.kind == "i" else x.astype("float64")) for x in several(found)]
+    wanted = several(case.definition(*widened(case.arguments)))
+    for ours, theirs in zip(case.compared(found), case.compared(wanted), strict=True):
+        assert largest_error(ours, theirs.double()) < 2**-7
 
 
 def test_a_wrong_update_is_caught_and_a_missing_peer_is_skipped(monkeypatch):

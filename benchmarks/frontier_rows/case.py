@@ -1,6 +1,6 @@
 """What a row consists of, and helpers for writing one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class Case:
     updates: tuple[int, ...] = ()  # the places of the arguments that are written
     tolerance: float | None = None  # by default, that of each result's type
     uncaptured: tuple[str, ...] = ()  # peers that wait for the card, so that no CUDA graph can hold them
+    compared: Callable[[Sequence[Any]], list[Any]] = list  # makes of the results what their errors are taken of
 
 
 @dataclass(frozen=True)

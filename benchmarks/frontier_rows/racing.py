@@ -100,7 +100,7 @@ def _compiled(case: Case, functions: Mapping[str, Function]) -> tuple[dict[str, 
 def _measured(case: Case, steps: Mapping[str, Step]) -> Result:
     """The peak of memory of each step, the error of its CUDA graph, and the graph's median time."""
     peaks = {rival: peak_bytes(step) for rival, step in steps.items()}
-    wanted = _step(replace(case, arguments=widened(case.arguments)), case.definition)()
+    wanted = case.compared(_step(replace(case, arguments=widened(case.arguments)), case.definition)())
     updated = [case.arguments[place] for place in case.updates]
     originals = [x.clone() for x in updated]
     calls, errors, limits = dict[str, Callable[[], object]](), dict[str, list[float]](), list[float]()
@@ -108,10 +108,10 @@ def _measured(case: Case, steps: Mapping[str, Step]) -> Result:
         for x, original in zip(updated, originals, strict=True):
             x.copy_(original)
         calls[rival], results = (step, step()) if rival in case.uncaptured else captured(step)
-        found = [*updated, *results]
+        found = case.compared([*updated, *results])
         errors[rival] = [largest_error(x, want) for x, want in zip(found, wanted, strict=True)]
         if rival == OURS:
-            limits = [case.tolerance or TOLERANCES.get(x.dtype, 0) for x in found]
+            limits = [TOLERANCES.get(x.dtype, 0) if case.tolerance is None else case.tolerance for x in found]
     if ready_device() == "cuda":
         times = [statistics.median(each) for each in measure.race(list(calls.values()))]
     else:

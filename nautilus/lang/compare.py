@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError
 from nautilus.lang.arith.simplify import Ranges
-from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.algorithm import SEARCHES, Algorithm, Stage
 from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS
 from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.evaluate import Array, cast_array
@@ -167,12 +167,12 @@ def tolerances(
     discontinuous: set[str] = set()
     found = {}
     for stage in algorithm.stages:
-        roots = [stage.body, stage.reduction.where] if stage.reduction else [stage.body]
+        roots = [stage.body, stage.reduction.where, stage.reduction.rank] if stage.reduction else [stage.body]
         producers = frozenset[str]().union(*(root.tensors for root in roots))
         own = max((variance.get(name, 0) for name in producers), default=0)
         own += sum(_error_of(node) ** 2 for node in nodes(*roots)) + _reduction_variance(stage, ranges, stored, math)
         decided = [arg for node in nodes(*roots) if _is_discontinuous(node) for arg in node.args]
-        if stage.reduction and stage.reduction.kind in ("argmin", "argmax"):
+        if stage.reduction and stage.reduction.kind in SEARCHES:
             decided.append(stage.body)
         if producers & discontinuous or any(_is_computed(expr, exact) for expr in decided):
             discontinuous.add(stage.name)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 from nautilus.lang.arith.overflow import unwrapped
-from nautilus.lang.ir.algorithm import Algorithm, Range
+from nautilus.lang.ir.algorithm import RANKED, Algorithm, Range
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 
 
@@ -36,7 +36,8 @@ def fingerprint(algorithm: Algorithm) -> str:
         for stage in algorithm.stages
     ]
     patches = [(patch.name, refer(patch.subscripts)) for patch in algorithm.patches]
-    meaning = algorithm.name, tensors, stages, refer(algorithm.scalars), algorithm.dynamic, table, *patches
+    ranks = [refer([x.reduction.rank]) for x in algorithm.stages if x.reduction and x.reduction.kind in RANKED]
+    meaning = algorithm.name, tensors, stages, refer(algorithm.scalars), algorithm.dynamic, table, *patches, *ranks
     return hashlib.sha256(ascii(meaning).encode()).hexdigest()[:32]
 
 

@@ -9,6 +9,7 @@ from nautilus.lang.arith.inversion import readers
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.autodiff.chain_rule import Adjoint, Conditions, adjoints, either, somewhere
 from nautilus.lang.autodiff.factors import has_the_same_terms, normalizers, with_normalizers_shown
+from nautilus.lang.autodiff.ranks import picked_term
 from nautilus.lang.autodiff.regions import with_whole_products, without_sparse_maps
 from nautilus.lang.autodiff.saving import (
     has_safe_reciprocal,
@@ -129,8 +130,11 @@ class _Derivation:
             self.total(name, stage.name, stage.dtype, seed)
         g: Expr = Read(name, at_axes(stage.axes), stage.dtype)
         nest, conditions = stage.axes, Conditions() if is_seeded else self._where_reached(stage)
-        varying = set(self.varying)
-        if reduction := stage.reduction:
+        varying, body = set(self.varying), stage.body
+        if (reduction := stage.reduction) and reduction.kind == "sort":
+            body, more = picked_term(stage, reduction, self.table)
+            conditions += more
+        elif reduction:
             for total in (
                 x
                 for x in normalizers(stage, self.algorithm)
@@ -144,8 +148,8 @@ class _Derivation:
             nest, kept = (*nest, *reduction.hull), _kept(reduction)
             g, more = self._per_term(stage, reduction, g)
             conditions += kept + more
-        value = stage.body if stage.reduction or stage.rounded else Read(stage.name, at_axes(stage.axes), stage.dtype)
-        for adjoint in adjoints(stage.body, g, varying, value):
+        value = body if stage.reduction or stage.rounded else Read(stage.name, at_axes(stage.axes), stage.dtype)
+        for adjoint in adjoints(body, g, varying, value):
             self._send(stage, nest, replace(adjoint, conditions=conditions + adjoint.conditions))
 
     def _is_always_reached(self, total: Read, stage: Stage) -> bool:

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from nautilus.lang.autodiff.gradients import Backward
 from nautilus.lang.autodiff.stage_table import at_axes
-from nautilus.lang.ir.algorithm import Range, Stage, Tensor, needed_stages
+from nautilus.lang.ir.algorithm import RANKED, Range, Stage, Tensor, needed_stages
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, TYPES
 from nautilus.lang.ir.dtypes import I32, I64, U32, U64
-from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite, substitute
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.templates import fill
 
@@ -92,6 +92,17 @@ def _head(name: str, params: Sequence[str], outputs: Sequence[str]) -> str:
     )
 
 
+def _at_its_origin(stage: Stage) -> Stage:
+    """Moves the loop of a search that counts from 0 back to where it was written, since no text has an origin."""
+    if stage.reduction is None or stage.reduction.origin is ZERO:
+        return stage
+    origin, (loop,) = stage.reduction.origin, stage.reduction.ranges
+    moved = stage.mapped(lambda expr: substitute(expr, {loop.name: Var(loop.name) - origin}))
+    assert moved.reduction is not None
+    ranges = (Range(loop.name, origin, origin + loop.hi),)
+    return replace(moved, reduction=replace(moved.reduction, ranges=ranges, origin=ZERO))
+
+
 def _spelt(name: str) -> str:
     """Makes an identifier of one of the derivation's names: `d X from Y 0` is `dX_from_Y_0`."""
     return re.sub(r"\W+", "_", re.sub("^d (?=.)", "d", name).strip())
@@ -133,6 +144,7 @@ class _Printer:
         return f"{self.names[scalar.name]}: {scalar.dtype}{f' = {self.expr(default)}' if default else ''}"
 
     def stage(self, stage: Stage, shape: Sequence[Expr] | None) -> str:
+        stage = _at_its_origin(stage)
         indices = (*stage.axes, *(stage.reduction.ranges if stage.reduction else ()))
         self._variables |= _distinct((index.name for index in indices), set(self._taken))
         axes = [self._variables[axis.name] for axis in stage.axes]
@@ -142,6 +154,7 @@ class _Printer:
         if reduction := stage.reduction:
             where = "" if reduction.where is TRUE else f" if {self._bound(reduction.where)}"
             value = f"{reduction.kind}({value} for {', '.join(map(self._loop, reduction.ranges))}{where})"
+            value += f"[{self.expr(reduction.rank)}]" if reduction.kind in RANKED else ""
         value = f"{stage.dtype}({value})" if stage.rounded and stage.name not in self._outputs else value
         return f"{self.names[stage.name]}[{', '.join(axes)}] = {value}"
 

@@ -13,7 +13,9 @@ from nautilus.errors import Span
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Var
 
-Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax"]
+Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax", "sort", "argsort"]
+RANKED = ("sort", "argsort")  # the kinds that take a rank
+SEARCHES = ("argmin", "argmax", "argsort")  # the kinds that give an index
 PRIME = "'"
 
 
@@ -47,22 +49,29 @@ class Range:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The loops and the condition of `kind(body for ranges if where)`. The body is its stage's."""
+    """The loops and the condition of `kind(body for ranges if where)`. The body is its stage's.
+
+    A `sort` or an `argsort` also has a rank, which may read the stage's axes and tensors but not the loops' indices.
+    It is never negative. Where it is not below the number of terms, the result is that of an empty `min` or `argmin`.
+    """
 
     kind: Kind
     ranges: tuple[Range, ...]  # bounds may read the stage's axes, earlier ranges and tensors; data is already clipped
     where: Expr = TRUE
     hull: tuple[Range, ...] = ()  # for each range, bounds in sizes alone that hold it everywhere in the stage's region
-    origin: Expr = ZERO  # added to the index that argmin or argmax finds
+    origin: Expr = ZERO  # added to the index that argmin, argmax or argsort finds
+    rank: Expr = ZERO
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.where, *(end for range_ in self.ranges for end in (range_.lo, range_.hi))]
+        return [self.where, *(end for range_ in self.ranges for end in (range_.lo, range_.hi)), self.rank]
 
     def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
-        """Applies `change` to the bounds, the condition and the origin, which may all read tensors."""
+        """Applies `change` to the bounds, the condition, the origin and the rank, which may all read tensors."""
         ranges = tuple(Range(r.name, change(r.lo), change(r.hi)) for r in self.ranges)
-        return replace(self, ranges=ranges, where=change(self.where), origin=change(self.origin))
+        return replace(
+            self, ranges=ranges, where=change(self.where), origin=change(self.origin), rank=change(self.rank)
+        )
 
 
 class StageBase:
@@ -74,7 +83,7 @@ class StageBase:
 
     @property
     def expressions(self) -> list[Expr]:
-        """The body, and then the reduction's condition and bounds."""
+        """The body, and then the reduction's condition, bounds and rank."""
         return [self.body, *(self.reduction.expressions if self.reduction else ())]
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Self:
@@ -140,14 +149,15 @@ class Assertion:
 
 @dataclass(frozen=True)
 class SizeLimit:
-    """A condition that each launch checks: the product of these dynamic sizes is at most `most`."""
+    """A condition that each launch checks: the product of these dynamic sizes is from `least` to `most`."""
 
     sizes: tuple[str, ...]
     most: int
+    least: int = 0  # of one size, so that a sort has a term for each rank
 
     def holds(self, values: Mapping[str, int]) -> bool:
-        """Whether these values of the sizes meet the limit. A size that has no value yet counts as 1."""
-        return math.prod(values.get(name, 1) for name in self.sizes) <= self.most
+        """Whether these values of the sizes meet the limit. A size that has no value yet counts as its least."""
+        return self.least <= math.prod(values.get(name, max(1, self.least)) for name in self.sizes) <= self.most
 
 
 @dataclass(frozen=True)

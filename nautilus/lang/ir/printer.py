@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nautilus.lang.ir.algorithm import Algorithm, Assertion, Patch, Range, Stage, Tensor
+from nautilus.lang.ir.algorithm import RANKED, Algorithm, Assertion, Patch, Range, Stage, Tensor
 from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, nodes
@@ -103,6 +103,7 @@ def _stage(stage: Stage, patch: Patch | None) -> str:
     if reduction := stage.reduction:
         where = "" if reduction.where is TRUE else f" if {_operand(reduction.where, _LEVEL['or'])}"
         value = f"{reduction.kind}({value} for {', '.join(map(_range, reduction.ranges))}{where})"
+        value += f"[{print_expr(reduction.rank)}]" if reduction.kind in RANKED else ""
     note = f"{stage.dtype}, rounded" if stage.rounded else stage.dtype
     left = ", ".join(map(_range, stage.axes))
     if patch:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.algorithm import RANKED, Range, Reduction
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.evaluate import Array
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Var, all_of, conjuncts, select
 from nautilus.lang.reference.contractions import factors_of, sum_products
 from nautilus.lang.reference.grids import BLOCK, EvaluateAt, Grid, blocks, coordinates, shape_of, window
+from nautilus.lang.reference.ranks import ranked
 from nautilus.lang.sema.guards import bounds_of
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -32,6 +33,8 @@ Terms = tuple[Array, Mapping[str, Any]]  # the flat place that each term goes to
 def reduce_box(at: EvaluateAt, term: Expr, reduction: Reduction, box: Grid) -> Array:
     """Returns the reduction of `term` at each point of the box, as an array."""
     kind, ranges, where = reduction.kind, reduction.ranges, reduction.where
+    if kind in RANKED:
+        return ranked(at, term, reduction, box, at(_identity("min", term.dtype) if kind == "sort" else Const(-1), {}))
     if kind in ("argmin", "argmax"):
         return _Reducer(at, term, kind[3:], ranges, where, box).best()
     if kind == "mean":

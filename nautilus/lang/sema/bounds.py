@@ -2,7 +2,8 @@
 
 A region is a box, so it may hold points that no output needs. A read that is out of bounds only at such points is not
 the author's mistake: it is given a `pad`, so that the whole box can be computed. So is a read whose proof needs the
-definition of the stage that gives its subscript, or needs arithmetic on scalars not to overflow.
+definition of the stage that gives its subscript, or needs arithmetic on scalars not to overflow. A rank is
+checked in the same way, and clamped where a read would be padded.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from nautilus.lang.arith.magnitudes import Monomial
 from nautilus.lang.arith.overflow import FARTHEST_INDEX, Wrapping, unwrapped
 from nautilus.lang.arith.prover import Givens, Prover
 from nautilus.lang.arith.simplify import SAFE, simplify
-from nautilus.lang.ir.algorithm import Range, Stage
+from nautilus.lang.ir.algorithm import RANKED, SEARCHES, Range, Reduction, SizeLimit, Stage
 from nautilus.lang.ir.expr import (
     FALSE,
     ZERO,
@@ -27,6 +28,8 @@ from nautilus.lang.ir.expr import (
     as_int,
     at_most,
     less,
+    maximum,
+    minimum,
     nodes,
     select,
     substitute,
@@ -36,6 +39,7 @@ from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.canonical import canonical, canonical_draft
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size, inlined
 from nautilus.lang.sema.guards import ConditionalRead, bounds_of, clamped, conditional_reads, unless_empty, within
+from nautilus.lang.sema.ranks import enough_terms, most_terms, rank_read, with_found_indices
 
 _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one read
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
@@ -75,10 +79,12 @@ class Regions:
         self._shapes = {**drafts.shapes, **self._fixed}
         self._bounds = {**{draft.name: draft.bounds for draft in drafts.stages}, **self._fixed}
         self._endless = drafts.endless_maps()
+        self._searches = {x.name: x for x in drafts.stages if x.reduction and x.reduction.kind in SEARCHES}
         self._uses: dict[str, list[_StageRead]] = {}
         self._wanted: dict[str, list[RegionBox]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
         self.assumed: dict[Monomial, int] = {}  # see Wrapping
+        self.limits: list[SizeLimit] = []  # that ranks need
 
     def stages(self) -> tuple[Stage, ...]:
         """Returns the stages that the outputs need, producers first."""
@@ -105,6 +111,8 @@ class Regions:
                 self._uses.setdefault(tensor, []).append(_StageRead(draft, proof.form))
                 self._wanted.setdefault(tensor, []).extend(proof.boxes)
         reduction = draft.reduction and replace(draft.reduction, hull=self._hull(draft.reduction.ranges, inside))
+        if reduction and reduction.kind in RANKED:
+            reduction = replace(reduction, rank=self._checked_rank(draft, reduction, axes))
         shape = self._shapes.get(draft.name)
         stage = Stage(
             draft.name, axes, draft.dtype, draft.body, reduction, draft.rounded, shape, draft.host, draft.span
@@ -139,11 +147,55 @@ class Regions:
 
     def _forms(self, access: ConditionalRead, wrapping: Wrapping) -> Iterator[ConditionalRead]:
         """Yields a read as it stands, and then rewritten in ways that let more be proved."""
+
+        def looked_through(expr: Expr) -> Expr:
+            return simplify(canonical(wrapping.mark(self._drafts.looked_through(expr))))
+
         yield access
-        access = access.mapped(lambda expr: simplify(canonical(wrapping.mark(self._drafts.looked_through(expr)))))
+        access = access.mapped(looked_through)
         yield access
         if any(expr.free & self._drafts.variables for expr in (access.read, *access.conditions)):
-            yield access.mapped(lambda expr: simplify(unwrapped(expr)))
+            access = access.mapped(lambda expr: simplify(unwrapped(expr)))
+            yield access
+        for assumes_terms in (False, True) if access.read.tensor not in self._endless else ():
+            if (known := with_found_indices(access, self._searches, self._givens, assumes_terms)) is not access:
+                yield known.mapped(looked_through)
+
+    def _checked_rank(self, draft: Draft, reduction: Reduction, axes: Sequence[Range]) -> Expr:
+        """Returns the rank of a sort, once it is shown to be below the number of terms wherever it is needed.
+
+        A constant rank among a dynamic number of terms is a limit on that size.
+        """
+        inside, rank = self._inside[draft.name], reduction.rank
+        count, wrapping = most_terms(reduction, self._givens, inside), Wrapping(self._givens.sizes, self.assumed)
+        for axis in axes:
+            wrapping.enter(axis)
+        provers: list[Prover] = []
+        for form in self._forms(ConditionalRead(rank_read(rank), None, ()), wrapping):
+            prover, (value,) = Prover(self._givens, inside + form.conditions), form.read.args
+            ways = prover.escapes(value, count)
+            reached = [way for way in ways if self._is_reached(draft, (*form.conditions, way))]
+            if reached == [at_most(count, value)] and (limit := enough_terms(count, prover.limits(value)[1])):
+                self.limits.append(limit)
+                return maximum(rank, 0) if provers or len(ways) > 1 else rank
+            if not reached:
+                is_plain = not ways and not provers
+                return rank if is_plain else maximum(minimum(rank, self._givens.ranges.simplify(count - 1)), 0)
+            provers.append(prover)
+        raise self._rank_error(draft, rank, provers[0], count)
+
+    def _rank_error(self, draft: Draft, rank: Expr, prover: Prover, count: Expr) -> ProgramError:
+        """Returns the error for a rank that cannot be shown to be among the terms."""
+        span, (lo, hi) = draft.places.get(rank_read(rank), draft.span), prover.limits(rank)
+        hint = f"ranks count from 0: write clamp({print_expr(rank)}, 0, {print_expr(simplify(count - 1))})"
+        hint += ", or put a condition around the sort"
+        terms = f"{print_expr(count)} {'term' if as_int(count) == 1 else 'terms'}"
+        if self._drafts.is_data(rank) or lo is None or hi is None:
+            cause = "comes from data" if self._drafts.is_data(rank) else "has no limit that can be shown"
+            return ProgramError(f"the rank {print_expr(rank)} {cause}, so it may be outside the {terms}", span, hint)
+        runs = f"is {print_expr(lo)}" if lo is hi else f"runs from {print_expr(lo)} to {print_expr(hi)}"
+        shown = f"{print_expr(rank)} " if rank.free - self._givens.sizes else ""
+        return ProgramError(f"the rank {shown}{runs}, but the sort has {terms}", span, hint)
 
     def _prove(
         self,

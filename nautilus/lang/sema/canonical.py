@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nautilus.lang.arith.overflow import Policy, Wrapping, wrapped
 from nautilus.lang.arith.simplify import FAR, is_exact, linear, simplify
-from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.algorithm import SEARCHES, Range, Reduction
 from nautilus.lang.ir.builtins import COMPARISONS
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import FALSE, ZERO, Const, Expr, Op, Var, all_of, less, reads, rewrite, substitute
@@ -25,12 +25,15 @@ def canonical_draft(draft: Draft, axes: Sequence[Range], wrapping: Wrapping) -> 
     for read in reads(*draft.expressions):
         for subscript in read.args:
             wrapping.mark(subscript, Policy.ASSUME)
+    if draft.reduction:
+        wrapping.mark(draft.reduction.rank, Policy.ASSUME)
     draft = draft.mapped(lambda expr: canonical(wrapping.mark(expr)))
     if draft.reduction:
         ranges = tuple(Range(r.name, _end(r.lo), _end(r.hi)) for r in draft.reduction.ranges)
         # An empty reduction has no index to find, and no longer a test that reads what the origin does.
         origin = ZERO if draft.reduction.where is FALSE else draft.reduction.origin
-        draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges, origin=origin))
+        rank = simplify(draft.reduction.rank)
+        draft = replace(draft, reduction=replace(draft.reduction, ranges=ranges, origin=origin, rank=rank))
     return draft
 
 
@@ -62,7 +65,7 @@ def _from_zero(draft: Draft, reduction: Reduction, at: int) -> Draft:
     ranges = list(draft.reduction.ranges)
     ranges[at] = Range(loop.name, ZERO, _length(loop))
     where = all_of([less(loop.lo, loop.hi), draft.reduction.where])  # the difference may have wrapped
-    origin = loop.lo if reduction.kind in ("argmin", "argmax") else ZERO
+    origin = loop.lo if reduction.kind in SEARCHES else ZERO
     return replace(draft, reduction=replace(reduction, ranges=tuple(ranges), where=where, origin=origin))
 
 

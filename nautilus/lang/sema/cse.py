@@ -41,7 +41,8 @@ def _unnamed(stage: Stage, reduction: Reduction) -> tuple[object, list[int]]:
     Indices are numbered in the order in which they are met.
     """
     own = [index.name for index in (*stage.axes, *reduction.ranges)]
-    met = [node.name for node in nodes(stage.body, reduction.where) if isinstance(node, Var) and node.name in own]
+    roots = stage.body, reduction.where, reduction.rank
+    met = [node.name for node in nodes(*roots) if isinstance(node, Var) and node.name in own]
     numbers = {name: at for at, name in enumerate(dict.fromkeys([*met, *own]))}
     values = {name: Var(f".{at}") for name, at in numbers.items()}
 
@@ -50,5 +51,5 @@ def _unnamed(stage: Stage, reduction: Reduction) -> tuple[object, list[int]]:
 
     axes = frozenset((numbers[axis.name], axis.lo, axis.hi) for axis in stage.axes)
     ranges = tuple((numbers[r.name], plain(r.lo), plain(r.hi)) for r in reduction.ranges)
-    key = reduction.kind, stage.dtype, plain(stage.body), plain(reduction.where), axes, ranges
+    key = reduction.kind, stage.dtype, *map(plain, roots), axes, ranges
     return key, [numbers[axis.name] for axis in stage.axes]

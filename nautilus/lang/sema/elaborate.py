@@ -7,16 +7,17 @@ from functools import reduce
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.arith.overflow import Policy, Wrapping
 from nautilus.lang.arith.simplify import simplify
-from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.algorithm import SEARCHES, Range, Reduction
 from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES
 from nautilus.lang.ir.dtypes import BOOL, F32, I64, U64, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, minimum, nodes
 from nautilus.lang.ir.limits import MAX_NESTING
 from nautilus.lang.sema import operators
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size
-from nautilus.lang.sema.extents import IndexVariable, InputSubscript, TensorSymbol, agreed
+from nautilus.lang.sema.extents import Extent, IndexVariable, InputSubscript, TensorSymbol, agreed
 from nautilus.lang.sema.guards import padded
 from nautilus.lang.sema.operators import balanced
+from nautilus.lang.sema.ranks import count_of, length_of, rank_read
 from nautilus.lang.sema.types import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
 from nautilus.lang.sema.usage import match_arguments, random_hint
 from nautilus.lang.syntax.ast import (
@@ -230,9 +231,9 @@ class Elaborator:
             term = numeric(term)
         body = settled(term, meets)
         ranges = tuple(self._range(loop, *bounds) for loop, bounds in zip(loops, written, strict=True))
-        reduction = Reduction(kind, ranges, where)
-        dtype = own = I64 if kind in ("argmin", "argmax") else body.dtype
-        if kind in ("min", "max") and dtype.is_integer and not self._drafts.is_stored(body):
+        reduction = Reduction(kind, ranges, where, rank=self._rank(node.rank, ranges, scope) if node.rank else ZERO)
+        dtype = own = I64 if kind in SEARCHES else body.dtype
+        if kind in ("min", "max", "sort") and dtype.is_integer and not self._drafts.is_stored(body):
             # The reduction starts from the limit of the term's type, and a carried value can lie beyond a narrow one.
             body = operators.labelled(body, dtype.carrier)
         elif kind in ("sum", "prod") and dtype.is_integer and dtype != U64:
@@ -240,6 +241,18 @@ class Elaborator:
         reads_data = any(expr.tensors - self._drafts.weak for expr in (body, *reduction.expressions))
         is_weak = term.weak and dtype.is_float and not meets and not reads_data
         return Reduced(body, reduction, dtype, own, term if is_weak else None)
+
+    def _rank(self, node: Node, ranges: Sequence[Range], scope: Environment) -> Expr:
+        """Returns the rank of a sort. An index that stands alone there gets the number of terms as an extent."""
+        meaning = scope.get(node.text) if isinstance(node, Identifier) else None
+        lengths = [simplify(length_of(loop)) for loop in ranges]
+        indices = {*(loop.var.name for loop in self._loops), *(loop.name for loop in ranges)}
+        is_fixed = all(length.free.isdisjoint(indices) and not self._drafts.is_data(length) for length in lengths)
+        if isinstance(meaning, IndexVariable) and is_fixed:
+            meaning.stands_on([Extent(count_of(lengths), "the sort", is_rank=True)], guarded=False)
+        rank = self.integer(node, scope, "a rank")
+        self.places.setdefault(rank_read(rank), node.span)
+        return rank
 
     def _bounds(self, index: Index, scope: Environment) -> tuple[Expr, Expr | None]:
         lo = self.integer(index.lo, scope, "a bound") if index.lo else ZERO

@@ -1,7 +1,7 @@
 """Infers the extent of each index from the axes that it subscripts, and checks that extents agree."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.arith.simplify import simplify
@@ -19,6 +19,7 @@ class Extent:
     length: Expr
     origin: str  # as messages say it: "axis 0 of X"
     guarded: bool = False  # it comes through pad or edge, so it counts only where there is no other
+    is_rank: bool = False  # it is the number of a sort's terms, which yields to the extent of an axis
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,13 @@ class IndexVariable:
 
     name: Identifier
     var: Var
-    seen: dict[tuple[Expr, bool], Extent] = field(default_factory=dict)
+    seen: dict[tuple[Expr, bool, bool], Extent] = field(default_factory=dict)
 
     def stands_on(self, extents: Iterable[Extent], guarded: bool) -> None:
         """Notes that the index is the whole subscript of an axis with these extents."""
         for extent in extents:
-            found = Extent(extent.length, extent.origin, guarded or extent.guarded)
-            self.seen.setdefault((found.length, found.guarded), found)
+            found = replace(extent, guarded=guarded or extent.guarded)
+            self.seen.setdefault((found.length, found.guarded, found.is_rank), found)
 
     @property
     def unguarded(self) -> tuple[Extent, ...]:
@@ -63,7 +64,8 @@ class IndexVariable:
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        return self.unguarded or tuple(self.seen.values())
+        of_axes = tuple(extent for extent in self.unguarded if not extent.is_rank)
+        return of_axes or self.unguarded or tuple(self.seen.values())
 
 
 @dataclass

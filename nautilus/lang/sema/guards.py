@@ -97,6 +97,7 @@ def conditional_reads(body: Expr, reduction: Reduction | None) -> Iterator[Condi
     """Yields every read of a stage, with the bounds of the loops around it among its conditions."""
     known: tuple[Expr, ...] = ()
     if reduction:
+        yield from _reads_under(reduction.rank, known)
         for range_ in reduction.ranges:
             yield from _reads_under(range_.lo, known)
             yield from _reads_under(range_.hi, known)

@@ -1,6 +1,7 @@
 """Makes an Algorithm from a def and the values of its sizes, types and consts. It runs all of semantic analysis."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice, product
 
 from nautilus.errors import ArgumentError, ProgramError, suggest
@@ -58,7 +59,7 @@ def specialize(
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
     _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
     extents = [*lengths, *(givens.ranges.simplify(axis.hi - axis.lo) for stage in stages for axis in stage.axes)]
-    limits += [*launch_limits(regions.assumed), *_extent_limits(extents, givens)]
+    limits += [*launch_limits(regions.assumed), *regions.limits, *_extent_limits(extents, givens)]
     used = {stage.name for stage in stages}
     assertions = tuple(_assertion(x, drafts.assertions[x.name]) for x in stages if x.name in drafts.assertions)
     stages, shared = share_reductions([stage for stage in stages if stage.name not in drafts.assertions])
@@ -104,7 +105,10 @@ def _extent_limits(extents: Iterable[Expr], givens: Givens) -> Iterator[SizeLimi
 
 
 def _tightest(limits: Iterable[SizeLimit]) -> tuple[SizeLimit, ...]:
-    return tuple({limit.sizes: limit for limit in sorted(limits, key=lambda limit: -limit.most)}.values())
+    found: dict[tuple[str, ...], SizeLimit] = {}
+    for limit in sorted(limits, key=lambda limit: -limit.most):
+        found[limit.sizes] = replace(limit, least=max(limit.least, found.get(limit.sizes, limit).least))
+    return tuple(found.values())
 
 
 def _check_launchable(extents: Iterable[Expr]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nautilus.errors import ProgramError, Span, suggest
-from nautilus.lang.ir.algorithm import PRIME, updated_by
+from nautilus.lang.ir.algorithm import PRIME, RANKED, SEARCHES, updated_by
 from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, VARIADIC, count
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
@@ -19,6 +19,7 @@ from nautilus.lang.syntax.ast import (
     ReductionCall,
     Unary,
     children,
+    walk,
 )
 from nautilus.lang.syntax.source import COMMENT_HINT, follows_slashes
 
@@ -26,6 +27,8 @@ _FOREIGN_FUNCTIONS = {
     "pow": "x ** y",
     "where": "a if condition else b",
     "relu": "max(x, 0)",
+    "topk": "argsort(-X[k] for k)[r]",
+    "median": "sort(X[k] for k)[(N - 1) // 2]",
     "rand": "uniform(seed, i, j)",
     "randn": "normal(seed, i, j)",
 }  # functions of other languages
@@ -188,7 +191,8 @@ class NameChecker:
             raise ProgramError(message, span, f"write Result = {name}(...), and read Result[...]")
         if not meaning and name not in FUNCTIONS:
             if name in REDUCTIONS:
-                raise ProgramError(f"{name} needs an index to run over", span, f"write {name}(X[k] for k)")
+                hint = f"write {name}(X[k] for k){'[r]' if name in RANKED else ''}"
+                raise ProgramError(f"{name} needs an index to run over", span, hint)
             hint = (
                 f"write {_FOREIGN_FUNCTIONS[name]}"
                 if name in _FOREIGN_FUNCTIONS
@@ -216,11 +220,12 @@ class NameChecker:
             raise ProgramError(f"{name} is {kind} here, which hides the reduction", span, "rename it")
         if self.static:
             raise ProgramError(f"{self.static} cannot hold a reduction", span)
-        if name in ("argmin", "argmax") and len(node.indices) > 1:
+        if name in SEARCHES and len(node.indices) > 1:
             hint = "run over one flat index k, and read X[k // N, k % N]"
             raise ProgramError(f"{name} takes one index", node.indices[1].name.span, hint)
         if len(node.indices) > MAX_RANK:
             raise ProgramError(f"this has more than the limit of {MAX_RANK} indices", span)
+        self._rank(node, scope)
         inner = dict(scope)
         for index in node.indices:
             for bound in (index.lo, index.hi):
@@ -230,3 +235,23 @@ class NameChecker:
         self.check(node.body, inner)
         if node.where:
             self.check(node.where, inner)
+
+    def _rank(self, node: ReductionCall, scope: Declarations) -> None:
+        name = node.kind.text
+        if node.rank is None:
+            if name in RANKED:
+                hint = f"write {name}(X[k] for k)[r], where r = 0 is the smallest term"
+                raise ProgramError(f"{name} needs a rank", node.span, hint)
+            return
+        if name not in RANKED:
+            raise ProgramError(f"{name} gives one value, and takes no rank", node.rank.span, "only a sort has ranks")
+        match node.rank:
+            case Unary(Identifier("-"), NumberLiteral(value)) if value:
+                hint = f"ranks do not count from the end: write the number of terms, as in N - {value}"
+                raise ProgramError("a rank cannot be a negative number", node.rank.span, hint)
+        own = {index.name.text for index in node.indices} - scope.keys()
+        parts = list(walk(node.rank))
+        own -= {index.name.text for part in parts if isinstance(part, ReductionCall) for index in part.indices}
+        for part in (part for part in parts if isinstance(part, Identifier) and part.text in own):
+            raise ProgramError(f"the rank cannot use {part.text}, over which {name} runs", part.span)
+        self.check(node.rank, scope)

@@ -48,12 +48,13 @@ class Index:
 
 @dataclass(frozen=True)
 class ReductionCall:
-    """A reduction: `kind(body for indices if where)`."""
+    """A reduction: `kind(body for indices if where)`, and for a sort, `[rank]`."""
 
     kind: Identifier
     body: "Node"
     indices: tuple[Index, ...]
     where: "Node | None"
+    rank: "Node | None"
     span: Span
 
 
@@ -92,9 +93,9 @@ def children(node: Node) -> tuple[Node, ...]:
             return parts
         case FunctionCall(_, args, keywords):
             return (*args, *(value for _, value in keywords))
-        case ReductionCall(_, body, indices, where):
+        case ReductionCall(_, body, indices, where, rank):
             bounds = [bound for index in indices for bound in (index.lo, index.hi)]
-            return tuple(part for part in (body, *bounds, where) if part is not None)
+            return tuple(part for part in (body, *bounds, where, rank) if part is not None)
         case Unary(_, operand):
             return (operand,)
         case Conditional(then, condition, otherwise):

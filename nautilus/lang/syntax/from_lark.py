@@ -148,9 +148,10 @@ class AstBuilder:
                 named = tuple((self._name(key), self._node(value)) for key, value in keywords)
                 return FunctionCall(self._name(parts[0]), tuple(map(self._node, args)), named, span)
             case "reduction":
-                kind, body, ranges, where = parts
+                kind, body, ranges, *rest = parts
                 indices = tuple(map(self._index, ranges.children))
-                return ReductionCall(self._name(kind), self._node(body), indices, where and self._node(where), span)
+                where, rank = (part and self._node(part) for part in rest)
+                return ReductionCall(self._name(kind), self._node(body), indices, where, rank, span)
             case "unary":
                 return Unary(self._name(parts[0]), self._node(parts[1]), span)
             case "select":

@@ -41,6 +41,7 @@ CASES = {
     ("linear", "linear_residual"): PRODUCT,
     ("linear", "swiglu"): PRODUCT,
     ("linear", "linear_int4"): {"M": 70, "N": 72, "K": 256},
+    ("linear", "linear_nf4"): {"M": 70, "N": 72, "K": 256},
     ("linear", "linear_fp8"): PRODUCT,
     ("linear", "linear_int8"): PRODUCT,
     ("matmul", "matmul"): {**PRODUCT, "T": "f32"},

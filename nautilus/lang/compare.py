@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from nautilus.errors import ArgumentError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import SEARCHES, Algorithm, Stage
-from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS
+from nautilus.lang.ir.builtins import BITCASTS, RANDOM_FUNCTIONS
 from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.evaluate import Array, cast_array
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes
@@ -32,7 +32,8 @@ _HIDDEN_ERROR = 1 / 8  # of the last place of a narrow float: what an approximat
 _TINY = 1e-300  # stands for 0 in a ratio of errors
 _TIES = 1e-3  # the share of elements where a near tie between computed floats may fall the other way
 _DYNAMIC_DEPTH = 2**14  # assumed for a reduction over a dynamic size that is not given
-_DISCONTINUOUS = ("lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "mod")
+_CHOOSING = ("select", "pad", "edge", "min", "max", "lookup")  # each gives one of its operands
+_DISCONTINUOUS = ("lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "mod", *BITCASTS)
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ def _epsilon(dtype: DType) -> float:
 
 def _error_of(node: Expr) -> float:
     """Returns the typical relative error that one operation adds."""
-    if not isinstance(node, Op) or not node.dtype.is_float or node.name in ("select", "pad", "edge", "min", "max"):
+    if not isinstance(node, Op) or not node.dtype.is_float or node.name in _CHOOSING:
         return 0
     if node.name == "cast":
         return _epsilon(node.dtype) / _MARGIN

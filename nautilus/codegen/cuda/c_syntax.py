@@ -9,6 +9,7 @@ import numpy as np
 from nautilus.codegen.ir.thread import Array
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import PRIME
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import BOOL, F32, I32, I64, DType
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, nodes
 
@@ -117,7 +118,11 @@ class CSyntax:
                 return (
                     f"{_inside(self._spell(guard[0]), 1)} ? {text} : {self.stored(guard[1], dtype)}" if guard else text
                 )
+            case Op() as bits if bits.name in BITCASTS and bits.dtype == dtype:
+                return self._bitcast(bits)
             case Op("cast", (exact,)) if value.dtype == dtype:
+                if isinstance(exact, Op) and exact.name in BITCASTS and exact.dtype == dtype:
+                    return self._bitcast(exact)
                 value = exact
         return f"nau::cast<{c_type(dtype)}>({self(value)})"
 
@@ -141,6 +146,12 @@ class CSyntax:
     def _operation(self, op: Op) -> Spelt:
         if op.name in ("wrapped", "promote", "cast"):
             return self._conversion(op)
+        if op.name == "lookup":
+            return self._lookup(op)
+        if op.name == "popcount":
+            return f"nau::popcount<{c_type(op.args[0].dtype.carrier)}>({self(op.args[0])})", _ATOM
+        if op.name in BITCASTS:
+            return f"nau::widen({self._bitcast(op)})", _ATOM
         args = self._operands(op)
         if op.name == "select" and not self._is_better_eager(op):
             return f"{_inside(args[0], 1)} ? {_inside(args[1], 1)} : {args[2][0]}", _CHOICE
@@ -150,6 +161,21 @@ class CSyntax:
         if op.name in _OPERATORS and self._is_plain(op):
             return _infix(op, *args)
         return f"nau::{op.name}({', '.join(text for text, _ in args)})", _ATOM
+
+    def _lookup(self, op: Op) -> Spelt:
+        """An entry of a table. A lambda holds the entries, since C++17 takes no float as a template's argument."""
+        entries = [entry.value for entry in op.args[1:] if isinstance(entry, Const)]
+        dtype = I32 if op.dtype == I64 and all(self._fits(entry, 32) for entry in op.args[1:]) else op.dtype.carrier
+        table = f"nau::Table<{c_type(dtype)}, {len(entries)}>{{{', '.join(_constant(x, dtype)[0] for x in entries)}}}"
+        text = f"nau::lookup({self(op.args[0])}, [] {{ return {table}; }})"
+        return (text, _ATOM) if self.type_of(op) == c_type(dtype) else (f"({self.type_of(op)}){text}", _UNARY)
+
+    def _bitcast(self, op: Op) -> str:
+        """The result of a bitcast, in its type for storage. An element in memory is not widened first."""
+        source, operand = BITCASTS[op.name], op.args[0]
+        is_stored = isinstance(operand, Read) and self.arrays[operand.tensor].dtype == source
+        text = self.stored(operand, source) if is_stored else f"nau::narrow<{c_type(source)}>({self(operand)})"
+        return f"nau::bit_cast<{c_type(op.dtype)}>({text})"
 
     def _conversion(self, op: Op) -> Spelt:
         source, dtype, operand = op.args[0].dtype, op.dtype, self._spell(op.args[0])

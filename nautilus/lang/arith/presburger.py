@@ -7,6 +7,7 @@ from itertools import combinations
 from nautilus.lang.arith.fourier_motzkin import All, Constraint, Either
 from nautilus.lang.arith.overflow import may_overflow
 from nautilus.lang.arith.simplify import Interval, Linear, Ranges, linear
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import ONE, ZERO, Const, Expr, Op, Read, Var, maximum, minimum, nodes
 
@@ -33,12 +34,12 @@ class Abstraction:
             self._done[node] = self._rewrite(node)
         return self._done[expr]
 
-    def _anything(self, dtype: DType) -> Expr:
-        """Makes a new variable that can take any value of the type."""
+    def _anything(self, dtype: DType, limits: Interval | None = None) -> Expr:
+        """Makes a new variable that can take any value of the type, or any within the limits."""
         name = f"#{len(self.opaque)}"
         self.opaque.add(name)
         if dtype != BOOL:
-            self.ranges.add({name: dtype.limits})
+            self.ranges.add({name: limits or dtype.limits})
         return Var(name, BOOL if dtype == BOOL else I64)
 
     def _fits(self, expr: Expr, dtype: DType) -> bool:
@@ -53,17 +54,29 @@ class Abstraction:
         if isinstance(node, Read):
             return self._anything(node.dtype if node.tensor in self._stored else node.dtype.carrier)
         assert isinstance(node, Op)
-        if any(arg.dtype.is_float for arg in node.args):
+        if node.name in BITCASTS or any(arg.dtype.is_float for arg in node.args):
             return self._anything(node.dtype)
         args = tuple(self._done[arg] for arg in node.args)
         if node.dtype == BOOL:
             is_logic = node.name in ("and", "or", "not") or (node.name in _OPPOSITE and args[0].dtype == I64)
             return Op(node.name, args, BOOL) if is_logic else self._anything(BOOL)
+        if node.name in ("lookup", "popcount"):
+            return self._anything(node.dtype, self._limits(node, self.ranges.bounds(args[0])))
         found = self._integer(node, args)
         is_index = node.dtype == I64 and found is not None and self.opaque.isdisjoint(found.free)
         if found is not None and (is_index or self._fits(found, node.dtype.carrier)):
             return found
         return self._anything(node.dtype.carrier)
+
+    @staticmethod
+    def _limits(node: Op, operand: Interval) -> Interval:
+        """Returns the limits of a lookup or a popcount, from those of its first operand."""
+        lo, hi = operand
+        if node.name == "popcount":
+            return 0, int(hi).bit_length() if lo >= 0 and hi < math.inf else 8 * node.args[0].dtype.carrier.bytes
+        entries = [int(entry.value) for entry in node.args[1:] if isinstance(entry, Const)]
+        reached = entries[int(lo) : int(hi) + 1] if 0 <= lo <= hi < len(entries) else entries
+        return min(reached), max(reached)
 
     def _integer(self, node: Op, args: tuple[Expr, ...]) -> Expr | None:
         """Returns the operation in exact i64 arithmetic, or None if it has no such form."""

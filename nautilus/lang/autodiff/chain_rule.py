@@ -15,6 +15,7 @@ import networkx as nx
 import numpy as np
 
 from nautilus.lang.ir.algorithm import Range, Reduction
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import TRUE, Expr, Op, Read, all_of, as_int, conjuncts, nodes
 from nautilus.lang.sema.operators import logic
@@ -60,6 +61,8 @@ _DERIVATIVES = {
     "round": (),
     "uniform": (),
     "normal": (),
+    "lookup": (),
+    **dict.fromkeys(BITCASTS, ()),
 }
 
 Conditions = tuple[Expr, ...]  # each is evaluated only if those before it hold

@@ -9,8 +9,8 @@ from typing import TypeVar
 from nautilus.lang.autodiff.gradients import Backward
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import RANKED, Range, Stage, Tensor, needed_stages
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, TYPES
-from nautilus.lang.ir.dtypes import I32, I64, U32, U64
+from nautilus.lang.ir.builtins import BITCASTS, CONSTANTS, FUNCTIONS, TYPES
+from nautilus.lang.ir.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite, substitute
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.templates import fill
@@ -20,6 +20,7 @@ T = TypeVar("T")
 _KEYWORDS = ("def", "schedule", "on", "const", "assert", "for", "in", "if", "else", "and", "or", "not")
 # An integer that is promoted to an unsigned type wraps, where a plain cast would saturate.
 _WRAPPED = {U32: "u32(x & 4294967295)", U64: "u64(x) if x >= 0 else ~u64(~x)"}
+_WEAK_TYPES = (BOOL, I64, F32, F64)  # those that the entries of a table have with no cast
 _WIDTH = 120  # of a def's first line, beyond which each parameter gets a line of its own
 
 
@@ -66,6 +67,7 @@ def _print(role: str, parts: Backward, defaults: Mapping[str, Expr]) -> PrintedD
     lines = [
         _title(role, parts, printer.names),
         _head(f"{forward.name}_{role}", params, [*map(printer.tensor, parts.gives)]),
+        *(f"  {name} = [{', '.join(map(print_expr, entries))}]" for entries, name in printer.tables.items()),
         *(f"  {printer.stage(stage, shapes.get(stage.name, stage.shape))}" for stage in stages),
         "}\n",
     ]
@@ -103,6 +105,20 @@ def _at_its_origin(stage: Stage) -> Stage:
     return replace(moved, reduction=replace(moved.reduction, ranges=ranges, origin=ZERO))
 
 
+def _has_type(expr: Expr, dtype: DType) -> bool:
+    """Whether an expression is sure to have this type once it is printed."""
+    is_typed = isinstance(expr, Read) or (isinstance(expr, Op) and (expr.name == "cast" or expr.name in BITCASTS))
+    return is_typed and expr.dtype == dtype
+
+
+def _in_type(expr: Expr, dtype: DType) -> Expr:
+    """Gives an operand of `bitcast` the width of its type. An integer keeps its low bits."""
+    if dtype.is_float or dtype.bytes > 2:
+        return Op("cast", (expr,), dtype)
+    low = fill("x & mask", x=expr, mask=(1 << 8 * dtype.bytes) - 1)
+    return Op("cast", (low,), DTYPES[f"u{8 * dtype.bytes}"])
+
+
 def _spelt(name: str) -> str:
     """Makes an identifier of one of the derivation's names: `d X from Y 0` is `dX_from_Y_0`."""
     return re.sub(r"\W+", "_", re.sub("^d (?=.)", "d", name).strip())
@@ -127,13 +143,17 @@ class _Printer:
         reductions = [stage.reduction for stage in stages if stage.reduction]
         roots = [*defaults, *(x for stage in stages for x in (*stage.expressions, *(stage.shape or ())))]
         roots += [extent for tensor in tensors for extent in tensor.shape]
-        called = {node.name for node in nodes(*roots) if isinstance(node, Op) and node.name in FUNCTIONS}
+        operations = [node for node in nodes(*roots) if isinstance(node, Op)]
+        tables = list(dict.fromkeys(node.args[1:] for node in operations if node.name == "lookup"))
+        called = {"bitcast" if node.name in BITCASTS else node.name for node in operations} & FUNCTIONS.keys()
+        called |= {"edge"} if tables else set()
         taken = {*_KEYWORDS, *CONSTANTS, *TYPES, *called, *(reduction.kind for reduction in reductions)}
         own = [*(x.name for x in forward.inputs), *(x.name for x in forward.scalars), *forward.dynamic]
         self.names = _distinct([*own, *(x.name for x in tensors), *(x.name for x in stages)], taken)
         self._variables = {name: self.names[name] for name in own[len(forward.inputs) :]}
         self._scalars, self._outputs = frozenset(forward.scalars), {tensor.name for tensor in backward.gives}
         self._taken = taken
+        self.tables = {entries: _distinct(["Table"], taken)["Table"] for entries in tables}
 
     def tensor(self, tensor: Tensor) -> str:
         return f"{self.names[tensor.name]}: {tensor.dtype}[{', '.join(map(self.expr, tensor.shape))}]"
@@ -175,10 +195,15 @@ class _Printer:
             case Read(tensor, args):  # the language refuses a negative literal as a subscript
                 subscripts = tuple(ZERO - -n if (n := as_int(x) or 0) < 0 else x for x in args)
                 return Read(self.names[tensor], subscripts, node.dtype)
+            case Op("lookup", (at, *entries)):  # it is safe at any subscript, with no condition to keep it so
+                element = Op("edge", (Read(self.tables[tuple(entries)], (at,), node.dtype),), node.dtype)
+                return element if node.dtype in _WEAK_TYPES else Op("cast", (element,), node.dtype)
         return node
 
     def _explicit(self, node: Expr) -> Expr:
-        """Writes out a promotion that the text would otherwise lose."""
+        """Writes out a promotion that the text would otherwise lose, and the type of what a bitcast takes."""
+        if isinstance(node, Op) and (source := BITCASTS.get(node.name)) and not _has_type(node.args[0], source):
+            return node.with_args((_in_type(node.args[0], source),))
         if not (isinstance(node, Op) and node.name == "promote"):
             return node
         inner, carrier = node.args[0], node.dtype.carrier

@@ -23,13 +23,22 @@ VARIADIC = ("min", "max", *RANDOM_FUNCTIONS)
 # The number of arguments. Those in VARIADIC also take more.
 FUNCTIONS: dict[str, int] = {
     **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, *RANDOM_FUNCTIONS, "abs", "edge", *TYPES), 1),
-    **dict.fromkeys(("atan2", "min", "max", "pad"), 2),
+    "popcount": 1,
+    **dict.fromkeys(("atan2", "min", "max", "pad", "bitcast"), 2),
     "clamp": 3,
 }
 
 COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
 BITS = {"&": "bitand", "|": "bitor", "^": "bitxor", "<<": "shl", ">>": "shr"}
+
+
+def bitcast_from(source: DType) -> str:
+    """Names the operation that gives the bits of a `source` another type. An operand shows only its carrier."""
+    return f"bitcast_{source}"
+
+
+BITCASTS = {bitcast_from(dtype): dtype for dtype in DTYPES.values()}  # each with the type of its operand
 
 
 def is_type_variable(name: str) -> bool:

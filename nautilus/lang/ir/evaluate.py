@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nautilus.errors import CompilerBug
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.ir.random import normal, uniform
@@ -114,9 +115,23 @@ def _apply(node: Op, args: list[Array]) -> Any:
         return cast_array(args[0], node.dtype)
     if node.name in ("promote", "wrapped"):
         return args[0]
+    if source := BITCASTS.get(node.name):
+        return _in_own_type(args[0], source).view(node.dtype.numpy)
     if node.name not in _OPERATIONS:
         raise CompilerBug(f"there is no way to evaluate {node.name}")
     return _OPERATIONS[node.name](*args)
+
+
+def _in_own_type(values: Array, dtype: DType) -> Array:
+    """Narrows carried values as `bitcast` does: an integer wraps, and a float is cast, but keeps an infinity."""
+    if dtype.is_float:
+        return np.asarray(np.where(np.isinf(values), values.astype(dtype.numpy), cast_array(values, dtype)))
+    return values.astype(dtype.numpy)
+
+
+def _popcount(x: Array) -> Any:
+    as_bytes = np.ascontiguousarray(x).view(np.uint8).reshape(*x.shape, x.itemsize)
+    return np.unpackbits(as_bytes, axis=-1).sum(-1)
 
 
 def _power(base: Array, exponent: Array) -> Any:
@@ -151,6 +166,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "invert": np.invert,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "popcount": _popcount,
+    "lookup": lambda at, *entries: np.array(entries)[np.where((at >= 0) & (at < len(entries)), at, 0)],
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,

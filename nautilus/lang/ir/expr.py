@@ -4,10 +4,14 @@ Nodes are immutable and interned: equal expressions are one object, so comparing
 expression is a DAG. Walk it with `nodes` or `rewrite`, which visit each node once and do not recurse.
 
 A node's `dtype` is its type in the language; its value is held in `dtype.carrier`. Indices, sizes and subscripts are
-i64. The operands of an Op share a carrier, except the condition of `select` and the operand of a conversion.
+i64. The operands of an Op share a carrier, except the condition of `select`, the subscript of `lookup` and the
+operand of a conversion.
 
     arithmetic   add sub mul div floordiv mod pow neg abs min max        (binary, but for neg and abs)
     bits         bitand bitor bitxor invert shl shr                      (integers)
+                 popcount: the set bits of the operand's carrier, as an i32
+                 bitcast_T: the bits of the operand, rounded or wrapped to the type T, as a dtype
+    tables       lookup(subscript, constants...): any of them if the i64 subscript is outside, so it is always safe
     logic        and or not                                              (bool)
     comparison   lt le gt ge eq ne, isnan isinf                          (give bool)
     functions    atan2, and those of REAL_FUNCTIONS and ROUNDINGS in builtins.py

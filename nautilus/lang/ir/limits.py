@@ -9,6 +9,7 @@ MAX_STAGES = 2_000  # with calls expanded
 MAX_CALL_DEPTH = 32  # of one def calling another
 MAX_PARAMETERS = 2_000  # of a def, with its outputs; a launch takes 32,764 bytes of arguments
 MAX_RANK = 16  # axes of a tensor, and indices of a reduction
+MAX_TABLE = 4_096  # entries
 MAX_EXTENT = 2**48  # of a size or an axis; offsets then stay far inside an i64
 MAX_DYNAMIC_SIZE = 2**31 - 1  # it is passed at launch as an i32
 LONGEST_AXIS_IN_32_BITS = 2**31 - 2**10  # with a tile after it, a coordinate still fits an i32

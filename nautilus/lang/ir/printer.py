@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nautilus.lang.ir.algorithm import RANKED, Algorithm, Assertion, Patch, Range, Stage, Tensor
-from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
+from nautilus.lang.ir.builtins import ARITHMETIC, BITCASTS, BITS, COMPARISONS
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, nodes
 
@@ -54,6 +54,10 @@ def _node(node: Expr, args: Sequence[_Printed]) -> _Printed:
         return args[0]
     if node.name == "select":
         return f"{_within(args[1], 1)} if {_within(args[0], 1)} else {args[2][0]}", 0
+    if node.name == "lookup":
+        return f"[{', '.join(text for text, _ in args[1:])}][{args[0][0]}]", _ATOM
+    if node.name in BITCASTS:
+        return f"bitcast({listed}, {node.dtype})", _ATOM
     if node.name in _PREFIX:
         symbol, level = _PREFIX[node.name]
         return symbol + _within(args[0], level), level

@@ -17,7 +17,7 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Stage, Tensor, Written
 from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
-from nautilus.lang.ir.expr import Expr, Read, Var, reads, rebuild, substitute
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, reads, rebuild, substitute
 from nautilus.lang.reference.grids import (
     Grid,
     Interval,
@@ -250,12 +250,15 @@ class _Interpreter:
         return plan
 
     def _region_of(self, name: str, axis: str) -> range:
-        """Returns a stage's region along one axis.
+        """Returns a stage's region along one axis; for a table, all of it.
 
         A stage that the compiler merged with another, or found unread, has none: the span of all regions stands in.
         """
         if name in self._regions:
             return self._regions[name][axis]
+        match self._stages[name].body:
+            case Op("lookup", (_, *entries)):
+                return range(len(entries))
         spans = [span for region in self._regions.values() for span in region.values()]
         return range(min((span.start for span in spans), default=0), max((span.stop for span in spans), default=0))
 

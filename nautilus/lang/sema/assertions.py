@@ -29,7 +29,8 @@ def _of_inputs(assertion: Draft, drafts: Drafts, inputs: Collection[str], changi
             raise ProgramError(message, assertion.span, "leave terms out with `if`")
     shapes = {name: shape for name, shape in drafts.shapes.items() if name not in inputs}
     for source in reversed(drafts.stages):
-        if source.name in changing or not any(source.name in expr.tensors for expr in assertion.expressions):
+        is_read = any(source.name in expr.tensors for expr in assertion.expressions)
+        if source.name in changing or source.name in drafts.tables or not is_read:  # a table goes once it is proved
             continue
         if source.reduction:
             message = f"an assert cannot read {source.name}, which is a reduction"

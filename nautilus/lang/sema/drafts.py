@@ -1,10 +1,11 @@
 """The stages of a kernel as they are collected, before their regions are known."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.ir.algorithm import Reduction, StageBase
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes, replace_reads, substitute
 from nautilus.lang.ir.limits import MAX_DEPTH, MAX_LOOKED_THROUGH, MAX_OPERATIONS, MAX_STAGES
@@ -58,6 +59,7 @@ class Drafts:
         self.scalars: set[str] = set()
         self.assertions: dict[str, str] = {}  # the stages that stand for an `assert`, each with its message
         self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
+        self.tables: set[str] = set()  # the stages that are lists of constants, and no outputs
         self._taken: set[str] = set()
         self._numbers: dict[str, int] = {}
         self.operations = 0
@@ -81,17 +83,17 @@ class Drafts:
 
     def is_stored(self, expr: Expr) -> bool:
         """Whether the value certainly lies in its own type, and not only in that type's carrier."""
-        is_cast = isinstance(expr, Op) and expr.name == "cast"
+        is_cast = isinstance(expr, Op) and (expr.name == "cast" or expr.name in BITCASTS)
         return is_cast or (isinstance(expr, Read) and expr.tensor in self.stored)
 
     def endless_maps(self) -> dict[str, Draft]:
         """Returns the stages with no reduction and no bound, which are defined on all integers."""
         return {draft.name: draft for draft in self.stages if not draft.reduction and not any(draft.bounds)}
 
-    def looked_through(self, expr: Expr) -> Expr:
+    def looked_through(self, expr: Expr, kept: Collection[str] = ()) -> Expr:
         """Inlines the integer and bool stages that an expression reads, as far as that is cheap, for the prover."""
         for draft in reversed(self.stages):
-            if draft.name not in expr.tensors or draft.reduction or draft.dtype.is_float:
+            if draft.name not in expr.tensors or draft.name in kept or draft.reduction or draft.dtype.is_float:
                 continue
             found = inlined(expr, draft.name, draft.axes, draft.value)
             if sum(1 for _ in nodes(found)) <= MAX_LOOKED_THROUGH:

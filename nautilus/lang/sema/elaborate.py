@@ -10,15 +10,27 @@ from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import SEARCHES, Range, Reduction
 from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES
 from nautilus.lang.ir.dtypes import BOOL, F32, I64, U64, DType
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, maximum, minimum, nodes
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, maximum, minimum, nodes
 from nautilus.lang.ir.limits import MAX_NESTING
 from nautilus.lang.sema import operators
+from nautilus.lang.sema.bits import bitcast
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size
 from nautilus.lang.sema.extents import Extent, IndexVariable, InputSubscript, TensorSymbol, agreed
 from nautilus.lang.sema.guards import padded
 from nautilus.lang.sema.operators import balanced
 from nautilus.lang.sema.ranks import count_of, length_of, rank_read
-from nautilus.lang.sema.types import Value, cast, literal, numeric, own_type, promote, real, settled, weak_element
+from nautilus.lang.sema.types import (
+    Value,
+    cast,
+    literal,
+    numeric,
+    own_type,
+    promote,
+    real,
+    settled,
+    unify,
+    weak_element,
+)
 from nautilus.lang.sema.usage import match_arguments, random_hint
 from nautilus.lang.syntax.ast import (
     Chain,
@@ -31,6 +43,7 @@ from nautilus.lang.syntax.ast import (
     Node,
     NumberLiteral,
     ReductionCall,
+    TableLiteral,
     Unary,
 )
 
@@ -88,8 +101,7 @@ class Elaborator:
             case Element():
                 table = scope[node.tensor.text]
                 assert isinstance(table, TensorSymbol)
-                result = table.value(self._read(node, scope, guarded=False))
-                result = table.constant or result
+                result = self._element(table, self._read(node, scope, guarded=False))
             case Unary(symbol, operand):
                 result = operators.unary(symbol.text, self.value(operand, scope), symbol.span)
             case Chain():
@@ -102,6 +114,34 @@ class Elaborator:
                 result = self._nested_reduction(node, scope)
         self._depth -= 1
         return result
+
+    def _element(self, table: TensorSymbol, read: Read) -> Value:
+        """Returns the value of an unguarded read. That of a table at a constant subscript is its entry.
+
+        Before sizes are known, a subscript in sizes alone may yet be a constant, so the value does not count as data.
+        """
+        if not table.entries:
+            return table.constant or table.value(read)
+        (subscript,), first, drafts = read.args, table.entries[0], self._drafts
+        if (at := as_int(subscript)) is not None and 0 <= at < len(table.entries):
+            entry = table.entries[at]
+        elif (
+            at is None and not (drafts.sizes_known or drafts.is_data(subscript)) and subscript.free <= drafts.variables
+        ):
+            entry = Value(Op("lookup", (subscript, *(x.expr for x in table.entries)), first.dtype), first.weak)
+        else:
+            return table.value(read)
+        return Value(cast(entry, table.seen_as)) if table.seen_as else entry
+
+    def entries(self, table: TableLiteral, scope: Environment) -> tuple[Value, ...]:
+        """Returns the entries of a table, in the type that they have in common."""
+        values = [self.value(entry, scope) for entry in table.entries]
+        for entry, value in zip(table.entries, values, strict=True):
+            if self._drafts.is_data(value.expr) or (self._drafts.sizes_known and not isinstance(value.expr, Const)):
+                hint = "use numbers, consts and sizes that are not dynamic, or pass the table as an input"
+                raise ProgramError("an entry of a table must be known at compile time", entry.span, hint)
+        exprs, dtype, weak = unify(values, table.span)
+        return tuple(Value(operators.labelled(expr, dtype), weak) for expr in exprs)
 
     def _nested_reduction(self, node: ReductionCall, scope: Environment) -> Value:
         if not self._owner:
@@ -191,6 +231,8 @@ class Elaborator:
             return self.value(helper.body, given | {key: self.value(node, {}) for key, node in defaults.items()})
         if name in GUARDS:
             return self._guard(call, scope)
+        if name == "bitcast":
+            return self._bitcast(call, scope)
         values = [self.value(argument, scope) for argument in call.args]
         for argument, value in zip(call.args, values, strict=True):
             if name in RANDOM_FUNCTIONS and not value.dtype.is_integer:
@@ -198,6 +240,13 @@ class Elaborator:
                 raise ProgramError(message, argument.span, random_hint(name))
         dtype = bound if isinstance(bound, DType) else TYPES.get(name)
         return Value(cast(values[0], dtype)) if dtype else operators.function(name, values, call.function.span)
+
+    def _bitcast(self, call: FunctionCall, scope: Environment) -> Value:
+        operand, name = call.args
+        assert isinstance(name, Identifier)
+        dtype = scope.get(name.text) or TYPES[name.text]
+        assert isinstance(dtype, DType)
+        return bitcast(self.value(operand, scope), dtype, call.span, self._drafts.types_known)
 
     def _guard(self, call: FunctionCall, scope: Environment) -> Value:
         element = call.args[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.errors import ProgramError
 from nautilus.lang.ir.algorithm import Reduction, updated_by
 from nautilus.lang.ir.dtypes import I64, DType
-from nautilus.lang.ir.expr import Expr, as_int
+from nautilus.lang.ir.expr import Const, Expr, Op, as_int
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import Draft, Drafts
@@ -25,6 +25,7 @@ from nautilus.lang.syntax.ast import (
     Param,
     ReductionCall,
     Statement,
+    TableLiteral,
     walk,
 )
 
@@ -63,6 +64,8 @@ class Expansion:
             callee = self._drafts.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
             if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in self.scope:
                 self._call(statement, value, callee)
+            elif isinstance(value, TableLiteral):
+                self._table_stage(statement.targets[0], value)
             elif statement.axes is None and target not in self._outputs and not self._reduces(statement):
                 self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
             elif self._is_patch(statement):
@@ -103,6 +106,25 @@ class Expansion:
         )
         self._drafts.lengths[name] = tuple(found[0].length if found else None for found in extents)
 
+    def _table_stage(self, target: Identifier, table: TableLiteral) -> None:
+        drafts, name = self._drafts, self._names[target.text]
+        elaborator = Elaborator(drafts, name)
+        entries, index = elaborator.entries(table, self.scope), elaborator.open(Identifier("i", target.span)).var
+        first, shape = entries[0], (Const(len(entries)),)
+        value = Value(Op("lookup", (index, *(entry.expr for entry in entries)), first.dtype), first.weak)
+        dtype, (length,) = self._outputs.get(target.text, (None, shape))
+        if differ(length, shape[0], drafts.sizes_known):
+            message = f"{target.text} is declared with {print_expr(length)} elements, but this table has {len(entries)}"
+            raise ProgramError(message, table.span)
+        body, weak = cast(value, dtype) if dtype else settled(value), value if value.weak and not dtype else None
+        draft = Draft(name, (index.name,), body.dtype, body, None, target.span, {}, shape, bool(dtype))
+        drafts.add(replace(draft, in_f64=in_f64(weak)), is_weak=bool(weak))
+        drafts.lengths[name] = shape
+        symbol = TensorSymbol(name, body.dtype, declared(name, shape), weak=bool(weak), adapts=bool(weak))
+        self.scope[target.text] = symbol if dtype else replace(symbol, entries=entries)
+        if not dtype:
+            drafts.tables.add(name)
+
     def _right_side(
         self, name: str, node: Node, dtype: DType | None, scope: Environment, elaborator: Elaborator
     ) -> tuple[Expr, Reduction | None, DType, Value | None]:
@@ -137,7 +159,8 @@ class Expansion:
         elaborator = Elaborator(drafts, values)
         loops = {elaborator.open(index.name): index for index in statement.axes or ()}
         scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
-        subscripts = [drafts.looked_through(elaborator.integer(node, scope, "a subscript")) for node in left]
+        subscripts = [elaborator.integer(node, scope, "a subscript") for node in left]
+        subscripts = [drafts.looked_through(subscript, kept=drafts.tables) for subscript in subscripts]
         body, reduction, _, _ = self._right_side(values, statement.value, dtype, scope, elaborator)
         alone = {node.text: n for node, n in reversed([*zip(left, shape, strict=True)]) if isinstance(node, Identifier)}
         free = {loop: alone[loop.name.text] for loop, x in loops.items() if loop.name.text in alone and not x.hi}

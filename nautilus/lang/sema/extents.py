@@ -34,6 +34,7 @@ class TensorSymbol:
     adapts: bool = False  # it is weak, or a sum of integers, and so takes the type of a parameter that it is passed to
     seen_as: DType | None = None  # that type
     constant: Value | None = None  # its value, if that is an integer which a narrow tensor must refuse
+    entries: tuple[Value, ...] = ()  # of a table
 
     def value(self, element: Expr) -> Value:
         """Gives an element of this tensor, guarded or not, the type that its readers see."""

@@ -15,6 +15,7 @@ from nautilus.lang.ir.builtins import (
 )
 from nautilus.lang.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op
+from nautilus.lang.sema.bits import popcount
 from nautilus.lang.sema.types import Value, cast, convert, fold, numeric, own_type, promote, real, settled, unify
 from nautilus.lang.syntax.ast import Identifier
 
@@ -121,6 +122,8 @@ def function(name: str, values: list[Value], span: Span) -> Value:
         return function("min", [function("max", values[:2], span), values[2]], span)
     if name in ("min", "max"):
         return reduce(lambda a, b: _min_or_max(name, a, b, span), values)
+    if name == "popcount":
+        return popcount(first, span)
     if name in FLOAT_TESTS:
         return Value(fold(name, (settled(first),), BOOL) if first.dtype.is_float else FALSE)
     if name in RANDOM_FUNCTIONS:  # each integer keeps its type, since none holds both i64 and u64

@@ -1,13 +1,14 @@
 """Name resolution: checks that every name is defined once and used as what it is. It needs neither sizes nor types."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.algorithm import PRIME, updated_by
 from nautilus.lang.ir.builtins import TYPES, count, is_type_variable
 from nautilus.lang.ir.dtypes import DTYPES
-from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK
+from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK, MAX_TABLE
 from nautilus.lang.sema.usage import Meaning, NameChecker, check_not_negative, declare, match_arguments, misplaced_prime
 from nautilus.lang.syntax.ast import (
     Definition,
@@ -18,6 +19,7 @@ from nautilus.lang.syntax.ast import (
     Param,
     Program,
     Statement,
+    TableLiteral,
     walk,
 )
 
@@ -156,7 +158,9 @@ def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Fu
                 declared = count(ranks[target.text], "axis", "axes")
                 raise ProgramError(f"{target.text} is declared with {declared}, but has {rank or 0} here", target.span)
             rank = ranks.get(target.text, rank)
-            declare(scope, target, Meaning("a value" if rank is None else "a stage", target.span, rank))
+            is_table = isinstance(statement.value, TableLiteral) and target.text not in ranks
+            kind = "a value" if rank is None else "a table" if is_table else "a stage"
+            declare(scope, target, Meaning(kind, target.span, rank))
     for output in definition.outputs:
         if output.name.text not in scope:
             hint = f"the stages are: {', '.join(target.text for target in targets[:20])}" if targets else None
@@ -173,6 +177,9 @@ def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: N
             checker.check(subscript, inner)
         checker.check(value, inner)
         return [len(statement.axes if statement.subscripts is None else statement.subscripts)]
+    if isinstance(value, TableLiteral):
+        _check_table(statement.targets[0], value, scope, checker)
+        return [1]
     callee = checker.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
     if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in scope:
         _check_call(statement, value, callee, scope, checker)
@@ -181,6 +188,15 @@ def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: N
     if len(statement.targets) > 1:
         raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
     return [None]
+
+
+def _check_table(name: Identifier, table: TableLiteral, scope: Mapping[str, Meaning], checker: NameChecker) -> None:
+    if not table.entries:
+        raise ProgramError(f"the table {name.text} has no entries", table.span)
+    if len(table.entries) > MAX_TABLE:
+        message = f"{name.text} has more than the limit of {MAX_TABLE:,} entries"
+        raise ProgramError(message, name.span, "pass it as an input")
+    replace(checker, static="a table").check(table, scope)
 
 
 def _with_axes(

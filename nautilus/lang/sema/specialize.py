@@ -24,6 +24,7 @@ from nautilus.lang.sema.guards import conditional_reads
 from nautilus.lang.sema.integer_sums import narrow_sums
 from nautilus.lang.sema.patches import PatchDraft, finished_patches, settle_patch, stored_shapes
 from nautilus.lang.sema.signature import Mismatch, Signature
+from nautilus.lang.sema.tables import inline_tables
 from nautilus.lang.sema.types import Value, weakened
 from nautilus.lang.sema.weak_stages import settle_weak_stages
 from nautilus.lang.syntax.ast import Definition, Program
@@ -55,12 +56,12 @@ def specialize(
     settle_weak_stages(drafts, stored)
     inline_into_assertions(drafts, [tensor.name for tensor in inputs], definition.updates)
     regions = Regions(drafts, {t.name: t.shape for t in inputs}, stored, givens)
-    stages, limits = narrow_sums(regions.stages(), givens)
+    stages, limits = narrow_sums(inline_tables(regions.stages(), drafts.tables), givens)
     loops = [loop for stage in stages for loop in stage.axes + (stage.reduction.hull if stage.reduction else ())]
     _check_launchable([*lengths, *(end for loop in loops for end in (loop.lo, loop.hi) if end.free)])
     extents = [*lengths, *(givens.ranges.simplify(axis.hi - axis.lo) for stage in stages for axis in stage.axes)]
     limits += [*launch_limits(regions.assumed), *regions.limits, *_extent_limits(extents, givens)]
-    used = {stage.name for stage in stages}
+    used = {stage.name for stage in stages} | drafts.tables
     assertions = tuple(_assertion(x, drafts.assertions[x.name]) for x in stages if x.name in drafts.assertions)
     stages, shared = share_reductions([stage for stage in stages if stage.name not in drafts.assertions])
     steady = [tensor for tensor in inputs if tensor.name not in definition.updates.values()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.algorithm import PRIME, RANKED, SEARCHES, updated_by
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, VARIADIC, count
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES, VARIADIC, count
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
     Definition,
@@ -44,7 +44,7 @@ class Meaning:
 
 
 Declarations = Mapping[str, Meaning]
-_STATIC = ("a size", "a const", "a value")
+_STATIC = ("a size", "a const", "a value", "a table")
 
 
 def declare(scope: dict[str, Meaning], name: Identifier, meaning: Meaning) -> None:
@@ -111,10 +111,22 @@ class NameChecker:
                 self._element(node, scope)
             case FunctionCall():
                 self._call(node, scope)
+                if self._is_bitcast(node, scope):
+                    self._type(node.args[1], scope)
+                    return self.check(node.args[0], scope)
             case ReductionCall():
                 return self._reduction(node, scope)
         for child in children(node):
             self.check(child, scope)
+
+    def _is_bitcast(self, call: FunctionCall, scope: Declarations) -> bool:
+        return call.function.text == "bitcast" and "bitcast" not in scope and "bitcast" not in self.functions
+
+    def _type(self, node: Node, scope: Declarations) -> None:
+        """Checks that the second argument of `bitcast` names a type."""
+        text = node.text if isinstance(node, Identifier) else ""
+        if not (scope[text].kind == "a type" if text in scope else text in TYPES):
+            raise ProgramError("the second argument of bitcast must be a type", node.span, "write bitcast(x, u32)")
 
     def check_tensor(self, node: Node, scope: Declarations, param: Param, callee: str) -> None:
         """Checks that an argument names a tensor with the parameter's rank."""

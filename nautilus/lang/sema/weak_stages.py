@@ -27,6 +27,8 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
             found.append(replace(draft, name=name, dtype=F64, body=draft.in_f64))
             if draft.name in drafts.shapes:
                 drafts.shapes[name] = drafts.shapes[draft.name]
+            if draft.name in drafts.tables:
+                drafts.tables.add(name)
             drafts.lengths[name] = drafts.lengths.get(draft.name, ())
         if draft.name in read_in_f32 | read_in_f64:
             for expr in (expr for version in found for expr in version.expressions):

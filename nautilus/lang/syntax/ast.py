@@ -84,12 +84,20 @@ class Conditional:
     span: Span
 
 
-Node = NumberLiteral | Identifier | Element | FunctionCall | ReductionCall | Unary | Chain | Conditional
+@dataclass(frozen=True)
+class TableLiteral:
+    """A list of constants, which is the whole right side of a statement: `[-1.0, 0.5]`."""
+
+    entries: tuple["Node", ...]
+    span: Span
+
+
+Node = NumberLiteral | Identifier | Element | FunctionCall | ReductionCall | Unary | Chain | Conditional | TableLiteral
 
 
 def children(node: Node) -> tuple[Node, ...]:
     match node:
-        case Element(_, parts) | Chain(parts):
+        case Element(_, parts) | Chain(parts) | TableLiteral(parts):
             return parts
         case FunctionCall(_, args, keywords):
             return (*args, *(value for _, value in keywords))
@@ -131,7 +139,7 @@ class Param:
 
 @dataclass(frozen=True)
 class Statement:
-    """One line of a def: `Y[i, j] = value`, or without axes, `A, B = call(...)` or `name = value`."""
+    """One line of a def: `Y[i, j] = value`, or without axes, `A, B = call(...)`, a table or `name = value`."""
 
     targets: tuple[Identifier, ...]
     axes: tuple[Index, ...] | None

@@ -78,6 +78,8 @@ def _expectation(found: str, accepted: set[str]) -> str:
     """Returns a hint on what could stand in place of the token that was found."""
     if found.startswith("?") and "PLUS" in accepted:
         return "a choice is written `a if condition else b`; holes belong in schedules"
+    if found == "[" and "NUMBER" in accepted:
+        return "a table has one axis, and is a statement of its own: Level = [-1.0, 0.5]"
     if "NUMBER" in accepted:
         return "expected an expression"
     if found == "=" and "PLUS" in accepted and "NAME" not in accepted:

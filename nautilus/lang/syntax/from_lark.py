@@ -27,6 +27,7 @@ from nautilus.lang.syntax.ast import (
     Param,
     ReductionCall,
     Statement,
+    TableLiteral,
     Unary,
     walk,
 )
@@ -112,6 +113,9 @@ class AstBuilder:
         parts: list[Any] = tree.children
         if tree.data == "assertion":
             return self._assertion(tree)
+        if tree.data == "table":
+            table = TableLiteral(tuple(map(self._node, parts[1:])), self._span(tree))
+            return Statement((self._name(parts[0]),), None, table)
         if tree.data == "binding":
             return Statement(tuple(map(self._name, parts[:-1])), None, self._node(parts[-1]))
         *left, value = map(self._node, parts[1:])

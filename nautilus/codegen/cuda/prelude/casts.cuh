@@ -37,6 +37,21 @@ template <class To, class From> __device__ __forceinline__ To cast(From x) {
   else return saturate<To>(x);
 }
 
+// A carried value in its own type, for bitcast: an integer wraps, and a float is rounded but keeps an infinity.
+template <class T, class From> __device__ __forceinline__ T narrow(From x) {
+  if constexpr (!__is_class(T)) {
+    return T(x);
+  } else {
+    const unsigned bits = bit_cast<unsigned>(x);
+    if constexpr (same<T, bf16>) {
+      if (x != x && (bits & 0x7f0000)) return {(unsigned short)(bits >> 16)};
+    } else if constexpr (same<T, f8e5m2>) {
+      if ((bits & 0x7fffffff) == 0x7f800000) return {(unsigned char)(bits >> 24 & 0x80 | 0x7c)};
+    }
+    return T::nearest(x);
+  }
+}
+
 // One word of a tensor-core operand, the first argument lowest. Floats are rounded, and integers keep their low byte.
 template <class T> __device__ __forceinline__ unsigned pack(float lo, float hi) { return T::two(lo, hi); }
 template <class T> __device__ __forceinline__ unsigned pack(T x) { return bit_cast<unsigned>(x); }

@@ -101,6 +101,11 @@ __device__ __forceinline__ double fma(double a, double b, double c) { return ::f
 __device__ __forceinline__ float rounded_mul(float a, float b) { return ::__fmul_rn(a, b); }
 __device__ __forceinline__ double rounded_mul(double a, double b) { return ::__dmul_rn(a, b); }
 
+template <class T> __device__ __forceinline__ int popcount(T x) {
+  if constexpr (sizeof(T) == 8) return ::__popcll(x);
+  else return ::__popc(x);
+}
+
 // The upper 32 bits of a product. A product of 64 bits would widen all that follows, and NVRTC shares no assembly.
 __device__ __forceinline__ unsigned high_product(unsigned a, unsigned b) { return ::__umulhi(a, b); }
 

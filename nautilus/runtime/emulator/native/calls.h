@@ -31,6 +31,7 @@ float max(float, float);
 inline float rounded_mul(float a, float b) { return a * b; }
 inline double rounded_mul(double a, double b) { return a * b; }
 inline unsigned high_product(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+template <class T> int popcount(T x) { return sizeof(T) == 8 ? __builtin_popcountll(x) : __builtin_popcount(x); }
 float fast_exp2(float);
 float fast_log2(float);
 float fast_tanh(float);

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from nautilus.frontends.compile.to_algorithm import TensorGroup
+from nautilus.frontends.graph.scalars import typed
 from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, Input, ancestry
 from nautilus.frontends.graph.views import chain
 from nautilus.lang.ir.builtins import GUARDS
@@ -64,5 +65,5 @@ def _is_read_from_memory(tensor: GraphTensor, check: Check) -> bool:
         return False
     if not isinstance(formula, Computed) or formula.kind:
         return True
-    parts = nodes(formula.body)
+    parts = nodes(typed(formula.body))
     return formula.follows or any(x.dtype.is_float or (isinstance(x, Op) and x.name in GUARDS) for x in parts)

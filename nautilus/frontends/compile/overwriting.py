@@ -1,4 +1,4 @@
-"""Lets a kernel write over a graph's argument, where nothing can miss it: with its new value, or if it is donated."""
+"""Lets a kernel write over a graph's argument, where nothing can miss it: with new values, or if it is donated."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -6,34 +6,73 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from nautilus.frontends.compile.coalescing import DefArguments
 from nautilus.frontends.compile.strides import Layouts, slowest_first
 from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, axes, tensor_of
-from nautilus.frontends.graph.views import chain, is_invertible
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, axes, destination_of, patch_behind, tensor_of
+from nautilus.frontends.graph.views import chain, count, is_invertible
 from nautilus.lang.ir.expr import reads
 
 
-def overwritable(
-    replaces: Mapping[GraphTensor, GraphTensor],
-    groups: Sequence[TensorGroup],
-    kept: Iterable[GraphTensor],
-    layouts: Layouts,
-) -> dict[GraphTensor, GraphTensor]:
-    """Of the results that each replace an argument, those that may lie in its memory.
+class Overwriting:
+    """Decides which new values and patches go into the memory of the arguments that they change.
 
     `groups` are the steps in order, and `kept` the tensors that are needed beyond them, such as the outputs. What the
-    framework's steps take counts as kept too, for their results may be views of it.
+    framework's steps take counts as kept too, for their results may be views of it. `checked` has, for each
+    group, the views that its assertions read.
     """
-    uses, last_read = _uses(groups, kept)
-    written = {x: at for at, group in enumerate(groups) for x in group.stored if isinstance(x.source, Computed)}
 
-    def fits(new: GraphTensor, old: GraphTensor) -> bool:
+    def __init__(
+        self,
+        replaces: Mapping[GraphTensor, GraphTensor],
+        groups: Sequence[TensorGroup],
+        kept: Iterable[GraphTensor],
+        checked: Sequence[Iterable[GraphTensor]],
+        layouts: Layouts,
+    ) -> None:
+        self._replaces, self._layouts = replaces, layouts
+        self._uses, self._last_read = _uses(groups, kept)
+        for at, root in ((at, chain(view)[-1]) for at, views in enumerate(checked) for view in views):
+            self._last_read[root] = max(self._last_read.get(root, 0), at + 1)  # other threads may be writing already
+        self._successors: dict[GraphTensor, GraphTensor] = {}  # for a tensor that was patched in place, the new one
+        self._patched = {x.operands[0]: x for group in groups for x in group.members if patch_behind(x)}
+        self._written_at = {x: at for at, group in enumerate(groups) for x in group.stored}
+
+    def replaced_by(self, new: GraphTensor) -> GraphTensor | None:
+        """The argument, after its patches, over which a result may be written."""
+        old, layouts = self._replaces.get(new), self._layouts
+        while old in self._successors:
+            old = self._successors[old]
+        if old is None or self._uses[new] != 1 or not self._is_free(old, new):
+            return None
         is_alike = (new.shape, new.dtype, layouts.strides(new)) == (old.shape, old.dtype, layouts.strides(old))
-        return is_alike and layouts.place_of(new).root is new and slowest_first(layouts.strides(old)) is not None
+        is_argument = isinstance(layouts.place_of(old).root.source, Input)
+        return old if is_alike and is_argument and layouts.place_of(new).root is new else None
 
+    def target_of(self, values: GraphTensor) -> GraphTensor:
+        """What the values of a patch are written into: the old tensor if that is free, or else a new copy of it."""
+        destination, patched = destination_of(values), self._patched[values]
+        assert destination is not None
+        target = old = destination.old
+        if self._is_free(old, values):
+            self._successors[old] = patched
+        else:
+            target = self._layouts.copy_of(old)
+        self._layouts.overwrite(patched, target)
+        return target
+
+    def _is_free(self, old: GraphTensor, new: GraphTensor) -> bool:
+        """Whether nothing can miss a tensor once a formula has been written."""
+        is_dead = not self._uses[old] and self._last_read.get(old, 0) <= self._written_at[new]
+        return is_dead and old not in self._successors and slowest_first(self._layouts.strides(old)) is not None
+
+
+def counters(tensors: Sequence[GraphTensor], replaces: Mapping[GraphTensor, GraphTensor]) -> set[GraphTensor]:
+    """The new values of single numbers whose old values others read, as the length of a cache is read.
+
+    Each follows from its old value alone, and nothing waits for it. So it can be written in place by a last kernel.
+    """
+    readers = Counter(root for x in tensors if chain(x)[-1] is x for root in {chain(y)[-1] for y in x.operands})
+    found = ((new, old) for new, old in replaces.items() if count(old.shape) == 1 and readers[old] > 1)
     return {
-        new: old
-        for new, old in replaces.items()
-        if new in written and last_read.get(old, 0) <= written[new] and (uses[new], uses[old]) == (1, 0)
-        if fits(new, old)
+        new for new, old in found if isinstance(new.source, Computed) and new.operands == (old,) and not readers[new]
     }
 
 

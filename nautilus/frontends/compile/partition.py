@@ -1,7 +1,7 @@
 """Turns a graph into calls of small defs, one for each kernel. Equal layers share one def."""
 
 import hashlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,14 +9,23 @@ from nautilus.errors import ProgramError
 from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
-from nautilus.frontends.compile.overwriting import overwritable, reuse_donated, updates_of
+from nautilus.frontends.compile.overwriting import Overwriting, counters, reuse_donated, updates_of
 from nautilus.frontends.compile.precision import groups_by_precision, math_of
 from nautilus.frontends.compile.row_padding import pad_rows
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
-from nautilus.frontends.compile.to_nau import DefText, TensorNames, meaning, print_graph
+from nautilus.frontends.compile.to_nau import DefText, TensorNames, Updates, meaning, print_graph
 from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, ancestry, compute, placeholder
+from nautilus.frontends.graph.tensors import (
+    Check,
+    Computed,
+    GraphTensor,
+    ancestry,
+    compute,
+    destination_of,
+    patch_behind,
+    placeholder,
+)
 from nautilus.frontends.graph.views import chain, is_shift_of, is_whole
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
@@ -25,6 +34,8 @@ from nautilus.lang.syntax.parser import parse
 
 NAME_DIGITS = 6  # of a def's digest that end its name
 EMPTY = placeholder("empty", (0,), U8)  # a view of it passes sizes to a def, and no data
+
+_Checked = Mapping[Check, Sequence[GraphTensor]]  # each check comes with the views that it reads from memory
 
 
 @dataclass(frozen=True)
@@ -76,49 +87,53 @@ def partition(
     If the caller is `trusted` to pass only sizes at which all reads are in bounds, the language need not prove that.
     `precisions` has the `math` of products of f32 that need not be exact. The `checks` become assertions of the defs.
 
-    An output that `replaces` an argument may be written over it. The run then returns that argument. Anything
-    may be written over the arguments that are `donated`.
+    An output that `replaces` an argument may be written over it, and so may patches of that argument. The run then
+    returns that argument. Anything may be written over the arguments that are `donated`.
     """
     if layouts is None:
         layouts = Layouts()
         outputs = [layouts.demand(tensor) for tensor in outputs]
     pending = PendingChecks(checks)
     wanted = [*outputs, *pending.needs]
-    for tensor in ancestry(wanted):
+    for tensor in (tensors := ancestry(wanted)):
         layouts.arrange(tensor)
     steps: list[Piece | GraphTensor] = []
     names, known = TensorNames(), dict[Hashable, Piece]()
 
     precisions = precisions or {}
-    groups = list(_groups(wanted, layouts, {x for x, math in precisions.items() if math == "tf32"}))
-    kernels = [group for group, _ in groups if group is not None]
+    replaces = replaces or {}
+    late = counters(tensors, replaces)
+    found = _groups(wanted, layouts, {x for x, math in precisions.items() if math == "tf32"}, late)
+    kept = [*outputs, *(x for x in pending.needs if isinstance(x.source, Computed))]
+    groups, checked = _with_checks(sorted(found, key=lambda item: not late.isdisjoint(item[1])), pending)
     if donated:
-        reuse_donated(donated, kernels, wanted, layouts, partial(_argument, layouts=layouts))
-    pad_rows(kernels, layouts)
-    over = overwritable(replaces or {}, kernels, wanted, layouts)
+        reuse_donated(donated, groups, wanted, layouts, partial(_argument, layouts=layouts))
+    pad_rows(groups, layouts)
+    over = Overwriting(
+        replaces, groups, kept, [[x for views in own.values() for x in views] for own in checked], layouts
+    )
 
-    def add_piece(group: TensorGroup, its_checks: Sequence[Check]) -> None:
-        for new in (x for x in group.stored if x in over and _takes_whole(group, over[x], layouts)):
-            layouts.overwrite(new, over[new])
-        operands = {check: pending.operands(check) for check in its_checks}
-        steps.append(_piece(group, operands, layouts, names, known, trusted, math_of(group, precisions)))
+    def add_piece(group: TensorGroup, its_checks: _Checked, targets: Updates) -> None:
+        steps.append(_piece(group, its_checks, targets, layouts, names, known, trusted, math_of(group, precisions)))
 
-    for found, complete in groups:
-        if found is not None and isinstance(found.members[0].source, Computed):
-            add_piece(found, pending.take(found))
-        elif found is not None:
-            steps.append(found.members[0])
-        pending.note_written(complete)
-    if pending.rest:
-        checked = compute("checked", (), lambda _: True)
-        add_piece(TensorGroup((checked,), (checked,)), pending.rest)
+    for group, its_checks in zip(groups, checked, strict=True):
+        if not isinstance(group.members[0].source, Computed):
+            steps += [x for x in group.members if not patch_behind(x)]
+            continue
+        targets = {values: over.target_of(values) for values in group.stored if destination_of(values)}
+        for copy in (x for x in targets.values() if isinstance(x.source, Computed)):
+            add_piece(TensorGroup((copy,), (copy,)), {}, {})
+        for new in group.stored:
+            if (old := over.replaced_by(new)) and _takes_whole(group, old, layouts):
+                layouts.overwrite(new, old)
+        add_piece(group, its_checks, targets)
     needed = [*outputs, *(x for step in steps if isinstance(step, GraphTensor) for x in step.operands)]
     needed += [place.root for step in steps if isinstance(step, Piece) for place in step.outputs]
     return PartitionedGraph(tuple(steps), {tensor: _located(tensor, layouts) for tensor in needed}, tuple(outputs))
 
 
 def _groups(
-    outputs: Sequence[GraphTensor], layouts: Layouts, as_tf32: Collection[GraphTensor]
+    outputs: Sequence[GraphTensor], layouts: Layouts, as_tf32: Collection[GraphTensor], alone: Collection[GraphTensor]
 ) -> Iterator[tuple[TensorGroup | None, tuple[GraphTensor, ...]]]:
     """Yields the kernels and the framework's steps, each with the tensors that are in memory after it.
 
@@ -126,7 +141,7 @@ def _groups(
     """
     in_place = InPlaceJoins(outputs, layouts)
     roots = [chain(tensor)[-1] for tensor in outputs]
-    groups = groups_by_precision([*roots, *in_place.parts], as_tf32, in_place.joins)
+    groups = groups_by_precision([*roots, *in_place.parts], as_tf32, {*in_place.joins, *alone})
     in_place.place()
     for group in groups:
         if (whole := group.members[-1]) in in_place.joins:
@@ -135,6 +150,24 @@ def _groups(
             yield None, (whole,)
         else:
             yield group, group.stored
+
+
+def _with_checks(
+    found: Iterable[tuple[TensorGroup | None, tuple[GraphTensor, ...]]], pending: PendingChecks
+) -> tuple[list[TensorGroup], list[_Checked]]:
+    """The groups, and the checks that each makes. One more group makes those that are left over."""
+    groups, checked = list[TensorGroup](), list[_Checked]()
+    for group, complete in found:
+        if group is not None:
+            taken = pending.take(group) if isinstance(group.members[0].source, Computed) else []
+            groups.append(group)
+            checked.append({check: pending.operands(check) for check in taken})
+        pending.note_written(complete)
+    if pending.rest:
+        nothing = compute("checked", (), lambda _: True)
+        groups.append(TensorGroup((nothing,), (nothing,)))
+        checked.append({check: pending.operands(check) for check in pending.rest})
+    return groups, checked
 
 
 def _takes_whole(group: TensorGroup, tensor: GraphTensor, layouts: Layouts) -> bool:
@@ -151,7 +184,8 @@ def _located(tensor: GraphTensor, layouts: Layouts) -> StridedPlace:
 
 def _piece(
     found: TensorGroup,
-    checks: Mapping[Check, Sequence[GraphTensor]],
+    checks: _Checked,
+    targets: Updates,
     layouts: Layouts,
     names: TensorNames,
     known: dict[Hashable, Piece],
@@ -160,22 +194,24 @@ def _piece(
 ) -> Piece:
     """Prints a group as a def, unless an equal one is `known`, and finds the places of its arguments.
 
-    Each of its `checks` comes with the views that it reads from memory.
+    `targets` has the tensor that the values of each patch go into.
     """
     stages = found.members
     outside = [view for stage in stages for view in stage.operands if chain(view)[-1] not in stages]
     outside += [view for views in checks.values() for view in views]
     folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
-    inputs = tuple(dict.fromkeys(_argument(view, layouts) for view in outside))
+    passed = (root if (root := chain(view)[-1]) in targets.values() else _argument(view, layouts) for view in outside)
+    inputs = tuple(dict.fromkeys([*passed, *targets.values()]))
     if not folds:
         inputs = _without_shifted_slices(inputs, layouts)
         for tensor in found.stored:
             layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
     located = {tensor: _located(tensor, layouts) for tensor in (*inputs, *found.stored)}
     plain = DefArguments(inputs, found.stored, located, tuple(checks))
-    arguments = plain if updates_of(merged := coalesced(plain)) is None else merged
+    arguments = plain if targets or updates_of(merged := coalesced(plain)) is None else merged
     inputs, outputs, updates = arguments.inputs, arguments.outputs, updates_of(arguments)
     assert updates is not None
+    updates |= targets
     places = [tuple(arguments.places[x] for x in tensors if x not in updates) for tensors in (inputs, outputs)]
     if same := known.get(key := (meaning(outputs, inputs, arguments.checks, updates), math)):
         empty = same.inputs[len(inputs) :]

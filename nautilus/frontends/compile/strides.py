@@ -64,7 +64,7 @@ class Layouts:
         return True
 
     def overwrite(self, new: GraphTensor, old: GraphTensor) -> None:
-        """Lays a formula in the memory of an input with the same shape and strides."""
+        """Lays a tensor in the memory of another with the same shape and strides."""
         self._inside[new] = old, 0
 
     def place_of(self, root: GraphTensor) -> StridedPlace:
@@ -97,6 +97,13 @@ class Layouts:
             return x
         copy = compute("copy", x.shape, lambda i: x[i], x.dtype)
         self._fixed[copy] = strides
+        return copy
+
+    def copy_of(self, x: GraphTensor) -> GraphTensor:
+        """A copy of an input with its strides, in memory that also spans the gaps which those may leave."""
+        copy, strides = compute("copy", x.shape, lambda i: x[i], x.dtype), self.strides(x)
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(x.shape, strides, strict=True))
+        self.lay_in(copy, compute("copy", (span,), lambda _: 0, x.dtype), strides, ())
         return copy
 
     def locate(self, x: GraphTensor) -> StridedPlace | None:

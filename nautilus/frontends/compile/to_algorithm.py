@@ -222,6 +222,6 @@ class _Translator:
         stage = stage_of(tensor, self.names[tensor], partial(self._name_for, tensor))
         read = stage.tensors
         if lost := [x for x in _roots(tensor.operands) if self._name_for(tensor, x) not in read]:
-            # A constant condition has dropped them, but the def's text will not.
+            # A constant condition has dropped them, or they belong to its destination. The def's text has them.
             stage = replace(stage, body=self._opaque(stage.body, lost))
         return replace(stage, shape=self._declared(tensor).shape)

@@ -9,11 +9,13 @@ from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
 from nautilus.frontends.graph.tensors import (
     Check,
     Computed,
+    Destination,
     GraphTensor,
     Input,
     Unsupported,
     ancestry,
     axes,
+    destination_of,
     tensor_of,
     terms,
 )
@@ -29,7 +31,7 @@ from nautilus.lang.ir.printer import print_expr
 
 _WIDTH = 120  # columns, beyond which the head of a def takes a line for each parameter
 
-Updates = Mapping[GraphTensor, GraphTensor]  # for an output that is written over an input, that input
+Updates = Mapping[GraphTensor, GraphTensor]  # for an output that is written over an input or into it, that input
 
 
 class TensorNames(Identifiers):
@@ -101,7 +103,9 @@ def _without_widening(
         match stages[result]:
             case Computed(Op("cast", (Read() as read,)), None) if read.args == axes(result.rank):
                 total = tensor_of(read)
-                is_private = total in stages and total not in results and readers[total] == 1
+                is_private = (
+                    total in stages and total not in results and readers[total] == 1 and not destination_of(result)
+                )
                 is_exact = total.shape == result.shape and total.dtype.is_float and total.dtype.carrier == result.dtype
                 if is_private and is_exact and stages[total].kind == "sum":
                     stages[result] = stages.pop(total)
@@ -132,9 +136,12 @@ class _DefPrinter:
         name = self._names.fresh(name)
         for tensor in (*self._inputs, *stages):
             old = updates.get(tensor)
-            self._tensors[tensor] = self._tensors[old] + PRIME if old else self._names.capital(self._wish(tensor))
+            is_whole = old and not destination_of(tensor)
+            self._tensors[tensor] = (
+                self._tensors[old] + PRIME if old and is_whole else self._names.capital(self._wish(tensor))
+            )
         params = [self._parameter(tensor) for tensor in self._inputs]
-        returned = [self._tensors[x] if x in updates else self._parameter(x) for x in results]
+        returned = [self._tensors[updates[x]] + PRIME if x in updates else self._parameter(x) for x in results]
         messages = {check.holds: check.message for check in checks}
         lines = [
             f'assert {self._value(formula, terms(len(formula.over)))}, "{messages[x]}"'
@@ -142,8 +149,10 @@ class _DefPrinter:
             else self._statement(x, formula, maps)
             for x, formula in stages.items()
         ]
+        lines += [self._patch(x, to, updates[x]) for x in results if (to := stages[x].destination)]
         result = returned[0] if len(returned) == 1 else f"({', '.join(returned)})"
-        declared = {size for tensor in (*self._inputs, *results) for n in tensor.shape for size in self._sizes_in(n)}
+        typed = [x for x in results if x not in updates]
+        declared = {size for tensor in (*self._inputs, *typed) for n in tensor.shape for size in self._sizes_in(n)}
         missing = [n for n in dict.fromkeys(self._bounds) if not self._sizes_in(n) <= declared]
         empty_shape = (0, *missing) if missing and self._trusted else None
         if empty_shape:
@@ -170,10 +179,11 @@ class _DefPrinter:
             if not isinstance(tensor.source, Computed):
                 raise Unsupported(f"the outputs need {tensor.name}, which is not among the inputs")
             formula = resolved[tensor] = self._resolved(tensor, tensor.source)
-            for node in nodes(formula.body, formula.where):
+            parts = (formula.body, formula.where, *(formula.destination.subscripts if formula.destination else ()))
+            for node in nodes(*parts):
                 if isinstance(node, Op) and node.name in GUARDS and isinstance(node.args[0], Read):
                     self._guarded.add(tensor_of(node.args[0]))
-            stack += reversed([tensor_of(read) for read in reads(formula.body, formula.where)])
+            stack += reversed([tensor_of(read) for read in reads(*parts)])
         return ordered
 
     def _resolved(self, tensor: GraphTensor, formula: Computed) -> Computed:
@@ -198,7 +208,9 @@ class _DefPrinter:
                     done[node] = ranges.simplify(new)
             return done[root]
 
-        return Computed(resolve(formula.body), formula.kind, formula.over, resolve(formula.where))
+        to = formula.destination
+        to = to and replace(to, subscripts=tuple(map(resolve, to.subscripts)))
+        return Computed(resolve(formula.body), formula.kind, formula.over, resolve(formula.where), destination=to)
 
     def _through_views(self, read: Read, ranges: Ranges, is_guarded: bool) -> Read:
         """Follows a read to a stage or an input. A guard stops at a view with other bounds, which becomes a stage."""
@@ -224,11 +236,22 @@ class _DefPrinter:
             names = {min(old.free): new for old, new in zip(usual, indices, strict=True)}
             formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
         own = dict(zip(indices[len(formula.over) :], tensor.shape, strict=True))
-        bounded = set(own) if tensor in self._guarded else set()
+        bounded = set(own) if tensor in self._guarded or formula.destination else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
         heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
         return f"{self._tensors[tensor]}[{', '.join(heads)}] = {self._value(formula, indices[: len(formula.over)])}"
+
+    def _patch(self, values: GraphTensor, destination: Destination, target: GraphTensor) -> str:
+        """The statement that sends values to their elements. Along an axis that subscripts ignore, the last wins."""
+        extents, left = dict(zip(axes(values.rank), values.shape, strict=True)), destination.subscripts
+        used = {name for at in left for name in at.free}
+        heads = [
+            self._below(at, extents[at]) if at in extents and at not in left[:axis] else self._print(at)
+            for axis, at in enumerate(left)
+        ]
+        value = values[[i if i.free <= used else n - 1 for i, n in extents.items()]]
+        return f"{self._tensors[target]}{PRIME}[{', '.join(heads)}] = {self._print(value)}"
 
     def _value(self, formula: Computed, over: Sequence[Expr]) -> str:
         value = self._print(self._with_operands_cast(formula))

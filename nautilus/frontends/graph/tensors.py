@@ -24,7 +24,10 @@ class Unsupported(NautilusError):
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """An argument; or with `needs`, the result of a step that the framework takes once those are in memory."""
+    """An argument; or with `needs`, the result of a step that the framework takes once those are in memory.
+
+    If it needs a formula with a `Destination`, it is the patched tensor, and no step is left to take.
+    """
 
     strides: Shape | None = None  # in elements; None for dense
     needs: tuple["GraphTensor", ...] | None = None
@@ -37,6 +40,15 @@ class Join:
     parts: tuple["GraphTensor", ...]
     axis: int
     takes_maps: bool = False  # it has one reader, which may be computed part by part in the kernels of the parts
+
+
+@dataclass(frozen=True, eq=False)
+class Destination:
+    """Where the elements of a formula are written, in place of memory of their own: over some elements of an input."""
+
+    old: "GraphTensor"
+    subscripts: Indices  # in the formula's `axes`
+    view: "GraphTensor"  # of the input; no element outside it is written
 
 
 class Bundle:
@@ -54,6 +66,7 @@ class Computed:
     follows: bool = False  # it is a map of a reduction of its own shape, so it is not to be written in another
     join: Join | None = None  # what it comes to, if it is a concatenation
     bundle: Bundle | None = None
+    destination: Destination | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,8 @@ class GraphTensor:
     @property
     def operands(self) -> tuple["GraphTensor", ...]:
         match self.source:
+            case Computed(body=body, destination=Destination(old, subscripts)):
+                return tuple(dict.fromkeys([*map(tensor_of, reads(body, *subscripts)), old]))
             case Computed(body=body, where=where):
                 return tuple(dict.fromkeys(map(tensor_of, reads(body, where))))
             case Input(needs=needs):
@@ -230,6 +245,16 @@ def join_of(tensor: GraphTensor) -> Join | None:
 
 def bundle_of(tensor: GraphTensor) -> Bundle | None:
     return tensor.source.bundle if isinstance(tensor.source, Computed) else None
+
+
+def destination_of(tensor: GraphTensor) -> Destination | None:
+    return tensor.source.destination if isinstance(tensor.source, Computed) else None
+
+
+def patch_behind(tensor: GraphTensor) -> Destination | None:
+    """Where the values went, if a tensor is an input after a patch in place."""
+    needs = tensor.source.needs if isinstance(tensor.source, Input) else None
+    return destination_of(needs[0]) if needs else None
 
 
 def ancestry(

@@ -16,7 +16,7 @@ from nautilus.frontends.graph.tensors import (
     placeholder,
     reduce_over,
 )
-from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense_strides, reshape, unsqueeze
+from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense_strides, unsqueeze
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
 from nautilus.frontends.ops.bundles import bundled, mask_element
 from nautilus.frontends.ops.gradients import KnownTensors, gradients
@@ -102,20 +102,10 @@ class Attention:
         return replace(found, value=value)
 
     def in_one_def(self, results: Callable[[Attended], Sequence[GraphTensor]]) -> list[GraphTensor]:
-        """Gives some maps of the forward pass's results, with all of that pass in one def and no scores stored.
-
-        The operands have four axes. Leading ones of one element are left out, for they would keep stages apart.
-        """
-        ones = [axis for axis in (0, 1) if self.q.shape[axis] == 1]
-
-        def shorter(x: GraphTensor) -> GraphTensor:
-            return reshape(x, (n for axis, n in enumerate((1,) * (4 - x.rank) + x.shape) if axis not in ones))
-
-        start, mask = next_serial(), self.mask and shorter(self.mask)
-        mask = mask and compute("mask", mask.shape, partial(mask_element, mask), mask.dtype)
-        own = replace(self, q=shorter(self.q), k=shorter(self.k), v=shorter(self.v), mask=mask)
-        found = bundled(Bundle(), results(own.forward()), lambda x: x.serial > start)
-        return [reshape(x, (*self.q.shape[:2], *x.shape[2 - len(ones) :])) for x in found]
+        """Gives some maps of the forward pass's results, with all of that pass in one def and no scores stored."""
+        start = next_serial()
+        mask = self.mask and compute("mask", self.mask.shape, partial(mask_element, self.mask), self.mask.dtype)
+        return bundled(Bundle(), results(replace(self, mask=mask).forward()), lambda x: x.serial > start)
 
     def backward(
         self, seed: GraphTensor, value: GraphTensor, shift: GraphTensor, factor: GraphTensor, of_mask: bool = False

@@ -15,16 +15,19 @@ from nautilus.frontends.graph.tensors import (
     axes,
     tensor_of,
 )
-from nautilus.frontends.graph.views import base_subscripts, chain, redo
+from nautilus.frontends.graph.views import base_subscripts, chain, redo, reshape
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import Expr, Op, nodes, replace_reads, substitute
+from nautilus.lang.ir.expr import ZERO, Expr, Op, nodes, replace_reads, substitute
 
 _MOST_WRITTEN_OUT = 32  # tensors behind a mask, which bounds the length of its text
 
 
 def bundled(bundle: Bundle, results: Sequence[GraphTensor], takes: Callable[[GraphTensor], bool]) -> list[GraphTensor]:
-    """Copies into a bundle the formulas that it `takes`, going back from some results until it meets others."""
+    """Copies into a bundle the formulas that it `takes`, going back from some results until it meets others.
+
+    The copies have no axes of one element, for those would keep stages apart.
+    """
     copies: dict[GraphTensor, GraphTensor] = {}
     for tensor in ancestry(results, lambda x: _is_view(x) or takes(x)):
         if _is_view(tensor):
@@ -34,10 +37,19 @@ def bundled(bundle: Bundle, results: Sequence[GraphTensor], takes: Callable[[Gra
                 replace_reads(x, lambda read: copies[tensor_of(read)][read.args]) for x in (formula.body, formula.where)
             )
             source = replace(formula, body=body, where=where, follows=True, join=None, bundle=bundle)
-            copies[tensor] = GraphTensor(tensor.shape, tensor.dtype, source, tensor.name)
+            copies[tensor] = _squeezed(tensor, source)
         else:
             copies[tensor] = tensor
     return [copies[x] for x in results]
+
+
+def _squeezed(tensor: GraphTensor, formula: Computed) -> GraphTensor:
+    """A tensor like another with a new formula, as a view of one that has only its long axes."""
+    shape = tuple(extent for extent in tensor.shape if extent != 1)
+    fewer = iter(axes(len(shape)))
+    names = {min(i.free): ZERO if n == 1 else next(fewer) for i, n in zip(axes(tensor.rank), tensor.shape, strict=True)}
+    formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
+    return reshape(GraphTensor(shape, tensor.dtype, formula, tensor.name), tensor.shape)
 
 
 def mask_element(mask: GraphTensor, at: Indices) -> Expr:
@@ -45,21 +57,43 @@ def mask_element(mask: GraphTensor, at: Indices) -> Expr:
 
     A mask of indices can bound a loop only as a formula. `a & b` on bools becomes `a and b`, so that each part can.
     """
-    *views, root = chain(mask)
-    if not isinstance(root.source, Computed) or not _is_cheap(root):
-        return mask[at]
+    return _written_out(mask, at, _is_cheap)
+
+
+def integer_element(x: GraphTensor, at: Indices) -> Expr:
+    """An element, with the arithmetic on integers behind it written out.
+
+    A def writes an update straight to its place only if the subscripts are formulas in its inputs.
+    """
+    return _written_out(x, at, _is_integer_arithmetic)
+
+
+def _is_integer_arithmetic(tensor: GraphTensor) -> bool:
+    def is_plain(x: GraphTensor) -> bool:
+        formula = x.source
+        if not isinstance(formula, Computed) or not _is_map(x) or formula.follows:
+            return False
+        return not any(own.dtype.is_float for own in (x, *x.operands))
+
+    return is_plain(tensor) and len(ancestry([tensor], lambda x: _is_view(x) or is_plain(x))) <= _MOST_WRITTEN_OUT
+
+
+def _written_out(x: GraphTensor, at: Indices, enters: Callable[[GraphTensor], bool]) -> Expr:
+    *views, root = chain(x)
+    if not isinstance(root.source, Computed) or not enters(root):
+        return x[at]
     for view in views:
         at = base_subscripts(view, at)
-    body = substitute(root.source.body, {min(i.free): x for i, x in zip(axes(root.rank), at, strict=True)})
+    body = substitute(root.source.body, {min(i.free): j for i, j in zip(axes(root.rank), at, strict=True)})
     if root.dtype == BOOL and isinstance(body, Op) and body.name == "bitand":
         body = scalar("a and b", a=body.args[0], b=body.args[1])
-    return replace_reads(body, lambda read: mask_element(tensor_of(read), read.args))
+    return replace_reads(body, lambda read: _written_out(tensor_of(read), read.args, enters))
 
 
 def _is_cheap(tensor: GraphTensor) -> bool:
-    """Whether it is a short chain of maps that is made only of indices, and of tensors with fewer axes."""
+    """Whether it is a short chain of maps of nothing but indices, single numbers and tensors with fewer axes."""
     found = [x for x in ancestry([tensor], lambda x: _is_view(x) or _is_map(x)) if not _is_view(x)]
-    is_spread = all(_is_map(x) or _long_axes(x) < _long_axes(tensor) for x in found)
+    is_spread = all(_is_map(x) or _long_axes(x) < max(_long_axes(tensor), 1) for x in found)
     return _is_map(tensor) and is_spread and len(found) <= _MOST_WRITTEN_OUT
 
 

@@ -78,7 +78,10 @@ def _forward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor]:
 
 @rule("nautilus_backend::attention", among=ATTENTIONS)
 def _whole_forward(call: AtenCall) -> list[GraphTensor]:
-    """Plain inference is left to the partitioner, which may fuse what follows it."""
+    """Plain inference is left to the partitioner, which may fuse what follows it.
+
+    That would not take the scores of a single query for a product, and would store them.
+    """
     attention = _attention(call, False)
 
     def results(found: Attended) -> list[GraphTensor]:
@@ -86,7 +89,8 @@ def _whole_forward(call: AtenCall) -> list[GraphTensor]:
             return [found.value, *_shift_and_factor(found)]
         return [found.value, _log_total(found, attention.mask is not None)]
 
-    return attention.in_one_def(results) if call.is_trained or attention.dropout else results(attention.forward())
+    is_one_def = call.is_trained or attention.dropout or attention.q.shape[2] == 1
+    return attention.in_one_def(results) if is_one_def else results(attention.forward())
 
 
 def _backward(aligns_ends: bool, call: AtenCall) -> list[GraphTensor]:

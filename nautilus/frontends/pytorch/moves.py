@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, dropwhile
 
 from nautilus.frontends.graph import views
 from nautilus.frontends.graph.scalars import ScalarLike, scalar
@@ -13,20 +13,21 @@ from nautilus.frontends.graph.tensors import (
     Indices,
     Input,
     Unsupported,
+    axes,
     axis_of,
     compute,
     constant_of,
     reduce_over,
 )
 from nautilus.frontends.graph.views import count, narrow, replaced, reshape
-from nautilus.frontends.ops import indexing
-from nautilus.frontends.ops.arithmetic import cast, elementwise, widened
+from nautilus.frontends.ops import indexing, patches
+from nautilus.frontends.ops.arithmetic import cast, elementwise, full, widened
 from nautilus.frontends.ops.one_hot import one_hot
 from nautilus.frontends.pytorch.maps import apply, converted, element
-from nautilus.frontends.pytorch.rules import UNORDERED, VIEWS, AtenCall, rule
+from nautilus.frontends.pytorch.rules import PATCHES, UNORDERED, VIEWS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.evaluate import evaluate
-from nautilus.lang.ir.expr import Expr
+from nautilus.lang.ir.expr import Expr, Var
 
 
 def fixed(value: Size, what: str) -> int:
@@ -163,6 +164,21 @@ rule("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, indexin
 rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, indexing.Border.EDGE))
 
 
+def _with_slice(call: AtenCall, part: GraphTensor, start: Size, step: int = 1) -> GraphTensor:
+    if call.in_place and 0 not in part.shape:
+        return patches.slice_in_place(call.x, part, call.dim, start, step)
+    return indexing.overlay(call.x, part, call.dim, start, step)
+
+
+def _patched(call: AtenCall, patch: patches.Patch) -> GraphTensor:
+    """Gives the new tensor. It takes the place of the old, unless determinism forbids values to race for an element."""
+    if 0 in patch.values.shape:
+        return patch.old
+    own = {at for at in patch.subscripts if isinstance(at, Var)}
+    may_collide = any(n != 1 and i not in own for i, n in zip(axes(patch.values.rank), patch.values.shape, strict=True))
+    return patches.in_place(patch) if call.in_place and (call.may_race or not may_collide) else patches.whole(patch)
+
+
 @rule("slice_scatter")
 def _slice_scatter(call: AtenCall) -> GraphTensor:
     part = converted(call.src, call.dtype)
@@ -172,13 +188,13 @@ def _slice_scatter(call: AtenCall) -> GraphTensor:
     else:
         extent = call.x.shape[call.dim]
         start = _from_start(most(least(start, extent), -extent), extent)
-    return indexing.overlay(call.x, part, call.dim, start, fixed(call.step, "the step"))
+    return _with_slice(call, part, start, fixed(call.step, "the step"))
 
 
 @rule("select_scatter")
 def _select_scatter(call: AtenCall) -> GraphTensor:
     part = views.unsqueeze(converted(call.src, call.dtype), call.dim)
-    return indexing.overlay(call.x, part, call.dim, _from_start(call.index, call.x.shape[call.dim]))
+    return _with_slice(call, part, _from_start(call.index, call.x.shape[call.dim]))
 
 
 def _with_an_axis(x: GraphTensor) -> GraphTensor:
@@ -249,6 +265,7 @@ def _embedding_backward(call: AtenCall) -> GraphTensor:
     return compute("rows", total.shape, lambda i: scalar("0 if i == n else x", x=total[i], i=i[0], n=call.padding_idx))
 
 
+@rule("_unsafe_index_put", among=PATCHES)
 @rule("_unsafe_index_put", among=UNORDERED)
 def _unsafe_index_put(call: AtenCall) -> GraphTensor:
     given = [(axis, t) for axis, t in enumerate(call.indices) if t is not None]
@@ -258,8 +275,11 @@ def _unsafe_index_put(call: AtenCall) -> GraphTensor:
         mask = reshape(indices, indices.shape + (1,) * (x.rank - axis - indices.rank))
         return elementwise("filled", "a if c else b", c=mask, a=values, b=x)
     _check_positions(call.indices)
+    if not call.accumulate:
+        values = reshape(values, dropwhile(lambda extent: extent == 1, values.shape))  # it may have too many
+        return _patched(call, patches.at_indices(x, call.indices, values, negative=True))
     end = axis + len(given)
-    if not call.accumulate or given[-1][0] != end - 1:
+    if given[-1][0] != end - 1:
         raise Unsupported("only sums along neighbouring axes are scattered")
     shape = views.common_shape(*(t.shape for _, t in given))
     before, after, number = x.shape[:axis], x.shape[end:], count(shape)
@@ -279,11 +299,22 @@ def _added_to(start: GraphTensor, total: GraphTensor) -> GraphTensor:
     return elementwise("added", "x + y", start.dtype, x=start, y=total)
 
 
+@rule("index_put", among=PATCHES)
 @rule("index_put", among=UNORDERED)
 def _index_put(call: AtenCall) -> GraphTensor:
     found: GraphTensor = _unsafe_index_put(call)
     _check_each_axis(call)
     return found
+
+
+@rule("index_copy", among=PATCHES)
+def _index_copy(call: AtenCall) -> GraphTensor:
+    """Writes slices at indices. PyTorch's decomposition would let a negative index pass."""
+    x = _with_an_axis(call.x)
+    axis = axis_of(call.dim, x.rank)
+    indices = _checked(call, _with_an_axis(call.index), x.shape[axis])
+    patch = patches.at_indices(x, [*[None] * axis, indices], _with_an_axis(call.source), negative=False)
+    return reshape(_patched(call, patch), call.shape)
 
 
 @rule("index_add", among=UNORDERED)
@@ -304,12 +335,16 @@ def _check_scatter(call: AtenCall) -> int:
     return axis
 
 
-@rule("scatter.value scatter.src")
+@rule("scatter.value scatter.src", among=PATCHES)
 def _scatter(call: AtenCall) -> GraphTensor:
-    """Translates a scatter with one index for each line as a choice, as in the gradient of a loss or of a maximum."""
+    """Translates a scatter. With one index for each line it is a choice, as in the gradient of a loss or a maximum."""
     axis, x, source = _check_scatter(call), call.x, call.get("src", call.get("value"))
-    if call.index.shape[axis] != 1:
-        raise Unsupported("several indices in a line may name one element")
+    if call.index.shape[axis] != 1 or call.in_place:
+        shape = call.index.shape
+        values = source if isinstance(source, GraphTensor) else full(shape, element(source, x.dtype), x.dtype)
+        return _patched(
+            call, patches.along_axis(x, axis, call.index, views.pick(values, shape, map(Cut, range(x.rank))))
+        )
     if isinstance(source, GraphTensor) and source.shape == call.index.shape and x.dtype.is_float and _is_zeros(x):
         return one_hot(source, axis, call.index, x.shape[axis])
 

@@ -23,6 +23,8 @@ class AtenCall:
     results: Sequence[Described | None]
     hint: Callable[[Size], int]  # a size's value in the call that is being compiled
     channels: Channels  # where the readers of its result want those, if it is an image
+    in_place: bool  # its first argument is a view of an argument that the graph changes, or of a patched one
+    may_race: bool  # where several values name one element, any may win
     checks: list[Check] = field(default_factory=list)  # a rule adds what eager PyTorch would raise for
 
     def __getattr__(self, name: str) -> Any:
@@ -54,6 +56,7 @@ Rule = Callable[[AtenCall], Any]
 RULES: dict[str, Rule] = {}
 VIEWS: set[str] = set()  # operators whose results share the memory of their first argument
 UNORDERED: set[str] = set()  # operators whose kernels add with atomics, in no fixed order
+PATCHES: set[str] = set()  # operators that may write several values to one element
 CONVOLUTIONS: set[str] = set()  # operators that follow PyTorch's precision for convolutions of f32
 MATMULS: set[str] = set()  # and those that follow its precision for matmuls
 ATTENTIONS: set[str] = set()  # these too, but short of TF32, PyTorch multiplies their f32 in pieces on tensor cores
@@ -81,8 +84,8 @@ def rule(names: str, *, among: set[str] | None = None) -> Callable[[Rule], Rule]
 def mode_of(node: Any) -> Mode | None:
     """The setting on which the kernel of an ATen node depends, if there is one."""
     name = str(node.target)
-    if name in UNORDERED:
-        return Mode.DETERMINISTIC if _adds_floats(node) else None
+    if name in UNORDERED | PATCHES:
+        return Mode.DETERMINISTIC if name in PATCHES or adds_in_any_order(node) else None
     if name not in CONVOLUTIONS | MATMULS | ATTENTIONS:
         return None
     operand = node.args[0].meta.get("val")
@@ -101,8 +104,8 @@ def _is_on_a_gpu(tensor: Any) -> bool:
     return bool(tensor.is_cuda)
 
 
-def _adds_floats(node: Any) -> bool:
-    """Whether a scatter may give other bits in another run."""
-    if not node.meta["val"].is_floating_point():
+def adds_in_any_order(node: Any) -> bool:
+    """Whether a node is a scatter of floats, which may give other bits in another run."""
+    if str(node.target) not in UNORDERED or not node.meta["val"].is_floating_point():
         return False
     return "index_put" not in str(node.target) or any(node.args[3:4]) or bool(node.kwargs.get("accumulate"))

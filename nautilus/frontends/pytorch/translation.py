@@ -25,8 +25,9 @@ from nautilus.frontends.graph.tensors import (
     ancestry,
     constant_of,
     next_serial,
+    patch_behind,
 )
-from nautilus.frontends.graph.views import count, pick
+from nautilus.frontends.graph.views import chain, count, pick, repeated_axes
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
@@ -37,7 +38,7 @@ from nautilus.frontends.pytorch.channels import wanted_channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
-from nautilus.frontends.pytorch.rules import ATTENTIONS, RULES, VIEWS, AtenCall, mode_of
+from nautilus.frontends.pytorch.rules import ATTENTIONS, RULES, VIEWS, AtenCall, adds_in_any_order, mode_of
 from nautilus.frontends.pytorch.running import DONATED, NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
 from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
@@ -85,9 +86,10 @@ class Translation:
         self._sent: dict[Node, GraphTensor] = {}
         self._effects: list[GraphTensor] = []
         self._checks: list[Check] = []
+        self._changed: dict[int, GraphTensor] = {}  # arguments, by the position of the result that replaces each
         for node in nodes[:-1]:
             self._values[node] = self._value(node)
-        self.template, outputs = self._template(nodes[-1].args[0])
+        self.template, outputs = self._template(self._results(nodes[-1].args[0]))
         needed = [*outputs, *self._effects]
         self.plan: PartitionedGraph = partition(
             needed,
@@ -95,7 +97,7 @@ class Translation:
             trusted=True,
             precisions=self._precisions,
             checks=self._checks,
-            replaces=self._replaced(nodes),
+            replaces=self._replaced(outputs),
             donated=self._donated(nodes),
         )
 
@@ -106,11 +108,15 @@ class Translation:
         least = sum(sizes.values()) * _DONATED_SHARE
         return [x for x in marked if isinstance(x, GraphTensor) and sizes[x] >= least]
 
-    def _replaced(self, nodes: list[Node]) -> dict[GraphTensor, GraphTensor]:
+    def _results(self, results: Any) -> Any:
+        """The graph's results. A patched argument that is its own new value stands as itself, so it is not copied."""
+        values = {at: self._values[results[at]] for at in self._changed}
+        own = {at: x for at, x in values.items() if isinstance(x, GraphTensor) and _unpatched(x) is self._changed[at]}
+        return tuple(own.get(at, node) for at, node in enumerate(results)) if own else results
+
+    def _replaced(self, outputs: list[GraphTensor]) -> dict[GraphTensor, GraphTensor]:
         """For each result that will be copied into an argument, that argument."""
-        results, marked = nodes[-1].args[0], (node for node in nodes if NEW_VALUE in node.meta)
-        pairs = ((self._in_memory.get(results[node.meta[NEW_VALUE]]), self._values[node]) for node in marked)
-        return {new: old for new, old in pairs if isinstance(new, GraphTensor) and isinstance(old, GraphTensor)}
+        return {outputs[self.template[at].at]: old for at, old in self._changed.items()}
 
     def _value(self, node: Node) -> Any:
         found = node.meta.get("val")
@@ -118,6 +124,8 @@ class Translation:
             value = self._input(_name(node), found, None)
             self.arguments.append(value.tensor if isinstance(value, Opaque) else value)
             self._in_memory[node] = self.arguments[-1]
+            if NEW_VALUE in node.meta and isinstance(value, GraphTensor):
+                self._changed[node.meta[NEW_VALUE]] = value
             return self.symbols.size(found) if isinstance(found, torch.SymInt) else value
         if node.op == "get_attr":
             return self._constant(node, self._example(node))
@@ -176,7 +184,8 @@ class Translation:
         if node in self._refused or name not in RULES:
             raise Unsupported(self._refused.get(node) or _why_no_rule(node.target))
         mode = mode_of(node)
-        if mode is Mode.DETERMINISTIC and mode in self._modes:
+        is_deterministic = Mode.DETERMINISTIC in self._modes
+        if is_deterministic and adds_in_any_order(node):
             raise Unsupported("its kernel adds in no fixed order, and deterministic algorithms are asked for")
         self._check_device(next((x for x in _listed(found) if x is not None), None))
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)
@@ -187,9 +196,10 @@ class Translation:
         }
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
-        call = AtenCall(arguments, operands, results, self.symbols.hint, self._channels.get(node, Channels.LAST))
+        channels, in_place = self._channels.get(node, Channels.LAST), bool(args) and self._is_changing(args[0])
+        call = AtenCall(arguments, operands, results, self.symbols.hint, channels, in_place, not is_deterministic)
         start, made = next_serial(), _listed(RULES[name](call))
-        if math := "tf32" if mode in self._modes else "split" if mode and name in ATTENTIONS else None:
+        if math := _math(name, mode, self._modes):
             found_since = ancestry(filter(None, made), lambda x: x.serial > start)
             self._precisions |= {x: math for x in found_since if x.serial > start}
         values = [x and wanted and self._as(x, wanted) for x, wanted in zip_longest(made[: len(results)], results)]
@@ -204,6 +214,12 @@ class Translation:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
         self.translated.append((next_serial(), node))
         return values if isinstance(found, tuple | list) else values[0]
+
+    def _is_changing(self, x: Any) -> bool:
+        """Whether it shows distinct elements of an argument that the graph changes, before or after some patches."""
+        if not isinstance(x, GraphTensor) or any(map(repeated_axes, chain(x))):
+            return False
+        return _unpatched(chain(x)[-1]) in self._changed.values()
 
     def _operand(self, node: Node) -> Any:
         value, found = self._values[node], self._example(node)
@@ -231,7 +247,7 @@ class Translation:
 
     def _fall_back(self, node: Node) -> Any:
         found = node.meta.get("val")
-        template, needs = self._template((node.args, node.kwargs))
+        template, needs = self._template((node.args, node.kwargs), lends=_only_reads(node))
 
         def step(sizes: Mapping[str, int]) -> FrameworkCall:
             strides = numbers(self._layouts.strides(value), sizes) if isinstance(value, GraphTensor) else None
@@ -242,20 +258,37 @@ class Translation:
             self._effects.append(self._in_memory[node])
         return value
 
-    def _template(self, nested: Any) -> tuple[Any, list[GraphTensor]]:
-        """Replaces the nodes in nested arguments by positions in a list of tensors, and gives that list too."""
+    def _template(self, nested: Any, lends: bool = False) -> tuple[Any, list[GraphTensor]]:
+        """Replaces the nodes in nested arguments by positions in a list of tensors, and gives that list too.
+
+        If it `lends`, a patched argument is passed in its own memory.
+        """
         needs: list[GraphTensor] = []
 
         def place(node: Node) -> Any:
+            if isinstance(node, GraphTensor):
+                needs.append(node)
+                return Operand(len(needs) - 1)
+            if not isinstance(node, torch.fx.Node):
+                return node
             value = self._values[node]
             if isinstance(value, list):
                 raise Unsupported(f"all the results of {node.target} are used at once")
             if not isinstance(value, GraphTensor | Opaque):
                 return value
-            needs.append(self._stored(node))
+            is_lent = lends and self._is_patched_in_place(node)
+            needs.append(self._values[node] if is_lent else self._stored(node))
             return Operand(len(needs) - 1)
 
-        return map_arg(nested, place), needs
+        return map_aggregate(nested, place), needs
+
+    def _is_patched_in_place(self, node: Node) -> bool:
+        """Whether a node's value is a view of a patched argument, with the strides that eager PyTorch gives it."""
+        value = self._values[node]
+        place = (
+            self._layouts.locate(value) if isinstance(value, GraphTensor) and patch_behind(chain(value)[-1]) else None
+        )
+        return place is not None and place.strides == self.symbols.describe(node.meta["val"]).strides
 
     def _stored(self, node: Node) -> GraphTensor:
         """The node's value with the strides that eager PyTorch gives it, and sharing memory just as there."""
@@ -280,6 +313,25 @@ def at_sizes(template: Any, sizes: Mapping[str, int]) -> Any:
 def _calling(target: Callable[..., Any], *args: Any, **kwargs: Any) -> FrameworkStep:
     """A step that calls a function. Its arguments are templates."""
     return lambda sizes: FrameworkCall(target, at_sizes((args, kwargs), sizes))
+
+
+def _only_reads(node: Node) -> bool:
+    """Whether a node is an operator that neither changes an operand nor returns a view of one."""
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and not any(x.alias_info for x in (*schema.arguments, *schema.returns))
+
+
+def _unpatched(root: GraphTensor) -> GraphTensor:
+    while patch := patch_behind(root):
+        root = patch.old
+    return root
+
+
+def _math(name: str, mode: Mode | None, modes: Collection[Mode]) -> str | None:
+    """How an operator may multiply f32, if not exactly."""
+    if mode is None or mode is Mode.DETERMINISTIC:
+        return None
+    return "tf32" if mode in modes else "split" if name in ATTENTIONS else None
 
 
 def _name(node: Node) -> str:

@@ -27,6 +27,7 @@ _FILES = (
     "ampere",
     "hopper",
     "clusters",
+    "overlap",
 )
 
 _NOT_CODE = re.compile(r'//.*|"[^"\n]*"')

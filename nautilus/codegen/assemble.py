@@ -9,7 +9,19 @@ from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.emit import code_of, comment, definition
 from nautilus.codegen.cuda.prelude import prelude_for
 from nautilus.codegen.ir.thread import Function
-from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Module, Scalar, Step, TensorMap, Workspace
+from nautilus.codegen.module import (
+    Argument,
+    KernelCode,
+    Launch,
+    LaunchLoop,
+    Module,
+    Scalar,
+    Step,
+    TensorMap,
+    Workspace,
+    overlaps,
+)
+from nautilus.codegen.overlap import has_wait, with_wait
 from nautilus.codegen.to_tiles.fallback import FLAG
 from nautilus.codegen.to_tiles.updates import PENDING
 from nautilus.codegen.workspaces import share_workspaces, with_tensors_renamed
@@ -27,9 +39,12 @@ def assemble(
     versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]], in_batches: bool = False
 ) -> Module:
     """The module that runs each program, in turn, where its condition on the dynamic sizes holds."""
+    general = versions[-1][0]
+    target = general.target
+    if overlaps(target):
+        programs = [([with_wait(function, general) for function in program], when) for program, when in programs]
     functions = by_symbol([function for program, _ in programs for function in program])
     codes = {symbol: code_of(function) for symbol, function in functions.items()}
-    target = versions[0][0].target
     light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())
     steps, workspaces = list[Step](), dict[str, Workspace]()
     for number, (program, when) in enumerate(programs):
@@ -78,7 +93,8 @@ def _steps(program: Sequence[Function], kernels: Iterator[tuple[str, KernelCode 
 def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:
     blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
     read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
-    return Launch(symbol, blocks, function.threads, function.shared_bytes, arguments, function.cluster, read_only, code)
+    shape = blocks, function.threads, function.shared_bytes
+    return Launch(symbol, *shape, arguments, function.cluster, read_only, code, has_wait(function))
 
 
 def _only_if(condition: Expr, argument: Argument) -> Argument:

@@ -9,6 +9,12 @@ from nautilus.lang.ir.expr import Expr
 from nautilus.targets import Target
 
 _ELEMENTS = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
+_FIRST_TO_OVERLAP = 90  # the compute capability that brought programmatic dependent launch
+
+
+def overlaps(target: Target) -> bool:
+    """Whether a GPU can start a kernel before the one ahead of it in the stream has ended."""
+    return target.capability >= _FIRST_TO_OVERLAP
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,7 @@ class Launch:
     cluster: int = 1  # blocks in each, as the kernel's __cluster_dims__ says; a GPU reads it from the binary
     read_only: tuple[int, ...] = ()  # the positions of arguments that it does not write through
     code: KernelCode | None = field(default=None, repr=False)  # if it may share a launch with other kernels
+    waits: bool = False  # its kernel waits for the one before it, and so may be started before that one ends
 
     @property
     def tensors(self) -> frozenset[str]:

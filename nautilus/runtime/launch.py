@@ -10,13 +10,11 @@ from typing import Any
 
 from cuda.bindings import driver
 
-# On the path of every call, where the same functions of cuda-bindings take two to four times as long.
-from cupy_backends.cuda.api.driver import CUDADriverError, launchKernel
-
 from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap, Workspace
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
-from nautilus.runtime.gpu import call_driver, current_device, on_device
+from nautilus.runtime.gpu import call_driver, current_device, describe_status, on_device
+from nautilus.runtime.launch_config import LaunchConfig, config_of, launcher, may_overlap_launches
 from nautilus.runtime.nvrtc import Binary
 from nautilus.runtime.tensor_maps import Descriptor
 
@@ -157,16 +155,18 @@ class LaunchPlan:
 
         self._descriptors = [(slots[a.tensor], d) for a, d in descriptors.items() if not d.is_unused]
         self._held: list[object] = [descriptors]  # memory that the driver is given only the address of
-        self._launches: list[tuple[int, int, int, int, int]] = []
+        self._configs: list[LaunchConfig] = []
+        self._launches: list[tuple[object, object, object]] = []
+        self._launch, self._stream, may_overlap = launcher(), 0, may_overlap_launches(self.device)
         for launch, blocks, own in running:
             if blocks > module.target.blocks_per_grid:
                 raise DeviceError(
                     f"these sizes need {blocks:,} blocks, and the limit is {module.target.blocks_per_grid:,}"
                 )
             table = (ctypes.c_void_p * len(own))(*(locations[a] for a in own))
-            self._held.append(table)
-            function = executable.functions[launch.function]
-            self._launches.append((function, blocks, launch.threads, launch.shared_bytes, ctypes.addressof(table)))
+            self._configs.append(config_of(launch, blocks, may_overlap))
+            function = ctypes.c_void_p.from_param(executable.functions[launch.function])
+            self._launches.append((ctypes.byref(self._configs[-1]), function, ctypes.byref(table)))
 
     def launch(self, addresses: list[int], scratch: int, scalars: Mapping[str, ScalarValue], stream: int) -> None:
         """Queues the kernels, and keeps `addresses`. The GPU's context must be current.
@@ -185,11 +185,15 @@ class LaunchPlan:
                 self._addresses = addresses
             if self._scalars:
                 self._pack_scalars(*map(scalars.__getitem__, self._scalars))
-            try:
-                for function, blocks, threads, shared_bytes, table in self._launches:
-                    launchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
-            except CUDADriverError as error:
-                raise DeviceError(f"a launch on GPU {self.device} failed: {error}") from error
+            if stream != self._stream:
+                self._stream = -1  # if this is interrupted, the next call starts again
+                for each in self._configs:
+                    each.stream = stream
+                self._stream = stream
+            for config, function, table in self._launches:
+                if status := self._launch(config, function, table, None):
+                    failure = describe_status(driver.CUresult(status))
+                    raise DeviceError(f"a launch on GPU {self.device} failed: {failure}")
 
 
 def _format(scalars: Sequence[Scalar]) -> str:

@@ -11,6 +11,7 @@ import nautilus
 from nautilus.api import calling, kernel, variants
 from nautilus.codegen.module import Scalar
 from nautilus.runtime import fast_launch, gpu, launch
+from nautilus.runtime.launch_config import LaunchConfig
 from nautilus.runtime.libraries import Torch
 from nautilus.targets import DEFAULT_TARGET
 
@@ -27,15 +28,21 @@ WORKSPACE = 1 << 40
 def call(monkeypatch, request):
     """Calls the kernel. Gives the result, the arguments of its launches by name, and the way that the call took."""
     seen, events, slow_path, describe = {}, [], kernel.call, Torch.describe
+    loaded, configs, streams = {}, [], [0]
 
     def load(self, module, binary, device):
-        self.module, self.device, self.functions = module, device, {x.function: x for x in module.launches}
+        self.module, self.device, self.functions = module, device, {x.function: id(x) for x in module.launches}
+        loaded.update({id(x): x for x in module.launches})
 
-    def launch_kernel(function, *rest):
-        for argument, address in zip(function.arguments, (ctypes.c_void_p * 8).from_address(rest[-2]), strict=False):
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(LaunchConfig), *[ctypes.c_void_p] * 3)
+    def launch_kernel(config, function, table, extra):
+        configs.append((config[0].stream or 0, config[0].attribute_count))
+        arguments = loaded[function].arguments
+        for argument, address in zip(arguments, (ctypes.c_void_p * len(arguments)).from_address(table), strict=True):
             name, kind = (argument.name, ctypes.c_float) if isinstance(argument, Scalar) else (argument.tensor, None)
             seen[name] = (kind or ctypes.c_void_p).from_address(address).value
         events.append("launch")
+        return 0
 
     for owner, name, value in [
         (gpu, "why_no_gpu", lambda: None),
@@ -47,21 +54,24 @@ def call(monkeypatch, request):
         (calling, "warm_up", lambda device: None),
         (variants, "cached_binary", lambda *_: None),
         (launch.Executable, "__init__", load),
-        (launch, "launchKernel", launch_kernel),
+        (launch, "launcher", lambda: launch_kernel),
         (kernel, "call", lambda *arguments: events.append("slow") or slow_path(*arguments)),
         (Torch, "describe", lambda *arguments: replace(describe(*arguments), device=0)),
         (Torch, "allocator", lambda self, shape, *_: lambda: torch.empty(shape)),
         (Torch, "quick_allocator", lambda self, shape, *_: lambda: torch.empty(shape)),
-        (Torch, "stream_getter", lambda *_: lambda: 0),
+        (Torch, "stream_getter", lambda *_: lambda: streams[-1]),
         (Torch, "workspaces", lambda *_: (lambda *_: WORKSPACE, lambda _: events.append("release"))),
     ]:
         monkeypatch.setattr(owner, name, value)
     flip = nautilus.parse(getattr(request, "param", TEXT))
 
-    def run(*arrays, **keywords):
+    def run(*arrays, stream=0, **keywords):
+        streams.append(stream)
+        configs.clear()
         seen.clear()
         events.clear()
-        return SimpleNamespace(result=flip(*arrays, **keywords), seen=seen, events=events, is_slow="slow" in events)
+        result = flip(*arrays, **keywords)
+        return SimpleNamespace(result=result, seen=seen, events=events, configs=configs, is_slow="slow" in events)
 
     return run
 
@@ -73,6 +83,13 @@ def test_a_like_call_passes_its_own_addresses_and_scalars(call):
         made = call(x, by=by)
         assert made.seen == {"X": x.data_ptr(), "by": by, "W": WORKSPACE, "Y": made.result.data_ptr()}
         assert made.events == ["launch", "launch", "release"]
+
+
+@pytest.mark.parametrize(("setting", "attributes"), [("", 1), ("0", 0)])
+def test_launches_follow_the_stream_and_overlap_unless_that_is_off(call, monkeypatch, setting, attributes):
+    monkeypatch.setenv("NAUTILUS_OVERLAP", setting)
+    for stream in (0, 1 << 40, 1 << 40, 0):
+        assert call(torch.zeros(64), stream=stream).configs == [(stream, attributes)] * 2
 
 
 def test_each_difference_takes_the_slow_path_once(call):

@@ -45,6 +45,7 @@ def batched(launches: Sequence[Launch], symbol: str) -> tuple[Launch, str]:
         tuple(names),
         read_only=tuple(at for at, argument in enumerate(names) if argument not in written),
         code=code,
+        waits=all(launch.waits for launch in launches),
     )
     return launch, definition(code, symbol, launch.threads)
 

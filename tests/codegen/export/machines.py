@@ -15,7 +15,7 @@ from nautilus.lang.ir.expr import Const
 from nautilus.runtime.emulator import emulate
 
 RUNTIME = Path(__file__).with_name("runtime.cpp")
-_LAUNCH = CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, POINTER(c_void_p), c_size_t, c_void_p)
+_LAUNCH = CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, POINTER(c_void_p), c_size_t, c_void_p, c_int)
 _ENCODE = CFUNCTYPE(
     c_int, c_void_p, c_int, c_uint, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint)] * 2, *[c_int] * 4
 )
@@ -78,12 +78,13 @@ class Emulated:
         self.maps[number] = address, found
         return 0
 
-    def _launch(self, name, blocks, threads, table, shared, stream):
+    def _launch(self, name, blocks, threads, table, shared, stream, is_early):
         """An exception here reaches pytest as an unraisable one, which the tests make an error."""
         if self.failure:
             return self.failure
         self.streams.append(stream)
         module, launch = self.kernels[name.decode()]
+        assert is_early == launch.waits
         arrays, scalars, arguments = {}, {}, []
         for at, argument in enumerate(launch.arguments):
             word = 0 if isinstance(argument, Scalar) else c_uint64.from_address(table[at]).value

@@ -9,7 +9,7 @@
 extern "C" {
 
 struct Card {
-  cudaError_t (*launch)(const char* name, unsigned blocks, unsigned threads, void** arguments, size_t shared, void* stream);
+  cudaError_t (*launch)(const char* name, unsigned blocks, unsigned threads, void** arguments, size_t shared, void* stream, int is_early);
   void* encode;
   void* (*allocate)(size_t bytes);
   int probe_threads, shared_limit;
@@ -20,9 +20,11 @@ static Kernel& kernel(const void* function) { static std::map<const void*, Kerne
 
 void __wrap___cudaRegisterFunction(void**, const char* function, char*, const char* name) { kernel(function).name = name; }
 
-cudaError_t __wrap_cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
-  if (shared > kernel(function).shared || !grid.x) return cudaErrorInvalidValue;
-  return card.launch(kernel(function).name, grid.x, block.x, arguments, shared, stream);
+cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* at, const void* function, void** arguments) {
+  if (at->dynamicSmemBytes > kernel(function).shared || !at->gridDim.x) return cudaErrorInvalidValue;
+  const bool is_early = at->numAttrs == 1 && at->attrs->id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+                        at->attrs->val.programmaticStreamSerializationAllowed;
+  return card.launch(kernel(function).name, at->gridDim.x, at->blockDim.x, arguments, at->dynamicSmemBytes, at->stream, is_early);
 }
 
 cudaError_t __wrap_cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {

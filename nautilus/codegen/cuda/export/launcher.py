@@ -121,7 +121,8 @@ def _launches(interface: Interface, module: Module) -> Iterator[str]:
                 continue
             kernel, table = symbol(interface, step), ", ".join(f"&{variables[x]}" for x in step.arguments)
             yield f'NAUTILUS_TRY(host::launch("launching {kernel}", (const void*)::{kernel},'
-            yield f"    plan.blocks[{next(numbers)}], {step.threads}, {step.shared_bytes}, {{{table}}}, stream));"
+            shape = f"plan.blocks[{next(numbers)}], {step.threads}, {step.shared_bytes}"
+            yield f"    {shape}, {str(step.waits).lower()}, {{{table}}}, stream));"
 
     yield from lines(module.steps)
 

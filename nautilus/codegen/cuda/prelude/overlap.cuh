@@ -23,3 +23,4 @@ __device__ __forceinline__ void prefetch(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(p)), "r"(bytes));
 #endif
 }
+template <class T> __device__ __forceinline__ void prefetch(Once<T> at, int bytes) { prefetch(at.p, bytes); }

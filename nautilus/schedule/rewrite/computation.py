@@ -164,7 +164,11 @@ def extent_of(range_: Range) -> Expr:
 
 
 def size_ranges(algorithm: Algorithm) -> dict[str, Interval]:
-    return dict.fromkeys(algorithm.dynamic, (0, MAX_DYNAMIC_SIZE))
+    found: dict[str, Interval] = dict.fromkeys(algorithm.dynamic, (0, MAX_DYNAMIC_SIZE))
+    for limit in (limit for limit in algorithm.limits if len(limit.sizes) == 1):
+        least, most = found[limit.sizes[0]]
+        found[limit.sizes[0]] = max(least, limit.least), min(most, limit.most)
+    return found
 
 
 def shapes_of(algorithm: Algorithm) -> dict[str, tuple[Expr, ...]]:

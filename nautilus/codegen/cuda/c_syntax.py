@@ -167,7 +167,8 @@ class CSyntax:
         entries = [entry.value for entry in op.args[1:] if isinstance(entry, Const)]
         dtype = I32 if op.dtype == I64 and all(self._fits(entry, 32) for entry in op.args[1:]) else op.dtype.carrier
         table = f"nau::Table<{c_type(dtype)}, {len(entries)}>{{{', '.join(_constant(x, dtype)[0] for x in entries)}}}"
-        text = f"nau::lookup({self(op.args[0])}, [] {{ return {table}; }})"
+        from_data = any(isinstance(x, Read) or x.dtype != I64 for x in nodes(op.args[0]) if not isinstance(x, Op))
+        text = f"nau::lookup<{str(from_data).lower()}>({self(op.args[0])}, [] {{ return {table}; }})"
         return (text, _ATOM) if self.type_of(op) == c_type(dtype) else (f"({self.type_of(op)}){text}", _UNARY)
 
     def _bitcast(self, op: Op) -> str:

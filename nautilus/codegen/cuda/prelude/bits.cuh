@@ -15,7 +15,8 @@ template <class T, int N> struct Table { T at[N]; };
 
 // An entry of the Table that `entries` returns; the first, if i is outside. A few entries are chosen in registers. More are
 // read-only data in the L1 cache, which serves threads with different subscripts at once, as constant memory does not.
-template <class Index, class Entries> __device__ __forceinline__ auto lookup(Index i, Entries entries) {
+template <bool FROM_DATA, class Index, class Entries>
+__device__ __forceinline__ auto lookup(Index i, Entries entries) {
   static constexpr auto table = entries();
   constexpr int COUNT = sizeof table.at / sizeof table.at[0];
   if constexpr (COUNT <= 4) {
@@ -25,7 +26,8 @@ template <class Index, class Entries> __device__ __forceinline__ auto lookup(Ind
     return found;
   } else {
     unsigned at = i >= 0 && i < COUNT ? unsigned(i) : 0u;
-    if (!__builtin_constant_p(at)) asm("" : "+r"(at));  // hidden, it takes one instruction to become an address, not three
+    // Kept from the optimizer, it takes one instruction to become an address, and not three. An index may fold instead.
+    if constexpr (FROM_DATA) asm("" : "+r"(at));
     return table.at[at];
   }
 }

@@ -16,6 +16,7 @@ from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape
 from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, axes, placeholder, tensor_of, terms
 from nautilus.frontends.graph.views import count
 from nautilus.instructions import VECTOR_BYTES
+from nautilus.lang.ir.algorithm import RANKED
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, nodes, reads, replace_reads, substitute
 
@@ -40,7 +41,7 @@ def coalesced(arguments: DefArguments) -> DefArguments:
     if not odd or not set(arguments.inputs).isdisjoint(arguments.outputs):
         return arguments
     stages = resolved_stages([*(check.holds for check in arguments.checks), *arguments.outputs], arguments.inputs)
-    if any(reuses_terms(*stage) for stage in stages.items()):
+    if any(formula.kind in RANKED or reuses_terms(x, formula) for x, formula in stages.items()):
         return arguments
     classes, merged = _mergeable(stages, places), set[_Seam]()
     for tensor in odd:

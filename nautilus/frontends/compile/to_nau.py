@@ -22,7 +22,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
 from nautilus.lang.arith.simplify import Ranges
-from nautilus.lang.ir.algorithm import PRIME
+from nautilus.lang.ir.algorithm import PRIME, RANKED
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import F16, I64
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, nodes, reads, rewrite, substitute
@@ -210,7 +210,8 @@ class _DefPrinter:
 
         to = formula.destination
         to = to and replace(to, subscripts=tuple(map(resolve, to.subscripts)))
-        return Computed(resolve(formula.body), formula.kind, formula.over, resolve(formula.where), destination=to)
+        body, where, rank = map(resolve, (formula.body, formula.where, formula.rank))
+        return Computed(body, formula.kind, formula.over, where, destination=to, rank=rank)
 
     def _through_views(self, read: Read, ranges: Ranges, is_guarded: bool) -> Read:
         """Follows a read to a stage or an input. A guard stops at a view with other bounds, which becomes a stage."""
@@ -230,13 +231,15 @@ class _DefPrinter:
     def _statement(self, tensor: GraphTensor, formula: Computed, maps: Collection[Shape]) -> str:
         """A sum down the columns of one of the `maps` takes the names of its indices, so that they can share loops."""
         indices = usual = (*terms(len(formula.over)), *axes(tensor.rank))
-        is_down_columns = formula.kind and tensor.rank == 1 and any(x.args == usual for x in reads(formula.body))
+        is_fold = formula.kind and formula.kind not in RANKED
+        is_down_columns = is_fold and tensor.rank == 1 and any(x.args == usual for x in reads(formula.body))
         if is_down_columns and (*formula.over, *tensor.shape) in maps:
             indices = axes(len(usual))
             names = {min(old.free): new for old, new in zip(usual, indices, strict=True)}
             formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
         own = dict(zip(indices[len(formula.over) :], tensor.shape, strict=True))
-        bounded = set(own) if tensor in self._guarded or formula.destination else set()
+        needs_extents = tensor in self._guarded or formula.destination or formula.kind in RANKED
+        bounded = set(own) if needs_extents else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
         heads = [self._below(i, n) if i in bounded else self._print(i) for i, n in own.items()]
@@ -259,6 +262,8 @@ class _DefPrinter:
             ranges = ", ".join(map(self._below, over, formula.over))
             where = "" if formula.where is TRUE else f" if {self._print(formula.where)}"
             value = f"{formula.kind}({value} for {ranges}{where})"
+        if formula.kind in RANKED:
+            value += f"[{self._print(formula.rank)}]"
         return value
 
     def _with_operands_cast(self, formula: Computed) -> Expr:

@@ -2,8 +2,8 @@
 
 from nautilus.errors import Span
 from nautilus.frontends.graph.symbolic import Symbolic
-from nautilus.lang.ir.builtins import ARITHMETIC, BITS, COMPARISONS
-from nautilus.lang.ir.dtypes import BOOL, I64, U32, U64, DType
+from nautilus.lang.ir.builtins import ARITHMETIC, BITCASTS, BITS, COMPARISONS, bitcast_from
+from nautilus.lang.ir.dtypes import BOOL, DTYPES, I64, U32, U64, DType
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.sema import operators, templates
 from nautilus.lang.sema.types import Value, cast, convert, literal, own_type, promote, settled, unify
@@ -27,6 +27,11 @@ def term(value: ScalarLike) -> Expr:
     return value.expr if isinstance(value, Symbolic) else templates.term(value)
 
 
+def bits_of(element: Expr) -> Expr:
+    """The bits of an element of a tensor of floats, as a signed integer of that width."""
+    return Op(bitcast_from(element.dtype), (element,), DTYPES[f"i{8 * element.dtype.bytes}"])
+
+
 def _value(root: Expr) -> Value:
     done: dict[Expr, Value] = {}
     for node in nodes(root):
@@ -34,7 +39,7 @@ def _value(root: Expr) -> Value:
             done[node] = literal(node.value)
         elif isinstance(node, Var):
             done[node] = Value(node, weak=True)
-        elif isinstance(node, Read) or (isinstance(node, Op) and node.name == "cast"):
+        elif isinstance(node, Read) or (isinstance(node, Op) and node.name in ("cast", *BITCASTS)):
             done[node] = Value(Read("", (), node.dtype))
         else:
             assert isinstance(node, Op)
@@ -66,6 +71,8 @@ def typed(root: Expr) -> Expr:
                 done[node] = Value(node.with_args(tuple(promote(arg.expr, I64) for arg in args)))
             case Op("cast"):
                 done[node] = Value(cast(args[0], node.dtype))
+            case Op(name) if name in BITCASTS:
+                done[node] = Value(node.with_args((args[0].expr,)))
             case Op("pad" | "edge" as guard):
                 read, *filler = args
                 done[node] = Value(Op(guard, (read.expr, *(convert(x, read.dtype) for x in filler)), read.dtype))

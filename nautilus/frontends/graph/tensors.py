@@ -8,9 +8,9 @@ from typing import Self
 from nautilus.errors import NautilusError
 from nautilus.frontends.graph.scalars import ScalarLike, converted, term, type_of
 from nautilus.frontends.graph.symbolic import Shape, Size, index
-from nautilus.lang.ir.algorithm import Kind
+from nautilus.lang.ir.algorithm import SEARCHES, Kind
 from nautilus.lang.ir.dtypes import BF16, BOOL, F32, I64, U64, DType
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, reads
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, reads
 from nautilus.lang.ir.limits import MAX_RANK
 
 Indices = tuple[Expr, ...]
@@ -67,6 +67,7 @@ class Computed:
     join: Join | None = None  # what it comes to, if it is a concatenation
     bundle: Bundle | None = None
     destination: Destination | None = None
+    rank: Expr = ZERO  # of the term that a sort gives, in `axes`. A sort is always in a bundle
 
 
 @dataclass(frozen=True)
@@ -215,9 +216,9 @@ def reduce_over(
 def _total_type(kind: Kind, dtype: DType) -> DType:
     if kind in ("any", "all"):
         return BOOL
-    if kind in ("argmin", "argmax"):
+    if kind in SEARCHES:
         return I64
-    if kind in ("min", "max"):
+    if kind in ("min", "max", "sort"):
         return dtype
     if dtype.is_float:
         return BF16 if dtype.bytes == 1 else dtype

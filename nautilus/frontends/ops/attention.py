@@ -7,7 +7,6 @@ from functools import partial
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Shape, Size, index, quotient
 from nautilus.frontends.graph.tensors import (
-    Bundle,
     GraphTensor,
     Indices,
     Unsupported,
@@ -18,7 +17,7 @@ from nautilus.frontends.graph.tensors import (
 )
 from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense_strides, unsqueeze
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
-from nautilus.frontends.ops.bundles import bundled, mask_element
+from nautilus.frontends.ops.bundles import in_one_def, mask_element
 from nautilus.frontends.ops.gradients import KnownTensors, gradients
 from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.expr import Expr
@@ -105,7 +104,7 @@ class Attention:
         """Gives some maps of the forward pass's results, with all of that pass in one def and no scores stored."""
         start = next_serial()
         mask = self.mask and compute("mask", self.mask.shape, partial(mask_element, self.mask), self.mask.dtype)
-        return bundled(Bundle(), results(replace(self, mask=mask).forward()), lambda x: x.serial > start)
+        return in_one_def(results(replace(self, mask=mask).forward()), start)
 
     def backward(
         self, seed: GraphTensor, value: GraphTensor, shift: GraphTensor, factor: GraphTensor, of_mask: bool = False

@@ -43,12 +43,18 @@ def bundled(bundle: Bundle, results: Sequence[GraphTensor], takes: Callable[[Gra
     return [copies[x] for x in results]
 
 
+def in_one_def(results: Sequence[GraphTensor], start: int) -> list[GraphTensor]:
+    """Puts into a new bundle the formulas behind some results that were made after the serial `start`."""
+    return bundled(Bundle(), results, lambda x: x.serial > start)
+
+
 def _squeezed(tensor: GraphTensor, formula: Computed) -> GraphTensor:
     """A tensor like another with a new formula, as a view of one that has only its long axes."""
     shape = tuple(extent for extent in tensor.shape if extent != 1)
     fewer = iter(axes(len(shape)))
     names = {min(i.free): ZERO if n == 1 else next(fewer) for i, n in zip(axes(tensor.rank), tensor.shape, strict=True)}
-    formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
+    body, where, rank = (substitute(x, names) for x in (formula.body, formula.where, formula.rank))
+    formula = replace(formula, body=body, where=where, rank=rank)
     return reshape(GraphTensor(shape, tensor.dtype, formula, tensor.name), tensor.shape)
 
 

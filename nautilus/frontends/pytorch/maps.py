@@ -14,11 +14,12 @@ from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, 
 from nautilus.frontends.graph.views import broadcast, count, dense_strides
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
 from nautilus.frontends.pytorch.rules import AtenCall, rule
-from nautilus.lang.ir.dtypes import BOOL, I64, DType
+from nautilus.lang.ir.dtypes import BOOL, F32, I64, DType
 from nautilus.lang.ir.expr import Const
 from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.runtime.torch_types import OUR_TYPES, TORCH_TYPES
 
+_LAST_ROUNDED_TO_E4M3 = 464.0  # halfway from its largest value, 448, to where the next would be
 _MEAN = 1  # among the reductions of a loss
 _TANH = "tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))"
 _SQUARE_LESS_ONE = "(exp(x) * (exp(x) + 2))"  # of 1 + exp(x). With it, tanh(softplus(x)) is n / (n + 2)
@@ -103,8 +104,17 @@ def element(value: Any, dtype: DType) -> ScalarLike:
 
 def converted(x: GraphTensor, dtype: DType) -> GraphTensor:
     if dtype.is_float and dtype.bytes == 1 and x.dtype != dtype:
-        raise Unsupported("the language's casts to fp8 saturate, and PyTorch's do not")
+        return _as_fp8(cast(x, F32), dtype)
     return cast(x, dtype)
+
+
+def _as_fp8(x: GraphTensor, dtype: DType) -> GraphTensor:
+    """Casts as PyTorch does. The language's casts saturate, whereas some versions of PyTorch overflow to NaN."""
+    beyond = torch.tensor(math.inf, device="cpu").to(TORCH_TYPES[dtype]).item()
+    if math.isinf(beyond):
+        raise Unsupported(f"the language's casts to {dtype} saturate, and PyTorch's overflow")
+    formula = "nan if abs(x) > last else x" if math.isnan(beyond) else "x"
+    return elementwise(f"as_{dtype}", formula, dtype, x=x, last=_LAST_ROUNDED_TO_E4M3)
 
 
 def apply(name: str, formula: str, dtype: DType, **operands: Any) -> GraphTensor:

@@ -11,10 +11,11 @@ from nautilus.frontends.ops.rounding import upstream
 _JUMPS = {
     *("floor", "ceil", "round", "trunc", "sign", "copysign", "floor_divide", "remainder", "fmod"),
     *("amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "threshold_backward"),
-    *("cummax", "cummin"),
+    *("cummax", "cummin", "histc"),
 }
 # Their operands are always rounded, so nothing before them matters.
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "convolution", "convolution_backward"}
+_PRODUCTS |= {"_grouped_mm", "_scaled_mm", "_scaled_mm_v2"}
 
 
 def tested_nodes(nodes: Sequence[Any]) -> set[Any]:

@@ -1,6 +1,6 @@
 """The table of translations from ATen's operators, and the setting of PyTorch that each depends on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class AtenCall:
     results: Sequence[Described | None]
     hint: Callable[[Size], int]  # a size's value in the call that is being compiled
     channels: Channels  # where the readers of its result want those, if it is an image
+    used: Collection[int]  # the positions of the results that the graph uses, if there are several
     in_place: bool  # its first argument is a view of an argument that the graph changes, or of a patched one
     may_race: bool  # where several values name one element, any may win
     checks: list[Check] = field(default_factory=list)  # a rule adds what eager PyTorch would raise for

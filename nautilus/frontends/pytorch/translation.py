@@ -33,7 +33,15 @@ from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
 from nautilus.frontends.ops.indexing import with_maps_in_parts
 from nautilus.frontends.ops.rounding import rounded
-from nautilus.frontends.pytorch import attention, images, maps, moves, reductions  # noqa: F401  (they fill the table)
+from nautilus.frontends.pytorch import (  # noqa: F401  (they fill the table)
+    attention,
+    images,
+    maps,
+    moves,
+    products,
+    ranks,
+    reductions,
+)
 from nautilus.frontends.pytorch.channels import wanted_channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
@@ -197,7 +205,8 @@ class Translation:
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
         channels, in_place = self._channels.get(node, Channels.LAST), bool(args) and self._is_changing(args[0])
-        call = AtenCall(arguments, operands, results, self.symbols.hint, channels, in_place, not is_deterministic)
+        used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        call = AtenCall(arguments, operands, results, self.symbols.hint, channels, used, in_place, not is_deterministic)
         start, made = next_serial(), _listed(RULES[name](call))
         if math := _math(name, mode, self._modes):
             found_since = ancestry(filter(None, made), lambda x: x.serial > start)

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+import generate  # noqa: E402
 from frontends.pytorch.support import assert_agrees, compiled, fallbacks, use_the_reference  # noqa: E402
 
 from benchmarks.networks import NETWORKS, objective  # noqa: E402
@@ -48,3 +49,10 @@ def test_generating_with_the_default_cache_runs_in_our_kernels(family, monkeypat
     torch.testing.assert_close(found.logits, wanted.logits, rtol=1e-4, atol=1e-4)
     assert fallbacks(reports) == []
     assert len(reports) <= 3  # the prompt, the first token, and all others
+
+
+@pytest.mark.parametrize("case", generate.CASES if os.environ.get("NAUTILUS_TORCH_MODELS") else ["qwen3_moe/static"])
+def test_generating_gives_eagers_tokens_with_no_fallback(case, monkeypatch):
+    use_the_reference(monkeypatch)
+    result = generate.check(case, "cpu", layers=1, tokens=4)
+    assert "failure" not in result and result["graphs"] <= 3, result

@@ -55,15 +55,15 @@ def replaced(p, v, g):
     p.copy_(v @ g)
 
 
-def sorted_too(p, v, g):
-    order = p.sort(1).values
+def read_by_pytorch(p, v, g):
+    totals = p.logcumsumexp(1)
     p.neg_()
-    return order
+    return totals
 
 
 #: how many of the arguments are certainly written in place
 CASES = {momentum: 2, normalized: 1, transposed: 1, replaced: 1}
-CASES |= dict.fromkeys((viewed, old_needed_later, also_returned, swapped, shifted, sorted_too), 0)
+CASES |= dict.fromkeys((viewed, old_needed_later, also_returned, swapped, shifted, read_by_pytorch), 0)
 
 
 @pytest.mark.parametrize(("size", "dynamic"), [(24, False), (7, False), (9, True)])

@@ -96,7 +96,7 @@ def test_an_argument_changes_as_in_eager(function, monkeypatch):
     assert "'[" in source and (not written or function not in IN_PLACE)
 
 
-@pytest.mark.parametrize(("function", "dynamic"), [(layers, True), (old_needed_later, False)])
+@pytest.mark.parametrize(("function", "dynamic"), [(copied, True), (old_needed_later, False)])
 def test_kernels_patch_an_argument_with_gaps(function, dynamic, place):
     whole = normal(2, 9, 4).detach().to(place)
     rest = whole[:, 7:].clone()

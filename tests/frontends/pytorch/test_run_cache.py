@@ -60,7 +60,7 @@ def launches(monkeypatch):
 
 
 def ranked(x, y):
-    ordered = (x * y).T[1:].sort(1, descending=True).values
+    ordered = (x * y).T[1:].logcumsumexp(1)
     return (ordered + y[0, 0]).T, ordered
 
 

@@ -42,7 +42,7 @@ NETWORK = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4),
 STORED = {
     "a network": (NETWORK.eval().requires_grad_(False), values(2, 3, 8, 8).to(memory_format=torch.channels_last)),
     "attention": (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), values(1, 2, 8, 4)),
-    "a fallback": (lambda x: x.exp().sort(descending=True)[0] + 1, values(5, 6)),
+    "a fallback": (lambda x: x.exp().mode()[0] + 1, values(5, 6)),
     "views of results": (lambda x: ((x[..., 1::2] * 2).T, x.sum(0).reshape(2, 3)), values(5, 6)),
     "odd arguments": (lambda x: x.clamp(min=-float("inf")).double() + torch.ones(6, device=x.device), values(5, 6)),
 }
@@ -104,7 +104,7 @@ def test_a_stored_inference_graph_does_not_serve_a_call_that_needs_gradients(tra
 
 def test_a_stored_graph_records_no_gradient_in_its_fallbacks(traces):
     for _ in range(2):
-        y, _, reports = check(lambda x: x.sort()[0].detach(), values(5).requires_grad_())
+        y, _, reports = check(lambda x: x.mode()[0].detach(), values(5).requires_grad_())
         assert fallbacks(reports) and not y.requires_grad
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 from nautilus.frontends.graph.scalars import scalar
-from nautilus.frontends.graph.tensors import GraphTensor, Indices, axis_of, compute, reduce_over
+from nautilus.frontends.graph.tensors import GraphTensor, axis_of, compute
 from nautilus.frontends.graph.views import count, flip, replaced, reshape
 from nautilus.frontends.onnx.nodes import Node, Registry
+from nautilus.frontends.ops import ranks
 from nautilus.frontends.ops.arithmetic import cast, elementwise, reduce, scan, softmax, widened
-from nautilus.frontends.ops.indexing import gather_along
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, F64, I64
-from nautilus.lang.ir.expr import Expr
 
 operator = Registry()
 
@@ -103,24 +102,8 @@ def _hardmax(x: GraphTensor, axis: int) -> GraphTensor:
 
 @operator("TopK")
 def _top(node: Node) -> list[GraphTensor]:
-    """Selects the k best by their ranks.
-
-    An element's rank is the number of those that come before it, so the work is quadratic. NaN is the largest.
-    """
     x, axis = node[0], axis_of(node.option("axis"), node[0].rank)
     wanted, extent = node.single("k" if node.version == 1 else "K"), x.shape[axis]
     is_inside = not node.facts.is_less(wanted, 0) and not node.facts.is_less(extent, wanted)
     node.require(is_inside, f"there are no {wanted} largest among {extent}")
-    high, low = ("a", "b") if node.option("largest", 1) else ("b", "a")
-    tie = "a == b or (isnan(a) and isnan(b))"
-    before = f"k < i if {tie} else {high} > {low} or isnan({high})"
-
-    def precedes(i: Indices, k: Indices) -> Expr:
-        return scalar(before, a=x[replaced(i, axis, k[0])], b=x[i], k=k[0], i=i[axis])
-
-    def if_ranked(i: Indices, k: Indices) -> Expr:
-        return scalar("k if rank == i else 0", rank=ranks[replaced(i, axis, k[0])], k=k[0], i=i[axis])
-
-    ranks = reduce_over("rank", "sum", x.shape, (extent,), precedes)
-    places = reduce_over("place", "sum", replaced(x.shape, axis, wanted), (extent,), if_ranked)
-    return [gather_along(x, axis, places, negative=False), places]
+    return ranks.first(x, axis, wanted, bool(node.option("largest", 1)), needs_places=True)

@@ -23,6 +23,9 @@ class Case:
     updates: tuple[int, ...] = ()  # the places of the arguments that are written
     tolerance: float | None = None  # by default, that of each result's type
     uncaptured: tuple[str, ...] = ()  # peers that wait for the card, so that no CUDA graph can hold them
+    unchecked: tuple[
+        str, ...
+    ] = ()  # peers that do as much work for another result, so their errors excuse none of ours
     compared: Callable[[Sequence[Any]], list[Any]] = list  # makes of the results what their errors are taken of
 
 

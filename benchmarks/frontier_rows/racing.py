@@ -118,7 +118,8 @@ def _measured(case: Case, steps: Mapping[str, Step]) -> Result:
         times = [wall_seconds(call) for call in calls.values()]
     result: Result = {"seconds": dict(zip(calls, times, strict=True)), "peak bytes": peaks, "errors": errors}
     for place, limit in enumerate(limits):
-        theirs = [each[place] for rival, each in errors.items() if rival != OURS and math.isfinite(each[place])]
+        comparable = (each[place] for rival, each in errors.items() if rival not in (OURS, *case.unchecked))
+        theirs = list(filter(math.isfinite, comparable))
         if errors[OURS][place] > max(limit, _TIMES_PEERS_ERROR * min(theirs, default=0)):
             result["wrong"] = f"an element of result {place} is off by {errors[OURS][place]:.2g}"
     return result

@@ -8,12 +8,18 @@ from typing import Any
 import peers
 import torch
 import torch.nn.functional as F
+from rows import EXAMPLES
 
+import nautilus
 from frontier_rows.attention import ROUNDED_WEIGHTS, by_formula, causal
 from frontier_rows.case import Case, Function, Row, inductor, randn
 
 _ROUNDED_OPERAND = 2**-6  # tensor cores take a computed operand in bf16
 _SCALED_BLOCK = 128
+_NF4_LEVELS = (
+    *(-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0),
+)
 
 
 def _uneven_offsets(total: int, pieces: int) -> Any:
@@ -146,6 +152,20 @@ def linear_fp8_blocks(m: int, n: int, k: int) -> Case:
     return Case("serving.nau", "linear_fp8_blocks", [x, w, sx, sw], plain, {"cuBLAS": cublas})
 
 
+def linear_nf4(m: int, n: int, k: int) -> Case:
+    """4-bit weights through a table, beside our own kernel that finds them by arithmetic."""
+
+    def plain(x: Any, packed: Any, scale: Any) -> Any:
+        codes = torch.stack([packed & 15, packed >> 4], -1).view(*scale.shape, -1)
+        return x @ (x.new_tensor(_NF4_LEVELS)[codes.int()] * scale[..., None]).flatten(1).T
+
+    arguments = [randn(m, k), torch.randint(256, (n, k // 2), dtype=torch.uint8), randn(n, k // _SCALED_BLOCK)]
+    rivals = {"linear_int4": nautilus.load(EXAMPLES / "linear.nau", "linear_int4").torch_op()}
+    return Case(
+        "linear.nau", "linear_nf4", arguments, plain, rivals, tolerance=_ROUNDED_OPERAND, unchecked=("linear_int4",)
+    )
+
+
 ROWS = (
     Row("append_keys", append_keys, (1 << 20, 16384, 8, 128), (7, 3, 2, 8), 1.8),
     Row("paged_attention", paged_attention, (64, 32, 8, 128, 16, 512), (2, 4, 2, 8, 4, 3), 1.9),
@@ -155,4 +175,5 @@ ROWS = (
     Row("experts_prefill", experts, (8192, 8, 128, 2048, 768), (12, 2, 3, 16, 8), 1.4),
     Row("experts_decode", experts, (32, 8, 128, 2048, 768), (1, 2, 3, 16, 8), 1.4),
     Row("linear_fp8_blocks", linear_fp8_blocks, (4096, 7168, 4096), (4, 128, 256), 0.95),
+    Row("linear_nf4", linear_nf4, (16, 14336, 4096), (2, 8, 256), 1.0),
 )

@@ -7,20 +7,21 @@ Workspaces that share memory depend on each other like any other uses of one ten
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count
 
 from nautilus.codegen.cuda.batch import batched
-from nautilus.codegen.ir.thread import Call, Function, statements
+from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Scalar, Step, TensorMap, Workspace
 from nautilus.codegen.passes.allocate import register_limit
-from nautilus.instructions import UNITS
 from nautilus.lang.ir.expr import as_int
 from nautilus.schedule.names import fresh
 from nautilus.targets import Target
 
-_MOST_ARGUMENTS = 4096 // 8  # of up to 8 bytes each, in the parameter space that every driver and toolkit has
+_PARAMETER_BYTES = 4096  # that every driver and toolkit allows a kernel
+_POINTER_BYTES = 8  # no scalar takes more
+_MAP_BYTES = 128 + 64  # a tensor map, and its alignment
 _MOST_BODIES = 24  # distinct kernels in a batch: NVRTC compiles them one after another
 _UNSHARED_BYTES = 512 << 10  # of a module's workspaces, in all
 _LIKE_REGISTERS = 32  # kernels that differ by fewer leave room for about as many blocks on a multiprocessor
@@ -36,14 +37,10 @@ def smallest_workspaces(workspaces: Iterable[Workspace]) -> set[str]:
 def may_share_a_launch(function: Function, code: KernelCode, target: Target) -> bool:
     """Whether a kernel is light, and knows its place in the grid only by the number of its block.
 
-    One that uses tensor cores, or half its registers for arrays, might spill if it were compiled beside others.
+    One that uses half its registers for arrays might spill if it were compiled beside others.
     """
-    has_maps = any(isinstance(argument, TensorMap) for _, argument in function.parameters)
-    calls = {statement.function for statement in statements(function.body) if isinstance(statement, Call)}
     has_room = 2 * code.registers <= register_limit(function.threads, function.occupancy, target)
-    is_light = has_room and not any(name.startswith(tuple(UNITS)) for name in calls)
-    asserts = "require" in calls  # all threads of the grid share that work
-    return is_light and function.cluster == 1 and not (has_maps or asserts)
+    return has_room and function.cluster == 1
 
 
 def batch_launches(
@@ -74,18 +71,33 @@ def batch_launches(
     return in_batches(steps), kernels
 
 
-def _kind(step: Step, target: Target) -> Hashable:
-    """What launches must have in common to share a batch; None for a step that stays alone.
-
-    A batch takes the most registers and shared memory that any of its kernels does. That cannot slow a kernel with at
-    most one block for each multiprocessor. Larger grids go only with those whose needs are alike.
-    """
-    if not isinstance(step, Launch) or step.code is None or not (blocks := as_int(step.blocks)):
+def _kind(step: Step) -> Hashable:
+    """What launches must have in common to share a batch; None for a step that stays alone."""
+    if not isinstance(step, Launch) or step.code is None or not as_int(step.blocks):
         return None
-    if blocks <= target.multiprocessors:
-        return step.threads, step.code.occupancy
-    fair_share = target.shared_per_multiprocessor * step.threads // target.threads_per_multiprocessor
-    return step.threads, step.code.occupancy, step.code.registers // _LIKE_REGISTERS, step.shared_bytes // fair_share
+    return step.threads, step.code.occupancy, _is_heavy(step)
+
+
+def _are_alike(needs: Collection[tuple[int, int]], threads: int, target: Target) -> bool:
+    """Whether kernels take about as many registers, and about as much shared memory. Those are the pairs."""
+    registers, shared = zip(*needs, strict=True)
+    fair_share = target.shared_per_multiprocessor * threads // target.threads_per_multiprocessor
+    return bool(max(registers) - min(registers) < _LIKE_REGISTERS and len({x // fair_share for x in shared}) == 1)
+
+
+def _needs(launch: Launch) -> tuple[int, int]:
+    return launch.code.registers if launch.code else 0, launch.shared_bytes
+
+
+def _is_heavy(launch: Launch) -> bool:
+    """Whether a kernel uses tensor cores or tensor maps. A batch of those only fills idle multiprocessors."""
+    has_maps = any(isinstance(argument, TensorMap) for argument in launch.arguments)
+    return has_maps or (launch.code is not None and launch.code.uses_tensor_cores)
+
+
+def _parameter_bytes(arguments: Iterable[Argument]) -> int:
+    """The most that some arguments take, with the padding that aligns each."""
+    return sum(_MAP_BYTES if isinstance(argument, TensorMap) else _POINTER_BYTES for argument in arguments)
 
 
 @dataclass(eq=False)
@@ -97,18 +109,31 @@ class _Batch:
     arguments: set[Argument] = field(default_factory=set)
     bodies: set[Hashable] = field(default_factory=set)
     blocks: int = 0
+    largest_grid: int = 0
+    needs: set[tuple[int, int]] = field(default_factory=set)
     is_awaited: bool = False  # by a later batch, so that it cannot be put off
 
     def has_room_for(self, launch: Launch, target: Target) -> bool:
+        """Whether it can take one more launch of its kind.
+
+        A batch takes the most registers and shared memory that any of its kernels does. That cannot slow a kernel with
+        at most one block for each multiprocessor. Larger grids go only with those whose needs are alike.
+        """
+        blocks = as_int(launch.blocks) or 0
+        are_small = max(self.largest_grid, blocks) <= target.multiprocessors
+        most_blocks = target.multiprocessors if _is_heavy(launch) else target.blocks_per_grid
         return (
-            len(self.arguments.union(launch.arguments)) <= _MOST_ARGUMENTS
+            (are_small or _are_alike({*self.needs, _needs(launch)}, launch.threads, target))
+            and _parameter_bytes(self.arguments.union(launch.arguments)) <= _PARAMETER_BYTES
             and len(self.bodies | {(launch.code, launch.blocks)}) <= _MOST_BODIES
-            and self.blocks + (as_int(launch.blocks) or 0) <= target.blocks_per_grid
+            and self.blocks + blocks <= most_blocks
         )
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
         if isinstance(step, Launch):
+            self.needs.add(_needs(step))
+            self.largest_grid = max(self.largest_grid, as_int(step.blocks) or 0)
             self.arguments.update(step.arguments)
             self.bodies.add((step.code, step.blocks))
             self.blocks += as_int(step.blocks) or 0
@@ -142,7 +167,7 @@ class _Order:
 
     def _batch_after(self, position: int, step: Step) -> _Batch:
         """The first batch after a position that can take a step; or an earlier one, which is put off; or a new one."""
-        kind = _kind(step, self._target)
+        kind = _kind(step)
         if kind is not None and isinstance(step, Launch):
             movable = (x for x in self._of_kind[kind] if x.position > position or not x.is_awaited)
             roomy = [batch for batch in movable if batch.has_room_for(step, self._target)]

@@ -78,6 +78,7 @@ class KernelCode:
     body: str
     occupancy: int  # the blocks that must fit on a multiprocessor
     registers: int  # that a thread's own arrays take
+    uses_tensor_cores: bool = False
 
 
 @dataclass(frozen=True)

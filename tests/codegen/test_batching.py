@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from support import check
 
+import nautilus
 from nautilus.codegen.batching import batch_launches
 from nautilus.codegen.module import KernelCode, Launch, LaunchLoop, Pointer
 from nautilus.lang.ir.expr import Const, Var
-from nautilus.targets import DEFAULT_TARGET
+from nautilus.runtime.nvrtc import compile_cuda
+from nautilus.targets import DEFAULT_TARGET, TARGETS
 
 TWO_SUMS = """
 def both(A: f32[M, N], B: f32[K], scale: f32 = 0.5) -> (X: f32[M], Y: f32[K]) {
@@ -39,6 +41,31 @@ def batches(steps, memory_of=str):
 def test_independent_kernels_of_a_def_are_one_launch(device):
     source = check(TWO_SUMS, device=device, M=5, N=70, K=150)
     assert source.count("__global__") == 1
+
+
+def test_small_products_on_tensor_cores_share_a_launch(device):
+    text = """
+    def both(X: bf16[16, 128], W: bf16[128, 128], Z: bf16[16, 128], V: bf16[64, 128])
+        -> (A: f32[16, 128], B: f32[16, 64]) {
+      A[i, j] = sum(X[i, k] * W[j, k] for k)
+      B[i, j] = sum(Z[i, k] * V[j, k] for k)
+    }
+    schedule both {
+      A: tensorize(wgmma)
+      B: tensorize(wgmma)
+    }"""
+    source = check(text, device=device)
+    assert source.count("__global__") == 1 and "const nau::TensorMap&" in source.partition("__global__")[2]
+    assert not compile_cuda(source, TARGETS["sm_90a"]).wgmma_serialized
+
+
+def test_a_kernel_in_a_batch_checks_all_of_its_assertion():
+    checked = TWO_SUMS.replace("  X[i] =", '  assert all(B[k] < 9 for k), "too large"\n  X[i] =')
+    kernel, a = nautilus.parse(checked, device="cpu"), np.ones((5, 70), np.float32)
+    assert "_and_1_more" in kernel.source(a, np.ones(150, np.float32))
+    for at in (0, 70, 149):
+        with pytest.raises(nautilus.NautilusError, match="too large"):
+            kernel(a, 9 * np.eye(150, dtype=np.float32)[at])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -73,6 +100,12 @@ def test_dynamic_grids_and_large_grids_with_other_needs_stay_apart():
     large = [launch(f"k{at}", "a", [f"t{at}"], blocks=5000, registers=x) for at, x in enumerate([8, 100, 16])]
     dynamic = [launch(f"k{at}", "a", [f"t{at}"], blocks=Var("N")) for at in (3, 4)]
     assert batches([*large, *dynamic]) == [["k0", "k2"], ["k1"], ["k3"], ["k4"]]
+
+
+def test_a_small_grid_joins_a_large_one_only_if_their_needs_are_alike():
+    sizes = [(5000, 8), (1, 100), (1, 16)]
+    steps = [launch(f"k{at}", "a", [f"t{at}"], blocks=n, registers=x) for at, (n, x) in enumerate(sizes)]
+    assert batches(steps) == [["k0", "k2"], ["k1"]]
 
 
 def test_a_batch_has_at_most_four_kilobytes_of_parameters():

@@ -18,14 +18,17 @@ from nautilus.codegen.ir.thread import (
     Statement,
     Store,
     Text,
+    statements,
 )
 from nautilus.codegen.module import Argument, KernelCode, Pointer, Scalar
+from nautilus.instructions import UNITS
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, Expr, Var
 
 BLOCK_INDEX = "blockIdx.x"
+TENSOR_MAP = "const __grid_constant__ nau::TensorMap"
 _REGISTER_BYTES = 4
 
 
@@ -38,7 +41,9 @@ def code_of(function: Function) -> KernelCode:
     printer = _Emitter(function)
     parameters = tuple((printer.type_of(name, x), printer.names[name]) for name, x in function.parameters)
     own = sum(array.size * array.dtype.bytes for array in function.arrays.values() if array.space == "private")
-    return KernelCode(parameters, "\n".join(printer.block(function.body)), function.occupancy, own // _REGISTER_BYTES)
+    multiplies = any(isinstance(x, Call) and x.function.startswith(tuple(UNITS)) for x in statements(function.body))
+    body = "\n".join(printer.block(function.body))
+    return KernelCode(parameters, body, function.occupancy, own // _REGISTER_BYTES, multiplies)
 
 
 def definition(code: KernelCode, symbol: str, threads: int, cluster: int = 1) -> str:
@@ -68,7 +73,7 @@ class _Emitter:
             # With __restrict__, a load of an old value could be moved past the barrier before its update.
             restrict = "" if name in self.function.written and updated_by(name) else " __restrict__"
             return f"{qualifier}{c_type(self.function.arrays[name].dtype)}*{restrict}"
-        return "const __grid_constant__ nau::TensorMap"
+        return TENSOR_MAP
 
     def operand(self, operand: Operand) -> str:
         match operand:

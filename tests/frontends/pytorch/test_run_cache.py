@@ -39,7 +39,8 @@ def launches(monkeypatch):
 
     def note(plan, addresses, *_):
         firsts = [ctypes.c_float.from_address(address).value for address in addresses]
-        found.append(([x[:4] for x in plan._launches], firsts, [address % 16 for address in addresses]))
+        kernels = [(bytes(config), repr(x[1])) for config, x in zip(plan._configs, plan._launches, strict=True)]
+        found.append((kernels, firsts, [address % 16 for address in addresses]))
 
     def filled(_, shape, strides, dtype):
         return lambda: torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.long_name)).fill_(len(found))
@@ -54,7 +55,9 @@ def launches(monkeypatch):
     monkeypatch.setattr(gpu, "call_driver", lambda *_: 0)
     monkeypatch.setattr(execution, "ctxGetCurrent", lambda: 0)
     monkeypatch.setattr(launch, "_load", lambda cubin, _: cubin)
-    monkeypatch.setattr(launch, "_function", lambda *identity: identity)
+    monkeypatch.setattr(launch, "_function", lambda *identity: abs(hash(identity)))
+    monkeypatch.setattr(launch, "launcher", lambda: None)
+    monkeypatch.setattr(launch, "may_overlap_launches", lambda _: False)
     monkeypatch.setattr(launch.LaunchPlan, "launch", note)
     return found
 

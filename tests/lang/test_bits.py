@@ -107,6 +107,12 @@ def test_a_mistake_is_a_located_error(value, message, place):
     assert (error.message, marked(error)) == (message, place)
 
 
+def test_a_gradient_wraps_a_weak_operand_as_the_kernel_does():
+    text = "def f(X: f64[N]) -> Y: f64[N] { Y[i] = X[i] * bitcast(i * 3000000000, u32) }"
+    found = nautilus.parse(text).gradient("X").reference(np.ones(3), np.ones(3))
+    assert found.tolist() == [0, 3e9, 6e9 - 2**32]
+
+
 def test_a_gradient_does_not_pass_through_bits_but_uses_them():
     text = """def f(X: f32[N], P: u8[N]) -> Y: f32[N] {
       Y[i] = X[i] * (bitcast(bitcast(X[i], u32) & 0x7F800000, f32) + bitcast(P[i] << 4, i8) * popcount(~P[i]))

@@ -50,6 +50,17 @@ def test_top_k(dynamic):
     assert np.array_equal(values, np.sort(x)[:, :-5:-1])
 
 
+@pytest.mark.parametrize(("rank", "least"), [("N // 2", 1), ("N - 1 - r", 3), ("r + 11", 14), ("r % max(N, 1)", 1)])
+def test_a_rank_needs_enough_terms(rank, least):
+    text = f"def f(X: f32[N]) -> Y: f32[3] {{ Y[r] = sort(X[k] for k)[{rank}] }}"
+    assert [limit.least for limit in build(text, dynamic=["N"]).limits] == [least]
+    assert np.array_equal(run(text, normal(least), dynamic=["N"]), run(text, normal(least)))
+
+
+def test_a_rank_that_no_size_makes_safe_is_refused():
+    assert "the rank is N, but" in refusal(build, row("Y[i] = sort(X[k] for k)[N]"), dynamic=["N"]).message
+
+
 def test_constant_ranks_limit_a_dynamic_size():
     (limit,) = build(TOP_K, dynamic=["V"], B=2, k=4, T="f32").limits
     assert (limit.holds({"V": 3}), limit.holds({"V": 4})) == (False, True)
@@ -189,7 +200,7 @@ def test_the_reference_sorts_each_row_once_and_in_parts(monkeypatch):
         "min(sort(log(X[k]) * X[k - 1] for k if k > 0 and X[k] > 0)[i], 9)",
         "min(sort(X[k] * W[P[k] % N] for k in P[i]..P[i] + 3)[1], 9)",
         "sort(pad(X[k], 0) * pad(W[k], 0) for k in P[i]..P[i] + 3)[1]",
-        "pad(X[argmax(pad(W[k], -9) for k in P[i]..P[i] + 3)], 0)",
+        "pad(X[argmax(pad(W[k], -9) for k in i64(P[i])..i64(P[i]) + 3)], 0)",
         "sort(X[k] for k)[P[i]] if 0 <= P[i] < N else W[i]",
     ],
 )

@@ -104,6 +104,12 @@ def test_a_const_may_pick_an_entry_for_a_bound():
     assert run(text, np.ones(9, np.float32), c=1) == 5
 
 
+def test_entries_that_bound_a_loop_give_its_hull(device):
+    text = row("L = [3, 1, 2]; Y[i] = sum(pad(X[i + k], 0) for k < L[i % 3])")
+    assert stage(build(text, N=4), "Y").reduction.hull[0].hi.value == 3
+    assert nautilus.parse(text, device=device)(f32(1, 2, 3, 4), i32(0, 0, 0, 0)).tolist() == [6, 2, 7, 4]
+
+
 def test_the_gradient_prints_the_table():
     text = "def f(P: u8[N], Table: f64[N]) -> Y: f64[N] { L = [0.1, -2, 3]; Y[i] = L[P[i] % 3] * Table[i] ** 2 }"
     backward = nautilus.parse(text).gradient("Table")

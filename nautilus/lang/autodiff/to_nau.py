@@ -113,9 +113,9 @@ def _has_type(expr: Expr, dtype: DType) -> bool:
 
 def _in_type(expr: Expr, dtype: DType) -> Expr:
     """Gives an operand of `bitcast` the width of its type. An integer keeps its low bits."""
-    if dtype.is_float or dtype.bytes > 2:
+    if dtype.is_float or dtype in (I64, U64):
         return Op("cast", (expr,), dtype)
-    low = fill("x & mask", x=expr, mask=(1 << 8 * dtype.bytes) - 1)
+    low = fill("i64(x) & mask", x=expr, mask=(1 << 8 * dtype.bytes) - 1)
     return Op("cast", (low,), DTYPES[f"u{8 * dtype.bytes}"])
 
 

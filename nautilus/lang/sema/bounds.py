@@ -6,7 +6,7 @@ definition of the stage that gives its subscript, or needs arithmetic on scalars
 checked in the same way, and clamped where a read would be padded.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -34,12 +34,12 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
-from nautilus.lang.ir.limits import MAX_EXTENT
+from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.canonical import canonical, canonical_draft
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size, inlined
 from nautilus.lang.sema.guards import ConditionalRead, bounds_of, clamped, conditional_reads, unless_empty, within
-from nautilus.lang.sema.ranks import enough_terms, most_terms, rank_read, with_found_indices
+from nautilus.lang.sema.ranks import least_size, most_terms, rank_read, with_found_indices
 
 _MAX_PATHS = 500  # from a stage to the outputs, that are followed to clear one read
 _MAX_GATHER = 2**24  # the longest stretch of a stage that is computed for an unguarded subscript from data
@@ -164,7 +164,7 @@ class Regions:
     def _checked_rank(self, draft: Draft, reduction: Reduction, axes: Sequence[Range]) -> Expr:
         """Returns the rank of a sort, once it is shown to be below the number of terms wherever it is needed.
 
-        A constant rank among a dynamic number of terms is a limit on that size.
+        If that holds only from some value of the dynamic sizes on, as for a median, launches check the sizes.
         """
         inside, rank = self._inside[draft.name], reduction.rank
         count, wrapping = most_terms(reduction, self._givens, inside), Wrapping(self._givens.sizes, self.assumed)
@@ -174,15 +174,26 @@ class Regions:
         for form in self._forms(ConditionalRead(rank_read(rank), None, ()), wrapping):
             prover, (value,) = Prover(self._givens, inside + form.conditions), form.read.args
             ways = prover.escapes(value, count)
-            reached = [way for way in ways if self._is_reached(draft, (*form.conditions, way))]
-            if reached == [at_most(count, value)] and (limit := enough_terms(count, prover.limits(value)[1])):
-                self.limits.append(limit)
-                return maximum(rank, 0) if provers or len(ways) > 1 else rank
-            if not reached:
-                is_plain = not ways and not provers
-                return rank if is_plain else maximum(minimum(rank, self._givens.ranges.simplify(count - 1)), 0)
-            provers.append(prover)
+            escapes = [(*form.conditions, way) for way in ways]
+            is_too_small = partial(self._is_too_small, draft, escapes, count.free)
+            least = 0 if not is_too_small(0) else least_size(is_too_small) if count.free else None
+            if least is None:
+                provers.append(prover)
+                continue
+            self.limits += [SizeLimit((size,), MAX_DYNAMIC_SIZE, least) for size in sorted(count.free) if least]
+            if least:
+                ways = [way for way in ways if prover.allows(way, *(at_most(least, Var(x)) for x in count.free))]
+            if ways or provers:
+                return maximum(minimum(rank, self._givens.ranges.simplify(count - 1)), 0)
+            return maximum(rank, 0) if prover.allows(less(value, 0)) else rank
         raise self._rank_error(draft, rank, provers[0], count)
+
+    def _is_too_small(
+        self, draft: Draft, escapes: Sequence[tuple[Expr, ...]], sizes: Collection[str], least: int
+    ) -> bool:
+        """Whether a rank may escape in one of these ways at a point that is needed, if no size is below `least`."""
+        large = [at_most(least, Var(size)) for size in sorted(sizes) if least]
+        return any(self._is_reached(draft, (*conditions, *large)) for conditions in escapes)
 
     def _rank_error(self, draft: Draft, rank: Expr, prover: Prover, count: Expr) -> ProgramError:
         """Returns the error for a rank that cannot be shown to be among the terms."""
@@ -221,7 +232,8 @@ class Regions:
         """Returns, for each loop of a reduction, bounds in sizes alone that hold all its values."""
         hull = []
         for range_ in ranges:
-            known += bounds_of(range_)
+            lo_hi = (self._drafts.looked_through(x, x.tensors - self._drafts.tables) for x in (range_.lo, range_.hi))
+            known += bounds_of(Range(range_.name, *lo_hi))  # the entries of a table are known
             if self._givens.is_static(range_.lo) and self._givens.is_static(range_.hi):
                 hull.append(range_)
                 continue

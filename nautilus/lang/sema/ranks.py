@@ -1,13 +1,14 @@
 """What bounds inference knows of ranks and of found indices: how many terms a sort has, and where an argmax can be."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from nautilus.lang.arith.prover import Givens, Prover
 from nautilus.lang.arith.simplify import SAFE, linear, simplify
-from nautilus.lang.ir.algorithm import Range, Reduction, SizeLimit
+from nautilus.lang.ir.algorithm import Range, Reduction
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import (
     TRUE,
@@ -26,10 +27,12 @@ from nautilus.lang.ir.expr import (
     rebuild,
     substitute,
 )
-from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
+from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.lang.sema.drafts import Draft
 from nautilus.lang.sema.guards import ConditionalRead, bounds_of, guarded_reads
 from nautilus.lang.sema.operators import logic
+
+_HUGE_SIZE = 2**24  # a rank that needs more terms than this to be safe is taken for a mistake
 
 
 def rank_read(rank: Expr) -> Read:
@@ -64,14 +67,14 @@ def most_terms(reduction: Reduction, givens: Givens, inside: tuple[Expr, ...]) -
     return givens.ranges.simplify(count_of(lengths))
 
 
-def enough_terms(count: Expr, last_rank: Expr | None) -> SizeLimit | None:
-    """Returns the limit on one dynamic size under which `count` exceeds a constant rank; None if there is none."""
-    form, rank = linear(count), as_int(last_rank) if last_rank else None
-    match list(form.terms.items()):
-        case [(Var(size), factor)] if factor > 0 and rank is not None:
-            least = (rank - form.constant) // factor + 1
-            return SizeLimit((size,), MAX_DYNAMIC_SIZE, least) if least <= MAX_DYNAMIC_SIZE else None
-    return None
+def least_size(is_too_small: Callable[[int], bool]) -> int | None:
+    """Finds the least size that is not too small, if 0 is; None if even a huge one is."""
+    if is_too_small(_HUGE_SIZE):
+        return None
+    enough = 1
+    while is_too_small(enough):
+        enough *= 2
+    return bisect_left(range(enough), True, lo=enough // 2, key=lambda size: not is_too_small(size))
 
 
 def with_found_indices(

@@ -11,6 +11,7 @@ from nautilus.frontends.compile.coalescing import DefArguments, coalesced
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.overwriting import Overwriting, counters, reuse_donated, updates_of
 from nautilus.frontends.compile.precision import groups_by_precision, math_of
+from nautilus.frontends.compile.prologues import with_prologues
 from nautilus.frontends.compile.row_padding import pad_rows
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
 from nautilus.frontends.compile.to_algorithm import TensorGroup
@@ -142,6 +143,7 @@ def _groups(
     in_place = InPlaceJoins(outputs, layouts)
     roots = [chain(tensor)[-1] for tensor in outputs]
     groups = groups_by_precision([*roots, *in_place.parts], as_tf32, {*in_place.joins, *alone})
+    groups = with_prologues(groups, {*roots, *in_place.parts})
     in_place.place()
     for group in groups:
         if (whole := group.members[-1]) in in_place.joins:

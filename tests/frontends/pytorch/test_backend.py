@@ -177,3 +177,14 @@ def test_a_cuda_graph_replays_a_model():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_the_norm_of_one_row_goes_into_the_def_of_each_product(place):
+    def function(x, scale, a, b):
+        row, kept = torch.nn.functional.layer_norm(x, [96], scale), torch.nn.functional.rms_norm(x, [96], scale)
+        return row @ a.T, (row @ b.T).relu(), kept @ a.T, kept
+
+    ours, reports = compiled(function)
+    assert_agrees(ours, function, [normal(*x).detach().to(place) for x in ((1, 96), (96,), (40, 96), (24, 96))])
+    defs = reports[0].source.split("def ")[1:]
+    assert [" * Scale[" in text for text in defs if text.startswith("product")].count(True) == 2

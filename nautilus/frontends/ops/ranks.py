@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from nautilus.frontends.graph.scalars import bits_of, scalar
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Size, index
@@ -21,6 +22,9 @@ from nautilus.frontends.ops.bundles import in_one_def
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Expr, Op
+
+_RADIX = 8  # of a search. The probes of one step do not wait for each other, and few steps compile quickly
+_POWERS = [_RADIX**n for n in range(21)]  # those that fit an i64
 
 #: Gives the rank of a result, from its index along the axis.
 _Rank = Callable[[Expr], Expr]
@@ -86,19 +90,24 @@ def median(x: GraphTensor, axis: int, needs_places: bool) -> list[GraphTensor]:
 
 
 def search(ascending: GraphTensor, x: GraphTensor, after_equals: bool) -> GraphTensor:
-    """For each element, where it would go in a sorted vector; or in its own line of a tensor of those. It bisects."""
+    """For each element, where it would go in a sorted vector; or in its own line of a tensor of those.
+
+    Each step finds one digit of that position, by counting the evenly spaced probes that the element comes after.
+    """
     start, extent = next_serial(), ascending.shape[-1]
-    formula = f"p + step if p + step <= n and not edge(a) {'>' if after_equals else '>='} x else p"
+    test = f"1 if end <= n and not edge(a) {'>' if after_equals else '>='} x else 0"
 
-    def further(so_far: GraphTensor | None, step: int) -> GraphTensor:
-        def element(i: Indices) -> Expr:
-            p = so_far[i] if so_far else index(0)
-            probed = ascending[(*i[: ascending.rank - 1], scalar("p + last", p=p, last=step - 1))]
-            return scalar(formula, p=p, step=step, n=extent, a=probed, x=x[i])
+    def refined(so_far: GraphTensor | None, step: int) -> GraphTensor:
+        def is_passed(i: Indices, k: Indices) -> Expr:
+            end = scalar("p + (k + 1) * step", p=so_far[i] if so_far else 0, k=k[0], step=step)
+            probed = ascending[(*i[: ascending.rank - 1], scalar("end - 1", end=end))]
+            return scalar(test, end=end, n=extent, a=probed, x=x[i])
 
-        return compute("position", x.shape, element, I64)
+        digit = reduce_over("digit", "sum", x.shape, (_RADIX - 1,), is_passed)
+        return elementwise("position", "p + digit * step", I64, p=so_far or 0, digit=digit, step=step)
 
+    steps = takewhile(lambda step: step <= (extent if isinstance(extent, int) else SIZE_LIMIT - 1), _POWERS)
     found = None
-    for bit in reversed(range((extent if isinstance(extent, int) else SIZE_LIMIT - 1).bit_length())):
-        found = further(found, 1 << bit)
+    for step in reversed(list(steps)):
+        found = refined(found, step)
     return in_one_def([found], start)[0] if found else full(x.shape, 0, I64)

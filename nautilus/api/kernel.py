@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Never, get_args
 
 import numpy as np
@@ -112,7 +113,7 @@ class Kernel:
     @delaying_forks()
     def schedule(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The completed schedule that such a call uses, as .nau text."""
-        return self._variants.variant(self._variants.bind_call(self._described(arrays, out, keywords))).text
+        return self._variants.variant(self._variants.bind_call(self._described(arrays, out, keywords)).alone).text
 
     def source(self, /, *arrays: Any, out: Any = None, **keywords: Any) -> str:
         """The CUDA C that such a call runs."""
@@ -125,7 +126,7 @@ class Kernel:
         bound = self._variants.bind_call(self._described(arrays, out, keywords))
         if form == "algorithm":
             return print_algorithm(bound.general.algorithm)
-        variant = self._variants.variant(bound)
+        variant = self._variants.variant(bound.alone)
         if form == "cuda":
             return variant.module.source
         if form == "ptx":
@@ -140,9 +141,9 @@ class Kernel:
         from nautilus.tuners.explain.explanation import explain
 
         bound = self._variants.bind_call(self._described(arrays, out, keywords))
-        variant = self._variants.variant(bound)
-        written = self._variants.written(variant.problem)
-        return explain(variant.problem, variant.choice, written, variant.module, bound.sizes)
+        variant = self._variants.variant(replace(bound.alone, bindings={**bound.bindings, **bound.values}))
+        written = self._variants.written(variant.base, bound.values)
+        return explain(variant.problem, variant.choice, written, variant.module, bound.values)
 
     @delaying_forks()
     def reference(self, /, *arrays: Any, **keywords: Any) -> Any:

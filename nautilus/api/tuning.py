@@ -19,7 +19,7 @@ from nautilus.lang.syntax.parser import parse_schedules
 from nautilus.runtime.cache import write_atomically
 from nautilus.runtime.transfer import host_values
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.select import select
+from nautilus.schedule.select import schedule_in
 from nautilus.targets import Target
 from nautilus.tuners import driver
 from nautilus.tuners.budget import Budget
@@ -31,6 +31,7 @@ from nautilus.tuners.measure.ray_cluster import check_address, ray_pool
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL
+from nautilus.tuners.records.near_tuned import searched
 from nautilus.tuners.results import Progress, TuneResult
 
 
@@ -60,12 +61,12 @@ def tune(
         device = 0 if worker_pool.target else variants.options.gpu_to_tune(arguments.place)
         setup = replace(setup, problem=replace(setup.problem, target=worker_pool.target or setup.problem.target))
         make_device = None if device is None else partial(CudaDevice, device)
-        written = variants.written(setup.problem)
+        written = variants.written(setup.problem, setup.sizes)
         try:
             result = driver.tune(setup, written, resize, make_device, tuner, budget, progress, cost_model, worker_pool)
         finally:
             forget_schedules()
-    return _reported(result, page, setup.problem, tuner, cost_model) if page else result
+    return _reported(result, page, searched(setup.problem, written, setup.sizes), tuner, cost_model) if page else result
 
 
 def setup_of(variants: Variants, arguments: Arguments, seed: int) -> tuple[Setup, Resize]:
@@ -92,7 +93,7 @@ def _worker_pool(workers: object, target: Target | None, budget: Budget) -> Abst
 
 def _reported(result: TuneResult, path: Path, problem: Problem, tuner: str, cost_model: str) -> TuneResult:
     """Writes the HTML report. If that fails, the result gets a note and is still returned."""
-    source = lower(problem, select(parse_schedules(result.schedule), problem)).source
+    source = lower(problem, schedule_in(parse_schedules(result.schedule)[0], problem)).source
     try:
         text = report_page(result, problem, source, tuner, cost_model)
         write_atomically(path, text.encode(errors="replace"), is_users=True)

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property, lru_cache, partial
 from weakref import WeakSet
 
@@ -18,14 +19,17 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.sema.bind import Bindings, bind, scalar_values
 from nautilus.lang.sema.specialize import dynamic_sizes, specialize
 from nautilus.lang.syntax.ast import Definition, Program
+from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 from nautilus.runtime.arrays import view_of
 from nautilus.runtime.cache import cached_binary
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.runtime.launch import Executable, LaunchPlan, ScalarValue
 from nautilus.runtime.nvrtc import Binary
-from nautilus.schedule.alignment import Aligned, aligned_version
+from nautilus.schedule.alignment import Aligned, aligned_version, narrowed
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.size_classes import classed_sizes, size_classes
+from nautilus.schedule.size_sets import ALL_SIZES, SizeSet
 from nautilus.tuners.records.lookup import ChosenSchedule, Lookup
 
 _LAUNCH_PLANS_KEPT = 1024  # values of the dynamic sizes whose launches are kept, for each variant
@@ -35,14 +39,33 @@ _lock = threading.RLock()  # two threads that need the same code make it once
 
 
 @dataclass(frozen=True)
-class Compiled:
-    """The code of a problem: one module, and a schedule for each of its versions, the most general one last."""
+class Version:
+    """The schedule for some values of the dynamic sizes."""
 
-    choices: tuple[ChosenSchedule, ...]
+    ranges: SizeSet
+    is_aligned: bool  # so that it also needs rows of whole vectors
+    choice: ChosenSchedule
+    text: str  # with its conditions
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The code of a problem: one module, whose launches pick the first of its versions that holds the sizes."""
+
+    versions: tuple[Version, ...]
     module: Module
-    text: str
+    classes: tuple[SizeSet | None, ...]  # that it serves, as `BoundCall.size_class` names them
+    hull: SizeSet  # the sizes at which its last version is right
     lookups: tuple[Lookup, ...]  # the tuning records that there were to choose from
     may_use_float_atomics: bool  # so that a request for determinism changes the code
+
+
+class Scope(Enum):
+    """The values of the dynamic sizes that a module is made for."""
+
+    OWN_CLASS = auto()  # those near a call's
+    EACH_CLASS = auto()  # all, as for the export of a kernel
+    NO_CLASSES = auto()  # all, with one default schedule, for a model has too many kernels to make each class of each
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,7 @@ class BoundCall:
 
     bindings: Bindings
     general: Problem  # for all values of the dynamic sizes
+    scope: Scope = Scope.OWN_CLASS
 
     @cached_property
     def aligned(self) -> Aligned | None:
@@ -59,8 +83,8 @@ class BoundCall:
 
     @property
     def problem(self) -> Problem:
-        """The version that serves these sizes."""
-        return self.aligned.problem if self.aligned and self.aligned.serves(self.sizes) else self.general
+        """The aligned version if it serves these sizes, and else the general one. Records are for these two."""
+        return self.aligned.problem if self.aligned and self.aligned.sizes.holds(self.sizes) else self.general
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -68,23 +92,51 @@ class BoundCall:
         dynamic = self.general.algorithm.dynamic
         return {name: value for name, value in self.bindings.items() if name in dynamic and isinstance(value, int)}
 
+    @cached_property
+    def values(self) -> dict[str, int]:
+        """A value for each dynamic size: its own, or a typical one."""
+        return self.general.values(self.sizes)
+
+    @property
+    def alone(self) -> "BoundCall":
+        """The call, where it needs code only for the class of its sizes."""
+        return replace(self, scope=Scope.OWN_CLASS)
+
+    @cached_property
+    def size_class(self) -> SizeSet | None:
+        """The sizes that the call's module must serve: all, if its class cannot be told; None for all as one class."""
+        if not (classed := classed_sizes(self.general.algorithm)):
+            return ALL_SIZES
+        if self.scope is Scope.OWN_CLASS and self.sizes.keys() >= {*classed}:
+            return next(x.sizes for x in size_classes(self.general.algorithm) if x.sizes.holds(self.sizes))
+        return None if self.scope is Scope.NO_CLASSES else ALL_SIZES
+
 
 class Variant:
     """One version of a problem with its schedule, and the module that holds the code of all its versions."""
 
-    def __init__(self, problem: Problem, choice: ChosenSchedule, code: Compiled, identity: tuple[object, ...]) -> None:
-        self.problem, self.choice, self.module, self.text = problem, choice, code.module, code.text
-        self.deterministic = problem.deterministic if code.may_use_float_atomics else None  # None where it is moot
+    def __init__(self, bound: BoundCall, version: Version, code: Compiled, identity: tuple[object, ...]) -> None:
+        aligned = bound.aligned if version.is_aligned else None
+        self.base = aligned.problem if aligned else bound.general
+        self.sizes = version.ranges & aligned.sizes if aligned else version.ranges
+        self.version, self.choice, self.module = version, version.choice, code.module
+        self.text = "\n".join(other.text for other in code.versions)
+        self.lowered_for = code.hull if version is code.versions[-1] else self.sizes
+        self.deterministic = self.base.deterministic if code.may_use_float_atomics else None  # None where it is moot
         self._identity = identity
         self._binaries: dict[int, Binary] = {}
         self._executables: dict[int, Executable] = {}
         self._launch_plans = lru_cache(_LAUNCH_PLANS_KEPT)(self._plan_launches)
 
+    @cached_property
+    def problem(self) -> Problem:
+        return narrowed(self.base, self.lowered_for)
+
     def estimated_seconds(self, sizes: Mapping[str, int]) -> float:
         """The roofline model's time for a call with these values of the dynamic sizes."""
 
         def estimate() -> float:
-            from nautilus.api.compiling import estimate_seconds
+            from nautilus.tuners.records.near_tuned import estimate_seconds
 
             return float(estimate_seconds(self.problem, self.choice.schedule, sizes))
 
@@ -103,7 +155,7 @@ class Variant:
             return self._binaries[device]
 
     def _plan_launches(self, device: int, sizes: tuple[tuple[str, int], ...]) -> LaunchPlan:
-        algorithm = self.problem.algorithm
+        algorithm = self.base.algorithm
         tensors = [tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)]
         if device not in self._executables:
             self._executables[device] = Executable(self.module, self.binary(device), device)
@@ -153,16 +205,17 @@ class Variants:
         }
         target = self.options.target_for(arguments.place)
         problem = Problem(algorithm, views, target, self.options.math)
-        return BoundCall(bindings, replace(problem, deterministic=self._must_be_deterministic(problem)))
+        problem = replace(problem, deterministic=self._must_be_deterministic(problem, sizes))
+        return BoundCall(bindings, problem, Scope.OWN_CLASS if arguments.all else Scope.NO_CLASSES)
 
-    def _must_be_deterministic(self, problem: Problem) -> bool:
+    def _must_be_deterministic(self, problem: Problem, sizes: Mapping[str, int]) -> bool:
         """Whether PyTorch's request for determinism rules out some schedules of this problem."""
         if not determinism_is_requested():
             return False
         # A cached call needs no scheduler.
         from nautilus.schedule.rewrite.scan_scatter import asks_for_atomics, may_use_float_atomics
 
-        written = self.written(problem)
+        written = self.written(problem, sizes)
         if not may_use_float_atomics(problem.algorithm, written):
             return False
         if determinism_only_warns() and (asked := asks_for_atomics(written)):
@@ -170,47 +223,54 @@ class Variants:
             return False
         return True
 
-    def written(self, problem: Problem) -> Schedule:
-        """Selects the file's schedule: the user's blocks, and any winner that was tuned for this problem."""
-        from nautilus.api.winners import is_winner, is_winner_for  # a call that is in the cache needs none of these
-        from nautilus.schedule.select import select
+    def blocks(self, problem: Problem) -> list[ScheduleBlock]:
+        """The file's schedules that may serve a problem: the user's blocks, and any winners that were tuned for it."""
+        from nautilus.api.winners import is_winner, is_winner_for  # a call that is in the cache needs neither
 
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
-        return select([block for block in own if not is_winner(block) or is_winner_for(block, problem)], problem)
+        return [block for block in own if not is_winner(block) or is_winner_for(block, problem)]
+
+    def written(self, problem: Problem, sizes: Mapping[str, int] | None = None) -> Schedule:
+        """Selects the file's schedule, for these values of the dynamic sizes."""
+        from nautilus.schedule.select import select
+
+        return select(self.blocks(problem), problem, sizes)
 
     def variant(self, bound: BoundCall) -> Variant:
         """Gives the code that serves a call: from this process, from the cache folder, or else newly compiled."""
+        return next(variant for variant in self.versions(bound) if variant.sizes.holds(bound.values))
+
+    def versions(self, bound: BoundCall) -> list[Variant]:
+        """Gives all the versions in the module of a call."""
         with delaying_forks(), _lock:
             if not self.has_code_for(bound):
                 from nautilus.api.compiling import compile_problem
 
-                code = compile_problem(bound.general, bound.aligned, self.written, bound.sizes)
-                CacheEntry("schedules", self._identity(bound)).write(code)
+                code = compile_problem(bound.general, bound.aligned, self.blocks, bound.size_class)
+                for sizes in code.classes:
+                    CacheEntry("schedules", [*self._identity(bound), sizes]).write(code)
                 self._keep(bound, code)
-            return self._variants[_key(bound.general)][0 if bound.problem is not bound.general else -1]
+            return self._variants[_key(bound.general), bound.size_class]
 
     def has_code_for(self, bound: BoundCall) -> bool:
         """Whether `variant` has nothing to compile. Stored code serves while the tuning records are as they were."""
         with delaying_forks(), _lock:
-            if _key(bound.general) not in self._variants:
-                code = CacheEntry("schedules", self._identity(bound)).read(Compiled)
-                dynamic = bound.general.algorithm.dynamic
-                if code is None or not all(lookup.still_holds(bound.sizes, dynamic) for lookup in code.lookups):
+            if (_key(bound.general), bound.size_class) not in self._variants:
+                code = CacheEntry("schedules", [*self._identity(bound), bound.size_class]).read(Compiled)
+                if code is None or not all(lookup.still_holds() for lookup in code.lookups):
                     return False
                 self._keep(bound, code)
             return True
 
     def _identity(self, bound: BoundCall) -> tuple[object, ...]:
-        """All that decides the code of a call, but for the tuning records and Nautilus itself."""
+        """All that decides the code of a call, but for its class of sizes, the tuning records and Nautilus itself."""
         program, general = self.program, bound.general
         options = general.algorithm.dynamic, general.algorithm.saved, general.math
         return program.file, program.text, self.definition.name, *options, _key(general)
 
     def _keep(self, bound: BoundCall, code: Compiled) -> None:
-        general, aligned = bound.general, bound.aligned
-        problems = [aligned.problem, general] if aligned and len(code.choices) > 1 else [general]
-        versions = zip(problems, code.choices, strict=True)
-        self._variants[_key(general)] = [Variant(*version, code, self._identity(bound)) for version in versions]
+        variants = [Variant(bound, version, code, self._identity(bound)) for version in code.versions]
+        self._variants |= {(_key(bound.general), sizes): variants for sizes in code.classes}
 
     def forget(self) -> None:
         """Drops the code that this process holds, so that the next call looks at the tuning records again."""

@@ -16,6 +16,7 @@ from nautilus.lang.syntax.parser import parse_file
 from nautilus.schedule.directives import WHOLE_SCHEDULE
 from nautilus.schedule.names import resolve_names
 from nautilus.schedule.select import check_blocks
+from nautilus.tuners.records.cases import cases_of
 from nautilus.tuners.space import SearchSpace
 
 _ANY_SIZE = 256  # stands for every size where only names matter
@@ -37,9 +38,9 @@ def check(request: Request) -> None:
     for definition in sized:
         variants = Variants(program, definition, request.options)
         instance = variants.bind_call(Arguments(request.given))
-        for problem in (instance.general, *([instance.aligned.problem] if instance.aligned else [])):
-            space = SearchSpace(problem, variants.written(problem))
-            lower(problem, space.schedule(space.default))
+        for case in cases_of(instance.general, instance.aligned, variants.blocks):
+            space = SearchSpace(case.problem, case.partial, case.lookup.key.sizes)
+            lower(case.problem, space.schedule(space.default))
     kernels, in_full = [definition.name for definition in program.definitions], [d.name for d in sized]
     target = request.options.target_for(None).name
     lines = [f"{request.file}: {count(len(kernels), 'kernel')}, {count(len(program.schedules), 'schedule')}, no errors"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nautilus.api.arguments import Arguments
-from nautilus.api.variants import BoundCall, Variants
+from nautilus.api.variants import BoundCall, Scope, Variants
 from nautilus.cli.options import Request
 from nautilus.cli.output import finish
 from nautilus.codegen.cuda.export import MARK, WEIGHTS_MARK, exported_files
@@ -32,11 +32,11 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     variants = request.load()
     instance = variants.bind_call(Arguments(request.given))
     interface = _interface(variants, instance, request.given, variants.definition.name if name is None else name)
-    variant = variants.variant(instance)
+    variant = variants.variant(replace(instance, scope=Scope.EACH_CLASS))
     files = write_files(folder, exported_files(interface, variant.module))
 
     origin = variant.choice.origin
-    is_open = not variants.written(instance.problem).as_written
+    is_open = not variants.written(instance.problem, instance.sizes).as_written
     lines = [f"wrote {' and '.join(files)}; build with nvcc {nvcc_flag(variant.module)}"]
     if is_open:
         lines.append(f"the schedule is {_ORIGINS[origin]}")
@@ -70,7 +70,7 @@ def _interface(variants: Variants, instance: BoundCall, given: Mapping[str, obje
     algorithm = instance.general.algorithm
     values = "".join(f", {key}={value}" for key, value in (*algorithm.types, *algorithm.constants, *fixed.items()))
     title = f"The kernel {definition.name}{values}"
-    limits = tuple(Limit.on_product([*map(Var, limit.sizes)], limit.most) for limit in algorithm.limits)
+    limits = tuple(Limit.on_product([*map(Var, limit.sizes)], limit.most, limit.least) for limit in algorithm.limits)
     tensors = algorithm.inputs, tuple(tensor for tensor in algorithm.outputs if tensor.name not in algorithm.updates)
     return Interface(
         name, title, *tensors, algorithm.dynamic, scalars, fixed, notes, limits=limits, updates=algorithm.updates

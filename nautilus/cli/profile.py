@@ -1,7 +1,7 @@
 """`nautilus explain --profile`."""
 
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from nautilus.api.arguments import Arguments
@@ -20,7 +20,8 @@ def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], st
     if card is None:
         raise DeviceError("--profile needs a GPU of the target", hint="without it, explain gives the estimates alone")
     ncu, (setup, _) = find_ncu(), setup_of(variants, arguments, 0)
-    kernels = profile(ncu, setup, variants.variant(variants.bind_call(arguments)).choice, partial(CudaDevice, card))
+    variant = variants.variant(variants.bind_call(arguments).alone)
+    kernels = profile(ncu, replace(setup, problem=variant.problem), variant.choice, partial(CudaDevice, card))
     texts = [
         f"kernel {kernel.name}, in one run under Nsight Compute:\n"
         + textwrap.indent(table([("", "predicted", "measured", "ratio"), *map(_row, kernel.counters)]), "  ")

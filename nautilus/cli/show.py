@@ -19,7 +19,7 @@ def schedule(request: Request) -> None:
     """Prints the schedule that a call would use, with a note if it comes from a tuning record."""
     variants = request.load()
     instance = variants.bind_call(Arguments(request.given))
-    variant = variants.variant(instance)
+    variant = variants.variant(instance.alone)
     choice = variant.choice
     facts: dict[str, object] = {
         "kernel": variants.definition.name,

@@ -43,8 +43,8 @@ def tune(
         notes.append(f"the report is in {report}")
     elif report:
         status = status or 1
-    problem = variants.bind_call(arguments).problem
-    if variants.written(problem) != without_winners(variants).written(problem):
+    bound = variants.bind_call(arguments)
+    if variants.written(bound.problem, bound.sizes) != without_winners(variants).written(bound.problem, bound.sizes):
         notes.append("the file's winner leaves nothing to choose: --write searches anew, and replaces it")
     written: dict[str, object] = {"written": None}
     if write and result.interrupted:

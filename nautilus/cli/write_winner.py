@@ -5,7 +5,7 @@ No byte outside that block changes, whatever the file's encoding and line ends.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,9 +18,12 @@ from nautilus.errors import ArgumentError, ScheduleError, TuningError
 from nautilus.lang.syntax.parser import parse, parse_schedules
 from nautilus.lang.syntax.source import encoding_of
 from nautilus.runtime.files import update_file
+from nautilus.schedule.alignment import narrowed
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.select import as_conditions, sizes_of
+from nautilus.schedule.size_sets import ALL_SIZES, SizeSet
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.results import format_seconds
 
@@ -99,12 +102,13 @@ def without_winners(variants: Variants) -> Variants:
 
 def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None:
     """Raises, before a search starts, any error that would keep its winner out of the file."""
-    problem = variants.bind_call(arguments).problem
-    written = variants.written(problem)
-    block = _block(problem, Schedule(written.kernel, as_written=True), "")
-    edited = _with_winner(SavedText.read(path), problem, block)
+    bound = variants.bind_call(arguments)
+    problem = bound.problem
+    written = variants.written(problem, bound.sizes)
+    block = _block(problem, Schedule(written.kernel, as_written=True), ALL_SIZES, "")
+    edited = _with_winners(SavedText.read(path), problem, {ALL_SIZES: block})
     try:
-        _reloaded(edited, variants).written(problem)
+        _reloaded(edited, variants).written(problem, bound.sizes)
     except ScheduleError as error:
         hint = "a winner would tie with it: delete its as_written(), or one of its conditions"
         own = [b.kernel.span for b in variants.program.schedules if has_conditions_of(b, problem)] or [error.span]
@@ -112,19 +116,20 @@ def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None
 
 
 def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
-    """Writes the schedule that calls now use, into the file as it is now."""
-    instance = variants.bind_call(arguments)
-    choice = variants.variant(instance).choice
-    source = lower(instance.problem, choice.schedule).source
-    block, checked = _block(instance.problem, choice.schedule, _remark(choice)), set[tuple[str, ...]]()
+    """Writes the schedule that calls now use, into the file as it is now; with dynamic sizes, each that was tuned."""
+    bound = variants.bind_call(arguments).alone
+    own = variants.variant(bound)
+    tuned = (x for x in variants.versions(bound) if x is own or (x.base is own.base and x.choice.origin == "tuned"))
+    blocks = {x.version.ranges: _block(x.base, x.choice.schedule, x.version.ranges, _remark(x.choice)) for x in tuned}
+    source, checked = lower(own.problem, own.choice.schedule).source, set[tuple[str, ...]]()
 
     def edit(saved: SavedText) -> SavedText:
-        edited = _with_winner(saved, instance.problem, block)
+        edited = _with_winners(saved, own.base, blocks)
         words = tuple(_COMMENT.sub("", edited.text).split())
         if words not in checked:  # the check is slow, and a save that changed only comments needs no new one
             after = _reloaded(edited, variants)
-            variant = after.variant(after.bind_call(arguments))
-            if lower(variant.problem, variant.choice.schedule).source != source:
+            variant = after.variant(after.bind_call(arguments).alone)
+            if lower(narrowed(variant.base, own.lowered_for), variant.choice.schedule).source != source:
                 message = f"{path} is left as it was: it would not give the winner's code"
                 raise TuningError(message, hint="was it just edited?")
             checked.add(words)
@@ -144,26 +149,34 @@ def _remark(choice: ChosenSchedule) -> str:
     return f"{format_seconds(record.seconds)}, {how}"
 
 
-def _block(problem: Problem, schedule: Schedule, remark: str) -> list[str]:
+def _block(problem: Problem, schedule: Schedule, ranges: SizeSet, remark: str) -> list[str]:
     """Prints a winner's schedule block, as lines."""
     facts = ", ".join(f"{name}={value}" for name, value in conditions_of(problem).items())
     (when,) = parse_schedules(f"schedule {schedule.kernel} {{ when({facts}) }}")
-    first, *rest = print_schedule(replace(schedule, conditions=when.directives), problem).splitlines()
+    conditions = (*when.directives, *as_conditions(ranges))
+    first, *rest = print_schedule(replace(schedule, conditions=conditions), problem).splitlines()
     return [f"{first}  {winner_mark(remark, problem)}", *rest]
 
 
-def _with_winner(saved: SavedText, problem: Problem, block: list[str]) -> SavedText:
-    """Puts the block in place of an earlier winner for the same problem, whose comments it keeps; else at the end."""
-    text, end_of_line, (first, *rest) = saved.text, saved.line_end, block
-    others = parse(text, str(saved.path)).schedules
-    old = next((other.kernel.span for other in others if is_winner_for(other, problem)), None)
-    if old is None:
+def _with_winners(saved: SavedText, problem: Problem, blocks: Mapping[SizeSet, list[str]]) -> SavedText:
+    """Puts blocks in place of the earlier winners for any of their calls, whose comments they keep; else at the end."""
+    text, end_of_line = saved.text, saved.line_end
+    _, first, *rest = (line for block in blocks.values() for line in ("", *block))
+    winners = (x for x in parse(text, str(saved.path)).schedules if is_winner_for(x, problem))
+    old = [x.kernel.span for x in winners if any(map(sizes_of(x, problem).meets, blocks))]
+    line_starts = [0, *(match.end() for match in LINE_END.finditer(text))]
+    starts, kept = [line_starts[span.line - 1] for span in old if span], list[str]()
+    if not starts:
         gap = end_of_line if text.endswith(("\n", "\r")) else 2 * end_of_line
         return replace(saved, text=text + gap + end_of_line.join([first, *rest, ""]))
-    start = [0, *(match.end() for match in LINE_END.finditer(text))][old.line - 1]
-    end, comments = _block_from(text, start)
-    kept = [f"  {comment}" for comment in comments[1:] if comment.rstrip() != "# added"]
-    return replace(saved, text=text[:start] + end_of_line.join([first, *kept, *rest]) + text[end:])
+    for start in reversed(starts):
+        end, comments = _block_from(text, start)
+        kept[:0] = [f"  {comment}" for comment in comments[1:] if comment.rstrip() != "# added"]
+        if start == starts[0]:
+            text = text[:start] + end_of_line.join([first, *kept, *rest]) + text[end:]
+        else:
+            text = text[:start] + text[end:].lstrip("\r\n")
+    return replace(saved, text=text)
 
 
 def _block_from(text: str, start: int) -> tuple[int, list[str]]:

@@ -1,7 +1,7 @@
 """Makes a second version of a problem whose rows have a dynamic length, and so may start anywhere.
 
 Such rows rule out wide accesses and TMA. The second version serves the sizes at which they are whole vectors. In it `N`
-is spelt `N // 8 * 8`, from which the rest follows.
+is spelt `N // 8 * 8`, from which the rest follows. A version for any other set of sizes is made in the same way.
 """
 
 import math
@@ -12,9 +12,10 @@ from typing import Any
 
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
-from nautilus.lang.ir.algorithm import Algorithm, Assertion, Patch, Range, Reduction, Stage, Tensor
-from nautilus.lang.ir.expr import ONE, Expr, Var, all_of, equal, substitute
+from nautilus.lang.ir.algorithm import Algorithm, Assertion, Patch, Range, Reduction, SizeLimit, Stage, Tensor
+from nautilus.lang.ir.expr import ONE, Const, Expr, Var, substitute
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View
+from nautilus.schedule.size_sets import SizeRange, SizeSet
 
 _MINOR = 16  # an array this many times smaller than the largest is not worth a version
 
@@ -22,15 +23,7 @@ _MINOR = 16  # an array this many times smaller than the largest is not worth a 
 @dataclass(frozen=True)
 class Aligned:
     problem: Problem
-    units: Mapping[str, int]  # it serves where these sizes are multiples of these numbers
-
-    @property
-    def condition(self) -> Expr:
-        return all_of(equal(Var(name) % unit, 0) for name, unit in self.units.items())
-
-    def serves(self, sizes: Mapping[str, int]) -> bool:
-        """A size that has no value yet is taken to be a multiple."""
-        return all(sizes.get(name, 0) % unit == 0 for name, unit in self.units.items())
+    sizes: SizeSet  # that it serves
 
 
 def alignment_of(problem: Problem) -> int:
@@ -54,10 +47,27 @@ def aligned_version(problem: Problem) -> Aligned | None:
             units[name] = max(units.get(name, 1), VECTOR_BYTES // tensor.dtype.bytes)
     if not units:
         return None
-    spellings = tuple((name, Var(name) // unit * unit) for name, unit in units.items())
+    sizes = SizeSet.of({name: SizeRange.of(unit=unit) for name, unit in units.items()})
+    version = narrowed(problem, sizes)
+    return Aligned(version, sizes) if alignment_of(version) > alignment_of(problem) else None
+
+
+def narrowed(problem: Problem, sizes: SizeSet) -> Problem:
+    """The problem for a set of sizes. Multiples need no masks, and bounds let indices have 32 bits."""
+    if not sizes.ranges:
+        return problem
+    spellings = tuple(
+        (name, _spelling(name, own)) for name, own in sizes.ranges if own.unit > 1 or own.least == own.most
+    )
+    bounded = [(name, own) for name, own in sizes.ranges if own.is_bounded]
+    algorithm = _algorithm(problem.algorithm, spellings, problem.algorithm.spans)
+    limits = (*algorithm.limits, *(SizeLimit((name,), own.most, own.least) for name, own in bounded))
     views = {name: _respelt(view, dict(spellings)) for name, view in problem.views.items()}
-    version = replace(problem, algorithm=_algorithm(algorithm, spellings, algorithm.spans), views=views)
-    return Aligned(version, units) if alignment_of(version) > alignment_of(problem) else None
+    return replace(problem, algorithm=replace(algorithm, limits=limits), views=views)
+
+
+def _spelling(name: str, values: SizeRange) -> Expr:
+    return Const(values.least) if values.least == values.most else Var(name) // values.unit * values.unit
 
 
 @lru_cache(maxsize=64)

@@ -22,6 +22,7 @@ from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
 from nautilus.tuners.records.checkpoint import Checkpoint, Journal
+from nautilus.tuners.records.near_tuned import searched
 from nautilus.tuners.registry import load_cost_model, load_tuner
 from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_candidate, format_seconds
 from nautilus.tuners.search.feature_space import Analyzer
@@ -66,7 +67,8 @@ def tune(
     """
     problem, measured, worker_pool = setup.problem, make_device is not None, worker_pool or WorkerPool()
     budget = _with_defaults(budget, measured)
-    analyzer = Analyzer(problem, written, setup.sizes)
+    setup = replace(setup, problem=searched(problem, written, setup.sizes))  # the record is for `problem` itself
+    analyzer = Analyzer(setup.problem, written, setup.sizes)
     with ExitStack() as stack:
         # The processes start first, and load while this one builds the space and imports the tuner.
         pool: BuildPool[Schedule] = BuildPool(

@@ -197,4 +197,16 @@ def test_winners_for_dynamic_sizes_leave_other_calls_alone(nautilus, quick):
     for size in "MN":
         nautilus(f"tune {options} --write --dynamic {size}")
     assert "when(" not in nautilus(f"schedule {options}").stdout
-    assert "when(T=f32, K=64, N=64, aligned=16)" in nautilus(f"schedule {options},M=100 --dynamic M").stdout
+    assert "when(T=f32, K=64, N=64, aligned=16)" in nautilus(f"schedule {options},M=50 --dynamic M").stdout
+
+
+def test_winners_at_several_sizes_stand_side_by_side(nautilus, quick, monkeypatch):
+    options = f"{OPTIONS} --dynamic M --kernel total"
+    FILE.write_text("def total(X: T[M, N]) -> Y: T[M] { Y[i] = sum(X[i, j] for j) }", encoding="utf-8")
+    for size in (8, 2048, 32768, 8):
+        nautilus(f"tune {options} --set M={size} --write")
+    ranges = re.findall(r"when\((\d+) <= M(?:, M <= (\d+))?\)", FILE.read_text(encoding="utf-8"))
+    assert {("2", "16"), ("1025", "8192"), ("8193", "")} <= set(ranges) and len(ranges) == len(set(ranges))
+    monkeypatch.setenv("NAUTILUS_RECORDS", "none")
+    assert "# added" not in nautilus(f"schedule {options} --set M=3000").stdout
+    assert "# added" in nautilus(f"schedule {options} --set M=100").stdout

@@ -120,7 +120,9 @@ class _PieceCompiler:
         names = [param.name for param in (*algorithm.inputs, *algorithm.outputs)]
         places = dict(zip(names, (*piece.inputs, *piece.outputs), strict=True))
         variables = {ours: self.variables[theirs] for ours, theirs in piece.sizes.items()}
-        self.limits += [Limit.on_product([variables[x] for x in own.sizes], own.most) for own in algorithm.limits]
+        self.limits += [
+            Limit.on_product([variables[x] for x in own.sizes], own.most, own.least) for own in algorithm.limits
+        ]
         ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in algorithm.dynamic}
         views = {name: _view(place, ours) for name, place in places.items()}
         module = variants.variant(replace(bound, general=replace(bound.general, views=views))).module

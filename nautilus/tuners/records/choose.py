@@ -13,7 +13,7 @@ from nautilus.lang.syntax.parser import parse_schedules
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.schedule.select import select
+from nautilus.schedule.select import check_blocks, has_options_for, schedule_in
 from nautilus.tuners.cost.forest import Forest, pretrained
 from nautilus.tuners.protocol import BareSpace, Candidate
 from nautilus.tuners.records.format import Record
@@ -29,7 +29,10 @@ _CLEARLY_FASTER = 0.95  # of the default's predicted time: a smaller gain is wit
 def choose(
     problem: Problem, partial: Schedule, lookup: Lookup, lower: Callable[[Problem, Schedule], Module] = lower
 ) -> tuple[ChosenSchedule, Module]:
-    """Gives the first schedule that `lower` accepts, and its code. Records are tried before the default."""
+    """Gives the first schedule that `lower` accepts, and its code. Records are tried before the default.
+
+    Tiles are shaped for the dynamic sizes of the lookup's key, and where that has none, for the nearest record's.
+    """
     for record in lookup.exact:
         try:
             schedule = schedule_of(record, problem)
@@ -44,7 +47,7 @@ def choose(
         return chosen, lower(problem, schedule)
 
     forest = _guiding_trees(problem.target.name)
-    typical = lookup.others[0].key.sizes if lookup.others else {}
+    typical = lookup.within.nearest({**(lookup.others[0].key.sizes if lookup.others else {}), **lookup.key.sizes})
     space = FeatureSpace(Analyzer(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
     for candidate, borrowed_from in _better_than_default(space, lookup.others, problem.target.name):
         with suppress(ScheduleError):
@@ -94,7 +97,9 @@ def preferred(space: BareSpace, forest: Forest | None, most: int) -> Candidate:
 
 def schedule_of(record: Record, problem: Problem) -> Schedule:
     """Parses a record's schedule. Raises a NautilusError if it does not serve the problem, as after an edit."""
-    schedule = select(parse_schedules(record.schedule, record.key.path.name), problem)
+    blocks = parse_schedules(record.schedule, record.key.path.name)
+    check_blocks(blocks)
+    schedule = schedule_in(next((block for block in blocks if has_options_for(block, problem)), None), problem)
     if not schedule.as_written:
         raise ScheduleError("it has no completed schedule for this call")
     return schedule

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from nautilus.lang.arith.simplify import evaluate
@@ -12,6 +12,7 @@ from nautilus.lang.ir.expr import Op, nodes
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.size_sets import ALL_SIZES, SizeSet
 from nautilus.tuners.records.format import Key, Record, read_family
 
 _ANY_SIZE = 1024  # stands for a dynamic size when strides are ordered
@@ -37,16 +38,23 @@ class Lookup:
 
     key: Key
     records: tuple[Record, ...]
+    within: SizeSet = ALL_SIZES  # a record that was tuned at other values of the dynamic sizes is not exact
 
     @staticmethod
     def of(key: Key) -> "Lookup":
         return Lookup(key, tuple(nearest_records(key)))
 
+    def at(self, sizes: Mapping[str, int], within: SizeSet) -> "Lookup":
+        """The same records, for a set of dynamic sizes of which these values are typical."""
+        key = replace(self.key, sizes={**self.key.sizes, **sizes})
+        return Lookup(key, tuple(_nearest_first(self.records, key)), within)
+
     @property
     def exact(self) -> list[Record]:
         """The records for the very algorithm and strides, whose schedules serve as they are."""
         key = self.key
-        return [x for x in self.records if (x.key.fingerprint, x.key.views) == (key.fingerprint, key.views)]
+        same = (x for x in self.records if (x.key.fingerprint, x.key.views) == (key.fingerprint, key.views))
+        return [record for record in same if self.within.holds(record.key.sizes)]
 
     @property
     def others(self) -> list[Record]:
@@ -54,21 +62,24 @@ class Lookup:
         exact = self.exact
         return [record for record in self.records if record not in exact]
 
-    def still_holds(self, sizes: Mapping[str, int], dynamic: tuple[str, ...]) -> bool:
-        """Whether a lookup with these values of the `dynamic` sizes would now find the same records, in this order."""
-        static = {name: value for name, value in self.key.sizes.items() if name not in dynamic}
-        return Lookup.of(replace(self.key, sizes={**static, **sizes})).records == self.records
+    def still_holds(self) -> bool:
+        """Whether the folder has the same records now."""
+        found = read_family(self.key)
+        return len(found) == len(self.records) and all(record in self.records for record in found)
 
 
 def nearest_records(key: Key) -> list[Record]:
     """Reads the records of the key's family: measured ones first, then by size, then those of this GPU."""
+    return _nearest_first(read_family(key), key)
 
+
+def _nearest_first(records: Iterable[Record], key: Key) -> list[Record]:
     def distance(record: Record) -> tuple[bool, float, bool, bool]:
         pairs = [(size, record.key.sizes[name]) for name, size in key.sizes.items() if name in record.key.sizes]
         apart = sum(abs(math.log(max(1, ours)) - math.log(max(1, theirs))) for ours, theirs in pairs)
         return not record.measured, apart, record.key.card != key.card, record.key != key
 
-    return sorted(read_family(key), key=distance)
+    return sorted(records, key=distance)
 
 
 def key_of(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Key:

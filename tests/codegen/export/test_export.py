@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_bool, c_char_p, c_double, c_float, c_int8, c_int64, c_size_t, c_uint64, c_void_p
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import nautilus
 from nautilus.api.arguments import Arguments
+from nautilus.api.variants import Scope
 from nautilus.cli.main import app
 from nautilus.codegen import module as description
 from nautilus.runtime.gpu import gpu_available, target_at_hand
@@ -37,7 +38,8 @@ def awkward(float: f32[R, stream], I: u8[R - 1], 权重: f64[], plan: bf16, Size
   workspace[s] = sum(Shifted[r, 2 * s] for r < R) * plan + Size + int
   Plan[r] = (I[r] * 权重 + host if flag else 0) + big
 }
-schedule awkward { Rows, Shifted: compute_root() }
+schedule awkward { when(R <= 32) Rows, Shifted: compute_root() }
+schedule awkward { Rows: compute_root() }
 """
 MATMUL = (ROOT / "examples" / "matmul.nau").read_text()
 STRIDED = """
@@ -106,7 +108,7 @@ def load(kind, folder):
     modules = {}
     for name, (_, _, given, _) in EXPORTS.items():
         variants = kernel_of(name)._variants
-        modules[name] = variants.variant(variants.bind_call(Arguments(given))).module
+        modules[name] = variants.variant(replace(variants.bind_call(Arguments(given)), scope=Scope.EACH_CLASS)).module
     return kind(sorted(folder.glob("*.o")), modules, folder / f"{kind.__name__}.so")
 
 
@@ -378,8 +380,8 @@ def test_the_launcher_knows_every_field_of_a_module():
         "Scalar": "name dtype",
         "TensorMap": "tensor dtype shape strides box swizzle steps rounds",
         "Workspace": "name bytes",
-        "Launch": "function blocks threads shared_bytes arguments cluster read_only code",
-        "KernelCode": "parameters body occupancy registers",
+        "Launch": "function blocks threads shared_bytes arguments cluster read_only code waits",
+        "KernelCode": "parameters body occupancy registers uses_tensor_cores",
         "LaunchLoop": "counter count body",
         "Module": "source target steps workspaces",
     }

@@ -9,7 +9,7 @@ from nautilus.codegen.cuda.c_syntax import CNames, c_type
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.algorithm import Tensor
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import Expr, as_expr, at_most, maximum
+from nautilus.lang.ir.expr import Expr, all_of, as_expr, at_most, maximum
 from nautilus.lang.ir.printer import print_expr
 
 _MACROS = re.compile(r"I|B\d+")  # of <complex.h> and <termios.h>, which a user may include before the header
@@ -31,10 +31,13 @@ class Limit:
     text: str
 
     @staticmethod
-    def on_product(sizes: Sequence[Expr], most: int) -> "Limit":
-        """The test divides, since the product could overflow."""
+    def on_product(sizes: Sequence[Expr], most: int, least: int = 0) -> "Limit":
+        """The test divides, since the product could overflow. Only a single size has a `least`."""
         room = reduce(lambda left, size: left // maximum(size, 1), sizes[1:], as_expr(most))
-        return Limit(at_most(sizes[0], room), f"{' * '.join(map(print_expr, sizes))} <= {most}")
+        text = f"{' * '.join(map(print_expr, sizes))} <= {most}"
+        if least:
+            return Limit(all_of([at_most(least, sizes[0]), at_most(sizes[0], room)]), f"{least} <= {text}")
+        return Limit(at_most(sizes[0], room), text)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,111 @@
+"""Parts the values of the dynamic sizes into cases, each of which gets a schedule of its own.
+
+The cuts come from the ranges of the written blocks, from the classes of size, and from the sizes that were tuned.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from nautilus.lang.syntax.schedule_ast import ScheduleBlock
+from nautilus.schedule.alignment import Aligned, narrowed
+from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
+from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.select import ranked, schedule_in, sizes_of
+from nautilus.schedule.size_classes import SizeClass, size_classes
+from nautilus.schedule.size_sets import ALL_SIZES, SizeRange, SizeSet
+from nautilus.tuners.records.format import Record
+from nautilus.tuners.records.lookup import Lookup, key_of
+
+_MOST_FOREIGN = 4  # points that get a case for a record of another version, such as one with fixed sizes
+
+Point = dict[str, int]  # a value for each dynamic size
+Blocks = Callable[[Problem], Sequence[ScheduleBlock]]  # gives those of the file that may serve a version
+
+
+@dataclass(frozen=True)
+class Case:
+    """Some values of the dynamic sizes, and what there is to choose their schedule from."""
+
+    ranges: SizeSet
+    aligned: Aligned | None  # if it is for rows of whole vectors only
+    base: Problem  # the aligned version or else the general one, which is what records are for
+    partial: Schedule
+    lookup: Lookup
+    is_asked_for: bool  # by a range in the file, or by tuning
+    tuned: tuple[Record, ...] = ()  # those for the one point that the case lies around, the best first
+
+    @property
+    def sizes(self) -> SizeSet:
+        """Those that it serves, unless an earlier case does."""
+        return self.ranges & self.aligned.sizes if self.aligned else self.ranges
+
+    @property
+    def problem(self) -> Problem:
+        return narrowed(self.base, self.sizes)
+
+
+def cases_of(general: Problem, aligned: Aligned | None, blocks: Blocks, in_classes: bool = True) -> list[Case]:
+    """The cases of a problem, of which a call takes the first that holds its sizes."""
+    versions = [*([(aligned.problem, aligned)] if aligned else []), (general, None)]
+    cases = (case for base, own in versions for case in _cases(base, own, blocks(base), in_classes))
+    return [case for case in cases if not case.sizes.is_empty]
+
+
+def _cases(base: Problem, aligned: Aligned | None, blocks: Sequence[ScheduleBlock], in_classes: bool) -> Iterator[Case]:
+    matches = ranked(blocks, base, aligned.sizes if aligned else ALL_SIZES)
+    written = [(schedule_in(block, base), sizes_of(block, base)) for block, _ in matches]
+    # A complete schedule, such as a winner, speaks only for its own sizes.
+    chosen = frozenset(n for x, sizes in written if not x.as_written for n, own in sizes.ranges if own.is_bounded)
+    classes, taken = size_classes(base.algorithm, chosen), list[SizeSet]()
+    for partial, own in (*written, (schedule_in(None, base), ALL_SIZES)):
+        if left := own.without(taken):
+            lookup, is_asked_for = Lookup.of(key_of(base, partial, {})), bool(chosen or own.ranges)
+            whole = Case(SizeSet.around(left), aligned, base, partial, lookup, is_asked_for)
+            parts = _parts(whole, [SizeClass(ALL_SIZES, {})] if partial.as_written or not in_classes else classes)
+            yield from (part for part in parts if part.ranges.without(taken))
+            taken.append(own)
+
+
+def _parts(whole: Case, classes: Sequence[SizeClass]) -> Iterator[Case]:
+    """Cuts a case by the classes, and each of those between the sizes that were tuned in it."""
+    points = {} if whole.partial.as_written else _tuned_points(whole)
+
+    def part(ranges: SizeSet, typical: Mapping[str, int], tuned: tuple[Record, ...] = ()) -> Case:
+        lookup = whole.lookup.at(ranges.nearest(typical), ranges)
+        return replace(whole, ranges=ranges, lookup=lookup, tuned=tuned, is_asked_for=whole.is_asked_for or bool(tuned))
+
+    for size_class in (x for x in classes if x.sizes.meets(whole.ranges)):
+        ranges = size_class.sizes & whole.ranges
+        if inside := [dict(point) for point in points if ranges.holds(dict(point))]:
+            yield from (part(cell, point, points[tuple(point.items())]) for cell, point in _cells(ranges, inside))
+        else:
+            far = {name: UNKNOWN_EXTENT for name, own in ranges.ranges if UNKNOWN_EXTENT not in own}
+            yield part(ranges, {**far, **size_class.typical})
+
+
+def _tuned_points(case: Case) -> dict[tuple[tuple[str, int], ...], tuple[Record, ...]]:
+    """The values of the dynamic sizes at which the kernel was tuned, even as fixed ones, with their records."""
+    key, dynamic = case.lookup.key, case.base.algorithm.dynamic
+    found: dict[tuple[tuple[str, int], ...], tuple[Record, ...]] = {}
+    records = sorted(case.lookup.records, key=lambda x: (not x.measured, x.key.card != key.card, x.seconds))
+    for record in records if dynamic else ():
+        if record.key.sizes.keys() == {*key.sizes, *dynamic} and key.sizes.items() <= record.key.sizes.items():
+            point = tuple((name, int(record.key.sizes[name])) for name in dynamic)
+            found[point] = (*found.get(point, ()), record)
+    foreign = sorted(at for at, own in found.items() if all(x.key.fingerprint != key.fingerprint for x in own))
+    kept = foreign[:: -(-len(foreign) // _MOST_FOREIGN) or 1]
+    return {point: own for point, own in found.items() if point in kept or point not in foreign}
+
+
+def _cells(sizes: SizeSet, points: list[Point]) -> Iterator[tuple[SizeSet, Point]]:
+    """Gives each point the sizes around it. It cuts where neighbours differ by the largest factor, at their mean."""
+    if len(points) == 1:
+        yield sizes, points[0]
+        return
+    gaps = ((name, *pair) for name in points[0] for pair in pairwise(sorted({point[name] for point in points})))
+    name, low, high = max(gaps, key=lambda gap: gap[2] / max(gap[1], 1))
+    cut = math.isqrt(low * high)
+    yield from _cells(sizes.with_range(name, SizeRange.of(0, cut)), [x for x in points if x[name] <= cut])
+    yield from _cells(sizes.with_range(name, SizeRange.of(cut + 1)), [x for x in points if x[name] > cut])

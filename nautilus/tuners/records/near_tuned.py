@@ -1,0 +1,123 @@
+"""The version of a dynamic kernel for the sizes around one that was tuned, which loses little to fixed sizes.
+
+It has the winner's own schedule. Its sizes are bounded, so that indices have 32 bits, and they are multiples of the
+tiles wherever the tuned ones are, and that saves masks. A size that the schedule needs fixed, as for a row in
+registers, is fixed.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from nautilus.codegen.ir.tile import Map, Reduce, SerialLoop, TileKernel, Uniform, walk
+from nautilus.codegen.lower import lower, tile_program
+from nautilus.errors import NautilusError, ScheduleError
+from nautilus.instructions import Via
+from nautilus.lang.arith.simplify import evaluate
+from nautilus.lang.ir.expr import Const, Expr, Op, nodes
+from nautilus.schedule.alignment import narrowed
+from nautilus.schedule.plan.planner import apply_schedule
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.select import sizes_in
+from nautilus.schedule.size_sets import SizeRange, SizeSet
+from nautilus.tuners.cost.roofline import estimate
+from nautilus.tuners.records.cases import Case
+from nautilus.tuners.records.choose import schedule_of
+from nautilus.tuners.records.lookup import ChosenSchedule
+from nautilus.tuners.space import works_of
+
+_REACH, _SHORT_REACH = 4, 2  # the factor by which a size may differ; upwards, the second if offsets then fit 32 bits
+_TOLERANCE = 1.05  # of the estimate with fixed sizes
+
+
+def estimate_seconds(problem: Problem, schedule: Schedule, sizes: Mapping[str, int]) -> float:
+    """The roofline model's time for one call."""
+    works = works_of(problem, apply_schedule(problem, schedule), sizes)
+    return sum(estimate(work, problem.target).seconds for work in works if work.tasks)
+
+
+def searched(problem: Problem, written: Schedule, point: Mapping[str, int]) -> Problem:
+    """The problem whose code a search times, so that it times no mask that the winner's version will lack."""
+    return narrowed(
+        problem, _bounds_around(problem, point) & _multiples_of(point) & sizes_in(written.conditions, problem)
+    )
+
+
+def _bounds_around(problem: Problem, point: Mapping[str, int]) -> SizeSet:
+    """The sizes within a small factor of these."""
+    far, tensors = (
+        {name: _REACH * x for name, x in point.items()},
+        (*problem.algorithm.inputs, *problem.algorithm.outputs),
+    )
+    most = max(math.prod(evaluate(extent, far) for extent in tensor.shape) for tensor in tensors)
+    reach = _REACH if most < 2**31 else _SHORT_REACH
+    return SizeSet.of({name: SizeRange.of(-(-x // _REACH), reach * x) for name, x in point.items() if x})
+
+
+def _multiples_of(point: Mapping[str, int]) -> SizeSet:
+    """The sizes that are whole in every tile, of a power of two, that these are whole in."""
+    return SizeSet.of({name: SizeRange.of(unit=x & -x) for name, x in point.items() if x})
+
+
+def near_tuned(case: Case, fixed: SizeSet) -> tuple[Case, ChosenSchedule] | None:
+    """The case and the schedule for the sizes around a case's tuned ones, within `fixed`; None if no record serves."""
+    for record in case.tuned:
+        point = {name: int(record.key.sizes[name]) for name in case.base.algorithm.dynamic}
+        around = replace(case, ranges=case.ranges & _bounds_around(case.base, point) & fixed)
+        is_own = record in case.lookup.exact
+        with suppress(NautilusError):  # as after an edit, or for other strides
+            schedule = schedule_of(record, case.base)
+            most = _TOLERANCE * estimate_seconds(narrowed(case.base, SizeSet.only(point)), schedule, point)
+            for pins in _fewest_first(point):
+                with suppress(ScheduleError):
+                    near = _with_whole_tiles(replace(around, ranges=around.ranges & pins), schedule, point)
+                    if is_own or estimate_seconds(near.problem, schedule, point) <= most:
+                        lower(near.problem, schedule)
+                        return near, ChosenSchedule(schedule, record.schedule, record)
+    return None
+
+
+def _fewest_first(point: Mapping[str, int]) -> Iterator[SizeSet]:
+    """The ways to fix none of the sizes, then one, then all. The last of a def's sizes most often counts a row."""
+    for names in dict.fromkeys([(), *((name,) for name in reversed([*point])), tuple(point)]):
+        yield SizeSet.only({name: point[name] for name in names})
+
+
+def _with_whole_tiles(case: Case, schedule: Schedule, point: Mapping[str, int]) -> Case:
+    """Narrows each size to the multiples of its tiles, as far as the point is one, and that saves tests."""
+
+    def program(ranges: SizeSet) -> list[TileKernel]:
+        return tile_program(apply_schedule(replace(case, ranges=ranges).problem, schedule))
+
+    try:
+        masked = program(case.ranges)
+    except ScheduleError:  # the search knew that the sizes were multiples
+        return replace(case, ranges=case.ranges & _multiples_of(point))
+    units = {name: SizeRange.of(unit=math.gcd(value, _tile_along(name, masked))) for name, value in point.items()}
+    saved = _tests(masked) - _tests(program(case.ranges & SizeSet.of(units)))
+    return replace(case, ranges=case.ranges & SizeSet.of({name: units[name] for name in units if name in saved}))
+
+
+def _tile_along(size: str, kernels: list[TileKernel]) -> int:
+    """The least number that the loops' counts all divide a size by."""
+    counts = [extent for kernel in kernels for _, extent in kernel.grid]
+    for node in (node for kernel in kernels for node in walk(kernel.body)):
+        counts += [node.extent] if isinstance(node, SerialLoop) else [node.value] if isinstance(node, Uniform) else []
+    periods: dict[Expr, int] = {}
+    for part in nodes(*counts, enter=lambda part: size in part.free):
+        period = math.lcm(*(periods.get(arg, 1) for arg in part.args))
+        match part:
+            case Op("floordiv", (_, Const(divisor))) if part.free == {size} and divisor > 0:
+                period *= int(divisor)
+        periods[part] = period
+    return math.lcm(*periods.values())
+
+
+def _tests(kernels: list[TileKernel]) -> Counter[str]:
+    """For each variable, the comparisons that threads make with it. TMA makes its own for nothing."""
+    steps = (node for kernel in kernels for node in walk(kernel.body) if isinstance(node, Map | Reduce))
+    parts = (part for step in steps if step.via != Via.TMA for part in nodes(step.mask, step.value))
+    return Counter(name for part in parts if isinstance(part, Op) and part.name in ("lt", "le") for name in part.free)

@@ -71,13 +71,13 @@ _UNFUSED_SKETCHES = (f"plain+{UNFUSED}",)
 
 def tile_program(plan: Plan) -> list[TileKernel]:
     """A plan's kernels in the Tile form, after all its passes."""
-    return _after_passes(build_tiles(plan))
+    return list(map(after_tile_passes, build_tiles(plan)))
 
 
-def _after_passes(kernels: list[TileKernel]) -> list[TileKernel]:
+def after_tile_passes(kernel: TileKernel) -> TileKernel:
     for run in TILE_PASSES:
-        kernels = [run(kernel) for kernel in kernels]
-    return kernels
+        kernel = run(kernel)
+    return kernel
 
 
 def thread_program(plan: Plan) -> list[Function]:
@@ -115,7 +115,7 @@ def lower_versions(versions: Sequence[Version]) -> Module:
     conditions = [writes_everything(plan) for plan, _ in plans]
     if has_fallback:
         plan, functions = _plain_program(general, _FALLBACK_SKETCHES, pending)
-        copies = _as_threads(_after_passes(list(copy_kernels(plan, pending))), plan.problem)
+        copies = _as_threads(list(map(after_tile_passes, copy_kernels(plan, pending))), plan.problem)
         programs.append(([*map(only_if_flagged, functions), *copies], TRUE))
         conditions.append(writes_everything(plan))
     if (is_served := all_of(dict.fromkeys(conditions))) is not TRUE:

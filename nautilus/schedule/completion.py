@@ -18,6 +18,7 @@ from nautilus.schedule.plan.plan import Member, Plan
 from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
+from nautilus.schedule.rewrite.tables import KernelStage, Table
 from nautilus.schedule.rules.choose_repack import repacks
 from nautilus.schedule.rules.choose_rewrites import kernels_of_moments, restructurings
 from nautilus.schedule.rules.context import Context
@@ -57,9 +58,11 @@ class _Completion:
         sketch, *chooser.taken = sketch.split("+")
         fusion = next((fork for fork in chooser.taken if fork in FUSIONS), "")
         self.written, self.shapes = written, sketch != "bare"
-        self.added = list(restructurings(problem, written, chooser)) if self.shapes else []
+        self.added = restructurings(problem, written, chooser) if self.shapes else []
         given = [*written, *self.added]  # the later rules treat both alike
         apart, problem = kernels_of_moments(problem.algorithm, given), restructured(problem, given)
+        apart |= {stage.name for stage in problem.algorithm.stages if isinstance(stage, KernelStage)}
+        chooser.untuned = {stage.name for stage in problem.algorithm.stages if isinstance(stage, Table)}
         try:
             placing, partition, placement = place(given, problem, fusion if self.shapes else None, apart, chooser)
         except JointError as error:

@@ -115,6 +115,8 @@ FORMS = {
     "balance": Form(Effect.RESTRUCTURING, "balance(p, 64, ...)", (LOOP, FACTOR), FACTOR, repeats=True),
     "phases": Form(Effect.RESTRUCTURING, "phases(r, ...)", (LOOP,), LOOP, repeats=True),
     "moments": Form(Effect.RESTRUCTURING, "moments(4, y, ...)", (FACTOR, LOOP), LOOP),
+    "segment": Form(Effect.RESTRUCTURING, "segment(128, t, ...)", (FACTOR, LOOP), LOOP, repeats=True),
+    "skip": Form(Effect.RESTRUCTURING, "skip(128, i, j)", (FACTOR, LOOP, LOOP)),
     "clone_in": Form(Effect.RESTRUCTURING, "clone_in(C, ...)", (STAGE,), STAGE, repeats=True),
     "store_root": Form(Effect.STORAGE, "store_root()"),
     "store_at": Form(Effect.STORAGE, "store_at(C.yo)", (SITE,)),

@@ -1,6 +1,6 @@
 """Holes: decisions that are left open, by a user's `?` or by a rule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ class Chooser:
     stage_forks: list[str] = field(default_factory=list)  # forks that each place one stage otherwise
     has_matmul: bool = False  # otherwise the sketch's instruction made no difference
     taken: Sequence[str] = ()  # the forks that the sketch's name asks for
+    untuned: Collection[str] = ()  # the stages whose holes keep their defaults
 
     def fork(self, ways: tuple[str, str], prefers_second: bool, is_worth: bool = True) -> bool:
         """Makes a choice that leads to other holes, and so to another sketch. Says whether the second way is taken.
@@ -44,7 +45,7 @@ class Chooser:
             wanted = default
         below = [x for x in choices if isinstance(x, int) and isinstance(wanted, int) and x <= wanted]
         answer = next((x for x in choices if x == wanted), max(below, default=choices[0]))
-        if len(choices) > 1 and name not in self.asked:
+        if len(choices) > 1 and name not in self.asked and name.partition(".")[0] not in self.untuned:
             self.asked[name], self.answers[name] = tuple(choices), answer
         return answer
 

@@ -97,7 +97,7 @@ def _stored(placing: Directive, directives: Sequence[Directive]) -> list[Directi
 def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
     names, resolved = _Resolver(algorithm), []
     for directive in (d for d in directives if d.name == "interleave" and subject(d) in names.loops):
-        names.loops[subject(directive)].update(f"{word(index)}_phase" for index in directive.args)
+        names.loops[subject(directive)].update(f"{word(x)}_{end}" for x in directive.args for end in ("phase", "tile"))
     for directive in directives:
         if directive.name != "clone_in":  # which has checked its names, and may have left only copies
             names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)

@@ -12,6 +12,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
 from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS, Level
 from nautilus.schedule.rewrite.computation import Computation
+from nautilus.schedule.rewrite.tables import is_map
 from nautilus.schedule.schedule import option, site_of, subject, word
 
 
@@ -64,7 +65,7 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
         if name in outputs and directive.name == "inline":
             message = f"{name} is an output, so all of it must be stored"
             raise ScheduleError(message, directive.span, "use compute_root(), compute_at or compute_with")
-        if stages[name].reduction and directive.name == "inline":
+        if not is_map(stages[name]) and directive.name == "inline":
             hint = "compute_at the innermost loop of its reader has the same effect"
             raise ScheduleError(f"{name} is a reduction, so it cannot be substituted", directive.span, hint)
         is_kernel = directive.name == "compute_at" and site_of(directive) in around_launches

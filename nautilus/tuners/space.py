@@ -13,8 +13,9 @@ from functools import cached_property
 from typing import TypeGuard
 
 from nautilus.codegen.ir.tile import TileKernel
-from nautilus.codegen.lower import tile_program
+from nautilus.codegen.lower import after_tile_passes, tile_program
 from nautilus.codegen.passes.feasibility import checked_resources
+from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.syntax import schedule_ast
@@ -23,6 +24,7 @@ from nautilus.schedule.directives import slots
 from nautilus.schedule.holes import Choice, Chooser
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
@@ -110,6 +112,11 @@ def _works(problem: Problem, kernels: Iterable[TileKernel], typical: Mapping[str
     return [count_work(kernel, checked_resources(kernel, problem.target), typical) for kernel in kernels]
 
 
+def _contents(kernel: TileKernel) -> object:
+    """A key that is equal for equal kernels."""
+    return tuple(tuple(x.items()) if isinstance(x, Mapping) else x for x in vars(kernel).values())
+
+
 def _excesses(kernels: Iterable[TileKernel], target: Target) -> Iterator[float]:
     """By what share each kernel that does not fit breaks its limit. Mending any of them is then a step forward."""
     for kernel in kernels:
@@ -161,7 +168,10 @@ class SearchSpace:
         self._typical, self._breadth = problem.values(sizes or {}), breadth
         self._attempts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Attempt] = {}
         self._works: dict[Schedule, list[Work]] = {}  # many values of the holes come to the same schedule
-        effort = sum(1 if stage.reduction else 1 / _MAPS_A_REDUCTION for stage in problem.algorithm.stages)
+        self._kernel_works: dict[object, Work] = {}  # and most schedules differ in only one kernel
+        effort = sum(
+            1 if stage.reduction else 1 / _MAPS_A_REDUCTION for stage in restructured(problem, ()).algorithm.stages
+        )
         self.local_trials = int(local_trials * 2 / (max(effort, 1) + 1))  # fewer, where each takes longer
 
     def _attempt(self, sketch: str, values: Mapping[str, Choice]) -> _Attempt:
@@ -175,8 +185,11 @@ class SearchSpace:
         try:
             schedule, plan = complete(self._problem, self._partial, sketch, chooser)
             if schedule not in self._works:
-                kernels = tile_program(plan)
-                self._works[schedule] = _works(self._problem, kernels, self._typical)
+                built = {_contents(kernel): kernel for kernel in build_tiles(plan)}
+                new = {key: after_tile_passes(x) for key, x in built.items() if key not in self._kernel_works}
+                kernels = list(new.values())
+                self._kernel_works |= zip(new, _works(self._problem, kernels, self._typical), strict=True)
+                self._works[schedule] = [self._kernel_works[key] for key in built]
         except ScheduleError as error:
             floor = _workspace_seconds(plan, self._typical) if plan else 0
             others = sum(list(_excesses(kernels, self._problem.target))[1:])

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from nautilus.codegen.ir.tile import Map, Scan, SerialLoop, Sync, Uniform, map_expressions
+from nautilus.codegen.ir.tile import Map, Scan, SerialLoop, Sort, Sync, Uniform, map_expressions
 from nautilus.lang.arith import simplify
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import ZERO, substitute
@@ -94,7 +94,9 @@ def _step(step, memory, values):
         assert ((along >= 0) & (along < extent)).all(), f"{step.target} is out of bounds"
     if isinstance(step, Scan):
         _scan(step, np.where(mask, everywhere(step.value), everywhere(step.start)).reshape(shape), memory, values)
-    if isinstance(step, Map):
+    if isinstance(step, Sort):
+        target[places] = np.sort(everywhere(step.value).reshape(shape)).reshape(-1)
+    elif isinstance(step, Map):
         target[places] = everywhere(step.value)[mask]
     else:
         with np.errstate(all="ignore"):

@@ -108,6 +108,11 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Sort(Map):
+    """A map whose values are integers, which it then puts in ascending order along its last axis."""
+
+
+@dataclass(frozen=True)
 class Mma:
     """The tensor-core instruction of a step, and the positions of the axes that it owns."""
 
@@ -233,6 +238,7 @@ class TileKernel:
     loader: Body = ()  # the slice of the body that the loader runs
     preload: Body = ()  # what the loader does once, before a persistent block's first tile
     drains: bool = False  # before a block ends, it waits for the TMA stores that read its shared memory
+    is_used: Expr = TRUE  # for a point of the grid; the others may be skipped
     span: Span | None = field(default=None, compare=False)
 
     def ranges(self) -> Ranges:
@@ -275,6 +281,11 @@ def steps(body: Iterable[Node]) -> list[Step]:
 def sources(step: Step) -> list[Read]:
     """What a step reads, but for the accumulator of a reduction."""
     return reads(step.value, step.mask, *step.target.args)
+
+
+def copied(copy: Step) -> Read | None:
+    """What a cache's copy moves. Its other reads are of the tables that say from where."""
+    return next(reversed(reads(copy.value)), None)
 
 
 def targets(step: Step) -> list[Read]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from nautilus.codegen.ir.addresses import size_in_bytes
 from nautilus.codegen.ir.layout import registers, threads_used
 from nautilus.codegen.ir.thread import BARRIER
-from nautilus.codegen.ir.tile import Scan, Sync, SyncKind, Tile, TileKernel, is_sync, walk
+from nautilus.codegen.ir.tile import Scan, Sort, Sync, SyncKind, Tile, TileKernel, is_sync, walk
 from nautilus.codegen.passes.shared_memory import end_of
-from nautilus.codegen.passes.shuffles import across_warps, batch_of, scan_scratch
+from nautilus.codegen.passes.shuffles import across_warps, batch_of, scan_scratch, sort_scratch
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, product
@@ -56,6 +56,8 @@ def _scratch(kernel: TileKernel) -> Iterator[tuple[str, int]]:
     for node in walk(kernel.body):
         if isinstance(node, Scan):
             yield scan_scratch_name(node), scan_scratch(node, threads) * kernel.tiles[node.into.tensor].dtype.bytes
+        elif isinstance(node, Sort):
+            yield sort_scratch_name(node), sort_scratch(node, threads) * node.target.dtype.bytes
         elif is_sync(node, SyncKind.MERGE):
             tile = kernel.tiles[node.places[0].tensor]
             yield scratch_name(node), scratch_size(node, tile, threads) * tile.dtype.bytes
@@ -66,6 +68,10 @@ def _scratch(kernel: TileKernel) -> Iterator[tuple[str, int]]:
 
 def scan_scratch_name(scan: Scan) -> str:
     return f"{scan.into.tensor}.parts"
+
+
+def sort_scratch_name(sort: Sort) -> str:
+    return f"{sort.target.tensor}.passed"
 
 
 def scratch_name(merge: Sync) -> str:

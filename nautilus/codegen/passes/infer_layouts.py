@@ -15,6 +15,7 @@ from nautilus.codegen.ir.tile import (
     Node,
     Reduce,
     Scan,
+    Sort,
     Step,
     Sync,
     SyncKind,
@@ -25,6 +26,7 @@ from nautilus.codegen.ir.tile import (
     targets,
 )
 from nautilus.codegen.passes.coalesce import coalesced, scattered_rows, walked_alone
+from nautilus.codegen.passes.shuffles import sort_layout
 from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
@@ -103,6 +105,8 @@ class _Inference:
                     self.operands.add(left.tensor)
                     self._derive(left, step, left_layout(step, self.threads))
                     self._follow(self.writer[left.tensor], left)
+            elif isinstance(step, Sort):
+                self._lay(at, sort_layout(step, self.threads))
             elif step.via == Via.TMA:
                 self._lay(at, ())
             elif layout := scattered_rows(step, self.threads):

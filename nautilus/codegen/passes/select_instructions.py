@@ -20,6 +20,7 @@ from nautilus.codegen.ir.tile import (
     Tile,
     TileKernel,
     continues_matmul,
+    copied,
     sources,
     steps,
 )
@@ -179,5 +180,5 @@ def _is_injective(subscript: Expr, step: Reduce) -> bool:
 
 def _source_axis(copy: Map, tiles: dict[str, Tile]) -> int | None:
     """The axis of a cache that is contiguous in global memory."""
-    view = tiles[sources(copy)[-1].tensor].view if sources(copy) else None
+    view = tiles[source.tensor].view if (source := copied(copy)) else None
     return max((at for at, stride in enumerate(view.strides) if stride is ONE), default=None) if view else None

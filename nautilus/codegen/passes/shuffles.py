@@ -1,10 +1,10 @@
-"""Which part of a merge or a scan stays inside a warp, where shuffles do it, and which goes through shared memory."""
+"""Which part of a merge, a scan or a sort stays inside a warp, as shuffles, and which goes through shared memory."""
 
 import math
 from dataclasses import replace
 
-from nautilus.codegen.ir.tile import Digit, Layout, Scan
-from nautilus.instructions import WARP
+from nautilus.codegen.ir.tile import Digit, Layout, Scan, Sort
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP
 
 _SCRATCH_BYTES = 16 << 10
 
@@ -49,3 +49,32 @@ def scan_scratch(step: Scan, threads: int) -> int:
     first = next((at for at, x in enumerate(levels) if x.lane and not is_within_warp(x, threads)), None)
     others = (digit for digit in step.layout or () if digit.axis not in step.along)
     return 0 if first is None else math.prod(digit.extent for digit in (*levels[first:], *others))
+
+
+def sort_layout(step: Sort, threads: int) -> Layout:
+    """Gives each row of a sort as few threads as keep the block busy, but enough to load whole lines."""
+    *others, along = step.axes
+    usable, size = threads & -threads if threads % WARP == 0 else 1, step.target.dtype.bytes
+    rows = 1 << (math.prod(axis.extent for axis in others) - 1).bit_length()
+    vector = min(VECTOR_BYTES // size, along.extent)
+    lanes = min(max(usable // rows, LINE_BYTES // VECTOR_BYTES), along.extent // vector, usable)
+    digits, lane = list[Digit](), lanes
+    for at, axis in reversed(list(enumerate(others))):
+        count = min(usable // lane, 1 << (axis.extent - 1).bit_length())
+        digits += [Digit(at, 1, count, lane), Digit(at, count, -(-axis.extent // count))]
+        lane *= count
+    last, span = len(others), vector * lanes
+    digits += [Digit(last, vector, lanes, 1), Digit(last, span, along.extent // span), Digit(last, 1, vector)]
+    return tuple(digit for digit in digits if digit.extent > 1)
+
+
+def sort_shares(step: Sort) -> tuple[int, int]:
+    """How many threads have one row of a sort, and how many of its keys each has."""
+    lanes = math.prod(x.extent for x in step.layout or () if x.lane and x.axis == len(step.axes) - 1)
+    return lanes, step.axes[-1].extent // lanes
+
+
+def sort_scratch(step: Sort, threads: int) -> int:
+    """The elements of shared memory through which threads pass keys. One more in each line spreads them over banks."""
+    lanes, each = sort_shares(step)
+    return each * (threads + 1) if lanes > 1 else 0

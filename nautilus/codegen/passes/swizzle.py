@@ -2,7 +2,19 @@
 
 from dataclasses import replace
 
-from nautilus.codegen.ir.tile import Digit, Map, Node, SharedLayout, Step, Tile, TileKernel, expand, sources, steps
+from nautilus.codegen.ir.tile import (
+    Digit,
+    Map,
+    Node,
+    SharedLayout,
+    Step,
+    Tile,
+    TileKernel,
+    copied,
+    expand,
+    sources,
+    steps,
+)
 from nautilus.codegen.passes.coalesce import coalesced
 from nautilus.instructions import SWIZZLES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import linear
@@ -34,7 +46,7 @@ def swizzle_shared_tiles(kernel: TileKernel) -> TileKernel:
 
 def _order_in_memory(tile: Tile, copy: Step | None, kernel: TileKernel) -> tuple[int, ...]:
     """The order of the tensor at the other end of a copy, if that is in global memory."""
-    ends = [kernel.tiles[access.tensor] for access in (copy.target, *sources(copy))] if copy else []
+    ends = [kernel.tiles[access.tensor] for access in (copy.target, copied(copy)) if access] if copy else []
     view = next((end.view for end in ends if end.view and len(end.shape) == len(tile.shape)), None)
     if view is None:
         return tuple(range(len(tile.shape)))

@@ -22,6 +22,7 @@ from nautilus.codegen.ir.tile import (
     Reduce,
     Scan,
     SerialLoop,
+    Sort,
     Step,
     Sync,
     SyncKind,
@@ -36,6 +37,7 @@ from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame
 from nautilus.codegen.to_threads.mma_issue import issue_matmul
 from nautilus.codegen.to_threads.scan import scan_tile
+from nautilus.codegen.to_threads.sort import sort_tile
 from nautilus.codegen.to_threads.sync import end_rings, end_turns, start_rings, start_turns, synchronize
 from nautilus.codegen.to_threads.tma import copy_boxes
 from nautilus.instructions import Via
@@ -129,6 +131,8 @@ def _scope(body: Body, frame: ThreadFrame) -> list[Statement]:
 def _step(step: Step, frame: ThreadFrame) -> list[Statement]:
     if isinstance(step, Reduce) and step.mma:
         return issue_matmul(step, frame)
+    if isinstance(step, Sort):
+        return sort_tile(step, frame)
     if isinstance(step, Scan):
         return scan_tile(step, frame)
     return copy_boxes(step, frame) if step.via == Via.TMA else walk_elements(step, frame)
@@ -142,6 +146,7 @@ def _summary(step: Step) -> str:
 
 def _over_grid(body: Sequence[Statement], frame: ThreadFrame, blocks: Expr) -> list[Statement]:
     kernel, tasks = frame.kernel, frame.resources.tasks
+    body = when(uniform(kernel.is_used, frame), *body)
     if not kernel.config.persistent:
         return [*_place_in_grid(BLOCK, frame), *body]
     frame.note({TASK.name: (0, max(Ranges(kernel.sizes).bounds(tasks)[1] - 1, 0))})

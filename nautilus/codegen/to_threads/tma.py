@@ -4,13 +4,14 @@ import math
 
 from nautilus.codegen.ir.addresses import alignment, chunk_width, offset, slot_variable
 from nautilus.codegen.ir.layout import THREAD
-from nautilus.codegen.ir.thread import Address, Call, Statement, nest, when
-from nautilus.codegen.ir.tile import Map, Reduce, Ring, Step, TileKernel, sources, steps, tiles_read
+from nautilus.codegen.ir.thread import Address, Call, For, Statement, nest, when
+from nautilus.codegen.ir.tile import Map, Reduce, Ring, Step, TileKernel, copied, steps, tiles_read
 from nautilus.codegen.module import TensorMap
+from nautilus.codegen.to_threads.element_loops import uniform
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.dtypes import F32
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Read, Var, all_of, at_most, equal, select
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Read, Var, all_of, at_most, conjuncts, equal, reads, select
 from nautilus.schedule.plan.plan import MemorySpace
 
 _OUTSIDE = Const(-(2**30))  # a coordinate before every tensor, which is aligned for every box
@@ -53,7 +54,8 @@ def _feeds_only_mmas(tile: str, kernel: TileKernel) -> bool:
 def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     tiles, spread = frame.kernel.tiles, ThreadLoops(copy, (), frame)
     loads = tiles[copy.target.tensor].space == MemorySpace.SHARED
-    (source,) = sources(copy)
+    source = copied(copy)
+    assert source is not None
     near, far = (copy.target, source) if loads else (source, copy.target)
     tile, tensor = tiles[near.tensor], tiles[far.tensor]
     assert tile.shared_layout is not None
@@ -63,6 +65,11 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     box, gaps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
     chunks = spread.loop("$chunk", tile.extents[fast] // width)
     shifts: dict[int, Expr] = {fast: Var(chunks.name) * width}
+    runs, next_run = list[For](), dict[str, Expr]()
+    for run in (axis for axis in copy.axes if any(axis.name in read.free for read in reads(*far.args))):
+        runs.append(spread.loop("$run", run.extent))  # a table says where each is
+        next_run[run.name] = Var(runs[-1].name)
+        box[next(at for at, subscript in enumerate(near.args) if run.name in subscript.free)] //= run.extent
     blocks, rank = frame.kernel.config.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
     speaks: Expr = TRUE
     if tile.is_multicast:  # each block loads some of the chunks, or some rows of each; or else the first loads all
@@ -88,19 +95,24 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
         tuple(gaps[axis] for axis in (fast, *slow)) if max(gaps) > 1 else (),
         rounds=loads and tile.dtype == F32 and _feeds_only_mmas(tile.name, frame.kernel),
     )
-    inside, outside = list(spread.at(near).args), list(spread.at(far).args)
+    inside, outside = list(spread.at(near, next_run).args), list(spread.at(far, next_run).args)
     for axis, shift in shifts.items():
         inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * gaps[axis]
     place = Address(tile.name, spread.at(offset(tile, inside, swizzled=False)))
     name, corner = frame.tensor_map(wanted), [spread.at(outside[axis]) for axis in (fast, *slow)]
     if loads:
         corner = [_in_32_bits(coordinate, spread.ranges) for coordinate in corner]
+    corner = [uniform(coordinate, frame) if coordinate.tensors else coordinate for coordinate in corner]
     if tile.is_multicast:
         load = Call("tma_multicast", (place, name, full_barrier(tile.ring), Const((1 << blocks) - 1), *corner))
         return nest(without_trivial([chunks]), speaks, [load])
     if loads:
         return nest(
-            without_trivial([chunks]), TRUE, [Call("tma_load", (place, name, full_barrier(tile.ring), *corner))]
+            without_trivial([*runs, chunks]), TRUE, [Call("tma_load", (place, name, full_barrier(tile.ring), *corner))]
         )
-    stores = nest(without_trivial([chunks]), TRUE, [Call("tma_store", (name, place, *corner))])
+    # TMA leaves out what is beyond the tensor by itself. Data may say that the whole tile is left out.
+    is_wanted = all_of(x for x in conjuncts(copy.mask) if x.tensors and x.free.isdisjoint(a.name for a in copy.axes))
+    stores = nest(
+        without_trivial([*runs, chunks]), uniform(is_wanted, frame), [Call("tma_store", (name, place, *corner))]
+    )
     return when(equal(THREAD, 0), *stores, Call("tma_commit"))

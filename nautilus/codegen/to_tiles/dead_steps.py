@@ -34,7 +34,7 @@ def without_dead_steps(kernel: TileKernel) -> TileKernel:
         live |= {name for name, tile in kernel.tiles.items() if tile.space == MemorySpace.GLOBAL}
         before, body = body, expand(body, partial(_kept, live=live))
     body = _without_idle_barriers(body)
-    used = tiles_read(body) | tiles_written(body)
+    used = tiles_read(body) | tiles_written(body) | kernel.is_used.tensors
     used |= {name for node in walk(body) if isinstance(node, Uniform) for name in node.value.tensors}
     return replace(kernel, body=body, tiles={name: tile for name, tile in kernel.tiles.items() if name in used})
 

@@ -5,17 +5,20 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.tile import Axis, Map, Node, SerialLoop, Tile, expand
 from nautilus.codegen.to_tiles.tile_table import TileTable, axes_of
-from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, substitute
+from nautilus.instructions import Via
+from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, all_of, substitute
 from nautilus.schedule.plan.caches import points
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.plan import Cache, Member, MemorySpace, StagedWrite
 from nautilus.schedule.plan.staged_writes import filling_loops
+from nautilus.schedule.rewrite.mask_bounds import for_every, negation
 
 
 def into_staging(
     value: Expr, staged: StagedWrite, member: Member, axes: tuple[Axis, ...], mask: Expr, tiles: TileTable
 ) -> list[Node]:
     """The steps that put a member's results into its staging cache."""
-    place = _place_of_result(staged.cache, member, tiles)
+    place = _place_of_result(staged, tiles)
     if staged.is_full:
         # Results beyond the tensor's end are never stored, so they may be anything. Under a mask they would be
         # branches, and their registers would stay live from tile to tile.
@@ -27,8 +30,8 @@ def into_staging(
     return [Map(finished, value, axes, mask), Map(place, finished, axes, mask)]
 
 
-def _place_of_result(cache: Cache, member: Member, tiles: TileTable) -> Read:
-    return tiles.in_cache(cache, [part.count(at) for part, at in zip(cache.region, member.subscripts, strict=True)])
+def _place_of_result(staged: StagedWrite, tiles: TileTable) -> Read:
+    return tiles.in_cache(staged.cache, list(map(Footprint.count, staged.cache.region, staged.subscripts)))
 
 
 def out_of_staging(
@@ -38,18 +41,42 @@ def out_of_staging(
     cache = staged.cache
     buffer, axes = tiles.plan.buffer_of(member.name), axes_of(filling_loops(member, cache), member)
     private = tuple(axis for axis in axes if axis.name in {loop.id for loop in cache.private})
+
+    def in_memory(subscripts: Sequence[Expr]) -> Read:
+        return tiles.in_memory(buffer, map(tiles.looked_up, subscripts))
+
     if not staged.is_full:
-        target, free = tiles.in_memory(buffer, member.subscripts), (x if x in private else x.unbound() for x in axes)
-        return [*body, Map(target, _place_of_result(cache, member, tiles), tuple(free), mask, cache.via)]
-    target, source = tiles.in_memory(buffer, points(cache)), tiles.in_cache(cache, cache.counts)
-    store = Map(target, source, (*private, *(Axis(*digit) for digit in cache.digits)), tiles.holds(target), cache.via)
+        free = tuple(x if x in private else x.unbound() for x in axes)
+        return [*body, Map(in_memory(member.subscripts), _place_of_result(staged, tiles), free, mask, cache.via)]
+    target = in_memory(cache.gather.in_tensor(points(cache)) if cache.gather else points(cache))
+    own = (*private, *(Axis(*digit) for digit in cache.digits))
+    stores = [Map(target, tiles.in_cache(cache, cache.counts), own, tiles.holds(target), cache.via)]
+    if member.stage.interleaving and not member.stage.interleaving.phases:
+        stores = _only_rows(stores[0], staged, member, tiles)
     if cache.region and staged.width < cache.region[-1].extent:
-        return _in_pieces(body, store, cache, staged.width, tiles)
-    return [*body, store]
+        return _in_pieces(body, stores, cache, staged.width, tiles)
+    return [*body, *stores]
 
 
-def _in_pieces(body: Sequence[Node], store: Map, cache: Cache, width: int, tiles: TileTable) -> list[Node]:
+def _only_rows(store: Map, staged: StagedWrite, member: Member, tiles: TileTable) -> list[Map]:
+    """Leaves out the places of a tile that have no row. TMA cannot, so threads store the tiles that have any such."""
+    assert member.stage.interleaving is not None
+    cache, place = staged.cache, member.stage.axes[1].name
+    along = (at for at, subscript in enumerate(member.stage.result_subscripts) if place in subscript.free)
+    axis = cache.gather.axis if cache.gather else next(along)
+    indices = {**member.indices, place: points(cache)[axis] - staged.subscripts[axis] + member.indices[place]}
+    indices[place] = tiles.plan.ranges.simplify(indices[place])
+    is_row = tiles.looked_up(substitute(member.stage.interleaving.where, indices))
+    by_threads = replace(store, mask=all_of([is_row, store.mask]), via=Via.LOAD)
+    if store.via != Via.TMA:
+        return [by_threads]
+    is_full = for_every(is_row, {axis.name for axis in store.axes}, tiles.plan.ranges)
+    return [replace(store, mask=is_full), replace(by_threads, mask=all_of([negation(is_full), by_threads.mask]))]
+
+
+def _in_pieces(body: Sequence[Node], stores: Sequence[Map], cache: Cache, width: int, tiles: TileTable) -> list[Node]:
     """Keeps the results in registers, and passes them through a narrow tile one piece after another."""
+    store = stores[0]
     staging, staged = tiles.tiles[cache.name], store.value
     assert isinstance(staged, Read)
     dtype = staging.dtype.carrier
@@ -72,6 +99,6 @@ def _in_pieces(body: Sequence[Node], store: Map, cache: Cache, width: int, tiles
     result = substitute(tiles.at(held, staged.args), shift)
     rounded = result if held.dtype == staging.dtype else Op("cast", (result,), staging.dtype)
     target = store.target.with_args(tuple(substitute(arg, shift) for arg in store.target.args))
-    out = replace(store, target=target, value=narrow, axes=axes, mask=substitute(store.mask, shift))
-    pieces = SerialLoop(piece.name, Const(whole.extent // width), (Map(narrow, rounded, axes, TRUE), out), unroll=True)
+    out = (replace(x, target=target, value=narrow, axes=axes, mask=substitute(x.mask, shift)) for x in stores)
+    pieces = SerialLoop(piece.name, Const(whole.extent // width), (Map(narrow, rounded, axes, TRUE), *out), unroll=True)
     return [*expand(body, hold), pieces]

@@ -1,7 +1,7 @@
 """The flag that a checked sum sets (see checked_sums.py), and the kernels that work only once it is set."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +11,11 @@ from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Sync, SyncKind, Ti
 from nautilus.codegen.module import Pointer
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.instructions import WARP
+from nautilus.lang.arith.simplify import ceil_div
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, all_of, less
+from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Read, Var, all_of, less, substitute
 from nautilus.lang.sema.operators import logic
+from nautilus.schedule.plan.checked_sums import checked_tables
 from nautilus.schedule.plan.plan import LaunchConfig, MemorySpace, Plan
 from nautilus.schedule.problem import View
 from nautilus.schedule.rewrite.computation import Accumulation, scaled_by, size_ranges
@@ -29,6 +31,17 @@ def reset_kernel(plan: Plan) -> TileKernel:
     """The kernel that clears the flag, before all others."""
     tiles, sizes = {_FLAG_TILE.name: _FLAG_TILE}, size_ranges(plan.problem.algorithm)
     return TileKernel("reset", (), tiles, (Map(_FLAG, FALSE, ()),), LaunchConfig(WARP), sizes)
+
+
+def table_checks(plan: Plan) -> Iterator[TileKernel]:
+    """For each table that data can break, a kernel that sets the flag if it is."""
+    for table in checked_tables(plan):
+        (index,), tiles, name = table.axes, TileTable(plan), f"{table.name}.check"
+        point = Var(name) * WARP + Var(f"{name}.lane")
+        is_broken = tiles.looked_up(substitute(table.is_broken, {index.name: point}))
+        step = set_flag(is_broken, [Axis(f"{name}.lane", WARP)], less(point, index.hi), tiles)
+        grid, sizes = ((name, ceil_div(index.hi, WARP)),), size_ranges(plan.problem.algorithm)
+        yield TileKernel(name, grid, tiles.tiles, (step,), LaunchConfig(WARP), sizes)
 
 
 def is_suspect(total: Expr, reduction: Accumulation, resolve: Callable[[Expr], Expr]) -> Expr:

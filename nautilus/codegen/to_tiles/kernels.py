@@ -7,12 +7,12 @@ from itertools import groupby
 from nautilus.codegen.ir.tile import TileKernel
 from nautilus.codegen.to_tiles.accumulate import finishing_kernels, starting_kernels
 from nautilus.codegen.to_tiles.dead_steps import without_dead_steps
-from nautilus.codegen.to_tiles.fallback import reset_kernel
+from nautilus.codegen.to_tiles.fallback import reset_kernel, table_checks
 from nautilus.codegen.to_tiles.members import MemberBuilder
 from nautilus.codegen.to_tiles.repack_kernels import repack_kernels
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.codegen.to_tiles.updates import in_place
-from nautilus.lang.ir.expr import ZERO, Const
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, substitute
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import KernelPlan, Plan
@@ -38,6 +38,8 @@ def _out_of_place(plan: Plan) -> Iterator[TileKernel]:
         kernels = list(group)
         yield from _in_loop(kernels, loop, plan) if loop else _each_whole(kernels, plan)
     yield from repack_kernels(plan, outputs=True)
+    if plan.has_fallback:
+        yield from table_checks(plan)
 
 
 def _has_results(kernel: KernelPlan) -> bool:
@@ -76,6 +78,13 @@ def _kernel(kernel: KernelPlan, plan: Plan, only_totals: bool) -> TileKernel:
     body = MemberBuilder(root, kernel, tiles, only_totals).body()
     name = f"{root.name}.totals" if only_totals else root.name
     sizes = size_ranges(plan.problem.algorithm)
+    is_used = _is_used(kernel, {name for name, _ in grid} - {kernel.rank} | sizes.keys(), tiles)
     return without_dead_steps(
-        TileKernel(name, tuple(grid), tiles.tiles, body, kernel.config, sizes, span=root.stage.span)
+        TileKernel(name, tuple(grid), tiles.tiles, body, kernel.config, sizes, is_used=is_used, span=root.stage.span)
     )
+
+
+def _is_used(kernel: KernelPlan, fixed: set[str], tiles: TileTable) -> Expr:
+    """The condition that any result of a block is used, if that depends only on the `fixed` variables."""
+    tests = {tiles.looked_up(substitute(x.stage.is_used, x.indices)) for x in kernel.members if x.write}
+    return tests.pop() if len(tests) == 1 and all(test.free <= fixed for test in tests) else TRUE

@@ -1,6 +1,6 @@
 """The masks of a stage's steps, less those that cannot change a result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.ir.expr import (
@@ -17,6 +17,7 @@ from nautilus.lang.ir.expr import (
     reads,
     rewrite,
     select,
+    substitute,
 )
 from nautilus.schedule.plan.checked_sums import is_checked
 from nautilus.schedule.plan.loop_nest import Loop
@@ -36,7 +37,7 @@ class Masks:
             for test in (at_most(axis.lo, member.indices[axis.name]), less(member.indices[axis.name], axis.hi))
         ]
         #: iterations that write an element; a point outside the stage's region may be written, but is never used
-        self.writes = simplify(all_of([*tails, self.is_new]))
+        self.writes = simplify(all_of([*tails, self.is_new, has_result(member, member.indices, tiles)]))
         self.region = simplify(all_of(inside))
         #: the terms that count
         self.terms = simplify(all_of([*(tail for tail in member.nest.tails if tail not in tails), *member.tails]))
@@ -89,9 +90,19 @@ class Masks:
         loops = (*self.member.threaded, *others)
         loose = {loop.id for loop in loops if not loop.reduces and loop not in own and loop.id not in value.free}
         relaxed = {x: exactly_for_some(x, loose, self.tiles.plan.ranges) if across & x.free else x for x in tests}
-        unknown = all_of(test for test, found in relaxed.items() if found is None)
+        # The other operand has the whole mask. If its zeros meet a NaN here, a checked sum will show that.
+        unknown = all_of(x for x, found in relaxed.items() if found is None and not is_checked(self.member))
         value = select(all_of(filter(None, relaxed.values())), value, Const(0, value.dtype))
         return _tested_once(value), unknown
+
+
+def has_result(member: Member, indices: Mapping[str, Expr], tiles: TileTable) -> Expr:
+    """The condition that a map over tiles of rows has a row at these values of its indices."""
+    placed = member.stage.interleaving
+    if placed is None or placed.phases:
+        return TRUE
+    inside = tiles.holds(tiles.located(member.name, [substitute(x, indices) for x in placed.subscripts]))
+    return all_of([tiles.looked_up(substitute(placed.where, indices)), *(x for x in conjuncts(inside) if x.tensors)])
 
 
 def _tested_once(operand: Expr) -> Expr:

@@ -7,7 +7,7 @@ is finished and written. Its modes (see plan.py) say only where each of those st
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nautilus.codegen.ir.tile import Axis, Body, Map, Node, Reduce, SerialLoop, Sync, SyncKind, at_iteration
+from nautilus.codegen.ir.tile import Axis, Body, Map, Node, Reduce, SerialLoop, Sort, Sync, SyncKind, at_iteration
 from nautilus.codegen.to_tiles.accumulate import add_part
 from nautilus.codegen.to_tiles.epilogue import into_staging, out_of_staging
 from nautilus.codegen.to_tiles.fallback import is_suspect, set_flag_by_rows
@@ -81,6 +81,8 @@ class MemberBuilder:
         if member.matmul:
             return multiply(self._accumulator(), member, self.axes, self.masks, self.tiles)
         value = self.tiles.resolve(stage.value, member)
+        if stage.sorted_along:
+            return self._sort(value)
         if stage.reduction:
             return [Reduce(self._accumulator(), stage.reduction.combine, value, self.axes, self.masks.of_terms(value))]
         return self._write(value, self.axes)
@@ -101,7 +103,9 @@ class MemberBuilder:
     def _fill(self, cache: Cache) -> list[Map]:
         """The copies that fill a cache, with zeros beyond its tensor."""
         tiles, is_clamped = self.tiles, any(part.edge is not None for part in cache.region)
-        source = tiles.element(cache.source, points(cache), is_clamped)
+        is_from_memory = cache.source == cache.tensor
+        place = cache.gather.in_tensor(points(cache)) if cache.gather and is_from_memory else points(cache)
+        source = tiles.located(cache.source, place, is_clamped)
         value = select(tiles.has_room_for(source), source, Const(0, source.dtype))
         axes = (*axes_of(cache.private, self.member), *(Axis(name, extent) for name, extent in cache.digits))
         target = tiles.in_cache(cache, cache.counts)
@@ -142,6 +146,12 @@ class MemberBuilder:
             step,
             *self._write(substitute(self.tiles.resolve(scan.finish, self.member), {TOTAL: running}), self.axes),
         ]
+
+    def _sort(self, key: Expr) -> list[Node]:
+        (along,) = self.member.nest.digits_of(self.member.stage.sorted_along)
+        axes = tuple(sorted(self.axes, key=lambda axis: axis.name == along.id))
+        keys, is_row = self.tiles.local(self.member.name, "keys", key.dtype, axes), self.masks.of_result(key)
+        return [Sort(keys, select(is_row, key, Const(0, key.dtype)), axes), *self._write(keys, self.axes)]
 
     def merge(self) -> Sync:
         """Combines the threads' parts of each result. Layout inference drops it if no threads share a result."""
@@ -205,7 +215,7 @@ class MemberBuilder:
         if member.site is None:
             if self.staged:
                 return into_staging(value, self.staged, member, axes, mask, tiles)
-            return [Map(tiles.element(member.name, member.subscripts), value, axes, self._once(mask))]
+            return [Map(tiles.located(member.name, member.subscripts), value, axes, self._once(mask))]
         on_chip = tiles.in_stage(member, [member.nest.counts[axis.name] for axis in member.stage.axes])
         if any(other.matmul for other in self.kernel.members):  # their few warps cannot hide a load behind a branch
             value, mask = tiles.guarded(value), self.masks.writes

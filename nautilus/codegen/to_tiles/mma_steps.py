@@ -35,7 +35,8 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
         form.instruction, positions(rows), positions(columns), names.index(matmul.inner.id), matmul.span, matmul.lag
     )
     kept_apart = tuple(axis for axis in axes if axis.lane or axis.name in total.free or axis.extent == 1)
-    target = tiles.local(member.name, "chunk", total.dtype, kept_apart) if form.is_promoted else total
+    is_promoted = form.is_promoted and (member.carry is not None or any(loop.reduces for loop in member.serial))
+    target = tiles.local(member.name, "chunk", total.dtype, kept_apart) if is_promoted else total
     # Products of two small pieces are below the last bit. Tensor cores truncate, so the smaller go first.
     pairs = [(at, order - at) for order in reversed(range(form.pieces)) for at in range(order + 1)]
     pairs = [(a, b) for a, b in pairs if b < len(sides[1])]
@@ -43,7 +44,7 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
     matmuls = [
         Reduce(target, "add", Op("mul", (sides[0][a], sides[1][b]), form.dtype), axes, mask, mma) for a, b in pairs
     ]
-    if not form.is_promoted:
+    if not is_promoted:
         return [*body, *matmuls]
     start = Map(target, Const(0, total.dtype), kept_apart, mask)
     return [*body, start, *matmuls, Reduce(total, "add", target, kept_apart, mask)]

@@ -129,6 +129,22 @@ class TileTable:
             plan.members[source], list(map(Footprint.count, plan.members[source].region, subscripts)), dtype
         )
 
+    def located(
+        self, source: str, subscripts: Sequence[Expr], clamped: bool = False, dtype: DType | None = None
+    ) -> Read:
+        """An `element` at subscripts of the plan's own, such as the points of a region, which may read tables."""
+        element = self.element(source, subscripts, clamped, dtype)
+        return element.with_args(tuple(map(self.looked_up, element.args)))
+
+    def looked_up(self, expr: Expr) -> Expr:
+        """An expression in terms of loops, with the tiles of the tables that it reads. Beyond one, it reads 0."""
+
+        def element(read: Read) -> Expr:
+            found = self.element(read.tensor, read.args, dtype=read.dtype)
+            return select(self.holds(found), found, Const(0, read.dtype))
+
+        return self.plan.ranges.simplify(replace_reads(expr, element))
+
     def resolve(self, expr: Expr, reader: Member, served: bool = True) -> Expr:
         """A stage's expression in terms of loops and tiles. With `served` off, it reads no cache."""
         done: dict[Expr, Expr] = {}
@@ -137,8 +153,10 @@ class TileTable:
         def get(node: Expr, clamped: bool = False) -> Expr:
             if not isinstance(node, Read):
                 return done[node]
-            source = self.plan.serving.get(Use(reader.name, node, clamped)) if served else None
-            return self.element(source or node.tensor, pending[node], clamped, node.dtype)
+            serving = self.plan.serving.get(Use(reader.name, node, clamped)) if served else None
+            if serving and any(x.gather or x.base.tensors for x in self.plan.caches[serving.cache].region):
+                return self.located(serving.cache, serving.subscripts, clamped, node.dtype)
+            return self.element(serving.cache if serving else node.tensor, pending[node], clamped, node.dtype)
 
         for node in nodes(expr):
             if isinstance(node, Read):
@@ -200,11 +218,12 @@ class TileTable:
         """The condition that a read is inside its tensor, if a cache serves it and has zeros elsewhere."""
         if not isinstance(operand, Read) or operand.tensor not in self.buffers:
             return None
-        name = self.plan.serving.get(Use(reader.name, operand, False))
-        if name is None or any(arg.tensors for arg in operand.args):
+        serving = self.plan.serving.get(Use(reader.name, operand, False))
+        if serving is None:
             return None
+        name = serving.cache
         while cache := self.plan.caches.get(name):
             if any(axis.edge is not None or axis.is_whole for axis in cache.region):  # neither has zeros around it
                 return None
             name = cache.source
-        return self.holds(self.element(name, [substitute(arg, reader.indices) for arg in operand.args]))
+        return self.holds(self.element(name, [self.resolve(arg, reader) for arg in operand.args]))

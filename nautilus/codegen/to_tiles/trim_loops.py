@@ -20,12 +20,15 @@ from nautilus.codegen.ir.tile import (
     walk,
 )
 from nautilus.codegen.to_tiles.tile_table import TileTable
-from nautilus.lang.ir.expr import ZERO, Expr, Var, all_of, as_int, conjuncts, maximum, minimum, reads
+from nautilus.lang.arith.simplify import Linear, linear
+from nautilus.lang.ir.expr import ZERO, Expr, Var, all_of, as_int, conjuncts, equal, maximum, minimum, reads, substitute
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, MemorySpace
 from nautilus.schedule.plan.sites import loops_of
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import VISIT, extent_of
 from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, for_some, hull
+
+_LISTED_SHARE = 4  # for estimates, a list has one tile in so many
 
 
 def trimmed(
@@ -40,6 +43,8 @@ def trimmed(
     if any(cache.is_multicast and plan.kernel_of(cache.site.stage) is kernel for cache in plan.caches.values()):
         varying.append(kernel.rank)  # blocks that share loads walk in step
     counting = (owner, *kernel.carried_by(owner), *writers)
+    if not own and (listed := _listed(loop, counting, varying, tiles)):
+        return listed
     lo, hi = reduce(hull, (_bounds(loop, member, varying, member is not owner, tiles) for member in counting))
     if lo is None and hi is None:
         return [loop]
@@ -55,6 +60,40 @@ def trimmed(
     values.append(Uniform(f"{loop.name}.count", count, (min(most[0], least), most[1]), own, typical))
     body = at_iteration(loop.body, loop.name, start + Var(loop.name)) if start is not ZERO else loop.body
     return [*values, replace(loop, extent=Var(values[-1].name), body=body)]
+
+
+def _listed(loop: SerialLoop, counting: Sequence[Member], varying: Sequence[str], tiles: TileTable) -> list[Node]:
+    """The loop over just the chunks of the tiles in a list, if all that counts in it has the same one; or nothing."""
+    owner, ranges = counting[0], tiles.plan.ranges
+    lists = {
+        member.stage.reduction and member.stage.reduction.visits for member in counting if not member.stage.made_for
+    }
+    if len(lists) > 1 or not (visits := lists.pop()):
+        return []
+    term = linear(owner.indices[visits.index])
+    chunk = term.terms.get(Var(loop.name), 0)
+    lo, hi = ranges.bounds((term - Linear({Var(loop.name): chunk})).expr)
+    if chunk <= 0 or visits.size % chunk or lo < 0 or hi >= chunk:
+        return []
+    each, now = visits.size // chunk, Var(loop.name)
+    count, tile = (
+        tiles.looked_up(substitute(x, {**owner.indices, VISIT.name: now // each})) for x in (visits.count, visits.tile)
+    )
+    if not (count.free | tile.free).isdisjoint(varying):
+        return []
+    # As in a trimmed loop, one iteration stays. The last tile may have chunks beyond the loop's end, which would
+    # have no masks of their own.
+    if each > 1 and not ranges.proves(equal(loop.extent % each, 0)):
+        return []
+    most = ranges.bounds(loop.extent)
+    typical = as_int(ranges.simplify(loop.extent // _LISTED_SHARE + 1))
+    length = Uniform(
+        f"{loop.name}.count", minimum(maximum(count * each, 1), loop.extent), (min(most[0], 1), most[1]), (), typical
+    )
+    return [
+        length,
+        replace(loop, extent=Var(length.name), body=at_iteration(loop.body, loop.name, tile * each + now % each)),
+    ]
 
 
 def _writers_inside(loop: SerialLoop, kernel: KernelPlan, tiles: TileTable) -> list[Member]:

@@ -102,6 +102,7 @@ def is_exact(form: Linear) -> bool:
     return abs(form.constant) <= FAR and all(abs(c) <= FAR and not is_wrapped(x) for x, c in form.terms.items())
 
 
+@lru_cache(maxsize=1 << 14)
 def divisor_of(expr: Expr) -> int:
     """Returns the largest number known to divide every value of the expression; 0 if it is always 0."""
     form = linear(expr)
@@ -297,8 +298,10 @@ class Ranges:
             return node
         if node.name in ("select", "and", "or", "not"):
             return self._logic(node)
-        if any(arg.dtype != I64 for arg in node.args) or node.tensors:
+        if any(arg.dtype != I64 for arg in node.args):
             return node
+        if node.tensors:
+            return self._of_data(node)
         if node.dtype == BOOL and node.name in ("lt", "le", "gt", "ge", "eq", "ne"):
             left, right = map(linear, node.args)
             found = self._compare(node.name, left - right)
@@ -309,6 +312,23 @@ class Ranges:
         if node.name in _FOLD and None not in values:
             return Const(_wrap(_FOLD[node.name](*values)))
         return self._arithmetic(node)
+
+    def _of_data(self, node: Op) -> Expr:
+        """Simplifies arithmetic that reads tensors, as far as that holds however it wraps or is settled by bounds."""
+        if node.name in ("add", "sub", "neg", "mul"):
+            return self._arithmetic(node)
+        if node.name in ("min", "max") and node.args[0] is node.args[1]:
+            return node.args[0]
+        if node.name in ("min", "max", "lt", "le", "gt", "ge"):
+            (a, b), (c, d) = map(self.bounds, node.args[::-1] if node.name in ("gt", "ge") else node.args)
+            is_strict = node.name in ("lt", "gt")
+            if node.dtype == BOOL and (b < c if is_strict else b <= c):
+                return TRUE
+            if node.dtype == BOOL and (a >= d if is_strict else a > d):
+                return FALSE
+            if node.dtype == I64 and (b <= c or d <= a):
+                return node.args[(b <= c) != (node.name == "min")]
+        return node
 
     def _logic(self, node: Op) -> Expr:
         match node.name, node.args:

@@ -6,10 +6,11 @@ from itertools import takewhile
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Expr, Read
+from nautilus.lang.ir.expr import ZERO, Expr, Read, as_int
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import OF_A_KERNEL, Level
 from nautilus.schedule.plan.dependences import Use
+from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.online import around_accumulator, check_inside_roll, roll_site
 from nautilus.schedule.plan.partial_plan import PartialPlan
@@ -40,6 +41,8 @@ def attached(member: Member, accesses: Sequence[Access], plan: PartialPlan) -> M
     scope = plan.scope(site, around, private)
     needed = accesses or [Access(name, _namesakes(stage, outer, member.is_sibling), False, path, private)]
     region = scope.region(name, needed, stage.axes, plan.shapes.get(name, ()))
+    if stage.sorted_along:  # each result depends on all the terms
+        region = (*region[:-1], Footprint(ZERO, ((1, as_int(stage.axes[-1].hi) or 1),)))
     return with_write(replace(member, region=region, private=private), around, scope, plan)
 
 

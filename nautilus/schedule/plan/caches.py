@@ -15,7 +15,7 @@ from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, MemorySpace
+from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, MemorySpace, Serving
 from nautilus.schedule.plan.sites import Access, Path, loops_of, path_to
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
 
@@ -40,7 +40,7 @@ def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
 
 def serve(tensor: str, plan: PartialPlan) -> list[Access]:
     """Gives each cache of a tensor the reads inside it, innermost first. Returns those that reach the tensor itself."""
-    accesses = [plan.access(use) for use in plan.graph.uses_of(tensor)]
+    accesses = [plan.cached_access(use) for use in plan.graph.uses_of(tensor)]
     directives = [d for d in plan.directives[tensor] if d.name == "cache" and not stages_a_write(d, plan)]
     if directives and (tensor in plan.exports or plan.find(tensor, "roll", "store_root")):
         message = f"{tensor} is rolled or stored from inside another kernel, so it cannot be cached"
@@ -58,7 +58,7 @@ def serve(tensor: str, plan: PartialPlan) -> list[Access]:
 def _served_by(directive: Directive, accesses: list[Access], plan: PartialPlan) -> list[Access]:
     """Adds a directive's caches to the plan. Returns the accesses, with theirs in place of those that they serve."""
     tensor, site, (path, private) = subject(directive), site_of(directive), loops_around(directive, plan)
-    scope = plan.scope(site, path, private)
+    scope = (plan.cache_scope if tensor in plan.buffers else plan.scope)(site, path, private)
     groups = scope.grouped(access for access in accesses if access.is_inside(path, private))
     if space_of(directive) == MemorySpace.REGISTER:  # registers have no addresses, so gathers stay in memory
         groups = [group for group in groups if not any(access.is_gather for access in group)] or groups
@@ -70,10 +70,10 @@ def _served_by(directive: Directive, accesses: list[Access], plan: PartialPlan) 
         plan.caches[cache.name] = cache
         for access in group:
             if isinstance(access.by, Use):
-                plan.serving[access.by] = cache.name
+                plan.serving[access.by] = Serving(cache.name, tuple(map(plan.ranges.simplify, access.subscripts)))
             else:
                 plan.caches[access.by] = replace(plan.caches[access.by], source=cache.name)
-        fill = Access(cache.name, points(cache), any(access.clamped for access in group), path, private)
+        fill = Access(cache.name, points(cache), any(access.clamped for access in group), path, private, cache.gather)
         accesses = [*(access for access in accesses if access not in group), fill]
     return accesses
 
@@ -112,7 +112,8 @@ def new_cache(
             else _AXIS_NAMES[at % len(_AXIS_NAMES)]
         )
         count: Expr = ZERO
-        for _, extent in part.digits:
+        is_paged = via_of(directive) == Via.TMA and 1 < part.run < part.extent  # then each run is a box
+        for extent in (part.extent // part.run, part.run) if is_paged else (extent for _, extent in part.digits):
             variable = fresh(f"{name}.{label}", digits)
             digits[variable], count = extent, count * extent + Var(variable)
         counts.append(simplify(count))
@@ -125,7 +126,7 @@ def new_cache(
 
 
 def points(cache: Cache) -> tuple[Expr, ...]:
-    """The tensor's subscripts for each element of the cache, before any clamping."""
+    """The point of its region for each element of the cache: but for a gather, the subscripts before any clamping."""
     return tuple(replace(part, edge=None).point(count) for part, count in zip(cache.region, cache.counts, strict=True))
 
 
@@ -177,6 +178,8 @@ def check_multicast(cache: Cache, kernel: KernelPlan) -> None:
     loops = [loop for member in kernel.members for loop in member.nest.bound_to(Level.CLUSTER)]
     if any(kernel.rank in part.base.free for part in cache.region):
         reason = "the blocks of a cluster need different parts of it"
+    elif cache.gather:
+        reason = "its rows are gathered"
     elif size_of(loops) == 1 or any(loop.reduces for loop in loops):
         reason = "that needs a cluster whose blocks have results of their own"
     else:

@@ -5,13 +5,19 @@ range. Either shows in the total. A kernel that finds such a total sets a flag, 
 again, on ordinary cores and with each term as it is written (see codegen/to_tiles/fallback.py).
 """
 
-from nautilus.lang.ir.expr import Expr, Op, conjuncts
+from nautilus.lang.ir.expr import FALSE, Expr, Op, conjuncts
 from nautilus.schedule.plan.plan import Matmul, Member, Plan
 from nautilus.schedule.rewrite.computation import Accumulation, Computation
+from nautilus.schedule.rewrite.tables import Table
 
 
 def needs_fallback(plan: Plan) -> bool:
-    return any(map(is_checked, plan.members.values()))
+    return any(map(is_checked, plan.members.values())) or bool(checked_tables(plan))
+
+
+def checked_tables(plan: Plan) -> list[Table]:
+    """The tables that bad data can break, as offsets that fall do. They set the same flag."""
+    return [x for x in plan.problem.algorithm.stages if isinstance(x, Table) and x.is_broken is not FALSE]
 
 
 def is_checked(member: Member) -> bool:

@@ -14,6 +14,7 @@ from nautilus.targets import Target
 
 TMA_RANK, TMA_BOX, TMA_STEP = 5, 256, 8  # cuTensorMapEncodeTiled's limits: axes, elements along one, and their step
 TMA_STRIDE = 2**40  # and bytes between two of them
+_LEAST_RUN = 8  # rows of a box among several in one tile, so that each starts at an address that TMA can write
 
 
 def contiguous_axis(buffer: Buffer) -> int | None:
@@ -36,6 +37,8 @@ def widest_access(buffer: Buffer, region: Sequence[Footprint]) -> int:
         return size
     *outer, (_, run) = region[axis].digits
     start = simplify(region[axis].base - buffer.axes[axis].lo)
+    if any(part.gather and part.gather.tied[axis] for part in region):
+        return size
     counts = [run, divisor_of(start), divisor_of(buffer.padded_shape[axis]), *(stride for stride, _ in outer)]
     return max(size, math.gcd(row_alignment(buffer), *(count * size for count in counts)))
 
@@ -86,9 +89,12 @@ def _box_obstacle(buffer: Buffer, region: Sequence[Footprint], row_axis: int, wr
     is_regular = all(part.edge is None and len(part.digits) <= 1 for part in region)
     if not is_regular or any(step > (1 if writes or at == row_axis else TMA_STEP) for at, step in enumerate(steps)):
         return "the region is not a plain box"
+    for part in (part for part in region if part.gather):
+        if (part.gather and part.gather.tied[row_axis]) or (part.run % _LEAST_RUN and part.extent > 1):
+            return f"its rows are gathered, and not in runs of a multiple of {_LEAST_RUN}"
     start = divisor_of(simplify(region[row_axis].base - buffer.axes[row_axis].lo))
     if math.gcd(start, region[row_axis].extent) * buffer.dtype.bytes % VECTOR_BYTES:
         return f"the region's rows do not start and end at multiples of {VECTOR_BYTES} bytes"
-    if (longest := max(part.extent * step for part, step in zip(region, steps, strict=True))) > TMA_BOX:
+    if (longest := max((part.run or part.extent) * step for part, step in zip(region, steps, strict=True))) > TMA_BOX:
         return f"the region is {longest} elements long, and the limit is {TMA_BOX}"
     return None

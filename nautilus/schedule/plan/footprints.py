@@ -7,9 +7,11 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nautilus.lang.arith.simplify import Linear, Ranges, linear
+from nautilus.lang.arith.overflow import wrapped
+from nautilus.lang.arith.simplify import Linear, Ranges, is_wrapped, linear
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, as_int
+from nautilus.schedule.plan.gathers import Gather
 from nautilus.schedule.rewrite.computation import clamp, extent_of
 
 _HUGE = 2**30  # a width beyond this comes from a size that is known only at run time
@@ -17,12 +19,17 @@ _HUGE = 2**30  # a width beyond this comes from a size that is known only at run
 
 @dataclass(frozen=True)
 class Footprint:
-    """The points base + sum(stride * d), for each digit d below its extent. Digits are listed largest first."""
+    """The points base + sum(stride * d), for each digit d below its extent. Digits are listed largest first.
+
+    The base of a cache may read tensors in global memory.
+    """
 
     base: Expr
     digits: tuple[tuple[int, int], ...]  # (stride, extent)
     edge: Expr | None = None  # if given, a point outside 0..edge stands for the nearest one inside
     is_whole: bool = False  # it is the whole axis, for want of a bound
+    gather: Gather | None = None  # if its points are the rows of a gather, and not subscripts
+    run: int = 0  # and then how many of them at a time are neighbours in the tensor
 
     @property
     def extent(self) -> int:
@@ -38,11 +45,15 @@ class Footprint:
         for position, (stride, extent) in enumerate(self.digits):
             weight //= extent
             point += (count // weight % extent if position else count // weight) * stride
+        if self.base.tensors and not Ranges().cannot_overflow(self.base) and point is not self.base:
+            point = wrapped(point)
         return point if self.edge is None else clamp(point, self.edge)
 
     def count(self, subscript: Expr) -> Expr:
         """The inverse of `point`."""
         rest = (clamp(subscript, self.edge) if self.is_whole and self.edge else subscript) - self.base
+        if self.base.tensors:
+            rest = _unmarked(subscript) - self.base
         count: Expr = ZERO if self.digits else rest
         for stride, extent in self.digits:
             count, rest = count * extent + rest // stride, rest % stride
@@ -62,12 +73,25 @@ class AccessRange:
         return sum(stride * (extent - 1) for stride, extent in self.terms) + 1
 
 
-def access_range(subscript: Expr, fixed: Collection[str], ranges: Ranges) -> AccessRange | None:
-    """What a subscript can be while the `fixed` variables stand still. None if that has no known bound."""
+def _unmarked(subscript: Expr) -> Expr:
+    """A subscript from data without its mark of overflow. Its distance from another is the same either way."""
+    return subscript.args[0] if is_wrapped(subscript) and subscript.tensors else subscript
+
+
+def access_range(
+    subscript: Expr, fixed: Collection[str], ranges: Ranges, tables: Collection[str] = ()
+) -> AccessRange | None:
+    """What a subscript can be while the `fixed` variables stand still. None if that has no known bound.
+
+    What it reads of the `tables`, at fixed places, stands still too.
+    """
     form = linear(ranges.simplify(subscript))
+    data = linear(_unmarked(ranges.simplify(subscript)))
+    is_known = all(x.tensors <= {*tables} and x.free <= {*fixed} for x in data.terms if x.tensors)
+    form = data if is_known else form
     base, terms = Linear({}, form.constant), []
     for atom, coefficient in form.terms.items():
-        found = _atom_range(atom, fixed, ranges)
+        found = (atom, 1) if is_known and atom.tensors else _atom_range(atom, fixed, ranges)
         if found is None:
             return None
         low, width = found

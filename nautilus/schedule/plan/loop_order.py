@@ -139,6 +139,15 @@ def check_scan(member: Member) -> None:
             raise ScheduleError(message, loop.span or stage.span, hint)
 
 
+def check_sort(member: Member) -> None:
+    """Refuses a sort unless its rows are whole axes of a tile, whose threads the sort itself lays out."""
+    index = member.stage.sorted_along
+    loops = member.nest.digits_of(index) if index else []
+    if index and (len(loops) > 1 or loops[0] not in member.tile_loops or loops[0].mark or member.threaded):
+        message = f"{member.name} is sorted along {index}, so a block needs all of that, and no loop bound to threads"
+        raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")
+
+
 def _takes_whole(member: Member, index: str) -> bool:
     axis, part = next(pair for pair in zip(member.stage.axes, member.region, strict=True) if pair[0].name == index)
     return part.base is axis.lo and part.is_dense and not member.window and extent_of(axis) is Const(part.extent)

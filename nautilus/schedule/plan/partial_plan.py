@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from nautilus.errors import ScheduleError
@@ -13,8 +14,9 @@ from nautilus.schedule.directives import RESTRUCTURING, may_repeat
 from nautilus.schedule.placement import JointError, Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.footprints import Footprint
+from nautilus.schedule.plan.gathers import as_gather
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Buffer, Cache, Member, rank_of, root_of
+from nautilus.schedule.plan.plan import Buffer, Cache, Member, Serving, rank_of, root_of
 from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ranges
@@ -32,7 +34,7 @@ class PartialPlan:
         self.members: dict[str, Member] = {}
         self.by_kernel: dict[str, list[str]] = defaultdict(list)  # their names, for each root
         self.caches: dict[str, Cache] = {}
-        self.serving: dict[Use, str] = {}
+        self.serving: dict[Use, Serving] = {}
         self.launch_loops: dict[str, Loop] = {}  # by the root of each kernel that has one around it
         self.directives: dict[str, list[Directive]] = defaultdict(list)
         for directive in directives:
@@ -91,6 +93,17 @@ class PartialPlan:
         subscripts = tuple(substitute(subscript, reader.indices) for subscript in use.read.args)
         return Access(use, subscripts, use.clamped, loops_of(use.reader, self.members), reader.threaded)
 
+    def cached_access(self, use: Use) -> Access:
+        """A member's read as a cache would serve it."""
+        access, root = self.access(use), self.root_of(use.reader)
+        fixed = {rank_of(root), *(loop.id for loop in self.members[root].nest.grid), *self.parameters}
+        found = None if use.clamped else as_gather(use.read, self.members[use.reader].indices, fixed, self.buffers)
+        return (
+            replace(access, gather=found[0], subscripts=found[1])
+            if found and use.read.tensor in self.buffers
+            else access
+        )
+
     def buffer_of(self, name: str) -> Buffer:
         """Where a member that writes to global memory does so."""
         return self.buffers.get(name) or self.exports[name]
@@ -98,7 +111,8 @@ class PartialPlan:
     def write_of(self, name: str) -> Access:
         """A member's write of its own result, in terms of loops."""
         stage = self.stages[name]
-        return self.access(Use(name, Read(name, stage.result_subscripts, stage.storage), False))
+        use = Use(name, Read(name, stage.result_subscripts, stage.storage), False)
+        return self.cached_access(use) if stage.interleaving else self.access(use)
 
     @property
     def parameters(self) -> set[str]:
@@ -112,6 +126,10 @@ class PartialPlan:
         loops = (*self.members[root].nest.grid, *private, *(loop for loop in path if not loop.is_bound))
         return Scope(site, {rank_of(root), *(loop.id for loop in loops), *self.parameters}, self.ranges)
 
+    def cache_scope(self, site: Site, path: Path, private: Sequence[Loop]) -> Scope:
+        """The scope of a cache, whose place in its tensor may come from data."""
+        return replace(self.scope(site, path, private), tables=self.buffers)
+
     def region(self, tensor: str, accesses: Sequence[Access], scope: Scope) -> tuple[Footprint, ...]:
         """The part of a tensor that these accesses touch within a scope."""
         axes = self.buffers[tensor].axes if tensor in self.buffers else self.stages[tensor].axes
@@ -120,12 +138,13 @@ class PartialPlan:
     def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
         """What a shared cache at a site would hold. The tensor's readers must be members already."""
         path = path_to(site, self.members)
-        scope, accesses = self.scope(site, path, ()), map(self.access, self.graph.uses_of(tensor))
+        scope, accesses = self.cache_scope(site, path, ()), map(self.cached_access, self.graph.uses_of(tensor))
         return [
             self.region(tensor, group, scope) for group in scope.grouped(x for x in accesses if x.is_inside(path, ()))
         ]
 
     def written_region(self, name: str, site: Site, private: Sequence[Loop] = ()) -> tuple[Footprint, ...]:
         """What a member writes inside one of its loops."""
-        scope = self.scope(site, path_to(site, self.members), private)
+        in_scope = self.cache_scope if self.stages[name].interleaving else self.scope
+        scope = in_scope(site, path_to(site, self.members), private)
         return scope.region(name, [self.write_of(name)], self.stages[name].result_axes, ())

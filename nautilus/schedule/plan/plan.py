@@ -29,6 +29,7 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
+from nautilus.schedule.plan.gathers import Gather
 from nautilus.schedule.plan.loop_nest import Loop, Nest
 from nautilus.schedule.plan.operand_formats import Format
 from nautilus.schedule.problem import Problem, View
@@ -213,6 +214,18 @@ class Cache:
     span: Span | None = field(compare=False)
     is_multicast: bool = False  # the blocks of a cluster each load a part, for all
 
+    @property
+    def gather(self) -> Gather | None:
+        return next((part.gather for part in self.region if part.gather), None)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Where a read finds its element: in this cache, at these points of its region."""
+
+    cache: str
+    subscripts: tuple[Expr, ...]  # in terms of loops
+
 
 @dataclass(frozen=True)
 class StagedWrite:
@@ -221,6 +234,7 @@ class StagedWrite:
     cache: Cache
     is_full: bool  # each element of the cache that lies inside the tensor gets a result
     width: int  # the columns that leave at a time
+    subscripts: tuple[Expr, ...]  # the point of its region that gets each result, in terms of loops
 
 
 @dataclass(frozen=True)
@@ -290,7 +304,7 @@ class Plan:
     buffers: Mapping[str, Buffer]  # of the tensors that every reader finds in global memory
     exports: Mapping[str, Buffer]  # of those that their own kernel has on the chip, and only later ones read there
     caches: Mapping[str, Cache]  # for each tensor, outermost first
-    serving: Mapping[Use, str]  # the cache that serves a read, if any does
+    serving: Mapping[Use, Serving]  # for each read that a cache serves
     staged: Mapping[str, StagedWrite]  # by root
     ranges: Ranges  # of every loop, digit and dynamic size
     has_fallback: bool = False  # its checked sums set the flag for one

@@ -17,7 +17,7 @@ from nautilus.schedule.plan.attach import attached, check_attached
 from nautilus.schedule.plan.caches import check_multicast, check_pipeline, serve
 from nautilus.schedule.plan.launch_loops import check_launch_loop, enter_launch_loop
 from nautilus.schedule.plan.loop_nest import Nest, size_of
-from nautilus.schedule.plan.loop_order import check_accumulator, check_reorder, check_scan, serial_loops
+from nautilus.schedule.plan.loop_order import check_accumulator, check_reorder, check_scan, check_sort, serial_loops
 from nautilus.schedule.plan.online import chunk_loops, chunk_terms
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, Online, Plan, rank_of
@@ -110,7 +110,7 @@ class Planner(PartialPlan):
                 (x, whole) for x, whole in zip(stage.axes, self.buffers[stage.name].axes, strict=True) if x != whole
             )
             return replace(nest, tails=(*nest.tails, *(less(x.lo + nest.counts[x.name], y.hi) for x, y in parts)))
-        if stage.interleaving is None:
+        if stage.interleaving is None or not stage.interleaving.phases:
             return nest
         # The last quotient may not have all its remainders.
         pairs = zip(stage.result_axes, stage.result_subscripts, strict=True)
@@ -219,6 +219,7 @@ class Planner(PartialPlan):
         members = [with_carried_parts(member, members) for member in members]
         for member in members:
             check_scan(member)
+            check_sort(member)
             check_accumulator(member)
             check_width(member)
         return KernelPlan(tuple(members), config, self.launch_loops.get(root))

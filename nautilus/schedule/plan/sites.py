@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges
@@ -10,7 +10,8 @@ from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.expr import Expr, as_int
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.dependences import Use
-from nautilus.schedule.plan.footprints import Footprint, access_range, footprint
+from nautilus.schedule.plan.footprints import AccessRange, Footprint, access_range, footprint
+from nautilus.schedule.plan.gathers import Gather
 from nautilus.schedule.plan.loop_nest import LONGEST_TILE, Loop
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.rewrite.computation import extent_of
@@ -27,6 +28,7 @@ class Access:
     clamped: bool
     path: Path
     threads: tuple[Loop, ...]  # the thread loops that the reader knows
+    gather: Gather | None = None  # if given, the subscripts are those of a tile of its rows
 
     @property
     def reader(self) -> str:
@@ -47,13 +49,17 @@ class Scope:
     site: Site
     fixed: Collection[str]
     ranges: Ranges
+    tables: Collection[str] = ()  # the tensors from which the base of a region may come
+
+    def _range(self, access: Access, axis: int) -> AccessRange | None:
+        return access_range(access.subscripts[axis], self.fixed, self.ranges, () if access.clamped else self.tables)
 
     def grouped(self, accesses: Iterable[Access]) -> list[list[Access]]:
         """The accesses in groups that differ only by constant offsets, so that one tile can serve each group."""
         groups = defaultdict(list)
         for access in accesses:
-            found = (access_range(subscript, self.fixed, self.ranges) for subscript in access.subscripts)
-            groups[tuple(each.base if each else None for each in found)].append(access)
+            found = (self._range(access, axis) for axis in range(len(access.subscripts)))
+            groups[access.gather, *(each.base if each else None for each in found)].append(access)
         return list(groups.values())
 
     def region(
@@ -62,8 +68,11 @@ class Scope:
         """The part of a tensor that the accesses touch in one iteration. `shape` is what clamped ones are held to."""
         parts, clamped = [], any(access.clamped for access in accesses)
         for at, axis in enumerate(axes):
-            touched = [access_range(access.subscripts[at], self.fixed, self.ranges) for access in accesses]
+            touched, gather = [self._range(access, at) for access in accesses], accesses[0].gather
             part = footprint(touched, axis, shape[at] if clamped else None)
+            if part and gather and gather.axis == at:
+                run = gather.run(part.base, part.extent, self.ranges) if part.is_dense else 1
+                part = None if part.is_whole else replace(part, gather=gather, run=run)
             if part is None or (part.extent > LONGEST_TILE and as_int(extent_of(axis)) is None):
                 message = f"the part of {tensor} needed at {self.site} has no fixed size"
                 hint = "split the loop whose extent is known only at run time, and use its outer part or a loop inside"

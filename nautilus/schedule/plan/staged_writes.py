@@ -61,7 +61,7 @@ def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedW
     row = cache.region[-1].extent if cache.region else 1
     member = plan.members[cache.tensor]
     if member.stage.scatter:
-        return StagedWrite(cache, is_full=True, width=row)
+        return StagedWrite(cache, is_full=True, width=row, subscripts=())
     is_full, width = _is_full(cache, kernel, plan), min(cache.width or row, row)
     if (cache.via == Via.TMA or width < row) and not (is_full and all(part.is_dense for part in cache.region)):
         message = f"the write of {cache.tensor} cannot be staged in boxes: its loops do not fill a box exactly"
@@ -69,7 +69,7 @@ def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedW
     if row % width or (row > width and row // width % cache.depth):
         message = f"rows of {row} cannot be written {width} at a time through {cache.depth} buffers"
         raise ScheduleError(message, cache.span, "width must divide the row, and depth the number of pieces")
-    return StagedWrite(cache, is_full, width)
+    return StagedWrite(cache, is_full, width, plan.write_of(member.name).subscripts)
 
 
 def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
@@ -81,7 +81,9 @@ def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
     mask = all_of([once_in_cluster(root, kernel), simplify(all_of(root.nest.result_tails))])
     offsets = [simplify(subscript - axis.lo) for subscript, axis in zip(root.subscripts, buffer.axes, strict=True)]
     inside = simplify(within(offsets, [simplify(extent) for extent in buffer.shape]))
-    if interleaving := root.stage.interleaving:  # a quotient beyond its range has no results inside the tensor
+    if (
+        interleaving := root.stage.interleaving
+    ) and interleaving.phases:  # a quotient beyond its range has no results inside the tensor
         quotients = [axis for axis in root.stage.axes if axis.name not in interleaving.phases]
         inside = all_of([inside, *(simplify(less(root.indices[axis.name], axis.hi)) for axis in quotients)])
     return iterations == math.prod(part.extent for part in cache.region) and {*conjuncts(mask)} <= {*conjuncts(inside)}

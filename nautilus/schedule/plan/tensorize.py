@@ -49,9 +49,11 @@ def group_size(term: Expr, index: str) -> int:
 
 def is_contraction(stage: Computation, by_row: Varies, by_column: Varies) -> bool:
     """Whether the reduction reuses what it reads both along the rows and along the columns, in any semiring."""
-    reducing = stage.reducing
-    kinds = {(by_row(read), by_column(read)) for read in reads(stage.value) if not read.free.isdisjoint(reducing)}
-    return kinds >= {(True, False), (False, True)}
+    kinds = {(by_row(read), by_column(read)) for read in reads(stage.value)}
+    along_terms = {(by_row(x), by_column(x)) for x in reads(stage.value) if not x.free.isdisjoint(stage.reducing)}
+    # A factor would leave a sum. But the least distance from a point to a chunk of others needs it for each term.
+    is_search = stage.reduction is not None and stage.reduction.combine in ("min", "max") and (True, True) not in kinds
+    return (kinds if is_search and along_terms else along_terms) >= {(True, False), (False, True)}
 
 
 def has_matmul(stage: Computation) -> bool:

@@ -1,6 +1,6 @@
 """The directives that give an algorithm more stages. They take effect before any other."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,16 +12,21 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.clones import cloned
+from nautilus.schedule.rewrite.computation import regions_of
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
 from nautilus.schedule.rewrite.polyphase import phased, phases_of
+from nautilus.schedule.rewrite.ranks import with_ranks_spelt_out
+from nautilus.schedule.rewrite.segments import segmented
+from nautilus.schedule.rewrite.selectors import selections
 from nautilus.schedule.rewrite.shared_remainders import by_remainders, shared_periods
+from nautilus.schedule.rewrite.tile_lists import data_mask, with_visits
 from nautilus.schedule.schedule import integer, subject, word
 
 
 def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
     problem = with_patches_as_outputs(problem)
-    algorithm = problem.algorithm
+    algorithm = with_ranks_spelt_out(problem.algorithm)
     for directive in (directive for directive in directives if directive.name in RESTRUCTURING):
         algorithm = _applied(algorithm, directive, algorithm.spans)
     return replace(problem, algorithm=algorithm)
@@ -38,6 +43,10 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     lifted = [other for other in stages if other.host == name and not stage.reduction]
     stage = lifted[0] if len(lifted) == 1 else stage
     taken = {*(other.name for other in stages), *(tensor.name for tensor in algorithm.inputs)}
+    if directive.name == "segment":
+        return _segmented(algorithm, stage, directive)
+    if directive.name == "skip":
+        return _listed(algorithm, stage, directive)
     if directive.name == "moments":
         return _in_one_pass(algorithm, stage, directive)
     if directive.name == "phases" and len(directive.args) == 1:
@@ -45,7 +54,7 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
         if period := shared_periods(stage).get(axis):
             return by_remainders(algorithm, stage.name, axis, period)
     if directive.name == "balance":
-        made = _balanced(stage, directive, taken, dict(algorithm.constants))
+        made = _balanced(stage, directive, taken, algorithm)
     else:
         made = _phased(stage, directive, taken)
     at = stages.index(stage)
@@ -69,15 +78,13 @@ def _with_clone(algorithm: Algorithm, directive: Directive) -> Algorithm:
     return found
 
 
-def _balanced(stage: Stage, directive: Directive, taken: set[str], constants: Mapping[str, int]) -> list[Stage]:
-    """A hole stands for any factor, as names do not depend on it."""
+def _balanced(stage: Stage, directive: Directive, taken: set[str], algorithm: Algorithm) -> list[Stage]:
     found, (index, *values) = row_axis(stage), directive.args
     if stage.reduction and not isinstance(found, str) and stage.reduction.ranges[0].name != word(index):
         found = f"its terms go along {stage.reduction.ranges[0].name}"
     if isinstance(found, str):
         raise ScheduleError(f"{subject(directive)} cannot be balanced: {found}", directive.span, "remove balance")
-    factors = [2 if isinstance(x, Hole) else check_number(FACTOR, integer(x, constants), x) for x in values]
-    return balanced(stage, found, factors, taken)
+    return balanced(stage, found, [_factor(value, algorithm) for value in values], taken)
 
 
 def _phased(stage: Stage, directive: Directive, taken: set[str]) -> list[Stage]:
@@ -102,5 +109,30 @@ def _in_one_pass(algorithm: Algorithm, stage: Stage, directive: Directive) -> Al
         if names[at] not in found.lengths or names[at] in names[:at]:
             hint = f"name each at most once: {', '.join(found.lengths)}"
             raise ScheduleError(f"{subject(directive)} cannot go in parts along {names[at]}", index.span, hint)
-    size = 2 if isinstance(factor, Hole) else check_number(FACTOR, integer(factor, dict(algorithm.constants)), factor)
-    return in_one_pass(algorithm, found, size, names)
+    return in_one_pass(algorithm, found, _factor(factor, algorithm), names)
+
+
+def _factor(value: Value, algorithm: Algorithm) -> int:
+    """A hole stands for any factor, as names do not depend on it."""
+    return 2 if isinstance(value, Hole) else check_number(FACTOR, integer(value, dict(algorithm.constants)), value)
+
+
+def _segmented(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algorithm:
+    (factor, *rows), found = directive.args, list(selections(stage, regions_of(algorithm)))
+    for selection in (x for x in found if sorted(x.rows) == sorted(map(word, rows))):
+        return segmented(algorithm, stage, selection, _factor(factor, algorithm))
+    hint = "it takes a sum with an operand such as `W[Expert[t], n, k]`, or with `if Start[e] <= t < Start[e + 1]`"
+    hint = f"data selects an operand by {', '.join(found[0].rows)}" if found else hint
+    raise ScheduleError(
+        f"{subject(directive)} has no segments along {', '.join(map(word, rows))}", directive.span, hint
+    )
+
+
+def _listed(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algorithm:
+    (factor, *indices), mask = directive.args, data_mask(stage)
+    if mask and {mask.row, mask.term} == {*map(word, indices)}:
+        return with_visits(algorithm, stage, mask, _factor(factor, algorithm))
+    hint = "it takes a reduction over one index, whose bounds or condition come from data and differ from row to row"
+    hint = f"its mask is along {mask.row} and {mask.term}" if mask else hint
+    message = f"{subject(directive)} has no tiles to skip along {' and '.join(map(word, indices))}"
+    raise ScheduleError(message, directive.span, hint)

@@ -28,6 +28,30 @@ TOTAL = ".total"  # the variable that stands for the accumulator in a finish
 Factor = tuple[str, Expr]  # mul or div, and by what
 
 
+VISIT = Var(".visit")  # counts through the tiles of terms that a list has
+
+
+@dataclass(frozen=True)
+class Visits:
+    """The tiles of terms, along one index, outside which no term of a result counts."""
+
+    index: str
+    size: int  # of a tile
+    count: Expr
+    tile: Expr  # the number of the tile for each VISIT below the count
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows in tiles, as `segment` lays them out. A row's *slot* is its tile times the size of one, plus its place."""
+
+    tile: Range
+    place: Range
+    rows: tuple[Expr, ...]  # the subscripts of the row at a place of a tile
+    is_row: Expr  # whether there is one
+    is_used: Expr  # for a tile
+
+
 @dataclass(frozen=True)
 class Accumulation:
     """How a reduction is computed: total = start; for ranges if where: total = combine(total, value); then finish."""
@@ -43,6 +67,7 @@ class Accumulation:
     is_running: bool = False  # it is such an extreme
     moved_factors: tuple[Factor, ...] = ()  # that have gone to the finish, and may have kept the total in range
     may_underflow: bool = False  # without them
+    visits: Visits | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +89,13 @@ class PrefixScan(LinearForm):
 
 
 @dataclass(frozen=True)
+class Sorting(LinearForm):
+    """A sort: the results along an index are the terms along it, in ascending order."""
+
+    index: str
+
+
+@dataclass(frozen=True)
 class Scatter(LinearForm):
     """A scatter: each term goes to the result at these subscripts, if there is one."""
 
@@ -73,11 +105,15 @@ class Scatter(LinearForm):
 
 @dataclass(frozen=True)
 class Interleaving:
-    """How a map whose axes are quotients and remainders fills its results: `Y[2 * y + y_phase]`, where that exists."""
+    """How a map whose axes are not those of its results fills them: `Y[2 * y + y_phase]`, where that exists.
+
+    Its axes are quotients and remainders, or tiles of rows and places in them.
+    """
 
     axes: tuple[Range, ...]  # of the results
     subscripts: tuple[Expr, ...]
     phases: tuple[str, ...]  # the map's axes that are remainders
+    where: Expr = TRUE  # for tiles of rows: the condition that there is a row
 
 
 @dataclass(frozen=True)
@@ -96,10 +132,16 @@ class Computation:
     interleaving: Interleaving | None = None
     is_weights: bool = False  # exponentials against a running extreme, so none is above 1
     made_for: str = ""  # if rolling made it: the user's stage that it serves
+    is_used: Expr = TRUE  # where this fails, its results may be anything
+    inverse: RowTiles | None = None  # if it has the slot of each row
 
     @property
     def scan(self) -> PrefixScan | None:
         return self.linear_form if isinstance(self.linear_form, PrefixScan) else None
+
+    @property
+    def sorted_along(self) -> str:
+        return self.linear_form.index if isinstance(self.linear_form, Sorting) else ""
 
     @property
     def scatter(self) -> Scatter | None:
@@ -140,7 +182,17 @@ class Computation:
 
     @property
     def tensors(self) -> frozenset[str]:
-        return frozenset().union(*(expr.tensors for expr in (*self.inner, *self.late)))
+        return frozenset().union(*(expr.tensors for expr in (*self.inner, *self.late, *self.steering)))
+
+    @property
+    def steering(self) -> tuple[Expr, ...]:
+        """What is read of tables, to skip work or to place results."""
+        visits, placed = self.reduction and self.reduction.visits, self.interleaving
+        return (
+            self.is_used,
+            *((visits.count, visits.tile) if visits else ()),
+            *((placed.where, *placed.subscripts) if placed else ()),
+        )
 
     @property
     def inner(self) -> tuple[Expr, ...]:

@@ -14,6 +14,7 @@ from nautilus.schedule.rewrite.hoist import hoist
 from nautilus.schedule.rewrite.online_reduce import roll
 from nautilus.schedule.rewrite.polyphase import interleaved
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
+from nautilus.schedule.rewrite.segments import over_tiles, slots_read
 from nautilus.schedule.rewrite.substitution import expanded
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
@@ -80,11 +81,14 @@ def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Comp
             verdict = "cannot be interleaved" if kind == "interleave" else f"is no {kind}"
             raise JointError(f"{name} {verdict}: {found}", f"without {kind}(...), it is computed as written", [name])
         stages[name] = found
-    return stages
+    unread = {name for name, x in stages.items() if x.inverse} - {name for x in stages.values() for name in x.tensors}
+    return {name: stage for name, stage in stages.items() if name not in unread}  # slots, once maps go tile by tile
 
 
 def _recast(stage: Computation, kind: str, indices: Sequence[str], stages: Stages, sizes: Ranges) -> Computation | str:
     """A stage with the loops that a directive gives it to start with; or what stands in the way."""
+    if kind == "interleave" and (slots := slots_read(stage, stages)) and slots.free == {*indices}:
+        return over_tiles(stage, slots, stages, sizes)
     if kind == "interleave":
         return interleaved(stage, indices, stages, sizes)
     return as_scan(stage, indices[0], sizes) if kind == "scan" else as_scatter(stage, indices, sizes)

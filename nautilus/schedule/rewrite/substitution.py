@@ -11,7 +11,7 @@ import numpy as np
 from nautilus.errors import LimitError
 from nautilus.lang.arith.overflow import Policy, Wrapping, wrapped
 from nautilus.lang.arith.simplify import Ranges, is_wrapped, simplify
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
+from nautilus.lang.ir.algorithm import RANKED, Algorithm, Range, Reduction, Stage
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import (
     TRUE,
@@ -34,6 +34,7 @@ from nautilus.schedule.rewrite.computation import (
     TOTAL,
     Accumulation,
     Computation,
+    Sorting,
     clamp,
     convert,
     extent_of,
@@ -42,6 +43,7 @@ from nautilus.schedule.rewrite.computation import (
     size_ranges,
 )
 from nautilus.schedule.rewrite.headroom import with_headroom
+from nautilus.schedule.rewrite.tables import ListedReduction, SortedStage, Table, TiledStage
 
 MAX_NODES = 50_000  # in one stage, after inlining
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and"}  # the others keep their names
@@ -56,7 +58,13 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
             substitution.bodies[stage.name] = tuple(axis.name for axis in stage.axes), value
         else:
             storage = stage.dtype if stage.rounded else stage.dtype.carrier
-            found[stage.name] = Computation(stage.name, stage.axes, storage, value, reduction, stage.span)
+            is_sorted = isinstance(stage, SortedStage)
+            found[stage.name] = Computation(
+                *(stage.name, stage.axes, storage, value, reduction, stage.span),
+                linear_form=Sorting("min", ZERO, TRUE, ZERO, stage.axes[-1].name) if is_sorted else None,
+                is_used=stage.is_used if isinstance(stage, TiledStage) else TRUE,
+                inverse=stage.inverse if isinstance(stage, Table) else None,
+            )
     return found
 
 
@@ -138,7 +146,7 @@ def _each_bound(end: Expr, tightest: str) -> list[Expr]:
     return [end]
 
 
-def _loops(reduction: Reduction, sizes: set[str]) -> tuple[tuple[Range, ...], Expr]:
+def fixed_loops(reduction: Reduction, sizes: set[str]) -> tuple[tuple[Range, ...], Expr]:
     """Ranges whose lengths are in sizes alone, and the condition under which a point of those is a term."""
     ranges, bounds = list[Range](), list[Expr]()
     for exact, hull in zip(reduction.ranges, reduction.hull, strict=True):
@@ -162,15 +170,18 @@ class _Steps(NamedTuple):
 
 def _accumulation(term: Expr, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Accumulation]:
     """What a reduction adds to its accumulator for each term, and how."""
-    ranges, where = _loops(reduction, sizes)
-    if reduction.kind in ("argmin", "argmax"):
+    ranges, where = fixed_loops(reduction, sizes)
+    if reduction.kind in RANKED:  # only front ends see one, which ask what can share a def; ranks.py spells it out
+        steps = _plain(term, "min", ranges)._replace(combine="rank", finish=reduction.rank)
+    elif reduction.kind in ("argmin", "argmax"):
         steps = _with_index(term, reduction, ranges[0])
     elif reduction.kind == "mean" and where is not TRUE:
         steps = _with_count(term)
     else:
         steps = _plain(term, reduction.kind, ranges)
     needs = {r.name: (r.lo.free | r.hi.free) - sizes for r in reduction.ranges}
-    return steps.term, Accumulation(steps.combine, steps.start, ranges, where, steps.finish, needs)
+    visits = reduction.visits if isinstance(reduction, ListedReduction) else None
+    return steps.term, Accumulation(steps.combine, steps.start, ranges, where, steps.finish, needs, visits=visits)
 
 
 def _plain(term: Expr, kind: str, ranges: Sequence[Range]) -> _Steps:

@@ -2,7 +2,7 @@
 
 import math
 
-from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP
+from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import reads
 from nautilus.schedule.rules.context import ENOUGH_WAVES, HELD_PER_THREAD, THREADS, Context
@@ -11,6 +11,7 @@ from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.sizes import powers_of_two, round_up, rows_in_whole_vectors, up_to
 
 TERMS_PER_THREAD = 16  # that a thread loads for one step of a reduction: enough in flight to cover the latency
+SORTED_BYTES = 128  # of keys that a thread has: most exchanges then stay among its own registers
 _VECTORS_PER_THREAD = 2  # in a map, for the same reason
 _LEAST_STRIP = 4 * VECTOR_BYTES  # bytes of a row in memory, two sectors, that a block takes of a set of columns
 _LINEAR_FORM_GROWTH = 4  # a scan or a scatter has work for each tile, which a larger one spreads
@@ -59,6 +60,8 @@ class BlockTile:
         """How many results give a block's threads enough to do."""
         if self.draft.is_threaded:
             return 1
+        if size := self.context.sorted_bytes(self.root):
+            return max(SORTED_BYTES * WARPGROUP // (size * self.terms), 1)
         if (self.terms >= WARP or self.holds_rows) and self.reads_along_rows:
             return self._rows()
         if self.holds_rows or self.has_passes:

@@ -5,7 +5,7 @@ They apply only to stages that the user has left alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.instructions import LINE_BYTES
@@ -16,15 +16,18 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View, steps_of
+from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.balance import row_axis
 from nautilus.schedule.rewrite.computation import Computation, extent_of, size_ranges
 from nautilus.schedule.rewrite.moments import Moments, moments_of, spread_name
 from nautilus.schedule.rewrite.order import after_inlining
 from nautilus.schedule.rewrite.polyphase import periods_of, phases_of
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter, depends_on_order, scatter_subscripts
+from nautilus.schedule.rewrite.segments import slots_read
 from nautilus.schedule.rewrite.shared_remainders import shared_periods
 from nautilus.schedule.rules.choose_chunks import chunks
 from nautilus.schedule.rules.choose_clones import clones
+from nautilus.schedule.rules.choose_segments import segments, skips
 from nautilus.schedule.rules.column_sums import column_sums
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make, site_of, subject
@@ -44,9 +47,16 @@ _MOST_SIDE_BY_SIDE = 32  # results that are neighbours in memory, and that a blo
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
 
 
-def restructurings(problem: Problem, written: Iterable[Directive], chooser: Chooser) -> Iterator[Directive]:
-    """`clone_in` for large products, `balance` for ragged rows, `phases` for strides, and `moments` for variances."""
+def restructurings(problem: Problem, written: Sequence[Directive], chooser: Chooser) -> list[Directive]:
+    """The directives that give an algorithm other stages. Each group of rules sees what those before it have made."""
     named = {name for d in written for name in (subject(d), site_of(d).stage if d.name in ATTACHING else "")}
+    found = list(segments(restructured(problem, written), named, chooser))
+    found = found or list(_of_reductions(restructured(problem, ()), named, chooser))
+    return [*found, *skips(restructured(problem, [*written, *found]), named, chooser)]
+
+
+def _of_reductions(problem: Problem, named: set[str], chooser: Chooser) -> Iterator[Directive]:
+    """`clone_in` for large products, `balance` for ragged rows, `phases` for strides, and `moments` for variances."""
     for rule in (clones, chunks, column_sums):
         if found := list(rule(problem, named, chooser)):
             yield from found
@@ -133,6 +143,8 @@ def linear_forms(problem: Problem, inlined: Collection[str], free: Collection[st
         if name in free and stage.reduction:
             may_scatter = not (problem.deterministic and depends_on_order(stage.reduction))
             yield from _linear_form(stage, sizes, may_scatter)
+        elif name in free and (slots := slots_read(stage, stages)):
+            yield make(name, "interleave", *(min(row.free) for row in slots.args))
         elif name in free and (periods := periods_of(stage, stages)):
             yield make(name, "interleave", *periods)
 

@@ -156,9 +156,16 @@ class Context:
 
         def work(name: str) -> int:
             assignment = self.assignment(name)
-            return self.terms(name) * (work(assignment.host) if assignment.kind == Attachment.TERMS else 1)
+            sorted_along = self.planner.stages[name].sorted_along
+            own = self.extent((name, sorted_along)) if sorted_along else self.terms(name)
+            return own * (work(assignment.host) if assignment.kind == Attachment.TERMS else 1)
 
         return max(self.whole_width(root), *map(work, self.kernel(root)))
+
+    def sorted_bytes(self, root: str) -> int:
+        """The size of a key in a kernel that sorts; 0 in any other."""
+        stages = (self.planner.stages[name] for name in self.kernel(root))
+        return max((stage.storage.bytes for stage in stages if stage.sorted_along), default=0)
 
     def global_reads(self, root: str) -> Iterator[tuple[str, Read]]:
         """The reads of global memory in a kernel, each with the user's stage that makes it."""
@@ -175,7 +182,8 @@ class Context:
             (root.name, x.name): n for x, n in zip(root.result_axes, strides, strict=True)
         }
         for subscript, stride in zip(root.result_subscripts, strides, strict=True) if root.interleaving else ():
-            known |= {(root.name, min(atom.free)): step * stride for atom, step in linear(subscript).terms.items()}
+            steps = linear(subscript).terms.items()
+            known |= {(root.name, index): step * stride for atom, step in steps for index in atom.free}
         other = math.inf if root.scatter else 0  # but the terms of a scatter come last
         return sorted(names, key=lambda name: (known.get(assignment.index_map[name], other), -names.index(name)))
 

@@ -10,7 +10,7 @@ from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.copies import contiguous_axis
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.rules.block_tile import TERMS_PER_THREAD
+from nautilus.schedule.rules.block_tile import SORTED_BYTES, TERMS_PER_THREAD
 from nautilus.schedule.rules.context import (
     ENOUGH_WAVES,
     HELD_PER_THREAD,
@@ -230,6 +230,9 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     held = _held_tensors(draft, context, points) if site else []
     default = next_power_of_two(max(points // HELD_PER_THREAD, WARPGROUP)) if held else THREADS
     most = context.target.threads_per_block
+    if size := context.sorted_bytes(root):  # few blocks finish sooner with fewer keys for each thread
+        each = SORTED_BYTES if _blocks(draft) >= _FULL_WAVES * context.target.multiprocessors else SORTED_BYTES // 2
+        default = next_power_of_two(max(points * size // each, WARP))
     if default >= most and points * len(held) <= _MOST_HELD * most // 2:
         default = most // 2  # the block is alone in any case, and fewer warps meet sooner
     rows = rows_in_whole_vectors(context.longest_row(root), draft.stage.storage.bytes) if held else 1

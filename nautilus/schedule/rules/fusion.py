@@ -24,7 +24,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use, uses_in
 from nautilus.schedule.plan.tensorize import has_matmul
-from nautilus.schedule.rewrite.computation import Computation, PrefixScan, extent_of, shapes_of
+from nautilus.schedule.rewrite.computation import Computation, PrefixScan, Sorting, extent_of, shapes_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
 from nautilus.schedule.schedule import make, option, site_of
@@ -36,6 +36,7 @@ _MOST_IN_A_BLOCK = 1 << 15  # f32 elements that a block keeps in registers: half
 _MOST_IN_A_CLUSTER = 8 * _MOST_IN_A_BLOCK  # and the largest cluster that is portable
 _MOST_WRITTEN = 1 << 20  # elements that one block may have to write; more take longer than a pass over memory by all
 _LEAST_SHARED_TERMS = 1 << 13  # of a result; fewer do not pay for a kernel that merges their parts
+_LONGEST_SORTED = 1 << 13  # elements of a tile beside a sort, which needs registers and shared memory for its own
 _MOST_HALO = 16  # elements by which a tile grows along one index; beyond that, neighbours repeat much of its work
 
 Index = tuple[str, str]  # a stage, and one of its indices
@@ -186,7 +187,7 @@ class Partitioner:
         self.members[root.name] = []
         self.kernel_graph.add_node(root.name, number=len(self.members))
         self._record(root, Assignment(root.name, Attachment.ROOT, _own_indices(root)))
-        if isinstance(root.linear_form, PrefixScan):
+        if isinstance(root.linear_form, PrefixScan | Sorting):
             self.result.whole.add((root.name, root.linear_form.index))
 
     def _record(self, stage: Computation, assignment: Assignment) -> None:
@@ -303,7 +304,7 @@ class Partitioner:
                 index, distance = self._followed(use.read.args[at], use.reader)
                 followed.add(index)
                 halo = max(halo, distance + self.assigned[use.reader].halo)
-            index_map[axis.name] = followed.pop() if len(followed) == 1 else None
+            index_map[axis.name] = followed.pop() if len(followed) == 1 and axis.name != stage.sorted_along else None
         return index_map, halo
 
     def _index_map_in(self, root: str, stage: Computation, uses: list[Use]) -> tuple[IndexMap, int]:
@@ -380,7 +381,7 @@ class Partitioner:
         index_map, halo = self._index_map(stage, uses)
         followed = [index for axis in stage.axes if (index := index_map[axis.name])]
         reductions = {index[0] for index in followed if self._reduces(index)}
-        if len(reductions) > 1 or len(set(followed)) < len(followed):
+        if len(reductions) > 1 or len(set(followed)) < len(followed) or (stage.sorted_along and (reductions or halo)):
             return None
         kind = Attachment.TERMS if reductions else Attachment.BLOCK
         assignment = Assignment(root, kind, index_map, min(reductions, default=""), halo)
@@ -393,6 +394,8 @@ class Partitioner:
         held = self._size((stage.name, axis.name) for axis in stage.axes if assignment.index_map[axis.name] is None)
         whole = self.lacked(assignment) | self.whole_in(root)
         written, multiplies = self._size(whole), self.multiplies(root, stage.name)
+        if stage.sorted_along or any(self.stages[name].sorted_along for name in self.members[root]):
+            return not (multiplies or assignment.halo) and max(written, held) <= _LONGEST_SORTED
         if assignment.halo:
             return not (multiplies or whole) and held <= 1 and assignment.halo <= _MOST_HALO
         if multiplies:
@@ -530,7 +533,7 @@ class Partitioner:
     def _gains_beside(self, stage: Computation, assignment: Assignment) -> bool:
         """Whether a stage can take the tile of a kernel's root, and shares loads with some stage of that kernel."""
         needs_its_own_tile = stage.reduction and (stage.name in self.matmuls or self.lacked(assignment))
-        if needs_its_own_tile or not self.stages[assignment.root].axes:
+        if needs_its_own_tile or stage.sorted_along or not self.stages[assignment.root].axes:
             return False
         parts = self._with_own_producers(stage)
         return any(self._have_common_source(part, name) for part in parts for name in self.members[assignment.root])

@@ -14,6 +14,7 @@ from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of, factors
+from nautilus.schedule.rewrite.tables import is_map
 
 _COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MOST_REPEATED = 48  # operations that inlining may add for each result: about what a load from memory hides
@@ -90,7 +91,7 @@ def stages_to_inline(
     spreading, private = _spreading_maps(stages, graph), _private_maps(stages, graph, free)
     for name, stage in stages.items():
         size = sum(1 for _ in nodes(stage.body)) + sum(sizes.get(use.read.tensor, 0) for use in graph.uses_by(name))
-        is_open = name in free and not stage.reduction
+        is_open = name in free and is_map(stage)
         is_free_to_repeat = name in private and size <= _MOST_INLINED
         if (
             name in given
@@ -126,7 +127,7 @@ def _private_maps(stages: Mapping[str, Stage], graph: Dependences, free: Collect
     for name, stage in reversed(list(stages.items())):
         uses = graph.uses_of(name)
         readers = {sinks.get(use.reader, use.reader) for use in uses}
-        if name in free and not stage.reduction and len(readers) == 1 and all(_is_in_place(x, stages) for x in uses):
+        if name in free and is_map(stage) and len(readers) == 1 and all(_is_in_place(x, stages) for x in uses):
             sinks[name] = readers.pop()
     return set(sinks)
 

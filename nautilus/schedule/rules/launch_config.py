@@ -13,6 +13,7 @@ from nautilus.schedule.plan.thread_binding import threads_needed
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
+from nautilus.schedule.rules.split_reduction import has_lengths_from_data
 from nautilus.schedule.schedule import make, site_of
 
 _BESIDE_ROWS = 32  # registers that a thread needs beside its part of a held row
@@ -169,6 +170,8 @@ class _LaunchRules:
 
     def persistent(self) -> Iterator[Directive]:
         """Lets a loader run ahead into the next tile, unless the hardware should balance or overlap the blocks."""
-        is_regular = not (self.hints.uneven or self.hints.is_latency_bound)
+        is_regular = not (
+            self.hints.uneven or self.hints.is_latency_bound or has_lengths_from_data(self.root, self.context)
+        )
         if self.has_tma and self._is_open("persistent") and self._decide("persistent", is_regular):
             yield make(self.root, "persistent")

@@ -36,11 +36,32 @@ class OperandHints:
         elif self.found.unit.is_async and not is_chained and not self.draft.sites:
             self.context.kernels[self.root].stage_bytes = self._stage_bytes()
             self._for_addends()
+        elif self.found.unit.is_async and not site and self._is_one_block_of_terms():
+            self.context.kernels[self.root].stage_bytes = self._stage_bytes()
+            self._for_scales(self.context.chunk_sites[self.assignment.host])
+
+    def _is_one_block_of_terms(self) -> bool:
+        """Whether the matmul is one term of the sum around it, and both its operands move with that sum's loop."""
+        in_memory = [read for read in reads(self.draft.stage.value) if read.tensor in self.context.planner.buffers]
+        is_inside = self.assignment.kind == Attachment.TERMS and self.assignment.host in self.context.chunk_sites
+        return is_inside and all(self._outer_chunk_site([read]) for read in in_memory)
+
+    def _for_scales(self, site: Site) -> None:
+        """Loads what multiplies each block's sum before the matmul starts, or the threads would wait for it after."""
+        context, host = self.context, self.assignment.host
+        for read in (read for reader, read in context.global_reads(self.root) if reader == host):
+            along = {context.assignment(host).index_map[index] for index in context.runs_along(read)}
+            is_a_box = self.assignment.index_map[self.found.row] in along and is_plain(read)
+            by_tma = is_a_box and tma_obstacle(context.planner.buffers[read.tensor]) is None
+            by_tma = by_tma and context.chooser.decide(f"{host}.{read.tensor}.cached", True)
+            context.caches[read.tensor].append(CacheHint(site) if by_tma else CacheHint(None, site))
 
     def _for_operands(self, site: Site | None) -> None:
         draft, context = self.draft, self.context
         registers = self._register_site(site)
-        in_memory = [read for read in reads(draft.stage.value) if read.tensor in context.planner.buffers]
+        everything = reads(draft.stage.value)
+        tables = {name for read in everything for subscript in read.args for name in subscript.tensors}
+        in_memory = [read for read in everything if read.tensor in context.planner.buffers.keys() - tables]
         for tensor in dict.fromkeys(read.tensor for read in in_memory):
             own = [read for read in in_memory if read.tensor == tensor]
             if self._is_reused(own):
@@ -52,7 +73,7 @@ class OperandHints:
     def _is_reused(self, own: list[Read]) -> bool:
         """Whether a tensor varies along the terms, and each element serves a whole row or column of results."""
         by_row, by_column = varies_with(self.found.row, self.found.group or 1), varies_with(self.found.column)
-        if any(is_gather(read) or (by_row(read) and by_column(read)) for read in own):
+        if any(by_row(read) and by_column(read) for read in own):
             return False
         return any(not read.free.isdisjoint(self.draft.reducing) for read in own)
 

@@ -8,7 +8,7 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.dtypes import BF16
 from nautilus.lang.ir.expr import Expr, Var, as_int, reads
 from nautilus.schedule.plan.operand_formats import Format, formats, plain_read
-from nautilus.schedule.plan.tensorize import group_size, is_contraction, operands, unit_of, varies_with
+from nautilus.schedule.plan.tensorize import group_size, has_matmul, is_contraction, operands, unit_of, varies_with
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.context import Context
@@ -113,7 +113,7 @@ def _find(
     order = sorted(context.fastest_first(stage), key=lambda index: (extents[index] == 1, index in phases))
     order = [index for index in order if extents[index] > 1 or may_be_padding]
     found = next(filter(None, (_with_column(column, order, stage, extents, unit) for column in order)), None)
-    if found is None:
+    if found is None or _scales_matmuls(stage, found, context):
         return None
     context.chooser.has_matmul = True
     terms = max(reversed(stage.reducing), key=lambda index: context.extent((stage.name, index)))
@@ -121,6 +121,13 @@ def _find(
     if not _is_alone(stage, context):
         return found
     return _oriented(_with_window(_widened(found, order, stage), stage, context), stage.name, context)
+
+
+def _scales_matmuls(stage: Computation, found: Contraction, context: Context) -> bool:
+    """Whether each term has a result of a matmul in the stage's loop, as with block scales. It then follows that."""
+    fed = {name for name, x in context.in_loop_of(stage.name).items() if x.kind == Attachment.TERMS}
+    whole = (read for read in reads(stage.value) if read.tensor in fed and {found.row, found.column} <= read.free)
+    return any(has_matmul(context.planner.stages[read.tensor]) for read in whole)
 
 
 def _with_column(

@@ -10,6 +10,7 @@ from nautilus.schedule.placement import Placement, placements
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.rewrite.tables import KernelStage, is_map
 from nautilus.schedule.rules.choose_rewrites import linear_forms
 from nautilus.schedule.rules.fusion import FusionLimits, Partition, partition
 from nautilus.schedule.rules.inline import anchors, stages_to_inline, stored_operands
@@ -68,8 +69,9 @@ class _Placer:
             for between in self.graph.between(name, site_of(directive).stage)
         }
         #: the stages that may go anywhere, and those of them that a fork inlines
-        self.free = self._unmentioned - self._outputs - self._inside.keys()
-        self.inlined = inlined & self.free & {stage.name for stage in self._algorithm.stages if not stage.reduction}
+        kernels = {stage.name for stage in self._algorithm.stages if isinstance(stage, KernelStage)}
+        self.free = self._unmentioned - self._outputs - self._inside.keys() - kernels
+        self.inlined = inlined & self.free & {stage.name for stage in self._algorithm.stages if is_map(stage)}
 
     def maps_before_matmuls(self, chooser: Chooser) -> frozenset[str]:
         """The maps that get kernels of their own for the sake of a matmul."""

@@ -20,6 +20,7 @@ from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
 _FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
 _CROSSED_CHUNK = 4096  # elements of an operand that pass through shared memory at a time
+_UNEVEN_WAVES = 8  # times as many blocks, where their lengths differ, so that the longest is a small part of the time
 _DYNAMIC_SHARES = powers_of_two(4, 512)  # chunks for each block, along a dynamic size
 _DYNAMIC_MARGIN = 4  # times the least share, for the first guess, since the size may turn out large
 
@@ -178,6 +179,10 @@ def split_k(draft: StageDraft, context: Context, steps: list[Loop], least: int, 
     level = context.chooser.pick(
         f"{draft.name}.merge", usable, usable[-1 if context.fused(context.root_of(draft.name)) else 0]
     )
+    if has_lengths_from_data(context.root_of(draft.name), context) and first.size >= parts and not draft.sites:
+        within, part = draft.split(first, parts, "sb")  # the blocks take turns, so any length is shared evenly
+        draft.bind([part], Level(level))
+        return [within, *rest]
     return share_loops(draft, steps, parts, Level(level))
 
 
@@ -203,6 +208,8 @@ def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: l
     """Into how many parts a reduction goes. The first guess, half the most, is only for a GPU that is half idle."""
     nest = draft.nest if draft.is_root else context.planner.members[context.root_of(draft.name)].nest
     blocks, wanted = math.prod(x.size or UNKNOWN_EXTENT for x in nest.grid), waves * context.target.multiprocessors
+    if has_lengths_from_data(context.root_of(draft.name), context):
+        wanted *= _UNEVEN_WAVES
     most = min(most, wanted // blocks)
     if Level.BLOCK not in levels:
         most = min(most, context.target.blocks_per_cluster)
@@ -229,3 +236,14 @@ def trimming_indices(stage: str, context: Context) -> dict[str, bool]:
         lo, hi = bounds_of(all_of([reduction.where, reduction.support]), index.name)
         found |= dict.fromkeys(hi.free if hi else (), True) | dict.fromkeys(lo.free if lo else (), False)
     return found
+
+
+def has_lengths_from_data(root: str, context: Context) -> bool:
+    """Whether data says how many terms the blocks of a kernel have, so that some may take far longer than others."""
+    for stage in (context.planner.stages[name] for name in context.kernel(root)):
+        if reduction := stage.reduction:
+            mask = all_of([reduction.where, reduction.support])
+            ends = (end for index in reduction.ranges for end in bounds_of(mask, index.name))
+            if reduction.visits or any(end and end.tensors for end in ends):
+                return True
+    return False

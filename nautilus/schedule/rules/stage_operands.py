@@ -160,7 +160,7 @@ class _SharedCache:
     def _depth(self) -> int:
         stage, is_window = self.site.stage, self.has_halo and self.unit.is_tensor_core
         is_fed = any(fused.kind == Attachment.TERMS for fused in self.context.in_loop_of(stage).values())
-        knob = _LARGE_TILE_DEPTH if is_fed or is_window else SIZES[self.unit].depth
+        knob = _LARGE_TILE_DEPTH if (is_fed and not self.hints.stage_bytes) or is_window else SIZES[self.unit].depth
         if self.hints.overlaps_epilogues:  # each block has half of shared memory
             knob = replace(knob, default=min(knob.default, _SHARED_DEPTH))
         elif self.hints.stage_bytes:  # small tiles need more of them in flight

@@ -49,6 +49,8 @@ def assumed_bound(bound: Uniform, kernel: TileKernel, typical: Mapping[str, int]
     """
     uniforms = {node.name: node for node in walk((*kernel.loader, *kernel.body)) if isinstance(node, Uniform)}
     starts = {name: uniforms[name].value for name in bound.value.free if name in uniforms}
+    if bound.typical and not starts:  # the length of a list
+        return bound.typical
     value, most = substitute(bound.value, starts), min(kernel.ranges().intervals[bound.name][1], _LONGEST)
     ends = reads(bound.value)
     if ends and len(reads(value)) > 1 and any(_is_divided(uniforms[name], kernel) for name in starts):

@@ -15,16 +15,18 @@ from nautilus.codegen.ir.tile import (
     Reduce,
     Scan,
     SerialLoop,
+    Sort,
     Step,
     Sync,
     SyncKind,
     TileKernel,
     Uniform,
+    copied,
     sources,
 )
 from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
-from nautilus.codegen.passes.shuffles import across_warps
+from nautilus.codegen.passes.shuffles import across_warps, sort_shares
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.dtypes import F64, I64
@@ -52,6 +54,7 @@ _PHILOX, _MIX = 60, 14  # instructions: for one call, and to hash an argument be
 _FROM_WORDS = {"uniform": 3, "normal": 32}  # instructions, to make one number of what Philox gives
 _FUNCTION = 10  # instructions, for any operation that is neither
 _SCAN_EXCHANGE = 24  # instructions: five rounds of a shuffle and a masked update, and a pass through shared memory
+_EXCHANGE, _SHUFFLE = 2, 4  # issue slots for a key of 32 bits in one step of a sort, and more if it is another thread's
 _GLOBAL_ATOMIC, _SHARED_ATOMIC = 3, 5  # the time of an atomic update, as a multiple of that of a store
 _IN_FLIGHT = 16  # loads that one thread overlaps
 _IN_L1 = 16 << 10  # bytes of a tensor that a block still finds there when it reads them again
@@ -240,7 +243,7 @@ class _WorkCounter:
 
     def _count_tma(self, step: Step, times: float) -> float:
         """Counts a copy by TMA. Returns 1 for a load, and 0 for a store."""
-        work, accesses = self.work, [*sources(step), step.target]
+        work, accesses = self.work, [*filter(None, [copied(step)]), step.target]
         in_global = next(access for access in accesses if self.tiles[access.tensor].space == MemorySpace.GLOBAL)
         width = chunk_width(next(tile for x in accesses if (tile := self.tiles[x.tensor]).space != MemorySpace.GLOBAL))
         sharers = work.kernel.config.cluster if self.tiles[step.target.tensor].is_multicast else 1
@@ -264,6 +267,10 @@ class _WorkCounter:
             instructions += _SCAN_EXCHANGE / next(
                 (x.extent for x in (step.layout or ())[-1:] if x.scale == 1 and not x.lane), 1
             )
+        if isinstance(step, Sort):
+            levels, in_registers = math.log2(step.axes[-1].extent), math.log2(sort_shares(step)[1])
+            exchanges, shuffles = (n * (n + 1) / 2 for n in (levels, levels - in_registers))
+            instructions += (_EXCHANGE * exchanges + _SHUFFLE * shuffles) * (step.target.dtype.bytes / 4) ** 1.5
         self.work.operations += times * operations * points_of(step)
         self.work.issued += times * self.warps * registers(step.layout or ()) * instructions
 

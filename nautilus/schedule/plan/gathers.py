@@ -1,0 +1,71 @@
+"""Reads whose rows are picked by a table, as `K[Table[b, j // 16], j % 16, d]` is, seen as reads of a plain tensor.
+
+The subscripts that depend on the index `j` are *tied*. A cache of such a read has one axis along `j` in their place, so
+its readers see an ordinary tile, and only the copy that fills it knows of the table.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from nautilus.lang.arith.overflow import unwrapped
+from nautilus.lang.arith.simplify import Linear, Ranges, divisor_of, linear
+from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, nodes, reads, substitute
+
+_ROW = Var(".row")
+
+
+@dataclass(frozen=True)
+class Gather:
+    """How the rows of a tile are found in their tensor."""
+
+    axis: int  # of the tile, along which its rows lie; its other tied axes have one element
+    tied: tuple[Expr | None, ...]  # for each axis, its subscript in terms of the row, if it is tied
+
+    def in_tensor(self, subscripts: Sequence[Expr]) -> tuple[Expr, ...]:
+        """Turns subscripts that have a row in place of the tied ones into the tensor's own."""
+        row = {_ROW.name: subscripts[self.axis]}
+        return tuple(own if x is None else substitute(x, row) for own, x in zip(subscripts, self.tied, strict=True))
+
+    def run(self, first: Expr, count: int, ranges: Ranges) -> int:
+        """How many of so many rows at a time are neighbours in the tensor, as those of one page are."""
+        most = math.gcd(count, divisor_of(first))
+        return next(n for n in range(most, 0, -1) if most % n == 0 and self._is_run(n, ranges))
+
+    def _is_run(self, length: int, ranges: Ranges) -> bool:
+        step, known = Var(".step"), ranges | {".step": (0, length - 1)}
+        for axis, subscript in enumerate(self.tied):
+            if subscript is not None and length > 1:
+                moved = linear(unwrapped(known.simplify(substitute(subscript, {_ROW.name: _ROW * length + step}))))
+                if step.name in (moved - Linear({step: int(axis == self.axis)})).expr.free:
+                    return False
+        return True
+
+
+def as_gather(
+    read: Read, indices: Mapping[str, Expr], fixed: Collection[str], tables: Collection[str]
+) -> tuple[Gather, tuple[Expr, ...]] | None:
+    """A read as a gather of rows, with its subscripts in such a tile; or None if it is none.
+
+    `indices` has the reader's indices in terms of loops, of which the `fixed` ones stand still in a block. `tables` are
+    the tensors in global memory.
+    """
+    lookups = reads(*read.args)
+    varying = {name for name, value in indices.items() if not value.free <= {*fixed}}
+    rows = varying.intersection(name for lookup in lookups for name in lookup.free)
+    if len(rows) != 1 or any(lookup.tensor not in tables for lookup in lookups):
+        return None
+    (row,) = rows
+    tied = [at for at, subscript in enumerate(read.args) if row in subscript.free]
+    has_row_of_several = any(x.free & varying for at, x in enumerate(read.args) if at not in tied)
+    if not has_row_of_several or any(read.args[at].free & varying != rows for at in tied):
+        return None
+    axis = next((at for at in reversed(tied) if _is_direct(row, read.args[at])), tied[0])
+    in_loops = [substitute(subscript, {**indices, row: _ROW}) for subscript in read.args]
+    gather = Gather(axis, tuple(x if at in tied else None for at, x in enumerate(in_loops)))
+    return gather, tuple(indices[row] if at == axis else ZERO if at in tied else x for at, x in enumerate(in_loops))
+
+
+def _is_direct(index: str, subscript: Expr) -> bool:
+    """Whether an index moves a subscript other than through a table."""
+    return Var(index) in nodes(subscript, enter=lambda node: not isinstance(node, Read))

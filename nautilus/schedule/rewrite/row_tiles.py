@@ -1,0 +1,129 @@
+"""Lays rows out in tiles that each have one group, by tables that are made on the GPU.
+
+Rows that lie between offsets stay where they are, and a tile starts wherever a group does. Rows with keys are sorted by
+counting, which keeps their order, so the same input gives the same bits.
+"""
+
+from dataclasses import dataclass
+
+from nautilus.lang.arith.simplify import ceil_div
+from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    as_int,
+    at_most,
+    equal,
+    less,
+    maximum,
+    minimum,
+    product,
+    select,
+    substitute,
+)
+from nautilus.schedule.rewrite.computation import RowTiles
+from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows
+from nautilus.schedule.rewrite.tables import StageMaker, at, between, over, span_of, sum_before, unflattened
+
+_COUNTED = 256  # rows that are counted together; each of them looks at those before it
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tiles for one selector, and the tables that lead to and from them."""
+
+    tiles: RowTiles
+    slots: Read  # of the rows
+    group: Expr  # of a tile; -1, or the number of groups, for rows that belong to none
+    first: Read | None = None  # for keys: the first tile of the group before each, and of the two that follow the last
+
+
+def laid_out(selector: Selector, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
+    """Makes the tables for tiles of `size` rows. `tile` and `place` name their two indices."""
+    if isinstance(selector, ByOffsets):
+        return _in_place(selector, tile, place, size, maker)
+    return _sorted(selector, tile, place, size, maker)
+
+
+def _most_tiles(rows: Expr, runs: Expr, size: int) -> Expr:
+    """Each run of rows may leave its last tile nearly empty, but no tile is wholly so."""
+    return minimum((rows + runs * (size - 1)) // size, rows)
+
+
+def _in_place(selector: ByOffsets, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
+    """The rows are cut into runs: a gap, then each group and the gap after it."""
+    (rows,), groups = selector.extents, selector.groups
+    run, other, row, number = Var("run"), Var("other"), Var("row"), Var(tile)
+    runs = span_of(run.name, groups * 2 + 1)
+    cuts, others = span_of(run.name, runs.hi + 1), span_of(other.name, runs.hi)
+    lo, hi = (substitute(end, {GROUP.name: (run - 1) // 2}) for end in (selector.lo, selector.hi))
+    offset = select(equal(run % 2, 1), between(lo, 0, rows), between(hi, 0, rows))
+    cut = maker.table("cut", [cuts], select(less(0, run), select(less(run, runs.hi), offset, rows), ZERO))
+    length = maximum(at(cut, other + 1) - at(cut, other), 0)
+    falls = less(at(cut, run), at(cut, maximum(run - 1, 0)))
+    first = maker.table("first", [cuts], (length + (size - 1)) // size, sum_before(others, run), is_broken=falls)
+
+    abut = maker.sizes.simplify(substitute(selector.lo, {GROUP.name: GROUP + 1})) is maker.sizes.simplify(selector.hi)
+    tiles = span_of(tile, _most_tiles(rows, groups + 2 if abut else runs.hi, size))
+    holds = all_of([at_most(at(first, other), number), less(number, at(first, other + 1))])
+
+    def of_its_run(role: str, value: Expr) -> Read:
+        return maker.table(role, [tiles], value, over("sum", others, where=holds))
+
+    start = at(cut, other) + (number - at(first, other)) * size
+    begin = between(of_its_run("start", start), 0, rows)
+    count = between(of_its_run("count", minimum(at(cut, other + 1) - start, size)), 0, size)
+    group = between(of_its_run("group", select(equal(other % 2, 1), other // 2, ZERO - 1)), -1, groups)
+    here = begin + Var(place)
+    layout = RowTiles(tiles, span_of(place, size), (here,), less(Var(place), count), less(0, count))
+    slot = between(at(first, other) * size + row - at(cut, other), 0, tiles.hi * size - 1)
+    reduction = over("max", others, where=at_most(at(cut, other), row))
+    return Layout(layout, maker.table("slot", [span_of(row.name, rows)], slot, reduction, layout), group)
+
+
+def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
+    """Each key has a bucket. So have those below 0, and those beyond the last."""
+    extents, rows = selector.extents, maker.sizes.simplify(product(selector.extents))
+    bucket, other, chunk, row, number = Var("bucket"), Var("other"), Var("chunk"), Var("row"), Var(tile)
+    buckets, every_row = span_of(bucket.name, selector.groups + 2), span_of(row.name, rows)
+    others, step = span_of(other.name, buckets.hi), min(as_int(rows) or _COUNTED, _COUNTED)
+    key = between(at_rows(selector.key, unflattened(row, extents)), -1, selector.groups) + 1
+    key = maker.stage("bucket", [every_row], key)
+
+    # A row's rank in its bucket is the count of the chunks before its own, and of the rows before it there.
+    chunks, within = span_of(chunk.name, ceil_div(rows, step)), span_of(other.name, step)
+    is_its = all_of([less(chunk * step + other, rows), equal(at(key, chunk * step + other), bucket)])
+    counts = maker.count("counts", [chunks, buckets], within, is_its)
+    before = at(counts, 0, bucket)
+    if chunks.hi is not ONE:
+        ends, earlier = span_of(chunk.name, chunks.hi + 1), span_of(other.name, chunks.hi)
+        before = maker.table("before", [ends, buckets], at(counts, other, bucket), sum_before(earlier, chunk))
+    total = at(before, ZERO if chunks.hi is ONE else chunks.hi, other)
+    ends = span_of(bucket.name, buckets.hi + 1)
+    first = maker.table("first", [ends], (total + (size - 1)) // size, sum_before(others, bucket))
+
+    indices = [span_of(f"row{position}", extent) for position, extent in enumerate(extents)]
+    flat = sum((Var(x.name) * product(extents[position + 1 :]) for position, x in enumerate(indices)), start=ZERO)
+    own = at(key, flat)
+    is_ahead = all_of([less(other, flat % step), equal(at(key, flat // step * step + other), own)])
+    rank = maker.stage("rank", indices, ONE, over("sum", within, where=is_ahead))
+    slot = at(first, own) * size + (ZERO if chunks.hi is ONE else at(before, flat // step, own)) + rank
+
+    tiles, places = span_of(tile, _most_tiles(rows, buckets.hi, size)), span_of(place, size)
+    holds = all_of([at_most(at(first, other), number), less(number, at(first, other + 1))])
+    group = maker.table("group", [tiles], other, over("sum", others, where=holds))
+    left = minimum(total - (number - at(first, other)) * size, size)
+    count = between(maker.table("count", [tiles], left, over("sum", others, where=holds)), 0, size)
+    found = Read(maker.name(f"{maker.prefix}_row"), (number * size + Var(place),), ONE.dtype)
+    subscripts = tuple(unflattened(between(found, 0, rows - 1), extents))
+    layout = RowTiles(tiles, places, subscripts, less(Var(place), count), less(0, count))
+    slots = maker.table("slot", indices, slot, inverse=layout)
+    maker.taken.remove(found.tensor)
+    lands = Op("eq", (at(slots, *unflattened(row, extents)), other), BOOL)
+    maker.table("row", [span_of(other.name, tiles.hi * size)], row, over("max", every_row, where=lands))
+    return Layout(layout, slots, between(group - 1, -1, selector.groups), first)

@@ -1,0 +1,155 @@
+"""Tables: small stages of integers that a rewrite adds, to say which tiles there are and which data each one takes.
+
+They are computed on the GPU before the kernels that they steer, so no launch waits for the host.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from nautilus.errors import Span
+from nautilus.lang.arith.simplify import Ranges, simplify
+from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage
+from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Read, Var, as_expr, maximum, minimum, product, reads
+from nautilus.schedule.names import fresh
+from nautilus.schedule.rewrite.computation import RowTiles, Visits, size_ranges
+
+
+@dataclass(frozen=True)
+class KernelStage(Stage):
+    """A stage that completion gives a kernel of its own."""
+
+
+@dataclass(frozen=True)
+class Table(KernelStage):
+    """A stage from which a cache takes its place, or a loop its length. It is too small to be worth tuning."""
+
+    inverse: RowTiles | None = None  # if it has the slot of each row
+    is_broken: Expr = FALSE  # if this holds at any of its points, the tables are of no use, and a fallback must run
+
+
+@dataclass(frozen=True)
+class TiledStage(Stage):
+    """A stage whose first axis counts tiles of rows. It has room for as many as any data could need."""
+
+    is_used: Expr = TRUE  # for a tile; no result of the others is ever used
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*super().expressions, self.is_used]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(super().mapped(change), is_used=change(self.is_used))
+
+
+@dataclass(frozen=True)
+class SortedStage(Stage):
+    """A stage whose last axis has the values of its body in ascending order. Its length is a power of two."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedReduction(Reduction):
+    """A reduction with a list of the tiles of terms in which its condition may hold."""
+
+    visits: Visits
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*super().expressions, self.visits.count, self.visits.tile]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Reduction:
+        visits = replace(self.visits, count=change(self.visits.count), tile=change(self.visits.tile))
+        return replace(super().mapped(change), visits=visits)  # type: ignore[call-arg]
+
+
+def is_map(stage: Stage) -> bool:
+    """Whether each result is just the stage's body, so that it can be inlined."""
+    return stage.reduction is None and not isinstance(stage, SortedStage)
+
+
+def span_of(name: str, extent: Expr | int) -> Range:
+    return Range(name, ZERO, simplify(as_expr(extent)))
+
+
+def between(value: Expr, least: Expr | int, most: Expr | int) -> Expr:
+    """A value, held between two others. Both are included, and `least` wins."""
+    return maximum(minimum(value, most), least)
+
+
+def unflattened(number: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """The subscripts of an element, from its number in row-major order."""
+    quotients = [number // product(extents[position + 1 :]) for position in range(len(extents))]
+    return [quotients[0], *(x % extent for x, extent in zip(quotients[1:], extents[1:], strict=True))]
+
+
+def at(table: Read, *subscripts: Expr | int) -> Read:
+    """Another element of the same tensor."""
+    return table.with_args(tuple(map(as_expr, subscripts)))
+
+
+class StageMaker:
+    """Adds stages that are named after the one that they serve. Each method returns a read of the new stage."""
+
+    def __init__(self, algorithm: Algorithm, prefix: str, span: Span | None) -> None:
+        self.prefix, self.span, self.made = prefix, span, list[Stage]()
+        self.taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
+        self.sizes = Ranges(size_ranges(algorithm))
+
+    def name(self, wanted: str) -> str:
+        self.taken.add(name := fresh(wanted, self.taken))
+        return name
+
+    def add(self, stage: Stage) -> Read:
+        self.made.append(stage.mapped(self.sizes.simplify))
+        return Read(stage.name, tuple(Var(axis.name) for axis in stage.axes), stage.dtype)
+
+    def stage(self, role: str, axes: Sequence[Range], body: Expr, reduction: Reduction | None = None) -> Read:
+        """An ordinary stage, which completion may inline or fuse."""
+        name = self.name(f"{self.prefix}_{role}")
+        return self.add(Stage(name, tuple(axes), body.dtype, body, reduction, span=self.span))
+
+    def kernel(self, role: str, axes: Sequence[Range], body: Expr, reduction: Reduction | None = None) -> Read:
+        name = self.name(f"{self.prefix}_{role}")
+        return self.add(KernelStage(name, tuple(axes), body.dtype, body, reduction, span=self.span))
+
+    def table(
+        self,
+        role: str,
+        axes: Sequence[Range],
+        body: Expr,
+        reduction: Reduction | None = None,
+        inverse: RowTiles | None = None,
+        is_broken: Expr = FALSE,
+    ) -> Read:
+        name, span = self.name(f"{self.prefix}_{role}"), self.span
+        return self.add(
+            Table(name, tuple(axes), body.dtype, body, reduction, span=span, inverse=inverse, is_broken=is_broken)
+        )
+
+    def count(self, role: str, axes: Sequence[Range], index: Range, where: Expr) -> Read:
+        """A table of how many values of an index meet a condition."""
+        return self.table(role, axes, ONE, over("sum", index, where=where))
+
+
+def over(kind: Kind, *indices: Range, where: Expr = TRUE) -> Reduction:
+    return Reduction(kind, indices, where, indices)
+
+
+def sum_before(index: Range, end: Expr) -> Reduction:
+    """A sum over the values of an index that are below `end`."""
+    return Reduction("sum", (replace(index, hi=end),), TRUE, (index,))
+
+
+def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
+    """The algorithm with these stages, which are put in order. Those that no output needs are left out."""
+    by_name, ordered = {stage.name: stage for stage in stages}, dict[str, Stage]()
+    position = {name: number for number, name in enumerate(by_name)}
+    waiting = [tensor.name for tensor in reversed(algorithm.outputs)]
+    while waiting:
+        stage = by_name[waiting[-1]]
+        sources = {read.tensor for read in reads(*stage.expressions)} & by_name.keys() - ordered.keys()
+        if sources:
+            waiting += sorted(sources, key=position.__getitem__, reverse=True)
+        else:
+            ordered[waiting.pop()] = stage
+    return replace(algorithm, stages=tuple(ordered.values()))

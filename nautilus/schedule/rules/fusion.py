@@ -64,6 +64,7 @@ class Assignment:
     host: str = ""  # the reduction in whose loop it stands, if any
     halo: int = 0
     is_stored: bool = False  # for consumers in other kernels
+    is_repeated: bool = False  # each block computes all of it
 
 
 @dataclass
@@ -258,7 +259,9 @@ class Partitioner:
         return index is not None and index[1] in self.stages[index[0]].reducing
 
     def lacked(self, assignment: Assignment) -> set[Index]:
-        """The root's indices that no index of a stage follows."""
+        """The root's indices that no index of a stage follows, unless blocks repeat the stage."""
+        if assignment.is_repeated:
+            return set()
         indices = ((assignment.root, axis.name) for axis in self.stages[assignment.root].axes)
         return {index for index in indices if index not in assignment.index_map.values() and self._extent(index) > 1}
 
@@ -384,9 +387,25 @@ class Partitioner:
         if len(reductions) > 1 or len(set(followed)) < len(followed) or (stage.sorted_along and (reductions or halo)):
             return None
         kind = Attachment.TERMS if reductions else Attachment.BLOCK
-        assignment = Assignment(root, kind, index_map, min(reductions, default=""), halo)
+        is_repeated = self._is_cheap_to_repeat(stage, root, uses)
+        assignment = Assignment(root, kind, index_map, min(reductions, default=""), halo, is_repeated=is_repeated)
         rules = (self._fits_a_block, self._stores_all_of_an_output, self._takes_whole_runs, self._is_computed_once)
         return assignment if all(rule(stage, assignment, uses) for rule in rules) else None
+
+    def _is_cheap_to_repeat(self, stage: Computation, root: str, uses: list[Use]) -> bool:
+        """Whether a reduction to one number is read only by others with many results, and as many terms for each.
+
+        So the norm of one row can stand in front of its product with a matrix, in every block.
+        """
+
+        def terms(x: Computation) -> float:
+            return self._size((x.name, index) for index in x.reducing)
+
+        if not stage.reduction or long_axes(stage) or stage.name in self.outputs or self.multiplies(root):
+            return False
+        readers = [self.stages[use.reader] for use in uses]
+        are_wide = all(x.reduction and long_axes(x) and terms(stage) <= terms(x) for x in readers)
+        return bool(readers) and are_wide and terms(stage) <= _MOST_IN_A_BLOCK
 
     def _fits_a_block(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
         """Whether a block can take whole all the indices that a stage needs whole."""

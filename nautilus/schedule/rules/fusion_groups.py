@@ -75,6 +75,12 @@ def _is_reused(read: Read, stage: Computation) -> bool:
     return not read.free.issuperset(long_axes(stage)) or any(_windows_overlap(at, stage) for at in read.args)
 
 
+def _share_a_vector(a: Computation, b: Computation) -> bool:
+    """Whether two reductions with the same loops multiply one vector by a matrix each, as SwiGLU does for one token."""
+    shared = set(reads(a.value)).intersection(reads(b.value))
+    return a.indices == b.indices and any(read.free and read.free <= {*a.reducing} for read in shared)
+
+
 def _has_few_reads(stage: Computation, sizes: Ranges) -> bool:
     """Whether a stage is a scan, or a reduction of few terms."""
     if stage.reduction is None:
@@ -234,7 +240,8 @@ class _ModelPartitioner(InliningPartitioner):
             return self._suits_other_matmuls(stage, root) and not self.lacked(assignment)
         if stage.name in self._rows:
             return self._is_a_row_of(stage, assignment)
-        return not self.lacked(assignment) and not any(self.stages[name].reduction for name in self.members[root])
+        others = (self.stages[name] for name in self.members[root] if self.stages[name].reduction)
+        return not self.lacked(assignment) and all(_share_a_vector(stage, other) for other in others)
 
     def _is_worth_chaining(self, matmul: Computation, consumer: str) -> bool:
         """Whether a matmul should be computed for each K tile of a reduction. It must be shallow, and not a third.

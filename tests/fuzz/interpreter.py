@@ -9,6 +9,7 @@ from nautilus.codegen.ir.tile import Map, Scan, SerialLoop, Sort, Sync, Uniform,
 from nautilus.lang.arith import simplify
 from nautilus.lang.ir.evaluate import evaluate
 from nautilus.lang.ir.expr import ZERO, substitute
+from nautilus.schedule.rewrite.mask_bounds import without_shortcuts
 
 COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 COMBINE |= {"and": np.logical_and, "or": np.logical_or}
@@ -85,7 +86,7 @@ def _step(step, memory, values):
     values = values | dict(zip((axis.name for axis in step.axes), np.indices(shape, sparse=True), strict=True))
 
     def everywhere(expr):
-        return np.broadcast_to(evaluate(expr, values, partial(_read, memory)), shape).reshape(-1)
+        return np.broadcast_to(evaluate(without_shortcuts(expr), values, partial(_read, memory)), shape).reshape(-1)
 
     mask, target = everywhere(step.mask), memory[step.target.tensor]
     target, subscripts = (target, step.target.args) if target.ndim else (target[None], (ZERO,))

@@ -129,7 +129,10 @@ class _Selection:
         stage = self.tiles[step.target.tensor].tensor
         name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
         place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
-        if is_left and step.mma.instruction.has_word_operands:
+        # Warpgroups that part the columns all need the same results of an earlier step, of which each has a part.
+        is_passed = step.mma.unit.reads_shared and any(x.lane and x.name not in value.free for x in step.axes)
+        is_passed = is_passed and any(self.tiles[name].space == MemorySpace.CHIP for name in value.tensors)
+        if is_left and step.mma.instruction.has_word_operands and not is_passed:
             self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
             return place, [Map(place, _unrounded(value, dtype), axes), Sync(SyncKind.PACK, places=(place,))]
         tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)

@@ -20,6 +20,7 @@ from nautilus.instructions import SWIZZLES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import ONE, Read, Var, as_int
 from nautilus.schedule.plan.caches import may_transpose
+from nautilus.schedule.plan.copies import TMA_BOX
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.problem import DYNAMIC_STRIDE
 
@@ -78,7 +79,8 @@ def _shared_layout(tile: Tile, all_steps: list[Step], kernel: TileKernel) -> Sha
         return SharedLayout(order, tile.pad or 0, tile.swizzle or 0)
     crosses = any(_crosses_rows(access, step, order[-1], tile) for step, access in (*readers, *writers))
     if via == Via.TMA:
-        return SharedLayout(order, swizzle=_widest_swizzle(tile, order[-1]) if is_staged or crosses else 0)
+        needs_one = is_staged or crosses or tile.extents[order[-1]] > TMA_BOX
+        return SharedLayout(order, swizzle=_widest_swizzle(tile, order[-1]) if needs_one else 0)
     return SharedLayout(order, pad=_padding(tile, order[-1], consumers, crosses))
 
 

@@ -34,6 +34,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.lang.sema.guards import within
+from nautilus.schedule.rewrite.mask_bounds import without_shortcuts
 
 
 def combined(combine: str, total: Expr, term: Expr) -> Expr:
@@ -133,7 +134,7 @@ def _reached(root: Expr) -> set[Expr]:
 
 def _addressed(root: Expr, safe: Mapping[Expr, Expr], frame: ThreadFrame, ranges: Ranges) -> Expr:
     """Subscripts become offsets. A read is guarded by the condition that makes it `safe`, or by its tile's bounds."""
-    tiles, simplify = frame.kernel.tiles, ranges.simplify
+    root, tiles, simplify = without_shortcuts(root), frame.kernel.tiles, ranges.simplify
     done: dict[Expr, Expr] = {}
     for read in reads(root):
         tile, subscripts = tiles[read.tensor], [_replaced(arg, done) for arg in read.args]

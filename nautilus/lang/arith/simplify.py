@@ -296,6 +296,8 @@ class Ranges:
             return Const(int(lo)) if lo == hi else node
         if not isinstance(node, Op):
             return node
+        if node.name == "shortcut" and not node.args[0].tensors:
+            return node.args[0]
         if node.name in ("select", "and", "or", "not"):
             return self._logic(node)
         if any(arg.dtype != I64 for arg in node.args):

@@ -19,6 +19,7 @@ operand of a conversion.
     conversion   cast: rounds or saturates to dtype; promote: converts to dtype's carrier, with no further rounding
     choice       select(condition, then, otherwise)
     overflow     wrapped(x): the i64 x itself, which may have overflowed (see overflow.py)
+    masks        shortcut(test, c): the test itself, which holds wherever c does (see mask_bounds.py)
     weakness     weak(element): of a stage whose type its readers decide  (until weak_stages.py has)
     rounding     rounded_mul: a product that is never fused into a sum
     guards       pad(read, value), edge(read)                            (in the Algorithm form only)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from nautilus.instructions import ASYNC_BYTES, VECTOR_BYTES, Via
+from nautilus.instructions import ASYNC_BYTES, SWIZZLES, VECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import divisor_of, evaluate, simplify
 from nautilus.lang.ir.expr import ONE, Expr, as_int
 from nautilus.lang.ir.limits import LONGEST_AXIS_IN_32_BITS
@@ -95,6 +95,9 @@ def _box_obstacle(buffer: Buffer, region: Sequence[Footprint], row_axis: int, wr
     start = divisor_of(simplify(region[row_axis].base - buffer.axes[row_axis].lo))
     if math.gcd(start, region[row_axis].extent) * buffer.dtype.bytes % VECTOR_BYTES:
         return f"the region's rows do not start and end at multiples of {VECTOR_BYTES} bytes"
-    if (longest := max((part.run or part.extent) * step for part, step in zip(region, steps, strict=True))) > TMA_BOX:
+    lengths = [(part.run or part.extent) * step for part, step in zip(region, steps, strict=True)]
+    if lengths[row_axis] * buffer.dtype.bytes % SWIZZLES[0] == 0:  # a longer row is swizzled, and so is several boxes
+        lengths[row_axis] = min(lengths[row_axis], TMA_BOX)
+    if (longest := max(lengths)) > TMA_BOX:
         return f"the region is {longest} elements long, and the limit is {TMA_BOX}"
     return None

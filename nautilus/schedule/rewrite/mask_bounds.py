@@ -18,6 +18,7 @@ from nautilus.lang.ir.expr import (
     maximum,
     minimum,
     nodes,
+    rewrite,
     select,
 )
 from nautilus.schedule.rewrite.computation import Accumulation
@@ -39,6 +40,17 @@ def negation(condition: Expr) -> Expr:
     return FALSE if condition is TRUE else TRUE if condition is FALSE else Op("not", (condition,), BOOL)
 
 
+def with_shortcut(test: Expr, sufficient: Expr) -> Expr:
+    """The same test, with a note of a condition that implies it and is easier to settle for a whole tile."""
+    return Op("shortcut", (test, sufficient), BOOL)
+
+
+def without_shortcuts(expr: Expr) -> Expr:
+    return rewrite(
+        expr, lambda x: x.args[0] if isinstance(x, Op) and x.name == "shortcut" else x, lambda x: bool(x.tensors)
+    )
+
+
 def _either(a: Expr, b: Expr) -> Expr:
     return TRUE if TRUE in (a, b) else b if a is FALSE else a if b is FALSE else Op("or", (a, b), BOOL)
 
@@ -47,6 +59,8 @@ def _either(a: Expr, b: Expr) -> Expr:
 def negative_form(test: Expr) -> Linear | None:
     """A form that is below 0 where a comparison of indices holds."""
     match test:
+        case Op("shortcut", (inner, _)):
+            return negative_form(inner)
         case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype == I64:
             if _is_wide(a) and _is_wide(b):
                 return None
@@ -64,6 +78,8 @@ def _is_wide(side: Expr) -> bool:
 def in_comparisons(test: Expr) -> Expr:
     """The same test, with an equation of integers as two comparisons and with no `not` in front of one."""
     match test:
+        case Op("shortcut", (inner, _)):
+            return in_comparisons(inner)
         case Op("eq", (a, _) as args) if a.dtype == I64:
             return Op("and", (Op("le", args, BOOL), Op("ge", args, BOOL)), BOOL)
         case Op("not", (Op(name, _) as inner,)) if name in _OPPOSITE:
@@ -75,6 +91,8 @@ def _over_tile(condition: Expr, varying: Collection[str], ranges: Ranges, every:
     def one(test: Expr) -> Expr:
         if test.free.isdisjoint(varying):
             return test
+        if every and isinstance(test, Op) and test.name == "shortcut":
+            return one(test.args[1])
         match in_comparisons(test):
             case Op("and", parts):
                 return all_of(map(one, parts))

@@ -27,7 +27,7 @@ from nautilus.lang.ir.expr import (
 from nautilus.lang.sema.operators import logic
 from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import VISIT, Visits
-from nautilus.schedule.rewrite.mask_bounds import for_every, for_some, in_comparisons, negative_form
+from nautilus.schedule.rewrite.mask_bounds import for_every, for_some, in_comparisons, negative_form, with_shortcut
 from nautilus.schedule.rewrite.tables import (
     ListedReduction,
     StageMaker,
@@ -150,11 +150,11 @@ class _Lists:
         return self.ranges.cannot_overflow(form.expr) and all(not self.extents.keys() <= x.free for x in data)
 
     def with_shortcuts(self, expr: Expr) -> Expr:
-        """Puts before each test from data a condition that settles it for a whole tile, which then needs no mask."""
+        """Notes with each test from data a condition that settles it for a whole tile, which then needs no mask."""
         tests, tiles = {x for x in self.mask.tests if x.tensors}, {x: Var(x) // self.size for x in self.extents}
 
         def rule(old: Expr, new: Expr) -> Expr:
-            return logic("or", substitute(self._over_tile(old, True), tiles), old) if old in tests else new
+            return with_shortcut(old, substitute(self._over_tile(old, True), tiles)) if old in tests else new
 
         return rebuild(expr, rule, lambda node: bool(node.tensors))
 

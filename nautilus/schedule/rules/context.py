@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nautilus.instructions import WARP, MatmulUnit
+from nautilus.instructions import WARP, WIDEST_MATMUL, MatmulUnit
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Const, Read, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
@@ -150,6 +150,10 @@ class Context:
     def whole_width(self, root: str) -> int:
         """The points of a root that each block must take whole."""
         return math.prod(map(self.extent, self.taken_whole(root)))
+
+    def is_wide(self, stage: str) -> bool:
+        """Whether the rows that a block takes whole, in a stage's kernel, are longer than one matmul can be wide."""
+        return self.whole_width(self.root_of(stage)) > WIDEST_MATMUL
 
     def longest_row(self, root: str) -> int:
         """The most points of a kernel that go into one result, or that a block takes whole."""

@@ -418,9 +418,21 @@ class Partitioner:
         if assignment.halo:
             return not (multiplies or whole) and held <= 1 and assignment.halo <= _MOST_HALO
         if multiplies:
-            return max(written, held) <= WIDEST_MATMUL
+            return held <= WIDEST_MATMUL and written <= WIDEST_MATMUL * (2 if self._weighs_terms(stage, root) else 1)
         is_one_dynamic_axis = written == math.inf and len(whole) == 1
         return held <= _MOST_IN_A_BLOCK and (written <= _MOST_WRITTEN or is_one_dynamic_axis)
+
+    def _weighs_terms(self, stage: Computation, root: str) -> bool:
+        """Whether a stage would join a matmul whose terms have weights from another, as attention's have.
+
+        To store those costs so much that two warpgroups should rather share a row that is too wide for one.
+        """
+        if self._size(self.whole_in(root)) > WIDEST_MATMUL:
+            return True
+        lengths = [extent_of(index) for index in stage.indices[len(stage.axes) :]]
+        hosts = (self.stages[name] for name in self.members[root] if name in self.matmuls)
+        is_beside = any([extent_of(index) for index in x.indices[len(x.axes) :]] == lengths for x in hosts)
+        return is_beside and stage.name in self._after_matmul - self.matmuls
 
     def _stores_all_of_an_output(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
         """Whether the tiles of an output would cover it with no overlap. True for any other stage."""

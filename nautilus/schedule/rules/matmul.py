@@ -68,7 +68,8 @@ def _cut_results(draft: StageDraft, context: Context, found: Contraction, is_cha
     row_step = 1 if found.group else least_rows
     is_filled = len(rows) > 1 and draft.tile_size(rows) % row_step == 0  # by its several indices together
     outer = [] if is_filled else _pad(draft, rows[0], row_step)
-    outer += _pad(draft, columns[0], least_terms if is_chained else least_columns)
+    step = least_terms if is_chained else least_columns
+    outer += _pad(draft, columns[0], 2 * step, 2) if context.is_wide(draft.name) else _pad(draft, columns[0], step)
     context.hints(draft.name).unit = found.unit
     return outer
 
@@ -106,9 +107,9 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
     return parted, chunk
 
 
-def _pad(draft: StageDraft, index: str, step: int) -> list[Loop]:
+def _pad(draft: StageDraft, index: str, step: int, instructions: int = 1) -> list[Loop]:
     """Cuts an index that is still whole into tiles that are a multiple of `step`, unless it is one already."""
-    size = min(round_up(draft.extent(index), step), WIDEST_MATMUL)
+    size = min(round_up(draft.extent(index), step), instructions * WIDEST_MATMUL)
     if draft.inner(index) != draft.nest.digits_of(index) or size == draft.extent(index):
         return []
     return draft.cut(index, draft.fixed_size(index) or size, exact=True)
@@ -162,7 +163,8 @@ def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:
     """Whether a matmul is short, and stands in another's loop, whose pipeline brings its operands."""
     main, is_inside = main_index(draft), bool(context.assignment(draft.name).host)
     digits, is_single = draft.nest.digits_of(main), all(draft.extent(x) == 1 for x in draft.reducing if x != main)
-    is_short = is_single and len(digits) == 1 and (digits[0].size or math.inf) <= _ONE_CHUNK
+    longest = _ONE_CHUNK * (3 if context.is_wide(draft.name) else 1)  # keys may be a little wider than values
+    is_short = is_single and len(digits) == 1 and (digits[0].size or math.inf) <= longest
     return is_short and is_inside and not (draft.sites or context.in_loop_of(draft.name))
 
 

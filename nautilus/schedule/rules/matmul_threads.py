@@ -28,7 +28,9 @@ def lay_out_threads(
     """Binds loops of the tile, or leaves a number of threads. Returns the bound loops, and those that are walked."""
     if not found.unit.is_tensor_core and not draft.is_threaded:
         return _for_threads(draft, context, found, draft.name if is_chained else context.root_of(draft.name))
-    if found.unit.threads == WARP and is_chained:
+    if found.unit.threads == WARP and is_chained and context.is_wide(draft.name):
+        _warps_along_columns(draft, found)
+    elif found.unit.threads == WARP and is_chained:
         _warps_along_rows(draft, context, found)
     elif found.unit.threads == WARP and not draft.is_threaded:
         _for_warps(draft, context, found)
@@ -65,6 +67,12 @@ def _warps_along_rows(draft: StageDraft, context: Context, found: Contraction) -
     context.kernels[root].threads = max(context.kernels[root].threads, max(warps, 1) * WARP)
 
 
+def _warps_along_columns(draft: StageDraft, found: Contraction) -> None:
+    """Lets warps part the columns, where the registers of one could not hold a row."""
+    size = draft.tile_size([found.column])
+    draft.bind(draft.carve(found.column, (size // math.gcd(size // found.least[1], SCHEDULERS),), "fw")[1], Level.WARP)
+
+
 def _for_warps(draft: StageDraft, context: Context, found: Contraction) -> None:
     """Gives each warp a box of the tile."""
     root, bound = context.root_of(draft.name), list[Loop]()
@@ -84,11 +92,8 @@ def _for_warpgroups(draft: StageDraft, context: Context, found: Contraction) -> 
     rows, columns = found.tiled_sides
     long = {index: size for index in columns if (size := draft.tile_size([index])) > 1}
     is_single = context.hints(draft.name).overlaps_epilogues
-    if (
-        not is_single
-        and math.prod(long.values()) > COLUMNS_FOR_ONE_GROUP
-        and shares_columns(found, draft.name, context)
-    ):
+    is_shared = math.prod(long.values()) > COLUMNS_FOR_ONE_GROUP and shares_columns(found, draft.name, context)
+    if long and ((is_shared and not is_single) or context.is_wide(draft.name)):
         index, size = list(long.items())[-1]
         if size % (2 if len(long) > 1 else 2 * MATRIX_ROWS) == 0:
             draft.bind(draft.carve(index, (size // 2,), "fw")[1], Level.WARPGROUP)

@@ -147,6 +147,8 @@ class _MatmulTile:
         tiles = [tile for tile in sizes.tiles if not (needs_registers and tile == LARGEST_TILE)]
         if found.unit.is_tensor_core and self.context.planner.stages[self.stage].value.dtype == F64:
             tiles = tiles[-1:]  # several blocks must fit, or tensor cores are idle at each barrier
+        if self.context.is_wide(self.root):  # registers hold the rows of one instruction
+            return found.unit.rows, tiles[-1][1]
         if self.context.kernels[self.root].is_latency_bound:
             return tiles[-1]
         enough = _NEARLY_ALL * multiprocessors

@@ -76,7 +76,9 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     is_box = all(size_of(root.nest.digits_of(phase)) == context.extent((name, phase)) for phase in phases)
     is_box &= name not in context.planner.launch_loops or _tiles_fill_the_part(root, region, buffer)
     by_tma = may_use_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
-    if not context.chooser.decide(f"{name}.staged", by_tma or _scatters_fragments(root, context)):
+    if not context.chooser.decide(
+        f"{name}.staged", (by_tma and not context.is_wide(name)) or _scatters_fragments(root, context)
+    ):
         return
     options: Options = {"via": (Via.TMA if by_tma else Via.LOAD).value}
     row, columns = region[-1].extent, context.kernels[name].columns

@@ -23,6 +23,7 @@ from nautilus.codegen.passes.stream_loads import stream_loads
 from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
 from nautilus.codegen.passes.warp_specialize import specialize_warps
+from nautilus.codegen.passes.whole_tiles import drop_whole_masks
 from nautilus.codegen.to_threads.assertions import with_assertions
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
@@ -45,6 +46,7 @@ from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
 
 TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
+    drop_whole_masks,
     select_instructions,
     infer_layouts,
     swizzle_shared_tiles,

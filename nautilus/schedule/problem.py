@@ -17,7 +17,7 @@ Math = Literal["ieee", "split", "tf32"]
 UNKNOWN_EXTENT = 4096  # what rules take an extent for that is known only at run time
 DYNAMIC_STRIDE = 2**62  # stands for a stride that is known only at run time, which is taken to be the longest
 _LARGE = 1 << 21  # elements of a tensor
-_LEAST_TYPICAL = 16  # a schedule that is made for less would serve other values too poorly
+_LEAST_TYPICAL = 16  # a schedule that is made for less would serve larger values too poorly, if there may be any
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Problem:
     deterministic: bool = False  # every run must give the same bits
 
     def at(self, sizes: Mapping[str, int]) -> "Problem":
-        return replace(self, typical={x: max(sizes[x], _LEAST_TYPICAL) for x in self.algorithm.dynamic if x in sizes})
+        least = dict.fromkeys(self.algorithm.dynamic, _LEAST_TYPICAL)
+        least |= {x.sizes[0]: 1 for x in self.algorithm.limits if len(x.sizes) == 1 and x.most <= _LEAST_TYPICAL}
+        typical = {name: max(sizes[name], least[name]) for name in least if name in sizes}
+        return replace(self, typical=typical)
 
     def values(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """A value for each dynamic size, for estimates. One that is not given is large enough to keep a GPU busy."""

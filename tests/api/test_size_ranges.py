@@ -133,6 +133,8 @@ def test_each_tuned_size_serves_those_nearest_to_it(empty_cache, device):
     for size in (7, 8, 2048, 2049):
         x = np.arange(size * 8, dtype=np.float32).reshape(size, 8)
         assert (kernel(x) == x.sum(1)).all()
+    whole, ragged = (kernel.given(M=size, N=8).emit("kernel") for size in (2048, 2049))
+    assert not re.search(r"\bM\b", whole.partition("{")[2]) and "< M" in ragged
 
 
 def test_a_winner_for_fixed_sizes_keeps_those_that_it_needs(empty_cache):

@@ -1,6 +1,5 @@
 """The rules for a reduction's terms: chunks (K tiles), and parts for several blocks (split-K)."""
 
-import math
 from collections.abc import Collection
 from itertools import takewhile
 
@@ -9,7 +8,6 @@ from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
-from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
@@ -207,7 +205,8 @@ def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
 def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: list[Level]) -> int:
     """Into how many parts a reduction goes. The first guess, half the most, is only for a GPU that is half idle."""
     nest = draft.nest if draft.is_root else context.planner.members[context.root_of(draft.name)].nest
-    blocks, wanted = math.prod(x.size or UNKNOWN_EXTENT for x in nest.grid), waves * context.target.multiprocessors
+    blocks = context.planner.problem.likely_size(x.extent for x in nest.grid)
+    wanted = waves * context.target.multiprocessors
     if has_lengths_from_data(context.root_of(draft.name), context):
         wanted *= _UNEVEN_WAVES
     most = min(most, wanted // blocks)
@@ -221,8 +220,8 @@ def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: l
 
 def share_dynamic_loop(draft: StageDraft, context: Context, loop: Loop, knob: Knob) -> Loop:
     """Gives each block a fixed share of a dynamic loop, whose extent decides their number. Returns the inner loop."""
-    grid = draft.nest.grid
-    is_few = all(x.size is not None for x in grid) and size_of(grid) < ENOUGH_WAVES * context.target.multiprocessors
+    blocks = context.planner.problem.likely_size(x.extent for x in draft.nest.grid)
+    is_few = blocks < ENOUGH_WAVES * context.target.multiprocessors
     share = context.chooser.pick(f"{draft.name}.share", (0, *knob.choices), knob.default if is_few else 0)
     return draft.share_among(Level.BLOCK, loop, share) if share else loop
 

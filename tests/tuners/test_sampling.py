@@ -13,6 +13,7 @@ from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.api.options import Options
 from nautilus.tuners import driver
+from nautilus.tuners.measure import emulate
 from nautilus.tuners.measure.sampled_check import Oracle
 
 SUMS = """
@@ -67,6 +68,7 @@ def test_a_point_that_needs_a_huge_stage_is_not_begun(monkeypatch):
 def test_a_search_starts_and_finds_wrong_code_though_the_reference_is_too_slow(monkeypatch, fault):
     faults = dict.fromkeys((32, 64), fault)
     monkeypatch.setattr(driver, "REFERENCE_SECONDS", 2)
+    monkeypatch.setattr(emulate, "reduce_sizes", partial(emulate.reduce_sizes, most=1e5))  # this card is the emulator
     kernel = nautilus.parse(SUMS, device="cpu").given(N=128, K=CountingCard.K)
     kernel(np.zeros(128, np.float32), K=1)  # builds the emulator, which would outlast a candidate's time limit
     monkeypatch.setattr(Options, "gpu_to_tune", lambda self, place: 0)

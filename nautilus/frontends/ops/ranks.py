@@ -19,6 +19,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import replaced
 from nautilus.frontends.ops.arithmetic import elementwise, full, reduce
 from nautilus.frontends.ops.bundles import in_one_def
+from nautilus.frontends.ops.rounding import rounded
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Expr, Op
@@ -51,7 +52,8 @@ def _ranked(kind: Kind, x: GraphTensor, axis: int, number: Size, rank: _Rank, de
 
 
 def _at(x: GraphTensor, axis: int, places: GraphTensor) -> GraphTensor:
-    return compute("ranked", places.shape, lambda i: scalar("edge(x)", x=x[replaced(i, axis, places[i])]), x.dtype)
+    found = compute("ranked", places.shape, lambda i: scalar("edge(x)", x=x[replaced(i, axis, places[i])]), x.dtype)
+    return rounded(found)  # or else a test of it would round it in another def
 
 
 def first(

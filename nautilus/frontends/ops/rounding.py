@@ -40,8 +40,8 @@ def rounded(x: GraphTensor) -> GraphTensor:
 
 
 def is_rounded(root: GraphTensor) -> bool:
-    """Whether it is an input, or a map that ends in a cast."""
+    """Whether it is an input, a sort, whose terms come from memory, or a map that ends in a cast."""
     formula = root.source
-    if not isinstance(formula, Computed):
+    if not isinstance(formula, Computed) or formula.kind == "sort":
         return True
     return formula.kind is None and isinstance(formula.body, Op) and formula.body.name == "cast"

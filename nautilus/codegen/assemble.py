@@ -39,10 +39,9 @@ def assemble(
     versions: Sequence[Version], programs: Sequence[tuple[list[Function], Expr]], in_batches: bool = False
 ) -> Module:
     """The module that runs each program, in turn, where its condition on the dynamic sizes holds."""
-    general = versions[-1][0]
-    target = general.target
+    target = versions[0][0].target
     if overlaps(target):
-        programs = [([with_wait(function, general) for function in program], when) for program, when in programs]
+        programs = [([with_wait(function, target) for function in program], when) for program, when in programs]
     functions = by_symbol([function for program, _ in programs for function in program])
     codes = {symbol: code_of(function) for symbol, function in functions.items()}
     light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from support import MATMUL, check, scheduled
+from support import MATMUL, scheduled
 
 import nautilus
 from nautilus.codegen.module import Launch
@@ -53,26 +53,6 @@ def test_a_gpu_that_cannot_overlap_gets_no_wait():
     newer = module_of(LINEAR, "sm_120", N=256, K=512)  # whose instructions an older card has, so that may run it
     assert "griddepcontrol" in nvrtc.ptx(newer.source, newer.target)
     assert "griddepcontrol" not in nvrtc.ptx(newer.source, TARGETS["sm_80"])
-
-
-def test_weights_are_fetched_early_and_within_their_array(device):
-    source = check(LINEAR, device=device, N=250, K=1032)
-    step, size = map(int, re.search(r"nau::prefetch\(W \+ share \* (\d+), (\d+)\)", source).groups())
-    blocks = module_of(LINEAR, N=250, K=1032).launches[0].blocks.value
-    assert 2 * step % 16 == size % 16 == 0 and 0.9 * 250 * 1032 < (blocks - 1) * step + size // 2 <= 250 * 1032
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "def f(Id: i32[8], W: f32[4096, 256]) -> Y: f32[8, 256] { Y[i, j] = pad(W[Id[i], j], 0) }",
-        "def f(X: f32[256], W: f32[4096, 256]) -> Y: f32[64] { Y[j < 64] = sum(X[k] * W[j, k] for k) }",
-        "def f(X: f32[256], W: f32[4096, 256]) -> W' { W'[j, k] = W[j, k] + X[k] }",
-    ],
-    ids=["gathered", "partly read", "updated"],
-)
-def test_other_tensors_are_not_fetched(text):
-    assert "nau::prefetch" not in module_of(text).source
 
 
 def test_the_driver_reads_a_launch_as_it_is_meant():

@@ -15,12 +15,3 @@ template <int RESIDENT> __device__ __forceinline__ void await_earlier_kernels() 
   if (gridDim.x - blockIdx.x <= RESIDENT) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-
-// Starts to bring memory into L2, which every write goes through: so it never leaves a stale value.
-// The address and the size are multiples of 16 bytes.
-__device__ __forceinline__ void prefetch(const void* p, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(p)), "r"(bytes));
-#endif
-}
-template <class T> __device__ __forceinline__ void prefetch(Once<T> at, int bytes) { prefetch(at.p, bytes); }

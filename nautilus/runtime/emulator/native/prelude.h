@@ -111,7 +111,6 @@ inline void arrive_group(int id, int threads, NAU_HERE) { emulator::named_barrie
 template <class T> T shuffle_xor(T x, int mask, NAU_HERE) { return emulator::shuffle(&x, sizeof x, mask, false, line), x; }
 inline void assume(bool) {}
 template <int RESIDENT> void await_earlier_kernels() {}  // launches run one at a time
-inline void prefetch(const void*, int) {}  // only a hint
 inline long long thread_in_grid(int threads) { return (long long)blockIdx.x * threads + threadIdx.x; }
 inline void require(bool holds, const char* message) { if (!holds) emulator::fail_assertion(message); }
 inline int warp_uniform(int x, NAU_HERE) { return emulator::shuffle(&x, sizeof x, 0, true, line), x; }

@@ -41,9 +41,10 @@ from nautilus.frontends.graph.views import (
 )
 from nautilus.frontends.ops.aligning import aligned, follows, is_rearranged, unwrapped
 from nautilus.frontends.ops.axis_order import fills_tiles, is_whole_vectors
+from nautilus.frontends.ops.bundles import matrix_element
 from nautilus.frontends.ops.indexing import joined
 from nautilus.lang.ir.algorithm import Kind
-from nautilus.lang.ir.dtypes import F32, F64, I32, DType
+from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, I32, DType
 from nautilus.lang.ir.expr import Expr
 
 Operand = GraphTensor | Symbolic | bool | int | float
@@ -223,13 +224,14 @@ def matmul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
             return reshape(matmul(a, b), (*batch, a.shape[-2], b.shape[-1]))
     a, b = (x if batch else strided(x) for x in (a, b))
     left, right = broadcast(a, (*batch, *a.shape[-2:])), broadcast(b, (*batch, *b.shape[-2:]))
-    return reduce_over(
-        "product",
-        "sum",
-        (*batch, a.shape[-2], b.shape[-1]),
-        a.shape[-1:],
-        lambda i, k: scalar("a * b", a=left[(*i[:-1], k[0])], b=right[(*i[:-2], k[0], i[-1])]),
-    )
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    # Ordinary cores that use an element many times are fed better from a copy of the matrices that indices pick.
+    element = matrix_element if 1 in shape[-2:] or a.dtype in (F16, BF16) else GraphTensor.__getitem__
+
+    def term(i: Indices, k: Indices) -> Expr:
+        return scalar("a * b", a=element(left, (*i[:-1], k[0])), b=element(right, (*i[:-2], k[0], i[-1])))
+
+    return reduce_over("product", "sum", shape, a.shape[-1:], term)
 
 
 def _transposed_batch(x: GraphTensor) -> GraphTensor | None:

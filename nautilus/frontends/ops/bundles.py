@@ -18,7 +18,7 @@ from nautilus.frontends.graph.tensors import (
 from nautilus.frontends.graph.views import base_subscripts, chain, redo, reshape
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import ZERO, Expr, Op, nodes, replace_reads, substitute
+from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, nodes, reads, replace_reads, substitute
 
 _MOST_WRITTEN_OUT = 32  # tensors behind a mask, which bounds the length of its text
 
@@ -72,6 +72,21 @@ def integer_element(x: GraphTensor, at: Indices) -> Expr:
     A def writes an update straight to its place only if the subscripts are formulas in its inputs.
     """
     return _written_out(x, at, _is_integer_arithmetic)
+
+
+def matrix_element(x: GraphTensor, at: Indices) -> Expr:
+    """An element of a batch of matrices. If data picks each matrix from a table, it is read there, and never copied."""
+    found = _written_out(x, at, lambda root: root is chain(x)[-1] and _is_a_gather(root))
+    within = at[-2].free | at[-1].free
+    keys = (key for read in reads(found) for key in reads(*read.args))
+    return found if x.rank > 2 and all(within.isdisjoint(key.free) for key in keys) else x[at]
+
+
+def _is_a_gather(tensor: GraphTensor) -> bool:
+    match tensor.source:
+        case Computed(body=Op("pad", (Read() as read, _)), kind=None, bundle=None):
+            return bool(reads(*read.args))
+    return False
 
 
 def _is_integer_arithmetic(tensor: GraphTensor) -> bool:

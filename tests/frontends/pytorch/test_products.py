@@ -94,3 +94,14 @@ def test_a_cast_to_fp8_rounds_and_overflows_as_in_eager(place):
     ours, reports = compiled(lambda x: x.to(torch.float8_e4m3fn))
     torch.testing.assert_close(ours(x).float(), x.to(torch.float8_e4m3fn).float(), rtol=0, atol=0, equal_nan=True)
     assert fallbacks(reports) == []
+
+
+def test_matrices_that_are_picked_by_index_are_not_copied(place):
+    def function(x, w, at):
+        return x @ w[at], torch.bmm(w.mT[at], x[:, 0, :, None])
+
+    ours, reports = compiled(function)
+    x, w = (coarse(*shape, dtype=torch.float16).to(place) for shape in ((4, 5, 8), (3, 8, 6)))
+    at = torch.tensor([2, -1, 0, 2], device=place)
+    torch.testing.assert_close(ours(x, w, at), function(x, w, at), rtol=0, atol=0)
+    assert "Gathered" not in reports[0].source

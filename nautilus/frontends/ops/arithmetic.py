@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
-from nautilus.frontends.graph.symbolic import Size, Symbolic, quotient
+from nautilus.frontends.graph.symbolic import Shape, Size, Symbolic, quotient
 from nautilus.frontends.graph.tensors import (
     Computed,
     Cut,
@@ -222,7 +222,11 @@ def matmul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
         if isinstance(x.source, Reshape) and (base := x.source.base).shape[-2:] == x.shape[-2:] and base.rank > x.rank:
             a, b = (reshape(y, (*base.shape[:-2], *y.shape[-2:])) for y in (a, b))
             return reshape(matmul(a, b), (*batch, a.shape[-2], b.shape[-1]))
-    a, b = (x if batch else strided(x) for x in (a, b))
+    return _product(a, b, batch) if batch else _product(strided(a), strided(b), ())
+
+
+def _product(a: GraphTensor, b: GraphTensor, batch: Shape) -> GraphTensor:
+    """The formula of a product of matrices, which are broadcast along the batch axes."""
     left, right = broadcast(a, (*batch, *a.shape[-2:])), broadcast(b, (*batch, *b.shape[-2:]))
     shape = (*batch, a.shape[-2], b.shape[-1])
     # Ordinary cores that use an element many times are fed better from a copy of the matrices that indices pick.

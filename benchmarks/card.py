@@ -6,10 +6,10 @@ Without a card the same steps run on the host, where Nautilus uses its emulator 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accuracy import poison
@@ -89,17 +89,40 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def kernel_seconds(call: Callable[[], object]) -> dict[str, float]:
-    """The card's time in each kernel, copy and fill of one call, in the order of their first launch."""
+class Charge(NamedTuple):
+    """What one kernel, copy or fill adds to the time of a call."""
+
+    name: str
+    seconds: float  # from its start, or from the end of those before it if that is later, to its own end
+    idle_seconds: float  # before that
+
+
+def charged(spans: Iterable[tuple[str, float, float]]) -> list[Charge]:
+    """Shares out the time among launches, each with its name, start and end. One that starts early only waits."""
+    charges, busy_until = list[Charge](), None
+    for name, start, end in sorted(spans, key=lambda span: span[2]):
+        before = start if busy_until is None else busy_until
+        charges.append(Charge(name, end - max(start, before), max(start - before, 0)))
+        busy_until = end
+    return charges
+
+
+def launch_seconds(call: Callable[[], object]) -> list[Charge]:
+    """Profiles one call, and gives its launches in order."""
     if not torch.cuda.is_available():
-        return {}
+        return []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
+    events = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return charged((event.name, event.time_range.start / 1e6, event.time_range.end / 1e6) for event in events)
+
+
+def kernel_seconds(call: Callable[[], object]) -> dict[str, float]:
+    """The card's time in each kernel, copy and fill of one call, in the order of their first launch."""
     times = defaultdict[str, float](float)
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name] += event.time_range.elapsed_us() / 1e6
+    for name, seconds, _ in launch_seconds(call):
+        times[name] += seconds
     return dict(times)
 
 

@@ -41,6 +41,7 @@ from card import (
     captured,
     card_name,
     kernel_seconds,
+    launch_seconds,
     on_card,
     peak_bytes,
     ready_device,
@@ -93,6 +94,9 @@ def parse_arguments() -> argparse.Namespace:
         default=0,
         metavar="COUNT",
         help="print so many of the slowest kernels, and our fallbacks",
+    )
+    parser.add_argument(
+        "--launches", type=int, default=0, metavar="COUNT", help="print so many of ours in order, from the middle"
     )
     parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop by then")
     parser.add_argument("--tiny", action="store_true", help="small configurations, which also run without a GPU")
@@ -156,17 +160,19 @@ def error(found: list[Any], exact: list[Any]) -> float:
     return float(norm(gaps) / norm(torch.stack([norm(b) for b in exact])))
 
 
-def timed(steps: dict[str, Step], exact: list[Any], uses_graphs: bool) -> Result:
-    """The error and the median time of each step. They take turns, because a card's clock sinks as it warms."""
+def timed(steps: dict[str, Step], exact: list[Any], options: argparse.Namespace) -> Result:
+    """The error, the median time and the profile of each step. They take turns, for a card slows as it warms."""
     calls, errors = dict[str, Callable[[], object]](), dict[str, float]()
     for rival, step in steps.items():
-        calls[rival], found = captured(step) if uses_graphs else (step, step())
+        calls[rival], found = (step, step()) if options.no_graphs else captured(step)
         errors[rival] = error(found, exact)
     rounds = [
         [wall_seconds(call) for call in calls.values()] for _ in range(_ROUNDS if ready_device() == "cuda" else 1)
     ]
     medians = map(statistics.median, zip(*rounds, strict=True))
-    return {"errors": errors, "seconds": dict(zip(calls, medians, strict=True))}
+    result: Result = {"errors": errors, "seconds": dict(zip(calls, medians, strict=True))}
+    result["kernels"] = {rival: kernel_seconds(calls[rival]) for rival in (calls if options.kernels else ["nautilus"])}
+    return result | {"launches": launch_seconds(calls["nautilus"]) if options.launches else []}
 
 
 def measure(name: str, options: argparse.Namespace) -> Result:
@@ -195,9 +201,7 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             exact = row.step(exact=True)()
         result["peak bytes"] = {rival: peak_bytes(step) for rival, step in steps.items()}
-        profiled = steps if options.kernels else ["nautilus"]
-        result["kernels"] = {rival: kernel_seconds(steps[rival]) for rival in profiled}
-        result |= timed(steps, exact, not options.no_graphs)
+        result |= timed(steps, exact, options)
     if times := result["kernels"]["nautilus"]:
         symbols = {symbol for report in reports for kernel in report.kernels for symbol in kernel.functions}
         result["share"] = sum(seconds for symbol, seconds in times.items() if symbol in symbols) / sum(times.values())
@@ -239,6 +243,15 @@ def details(result: Result, count: int) -> Iterator[str]:
             yield from slowest_kernels(times, count)
     for fallback, calls in result.get("fallbacks", {}).items():
         yield f"  {calls} x {fallback}"
+
+
+def middle_launches(result: Result, count: int) -> Iterator[str]:
+    """Some consecutive launches of ours, such as those of one layer."""
+    launches = result.get("launches", [])
+    if launches:
+        yield f"  {len(launches)} launches, with {sum(idle for *_, idle in launches) * 1e6:.0f} us idle between them:"
+    for name, seconds, idle in launches[max(len(launches) - count, 0) // 2 :][:count]:
+        yield f"{seconds * 1e6:12.1f} us after {idle * 1e6:4.1f} idle  {name[:90]}"
 
 
 def show(results: dict[str, Result]) -> None:
@@ -283,7 +296,8 @@ def main() -> int:
             results[name] = result
             stored = {"format": FORMAT, "card": card, "graphs": not options.no_graphs, "rows": results}
             write_atomically(options.json, json.dumps(stored, indent=1).encode())
-            lines = details(result, options.kernels) if options.kernels else ()
+            lines = [*details(result, options.kernels)] if options.kernels else []
+            lines += middle_launches(result, options.launches)
             print(f"{name}: {result.get('failure') or result['seconds']}", *lines, sep="\n", flush=True)
     if unfinished := [name for name in options.rows if name not in results]:
         print(f"The deadline came before {', '.join(unfinished)}.")

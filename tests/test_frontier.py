@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 import frontier  # noqa: E402
 from accuracy import largest_error, widened  # noqa: E402
+from card import charged  # noqa: E402
 from frontier_rows.catalog import ROWS  # noqa: E402
 from frontier_rows.racing import race  # noqa: E402
 from measure import several  # noqa: E402
@@ -31,6 +32,10 @@ def test_a_rows_definition_agrees_with_its_kernels_reference(name):
     wanted = several(case.definition(*widened(case.arguments)))
     for ours, theirs in zip(case.compared(found), case.compared(wanted), strict=True):
         assert largest_error(ours, theirs.double()) < 2**-7
+
+
+def test_a_launch_that_starts_early_is_charged_from_the_end_of_the_one_before():
+    assert charged([("b", 1, 7), ("a", 0, 5), ("c", 9, 10)]) == [("a", 5, 0), ("b", 2, 0), ("c", 1, 2)]
 
 
 def test_a_wrong_update_is_caught_and_a_missing_peer_is_skipped(monkeypatch):

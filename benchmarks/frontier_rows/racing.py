@@ -53,7 +53,8 @@ def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: flo
                 result |= {"untuned seconds": result["seconds"][OURS], **_measured(case, steps)}
         if times_kernels:
             with on_card():
-                result["kernels"] = {rival: kernel_seconds(step) for rival, step in steps.items()}
+                calls = {rival: x if rival in case.uncaptured else captured(x)[0] for rival, x in steps.items()}
+                result["kernels"] = {rival: kernel_seconds(call) for rival, call in calls.items()}
     return result
 
 

@@ -203,8 +203,10 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         result["peak bytes"] = {rival: peak_bytes(step) for rival, step in steps.items()}
         result |= timed(steps, exact, options)
     if times := result["kernels"]["nautilus"]:
-        symbols = {symbol for report in reports for kernel in report.kernels for symbol in kernel.functions}
-        result["share"] = sum(seconds for symbol, seconds in times.items() if symbol in symbols) / sum(times.values())
+        symbols = tuple(symbol for report in reports for kernel in report.kernels for symbol in kernel.functions)
+        result["share"] = sum(seconds for symbol, seconds in times.items() if symbol.startswith(symbols)) / sum(
+            times.values()
+        )
     if not result["errors"]["nautilus"] <= max(2 * result["errors"]["eager"], _F32_ERROR):
         result["failure"] = f"wrong result: {result['errors']}"
     result["fallbacks"] = Counter(f"{x.operator}: {x.reason}" for report in reports for x in report.fallbacks)

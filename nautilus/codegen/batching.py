@@ -51,14 +51,17 @@ def batch_launches(
     `memory_of` has the same value for tensors that may overlap.
     """
     names, kernels = set(taken), dict[str, str]()
+    known: dict[str, str] = {}  # names by text: equal layers share one kernel, which stays in the instruction caches
 
     def as_step(batch: Sequence[Step]) -> Step:
         if isinstance(first := batch[0], LaunchLoop):
             return replace(first, body=in_batches(first.body))
         if len(batch) == 1:
             return first
-        name = fresh(f"{first.function}_and_{len(batch) - 1}_more", names)
-        launch, kernels[name] = batched([x for x in batch if isinstance(x, Launch)], name)
+        launches, wish = [x for x in batch if isinstance(x, Launch)], f"{first.function}_and_{len(batch) - 1}_more"
+        _, text = batched(launches, wish)
+        name = known.setdefault(text, fresh(wish, names))
+        launch, kernels[name] = batched(launches, name)
         names.add(name)
         return launch
 

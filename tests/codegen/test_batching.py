@@ -1,6 +1,7 @@
 """Small kernels that do not depend on each other share a launch, and all others keep their order."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,6 +107,14 @@ def test_a_small_grid_joins_a_large_one_only_if_their_needs_are_alike():
     sizes = [(5000, 8), (1, 100), (1, 16)]
     steps = [launch(f"k{at}", "a", [f"t{at}"], blocks=n, registers=x) for at, (n, x) in enumerate(sizes)]
     assert batches(steps) == [["k0", "k2"], ["k1"]]
+
+
+def test_equal_batches_are_one_kernel():
+    def layer(n):
+        return [replace(launch(f"k{x}{n}", [f"a{n}", f"b{n}"], [f"{x}{n + 1}"]), function=x) for x in "ab"]
+
+    steps, kernels = batch_launches([*layer(0), *layer(1)], DEFAULT_TARGET, str, ())
+    assert [step.function for step in steps] == [*kernels] * 2 and steps[0].arguments != steps[1].arguments
 
 
 def test_a_batch_has_at_most_four_kilobytes_of_parameters():

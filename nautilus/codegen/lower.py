@@ -15,6 +15,7 @@ from nautilus.codegen.passes.barriers import insert_barriers
 from nautilus.codegen.passes.feasibility import check_code_size, check_lags, checked_resources
 from nautilus.codegen.passes.infer_layouts import infer_layouts
 from nautilus.codegen.passes.mma_waits import await_mma
+from nautilus.codegen.passes.name_lookups import name_lookups
 from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
 from nautilus.codegen.passes.select_instructions import select_instructions
@@ -88,7 +89,7 @@ def thread_program(plan: Plan) -> list[Function]:
 
 
 def _as_threads(kernels: list[TileKernel], problem: Problem) -> list[Function]:
-    kernels = stream_loads(kernels, problem)
+    kernels = list(map(name_lookups, stream_loads(kernels, problem)))
     functions = [distribute(through_one_pointer(x), checked_resources(x, problem.target), problem) for x in kernels]
     for run in THREAD_PASSES:
         functions = [run(function) for function in functions]

@@ -29,7 +29,6 @@ from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import Target
 from nautilus.tuners.cost.floor import rough_floor
 from nautilus.tuners.cost.roofline import describe, estimate
 from nautilus.tuners.cost.work import Work, count_work
@@ -66,6 +65,7 @@ class _Attempt:
     workspace: int = 0  # bytes
     floor: float = 0  # after an error: seconds that no choice of its holes could go below
     other_excess: float = 0  # after a limit was broken: by how much the later kernels break theirs
+    culprits: frozenset[str] = frozenset()  # and the stages of all those kernels
     spills: bool = False  # by the estimate, its threads need far more registers than they have
 
     @property
@@ -81,6 +81,10 @@ class _Attempt:
     def rank(self) -> tuple[bool, float, float]:
         """Sorts the feasible by time, then those over a limit by how far, then the illegal."""
         return self.is_illegal, self.excess, self.seconds
+
+    def is_unrelated(self, hole: str) -> bool:
+        """Whether a hole is of another kernel than those that broke a limit, and so is unlikely to mend one."""
+        return bool(self.culprits) and hole.partition(".")[0] not in self.culprits and not hole.startswith("?")
 
     def clearly_beats(self, other: "_Attempt") -> bool:
         return self.rank < (other.is_illegal, other.excess, other.seconds * _IMPROVEMENT)
@@ -115,15 +119,6 @@ def _works(problem: Problem, kernels: Iterable[TileKernel], typical: Mapping[str
 def _contents(kernel: TileKernel) -> object:
     """A key that is equal for equal kernels."""
     return tuple(tuple(x.items()) if isinstance(x, Mapping) else x for x in vars(kernel).values())
-
-
-def _excesses(kernels: Iterable[TileKernel], target: Target) -> Iterator[float]:
-    """By what share each kernel that does not fit breaks its limit. Mending any of them is then a step forward."""
-    for kernel in kernels:
-        try:
-            checked_resources(kernel, target)
-        except LimitError as error:
-            yield excess_of(error)
 
 
 def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
@@ -181,19 +176,16 @@ class SearchSpace:
         return self._attempts[key]
 
     def _complete(self, sketch: str, chooser: Chooser) -> _Attempt:
-        plan, kernels = None, list[TileKernel]()
         try:
             schedule, plan = complete(self._problem, self._partial, sketch, chooser)
-            if schedule not in self._works:
-                built = {_contents(kernel): kernel for kernel in build_tiles(plan)}
-                new = {key: after_tile_passes(x) for key, x in built.items() if key not in self._kernel_works}
-                kernels = list(new.values())
-                self._kernel_works |= zip(new, _works(self._problem, kernels, self._typical), strict=True)
-                self._works[schedule] = [self._kernel_works[key] for key in built]
+            broken = {} if schedule in self._works else self._count(schedule, plan)
         except ScheduleError as error:
-            floor = _workspace_seconds(plan, self._typical) if plan else 0
-            others = sum(list(_excesses(kernels, self._problem.target))[1:])
-            return _Attempt(chooser, error=error.with_traceback(None), floor=floor, other_excess=others)
+            return _Attempt(chooser, error=error.with_traceback(None))
+        if broken:
+            first, *others = broken.values()
+            members = (x.name for root in broken.keys() & plan.kernels.keys() for x in plan.kernels[root].members)
+            floor, excess = _workspace_seconds(plan, self._typical), sum(map(excess_of, others))
+            return _Attempt(chooser, error=first, floor=floor, other_excess=excess, culprits=frozenset(members))
         works = self._works[schedule]
         estimates = [estimate(work, self._problem.target) for work in works]
         seconds, spills = sum(x.seconds for x in estimates), any(x.spilled > _FEW_SPILLS for x in estimates)
@@ -202,12 +194,28 @@ class SearchSpace:
         workspace = _workspace_bytes(plan, self._typical)
         return _Attempt(chooser, schedule, None, seconds, operations, workspace, spills=spills)
 
+    def _count(self, schedule: Schedule, plan: Plan) -> dict[str, LimitError]:
+        """Counts the work of a schedule's kernels. Returns the limits that any of them break."""
+        works, broken = list[Work](), dict[str, LimitError]()
+        for kernel in build_tiles(plan):
+            try:
+                if (key := _contents(kernel)) not in self._kernel_works:
+                    (self._kernel_works[key],) = _works(self._problem, [after_tile_passes(kernel)], self._typical)
+                works.append(self._kernel_works[key])
+            except LimitError as error:
+                broken[kernel.name] = error.with_traceback(None)
+        if not broken:
+            self._works[schedule] = works
+        return broken
+
     def _descend(self, sketch: str, start: _Attempt, trials: int, until_feasible: bool) -> _Attempt:
         """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""
         best, has_moved = start, True
         while has_moved and not (until_feasible and best.error is None and not best.spills):
             has_moved, centre = False, best
-            for name in centre.chooser.asked:
+            for name in sorted(centre.chooser.asked, key=centre.is_unrelated):
+                if has_moved and centre.is_unrelated(name):
+                    break
                 for value in _around(centre.chooser, name, everywhere=centre.is_illegal):
                     if trials <= 0:
                         return best

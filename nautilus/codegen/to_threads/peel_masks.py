@@ -98,13 +98,10 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
         return ranges.simplify(rewrite(expr, lambda node: done.get(node, node), lambda node: bool(node.free)))
 
     for node, (test, result) in choices.items():
-        if not test.free.isdisjoint(axes) and all(
-            kernel.tiles[name].space == MemorySpace.GLOBAL for name in test.tensors
-        ):
-            condition = for_every(settled(test), axes, ranges)
-            if condition is not FALSE:
-                conditions.append(condition)
-                done[node] = done[node.with_args(tuple(map(settled, node.args)))] = settled(result)
+        condition = FALSE if test.free.isdisjoint(axes) else for_every(settled(test), axes, ranges)
+        if condition is not FALSE and all(kernel.tiles[name].space == MemorySpace.GLOBAL for name in condition.tensors):
+            conditions.append(condition)
+            done[node] = done[node.with_args(tuple(map(settled, node.args)))] = settled(result)
     whole = ranges.simplify(all_of(conditions))
     if not conditions or whole is FALSE:
         return None

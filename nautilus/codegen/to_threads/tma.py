@@ -111,7 +111,7 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
             without_trivial([*runs, chunks]), TRUE, [Call("tma_load", (place, name, full_barrier(tile.ring), *corner))]
         )
     # TMA leaves out what is beyond the tensor by itself. Data may say that the whole tile is left out.
-    is_wanted = all_of(x for x in conjuncts(copy.mask) if x.tensors and x.free.isdisjoint(a.name for a in copy.axes))
+    is_wanted = all_of(x for x in conjuncts(copy.mask) if x.free.isdisjoint(a.name for a in copy.axes))
     stores = nest(
         without_trivial([*runs, chunks]), uniform(is_wanted, frame), [Call("tma_store", (name, place, *corner))]
     )

@@ -26,7 +26,7 @@ from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, MemorySpace
 from nautilus.schedule.plan.sites import loops_of
 from nautilus.schedule.rewrite.computation import VISIT, extent_of
-from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, for_some, hull
+from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, data_bounds, for_some, hull
 
 _LISTED_SHARE = 4  # for estimates, a list has one tile in so many
 
@@ -134,7 +134,8 @@ def _own_axes(loop: SerialLoop, owner: Member, inside: Sequence[Axis], tiles: Ti
 
 def _typical(loop: SerialLoop, owner: Member) -> int | None:
     """The iterations of an average row, for estimates. Rows whose starts come from data share the terms evenly."""
-    needed = set().union(*owner.stage.reduction.needs.values()) if owner.stage.reduction else set()
+    needed = {name for end in data_bounds(owner.stage.reduction) for name in end.free}
+    needed = needed.union(*owner.stage.reduction.needs.values()) if owner.stage.reduction else needed
     sizes = [as_int(loop.extent), *(as_int(extent_of(axis)) for axis in owner.stage.axes if axis.name in needed)]
     return None if None in sizes else (sizes[0] or 0) // math.prod(size or 1 for size in sizes[1:]) + 1
 

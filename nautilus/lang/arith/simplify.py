@@ -243,7 +243,7 @@ class Ranges:
             return ANY
         if rule := _BOUNDS.get(node.name):
             return rule(*[self._bounds[arg] for arg in node.args])
-        if node.name == "promote" and node.args[0].dtype.carrier in (I32, U32):
+        if node.name in ("promote", "cast") and node.args[0].dtype.carrier in (I32, U32):
             return node.args[0].dtype.carrier.limits
         if node.name == "abs" and not node.tensors:
             lo, hi = self._bounds[node.args[0]]

@@ -144,6 +144,11 @@ class Computation:
         return self.linear_form.index if isinstance(self.linear_form, Sorting) else ""
 
     @property
+    def whole_index(self) -> str:
+        """The axis that it scans or sorts, and so must be computed all along."""
+        return self.scan.index if self.scan else self.sorted_along
+
+    @property
     def scatter(self) -> Scatter | None:
         return self.linear_form if isinstance(self.linear_form, Scatter) else None
 

@@ -7,7 +7,7 @@ counting, which keeps their order, so the same input gives the same bits.
 from dataclasses import dataclass
 
 from nautilus.lang.arith.simplify import ceil_div
-from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.dtypes import BOOL, I32, I64
 from nautilus.lang.ir.expr import (
     ONE,
     ZERO,
@@ -30,7 +30,8 @@ from nautilus.schedule.rewrite.computation import RowTiles
 from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows
 from nautilus.schedule.rewrite.tables import StageMaker, at, between, over, span_of, sum_before, unflattened
 
-_COUNTED = 256  # rows that are counted together; each of them looks at those before it
+_COUNTED = 128  # rows that are counted together; each of them looks at those before it
+_FEW = 512  # rows, which are all counted together, since that saves a launch
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,16 @@ def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker
     extents, rows = selector.extents, maker.sizes.simplify(product(selector.extents))
     bucket, other, chunk, row, number = Var("bucket"), Var("other"), Var("chunk"), Var("row"), Var(tile)
     buckets, every_row = span_of(bucket.name, selector.groups + 2), span_of(row.name, rows)
-    others, step = span_of(other.name, buckets.hi), min(as_int(rows) or _COUNTED, _COUNTED)
+    others, step = span_of(other.name, buckets.hi), as_int(rows) or _FEW + 1
+    step = step if step <= _FEW else _COUNTED
     key = between(at_rows(selector.key, unflattened(row, extents)), -1, selector.groups) + 1
-    key = maker.stage("bucket", [every_row], key)
+    key = Op("promote", (maker.table("bucket", [every_row], Op("cast", (key,), I32)),), I64)
 
     # A row's rank in its bucket is the count of the chunks before its own, and of the rows before it there.
     chunks, within = span_of(chunk.name, ceil_div(rows, step)), span_of(other.name, step)
-    is_its = all_of([less(chunk * step + other, rows), equal(at(key, chunk * step + other), bucket)])
+    is_its = all_of(
+        [less(chunk * step + other, rows), equal(substitute(key, {row.name: chunk * step + other}), bucket)]
+    )
     counts = maker.count("counts", [chunks, buckets], within, is_its)
     before = at(counts, 0, bucket)
     if chunks.hi is not ONE:
@@ -109,10 +113,11 @@ def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker
 
     indices = [span_of(f"row{position}", extent) for position, extent in enumerate(extents)]
     flat = sum((Var(x.name) * product(extents[position + 1 :]) for position, x in enumerate(indices)), start=ZERO)
-    own = at(key, flat)
-    is_ahead = all_of([less(other, flat % step), equal(at(key, flat // step * step + other), own)])
-    rank = maker.stage("rank", indices, ONE, over("sum", within, where=is_ahead))
-    slot = at(first, own) * size + (ZERO if chunks.hi is ONE else at(before, flat // step, own)) + rank
+    own, its = (substitute(key.args[0], {row.name: minimum(chunk * step + x, rows - 1)}) for x in (row, other))
+    ahead = over("sum", within, where=all_of([less(other, row), equal(own, its)]))
+    rank = at(maker.table("rank", [chunks, span_of(row.name, step)], ONE, ahead), flat // step, flat % step)
+    its_bucket = substitute(key, {row.name: flat})
+    slot = at(first, its_bucket) * size + (ZERO if chunks.hi is ONE else at(before, flat // step, its_bucket)) + rank
 
     tiles, places = span_of(tile, _most_tiles(rows, buckets.hi, size)), span_of(place, size)
     holds = all_of([at_most(at(first, other), number), less(number, at(first, other + 1))])
@@ -121,7 +126,8 @@ def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker
     count = between(maker.table("count", [tiles], left, over("sum", others, where=holds)), 0, size)
     found = Read(maker.name(f"{maker.prefix}_row"), (number * size + Var(place),), ONE.dtype)
     subscripts = tuple(unflattened(between(found, 0, rows - 1), extents))
-    layout = RowTiles(tiles, places, subscripts, less(Var(place), count), less(0, count))
+    # One more tile is computed, so that a sum over the rows of an empty group finds numbers to multiply by 0.
+    layout = RowTiles(tiles, places, subscripts, less(Var(place), count), at_most(number, at(first, buckets.hi)))
     slots = maker.table("slot", indices, slot, inverse=layout)
     maker.taken.remove(found.tensor)
     lands = Op("eq", (at(slots, *unflattened(row, extents)), other), BOOL)

@@ -22,6 +22,7 @@ from nautilus.lang.ir.expr import (
     at_most,
     conjuncts,
     less,
+    nodes,
     reads,
     rebuild,
     replace_reads,
@@ -33,7 +34,7 @@ from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.rewrite.computation import Computation, Interleaving, Stages, clamp, factors, regions_of
 from nautilus.schedule.rewrite.row_tiles import laid_out
 from nautilus.schedule.rewrite.selectors import ByKey, Selection, Selector, at_rows, selections
-from nautilus.schedule.rewrite.tables import StageMaker, TiledStage, at, between, over, with_stages
+from nautilus.schedule.rewrite.tables import StageMaker, TiledStage, at, between, over, span_of, with_stages
 
 _GUARDS = ("pad", "edge")
 
@@ -122,11 +123,15 @@ class _Segmenter:
 
         def rule(old: Expr, new: Expr) -> Expr:
             if isinstance(old, Op) and old.name in _GUARDS:
-                return new.with_args((bare[old.args[0]], *new.args[1:]))
+                return known.get(old) or new.with_args((bare[old.args[0]], *new.args[1:]))
             if not isinstance(old, Read) or not isinstance(new, Read):
                 return known.get(old) or values.get(old, new)
             bare[old] = new
-            if old.tensor in self.tiled and [old.args[position] for position in self.tiled[old.tensor][0]] == own:
+            if (
+                old not in known
+                and old.tensor in self.tiled
+                and [old.args[position] for position in self.tiled[old.tensor][0]] == own
+            ):
                 return self._at_place(new, *self.here)
             pairs = zip(old.args, new.args, strict=True)
             safe = self._by_slot(at(new, *(clamp(x, self.selector.groups) if was in known else x for was, x in pairs)))
@@ -145,12 +150,13 @@ class _Segmenter:
     def _with_gathered_operands(
         self, term: Expr, stage: Stage, rows: Sequence[str], known: Mapping[Expr, Expr]
     ) -> Expr:
-        """A term in tiles. Each factor whose rows must be gathered becomes a stage, so that it can be stored first."""
+        """A term in tiles. Each factor of the rows that is not in tiles becomes a stage, so that it can be stored first."""
         changed = dict(known)
         for factor in factors(term) if isinstance(self.selector, ByKey) else ():
             others = [x for x in stage.indices if x.name in factor.free and x.name not in rows]
-            is_of_rows = isinstance(factor, Read) and not factor.free.isdisjoint(rows) and len(others) == 1
-            if is_of_rows and factor.tensors.isdisjoint(self.tiled) and not any(x.tensors for x in factor.args):
+            is_of_rows = not factor.free.isdisjoint(rows) and len(others) == 1 and bool(factor.tensors)
+            is_in_tiles = isinstance(factor, Read) and factor.tensor in self.tiled
+            if is_of_rows and not is_in_tiles and known.keys().isdisjoint(nodes(factor)):
                 changed[factor] = self._gathered(factor, rows, others[0])
         return self._moved(term, rows, changed)
 
@@ -203,14 +209,14 @@ class _Segmenter:
         reduction, first, tile, rows = stage.reduction, self.layout.first, self.tiles.tile, selection.rows
         assert reduction is not None
         assert first is not None
-        lo, hi = (between(at(first, Var(selection.group) + end), 0, tile.hi) for end in (1, 2))
+        slot, hull = Var(tile.name), span_of(tile.name, tile.hi * self.size)
+        lo, hi = (between(at(first, Var(selection.group) + end), 0, tile.hi) * self.size for end in (1, 2))
         rest = [x for x in reduction.ranges if x.name not in rows]
         tests = (self._moved(x, rows, {}) for x in conjuncts(reduction.where) if x not in selection.tests)
-        ranges, hull = (Range(tile.name, lo, hi), self.tiles.place, *rest), (tile, self.tiles.place, *rest)
-        reduction = Reduction("sum", ranges, all_of([self.tiles.is_row, *tests]), hull)
-        self.maker.add(
-            replace(stage, body=self._with_gathered_operands(stage.body, stage, rows, {}), reduction=reduction)
-        )
+        term, where = self._with_gathered_operands(stage.body, stage, rows, {}), all_of([self.tiles.is_row, *tests])
+        by_slot = {tile.name: slot // self.size, self.tiles.place.name: slot % self.size}
+        reduction = Reduction("sum", (Range(tile.name, lo, hi), *rest), substitute(where, by_slot), (hull, *rest))
+        self.maker.add(replace(stage, body=substitute(term, by_slot), reduction=reduction))
 
 
 # Maps that read the tiles.

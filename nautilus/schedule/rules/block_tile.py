@@ -5,7 +5,7 @@ import math
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import reads
-from nautilus.schedule.rules.context import ENOUGH_WAVES, HELD_PER_THREAD, THREADS, Context
+from nautilus.schedule.rules.context import ENOUGH_WAVES, HELD_PER_THREAD, THREADS, Context, is_gather
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.sizes import powers_of_two, round_up, rows_in_whole_vectors, up_to
@@ -46,6 +46,12 @@ class BlockTile:
     def _transposes(self) -> bool:
         return len(self.order) > 1 and self.order[1] in self.contiguous
 
+    @property
+    def _copies_rows(self) -> bool:
+        """Whether a map gathers whole rows. Each load waits for one of its place, so more must be in flight."""
+        is_row = (is_gather(read) and self.order[0] in self.context.runs_along(read) for _, read in self.reads)
+        return bool(self.order) and self.terms == 1 and any(is_row)
+
     def sizes(self, per_thread: bool) -> dict[str, int]:
         """The size along each index that is parted. With `per_thread`, each thread takes one point."""
         points = self._spread(self._points(per_thread))
@@ -66,7 +72,9 @@ class BlockTile:
             return self._rows()
         if self.holds_rows or self.has_passes:
             return max(HELD_PER_THREAD * THREADS // self.terms, _LEAST_STRIP // self.draft.stage.storage.bytes)
-        in_vectors = _VECTORS_PER_THREAD * VECTOR_BYTES // min(self.draft.stage.storage.bytes, F64.bytes)
+        in_vectors = (
+            _VECTORS_PER_THREAD * VECTOR_BYTES // min(self.context.planner.buffers[self.root].dtype.bytes, F64.bytes)
+        )
         return THREADS * (1 if per_thread or self.terms >= WARP else in_vectors) * self._growth()
 
     def _rows(self) -> int:
@@ -78,7 +86,7 @@ class BlockTile:
     def _growth(self) -> int:
         if self.draft.stage.linear_form:
             return _LINEAR_FORM_GROWTH
-        return _SQUARE_GROWTH if self.has_halo or self._transposes else 1
+        return _SQUARE_GROWTH if self.has_halo or self._transposes or self._copies_rows else 1
 
     def _spread(self, points: int) -> int:
         """Halves a tile until there are blocks enough, or a smaller one would idle threads or read parts of lines."""

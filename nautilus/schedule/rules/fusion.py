@@ -24,7 +24,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use, uses_in
 from nautilus.schedule.plan.tensorize import has_matmul
-from nautilus.schedule.rewrite.computation import Computation, PrefixScan, Sorting, extent_of, shapes_of
+from nautilus.schedule.rewrite.computation import Computation, extent_of, shapes_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
 from nautilus.schedule.schedule import make, option, site_of
@@ -188,8 +188,8 @@ class Partitioner:
         self.members[root.name] = []
         self.kernel_graph.add_node(root.name, number=len(self.members))
         self._record(root, Assignment(root.name, Attachment.ROOT, _own_indices(root)))
-        if isinstance(root.linear_form, PrefixScan | Sorting):
-            self.result.whole.add((root.name, root.linear_form.index))
+        if root.whole_index:
+            self.result.whole.add((root.name, root.whole_index))
 
     def _record(self, stage: Computation, assignment: Assignment) -> None:
         root = assignment.root
@@ -307,7 +307,7 @@ class Partitioner:
                 index, distance = self._followed(use.read.args[at], use.reader)
                 followed.add(index)
                 halo = max(halo, distance + self.assigned[use.reader].halo)
-            index_map[axis.name] = followed.pop() if len(followed) == 1 and axis.name != stage.sorted_along else None
+            index_map[axis.name] = followed.pop() if len(followed) == 1 and axis.name != stage.whole_index else None
         return index_map, halo
 
     def _index_map_in(self, root: str, stage: Computation, uses: list[Use]) -> tuple[IndexMap, int]:
@@ -364,6 +364,8 @@ class Partitioner:
     def _attempts(self, stage: Computation, uses: list[Use]) -> Iterator[Assignment | None]:
         """Tries each kernel in turn: those of its consumers, and then those that load what it loads."""
         consumers = self.kernels_of(uses)
+        if stage.scan and not self._may_scan_inside(stage, uses):
+            return
         closed = self.kernels_of(use for use in uses if use.reader in self.limits.closed)
         for root in consumers:
             if root in closed or not self.may_take(root, stage):
@@ -372,9 +374,19 @@ class Partitioner:
                 yield self._join_consumers(stage, root, uses)
             elif self._can_run_before(root, consumers):
                 yield self._join_and_store(stage, root, self.uses_inside(root, uses))
-        for root in self._sibling_kernels(stage):
+        for root in () if stage.whole_index else self._sibling_kernels(stage):
             if root not in consumers and self.may_take(root, stage) and self._can_run_before(root, consumers):
                 yield self._join_siblings(stage, root, is_stored=bool(uses))
+
+    def _may_scan_inside(self, scan: Computation, uses: list[Use]) -> bool:
+        """Whether a scan has short rows, and only a kernel of one map reads them, element for element."""
+        if len(uses) != 1 or scan.name in self.outputs or scan.whole_index != scan.axes[-1].name:
+            return False
+        reader = self.stages[uses[0].reader]
+        is_alone = self.members.get(reader.name) == [reader.name] and not (reader.reducer or reader.interleaving)
+        is_in_place = uses[0].read.args == tuple(Var(x.name) for x in reader.axes) and not uses[0].clamped
+        is_short = self._extent((scan.name, scan.whole_index)) <= _LONGEST_SORTED
+        return is_alone and is_in_place and is_short and reader.axes[-1].hi is scan.axes[-1].hi
 
     def _can_run_before(self, root: str, others: Iterable[str]) -> bool:
         return not any(other != root and nx.has_path(self.kernel_graph, other, root) for other in others)
@@ -413,7 +425,7 @@ class Partitioner:
         held = self._size((stage.name, axis.name) for axis in stage.axes if assignment.index_map[axis.name] is None)
         whole = self.lacked(assignment) | self.whole_in(root)
         written, multiplies = self._size(whole), self.multiplies(root, stage.name)
-        if stage.sorted_along or any(self.stages[name].sorted_along for name in self.members[root]):
+        if stage.whole_index or any(self.stages[name].sorted_along for name in self.members[root]):
             return not (multiplies or assignment.halo) and max(written, held) <= _LONGEST_SORTED
         if assignment.halo:
             return not (multiplies or whole) and held <= 1 and assignment.halo <= _MOST_HALO
@@ -564,7 +576,7 @@ class Partitioner:
     def _gains_beside(self, stage: Computation, assignment: Assignment) -> bool:
         """Whether a stage can take the tile of a kernel's root, and shares loads with some stage of that kernel."""
         needs_its_own_tile = stage.reduction and (stage.name in self.matmuls or self.lacked(assignment))
-        if needs_its_own_tile or stage.sorted_along or not self.stages[assignment.root].axes:
+        if needs_its_own_tile or not self.stages[assignment.root].axes:
             return False
         parts = self._with_own_producers(stage)
         return any(self._have_common_source(part, name) for part in parts for name in self.members[assignment.root])

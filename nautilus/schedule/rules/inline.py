@@ -14,7 +14,7 @@ from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of, factors
-from nautilus.schedule.rewrite.tables import is_map
+from nautilus.schedule.rewrite.tables import TiledStage, is_map
 
 _COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
 _MOST_REPEATED = 48  # operations that inlining may add for each result: about what a load from memory hides
@@ -69,7 +69,8 @@ def stored_operands(algorithm: Algorithm, graph: Dependences, free: Collection[s
         if name not in free or stage.reduction or (plain_read(stage.body) and len(stage.tensors) == 1):
             continue
         reuse = min((_reuse(use.read, stages[use.reader]) for use in graph.uses_of(name)), default=0)
-        if reuse > WIDEST_MATMUL and chooser.fork(("computed", "stored"), reuse >= _OFTEN_REUSED):
+        pays = reuse >= _OFTEN_REUSED or isinstance(stage, TiledStage)  # TMA cannot gather rows
+        if reuse > WIDEST_MATMUL and chooser.fork(("computed", "stored"), pays):
             found.add(name)
     return found
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import chain
 
-from nautilus.instructions import FMA, WIDEST_MATMUL
+from nautilus.instructions import FMA, LINE_BYTES, WIDEST_MATMUL
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
@@ -20,6 +20,7 @@ from nautilus.schedule.rules.split_reduction import chunk_size, cut_terms, joine
 _ONE_CHUNK = 256  # terms, at most, that a matmul inside another's loop takes at once
 _UNROLLED = Knob((4, 8, 16), 8)  # terms of such a matmul on ordinary cores
 _BUSY_RESULTS, _MOST_RESIDENT = 128 * 64, 4  # results that keep eight warps busy; blocks that may share them
+_STREAMING_ROWS = 32  # up to which a matmul waits for memory
 _LONGEST_RUN = 8  # pixels in a chunk of a filter's gradient; beyond that, few loads are left to save
 _LEAST_CHUNKS, _LEAST_CHAINED_CHUNKS = 8, 4  # for each block of a split, to pay for its pipeline and its merge
 
@@ -150,13 +151,21 @@ def _cut_chunks(draft: StageDraft, context: Context, found: Contraction) -> tupl
     """
     shifted = [pixel for tap, pixel in found.shifts if draft.tile_size([tap]) > 1 and pixel != main_index(draft)]
     if not shifted or not draft.has_plain_terms or found.format is None:
-        return cut_terms(draft, chunk_size(draft, context, found.chunk, found.least[2]))
+        return cut_terms(draft, chunk_size(draft, context, _chunk_of(found, draft, context), found.least[2]))
     runs = [n for n in range(1, _LONGEST_RUN + 1) if draft.extent(shifted[0]) % n == 0]
     run = context.chooser.pick(f"{draft.name}.run", runs, runs[-1])
     knob = replace(found.chunk, default=2 * found.chunk.default // run)
     steps, chunk = cut_terms(draft, chunk_size(draft, context, knob, found.least[2]))
     outer, inner = draft.split(draft.nest.loop(shifted[0]), run)
     return [outer if loop.name == shifted[0] else loop for loop in steps], [inner, *chunk]
+
+
+def _chunk_of(found: Contraction, draft: StageDraft, context: Context) -> Knob:
+    """The sizes for a chunk. With few rows the other operand streams from memory, which is slow in parts of lines."""
+    is_streaming = min(context.points(draft.name, side) for side in (found.rows, found.columns)) <= _STREAMING_ROWS
+    if found.format is None or found.taps or not is_streaming:
+        return found.chunk
+    return replace(found.chunk, default=max(found.chunk.default, 2 * LINE_BYTES // found.format.dtype.bytes))
 
 
 def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:

@@ -48,13 +48,9 @@ class OperandHints:
 
     def _for_scales(self, site: Site) -> None:
         """Loads what multiplies each block's sum before the matmul starts, or the threads would wait for it after."""
-        context, host = self.context, self.assignment.host
-        for read in (read for reader, read in context.global_reads(self.root) if reader == host):
-            along = {context.assignment(host).index_map[index] for index in context.runs_along(read)}
-            is_a_box = self.assignment.index_map[self.found.row] in along and is_plain(read)
-            by_tma = is_a_box and tma_obstacle(context.planner.buffers[read.tensor]) is None
-            by_tma = by_tma and context.chooser.decide(f"{host}.{read.tensor}.cached", True)
-            context.caches[read.tensor].append(CacheHint(site) if by_tma else CacheHint(None, site))
+        for reader, read in self.context.global_reads(self.root):
+            if reader == self.assignment.host:
+                self.context.caches[read.tensor].append(CacheHint(None, site))
 
     def _for_operands(self, site: Site | None) -> None:
         draft, context = self.draft, self.context
@@ -166,7 +162,8 @@ class OperandHints:
                 x and x[0] == self.root and x[1] not in context.planner.stages[self.root].reducing for x in followed
             )
             is_vector = row in followed and is_outer and followed.isdisjoint(context.partition.whole)
-            if is_vector and is_plain(read) and [x.tensor for _, x in found].count(read.tensor) == 1:
+            is_only_use = all(x is read for _, x in found if x.tensor == read.tensor)
+            if is_vector and is_plain(read) and is_only_use:
                 context.caches[read.tensor].append(CacheHint(None, self._block_site()))
 
     def _is_beside_matmuls(self, reader: str, read: Read) -> bool:

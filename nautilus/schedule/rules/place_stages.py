@@ -115,7 +115,8 @@ class _Placer:
         given = placements(directives, self._algorithm)
         placement = Placement.of(given, directives)
         rooted |= {subject(d) for d in written if subject(d) in self._outputs or _needs_a_kernel(d)}
-        rooted |= {name for name, _, _ in placement.linear_forms}
+        free_scans = {subject(directive) for directive in added if directive.name == "scan"}
+        rooted |= {name for name, _, _ in placement.linear_forms} - free_scans
         attached = tuple((name, directive) for name, directive in given.items() if directive.name != "inline")
         return placement, FusionLimits(attached, rooted, _closed_stages(written), self._fusion or "")
 

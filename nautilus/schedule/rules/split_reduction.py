@@ -18,7 +18,7 @@ from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
 _FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
 _CROSSED_CHUNK = 4096  # elements of an operand that pass through shared memory at a time
-_UNEVEN_WAVES = 8  # times as many blocks, where their lengths differ, so that the longest is a small part of the time
+_UNEVEN_WAVES = 16  # times as many blocks, where their lengths differ, so that the longest is a small part of the time
 _DYNAMIC_SHARES = powers_of_two(4, 512)  # chunks for each block, along a dynamic size
 _DYNAMIC_MARGIN = 4  # times the least share, for the first guess, since the size may turn out large
 

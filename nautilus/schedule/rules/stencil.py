@@ -11,7 +11,7 @@ from functools import cached_property
 
 from nautilus.instructions import BANK_BYTES, VECTOR_BYTES, WARP
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.expr import Read, Var
+from nautilus.lang.ir.expr import Read, Var, nodes
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.copies import row_alignment
@@ -19,6 +19,7 @@ from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.rules.context import CacheHint, Context, ThreadSites, is_gather
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment, long_axes
+from nautilus.schedule.rules.inline import has_costly_function
 from nautilus.schedule.rules.pick_mma import contractions_in
 from nautilus.schedule.rules.sizes import powers_of_two, up_to
 
@@ -138,7 +139,9 @@ class _Stencil:
 
     def _per_thread(self, index: str, results: int) -> int:
         """The first guess at a thread's results along an index, where it has room for so many more."""
-        slower = [other for other in self.order[1:_TILED_INDICES] if other in self.shifts]
+        slower = [
+            other for other in self.order[1:_TILED_INDICES] if other in self.shifts or self._shares_functions(other)
+        ]
         if index == self.order[0]:
             return self._run(index, is_only=not slower)
         if index not in slower:
@@ -147,6 +150,11 @@ class _Stencil:
             has_many_taps = self.context.terms(self.draft.name) > _FEW_TAPS
             results = results // 2 if has_many_taps else _SLIDING_MIDDLE if self.window else _MIDDLE
         return _fitting(_PER_THREAD, self.draft.extent(index), results)
+
+    def _shares_functions(self, index: str) -> bool:
+        """Whether results along an index need the same costly function of an element, as heads do a rotation's sine."""
+        parts = nodes(self.draft.stage.value)
+        return any(self.order[0] in x.free and index not in x.free and has_costly_function(x) for x in parts)
 
     def _run(self, index: str, is_only: bool) -> int:
         """A thread's neighbours along the fastest index: a vector if they share inputs, and two if only they do."""

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.instructions import WARP
-from nautilus.lang.ir.expr import TRUE
 from nautilus.targets import REGISTER_STEP, SCHEDULERS, SYSTEM_SHARED_BYTES, Target
 from nautilus.tuners.cost.work import Work
 
@@ -87,7 +86,7 @@ def _memory_bytes(work: Work, together: int, target: Target) -> float:
         distinct = min(again, traffic.size * passes / max(shared_by, 1))
         if not traffic.is_gathered and _L2_PARTS * distinct * together / max(work.tasks, 1) <= 2 * target.l2_bytes:
             again = distinct  # L2 still has a halo when the neighbour reads it, and a row when its block returns
-        if traffic.is_gathered and work.kernel.is_used is not TRUE:  # tiles of rows come sorted by what they read
+        if traffic.is_selected:  # tiles come sorted by what they read, or neighbours have much the same lists
             again = min(again, traffic.size)
         missed = min(max(_L2_PARTS * traffic.size / target.l2_bytes - 1, 0), 1)
         total += min(traffic.size, again) + missed * max(again - traffic.size, 0)

@@ -30,7 +30,7 @@ from nautilus.codegen.passes.shuffles import across_warps, sort_shares
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes, reads
 from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
@@ -77,6 +77,7 @@ class Traffic:
     size: float = 0  # of the whole tensor
     is_written: bool = False
     is_gathered: bool = False  # at places that come from data
+    is_selected: bool = False  # and a whole cache at a time
     varies_with: set[str] = field(default_factory=set)  # loops, of which those of the grid matter
 
 
@@ -327,6 +328,8 @@ class _WorkCounter:
         traffic.bytes = min(sum(parts.values()), traffic.size if is_small_table else math.inf)
         traffic.varies_with.update(*(self._loops_of(access.args[at]) for at in spread))
         traffic.is_written |= is_write
+        places, axes = reads(*access.args), {axis.name for axis in step.axes}
+        traffic.is_selected |= bool(step.via and places) and all(x.free.isdisjoint(axes) for x in places)
         traffic.is_gathered |= any(arg.tensors for arg in access.args)
 
     def _count_mma(self, step: Reduce, times: float) -> None:

@@ -36,9 +36,9 @@ def classed_sizes(algorithm: Algorithm) -> list[str]:
     return list(dict.fromkeys([*names[-1:], *names[:1]]))
 
 
-def size_classes(algorithm: Algorithm, chosen: frozenset[str] = frozenset()) -> list[SizeClass]:
-    """Classes that hold each value once. They do not part the sizes for which a user has `chosen` the ranges."""
-    names = [name for name in classed_sizes(algorithm) if name not in chosen]
+def size_classes(algorithm: Algorithm) -> list[SizeClass]:
+    """Classes that hold each value once."""
+    names = classed_sizes(algorithm)
     if not names:
         return [SizeClass(ALL_SIZES, {})]
     rows, *batches = names

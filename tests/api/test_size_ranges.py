@@ -123,6 +123,15 @@ def test_without_a_value_all_classes_are_in_one_module():
         assert sum(evaluate(launch.blocks, {"M": size}) > 0 for launch in launches) == 1
 
 
+def test_ranges_of_another_size_are_in_the_module_of_each_class():
+    kernel = nautilus.parse(SUM + block(2, "N <= 64") + block(8), dynamic=["M", "N"])
+    narrow, wide = (variant_of(kernel, M=40, N=size) for size in (64, 68))
+    assert narrow.module is wide.module and narrow.text.count("when(17 <= M, M <= 64") == narrow.text.count("schedule")
+    for size, blocks in ((64, 20), (68, 5)):
+        grids = (evaluate(launch.blocks, {"M": 40, "N": size}) for launch in wide.module.launches)
+        assert next(filter(None, grids)) == blocks
+
+
 def test_each_tuned_size_serves_those_nearest_to_it(empty_cache, device):
     kernel = nautilus.parse(SUM, device=device, dynamic=["M"])
     for size, rows in ((8, 2), (2048, 16), (32768, 64)):

@@ -40,6 +40,7 @@ from nautilus.schedule.printer import print_schedule
 LONG = int(os.environ.get("NAUTILUS_FUZZ", "0"))
 # A legal schedule may pad and recompute without end. Past these it is lowered, but not run.
 MOST_POINTS, MOST_STEPS, MOST_BYTES = 3e7, 3e3, 1 << 27
+FEW_REPAIRS = math.inf if LONG else 3
 
 
 def _typical(case):
@@ -48,11 +49,16 @@ def _typical(case):
     return {name: rng.choice([1, 24, 64, 200, case.given[name]]) for name in case.dynamic if rng.random() < 0.7}
 
 
-def _completion(text, case, rng=None):
-    """A first guess, or with `rng` any candidate. None, after checking the error, if the schedule is refused."""
+def _completion(text, case, rng=None, repairs=math.inf):
+    """A first guess, or with `rng` any candidate. None, after checking the error, if the schedule is refused.
+
+    A sketch that breaks a limit gets so many `repairs`.
+    """
     try:
         options = {"target": case.target, "dynamic": case.dynamic, "math": case.math, "typical": _typical(case)}
         problem, space = space_of(text, local_trials=0, **options, **case.given)
+        descend = space._descend
+        space._descend = lambda name, start, trials, **how: descend(name, start, min(trials, repairs), **how)
         return problem, space.schedule(space.sample(rng) if rng else space.default)
     except ScheduleError as error:
         assert error.span is not None, error
@@ -153,8 +159,9 @@ def _check_schedule(problem, schedule, case, rng, device):
     ]
     kept = rng.randint(len(lines) - schedule.added, len(lines))
     shorter = "\n".join([case.algorithm, head, *lines[:kept], foot])
-    assert _completion(shorter, case), shorter
-    _completion("\n".join([case.algorithm, head, *(line for line in lines if rng.random() < 0.8), foot]), case)
+    assert _completion(shorter, case, repairs=FEW_REPAIRS) or _completion(shorter, case), shorter
+    holed = "\n".join([case.algorithm, head, *(line for line in lines if rng.random() < 0.8), foot])
+    _completion(holed, case, repairs=FEW_REPAIRS)
     return True
 
 
@@ -196,7 +203,8 @@ def test_most_cases_are_legal():
 def test_cases_use_every_directive():
     awkward = (draw_awkward(random.Random(seed))[0] for seed in range(60))
     unused = FORMS.keys() - {"when"}
-    for case in itertools.chain(awkward, (draw_case(random.Random(seed)) for seed in range(300))):
+    rare_first = dict.fromkeys((14, 98, 124, 147, 179, *range(300)))  # the order only saves time
+    for case in itertools.chain(awkward, (draw_case(random.Random(seed)) for seed in rare_first)):
         unused -= set(re.findall(r"(\w+)\(", "\n".join(case.directives)))
         if not unused:
             break

@@ -29,6 +29,11 @@ def _kernel(text, name=None, device="cpu", **given):
     return nautilus.parse(text, name, device=device, target="sm_90a").given(**given)
 
 
+def _workspace_bytes(kernel):
+    """What `explain` reports, without the time that it takes to compile and estimate the kernels."""
+    return sum(space.bytes.value for space in kernel._scheduled(out=None)[1].module.workspaces)
+
+
 def _assert_gradients(kernel, reference, device, *tensors):
     """Compares an operator's result and gradients with those of PyTorch in f64."""
     ours = [x.to("cuda" if device == "gpu" else "cpu").requires_grad_() for x in tensors]
@@ -93,8 +98,8 @@ def test_nothing_is_saved_of_a_def_with_a_written_schedule():
 
 def test_a_loss_never_holds_all_its_logits():
     backward = _kernel(LOSS, M=8192, V=1 << 17, D=1024).gradient()
-    assert backward.forward.explain().workspace_bytes < 1 << 24
-    assert backward.explain().workspace_bytes < 1 << 30
+    assert _workspace_bytes(backward.forward) < 1 << 24
+    assert _workspace_bytes(backward) < 1 << 30
 
 
 @pytest.mark.parametrize(("name", "weights"), [("rmsnorm", 1), ("layernorm", 2)])
@@ -167,7 +172,7 @@ def test_a_variant_with_empty_rows_has_the_right_gradient_and_stores_no_scores(n
 
     large = _kernel(VARIANTS[name], H=16, S=4096, D=64).gradient()
     assert "argmax" not in large.text
-    assert large.explain().workspace_bytes < 4096**2 * 4
+    assert _workspace_bytes(large) < 4096**2 * 4
     torch.manual_seed(0)
     tensors = [*(torch.randn(heads, 80, 16).bfloat16() for heads in (4, 2, 2)), torch.randn(4)]
     exact, seed = [x.double().requires_grad_() for x in tensors], torch.randn(4, 80, 16).bfloat16()

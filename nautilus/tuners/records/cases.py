@@ -13,7 +13,7 @@ from nautilus.schedule.alignment import Aligned, narrowed
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.select import ranked, schedule_in, sizes_of
-from nautilus.schedule.size_classes import SizeClass, size_classes
+from nautilus.schedule.size_classes import SizeClass, classed_sizes, size_classes
 from nautilus.schedule.size_sets import ALL_SIZES, SizeRange, SizeSet
 from nautilus.tuners.records.format import Record
 from nautilus.tuners.records.lookup import Lookup, key_of
@@ -56,14 +56,17 @@ def cases_of(general: Problem, aligned: Aligned | None, blocks: Blocks, in_class
 def _cases(base: Problem, aligned: Aligned | None, blocks: Sequence[ScheduleBlock], in_classes: bool) -> Iterator[Case]:
     matches = ranked(blocks, base, aligned.sizes if aligned else ALL_SIZES)
     written = [(schedule_in(block, base), sizes_of(block, base)) for block, _ in matches]
-    # A complete schedule, such as a winner, speaks only for its own sizes.
-    chosen = frozenset(n for x, sizes in written if not x.as_written for n, own in sizes.ranges if own.is_bounded)
-    classes, taken = size_classes(base.algorithm, chosen), list[SizeSet]()
+    classed, one_class = classed_sizes(base.algorithm), [SizeClass(ALL_SIZES, {})]
+    # The user's ranges replace the classes. But a complete schedule, such as a winner, speaks only for its own sizes.
+    has_ranges = any(sizes[name].is_bounded for x, sizes in written if not x.as_written for name in classed)
+    classes, taken = size_classes(base.algorithm) if in_classes and not has_ranges else one_class, list[SizeSet]()
     for partial, own in (*written, (schedule_in(None, base), ALL_SIZES)):
         if left := own.without(taken):
-            lookup, is_asked_for = Lookup.of(key_of(base, partial, {})), bool(chosen or own.ranges)
-            whole = Case(SizeSet.around(left), aligned, base, partial, lookup, is_asked_for)
-            parts = _parts(whole, [SizeClass(ALL_SIZES, {})] if partial.as_written or not in_classes else classes)
+            is_asked_for = has_ranges or any(own[name].is_bounded for name in classed)
+            whole = Case(
+                SizeSet.around(left), aligned, base, partial, Lookup.of(key_of(base, partial, {})), is_asked_for
+            )
+            parts = _parts(whole, one_class if partial.as_written else classes)
             yield from (part for part in parts if part.ranges.without(taken))
             taken.append(own)
 

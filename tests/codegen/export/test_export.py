@@ -38,8 +38,8 @@ def awkward(float: f32[R, stream], I: u8[R - 1], 权重: f64[], plan: bf16, Size
   workspace[s] = sum(Shifted[r, 2 * s] for r < R) * plan + Size + int
   Plan[r] = (I[r] * 权重 + host if flag else 0) + big
 }
-schedule awkward { when(R <= 32) Rows, Shifted: compute_root() }
-schedule awkward { Rows: compute_root() }
+schedule awkward { when(stream <= 32) Rows, Shifted: compute_root() }
+schedule awkward { Rows, Shifted: compute_root() }
 """
 MATMUL = (ROOT / "examples" / "matmul.nau").read_text()
 STRIDED = """
@@ -106,8 +106,8 @@ def built(tmp_path_factory):
 
 def load(kind, folder):
     modules = {}
-    for name, (_, _, given, _) in EXPORTS.items():
-        variants = kernel_of(name)._variants
+    for name, (_, kernel, given, dynamic) in EXPORTS.items():
+        variants = nautilus.load(folder / f"{name}.nau", kernel, dynamic=dynamic)._variants  # so it is in the cache
         modules[name] = variants.variant(replace(variants.bind_call(Arguments(given)), scope=Scope.EACH_CLASS)).module
     return kind(sorted(folder.glob("*.o")), modules, folder / f"{kind.__name__}.so")
 

@@ -4,6 +4,7 @@ The load is then long done when a step needs the value, and the step's own arith
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 from nautilus.codegen.ir.tile import (
     Body,
@@ -17,7 +18,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Expr, Var, rebuild
+from nautilus.lang.ir.expr import Expr, Var, rewrite
 from nautilus.schedule.plan.plan import MemorySpace
 
 
@@ -31,42 +32,45 @@ class _Scope:
 
 
 def name_lookups(kernel: TileKernel) -> TileKernel:
-    written = tiles_written(kernel.body)
-    changing = written | {updated_by(name) for name in written}
-    tables = {name for name, tile in kernel.tiles.items() if tile.space == MemorySpace.GLOBAL} - changing
-    ranges, names = kernel.ranges(), (f"$lookup{number}" for number in range(1, 1 << 20))
+    naming, outermost = _Naming(kernel), {*kernel.sizes, *(name for name, _ in kernel.grid)}
+    body, loader = (naming.in_scope(nodes, [_Scope({*outermost})]) for nodes in (kernel.body, kernel.loader))
+    return replace(kernel, body=body, loader=loader)
 
-    def named(value: Expr, scopes: list[_Scope]) -> Var:
-        scope = next((x for x in reversed(scopes) if x.fixed & value.free), scopes[0])
-        if value not in scope.named:
-            scope.named[value] = Var(next(names))
-            top = max((at + 1 for at, node in enumerate(scope.nodes) if isinstance(node, Uniform)), default=0)
-            scope.nodes.insert(top, Uniform(scope.named[value].name, value, ranges.bounds(value)))
-        return scope.named[value]
 
-    def with_names(expr: Expr, scopes: list[_Scope]) -> Expr:
-        fixed = set().union(*(scope.fixed for scope in scopes))
+class _Naming:
+    def __init__(self, kernel: TileKernel) -> None:
+        written = tiles_written(kernel.body)
+        in_memory = {name for name, tile in kernel.tiles.items() if tile.space == MemorySpace.GLOBAL}
+        self.tables = in_memory - written - {updated_by(name) for name in written}
+        self.ranges, self.numbers = kernel.ranges(), count(1)
 
-        def is_lookup(node: Expr) -> bool:
-            is_small = node.dtype == I64 and node in linear(node).terms and ranges.cannot_overflow(node)
-            return is_small and node.tensors <= tables and node.free <= fixed
-
-        def rule(old: Expr, new: Expr) -> Expr:
-            return new.with_args(tuple(named(x, scopes) if x.tensors and is_lookup(x) else x for x in new.args))
-
-        return rebuild(expr, rule, lambda node: bool(node.tensors) and not is_lookup(node))
-
-    def in_scope(body: Body, scopes: list[_Scope]) -> Body:
+    def in_scope(self, body: Body, scopes: list[_Scope]) -> Body:
         for node in body:
             if isinstance(node, SerialLoop):
-                node = replace(node, body=in_scope(node.body, [*scopes, _Scope({node.name})]))
+                node = replace(node, body=self.in_scope(node.body, [*scopes, _Scope({node.name})]))
             elif not isinstance(node, Uniform):
-                (node,) = map_expressions([node], lambda expr: with_names(expr, scopes))
+                (node,) = map_expressions([node], lambda expr: self._with_names(expr, scopes))
             elif not node.axes:
                 scopes[-1].fixed.add(node.name)
             scopes[-1].nodes.append(node)
         return tuple(scopes[-1].nodes)
 
-    outermost = {*kernel.sizes, *(name for name, _ in kernel.grid)}
-    body, loader = (in_scope(nodes, [_Scope({*outermost})]) for nodes in (kernel.body, kernel.loader))
-    return replace(kernel, body=body, loader=loader)
+    def _with_names(self, expr: Expr, scopes: list[_Scope]) -> Expr:
+        fixed = set().union(*(scope.fixed for scope in scopes))
+
+        def is_lookup(node: Expr) -> bool:
+            is_known = node.dtype == I64 and bool(node.tensors) and node.tensors <= self.tables and node.free <= fixed
+            return is_known and node in linear(node).terms and self.ranges.cannot_overflow(node)
+
+        def rule(node: Expr) -> Expr:
+            return node.with_args(tuple(self._named(x, scopes) if is_lookup(x) else x for x in node.args))
+
+        return rewrite(expr, rule, lambda node: bool(node.tensors) and not is_lookup(node))
+
+    def _named(self, value: Expr, scopes: list[_Scope]) -> Var:
+        scope = next((x for x in reversed(scopes) if x.fixed & value.free), scopes[0])
+        if value not in scope.named:
+            scope.named[value] = Var(f"$lookup{next(self.numbers)}")
+            top = max((at + 1 for at, node in enumerate(scope.nodes) if isinstance(node, Uniform)), default=0)
+            scope.nodes.insert(top, Uniform(scope.named[value].name, value, self.ranges.bounds(value)))
+        return scope.named[value]

@@ -7,6 +7,7 @@ from functools import lru_cache
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.expr import FALSE
 from nautilus.schedule.placement import JointError, Placement, in_order
 from nautilus.schedule.rewrite.computation import Computation, Stages, size_ranges
 from nautilus.schedule.rewrite.fast_math import approximate
@@ -16,6 +17,7 @@ from nautilus.schedule.rewrite.polyphase import interleaved
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
 from nautilus.schedule.rewrite.segments import over_tiles, slots_read
 from nautilus.schedule.rewrite.substitution import expanded
+from nautilus.schedule.rewrite.tables import Table
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
 
@@ -81,8 +83,15 @@ def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Comp
             verdict = "cannot be interleaved" if kind == "interleave" else f"is no {kind}"
             raise JointError(f"{name} {verdict}: {found}", f"without {kind}(...), it is computed as written", [name])
         stages[name] = found
-    unread = {name for name, x in stages.items() if x.inverse} - {name for x in stages.values() for name in x.tensors}
-    return {name: stage for name, stage in stages.items() if name not in unread}  # slots, once maps go tile by tile
+    return _without_unread(stages, [x.name for x in algorithm.stages if isinstance(x, Table) and x.is_broken is FALSE])
+
+
+def _without_unread(stages: dict[str, Computation], tables: Sequence[str]) -> dict[str, Computation]:
+    """Drops the tables that lead from rows to tiles, or back, where no stage goes that way."""
+    for name in reversed(tables):
+        if not any(name in stage.tensors for stage in stages.values()):
+            stages.pop(name, None)
+    return stages
 
 
 def _recast(stage: Computation, kind: str, indices: Sequence[str], stages: Stages, sizes: Ranges) -> Computation | str:

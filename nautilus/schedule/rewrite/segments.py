@@ -150,7 +150,7 @@ class _Segmenter:
     def _with_gathered_operands(
         self, term: Expr, stage: Stage, rows: Sequence[str], known: Mapping[Expr, Expr]
     ) -> Expr:
-        """A term in tiles. Each factor of the rows that is not in tiles becomes a stage, so that it can be stored first."""
+        """A term in tiles. Each factor of the rows that is not in tiles becomes a stage, which can be stored."""
         changed = dict(known)
         for factor in factors(term) if isinstance(self.selector, ByKey) else ():
             others = [x for x in stage.indices if x.name in factor.free and x.name not in rows]

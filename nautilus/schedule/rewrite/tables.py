@@ -152,4 +152,6 @@ def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
             waiting += sorted(sources, key=position.__getitem__, reverse=True)
         else:
             ordered[waiting.pop()] = stage
+            if isinstance(stage, Table) and (tiles := stage.inverse):  # a map may come to read these in its place
+                waiting += sorted({x.tensor for x in reads(*tiles.rows, tiles.is_row, tiles.is_used)} - ordered.keys())
     return replace(algorithm, stages=tuple(ordered.values()))

@@ -146,6 +146,15 @@ def test_each_tuned_size_serves_those_nearest_to_it(empty_cache, device):
     assert not re.search(r"\bM\b", whole.partition("{")[2]) and "< M" in ragged
 
 
+def test_a_record_for_one_row_does_not_shape_the_tiles_for_many(empty_cache):
+    kernel = nautilus.parse(MATMUL, target="sm_90a", dynamic=["M"]).given(T="bf16", N=256, K=256)
+    untuned, bound = kernel.given(M=10000).schedule(), kernel.given(M=1)._bound(out=None)
+    key = key_of(bound.problem, kernel._variants.written(bound.problem), {"M": 1})
+    write_record(Record(key, "", "none of today's sketches", {}, 1e-6, True))
+    forget_schedules()
+    assert kernel.given(M=10000).schedule() == untuned
+
+
 def test_a_winner_for_fixed_sizes_keeps_those_that_it_needs(empty_cache):
     text = "def f(X: f32[M, N]) -> Y: f32[M, N] { Y[i, j] = X[i, j] / sum(X[i, k] for k) }"
     fixed = nautilus.parse(text).given(M=4096, N=512)

@@ -88,8 +88,8 @@ def test_unusual_schedules(directives, ending, device):
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("dynamic", [["M"], ["M", "N", "K"]])
-def test_one_program_serves_every_value_of_a_dynamic_size(dtype, dynamic, device):
-    sources = {check(MATMUL, None, device, dynamic=dynamic, T=dtype, M=m, N=40, K=48) for m in (2, 130, 257)}
+def test_one_program_serves_every_value_in_a_class_of_a_dynamic_size(dtype, dynamic, device):
+    sources = {check(MATMUL, None, device, dynamic=dynamic, T=dtype, M=m, N=40, K=48) for m in (65, 130, 256)}
     assert len(sources) == 1
 
 

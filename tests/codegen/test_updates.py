@@ -115,7 +115,8 @@ def test_an_update_is_right_and_copied_only_if_it_must_be(name, dynamic, device)
         assert_close(kernel.reference(*arrays), expected)
         assert_close(kernel(*arrays), expected)
     if copies is not None:
-        assert copied(kernel, *arguments(136)) == copies
+        # A small dynamic product splits its sum, and the kernel that merges the parts needs no copy.
+        assert copied(kernel, *arguments(1032 if dynamic else 136)) == copies
 
 
 @pytest.mark.parametrize("name", ["rows", "transpose", "rows from data", "shifted"])

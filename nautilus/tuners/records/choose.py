@@ -31,7 +31,8 @@ def choose(
 ) -> tuple[ChosenSchedule, Module]:
     """Gives the first schedule that `lower` accepts, and its code. Records are tried before the default.
 
-    Tiles are shaped for the dynamic sizes of the lookup's key, and where that has none, for the nearest record's.
+    Tiles are shaped for the dynamic sizes of the lookup's key, and where that has none, for the nearest record's
+    that are in range.
     """
     for record in lookup.exact:
         try:
@@ -47,7 +48,8 @@ def choose(
         return chosen, lower(problem, schedule)
 
     forest = _guiding_trees(problem.target.name)
-    typical = lookup.within.nearest({**(lookup.others[0].key.sizes if lookup.others else {}), **lookup.key.sizes})
+    theirs = lookup.others[0].key.sizes if lookup.others else {}
+    typical = {name: value for name, value in theirs.items() if value in lookup.within[name]} | dict(lookup.key.sizes)
     space = FeatureSpace(Analyzer(problem, partial, typical)) if forest else SearchSpace(problem, partial, typical)
     for candidate, borrowed_from in _better_than_default(space, lookup.others, problem.target.name):
         with suppress(ScheduleError):

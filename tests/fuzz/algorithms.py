@@ -49,8 +49,17 @@ class RandomAlgorithm:
     def _body(self, name):
         """The right side of a stage. Each kind is a method that takes the stage's name and the stage before it."""
         kinds = [self._map, self._stencil, self._window, self._row, self._masked, self._product, self._product]
-        kinds += [self._indexed, self._scan, self._scatter, self._siblings, self._random]
-        kinds += [] if self.endless else [self._ragged, self._phased]
+        kinds += [
+            self._indexed,
+            self._scan,
+            self._scatter,
+            self._siblings,
+            self._random,
+            self._table,
+            self._bits,
+            self._median,
+        ]
+        kinds += [] if self.endless else [self._ragged, self._phased, self._ranked]
         if self.dtype != "i32" and len(self.stages) < 2:
             kinds += [self._log_softmax, self._attention, self._attention]
         kinds += [] if self.stages else [self._first_product] * 4
@@ -105,6 +114,31 @@ class RandomAlgorithm:
         )
         return rng.choice(forms)
 
+    def _table(self, name, last):
+        rng, read, count = self.rng, self._read, self.rng.choice((2, 3, 4, 7, 16, 40))
+        entries = [rng.randint(-8, 8) * (1 if self.dtype == "i32" else 0.25) for _ in range(count)]
+        self.lines += [f"{name}l = {entries}", f"{name}o = {[rng.randint(-2, 2) for _ in range(count)]}"]
+        at = rng.choice(("(i + {})", "{}", "pad(P[i], 0)", "(pad(P[i], 0) >> {} % 3)")) + f" % {count}"
+        forms = (
+            f"{read(last, 'i, j')} * {name}l[{at.format('j')}]",
+            f"{read(last, 'i, j')} + {rng.choice(('edge({})', 'pad({}, 1)')).format(f'{name}l[pad(P[i], 0) - j]')}",
+            f"sum({read(last, 'i, k')} * {name}l[{at.format('k').replace('i', 'j')}] for k < J)",
+            f"sum({name}l[r] * {read(last, 'i, j + r', False)} for r < {min(count, 7)})",
+            read(last, f"i, j + {name}o[{at.format('j')}]", False),
+        )
+        return rng.choice(forms)
+
+    def _bits(self, name, last):
+        x = self._read("X", "i, j")  # an input has the same bits in the reference
+        forms = (
+            "popcount(pad(P[i], 0) ^ i32(j))",
+            "popcount(i - j)",
+            f"popcount(bitcast(f32({x}), u32))",
+            f"bitcast(bitcast(bf16({x}), u16) ^ 0x8000, bf16)",
+            "bitcast(u8(j % 256) << 5, i8) // 32",
+        )
+        return f"{self._read(last, 'i, j')} + T({self.rng.choice(forms)})"
+
     def _stencil(self, name, last):
         shifts = [(self.rng.randint(-2, 2), self.rng.randint(-1, 1)) for _ in range(self.rng.randint(2, 3))]
         return " + ".join(self._read(last, f"i + {a}, j + {b}", False) for a, b in shifts)
@@ -113,6 +147,29 @@ class RandomAlgorithm:
         rng = self.rng
         term = self._read(last, rng.choice(("i + r, j", "i, j + r", "i - r, j + r")), False)
         return f"{rng.choice(('sum', 'min'))}({term} for r in -1..{rng.randint(0, 3)})"
+
+    def _median(self, name, last):
+        rng, width = self.rng, self.rng.randint(1, 3)
+        term, rank = self._read(last, "i + r, j + s", False), rng.choice((rng.randrange(3 * width), "j % 3"))
+        return f"sort({term} for r in -1..2, s < {width})[{rank}]"
+
+    def _ranked(self, name, last):
+        """Rows of a fixed length, since a dynamic one takes many kernels, which are slow to schedule.
+
+        Only an input's terms are ordered by `argsort`: computed ones that nearly tie may fall either way.
+        """
+        rng, length = self.rng, self.rng.choice((3, 16, 37, 130))
+        rank = rng.choice((f"j % {length}", f"{length - 1} - j % {length}", "min(j, 2)", f"P[i] % {length}"))
+        bounds = (f"{length} if k % 3 != i % 3", f"{length} if k <= j", f"min(abs(P[i]), {length})")
+        some, term, given = f"k < {rng.choice(bounds)}", self._read(last, "i, k", False), self._read("X", "i, k", False)
+        forms = (
+            f"sort({term} for k < {length})[{rank}]",
+            f"sort({self._read(last, 'k, j', False)} for k < {length})[i % {length}]",
+            f"min(sort({term} for {some})[{rank}], 3)",
+            self._read(last, f"i, argsort(-{given} for k < {length})[{rank}]", False),
+            f"{last}[i, j] + argsort({given} for {some})[{rank}] % 5",
+        )
+        return rng.choice(forms)
 
     def _row(self, name, last):
         subscripts, index, size = self.rng.choice((("i, k", "i", "J"), ("k, j", "j", "I")))

@@ -46,6 +46,14 @@ def test_phases_of_an_odd_length_with_an_epilogue(device):
     check(scheduled(text, "Y: phases(r)", "f"), None, device, dynamic=["N"], N=7)
 
 
+def test_phases_stay_inside_the_computed_part_of_a_stage(device):
+    text = """def f(X: f32[N]) -> Y: f32[N] {
+      S[j < N] = X[j] + 1
+      Y[j] = sum(edge(S[(j + 2 + k) // 2]) * (k + 1) for k < 4 if (j + 2 + k) % 2 == 0)
+    }"""
+    check(scheduled(text, "Y: phases(k) S: compute_root()", "f"), None, device, dynamic=["N"], N=31)
+
+
 @pytest.mark.parametrize(
     ("kernel", "sizes"),
     [("jacobi_x4", {"H": 2048, "W": 2048}), ("harris", {"H": 2048, "W": 2048}), ("heat3d", dict.fromkeys("DHW", 256))],

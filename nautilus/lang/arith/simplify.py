@@ -195,6 +195,7 @@ _BOUNDS: dict[str, Callable[..., Interval]] = {
     "bitand": _and_bounds,
     "bitor": _or_bounds,
     "bitxor": _or_bounds,
+    "lookup": lambda _, *entries: (min(lo for lo, _ in entries), max(hi for _, hi in entries)),
     "warp_uniform": lambda x: x,
     "wrapped": lambda x: x,
 }

@@ -56,7 +56,7 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     if directive.name == "balance":
         made = _balanced(stage, directive, taken, algorithm)
     else:
-        made = _phased(stage, directive, taken)
+        made = _phased(stage, directive, taken, algorithm)
     at = stages.index(stage)
     return replace(algorithm, stages=(*stages[:at], *made, *stages[at + 1 :]))
 
@@ -87,14 +87,14 @@ def _balanced(stage: Stage, directive: Directive, taken: set[str], algorithm: Al
     return balanced(stage, found, [_factor(value, algorithm) for value in values], taken)
 
 
-def _phased(stage: Stage, directive: Directive, taken: set[str]) -> list[Stage]:
+def _phased(stage: Stage, directive: Directive, taken: set[str], algorithm: Algorithm) -> list[Stage]:
     found, phases = phases_of(stage), []
     for index in directive.args:
         if word(index) not in found:
             hint = f"it takes an index from 0 whose condition is like `(y + 1 - {word(index)}) % 2 == 0`, once"
             raise ScheduleError(f"{subject(directive)} has no phases along {word(index)}", index.span, hint)
         phases.append(found.pop(word(index)))
-    return phased(stage, phases, fresh(f"{stage.name}_phases", taken))
+    return phased(stage, phases, fresh(f"{stage.name}_phases", taken), algorithm)
 
 
 def _in_one_pass(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algorithm:

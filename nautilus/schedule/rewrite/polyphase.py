@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.lang.arith.simplify import Linear, Ranges, ceil_div, evaluate, linear, simplify
-from nautilus.lang.ir.algorithm import Range, Stage
+from nautilus.lang.ir.algorithm import RANKED, Algorithm, Range, Stage
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.expr import (
     TRUE,
@@ -33,6 +33,7 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import Computation, Interleaving, Stages
 
 _MOST = 16  # remainders of one index
+_UNPHASED = ("mean", "argmin", "argmax", *RANKED)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Phase:
 def phases_of(stage: Stage) -> dict[str, Phase]:
     """The phase of each reduction index that has one. Each has an axis of its own."""
     reduction, found = stage.reduction, dict[str, Phase]()
-    if reduction is None or reduction.ranges != reduction.hull or reduction.kind in ("mean", "argmin", "argmax"):
+    if reduction is None or reduction.ranges != reduction.hull or reduction.kind in _UNPHASED:
         return found
     for test in conjuncts(reduction.where):
         match test:
@@ -63,12 +64,16 @@ def phases_of(stage: Stage) -> dict[str, Phase]:
     return found
 
 
-def _is_safe_beyond(stage: Stage, axis: Range) -> bool:
-    """Whether a stage can be computed beyond the end of an axis, since all that it reads along that is guarded."""
+def _is_safe_beyond(stage: Stage, axis: Range, algorithm: Algorithm) -> bool:
+    """Whether a stage can be computed beyond the end of an axis, since all that it reads along that is guarded.
+
+    A guard keeps a read inside a stage's shape, which is no help if only a part of that is computed.
+    """
+    partial = {x.name for x in algorithm.stages if [(a.lo, a.hi) for a in x.axes] != [(ZERO, n) for n in x.shape or ()]}
 
     def is_unguarded(node: Expr) -> bool:
         is_guard = isinstance(node, Op) and node.name in GUARDS
-        return not (is_guard and len(reads(node)) == 1)
+        return not (is_guard and len(reads(node)) == 1 and node.tensors.isdisjoint(partial))
 
     found = nodes(*stage.expressions, enter=is_unguarded)
     return not any(isinstance(node, Read) and axis.name in node.free for node in found)
@@ -91,7 +96,7 @@ def _first_term(phase: Phase, remainder: Var, may_share: bool) -> Expr:
     return first + lowest * period if may_share and is_free else first % period
 
 
-def phased(stage: Stage, phases: Sequence[Phase], name: str) -> list[Stage]:
+def phased(stage: Stage, phases: Sequence[Phase], name: str, algorithm: Algorithm) -> list[Stage]:
     """The stage of that name, and what is left of the old one."""
     assert stage.reduction is not None
     taken = {index.name for index in (*stage.axes, *stage.reduction.ranges)}
@@ -102,7 +107,7 @@ def phased(stage: Stage, phases: Sequence[Phase], name: str) -> list[Stage]:
         remainders.append(Range(fresh(f"{axis.name}_phase", taken), ZERO, Const(period)))
         remainder, own = Var(remainders[-1].name), Var(axis.name)
         values[axis.name] = own * period + remainder
-        inside = TRUE if _is_safe_beyond(stage, axis) else less(values[axis.name], axis.hi)
+        inside = TRUE if _is_safe_beyond(stage, axis, algorithm) else less(values[axis.name], axis.hi)
         is_full = simplify(axis.hi % period) is ZERO
         values[terms.name] = Var(terms.name) * period + _first_term(phase, remainder, inside is TRUE or is_full)
         places |= {remainders[-1].name: own % period, axis.name: own // period}

@@ -44,6 +44,8 @@ def _sources(dtype: DType, node: Expr, stages: Stages) -> list[Expr] | None:
             return []
         case Op("promote" | "cast", (inner,)) if _is_within(dtype, node.dtype):
             return [inner]
+        case Op("lookup", (_, *entries)):
+            return entries
         case Op(name, args) if name in _CHOOSING or (name in ("neg", "abs") and dtype.is_float):
             return list(args)
         case Op("mul", (Op("promote", (test,)), other) | (other, Op("promote", (test,)))) if test.dtype == BOOL:
@@ -69,6 +71,9 @@ def _magnitudes(expr: Expr, stages: Stages) -> tuple[float, float]:
     """The least size that a value can have if it is not 0, and the most if it is finite."""
     if isinstance(expr, Read) and expr.tensor in stages and stages[expr.tensor].is_weights:
         return 1, 1  # those that underflow do not count beside the largest
+    if isinstance(expr, Op) and expr.name == "lookup":
+        sizes = [abs(x.value) for x in expr.args[1:] if isinstance(x, Const) and 0 < abs(x.value) < math.inf]
+        return min(sizes, default=1), max(sizes, default=1)
     found = 0.0, math.inf
     for dtype in dict.fromkeys(node.dtype for node in nodes(expr) if node.dtype != BOOL and node.dtype.kind != "pair"):
         limits = ml_dtypes.finfo(dtype.numpy) if dtype.is_float else ml_dtypes.iinfo(dtype.numpy)

@@ -29,6 +29,7 @@ from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.shuffles import across_warps, sort_shares
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
+from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import F64, I64
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes, reads
 from nautilus.lang.ir.random import WORDS
@@ -43,13 +44,15 @@ _CHEAP = frozenset(
 )
 _SPECIAL = {
     "exp": 5,
+    "lookup": 2,
+    "popcount": 2,
     "fast_exp2": 4,
     "fast_log2": 4,
     "fast_tanh": 4,
     "fast_reciprocal": 4,
     "fast_divide": 3,
 }  # instructions
-_FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second"})
+_FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second", *BITCASTS})
 _PHILOX, _MIX = 60, 14  # instructions: for one call, and to hash an argument between the second and the last
 _FROM_WORDS = {"uniform": 3, "normal": 32}  # instructions, to make one number of what Philox gives
 _FUNCTION = 10  # instructions, for any operation that is neither

@@ -30,6 +30,7 @@ from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
 from nautilus.codegen.to_threads.random_draws import share_draws
+from nautilus.codegen.to_threads.shuffled_tables import shuffle_tables
 from nautilus.codegen.to_tiles.fallback import only_if_flagged
 from nautilus.codegen.to_tiles.kernels import build_tiles
 from nautilus.codegen.to_tiles.updates import copy_kernels, unrepeatable
@@ -63,6 +64,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
     hoist_invariants,
     share_draws,
+    shuffle_tables,
     unroll,
     check_code_size,
     name_values,

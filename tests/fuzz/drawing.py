@@ -1,6 +1,6 @@
 """Random programs: an algorithm, its sizes, and a partial schedule that is most often legal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuzz.algorithms import RandomAlgorithm
 from fuzz.schedules import RandomSchedule
@@ -17,13 +17,16 @@ class Case:
     target: str
     dynamic: tuple
     math: str = "ieee"
+    tables: dict = field(default_factory=dict)  # inputs that are given, and not drawn
+    poisoned: str = ""  # an input with a NaN in it
 
     @property
     def text(self):
         return scheduled(self.algorithm, "\n".join(self.directives), "f")
 
     def __repr__(self):
-        return f"{self.text}# {self.given}, {self.target}, dynamic {self.dynamic}, {self.math}"
+        data = f"{self.tables}, NaN in {self.poisoned or 'none'}"
+        return f"{self.text}# {self.given}, {self.target}, dynamic {self.dynamic}, {self.math}, {data}"
 
 
 def draw_case(rng):

@@ -32,8 +32,10 @@ class RandomSchedule:
         except ScheduleError:
             self.refused = line
 
-    def draw(self):
+    def draw(self, first=()):
         rng, self.refused = self.rng, None
+        for line in first:
+            self._try(line)
         if zeal := rng.choice((0, 1, 2, 4, 8)):
             self._rewrites()
             for arrangement, chance in ((self._launch_loop, 0.2), (self._accumulated, 0.7), (self._company, 0.5)):

@@ -14,6 +14,7 @@ from fuzz.drawing import draw_case
 from fuzz.families import Gambler, draw_family
 from fuzz.interpreter import interpret
 from fuzz.seeds import seeds
+from fuzz.selected import draw_selected
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import assert_close, inputs_of, problem_of, space_of
@@ -126,6 +127,14 @@ def check_family(rng, device="cpu", draw=draw_family):
     return False
 
 
+def _arrays(case, algorithm, rng):
+    drawn = inputs_of(case.algorithm, seed=rng.randrange(100), **case.given)
+    arrays = dict(zip((tensor.name for tensor in algorithm.inputs), drawn, strict=True)) | case.tables
+    if case.poisoned:
+        arrays[case.poisoned].flat[rng.randrange(arrays[case.poisoned].size)] = np.nan
+    return list(arrays.values())
+
+
 def _check_schedule(problem, schedule, case, rng, device):
     text = print_schedule(schedule, problem)
     try:
@@ -135,7 +144,7 @@ def _check_schedule(problem, schedule, case, rng, device):
         return False
     options = {"device": device, "target": case.target, "dynamic": case.dynamic, "math": case.math}
     kernel = nautilus.parse(f"{case.algorithm}\n{text}", **options)
-    arrays = inputs_of(case.algorithm, seed=rng.randrange(100), **case.given)
+    arrays = _arrays(case, problem.algorithm, rng)
     instance, _ = kernel._scheduled(*arrays, out=None)
     general = instance.general  # the call's own source may also hold a version for aligned rows
     assert lower(general, kernel._variants.written(general)).source == module.source, text
@@ -147,7 +156,7 @@ def _check_schedule(problem, schedule, case, rng, device):
     if points > MOST_POINTS or sum(evaluate(space.bytes, sizes) for space in module.workspaces) > MOST_BYTES:
         return False
     expected = kernel.reference(*arrays)
-    is_short = steps < MOST_STEPS and points < MOST_POINTS / 10
+    is_short = steps < MOST_STEPS and points < MOST_POINTS / 10 and not case.poisoned  # a NaN may need the fallback
     # At a size of 0 other kernels may run than those of the plan.
     _check_passes(problem, schedule, case, arrays, expected, is_short and all(sizes.values()))
     assert_close(kernel(*arrays), expected, loosen=8)
@@ -187,6 +196,12 @@ def test_an_awkward_program_gives_the_reference_under_any_forks(seed, device):
     check_family(random.Random(seed), device, draw_awkward)
 
 
+@pytest.mark.parametrize("seed", seeds(8))
+def test_tiles_that_data_selects_give_the_reference_with_any_tables(seed, device):
+    rng = random.Random(seed)
+    check_case(draw_selected(rng), rng, device)
+
+
 def test_a_schedule_that_has_fused_two_taps_is_completed():
     assert check_family(random.Random(7663))
 
@@ -202,9 +217,10 @@ def test_most_cases_are_legal():
 
 def test_cases_use_every_directive():
     awkward = (draw_awkward(random.Random(seed))[0] for seed in range(60))
+    selected = (draw_selected(random.Random(seed)) for seed in range(12))
     unused = FORMS.keys() - {"when"}
     rare_first = dict.fromkeys((14, 98, 124, 147, 179, *range(300)))  # the order only saves time
-    for case in itertools.chain(awkward, (draw_case(random.Random(seed)) for seed in rare_first)):
+    for case in itertools.chain(awkward, selected, (draw_case(random.Random(seed)) for seed in rare_first)):
         unused -= set(re.findall(r"(\w+)\(", "\n".join(case.directives)))
         if not unused:
             break

@@ -6,7 +6,8 @@ import pytest
 from lang.programs import build, example
 
 from nautilus.lang.fingerprint import fingerprint
-from nautilus.lang.ir.printer import print_algorithm, print_expr
+from nautilus.lang.ir.expr import Var, maximum, minimum
+from nautilus.lang.ir.printer import print_algorithm, print_expr, show_expr
 
 
 def test_an_algorithm_shows_regions_and_types():
@@ -34,6 +35,16 @@ def test_an_algorithm_shows_regions_and_types():
 def test_an_expression_prints_as_it_was_written(text):
     algorithm = build(f"def f(A: f32[], B: f32[]) -> Y: f64[] {{ a = A; b = B; S[] = {text}; Y[] = S }}")
     assert print_expr(algorithm.stages[0].body) == re.sub(r"\b[ab]\b", lambda name: f"{name[0].upper()}[]", text)
+
+
+def test_what_a_long_expression_repeats_is_shown_once():
+    a, b = Var("a"), Var("b")
+    assert show_expr(minimum(a + b, a + b)) == "min(a + b, a + b)"
+    for _ in range(60):
+        a, b = minimum(a, b), maximum(a, b)
+    shown = show_expr(a + b)
+    assert shown.startswith("min($115, $116) + max($115, $116) where $1 = min(min(a, b), max(a, b)), $2 = max(")
+    assert len(shown) < 3000
 
 
 def test_a_fingerprint_follows_the_meaning():

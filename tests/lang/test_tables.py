@@ -118,6 +118,15 @@ def test_the_gradient_prints_the_table():
     assert backward.reference(np.arange(4, dtype=np.uint8), x, g) == pytest.approx([0.1, -2, 3, 0.1] * (2 * x * g))
 
 
+@pytest.mark.parametrize(("count", "is_shuffled"), [(1024, True), (1001, False)])
+def test_only_whole_warps_read_a_table_by_shuffles(count, is_shuffled, device):
+    text = """def f(P: u8[N]) -> Y: f32[N] { L = [0.5, 1, 2, 3, 4, 5]; Y[i] = L[P[i] % 6] if P[i] > 9 else -1 }
+    schedule f { Y: split(i, 64) -> io, ii; bind(io, to=block); bind(ii, to=thread) }"""
+    p, kernel = np.arange(count).astype(np.uint8), nautilus.parse(text, device=device)
+    np.testing.assert_array_equal(kernel(p), np.where(p > 9, np.maximum(p % 6, 0.5), -1))
+    assert ("nau::shuffle(" in kernel.source(p)) == is_shuffled
+
+
 def test_each_kind_of_table_runs(device):
     wide = np.arange(256) ** 2 / 8
     text = f"""def f(P: u8[N]) -> (A: f32[N], B: i64[N], C: f64[N], D: bool[N]) {{

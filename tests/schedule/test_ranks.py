@@ -81,3 +81,8 @@ def test_a_schedule_cannot_part_a_sorted_row():
         completed(
             scheduled(RANKS, "Y_sorted: split(rank, 8); compute_root()", "sort_rows"), "sort_rows", T="f32", B=4, N=64
         )
+
+
+def test_a_sort_cannot_be_reversed():
+    with pytest.raises(ScheduleError, match="Y_sorted is sorted along rank, which cannot be reversed"):
+        completed(scheduled(RANKS, "Y_sorted: reverse(rank)", "sort_rows"), "sort_rows", B=4, N=16, T="f32")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from nautilus.codegen.ir.thread import Array
+from nautilus.codegen.to_threads.shuffled_tables import is_from_data
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import PRIME
 from nautilus.lang.ir.builtins import BITCASTS
@@ -167,8 +168,7 @@ class CSyntax:
         entries = [entry.value for entry in op.args[1:] if isinstance(entry, Const)]
         dtype = I32 if op.dtype == I64 and all(self._fits(entry, 32) for entry in op.args[1:]) else op.dtype.carrier
         table = f"nau::Table<{c_type(dtype)}, {len(entries)}>{{{', '.join(_constant(x, dtype)[0] for x in entries)}}}"
-        from_data = any(isinstance(x, Read) or x.dtype != I64 for x in nodes(op.args[0]) if not isinstance(x, Op))
-        text = f"nau::lookup<{str(from_data).lower()}>({self(op.args[0])}, [] {{ return {table}; }})"
+        text = f"nau::lookup<{str(is_from_data(op.args[0])).lower()}>({self(op.args[0])}, [] {{ return {table}; }})"
         return (text, _ATOM) if self.type_of(op) == c_type(dtype) else (f"({self.type_of(op)}){text}", _UNARY)
 
     def _bitcast(self, op: Op) -> str:

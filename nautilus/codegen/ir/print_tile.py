@@ -5,7 +5,7 @@ from itertools import groupby
 
 from nautilus.codegen.ir.tile import Body, Layout, Map, SerialLoop, Step, Sync, Tile, TileKernel, Uniform
 from nautilus.lang.ir.expr import TRUE
-from nautilus.lang.ir.printer import print_expr
+from nautilus.lang.ir.printer import print_expr, show_expr
 from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Plan
 
 
@@ -44,7 +44,7 @@ def _loops(member: Member, depth: int, plan: Plan) -> list[str]:
     if depth == len(member.nest.loops):
         stage = member.stage
         operator = f"{stage.reduction.combine}=" if stage.reduction else "="
-        line = f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {print_expr(stage.value)}"
+        line = f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {show_expr(stage.value)}"
         return [f"{line}  # {member.matmul.unit.name}" if member.matmul else line]
     loop, before, after = member.nest.loops[depth], list[str](), list[str]()
     for cache in (cache for cache in plan.caches.values() if cache.site == loop.site):
@@ -94,7 +94,7 @@ def _tile(tile: Tile) -> str:
 def _step(step: Step) -> Iterator[str]:
     operator = "=" if isinstance(step, Map) else f"{step.combine}="
     tag = step.mma.unit.name if step.mma else step.via
-    yield f"{print_expr(step.target)} {operator} {print_expr(step.value)}" + (f"  # {tag}" if tag else "")
+    yield f"{print_expr(step.target)} {operator} {show_expr(step.value)}" + (f"  # {tag}" if tag else "")
     if step.axes:
         axes = ", ".join(f"{axis.name} < {axis.extent}" for axis in step.axes)
         layout = _layout(step.layout, [axis.name for axis in step.axes]) if step.layout else ""

@@ -1,5 +1,6 @@
 """Prints expressions and algorithms in the notation of the language."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ _LEVEL = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in s
 _ATOM = len(_LEVELS)
 _INFIX = {name: symbol for symbol, name in (ARITHMETIC | BITS | COMPARISONS | {"and": "and", "or": "or"}).items()}
 _PREFIX = {"neg": ("-", _LEVEL["~"]), "invert": ("~", _LEVEL["~"]), "not": ("not ", _LEVEL["not"])}
+_LONG, _REPETITIVE = 500, 4  # nodes of an expression written out in full, and that as a multiple of its distinct ones
+_WORTH_A_NAME = 4  # nodes
 
 _Printed = tuple[str, int]  # with the level of its loosest operator
 
@@ -25,6 +28,25 @@ def print_expr(expr: Expr) -> str:
     Promotions are left implicit, as in the language.
     """
     return _operand(expr, 0)
+
+
+def show_expr(expr: Expr) -> str:
+    """Prints an expression for people. If it would be long and repeat itself, its shared parts are named after `where`.
+
+    Written out in full, a sorting network has exponential length.
+    """
+    order, sizes = list(nodes(expr)), dict[Expr, int]()
+    for node in order:
+        sizes[node] = 1 + sum(sizes[arg] for arg in node.args)
+    if sizes[expr] <= max(_LONG, _REPETITIVE * len(order)):
+        return print_expr(expr)
+    uses, done, named = Counter(arg for node in order for arg in node.args), dict[Expr, _Printed](), list[str]()
+    for node in order:
+        done[node] = _node(node, [done[arg] for arg in node.args])
+        if uses[node] > 1 and sizes[node] > _WORTH_A_NAME:
+            named.append(f"${len(named) + 1} = {done[node][0]}")
+            done[node] = f"${len(named)}", _ATOM
+    return f"{done[expr][0]} where {', '.join(named)}" if named else done[expr][0]
 
 
 def _operand(expr: Expr, level: int) -> str:
@@ -103,7 +125,7 @@ def _range(range_: Range) -> str:
 
 
 def _stage(stage: Stage, patch: Patch | None) -> str:
-    value = print_expr(stage.body)
+    value = show_expr(stage.body)
     if reduction := stage.reduction:
         where = "" if reduction.where is TRUE else f" if {_operand(reduction.where, _LEVEL['or'])}"
         value = f"{reduction.kind}({value} for {', '.join(map(_range, reduction.ranges))}{where})"

@@ -146,6 +146,9 @@ def check_sort(member: Member) -> None:
     if index and (len(loops) > 1 or loops[0] not in member.tile_loops or loops[0].mark or member.threaded):
         message = f"{member.name} is sorted along {index}, so a block needs all of that, and no loop bound to threads"
         raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")
+    if index and linear(member.nest.counts[index]).terms.get(loops[0].var, 1) < 0:
+        message = f"{member.name} is sorted along {index}, which cannot be reversed"
+        raise ScheduleError(message, loops[0].span or member.stage.span, "for the largest first, negate the terms")
 
 
 def _takes_whole(member: Member, index: str) -> bool:

@@ -91,6 +91,9 @@ template <class T> __device__ __forceinline__ T shuffle_xor(T x, int mask) {
   else return T(__shfl_xor_sync(~0u, +x, mask));
 }
 
+// The value of another lane in this one's group of `width`. Only the low bits of `lane` count.
+template <class T, class Lane> __device__ __forceinline__ T shuffle(T x, Lane lane, int width) { return __shfl_sync(~0u, x, int(lane), width); }
+
 // Lane 0's value, which tells the compiler that the whole warp agrees on it.
 __device__ __forceinline__ int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
 

@@ -109,6 +109,9 @@ inline void sync(NAU_HERE) { emulator::block_barrier(line); }
 inline void sync_group(int id, int threads, NAU_HERE) { emulator::named_barrier(id, threads, true, line); }
 inline void arrive_group(int id, int threads, NAU_HERE) { emulator::named_barrier(id, threads, false, line); }
 template <class T> T shuffle_xor(T x, int mask, NAU_HERE) { return emulator::shuffle(&x, sizeof x, mask, false, line), x; }
+template <class T, class Lane> T shuffle(T x, Lane lane, int width, NAU_HERE) {
+  return emulator::shuffle(&x, sizeof x, (threadIdx.x ^ unsigned(lane)) & (width - 1), false, line), x;
+}
 inline void assume(bool) {}
 template <int RESIDENT> void await_earlier_kernels() {}  // launches run one at a time
 inline long long thread_in_grid(int threads) { return (long long)blockIdx.x * threads + threadIdx.x; }

@@ -18,7 +18,8 @@ def draw_selected(rng):
     epilogue = rng.choice(("{}", "{}", "{} + B[i, j]", "max({}, 0) * B[i, j]")).format(f"sum({term})")
     text = f"def f(X: T[I, K], B: T[I, J], {params}) -> Y: T[I, J] {{\n  Y[i, j] = {epilogue}\n}}"
     target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
-    dynamic = tuple(name for name, chance in (("I", 0.3), ("E", 0.1), ("K", 0.1)) if rng.random() < chance)
+    chances = {"I": 0.3, "E": 0.1, "K": 0.1}
+    dynamic = tuple(name for name, chance in chances.items() if name in given and rng.random() < chance)
     schedule = RandomSchedule(rng, text, given, target, dynamic)
     first = [directive.format(rng.choice(_FACTORS))] if directive and rng.random() < 0.85 else []
     case = Case(text, schedule.draw(first), given, target, dynamic)
@@ -70,6 +71,7 @@ def _masked(rng, given):
             "k if pad(Hi[i // 16 + k // 8], 0) % 2 == 0 and k <= i",
         )
     )
+    del given["E"]
     tables = {name: _offsets(rng, given["I"] - 1, given["K"]) for name in ("Lo", "Hi")}
     return "W: T[K, J], Lo: i32[I], Hi: i32[I]", f"X[i, k] * W[k, j] for {over}", "Y: skip({}, i, k)", tables
 

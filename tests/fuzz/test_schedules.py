@@ -156,7 +156,7 @@ def _check_schedule(problem, schedule, case, rng, device):
     if points > MOST_POINTS or sum(evaluate(space.bytes, sizes) for space in module.workspaces) > MOST_BYTES:
         return False
     expected = kernel.reference(*arrays)
-    is_short = steps < MOST_STEPS and points < MOST_POINTS / 10 and not case.poisoned  # a NaN may need the fallback
+    is_short = steps < MOST_STEPS and points < MOST_POINTS / 10 and not case.tables  # bad ones may need the fallback
     # At a size of 0 other kernels may run than those of the plan.
     _check_passes(problem, schedule, case, arrays, expected, is_short and all(sizes.values()))
     assert_close(kernel(*arrays), expected, loosen=8)

@@ -171,7 +171,8 @@ class TileTable:
                 )
                 done[node] = select(all_of(tests), get(node.args[1]), node.args[2])
             elif isinstance(node, Var):
-                done[node] = reader.indices.get(node.name, node)
+                index = reader.indices.get(node.name, node)
+                done[node] = self.looked_up(index) if index.tensors else index  # a loop may start where data says
             else:
                 done[node] = node.with_args(tuple(map(get, node.args)))
         return self.plan.ranges.simplify(get(expr))

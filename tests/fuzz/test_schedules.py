@@ -219,7 +219,7 @@ def test_cases_use_every_directive():
     awkward = (draw_awkward(random.Random(seed))[0] for seed in range(60))
     selected = (draw_selected(random.Random(seed)) for seed in range(12))
     unused = FORMS.keys() - {"when"}
-    rare_first = dict.fromkeys((14, 98, 124, 147, 179, *range(300)))  # the order only saves time
+    rare_first = dict.fromkeys((0, 4, 6, 12, 84, *range(300)))  # the order only saves time
     for case in itertools.chain(awkward, selected, (draw_case(random.Random(seed)) for seed in rare_first)):
         unused -= set(re.findall(r"(\w+)\(", "\n".join(case.directives)))
         if not unused:

@@ -86,3 +86,10 @@ def test_a_schedule_cannot_part_a_sorted_row():
 def test_a_sort_cannot_be_reversed():
     with pytest.raises(ScheduleError, match="Y_sorted is sorted along rank, which cannot be reversed"):
         completed(scheduled(RANKS, "Y_sorted: reverse(rank)", "sort_rows"), "sort_rows", B=4, N=16, T="f32")
+
+
+def test_one_row_of_a_dynamic_length(device):
+    text = "def f(X: i64[N]) -> I: i64[N] { I[r] = argsort(X[n] for n)[r] }"
+    run = nautilus.parse(text, device=device, dynamic=["N"])
+    for x in (with_ties(40, np.int64), with_ties(19, np.int64)):
+        np.testing.assert_array_equal(run(x), np.argsort(x, kind="stable"))

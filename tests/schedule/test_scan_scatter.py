@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import assert_close, check, completed, example, scheduled, space_of
+from support import assert_close, check, completed, example, kernels_in, scheduled, space_of
 
 import nautilus
 from nautilus.runtime.nvrtc import compile_cuda
@@ -145,3 +145,10 @@ def test_ragged_rows_of_very_different_lengths(device):
     np.testing.assert_array_equal(
         nautilus.parse(example("irregular"), "spmv", device=device)(start, column, value, x), expected
     )
+
+
+def test_a_short_scan_shares_the_kernel_of_its_map(device):
+    text = """def f(X: f32[M, N]) -> Y: f32[M, N] {
+      S[i, j] = sum(X[i, k] for k < j + 1)
+      Y[i, j] = S[i, j] * X[i, j] }"""
+    assert kernels_in(check(text, "f", device, M=37, N=300)) == 1

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, check, completed, example, scheduled
+from support import assert_close, check, completed, example, kernels_in, scheduled
 
 import nautilus
 from nautilus.errors import ScheduleError
@@ -72,11 +72,10 @@ def test_the_gradients_of_experts_take_the_same_tiles(device):
     runner("experts_backward", "A: segment(16, t, r)", device, text)(*arrays, coarse(40, 32), loosen=4)
 
 
-@pytest.mark.parametrize(
-    "product", ["X[t, k] * pad(W[Id[t], k, n], 0) for k", "X[t, k] * W[e, k, n] for e, k if Id[t] == e"]
-)
+@pytest.mark.parametrize("product", ["X[t, k] * Own[t, k, n] for k", "X[t, k] * W[e, k, n] for e, k if Id[t] == e"])
 def test_an_adapter_for_each_row_is_added_in_the_epilogue(device, product):
     text = f"""def f(X: bf16[T, K], W: bf16[E, K, N], Id: i32[T], B: bf16[T, N]) -> Y: bf16[T, N] {{
+      Own[t, k, n] = pad(W[Id[t], k, n], 0)
       Y[t, n] = B[t, n] + sum({product}) }}"""
     picked = RNG.integers(-1, 4, 50).astype(np.int32)
     runner("f", "Y: segment(16, t)", device, text)(coarse(50, 16), coarse(3, 16, 24), picked, coarse(50, 24))
@@ -104,6 +103,13 @@ def test_tiles_that_any_mask_from_data_empties_are_skipped(device, mask):
     )
     for keep in (RNG.integers(-1, 2, (8, 8)), np.zeros((8, 8))):
         call(coarse(128, 128), coarse(128, 16), keep.astype(np.int32))
+
+
+def test_two_warpgroups_share_a_row_of_512_values(device):
+    text = scheduled(SERVING, "O_sum, Score: tensorize(wgmma)", "latent_attention")
+    source = check(text, "latent_attention", device, B=1, H=20, L=70, D=576)
+    assert kernels_in(source) == 1
+    assert "to=warpgroup" in source
 
 
 def test_block_scales_multiply_each_chunk_of_a_matmul(device):

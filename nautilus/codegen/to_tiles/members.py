@@ -148,7 +148,7 @@ class MemberBuilder:
         ]
 
     def _sort(self, key: Expr) -> list[Node]:
-        (along,) = self.member.nest.digits_of(self.member.stage.sorted_along)
+        (along,) = (x for x in self.member.nest.digits_of(self.member.stage.sorted_along) if x.size != 1)
         axes = tuple(sorted(self.axes, key=lambda axis: axis.name == along.id))
         keys, is_row = self.tiles.local(self.member.name, "keys", key.dtype, axes), self.masks.of_result(key)
         return [Sort(keys, select(is_row, key, Const(0, key.dtype)), axes), *self._write(keys, self.axes)]

@@ -142,7 +142,7 @@ def check_scan(member: Member) -> None:
 def check_sort(member: Member) -> None:
     """Refuses a sort unless its rows are whole axes of a tile, whose threads the sort itself lays out."""
     index = member.stage.sorted_along
-    loops = member.nest.digits_of(index) if index else []
+    loops = [loop for loop in member.nest.digits_of(index) if loop.size != 1] if index else []
     if index and (len(loops) > 1 or loops[0] not in member.tile_loops or loops[0].mark or member.threaded):
         message = f"{member.name} is sorted along {index}, so a block needs all of that, and no loop bound to threads"
         raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")

@@ -20,6 +20,7 @@ from nautilus.schedule.rewrite.ranks import with_ranks_spelt_out
 from nautilus.schedule.rewrite.segments import segmented
 from nautilus.schedule.rewrite.selectors import selections
 from nautilus.schedule.rewrite.shared_remainders import by_remainders, shared_periods
+from nautilus.schedule.rewrite.tables import with_lookups_in_place
 from nautilus.schedule.rewrite.tile_lists import data_mask, with_visits
 from nautilus.schedule.schedule import integer, subject, word
 
@@ -34,6 +35,7 @@ def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
 
 @lru_cache(maxsize=64)
 def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
+    algorithm = with_lookups_in_place(algorithm) if directive.name in ("segment", "skip") else algorithm
     name, stages = subject(directive), algorithm.stages
     stage = next((stage for stage in stages if stage.name == name), None)
     if directive.name == "clone_in":

@@ -10,7 +10,23 @@ from typing import Self
 from nautilus.errors import Span
 from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage
-from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Read, Var, as_expr, maximum, minimum, product, reads
+from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Read,
+    Var,
+    as_expr,
+    maximum,
+    minimum,
+    product,
+    reads,
+    replace_reads,
+    substitute,
+)
 from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import RowTiles, Visits, size_ranges
 
@@ -155,3 +171,28 @@ def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
             if isinstance(stage, Table) and (tiles := stage.inverse):  # a map may come to read these in its place
                 waiting += sorted({x.tensor for x in reads(*tiles.rows, tiles.is_row, tiles.is_used)} - ordered.keys())
     return replace(algorithm, stages=tuple(ordered.values()))
+
+
+def with_lookups_in_place(algorithm: Algorithm) -> Algorithm:
+    """The algorithm with each gather and each condition that has a name written out in the reductions that read it."""
+    outputs, bodies, stages = {tensor.name for tensor in algorithm.outputs}, dict[str, Stage](), list[Stage]()
+
+    def written_out(read: Read) -> Expr:
+        if (source := bodies.get(read.tensor)) is None:
+            return read
+        return substitute(source.body, {axis.name: x for axis, x in zip(source.axes, read.args, strict=True)})
+
+    for old in algorithm.stages:
+        new = old if old.tensors.isdisjoint(bodies) else old.mapped(lambda x: simplify(replace_reads(x, written_out)))
+        stages.append(new if old.reduction else old)
+        is_plain = type(old) is Stage and is_map(old) and old.shape is None and old.name not in outputs
+        is_gather = old.dtype.is_float and any(x.tensors for read in reads(new.body) for x in read.args)
+        # An index that is more than a name could overflow where it is written out.
+        if is_plain and not old.rounded and (is_gather or old.dtype == BOOL) and _is_read_at_indices(old, algorithm):
+            bodies[old.name] = new
+    return with_stages(algorithm, stages) if bodies else algorithm
+
+
+def _is_read_at_indices(stage: Stage, algorithm: Algorithm) -> bool:
+    uses = (read for other in algorithm.stages for read in reads(*other.expressions) if read.tensor == stage.name)
+    return all(isinstance(subscript, Var) for read in uses for subscript in read.args)

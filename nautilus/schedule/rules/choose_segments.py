@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from nautilus.lang.ir.algorithm import Stage
 from nautilus.lang.ir.expr import reads
@@ -12,6 +13,7 @@ from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of, regions_of
 from nautilus.schedule.rewrite.segments import followers
 from nautilus.schedule.rewrite.selectors import ByOffsets, Selection, selections
+from nautilus.schedule.rewrite.tables import with_lookups_in_place
 from nautilus.schedule.rewrite.tile_lists import DataMask, data_mask
 from nautilus.schedule.rules.sizes import next_power_of_two
 from nautilus.schedule.schedule import make
@@ -28,6 +30,7 @@ def segments(problem: Problem, named: Collection[str], chooser: Chooser) -> Iter
     """`segment` for each selector, if the user has left all its sums alone."""
     if problem.algorithm.is_fallback:
         return
+    problem = _as_they_see_it(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stage = next((stage for stage in problem.algorithm.stages if stage.name == name), None)
         selection = stage and next(selections(stage, regions_of(problem.algorithm)), None)
@@ -52,12 +55,20 @@ def _takes_segments(
     return chooser.fork(("gathered", "segmented"), is_large and is_shared, is_large)
 
 
+def _as_they_see_it(problem: Problem, named: Collection[str]) -> Problem:
+    """The problem as these directives would rewrite it first; with no stages, if that drops one that the user names."""
+    algorithm = with_lookups_in_place(problem.algorithm)
+    gone = {stage.name for stage in problem.algorithm.stages} - {stage.name for stage in algorithm.stages}
+    return replace(problem, algorithm=algorithm if gone.isdisjoint(named) else replace(algorithm, stages=()))
+
+
 def _points(stage: Stage, problem: Problem) -> int:
     return math.prod(problem.likely(extent_of(index)) for index in stage.indices)
 
 
 def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
     """`skip` for each mask from data over which a matmul runs."""
+    problem = _as_they_see_it(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stage = next(stage for stage in problem.algorithm.stages if stage.name == name)
         mask = data_mask(stage) if {name, stage.host}.isdisjoint(named) else None

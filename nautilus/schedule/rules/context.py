@@ -151,6 +151,11 @@ class Context:
         """The points of a root that each block must take whole."""
         return math.prod(map(self.extent, self.taken_whole(root)))
 
+    def listed_size(self, stage: str) -> int:
+        """The side of the tiles that a stage's kernel skips by a list, which its own must divide; 0 if it has none."""
+        reductions = (self.planner.stages[name].reduction for name in self.kernel(self.root_of(stage)))
+        return math.gcd(*(x.visits.size for x in reductions if x and x.visits))
+
     def is_wide(self, stage: str) -> bool:
         """Whether the rows that a block takes whole, in a stage's kernel, are longer than one matmul can be wide."""
         return self.whole_width(self.root_of(stage)) > WIDEST_MATMUL

@@ -173,5 +173,8 @@ class _LaunchRules:
         is_regular = not (
             self.hints.uneven or self.hints.is_latency_bound or has_lengths_from_data(self.root, self.context)
         )
-        if self.has_tma and self._is_open("persistent") and self._decide("persistent", is_regular):
+        # Clusters do not fill every multiprocessor, so some of those that should all be resident would have to wait.
+        in_cluster = (x for member in self.planner.members_of(self.root) for x in member.nest.bound_to(Level.CLUSTER))
+        may_stay = self.has_tma and not any(loop.reduces for loop in in_cluster)
+        if may_stay and self._is_open("persistent") and self._decide("persistent", is_regular):
             yield make(self.root, "persistent")

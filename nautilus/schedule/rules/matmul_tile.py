@@ -11,7 +11,7 @@ from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, count_contractions, halo_along
 from nautilus.schedule.rules.pixel_tile import Box, Side, best_boxes
-from nautilus.schedule.rules.sizes import LARGEST_TILE, SIZES, Knob, Shape, next_power_of_two, up_to
+from nautilus.schedule.rules.sizes import LARGEST_TILE, SIZES, Knob, Shape, dividing, next_power_of_two, up_to
 from nautilus.schedule.rules.split_reduction import trimming_indices
 
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
@@ -178,6 +178,8 @@ class _MatmulTile:
             extent = self.draft.extent(index)
             padding = max(step, min(next_power_of_two(extent), WARP))
             choices = up_to(knob.choices, extent, padding)
+            if name == "rows":
+                choices = dividing(choices, self.context.listed_size(self.root))
             self.sizes[index] = self.context.chooser.pick(f"{self.root}.{name}", choices, knob.default)
 
     def _within_group(self, choices: tuple[int, ...]) -> tuple[int, ...]:

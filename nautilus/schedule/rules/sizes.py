@@ -93,6 +93,11 @@ def up_to(options: Iterable[int], extent: int, unit: int = 1) -> tuple[int, ...]
     return tuple(sorted({min(option, round_up(extent, unit)) for option in options}))
 
 
+def dividing(options: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """The options that divide a size, if any does. All divide 0."""
+    return tuple(option for option in options if size % option == 0) or options
+
+
 def rows_in_whole_vectors(length: int, element_bytes: int) -> int:
     """How many short rows a thread must take, so that they are whole vectors; 1 for a row that threads share."""
     return VECTOR_BYTES // math.gcd(VECTOR_BYTES, length * element_bytes) if length < WARP else 1

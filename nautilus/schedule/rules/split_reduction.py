@@ -13,11 +13,12 @@ from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import chained_matmuls, contractions_in, feeding_unit
-from nautilus.schedule.rules.sizes import SIZES, Knob, next_power_of_two, powers_of_two, round_up, up_to
+from nautilus.schedule.rules.sizes import SIZES, Knob, dividing, next_power_of_two, powers_of_two, round_up, up_to
 
 _WIDE = 128  # columns of results, beyond which their accumulator leaves registers for only half a chunk of scores
 _FED_STEP, _FED_STEP_ON_FMA = 16, 4  # a chunk that a matmul fills is a multiple of an instruction's terms, or a vector
 _CROSSED_CHUNK = 4096  # elements of an operand that pass through shared memory at a time
+_MUCH_PADDING = 1.25  # times the terms
 _UNEVEN_WAVES = 16  # times as many blocks, where their lengths differ, so that the longest is a small part of the time
 _DYNAMIC_SHARES = powers_of_two(4, 512)  # chunks for each block, along a dynamic size
 _DYNAMIC_MARGIN = 4  # times the least share, for the first guess, since the size may turn out large
@@ -41,7 +42,16 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
         step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
     choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
-    return context.chooser.pick(f"{draft.name}.chunk", choices, written if written in choices else knob.default)
+    choices = dividing(choices, context.listed_size(draft.name))
+    usual = written if written in choices else _least_padded(choices, knob.default, draft.extent(index))
+    return context.chooser.pick(f"{draft.name}.chunk", choices, usual)
+
+
+def _least_padded(choices: tuple[int, ...], usual: int, extent: int) -> int:
+    """The usual chunk, unless much of its last would be padding, and one of half to twice its size has less."""
+    near = [size for size in choices if usual <= 2 * size <= 4 * usual]
+    best = min(near, key=lambda size: (round_up(extent, size), abs(size - usual)), default=usual)
+    return best if extent > usual and round_up(extent, usual) >= _MUCH_PADDING * round_up(extent, best) else usual
 
 
 def _feeds_along(reduction: str, index: str, context: Context) -> bool:

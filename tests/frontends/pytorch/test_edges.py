@@ -46,11 +46,11 @@ def test_functions_keep_their_whole_range(dtype, tolerance, place):
     torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tiny, equal_nan=True, check_device=False)
 
 
-def test_logarithms_of_powers_are_whole(place):
-    powers = torch.arange(16, dtype=torch.float64, device=place)
-    tens, twos = (powers.new_tensor([base**n for n in range(16)]) for base in (10, 2))  # a card's pow is inexact
+def test_logarithms_of_powers_are_as_exact_as_eager(place):
+    tens, twos = (torch.tensor([base**n for n in range(16)], dtype=torch.float64, device=place) for base in (10, 2))
     found = compiled(lambda x, y: (x.log10(), y.log2()))[0](tens, twos)
-    assert [x.tolist() for x in found] == [powers.tolist()] * 2
+    eager = tens.log10(), twos.log2()  # whole on a CPU; CUDA's own log2(8) is one unit in the last place short
+    assert [x.tolist() for x in found] == [x.tolist() for x in eager]
 
 
 def test_a_gradient_at_nan_is_as_in_eager(place):

@@ -34,10 +34,24 @@ __device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
 __device__ __forceinline__ float rsqrt(float x) { return ::rsqrtf(x); }
 __device__ __forceinline__ double rsqrt(double x) { return ::rsqrt(x); }
 
-__device__ __forceinline__ float sin(float x) { return ::sinf(x); }
+// The sine of x plus so many quarter turns, within two units in the last place. CUDA's own has a long path for large
+// arguments, which keeps the compiler from sharing one result among several uses. So that path is a call.
+__device__ __noinline__ __attribute__((const)) float turned_sine_of_large(float x, int turns) { return turns ? ::cosf(x) : ::sinf(x); }
+__device__ __forceinline__ float turned_sine(float x, int turns) {
+  const float quarters = ::rintf(x * 0.636619772f);
+  const float r = ::fmaf(quarters, -5.39030253e-15f, ::fmaf(quarters, -7.54978942e-8f, ::fmaf(quarters, -1.57079625f, x)));
+  const float square = r * r;
+  const float sine = ::fmaf(::fmaf(::fmaf(square, -1.95152959e-4f, 8.33216087e-3f), square, -1.66666546e-1f) * square, r, r);
+  const float cosine = ::fmaf(::fmaf(::fmaf(::fmaf(square, 2.44331571e-5f, -1.38873163e-3f), square, 4.16666457e-2f), square, -0.5f), square, 1.0f);
+  const int quadrant = int(quarters) + turns;
+  const float size = quadrant & 1 ? cosine : x == 0.0f ? x : sine;
+  return ::fabsf(x) > 100000.0f ? turned_sine_of_large(x, turns) : quadrant & 2 ? -size : size;
+}
+
+__device__ __forceinline__ float sin(float x) { return turned_sine(x, 0); }
 __device__ __forceinline__ double sin(double x) { return ::sin(x); }
 
-__device__ __forceinline__ float cos(float x) { return ::cosf(x); }
+__device__ __forceinline__ float cos(float x) { return turned_sine(x, 1); }
 __device__ __forceinline__ double cos(double x) { return ::cos(x); }
 
 __device__ __forceinline__ float tan(float x) { return ::tanf(x); }

@@ -10,10 +10,10 @@ from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
 from nautilus.schedule.size_sets import ALL_SIZES, SizeRange, SizeSet
 
-# The last value of each class, and the one that its tiles are shaped for. One row is a product with a vector, 16 fit
-# one tensor-core instruction, and from a few thousand on the largest tiles fill a GPU.
-_ROWS = {1: 1, 16: 8, 64: 32, 256: 128, 1024: 512, MAX_DYNAMIC_SIZE: None}
-_ROWS_OF_A_BATCH = {1: 1, 32: 16, 512: 256, MAX_DYNAMIC_SIZE: None}
+# The last value of each class, and the one that its tiles are shaped for. One row is a product with a vector. A few
+# should fit one tile, for each further tile reads the weights again. From a few thousand on, large tiles fill a GPU.
+_ROWS = {1: 1, 16: 16, 64: 64, 256: 128, 1024: 512, MAX_DYNAMIC_SIZE: None}
+_ROWS_OF_A_BATCH = {1: 1, 32: 8, 512: 256, MAX_DYNAMIC_SIZE: None}
 _BATCHES = {4: 2, MAX_DYNAMIC_SIZE: 32}
 
 

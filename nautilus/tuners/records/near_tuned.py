@@ -1,8 +1,8 @@
 """The version of a dynamic kernel for the sizes around one that was tuned, which loses little to fixed sizes.
 
 It has the winner's own schedule. Its sizes are bounded, so that indices have 32 bits, and they are multiples of the
-tiles wherever the tuned ones are, and that saves masks. A size that the schedule needs fixed, as for a row in
-registers, is fixed.
+tiles wherever the tuned ones are, and that saves masks. A size is fixed if the schedule needs that, as for a row in
+registers, or would else be slower.
 """
 
 import math
@@ -10,19 +10,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 
 from nautilus.codegen.ir.tile import Map, Reduce, SerialLoop, TileKernel, Uniform, walk
 from nautilus.codegen.lower import lower, tile_program
-from nautilus.errors import NautilusError, ScheduleError
+from nautilus.codegen.module import Module
+from nautilus.errors import DeviceError, NautilusError, ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import Const, Expr, Op, nodes
+from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.alignment import narrowed
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.select import sizes_in
 from nautilus.schedule.size_sets import SizeRange, SizeSet
+from nautilus.targets import REGISTER_STEP, SYSTEM_SHARED_BYTES
 from nautilus.tuners.cost.roofline import estimate
 from nautilus.tuners.records.cases import Case
 from nautilus.tuners.records.choose import schedule_of
@@ -70,14 +74,37 @@ def near_tuned(case: Case, fixed: SizeSet) -> tuple[Case, ChosenSchedule] | None
         is_own = record in case.lookup.exact
         with suppress(NautilusError):  # as after an edit, or for other strides
             schedule = schedule_of(record, case.base)
-            most = _TOLERANCE * estimate_seconds(narrowed(case.base, SizeSet.only(point)), schedule, point)
+            exact = narrowed(case.base, SizeSet.only(point))
             for pins in _fewest_first(point):
                 with suppress(ScheduleError):
                     near = _with_whole_tiles(replace(around, ranges=around.ranges & pins), schedule, point)
-                    if is_own or estimate_seconds(near.problem, schedule, point) <= most:
-                        lower(near.problem, schedule)
+                    module = lower(near.problem, schedule)
+                    if is_own or _keeps_its_speed(near.problem, module, exact, schedule, point):
                         return near, ChosenSchedule(schedule, record.schedule, record)
     return None
+
+
+def _keeps_its_speed(
+    problem: Problem, module: Module, exact: Problem, schedule: Schedule, point: Mapping[str, int]
+) -> bool:
+    """Whether a winner for fixed sizes has its estimate with dynamic ones, and its blocks on each multiprocessor."""
+    if estimate_seconds(problem, schedule, point) > _TOLERANCE * estimate_seconds(exact, schedule, point):
+        return False
+    pairs = zip_longest(_resident_blocks(module), _resident_blocks(lower(exact, schedule)), fillvalue=0)
+    return all(dynamic >= fixed for dynamic, fixed in pairs)
+
+
+def _resident_blocks(module: Module) -> list[int]:
+    """For each kernel, the blocks that a multiprocessor has room for. Only the compiler knows their registers."""
+    target, found = module.target, []
+    with suppress(DeviceError):  # the emulator needs no NVRTC
+        usages = cached_binary(module.source, target).functions
+        for launch in (launch for launch in module.launches if launch.function in usages):
+            registers = -(-usages[launch.function].registers // REGISTER_STEP) * REGISTER_STEP
+            by_registers = target.registers_per_multiprocessor // (registers * launch.threads)
+            by_shared = target.shared_per_multiprocessor // (launch.shared_bytes + SYSTEM_SHARED_BYTES)
+            found.append(min(by_registers, by_shared, target.threads_per_multiprocessor // launch.threads))
+    return found
 
 
 def _fewest_first(point: Mapping[str, int]) -> Iterator[SizeSet]:

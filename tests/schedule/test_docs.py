@@ -1,4 +1,4 @@
-"""What the tutorial and the pages on schedules, fusion and patterns show is true.
+"""What the tutorial and the pages on schedules, fusion, patterns and data show is true.
 
 A block without a def continues the last def of its kernel's name. A block of text after it is its error, and a comment
 such as `# 2 kernels` on a schedule's first line is its number of kernels.
@@ -19,7 +19,7 @@ from nautilus.targets import TARGETS
 
 PAGES = {
     name: (EXAMPLES.parent / "docs" / f"{name}.md").read_text(encoding="utf-8")
-    for name in ("tutorial", "schedules", "fusion", "patterns")
+    for name in ("tutorial", "schedules", "fusion", "patterns", "data")
 }
 SMALL = {"T": "bf16", "M": 70, "N": 200, "K": 72, "H": 37, "W": 100, "S": 150, "L": 200, "D": 64}
 LARGE = {"T": "bf16", "M": 4096, "N": 4096, "K": 4096}

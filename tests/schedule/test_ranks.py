@@ -76,10 +76,11 @@ def test_neighbours_are_found_without_storing_the_distances(device, width):
     assert large.explain().workspace_bytes < 4096 * 65536 // 4
 
 
-def test_a_schedule_cannot_part_a_sorted_row():
+@pytest.mark.parametrize("directive", ["split(rank, 8)", "reverse(rank)"])
+def test_a_schedule_cannot_part_or_turn_a_sorted_row(directive):
     with pytest.raises(ScheduleError, match="Y_sorted is sorted along rank"):
         completed(
-            scheduled(RANKS, "Y_sorted: split(rank, 8); compute_root()", "sort_rows"), "sort_rows", T="f32", B=4, N=64
+            scheduled(RANKS, f"Y_sorted: {directive}; compute_root()", "sort_rows"), "sort_rows", T="f32", B=4, N=64
         )
 
 

@@ -105,6 +105,17 @@ def test_tiles_that_any_mask_from_data_empties_are_skipped(device, mask):
         call(coarse(128, 128), coarse(128, 16), keep.astype(np.int32))
 
 
+def test_a_mask_of_infinities_skips_tiles_too(device):
+    text = """def f(Q: bf16[N, D], K: bf16[N, D], V: bf16[N, D], Doc: i64[N]) -> O: bf16[N, D] {
+      S[i, j] = sum(Q[i, d] * K[j, d] for d) if Doc[i] == Doc[j] else -inf
+      P[i, j] = exp(S[i, j] - max(S[i, n] for n))
+      O[i, d] = sum(P[i, j] * V[j, d] for j) / sum(P[i, j] for j) }"""
+    call = runner("f", "O_sum: skip(64, i, j); tensorize(mma)", device, text)
+    for documents in (np.arange(200) // 70, RNG.integers(0, 9, 200)):
+        source = call(*(coarse(200, 16) for _ in range(3)), documents)
+        assert re.search(r"O_sum_jo_count = .*O_sum_before", source)
+
+
 def test_two_warpgroups_share_a_row_of_512_values(device):
     text = scheduled(SERVING, "O_sum, Score: tensorize(wgmma)", "latent_attention")
     source = check(text, "latent_attention", device, B=1, H=20, L=70, D=576)

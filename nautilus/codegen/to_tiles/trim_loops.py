@@ -20,13 +20,13 @@ from nautilus.codegen.ir.tile import (
     walk,
 )
 from nautilus.codegen.to_tiles.tile_table import TileTable
-from nautilus.lang.arith.simplify import Linear, linear
+from nautilus.lang.arith.simplify import Linear, linear, simplify
 from nautilus.lang.ir.expr import ZERO, Expr, Var, all_of, as_int, conjuncts, equal, maximum, minimum, reads, substitute
 from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, MemorySpace
 from nautilus.schedule.plan.sites import loops_of
-from nautilus.schedule.rewrite.computation import VISIT, extent_of
-from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, data_bounds, for_some, hull
+from nautilus.schedule.rewrite.computation import VISIT, Visits, extent_of
+from nautilus.schedule.rewrite.mask_bounds import Bounds, bounds_of, data_bounds, for_some, hull, without_shortcuts
 
 _LISTED_SHARE = 4  # for estimates, a list has one tile in so many
 
@@ -49,11 +49,11 @@ def trimmed(
     if lo is None and hi is None:
         return [loop]
     # One iteration stays, unless each thread is on its own. Masks make it harmless, and a pipeline can count on it.
-    simplify, last, least = plan.ranges.simplify, maximum(loop.extent - 1, 0), 0 if own else 1
-    first = simplify(minimum(maximum(lo, 0), last)) if lo else ZERO
+    in_range, last, least = plan.ranges.simplify, maximum(loop.extent - 1, 0), 0 if own else 1
+    first = in_range(minimum(maximum(lo, 0), last)) if lo else ZERO
     values = [Uniform(f"{loop.name}.first", first, axes=own)] if first is not ZERO else []
     start = Var(values[0].name) if values else ZERO
-    count = simplify(minimum(maximum(hi, start + least), loop.extent) - start if hi else loop.extent - start)
+    count = in_range(minimum(maximum(hi, start + least), loop.extent) - start if hi else loop.extent - start)
     if count is loop.extent:
         return [loop]
     most, typical = plan.ranges.bounds(loop.extent), _typical(loop, owner) if lo and lo.tensors else None
@@ -65,10 +65,8 @@ def trimmed(
 def _listed(loop: SerialLoop, counting: Sequence[Member], varying: Sequence[str], tiles: TileTable) -> list[Node]:
     """The loop over just the chunks of the tiles in a list, if all that counts in it has the same one; or nothing."""
     owner, ranges = counting[0], tiles.plan.ranges
-    lists = {
-        member.stage.reduction and member.stage.reduction.visits for member in counting if not member.stage.made_for
-    }
-    if len(lists) > 1 or not (visits := lists.pop()):
+    lists = [_list_of(member) for member in counting if not member.stage.made_for]
+    if not (visits := lists[0]) or any(not x or (x.count, x.tile) != (visits.count, visits.tile) for x in lists):
         return []
     term = linear(owner.indices[visits.index])
     chunk = term.terms.get(Var(loop.name), 0)
@@ -94,6 +92,17 @@ def _listed(loop: SerialLoop, counting: Sequence[Member], varying: Sequence[str]
         length,
         replace(loop, extent=Var(length.name), body=at_iteration(loop.body, loop.name, tile * each + now % each)),
     ]
+
+
+def _list_of(member: Member) -> Visits | None:
+    """A member's list of tiles, if it is known that no term counts outside them."""
+    reduction = member.stage.reduction
+    if reduction is None or reduction.visits is None:
+        return None
+    needed, known = (
+        {*map(simplify, conjuncts(without_shortcuts(x)))} for x in (reduction.visits.needed, reduction.support)
+    )
+    return reduction.visits if needed <= known else None
 
 
 def _writers_inside(loop: SerialLoop, kernel: KernelPlan, tiles: TileTable) -> list[Member]:

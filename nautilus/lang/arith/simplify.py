@@ -301,6 +301,8 @@ class Ranges:
             return node.args[0]
         if node.name in ("select", "and", "or", "not"):
             return self._logic(node)
+        if node.name == "promote" and node.dtype == I64 and node.args[0].dtype == I32:
+            return self._widened(node)
         if any(arg.dtype != I64 for arg in node.args):
             return node
         if node.tensors:
@@ -315,6 +317,17 @@ class Ranges:
         if node.name in _FOLD and None not in values:
             return Const(_wrap(_FOLD[node.name](*values)))
         return self._arithmetic(node)
+
+    def _widened(self, node: Op) -> Expr:
+        """Takes an index out of a sum of i32 that it cannot make overflow, as in `Page[p] * 16 + j % 16`."""
+        match node.args[0]:
+            case Op("add", (Op("mul", (_, Const(size))) as start, Op("promote" | "cast", (index,)))) if (
+                index.dtype == I64
+            ):
+                lo, hi = self.bounds(index)
+                if lo >= 0 and hi < int(size) & -int(size):
+                    return (linear(node.with_args((start,))) + linear(index)).expr
+        return node
 
     def _of_data(self, node: Op) -> Expr:
         """Simplifies arithmetic that reads tensors, as far as that holds however it wraps or is settled by bounds."""

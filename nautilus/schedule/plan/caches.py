@@ -16,7 +16,7 @@ from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, MemorySpace, Serving
-from nautilus.schedule.plan.sites import Access, Path, loops_of, path_to
+from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
 
 _AXIS_NAMES = "ijklmn"  # for the variables of a cache that serves only other caches
@@ -40,15 +40,19 @@ def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
 
 def serve(tensor: str, plan: PartialPlan) -> list[Access]:
     """Gives each cache of a tensor the reads inside it, innermost first. Returns those that reach the tensor itself."""
-    accesses = [plan.cached_access(use) for use in plan.graph.uses_of(tensor)]
     directives = [d for d in plan.directives[tensor] if d.name == "cache" and not stages_a_write(d, plan)]
     if directives and (tensor in plan.exports or plan.find(tensor, "roll", "store_root")):
         message = f"{tensor} is rolled or stored from inside another kernel, so it cannot be cached"
         raise ScheduleError(message, directives[0].span, "remove the cache, or use compute_root()")
     earlier = len(plan.caches)
-    for directive in sorted(
-        directives, key=lambda d: (-len(loops_around(d, plan)[0]), space_of(d) == MemorySpace.SHARED)
-    ):
+    directives.sort(key=lambda d: (-len(loops_around(d, plan)[0]), space_of(d) == MemorySpace.SHARED))
+
+    def outermost_scope(use: Use) -> Scope | None:
+        around = ((site_of(d), *loops_around(d, plan)) for d in reversed(directives))
+        return next((plan.scope(*place) for place in around if plan.access(use).is_inside(*place[1:])), None)
+
+    accesses = [plan.cached_access(use, outermost_scope(use)) for use in plan.graph.uses_of(tensor)]
+    for directive in directives:
         accesses = _served_by(directive, accesses, plan)
     for cache in list(plan.caches.values())[earlier:]:
         check_options(cache, False, plan)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nautilus.lang.arith.overflow import unwrapped
 from nautilus.lang.arith.simplify import Linear, Ranges, divisor_of, linear
-from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, nodes, reads, substitute
+from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, nodes, substitute
 
 _ROW = Var(".row")
 
@@ -43,25 +43,34 @@ class Gather:
 
 
 def as_gather(
-    read: Read, indices: Mapping[str, Expr], fixed: Collection[str], tables: Collection[str]
+    read: Read, indices: Mapping[str, Expr], fixed: Collection[str], tables: Collection[str], ranges: Ranges
 ) -> tuple[Gather, tuple[Expr, ...]] | None:
     """A read as a gather of rows, with its subscripts in such a tile; or None if it is none.
 
-    `indices` has the reader's indices in terms of loops, of which the `fixed` ones stand still in a block. `tables` are
-    the tensors in global memory.
+    `indices` has the reader's indices in terms of loops, of which the `fixed` ones stand still at the tile's site.
+    `tables` are the tensors in global memory.
     """
-    lookups = reads(*read.args)
-    varying = {name for name, value in indices.items() if not value.free <= {*fixed}}
-    rows = varying.intersection(name for lookup in lookups for name in lookup.free)
-    if len(rows) != 1 or any(lookup.tensor not in tables for lookup in lookups):
+
+    def varying(subscript: Expr) -> set[str]:
+        moving = ranges.simplify(substitute(subscript, indices)).free - {*fixed}
+        return {name for name in subscript.free & indices.keys() if indices[name].free & moving}
+
+    lookups = [subscript for subscript in read.args if subscript.tensors]
+    rows = {name for subscript in lookups for name in varying(subscript)}
+    if len(rows) != 1 or any(not subscript.tensors <= {*tables} for subscript in lookups):
         return None
     (row,) = rows
-    tied = [at for at, subscript in enumerate(read.args) if row in subscript.free]
-    has_row_of_several = any(x.free & varying for at, x in enumerate(read.args) if at not in tied)
-    if not has_row_of_several or any(read.args[at].free & varying != rows for at in tied):
+    tied = [at for at, subscript in enumerate(read.args) if row in varying(subscript)]
+    has_row_of_several = any(varying(x) for at, x in enumerate(read.args) if at not in tied)
+    if not has_row_of_several or any(varying(read.args[at]) != rows for at in tied):
+        return None
+    if all(_has_fixed_base(ranges.simplify(substitute(x, indices)), fixed) for x in lookups):
         return None
     axis = next((at for at in reversed(tied) if _is_direct(row, read.args[at])), tied[0])
-    in_loops = [substitute(subscript, {**indices, row: _ROW}) for subscript in read.args]
+    in_loops = [
+        ranges.simplify(substitute(x, {**indices, row: _ROW} if at in tied else indices))
+        for at, x in enumerate(read.args)
+    ]
     gather = Gather(axis, tuple(x if at in tied else None for at, x in enumerate(in_loops)))
     return gather, tuple(indices[row] if at == axis else ZERO if at in tied else x for at, x in enumerate(in_loops))
 
@@ -69,3 +78,8 @@ def as_gather(
 def _is_direct(index: str, subscript: Expr) -> bool:
     """Whether an index moves a subscript other than through a table."""
     return Var(index) in nodes(subscript, enter=lambda node: not isinstance(node, Read))
+
+
+def _has_fixed_base(subscript: Expr, fixed: Collection[str]) -> bool:
+    """Whether data only shifts a subscript, by the same amount for a whole tile, which is then an ordinary box."""
+    return all(atom.free <= {*fixed} for atom in linear(unwrapped(subscript)).terms if atom.tensors)

@@ -143,8 +143,14 @@ def check_sort(member: Member) -> None:
     """Refuses a sort unless its rows are whole axes of a tile, whose threads the sort itself lays out."""
     index = member.stage.sorted_along
     loops = [loop for loop in member.nest.digits_of(index) if loop.size != 1] if index else []
-    if index and (len(loops) > 1 or loops[0] not in member.tile_loops or loops[0].mark or member.threaded):
-        message = f"{member.name} is sorted along {index}, so a block needs all of that, and no loop bound to threads"
+    is_plain = (
+        len(loops) == 1
+        and linear(member.nest.counts[index]).terms.get(loops[0].var) == 1
+        and not loops[0].mark
+        and not member.threaded
+    )
+    if index and not (is_plain and loops[0] in member.tile_loops):
+        message = f"{member.name} is sorted along {index}, which a block takes whole, upwards and with no bound threads"
         raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")
     if index and linear(member.nest.counts[index]).terms.get(loops[0].var, 1) < 0:
         message = f"{member.name} is sorted along {index}, which cannot be reversed"

@@ -93,26 +93,25 @@ class PartialPlan:
         subscripts = tuple(substitute(subscript, reader.indices) for subscript in use.read.args)
         return Access(use, subscripts, use.clamped, loops_of(use.reader, self.members), reader.threaded)
 
-    def cached_access(self, use: Use) -> Access:
-        """A member's read as a cache would serve it."""
-        access, root = self.access(use), self.root_of(use.reader)
-        fixed = {rank_of(root), *(loop.id for loop in self.members[root].nest.grid), *self.parameters}
-        found = None if use.clamped else as_gather(use.read, self.members[use.reader].indices, fixed, self.buffers)
-        return (
-            replace(access, gather=found[0], subscripts=found[1])
-            if found and use.read.tensor in self.buffers
-            else access
-        )
+    def cached_access(self, use: Use, scope: Scope | None) -> Access:
+        """A member's read as the caches would serve it, of which the outermost has this scope."""
+        access, indices = self.access(use), self.members[use.reader].indices
+        if scope is None or use.clamped or use.read.tensor not in self.buffers:
+            return access
+        found = as_gather(use.read, indices, scope.fixed, self.buffers, self.ranges)
+        return replace(access, gather=found[0], subscripts=found[1]) if found else access
 
     def buffer_of(self, name: str) -> Buffer:
         """Where a member that writes to global memory does so."""
         return self.buffers.get(name) or self.exports[name]
 
-    def write_of(self, name: str) -> Access:
-        """A member's write of its own result, in terms of loops."""
+    def write_of(self, name: str, site: Site) -> Access:
+        """A member's write of its own result inside one of its loops."""
         stage = self.stages[name]
         use = Use(name, Read(name, stage.result_subscripts, stage.storage), False)
-        return self.cached_access(use) if stage.interleaving else self.access(use)
+        return self.cached_access(
+            use, self.scope(site, path_to(site, self.members), ()) if stage.interleaving else None
+        )
 
     @property
     def parameters(self) -> set[str]:
@@ -138,7 +137,8 @@ class PartialPlan:
     def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
         """What a shared cache at a site would hold. The tensor's readers must be members already."""
         path = path_to(site, self.members)
-        scope, accesses = self.cache_scope(site, path, ()), map(self.cached_access, self.graph.uses_of(tensor))
+        scope = self.cache_scope(site, path, ())
+        accesses = (self.cached_access(use, scope) for use in self.graph.uses_of(tensor))
         return [
             self.region(tensor, group, scope) for group in scope.grouped(x for x in accesses if x.is_inside(path, ()))
         ]
@@ -147,4 +147,4 @@ class PartialPlan:
         """What a member writes inside one of its loops."""
         in_scope = self.cache_scope if self.stages[name].interleaving else self.scope
         scope = in_scope(site, path_to(site, self.members), private)
-        return scope.region(name, [self.write_of(name)], self.stages[name].result_axes, ())
+        return scope.region(name, [self.write_of(name, site)], self.stages[name].result_axes, ())

@@ -37,7 +37,7 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
         raise ScheduleError(message, directive.span, f"write cache(shared, at={site})")
     private = tuple(loop for loop in private if not loop.reduces)
     region = member.region if member.site else plan.written_region(name, site, private)
-    cache = new_cache(directive, plan.write_of(name), region, private, plan)
+    cache = new_cache(directive, plan.write_of(name, site), region, private, plan)
     check_options(cache, True, plan)
     return cache
 
@@ -69,7 +69,7 @@ def staged_write(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> StagedW
     if row % width or (row > width and row // width % cache.depth):
         message = f"rows of {row} cannot be written {width} at a time through {cache.depth} buffers"
         raise ScheduleError(message, cache.span, "width must divide the row, and depth the number of pieces")
-    return StagedWrite(cache, is_full, width, plan.write_of(member.name).subscripts)
+    return StagedWrite(cache, is_full, width, plan.write_of(member.name, cache.site).subscripts)
 
 
 def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:

@@ -131,7 +131,7 @@ def _segmented(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algo
 
 
 def _listed(algorithm: Algorithm, stage: Stage, directive: Directive) -> Algorithm:
-    (factor, *indices), mask = directive.args, data_mask(stage)
+    (factor, *indices), mask = directive.args, data_mask(stage, {other.name: other for other in algorithm.stages})
     if mask and {mask.row, mask.term} == {*map(word, indices)}:
         return with_visits(algorithm, stage, mask, _factor(factor, algorithm))
     hint = "it takes a reduction over one index, whose bounds or condition come from data and differ from row to row"

@@ -39,6 +39,7 @@ class Visits:
     size: int  # of a tile
     count: Expr
     tile: Expr  # the number of the tile for each VISIT below the count
+    needed: Expr = TRUE  # the list holds only if terms do not count without this, as rolling may find
 
 
 @dataclass(frozen=True)

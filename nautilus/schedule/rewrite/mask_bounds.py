@@ -56,11 +56,11 @@ def _either(a: Expr, b: Expr) -> Expr:
 
 
 @lru_cache(maxsize=1 << 12)
-def negative_form(test: Expr) -> Linear | None:
+def _negative_form(test: Expr) -> Linear | None:
     """A form that is below 0 where a comparison of indices holds."""
     match test:
         case Op("shortcut", (inner, _)):
-            return negative_form(inner)
+            return _negative_form(inner)
         case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype == I64:
             if _is_wide(a) and _is_wide(b):
                 return None
@@ -75,11 +75,11 @@ def _is_wide(side: Expr) -> bool:
     return bool(is_unchecked) and max(map(abs, Ranges().bounds(side))) > FAR
 
 
-def in_comparisons(test: Expr) -> Expr:
+def _in_comparisons(test: Expr) -> Expr:
     """The same test, with an equation of integers as two comparisons and with no `not` in front of one."""
     match test:
         case Op("shortcut", (inner, _)):
-            return in_comparisons(inner)
+            return _in_comparisons(inner)
         case Op("eq", (a, _) as args) if a.dtype == I64:
             return Op("and", (Op("le", args, BOOL), Op("ge", args, BOOL)), BOOL)
         case Op("not", (Op(name, _) as inner,)) if name in _OPPOSITE:
@@ -93,12 +93,12 @@ def _over_tile(condition: Expr, varying: Collection[str], ranges: Ranges, every:
             return test
         if every and isinstance(test, Op) and test.name == "shortcut":
             return one(test.args[1])
-        match in_comparisons(test):
+        match _in_comparisons(test):
             case Op("and", parts):
                 return all_of(map(one, parts))
             case Op("or", (a, b)):
                 return _either(one(a), one(b))
-            case comparison if form := negative_form(comparison):
+            case comparison if form := _negative_form(comparison):
                 moving, rest = form.partition(lambda atom, _: not atom.free.isdisjoint(varying))
                 extreme = ranges.bounds(moving.expr)[every]
                 if abs(extreme) < FAR and all(not x.tensors and x.free <= set(varying) for x in moving.terms):
@@ -127,7 +127,7 @@ def exactly_for_some(condition: Expr, varying: Collection[str], ranges: Ranges) 
 
 def is_affine(test: Expr, varying: Collection[str]) -> bool:
     """Whether a test is one comparison, in which the varying variables stand alone. `for_some` is then exact."""
-    form = negative_form(test)
+    form = _negative_form(test)
     return form is not None and all(isinstance(x, Var) or x.free.isdisjoint(varying) for x in form.terms)
 
 
@@ -146,7 +146,7 @@ def _overlap(a: Bounds, b: Bounds) -> Bounds:
 @lru_cache(maxsize=1 << 12)
 def bounds_of(condition: Expr, name: str) -> Bounds:
     """Bounds on one variable, outside which the condition fails."""
-    match in_comparisons(condition):
+    match _in_comparisons(condition):
         case Op("and", (a, b)):
             return _overlap(bounds_of(a, name), bounds_of(b, name))
         case Op("or", (a, b)) if name not in b.free and not b.tensors:
@@ -154,7 +154,7 @@ def bounds_of(condition: Expr, name: str) -> Bounds:
             return lo and select(b, Const(-FAR), lo), hi and select(b, Const(FAR), hi)
         case Op("or", (a, b)):
             return hull(bounds_of(a, name), bounds_of(b, name))
-        case comparison if (form := negative_form(comparison)) and is_affine(comparison, [name]):
+        case comparison if (form := _negative_form(comparison)) and is_affine(comparison, [name]):
             step = form.terms.get(Var(name), 0)
             rest = form - Linear({Var(name): step})
             if step > 0:

@@ -85,6 +85,8 @@ class _Substitution:
         term, reduction = _accumulation(stage.body, replace(stage.reduction, ranges=loops), set(self._dynamic))
         finish = self._expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
         reduction = replace(reduction, where=self._expand(reduction.where, stage), finish=_rounded(finish, stage))
+        if visits := reduction.visits:
+            reduction = replace(reduction, visits=replace(visits, needed=self._expand(visits.needed, stage)))
         return self._expand(term, stage), reduction
 
     def _bound(self, end: Expr, stage: Stage) -> Expr:

@@ -71,10 +71,11 @@ class ListedReduction(Reduction):
 
     @property
     def expressions(self) -> list[Expr]:
-        return [*super().expressions, self.visits.count, self.visits.tile]
+        return [*super().expressions, self.visits.count, self.visits.tile, self.visits.needed]
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Reduction:
-        visits = replace(self.visits, count=change(self.visits.count), tile=change(self.visits.tile))
+        count, tile, needed = map(change, (self.visits.count, self.visits.tile, self.visits.needed))
+        visits = replace(self.visits, count=count, tile=tile, needed=needed)
         return replace(super().mapped(change), visits=visits)  # type: ignore[call-arg]
 
 

@@ -4,15 +4,20 @@ For each pair of a tile of rows and a tile of terms, tables say whether the mask
 throughout. A comparison needs only the least and the most of its data in each tile. Any other test is evaluated.
 """
 
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-from nautilus.lang.arith.simplify import Linear, ceil_div
-from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Stage
+from nautilus.lang.arith.simplify import ceil_div, simplify
+from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage
+from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import (
     ONE,
     ZERO,
     Expr,
     Op,
+    Read,
     Var,
     all_of,
     at_most,
@@ -20,6 +25,7 @@ from nautilus.lang.ir.expr import (
     equal,
     less,
     minimum,
+    nodes,
     rebuild,
     select,
     substitute,
@@ -27,62 +33,94 @@ from nautilus.lang.ir.expr import (
 from nautilus.lang.sema.operators import logic
 from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import VISIT, Visits
-from nautilus.schedule.rewrite.mask_bounds import for_every, for_some, in_comparisons, negative_form, with_shortcut
+from nautilus.schedule.rewrite.mask_bounds import for_every, for_some, with_shortcut
+from nautilus.schedule.rewrite.online_exp import split_mask
 from nautilus.schedule.rewrite.tables import (
     ListedReduction,
     StageMaker,
     at,
     between,
+    is_map,
     over,
     span_of,
     sum_before,
     with_stages,
 )
 
+_MOST_MAPS = 4  # between a sum and the mask of its scores
+
 
 @dataclass(frozen=True)
 class DataMask:
-    """The condition on a reduction's terms, with its bounds."""
+    """The conditions under which a reduction's terms count."""
 
     tests: tuple[Expr, ...]
     row: str  # the last of its axes that the tests from data depend on
     term: str
     indices: frozenset[Range]  # all that the tests depend on
 
+    def is_same(self, other: "DataMask") -> bool:
+        """Whether another reduction has this mask: along either index, or with another name for its terms."""
+        name = other.term if other.term in (self.row, self.term) else self.term
+        tests = {simplify(substitute(test, {other.term: Var(name)})) for test in other.tests}
+        indices = {replace(x, name=name) if x.name == other.term else x for x in other.indices}
+        return (tests, indices) == ({*map(simplify, self.tests)}, {*self.indices})
 
-def data_mask(stage: Stage) -> DataMask | None:
+
+def data_mask(stage: Stage, stages: Mapping[str, Stage]) -> DataMask | None:
     """The mask of a reduction over one index, if data says for each row which terms count."""
     reduction = stage.reduction
     if reduction is None or len(reduction.ranges) != 1 or isinstance(reduction, ListedReduction):
         return None
-    (terms,), (hull,) = reduction.ranges, reduction.hull
-    ends = ((terms.lo, hull.lo, at_most(terms.lo, Var(hull.name))), (terms.hi, hull.hi, less(Var(hull.name), terms.hi)))
-    tests = (*(test for own, whole, test in ends if own is not whole), *conjuncts(reduction.where))
+    tests, term = (*_written_tests(reduction), *_infinite_unless(stage.body, stages)), reduction.hull[0].name
     used = {name for test in tests for name in test.free}
     indices = [index for index in stage.indices if index.name in used]
-    rows = [x.name for x in stage.axes if any({x.name, hull.name} <= test.free for test in tests if test.tensors)]
+    rows = [x.name for x in stage.axes if any({x.name, term} <= test.free for test in tests if test.tensors)]
     if not rows or any(index.lo is not ZERO for index in indices):
         return None
-    return DataMask(tests, rows[-1], hull.name, frozenset(indices))
+    return DataMask(tuple(dict.fromkeys(tests)), rows[-1], term, frozenset(indices))
+
+
+def _written_tests(reduction: Reduction) -> list[Expr]:
+    """Those of a reduction's bounds, and of its condition."""
+    (terms,), (hull,) = reduction.ranges, reduction.hull
+    ends = (terms.lo, hull.lo, at_most(terms.lo, Var(hull.name))), (terms.hi, hull.hi, less(Var(hull.name), terms.hi))
+    return [*(test for own, whole, test in ends if own is not whole), *conjuncts(reduction.where)]
+
+
+def _infinite_unless(value: Expr, stages: Mapping[str, Stage], depth: int = _MOST_MAPS) -> Iterator[Expr]:
+    """The tests without which a score is -inf, in a value or in the maps that it reads. A softmax drops such terms."""
+    for node in nodes(value):
+        if isinstance(node, Op) and node.name == "select" and node.dtype.is_float:
+            yield from conjuncts(split_mask(node, -math.inf)[0])
+        elif isinstance(node, Read) and depth and (source := stages.get(node.tensor)) and is_map(source):
+            names = {axis.name: x for axis, x in zip(source.axes, node.args, strict=True)}
+            if all(isinstance(x, Var) for x in node.args):
+                yield from _infinite_unless(substitute(source.body, names), stages, depth - 1)
 
 
 def with_visits(algorithm: Algorithm, stage: Stage, mask: DataMask, size: int) -> Algorithm:
-    """The algorithm with lists of tiles, for each reduction that has this mask along either of its two indices."""
+    """The algorithm with lists of tiles, for each reduction that has this mask."""
     lists, stages = _Lists(mask, size, StageMaker(algorithm, stage.name, stage.span)), list[Stage]()
+    by_name = {other.name: other for other in algorithm.stages}
     for old in algorithm.stages:
-        own, reduction = data_mask(old), old.reduction
-        if own and reduction and ({*own.tests}, own.indices) == ({*mask.tests}, mask.indices):
-            (terms,), (hull,) = reduction.ranges, reduction.hull
-            terms = Range(
-                hull.name, hull.lo if terms.lo.tensors else terms.lo, hull.hi if terms.hi.tensors else terms.hi
-            )
-            where = all_of(x for x in own.tests if x.tensors or x in conjuncts(reduction.where))
-            visits = lists.along(hull.name)
-            old = replace(
-                old, reduction=ListedReduction(**vars(replace(reduction, ranges=(terms,), where=where)), visits=visits)
-            )
-        stages.append(old.mapped(lists.with_shortcuts) if mask.indices <= {*old.indices} else old)
+        own, new, names = data_mask(old, by_name), old, dict[str, Expr]()
+        if own and old.reduction and mask.is_same(own):
+            names = {} if own.term in (mask.row, mask.term) else {mask.term: Var(own.term)}
+            needed = all_of(test for test in own.tests if test not in _written_tests(old.reduction))
+            visits = replace(lists.along(mask.term if names else own.term), index=own.term, needed=needed)
+            new = replace(old, reduction=_listed(old.reduction, visits))
+        is_masked = names or mask.indices <= {*old.indices}
+        stages.append(new.mapped(partial(lists.with_shortcuts, names=names)) if is_masked else new)
     return with_stages(algorithm, [*lists.maker.made, *stages])
+
+
+def _listed(reduction: Reduction, visits: Visits) -> ListedReduction:
+    """The reduction with a list. Its bounds from data become tests, so that they can have shortcuts."""
+    (terms,), (hull,) = reduction.ranges, reduction.hull
+    terms = Range(hull.name, hull.lo if terms.lo.tensors else terms.lo, hull.hi if terms.hi.tensors else terms.hi)
+    where = all_of(x for x in _written_tests(reduction) if x.tensors or x in conjuncts(reduction.where))
+    return ListedReduction(**vars(replace(reduction, ranges=(terms,), where=where)), visits=visits)
 
 
 class _Lists:
@@ -129,32 +167,39 @@ class _Lists:
 
     def _over_tile(self, test: Expr, every: bool) -> Expr:
         """A condition on a pair of tiles: that a test can hold there, or that it holds at `every` point."""
-        match in_comparisons(test):
+        match test:
             case Op("and" | "or" as name, (a, b)):
                 return logic(name, self._over_tile(a, every), self._over_tile(b, every))
-            case comparison if (form := negative_form(comparison)) and self._is_separable(form):
-                bound = Linear({}, form.constant)
-                for atom, step in form.terms.items():
-                    extreme = self._summary("max" if (step > 0) == every else "min", atom) if atom.tensors else None
-                    lo, hi = self.ranges.bounds(atom)
-                    bound += Linear({between(extreme, int(lo), int(hi)) if extreme else self._in_tiles(atom): step})
-                test = self.ranges.simplify(less(bound.expr, 0))
-                return (for_every if every else for_some)(test, self.inner.values(), self.ranges)
-        if not test.tensors:
-            return (for_every if every else for_some)(self._in_tiles(test), self.inner.values(), self.ranges)
-        return self._summary("all" if every else "any", test)
+            case Op("eq", (a, b)) if self._has_sides_apart(a, b):
+                return self._over_tile(all_of([at_most(a, b), at_most(b, a)]), every)
+            case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if self._has_sides_apart(a, b):
+                kinds: tuple[Kind, Kind] = ("max", "min") if (name in ("lt", "le")) == every else ("min", "max")
+                sides = (
+                    self._summary(kind, x) if x.tensors else self._in_tiles(x)
+                    for kind, x in zip(kinds, (a, b), strict=True)
+                )
+                test = test.with_args(tuple(sides))
+            case _ if test.tensors:
+                return self._summary("all" if every else "any", test)
+            case _:
+                test = self._in_tiles(test)
+        return (for_every if every else for_some)(test, self.inner.values(), self.ranges)
 
-    def _is_separable(self, form: Linear) -> bool:
-        """Whether each value from data depends on only one of the tiled indices, and is known not to overflow."""
-        data = [atom for atom in form.terms if atom.tensors]
-        return self.ranges.cannot_overflow(form.expr) and all(not self.extents.keys() <= x.free for x in data)
+    def _has_sides_apart(self, a: Expr, b: Expr) -> bool:
+        """Whether integers are compared, of which none that comes from data depends on both tiled indices."""
+        is_apart = not any(x.tensors and self.extents.keys() <= x.free for x in (a, b))
+        return a.dtype.is_integer and is_apart and (a.dtype == I64 or bool(a.tensors and b.tensors))
 
-    def with_shortcuts(self, expr: Expr) -> Expr:
-        """Notes with each test from data a condition that settles it for a whole tile, which then needs no mask."""
-        tests, tiles = {x for x in self.mask.tests if x.tensors}, {x: Var(x) // self.size for x in self.extents}
+    def with_shortcuts(self, expr: Expr, names: Mapping[str, Expr]) -> Expr:
+        """Notes with each test from data a condition that settles it for a whole tile, which then needs no mask.
+
+        `names` has the expression's own name for an index of the mask, where that differs.
+        """
+        tests = {substitute(test, names): test for test in self.mask.tests if test.tensors}
+        tiles = {index: names.get(index, Var(index)) // self.size for index in self.extents}
 
         def rule(old: Expr, new: Expr) -> Expr:
-            return with_shortcut(old, substitute(self._over_tile(old, True), tiles)) if old in tests else new
+            return with_shortcut(old, substitute(self._over_tile(tests[old], True), tiles)) if old in tests else new
 
         return rebuild(expr, rule, lambda node: bool(node.tensors))
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from nautilus.lang.ir.algorithm import Stage
-from nautilus.lang.ir.expr import reads
+from nautilus.lang.ir.expr import Var, reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
@@ -23,6 +23,7 @@ _USUAL_SEGMENT = 128  # the most in a first guess: each group leaves half a tile
 _WORTH_TABLES = 1 << 24  # multiplications, which take about as long as the launches that make the tables
 _SKIPPED = (64, 128, 256)  # the sides of a tile that can be skipped
 _WORTH_LISTS = 1 << 24  # points of a mask, over all heads
+_TERMS_A_MASK = 1 << 10  # for each element of a stored mask, beside which two more passes over it count for little
 _LEAST_TILES = 4  # along both sides of a mask
 
 
@@ -70,8 +71,9 @@ def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterato
     """`skip` for each mask from data over which a matmul runs."""
     problem = _as_they_see_it(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
-        stage = next(stage for stage in problem.algorithm.stages if stage.name == name)
-        mask = data_mask(stage) if {name, stage.host}.isdisjoint(named) else None
+        stages = {stage.name: stage for stage in problem.algorithm.stages}
+        stage = stages[name]
+        mask = data_mask(stage, stages) if {name, stage.host}.isdisjoint(named) else None
         if mask and _is_worth_lists(stage, mask, problem) and chooser.fork(("unlisted", "listed"), True, False):
             size = chooser.pick(f"{name}.skip", _SKIPPED, _SKIPPED[1])
             yield (directive := make(name, "skip", size, mask.row, mask.term))
@@ -83,4 +85,9 @@ def _is_worth_lists(stage: Stage, mask: DataMask, problem: Problem) -> bool:
     sides = [problem.likely(index.hi) for index in mask.indices if index.name in (mask.row, mask.term)]
     along_terms = [read for read in reads(stage.body) if mask.term in read.free]
     is_product = {mask.row in read.free for read in along_terms} == {True, False}
+    stored = (read for read in reads(*mask.tests) if {Var(mask.row), Var(mask.term)} <= {*read.args})
+    lengths = {index.name: problem.likely(extent_of(index)) for index in stage.indices}
+    largest = max((math.prod(lengths.get(name, 1) for name in read.free) for read in stored), default=0)
+    if _points(stage, problem) < _TERMS_A_MASK * largest:
+        return False
     return is_product and min(sides) >= _LEAST_TILES * _SKIPPED[1] and _points(stage, problem) >= _WORTH_LISTS

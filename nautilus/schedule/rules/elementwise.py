@@ -228,7 +228,8 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     points = size_of(parted) * context.longest_row(root) // hints.cluster
     site = draft.block_loops[-1].site if draft.block_loops else None
     held = _held_tensors(draft, context, points) if site else []
-    default = next_power_of_two(max(points // HELD_PER_THREAD, WARPGROUP)) if held else THREADS
+    # A thread rather holds a third more than usual than half as much.
+    default = next_power_of_two(max(3 * points // (4 * HELD_PER_THREAD), WARPGROUP)) if held else THREADS
     most = context.target.threads_per_block
     if size := context.sorted_bytes(root):  # few blocks finish sooner with fewer keys for each thread
         each = SORTED_BYTES if _blocks(draft) >= _FULL_WAVES * context.target.multiprocessors else SORTED_BYTES // 2

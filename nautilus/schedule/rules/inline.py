@@ -14,6 +14,7 @@ from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import extent_of, factors
+from nautilus.schedule.rewrite.mask_bounds import without_shortcuts
 from nautilus.schedule.rewrite.tables import TiledStage, is_map
 
 _COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "pow", "atan2"} - {"sqrt", "rsqrt"})  # the hardware has roots
@@ -97,7 +98,9 @@ def stages_to_inline(
     sizes: dict[str, int] = {}  # the operations in each inlined stage, with those that are inlined into it
     spreading, private = _spreading_maps(stages, graph), _private_maps(stages, graph, free)
     for name, stage in stages.items():
-        size = sum(1 for _ in nodes(stage.body)) + sum(sizes.get(use.read.tensor, 0) for use in graph.uses_by(name))
+        size = sum(1 for _ in nodes(without_shortcuts(stage.body))) + sum(
+            sizes.get(use.read.tensor, 0) for use in graph.uses_by(name)
+        )
         is_open = name in free and is_map(stage)
         is_free_to_repeat = name in private and size <= _MOST_INLINED
         if (

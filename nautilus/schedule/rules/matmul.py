@@ -128,6 +128,8 @@ def _cut_terms(
     steps = [loop for loop in steps if loop not in taps]
     if not found.has_halo or not steps:  # each tap is a chunk like any other
         steps, taps = steps + taps if context.in_loop_of(draft.name) else joined(draft, steps + taps), []
+        if not draft.sites:  # the pipeline goes along the last of them
+            steps = sorted(steps, key=lambda loop: loop.size != 1)
     elif found.format is None:  # each thread walks the taps
         chunk, taps = [*chunk, *taps], []
     if not draft.sites or is_chained:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError
 from nautilus.instructions import ASYNC_BYTES, BANK_BYTES, FMA, Via
 from nautilus.lang.syntax.schedule_ast import Directive, Site
+from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.caches import space_of, via_of
 from nautilus.schedule.plan.copies import tma_obstacle, widest_access
 from nautilus.schedule.plan.footprints import Footprint
@@ -165,6 +166,10 @@ class _SharedCache:
             knob = replace(knob, default=min(knob.default, _SHARED_DEPTH))
         elif self.hints.stage_bytes:  # small tiles need more of them in flight
             knob = replace(knob, default=max(knob.default, _IN_FLIGHT // self.hints.stage_bytes))
+            if any(loop.reduces for loop in self.context.planner.members[stage].nest.bound_to(Level.CLUSTER)):
+                # Clusters cannot fill every multiprocessor, so some must have room for two of their blocks.
+                most = max(_IN_FLIGHT // 2 // self.hints.stage_bytes, knob.choices[0])
+                knob = Knob(tuple(depth for depth in knob.choices if depth <= most), most)
         return self.context.chooser.pick(
             f"{stage}.halo_depth" if is_window else f"{stage}.depth", knob.choices, knob.default
         )

@@ -84,9 +84,16 @@ def test_a_schedule_cannot_part_or_turn_a_sorted_row(directive):
         )
 
 
-def test_a_sort_cannot_be_reversed():
-    with pytest.raises(ScheduleError, match="Y_sorted is sorted along rank, which cannot be reversed"):
-        completed(scheduled(RANKS, "Y_sorted: reverse(rank)", "sort_rows"), "sort_rows", B=4, N=16, T="f32")
+@pytest.mark.parametrize(
+    ("directives", "reason"),
+    [
+        ("reverse(rank)", "which cannot be reversed"),
+        ("split(b, 4) -> bo, bi; vectorize(bi)", "so a thread's neighbours"),
+    ],
+)
+def test_a_sort_keeps_its_own_order_and_layout(directives, reason):
+    with pytest.raises(ScheduleError, match=f"Y_sorted is sorted along rank, {reason}"):
+        completed(scheduled(RANKS, f"Y_sorted: {directives}", "sort_rows"), "sort_rows", B=4, N=16, T="f32")
 
 
 def test_one_row_of_a_dynamic_length(device):

@@ -8,7 +8,7 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Const, reads
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import Level
-from nautilus.schedule.plan.loop_nest import Loop, Nest, size_of
+from nautilus.schedule.plan.loop_nest import Loop, Mark, Nest, size_of
 from nautilus.schedule.plan.plan import Matmul, Member
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rewrite.mask_bounds import bounds_of
@@ -155,6 +155,9 @@ def check_sort(member: Member) -> None:
     if index and linear(member.nest.counts[index]).terms.get(loops[0].var, 1) < 0:
         message = f"{member.name} is sorted along {index}, which cannot be reversed"
         raise ScheduleError(message, loops[0].span or member.stage.span, "for the largest first, negate the terms")
+    for loop in (loop for loop in member.nest.loops if index and loop.mark == Mark.VECTORIZE):
+        message = f"{member.name} is sorted along {index}, so a thread's neighbours lie along that, and not {loop.name}"
+        raise ScheduleError(message, loop.span or member.stage.span, "remove vectorize")
 
 
 def _takes_whole(member: Member, index: str) -> bool:

@@ -26,7 +26,7 @@ def drop_whole_masks(kernel: TileKernel) -> TileKernel:
         is_dynamic = (
             bool(extent.free) and (sizes if extent.free <= kernel.sizes.keys() else ranges).bounds(extent)[0] > 0
         )
-        return {name: list(_at_least(extent, uniforms))} if is_dynamic else {}
+        return {name: list(_upper_bounds(extent, uniforms))} if is_dynamic else {}
 
     def settled(body: Body, ends: _Ends) -> Body:
         def change(expr: Expr) -> Expr:
@@ -43,8 +43,8 @@ def drop_whole_masks(kernel: TileKernel) -> TileKernel:
     return replace(kernel, body=settled(kernel.body, in_grid))
 
 
-def _at_least(extent: Expr, uniforms: Mapping[str, Expr]) -> Iterator[Expr]:
-    """The extent, and for a loop that was trimmed to the lesser of two counts, each of those."""
+def _upper_bounds(extent: Expr, uniforms: Mapping[str, Expr]) -> Iterator[Expr]:
+    """Upper bounds of an extent: itself, and for a loop trimmed to the lesser of two counts, each of those."""
     yield extent
     form = linear(uniforms.get(extent.name, extent) if isinstance(extent, Var) else extent)
     for atom, coefficient in form.terms.items():

@@ -1,4 +1,4 @@
-"""The flag that a checked sum sets (see checked_sums.py), and the kernels that work only once it is set."""
+"""The flag that a checked sum or a broken table sets (see checked_sums.py), and the kernels that run only then."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Turns masks into loop bounds: a loop over chunks of terms skips those at both ends in which no term counts."""
+"""Turns masks into loop bounds: a loop over chunks of terms skips those at both ends in which no term counts.
+
+Where `skip` has made a list of tiles (see tile_lists.py), the loop walks that list instead.
+"""
 
 import math
 from collections.abc import Sequence

@@ -28,7 +28,7 @@ class Gather:
         return tuple(own if x is None else substitute(x, row) for own, x in zip(subscripts, self.tied, strict=True))
 
     def run(self, first: Expr, count: int, ranges: Ranges) -> int:
-        """How many of so many rows at a time are neighbours in the tensor, as those of one page are."""
+        """The length of the runs of neighbours in the tensor, such as pages, that `count` rows from `first` form."""
         most = math.gcd(count, divisor_of(first))
         return next(n for n in range(most, 0, -1) if most % n == 0 and self._is_run(n, ranges))
 
@@ -61,8 +61,8 @@ def as_gather(
         return None
     (row,) = rows
     tied = [at for at, subscript in enumerate(read.args) if row in varying(subscript)]
-    has_row_of_several = any(varying(x) for at, x in enumerate(read.args) if at not in tied)
-    if not has_row_of_several or any(varying(read.args[at]) != rows for at in tied):
+    rows_have_width = any(varying(x) for at, x in enumerate(read.args) if at not in tied)
+    if not rows_have_width or any(varying(read.args[at]) != rows for at in tied):
         return None
     if all(_has_fixed_base(ranges.simplify(substitute(x, indices)), fixed) for x in lookups):
         return None

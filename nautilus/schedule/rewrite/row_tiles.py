@@ -30,8 +30,8 @@ from nautilus.schedule.rewrite.computation import RowTiles
 from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows
 from nautilus.schedule.rewrite.tables import StageMaker, at, between, over, span_of, sum_before, unflattened
 
-_COUNTED = 128  # rows that are counted together; each of them looks at those before it
-_FEW = 512  # rows, which are all counted together, since that saves a launch
+_COUNTED = 128  # rows of a chunk; each finds its rank by looking at the earlier rows of its chunk
+_FEW = 512  # up to so many rows are one chunk, which saves a launch
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Layout:
     """The tiles for one selector, and the tables that lead to and from them."""
 
     tiles: RowTiles
-    slots: Read  # of the rows
+    slots: Read  # the table of each row's slot: its tile times the size of one, plus its place
     group: Expr  # of a tile; -1, or the number of groups, for rows that belong to none
-    first: Read | None = None  # for keys: the first tile of the group before each, and of the two that follow the last
+    first: Read | None = None  # for keys: group g has the tiles from first[g + 1] up to first[g + 2]
 
 
 def laid_out(selector: Selector, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
@@ -52,12 +52,15 @@ def laid_out(selector: Selector, tile: str, place: str, size: int, maker: StageM
 
 
 def _most_tiles(rows: Expr, runs: Expr, size: int) -> Expr:
-    """Each run of rows may leave its last tile nearly empty, but no tile is wholly so."""
+    """The most tiles that any data could need. Each run of rows may leave its last tile with just one row."""
     return minimum((rows + runs * (size - 1)) // size, rows)
 
 
 def _in_place(selector: ByOffsets, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
-    """The rows are cut into runs: a gap, then each group and the gap after it."""
+    """Tiles for rows between offsets, which are cut into runs: a gap, then each group and the gap after it.
+
+    Run 2 * g + 1 is group g. `cut` has each run's first row, and `first` its first tile.
+    """
     (rows,), groups = selector.extents, selector.groups
     run, other, row, number = Var("run"), Var("other"), Var("row"), Var(tile)
     runs = span_of(run.name, groups * 2 + 1)
@@ -88,7 +91,10 @@ def _in_place(selector: ByOffsets, tile: str, place: str, size: int, maker: Stag
 
 
 def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker) -> Layout:
-    """Each key has a bucket. So have those below 0, and those beyond the last."""
+    """Tiles for rows with keys, by a counting sort.
+
+    Key g has bucket g + 1. All keys below 0 share the first bucket, and all beyond the groups share the last.
+    """
     extents, rows = selector.extents, maker.sizes.simplify(product(selector.extents))
     bucket, other, chunk, row, number = Var("bucket"), Var("other"), Var("chunk"), Var("row"), Var(tile)
     buckets, every_row = span_of(bucket.name, selector.groups + 2), span_of(row.name, rows)

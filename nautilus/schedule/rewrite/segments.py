@@ -114,7 +114,7 @@ class _Segmenter:
         return value(tile, place, *(x for position, x in enumerate(read.args) if position not in positions))
 
     def _moved(self, expr: Expr, rows: Sequence[str], known: Mapping[Expr, Expr]) -> Expr:
-        """An expression of a row, at a place of a tile. The `known` parts of it are the same for the whole tile."""
+        """Rewrites an expression of a row in terms of a tile and a place. `known` has replacements for some parts."""
         own: list[Expr] = [Var(row) for row in rows]
         values = dict(zip(own, self.tiles.rows, strict=True))
         # Keys lead only to real rows, but the last tile between offsets may reach beyond them.
@@ -140,7 +140,7 @@ class _Segmenter:
         return rebuild(expr, rule)
 
     def _of_the_tile(self, selection: Selection) -> dict[Expr, Expr]:
-        """What stands for a row's group in a stage, with the same for its tile."""
+        """Maps the expression for a row's group, which is an index or a key, to that for its tile's group."""
         group, groups = self.layout.group, self.selector.groups
         if selection.group or not isinstance(self.selector, ByKey):
             return {Var(selection.group): clamp(group, groups)}
@@ -190,7 +190,7 @@ class _Segmenter:
         )
 
         def value(*subscripts: Expr) -> Expr:
-            """Where a condition picks the group, a row that has none has no terms."""
+            """The stage's value at a tile and a place. It is 0 if a condition picks the group, and none holds."""
             group = substitute(self.layout.group, {self.tiles.tile.name: subscripts[0]})
             has_terms = all_of([at_most(0, group), less(group, self.selector.groups)])
             return select(

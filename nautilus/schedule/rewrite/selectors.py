@@ -18,7 +18,7 @@ class ByKey:
     """A row takes the operand that its key names, as in `W[Expert[t, r], n, k]`. The rows are in no order."""
 
     extents: tuple[Expr, ...]  # of the rows' indices
-    groups: Expr  # keys from 0 up to this name an operand
+    groups: Expr  # how many operands there are; a key may also lie outside them
     key: Expr  # in terms of `row_variable`s
 
 
@@ -104,7 +104,7 @@ def _by_subscript(
 
 
 def _by_equation(stage: Stage, whole: Mapping[str, Range]) -> Iterator[Selection]:
-    """`if Expert[t] == e` sums the rows of each group, as in the gradient of its weights, or picks a row's group."""
+    """Finds `if Expert[t] == e`, which picks a row's group, or sums each group's rows as a weight gradient does."""
     assert stage.reduction is not None
     axes = {axis.name for axis in stage.axes}
     for test in conjuncts(stage.reduction.where):

@@ -38,9 +38,9 @@ class KernelStage(Stage):
 
 @dataclass(frozen=True)
 class Table(KernelStage):
-    """A stage from which a cache takes its place, or a loop its length. It is too small to be worth tuning."""
+    """A stage of integers or bools that gives a cache its base, or a loop its length. It is too small to tune."""
 
-    inverse: RowTiles | None = None  # if it has the slot of each row
+    inverse: RowTiles | None = None  # for a table of each row's slot: the tiles, which lead back to the rows
     is_broken: Expr = FALSE  # if this holds at any of its points, the tables are of no use, and a fallback must run
 
 
@@ -48,7 +48,7 @@ class Table(KernelStage):
 class TiledStage(Stage):
     """A stage whose first axis counts tiles of rows. It has room for as many as any data could need."""
 
-    is_used: Expr = TRUE  # for a tile; no result of the others is ever used
+    is_used: Expr = TRUE  # whether a tile is needed; nothing reads the results of the others
 
     @property
     def expressions(self) -> list[Expr]:
@@ -85,11 +85,12 @@ def is_map(stage: Stage) -> bool:
 
 
 def span_of(name: str, extent: Expr | int) -> Range:
+    """The range from 0 up to `extent`."""
     return Range(name, ZERO, simplify(as_expr(extent)))
 
 
 def between(value: Expr, least: Expr | int, most: Expr | int) -> Expr:
-    """A value, held between two others. Both are included, and `least` wins."""
+    """Clamps a value to `least` and `most`, both included. If `most` is the smaller, that gives `least`."""
     return maximum(minimum(value, most), least)
 
 
@@ -105,7 +106,7 @@ def at(table: Read, *subscripts: Expr | int) -> Read:
 
 
 class StageMaker:
-    """Adds stages that are named after the one that they serve. Each method returns a read of the new stage."""
+    """Collects new stages, each named `prefix_role`. Adding one returns a read of it at its own axes."""
 
     def __init__(self, algorithm: Algorithm, prefix: str, span: Span | None) -> None:
         self.prefix, self.span, self.made = prefix, span, list[Stage]()
@@ -175,7 +176,7 @@ def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
 
 
 def with_lookups_in_place(algorithm: Algorithm) -> Algorithm:
-    """The algorithm with each gather and each condition that has a name written out in the reductions that read it."""
+    """Inlines each stage that is a gather or a condition into the reductions that read it, so rewrites can see it."""
     outputs, bodies, stages = {tensor.name for tensor in algorithm.outputs}, dict[str, Stage](), list[Stage]()
 
     def written_out(read: Read) -> Expr:

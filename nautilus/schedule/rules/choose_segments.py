@@ -23,7 +23,7 @@ _USUAL_SEGMENT = 128  # the most in a first guess: each group leaves half a tile
 _WORTH_TABLES = 1 << 24  # multiplications, which take about as long as the launches that make the tables
 _SKIPPED = (64, 128, 256)  # the sides of a tile that can be skipped
 _WORTH_LISTS = 1 << 24  # points of a mask, over all heads
-_TERMS_A_MASK = 1 << 10  # for each element of a stored mask, beside which two more passes over it count for little
+_TERMS_A_MASK = 1 << 10  # the least terms for each element of a stored mask, to pay for two more passes over it
 _LEAST_TILES = 4  # along both sides of a mask
 
 
@@ -31,7 +31,7 @@ def segments(problem: Problem, named: Collection[str], chooser: Chooser) -> Iter
     """`segment` for each selector, if the user has left all its sums alone."""
     if problem.algorithm.is_fallback:
         return
-    problem = _as_they_see_it(problem, named)
+    problem = _with_lookups_inlined(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stage = next((stage for stage in problem.algorithm.stages if stage.name == name), None)
         selection = stage and next(selections(stage, regions_of(problem.algorithm)), None)
@@ -56,8 +56,11 @@ def _takes_segments(
     return chooser.fork(("gathered", "segmented"), is_large and is_shared, is_large)
 
 
-def _as_they_see_it(problem: Problem, named: Collection[str]) -> Problem:
-    """The problem as these directives would rewrite it first; with no stages, if that drops one that the user names."""
+def _with_lookups_inlined(problem: Problem, named: Collection[str]) -> Problem:
+    """The problem as `segment` and `skip` see it.
+
+    If inlining would drop a stage that the user names, it has no stages, so that neither is chosen.
+    """
     algorithm = with_lookups_in_place(problem.algorithm)
     gone = {stage.name for stage in problem.algorithm.stages} - {stage.name for stage in algorithm.stages}
     return replace(problem, algorithm=algorithm if gone.isdisjoint(named) else replace(algorithm, stages=()))
@@ -69,7 +72,7 @@ def _points(stage: Stage, problem: Problem) -> int:
 
 def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
     """`skip` for each mask from data over which a matmul runs."""
-    problem = _as_they_see_it(problem, named)
+    problem = _with_lookups_inlined(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stages = {stage.name: stage for stage in problem.algorithm.stages}
         stage = stages[name]

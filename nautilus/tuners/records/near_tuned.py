@@ -33,7 +33,8 @@ from nautilus.tuners.records.choose import schedule_of
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.space import works_of
 
-_REACH, _SHORT_REACH = 4, 2  # the factor by which a size may differ; upwards, the second if offsets then fit 32 bits
+_REACH = 4  # the factor by which a size may differ from the tuned one
+_SHORT_REACH = 2  # the same upwards, where `_REACH` would take offsets beyond 32 bits
 _TOLERANCE = 1.05  # of the estimate with fixed sizes
 
 
@@ -62,7 +63,7 @@ def _bounds_around(problem: Problem, point: Mapping[str, int]) -> SizeSet:
 
 
 def _multiples_of(point: Mapping[str, int]) -> SizeSet:
-    """The sizes that are whole in every tile, of a power of two, that these are whole in."""
+    """For each size, the multiples of the largest power of two that divides it."""
     return SizeSet.of({name: SizeRange.of(unit=x & -x) for name, x in point.items() if x})
 
 
@@ -129,7 +130,7 @@ def _with_whole_tiles(case: Case, schedule: Schedule, point: Mapping[str, int]) 
 
 
 def _tile_along(size: str, kernels: list[TileKernel]) -> int:
-    """The least number that the loops' counts all divide a size by."""
+    """The least common multiple of the tiles along a size, found as the divisors in the loops' counts."""
     counts = [extent for kernel in kernels for _, extent in kernel.grid]
     for node in (node for kernel in kernels for node in walk(kernel.body)):
         counts += [node.extent] if isinstance(node, SerialLoop) else [node.value] if isinstance(node, Uniform) else []

@@ -87,7 +87,8 @@ def test_a_schedule_cannot_part_or_turn_a_sorted_row(directive):
 @pytest.mark.parametrize(
     ("directives", "reason"),
     [
-        ("reverse(rank)", "which cannot be reversed"),
+        ("reverse(rank)", "which a block takes whole"),
+        ("split(rank, 64)", "which a block takes whole"),
         ("split(b, 4) -> bo, bi; vectorize(bi)", "so a thread's neighbours"),
     ],
 )

@@ -146,15 +146,13 @@ def check_sort(member: Member) -> None:
     is_plain = (
         len(loops) == 1
         and linear(member.nest.counts[index]).terms.get(loops[0].var) == 1
+        and loops[0].extent is extent_of(member.stage.axes[-1])  # a longer loop would sort more keys
         and not loops[0].mark
         and not member.threaded
     )
     if index and not (is_plain and loops[0] in member.tile_loops):
         message = f"{member.name} is sorted along {index}, which a block takes whole, upwards and with no bound threads"
         raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")
-    if index and linear(member.nest.counts[index]).terms.get(loops[0].var, 1) < 0:
-        message = f"{member.name} is sorted along {index}, which cannot be reversed"
-        raise ScheduleError(message, loops[0].span or member.stage.span, "for the largest first, negate the terms")
     for loop in (loop for loop in member.nest.loops if index and loop.mark == Mark.VECTORIZE):
         message = f"{member.name} is sorted along {index}, so a thread's neighbours lie along that, and not {loop.name}"
         raise ScheduleError(message, loop.span or member.stage.span, "remove vectorize")

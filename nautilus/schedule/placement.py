@@ -12,7 +12,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
 from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS, Level
 from nautilus.schedule.rewrite.computation import Computation
-from nautilus.schedule.rewrite.tables import is_map
+from nautilus.schedule.rewrite.tables import Table, is_map
 from nautilus.schedule.schedule import option, site_of, subject, word
 
 
@@ -65,6 +65,9 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
         if name in outputs and directive.name == "inline":
             message = f"{name} is an output, so all of it must be stored"
             raise ScheduleError(message, directive.span, "use compute_root(), compute_at or compute_with")
+        if isinstance(stages[name], Table) and directive.name != "compute_root":
+            message = f"{name} is a table that steers other kernels, so it has a kernel of its own"
+            raise ScheduleError(message, directive.span, f"remove {directive.name}")
         if not is_map(stages[name]) and directive.name == "inline":
             hint = "compute_at the innermost loop of its reader has the same effect"
             raise ScheduleError(f"{name} is a reduction, so it cannot be substituted", directive.span, hint)

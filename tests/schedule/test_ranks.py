@@ -102,3 +102,16 @@ def test_one_row_of_a_dynamic_length(device):
     run = nautilus.parse(text, device=device, dynamic=["N"])
     for x in (with_ties(40, np.int64), with_ties(19, np.int64)):
         np.testing.assert_array_equal(run(x), np.argsort(x, kind="stable"))
+
+
+def test_a_clamped_rank_from_data_needs_only_the_first_ranks(device):
+    text = "def f(X: f32[B, V], K: i32[B]) -> Y: f32[B] { Y[b] = sort(X[b, v] for v)[clamp(K[b], 1, 8) - 1] }"
+    assert "Y_least" in completed(text, B=2, V=2048)
+    x = with_ties((2, 2048), np.float32)
+    found = nautilus.parse(text, device=device)(x, np.array([3, 99], np.int32))
+    np.testing.assert_array_equal(found, np.sort(x)[[0, 1], [2, 7]])
+
+
+def test_no_rank_is_wanted(device):
+    text = "def f(X: f32[B, V], k: const = 0) -> Y: f32[B, k] { Y[b, r] = sort(X[b, v] for v)[r] }"
+    assert nautilus.parse(text, device=device)(np.zeros((2, 1024), np.float32)).shape == (2, 0)

@@ -150,3 +150,55 @@ def test_a_directive_for_data_says_what_it_takes():
     assert "selects an operand by t" in str(refusal.value)
     with pytest.raises(ScheduleError, match="Y has no tiles to skip along t and k"):
         completed(scheduled(SERVING, "Y: skip(16, t, k)", "grouped_linear"), "grouped_linear", **sizes)
+
+
+def test_an_adapter_beside_a_base_matmul_takes_tiles_of_its_own():
+    text = """def f(X: bf16[T, K], W: bf16[N, K], A: bf16[L, 16, K], B: bf16[L, N, 16], Id: i32[T]) -> Y: bf16[T, N] {
+      Low[t, r] = sum(X[t, k] * pad(A[Id[t], r, k], 0) for k)
+      Y[t, n] = sum(X[t, k] * W[n, k] for k) + sum(Low[t, r] * pad(B[Id[t], n, r], 0) for r) }"""
+    kernel = nautilus.parse(text, target="sm_90a", device="cpu").given(T=4096, K=4096, N=4096, L=16)
+    assert kernel.schedule().count("tensorize(") == 3
+
+
+def floats(*shape):
+    return coarse(*shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "X[t, k] * (pad(A[Id[t], n, k], 0) + pad(A[Id[t] - 2, n, k], 0)) for k",
+        "X[t, k] * edge(A[Id[t], n, k]) * edge(Far[Id[t]]) for k",
+        "X[t, k] * pad(A[Id[t], n, k], 0) * Far[Id[t]] for k if 0 <= Id[t] < 6",
+        "X[t, k] * edge(A[Id[t], n, k]) for k if Id[t] != -1",
+    ],
+)
+def test_a_key_beyond_the_groups_keeps_its_value_in_other_uses(device, term):
+    text = f"""def f(X: f32[6, 8], A: f32[2, 8, 8], Far: f32[6], Id: i64[6]) -> Y: f32[6, 8] {{
+      Y[t, n] = sum({term}) }}"""
+    keys = np.array([-(10**6), 1, 3, 5, -1, 0])
+    runner("f", "Y: segment(8, t)", device, text)(floats(6, 8), floats(2, 8, 8), floats(6), keys)
+
+
+@pytest.mark.parametrize(
+    ("term", "directives"),
+    [
+        ("X[P[i], k] * pad(A[Q[i], n, k], 0) for k if 0 <= P[i] < 16", "Y: segment(8, i)\nX_rows: compute_root()"),
+        ("X[i, k] * pad(A[Q[P[i]], n, k], 0) for k if 0 <= P[i] < 16", "Y: segment(8, i)"),
+        ("X[i, k] * A[0, n, k] for k if 0 <= P[k] < 16 and Q[i] == Q[P[k]]", "Y: skip(8, i, k)"),
+    ],
+)
+def test_tables_read_nothing_that_a_condition_kept_the_formula_from(device, term, directives):
+    text = f"""def f(X: f32[16, 16], A: f32[2, 8, 16], P: i32[16], Q: i32[16]) -> Y: f32[16, 8] {{
+      Y[i, n] = sum({term}) }}"""
+    places, keys = np.array([0, -1, 900_000, 9] * 4, np.int32), np.arange(16, dtype=np.int32) // 8
+    runner("f", directives, device, text)(floats(16, 16), floats(2, 8, 16), places, keys)
+
+
+def test_a_table_has_a_kernel_of_its_own():
+    with pytest.raises(ScheduleError, match="Y_cut is a table that steers other kernels"):
+        completed(
+            scheduled(SERVING, "Y: segment(64, t)\nY_cut: inline()", "grouped_linear"),
+            "grouped_linear",
+            **dict.fromkeys("TKEN", 64),
+        )

@@ -201,6 +201,18 @@ _BOUNDS: dict[str, Callable[..., Interval]] = {
 }
 
 
+def _narrow_bounds(expr: Expr, depth: int = 6) -> Interval:
+    """Bounds a 32-bit integer by the constants in it, as in `clamp(K[b], 1, 64) - 1`."""
+    least, most = expr.dtype.carrier.limits
+    if isinstance(expr, Const):
+        return expr.value, expr.value
+    if depth and isinstance(expr, Op) and expr.name in ("add", "sub", "min", "max"):
+        lo, hi = _BOUNDS[expr.name](*(_narrow_bounds(arg, depth - 1) for arg in expr.args))
+        if least <= lo and hi <= most:
+            return lo, hi
+    return least, most
+
+
 # Candidates of one search simplify much the same expressions. The key has the intervals of the variables.
 _REMEMBERED: dict[tuple[object, ...], Expr] = {}
 _MOST_REMEMBERED = 1 << 17
@@ -245,7 +257,7 @@ class Ranges:
         if rule := _BOUNDS.get(node.name):
             return rule(*[self._bounds[arg] for arg in node.args])
         if node.name in ("promote", "cast") and node.args[0].dtype.carrier in (I32, U32):
-            return node.args[0].dtype.carrier.limits
+            return _narrow_bounds(node.args[0])
         if node.name == "abs" and not node.tensors:
             lo, hi = self._bounds[node.args[0]]
             return max(0, lo, -hi), max(-lo, hi)
@@ -301,10 +313,9 @@ class Ranges:
             return node.args[0]
         if node.name in ("select", "and", "or", "not"):
             return self._logic(node)
-        if node.name == "promote" and node.dtype == I64 and node.args[0].dtype == I32:
-            return self._widened(node)
         if any(arg.dtype != I64 for arg in node.args):
-            return node
+            is_widened = node.name == "promote" and node.dtype == I64 and node.args[0].dtype == I32
+            return self._widened(node) if is_widened else node
         if node.tensors:
             return self._of_data(node)
         if node.dtype == BOOL and node.name in ("lt", "le", "gt", "ge", "eq", "ne"):

@@ -13,6 +13,7 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.clones import cloned
 from nautilus.schedule.rewrite.computation import regions_of
+from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
 from nautilus.schedule.rewrite.polyphase import phased, phases_of
@@ -20,7 +21,6 @@ from nautilus.schedule.rewrite.ranks import with_ranks_spelt_out
 from nautilus.schedule.rewrite.segments import segmented
 from nautilus.schedule.rewrite.selectors import selections
 from nautilus.schedule.rewrite.shared_remainders import by_remainders, shared_periods
-from nautilus.schedule.rewrite.tables import with_lookups_in_place
 from nautilus.schedule.rewrite.tile_lists import data_mask, with_visits
 from nautilus.schedule.schedule import integer, subject, word
 
@@ -35,7 +35,7 @@ def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
 
 @lru_cache(maxsize=64)
 def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
-    algorithm = with_lookups_in_place(algorithm) if directive.name in ("segment", "skip") else algorithm
+    algorithm = with_gathers_inlined(algorithm) if directive.name in ("segment", "skip") else algorithm
     name, stages = subject(directive), algorithm.stages
     stage = next((stage for stage in stages if stage.name == name), None)
     if directive.name == "clone_in":

@@ -12,7 +12,7 @@ from itertools import product as every
 
 from nautilus.lang.arith.simplify import ceil_div
 from nautilus.lang.ir.algorithm import RANKED, Algorithm, Range, Stage
-from nautilus.lang.ir.dtypes import I64, DType
+from nautilus.lang.ir.dtypes import I32, I64, DType
 from nautilus.lang.ir.expr import (
     TRUE,
     ZERO,
@@ -191,15 +191,11 @@ class _Ranking:
                 return halves(key_of(terms.term(between(place(position), 0, terms.count - 1), own), True))[which]
 
             def is_kept(position: Expr) -> Expr:
-                return (
-                    less(-1, place(position))
-                    if which and terms.has_gaps
-                    else TRUE
-                    if which
-                    else terms.is_kept(position)
-                )
+                if which == 0:
+                    return terms.is_kept(position)
+                return less(-1, place(position)) if terms.has_gaps else TRUE
 
-            return replace(terms, dtype=halves(ZERO)[0].dtype, term=term, is_kept=is_kept)
+            return replace(terms, dtype=I32, term=term, is_kept=is_kept)
 
         by_low = self._position_at(half(0, lambda position: position), math.inf)
         return _composed(by_low, self._position_at(half(1, by_low), wanted))
@@ -210,7 +206,7 @@ class _Ranking:
     def _selected(self, terms: _Terms, wanted: float, keeps_order: bool) -> tuple[_Terms, Keys] | None:
         """The terms of just the chunks that can have the first ranks, and the position that each had."""
         count = self.maker.sizes.bounds(terms.count)[1]
-        if count < max(_WORTH_SELECTING, 4 * _LEAST_CHUNK * wanted):
+        if wanted < 1 or count < max(_WORTH_SELECTING, 4 * _LEAST_CHUNK * wanted):
             return None
         size = min(max(1 << int(math.log2(count / wanted) / 2 + 0.5), _LEAST_CHUNK), _LONGEST_CHUNK)
         if terms is self.terms:
@@ -229,9 +225,9 @@ class _Ranking:
         if keeps_order:  # equal terms must stay in their order, and so the chunks too
 
             def chunk_at(nth: Expr, _: Sequence[Range]) -> Expr:
-                return Op("cast", (select(less(best(nth), 0), chunks.hi, best(nth)),), halves(ZERO)[0].dtype)
+                return Op("cast", (select(less(best(nth), 0), chunks.hi, best(nth)),), I32)
 
-            ordered = in_order(chunk_at, Const(int(wanted)), halves(ZERO)[0].dtype, terms.axes, self.maker)
+            ordered = in_order(chunk_at, Const(int(wanted)), I32, terms.axes, self.maker)
             chosen: Keys = lambda nth: Op("promote", (ordered(nth),), I64)  # noqa: E731
         else:
             chosen = lambda nth: select(less(best(nth), 0), chunks.hi, best(nth))  # noqa: E731

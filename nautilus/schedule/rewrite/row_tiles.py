@@ -27,7 +27,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.schedule.rewrite.computation import RowTiles
-from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows
+from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows, row_variable
 from nautilus.schedule.rewrite.tables import StageMaker, at, between, over, span_of, sum_before, unflattened
 
 _COUNTED = 128  # rows of a chunk; each finds its rank by looking at the earlier rows of its chunk
@@ -65,7 +65,8 @@ def _in_place(selector: ByOffsets, tile: str, place: str, size: int, maker: Stag
     run, other, row, number = Var("run"), Var("other"), Var("row"), Var(tile)
     runs = span_of(run.name, groups * 2 + 1)
     cuts, others = span_of(run.name, runs.hi + 1), span_of(other.name, runs.hi)
-    lo, hi = (substitute(end, {GROUP.name: (run - 1) // 2}) for end in (selector.lo, selector.hi))
+    ends = (maker.with_safe_reads(end, [span_of(GROUP.name, groups)]) for end in (selector.lo, selector.hi))
+    lo, hi = (substitute(end, {GROUP.name: (run - 1) // 2}) for end in ends)
     offset = select(equal(run % 2, 1), between(lo, 0, rows), between(hi, 0, rows))
     cut = maker.table("cut", [cuts], select(less(0, run), select(less(run, runs.hi), offset, rows), ZERO))
     length = maximum(at(cut, other + 1) - at(cut, other), 0)
@@ -100,7 +101,8 @@ def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker
     buckets, every_row = span_of(bucket.name, selector.groups + 2), span_of(row.name, rows)
     others, step = span_of(other.name, buckets.hi), as_int(rows) or _FEW + 1
     step = step if step <= _FEW else _COUNTED
-    key = between(at_rows(selector.key, unflattened(row, extents)), -1, selector.groups) + 1
+    key = maker.with_safe_reads(selector.key, [span_of(row_variable(n).name, x) for n, x in enumerate(extents)])
+    key = between(at_rows(key, unflattened(row, extents)), -1, selector.groups) + 1
     key = Op("promote", (maker.table("bucket", [every_row], Op("cast", (key,), I32)),), I64)
 
     # A row's rank in its bucket is the count of the chunks before its own, and of the rows before it there.

@@ -29,14 +29,21 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
+from nautilus.lang.sema.guards import GUARDS
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.dependences import Dependences
-from nautilus.schedule.rewrite.computation import Computation, Interleaving, Stages, clamp, factors, regions_of
+from nautilus.schedule.rewrite.computation import (
+    Computation,
+    Interleaving,
+    Stages,
+    clamp,
+    extent_of,
+    factors,
+    regions_of,
+)
 from nautilus.schedule.rewrite.row_tiles import laid_out
-from nautilus.schedule.rewrite.selectors import ByKey, Selection, Selector, at_rows, selections
+from nautilus.schedule.rewrite.selectors import GROUP, ByKey, Selection, Selector, at_rows, selections
 from nautilus.schedule.rewrite.tables import StageMaker, TiledStage, at, between, over, span_of, with_stages
-
-_GUARDS = ("pad", "edge")
 
 
 def segmented(algorithm: Algorithm, stage: Stage, selection: Selection, size: int) -> Algorithm:
@@ -122,7 +129,7 @@ class _Segmenter:
         bare: dict[Expr, Expr] = {}  # each read, before anything was put around it
 
         def rule(old: Expr, new: Expr) -> Expr:
-            if isinstance(old, Op) and old.name in _GUARDS:
+            if isinstance(old, Op) and old.name in GUARDS:
                 return known.get(old) or new.with_args((bare[old.args[0]], *new.args[1:]))
             if not isinstance(old, Read) or not isinstance(new, Read):
                 return known.get(old) or values.get(old, new)
@@ -139,13 +146,36 @@ class _Segmenter:
 
         return rebuild(expr, rule)
 
-    def _of_the_tile(self, selection: Selection) -> dict[Expr, Expr]:
-        """Maps the expression for a row's group, which is an index or a key, to that for its tile's group."""
+    def _by_group(self, stage: Stage, selection: Selection) -> tuple[Stage, dict[Expr, Expr]]:
+        """The sum with an index for a row's group, and that index's value in a tile.
+
+        A tile's group is its rows' key only within the groups: all keys below share -1, and all above one value too.
+        So it stands for the key as a subscript among the groups, and in tests too if the key has no other use.
+        """
         group, groups = self.layout.group, self.selector.groups
         if selection.group or not isinstance(self.selector, ByKey):
-            return {Var(selection.group): clamp(group, groups)}
+            return stage, {Var(selection.group): clamp(group, groups)}
         key = at_rows(self.selector.key, [Var(row) for row in selection.rows])
-        return {key: group}
+
+        def in_subscripts(old: Expr, new: Expr) -> Expr:
+            if not isinstance(old, Read):
+                return new
+            axes = zip(old.args, new.args, self.maker.regions[old.tensor], strict=True)
+            subscripts = (
+                GROUP if was is key and (axis.lo, extent_of(axis)) == (ZERO, groups) else x for was, x, axis in axes
+            )
+            return new.with_args(tuple(subscripts))
+
+        def in_tests(old: Expr, new: Expr) -> Expr:
+            if isinstance(old, Op) and old.name in ("lt", "le", "gt", "ge") and key in old.args:
+                limit = old.args[old.args[0] is key] + int((old.name in ("le", "gt")) == (old.args[0] is key))
+                if self.maker.sizes.proves(all_of([at_most(0, limit), at_most(limit, groups)])):
+                    return new.with_args(tuple(GROUP if x is key else x for x in old.args))
+            return new
+
+        partly = stage.mapped(lambda expr: rebuild(expr, in_subscripts))
+        wholly = partly.mapped(lambda expr: rebuild(expr, in_tests))
+        return partly if any(key in nodes(x) for x in wholly.expressions) else wholly, {GROUP: group}
 
     def _with_gathered_operands(
         self, term: Expr, stage: Stage, rows: Sequence[str], known: Mapping[Expr, Expr]
@@ -157,14 +187,19 @@ class _Segmenter:
             is_of_rows = not factor.free.isdisjoint(rows) and len(others) == 1 and bool(factor.tensors)
             is_in_tiles = isinstance(factor, Read) and factor.tensor in self.tiled
             if is_of_rows and not is_in_tiles and known.keys().isdisjoint(nodes(factor)):
-                changed[factor] = self._gathered(factor, rows, others[0])
+                is_guarded = stage.reduction is not None and stage.reduction.where is not TRUE
+                safe = self.maker.with_safe_reads(factor, stage.indices) if is_guarded else factor
+                changed[factor] = self._gathered(safe, rows, others[0])
         return self._moved(term, rows, changed)
 
     def _gathered(self, factor: Expr, rows: Sequence[str], along: Range) -> Read:
         value = self._moved(factor, rows, {})
         key = substitute(value, {along.name: Var(".along")}), (along.lo, along.hi)
         if key not in self.operands:
-            name, axes = self.maker.name(f"{min(factor.tensors)}_rows"), (self.tiles.tile, self.tiles.place, along)
+            source = min(
+                (read.tensor for read in reads(factor) if along.name in read.free), default=min(factor.tensors)
+            )
+            name, axes = self.maker.name(f"{source}_rows"), (self.tiles.tile, self.tiles.place, along)
             stage = TiledStage(name, axes, value.dtype, value, span=self.maker.span, is_used=self.tiles.is_used)
             self.operands[key] = self.maker.add(stage)
         return at(self.operands[key], *self.here, Var(along.name))
@@ -176,10 +211,11 @@ class _Segmenter:
         body, reduction, names = self._moved(stage.body, rows, {}), stage.reduction, [x.name for x in stage.axes]
         summed = [x for x in (reduction.ranges if reduction else ()) if x.name in rows]
         if selection and reduction:
-            known = self._of_the_tile(selection)
-            body = self._with_gathered_operands(stage.body, stage, rows, known)
+            grouped, known = self._by_group(stage, selection)
+            assert grouped.reduction is not None
+            body = self._with_gathered_operands(grouped.body, stage, rows, known)
             terms = [x for x in reduction.ranges if x.name not in (*rows, selection.group)]
-            where = all_of(x for x in conjuncts(reduction.where) if x not in selection.tests)
+            where = all_of(x for x in conjuncts(grouped.reduction.where) if x not in selection.tests)
             reduction = over("sum", *terms, where=self._moved(where, rows, known))
         keeps_name = stage.name not in self.shaped and not summed and not stage.rounded
         name = stage.name if keeps_name else self.maker.name(f"{stage.name}_tiles")

@@ -3,32 +3,36 @@
 They are computed on the GPU before the kernels that they steer, so no launch waits for the host.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from nautilus.errors import Span
-from nautilus.lang.arith.simplify import Ranges, simplify
+from nautilus.lang.arith.simplify import Ranges, linear, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage
-from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import (
     FALSE,
     ONE,
     TRUE,
     ZERO,
+    Const,
     Expr,
+    Op,
     Read,
     Var,
     as_expr,
+    at_most,
+    less,
     maximum,
     minimum,
     product,
     reads,
-    replace_reads,
+    rebuild,
     substitute,
 )
+from nautilus.lang.sema.guards import GUARDS
 from nautilus.schedule.names import fresh
-from nautilus.schedule.rewrite.computation import RowTiles, Visits, size_ranges
+from nautilus.schedule.rewrite.computation import RowTiles, Visits, regions_of, size_ranges
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,31 @@ class StageMaker:
     def __init__(self, algorithm: Algorithm, prefix: str, span: Span | None) -> None:
         self.prefix, self.span, self.made = prefix, span, list[Stage]()
         self.taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
-        self.sizes = Ranges(size_ranges(algorithm))
+        self.sizes, self.regions = Ranges(size_ranges(algorithm)), regions_of(algorithm)
+
+    def with_safe_reads(self, expr: Expr, indices: Iterable[Range]) -> Expr:
+        """Pads each read that may be outside its tensor, for a new stage lacks the conditions that guarded it."""
+        own: dict[Expr, Range] = {Var(index.name): index for index in indices}
+        bounds = self.sizes.bounds
+        known = self.sizes | {x.name: (bounds(x.lo)[0], bounds(x.hi)[1] - 1) for x in own.values()}
+
+        def is_inside(subscript: Expr, axis: Range) -> bool:
+            form, ends = linear(subscript), (subscript, subscript)
+            for index in (own[atom] for atom in form.terms if atom in own):
+                first, last = (index.lo, index.hi - 1)[:: 1 if form.terms[Var(index.name)] > 0 else -1]
+                ends = substitute(ends[0], {index.name: first}), substitute(ends[1], {index.name: last})
+            is_linear = all(atom in own or atom.free.isdisjoint(x.name for x in own.values()) for atom in form.terms)
+            least, most = ends if is_linear else (subscript, subscript)
+            return known.proves(at_most(axis.lo, least)) and known.proves(less(most, axis.hi))
+
+        def rule(old: Expr, new: Expr) -> Expr:
+            if isinstance(old, Op) and old.name in GUARDS and not isinstance(new.args[0], Read):
+                return new.with_args((new.args[0].args[0], *new.args[1:]))  # it had a guard of its own
+            if isinstance(old, Read) and not all(map(is_inside, old.args, self.regions[old.tensor])):
+                return Op("pad", (new, Const(0, old.dtype)), old.dtype)
+            return new
+
+        return rebuild(expr, rule)
 
     def name(self, wanted: str) -> str:
         self.taken.add(name := fresh(wanted, self.taken))
@@ -173,28 +201,3 @@ def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
             if isinstance(stage, Table) and (tiles := stage.inverse):  # a map may come to read these in its place
                 waiting += sorted({x.tensor for x in reads(*tiles.rows, tiles.is_row, tiles.is_used)} - ordered.keys())
     return replace(algorithm, stages=tuple(ordered.values()))
-
-
-def with_lookups_in_place(algorithm: Algorithm) -> Algorithm:
-    """Inlines each stage that is a gather or a condition into the reductions that read it, so rewrites can see it."""
-    outputs, bodies, stages = {tensor.name for tensor in algorithm.outputs}, dict[str, Stage](), list[Stage]()
-
-    def written_out(read: Read) -> Expr:
-        if (source := bodies.get(read.tensor)) is None:
-            return read
-        return substitute(source.body, {axis.name: x for axis, x in zip(source.axes, read.args, strict=True)})
-
-    for old in algorithm.stages:
-        new = old if old.tensors.isdisjoint(bodies) else old.mapped(lambda x: simplify(replace_reads(x, written_out)))
-        stages.append(new if old.reduction else old)
-        is_plain = type(old) is Stage and is_map(old) and old.shape is None and old.name not in outputs
-        is_gather = old.dtype.is_float and any(x.tensors for read in reads(new.body) for x in read.args)
-        # An index that is more than a name could overflow where it is written out.
-        if is_plain and not old.rounded and (is_gather or old.dtype == BOOL) and _is_read_at_indices(old, algorithm):
-            bodies[old.name] = new
-    return with_stages(algorithm, stages) if bodies else algorithm
-
-
-def _is_read_at_indices(stage: Stage, algorithm: Algorithm) -> bool:
-    uses = (read for other in algorithm.stages for read in reads(*other.expressions) if read.tensor == stage.name)
-    return all(isinstance(subscript, Var) for read in uses for subscript in read.args)

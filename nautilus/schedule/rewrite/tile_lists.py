@@ -144,15 +144,16 @@ class _Lists:
     def _summary(self, kind: Kind, value: Expr) -> Expr:
         """The least, the most, any or all of a value over a tile, or over a pair of them."""
         if (kind, value) not in self._summaries:
-            found, points, inner = self._in_tiles(value), dict[str, Expr](), list[Range]()
+            safe = self.maker.with_safe_reads(value, self.mask.indices)
+            found, points, inner = self._in_tiles(safe), dict[str, Expr](), list[Range]()
             for name in (name for name in self.extents if self.inner[name] in found.free):
-                step = self._run(value, name)
+                step = self._run(safe, name)
                 points[name] = minimum(Var(name) * self.size + Var(self.inner[name]) * step, self.extents[name] - 1)
                 inner.append(span_of(self.inner[name], self.size // step))
             if inner:
                 points = {name: Var(name) * self.size for name in self.extents} | points
                 axes = [axis for axis in self.axes.values() if axis.name in value.free]
-                found = self.maker.table(kind, axes, substitute(value, points), over(kind, *inner))
+                found = self.maker.table(kind, axes, substitute(safe, points), over(kind, *inner))
             self._summaries[kind, value] = found
         return self._summaries[kind, value]
 

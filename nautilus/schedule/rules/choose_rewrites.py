@@ -145,7 +145,7 @@ def linear_forms(problem: Problem, inlined: Collection[str], free: Collection[st
             yield from _linear_form(stage, sizes, may_scatter)
         elif name in free and (slots := slots_read(stage, stages)):
             yield make(name, "interleave", *(min(row.free) for row in slots.args))
-        elif name in free and (periods := periods_of(stage, stages)):
+        elif name in free and not stage.inverse and (periods := periods_of(stage, stages)):
             yield make(name, "interleave", *periods)
 
 

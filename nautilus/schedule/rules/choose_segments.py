@@ -11,9 +11,9 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of, regions_of
+from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.segments import followers
 from nautilus.schedule.rewrite.selectors import ByOffsets, Selection, selections
-from nautilus.schedule.rewrite.tables import with_lookups_in_place
 from nautilus.schedule.rewrite.tile_lists import DataMask, data_mask
 from nautilus.schedule.rules.sizes import next_power_of_two
 from nautilus.schedule.schedule import make
@@ -31,7 +31,7 @@ def segments(problem: Problem, named: Collection[str], chooser: Chooser) -> Iter
     """`segment` for each selector, if the user has left all its sums alone."""
     if problem.algorithm.is_fallback:
         return
-    problem = _with_lookups_inlined(problem, named)
+    problem = _as_seen(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stage = next((stage for stage in problem.algorithm.stages if stage.name == name), None)
         selection = stage and next(selections(stage, regions_of(problem.algorithm)), None)
@@ -56,12 +56,12 @@ def _takes_segments(
     return chooser.fork(("gathered", "segmented"), is_large and is_shared, is_large)
 
 
-def _with_lookups_inlined(problem: Problem, named: Collection[str]) -> Problem:
+def _as_seen(problem: Problem, named: Collection[str]) -> Problem:
     """The problem as `segment` and `skip` see it.
 
     If inlining would drop a stage that the user names, it has no stages, so that neither is chosen.
     """
-    algorithm = with_lookups_in_place(problem.algorithm)
+    algorithm = with_gathers_inlined(problem.algorithm)
     gone = {stage.name for stage in problem.algorithm.stages} - {stage.name for stage in algorithm.stages}
     return replace(problem, algorithm=algorithm if gone.isdisjoint(named) else replace(algorithm, stages=()))
 
@@ -72,7 +72,7 @@ def _points(stage: Stage, problem: Problem) -> int:
 
 def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
     """`skip` for each mask from data over which a matmul runs."""
-    problem = _with_lookups_inlined(problem, named)
+    problem = _as_seen(problem, named)
     for name in [stage.name for stage in problem.algorithm.stages if stage.reduction]:
         stages = {stage.name: stage for stage in problem.algorithm.stages}
         stage = stages[name]

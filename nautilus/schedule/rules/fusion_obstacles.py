@@ -63,6 +63,8 @@ class _Witness(Partitioner):
         if stage.linear_form:
             kind = "scan" if stage.scan else "scatter"
             return Obstacle(kind, f"it is a {kind}, which is finished only when its own kernel ends")
+        if stage.interleaving:
+            return Obstacle("interleave", "it is interleaved, so its loops are not those of its readers")
         root, *others = kernels = self.kernels_of(uses)
         if (joined := self._join(stage)) and joined.root in kernels:
             return None

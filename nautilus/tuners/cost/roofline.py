@@ -32,6 +32,7 @@ _PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other
 _UNHIDDEN = 0.1  # the share of the shorter of computing and waiting that still adds to the time
 _IN_STEP = 4  # fewer resident blocks than this start and end together, in whole rounds
 _OUT_OF_STEP = 2  # lone blocks drift apart, so that each has so many times its share of memory's rate
+_LARGEST_GPC = 18  # multiprocessors in a graphics processing cluster
 _L2_PARTS = 4  # a tensor that takes up to one part in so many of L2 stays there, and one of twice that size does not
 
 
@@ -141,9 +142,16 @@ def _cycles_alone(work: Work, core: float) -> float:
     return _blend(core, work.pipelined_stalls * _COLD) + work.stalls * _LATENCY + work.barriers * _BARRIER + start
 
 
+def _usable_multiprocessors(work: Work, target: Target) -> int:
+    """Those that get blocks. A cluster lies within one GPC, so the pairs that are left over in each stay idle."""
+    spanned = work.kernel.config.cluster // max(_resident(work, target), 1)
+    gpcs = math.ceil(target.multiprocessors / _LARGEST_GPC)
+    return max(target.multiprocessors - gpcs * max(spanned // 2 - 1, 0), 1)
+
+
 def estimate(work: Work, target: Target) -> Estimate:
     """Estimates a kernel's time, as that of its busiest multiprocessor, of L2 or of memory, whichever limits it."""
-    count, config = target.multiprocessors, work.kernel.config
+    count, config = _usable_multiprocessors(work, target), work.kernel.config
     each = math.ceil(work.tasks / count)  # points of the grid, for the busiest multiprocessor
     resident = max(1, min(_resident(work, target), each))
     warps = math.ceil(config.threads / WARP) * resident

@@ -202,3 +202,20 @@ def test_a_table_has_a_kernel_of_its_own():
             "grouped_linear",
             **dict.fromkeys("TKEN", 64),
         )
+
+
+def test_a_window_over_pages_stores_no_scores(device):
+    text = """def f(Q: bf16[B, H, D], K: bf16[P, 16, G, D], V: bf16[P, 16, G, D], Table: i32[B, N], Len: i32[B],
+        window: const = 40) -> O: bf16[B, H, D] {
+      S[b, h, j < N * 16] = sum(Q[b, h, d] * pad(K[Table[b, j // 16], j % 16, h // (H // G), d], 0) for d) / D
+      Top[b, h] = max(S[b, h, j] for j in Len[b] - window..Len[b])
+      E[b, h, j] = exp(S[b, h, j] - Top[b, h])
+      Total[b, h] = sum(E[b, h, j] for j in Len[b] - window..Len[b])
+      Value[b, h, j < N * 16, d] = pad(V[Table[b, j // 16], j % 16, h // (H // G), d], 0)
+      O[b, h, d] = sum(E[b, h, j] * Value[b, h, j, d] for j in Len[b] - window..Len[b]) / Total[b, h] }"""
+    large = nautilus.parse(text, target="sm_90a", device="cpu").given(B=64, H=32, G=8, D=128, P=16384, N=256)
+    assert "compute_root" not in large.schedule()
+    keys, values, table = coarse(24, 16, 2, 32), coarse(24, 16, 2, 32), np.arange(24, dtype=np.int32).reshape(3, 8)
+    keys[:4] = values[:4] = values[4, :6] = np.nan  # before the first window
+    directives = "O_sum: split(j, 32); tensorize(mma)\nS_sum: tensorize(mma)\nTop, Total: roll(O_sum.jo)"
+    runner("f", directives, device, text)(coarse(3, 8, 32), keys, values, table, np.array([110, 7, 140], np.int32))

@@ -1,4 +1,4 @@
-"""Writes named gathers and conditions out in the reductions that read them, where `segment` and `skip` look for them."""
+"""Inlines named gathers and conditions into the reductions that read them, where `segment` and `skip` look."""
 
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Algorithm, Stage

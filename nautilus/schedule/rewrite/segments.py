@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
+from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.expr import (
     TRUE,
     ZERO,
@@ -29,7 +30,6 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
-from nautilus.lang.sema.guards import GUARDS
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.rewrite.computation import (

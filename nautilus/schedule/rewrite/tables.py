@@ -10,6 +10,7 @@ from typing import Self
 from nautilus.errors import Span
 from nautilus.lang.arith.simplify import Ranges, linear, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage
+from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.expr import (
     FALSE,
     ONE,
@@ -30,7 +31,6 @@ from nautilus.lang.ir.expr import (
     rebuild,
     substitute,
 )
-from nautilus.lang.sema.guards import GUARDS
 from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import RowTiles, Visits, regions_of, size_ranges
 

@@ -466,11 +466,21 @@ class Partitioner:
             return True
         consumer, followed = self.stages[assignment.host], assignment.index_map.values()
         terms = [(consumer.name, index) for index in consumer.reducing]
-        # Each ragged row has terms of its own, so a tile of rows has no K tile in common.
-        is_ragged = data_bounds(consumer.reduction) and self.lacked(assignment)
+        is_ragged = self.lacked(assignment) and self._has_ragged_rows(consumer)
         return all(index in followed or self._extent(index) == 1 for index in terms) and not (
             assignment.halo or is_ragged
         )
+
+    def _has_ragged_rows(self, stage: Computation) -> bool:
+        """Whether data gives each row terms of its own, so that a tile of rows has no K tile in common.
+
+        The heads that share a sequence's keys do have one, whatever its bounds are.
+        """
+        bounded = {name for end in data_bounds(stage.reduction) for name in end.free}
+        sides = [{x.name for x in read.args if isinstance(x, Var)} for read in reads(stage.value)]
+        free = {axis.name for axis in stage.axes if self._extent((stage.name, axis.name)) > 1} - bounded
+        has_two_sides = any((a - b) & free and (b - a) & free for a in sides for b in sides)
+        return bool(bounded) and not has_two_sides
 
     def _join_consumers(self, stage: Computation, root: str, uses: list[Use]) -> Assignment | None:
         """Fuses a stage into the kernel that has these uses of it, if it fits there."""

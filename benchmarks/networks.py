@@ -115,7 +115,7 @@ def timm_network(name: str, tiny: bool) -> Network:
     """Any model of timm, on planar images of its own size.
 
     timm starts many residual branches at a scale of zero or near it, where a wrong kernel in one would not show. So
-    those scales are drawn again.
+    those scales are drawn again, and so is a classifier of zeros.
     """
     import timm
 
@@ -123,6 +123,8 @@ def timm_network(name: str, tiny: bool) -> Network:
     for key, scales in model.named_parameters():
         if scales.ndim == 1 and not key.endswith("bias") and scales.abs().max() < 1e-3:
             torch.nn.init.uniform_(scales, 0.1, 0.3)
+        elif scales.ndim == 2 and not scales.any():
+            torch.nn.init.normal_(scales, std=0.02)
     return model, torch.randn(1 if tiny else _TIMM_BATCH, *model.pretrained_cfg["input_size"])
 
 

@@ -1,5 +1,6 @@
 """What all tests share: a cache of their own, and the devices to run on."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from nautilus.runtime.gpu import gpu_available, why_no_gpu
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # the compiler makes many small objects and few cycles, and each sweep walks PyTorch
     # Workers of pytest-xdist inherit the variable, so they share the folder and build the emulator's runtime once.
     if not hasattr(config, "workerinput"):
         folder = os.environ["NAUTILUS_CACHE"] = tempfile.mkdtemp(prefix="nautilus-tests-")

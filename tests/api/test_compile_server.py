@@ -35,7 +35,7 @@ def test_the_caller_compiles_nothing_and_gets_the_code_that_it_would_have_made(m
     variants = []
     with monkeypatch.context() as patch:
         patch.setattr(compiling, "compile_problem", None)
-        patch.setattr(compiling, "estimate_seconds", None)
+        patch.setattr("nautilus.tuners.records.near_tuned.estimate_seconds", None)
         patch.setattr(nvrtc, "compile_cuda", None)
         for kernel in filled(TEXTS, binaries=True):
             variants.append(variant := kernel._scheduled(out=None)[1])

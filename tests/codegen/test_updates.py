@@ -265,7 +265,7 @@ def test_appending_costs_the_same_in_any_cache():
     small, large = (kernel.given(S=slots).explain() for slots in (1 << 10, 1 << 24))
     assert len(large.kernels) == 1 and large.workspace_bytes == 0
     assert (large.floor_bytes, large.kernels[0].tiles) == (small.floor_bytes, small.kernels[0].tiles)
-    assert "store_vector<8>(Cache_new" in kernel.given(S=1 << 24, N=4096).source()
+    assert "store_vector<4>(Cache_new" in kernel.given(S=1 << 24, N=4096).source()
 
 
 @pytest.mark.parametrize("columns", [64, 4096, 200_000])

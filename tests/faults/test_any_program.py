@@ -72,7 +72,9 @@ def through(finish, rng, device="cpu"):
 
 
 def run_if_small(kernel):
-    assert "__global__" in kernel.source() or not kernel._scheduled(out=None)[1].module.launches
+    assert (
+        "__global__" in kernel.source() or not kernel._variants.variant(kernel._bound(out=None).alone).module.launches
+    )
     variants, arguments = kernel._variants, Arguments(kernel._given)
     bindings = variants.bind(arguments)
     algorithm, scalars = variants.static(bindings), variants.scalars(arguments, bindings)

@@ -1,5 +1,7 @@
 """Attention is one kernel, however it is spelt, masked or sized."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_close, check, completed, example, inputs_of, kernels_in, scheduled
@@ -55,7 +57,16 @@ def program(name):
     return f"{SIGNATURE} {{\n  {SPELLINGS[name].replace('; ', chr(10))}\n}}\n"
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_mask_of_documents_stores_only_its_list_of_tiles(device):
+    text = program("documents")
+    long = completed(text, None, "wgmma", **SIZES | {"S": 32768, "L": 32768})
+    stored = {re.sub(r"\d", "", name) for name in re.findall(r"(\w+): compute_root", long)}
+    assert stored == {"O_list", "O_before", "O_min", "O_max"}
+    assert long.count("tensorize(wgmma)") == 2
+    assert not compile_cuda(check(text + long, None, device, **SIZES), TARGETS["sm_90a"]).wgmma_serialized
+
+
+@pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "documents"])
 def test_each_spelling_is_one_kernel_on_tensor_cores(name, device):
     text = program(name)
     assert "compute_root" not in completed(text, **SIZES | {"S": 32768, "L": 32768})

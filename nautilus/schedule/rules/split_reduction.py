@@ -251,8 +251,8 @@ def has_lengths_from_data(root: str, context: Context) -> bool:
     """Whether data says how many terms the blocks of a kernel have, so that some may take far longer than others."""
     for stage in (context.planner.stages[name] for name in context.kernel(root)):
         if reduction := stage.reduction:
-            mask = all_of([reduction.where, reduction.support])
+            mask, axes = all_of([reduction.where, reduction.support]), {axis.name for axis in stage.axes}
             ends = (end for index in reduction.ranges for end in bounds_of(mask, index.name))
-            if reduction.visits or any(end and end.tensors for end in ends):
+            if reduction.visits or any(end and end.tensors and end.free & axes for end in ends):
                 return True
     return False

@@ -77,6 +77,8 @@ SCALED = {
 
 @pytest.mark.parametrize("form", SCALED)
 def test_scaled_products(form, place, monkeypatch):
+    if "recipe" in form and torch.__version__ < (2, 12):
+        pytest.skip("Dynamo does not trace F.scaled_mm")
     if place == "cpu":
         use_the_reference(monkeypatch)
     depth, *shapes, multiply = SCALED[form]

@@ -219,3 +219,12 @@ def test_a_window_over_pages_stores_no_scores(device):
     keys[:4] = values[:4] = values[4, :6] = np.nan  # before the first window
     directives = "O_sum: split(j, 32); tensorize(mma)\nS_sum: tensorize(mma)\nTop, Total: roll(O_sum.jo)"
     runner("f", directives, device, text)(coarse(3, 8, 32), keys, values, table, np.array([110, 7, 140], np.int32))
+
+
+def test_a_winner_is_checked_at_sizes_that_need_fewer_tables():
+    text = """def f(X: bf16[T, K], W: bf16[E, N, K], Id: i32[T]) -> Y: bf16[T, N] {
+      Y[t, n] = sum(X[t, k] * pad(W[Id[t], n, k], 0) for k) }"""
+    kernel = nautilus.parse(text, target="sm_90a", device="cpu").given(T=16384, K=4096, N=4096, E=32)
+    assert "its result matches the reference" in kernel.tune(trials=1).notes[-1]
+    assert "Y_before" in kernel.schedule()
+    assert kernel.explain().seconds < 2 * kernel.explain().floor_seconds

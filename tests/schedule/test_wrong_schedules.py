@@ -215,7 +215,7 @@ CACHES = [
     row(BLOCKS + "A: @cache(register, at=C.ki, via=async)", "only between global and shared memory", "via=load"),
     row(BLOCKS + "A: @cache(shared, at=C.ko, via=tma)", "aligned to 2 bytes, and TMA needs 16", "via=load", K=777),
     row(BLOCKS + "A: @cache(shared, at=C.ko, via=async)", "only 2 bytes at a time, and the least is 4", "load", K=777),
-    row(BLOCKS + "A: @cache(shared, at=C.jo, via=tma)", "520 elements long, and the limit is 256", "via=load", K=520),
+    row(BLOCKS + "B: @cache(shared, at=C.jo, via=tma)", "512 elements long, and the limit is 256", "via=load", K=512),
     row("C: split(k, 4) -> ko, ki\nA: @cache(shared, at=C.ko, via=tma)", "at multiples of 16 bytes", "via=load"),
     row(
         "Y: split(j, 4, 8) -> jo, jm, ji; reorder(jm, jo, ji)\nX: @cache(shared, at=Y.jm, via=tma)\nas_written()",

@@ -18,7 +18,11 @@ from nautilus.tuners.measure.sampled_check import Oracle
 
 SUMS = """
 def sums(X: f32[N], K: const) -> Y: f32[N] { Y[i] = sum(f32((i + k) % 2) for k < 2 * K) + X[i] }
-schedule sums { Y: split(i, ?{32, 64, 96}) -> io, ii; bind(io, to=block); bind(ii, to=thread) }
+schedule sums {
+  Y: split(i, ?{32, 64, 96}) -> io, ii; bind(io, to=block); bind(ii, to=thread)
+  Y_sum: compute_at(Y.ii)
+  as_written()
+}
 """
 POINTS = np.arange(128).reshape(-1, 1)
 

@@ -73,6 +73,7 @@ def with_ranks_spelt_out(algorithm: Algorithm) -> Algorithm:
 
 @lru_cache(maxsize=16)
 def _spelt_out(algorithm: Algorithm, spans: object) -> Algorithm:
+    """Replaces each rank by ordinary stages. `spans` is only a key, as equal algorithms may stand on other lines."""
     for name in [stage.name for stage in algorithm.stages if stage.reduction and stage.reduction.kind in RANKED]:
         stage = next(stage for stage in algorithm.stages if stage.name == name)
         ranking = _Ranking(algorithm, stage)

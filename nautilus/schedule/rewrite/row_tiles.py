@@ -26,6 +26,7 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
+from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import RowTiles
 from nautilus.schedule.rewrite.selectors import GROUP, ByKey, ByOffsets, Selector, at_rows, row_variable
 from nautilus.schedule.rewrite.tables import StageMaker, at, between, over, span_of, sum_before, unflattened
@@ -97,47 +98,63 @@ def _sorted(selector: ByKey, tile: str, place: str, size: int, maker: StageMaker
     Key g has bucket g + 1. All keys below 0 share the first bucket, and all beyond the groups share the last.
     """
     extents, rows = selector.extents, maker.sizes.simplify(product(selector.extents))
-    bucket, other, chunk, row, number = Var("bucket"), Var("other"), Var("chunk"), Var("row"), Var(tile)
-    buckets, every_row = span_of(bucket.name, selector.groups + 2), span_of(row.name, rows)
-    others, step = span_of(other.name, buckets.hi), as_int(rows) or _FEW + 1
-    step = step if step <= _FEW else _COUNTED
+    bucket, other, row, number = Var("bucket"), Var("other"), Var("row"), Var(tile)
+    others, every_row = span_of(other.name, selector.groups + 2), span_of(row.name, rows)
     key = maker.with_safe_reads(selector.key, [span_of(row_variable(n).name, x) for n, x in enumerate(extents)])
     key = between(at_rows(key, unflattened(row, extents)), -1, selector.groups) + 1
-    key = Op("promote", (maker.table("bucket", [every_row], Op("cast", (key,), I32)),), I64)
-
-    # A row's rank in its bucket is the count of the chunks before its own, and of the rows before it there.
-    chunks, within = span_of(chunk.name, ceil_div(rows, step)), span_of(other.name, step)
-    is_its = all_of(
-        [less(chunk * step + other, rows), equal(substitute(key, {row.name: chunk * step + other}), bucket)]
-    )
-    counts = maker.count("counts", [chunks, buckets], within, is_its)
-    before = at(counts, 0, bucket)
-    if chunks.hi is not ONE:
-        ends, earlier = span_of(chunk.name, chunks.hi + 1), span_of(other.name, chunks.hi)
-        before = maker.table("before", [ends, buckets], at(counts, other, bucket), sum_before(earlier, chunk))
-    total = at(before, ZERO if chunks.hi is ONE else chunks.hi, other)
-    ends = span_of(bucket.name, buckets.hi + 1)
+    counted = _Counting(maker.table("bucket", [every_row], Op("cast", (key,), I32)), rows, others.hi, maker)
+    total, ends = counted.total(other), span_of(bucket.name, others.hi + 1)
     first = maker.table("first", [ends], (total + (size - 1)) // size, sum_before(others, bucket))
 
     indices = [span_of(f"row{position}", extent) for position, extent in enumerate(extents)]
     flat = sum((Var(x.name) * product(extents[position + 1 :]) for position, x in enumerate(indices)), start=ZERO)
-    own, its = (substitute(key.args[0], {row.name: minimum(chunk * step + x, rows - 1)}) for x in (row, other))
-    ahead = over("sum", within, where=all_of([less(other, row), equal(own, its)]))
-    rank = at(maker.table("rank", [chunks, span_of(row.name, step)], ONE, ahead), flat // step, flat % step)
-    its_bucket = substitute(key, {row.name: flat})
-    slot = at(first, its_bucket) * size + (ZERO if chunks.hi is ONE else at(before, flat // step, its_bucket)) + rank
+    slot = at(first, counted.bucket(flat)) * size + counted.rank(flat)
 
-    tiles, places = span_of(tile, _most_tiles(rows, buckets.hi, size)), span_of(place, size)
+    tiles, places = span_of(tile, _most_tiles(rows, others.hi, size)), span_of(place, size)
     holds = all_of([at_most(at(first, other), number), less(number, at(first, other + 1))])
     group = maker.table("group", [tiles], other, over("sum", others, where=holds))
     left = minimum(total - (number - at(first, other)) * size, size)
     count = between(maker.table("count", [tiles], left, over("sum", others, where=holds)), 0, size)
-    found = Read(maker.name(f"{maker.prefix}_row"), (number * size + Var(place),), ONE.dtype)
+
+    # The tables of slots and of rows are each other's inverse, so one is read before it is made.
+    found = Read(fresh(f"{maker.prefix}_row", maker.taken), (number * size + Var(place),), ONE.dtype)
     subscripts = tuple(unflattened(between(found, 0, rows - 1), extents))
     # One more tile is computed, so that a sum over the rows of an empty group finds numbers to multiply by 0.
-    layout = RowTiles(tiles, places, subscripts, less(Var(place), count), at_most(number, at(first, buckets.hi)))
+    layout = RowTiles(tiles, places, subscripts, less(Var(place), count), at_most(number, at(first, others.hi)))
     slots = maker.table("slot", indices, slot, inverse=layout)
-    maker.taken.remove(found.tensor)
     lands = Op("eq", (at(slots, *unflattened(row, extents)), other), BOOL)
     maker.table("row", [span_of(other.name, tiles.hi * size)], row, over("max", every_row, where=lands))
     return Layout(layout, slots, between(group - 1, -1, selector.groups), first)
+
+
+class _Counting:
+    """Counts the rows of each bucket in chunks, which gives each row its rank among those of its bucket."""
+
+    def __init__(self, buckets: Read, rows: Expr, count: Expr, maker: StageMaker) -> None:
+        bucket, other, chunk = Var("bucket"), Var("other"), Var("chunk")
+        self.buckets, self.rows, self.maker = buckets, rows, maker
+        self.step = few if (few := as_int(rows)) and few <= _FEW else _COUNTED
+        self.chunks, self.within = span_of(chunk.name, ceil_div(rows, self.step)), span_of(other.name, self.step)
+        row, every_bucket = chunk * self.step + other, span_of(bucket.name, count)
+        is_its = all_of([less(row, rows), equal(self.bucket(row), bucket)])
+        self.counts = maker.count("counts", [self.chunks, every_bucket], self.within, is_its)
+        self.before: Read | None = None  # a bucket's rows in the chunks before each one, if there are several
+        if self.chunks.hi is not ONE:
+            ends, earlier = span_of(chunk.name, self.chunks.hi + 1), span_of(other.name, self.chunks.hi)
+            term = at(self.counts, other, bucket)
+            self.before = maker.table("before", [ends, every_bucket], term, sum_before(earlier, chunk))
+
+    def bucket(self, row: Expr) -> Expr:
+        return Op("promote", (at(self.buckets, row),), I64)
+
+    def total(self, bucket: Expr) -> Expr:
+        return at(self.before, self.chunks.hi, bucket) if self.before else at(self.counts, 0, bucket)
+
+    def rank(self, row: Expr) -> Expr:
+        """Makes the table of ranks within chunks, and adds the earlier chunks' rows to that of this row."""
+        place, other, start = Var("row"), Var(self.within.name), Var(self.chunks.name) * self.step
+        own, its = (at(self.buckets, minimum(start + x, self.rows - 1)) for x in (place, other))
+        ahead = over("sum", self.within, where=all_of([less(other, place), equal(own, its)]))
+        ranks = self.maker.table("rank", [self.chunks, span_of(place.name, self.step)], ONE, ahead)
+        earlier = at(self.before, row // self.step, self.bucket(row)) if self.before else ZERO
+        return earlier + at(ranks, row // self.step, row % self.step)

@@ -4,6 +4,7 @@ With no GPU this is the last check of the winner, in the emulator. On a GPU it s
 where the reference is too slow for those.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from nautilus.codegen.lower import lower
@@ -12,7 +13,9 @@ from nautilus.errors import DeviceError, ScheduleError
 from nautilus.lang.compare import compare
 from nautilus.runtime import emulator
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.rewrite.add_stages import restructured
+from nautilus.schedule.rewrite.tables import Table
+from nautilus.schedule.schedule import Schedule, subject
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.harness import Setup
 from nautilus.tuners.measure.inputs import Array, BufferLayout, random_inputs
@@ -67,16 +70,32 @@ def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setu
         return None
     problem = reduced_problem(setup.problem, small, setup.sizes)
     try:
-        return Setup(problem, small, {}, setup.scalars, {}, setup.seed), lower(problem, schedule)
+        module = lower(problem, _carried_over(schedule, setup.problem, problem))
+        return Setup(problem, small, {}, setup.scalars, {}, setup.seed), module
     except ScheduleError:
         return None
+
+
+def _carried_over(schedule: Schedule, real: Problem, reduced: Problem) -> Schedule:
+    """The schedule without the tables that only the real sizes need.
+
+    Raises:
+        ScheduleError: If other stages differ too, as those of a sort do.
+    """
+    before, after = (
+        {x.name: x for x in restructured(p, schedule.directives).algorithm.stages} for p in (real, reduced)
+    )
+    gone = before.keys() - after.keys()
+    if after.keys() - before.keys() or not all(isinstance(before[name], Table) for name in gone):
+        raise ScheduleError("the kernel has other stages")
+    return replace(schedule, directives=tuple(x for x in schedule.directives if subject(x) not in gone))
 
 
 class Emulation:
     """The part of an EmulatorCheck that lives in the other process."""
 
     def __init__(self, problem: Problem, setup: Setup, is_reduced: bool) -> None:
-        self._problem, self._scalars = problem, setup.scalars
+        self._problem, self._real, self._scalars = problem, setup.problem, setup.scalars
         self._inputs = random_inputs(problem.algorithm, setup.seed) | ({} if is_reduced else dict(setup.inputs))
 
     def fault(self, schedule: Schedule) -> str | None:
@@ -85,7 +104,7 @@ class Emulation:
         It raises if the run cannot be made, which says nothing of the schedule at its own sizes.
         """
         problem, algorithm = self._problem, self._problem.algorithm
-        module = lower(problem, schedule)
+        module = lower(problem, _carried_over(schedule, self._real, problem))
         arrays: dict[str, Array] = {}
         for tensor in (*algorithm.inputs, *algorithm.outputs):
             place = BufferLayout.of(tensor, problem.views[tensor.name], {})

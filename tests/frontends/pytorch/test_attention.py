@@ -1,6 +1,7 @@
 """Attention in training: derived gradients, learnable masks, autocast and dropout."""
 
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -165,4 +166,5 @@ def test_both_passes_stay_on_tensor_cores_and_store_no_scores(masking, batch, is
         sizes = parse(report.source).definition().sizes
         problem, partial = problem_of(report.source, dynamic=sizes, **dict.fromkeys(sizes, 1024))
         schedule = print_schedule(complete(problem, partial, "wgmma", Chooser())[0], problem)
-        assert (schedule.count("tensorize(wgmma)"), schedule.count("to=block")) == (products, kernels)
+        tables = re.findall(r"_(?:list|before|any|all)\d*: compute_root", schedule)  # of the tiles that a mask leaves
+        assert (schedule.count("tensorize(wgmma)"), schedule.count("to=block") - len(tables)) == (products, kernels)

@@ -69,6 +69,15 @@ class Target:
         """Its matmul units, the slowest first."""
         return [unit for name, unit in UNITS.items() if name in self.instructions]
 
+    def block_limits(self, threads: int, shared_bytes: int, registers: int = 0) -> dict[str, int]:
+        """How many blocks each resource of a multiprocessor has room for. `registers` are those of one thread."""
+        allotted = -(-max(registers, 1) // REGISTER_STEP) * REGISTER_STEP
+        return {
+            "threads": self.threads_per_multiprocessor // threads,
+            "shared memory": self.shared_per_multiprocessor // (shared_bytes + SYSTEM_SHARED_BYTES),
+            "registers": self.registers_per_multiprocessor // (threads * allotted),
+        }
+
     def on(self, card: Card) -> "Target":
         """The target with the rates of a card of its family, whose multiprocessors do the same in each cycle."""
         clock = card.clock or self.clock

@@ -25,7 +25,7 @@ from nautilus.codegen.ir.thread import (
 from nautilus.codegen.module import TensorMap
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Expr, Op, equal
-from nautilus.targets import SYSTEM_SHARED_BYTES, Target
+from nautilus.targets import Target
 
 _WAIT = "await_earlier_kernels"
 
@@ -57,6 +57,4 @@ def _arrays(statement: Statement) -> Iterator[str]:
 
 def _resident_blocks(function: Function, target: Target) -> int:
     """How many of a kernel's blocks the GPU holds at once, unless they take too many registers."""
-    by_threads = target.threads_per_multiprocessor // function.threads
-    by_shared = target.shared_per_multiprocessor // (function.shared_bytes + SYSTEM_SHARED_BYTES)
-    return target.multiprocessors * max(min(by_threads, by_shared), 1)
+    return target.multiprocessors * max(min(target.block_limits(function.threads, function.shared_bytes).values()), 1)

@@ -89,8 +89,8 @@ def _box_obstacle(buffer: Buffer, region: Sequence[Footprint], row_axis: int, wr
     is_regular = all(part.edge is None and len(part.digits) <= 1 for part in region)
     if not is_regular or any(step > (1 if writes or at == row_axis else TMA_STEP) for at, step in enumerate(steps)):
         return "the region is not a plain box"
-    for part in (part for part in region if part.gather):
-        if (part.gather and part.gather.tied[row_axis]) or (part.run % _LEAST_RUN and part.extent > 1):
+    for part in region:
+        if part.gather and (part.gather.tied[row_axis] or (part.run % _LEAST_RUN and part.extent > 1)):
             return f"its rows are gathered, and not in runs of a multiple of {_LEAST_RUN}"
     start = divisor_of(simplify(region[row_axis].base - buffer.axes[row_axis].lo))
     if math.gcd(start, region[row_axis].extent) * buffer.dtype.bytes % VECTOR_BYTES:

@@ -15,6 +15,7 @@ from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.segments import followers
 from nautilus.schedule.rewrite.selectors import ByOffsets, Selection, selections
 from nautilus.schedule.rewrite.tile_lists import DataMask, data_mask
+from nautilus.schedule.rules.large_products import elements
 from nautilus.schedule.rules.sizes import next_power_of_two
 from nautilus.schedule.schedule import make
 
@@ -52,7 +53,7 @@ def _takes_segments(
         return False
     rows, groups = problem.likely_size(selection.selector.extents), problem.likely(selection.selector.groups)
     is_shared = bool(selection.group) or isinstance(selection.selector, ByOffsets) or rows > groups
-    is_large = _points(stage, problem) >= _WORTH_TABLES
+    is_large = elements(stage.indices, problem) >= _WORTH_TABLES
     return chooser.fork(("gathered", "segmented"), is_large and is_shared, is_large)
 
 
@@ -64,10 +65,6 @@ def _as_seen(problem: Problem, named: Collection[str]) -> Problem:
     algorithm = with_gathers_inlined(problem.algorithm)
     gone = {stage.name for stage in problem.algorithm.stages} - {stage.name for stage in algorithm.stages}
     return replace(problem, algorithm=algorithm if gone.isdisjoint(named) else replace(algorithm, stages=()))
-
-
-def _points(stage: Stage, problem: Problem) -> int:
-    return math.prod(problem.likely(extent_of(index)) for index in stage.indices)
 
 
 def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
@@ -91,6 +88,6 @@ def _is_worth_lists(stage: Stage, mask: DataMask, problem: Problem) -> bool:
     stored = (read for read in reads(*mask.tests) if {Var(mask.row), Var(mask.term)} <= {*read.args})
     lengths = {index.name: problem.likely(extent_of(index)) for index in stage.indices}
     largest = max((math.prod(lengths.get(name, 1) for name in read.free) for read in stored), default=0)
-    if _points(stage, problem) < _TERMS_A_MASK * largest:
+    if elements(stage.indices, problem) < _TERMS_A_MASK * largest:
         return False
-    return is_product and min(sides) >= _LEAST_TILES * _SKIPPED[1] and _points(stage, problem) >= _WORTH_LISTS
+    return is_product and min(sides) >= _LEAST_TILES * _SKIPPED[1] and elements(stage.indices, problem) >= _WORTH_LISTS

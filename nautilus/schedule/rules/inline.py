@@ -84,12 +84,6 @@ def _reuse(read: Read, reader: Stage) -> int:
     return math.prod(as_int(extent_of(axis)) or UNKNOWN_EXTENT for axis in reader.axes if axis.name not in read.free)
 
 
-def _operations(value: Expr) -> int:
-    """Counts the nodes of an expression, but for the entries of its tables."""
-    found = list(nodes(value))
-    return len(set(found).difference(*(x.args[1:] for x in found if isinstance(x, Op) and x.name == "lookup")))
-
-
 def stages_to_inline(
     algorithm: Algorithm, graph: Dependences, given: Collection[str], free: Collection[str]
 ) -> list[str]:

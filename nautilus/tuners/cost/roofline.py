@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.instructions import WARP
-from nautilus.targets import REGISTER_STEP, SCHEDULERS, SYSTEM_SHARED_BYTES, Target
+from nautilus.targets import SCHEDULERS, Target
 from nautilus.tuners.cost.work import Work
 
 LAUNCH = 2.5e-6  # seconds
@@ -60,11 +60,7 @@ def _resident(work: Work, target: Target) -> int:
         return config.occupancy
     threads = math.ceil(resources.threads / WARP) * WARP
     registers = min(round(work.registers * _SPARE_REGISTERS), resources.registers)
-    by_registers = target.registers_per_multiprocessor // (
-        threads * math.ceil(registers / REGISTER_STEP) * REGISTER_STEP
-    )
-    by_shared = target.shared_per_multiprocessor // (resources.shared_bytes + SYSTEM_SHARED_BYTES)
-    return max(1, min(by_registers, by_shared, target.threads_per_multiprocessor // threads, MOST_RESIDENT))
+    return max(1, min(*target.block_limits(threads, resources.shared_bytes, registers).values(), MOST_RESIDENT))
 
 
 def _memory_bytes(work: Work, together: int, target: Target) -> float:

@@ -14,7 +14,7 @@ from nautilus.runtime.nvrtc import Usage
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import REGISTER_STEP, SYSTEM_SHARED_BYTES, Target
+from nautilus.targets import Target
 from nautilus.tuners.cost.floor import floors_of
 from nautilus.tuners.cost.roofline import LAUNCH, MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
@@ -132,12 +132,9 @@ def _report(
 def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
     """Returns how many blocks each resource of a multiprocessor allows."""
     threads = math.ceil(work.resources.threads / WARP) * WARP
-    registers = math.ceil(max(usage.registers, 1) / REGISTER_STEP) * REGISTER_STEP
     config = work.kernel.config
     return {
-        "threads": target.threads_per_multiprocessor // threads,
-        "shared memory": target.shared_per_multiprocessor // (work.resources.shared_bytes + SYSTEM_SHARED_BYTES),
-        "registers": target.registers_per_multiprocessor // (threads * registers),
+        **target.block_limits(threads, work.resources.shared_bytes, usage.registers),
         "the hardware": MOST_RESIDENT,
         **({"persistent()": config.occupancy} if config.persistent else {}),
         "the grid": math.ceil(work.tasks / target.multiprocessors),

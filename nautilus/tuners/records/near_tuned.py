@@ -26,7 +26,6 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.select import sizes_in
 from nautilus.schedule.size_sets import SizeRange, SizeSet
-from nautilus.targets import REGISTER_STEP, SYSTEM_SHARED_BYTES
 from nautilus.tuners.cost.roofline import estimate
 from nautilus.tuners.records.cases import Case
 from nautilus.tuners.records.choose import schedule_of
@@ -101,10 +100,8 @@ def _resident_blocks(module: Module) -> list[int]:
     with suppress(DeviceError):  # the emulator needs no NVRTC
         usages = cached_binary(module.source, target).functions
         for launch in (launch for launch in module.launches if launch.function in usages):
-            registers = -(-usages[launch.function].registers // REGISTER_STEP) * REGISTER_STEP
-            by_registers = target.registers_per_multiprocessor // (registers * launch.threads)
-            by_shared = target.shared_per_multiprocessor // (launch.shared_bytes + SYSTEM_SHARED_BYTES)
-            found.append(min(by_registers, by_shared, target.threads_per_multiprocessor // launch.threads))
+            limits = target.block_limits(launch.threads, launch.shared_bytes, usages[launch.function].registers)
+            found.append(min(limits.values()))
     return found
 
 

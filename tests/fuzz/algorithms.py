@@ -35,7 +35,8 @@ class RandomAlgorithm:
         read = f"{name}[{subscripts}]"
         if (self.endless and name not in _INPUTS) or (is_inside and not self.endless):
             return read
-        return self.rng.choice((f"edge({read})", f"pad({read}, {self.rng.choice((0, 0, 1))})"))
+        filler, guard = self.rng.choice(((0, "edge"), (0, "edge"), (1, ("mirror", "wrap")[len(self.lines) % 2])))
+        return self.rng.choice((f"{guard}({read})", f"pad({read}, {filler})"))
 
     def _transposed_sum(self, source):
         """An output that sums over the rows of a stage, as the gradient of a weight does."""

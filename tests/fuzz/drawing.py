@@ -37,6 +37,7 @@ def draw_case(rng):
     target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
     dynamic = tuple(name for name in "IJK" if rng.random() < 0.1)
     directives = RandomSchedule(rng, algorithm, given, target, dynamic).draw()
-    if dynamic and rng.random() < 0.3 and "edge" not in algorithm:  # an empty tensor has no edge
+    needs_elements = any(guard in algorithm for guard in ("edge", "mirror", "wrap"))
+    if dynamic and rng.random() < 0.3 and not needs_elements:
         given[rng.choice(dynamic)] = 0
     return Case(algorithm, directives, given, target, dynamic)

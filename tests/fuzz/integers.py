@@ -167,6 +167,8 @@ class Drawer:
             (
                 ("pad(X[{0}], 7)", element(lambda at, n: at, 7)),
                 ("edge(X[{0}])", element(lambda at, n: max(0, min(at, n - 1)))),
+                ("wrap(X[{0}])", element(lambda at, n: at % n)),
+                ("mirror(X[{0}])", element(lambda at, n: n - 1 - abs(at % max(2 * n - 2, 1) - (n - 1)))),
                 ("(X[{0}] if 0 <= {0} < N else 3)", element(lambda at, n: at, 3)),
                 ("X[i64({0}) % N]", element(lambda at, n: at % n)),
                 ("X[clamp(i64({0}), 0, N - 1)]", element(lambda at, n: max(0, min(at, n - 1)))),

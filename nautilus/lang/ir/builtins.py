@@ -10,6 +10,7 @@ TYPES: dict[str, DType] = DTYPES | {dtype.long_name: dtype for dtype in DTYPES.v
 CONSTANTS: dict[str, float] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "True": True, "False": False}
 REDUCTIONS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 GUARDS = ("pad", "edge")
+FOLDING_GUARDS = ("mirror", "wrap")  # each is elaborated to an `edge` at a folded subscript
 REAL_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
@@ -23,7 +24,7 @@ VARIADIC = ("min", "max", *RANDOM_FUNCTIONS)
 # The number of arguments. Those in VARIADIC also take more.
 FUNCTIONS: dict[str, int] = {
     **dict.fromkeys((*REAL_FUNCTIONS, *ROUNDINGS, *FLOAT_TESTS, *RANDOM_FUNCTIONS, "abs", "edge", *TYPES), 1),
-    "popcount": 1,
+    **dict.fromkeys(("popcount", *FOLDING_GUARDS), 1),
     **dict.fromkeys(("atan2", "min", "max", "pad", "bitcast"), 2),
     "clamp": 3,
 }

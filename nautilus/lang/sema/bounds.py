@@ -38,6 +38,7 @@ from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.canonical import canonical, canonical_draft
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size, inlined
+from nautilus.lang.sema.folds import without_needless_folds
 from nautilus.lang.sema.guards import ConditionalRead, bounds_of, clamped, conditional_reads, unless_empty, within
 from nautilus.lang.sema.ranks import least_size, most_terms, rank_read, with_found_indices
 
@@ -130,7 +131,7 @@ class Regions:
         first_error: ProgramError | None = None
         while True:
             wrapping, proofs = Wrapping(self._givens.sizes, self.assumed), []
-            draft = canonical_draft(written, axes, wrapping)
+            draft = without_needless_folds(canonical_draft(written, axes, wrapping), prover)
             try:
                 for access in conditional_reads(draft.body, draft.reduction):
                     proofs.append(self._prove(draft, access, self._forms(access, wrapping), prover))

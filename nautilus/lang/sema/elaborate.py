@@ -8,7 +8,15 @@ from nautilus.errors import ProgramError, Span
 from nautilus.lang.arith.overflow import Policy, Wrapping
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import SEARCHES, Range, Reduction
-from nautilus.lang.ir.builtins import COMPARISONS, CONSTANTS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES
+from nautilus.lang.ir.builtins import (
+    COMPARISONS,
+    CONSTANTS,
+    FOLDING_GUARDS,
+    GUARDS,
+    RANDOM_FUNCTIONS,
+    REDUCTIONS,
+    TYPES,
+)
 from nautilus.lang.ir.dtypes import BOOL, F32, I64, U64, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, maximum, minimum, nodes
 from nautilus.lang.ir.limits import MAX_NESTING
@@ -16,6 +24,7 @@ from nautilus.lang.sema import operators
 from nautilus.lang.sema.bits import bitcast
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size
 from nautilus.lang.sema.extents import Extent, IndexVariable, InputSubscript, TensorSymbol, agreed
+from nautilus.lang.sema.folds import folded
 from nautilus.lang.sema.guards import padded
 from nautilus.lang.sema.operators import balanced
 from nautilus.lang.sema.ranks import count_of, length_of, rank_read
@@ -229,7 +238,7 @@ class Elaborator:
             given = {key: self.value(argument, scope) for key, argument in match_arguments(call, helper).items()}
             defaults = {p.name.text: p.default for p in helper.params if p.default and p.name.text not in given}
             return self.value(helper.body, given | {key: self.value(node, {}) for key, node in defaults.items()})
-        if name in GUARDS:
+        if name in GUARDS + FOLDING_GUARDS:
             return self._guard(call, scope)
         if name == "bitcast":
             return self._bitcast(call, scope)
@@ -254,8 +263,10 @@ class Elaborator:
         read, table = self._read(element, scope, guarded=True), scope[element.tensor.text]
         assert isinstance(table, TensorSymbol)
         shape = self._drafts.shapes[table.name] = self._drafts.shape_of(table, element.span)
+        if call.function.text in FOLDING_GUARDS:
+            read = folded(read, shape, call.function.text)
         self.places.setdefault(read, element.span)
-        if call.function.text == "edge":
+        if call.function.text != "pad":
             return table.value(Op("edge", (read,), read.dtype))
         return padded(read, table, shape, self.value(call.args[1], scope), call.span)
 

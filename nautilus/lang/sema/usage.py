@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 
 from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.algorithm import PRIME, RANKED, SEARCHES, updated_by
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, GUARDS, RANDOM_FUNCTIONS, REDUCTIONS, TYPES, VARIADIC, count
+from nautilus.lang.ir.builtins import (
+    CONSTANTS,
+    FOLDING_GUARDS,
+    FUNCTIONS,
+    GUARDS,
+    RANDOM_FUNCTIONS,
+    REDUCTIONS,
+    TYPES,
+    VARIADIC,
+    count,
+)
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.syntax.ast import (
     Definition,
@@ -219,8 +229,8 @@ class NameChecker:
                 raise ProgramError(f"{name} needs at least one integer", call.span, random_hint(name))
             hint = f"over an axis, write {name}(X[k] for k)" if name in REDUCTIONS else None
             raise ProgramError(f"{name} takes {count(wanted, 'argument')}, not {len(call.args)}", call.span, hint)
-        if name in GUARDS and not isinstance(call.args[0], Element):
-            hint = "write pad(X[i], 0) or edge(X[i]) around each read"
+        if name in GUARDS + FOLDING_GUARDS and not isinstance(call.args[0], Element):
+            hint = f"write pad(X[i], 0) or {'edge' if name == 'pad' else name}(X[i]) around each read"
             raise ProgramError(f"{name} guards one read of a tensor", call.args[0].span, hint)
 
     def _reduction(self, node: ReductionCall, scope: Declarations) -> None:

@@ -30,8 +30,6 @@ def checked(text):
         ("Y[i] = X[i, i]", "X[i, i]", "has 1 axis, but is read with 2 subscripts"),
         ("Y[i] = N[i]", "N[i]", "is a size"),
         ("Y[i, j] = X[i]", "Y", "declared with 1 axis"),
-        ("Y[i] = Y[i - 1]", "Y", "reads itself"),
-        ("Y[i] = A[i]; A[i] = X[i]", "A", "before it is defined"),
         ("Y[i] = X[i]; Y[i] = 0", "Y", "already a stage"),
         ("X[i] = 0; Y[i] = 0", "X", "already an input"),
         ("A[i] = X[i]", "Y", "never defined"),

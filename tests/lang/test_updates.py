@@ -29,7 +29,7 @@ PATCHED = np.array([[0, 1], [-5, -6], [4, 5], [6, 7], [-9, -10], [10, 11]])
         ("-> (X', X') { X'[i] = 0 }", "X'", "already an output"),
         ("-> X' { Y[i] = X[i] }", "X'", "the output X' is never defined"),
         ("-> Y: f32[N] { X'[i] = 0; Y[i] = X[i] }", "X'", "X' is not among the outputs"),
-        ("-> X' { X'[i] = X'[i] + 1 }", "X'", "X' reads itself"),
+        ("-> X' { X'[i] = X'[i] + 1 }", "X'[i]", "X'[i] needs itself"),
         ("-> X' { X'[0] = 1; X'[1] = 2 }", "X'", "already a stage"),
         ("-> X' { X'[i, j] = 0 }", "X'", "declared with 1 axis, but has 2"),
         ("-> X' { X'[-1] = 0 }", "-1", "cannot be a negative number"),

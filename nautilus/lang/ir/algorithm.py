@@ -1,7 +1,7 @@
-"""The Algorithm form: a typed DAG of pure stages, for known types and constants.
+"""The Algorithm form: a typed graph of pure stages, for known types and constants.
 
 Sizes are constants, except dynamic ones, which are variables. Helpers and calls are expanded, and every reduction is a
-stage of its own.
+stage of its own. Stages that read each other form a cycle, whose elements have an order (see arith/ordering.py).
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from nautilus.errors import Span
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Var
+from nautilus.lang.ir.graphs import reachable
 
 Kind = Literal["sum", "prod", "min", "max", "mean", "any", "all", "argmin", "argmax", "sort", "argsort"]
 RANKED = ("sort", "argsort")  # the kinds that take a rank
@@ -86,6 +87,11 @@ class StageBase:
         """The body, and then the reduction's condition, bounds and rank."""
         return [self.body, *(self.reduction.expressions if self.reduction else ())]
 
+    @property
+    def tensors(self) -> frozenset[str]:
+        """The tensors that it reads."""
+        return frozenset(name for expr in self.expressions for name in expr.tensors)
+
     def mapped(self, change: Callable[[Expr], Expr]) -> Self:
         """Applies `change` to each expression that may read a tensor."""
         return replace(self, body=change(self.body), reduction=self.reduction and self.reduction.mapped(change))
@@ -97,8 +103,8 @@ class Stage(StageBase):
 
     The axes' ranges, in sizes alone, are the region: a box that holds every point that the outputs need; for an output,
     its shape. The stage can be computed at every point of it: no unguarded read that is reached there falls outside an
-    input's shape or an earlier stage's region. `pad` and `edge` stand only on reads of inputs and of stages whose
-    `shape` is given, and guard against that shape.
+    input's shape or a stage's region. `pad` and `edge` stand only on reads of inputs and of stages whose
+    `shape` is given, and guard against that shape. A named stage of a cycle has a shape, and all of it as its region.
 
     The value is held in `dtype.carrier`, or as the i64 that a sum of integers is. If the stage is `rounded`, it is then
     cast to `dtype`, and readers see that.
@@ -118,11 +124,6 @@ class Stage(StageBase):
     def indices(self) -> tuple[Range, ...]:
         """Its axes, and then the indices of its terms."""
         return (*self.axes, *(self.reduction.hull if self.reduction else ()))
-
-    @property
-    def tensors(self) -> frozenset[str]:
-        """The tensors that it reads."""
-        return frozenset(name for expr in self.expressions for name in expr.tensors)
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,8 @@ class Algorithm:
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]  # each is the stage of that name
-    stages: tuple[Stage, ...]  # producers before their consumers; those that no output needs are left out
+    # Producers come first, but a cycle's stages are together, in the order of one step. Each is needed by an output.
+    stages: tuple[Stage, ...]
     scalars: tuple[Var, ...] = ()  # passed at launch, in their carrier types
     dynamic: tuple[str, ...] = ()  # sizes passed at launch, each below 2**31
     constants: tuple[tuple[str, int], ...] = ()  # the values of static sizes and of `const` parameters
@@ -213,9 +215,6 @@ class Algorithm:
 
 
 def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
-    """Leaves out the stages that no result reads, directly or through others. `stages` has producers first."""
-    needed = {tensor.name for tensor in results}
-    for stage in reversed(stages):
-        if stage.name in needed:
-            needed |= stage.tensors
+    """Leaves out the stages that no result reads, directly or through others."""
+    needed = reachable({stage.name: stage.tensors for stage in stages}, (tensor.name for tensor in results))
     return tuple(stage for stage in stages if stage.name in needed)

@@ -39,6 +39,11 @@ def window(part: Grid, whole: Grid) -> tuple[Any, ...]:
     return (*(slice(part[name].start - all_.start, part[name].stop - all_.start) for name, all_ in whole.items()), ...)
 
 
+def overlap(first: Grid, second: Grid) -> dict[str, range]:
+    """Returns the points that two grids over the same indices share."""
+    return {name: range(max(x.start, second[name].start), min(x.stop, second[name].stop)) for name, x in first.items()}
+
+
 def halves(grid: Grid, name: str) -> tuple[Grid, Grid]:
     """Cuts the grid in two along one index."""
     middle = len(grid[name]) // 2

@@ -18,6 +18,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Patch, Range, Stage, Tensor, W
 from nautilus.lang.ir.dtypes import BOOL, F32
 from nautilus.lang.ir.evaluate import Array, carried, cast_array, evaluate
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, reads, rebuild, substitute
+from nautilus.lang.ir.graphs import components, is_cycle
 from nautilus.lang.reference.grids import (
     Grid,
     Interval,
@@ -25,11 +26,13 @@ from nautilus.lang.reference.grids import (
     coordinates,
     halves,
     interval,
+    overlap,
     shape_of,
     volume,
     window,
 )
 from nautilus.lang.reference.patches import flat_targets, patched
+from nautilus.lang.reference.recurrences import Cycle, Stepper, check_order, run_steps
 from nautilus.lang.reference.reductions import reduce_box
 from nautilus.lang.sema.guards import guarded_reads, spelt_out
 
@@ -118,9 +121,14 @@ class _Interpreter:
         self._integers: dict[str, Interval] = {name: (int(self._values[name]),) * 2 for name in integers}
         shapes = {stage.name: stage.shape for stage in algorithm.written if stage.shape is not None}
         shapes |= {tensor.name: tensor.shape for tensor in algorithm.inputs}
+        written = {stage.name: stage for stage in algorithm.written}
+        graph = {name: stage.tensors for name, stage in written.items()}
+        groups = components(graph)
+        cycles = [Cycle.of(group, algorithm) for group in groups if is_cycle(graph, group)]
+        self._cycles = {name: cycle for cycle in cycles for name in cycle.names}
         self._stages: dict[str, Written] = {}
-        for stage in algorithm.written:
-            self._stages[stage.name] = stage.mapped(lambda expr: spelt_out(self._gathered(expr), shapes))
+        for name in (name for group in groups for name in group):
+            self._stages[name] = written[name].mapped(lambda expr: spelt_out(self._gathered(expr), shapes))
         self._regions = {s.name: {axis.name: self._span(axis) for axis in s.axes} for s in algorithm.stages}
         self._reads = {name: self._stage_reads(stage) for name, stage in self._stages.items()}
         self._boxes: dict[str, Grid] = {}  # of the stages that are held
@@ -131,7 +139,9 @@ class _Interpreter:
 
         def rule(old: Expr, new: Expr) -> Expr:
             stage = self._stages.get(old.tensor) if isinstance(old, Read) and old not in guarded else None
-            if stage is None or stage.reduction or stage.rounded or not any(at.tensors for at in new.args):
+            if stage is None or stage.reduction or stage.rounded or stage.name in self._cycles:
+                return new
+            if not any(at.tensors for at in new.args):
                 return new
             body = substitute(stage.body, dict(zip(stage.axes, new.args, strict=True)))
             self._written_out += 1
@@ -233,21 +243,38 @@ class _Interpreter:
 
     def _plan(self, output: str, box: Grid) -> dict[str, Grid]:
         """Returns the box to compute of each stage that is not already in memory, consumers first."""
-        wanted, plan = {output: box}, {}
+        wanted, plan = {output: box}, dict[str, Grid]()
         for name in reversed(self._stages):
-            if name not in wanted or (name != output and _contains(self._boxes.get(name), wanted[name])):
+            if cycle := self._cycles.get(name):
+                boxes = self._cycle_plan(cycle, wanted) if name == cycle.names[-1] else {}
+            elif name in wanted and (name == output or not _contains(self._boxes.get(name), wanted[name])):
+                boxes = {name: wanted[name]}
+            else:
                 continue
-            plan[name] = wanted[name]
-            indices = self._intervals(self._stages[name], wanted[name])
-            for read in self._reads[name]:
-                axes, old = self._stages[read.tensor].axes, wanted.get(read.tensor)
-                ends = {axis: interval(subscript, indices) for axis, subscript in zip(axes, read.args, strict=True)}
-                if old:
-                    ends = {a: (min(lo, old[a].start), max(hi, old[a].stop - 1)) for a, (lo, hi) in ends.items()}
-                new = {axis: _affordable(ends[axis], self._region_of(read.tensor, axis)) for axis in axes}
-                if volume(new):
-                    wanted[read.tensor] = new
+            plan |= boxes
+            for reader, own in boxes.items():
+                self._want_sources(reader, own, wanted)
         return plan
+
+    def _cycle_plan(self, cycle: Cycle, wanted: Mapping[str, Grid]) -> dict[str, Grid]:
+        """Returns the boxes of a cycle's stages, or none if all that is wanted of them is in memory."""
+        needed = {name: overlap(wanted[name], self._regions[name]) for name in cycle.stamps if name in wanted}
+        needed = {name: box for name, box in needed.items() if volume(box)}
+        if all(_contains(self._boxes.get(name), box) for name, box in needed.items()):
+            return {}
+        return cycle.boxes(needed, self._regions)
+
+    def _want_sources(self, name: str, box: Grid, wanted: dict[str, Grid]) -> None:
+        """Widens the wanted boxes to hold all that a box of a stage reads."""
+        indices = self._intervals(self._stages[name], box)
+        for read in self._reads[name]:
+            axes, old = self._stages[read.tensor].axes, wanted.get(read.tensor)
+            ends = {axis: interval(subscript, indices) for axis, subscript in zip(axes, read.args, strict=True)}
+            if old:
+                ends = {a: (min(lo, old[a].start), max(hi, old[a].stop - 1)) for a, (lo, hi) in ends.items()}
+            new = {axis: _affordable(ends[axis], self._region_of(read.tensor, axis)) for axis in axes}
+            if volume(new):
+                wanted[read.tensor] = new
 
     def _region_of(self, name: str, axis: str) -> range:
         """Returns a stage's region along one axis; for a table, all of it.
@@ -270,15 +297,34 @@ class _Interpreter:
         return found
 
     def _execute(self, output: str, box: Grid, plan: Mapping[str, Grid]) -> Array:
-        for name in reversed([name for name in plan if name != output]):
+        done: set[str] = set()
+        for name in reversed(list(plan)):
+            if name in self._cycles and name not in done:
+                done.update(self._cycles[name].names)
+                self._recur(self._cycles[name], plan)
+            elif name not in done and name != output:
+                stage = self._stages[name]
+                self._arrays.pop(name, None)
+                self._hold(name, plan[name], _as_read(stage, self._compute(stage, plan[name])))
+        # An output that is in a cycle is computed once more from what it reads, since it is held rounded.
+        return self._finished(output, self._compute(self._stages[output], box))
+
+    def _hold(self, name: str, box: Grid, values: Array) -> None:
+        self._arrays[name], self._boxes[name] = values, box
+        self._starts[name] = tuple(span.start for span in box.values())
+
+    def _recur(self, cycle: Cycle, plan: Mapping[str, Grid]) -> None:
+        """Computes the stages of a cycle over their boxes, and holds them."""
+        boxes, steppers = {name: plan[name] for name in cycle.names if name in plan}, []
+        for name, box in boxes.items():
             stage = self._stages[name]
             self._arrays.pop(name, None)
-            values = self._compute(stage, plan[name])
-            # Rounding to f32 is no more part of the formula than any other rounding in f32.
-            is_cast = stage.rounded and stage.dtype != F32
-            self._arrays[name] = cast_array(values, stage.dtype) if is_cast else values
-            self._boxes[name], self._starts[name] = plan[name], tuple(span.start for span in plan[name].values())
-        return self._finished(output, self._compute(self._stages[output], box))
+            self._hold(name, box, np.full(shape_of(box), carried(self._outside(name), stage.dtype, self._wide)))
+            steppers.append(
+                Stepper(stage, cycle.stamps[name], box, self._arrays[name], self._at, frozenset(cycle.names))
+            )
+        run_steps(steppers, _as_read)
+        check_order(self._stages, cycle.stamps, boxes, self._at)
 
     def _compute(self, stage: Written, box: Grid) -> Array:
         if stage.reduction:
@@ -292,6 +338,11 @@ class _Interpreter:
     def _finished(self, output: str, values: Array) -> Array:
         dtype = self._stages[output].dtype
         return values.astype(np.float64, copy=False) if dtype.is_float else cast_array(values, dtype)
+
+
+def _as_read(stage: Written, values: Array) -> Array:
+    """Rounds a stage's values as its readers see them. Rounding to f32 is no more in the formula than any in f32."""
+    return cast_array(values, stage.dtype) if stage.rounded and stage.dtype != F32 else values
 
 
 def _checked_rows(name: str, rows: Array, shape: Sequence[int]) -> Array:

@@ -32,8 +32,9 @@ def _of_inputs(assertion: Draft, drafts: Drafts, inputs: Collection[str], changi
         is_read = any(source.name in expr.tensors for expr in assertion.expressions)
         if source.name in changing or source.name in drafts.tables or not is_read:  # a table goes once it is proved
             continue
-        if source.reduction:
-            message = f"an assert cannot read {source.name}, which is a reduction"
+        if source.reduction or source.name in drafts.recurrent:
+            kind = "a reduction" if source.reduction else "a recurrence"
+            message = f"an assert cannot read {source.name}, which is {kind}"
             raise ProgramError(message, assertion.span, "assert in a later kernel, which has it as an input")
         assertion = assertion.mapped(partial(spelt_out, shapes=shapes))
         assertion = assertion.mapped(partial(inlined, name=source.name, axes=source.axes, body=source.value))

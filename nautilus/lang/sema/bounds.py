@@ -16,6 +16,7 @@ from nautilus.lang.arith.overflow import FARTHEST_INDEX, Wrapping, unwrapped
 from nautilus.lang.arith.prover import Givens, Prover
 from nautilus.lang.arith.simplify import SAFE, simplify
 from nautilus.lang.ir.algorithm import RANKED, SEARCHES, Range, Reduction, SizeLimit, Stage
+from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import (
     FALSE,
     ZERO,
@@ -34,6 +35,7 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
+from nautilus.lang.ir.graphs import components, is_cycle, reachable
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.canonical import canonical, canonical_draft
@@ -75,6 +77,11 @@ class Regions:
     """Infers the regions of one kernel's stages, and turns each Draft into a Stage."""
 
     def __init__(self, drafts: Drafts, inputs: Shapes, outputs: Shapes, givens: Givens) -> None:
+        graph = {draft.name: draft.tensors for draft in drafts.stages} if drafts.recurrent else {}
+        self._in_cycles = {name for group in components(graph) if is_cycle(graph, group) for name in group}
+        self._results = list(outputs)
+        # The named stages of a cycle are computed whole, as outputs are.
+        outputs = {**outputs, **{name: drafts.shapes[name] for name in drafts.recurrent & reachable(graph, outputs)}}
         self._drafts, self._outputs, self._givens = drafts, outputs, givens
         self._fixed = {**inputs, **outputs}
         self._shapes = {**drafts.shapes, **self._fixed}
@@ -88,9 +95,13 @@ class Regions:
         self.limits: list[SizeLimit] = []  # that ranks need
 
     def stages(self) -> tuple[Stage, ...]:
-        """Returns the stages that the outputs need, producers first."""
-        needed = (draft for draft in reversed(self._drafts.stages) if draft.name in self._wanted)
-        return tuple(reversed([self._finish(draft) for draft in needed]))
+        """Returns the stages that the outputs need, in the order of the drafts."""
+        wanted = (draft for draft in reversed(self._drafts.stages) if draft.name in self._wanted)
+        stages = tuple(reversed([self._finish(draft) for draft in wanted]))
+        if not self._drafts.recurrent:
+            return stages
+        needed = reachable({stage.name: stage.tensors for stage in stages}, self._results)
+        return tuple(stage for stage in stages if stage.name in needed)
 
     def _finish(self, draft: Draft) -> Stage:
         """Gives a stage the box that holds all that its readers need, and records what it needs of other stages."""
@@ -102,6 +113,8 @@ class Regions:
             for axis, name in enumerate(draft.axes)
         )
         inside = self._inside[draft.name] = tuple(test for axis in axes for test in bounds_of(axis))
+        if draft.host and draft.name in self._in_cycles:
+            draft = self._only_where_read(draft, inside)
         draft, proofs = self._proved(draft, axes)
         added: AddedGuards = {}
         for proof in proofs:
@@ -119,6 +132,25 @@ class Regions:
             draft.name, axes, draft.dtype, draft.body, reduction, draft.rounded, shape, draft.host, draft.span
         )
         return stage.mapped(lambda expr: self._add_guards(expr, added))
+
+    def _only_where_read(self, draft: Draft, inside: tuple[Expr, ...]) -> Draft:
+        """Gives a lifted reduction of a cycle the conditions on its indices under which it is read.
+
+        At the other points of its box it might read elements that come later, as the sums of an LU factorization do.
+        """
+        assert draft.reduction is not None
+        accesses, own = [use.access for use in self._uses[draft.name]], tuple(map(Var, draft.axes))
+        if any(access.read.args != own for access in accesses):
+            return draft
+        shared = [test for test in accesses[0].conditions if all(test in x.conditions for x in accesses)]
+        names, prover = {*draft.axes, *self._givens.sizes}, Prover(self._givens, inside)
+        tests = [x for x in shared if not x.tensors and x.free <= names and prover.allows(Op("not", (x,), BOOL))]
+        if not tests:
+            return draft
+        where = all_of([*map(simplify, tests), draft.reduction.where])
+        narrowed = replace(draft, reduction=replace(draft.reduction, where=where))
+        self._drafts.stages[self._drafts.stages.index(draft)] = narrowed
+        return narrowed
 
     def _proved(self, written: Draft, axes: Sequence[Range]) -> tuple[Draft, list[_Proof]]:
         """Returns the stage in canonical form, with a proof for each of its reads.

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 
+from nautilus.lang.arith.dependences import cycles
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Reduction, Stage
 from nautilus.lang.ir.expr import Expr, Read, Var, nodes, replace_reads, substitute
 
 
 def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[tuple[str, str], ...]]:
-    """Removes each lifted reduction that equals an earlier one.
+    """Removes each lifted reduction that equals an earlier one. Those of cycles stay, as each has its own time.
 
     Returns the stages that are left, and the name of each removed stage with that of its replacement.
     """
     kept: list[Stage] = []
     seen: dict[object, tuple[str, list[int]]] = {}
     moved: dict[str, tuple[str, list[int]]] = {}
+    in_cycles = {stage.name for cycle in cycles(stages) for stage in cycle}
 
     def redirect(read: Read) -> Expr:
         name, order = moved.get(read.tensor, (read.tensor, range(len(read.args))))
@@ -25,7 +27,7 @@ def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[
 
     for stage in stages:
         stage = stage.mapped(change)
-        if stage.reduction and not stage.rounded and stage.shape is None:
+        if stage.reduction and not stage.rounded and stage.shape is None and stage.name not in in_cycles:
             key, numbers = _unnamed(stage, stage.reduction)
             name, its_numbers = seen.setdefault(key, (stage.name, numbers))
             if name != stage.name and stage.host:

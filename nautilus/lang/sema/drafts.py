@@ -1,15 +1,16 @@
 """The stages of a kernel as they are collected, before their regions are known."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.ir.algorithm import Reduction, StageBase
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import Expr, Op, Read, nodes, replace_reads, substitute
+from nautilus.lang.ir.expr import ONE, Expr, Op, Read, nodes, replace_reads, substitute
 from nautilus.lang.ir.limits import MAX_DEPTH, MAX_LOOKED_THROUGH, MAX_OPERATIONS, MAX_STAGES
-from nautilus.lang.sema.extents import TensorSymbol, agreed
+from nautilus.lang.sema.extents import Extent, TensorSymbol, agreed
 from nautilus.lang.sema.guards import guarded_reads
 from nautilus.lang.syntax.ast import Definition, Helper, Program
 
@@ -60,9 +61,23 @@ class Drafts:
         self.assertions: dict[str, str] = {}  # the stages that stand for an `assert`, each with its message
         self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
         self.tables: set[str] = set()  # the stages that are lists of constants, and no outputs
+        self.recurrent: set[str] = set()  # the named stages of cycles, each of which has a shape
+        self.is_trial = False  # so an extent may not be known yet (see fixpoint.py)
         self._taken: set[str] = set()
         self._numbers: dict[str, int] = {}
         self.operations = 0
+
+    def trial(self) -> "Drafts":
+        """Returns a copy in which the stages of a cycle can be tried out."""
+        other = copy(self)
+        vars(other).update({name: copy(value) for name, value in vars(self).items()}, is_trial=True)
+        return other
+
+    def length(self, extents: Sequence[Extent], what: str, span: Span, hint: str) -> Expr:
+        """Returns the length that all the extents have, as `agreed` does. In a trial, any length will do."""
+        if self.is_trial:
+            return extents[0].length if extents else ONE
+        return agreed(extents, what, span, hint, self.sizes_known)
 
     def reserve(self, names: Iterable[str]) -> None:
         """Keeps `fresh` from giving these names."""
@@ -122,8 +137,7 @@ class Drafts:
         """Returns the shape of a tensor, or raises an error if an axis has no extent or several."""
         hint = f"bound it where it is defined, as in {table.name}[i < N, ...] = ..."
         return tuple(
-            agreed(extents, f"axis {axis} of {table.name}", span, hint, self.sizes_known)
-            for axis, extents in enumerate(table.axes)
+            self.length(extents, f"axis {axis} of {table.name}", span, hint) for axis, extents in enumerate(table.axes)
         )
 
 

@@ -23,7 +23,7 @@ from nautilus.lang.ir.limits import MAX_NESTING
 from nautilus.lang.sema import operators
 from nautilus.lang.sema.bits import bitcast
 from nautilus.lang.sema.drafts import Draft, Drafts, check_size
-from nautilus.lang.sema.extents import Extent, IndexVariable, InputSubscript, TensorSymbol, agreed
+from nautilus.lang.sema.extents import Extent, IndexVariable, InputSubscript, TensorSymbol
 from nautilus.lang.sema.folds import folded
 from nautilus.lang.sema.guards import padded
 from nautilus.lang.sema.operators import balanced
@@ -325,7 +325,7 @@ class Elaborator:
         """
         if hi is None:
             hint = f"give it a bound: for {loop.name.text} < n"
-            hi = agreed(loop.extents, loop.name.text, loop.name.span, hint, self._drafts.sizes_known)
+            hi = self._drafts.length(loop.extents, loop.name.text, loop.name.span, hint)
         elif lengths := [extent.length for extent in loop.unguarded]:
             lo = maximum(lo, 0) if self._drafts.is_data(lo) else lo
             hi = reduce(minimum, lengths, hi) if self._drafts.is_data(hi) else hi

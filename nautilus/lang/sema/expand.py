@@ -1,6 +1,6 @@
 """Turns the statements of a def into drafts of stages. Calls of other defs are expanded in place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.errors import ProgramError
@@ -12,8 +12,10 @@ from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import Draft, Drafts
 from nautilus.lang.sema.elaborate import Elaborator, Environment, in_f64
 from nautilus.lang.sema.extents import Extent, IndexVariable, TensorSymbol, agreed, check_no_shrinking, declared, differ
+from nautilus.lang.sema.fixpoint import Symbols, settled_symbols
 from nautilus.lang.sema.patches import PatchDraft, draft_patch
 from nautilus.lang.sema.signature import Mismatch, Signature
+from nautilus.lang.sema.statement_order import in_reading_order, statement_groups
 from nautilus.lang.sema.types import Value, cast, fits_32_bits, own_type, settled, weakened
 from nautilus.lang.sema.usage import match_arguments
 from nautilus.lang.syntax.ast import (
@@ -59,33 +61,101 @@ class Expansion:
 
     def run(self) -> None:
         """Adds the def's stages to the drafts, and its names to `scope`."""
-        for statement in self._definition.statements:
-            value, target = statement.value, statement.targets[0].text
-            callee = self._drafts.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
-            if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in self.scope:
-                self._call(statement, value, callee)
-            elif isinstance(value, TableLiteral):
-                self._table_stage(statement.targets[0], value)
-            elif statement.axes is None and target not in self._outputs and not self._reduces(statement):
-                self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
-            elif self._is_patch(statement):
-                self._patch(statement)
+        for group in statement_groups(self._definition):
+            if group.is_cycle:
+                self._cycle(group.statements)
             else:
-                self._stage(statement)
-            if statement.message is not None:
-                self._drafts.assertions[self._names[target]] = statement.message
+                self._statement(group.statements[0])
+
+    def _statement(self, statement: Statement) -> None:
+        value, target = statement.value, statement.targets[0].text
+        if isinstance(value, FunctionCall) and (callee := self._callee(statement)):
+            self._call(statement, value, callee)
+        elif isinstance(value, TableLiteral):
+            self._table_stage(statement.targets[0], value)
+        elif self._is_value(statement):
+            self.scope[target] = Elaborator(self._drafts, self._names[target]).value(value, self.scope)
+        elif self._is_patch(statement):
+            self._patch(statement)
+        else:
+            self._stage(statement)
+        if statement.message is not None:
+            self._drafts.assertions[self._names[target]] = statement.message
+
+    def _callee(self, statement: Statement) -> Definition | None:
+        value = statement.value
+        callee = self._drafts.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
+        return callee if isinstance(callee, Definition) and callee.name not in self.scope else None
+
+    def _is_value(self, statement: Statement) -> bool:
+        """Whether it only names a value, which then stands wherever the name does."""
+        is_output = statement.targets[0].text in self._outputs
+        return statement.axes is None and not is_output and not self._reduces(statement)
+
+    def _cycle(self, statements: Sequence[Statement]) -> None:
+        """Adds stages that read each other, each bounded by its extents."""
+        for statement in statements:
+            self._check_may_recur(statement)
+        values = in_reading_order([statement for statement in statements if self._is_value(statement)])
+        stages = {x.targets[0].text: x for x in statements if not self._is_value(x)}
+
+        def trial(symbols: Symbols) -> Symbols:
+            drafts = self._drafts.trial()
+            other = Expansion(drafts, self._definition, self.scope, self._outputs, self._names, self._depth)
+            other._assume(symbols, values)
+            for statement in stages.values():
+                other._stage(statement)
+            return {text: other._table(statement.targets[0]) for text, statement in stages.items()}
+
+        start = {text: self._first_guess(statement) for text, statement in stages.items()}
+        symbols = settled_symbols(trial, start, self._outputs, statements[0].targets[0].span)
+        shapes = {text: self._drafts.shape_of(symbols[text], x.targets[0].span) for text, x in stages.items()}
+        self._assume({text: replace(x, axes=declared(x.name, shapes[text])) for text, x in symbols.items()}, values)
+        for text, statement in stages.items():
+            self._stage(statement, shapes[text])
+            self._drafts.shapes[self._names[text]] = shapes[text]
+            self._drafts.recurrent.add(self._names[text])
+
+    def _check_may_recur(self, statement: Statement) -> None:
+        target = statement.targets[0]
+        if callee := self._callee(statement):
+            message = f"this call of {callee.name} reads its own result, and a call cannot be part of a recurrence"
+            hint = f"write the stages of {callee.name} here, or move the whole recurrence into one def"
+            raise ProgramError(message, target.span, hint)
+        if isinstance(statement.value, TableLiteral):
+            raise ProgramError(f"the entries of the table {target.text} depend on the table", target.span)
+        if self._is_patch(statement):
+            message = f"{target.text} reads itself, which an update with subscripts on the left cannot"
+            raise ProgramError(message, target.span, f"the old value is {updated_by(target.text)}")
+
+    def _first_guess(self, statement: Statement) -> TensorSymbol:
+        """Returns what is known of a stage of a cycle before its right side is looked at."""
+        text = statement.targets[0].text
+        if text in self._outputs:
+            dtype, shape = self._outputs[text]
+            return TensorSymbol(self._names[text], dtype, declared(self._names[text], shape))
+        return TensorSymbol(self._names[text], I64, ((),) * len(statement.axes or ()))
+
+    def _assume(self, symbols: Symbols, values: Sequence[Statement]) -> None:
+        """Puts the stages of a cycle in scope ahead of their definitions, and then the named values of the cycle."""
+        self.scope |= symbols
+        self._drafts.weak.update(symbol.name for symbol in symbols.values() if symbol.weak)
+        self._drafts.stored.update(symbol.name for text, symbol in symbols.items() if text in self._outputs)
+        for statement in values:
+            self._statement(statement)
 
     @staticmethod
     def _reduces(statement: Statement) -> bool:
         return any(isinstance(node, ReductionCall) for node in walk(statement.value))
 
-    def _stage(self, statement: Statement) -> None:
+    def _stage(self, statement: Statement, inferred: tuple[Expr, ...] | None = None) -> None:
+        """Adds a stage. One of a cycle is bounded by the shape that was `inferred` for it."""
         target, node, indices = statement.targets[0], statement.value, statement.axes or ()
         name, known = self._names[target.text], self._drafts.sizes_known
         elaborator = Elaborator(self._drafts, name)
         loops = [elaborator.open(index.name) for index in indices]
         scope = {**self.scope, **{loop.name.text: loop for loop in loops}}
-        dtype, shape = self._outputs.get(target.text, (None, (None,) * len(loops)))
+        dtype, shape = self._outputs.get(target.text, (None, inferred or (None,) * len(loops)))
         bounds = tuple(self._bound(index, length, elaborator) for index, length in zip(indices, shape, strict=True))
         body, reduction, own, weak = self._right_side(name, node, dtype, scope, elaborator)
         if dtype:

@@ -9,6 +9,7 @@ from nautilus.lang.ir.algorithm import PRIME, updated_by
 from nautilus.lang.ir.builtins import TYPES, count, is_type_variable
 from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.ir.limits import MAX_PARAMETERS, MAX_RANK, MAX_TABLE
+from nautilus.lang.sema.statement_order import reads_ahead
 from nautilus.lang.sema.usage import Meaning, NameChecker, check_not_negative, declare, match_arguments, misplaced_prime
 from nautilus.lang.syntax.ast import (
     Definition,
@@ -142,18 +143,19 @@ def _check_param(param: Param, is_output: bool) -> None:
 
 
 def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Functions) -> None:
-    targets = [target for statement in definition.statements for target in statement.targets]
-    checker = NameChecker(functions, later={target.text: target.span for target in reversed(targets)})
+    """Checks the statements. If any reads ahead, each name of a stage holds in the whole def."""
+    checker, is_declared_first = NameChecker(functions), reads_ahead(definition)
     ranks = {output.name.text: len(output.shape or ()) for output in definition.outputs}
     for statement in definition.statements:
-        checker.defining = [target.text for target in statement.targets]
         for target in statement.targets:
             if (updated := updated_by(target.text)) and target.text not in ranks:
                 remedy = f"to update an input {updated}, list {target.text} after ->; any other stage has no '"
                 raise ProgramError(f"{target.text} is not among the outputs", target.span, remedy)
             if target.text in scope:
                 declare(scope, target, scope[target.text])
-        for target, rank in zip(statement.targets, _check_statement(statement, scope, checker), strict=True):
+        if not is_declared_first:
+            _check_statement(statement, scope, checker)
+        for target, rank in zip(statement.targets, _ranks(statement, scope, functions), strict=True):
             if target.text in ranks and ranks[target.text] != (rank or 0):
                 declared = count(ranks[target.text], "axis", "axes")
                 raise ProgramError(f"{target.text} is declared with {declared}, but has {rank or 0} here", target.span)
@@ -161,14 +163,42 @@ def _check_body(definition: Definition, scope: dict[str, Meaning], functions: Fu
             is_table = isinstance(statement.value, TableLiteral) and target.text not in ranks
             kind = "a value" if rank is None else "a table" if is_table else "a stage"
             declare(scope, target, Meaning(kind, target.span, rank))
+    for statement in definition.statements if is_declared_first else ():
+        _check_statement(statement, scope, checker)
+    _check_outputs_defined(definition, scope)
+
+
+def _check_outputs_defined(definition: Definition, scope: Mapping[str, Meaning]) -> None:
     for output in definition.outputs:
         if output.name.text not in scope:
-            hint = f"the stages are: {', '.join(target.text for target in targets[:20])}" if targets else None
+            targets = [target.text for statement in definition.statements for target in statement.targets]
+            hint = f"the stages are: {', '.join(targets[:20])}" if targets else None
             raise ProgramError(f"the output {output.name.text} is never defined", output.name.span, hint)
 
 
-def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: NameChecker) -> list[int | None]:
-    """Checks the right side of a statement. Returns the rank of each target, or None for a named value."""
+def _callee(statement: Statement, scope: Mapping[str, Meaning], functions: Functions) -> Definition | None:
+    """Returns the def that a statement calls, if it is such a call."""
+    value = statement.value
+    callee = functions.get(value.function.text) if isinstance(value, FunctionCall) and statement.axes is None else None
+    return callee if isinstance(callee, Definition) and callee.name not in scope else None
+
+
+def _ranks(statement: Statement, scope: Mapping[str, Meaning], functions: Functions) -> list[int | None]:
+    """Returns the rank of each target of a statement, or None for a named value."""
+    if statement.axes is not None:
+        return [len(statement.axes if statement.subscripts is None else statement.subscripts)]
+    if isinstance(statement.value, TableLiteral):
+        return [1]
+    if callee := _callee(statement, scope, functions):
+        _check_result_count(statement, callee)
+        return [len(output.shape or ()) for output in callee.outputs]
+    if len(statement.targets) > 1:
+        raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
+    return [None]
+
+
+def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: NameChecker) -> None:
+    """Checks the right side of a statement, and the subscripts on its left."""
     value = statement.value
     if statement.axes is not None:
         inner = _with_axes(statement.targets[0], statement.axes, scope, checker.functions)
@@ -176,18 +206,18 @@ def _check_statement(statement: Statement, scope: dict[str, Meaning], checker: N
             check_not_negative(subscript)
             checker.check(subscript, inner)
         checker.check(value, inner)
-        return [len(statement.axes if statement.subscripts is None else statement.subscripts)]
-    if isinstance(value, TableLiteral):
+    elif isinstance(value, TableLiteral):
         _check_table(statement.targets[0], value, scope, checker)
-        return [1]
-    callee = checker.functions.get(value.function.text) if isinstance(value, FunctionCall) else None
-    if isinstance(value, FunctionCall) and isinstance(callee, Definition) and callee.name not in scope:
+    elif isinstance(value, FunctionCall) and (callee := _callee(statement, scope, checker.functions)):
         _check_call(statement, value, callee, scope, checker)
-        return [len(output.shape or ()) for output in callee.outputs]
-    checker.check(value, scope)
-    if len(statement.targets) > 1:
-        raise ProgramError("only a call of a def gives several results", statement.targets[1].span)
-    return [None]
+    else:
+        checker.check(value, scope)
+
+
+def _check_result_count(statement: Statement, callee: Definition) -> None:
+    if len(callee.outputs) != len(statement.targets):
+        message = f"{callee.name} has {count(len(callee.outputs), 'output')}, not {len(statement.targets)}"
+        raise ProgramError(message, statement.targets[0].span)
 
 
 def _check_table(name: Identifier, table: TableLiteral, scope: Mapping[str, Meaning], checker: NameChecker) -> None:
@@ -217,9 +247,7 @@ def _with_axes(
 def _check_call(
     statement: Statement, call: FunctionCall, callee: Definition, scope: Mapping[str, Meaning], checker: NameChecker
 ) -> None:
-    if len(callee.outputs) != len(statement.targets):
-        message = f"{callee.name} has {count(len(callee.outputs), 'output')}, not {len(statement.targets)}"
-        raise ProgramError(message, statement.targets[0].span)
+    _check_result_count(statement, callee)
     given = match_arguments(call, callee)
     for param in callee.inputs:
         checker.check_tensor(given[param.name.text], scope, param, callee.name)

@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import islice, product
 
 from nautilus.errors import ArgumentError, ProgramError, suggest
+from nautilus.lang.arith.ordering import in_order
 from nautilus.lang.arith.overflow import Wrapping, launch_limits
 from nautilus.lang.arith.prover import Givens
 from nautilus.lang.arith.simplify import evaluate, is_wrapped
-from nautilus.lang.ir.algorithm import Algorithm, Assertion, SizeLimit, Stage, Tensor, Written
+from nautilus.lang.ir.algorithm import Algorithm, Assertion, SizeLimit, Stage, Tensor, Written, updated_by
 from nautilus.lang.ir.dtypes import F32, I32, DType
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, at_most, nodes, select
 from nautilus.lang.ir.limits import LONGEST_AXIS_IN_32_BITS, MAX_DYNAMIC_SIZE, MAX_FILE_OPERATIONS
@@ -66,6 +67,8 @@ def specialize(
     stages, shared = share_reductions([stage for stage in stages if stage.name not in drafts.assertions])
     steady = [tensor for tensor in inputs if tensor.name not in definition.updates.values()]
     patches, stages = finished_patches(drafted, stages, steady)
+    if drafts.recurrent:
+        stages = in_order(stages)
     values = {name: signature.scope[name] for name in names}
     constants = {name: value.expr for name, value in values.items() if isinstance(value, Value)}
     return Algorithm(
@@ -200,8 +203,19 @@ def _check(program: Program, definition: Definition, types: Mapping[str, DType])
         raise ProgramError(error.message, definition.span, error.hint) from None
     if not integers and not types:
         specialize(program, definition, {})
+    _check_own_elements(drafts)
     _check_gathers(drafts, {param.name.text for param in definition.inputs})
     return drafts.operations
+
+
+def _check_own_elements(drafts: Drafts) -> None:
+    """Refuses a stage whose every element reads that very element."""
+    for draft in (draft for draft in drafts.stages if draft.name in drafts.recurrent):
+        own = Read(draft.name, tuple(map(Var, draft.axes)), draft.dtype)
+        if any(x.read is own and not x.conditions for x in conditional_reads(draft.body, draft.reduction)):
+            old = updated_by(draft.name)
+            hint = f"the old value is {old}" if old else "a recurrence reads other elements, as in pad(S[t - 1], 0)"
+            raise ProgramError(f"{print_expr(own)} needs itself", draft.places.get(own, draft.span), hint)
 
 
 def _check_gathers(drafts: Drafts, inputs: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Checks the names in one expression against a scope."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nautilus.errors import ProgramError, Span, suggest
 from nautilus.lang.ir.algorithm import PRIME, RANKED, SEARCHES, updated_by
@@ -110,8 +110,6 @@ class NameChecker:
 
     functions: Mapping[str, Definition | Helper]
     static: str | None = None  # what the expression is, if it may use only sizes and consts
-    later: Mapping[str, Span] = field(default_factory=dict)  # where each stage of the def is defined
-    defining: Sequence[str] = ()
 
     def check(self, node: Node, scope: Declarations) -> None:
         match node:
@@ -151,13 +149,6 @@ class NameChecker:
             raise ProgramError(f"{callee} needs {wanted} for {param.name.text}, but this has {rank}", node.span)
 
     def _unknown(self, name: Identifier, known: Sequence[str]) -> ProgramError:
-        if name.text in self.defining and (old := updated_by(name.text)):
-            return ProgramError(f"{name.text} reads itself", name.span, f"the old value is {old}")
-        if name.text in self.defining:
-            return ProgramError(f"{name.text} reads itself", name.span, "a running total is sum(X[k] for k < i + 1)")
-        if name.text in self.later:
-            message = f"{name.text} is used before it is defined, on line {self.later[name.text].line}"
-            return ProgramError(message, name.span, "a stage reads only inputs and earlier stages")
         if name.text in self.functions or name.text in FUNCTIONS:
             return ProgramError(f"{name.text} is a function", name.span, f"call it: {name.text}(...)")
         hint = suggest(name.text, known)

@@ -17,7 +17,7 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
     """Gives each weak stage the precision that its readers need, and removes every `weak(...)` from the drafts."""
     if not any(draft.in_f64 for draft in drafts.stages):
         return
-    read_in_f32, read_in_f64 = set(outputs), set[str]()  # a stage that is not weak counts among the first
+    read_in_f32, read_in_f64 = _precisions(drafts, outputs)
     wide_names: dict[str, str] = {}
     versions: list[Draft] = []
     for draft in reversed(drafts.stages):
@@ -27,15 +27,28 @@ def settle_weak_stages(drafts: Drafts, outputs: Collection[str]) -> None:
             found.append(replace(draft, name=name, dtype=F64, body=draft.in_f64))
             if draft.name in drafts.shapes:
                 drafts.shapes[name] = drafts.shapes[draft.name]
-            if draft.name in drafts.tables:
-                drafts.tables.add(name)
+            for group in (drafts.tables, drafts.recurrent):
+                if draft.name in group:
+                    group.add(name)
             drafts.lengths[name] = drafts.lengths.get(draft.name, ())
-        if draft.name in read_in_f32 | read_in_f64:
-            for expr in (expr for version in found for expr in version.expressions):
-                _note_reads(expr, read_in_f32, read_in_f64)
         versions += found
     widen = partial(_widened, wide_names=wide_names)
     drafts.stages = [draft.mapped(lambda expr: rewrite(expr, widen)) for draft in reversed(versions)]
+
+
+def _precisions(drafts: Drafts, outputs: Collection[str]) -> tuple[set[str], set[str]]:
+    """Returns the stages that are needed in f32, among which count those that are not weak, and those needed in f64."""
+    read_in_f32, read_in_f64 = set(outputs), set[str]()
+    while True:
+        before = len(read_in_f32) + len(read_in_f64)
+        for draft in reversed(drafts.stages):
+            versions = [draft] if draft.name in read_in_f32 else []
+            if draft.in_f64 and draft.name in read_in_f64:
+                versions.append(replace(draft, body=draft.in_f64))
+            for expr in (expr for version in versions for expr in version.expressions):
+                _note_reads(expr, read_in_f32, read_in_f64)
+        if not drafts.recurrent or len(read_in_f32) + len(read_in_f64) == before:
+            return read_in_f32, read_in_f64
 
 
 def _widened(node: Expr, wide_names: Mapping[str, str]) -> Expr:

@@ -65,17 +65,35 @@ def _rows_named(given: str) -> list[str]:
 
 
 def compared(row: Row, result: Result, is_tuned: bool) -> Result:
-    """Finds a timed row's best peer, its ratio, and its targets for that ratio and for memory."""
+    """Finds a timed row's best peer, its ratio, and its targets for that ratio or its time, and for memory."""
+    share = 1 if is_tuned else _UNTUNED_SHARE
     peers = {rival: seconds for rival, seconds in result["seconds"].items() if rival != OURS}
     if not peers:
-        return {"most bytes": row.most_bytes}
+        return {"most bytes": row.most_bytes, "most seconds": row.most_seconds and row.most_seconds / share}
     best = min(peers, key=peers.__getitem__)
     return {
         "peer": best,
         "ratio": peers[best] / result["seconds"][OURS],
-        "target": row.target and row.target * (1 if is_tuned else _UNTUNED_SHARE),
+        "target": row.target and row.target * share,
         "most bytes": row.most_memory_ratio * result["peak bytes"][best] if row.most_memory_ratio else row.most_bytes,
     }
+
+
+def _verdicts(result: Result) -> list[str]:
+    verdicts = [f"WRONG: {result['wrong']}"] if "wrong" in result else []
+    if "ratio" in result:
+        verdicts.append(f"ratio {result['ratio']:.3f} to {result['peer']}")
+    if target := result.get("target"):
+        verdicts.append(f"{'meets' if result['ratio'] >= target else 'MISSES'} {target:.2f}")
+    if most := result.get("most seconds"):
+        verdicts.append(f"{'meets' if result['seconds'][OURS] <= most else 'MISSES'} {most * 1e6:.0f} us")
+    if floor := result.get("floor seconds"):
+        verdicts.append(f"{result['seconds'][OURS] / floor:.1f} times its floor of {floor * 1e6:.1f} us")
+    if most := result["most bytes"]:
+        verdicts.append(f"{'within' if result['peak bytes'][OURS] <= most else 'OVER'} {most / 1e9:.2f} GB")
+    if "untuned seconds" in result:
+        verdicts.append(f"untuned {result['untuned seconds'] * 1e6:.1f} us")
+    return verdicts
 
 
 def describe(name: str, result: Result) -> Iterator[str]:
@@ -83,16 +101,7 @@ def describe(name: str, result: Result) -> Iterator[str]:
     if "failure" in result:
         yield f"{name}: FAILED\n{result['failure']}"
         return
-    verdicts = [f"WRONG: {result['wrong']}"] if "wrong" in result else []
-    if "ratio" in result:
-        verdicts.append(f"ratio {result['ratio']:.3f} to {result['peer']}")
-    if target := result.get("target"):
-        verdicts.append(f"{'meets' if result['ratio'] >= target else 'MISSES'} {target:.2f}")
-    if most := result["most bytes"]:
-        verdicts.append(f"{'within' if result['peak bytes'][OURS] <= most else 'OVER'} {most / 1e9:.2f} GB")
-    if "untuned seconds" in result:
-        verdicts.append(f"untuned {result['untuned seconds'] * 1e6:.1f} us")
-    yield f"{name}: {', '.join(verdicts) or 'no peer'}"
+    yield f"{name}: {', '.join(_verdicts(result)) or 'no peer'}"
     for rival, seconds in result["seconds"].items():
         errors = " ".join(f"{error:.1e}" for error in result["errors"][rival])
         yield (

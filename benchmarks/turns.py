@@ -1,6 +1,7 @@
 """Processes that benchmark on one machine compile side by side, and take turns on the card."""
 
 import fcntl
+import importlib
 import os
 import tempfile
 import time
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+_SHORT_TIMING = {"warmup": 2, "rep": 10}  # milliseconds for each of an autotuner's configurations
 
 
 class _Turns:
@@ -48,3 +51,17 @@ def enlist_inductor() -> None:
             return timed(function, *args, **options)
 
     vars(benchmarker)["benchmark_gpu"] = in_turn
+
+
+@cache
+def enlist_triton() -> None:
+    """Makes Triton's autotuner compile outside a turn and time inside one, briefly, since others wait for the card."""
+    testing = importlib.import_module("triton.testing")
+    timed = testing.do_bench
+
+    def in_turn(function: Callable[[], Any], *args: Any, **options: Any) -> Any:
+        function()
+        with turn():
+            return timed(function, *args, **options if args else _SHORT_TIMING | options)
+
+    vars(testing)["do_bench"] = in_turn

@@ -9,6 +9,7 @@ from nautilus.targets import TARGETS
 
 PRODUCT = {"M": 150, "N": 136, "K": 72}
 ROWS = {"M": 37, "N": 300}
+RECURRENCES = ("recurrences", "applied_recurrences")  # they need inputs of their own, and are in test_frontier.py
 CASES = {
     ("accumulated", "attention_gradients"): {"B": 2, "S": 150, "L": 100, "D": 64},
     ("accumulated", "log_partition"): {"M": 1100, "D": 16, "V": 40},
@@ -83,7 +84,7 @@ CASES = {
 def test_every_example_has_a_case():
     programs = {path.stem: parse(path.read_text()) for path in EXAMPLES.glob("*.nau")}
     kernels = {(file, d.name) for file, program in programs.items() for d in program.definitions}
-    assert kernels == set(CASES)
+    assert {(file, name) for file, name in kernels if file not in RECURRENCES} == set(CASES)
 
 
 @pytest.mark.parametrize(("file", "kernel"), CASES)

@@ -9,12 +9,13 @@ torch = pytest.importorskip("torch")
 import frontier  # noqa: E402
 from accuracy import largest_error, widened  # noqa: E402
 from card import charged  # noqa: E402
-from frontier_rows.catalog import ROWS  # noqa: E402
+from frontier_rows.catalog import GROUPS, ROWS  # noqa: E402
 from frontier_rows.racing import race  # noqa: E402
 from measure import several  # noqa: E402
 from support import EXAMPLES  # noqa: E402
 
 import nautilus  # noqa: E402
+from nautilus.lang.syntax.parser import parse_file  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +33,20 @@ def test_a_rows_definition_agrees_with_its_kernels_reference(name):
     wanted = several(case.definition(*widened(case.arguments)))
     for ours, theirs in zip(case.compared(found), case.compared(wanted), strict=True):
         assert largest_error(ours, theirs.double()) < 2**-7
+
+
+@pytest.mark.parametrize(("group", "file"), [("recurrences", "recurrences"), ("applied", "applied_recurrences")])
+def test_every_recurrence_among_the_examples_has_a_row(group, file):
+    kernels = {row.make(*row.tiny_sizes).kernel for row in GROUPS[group]}
+    assert kernels == {definition.name for definition in parse_file(EXAMPLES / f"{file}.nau").definitions}
+
+
+def test_a_row_with_no_peer_is_judged_by_its_time():
+    result = {"seconds": {"Nautilus": 8e-4}, "errors": {"Nautilus": []}, "skipped": {}, "floor seconds": 2e-4}
+    result |= {"peak bytes": {"Nautilus": 0}, "compile seconds": {"Nautilus": 1}}
+    for is_tuned, verdict in ((True, "MISSES 700 us"), (False, "meets 824 us")):
+        line, _ = frontier.describe("row", result | frontier.compared(ROWS["selective_scan"], result, is_tuned))
+        assert line == f"row: {verdict}, 4.0 times its floor of 200.0 us"
 
 
 def test_a_launch_that_starts_early_is_charged_from_the_end_of_the_one_before():

@@ -40,6 +40,8 @@ class Row:
     target: float | None = None  # the least ratio of the best peer's time to ours, once tuned
     most_bytes: float | None = None  # of our peak of memory
     most_memory_ratio: float | None = None  # of our peak to the best peer's
+    most_seconds: float | None = None  # the target of a row with no peer, once tuned
+    shows_floor: bool = False  # our time is compared with the floor that `explain` gives
 
 
 def randn(*shape: int, dtype: Any = torch.bfloat16) -> Any:

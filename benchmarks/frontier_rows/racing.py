@@ -42,9 +42,11 @@ def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: flo
     with side_stream():
         with torch.device(device):
             case = row.make(*row.tiny_sizes if tiny else row.sizes)
-        operator = nautilus.load(EXAMPLES / case.file, case.kernel).given(**case.given).torch_op()
+        kernel = nautilus.load(EXAMPLES / case.file, case.kernel).given(**case.given)
         rivals = {rival: call for rival, call in case.peers.items() if peers is None or rival in peers}
-        steps, result = _compiled(case, {OURS: operator, **rivals})
+        steps, result = _compiled(case, {OURS: kernel.torch_op(), **rivals})
+        if row.shows_floor:
+            result["floor seconds"] = kernel.explain(*case.arguments).floor_seconds
         with on_card():
             result |= _measured(case, steps)
         if tuning_seconds and "wrong" not in result:

@@ -5,7 +5,7 @@ happens to be near zero is no more accurate than the others. That multiple grows
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError
+from nautilus.lang.arith.ordering import cycles, recurrences
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import SEARCHES, Algorithm, Stage
 from nautilus.lang.ir.builtins import BITCASTS, RANDOM_FUNCTIONS
 from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.evaluate import Array, cast_array
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes
+from nautilus.lang.ir.recurrence import Sweep
 from nautilus.lang.reference import reference, reference_at
 from nautilus.lang.reference.contractions import factors_of
 
@@ -167,11 +169,14 @@ def tolerances(
     variance: dict[str, float] = {}  # of the relative error of each stage, as its readers see it
     discontinuous: set[str] = set()
     found = {}
-    for stage in algorithm.stages:
+    steps = {name: _steps(sweep, algorithm, ranges) for sweep in recurrences(algorithm) for name in sweep.leaves}
+    for stage in _with_cycles_twice(algorithm.stages):
         roots = [stage.body, stage.reduction.where, stage.reduction.rank] if stage.reduction else [stage.body]
         producers = frozenset[str]().union(*(root.tensors for root in roots))
         own = max((variance.get(name, 0) for name in producers), default=0)
         own += sum(_error_of(node) ** 2 for node in nodes(*roots)) + _reduction_variance(stage, ranges, stored, math)
+        if stage.dtype.is_float:  # a state gathers the roundings of its steps, as a sum does those of its terms
+            own += steps.get(stage.name, 0) * _epsilon(stage.dtype.carrier) ** 2
         decided = [arg for node in nodes(*roots) if _is_discontinuous(node) for arg in node.args]
         if stage.reduction and stage.reduction.kind in SEARCHES:
             decided.append(stage.body)
@@ -183,6 +188,24 @@ def tolerances(
         ties = _TIES if stage.name in discontinuous else 0.0
         found[stage.name] = Tolerance(rounding, _MARGIN * own**0.5 + hidden, ties)
     return {output.name: found[output.name] for output in algorithm.outputs}
+
+
+def _with_cycles_twice(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Yields the stages in order, and each cycle again after its last stage, so that it sees what a step carries."""
+    ends = {cycle[-1].name: cycle for cycle in cycles(stages)}
+    for stage in stages:
+        yield from (stage, *ends.get(stage.name, ()))
+
+
+def _steps(sweep: Sweep, algorithm: Algorithm, ranges: Ranges) -> float:
+    """Returns about how many steps a recurrence takes, one after another."""
+    counts = [1.0]
+    for stage in (stage for stage in algorithm.stages if stage.name in sweep.leaves):
+        own = ranges | {x.name: (ranges.bounds(x.lo)[0], ranges.bounds(x.hi)[1]) for x in stage.axes}
+        counts.append(
+            math.prod(max(1, hi - lo) for lo, hi in (own.bounds(time) for time, _ in sweep.around(stage.name)))
+        )
+    return min(max(counts), _MOST_ROUNDINGS)
 
 
 def _epsilon(dtype: DType) -> float:

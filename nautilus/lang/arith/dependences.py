@@ -6,8 +6,9 @@ from functools import lru_cache
 from nautilus.lang.arith.prover import Givens, Prover
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Stage
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, at_most, conjuncts, substitute
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, as_int, at_most, conjuncts, less, substitute
 from nautilus.lang.ir.graphs import components, is_cycle
+from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE, MAX_EXTENT
 from nautilus.lang.ir.recurrence import Dependence
 from nautilus.lang.sema.guards import ConditionalRead, bounds_of, conditional_reads, spelt_out, within
 
@@ -32,22 +33,22 @@ def dependences(cycle: Sequence[Stage]) -> list[Dependence]:
 def _dependences(cycle: tuple[Stage, ...]) -> tuple[Dependence, ...]:
     by_name = {stage.name: stage for stage in cycle}
     sizes = sorted({size for stage in cycle for axis in stage.axes for size in axis.lo.free | axis.hi.free})
-    known = [at_most(0, Var(size)) for size in sizes]
     return tuple(
-        _dependence(stage, access, by_name[access.read.tensor], known)
+        _dependence(stage, access, by_name[access.read.tensor], tuple(sizes))
         for stage in cycle
         for access in conditional_reads(stage.body, stage.reduction)
         if access.read.tensor in by_name
     )
 
 
-def _dependence(reader: Stage, access: ConditionalRead, source: Stage, known: Sequence[Expr]) -> Dependence:
+def _dependence(reader: Stage, access: ConditionalRead, source: Stage, sizes: tuple[str, ...]) -> Dependence:
+    known = [at_most(0, Var(size)) for size in sizes]
     conditions = [*known, *(test for axis in reader.axes for test in bounds_of(axis)), *access.conditions]
     subscripts = access.read.args
     if access.guard:
         assert source.shape is not None
-        spans = {Var(axis.name): (axis.lo, axis.hi) for axis in reader.axes}
-        may_stray = [spans.get(at) != (ZERO, n) for at, n in zip(subscripts, source.shape, strict=True)]  # type: ignore[call-overload]
+        spans: dict[Expr, tuple[Expr, Expr]] = {Var(axis.name): (axis.lo, axis.hi) for axis in reader.axes}
+        may_stray = [spans.get(at) != (ZERO, n) for at, n in zip(subscripts, source.shape, strict=True)]
         if access.guard == "pad":
             axes = zip(subscripts, source.shape, may_stray, strict=True)
             conditions += [simplify(within([at], [n])) for at, n, strays in axes if strays]
@@ -57,7 +58,7 @@ def _dependence(reader: Stage, access: ConditionalRead, source: Stage, known: Se
             axes = zip(subscripts, moved.args, may_stray, strict=True)
             subscripts = tuple(inside if strays else at for at, inside, strays in axes)
     element = tuple((axis.name, subscript) for axis, subscript in zip(source.axes, subscripts, strict=True))
-    return Dependence(reader.name, access.read, access.guard, tuple(dict.fromkeys(_parts(conditions))), element)
+    return Dependence(reader.name, access.read, access.guard, tuple(dict.fromkeys(_parts(conditions))), element, sizes)
 
 
 def _parts(conditions: Iterable[Expr]) -> Iterator[Expr]:
@@ -81,13 +82,24 @@ def distance(dependence: Dependence, reader_time: Expr, source_time: Expr, given
     steps = lag(dependence, reader_time, source_time)
     if (constant := as_int(steps)) is not None:
         return constant, constant
-    return _limits(steps, (*dependence.conditions, *given))
+    return _limits(steps, (*dependence.conditions, *given), dependence.sizes)
 
 
 @lru_cache(maxsize=1 << 12)
-def _limits(steps: Expr, conditions: tuple[Expr, ...]) -> Distance:
-    lo, hi = Prover(_NO_GIVENS, conditions).limits(steps)
-    return None if lo is None else as_int(lo), None if hi is None else as_int(hi)
+def _limits(steps: Expr, conditions: tuple[Expr, ...], sizes: tuple[str, ...]) -> Distance:
+    lo, hi = map(_number, Prover(_NO_GIVENS, conditions).limits(steps))
+    if lo is None and sizes and any(expr.tensors for expr in (steps, *conditions)):
+        # Arithmetic on data is known not to wrap only if the sizes have a limit. A negative least may be that limit.
+        limits = [less(Var(size), MAX_DYNAMIC_SIZE + 1) for size in sizes]
+        least = _number(Prover(_NO_GIVENS, (*limits, *conditions)).limits(steps)[0])
+        lo = least if least is not None and least >= 0 else None
+    return lo, hi
+
+
+def _number(limit: Expr | None) -> int | None:
+    """Returns a limit as a number, unless it is only that of a type."""
+    value = None if limit is None else as_int(limit)
+    return value if value is not None and abs(value) <= MAX_EXTENT else None
 
 
 @lru_cache(maxsize=1 << 12)

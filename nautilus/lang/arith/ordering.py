@@ -19,10 +19,21 @@ from nautilus.lang.arith.time_candidates import along, implied, skews
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Var, equal
 from nautilus.lang.ir.graphs import components, is_cycle
-from nautilus.lang.ir.limits import MAX_EXTENT, MAX_RANK
+from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.ir.recurrence import Dependence, Sweep
 
-__all__ = ["batch_axes", "cycles", "dependences", "distance", "has_order", "in_order", "lag", "recurrences", "sweep_of"]
+__all__ = [
+    "batch_axes",
+    "cycles",
+    "dependences",
+    "distance",
+    "has_order",
+    "in_order",
+    "lag",
+    "recurrences",
+    "shared_axes",
+    "sweep_of",
+]
 
 Times = Mapping[str, Expr]
 Spans = Mapping[Dependence, int]  # the least steps that each spans, before offsets
@@ -46,6 +57,7 @@ def sweep_of(cycle: Sequence[Stage]) -> Sweep:
 
 
 def has_order(cycle: Sequence[Stage]) -> bool:
+    """Whether an order is found for a cycle."""
     return _sweep_of(tuple(cycle)) is not None
 
 
@@ -59,8 +71,13 @@ def in_order(stages: Sequence[Stage]) -> tuple[Stage, ...]:
     return tuple(by_name[name] for name in names)
 
 
+def shared_axes(cycle: Sequence[Stage]) -> list[dict[str, str]]:
+    """Lists the axes that all stages of a cycle have, as their reads line them up. Each has a name in every stage."""
+    return list(_Search(cycle, dependences(cycle)).shared_axes())
+
+
 def batch_axes(cycle: Sequence[Stage]) -> list[dict[str, str]]:
-    """Lists the axes that no dependence crosses, each as the name that it has in every stage of the cycle."""
+    """Lists the shared axes that no dependence crosses."""
     return _Search(cycle, dependences(cycle)).batch_axes()
 
 
@@ -113,17 +130,21 @@ class _Search:
         self._effort = 0
         self._proved: set[tuple[Dependence, Expr]] = set()
 
-    def batch_axes(self) -> list[dict[str, str]]:
-        found = []
+    def shared_axes(self) -> Iterator[dict[str, str]]:
         for axis in self._root.axes:
             times: dict[str, Expr] = {self._root.name: Var(axis.name)}
             for name in self._visits[1:]:
                 times[name] = next(iter(implied(self._stages[name], self._touching[name], self._stages, times)), ZERO)
             names = {name: time.name for name, time in times.items() if isinstance(time, Var)}
-            is_own = all(any(x.name == names.get(name) for x in stage.axes) for name, stage in self._stages.items())
-            if is_own and all(lag(read, times[read.reader], times[read.source]) is ZERO for read in self._reads):
-                found.append(names)
-        return found
+            if all(any(x.name == names.get(name) for x in stage.axes) for name, stage in self._stages.items()):
+                yield names
+
+    def batch_axes(self) -> list[dict[str, str]]:
+        return [
+            names
+            for names in self.shared_axes()
+            if all(lag(read, Var(names[read.reader]), Var(names[read.source])) is ZERO for read in self._reads)
+        ]
 
     def sweep(self, depth: int) -> Sweep | None:
         """Returns the best order that is found, with at most `depth` sweeps inside each other."""
@@ -183,7 +204,7 @@ class _Search:
                 self._proved.add((read, lags[read]))
                 self._effort -= _PROOF_EFFORT
             least, most = distance(read, times[read.reader], times[read.source])
-            if least is None or least < -MAX_EXTENT:
+            if least is None:
                 return None
             if most is None or least <= most:
                 spans[read] = least

@@ -2,7 +2,8 @@
 
 A reduction is saved if it would take a matrix product to compute it again, and it is no larger than an output or an
 input; a product, than an output or one of its operands. For attention those are the result and the statistics of each
-row, but not the scores.
+row, but not the scores. An output that is part of a recurrence is saved too, as it takes no more memory and spares
+the steps. Any other state is computed again.
 """
 
 import math
@@ -12,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from nautilus.lang.arith.simplify import Ranges, simplify
+from nautilus.lang.autodiff.cycles import in_cycles
 from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor, needed_stages
@@ -49,8 +51,11 @@ def after_products(algorithm: Algorithm) -> set[str]:
 def worth_saving(algorithm: Algorithm) -> list[Tensor]:
     """The stages that are saved if the backward pass needs them, each as an array."""
     costly, outputs = after_products(algorithm), [tensor.shape for tensor in algorithm.outputs]
+    recurrent_outputs = in_cycles(algorithm.stages) & {tensor.name for tensor in algorithm.outputs}
 
     def is_worth(stage: Stage) -> bool:
+        if stage.name in recurrent_outputs:
+            return True
         is_array = all(axis.lo is ZERO for axis in stage.axes) and stage.shape in (None, _shape(stage))
         if not (stage.name in costly and stage.reduction and is_array):
             return False

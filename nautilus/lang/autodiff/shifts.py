@@ -7,6 +7,7 @@ multiple of c, or grows by the exponential of one. If every output stays, its de
 from dataclasses import dataclass, replace
 from math import inf, isclose, log
 
+from nautilus.lang.autodiff.cycles import states
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, nodes, substitute
@@ -51,7 +52,8 @@ def _is_idle(extreme: Stage, algorithm: Algorithm) -> bool:
                 changed[stage.name] = stage, change
     except _IrregularError:
         return False
-    return all(tensor.name not in changed for tensor in algorithm.outputs)
+    is_carried = not states(algorithm.stages).isdisjoint(changed)  # then it would change the stages before it, too
+    return not is_carried and all(tensor.name not in changed for tensor in algorithm.outputs)
 
 
 def _of_stage(stage: Stage, changed: dict[str, tuple[Stage, _Change]]) -> _Change:

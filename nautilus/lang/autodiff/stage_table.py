@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
+from nautilus.lang.autodiff.cycles import in_cycles
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (
@@ -52,10 +53,20 @@ class StageTable:
             for name, region in regions.items()
         }
         self.totals: set[str] = set()  # the stages that are whole gradients
+        self.recurrent = in_cycles(algorithm.stages)  # and then the gradients of those
+        self.shapes: dict[str, tuple[Expr, ...]] = {}  # of those gradients, where they start at 0
+
+    def announce(self, name: str, axes: tuple[Range, ...]) -> None:
+        """Declares the gradient of a stage of a cycle, which may be read before it is added."""
+        self.recurrent.add(name)
+        self.totals.add(name)
+        self.axes[name] = axes
+        if all(axis.lo is ZERO for axis in axes):
+            self.shapes[name] = tuple(axis.hi for axis in axes)
 
     def add(
         self, name: str, axes: Sequence[Range], dtype: DType, body: Expr, reduction: Reduction | None = None
     ) -> Read:
         """Adds a stage, and returns a read of it at its own axes."""
-        self.stages.append(Stage(name, tuple(axes), dtype, body, reduction))
+        self.stages.append(Stage(name, tuple(axes), dtype, body, reduction, shape=self.shapes.get(name)))
         return Read(name, at_axes(axes), dtype)

@@ -39,7 +39,7 @@ class SumShaper:
 
     def __init__(self, table: StageTable, seeded: Sequence[Tensor]) -> None:
         self.table, self.algorithm, self.seeded = table, table.algorithm, seeded
-        self.maps = {stage.name: stage for stage in self.algorithm.stages if not stage.reduction}
+        self.maps = {x.name: x for x in self.algorithm.stages if not x.reduction and x.name not in table.recurrent}
         self.inputs = {tensor.name for tensor in self.algorithm.inputs}
         self.sums: set[Expr] = set()  # the parts that have stages of their own
 
@@ -79,7 +79,8 @@ class SumShaper:
             is_safe = bool(test.tensors) and self._is_inside(test, (*axes, *loops.ranges))
             return is_safe and test.free <= common and not is_bound
 
-        maps = {stage.name: stage for stage in self.table.stages if not stage.reduction and stage.name not in self.maps}
+        left_out = self.maps.keys() | self.table.recurrent
+        maps = {stage.name: stage for stage in self.table.stages if not stage.reduction and stage.name not in left_out}
 
         def masked(side: Expr) -> Expr:
             if isinstance(side, Read) and {*map(simplify, moved)} <= {*support(side, maps)}:
@@ -158,7 +159,7 @@ class SumShaper:
         source = next((x for x in self.table.stages if isinstance(operand, Read) and x.name == operand.tensor), None)
         if source is None or source.name not in self.table.totals:
             return Op("cast", (operand,), dtype)
-        if source.dtype == dtype:
+        if source.dtype == dtype and source.name not in self.table.recurrent:  # a state stays wide
             self.table.stages[self.table.stages.index(source)] = replace(source, rounded=True)
             return operand
         name = f"{source.name} rounded"

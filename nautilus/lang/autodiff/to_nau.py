@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
+from nautilus.lang.autodiff.cycles import with_bounded_cycles
 from nautilus.lang.autodiff.gradients import Backward
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import RANKED, Range, Stage, Tensor, needed_stages
@@ -57,7 +58,7 @@ def print_forward(backward: Backward, defaults: Mapping[str, Expr]) -> PrintedDe
 
 
 def _print(role: str, parts: Backward, defaults: Mapping[str, Expr]) -> PrintedDef:
-    forward, stages = parts.forward, needed_stages(parts.stages, parts.gives)
+    forward, stages = parts.forward, with_bounded_cycles(needed_stages(parts.stages, parts.gives))
     printer = _Printer(parts, stages, defaults.values())
     params = [*map(printer.tensor, parts.takes)]
     params += [printer.scalar(scalar, defaults.get(scalar.name)) for scalar in forward.scalars]

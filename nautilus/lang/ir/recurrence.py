@@ -44,6 +44,7 @@ class Dependence:
     guard: str | None
     conditions: tuple[Expr, ...]  # all that holds at the read: the region, the loops, selects, and a pad being inside
     element: tuple[tuple[str, Expr], ...] = ()  # each axis of the source, with the subscript that the guard leaves
+    sizes: tuple[str, ...] = ()  # the dynamic sizes of the regions
 
     @property
     def source(self) -> str:

@@ -236,10 +236,18 @@ class _Interpreter:
         if (_POINT_COST if has_small_inputs else _POINT_COST_OF_LARGE) * len(rows) >= volume(region):
             return np.broadcast_to(self.whole(name)[tuple(rows.T)], len(rows)).copy()
         result = self._finished(name, np.zeros(len(rows), self._stages[name].dtype.numpy))
-        for place in np.lexsort(rows.T[::-1]):  # neighbours can reuse the stages that are held
-            box = {axis: range(index, index + 1) for axis, index in zip(region, rows[place].tolist(), strict=True)}
-            result[place] = self._execute(name, box, self._plan(name, box)).item()
+        boxes = [{axis: range(at, at + 1) for axis, at in zip(region, row, strict=True)} for row in rows.tolist()]
+        order = np.lexsort(rows.T[::-1]).tolist()  # neighbours can reuse the stages that are held
+        if self._cycles:
+            order.sort(key=lambda place: self._sweep_order(name, boxes[place]))
+        for place in order:
+            result[place] = self._execute(name, boxes[place], self._plan(name, boxes[place])).item()
         return result
+
+    def _sweep_order(self, name: str, box: Grid) -> list[list[int]]:
+        """Returns a key that sorts boxes which need the same run of a recurrence together, the longest run first."""
+        spans = [span for key, own in self._plan(name, box).items() if key in self._cycles for span in own.values()]
+        return [[span.start + span.stop for span in spans if len(span) == 1], [-len(span) for span in spans]]
 
     def _plan(self, output: str, box: Grid) -> dict[str, Grid]:
         """Returns the box to compute of each stage that is not already in memory, consumers first."""
@@ -262,7 +270,7 @@ class _Interpreter:
         needed = {name: box for name, box in needed.items() if volume(box)}
         if all(_contains(self._boxes.get(name), box) for name, box in needed.items()):
             return {}
-        return cycle.boxes(needed, self._regions)
+        return cycle.boxes(needed, self._regions, self._integers)
 
     def _want_sources(self, name: str, box: Grid, wanted: dict[str, Grid]) -> None:
         """Widens the wanted boxes to hold all that a box of a stage reads."""

@@ -1,5 +1,6 @@
 """Computes the stages of a cycle a step at a time, and checks that each read finds its element already computed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,8 +11,8 @@ import numpy as np
 
 from nautilus.errors import CompilerBug
 from nautilus.lang.arith.dependences import cycles
-from nautilus.lang.arith.ordering import batch_axes, sweep_of
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Written
+from nautilus.lang.arith.ordering import dependences, distance, shared_axes, sweep_of
+from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Written
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.evaluate import Array
 from nautilus.lang.ir.expr import (
@@ -29,15 +30,29 @@ from nautilus.lang.ir.expr import (
     rewrite,
     substitute,
 )
+from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
-from nautilus.lang.reference.grids import EvaluateAt, Grid, blocks, coordinates, overlap, shape_of, volume, window
+from nautilus.lang.reference.grids import (
+    EvaluateAt,
+    Grid,
+    Interval,
+    blocks,
+    coordinates,
+    interval,
+    overlap,
+    shape_of,
+    volume,
+    window,
+)
 from nautilus.lang.reference.reductions import reduce_box
 from nautilus.lang.sema.guards import conditional_reads
 
 Stamp = Sequence[Expr]  # of an element: elements are computed in the lexicographic order of their stamps
+Reach = tuple[Mapping[str, str], int, int]  # an axis as each stage calls it, and how far back and ahead one read goes
 Store = Callable[[Written, Array], Array]  # turns computed values into those that readers see
 
 _POINT = "#point"  # the index of the points of one step, which stands for the axes that its stamp uses
+_MOST_KEPT = 2**25  # elements of the operands of one reduction that are kept from step to step
 _SMALL_STEP = 4096  # elements, below which a step's time goes to the interpreter and not to arithmetic
 
 
@@ -47,7 +62,7 @@ class Cycle:
 
     names: tuple[str, ...]
     stamps: Mapping[str, Stamp]  # of those that are needed
-    batches: Sequence[Mapping[str, str]]  # the axes that no read crosses, each with its name in every stage
+    reaches: Sequence[Reach]
 
     @staticmethod
     def of(names: tuple[str, ...], algorithm: Algorithm) -> "Cycle":
@@ -59,17 +74,34 @@ class Cycle:
             for name in sweep.leaves:
                 stamps[name] = [place, *(part for time, at in sweep.around(name) for part in (time, Const(at)))]
         is_whole = len(found) == 1 and len(found[0]) == len(stages)
-        return Cycle(names, stamps, batch_axes(stages) if is_whole else ())
+        return Cycle(names, stamps, list(_reaches(stages)) if is_whole else ())
 
-    def boxes(self, needed: Mapping[str, Grid], regions: Mapping[str, Grid]) -> dict[str, Grid]:
-        """Returns the box to compute of each stage: its region, but along a batch axis only as much as is needed."""
+    def boxes(
+        self, needed: Mapping[str, Grid], regions: Mapping[str, Grid], sizes: Mapping[str, Interval]
+    ) -> dict[str, Grid]:
+        """Returns the box to compute of each stage: its region, as far as chains of reads reach from what is needed.
+
+        A chain is no longer than the number of steps. Elements that read beyond the box are on no such chain.
+        """
         boxes = {name: dict(regions[name]) for name in self.stamps}
-        for axes in self.batches:
+        steps = 0
+        for name, stamp in self.stamps.items():
+            indices = {**sizes, **{axis: (span.start, span.stop - 1) for axis, span in regions[name].items()}}
+            steps += math.prod(max(0, hi - lo + 1) for lo, hi in (interval(part, indices) for part in stamp))
+        for axes, before, after in self.reaches:
             spans = [box[axes[name]] for name, box in needed.items()]
-            span = range(min(x.start for x in spans), max(x.stop for x in spans))
+            span = range(min(x.start for x in spans) - steps * before, max(x.stop for x in spans) + steps * after)
             for name, axis in axes.items():
                 boxes[name] |= overlap({axis: span}, boxes[name])
         return {name: box for name, box in boxes.items() if volume(box)}
+
+
+def _reaches(cycle: Sequence[Stage]) -> Iterator[Reach]:
+    for axes in shared_axes(cycle):
+        spans = [distance(read, Var(axes[read.reader]), Var(axes[read.source])) for read in dependences(cycle)]
+        before = max(MAX_EXTENT if most is None else most for _, most in spans)
+        after = max(MAX_EXTENT if least is None else -least for least, _ in spans)
+        yield axes, max(before, 0), max(after, 0)
 
 
 class Stepper:
@@ -79,6 +111,7 @@ class Stepper:
         self, stage: Written, stamp: Stamp, box: Grid, array: Array, at: EvaluateAt, cycle: frozenset[str]
     ) -> None:
         self.stage, self._box, self._array, self._at = stage, box, array, at
+        self._cycle, self._kept = cycle, dict[object, Array]()
         self._timed = [axis for axis in box if any(axis in part.free for part in stamp)]
         self._rest = {axis: span for axis, span in box.items() if axis not in self._timed}
         grid = {axis: box[axis] for axis in self._timed}
@@ -93,15 +126,15 @@ class Stepper:
         self._others = {axis: x[None] for axis, x in coordinates(self._rest).items()}
         self._body, self._ahead = stage.body, dict[str, Array]()
         if not stage.reduction and volume(box) < _SMALL_STEP * len(starts):
-            self._body = self._hoisted(stage.body, cycle)
+            self._body = self._hoisted(stage.body)
 
     def _timed_first(self, array: Array) -> Array:
         places = [list(self._box).index(axis) for axis in (*self._timed, *self._rest)]
         return array.transpose(places) if self._timed else array[None]
 
-    def _hoisted(self, body: Expr, cycle: frozenset[str]) -> Expr:
+    def _hoisted(self, body: Expr) -> Expr:
         """Computes each part of the body that reads nothing of the cycle for all steps at once, and names it."""
-        values, names = coordinates(self._box), dict[Expr, Expr]()
+        values, names, cycle = coordinates(self._box), dict[Expr, Expr](), self._cycle
         for node in nodes(body, enter=lambda node: not cycle.isdisjoint(node.tensors)):
             for part in (arg for arg in node.args if arg.args and cycle.isdisjoint(arg.tensors) and arg not in names):
                 name = f"#{len(names)}"
@@ -140,10 +173,25 @@ class Stepper:
     def _compute_box(self, box: Grid, store: Store) -> None:
         stage = self.stage
         if stage.reduction:
-            self._array[window(box, self._box)] = store(stage, reduce_box(self._at, stage.body, stage.reduction, box))
+            self._array[window(box, self._box)] = store(
+                stage, reduce_box(self._kept_at, stage.body, stage.reduction, box)
+            )
             return
         for part in blocks(box):
             self._array[window(part, self._box)] = store(stage, self._at(stage.body, coordinates(part)))
+
+    def _kept_at(self, expr: Expr, indices: Mapping[str, Any]) -> Array:
+        """Evaluates an expression, and keeps it if it is the same at every step, as the weights of a cell are."""
+        if not expr.tensors or not self._cycle.isdisjoint(expr.tensors) or not expr.free.isdisjoint(self._timed):
+            return self._at(expr, indices)
+        values = [np.asarray(indices[name]) for name in sorted(expr.free & indices.keys())]
+        key = expr, *((x.shape, x.tobytes()) for x in values)
+        if key in self._kept:
+            return self._kept[key]
+        found = self._at(expr, indices)
+        if found.size + sum(x.size for x in self._kept.values()) <= _MOST_KEPT:
+            self._kept[key] = found
+        return found
 
     def _reduced(self, reduction: Reduction, points: Mapping[str, Array], count: int) -> Array:
         """Reduces at a list of points. Each of their axes becomes a function of one index that runs along the list."""

@@ -92,7 +92,7 @@ class Regions:
         self._wanted: dict[str, list[RegionBox]] = {name: [tuple((ZERO, n) for n in outputs[name])] for name in outputs}
         self._inside: dict[str, tuple[Expr, ...]] = {}  # each finished stage's region, as conditions
         self.assumed: dict[Monomial, int] = {}  # see Wrapping
-        self.limits: list[SizeLimit] = []  # that ranks need
+        self.limits: list[SizeLimit] = []  # that ranks need, and reads of the last step of a recurrence
 
     def stages(self) -> tuple[Stage, ...]:
         """Returns the stages that the outputs need, in the order of the drafts."""
@@ -224,7 +224,7 @@ class Regions:
     def _is_too_small(
         self, draft: Draft, escapes: Sequence[tuple[Expr, ...]], sizes: Collection[str], least: int
     ) -> bool:
-        """Whether a rank may escape in one of these ways at a point that is needed, if no size is below `least`."""
+        """Whether a rank or a read may escape in one of these ways where it is needed, if no size is below `least`."""
         large = [at_most(least, Var(size)) for size in sorted(sizes) if least]
         return any(self._is_reached(draft, (*conditions, *large)) for conditions in escapes)
 
@@ -318,8 +318,12 @@ class Regions:
         escapes = False
         for axis, length in enumerate(() if access.guard else self._bounds[tensor]):
             for way in prover.escapes(access.read.args[axis], length) if length else ():
+                # The last step of a recurrence is there only if it has steps, which launches then check.
+                sizes = sorted(length.free) if length and tensor in self._drafts.recurrent else []
                 if self._is_reached(draft, (*access.conditions, way)):
-                    raise self._error(draft, access, axis, prover, length)
+                    if not sizes or self._is_too_small(draft, [(*access.conditions, way)], sizes, 1):
+                        raise self._error(draft, access, axis, prover, length)
+                    self.limits += [SizeLimit((size,), MAX_DYNAMIC_SIZE, 1) for size in sizes]
                 escapes = True
         return escapes and tensor in self._fixed  # any other stage is simply computed beyond its bounds
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import islice, product
 
 from nautilus.errors import ArgumentError, ProgramError, suggest
-from nautilus.lang.arith.ordering import in_order
 from nautilus.lang.arith.overflow import Wrapping, launch_limits
 from nautilus.lang.arith.prover import Givens
 from nautilus.lang.arith.simplify import evaluate, is_wrapped
@@ -24,6 +23,7 @@ from nautilus.lang.sema.extents import TensorSymbol, declared
 from nautilus.lang.sema.guards import conditional_reads
 from nautilus.lang.sema.integer_sums import narrow_sums
 from nautilus.lang.sema.patches import PatchDraft, finished_patches, settle_patch, stored_shapes
+from nautilus.lang.sema.recurrences import ordered
 from nautilus.lang.sema.signature import Mismatch, Signature
 from nautilus.lang.sema.tables import inline_tables
 from nautilus.lang.sema.types import Value, weakened
@@ -68,7 +68,7 @@ def specialize(
     steady = [tensor for tensor in inputs if tensor.name not in definition.updates.values()]
     patches, stages = finished_patches(drafted, stages, steady)
     if drafts.recurrent:
-        stages = in_order(stages)
+        stages = ordered(stages, stored)
     values = {name: signature.scope[name] for name in names}
     constants = {name: value.expr for name, value in values.items() if isinstance(value, Value)}
     return Algorithm(

@@ -22,7 +22,7 @@ from nautilus.runtime.cache import cached_binary
 from nautilus.targets import Target
 from nautilus.tuners.measure.device import MeasuringDevice
 from nautilus.tuners.measure.inputs import Array, BufferLayout, sample_points
-from nautilus.tuners.measure.sampled_check import Oracle
+from nautilus.tuners.measure.sampled_check import Oracle, sharing_recurrences
 
 _SAMPLE = 128  # random points, besides the corners
 _SUSPECTS = 32  # points that look wrong, of which the reference is asked
@@ -86,7 +86,7 @@ class OutputCheck:
         self._place, self._oracle, self._rng, self._old = place, oracle, rng, old
         self._got, self._kept = device.allocate(place.bytes), device.allocate(place.bytes)
         self.pointer = self._got + place.origin * place.dtype.bytes
-        self._sample = sample_points(place.shape, _SAMPLE, rng)
+        self._sample = sharing_recurrences(oracle.algorithm, name, sample_points(place.shape, _SAMPLE, rng))
         if oracle.algorithm.patch_of(name):  # few random points would be among those that it writes
             written = patched_points(oracle.algorithm, oracle.inputs, name, oracle.scalars)
             self._sample = np.concatenate([rng.permutation(written)[:_SAMPLE], self._sample])

@@ -171,25 +171,30 @@ class _Search:
 
     def _solutions(self, direction: Expr, is_strict: bool, tries_all_axes: bool) -> Iterator[tuple[Times, Spans]]:
         """Yields times, with their offsets, under which no dependence points forwards. It is a depth-first search."""
-        stack: list[tuple[dict[str, Expr], Spans, Expr]] = [({}, {}, direction)]
+        stack: list[tuple[Times, Spans, str, Expr]] = [({}, {}, self._root.name, direction)]
         while stack and self._effort > 0:
-            earlier, known, time = stack.pop()
-            name = self._visits[len(earlier)]
+            earlier, known, name, time = stack.pop()
             times = {**earlier, name: time}
             spans = self._spans(name, times, known, is_strict)
             if spans is None:
                 continue
             if len(times) < len(self._visits):
-                stage = self._stages[self._visits[len(times)]]
-                options = implied(stage, self._touching[stage.name], self._stages, times)
-                if tries_all_axes or not options:
-                    options = list(dict.fromkeys([*options, *along(stage.axes), ZERO]))
-                stack += [(times, spans, option) for option in reversed(options)]
+                name, options = self._next_options(times, tries_all_axes)
+                stack += [(times, spans, name, option) for option in reversed(options)]
                 continue
             offsets = _offsets(spans, is_strict=False)
             assert offsets is not None
             shifted = {read: span + offsets[read.reader] - offsets[read.source] for read, span in spans.items()}
             yield {name: simplify(time + offsets[name]) for name, time in times.items()}, shifted
+
+    def _next_options(self, times: Times, tries_all_axes: bool) -> tuple[str, list[Expr]]:
+        """Picks a stage with no time yet, if possible one for which its neighbours suggest some, and those to try."""
+        left = [self._stages[name] for name in self._visits if name not in times]
+        suggested = ((stage, implied(stage, self._touching[stage.name], self._stages, times)) for stage in left)
+        stage, options = next((pair for pair in suggested if pair[1]), (left[0], []))
+        if tries_all_axes or not options:
+            options = list(dict.fromkeys([*options, *along(stage.axes), ZERO]))
+        return stage.name, options
 
     def _spans(self, name: str, times: Times, known: Spans, is_strict: bool) -> Spans | None:
         """Adds the dependences between a stage and those that have times. Returns None if offsets cannot meet them."""

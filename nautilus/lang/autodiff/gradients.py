@@ -294,7 +294,8 @@ class _Derivation:
                 loops = Reduction("sum", found.loops, all_of(x for x in tests if x is not own[0]))
                 total = self.table.add(name, [x for x in axes if x != axis], read.dtype, term, loops)
                 return fill("x if c else 0", x=total, c=own[0])
-        return self.shaper.part(name, read.tensor, read.dtype, term, Reduction("sum", found.loops, all_of(tests)))
+        loops = Reduction("sum", found.loops, all_of(tests))
+        return self.shaper.part_of_step(name, read.tensor, read.dtype, term, loops)
 
 
 def _kept(reduction: Reduction) -> Conditions:

@@ -65,6 +65,18 @@ class SumShaper:
         part = scaled(total, scalings)
         return fill("x if c else 0", x=part, c=all_of(guard)) if guard else part
 
+    def part_of_step(self, name: str, target: str, dtype: DType, term: Expr, loops: Reduction) -> Expr:
+        """Does as `part` does inside a cycle, where the conditions stay with the terms, as the order needs them."""
+        axes = self.table.axes[target]
+        inner, scalings = peeled(term, {loop.name for loop in loops.ranges})
+        if not (_has_terms(loops) and len(reads(inner)) > 1):
+            inner, scalings = term, []
+        if is_product(term, axes, self.algorithm):
+            inner = self._rounded(_without_widening(inner), dtype, is_result=False)
+        total = self.table.add(name, axes, dtype, inner, loops)
+        self.sums.add(total)
+        return scaled(total, scalings)
+
     def _with_masked_operands(self, term: Expr, axes: Sequence[Range], loops: Reduction) -> tuple[Expr, Reduction]:
         """Moves a condition from data, such as `Label[i] >= 0`, out of a product and into stages for its operands.
 

@@ -252,6 +252,8 @@ class _Interpreter:
     def _plan(self, output: str, box: Grid) -> dict[str, Grid]:
         """Returns the box to compute of each stage that is not already in memory, consumers first."""
         wanted, plan = {output: box}, dict[str, Grid]()
+        if output in self._cycles:  # it is computed once more, even if its cycle is held
+            self._want_sources(output, box, wanted)
         for name in reversed(self._stages):
             if cycle := self._cycles.get(name):
                 boxes = self._cycle_plan(cycle, wanted) if name == cycle.names[-1] else {}

@@ -12,12 +12,16 @@ from nautilus.runtime.gpu import gpu_available, why_no_gpu
 
 
 def pytest_configure(config):
-    gc.set_threshold(100_000)  # the compiler makes many small objects and few cycles, and each sweep walks PyTorch
+    gc.set_threshold(1_000_000)  # the compiler makes many small objects, few of them in cycles, and most die young
     # Workers of pytest-xdist inherit the variable, so they share the folder and build the emulator's runtime once.
     if not hasattr(config, "workerinput"):
         folder = os.environ["NAUTILUS_CACHE"] = tempfile.mkdtemp(prefix="nautilus-tests-")
         os.environ.pop("NAUTILUS_RECORDS", None)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so no sweep walks PyTorch and the other modules
 
 
 def pytest_runtest_setup(item):

@@ -75,7 +75,7 @@ def test_a_plain_map_has_no_flags_and_its_code_is_written(monkeypatch, tmp_path)
 
 
 def test_an_operator_that_pytorch_runs_is_flagged(monkeypatch):
-    assert "aten::nanmedian" in flags_of(named(monkeypatch, "y = x.nanmedian()", x=Operand((8, 8), "f32")))["fallback"]
+    assert "aten::i0" in flags_of(named(monkeypatch, "y = x.i0()", x=Operand((8, 8), "f32")))["fallback"]
 
 
 def test_a_poor_schedule_is_flagged_for_its_accesses_and_its_workspace(monkeypatch):

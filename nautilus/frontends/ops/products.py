@@ -7,6 +7,7 @@ from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
 from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, next_serial, reduce_over
 from nautilus.frontends.graph.views import broadcast
+from nautilus.frontends.ops.arithmetic import matmul
 from nautilus.frontends.ops.bundles import in_one_def
 from nautilus.frontends.ops.indexing import padded
 from nautilus.lang.ir.dtypes import DType
@@ -42,6 +43,34 @@ def grouped_matmul(a: GraphTensor, b: GraphTensor, ends: GraphTensor) -> GraphTe
     if a.rank == b.rank == 2:
         return reduce_over("product", "sum", (groups, *shape), (depth,), term, lambda i, k: belongs(i[0], k[0]))
     return reduce_over("product", "sum", shape, (groups, depth), term, lambda i, k: belongs(k[0], i[a.rank - 2]))
+
+
+def scaled_grouped_matmul(
+    a: GraphTensor, b: GraphTensor, ends: GraphTensor | None, scales: tuple[GraphTensor, GraphTensor], dtype: DType
+) -> GraphTensor:
+    """Multiplies in groups, or as a batch if there are no `ends`, with a scale for each row and column of each group.
+
+    The scales of an operand that is cut along its rows or columns are a vector. Any others have a row for each group.
+    """
+    a, b, starts = strided(a), strided(b), ends and _bounds(ends)
+    start = next_serial()
+    product = grouped_matmul(a, b, ends) if ends else matmul(a, b)
+    groups = None
+    if starts and product.rank == 2:
+        lines, number = product.shape[a.rank - 2], starts.shape[0] - 1
+        groups = reduce_over(
+            "group", "sum", (lines,), (number,), lambda i, k: scalar("1 if e <= i else 0", e=starts[k[0] + 1], i=i[0])
+        )
+
+    def scale(x: GraphTensor, i: Indices, line: Expr) -> Expr:
+        if x.rank == 1:
+            return x[line]
+        return padded(x, (groups[i[a.rank - 2]], line), 0) if groups else x[i[0], line]
+
+    def element(i: Indices) -> Expr:
+        return scalar("a * b * x", a=scale(scales[0], i, i[-2]), b=scale(scales[1], i, i[-1]), x=product[i])
+
+    return in_one_def([compute("scaled", product.shape, element, dtype)], start)[0]
 
 
 def scaled_matmul(

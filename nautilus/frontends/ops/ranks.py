@@ -91,6 +91,16 @@ def median(x: GraphTensor, axis: int, needs_places: bool) -> list[GraphTensor]:
     ]
 
 
+def median_of_numbers(x: GraphTensor, axis: int, needs_places: bool) -> list[GraphTensor]:
+    """As `median`, but of the elements that are not NaN. It is NaN if all are."""
+    if not x.dtype.is_float:
+        return median(x, axis, needs_places)
+    lower_half = first(x, axis, (x.shape[axis] + 1) // 2, False, needs_places)
+    numbers = reduce("sum", elementwise("number", "0 if isnan(x) else 1", I64, x=x), [axis], keep=True)
+    middle = elementwise("middle", "max(n - 1, 0) // 2", I64, n=numbers)
+    return [_at(found, axis_of(axis, x.rank), middle) for found in lower_half]
+
+
 def search(ascending: GraphTensor, x: GraphTensor, after_equals: bool) -> GraphTensor:
     """For each element, where it would go in a sorted vector; or in its own line of a tensor of those.
 

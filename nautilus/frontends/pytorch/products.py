@@ -4,7 +4,7 @@ from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import GraphTensor, Unsupported
 from nautilus.frontends.graph.views import count, narrow, reshape, transpose
 from nautilus.frontends.ops.arithmetic import matmul
-from nautilus.frontends.ops.products import grouped_matmul, scaled_matmul
+from nautilus.frontends.ops.products import grouped_matmul, scaled_grouped_matmul, scaled_matmul
 from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
 from nautilus.lang.ir.dtypes import F32
 
@@ -29,6 +29,16 @@ def _grouped_in_any_type(call: AtenCall) -> GraphTensor:
 def _grouped_backward(call: AtenCall) -> list[GraphTensor]:
     pairs = (call.grad_output, transpose(call.weight)), (transpose(call.input), call.grad_output)
     return [grouped_matmul(a, b, call.offs) for a, b in pairs]
+
+
+@rule("_scaled_grouped_mm")
+def _scaled_grouped(call: AtenCall) -> GraphTensor:
+    a, b, scales = call.x, call.mat2, (call.scale_a, call.scale_b)
+    if call.bias is not None or call.scale_result is not None or any(x.dtype != F32 for x in scales):
+        raise Unsupported("it has a bias, or other scales than f32 for rows and columns")
+    if a.rank == b.rank == 2:
+        scales = reshape(scales[0], call.shape[:2]), reshape(scales[1], call.shape[::2])
+    return scaled_grouped_matmul(a, b, call.offs, scales, call.dtype)
 
 
 def _scaled(call: AtenCall, of_a: GraphTensor, of_b: GraphTensor) -> GraphTensor:

@@ -1,6 +1,8 @@
 """Sorting, selecting, searching and counting."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, reduce_over
@@ -43,13 +45,16 @@ def _kth(call: AtenCall) -> list[GraphTensor]:
     return _shaped(call, ranks.first(x, call.dim, 1, False, 1 in call.used, skipped=call.k - 1))
 
 
-@rule("median median.dim")
-def _median(call: AtenCall) -> list[GraphTensor]:
+def _median(find: Callable[[GraphTensor, int, bool], list[GraphTensor]], call: AtenCall) -> list[GraphTensor]:
     x, axis = _with_an_axis(call), call.get("dim")
     if 0 in x.shape:
         raise Unsupported("it has no elements")
     x = reshape(x, (count(x.shape),)) if axis is None else x
-    return _shaped(call, ranks.median(x, axis or 0, 1 in call.used))
+    return _shaped(call, find(x, axis or 0, 1 in call.used))
+
+
+rule("median median.dim")(partial(_median, ranks.median))
+rule("nanmedian nanmedian.dim")(partial(_median, ranks.median_of_numbers))
 
 
 def _search(call: AtenCall, ascending: GraphTensor, x: GraphTensor) -> GraphTensor:

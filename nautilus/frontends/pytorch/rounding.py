@@ -15,7 +15,7 @@ _JUMPS = {
 }
 # Their operands are always rounded, so nothing before them matters.
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "convolution", "convolution_backward"}
-_PRODUCTS |= {"_grouped_mm", "_scaled_mm", "_scaled_mm_v2"}
+_PRODUCTS |= {"_grouped_mm", "_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"}
 
 
 def tested_nodes(nodes: Sequence[Any]) -> set[Any]:

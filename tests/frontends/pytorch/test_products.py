@@ -36,6 +36,28 @@ def test_grouped_products_and_their_gradients(form, place, monkeypatch):
     assert fallbacks(reports) == []
 
 
+@pytest.mark.parametrize("form", GROUPED)
+def test_scaled_grouped_products(form, place, monkeypatch):
+    if place == "cpu" and form != "rows":
+        use_the_reference(monkeypatch)
+    *shapes, _ = GROUPED[form]
+    a, b = (coarse(*(n if n == 3 else 2 * n for n in shape), dtype=torch.float8_e4m3fn).to(place) for shape in shapes)
+    sa = normal(*(3,) * (form != "rows"), a.shape[-2]).detach().to(place)
+    sb = normal(*(3,) * (form != "columns"), b.shape[-1]).detach().to(place)
+    parts = []
+    for group, own in enumerate(slice(2 * span.start, 2 * span.stop) for span in SPANS):
+        left = (a[group] if a.ndim == 3 else a).double() * (sa[group] if sa.ndim == 2 else sa)[:, None]
+        right = (b[group] if b.ndim == 3 else b).double() * (sb[group] if sb.ndim == 2 else sb)
+        rows, terms, columns = (own if form == cut else slice(None) for cut in ("rows", "terms", "columns"))
+        parts.append(left[rows, terms] @ right[terms, columns])
+    wanted = torch.cat(parts, int(form == "columns")) if form in ("rows", "columns") else torch.stack(parts)
+    ends = None if form == "batch" else 2 * torch.tensor(ENDS, dtype=torch.int32, device=place)
+    scales = (sa.flatten(), sb.flatten()) if form == "terms" else (sa, sb)
+    ours, reports = compiled(lambda *x: torch._scaled_grouped_mm(*x, ends, out_dtype=torch.bfloat16))
+    torch.testing.assert_close(ours(a, b.mT.contiguous().mT, *scales), wanted.bfloat16(), rtol=2**-6, atol=1e-4)
+    assert fallbacks(reports) == []
+
+
 def spread(scales, shape):
     """A scale for each element."""
     for axis, extent in enumerate(shape):

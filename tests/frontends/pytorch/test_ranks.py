@@ -27,6 +27,7 @@ def ranked(x):
         *(tuple(x.sort(dim=dim, descending=down, stable=True)) for dim, down in ((1, False), (1, True), (0, True))),
         *(x.topk(3, largest=down).values for down in (False, True)),
         *(x.kthvalue(2).values, x.median(1).values, x[2].median(), x[:2].median(1, keepdim=True).values),
+        *(x.nanmedian(1).values, x[:2].nanmedian(0).values, x[1].nanmedian(), x[1, :1].nanmedian()),
     )
 
 
@@ -40,8 +41,11 @@ def test_ties_and_extreme_values(dtype, monkeypatch):
 
 
 def test_indices_and_gradients_at_dynamic_sizes(monkeypatch):
-    def function(x):
+    def selections(x):
         return x.topk(2), x.topk(x.shape[1] // 2), x.T.sort(0), x.argsort(0, True), x.median(1), x.kthvalue(3, 1, True)
+
+    def function(x):
+        return *selections(x), torch.where(x > x.amin(0), x, math.nan).nanmedian(0)
 
     use_the_reference(monkeypatch)
     ours, reports = compiled(function, dynamic=True)

@@ -1,6 +1,6 @@
 """Makes a module of kernels in the Thread form: their text, their launches and their workspaces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -82,11 +82,16 @@ def _source(versions: Sequence[Version], kernels: str) -> str:
     return "\n".join(filter(None, ["".join(f"{comment(line)}\n" for line in lines), prelude_for(kernels), kernels]))
 
 
-def _steps(program: Sequence[Function], kernels: Iterator[tuple[str, KernelCode | None]], when: Expr) -> Iterator[Step]:
+def _steps(
+    program: Iterable[Function], kernels: Iterator[tuple[str, KernelCode | None]], when: Expr, depth: int = 0
+) -> Iterator[Step]:
     """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
-    for loop, functions in groupby(program, key=lambda function: function.launch_loop):
-        launches = tuple(_launch(function, *next(kernels), when) for function in functions)
-        yield from [LaunchLoop(loop[0], loop[1], launches)] if loop else launches
+    for loops, functions in groupby(program, key=lambda function: function.host_loops[depth : depth + 1]):
+        if loops:
+            (loop,), body = loops, tuple(_steps(functions, kernels, when, depth + 1))
+            yield LaunchLoop(loop.counter, select(when, loop.count, ZERO), body, loop.carries)
+        else:
+            yield from (_launch(function, *next(kernels), when) for function in functions)
 
 
 def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:

@@ -20,6 +20,7 @@ from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
 from nautilus.codegen.passes.select_instructions import select_instructions
 from nautilus.codegen.passes.shared_memory import place_shared_tiles
+from nautilus.codegen.passes.shuffle_reads import shuffle_reads
 from nautilus.codegen.passes.stream_loads import stream_loads
 from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
@@ -51,6 +52,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     drop_whole_masks,
     select_instructions,
     infer_layouts,
+    shuffle_reads,
     swizzle_shared_tiles,
     pipeline,
     specialize_warps,

@@ -108,6 +108,12 @@ class LaunchLoop:
     counter: str
     count: Expr
     body: tuple["Step", ...]
+    carries: bool = False  # its iterations pass values to each other, so each workspace in it lives all through it
+
+    @property
+    def tensors(self) -> frozenset[str]:
+        """The inputs, outputs and workspaces that its launches read or write."""
+        return frozenset(name for step in self.body for name in step.tensors)
 
 
 Step = Launch | LaunchLoop

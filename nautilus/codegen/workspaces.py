@@ -38,7 +38,7 @@ def share_workspaces(module: Module, apart: Collection[str] = ()) -> Module:
 
 
 def _uses(steps: Iterable[Step]) -> Uses:
-    return [_uses(step.body) if isinstance(step, LaunchLoop) else step.tensors for step in steps]
+    return [_uses(step.body) if isinstance(step, LaunchLoop) and not step.carries else step.tensors for step in steps]
 
 
 def _allocate(space: Workspace, lifetime: Lifetime, allocations: list[_Allocation]) -> _Allocation:

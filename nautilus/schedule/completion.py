@@ -19,8 +19,11 @@ from nautilus.schedule.plan.planner import Planner, apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.tables import KernelStage, Table
+from nautilus.schedule.rules.carried_caches import carried_caches, carried_writes
+from nautilus.schedule.rules.carried_loops import shape_carried
 from nautilus.schedule.rules.choose_repack import repacks
 from nautilus.schedule.rules.choose_rewrites import kernels_of_moments, restructurings
+from nautilus.schedule.rules.choose_ways import recurrence_ways
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.draft import StageDraft, WrittenSites
 from nautilus.schedule.rules.elementwise import shape_any
@@ -37,7 +40,7 @@ from nautilus.schedule.schedule import Schedule, make, site_of, subject
 #: A unit's name shapes contractions for it. `plain` treats them as any stage, and `bare` only places stages.
 #: A name may go on with `+` and forks, such as one of FUSIONS, which then hold for every kernel.
 SKETCHES = (*reversed(UNITS), "plain", "bare")
-_SHAPING_RULES = (shape_matmul, shape_stencil, shape_ragged)  # the first that applies serves, and else `shape_any`
+_SHAPING_RULES = (shape_carried, shape_matmul, shape_stencil, shape_ragged)  # the first that applies, or `shape_any`
 _PLACING = {Attachment.ROLLED: "roll", Attachment.BESIDE: "compute_with"}
 
 
@@ -58,7 +61,8 @@ class _Completion:
         sketch, *chooser.taken = sketch.split("+")
         fusion = next((fork for fork in chooser.taken if fork in FUSIONS), "")
         self.written, self.shapes = written, sketch != "bare"
-        self.added = restructurings(problem, written, chooser) if self.shapes else []
+        self.added = recurrence_ways(problem, written, chooser, UNITS.get(sketch)) if self.shapes else []
+        self.added += restructurings(problem, [*written, *self.added], chooser) if self.shapes else []
         given = [*written, *self.added]  # the later rules treat both alike
         apart, problem = kernels_of_moments(problem.algorithm, given), restructured(problem, given)
         apart |= {stage.name for stage in problem.algorithm.stages if isinstance(stage, KernelStage)}
@@ -96,7 +100,10 @@ class _Completion:
             for tensor in planner.problem.algorithm.inputs:
                 self._cache(tensor.name)
             for root in list(planner.by_kernel):
-                self._add(staged_write(root, self.context))
+                member = planner.members[root]
+                self._add(
+                    carried_writes(member, self.context) if member.recurrences else staged_write(root, self.context)
+                )
                 self._add(launch_directives(root, self.context))
         return planner.finish()
 
@@ -149,6 +156,7 @@ class _Completion:
 
     def _cache(self, tensor: str) -> None:
         self._fill_options(tensor, "cache", completed_cache)
+        self._add(list(carried_caches(tensor, self.context)))
         self._add(list(hinted_caches(tensor, self.context)))
 
     def _shape(self, member: Member) -> Member:

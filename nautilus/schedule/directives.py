@@ -9,7 +9,7 @@ from nautilus.errors import ScheduleError, suggest
 from nautilus.instructions import SWIZZLES, UNITS, Via
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.ir.expr import as_int
-from nautilus.lang.ir.limits import MAX_CACHE_DEPTH
+from nautilus.lang.ir.limits import MAX_CACHE_DEPTH, MAX_STEPS_TOGETHER
 from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Value, Word
 
 
@@ -32,6 +32,7 @@ class Effect(StrEnum):
     STORAGE = "storage"  # where its results are kept
     LINEAR_FORM = "linear form"  # which loops a stage starts with, wherever the directive stands
     RESTRUCTURING = "restructuring"  # which stages there are, wherever the directive stands
+    RECURRENCE = "recurrence"  # how a cycle of stages runs; these come before all others, in their own order
     TENSOR = "tensor"  # how a stage or an input is read
     MATMUL = "matmul"  # how a reduction uses tensor cores
     KERNEL = "kernel"  # how a kernel is launched
@@ -118,6 +119,20 @@ FORMS = {
     "segment": Form(Effect.RESTRUCTURING, "segment(128, t, ...)", (FACTOR, LOOP), LOOP, repeats=True),
     "skip": Form(Effect.RESTRUCTURING, "skip(128, i, j)", (FACTOR, LOOP, LOOP)),
     "clone_in": Form(Effect.RESTRUCTURING, "clone_in(C, ...)", (STAGE,), STAGE, repeats=True),
+    "step": Form(
+        Effect.RECURRENCE,
+        "step(1, Y, ...)",
+        (Slot("number", (1, 2, 4, 8), most=MAX_STEPS_TOGETHER),),
+        STAGE,
+        repeats=True,
+    ),
+    "carry": Form(Effect.RECURRENCE, "carry(State, ...)", (), STAGE),
+    "skew": Form(Effect.RECURRENCE, "skew(i, j, 16, Y, ...)", (LOOP, LOOP, FACTOR), STAGE),
+    "parallel_scan": Form(Effect.RECURRENCE, "parallel_scan(256)", (Slot("number", (64, 128, 256, 512), least=2),)),
+    "chunk": Form(Effect.RECURRENCE, "chunk(64)", (Slot("number", (16, 32, 64, 128), least=2),)),
+    "running": Form(
+        Effect.RECURRENCE, "running(t, j, ...)", (LOOP,), LOOP, options={"order": Slot("word", ("up", "down"))}
+    ),
     "store_root": Form(Effect.STORAGE, "store_root()"),
     "store_at": Form(Effect.STORAGE, "store_at(C.yo)", (SITE,)),
     "cache": Form(
@@ -164,11 +179,9 @@ def _with(effect: Effect) -> tuple[str, ...]:
 
 
 WHOLE_SCHEDULE, OF_A_KERNEL, OF_A_TENSOR = _with(Effect.SCHEDULE), _with(Effect.KERNEL), _with(Effect.TENSOR)
-PLACEMENTS, RESTRUCTURING, LINEAR_FORMS = (
-    _with(Effect.PLACEMENT),
-    _with(Effect.RESTRUCTURING),
-    _with(Effect.LINEAR_FORM),
-)
+PLACEMENTS, LINEAR_FORMS, WAYS = _with(Effect.PLACEMENT), _with(Effect.LINEAR_FORM), _with(Effect.RECURRENCE)
+#: Those that have had their effect before any stage is placed.
+RESTRUCTURING = (*WAYS, *_with(Effect.RESTRUCTURING))
 #: Those that name a site.
 ATTACHING = tuple(name for name, form in FORMS.items() if SITE in (*form.args, *form.options.values()))
 #: Those that only a reduction takes.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
-from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, default_results, slots
+from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, WAYS, default_results, slots
 from nautilus.schedule.schedule import option, subject, word
 
 
@@ -99,7 +99,7 @@ def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tupl
     for directive in (d for d in directives if d.name == "interleave" and subject(d) in names.loops):
         names.loops[subject(directive)].update(f"{word(x)}_{end}" for x in directive.args for end in ("phase", "tile"))
     for directive in directives:
-        if directive.name != "clone_in":  # which has checked its names, and may have left only copies
+        if directive.name not in ("clone_in", *WAYS):  # which have checked their names, and may have replaced the stage
             names.check(directive.subjects[0], may_be_input=directive.name in OF_A_TENSOR)
         is_direct = directive.name in (*OF_A_TENSOR, *RESTRUCTURING)
         resolved.append(directive if is_direct else names.name_results(names.retarget(directive)))

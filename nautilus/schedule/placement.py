@@ -11,9 +11,10 @@ from nautilus.instructions import UNITS
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.syntax.schedule_ast import Directive, Site, Word
 from nautilus.schedule.directives import LINEAR_FORMS, PLACEMENTS, Level
+from nautilus.schedule.recurrences.forms import Carry, History, Sample, carries
 from nautilus.schedule.rewrite.computation import Computation
-from nautilus.schedule.rewrite.tables import Table, is_map
-from nautilus.schedule.schedule import option, site_of, subject, word
+from nautilus.schedule.rewrite.tables import CheckedMap, Table, is_map
+from nautilus.schedule.schedule import make, option, site_of, subject, word
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Placement:
         frozenset()
     )  # computed in a loop around launches; each with that loop's stage
     tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
+    carried: frozenset[tuple[str, str]] = frozenset()  # the members of carrying kernels, each with its root
 
     @staticmethod
     def of(placed: Mapping[str, Directive], directives: Sequence[Directive] = ()) -> "Placement":
@@ -47,7 +49,7 @@ class Placement:
         at_launches = (d for d in directives if d.name == "compute_at" and site_of(d) in sites)
         launched = frozenset((subject(d), site_of(d).stage) for d in at_launches)
         rolled, siblings = with_outer("roll"), with_outer("compute_with")
-        return Placement(inlined, on_chip, rolled, siblings, linear_forms, launched, tensorized)
+        return Placement(inlined, on_chip, rolled, siblings, linear_forms, launched, tensorized, with_outer("carry"))
 
 
 def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[str, Directive]:
@@ -73,9 +75,30 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
             raise ScheduleError(f"{name} is a reduction, so it cannot be substituted", directive.span, hint)
         is_kernel = directive.name == "compute_at" and site_of(directive) in around_launches
         found[name] = replace(directive, name="compute_root", args=()) if is_kernel else directive
+    for carry in carries(algorithm):
+        found |= _carried(carry, found, algorithm)
     for directive in (directive for directive in found.values() if directive.name == "roll"):
         _check_roll(directive, stages, found)
     return found
+
+
+def _carried(carry: Carry, written: Mapping[str, Directive], algorithm: Algorithm) -> dict[str, Directive]:
+    """A `carry` at the root's index for each member of its kernel. Only one that is not kept may be inlined instead."""
+    copies: list[History | Sample] = [*carry.histories, *carry.samples]
+    kept = {*carry.stored, *(name for x in copies for name in (x.name, x.source))}
+    kept |= {stage.name for stage in algorithm.stages if isinstance(stage, CheckedMap)}
+    for name in (name for name in (carry.root, *carry.members) if name in written):
+        directive = written[name]
+        if name == carry.root:
+            is_allowed = directive.name == "compute_root"
+        else:
+            is_inside = directive.name == "compute_at" and site_of(directive).stage == carry.root
+            is_allowed = is_inside or (directive.name == "inline" and name not in kept)
+        if not is_allowed:
+            message = f"{name} is carried in the kernel of {carry.root}, so it cannot take {directive.name}"
+            raise ScheduleError(message, directive.span, f"remove {directive.name}")
+    members = (name for name in carry.members if name not in written or written[name].name != "inline")
+    return {name: make(name, "carry", Site(carry.root, carry.index)) for name in members}
 
 
 def _check_roll(roll: Directive, stages: Mapping[str, Stage], placed: Mapping[str, Directive]) -> None:
@@ -154,7 +177,7 @@ def in_order(stages: Mapping[str, Computation], placement: Placement) -> dict[st
             hint = f"give the value of {outer} a stage of its own, compute that at the same loop, and let both read it"
             raise JointError(f"{name} reads {outer}, so it cannot be computed with it", hint, [name])
         graph.add_edge(name, outer)
-    graph.add_edges_from(sorted(pair for pair in placement.launched if stages.keys() >= {*pair}))
+    graph.add_edges_from(sorted(pair for pair in placement.launched | placement.carried if stages.keys() >= {*pair}))
     for name, stage in stages.items():
         if stage.rolled_into:
             graph.add_edge(name, stage.rolled_into)

@@ -24,6 +24,7 @@ from nautilus.schedule.directives import slots
 from nautilus.schedule.holes import Choice, Chooser
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.forms import carries
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
@@ -129,7 +130,9 @@ def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
 
 def _workspace_bytes(plan: Plan, sizes: Mapping[str, int]) -> int:
     """The size of the stages that pass between kernels."""
-    stored = (x for x in plan.buffers.values() if x.name not in plan.problem.views)
+    written = (plan.buffer_of(name) for name, member in plan.members.items() if member.write and not member.site)
+    kept = (plan.exports[name] for carry in carries(plan.problem.algorithm) for name in carry.stored - {carry.root})
+    stored = {x.name: x for x in (*written, *kept) if x.name not in plan.problem.views}.values()
     return sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in stored)
 
 

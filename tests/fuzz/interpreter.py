@@ -38,11 +38,15 @@ def interpret(kernels, inputs, values):
     return flat
 
 
-def _launches(kernels, values):
-    """The kernels as they are launched, each with the counter of the loop around it."""
-    for loop, group in itertools.groupby(kernels, key=lambda kernel: kernel.launch_loop):
-        rounds = [{loop[0]: count} for count in range(simplify.evaluate(loop[1], values))] if loop else [{}]
-        yield from ((kernel, counters) for counters, kernel in itertools.product(rounds, group))
+def _launches(kernels, values, depth=0):
+    """The kernels as they are launched, each with the counters of the loops around it."""
+    for loops, group in itertools.groupby(kernels, key=lambda kernel: kernel.host_loops[depth : depth + 1]):
+        body = list(group)
+        if not loops:
+            yield from ((kernel, {}) for kernel in body)
+        for loop in loops:
+            for count in range(simplify.evaluate(loop.count, values)):
+                yield from ((x, {loop.counter: count, **inner}) for x, inner in _launches(body, values, depth + 1))
 
 
 def _run(body, memory, values):

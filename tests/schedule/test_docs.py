@@ -19,7 +19,7 @@ from nautilus.targets import TARGETS
 
 PAGES = {
     name: (EXAMPLES.parent / "docs" / f"{name}.md").read_text(encoding="utf-8")
-    for name in ("tutorial", "schedules", "fusion", "patterns", "data")
+    for name in ("tutorial", "schedules", "fusion", "patterns", "data", "recurrences")
 }
 SMALL = {"T": "bf16", "M": 70, "N": 200, "K": 72, "H": 37, "W": 100, "S": 150, "L": 200, "D": 64}
 LARGE = {"T": "bf16", "M": 4096, "N": 4096, "K": 4096}

@@ -7,6 +7,7 @@ from nautilus.codegen.ir.tile import Body, Layout, Map, SerialLoop, Step, Sync, 
 from nautilus.lang.ir.expr import TRUE
 from nautilus.lang.ir.printer import print_expr, show_expr
 from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Plan
+from nautilus.schedule.recurrences.forms import History
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -15,11 +16,17 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def list_loops(plan: Plan) -> str:
     """The Plan form: each kernel's loops, with what is computed and cached in them."""
-    lines = []
-    for loop, group in groupby(plan.kernels.values(), key=lambda kernel: kernel.launch_loop):
-        kernels = [line for kernel in group for line in _kernel_loops(kernel, plan)]
-        lines += [f"launch {loop.id} < {print_expr(loop.extent)}", *_indented(kernels)] if loop else kernels
-    return "\n".join([*lines, ""])
+    return "\n".join([*_launches(plan.kernels.values(), 0, plan), ""])
+
+
+def _launches(kernels: Iterable[KernelPlan], depth: int, plan: Plan) -> Iterator[str]:
+    """Some kernels that have `depth` loops around their launches in common."""
+    for loops, group in groupby(kernels, key=lambda kernel: kernel.host_loops[depth : depth + 1]):
+        if loops:
+            yield f"launch {loops[0].counter} < {print_expr(loops[0].count)}"
+            yield from _indented(_launches(group, depth + 1, plan))
+        else:
+            yield from (line for kernel in group for line in _kernel_loops(kernel, plan))
 
 
 def _kernel_loops(kernel: KernelPlan, plan: Plan) -> list[str]:
@@ -33,6 +40,8 @@ def _region(item: Cache | Member) -> str:
 
 def _heading(member: Member) -> str:
     heading = f"{'roll' if member.is_online else 'compute'} {member.name}: {_region(member)}"
+    if isinstance(member.carry, History):
+        return f"carry {member.name}: {_region(member)}, the last steps of {member.carry.source}, at first"
     if window := member.window:
         return f"{heading}, sliding by {window.step} along {window.loop.id}"
     if isinstance(member.write, Accumulated):
@@ -61,8 +70,8 @@ def _loops(member: Member, depth: int, plan: Plan) -> list[str]:
 def list_kernel(kernel: TileKernel) -> str:
     grid = ", ".join(f"{name} < {print_expr(extent)}" for name, extent in kernel.grid) or "of one block"
     lines = [f"kernel {kernel.name}: grid {grid}; {kernel.config.threads} threads"]
-    if kernel.launch_loop:
-        lines[0] += f"; launched for each {kernel.launch_loop[0]} < {print_expr(kernel.launch_loop[1])}"
+    for loop in kernel.host_loops:
+        lines[0] += f"; launched for each {loop.counter} < {print_expr(loop.count)}"
     lines += _indented(map(_tile, kernel.tiles.values()))
     if kernel.preload:
         lines += ["loader, once", *_indented(_nodes(kernel.preload))]

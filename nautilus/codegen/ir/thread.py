@@ -14,6 +14,7 @@ from nautilus.errors import Span
 from nautilus.lang.arith.simplify import Interval
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of, as_int, conjuncts
+from nautilus.schedule.recurrences.forms import HostLoop
 
 BARRIER = DType("Barrier", "uint", 8)
 
@@ -131,7 +132,7 @@ class Function:
     workspaces: tuple[Workspace, ...]
     span: Span | None = None
     cluster: int = 1
-    launch_loop: tuple[str, Expr] | None = None  # the counter and the count of a loop around its launch
+    host_loops: tuple[HostLoop, ...] = ()  # around its launch, outermost first
 
 
 def when(condition: Expr, *body: Statement) -> list[Statement]:

@@ -17,6 +17,7 @@ from nautilus.lang.ir.expr import TRUE, Expr, Read, as_int, reads, substitute
 from nautilus.schedule.plan.loop_nest import Mark
 from nautilus.schedule.plan.plan import LaunchConfig, MemorySpace
 from nautilus.schedule.problem import View
+from nautilus.schedule.recurrences.forms import HostLoop
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Tile:
     is_streamed: bool = False  # in global memory: it is read once, so caches should evict it first
     renewal: float = 1  # the share of it that a step writes; below 1 it slides, and keeps the rest
     is_carried: bool = False  # it keeps values from one iteration to the next, though no step outside the loop does
+    is_history: bool = False  # of a recurrence. It stays in registers even if threads read those of their warp
+    fills_in_steps: bool = False  # iterations each write other elements of it, before any is read
     tensor: str = ""  # the stage or input that it serves
     span: Span | None = field(default=None, compare=False)
 
@@ -110,6 +113,11 @@ class Map:
 @dataclass(frozen=True)
 class Sort(Map):
     """A map whose values are integers, which it then puts in ascending order along its last axis."""
+
+
+@dataclass(frozen=True)
+class Shuffle(Map):
+    """A copy of elements that other threads of the warp have in registers. Its mask is the same for the whole block."""
 
 
 @dataclass(frozen=True)
@@ -233,7 +241,7 @@ class TileKernel:
     body: Body
     config: LaunchConfig
     sizes: Mapping[str, Interval]  # the integers that a launch passes: dynamic sizes, and its loop's counter
-    launch_loop: tuple[str, Expr] | None = None  # the counter and the count of a loop around its launch
+    host_loops: tuple[HostLoop, ...] = ()  # around its launch, outermost first
     rings: tuple[Ring, ...] = ()
     loader: Body = ()  # the slice of the body that the loader runs
     preload: Body = ()  # what the loader does once, before a persistent block's first tile

@@ -65,6 +65,8 @@ class _Barriers:
         (start, end), (other_start, other_end) = self._bytes[a.tile], self._bytes[b.tile]
         if end <= other_start or other_end <= start or not (a.writes or b.writes):
             return False
+        if a.tile == b.tile and a.writes and b.writes and self.tiles[a.tile].fills_in_steps:
+            return False
         if a.tile != b.tile or a.slot is None or b.slot is None:
             return True
         apart = as_int(simplify(_iteration_of(a.slot) - _iteration_of(b.slot)))

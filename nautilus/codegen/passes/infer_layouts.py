@@ -26,6 +26,7 @@ from nautilus.codegen.ir.tile import (
     targets,
 )
 from nautilus.codegen.passes.coalesce import coalesced, scattered_rows, walked_alone
+from nautilus.codegen.passes.shuffle_reads import can_shuffle
 from nautilus.codegen.passes.shuffles import sort_layout
 from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
@@ -189,6 +190,11 @@ class _Inference:
         tile = self.tiles[name]
         return tile.layout is not None and all(
             is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
+            or (
+                tile.is_history
+                and access is not step.target
+                and can_shuffle(step, access, tile.layout, self.threads, self.ranges.intervals)
+            )
             for step in self.steps
             if not (isinstance(step, Reduce) and step.mma)
             for access, strict in [

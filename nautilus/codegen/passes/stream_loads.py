@@ -43,7 +43,7 @@ def _read_once(kernel: TileKernel) -> Iterator[str]:
         indices = loops | {axis.name for axis in step.axes if axis.extent > 1}
         for read in sources(step):
             found.setdefault(read.tensor, []).append(step.via in (None, Via.LOAD) and _is_one_to_one(read, indices))
-    return (name for name, accesses in found.items() if accesses == [True] and not kernel.launch_loop)
+    return (name for name, accesses in found.items() if accesses == [True] and not kernel.host_loops)
 
 
 def _is_one_to_one(read: Read, indices: frozenset[str]) -> bool:

@@ -68,7 +68,7 @@ def with_assertions(program: Sequence[Function], problem: Problem) -> list[Funct
 def _may_host(function: Function) -> bool:
     """Whether a kernel runs once, and has no asynchronous matmul, which ptxas serializes if there is any call."""
     calls = (x.function for x in statements(function.body) if isinstance(x, Call))
-    return function.launch_loop is None and not any(name.startswith(WGMMA.name) for name in calls)
+    return not function.host_loops and not any(name.startswith(WGMMA.name) for name in calls)
 
 
 def _points(assertion: Assertion) -> Expr:

@@ -22,6 +22,7 @@ from nautilus.codegen.ir.tile import (
     Reduce,
     Scan,
     SerialLoop,
+    Shuffle,
     Sort,
     Step,
     Sync,
@@ -37,6 +38,7 @@ from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame
 from nautilus.codegen.to_threads.mma_issue import issue_matmul
 from nautilus.codegen.to_threads.scan import scan_tile
+from nautilus.codegen.to_threads.shuffle import shuffle_tile
 from nautilus.codegen.to_threads.sort import sort_tile
 from nautilus.codegen.to_threads.sync import end_rings, end_turns, start_rings, start_turns, synchronize
 from nautilus.codegen.to_threads.tma import copy_boxes
@@ -95,7 +97,7 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         tuple(workspaces),
         kernel.span,
         config.cluster,
-        kernel.launch_loop,
+        kernel.host_loops,
     )
 
 
@@ -131,6 +133,8 @@ def _scope(body: Body, frame: ThreadFrame) -> list[Statement]:
 def _step(step: Step, frame: ThreadFrame) -> list[Statement]:
     if isinstance(step, Reduce) and step.mma:
         return issue_matmul(step, frame)
+    if isinstance(step, Shuffle):
+        return shuffle_tile(step, frame)
     if isinstance(step, Sort):
         return sort_tile(step, frame)
     if isinstance(step, Scan):

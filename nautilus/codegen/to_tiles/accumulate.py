@@ -33,6 +33,7 @@ from nautilus.schedule.directives import Merge
 from nautilus.schedule.plan.checked_sums import is_checked
 from nautilus.schedule.plan.plan import Accumulated, Buffer, KernelPlan, LaunchConfig, Member, MemorySpace, Plan
 from nautilus.schedule.problem import View
+from nautilus.schedule.recurrences.forms import state_tensors
 from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, LinearForm, in_regions, regions_of, size_ranges
 from nautilus.schedule.rewrite.online_reduce import RUNNING
 
@@ -89,7 +90,9 @@ def total_in_memory(member: Member, subscripts: Sequence[Expr], tiles: TileTable
 def _written(name: str, plan: Plan) -> Buffer:
     """What one launch writes of a member's buffer. In a loop around launches, that may be only a part."""
     buffer, member = plan.buffer_of(name), plan.members[name]
-    is_in_loop = plan.kernel_of(name).launch_loop is not None and not member.stage.linear_form
+    is_in_loop = (
+        plan.kernel_of(name).host_loops or name in state_tensors(plan.problem.algorithm)
+    ) and not member.stage.linear_form
     return replace(buffer, axes=member.stage.result_axes) if is_in_loop else buffer
 
 

@@ -43,7 +43,7 @@ def with_late_writes(kernels: Sequence[TileKernel], updates: Mapping[str, str]) 
     """Moves the writes of updates past the reads of old values, as far as nothing else depends on their order."""
     kernels = [_with_held_results(kernel, updates) for kernel in kernels]
     kernels = [replace(kernel, body=_stores_last(kernel.body, kernel, updates)) for kernel in kernels]
-    if any(kernel.launch_loop for kernel in kernels):
+    if any(kernel.host_loops for kernel in kernels):
         return kernels
     for new, old in updates.items():
         last = max((at for at, kernel in enumerate(kernels) if reads_tile(kernel, old)), default=-1)
@@ -101,7 +101,7 @@ def keeps_old_values(kernels: Sequence[TileKernel], new: str, old: str, writes_o
     if first is None:
         return True
     writer = kernels[first]
-    repeated = (kernel for kernel in kernels if writer.launch_loop and kernel.launch_loop == writer.launch_loop)
+    repeated = (kernel for kernel in kernels if writer.host_loops and kernel.host_loops[:1] == writer.host_loops[:1])
     if any(reads_tile(kernel, old) for kernel in (*kernels[first + 1 :], *repeated)):
         return False
     if not reads_tile(writer, old):

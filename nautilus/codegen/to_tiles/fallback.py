@@ -55,6 +55,10 @@ def is_suspect(total: Expr, reduction: Accumulation, resolve: Callable[[Expr], E
     return logic("or", found, _reaches(total, math.inf)) if factors else found
 
 
+def is_not_finite(value: Expr) -> Expr:
+    return _reaches(value, math.inf)
+
+
 def _reaches(value: Expr, size: float) -> Expr:
     """Whether abs(value) >= size, or the value is NaN."""
     return negation(less(Op("abs", (value,), value.dtype), Const(size, value.dtype)))

@@ -34,9 +34,11 @@ def _out_of_place(plan: Plan) -> Iterator[TileKernel]:
     if plan.has_fallback:
         yield reset_kernel(plan)
     yield from repack_kernels(plan, outputs=False)
-    for loop, group in groupby(filter(_has_results, plan.kernels.values()), key=lambda kernel: kernel.launch_loop):
-        kernels = list(group)
-        yield from _in_loop(kernels, loop, plan) if loop else _each_whole(kernels, plan)
+    needed = filter(_has_results, plan.kernels.values())
+    for (around, loop), group in groupby(needed, key=lambda kernel: (kernel.step_loops, kernel.launch_loop)):
+        planned = list(group)
+        kernels = _in_loop(planned, loop, plan) if loop else _each_whole(planned, plan)
+        yield from (replace(kernel, host_loops=(*around, *kernel.host_loops)) for kernel in kernels)
     yield from repack_kernels(plan, outputs=True)
     if plan.has_fallback:
         yield from table_checks(plan)
@@ -58,7 +60,7 @@ def _in_loop(kernels: list[KernelPlan], loop: Loop, plan: Plan) -> Iterator[Tile
         yield from starting_kernels(owner, plan)
         for kernel in (*_each_whole((other for other in kernels if other is not owner), plan), *_launches(owner, plan)):
             sizes = {**kernel.sizes, loop.id: plan.ranges.intervals[loop.id]}
-            yield replace(kernel, sizes=sizes, launch_loop=(loop.id, loop.extent))
+            yield replace(kernel, sizes=sizes, host_loops=owner.host_loops[-1:])
         yield from finishing_kernels(owner, plan)
 
 

@@ -10,7 +10,8 @@ from dataclasses import replace
 from nautilus.codegen.ir.tile import Axis, Body, Map, Node, Reduce, SerialLoop, Sort, Sync, SyncKind, at_iteration
 from nautilus.codegen.to_tiles.accumulate import add_part
 from nautilus.codegen.to_tiles.epilogue import into_staging, out_of_staging
-from nautilus.codegen.to_tiles.fallback import is_suspect, set_flag_by_rows
+from nautilus.codegen.to_tiles.fallback import is_not_finite, is_suspect, set_flag_by_rows
+from nautilus.codegen.to_tiles.histories import at_this_step, remember_step
 from nautilus.codegen.to_tiles.masks import Masks
 from nautilus.codegen.to_tiles.mma_steps import multiply
 from nautilus.codegen.to_tiles.scan import scan_step, with_carry
@@ -24,6 +25,7 @@ from nautilus.schedule.plan.caches import points
 from nautilus.schedule.plan.checked_sums import is_checked
 from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, Online, Running, Stored
 from nautilus.schedule.plan.writes import once_in_cluster
+from nautilus.schedule.recurrences.forms import History
 from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, PrefixScan
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 
@@ -54,18 +56,47 @@ class MemberBuilder:
             else:
                 nodes = out_of_staging(nodes, self.staged, member, self._once(self.masks.writes), self.tiles)
         siblings = [x for x in self.kernel.members if x.is_sibling and member.depth_of(x.site) == depth]
-        return (*self._producers(depth), *nodes, *(node for x in siblings for node in self._builder(x).body()))
+        body = [*self._producers(depth), *nodes, *(node for x in siblings for node in self._builder(x).body())]
+        return tuple(self._with_steps_kept(body, depth) if member.recurrences else body)
+
+    @property
+    def _histories(self) -> list[Member]:
+        return [x for x in self.kernel.members if isinstance(x.carry, History)]
+
+    def start_of_history(self) -> list[Node]:
+        """What a history holds before the first step. No cache is filled yet."""
+        return self._write(self.tiles.resolve(self.member.stage.value, self.member, served=False), self.axes)
+
+    def _with_steps_kept(self, body: list[Node], depth: int) -> list[Node]:
+        """Adds to a body of a carrying root what ends a step there, and the staged writes of its members."""
+        root, tiles = self.member, self.tiles
+        for history in (x for x in self._histories if root.depth_of(x.site) == depth):
+            body += remember_step(history, root, tiles)
+        for member in (x for x in self.kernel.members if x.site and x.name in self.plan.staged):
+            staged = self.plan.staged[member.name]
+            if root.depth_of(staged.cache.site) == depth and self._builder(member).is_carried:
+                body = out_of_staging(body, staged, member, TRUE, tiles)
+        return body
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether it is a member of a root that carries it."""
+        carry = self.kernel.root.recurrences
+        return carry is not None and self.member.name in carry.members
 
     def _with_siblings_carried(self, depth: int) -> list[Node]:
         """A serial loop, with the start before it and the finish after it of the siblings that it carries."""
         carried = [self._builder(x) for x in self.kernel.members if x.carry == Running(self.member.serial[depth])]
-        starts = [Map(x._accumulator(), x.reduction.start, x.result_axes) for x in carried]
+        starts: list[Node] = [Map(x._accumulator(), x.reduction.start, x.result_axes) for x in carried]
+        if self.member.serial[depth] in self.member.time_loops[:1]:
+            starts += [node for x in self._histories for node in self._builder(x).start_of_history()]
         return [*starts, *self._loop(depth), *(node for x in carried for node in (x.merge(), *x.finish()))]
 
     def _loop(self, depth: int) -> list[Node]:
         member, loop = self.member, self.member.serial[depth]
         node = SerialLoop(loop.id, loop.extent, self.body(depth + 1), unroll=bool(loop.mark))
-        if member.stage.scan and member.stage.scan.is_backward and loop in member.scanned:
+        walk = member.stage.scan or member.recurrences
+        if walk and walk.is_backward and loop in (*member.scanned, *member.time_loops):
             return [replace(node, body=at_iteration(node.body, loop.id, loop.extent - 1 - loop.var))]
         if loop.reduces and not member.is_online and not loop.mark:
             inside = axes_of((*member.serial[depth + 1 :], *member.tile_loops), member)
@@ -80,12 +111,22 @@ class MemberBuilder:
             return list(scatter_terms(member, self.axes, self.masks.writes, self.tiles))
         if member.matmul:
             return multiply(self._accumulator(), member, self.axes, self.masks, self.tiles)
+        if sample := self.kernel.root.recurrences and self.kernel.root.recurrences.sample(member.name):
+            return self._write(at_this_step(sample, member, self.tiles), self.axes)
         value = self.tiles.resolve(stage.value, member)
         if stage.sorted_along:
             return self._sort(value)
         if stage.reduction:
             return [Reduce(self._accumulator(), stage.reduction.combine, value, self.axes, self.masks.of_terms(value))]
-        return self._write(value, self.axes)
+        return [*self._write(value, self.axes), *self._check_of_map()]
+
+    def _check_of_map(self) -> list[Node]:
+        """Asks for the fallback if a checked map has a value that is not finite."""
+        member, counted = self.member, all_of([self.masks.writes, self.masks.region])
+        if not (self.plan.has_fallback and member.stage.is_checked):
+            return []
+        found = self.tiles.element(member.name, member.subscripts)
+        return set_flag_by_rows(member.name, is_not_finite(found), self.axes, counted, self.tiles)
 
     def _producers(self, depth: int) -> Iterator[Node]:
         """The caches and the members that stand at the top of the body inside `depth` serial loops."""
@@ -93,7 +134,7 @@ class MemberBuilder:
         caches = [cache for cache in self.plan.caches.values() if member.depth_of(cache.site) == depth]
         yield from (step for cache in caches if cache.tensor in self.plan.buffers for step in self._fill(cache))
         for other in (other for other in self.kernel.members if other.site):
-            if member.depth_of(other.site) == depth and not other.is_sibling:
+            if member.depth_of(other.site) == depth and not other.is_sibling and not isinstance(other.carry, History):
                 builder = self._builder(other)
                 yield from builder.advance([*builder.body()], builder.merge()) if other.is_online else builder.body()
             yield from (step for cache in caches if cache.tensor == other.name for step in self._fill(cache))
@@ -213,6 +254,8 @@ class MemberBuilder:
     def _write(self, value: Expr, axes: tuple[Axis, ...]) -> list[Node]:
         member, tiles, mask = self.member, self.tiles, self.masks.of_write(value)
         if member.site is None:
+            if member.write is None:  # it only lends its loops to the stages that it carries
+                return []
             if self.staged:
                 return into_staging(value, self.staged, member, axes, mask, tiles)
             return [Map(tiles.located(member.name, member.subscripts), value, axes, self._once(mask))]
@@ -225,5 +268,6 @@ class MemberBuilder:
         owns = self._once(all_of([member.write.owner, self.masks.writes, self.masks.region]))
         if self.staged:
             staging = into_staging(on_chip, self.staged, member, axes, owns, tiles)
-            return [Map(on_chip, value, axes, mask), *out_of_staging(staging, self.staged, member, owns, tiles)]
+            emptied = staging if self.is_carried else out_of_staging(staging, self.staged, member, owns, tiles)
+            return [Map(on_chip, value, axes, mask), *emptied]
         return [Map(on_chip, value, axes, mask), Map(in_memory, on_chip, axes, owns)]

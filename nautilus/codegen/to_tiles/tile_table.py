@@ -25,8 +25,9 @@ from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.operand_formats import plain_read
-from nautilus.schedule.plan.plan import Buffer, Cache, KernelPlan, Lane, Member, MemorySpace, Plan
+from nautilus.schedule.plan.plan import Buffer, Cache, KernelPlan, Lane, Member, MemorySpace, Plan, Window
 from nautilus.schedule.plan.sliding_window import renewal
+from nautilus.schedule.recurrences.forms import History
 from nautilus.schedule.rewrite.computation import clamp, shapes_of
 from nautilus.schedule.rewrite.online_reduce import BEFORE, RUNNING
 
@@ -81,11 +82,16 @@ class TileTable:
             pad=cache.pad,
             swizzle=cache.swizzle,
             is_multicast=cache.is_multicast,
+            fills_in_steps=self._is_staged_by_steps(cache),
             renewal=renewal(cache, self.plan),
             tensor=cache.tensor,
             span=cache.span,
         )
         return self.at(tile, [*(loop.var for loop in cache.private), *counts], dtype or storage)
+
+    def _is_staged_by_steps(self, cache: Cache) -> bool:
+        staged = self.plan.staged.get(cache.tensor)
+        return bool(staged and staged.cache is cache and self.plan.members[cache.site.stage].recurrences)
 
     def in_stage(self, member: Member, counts: Sequence[Expr], dtype: DType | None = None, state: str = "") -> Read:
         """An element of a member's results on the chip; with a `state`, of a running extreme, now or a step ago."""
@@ -99,7 +105,8 @@ class TileTable:
             _shape_of(member),
             MemorySpace.CHIP,
             renewal=renewal(member, self.plan),
-            is_carried=window is not None,
+            is_carried=isinstance(member.carry, Window | History),
+            is_history=isinstance(member.carry, History),
             tensor=member.stage.made_for or member.name,
             span=member.site.span if member.site else None,
         )

@@ -12,7 +12,7 @@ from nautilus.codegen.batching import batch_launches, smallest_workspaces
 from nautilus.codegen.cuda.export.device import KERNEL
 from nautilus.codegen.cuda.export.interface import Part
 from nautilus.codegen.cuda.prelude import prelude_for
-from nautilus.codegen.module import Argument, Launch, LaunchLoop, Module, Pointer, Scalar, Step, TensorMap, Workspace
+from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, Step, TensorMap, Workspace
 from nautilus.codegen.workspaces import share_workspaces
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import Size
@@ -76,7 +76,7 @@ def _mapped(steps: Iterable[Step], change: Callable[[Launch], Launch], values: M
     return tuple(
         change(step)
         if isinstance(step, Launch)
-        else LaunchLoop(step.counter, substitute(step.count, values), _mapped(step.body, change, values))
+        else replace(step, count=substitute(step.count, values), body=_mapped(step.body, change, values))
         for step in steps
     )
 

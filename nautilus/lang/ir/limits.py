@@ -17,3 +17,4 @@ MAX_LOOKED_THROUGH = 2_000  # operations of a subscript with the stages that it 
 MAX_LOOPS = 128  # of one stage, once they are split
 MAX_CHOICES = 1_024  # of one hole
 MAX_CACHE_DEPTH = 256  # buffers of one cache
+MAX_STEPS_TOGETHER = 32  # of a recurrence, in one iteration of a loop around launches

@@ -17,6 +17,7 @@ from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Cache, KernelPlan, Member, MemorySpace, Serving
 from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
+from nautilus.schedule.recurrences.forms import carry_of
 from nautilus.schedule.schedule import integer, option, site_of, subject, word
 
 _AXIS_NAMES = "ijklmn"  # for the variables of a cache that serves only other caches
@@ -32,9 +33,11 @@ def via_of(cache: Directive) -> Via:
 
 
 def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
-    """Whether a cache is at its stage's own loop, or at the site of a stage that is stored from there."""
+    """Whether a cache is at its stage's own loop, at the site that it is stored from, or in the loops that carry it."""
     tensor, site = subject(cache), site_of(cache)
     computed_at = plan.find(tensor, "compute_at") if tensor in plan.exports or plan.find(tensor, "store_root") else None
+    if (carry := carry_of(tensor, plan.problem.algorithm)) and site.stage == carry.root:
+        return tensor == carry.root or tensor in carry.stored
     return site.stage == tensor or (computed_at is not None and site_of(computed_at) == site)
 
 

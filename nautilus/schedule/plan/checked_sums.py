@@ -23,7 +23,7 @@ def checked_tables(plan: Plan) -> list[Table]:
 def is_checked(member: Member) -> bool:
     stage, reduction, matmul = member.stage, member.stage.reduction, member.matmul
     if reduction is None or not stage.value.dtype.is_float:
-        return False
+        return stage.is_checked
     if reduction.moved_factors or (matmul and matmul.format.is_right_whole):  # a piece of 0 may meet an infinity
         return True
     return matmul is not None and (_masks_with_zeros(stage, reduction, matmul) or _is_regrouped(stage.value, matmul))

@@ -19,6 +19,8 @@ from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import Buffer, Cache, Member, Serving, rank_of, root_of
 from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
 from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.recurrences.forms import state_tensors
+from nautilus.schedule.recurrences.state_buffers import state_windows
 from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ranges
 from nautilus.schedule.rewrite.order import computations
 from nautilus.schedule.schedule import subject
@@ -49,6 +51,8 @@ class PartialPlan:
             for x in (*algorithm.inputs, *algorithm.outputs)
             for view in [problem.views[x.name].without_unit_axes(x.shape)]
         }
+        for name, memory, axes in state_windows(algorithm):
+            arrays[name] = Buffer(memory, arrays[name].dtype, axes, arrays[name].view)
         self.exports = {name: arrays.pop(name) for name in list(arrays) if name in placement.on_chip}
         roots = (name for name, stage in self.stages.items() if name not in placement.on_chip and not stage.rolled_into)
         self.buffers = {name: self.workspace(name) for name in roots} | arrays
@@ -75,6 +79,10 @@ class PartialPlan:
         stage = self.stages[name]
         view = View.dense(tuple(self.ranges.simplify(extent_of(axis)) for axis in stage.result_axes))
         return Buffer(name, stage.storage, stage.result_axes, view)
+
+    def is_callers(self, tensor: str) -> bool:
+        """Whether a tensor is one of the caller's arrays, and holds no states that a loop around launches reads."""
+        return tensor in self.problem.views and tensor not in state_tensors(self.problem.algorithm)
 
     def root_of(self, stage: str) -> str:
         return root_of(stage, self.members)

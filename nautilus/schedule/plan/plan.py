@@ -7,6 +7,7 @@ A member is a stage, a map from its indices to the kernel's loops, and what beco
 | None     | temporary: computed afresh                                             |
 | `Online` | carried, as the accumulator of a reduction in another reduction's loop |
 | `Window` | carried, as a sliding window                                           |
+| `History`| carried, as the last steps of a recurrence                             |
 
 | `write`       | Once it is finished, the tile is                                  |
 | ------------- | ----------------------------------------------------------------- |
@@ -21,7 +22,7 @@ from enum import StrEnum
 
 from nautilus.errors import Span
 from nautilus.instructions import MatmulUnit, Via
-from nautilus.lang.arith.simplify import Ranges
+from nautilus.lang.arith.simplify import Ranges, linear
 from nautilus.lang.ir.algorithm import Range
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Expr, substitute
@@ -33,6 +34,7 @@ from nautilus.schedule.plan.gathers import Gather
 from nautilus.schedule.plan.loop_nest import Loop, Nest
 from nautilus.schedule.plan.operand_formats import Format
 from nautilus.schedule.problem import Problem, View
+from nautilus.schedule.recurrences.forms import Carry, History, HostLoop
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 
 
@@ -116,7 +118,7 @@ class Member:
     stage: Computation
     nest: Nest  # its own loops, which stand at its site
     site: Site | None = None  # none for the root, whose loops are the kernel's outermost
-    carry: Online | Window | Running | None = None
+    carry: Online | Window | Running | History | None = None
     write: Stored | Accumulated | None = None
     is_sibling: bool = False  # by compute_with: it comes after the rest of its site's body, not before
     region: tuple[Footprint, ...] = ()  # what it computes each time, if it has a site
@@ -128,6 +130,7 @@ class Member:
     lanes: Mapping[str, Lane] = field(default_factory=dict)  # of its thread loops and the private ones, by id
     matmul: Matmul | None = None
     serial: tuple[Loop, ...] = ()  # its loops that the block walks in step; the others are the grid or tile axes
+    recurrences: Carry | None = None  # of a root: those whose steps its loops walk
 
     @property
     def name(self) -> str:
@@ -157,6 +160,18 @@ class Member:
     def scanned(self) -> list[Loop]:
         """The loops along which it scans, most significant first; none if it is no scan."""
         return self.nest.digits_of(self.stage.scan.index) if self.stage.scan else []
+
+    @property
+    def time_loops(self) -> list[Loop]:
+        """The loops that walk the steps of recurrences, most significant first."""
+        return time_loops(self.nest, self.recurrences) if self.recurrences else []
+
+    @property
+    def time_tails(self) -> list[Expr]:
+        """The conditions that an iteration of those loops is a step."""
+        walking = {loop.id for loop in self.time_loops}
+        within = {x.id for x in self.nest.loops if x.id not in walking and not x.is_bound}
+        return [tail for tail in self.nest.tails if not walking.isdisjoint(tail.free) and within.isdisjoint(tail.free)]
 
     @property
     def tile_loops(self) -> list[Loop]:
@@ -279,11 +294,18 @@ class KernelPlan:
     members: tuple[Member, ...]  # producers first, and the root last
     config: LaunchConfig
     launch_loop: Loop | None = None  # on the host, around its launch
+    step_loops: tuple[HostLoop, ...] = ()  # around that one: those that walk the steps of recurrences
 
     @property
     def root(self) -> Member:
         """The member whose loops are the outermost, and so give the grid. The kernel has its name."""
         return self.members[-1]
+
+    @property
+    def host_loops(self) -> tuple[HostLoop, ...]:
+        """All the loops around its launch, outermost first."""
+        own = [HostLoop(self.launch_loop.id, self.launch_loop.extent)] if self.launch_loop else []
+        return (*self.step_loops, *own)
 
     @property
     def rank(self) -> str:
@@ -316,6 +338,18 @@ class Plan:
     def buffer_of(self, stage: str) -> Buffer:
         """Where a member that writes to global memory does so."""
         return self.buffers.get(stage) or self.exports[stage]
+
+
+def time_loops(nest: Nest, carry: Carry) -> list[Loop]:
+    """A root's loops that walk the steps: not those inside one step, or over stretches that run at once."""
+    steps = linear(nest.counts[carry.index]).terms
+
+    def walks(loop: Loop) -> bool:
+        step = steps.get(loop.var, 0)
+        is_parallel = loop.is_bound and step > 0 and carry.restart > 0 and step % carry.restart == 0
+        return not is_parallel and not 0 < step < carry.span
+
+    return list(filter(walks, nest.digits_of(carry.index)))
 
 
 def root_of(stage: str, members: Mapping[str, Member]) -> str:

@@ -15,6 +15,7 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.placement import JointError, Placement, kernel_order, placements
 from nautilus.schedule.plan.attach import attached, check_attached
 from nautilus.schedule.plan.caches import check_multicast, check_pipeline, serve
+from nautilus.schedule.plan.carrying import carried_member, check_steps
 from nautilus.schedule.plan.launch_loops import check_launch_loop, enter_launch_loop
 from nautilus.schedule.plan.loop_nest import Nest, size_of
 from nautilus.schedule.plan.loop_order import check_accumulator, check_reorder, check_scan, check_sort, serial_loops
@@ -25,10 +26,12 @@ from nautilus.schedule.plan.repack import check_repack, only_as_operand, repacke
 from nautilus.schedule.plan.sites import path_to
 from nautilus.schedule.plan.sliding_window import slide
 from nautilus.schedule.plan.staged_writes import staged_write, staging_cache
+from nautilus.schedule.plan.step_loops import in_program_order, step_loops_around
 from nautilus.schedule.plan.tensorize import check_width, find_matmul, with_lag
 from nautilus.schedule.plan.thread_binding import lanes_of, launch_config
 from nautilus.schedule.plan.writes import check_deterministic, root_write, with_carried_parts
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.forms import carry_of
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.schedule import Schedule, subject
@@ -66,7 +69,7 @@ class Planner(PartialPlan):
 
     def _repack(self, directive: Directive) -> None:
         name = subject(directive)
-        if name not in self.buffers or name not in self.problem.views:
+        if name not in self.buffers or not self.is_callers(name):
             hint = "repack takes an input, or an output that is the root of a kernel"
             raise ScheduleError(f"{name} cannot be repacked", directive.span, hint)
         self.buffers[name] = repacked(self.buffers[name], directive, self.problem)
@@ -80,7 +83,12 @@ class Planner(PartialPlan):
         """The stage in its place, with the directives so far applied to its loops."""
         stage, accesses = self.stages[name], serve(name, self)
         member = Member(stage, Nest.of(name, {}, {}))
-        if name not in self.buffers:
+        carry = carry_of(name, self.problem.algorithm)
+        if carry and name == carry.root:
+            member = replace(member, recurrences=carry)
+        elif carry:
+            member = carried_member(member, carry, accesses, self)
+        elif name not in self.buffers:
             member = attached(member, accesses, self)
         if member.site or name in self.launch_loops:
             member = replace(member, bounds=self._bounds[name])
@@ -128,7 +136,9 @@ class Planner(PartialPlan):
             check_launch_loop(member, self)
             self.launch_loops[name] = member.nest.launch_loop
         if not outer:
-            member = replace(member, write=root_write(member, self))
+            check_steps(member, self)
+            is_stored = member.recurrences is None or name in member.recurrences.stored
+            member = replace(member, write=root_write(member, self) if is_stored else None)
         check_deterministic(member, self)
         loops = filter(None, (member.nest.launch_loop, *member.nest.loops))
         self.ranges.add({x.rank or x.id: (0, max(self.ranges.bounds(x.extent)[1] - 1, 0)) for x in loops})
@@ -169,7 +179,8 @@ class Planner(PartialPlan):
     def _narrow(self, name: str) -> None:
         """Stores a stage in 16 bits if only tensor cores read it, for they would round it to that anyway."""
         stage = self.stages[name]
-        if name in self.problem.views or stage.reducer or stage.value.dtype not in (F16, BF16):
+        is_carried = carry_of(name, self.problem.algorithm) is not None
+        if name in self.problem.views or is_carried or stage.reducer or stage.value.dtype not in (F16, BF16):
             return
 
         def rounds_it(reader: Member | None) -> bool:
@@ -205,8 +216,9 @@ class Planner(PartialPlan):
 
     def _kernel_order(self) -> list[str]:
         roots = {name: self.root_of(name) for name in self.stages}
+        loops = {root: loop.stage for root, loop in self.launch_loops.items()}
         try:
-            return kernel_order(self.stages, roots, {root: loop.stage for root, loop in self.launch_loops.items()})
+            return in_program_order(kernel_order(self.stages, roots, loops), roots, loops, self)
         except JointError as error:
             raise error.located(self.all_directives) from None
 
@@ -222,4 +234,4 @@ class Planner(PartialPlan):
             check_sort(member)
             check_accumulator(member)
             check_width(member)
-        return KernelPlan(tuple(members), config, self.launch_loops.get(root))
+        return KernelPlan(tuple(members), config, self.launch_loops.get(root), step_loops_around(root, self))

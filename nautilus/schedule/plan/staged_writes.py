@@ -9,11 +9,13 @@ from nautilus.errors import ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.ir.expr import TRUE, all_of, conjuncts, less
 from nautilus.lang.sema.guards import within
+from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.plan.caches import check_options, loops_around, new_cache, space_of, stages_a_write
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Accumulated, Cache, KernelPlan, Member, MemorySpace, StagedWrite, Stored
 from nautilus.schedule.plan.writes import once_in_cluster
+from nautilus.schedule.recurrences.forms import carry_of
 from nautilus.schedule.schedule import site_of
 
 
@@ -26,7 +28,13 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
     directive, site = own[0], site_of(own[0])
     path, private = loops_around(directive, plan)
     has_parts = isinstance(member.write, Accumulated) and member.write.parts
-    if len(own) > 1 or has_parts or (member.site and not (site == member.site and is_a_plain_tile(member, plan))):
+    is_carried = member.site is not None and carry_of(name, plan.problem.algorithm) is not None
+    is_box = (
+        is_carried_box(member, site, plan) and not private
+        if is_carried
+        else site == member.site and is_a_plain_tile(member, plan)
+    )
+    if len(own) > 1 or has_parts or not member.write or (member.site and not is_box):
         hint = "a write is staged once, where a block has whole results, and by no loop of a stage inside another"
         raise ScheduleError(f"the write of {name} cannot be staged here", own[-1].span, hint)
     for loop in (loop for loop in path if loop.reduces and not loop.is_bound):
@@ -36,7 +44,7 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
         message = f"the totals of {name} can be kept only in plain shared memory"
         raise ScheduleError(message, directive.span, f"write cache(shared, at={site})")
     private = tuple(loop for loop in private if not loop.reduces)
-    region = member.region if member.site else plan.written_region(name, site, private)
+    region = member.region if member.site and not is_carried else plan.written_region(name, site, private)
     cache = new_cache(directive, plan.write_of(name, site), region, private, plan)
     check_options(cache, True, plan)
     return cache
@@ -48,6 +56,17 @@ def is_a_plain_tile(member: Member, plan: PartialPlan) -> bool:
     is_box = all(part.is_dense and part.edge is None for part in member.region)
     is_single = not (member.site and plan.members[member.site.stage].threaded)
     return member.write == Stored(TRUE) and not member.stage.reducer and is_box and is_single and not is_shaped
+
+
+def is_carried_box(member: Member, site: Site, plan: PartialPlan) -> bool:
+    """Whether the steps inside a site give a carried member a result for each element of a box."""
+    assert member.site is not None
+    root = plan.members[member.site.stage]
+    if site.stage != root.name or root.nest.position(site.loop) > root.nest.position(member.site.loop):
+        return False
+    # Only the end of the tensor may mask a step, and no inner loop that a split has left too long.
+    ends = [tail for tail in root.time_tails if root.time_loops[0].id in tail.free]
+    return member.write == Stored(all_of(ends)) and not member.nest.result_tails
 
 
 def filling_loops(root: Member, cache: Cache) -> list[Loop]:

@@ -70,6 +70,14 @@ def _loops_around(member: Member, around: Path, plan: PartialPlan) -> list[Loop]
     return [loop for loop in (plan.launch_loops.get(root), *grid, *member.private, *serial) if loop and loop.size != 1]
 
 
+def owner_apart_from(index: str, axes: Sequence[int], member: Member, around: Path, plan: PartialPlan) -> Expr:
+    """Which iterations write a member, of the loops that are not along an index. They must cover these of its axes."""
+    stage = replace(member.stage, axes=tuple(member.stage.axes[at] for at in axes))
+    part = replace(member, stage=stage, region=tuple(member.region[at] for at in axes))
+    loops = [loop for loop in _loops_around(part, around, plan) if index not in loop.indices]
+    return _all_zero(_without_results(part, loops, plan.ranges))
+
+
 def _stored(member: Member, spare: Iterable[Loop]) -> Member:
     return replace(member, write=Stored(_all_zero(spare)))
 

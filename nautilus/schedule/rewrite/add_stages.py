@@ -7,9 +7,12 @@ from functools import lru_cache
 from nautilus.errors import ScheduleError, suggest
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Value
-from nautilus.schedule.directives import FACTOR, RESTRUCTURING, check_number
+from nautilus.schedule.directives import FACTOR, RESTRUCTURING, WAYS, check_number
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.forms import carry_of
+from nautilus.schedule.recurrences.state_buffers import with_state_views
+from nautilus.schedule.recurrences.ways import without_cycles
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.clones import cloned
 from nautilus.schedule.rewrite.computation import regions_of
@@ -26,11 +29,11 @@ from nautilus.schedule.schedule import integer, subject, word
 
 
 def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
-    problem = with_patches_as_outputs(problem)
-    algorithm = with_ranks_spelt_out(problem.algorithm)
-    for directive in (directive for directive in directives if directive.name in RESTRUCTURING):
+    problem, directives = with_patches_as_outputs(problem), list(directives)
+    algorithm = with_ranks_spelt_out(without_cycles(problem.algorithm, directives))
+    for directive in (x for x in directives if x.name in RESTRUCTURING and x.name not in WAYS):
         algorithm = _applied(algorithm, directive, algorithm.spans)
-    return replace(problem, algorithm=algorithm)
+    return replace(problem, algorithm=algorithm, views=with_state_views(problem.views, algorithm))
 
 
 @lru_cache(maxsize=64)
@@ -38,6 +41,8 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     algorithm = with_gathers_inlined(algorithm) if directive.name in ("segment", "skip") else algorithm
     name, stages = subject(directive), algorithm.stages
     stage = next((stage for stage in stages if stage.name == name), None)
+    if carry := carry_of(name, algorithm):
+        raise ScheduleError(f"{name} is carried by {carry.root}, so it cannot take {directive.name}", directive.span)
     if directive.name == "clone_in":
         return _with_clone(algorithm, directive)
     if stage is None:  # resolving the names says so

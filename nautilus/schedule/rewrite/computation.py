@@ -135,6 +135,7 @@ class Computation:
     made_for: str = ""  # if rolling made it: the user's stage that it serves
     is_used: Expr = TRUE  # where this fails, its results may be anything
     inverse: RowTiles | None = None  # if it has the slot of each row
+    is_checked: bool = False  # it is a CheckedMap
 
     @property
     def scan(self) -> PrefixScan | None:

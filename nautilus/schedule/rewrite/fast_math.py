@@ -44,9 +44,24 @@ class _Need(IntEnum):
     EXACT = 3
 
 
-def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> dict[str, Computation]:
-    """`stages` has producers first."""
-    asked = dict.fromkeys(outputs, _Need.FAITHFUL)  # of each stage, by its readers
+def approximate(
+    stages: Mapping[str, Computation], outputs: Iterable[str], histories: Mapping[str, str]
+) -> dict[str, Computation]:
+    """`stages` has producers first. `histories` has the source of each, which must be as accurate as that is."""
+    asked = dict.fromkeys(histories.values(), _Need.ROUGH) | dict.fromkeys(outputs, _Need.FAITHFUL)
+    while True:
+        result, needs = _approximated(stages, asked)
+        more = {x: needs[name] for name, x in histories.items() if needs.get(name, _Need.ROUGH) > asked[x]}
+        if not more:
+            return result
+        asked |= more
+
+
+def _approximated(
+    stages: Mapping[str, Computation], at_least: Mapping[str, _Need]
+) -> tuple[dict[str, Computation], dict[str, _Need]]:
+    """The stages with their cheaper functions, and what is asked of each tensor."""
+    asked = dict(at_least)  # of each stage, by its readers
     rounded: dict[str, _Types] = {name: {None} for name in asked}  # and the types to which those round it
     result: dict[str, Computation] = {}
     for name, stage in reversed(list(stages.items())):
@@ -68,7 +83,7 @@ def approximate(stages: Mapping[str, Computation], outputs: Iterable[str]) -> di
         value = _cheaper(stage.value, needs, roundings)
         value = _weighted_in_bf16(value, stages) if reduction and need == _Need.ROUGH else value
         result[name] = replace(stage, value=value, reduction=reduction)
-    return dict(reversed(result.items()))
+    return dict(reversed(result.items())), asked
 
 
 def _weighted_in_bf16(term: Expr, stages: Mapping[str, Computation]) -> Expr:

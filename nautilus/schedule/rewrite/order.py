@@ -9,6 +9,7 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import FALSE
 from nautilus.schedule.placement import JointError, Placement, in_order
+from nautilus.schedule.recurrences.forms import carries
 from nautilus.schedule.rewrite.computation import Computation, Stages, size_ranges
 from nautilus.schedule.rewrite.fast_math import approximate
 from nautilus.schedule.rewrite.hoist import hoist
@@ -35,9 +36,9 @@ def _computations(algorithm: Algorithm, placement: Placement, spans: object) -> 
             name: hoist(stage, on_chip, stages, algorithm, name in placement.tensorized)
             for name, stage in stages.items()
         }
-    return round_extreme_terms(
-        approximate(stages, (x.name for x in algorithm.outputs if x.name not in algorithm.saved))
-    )
+    outputs = (x.name for x in algorithm.outputs if x.name not in algorithm.saved)
+    histories = {history.name: history.source for carry in carries(algorithm) for history in carry.histories}
+    return round_extreme_terms(approximate(stages, outputs, histories))
 
 
 @lru_cache(maxsize=64)

@@ -32,6 +32,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.schedule.names import fresh
+from nautilus.schedule.recurrences.forms import launch_sizes
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.sort_keys import halves, key_of, key_type, last_key, position_in, value_of, with_position
 from nautilus.schedule.rewrite.sorting import Keys, by_network, in_order
@@ -87,7 +88,7 @@ class _Ranking:
     def __init__(self, algorithm: Algorithm, stage: Stage) -> None:
         assert stage.reduction is not None
         self.stage, self.reduction, self.maker = stage, stage.reduction, StageMaker(algorithm, stage.name, stage.span)
-        self.ranges, self.where = fixed_loops(stage.reduction, set(algorithm.dynamic))
+        self.ranges, self.where = fixed_loops(stage.reduction, launch_sizes(algorithm))
         self.extents = [extent_of(index) for index in self.ranges]
         sizes = self.maker.sizes
         known = sizes | {x.name: (sizes.bounds(x.lo)[0], sizes.bounds(x.hi)[1] - 1) for x in stage.axes}

@@ -30,6 +30,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.lang.sema.guards import within
+from nautilus.schedule.recurrences.forms import launch_sizes
 from nautilus.schedule.rewrite.computation import (
     TOTAL,
     Accumulation,
@@ -43,10 +44,10 @@ from nautilus.schedule.rewrite.computation import (
     size_ranges,
 )
 from nautilus.schedule.rewrite.headroom import with_headroom
-from nautilus.schedule.rewrite.tables import ListedReduction, SortedStage, Table, TiledStage
+from nautilus.schedule.rewrite.tables import CheckedMap, ListedReduction, SortedStage, Table, TiledStage
 
 MAX_NODES = 50_000  # in one stage, after inlining
-_COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and"}  # the others keep their names
+COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and"}  # the others keep their names
 
 
 def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Computation]:
@@ -64,6 +65,7 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
                 linear_form=Sorting("min", ZERO, TRUE, ZERO, stage.axes[-1].name) if is_sorted else None,
                 is_used=stage.is_used if isinstance(stage, TiledStage) else TRUE,
                 inverse=stage.inverse if isinstance(stage, Table) else None,
+                is_checked=isinstance(stage, CheckedMap),
             )
     return found
 
@@ -72,7 +74,7 @@ class _Substitution:
     """Puts the bodies of the inlined stages seen so far in place of their reads, and spells guards out."""
 
     def __init__(self, algorithm: Algorithm, inlined: Collection[str]) -> None:
-        self._dynamic, self._inlined = algorithm.dynamic, inlined
+        self._dynamic, self._launch_sizes, self._inlined = algorithm.dynamic, launch_sizes(algorithm), inlined
         self._shapes, self._ranges = shapes_of(algorithm), Ranges(size_ranges(algorithm))
         self.bodies: dict[str, tuple[tuple[str, ...], Expr]] = {}
 
@@ -82,7 +84,7 @@ class _Substitution:
             return _rounded(self._expand(stage.body, stage), stage), None
         # A bound that had a name is as good as one in place, for finding scans and shortening loops.
         loops = tuple(Range(x.name, self._bound(x.lo, stage), self._bound(x.hi, stage)) for x in stage.reduction.ranges)
-        term, reduction = _accumulation(stage.body, replace(stage.reduction, ranges=loops), set(self._dynamic))
+        term, reduction = _accumulation(stage.body, replace(stage.reduction, ranges=loops), self._launch_sizes)
         finish = self._expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
         reduction = replace(reduction, where=self._expand(reduction.where, stage), finish=_rounded(finish, stage))
         if visits := reduction.visits:
@@ -140,6 +142,11 @@ def _extreme(dtype: DType, high: bool) -> Expr:
     return Const(int(limits.max if high else limits.min), dtype)
 
 
+def identity_of(kind: str, dtype: DType) -> Expr:
+    """What a reduction of no terms gives."""
+    return _extreme(dtype, high=kind == "min") if kind in ("min", "max") else Const(kind in ("prod", "all"), dtype)
+
+
 def _each_bound(end: Expr, tightest: str) -> list[Expr]:
     """`max(0, i - 9)` is two lower bounds, each of which is affine."""
     inner = end.args[0] if is_wrapped(end) else end
@@ -188,9 +195,10 @@ def _accumulation(term: Expr, reduction: Reduction, sizes: set[str]) -> tuple[Ex
 
 def _plain(term: Expr, kind: str, ranges: Sequence[Range]) -> _Steps:
     dtype, total = term.dtype, Var(TOTAL, term.dtype)
-    start = _extreme(dtype, high=kind == "min") if kind in ("min", "max") else Const(kind in ("prod", "all"), dtype)
     count = convert(simplify(reduce(Expr.__mul__, map(extent_of, ranges))), dtype) if kind == "mean" else None
-    return _Steps(term, _COMBINES.get(kind, kind), start, Op("div", (total, count), dtype) if count else total)
+    return _Steps(
+        term, COMBINES.get(kind, kind), identity_of(kind, dtype), Op("div", (total, count), dtype) if count else total
+    )
 
 
 def _with_count(term: Expr) -> _Steps:

@@ -32,6 +32,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.schedule.names import fresh
+from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.rewrite.computation import RowTiles, Visits, regions_of, size_ranges
 
 
@@ -46,6 +47,16 @@ class Table(KernelStage):
 
     inverse: RowTiles | None = None  # for a table of each row's slot: the tiles, which lead back to the rows
     is_broken: Expr = FALSE  # if this holds at any of its points, the tables are of no use, and a fallback must run
+
+
+@dataclass(frozen=True)
+class Check(Table):
+    """A table that nothing reads. It only says whether a fast way has failed on this data."""
+
+
+@dataclass(frozen=True)
+class CheckedMap(Stage):
+    """A map whose values come from a fast way. If one of them is not finite, a fallback computes the call again."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +201,8 @@ def with_stages(algorithm: Algorithm, stages: Sequence[Stage]) -> Algorithm:
     """The algorithm with these stages, which are put in order. Those that no output needs are left out."""
     by_name, ordered = {stage.name: stage for stage in stages}, dict[str, Stage]()
     position = {name: number for number, name in enumerate(by_name)}
-    waiting = [tensor.name for tensor in reversed(algorithm.outputs)]
+    checks = (name for name, stage in by_name.items() if isinstance(stage, Check))
+    waiting = [*checks, *sorted(carried_stages(algorithm)), *(tensor.name for tensor in reversed(algorithm.outputs))]
     while waiting:
         stage = by_name[waiting[-1]]
         sources = {read.tensor for read in reads(*stage.expressions)} & by_name.keys() - ordered.keys()

@@ -8,6 +8,7 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
 from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.plan.repack import only_as_operand
+from nautilus.schedule.recurrences.forms import carry_of
 from nautilus.schedule.rules.context import Context, is_gather
 from nautilus.schedule.rules.fusion import Attachment
 from nautilus.schedule.rules.pick_mma import Contraction, contractions_in
@@ -24,7 +25,7 @@ def repacks(context: Context) -> Iterator[Directive]:
     roots = [
         name for name in context.partition.assigned if context.root_of(name) == name and name in context.planner.buffers
     ]
-    for root in roots:
+    for root in (root for root in roots if not carry_of(root, context.planner.problem.algorithm)):
         for name, found in list(contractions_in(root, context)):
             rule = _Repacking(name, found, context)
             for side, own in zip(found.sides, (found.rows, found.columns), strict=False):
@@ -51,7 +52,7 @@ class _Repacking:
 
     def _is_open(self, tensor: str) -> bool:
         """Whether a tensor is one of the user's arrays, and has no directive."""
-        return tensor in self.planner.problem.views and not self.planner.directives[tensor]
+        return self.planner.is_callers(tensor) and not self.planner.directives[tensor]
 
     def for_operand(self, read: Read, across: str) -> Iterator[Directive]:
         """Copies an input whose rows run the wrong way or are not aligned, or that is needed in pieces."""

@@ -13,9 +13,10 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Reduction, Stage
 from nautilus.lang.ir.expr import Expr, as_int, reads, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
-from nautilus.schedule.directives import ATTACHING
+from nautilus.schedule.directives import ATTACHING, WAYS
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View, steps_of
+from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.balance import row_axis
 from nautilus.schedule.rewrite.computation import Computation, extent_of, size_ranges
@@ -50,8 +51,10 @@ _SHORT = 8  # results along an index, up to which each may as well go through al
 def restructurings(problem: Problem, written: Sequence[Directive], chooser: Chooser) -> list[Directive]:
     """The directives that give an algorithm other stages. Each group of rules sees what those before it have made."""
     named = {name for d in written for name in (subject(d), site_of(d).stage if d.name in ATTACHING else "")}
+    ways = [directive for directive in written if directive.name in WAYS]
+    named |= carried_stages(restructured(problem, ways).algorithm)
     found = list(segments(restructured(problem, written), named, chooser))
-    found = found or list(_of_reductions(restructured(problem, ()), named, chooser))
+    found = found or list(_of_reductions(restructured(problem, ways), named, chooser))
     return [*found, *skips(restructured(problem, [*written, *found]), named, chooser)]
 
 

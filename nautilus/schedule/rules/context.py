@@ -21,6 +21,7 @@ from nautilus.schedule.schedule import site_of
 from nautilus.targets import Target
 
 if TYPE_CHECKING:
+    from nautilus.schedule.rules.carried_threads import CarriedThreads
     from nautilus.schedule.rules.pick_mma import Contraction
 
 THREADS = 256  # of a block, where nothing asks for another number: two warps for each scheduler
@@ -69,6 +70,7 @@ class KernelHints:
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows
     stages_results: bool = False  # its threads have runs of results that no vector could store
+    dealt: "CarriedThreads | None" = None  # how the states of its recurrences lie over its threads
     uneven: str = ""  # the loop of the grid along which blocks have fewer and fewer terms
 
 

@@ -24,6 +24,8 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use, uses_in
 from nautilus.schedule.plan.tensorize import has_matmul
+from nautilus.schedule.recurrences.forms import carry_of
+from nautilus.schedule.recurrences.places import places
 from nautilus.schedule.rewrite.computation import Computation, extent_of, shapes_of
 from nautilus.schedule.rewrite.mask_bounds import data_bounds
 from nautilus.schedule.rewrite.order import are_legal, before_rolling
@@ -146,7 +148,7 @@ class Partitioner:
         self.members: dict[str, list[str]] = {}  # of each kernel
         self.kernel_graph = nx.DiGraph()  # with an edge to each kernel that reads what another stores
         self._kernels_reading: dict[str, set[str]] = defaultdict(set)  # each tensor
-        self._shapes = shapes_of(algorithm)
+        self._shapes, self._places = shapes_of(algorithm), places(algorithm)
         self._after_matmul = set(self.matmuls)  # and all that depends on one
         for name in self.stages:
             if any(use.read.tensor in self._after_matmul for use in self.graph.uses_by(name)):
@@ -160,7 +162,7 @@ class Partitioner:
         graph = nx.DiGraph()
         graph.add_nodes_from(self.stages)
         graph.add_edges_from((reader, name) for name in self.stages for reader in self.graph.consumers(name))
-        attached = (*self.placement.rolled, *self.placement.siblings)
+        attached = (*self.placement.rolled, *self.placement.siblings, *self.placement.carried)
         graph.add_edges_from((consumer, name) for name, consumer in attached if consumer in graph)
         rank = self.ranks()
         try:
@@ -232,7 +234,8 @@ class Partitioner:
 
     def may_take(self, root: str, stage: Computation) -> bool:
         """Whether a kernel is open to one more stage."""
-        return root not in self.limits.closed and len(self.members[root]) < MOST_STAGES
+        is_there = self._places.get(stage.name) == self._places.get(root)
+        return is_there and root not in self.limits.closed and len(self.members[root]) < MOST_STAGES
 
     # Facts about kernels and indices.
 
@@ -317,6 +320,12 @@ class Partitioner:
         shared = {axis.name: (root, axis.name) if axis in self.stages[root].axes else None for axis in stage.axes}
         return _own_indices(stage) | shared, 0
 
+    def _carried_index_map(self, stage: Computation, root: str) -> IndexMap:
+        carry = carry_of(root, self.algorithm)
+        assert carry is not None
+        pairs = zip(stage.axes, carry.members[stage.name], strict=True)
+        return _own_indices(stage) | {axis.name: (root, followed) if followed else None for axis, followed in pairs}
+
     def _namesakes(self, stage: Computation, host: str) -> IndexMap:
         """The index map of an accumulated sibling, whose axes and terms follow those of `host` with the same name."""
         followed, indices = self.assigned[host].index_map, self.stages[host].indices
@@ -338,6 +347,8 @@ class Partitioner:
             return None
         root, uses = self.assigned[consumer].root, self.uses_of(stage.name)
         inside = self.uses_inside(root, uses)
+        if directive.name == "carry":
+            return Assignment(root, Attachment.ELSEWHERE, self._carried_index_map(stage, root))
         index_map, halo = self._index_map_in(root, stage, inside)
         if directive.name == "compute_with" and option(directive, "merge"):
             index_map = self._namesakes(stage, consumer)

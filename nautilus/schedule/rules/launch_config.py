@@ -10,6 +10,7 @@ from nautilus.schedule.plan.caches import via_of
 from nautilus.schedule.plan.loop_nest import size_of
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
+from nautilus.schedule.rules.carried_matmuls import matmul_launch
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
@@ -32,7 +33,9 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
     yield from rules.threads()
     yield from rules.occupancy_for_rows()
     yield from rules.occupancy_for_stencils()
-    if context.kernels[root].unit:
+    if context.kernels[root].unit and context.planner.members[root].recurrences:
+        yield from matmul_launch(root, context)
+    elif context.kernels[root].unit:
         yield from rules.lag()
         yield from rules.roles()
         yield from rules.occupancy_for_matmuls()

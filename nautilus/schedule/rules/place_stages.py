@@ -10,6 +10,7 @@ from nautilus.schedule.placement import Placement, placements
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.rewrite.tables import KernelStage, is_map
 from nautilus.schedule.rules.choose_rewrites import linear_forms
 from nautilus.schedule.rules.fusion import FusionLimits, Partition, partition
@@ -60,13 +61,14 @@ class _Placer:
         self.names = frozenset(stage.name for stage in self._algorithm.stages)
         self._outputs = {tensor.name for tensor in self._algorithm.outputs}
         self._attached_to = {site_of(directive).stage for directive in directives if directive.name in ATTACHING}
-        self._unmentioned = self.names - {*map(subject, directives)} - self._attached_to
+        self._carried = carried_stages(self._algorithm)
+        self._unmentioned = self.names - {*map(subject, directives)} - self._attached_to - self._carried
         #: A stage between an attached producer and its site has to be inside that site too.
         self._inside = {
             between: directive
             for name, directive in self._given.items()
             if directive.name in ("compute_at", "roll")
-            for between in self.graph.between(name, site_of(directive).stage)
+            for between in self.graph.between(name, site_of(directive).stage) - self._carried
         }
         #: the stages that may go anywhere, and those of them that a fork inlines
         kernels = {stage.name for stage in self._algorithm.stages if isinstance(stage, KernelStage)}
@@ -97,7 +99,7 @@ class _Placer:
         added += self._attach_stages_between(inlined)
         if self._fusion is not None:
             shaped = {subject(d) for d in (*self._directives, *added) if d.name not in ("compute_root", *OF_A_KERNEL)}
-            added += linear_forms(self._problem, inlined, self.names - shaped - self._attached_to)
+            added += linear_forms(self._problem, inlined, self.names - shaped - self._attached_to - self._carried)
         return added
 
     def _attach_stages_between(self, inlined: Collection[str]) -> Iterator[Directive]:
@@ -118,7 +120,8 @@ class _Placer:
         free_scans = {subject(directive) for directive in added if directive.name == "scan"}
         rooted |= {name for name, _, _ in placement.linear_forms} - free_scans
         attached = tuple((name, directive) for name, directive in given.items() if directive.name != "inline")
-        return placement, FusionLimits(attached, rooted, _closed_stages(written), self._fusion or "")
+        closed = _closed_stages(written) | self._carried
+        return placement, FusionLimits(attached, rooted | self._carried, closed, self._fusion or "")
 
 
 def _closed_stages(directives: Sequence[Directive]) -> frozenset[str]:

@@ -121,9 +121,9 @@ class Work:
 def count_work(kernel: TileKernel, resources: Resources, sizes: Mapping[str, int]) -> Work:
     """Counts the work of a typical block: one in the middle of the grid, and of any loop around the launch."""
     work = Work(kernel, resources, {name: evaluate(extent, sizes) for name, extent in kernel.grid})
-    if kernel.launch_loop:
-        work.launches = evaluate(kernel.launch_loop[1], sizes)
-        sizes = {**sizes, kernel.launch_loop[0]: work.launches // 2}
+    for loop in kernel.host_loops:
+        count = evaluate(loop.count, sizes)
+        work.launches, sizes = work.launches * count, {**sizes, loop.counter: count // 2}
     counter = _WorkCounter(work, sizes)
     counter.count_body(kernel.body, 1, False)
     counter.count_body(kernel.loader, 1, False)

@@ -1,0 +1,59 @@
+"""Lets threads read what others of their warp have of a history, by shuffles, so that it can stay in registers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nautilus.codegen.ir.layout import is_local, layout_of_tile
+from nautilus.codegen.ir.tile import Layout, Map, Node, Shuffle, Step, Tile, TileKernel, expand, sources
+from nautilus.codegen.passes.shuffles import is_within_warp
+from nautilus.lang.arith.simplify import Interval
+from nautilus.lang.ir.expr import Const, Expr, Read, Var, all_of, conjuncts, rewrite, select
+from nautilus.lang.sema.guards import conditional_reads, within
+from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.plan import MemorySpace
+
+
+def can_shuffle(step: Step, read: Read, layout: Layout, threads: int, known: Mapping[str, Interval]) -> bool:
+    """Whether each thread of a map finds its element in its own warp, and all in the same register."""
+    beyond = tuple(digit for digit in layout if not digit.lane or digit.period or not is_within_warp(digit, threads))
+    is_plain = (
+        isinstance(step, Map)
+        and read not in sources(replace(step, value=Const(0)))
+        and not any(x.tensors for x in read.args)
+    )
+    return is_plain and is_local(step, read, beyond, threads, known, strict=True)
+
+
+def shuffle_reads(kernel: TileKernel) -> TileKernel:
+    """Puts a Shuffle ahead of each step for each such read. The step itself may be masked, and a shuffle cannot."""
+    held = {name: tile.layout for name, tile in kernel.tiles.items() if tile.is_history and tile.layout is not None}
+    if not held:
+        return kernel
+    tiles, ranges, threads = dict(kernel.tiles), kernel.ranges(), kernel.config.threads
+
+    def shuffle(step: Map, read: Read) -> Shuffle:
+        source, name = tiles[read.tensor], fresh(f"{read.tensor}.passed", tiles)
+        shape = tuple(Const(axis.extent) for axis in step.axes)
+        tile = Tile(name, source.dtype.carrier, shape, MemorySpace.REGISTER, tensor=source.tensor)
+        place = Read(name, tuple(Var(axis.name) for axis in step.axes), read.dtype)
+        tiles[name] = replace(tile, layout=layout_of_tile(tile, place, step.layout or (), step.axes, ranges))
+        value = select(within(read.args, source.shape), read, Const(0, read.dtype))
+        return Shuffle(place, value, step.axes, _needed_if(step, read), layout=step.layout)
+
+    def rule(step: Node) -> list[Node]:
+        if not isinstance(step, Map):
+            return [step]
+        own = (read for read in sources(step) if read.tensor in held)
+        foreign = (x for x in own if not is_local(step, x, held[x.tensor], threads, ranges.intervals, strict=True))
+        shuffles: dict[Expr, Shuffle] = {read: shuffle(step, read) for read in foreign}
+        value = rewrite(step.value, lambda node: shuffles[node].target if node in shuffles else node)
+        return [*shuffles.values(), replace(step, value=value)]
+
+    return replace(kernel, body=expand(kernel.body, rule), tiles=tiles)
+
+
+def _needed_if(step: Map, read: Read) -> Expr:
+    """What holds for the whole block wherever a step makes a read."""
+    ways = [x.conditions for x in conditional_reads(step.value, None) if x.read is read]
+    tests = (test for condition in ways[0] if all(condition in way for way in ways) for test in conjuncts(condition))
+    return all_of(test for test in tests if not test.tensors and test.free.isdisjoint(x.name for x in step.axes))

@@ -1,0 +1,33 @@
+"""Puts kernels into the loops around launches that walk recurrences, and in the order that those demand."""
+
+from collections.abc import Mapping, Sequence
+
+from nautilus.schedule.placement import JointError
+from nautilus.schedule.plan.partial_plan import PartialPlan
+from nautilus.schedule.recurrences.forms import HostLoop, step_loops
+from nautilus.schedule.recurrences.places import loops_around, places
+
+
+def in_program_order(
+    order: Sequence[str], roots: Mapping[str, str], owners: Mapping[str, str], plan: PartialPlan
+) -> list[str]:
+    """Sorts kernels by their places. `owners` has the root of each loop that is bound to launch, for those inside it.
+
+    A stage may be computed at a later place than its own, but only for readers there.
+    """
+    found = places(plan.problem.algorithm)
+
+    def place(stage: str) -> tuple[int, ...]:
+        return found[owners.get(roots[stage], roots[stage])]
+
+    for name in (name for name in roots if name in found and place(name) != found[name]):
+        if place(name) < found[name] or name in plan.exports or name in plan.problem.views:
+            message = f"{name} cannot share a kernel with {roots[name]}: a loop over steps has only one of them"
+            raise JointError(message, "use compute_root()", [name])
+    return sorted(order, key=place)
+
+
+def step_loops_around(root: str, plan: PartialPlan) -> tuple[HostLoop, ...]:
+    algorithm, own = plan.problem.algorithm, plan.launch_loops.get(root)
+    loops = {loop.counter: HostLoop(loop.counter, loop.count, True, loop.barrier) for loop in step_loops(algorithm)}
+    return tuple(loops[counter] for counter in loops_around(algorithm)[own.stage if own else root]) if loops else ()

@@ -1,0 +1,150 @@
+"""Applies the directives that say how recurrences run, and gives the plainest way to those that have none."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from nautilus.errors import CompilerBug, ScheduleError, suggest
+from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.syntax.schedule_ast import Directive, Hole, Value, Word
+from nautilus.schedule.directives import FORMS, LOOP, WAYS, check_number, default_results, slots
+from nautilus.schedule.recurrences.carry import carried
+from nautilus.schedule.recurrences.chunk import chunked
+from nautilus.schedule.recurrences.forms import Barrier, Obstacle
+from nautilus.schedule.recurrences.parallel_scan import scanned
+from nautilus.schedule.recurrences.reductions import running
+from nautilus.schedule.recurrences.skew import skewed
+from nautilus.schedule.recurrences.step import stepped
+from nautilus.schedule.recurrences.timeline import timeline_of
+from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
+
+_BREAKING = {"bind": "run in parallel", "reverse": "be reversed"}
+
+
+def with_ways(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
+    """The algorithm after those of the directives that concern recurrences. Some cycles may be left."""
+    for directive in (directive for directive in directives if directive.name in WAYS):
+        algorithm = _applied(algorithm, directive, algorithm.spans)
+    return algorithm
+
+
+def without_cycles(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
+    """The algorithm with every recurrence cut open, in the way that the directives name or imply, or else by `step`."""
+    algorithm = with_ways(algorithm, directives)
+    while cycle := first_cycle(algorithm):
+        way = implied_way(algorithm, cycle, directives) or make(leader_of(cycle).name, "step", 1)
+        algorithm = with_ways(algorithm, [way])
+    return algorithm
+
+
+@lru_cache(maxsize=256)
+def first_cycle(algorithm: Algorithm) -> tuple[Stage, ...]:
+    return next(iter(cycles(algorithm.stages)), ())
+
+
+def leader_of(cycle: Sequence[Stage]) -> Stage:
+    """The stage that stands for a cycle in a directive: the last of the user's own that have the most axes."""
+    return max(reversed(cycle), key=lambda stage: (not stage.host, len(stage.axes)))
+
+
+def implied_way(algorithm: Algorithm, cycle: Sequence[Stage], directives: Sequence[Directive]) -> Directive | None:
+    """The `carry` that other directives call for: they shape a cycle's loop over steps, or put it in a reader's loop.
+
+    Raises a ScheduleError if they break the order of the steps.
+    """
+    names = {stage.name for stage in cycle}
+    own = [directive for directive in directives if subject(directive) in names and directive.name not in WAYS]
+    if not own:
+        return None
+    line = timeline_of(algorithm, names)
+    for directive in own:
+        if directive.name == "compute_at" and (root := site_of(directive).stage) not in names:
+            return _located(make(root, "carry", subject(directive)), directive)
+    shaped = None
+    for name in sorted(names):
+        for directive, loop in _on_time(line.axes[line.renamed.get(name, name)], name, own):
+            if directive.name in _BREAKING:
+                message = f"the steps along {word(loop)} cannot {_BREAKING[directive.name]}: {line.dependence}"
+                hint = "step(1) makes them a loop around launches, and parallel_scan(n) shares out affine ones"
+                raise ScheduleError(message, loop.span, hint)
+            shaped = shaped or _located(make(name, "carry"), directive)
+    return shaped
+
+
+def _on_time(axis: str, stage: str, directives: Sequence[Directive]) -> Iterator[tuple[Directive, Value]]:
+    """A stage's directives that name its loop along time, or one that is made of that; each with that name."""
+    loops = {axis}
+    for directive in (directive for directive in directives if subject(directive) == stage):
+        named = [value for _, slot, value in slots(directive) if slot is LOOP]
+        results = [name.text for name in directive.results] or default_results(directive)
+        for at, loop in enumerate(named):
+            if word(loop) in loops:
+                loops.update(results[at::2] if directive.name == "tile" else results)
+                yield directive, loop
+
+
+def _located(made: Directive, cause: Directive) -> Directive:
+    return Directive(made.subjects, made.name, made.args, made.options, span=cause.span)
+
+
+@lru_cache(maxsize=256)
+def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
+    stages = [stage.name for stage in algorithm.stages]
+    named = (*directive.subjects, *(value for _, slot, value in slots(directive) if slot.kind == "stage"))
+    for name in (name for name in named if word(name) not in stages):
+        raise ScheduleError(f"{algorithm.name} has no stage {word(name)}", name.span, suggest(word(name), stages))
+    try:
+        return _rewritten(algorithm, directive)
+    except Obstacle as obstacle:
+        message = f"{subject(directive)} cannot take {directive.name}: {obstacle}"
+        raise ScheduleError(message, directive.span, "step(1) serves any recurrence") from None
+
+
+def _number(directive: Directive, position: int, algorithm: Algorithm) -> int:
+    """A number that a directive has. A hole stands for its first choice, as only the stages' names are wanted yet."""
+    value, slot = directive.args[position], FORMS[directive.name].args[position]
+    if isinstance(value, Hole):
+        value = (
+            value.choices[0]
+            if value.choices
+            else as_value(slot.choices[len(slot.choices) // 2] if slot.least > 1 else 1)
+        )
+    return check_number(slot, integer(value, dict(algorithm.constants)), value)
+
+
+def _words(values: Sequence[Value]) -> list[str]:
+    return list(map(word, values))
+
+
+def _option(directive: Directive, name: str) -> str:
+    """A word that a directive has as an option, or else the first that it could have."""
+    value = option(directive, name)
+    return value.text if isinstance(value, Word) else str(FORMS[directive.name].options[name].choices[0])
+
+
+def _reduction_in(directive: Directive, algorithm: Algorithm) -> Stage:
+    """A directive's stage; or the reduction inside its statement, if that has just one."""
+    stage = next(stage for stage in algorithm.stages if stage.name == subject(directive))
+    lifted = [other for other in algorithm.stages if other.host == stage.name and not stage.reduction]
+    return lifted[0] if len(lifted) == 1 else stage
+
+
+def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
+    name, args = subject(directive), directive.args
+    match directive.name:
+        case "step":
+            return stepped(algorithm, [name, *_words(args[1:])], _number(directive, 0, algorithm), Barrier.LAUNCH)
+        case "carry":
+            return carried(algorithm, name, _words(args))
+        case "skew":
+            return skewed(
+                algorithm, name, word(args[0]), word(args[1]), _number(directive, 2, algorithm), _words(args[3:])
+            )
+        case "parallel_scan":
+            return scanned(algorithm, name, _number(directive, 0, algorithm))
+        case "chunk":
+            return chunked(algorithm, _reduction_in(directive, algorithm).name, _number(directive, 0, algorithm))
+        case "running":
+            is_backward = _option(directive, "order") == "down"
+            return running(algorithm, _reduction_in(directive, algorithm), _words(args), is_backward)
+    raise CompilerBug(f"there is no rewrite for {directive.name}")

@@ -1,0 +1,127 @@
+"""The rules for the traffic of a carrying kernel: its inputs arrive some steps ahead, and results leave in lines."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nautilus.errors import ScheduleError
+from nautilus.instructions import ASYNC_BYTES, LINE_BYTES, Via
+from nautilus.lang.ir.expr import ONE
+from nautilus.lang.syntax.schedule_ast import Directive, Site
+from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle, widest_access
+from nautilus.schedule.plan.dependences import Use
+from nautilus.schedule.plan.footprints import Footprint
+from nautilus.schedule.plan.plan import Member
+from nautilus.schedule.plan.staged_writes import is_carried_box
+from nautilus.schedule.recurrences.forms import carries
+from nautilus.schedule.rules.context import Context, is_gather
+from nautilus.schedule.schedule import make
+
+_DEPTHS = (2, 3, 4, 6)
+_MOST_HELD = 128  # elements of an input that a thread keeps in registers through all the steps
+_ROOM = 0.5  # of a block's shared memory, for one input that every step reads
+_SMALLEST_BOX = 1 << 10  # bytes, from which on TMA copies faster than threads
+
+Regions = list[tuple[Footprint, ...]]
+
+
+def carried_caches(tensor: str, context: Context) -> Iterator[Directive]:
+    """The caches of a tensor in the carrying kernels that read it, unless the user has given it one."""
+    planner = context.planner
+    if tensor not in planner.buffers or planner.find(tensor, "cache"):
+        return
+    for carry in carries(planner.problem.algorithm):
+        uses = [x for x in planner.graph.uses_of(tensor) if x.reader == carry.root or x.reader in carry.members]
+        if any(not carry.history(use.reader) for use in uses) and not any(is_gather(use.read) for use in uses):
+            with suppress(ScheduleError):  # if a region has no fixed size, the reads go to global memory
+                yield from list(_Caching(tensor, planner.members[carry.root], uses, context).caches())
+
+
+def _block_site(root: Member) -> Site | None:
+    """The last loop of the grid, if the steps stand inside it."""
+    outside = root.nest.loops[: root.nest.position(root.time_loops[0].name)]
+    return next((loop.site for loop in reversed(outside) if loop.level == Level.BLOCK), None)
+
+
+class _Caching:
+    def __init__(self, tensor: str, root: Member, uses: list[Use], context: Context) -> None:
+        self.tensor, self.root, self.uses, self.context = tensor, root, uses, context
+        self.planner, self.hints, self.buffer = (
+            context.planner,
+            context.kernels[root.name],
+            context.planner.buffers[tensor],
+        )
+
+    def _bytes(self, regions: Regions) -> int:
+        return self.buffer.dtype.bytes * sum(math.prod(part.extent for part in region) for region in regions)
+
+    def caches(self) -> Iterator[Directive]:
+        chunk, block = self.context.chunk_sites.get(self.root.name), _block_site(self.root)
+        regions = self.planner.regions(self.tensor, chunk) if chunk else []
+        if chunk and any(str(chunk) in part.base.free for region in regions for part in region):
+            yield from self._streamed(chunk, regions)
+        elif block:
+            yield from self._kept(block, self.planner.regions(self.tensor, block))
+
+    def _streamed(self, site: Site, regions: Regions) -> Iterator[Directive]:
+        """A pipeline in shared memory, so that reads coalesce whichever axis is time."""
+        target, pick, name = self.context.target, self.context.chooser.pick, self.root.name
+        if self._bytes(regions) > _ROOM * target.shared_per_block / _DEPTHS[0]:
+            return
+        vias = [Via.LOAD]
+        if all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions):
+            vias.append(Via.ASYNC)
+        if Via.TMA in target.instructions and self._bytes(regions) >= _SMALLEST_BOX:
+            vias += [Via.TMA] if all(tma_obstacle(self.buffer, region) is None for region in regions) else []
+        usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], Via.TMA.value) if Via.TMA in vias else ""
+        via = Via(usual) if usual in vias else vias[min(len(vias), 2) - 1]
+        blocks = math.prod(self.planner.problem.likely(loop.extent) for loop in self.root.nest.grid)
+        is_crowded = blocks > 2 * target.multiprocessors or self.hints.unit
+        depth = pick(f"{name}.depth", _DEPTHS, _DEPTHS[0] if is_crowded else 4)
+        yield make(self.tensor, "cache", "shared", at=site, depth=2 if via == Via.LOAD else depth, via=via.value)
+
+    def _kept(self, site: Site, regions: Regions) -> Iterator[Directive]:
+        """What all the steps read stays in the registers of the threads that need it, or else in shared memory."""
+        if self._suits_registers(regions):
+            yield make(self.tensor, "cache", "register", at=site)
+        elif self._bytes(regions) <= _ROOM * self.context.target.shared_per_block:
+            is_wide = all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions)
+            yield make(self.tensor, "cache", "shared", at=site, via=(Via.ASYNC if is_wide else Via.LOAD).value)
+
+    def _suits_registers(self, regions: Regions) -> bool:
+        """Whether each thread reads a few elements that are its own, and all of them in each turn of the inner loop."""
+        dealt = self.hints.dealt
+        if dealt is None or len(self.uses) > 1 or (self.root.threaded and not dealt.is_private):
+            return False
+        (use,), reader = self.uses, self.planner.members[self.uses[0].reader]
+        moving = {name for x in self.planner.access(use).subscripts for name in self.planner.ranges.simplify(x).free}
+        is_rolled = any(loop.id in moving and not loop.mark for loop in self.root.time_loops)
+        threads = [loop for loop in reader.threaded if loop.id in moving]
+        each = self._bytes(regions) // self.buffer.dtype.bytes // math.prod(loop.size or 1 for loop in threads)
+        return not is_rolled and bool(threads) and each <= _MOST_HELD
+
+
+def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
+    """Lets results wait in shared memory for those of the next steps, where time is their contiguous axis."""
+    carry, planner = root.recurrences, context.planner
+    site = context.chunk_sites.get(root.name) or _block_site(root)
+    assert carry is not None
+    for name in sorted(carry.stored) if site else ():
+        member, buffer = planner.members[name], planner.buffer_of(name)
+        axis, is_fragment = contiguous_axis(buffer), context.kernels[root.name].unit and name == root.name
+        if (
+            site is None
+            or axis is None
+            or planner.find(name, "cache")
+            or (member.site and not is_carried_box(member, site, planner))
+        ):
+            continue
+        along = context.assignment(name).index_map[member.stage.axes[axis].name] == (root.name, carry.index)
+        region = planner.written_region(name, site)
+        size = math.prod(part.extent for part in region) * buffer.dtype.bytes
+        is_box = 2 * LINE_BYTES < size <= _ROOM * context.target.shared_per_block
+        is_worth = (along and buffer.shape[axis] is not ONE) or bool(is_fragment)
+        if is_box and is_worth and context.chooser.decide(f"{name}.staged", True):
+            by_tma = is_fragment and Via.TMA in context.target.instructions and not tma_obstacle(buffer, region, True)
+            yield make(name, "cache", "shared", at=site, via=(Via.TMA if by_tma else Via.LOAD).value)

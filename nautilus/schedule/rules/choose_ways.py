@@ -1,0 +1,153 @@
+"""The rules for how each recurrence runs, from the most special way to the most general."""
+
+import math
+from collections.abc import Sequence
+
+from nautilus.instructions import WARP, MatmulUnit
+from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.arith.ordering import sweep_of
+from nautilus.lang.arith.simplify import linear
+from nautilus.lang.ir.algorithm import Stage
+from nautilus.lang.ir.dtypes import F32
+from nautilus.lang.ir.expr import Var, as_int
+from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.holes import Chooser
+from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.chunk import operand_type
+from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.outer_products import outer_products
+from nautilus.schedule.recurrences.step import least_together, most_together
+from nautilus.schedule.recurrences.timeline import timeline_of
+from nautilus.schedule.recurrences.ways import first_cycle, implied_way, with_ways
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rules.companions import Companions
+from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
+from nautilus.schedule.schedule import make
+
+_CHUNK = Knob((32, 64, 128), 64)  # steps: the rows of one wgmma
+_LEAST_SIDE = 16  # of a state that is worth tensor cores
+_WIDTHS = powers_of_two(2, 32)  # columns of a lane
+_LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for count too much
+_STRETCHES = powers_of_two(32, 1 << 13)  # steps
+_THREADS_OF_A_SCAN = 512  # on each multiprocessor
+_TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration of a loop around launches
+_USUALLY_TOGETHER = 5  # enough that a stencil's arithmetic takes as long as its traffic
+_MOST_TAPS = 49  # terms of a step that is a stencil
+_CLOSE = 4  # the ratio of two rough times, within which both ways are worth a look
+
+
+def recurrence_ways(
+    problem: Problem, written: Sequence[Directive], chooser: Chooser, unit: MatmulUnit | None
+) -> list[Directive]:
+    """The directives that give every recurrence a way to run. Some rewrite a cycle, which then needs another."""
+    found: list[Directive] = []
+    while cycle := first_cycle(algorithm := with_ways(problem.algorithm, [*written, *found])):
+        implied = implied_way(algorithm, cycle, written)
+        found += [implied] if implied else _Ways(Companions(problem, algorithm, cycle, written), chooser, unit).chosen()
+    return found
+
+
+class _Ways:
+    """The ways that are open to one cycle. Each gives its directives, or none."""
+
+    def __init__(self, cycle: Companions, chooser: Chooser, unit: MatmulUnit | None) -> None:
+        self.cycle, self.chooser, self.unit = cycle, chooser, unit
+        self.problem, self.algorithm, self.name = cycle.problem, cycle.algorithm, cycle.leader.name
+
+    def chosen(self) -> list[Directive]:
+        if not self.cycle.shaped.isdisjoint(self.cycle.names):  # the user's loops are for one step
+            return [make(self.name, "step", 1)]
+        may_reassociate = not self.algorithm.is_fallback
+        ways = [self._chunk, self._scan] if may_reassociate else []
+        return next(filter(None, (way() for way in (*ways, self.cycle.running, self._skew, self._carry, self._step))))
+
+    def _fork(self, ways: tuple[str, str], ratio: float) -> bool:
+        """Whether the second way is taken, whose time is roughly this ratio to that of the first."""
+        return self.chooser.fork(ways, ratio <= 1, 1 / _CLOSE < ratio < _CLOSE)
+
+    def _chunk(self) -> list[Directive]:
+        """Chunks for a reader whose products tensor cores may take."""
+        for reader in self.cycle.reductions_after():
+            try:
+                found = outer_products(self.algorithm, reader.name)
+            except Obstacle:
+                continue
+            is_large = min(self.problem.likely(x.hi) for x in (found.inner, found.outer, found.time)) >= _LEAST_SIDE
+            if not is_large or (operand_type(found) == F32 and self.problem.math == "ieee"):
+                continue
+            self.chooser.has_matmul = True
+            if self.unit and self.unit.is_tensor_core:
+                length = self.chooser.pick(f"{reader.name}.steps", _CHUNK.choices, _CHUNK.default)
+                if self.cycle.after(directive := make(reader.name, "chunk", length)):
+                    return [directive]
+        return []
+
+    def _scan(self) -> list[Directive]:
+        """A parallel scan where the other axes leave most of the GPU idle."""
+        sizes = self.cycle.sizes(self.cycle.names)
+        if sizes is None or sizes.carry.restart or sizes.steps < _CLOSE * _STRETCHES[0]:
+            return []
+        wanted = sizes.steps * sizes.points // (_THREADS_OF_A_SCAN * self.problem.target.multiprocessors)
+        choices = [length for length in _STRETCHES if _CLOSE * length <= sizes.steps]
+        ratio = sizes.seconds_as_scan / sizes.seconds_alone
+        if ratio >= _CLOSE or not self.cycle.after(make(self.name, "parallel_scan", choices[0])):
+            return []
+        if not self._fork(("serial", "scanned"), ratio):
+            return []
+        return [make(self.name, "parallel_scan", self.chooser.pick(f"{self.name}.stretch", choices, wanted))]
+
+    def _skew(self) -> list[Directive]:
+        """Lanes for a wavefront along two axes, if one warp can take all of the shorter."""
+        leader, sweep = self.cycle.leader, sweep_of(self.cycle.stages)
+        steps = linear(dict(sweep.times)[self.name]).terms
+        axes = sorted((x for x in leader.axes if Var(x.name) in steps), key=lambda x: -(as_int(x.hi) or math.inf))
+        length = as_int(axes[1].hi) if axes[1:] and not axes[2:] else None
+        if length is None or length > WARP * _WIDTHS[-1]:
+            return []
+        choices = [width for width in _WIDTHS if width * WARP >= length]
+        usual = max(choices[0], min(_LEAST_WIDTH, next_power_of_two(length)))
+
+        def skew(width: int, names: Sequence[str]) -> Directive:
+            return make(self.name, "skew", axes[0].name, axes[1].name, width, *self.cycle.others(names))
+
+        if not self.cycle.after(skew(usual, ())) or not self.chooser.fork(("diagonal", "skewed"), True):
+            return []
+        names = self.cycle.joined(lambda more: self.cycle.after(skew(usual, more)) is not None, follows_steps=False)
+        width = self.chooser.pick(f"{self.name}.width", [x for x in choices if self.cycle.after(skew(x, names))], usual)
+        return [skew(width, names)]
+
+    def _carry(self) -> list[Directive]:
+        """A `carry` of the cycle and of the readers that leave its kernel enough blocks, if it fits the chip."""
+        alone = self.cycle.sizes(self.cycle.names)
+        if alone is None or not self._fork(("launched", "carried"), alone.seconds_a_step / alone.seconds_a_launch):
+            return []
+
+        def accepts(names: Sequence[str]) -> bool:
+            sizes = self.cycle.sizes(names)
+            return sizes is not None and sizes.is_about_as_parallel_as(alone)
+
+        return [self.cycle.carry(self.cycle.joined(accepts))]
+
+    def _step(self) -> list[Directive]:
+        """Readers join a loop around launches where that spares keeping all the steps."""
+        names = self.cycle.joined(lambda more: self.cycle.kept_bytes(more) < math.inf)
+        names = min(self.cycle.names, names, key=self.cycle.kept_bytes)
+        return [make(self.name, "step", self._together(names), *self.cycle.others(names))]
+
+    def _together(self, names: Sequence[str]) -> int:
+        """Several steps of maps fuse, and then pass through memory once. The first guess leaves no steps over."""
+        line = timeline_of(self.algorithm, names)
+        least, most = least_together(line), most_together(line)
+        is_nested = any(not isinstance(part, str) for cycle in cycles(line.stages) for part in sweep_of(cycle).body)
+        if most == 1 or is_nested or any(map(_has_many_terms, line.stages)):
+            return 1
+        choices = [count for count in _TOGETHER if count == 1 or least <= count <= most]
+        usual = max(_USUALLY_TOGETHER // len(line.depths()), least)
+        default = min(choices, key=lambda count: (abs(count - usual) + 2 * bool(most % count), -count))
+        return self.chooser.pick(f"{self.name}.steps", choices, default)
+
+
+def _has_many_terms(stage: Stage) -> bool:
+    """Whether a stage is a reduction over more than a small window."""
+    terms = (as_int(extent_of(index)) or math.inf for index in stage.indices[len(stage.axes) :])
+    return math.prod(terms) > _MOST_TAPS

@@ -13,7 +13,7 @@ import networkx as nx
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.compile.to_nau import resolved_stages
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape
-from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, axes, placeholder, tensor_of, terms
+from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, axes, cycle_of, placeholder, tensor_of, terms
 from nautilus.frontends.graph.views import count
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.algorithm import RANKED
@@ -41,7 +41,7 @@ def coalesced(arguments: DefArguments) -> DefArguments:
     if not odd or not set(arguments.inputs).isdisjoint(arguments.outputs):
         return arguments
     stages = resolved_stages([*(check.holds for check in arguments.checks), *arguments.outputs], arguments.inputs)
-    if any(formula.kind in RANKED or reuses_terms(x, formula) for x, formula in stages.items()):
+    if any(formula.kind in RANKED or cycle_of(x) or reuses_terms(x, formula) for x, formula in stages.items()):
         return arguments
     classes, merged = _mergeable(stages, places), set[_Seam]()
     for tensor in odd:

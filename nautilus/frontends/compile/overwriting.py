@@ -6,7 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from nautilus.frontends.compile.coalescing import DefArguments
 from nautilus.frontends.compile.strides import Layouts, slowest_first
 from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, axes, destination_of, patch_behind, tensor_of
+from nautilus.frontends.graph.tensors import (
+    Computed,
+    GraphTensor,
+    Input,
+    axes,
+    cycle_of,
+    destination_of,
+    patch_behind,
+    tensor_of,
+)
 from nautilus.frontends.graph.views import chain, count, is_invertible
 from nautilus.lang.ir.expr import reads
 
@@ -117,7 +126,7 @@ def _mapped_view(old: GraphTensor, group: TensorGroup) -> GraphTensor | None:
         return None
     derived = {old}
     for member in group.members:
-        if not isinstance(formula := member.source, Computed) or formula.kind:
+        if not isinstance(formula := member.source, Computed) or formula.kind or cycle_of(member):
             return None
         for read in (x for x in reads(formula.body) if chain(tensor_of(x))[-1] in derived):
             is_whole = tensor_of(read) is view or tensor_of(read) in group.members

@@ -8,6 +8,7 @@ from functools import partial
 from nautilus.errors import ProgramError
 from nautilus.frontends.compile.checks import PendingChecks
 from nautilus.frontends.compile.coalescing import DefArguments, coalesced
+from nautilus.frontends.compile.cycles import with_neighbours_in_cycles
 from nautilus.frontends.compile.joins import InPlaceJoins
 from nautilus.frontends.compile.overwriting import Overwriting, counters, reuse_donated, updates_of
 from nautilus.frontends.compile.precision import groups_by_precision, math_of
@@ -143,7 +144,8 @@ def _groups(
     in_place = InPlaceJoins(outputs, layouts)
     roots = [chain(tensor)[-1] for tensor in outputs]
     groups = groups_by_precision([*roots, *in_place.parts], as_tf32, {*in_place.joins, *alone})
-    groups = with_prologues(groups, {*roots, *in_place.parts})
+    groups = with_prologues(groups, kept := {*roots, *in_place.parts})
+    groups = with_neighbours_in_cycles(groups, kept, {*in_place.joins, *alone})
     in_place.place()
     for group in groups:
         if (whole := group.members[-1]) in in_place.joins:

@@ -7,7 +7,7 @@ that may be TF32 never share one with others.
 from collections.abc import Collection, Mapping, Sequence
 
 from nautilus.frontends.compile.to_algorithm import TensorGroup, groups_of
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, tensor_of, terms
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, cycle_of, tensor_of, terms
 from nautilus.frontends.graph.views import chain, is_invertible
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import reads
@@ -18,12 +18,12 @@ def groups_by_precision(
 ) -> list[TensorGroup]:
     """Lists the kernels of a graph. A product that may be TF32 stays alone if it would be fused with an exact one.
 
-    The formulas that are `apart` stay alone in any case.
+    The formulas that are `apart` stay alone in any case. A cycle cannot be cut, so one with both kinds is exact.
     """
     alone = set(apart)
     while True:
         groups = groups_of(outputs, alone)
-        kinds = [_f32_products(group) for group in groups] if as_tf32 else []
+        kinds = [_f32_products(group) for group in groups if not cycle_of(group.members[0])] if as_tf32 else []
         mixed = {x for products in kinds if products.difference(as_tf32) for x in products if x in as_tf32}
         if not mixed:
             return groups

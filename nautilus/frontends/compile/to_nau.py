@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nautilus.frontends.graph.scalars import converted
 from nautilus.frontends.graph.symbolic import Shape, Size, has_integers, index
 from nautilus.frontends.graph.tensors import (
     Check,
@@ -15,11 +16,12 @@ from nautilus.frontends.graph.tensors import (
     Unsupported,
     ancestry,
     axes,
+    cycle_of,
     destination_of,
     tensor_of,
     terms,
 )
-from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation
+from nautilus.frontends.graph.views import base_subscripts, chain, index_ranges, is_permutation
 from nautilus.frontends.ops.rounding import is_rounded
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import PRIME, RANKED
@@ -94,6 +96,12 @@ def _copy(tensor: GraphTensor) -> GraphTensor:
     return GraphTensor(tensor.shape, tensor.dtype, Computed(tensor[axes(tensor.rank)]), tensor.name)
 
 
+def _is_state(tensor: GraphTensor) -> bool:
+    """Whether a formula needs itself. As a def's output it would be rounded at each step, which no scan can do."""
+    cycle = cycle_of(tensor)
+    return bool(cycle) and tensor in ancestry(tensor.operands, lambda x: cycle_of(chain(x)[-1]) is cycle)
+
+
 def _without_widening(
     stages: dict[GraphTensor, Computed], results: Collection[GraphTensor]
 ) -> dict[GraphTensor, Computed]:
@@ -130,7 +138,9 @@ class _DefPrinter:
         results: list[GraphTensor] = []
         for tensor in outputs:
             is_stage = isinstance(tensor.source, Computed) and tensor not in self._given and tensor not in results
-            results.append(tensor if is_stage else _copy(tensor))
+            needs_copy = _is_state(tensor) and (tensor in updates or tensor.dtype != tensor.dtype.carrier)
+            results.append(tensor if is_stage and not needs_copy else _copy(tensor))
+        updates = {new: updates[old] for old, new in zip(outputs, results, strict=True) if old in updates}
         stages = _without_widening(self.stages([*(check.holds for check in checks), *results]), results)
         maps = {x.shape for x in results if not stages[x].kind}
         name = self._names.fresh(name)
@@ -166,7 +176,7 @@ class _DefPrinter:
         return DefText(source, self._inputs, self._sizes, {name: n for n, name in self._extents.items()}, empty_shape)
 
     def stages(self, results: Sequence[GraphTensor]) -> dict[GraphTensor, Computed]:
-        """The formulas, with no view left in them, and each after its operands."""
+        """The formulas, with no view left in them, and each after its operands as far as a cycle allows."""
         resolved: dict[GraphTensor, Computed] = {}
         ordered: dict[GraphTensor, Computed] = {}
         stack = list(reversed(results))
@@ -183,7 +193,7 @@ class _DefPrinter:
             for node in nodes(*parts):
                 if isinstance(node, Op) and node.name in GUARDS and isinstance(node.args[0], Read):
                     self._guarded.add(tensor_of(node.args[0]))
-            stack += reversed([tensor_of(read) for read in reads(*parts)])
+            stack += reversed([tensor_of(read) for read in reads(*parts) if tensor_of(read) not in resolved])
         return ordered
 
     def _resolved(self, tensor: GraphTensor, formula: Computed) -> Computed:
@@ -200,7 +210,7 @@ class _DefPrinter:
                 if isinstance(new, Read):
                     unguarded[node], read = new, self._through_views(new, ranges, is_guarded=False)
                     needs_guard = self._trusted and not _is_plainly_inside(read, extents, ranges)
-                    done[node] = Op("edge", (read,), read.dtype) if needs_guard else read
+                    done[node] = _guarded(read, tensor) if needs_guard else read
                 elif isinstance(new, Op) and new.name in GUARDS:
                     read = self._through_views(unguarded[node.args[0]], ranges, is_guarded=True)
                     done[node] = new.with_args((read, *new.args[1:]))
@@ -238,7 +248,7 @@ class _DefPrinter:
             names = {min(old.free): new for old, new in zip(usual, indices, strict=True)}
             formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
         own = dict(zip(indices[len(formula.over) :], tensor.shape, strict=True))
-        needs_extents = tensor in self._guarded or formula.destination or formula.kind in RANKED
+        needs_extents = tensor in self._guarded or cycle_of(tensor) or formula.destination or formula.kind in RANKED
         bounded = set(own) if needs_extents else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
             bounded |= {i for i, n in zip(read.args, tensor_of(read).shape, strict=True) if own.get(i, n) != n}
@@ -311,6 +321,14 @@ class _DefPrinter:
         ours = self._names.capital(name)
         self._sizes[ours] = name
         return ours
+
+
+def _guarded(read: Read, reader: GraphTensor) -> Expr:
+    """Guards a read that is known to be inside. In a cycle, the nearest element might be the one that is computed."""
+    is_in_cycle = cycle_of(reader) and cycle_of(reader) is cycle_of(tensor_of(read))
+    if is_in_cycle:
+        return Op("pad", (read, converted(ZERO, read.dtype)), read.dtype)
+    return Op("edge", (read,), read.dtype)
 
 
 def _is_plainly_inside(read: Read, extents: Mapping[Expr, Size], ranges: Ranges) -> bool:

@@ -1,4 +1,7 @@
-"""A graph of tensors. Each is an input, a formula in earlier ones, or a view of one. Nothing in it ever changes."""
+"""A graph of tensors. Each is an input, a formula in earlier ones, or a view of one. Nothing in it ever changes.
+
+Only the formulas of a `Cycle` may also read themselves and later ones.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +58,13 @@ class Bundle:
     """Marks formulas that become one def, with no others in it. The scheduler then decides what its kernels are."""
 
 
+class Cycle(Bundle):
+    """Marks formulas that read each other's earlier elements, as a recurrence of the language does.
+
+    What they read of other tensors was made before any of them. Their def may also take in their neighbours.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Computed:
     """A formula: `body` at each element; or with a `kind`, its reduction over the terms `where` a condition holds."""
@@ -102,7 +112,7 @@ class GraphTensor:
     dtype: DType
     source: Input | Computed | Pick | Reshape
     name: str  # a wish, and any text: printing makes it safe and unique
-    serial: int = field(default_factory=_serials.__next__)  # a tensor's operands have lower ones
+    serial: int = field(default_factory=_serials.__next__)  # its operands have lower ones, but in a cycle
 
     def __post_init__(self) -> None:
         if self.rank > MAX_RANK:
@@ -189,6 +199,16 @@ def compute(
     return GraphTensor(shape, dtype, Computed(converted(body, dtype)), name)
 
 
+def open_formula(name: str, shape: Iterable[Size], dtype: DType) -> GraphTensor:
+    """A tensor that can be read before it has a formula, which is how a cycle is made. `close_formula` must follow."""
+    return GraphTensor(tuple(shape), dtype, Computed(ZERO), name)
+
+
+def close_formula(tensor: GraphTensor, formula: Computed) -> None:
+    """Gives the result of `open_formula` its formula."""
+    object.__setattr__(tensor, "source", formula)
+
+
 def reduce_over(
     name: str,
     kind: Kind,
@@ -246,6 +266,10 @@ def join_of(tensor: GraphTensor) -> Join | None:
 
 def bundle_of(tensor: GraphTensor) -> Bundle | None:
     return tensor.source.bundle if isinstance(tensor.source, Computed) else None
+
+
+def cycle_of(tensor: GraphTensor) -> Cycle | None:
+    return bundle if isinstance(bundle := bundle_of(tensor), Cycle) else None
 
 
 def destination_of(tensor: GraphTensor) -> Destination | None:

@@ -10,7 +10,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Size, Symbolic, index, value_of
-from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, Pick, Unsupported, ancestry, placeholder
+from nautilus.frontends.graph.tensors import (
+    Check,
+    Computed,
+    GraphTensor,
+    Input,
+    Pick,
+    Unsupported,
+    ancestry,
+    cycle_of,
+    placeholder,
+)
 from nautilus.frontends.graph.views import count
 from nautilus.frontends.onnx.tensors import FROM_NUMPY, Array
 from nautilus.frontends.ops.arithmetic import full
@@ -81,6 +91,8 @@ class TranslationFacts:
         """The values of a constant or an input."""
         if tensor in self.constants:
             return self.constants[tensor]
+        if tensor not in self.inputs:
+            raise Unsupported("a shape or an option may differ from one step to the next")
         if tensor not in self.read:
             if value_of(count(tensor.shape), self.sizes) > _MOST_READ:
                 raise Unsupported(f"a shape or an option depends on the values in the input {tensor.name!r}")
@@ -88,12 +100,12 @@ class TranslationFacts:
         return self.read[tensor]
 
     def varies(self, tensor: GraphTensor) -> bool:
-        """Whether it depends on an input or on a dynamic size."""
+        """Whether it depends on an input, a dynamic size or a step. A recurrence is never worked out beforehand."""
         for new in ancestry([tensor], lambda t: t not in self._varies):
             if new not in self._varies:
-                self._varies[new] = (
-                    new in self.inputs or bool(symbols_in(new)) or any(map(self._varies.get, new.operands))
-                )
+                is_given = isinstance(new.source, Input) and new not in self.constants
+                is_source = is_given or bool(symbols_in(new) or cycle_of(new))
+                self._varies[new] = is_source or any(map(self._varies.get, new.operands))
         return self._varies[tensor]
 
 

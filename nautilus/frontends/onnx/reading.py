@@ -29,6 +29,8 @@ from nautilus.lang.ir.dtypes import DType
 
 OLDEST_OPSET = 7  # earlier ones broadcast in another way
 NEWEST_OPSET = 29  # a later version of an operator may mean something else, so only its function body is trusted
+_OLDEST_SCAN = 9  # the first had an axis for a batch
+_WITH_GRAPHS = ("If", "Scan")  # operators whose attributes are translated too
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
 Schema = Any  # an onnx.defs.OpSchema, whose stubs lack all that concerns function bodies
@@ -216,9 +218,11 @@ def schema_of(node: NodeProto, opsets: Opsets) -> Schema | None:
 
 def is_translated(schema: Schema) -> bool:
     """Whether Nautilus has its own translation of this version."""
-    if schema.domain or schema.name not in (*OPERATORS, "If") or schema.since_version > NEWEST_OPSET:
+    if schema.domain or schema.name not in (*OPERATORS, *_WITH_GRAPHS) or schema.since_version > NEWEST_OPSET:
         return False
     version: int = schema.since_version
+    if schema.name == "Scan":
+        return version >= _OLDEST_SCAN
     return version >= OLDEST_OPSET or defs.get_schema(schema.name, OLDEST_OPSET).since_version == version
 
 
@@ -236,7 +240,9 @@ def _check_operators(network: Network) -> None:
                 continue
             schema = schema_of(node, network.opsets)
             if schema is None or not (is_translated(schema) or has_body(schema)):
-                version = f" of opset {opset}" if node.op_type in OPERATORS and not domain_of(node) else ""
+                version = (
+                    f" of opset {opset}" if node.op_type in (*OPERATORS, *_WITH_GRAPHS) and not domain_of(node) else ""
+                )
                 missing[f"{node.domain}.{node.op_type}".lstrip(".") + version] += 1
     if missing:
         listed = ", ".join(name if uses == 1 else f"{name} ({uses} nodes)" for name, uses in sorted(missing.items()))

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper
@@ -24,6 +25,7 @@ from nautilus.frontends.onnx.reading import (
     schema_of,
 )
 from nautilus.frontends.onnx.rounding import tested_names
+from nautilus.frontends.onnx.scans import translate_scan
 from nautilus.frontends.onnx.tensors import CODES, array_of, name_in_schemas
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH
@@ -33,6 +35,7 @@ _VARIADIC, _SINGLE = defs.OpSchema.FormalParameterOption.Variadic, defs.OpSchema
 _FLAGS = {  # runtimes differ on what other values of these mean
     *("keepdims", "noop_with_empty_axes", "select_last_index", "exclusive", "reverse", "largest", "upper", "allowzero"),
     *("ceil_mode", "count_include_pad", "storage_order", "antialias", "exclude_outside", "training_mode", "is_causal"),
+    *("input_forget", "linear_before_reset"),
 }
 
 
@@ -128,7 +131,10 @@ def _results(proto: NodeProto, scope: _GraphScope) -> Sequence[GraphTensor]:
         facts,
     )
     if schema.name == "If":
-        return _branch(node.option("then_branch" if any(sizes_of(node[0], facts)) else "else_branch"), proto, scope)
+        graph = node.option("then_branch" if any(sizes_of(node[0], facts)) else "else_branch")
+        return _subgraph(graph, scope, _tested_inside(proto, [x.name for x in graph.output], scope), ())
+    if schema.name == "Scan":
+        return translate_scan(node, partial(_step, node.option("body"), proto, scope))
     results = OPERATORS[schema.name](node)
     return [results] if isinstance(results, GraphTensor) else results
 
@@ -170,12 +176,19 @@ def _check_inputs(schema: Schema, inputs: _Inputs) -> None:
             raise Unsupported(f"the input {parameter.name} is {tensor.dtype}, and an earlier one is {other.dtype}")
 
 
-def _branch(graph: GraphProto, proto: NodeProto, scope: _GraphScope) -> list[GraphTensor]:
+def _step(body: GraphProto, proto: NodeProto, scope: _GraphScope, inputs: _Inputs) -> list[GraphTensor]:
+    """Translates the body of a Scan. A test in it may depend on any output of an earlier step."""
+    is_tested = any(name in scope.tested for name in proto.output) or tested_names(scope.network, body.node, ())
+    return _subgraph(body, scope, [x.name for x in body.output] if is_tested else (), inputs)
+
+
+def _subgraph(graph: GraphProto, scope: _GraphScope, tested: Collection[str], inputs: _Inputs) -> list[GraphTensor]:
     values: dict[str, GraphTensor | None] = {
         x.name: scope.facts.constant(x.name, array_of(x)) for x in graph.initializer
     }
+    values |= {port.name: tensor for port, tensor in zip(graph.input, inputs, strict=False)}
     outputs = [output.name for output in graph.output]
-    inner = replace(scope, values=scope.values.new_child(values), tested=_tested_inside(proto, outputs, scope))
+    inner = replace(scope, values=scope.values.new_child(values), tested=tested)
     return _run(in_order(graph.node, outputs), outputs, inner)
 
 

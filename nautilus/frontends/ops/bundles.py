@@ -13,6 +13,7 @@ from nautilus.frontends.graph.tensors import (
     Reshape,
     ancestry,
     axes,
+    cycle_of,
     tensor_of,
 )
 from nautilus.frontends.graph.views import base_subscripts, chain, redo, reshape
@@ -127,8 +128,8 @@ def _is_view(tensor: GraphTensor) -> bool:
 
 
 def _is_map(tensor: GraphTensor) -> bool:
-    """Whether it is a map with no `pad` or `edge`, which need a tensor to stand on."""
+    """Whether it is a map outside any cycle, with no `pad` or `edge`, which need a tensor to stand on."""
     formula = tensor.source
-    if not isinstance(formula, Computed) or formula.kind:
+    if not isinstance(formula, Computed) or formula.kind or cycle_of(tensor):
         return False
     return not any(isinstance(node, Op) and node.name in GUARDS for node in nodes(formula.body))

@@ -8,7 +8,7 @@ might hold nowhere. So each operation on the way to one rounds its result.
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, cycle_of
 from nautilus.frontends.graph.views import chain, redo
 from nautilus.lang.ir.expr import Expr, Op
 
@@ -31,7 +31,7 @@ def rounded(x: GraphTensor) -> GraphTensor:
     formula = root.source
     if not x.dtype.is_float or x.dtype == x.dtype.carrier or not isinstance(formula, Computed) or is_rounded(root):
         return x
-    value: Expr = root[axes(root.rank)] if formula.kind else formula.body
+    value: Expr = root[axes(root.rank)] if formula.kind or cycle_of(root) else formula.body
     follows = formula.follows or formula.kind is not None
     x = GraphTensor(root.shape, root.dtype, Computed(Op("cast", (value,), root.dtype), follows=follows), root.name)
     for view in reversed(views):

@@ -37,6 +37,7 @@ def fixed(value: Size, what: str) -> int:
 
 
 @rule("alias detach lift_fresh", among=VIEWS)
+@rule("detach_copy")  # the graph of a scan's step has such copies of views
 @rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", among=VIEWS)
 def _reshape(call: AtenCall) -> GraphTensor:
     return reshape(call.x, call.shape)
@@ -89,22 +90,26 @@ def _slice_start(call: AtenCall, length: Size) -> Size:
     return start + extent if length == -start else most(start + extent, 0)
 
 
+@rule("slice_copy.Tensor")
 @rule("slice.Tensor", among=VIEWS)
 def _slice(call: AtenCall) -> GraphTensor:
     length = call.shape[call.dim]
     return narrow(call.x, call.dim, _slice_start(call, length), length, fixed(call.step, "the step"))
 
 
+@rule("select_copy.int")
 @rule("select.int", among=VIEWS)
 def _select(call: AtenCall) -> GraphTensor:
     is_from_end = call.hint(call.index) < 0  # PyTorch guards on that
     return views.take(call.x, call.dim, call.index + call.x.shape[call.dim] if is_from_end else call.index)
 
 
+@rule("split_copy.Tensor")
 @rule("split_with_sizes", among=VIEWS)
 def _split(call: AtenCall) -> list[GraphTensor]:
-    starts = [0, *accumulate(call.split_sizes)]
-    return [narrow(call.x, call.dim, start, length) for start, length in zip(starts, call.split_sizes, strict=False)]
+    lengths = call.get("split_sizes") or [part.shape[call.dim] for part in call.results if part]
+    starts = [0, *accumulate(lengths)]
+    return [narrow(call.x, call.dim, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @rule("diagonal", among=VIEWS)

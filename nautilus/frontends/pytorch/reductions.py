@@ -10,6 +10,7 @@ from nautilus.frontends.graph.views import count, replaced, reshape, with_ones
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.ops.one_hot import sum_of_one_hot
+from nautilus.frontends.ops.recurrences import running_log_sum_exp
 from nautilus.frontends.pytorch.maps import apply, converted
 from nautilus.frontends.pytorch.rules import MATMULS, AtenCall, rule
 from nautilus.lang.ir.algorithm import Kind
@@ -66,6 +67,14 @@ def _scan(kind: Kind, call: AtenCall) -> GraphTensor:
 
 rule("cumsum")(partial(_scan, "sum"))
 rule("cumprod")(partial(_scan, "prod"))
+
+
+@rule("logcumsumexp _logcumsumexp")
+def _running_log_sum_exp(call: AtenCall) -> GraphTensor:
+    x: GraphTensor = call.x
+    if not x.rank or 0 in x.shape or x.shape[call.dim] == 1:
+        return x
+    return running_log_sum_exp(x, axis_of(call.dim, x.rank))
 
 
 def _running_extreme(kind: Kind, call: AtenCall) -> tuple[GraphTensor, GraphTensor]:

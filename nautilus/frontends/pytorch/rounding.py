@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nautilus.frontends.ops.rounding import upstream
+from nautilus.frontends.pytorch.rules import nodes_of_step
 
 # Their results are floats, but jump with an operand. The gradient of an extreme compares it with each element.
 _JUMPS = {
@@ -19,8 +20,10 @@ _PRODUCTS |= {"_grouped_mm", "_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"
 
 
 def tested_nodes(nodes: Sequence[Any]) -> set[Any]:
-    """The nodes whose results must be rounded to their types."""
-    return upstream((x for node in nodes if _is_test(node) for x in node.all_input_nodes), _operands)
+    """The nodes whose results must be rounded to their types. Where a scan is concerned, so is all of its step."""
+    tests = [node for node in nodes if any(map(_is_test, (node, *nodes_of_step(node))))]
+    found = upstream((x for node in tests for x in node.all_input_nodes), _operands)
+    return found.union(*map(nodes_of_step, (*found, *tests)))
 
 
 def _name(node: Any) -> str:

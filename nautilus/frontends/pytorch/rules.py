@@ -1,10 +1,12 @@
 """The table of translations from ATen's operators, and the setting of PyTorch that each depends on."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 
 from nautilus.frontends.graph.symbolic import Shape, Size
 from nautilus.frontends.graph.tensors import Check
@@ -95,9 +97,24 @@ def mode_of(node: Any) -> Mode | None:
     return Mode.TF32_CONVOLUTIONS if name in CONVOLUTIONS else Mode.TF32_MATMULS
 
 
+def is_scan(node: Any) -> bool:
+    """Whether a node is one of the higher-order operators `scan` and `associative_scan`."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() in ("scan", "associative_scan")
+
+
+def step_of(scan: Any) -> Any:
+    """The graph of the function that a scan calls at each step."""
+    return operator.attrgetter(scan.args[0].target)(scan.graph.owning_module).graph
+
+
+def nodes_of_step(node: Any) -> list[Any]:
+    """The nodes in the step of a scan, and in those of the scans among them. Any other node has none."""
+    return [x for inner in step_of(node).nodes for x in (inner, *nodes_of_step(inner))] if is_scan(node) else []
+
+
 def modes_of(nodes: Iterable[Any]) -> tuple[Mode, ...]:
     """The settings on which a graph depends."""
-    found = set(map(mode_of, nodes))
+    found = {mode_of(inner) for node in nodes for inner in (node, *nodes_of_step(node))}
     return tuple(mode for mode in Mode if mode in found)
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from nautilus.frontends.pytorch.dropout import draw_seeds_together
 from nautilus.frontends.pytorch.losses import softmax_statistics
 from nautilus.frontends.pytorch.mutations import forbid_recomputing_from_mutated_inputs
-from nautilus.frontends.pytorch.rules import RULES
+from nautilus.frontends.pytorch.rules import RULES, is_scan, step_of
 from nautilus.frontends.pytorch.running import DONATED
 from nautilus.frontends.pytorch.saved_layouts import base_of, choose_saved_layouts
 
@@ -28,6 +28,9 @@ def forward_and_backward(joint: Any, *args: Any, **kwargs: Any) -> Any:
     _narrow_pooled_positions(joint)
     _drop_running_statistics(joint)
     _recompute_masks(joint)
+    for scan in list(filter(is_scan, joint.graph.nodes)):
+        _hoist_repeated_results(scan)
+        _recompute_flips(scan)
     forbid_recomputing_from_mutated_inputs(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     choose_saved_layouts(forward, backward)
@@ -115,6 +118,37 @@ def _drop_running_statistics(joint: Any) -> None:
         gradient, image, weight, _, _, mean, inverse_deviation, is_training, *rest = node.args
         if is_training:
             node.args = (gradient, image, weight, None, None, mean, inverse_deviation, is_training, *rest)
+
+
+def _hoist_repeated_results(scan: Any) -> None:
+    """Computes outside a scan the results that are the same at each step.
+
+    The gradient of a product needs its weight, of which PyTorch would otherwise save a copy for every step.
+    """
+    step, others, graph = step_of(scan), scan.args[-1], scan.graph
+    arguments = step.find_nodes(op="placeholder")
+    outside = dict(zip(arguments[len(arguments) - len(others) :], others, strict=True))
+    (end,) = step.find_nodes(op="output")
+    with graph.inserting_before(scan):
+        for node in step.nodes:
+            is_plain = str(node.target) in RULES and isinstance(node.meta.get("val"), torch.Tensor)
+            if is_plain and all(isinstance(outside.get(x), torch.fx.Node) for x in node.all_input_nodes):
+                args, kwargs = map_arg((node.args, node.kwargs), outside.__getitem__)
+                outside[node] = _never_saved(_node_like(scan, node.target, *args, **kwargs))
+        stacks = (x for x in list(scan.users) if scan.target.name() == "scan" and x.args[1] >= len(scan.args[1]))
+        for stack in (x for x in stacks if isinstance(outside.get(end.args[0][x.args[1]]), torch.fx.Node)):
+            one, length = outside[end.args[0][stack.args[1]]], _node_like(scan, aten.sym_size.int, scan.args[2][0], 0)
+            length = length if isinstance(length.meta["val"], torch.SymInt) else length.meta["val"]
+            spread = _node_like(scan, aten.expand.default, one, [length, *[-1] * one.meta["val"].ndim])
+            dense = _node_like(scan, aten.clone.default, _never_saved(spread), memory_format=torch.contiguous_format)
+            stack.replace_all_uses_with(_never_saved(dense))
+
+
+def _recompute_flips(scan: Any) -> None:
+    """Keeps a backward scan's flipped sequences and its zeros from being saved. As formulas they cost nothing."""
+    for node in scan.all_input_nodes:
+        if node.target in (aten.flip.default, aten.full_like.default):
+            _never_saved(node)
 
 
 def _node_like(node: Any, target: Any, *args: Any, **kwargs: Any) -> Any:

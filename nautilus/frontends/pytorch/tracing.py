@@ -17,6 +17,7 @@ from nautilus.frontends.pytorch.mutations import (
     compile_with_mutations,
     drop_returned_arguments,
 )
+from nautilus.frontends.pytorch.recurrent_layers import scan_recurrent_layers
 from nautilus.frontends.pytorch.report import GraphKind
 from nautilus.frontends.pytorch.rules import RULES
 from nautilus.frontends.pytorch.saving import forward_and_backward, keep_donations
@@ -59,6 +60,7 @@ def through_autograd(
         return compile_with_mutations(partial(compiler, kind), graph)
 
     keep_attention_whole(module, fallback_random)
+    scan_recurrent_layers(module)
     return aot_autograd(
         inference_compiler=partial(named, "inference"),
         fw_compiler=partial(named, "forward"),

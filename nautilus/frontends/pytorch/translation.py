@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -46,8 +46,18 @@ from nautilus.frontends.pytorch.channels import wanted_channels
 from nautilus.frontends.pytorch.modes import Mode
 from nautilus.frontends.pytorch.report import Fallback
 from nautilus.frontends.pytorch.rounding import tested_nodes
-from nautilus.frontends.pytorch.rules import ATTENTIONS, RULES, VIEWS, AtenCall, adds_in_any_order, mode_of
+from nautilus.frontends.pytorch.rules import (
+    ATTENTIONS,
+    RULES,
+    VIEWS,
+    AtenCall,
+    adds_in_any_order,
+    is_scan,
+    mode_of,
+    step_of,
+)
 from nautilus.frontends.pytorch.running import DONATED, NEW_VALUE, FrameworkCall, Operand, sent_to, view_of
+from nautilus.frontends.pytorch.scans import translate_scan
 from nautilus.frontends.pytorch.tensors import Described, Symbols, numbers
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.ir.expr import TRUE
@@ -149,12 +159,14 @@ class Translation:
         try:
             return self._translate(node)
         except NautilusError as error:
-            if node.target is not operator.getitem and any(isinstance(x, torch.Tensor) for x in _involved(node)):
-                self.fallbacks.append(Fallback.of(node, error.message))
-            return self._fall_back(node)
+            return self._fall_back(node, Fallback.of(node, error.message))
 
     def _example(self, node: Node) -> Any:
-        return operator.attrgetter(node.target)(self._module) if node.op == "get_attr" else node.meta.get("val")
+        return (
+            operator.attrgetter(node.target)(node.graph.owning_module)
+            if node.op == "get_attr"
+            else node.meta.get("val")
+        )
 
     def _input(self, name: str, found: Any, needs: tuple[GraphTensor, ...] | None) -> GraphTensor | Opaque:
         try:
@@ -189,6 +201,8 @@ class Translation:
 
     def _translate(self, node: Node) -> Any:
         name, found = str(node.target), node.meta.get("val")
+        if is_scan(node) and node not in self._refused:
+            return self._scan(node)
         if node in self._refused or name not in RULES:
             raise Unsupported(self._refused.get(node) or _why_no_rule(node.target))
         mode = mode_of(node)
@@ -204,7 +218,8 @@ class Translation:
         }
         given = map(self._example, node.all_input_nodes)
         operands = [self.symbols.describe(x) for x in given if isinstance(x, torch.Tensor)]
-        channels, in_place = self._channels.get(node, Channels.LAST), bool(args) and self._is_changing(args[0])
+        channels = self._channels.get(node, Channels.LAST)
+        in_place = bool(args) and node.graph is self._module.graph and self._is_changing(args[0])
         used = {user.args[1] for user in node.users if user.target is operator.getitem}
         call = AtenCall(arguments, operands, results, self.symbols.hint, channels, used, in_place, not is_deterministic)
         start, made = next_serial(), _listed(RULES[name](call))
@@ -223,6 +238,29 @@ class Translation:
             self._bases[node] = self._bases.get(node.args[0], node.args[0])
         self.translated.append((next_serial(), node))
         return values if isinstance(found, tuple | list) else values[0]
+
+    def _scan(self, node: Node) -> list[GraphTensor | None]:
+        """Translates a scan as a recurrence. If any of its step has no translation, PyTorch runs the whole."""
+        earlier_checks, earlier_nodes = len(self._checks), len(self.translated)
+
+        def step(arguments: Sequence[Any]) -> tuple[list[Any], list[Check]]:
+            *nodes, end = step_of(node).nodes
+            self._values.update(zip(step_of(node).find_nodes(op="placeholder"), arguments, strict=True))
+            for inner in (x for x in nodes if x.op != "placeholder"):
+                self._values[inner] = self._value(inner)
+            return list(map_arg(_listed(end.args[0]), self._operand)), self._checks[earlier_checks:]
+
+        try:
+            values, run = translate_scan(node.target.name(), step, *map_arg(node.args[1:], self._operand))
+            examples = zip(values, node.meta["val"], strict=True)
+            values = [x and self._as(x, self.symbols.describe(example)) for x, example in examples]
+        except NautilusError:
+            del self._checks[earlier_checks:], self.translated[earlier_nodes:]
+            raise
+        self._checks[earlier_checks:] = run.checks
+        self._precisions |= {new: math for new, old in run.made_from.items() if (math := self._precisions.get(old))}
+        self.translated.append((next_serial(), node))
+        return values
 
     def _is_changing(self, x: Any) -> bool:
         """Whether it shows distinct elements of an argument that the graph changes, before or after some patches."""
@@ -254,7 +292,11 @@ class Translation:
             x = pick(x, wanted.shape, map(Cut, range(x.rank)))
         return folded(cast(x, wanted.dtype))
 
-    def _fall_back(self, node: Node) -> Any:
+    def _fall_back(self, node: Node, why: Fallback) -> Any:
+        if node.graph is not self._module.graph:
+            raise Unsupported(f"its step has {why.operator}: {why.reason}")
+        if node.target is not operator.getitem and any(isinstance(x, torch.Tensor) for x in _involved(node)):
+            self.fallbacks.append(why)
         found = node.meta.get("val")
         template, needs = self._template((node.args, node.kwargs), lends=_only_reads(node))
 

@@ -56,7 +56,7 @@ def _attend(
 ) -> Any:
     is_fixed = not isinstance(scale, torch.SymFloat) and not isinstance(dropout_p, torch.SymFloat)
     may_draw = is_fixed and (not dropout_p or (0 < dropout_p <= 1 and not fallback_random))
-    if may_draw and _is_direct(query, key, value, attn_mask) and _fits(query, key, value):
+    if may_draw and is_direct(query, key, value, attn_mask) and _fits(query, key, value):
         seed = new_seed(query.device) if dropout_p else None
         operands = [_autocast(x) for x in (query, key, value, attn_mask)]
         is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
@@ -65,10 +65,10 @@ def _attend(
     return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
 
-def _is_direct(query: Any, *others: Any) -> bool:
+def is_direct(*tensors: Any) -> bool:
     """Whether nothing stands in the way that knows only PyTorch's operators: a transform or a subclass."""
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    is_wrapped = any(map(is_traceable_wrapper_subclass, (query, *others)))
+    is_wrapped = any(map(is_traceable_wrapper_subclass, tensors))
     return not (is_transformed or is_wrapped)
 
 

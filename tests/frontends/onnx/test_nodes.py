@@ -50,7 +50,7 @@ def test_cases_of_every_operator_pass_by_the_reference():
     """The smallest of each, and one more, with its operands as constants or with dynamic sizes."""
     failed, forms = {}, list(FORMS)[1:]
     for at, (name, found) in enumerate(by_operator().items()):
-        if name in (*OPERATORS, "If", "RotaryEmbedding", "DynamicQuantizeLinear", "NegativeLogLikelihoodLoss"):
+        if name in (*OPERATORS, "If", "Scan", "RotaryEmbedding", "DynamicQuantizeLinear", "NegativeLogLikelihoodLoss"):
             if not any(verdict(case, None)[0] == PASSED for case in sorted(found, key=lambda case: len(case.name))):
                 failed[name] = "no case passes"
             outcome, reason = verdict(case := found[len(found) // 2], None, forms[at % 2])
@@ -81,7 +81,7 @@ def test_kernels_pass(name, device):
     assert verdict(cases()[f"test_{name}"], device) == (PASSED, "")
 
 
-@pytest.mark.parametrize("name", ["lstm_defaults", "cast_FLOAT_to_INT4", "training_dropout", "identity_sequence"])
+@pytest.mark.parametrize("name", ["loop11", "scan_sum", "cast_FLOAT_to_INT4", "training_dropout", "identity_sequence"])
 def test_the_rest_is_refused_by_name(name):
     outcome, reason = verdict(case := cases()[f"test_{name}"], None)
     assert outcome == REFUSED

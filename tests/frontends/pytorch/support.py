@@ -65,6 +65,15 @@ def fallbacks(reports):
     return [(fallback.operator, fallback.reason) for report in reports for fallback in report.fallbacks]
 
 
+def stepwise(step, carry, xs, reverse=False):
+    """What `scan` means, for one sequence and one result."""
+    ys = []
+    for x in xs.flip(0) if reverse else xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys[::-1] if reverse else ys)
+
+
 def outcome(function, inputs, parameters=()):
     """The results, and the gradients of a weighted sum of them for all that need one."""
     inputs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)

@@ -49,17 +49,17 @@ def test_what_has_no_translation_runs_in_pytorch_and_is_reported(monkeypatch):
     use_the_reference(monkeypatch)
 
     def function(x):
-        ordered = (x.T * 2).logcumsumexp(1)
+        ordered = (x.T * 2).i0()
         return ordered + 1, torch.fft.rfft(ordered).abs().exp()
 
     ours, reports = compiled(function)
     assert_agrees(ours, function, [normal(4, 3).detach()])
     assert fallbacks(reports) == [
-        ("aten::logcumsumexp", "it has no translation"),
+        ("aten::i0", "it has no translation"),
         ("aten::_fft_r2c", "it has no translation"),
         ("aten::abs", "the language has no type torch.complex64"),
     ]
-    assert f"1 x aten::logcumsumexp in PyTorch: it has no translation ({__file__}:" in str(reports[0])
+    assert f"1 x aten::i0 in PyTorch: it has no translation ({__file__}:" in str(reports[0])
 
 
 def test_sizes_that_depend_on_data(monkeypatch):

@@ -23,7 +23,7 @@ WRITES = (
     "{t}.mul_(0.5)",
     "{t}[0] = {t}.index_copy(1, at + 3, {y}.reshape(2, 2, 4))[0]",
 )
-READS = ("{x}.clone()", "{t}.clone()", "{x} @ {y}", "{x}.logcumsumexp(0)", "{x}", "{t} + 1")
+READS = ("{x}.clone()", "{t}.clone()", "{x} @ {y}", "{x}.i0()", "{x}", "{t} + 1")
 
 
 def program(seed):

@@ -57,7 +57,7 @@ def test_a_planar_network_trains_with_channels_last(monkeypatch):
     def network(x, point, window, scale):
         y = F.batch_norm(F.conv2d(x, window, padding=1), None, None, scale, scale, training=True).relu()
         y = F.conv_transpose2d(F.conv2d(y, point).tanh(), point)
-        return y, F.max_pool2d(F.conv2d(y, window), 2).logcumsumexp(-1).exp()
+        return y, F.max_pool2d(F.conv2d(y, window), 2).sin().i0().exp()
 
     saved, inputs = [], [x.clone().requires_grad_() for x in (X, POINT / 2, DENSE / 6, normal(4).detach())]
     ours, _ = compiled(network)

@@ -56,7 +56,7 @@ def replaced(p, v, g):
 
 
 def read_by_pytorch(p, v, g):
-    totals = p.logcumsumexp(1)
+    totals = p.i0()
     p.neg_()
     return totals
 

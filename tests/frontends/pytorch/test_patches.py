@@ -53,7 +53,7 @@ def then_changed_whole(cache, new, at):
 
 def then_read_by_pytorch(cache, new, at):
     cache[:, at] = new
-    return cache.mT.logcumsumexp(1)
+    return cache.mT.i0()
 
 
 def old_needed_later(cache, new, at):

@@ -63,7 +63,7 @@ def launches(monkeypatch):
 
 
 def ranked(x, y):
-    ordered = (x * y).T[1:].logcumsumexp(1)
+    ordered = (x * y).T[1:].i0()
     return (ordered + y[0, 0]).T, ordered
 
 

@@ -7,6 +7,7 @@ from nautilus.frontends.onnx.operators import (
     layers,
     maps,
     quantizing,
+    recurrent,
     reductions,
     resizing,
     shapes,
@@ -15,6 +16,6 @@ from nautilus.frontends.onnx.operators import (
 
 OPERATORS: dict[str, NodeTranslator] = {
     name: translation
-    for module in (attention, indexing, layers, maps, quantizing, reductions, resizing, shapes, windows)
+    for module in (attention, indexing, layers, maps, quantizing, recurrent, reductions, resizing, shapes, windows)
     for name, translation in module.operator.table.items()
 }

@@ -18,7 +18,7 @@ _SAME = (
 )
 
 # The operands are x and y, and any other name is an attribute.
-_FORMULAS = {
+FORMULAS = {
     **{name: f"{name.lower()}(x)" for name in _SAME},
     "Neg": "-x",
     "Reciprocal": "1 / x",
@@ -63,9 +63,9 @@ def _with(node: Node, formula: str, dtype: DType | None = None) -> GraphTensor:
     return mapped(node, formula, dtype or node[0].dtype, **dict(zip("xy", node.all, strict=False)), **attributes)
 
 
-@operator(*_FORMULAS)
+@operator(*FORMULAS)
 def _formula(node: Node) -> GraphTensor:
-    return _with(node, _FORMULAS[node.operator])
+    return _with(node, FORMULAS[node.operator])
 
 
 @operator(*_TESTS)

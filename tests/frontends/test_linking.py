@@ -1,6 +1,6 @@
 """The calls of a model link into modules, which give its results in no more memory than the single calls take."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
@@ -17,9 +17,10 @@ from nautilus.frontends.compile.partition import partition
 from nautilus.frontends.compile.run import Runner
 from nautilus.frontends.compile.steps import ArraySlot, last_uses
 from nautilus.frontends.compile.strides import Layouts, StridedPlace
-from nautilus.frontends.graph.symbolic import index, symbol
+from nautilus.frontends.graph.symbolic import index, symbol, value_of
 from nautilus.frontends.graph.tensors import compute, placeholder
-from nautilus.frontends.ops.arithmetic import elementwise, reduce
+from nautilus.frontends.ops.arithmetic import elementwise, full, matmul, reduce
+from nautilus.frontends.ops.recurrences import Steps
 from nautilus.lang.ir.dtypes import F32, U8
 from nautilus.lang.ir.expr import ONE, ZERO
 from nautilus.runtime.cache import cached_binary
@@ -124,6 +125,41 @@ def test_a_linked_update_is_given_its_argument():
     (call,) = _CompiledCalls(runner.execution().steps, {}, NUMPY, None).calls
     linked = link([call], {old: Part("X", ZERO)}, index).module
     assert [launch.tensors for launch in linked.launches] == [{"X"}] and not linked.workspaces
+
+
+def test_two_calls_of_a_recurrence_link_with_their_loops():
+    """Between the calls lies a workspace, and each has one for its state, which must last through its loop."""
+    length, layouts = symbol("L"), Layouts()
+    x, weight = placeholder("x", (length, 2, 4), F32), placeholder("weight", (4, 4), F32)
+    y = x
+    for _ in range(2):
+        steps = Steps(length)
+        state = elementwise(
+            "state", "tanh(h + x)", h=matmul(steps.carry(full((2, 4), 0, F32)), weight), x=steps.element(y)
+        )
+        y = matmul(steps.run([state], [state]).results[0], weight)
+    plan = partition([y := layouts.demand(y)], layouts)
+
+    def load(piece):
+        stepped = f"schedule {piece.name} {{ State: step(1) }}" if "State[i <" in piece.source else ""
+        return nautilus.parse(piece.source + stepped, device="cpu", dynamic=piece.sizes)
+
+    calls = _CompiledCalls(Runner(plan, [x, weight], load)._at((("L", 5),)).single.steps, {"L": 5}, NUMPY, None)
+    outside = {x: Part("X", ZERO), weight: Part("W", ZERO), plan.places[y].root: Part("Y", ZERO)}
+    module = link(calls.calls, outside, lambda size: index(value_of(size, {"L": 5}))).with_source()
+    assert len(module.loops) == 2
+
+    random = np.random.default_rng(0)
+    arrays = {
+        name: random.random(shape, np.float32) - 0.5
+        for name, shape in {"X": (5, 2, 4), "W": (4, 4), "Y": (5, 2, 4)}.items()
+    }
+    expected = arrays["X"]
+    for _ in range(2):
+        states = accumulate(expected, lambda h, x: np.tanh(h @ arrays["W"] + x), initial=np.zeros((2, 4)))
+        expected = np.array(list(states))[1:] @ arrays["W"]
+    emulate(module, arrays, calls.sizes)
+    np.testing.assert_allclose(arrays["Y"], expected, atol=1e-5)
 
 
 def test_many_tensors_take_few_launches(device):

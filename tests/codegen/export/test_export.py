@@ -59,6 +59,17 @@ schedule chunked {
   Twice: compute_at(Y.chunk)
 }
 """
+SWEEPS = """
+def sweeps(X: f32[L, N]) -> Y: f32[L, N] {
+  Down[t < L, i < N] = X[t, i] + 0.5 * pad(Down[t, i - 1], 0) + 0.25 * pad(Up[t - 1, i], 0)
+  Up[t < L, i < N] = Down[t, i] - 0.5 * pad(Up[t, i + 1], 0)
+  Y[t, i] = Up[t, i]
+}
+schedule sweeps {
+  Up: step(1)  # along t, which leaves two cycles along i
+  Down, Up: step(1)
+}
+"""
 NOISE = "def noise(seed: u64) -> Y: f32[M, 8] { Y[i, j] = normal(seed, i, j) + uniform(seed, i, j) }"
 UPDATES = """
 def updates(X: f32[N, N], At: i32[2], Log: f32[S]) -> (X', Log') { X'[i, j] = X[j, i]; Log'[At[n]] = X[0, 0] + n }
@@ -69,6 +80,7 @@ EXPORTS = {  # name: text, def, given, dynamic
     "strided": (STRIDED, "strided", {}, []),
     "updates": (UPDATES, "updates", {"N": 40}, ["S"]),
     "chunked": (CHUNKED, "chunked", {}, ["M"]),
+    "sweeps": (SWEEPS, "sweeps", {}, ["L", "N"]),
     "noise": (NOISE, "noise", {}, ["M"]),
     "awkward": (AWKWARD, "awkward", {"int": 0.1, "big": -(2**40)}, ["R", "stream"]),
 }
@@ -214,6 +226,13 @@ class TestLaunching:
         x = whole((rows, 8), np.float32)
         (y,) = Call(machine, "chunked", [x], [np.full(rows, np.nan, np.float32)], [rows]).results()
         np.testing.assert_array_equal(y, 2 * x.sum(axis=1))
+
+    @pytest.mark.parametrize("shape", [(0, 3), (1, 1), (3, 4)])
+    def test_nested_loops_over_the_steps_of_a_recurrence(self, machine, built, shape):
+        assert re.search(r"^    for \(int counter", (built / "sweeps.cu").read_text(), re.MULTILINE)
+        x = whole(shape, np.float32)
+        (y,) = Call(machine, "sweeps", [x], [np.full(shape, np.nan, np.float32)], shape).results()
+        np.testing.assert_allclose(y, kernel_of("sweeps").reference(x), rtol=1e-6)
 
     def test_random_numbers_are_those_of_the_reference(self, machine):
         (y,) = Call(machine, "noise", [], [np.full((5, 8), np.nan, np.float32)], [5], [c_uint64(2**64 - 9)]).results()
@@ -382,7 +401,7 @@ def test_the_launcher_knows_every_field_of_a_module():
         "Workspace": "name bytes",
         "Launch": "function blocks threads shared_bytes arguments cluster read_only code waits",
         "KernelCode": "parameters body occupancy registers uses_tensor_cores",
-        "LaunchLoop": "counter count body",
+        "LaunchLoop": "counter count body carries",
         "Module": "source target steps workspaces",
     }
     classes = [x for x in vars(description).values() if is_dataclass(x) and x.__module__ == description.__name__]

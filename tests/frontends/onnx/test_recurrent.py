@@ -57,6 +57,7 @@ def test_a_layer_runs(device):
 
 def test_the_node_tests_pass():
     names = [name for name in cases() if name.startswith(("test_lstm", "test_gru", "test_rnn", "test_simple_rnn"))]
+    names += [name for name in cases() if name.endswith("linear_attention_gated_delta_gqa")]  # a Scan in a function
     assert "test_lstm_batchwise" in names
     assert {name: found for name in names if (found := verdict(cases()[name], None))[0] != PASSED} == {}
 

@@ -35,6 +35,11 @@ def test_a_rows_definition_agrees_with_its_kernels_reference(name):
         assert largest_error(ours, theirs.double()) < 2**-7
 
 
+@pytest.mark.parametrize("row", GROUPS["recurrences"] + GROUPS["applied"], ids=lambda row: row.name)
+def test_a_recurrence_runs_and_gives_its_definition(row):
+    assert race(row.name, True, [], 0, False).get("wrong") is None
+
+
 @pytest.mark.parametrize(("group", "file"), [("recurrences", "recurrences"), ("applied", "applied_recurrences")])
 def test_every_recurrence_among_the_examples_has_a_row(group, file):
     kernels = {row.make(*row.tiny_sizes).kernel for row in GROUPS[group]}

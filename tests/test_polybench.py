@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 from polybench_cases.catalog import CASES, CATEGORY_OF, FOLDER, error, prepared
 
+from nautilus.api.gradient import as_tuple
 from nautilus.lang.syntax.parser import parse_file
 
 ROUNDING = 1e-12
-
-
-def several(result):
-    return result if isinstance(result, tuple) else (result,)
 
 
 def test_there_are_30_and_each_has_a_case():
@@ -21,13 +18,13 @@ def test_there_are_30_and_each_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_the_reference_agrees_with_numpy(name):
     kernel, problem = prepared(name, "tiny")
-    assert error(several(kernel.reference(*problem.arrays)), problem) < ROUNDING
+    assert error(as_tuple(kernel.reference(*problem.arrays)), problem) < ROUNDING
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if CATEGORY_OF[name] in ("datamining", "blas", "kernels")])
+@pytest.mark.parametrize("name", CASES)
 def test_the_kernel_agrees_with_numpy(name, device):
     kernel, problem = prepared(name, "tiny", device=device)
-    assert error(several(kernel(*problem.arrays)), problem) < ROUNDING
+    assert error(as_tuple(kernel(*problem.arrays)), problem) < ROUNDING
 
 
 def test_one_wrong_element_shows():

@@ -1,5 +1,6 @@
 """Random recurrences. Steps on floats never amplify an error, so that long ones can be compared closely."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,10 +42,7 @@ class Recurrence:
         """Draws the extents of indices, until a stage with them all is small enough."""
         while True:
             drawn = {extent(index): self.rng.choice(among) for index, among in choices.items()}
-            elements = 1
-            for length in drawn.values():
-                elements *= length
-            if elements <= _MOST_ELEMENTS:
+            if math.prod(drawn.values()) <= _MOST_ELEMENTS:
                 self.sizes |= drawn
                 return
 
@@ -198,7 +196,7 @@ def _decay(r, indices):
 
 
 def _named(r, name, indices, value):
-    """The value, perhaps through a stage of its own. One that has no type of its own would be weak, so none is."""
+    """The value, perhaps through a stage of its own."""
     return r.define(name, indices, value) if "[" in value and r.chance(0.3) else value
 
 

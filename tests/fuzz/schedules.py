@@ -9,7 +9,7 @@ from nautilus.lang.syntax.parser import parse
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.select import select
 
-_FACTORS = (1, 2, 2, 3, 4, 4, 5, 7, 8, 8, 16, 16, 32, 48, 64)
+FACTORS = (1, 2, 2, 3, 4, 4, 5, 7, 8, 8, 16, 16, 32, 48, 64)
 
 
 class RandomSchedule:
@@ -131,9 +131,9 @@ class RandomSchedule:
     def _on_loops(self, name):
         rng, loops = self.rng, [loop.name for loop in self.plan.members[name].nest.loops]
         at = rng.randrange(len(loops))
-        one, following, factor = loops[at], loops[(at + 1) % len(loops)], rng.choice(_FACTORS)
+        one, following, factor = loops[at], loops[(at + 1) % len(loops)], rng.choice(FACTORS)
         if rng.random() < 0.8:  # mostly no longer than the loop
-            factor = rng.choice([x for x in _FACTORS if x <= max(self.plan.members[name].nest.loops[at].size or 64, 2)])
+            factor = rng.choice([x for x in FACTORS if x <= max(self.plan.members[name].nest.loops[at].size or 64, 2)])
         a, b, c, d = (next(self.names) for _ in range(4))
         level = rng.choice(("block", "block", "cluster", "thread", "thread", "thread.x", "warp", "warpgroup", "launch"))
         instruction = rng.choice(("fma", "mma", "wgmma"))
@@ -143,9 +143,9 @@ class RandomSchedule:
                 *[f"split({one}, {factor}) -> {a}, {b}"] * 3,
                 f"split({one}, {factor}) -> {a}, {b}; bind({a}, to=block)",
                 f"split({one}, {factor}) -> {a}, {b}; bind({b}, to={level})",
-                f"split({one}, {rng.choice(_FACTORS[:9])}, {rng.choice(_FACTORS[:9])}) -> {a}, {b}, {c}",
+                f"split({one}, {rng.choice(FACTORS[:9])}, {rng.choice(FACTORS[:9])}) -> {a}, {b}, {c}",
                 f"split({one}, {rng.choice((2, 4, 8))}) -> {a}, {b}; {rng.choice(('unroll', 'vectorize'))}({b})",
-                f"tile({one}, {following}, {factor}, {rng.choice(_FACTORS)}) -> {a}, {b}, {c}, {d}",
+                f"tile({one}, {following}, {factor}, {rng.choice(FACTORS)}) -> {a}, {b}, {c}, {d}",
                 f"{aligned}; split({loops[-1]}, 16); tensorize({instruction})",
                 f"fuse({one}, {following}) -> {a}",
                 *[f"reorder({', '.join(rng.sample(loops, rng.randint(1, len(loops))))})"] * 2,

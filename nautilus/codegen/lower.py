@@ -18,6 +18,7 @@ from nautilus.codegen.passes.mma_waits import await_mma
 from nautilus.codegen.passes.name_lookups import name_lookups
 from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
+from nautilus.codegen.passes.seed_matmuls import seed_matmuls
 from nautilus.codegen.passes.select_instructions import select_instructions
 from nautilus.codegen.passes.shared_memory import place_shared_tiles
 from nautilus.codegen.passes.shuffle_reads import shuffle_reads
@@ -30,6 +31,7 @@ from nautilus.codegen.to_threads.assertions import with_assertions
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
+from nautilus.codegen.to_threads.merge_accesses import merge_accesses
 from nautilus.codegen.to_threads.random_draws import share_draws
 from nautilus.codegen.to_threads.shuffled_tables import shuffle_tables
 from nautilus.codegen.to_tiles.fallback import only_if_flagged
@@ -50,6 +52,7 @@ from nautilus.schedule.schedule import Schedule
 
 TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     drop_whole_masks,
+    seed_matmuls,
     select_instructions,
     infer_layouts,
     shuffle_reads,
@@ -67,6 +70,7 @@ THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
     hoist_invariants,
     share_draws,
     shuffle_tables,
+    merge_accesses,
     unroll,
     check_code_size,
     name_values,

@@ -130,6 +130,7 @@ FORMS = {
     "skew": Form(Effect.RECURRENCE, "skew(i, j, 16, Y, ...)", (LOOP, LOOP, FACTOR), STAGE),
     "parallel_scan": Form(Effect.RECURRENCE, "parallel_scan(256)", (Slot("number", (64, 128, 256, 512), least=2),)),
     "chunk": Form(Effect.RECURRENCE, "chunk(64)", (Slot("number", (16, 32, 64, 128), least=2),)),
+    "checkpoint": Form(Effect.RECURRENCE, "checkpoint(64, Y, ...)", (Slot("number", (16, 64, 256), least=2),), STAGE),
     "running": Form(
         Effect.RECURRENCE, "running(t, j, ...)", (LOOP,), LOOP, options={"order": Slot("word", ("up", "down"))}
     ),

@@ -4,12 +4,15 @@ The planner has decided that the schedule is legal. What is left depends on the 
 the kernel fits the hardware, and whether its operands ended up where a lag needs them.
 """
 
+import math
+
 from nautilus.codegen.ir.addresses import size_in_bytes
 from nautilus.codegen.ir.layout import registers
 from nautilus.codegen.ir.mma_layouts import WORD, width_of
 from nautilus.codegen.ir.thread import Function, unrolled_size
 from nautilus.codegen.ir.tile import Reduce, TileKernel, steps, tiles_written
 from nautilus.codegen.passes.allocate import Resources, resources_of
+from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.overlap_mma import lag_obstacles
 from nautilus.errors import LimitError, ScheduleError
 from nautilus.lang.ir.expr import as_int
@@ -73,6 +76,7 @@ def _check_registers(kernel: TileKernel, resources: Resources) -> None:
     feeding = tiles_written(x for x in matmuls if kernel.tiles[min(x.value.args[0].tensors)].layout is None)
     lags = any(step.mma and step.mma.lag for step in matmuls)
     held = sum(accumulators.values()) + max(packed - (0 if lags else sum(map(accumulators.__getitem__, feeding))), 0)
+    held = min(held, math.ceil(live_registers(kernel))) if matmuls else 0  # some may take turns
     for step in matmuls:
         assert step.mma is not None
         needed, limit, unit = held + _BESIDE_MATMUL, resources.worker_registers, step.mma.unit

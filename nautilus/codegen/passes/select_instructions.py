@@ -9,6 +9,7 @@ from dataclasses import replace
 from nautilus.codegen.ir.mma_layouts import column_shares, row_shares, width_of
 from nautilus.codegen.ir.smem_descriptors import arrange_operand
 from nautilus.codegen.ir.tile import (
+    Axis,
     Body,
     Map,
     Node,
@@ -27,7 +28,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.instructions import SECTOR_BYTES, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of
+from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Read, Var, all_of, reads
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.loop_nest import Mark
 from nautilus.schedule.plan.plan import MemorySpace
@@ -128,18 +129,38 @@ class _Selection:
         )
         stage = self.tiles[step.target.tensor].tensor
         name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
-        place, shape = Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
+        place, shape = _whole(name, axes, dtype)
         # Warpgroups that part the columns all need the same results of an earlier step, of which each has a part.
         is_passed = step.mma.unit.reads_shared and any(x.lane and x.name not in value.free for x in step.axes)
         is_passed = is_passed and any(self.tiles[name].space == MemorySpace.CHIP for name in value.tensors)
         if is_left and step.mma.instruction.has_word_operands and not is_passed:
             self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
             return place, [Map(place, _unrounded(value, dtype), axes), Sync(SyncKind.PACK, places=(place,))]
-        tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
-        self.tiles[name] = replace(
-            tile, shared_layout=_padded(tile, arrange_operand(tile, place, step, shares, None), step)
-        )
-        return place, [Map(place, value, tuple(axis.unbound() for axis in axes))]
+        across = (*axes[:-2], axes[-1], axes[-2])  # which spares a transposing copy
+        for order in [across, axes] if self._runs_along(value, own[-2], own[-1]) else [axes]:
+            place, shape = _whole(name, order, dtype)
+            tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
+            if layout := arrange_operand(tile, place, step, shares, len(order) - 1 if order is across else None):
+                break
+        self.tiles[name] = replace(tile, shared_layout=_padded(tile, layout, step))
+        return place, [Map(place, value, tuple(axis.unbound() for axis in order))]
+
+    def _runs_along(self, value: Expr, side: Axis, inner: Axis) -> bool:
+        """Whether an operand is made of tiles on the chip whose rows run along its side, and not along its terms."""
+
+        def does(read: Read) -> bool:
+            copy, moving = self.copies.get(read.tensor), [at for at, x in enumerate(read.args) if x.free]
+            fast = _source_axis(copy, self.tiles) if copy else moving[-1]
+            is_whole = fast is not None and read.args[fast] is Var(side.name) and Var(inner.name) in read.args
+            return is_whole and self.tiles[read.tensor].space != MemorySpace.GLOBAL
+
+        both = [read for read in reads(value) if {side.name, inner.name} <= read.free]
+        return bool(both) and all(map(does, both))
+
+
+def _whole(name: str, axes: tuple[Axis, ...], dtype: DType) -> tuple[Read, tuple[Expr, ...]]:
+    """An element of a tile with these axes, and its shape."""
+    return Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
 
 
 def _unrounded(value: Expr, dtype: DType) -> Expr:

@@ -132,7 +132,7 @@ class MemberBuilder:
         """The caches and the members that stand at the top of the body inside `depth` serial loops."""
         member = self.member
         caches = [cache for cache in self.plan.caches.values() if member.depth_of(cache.site) == depth]
-        yield from (step for cache in caches if cache.tensor in self.plan.buffers for step in self._fill(cache))
+        yield from (step for cache in caches if cache.tensor in self.tiles.buffers for step in self._fill(cache))
         for other in (other for other in self.kernel.members if other.site):
             if member.depth_of(other.site) == depth and not other.is_sibling and not isinstance(other.carry, History):
                 builder = self._builder(other)

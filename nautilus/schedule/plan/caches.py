@@ -44,7 +44,8 @@ def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
 def serve(tensor: str, plan: PartialPlan) -> list[Access]:
     """Gives each cache of a tensor the reads inside it, innermost first. Returns those that reach the tensor itself."""
     directives = [d for d in plan.directives[tensor] if d.name == "cache" and not stages_a_write(d, plan)]
-    if directives and (tensor in plan.exports or plan.find(tensor, "roll", "store_root")):
+    is_inside = tensor in plan.exports and not plan.cacheable(tensor)
+    if directives and (is_inside or plan.find(tensor, "roll", "store_root")):
         message = f"{tensor} is rolled or stored from inside another kernel, so it cannot be cached"
         raise ScheduleError(message, directives[0].span, "remove the cache, or use compute_root()")
     earlier = len(plan.caches)
@@ -65,7 +66,7 @@ def serve(tensor: str, plan: PartialPlan) -> list[Access]:
 def _served_by(directive: Directive, accesses: list[Access], plan: PartialPlan) -> list[Access]:
     """Adds a directive's caches to the plan. Returns the accesses, with theirs in place of those that they serve."""
     tensor, site, (path, private) = subject(directive), site_of(directive), loops_around(directive, plan)
-    scope = (plan.cache_scope if tensor in plan.buffers else plan.scope)(site, path, private)
+    scope = (plan.cache_scope if plan.cacheable(tensor) else plan.scope)(site, path, private)
     groups = scope.grouped(access for access in accesses if access.is_inside(path, private))
     if space_of(directive) == MemorySpace.REGISTER:  # registers have no addresses, so gathers stay in memory
         groups = [group for group in groups if not any(access.is_gather for access in group)] or groups
@@ -149,7 +150,7 @@ def check_options(cache: Cache, writes: bool, plan: PartialPlan) -> None:
         raise ScheduleError("swizzle is 32, 64 or 128, and neither it nor via=tma goes with pad", cache.span)
     if cache.is_multicast and (writes or cache.via != Via.TMA):
         raise ScheduleError("only a cache that is filled via=tma can be multicast", cache.span, "remove multicast")
-    source = plan.buffer_of(cache.source) if writes else plan.buffers.get(cache.source)
+    source = plan.buffer_of(cache.source) if writes else plan.cacheable(cache.source)
     if obstacle := copy_obstacle(cache, source, writes, plan.problem.target):
         message = f"{cache.tensor} cannot be copied via={cache.via}: {obstacle}"
         raise ScheduleError(message, cache.span, "via=load serves any array")
@@ -158,7 +159,7 @@ def check_options(cache: Cache, writes: bool, plan: PartialPlan) -> None:
 
 def _check_rows(cache: Cache, plan: PartialPlan) -> None:
     """Refuses a swizzle or a pad that the rows cannot take, along any axis that the copy could make the rows."""
-    buffer = plan.buffers.get(cache.tensor)
+    buffer = plan.cacheable(cache.tensor)
     size = (buffer.dtype if buffer else plan.stages[cache.tensor].storage).bytes
     if cache.via == Via.ASYNC and (cache.pad or 0) * size % ASYNC_BYTES:
         raise ScheduleError(f"with via=async, the pad must be a multiple of {ASYNC_BYTES} bytes", cache.span)

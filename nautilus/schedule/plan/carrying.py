@@ -84,7 +84,6 @@ def carried_member(member: Member, carry: Carry, accesses: Sequence[Access], pla
         raise ScheduleError(message, next(x.span for x in root.nest.digits_of(carry.index) if x.is_threaded))
     if name not in carry.stored:
         return member
-    plan.exports.setdefault(name, plan.workspace(name))
     parallel = [at for at, axis in enumerate(carry.members[name]) if axis != carry.index]
     owner = owner_apart_from(carry.index, parallel, member, path, plan)
     is_sampled = plan.ranges.simplify(equal(step % sample.period, sample.phase)) if sample else TRUE

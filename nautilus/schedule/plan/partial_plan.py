@@ -19,7 +19,7 @@ from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.plan import Buffer, Cache, Member, Serving, rank_of, root_of
 from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
 from nautilus.schedule.problem import Problem, View
-from nautilus.schedule.recurrences.forms import state_tensors
+from nautilus.schedule.recurrences.forms import carries, state_tensors
 from nautilus.schedule.recurrences.state_buffers import state_windows
 from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ranges
 from nautilus.schedule.rewrite.order import computations
@@ -56,6 +56,8 @@ class PartialPlan:
         self.exports = {name: arrays.pop(name) for name in list(arrays) if name in placement.on_chip}
         roots = (name for name, stage in self.stages.items() if name not in placement.on_chip and not stage.rolled_into)
         self.buffers = {name: self.workspace(name) for name in roots} | arrays
+        carried = (name for carry in carries(algorithm) for name in sorted(carry.stored - {carry.root}))
+        self._carried_out = {name: self.exports.setdefault(name, self.workspace(name)) for name in carried}
 
     def _record(self, directive: Directive) -> None:
         name = subject(directive)
@@ -113,6 +115,10 @@ class PartialPlan:
         """Where a member that writes to global memory does so."""
         return self.buffers.get(name) or self.exports[name]
 
+    def cacheable(self, name: str) -> Buffer | None:
+        """The global memory from which a tensor's caches are filled, if they are."""
+        return self.buffers.get(name) or self._carried_out.get(name)
+
     def write_of(self, name: str, site: Site) -> Access:
         """A member's write of its own result inside one of its loops."""
         stage = self.stages[name]
@@ -139,7 +145,7 @@ class PartialPlan:
 
     def region(self, tensor: str, accesses: Sequence[Access], scope: Scope) -> tuple[Footprint, ...]:
         """The part of a tensor that these accesses touch within a scope."""
-        axes = self.buffers[tensor].axes if tensor in self.buffers else self.stages[tensor].axes
+        axes = (self.cacheable(tensor) or self.stages[tensor]).axes
         return scope.region(tensor, accesses, axes, self.shapes.get(tensor, ()))
 
     def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:

@@ -132,7 +132,8 @@ class _Carrier:
         lengths = [n for n in (self.depths[source], as_int(self.line.count)) if n is not None]
         if not lengths:
             raise Obstacle(f"all earlier steps of {source} are read, and their number is known only at run time")
-        return max(min(lengths) if self.histories[source].is_ring else lengths[0], 1)
+        is_whole = lengths[-1] < 2 * lengths[0]  # a ring that is nearly that long would spare too little for its modulo
+        return max(lengths[-1] if self.histories[source].is_ring and is_whole else lengths[0], 1)
 
     def _place_in_ring(self, source: str, time: Expr) -> Expr:
         length = self._length(source)

@@ -52,7 +52,9 @@ def operand_type(found: OuterProducts) -> DType:
     algorithm = found.line.algorithm
     graph = {stage.name: stage.tensors for stage in algorithm.stages}
     shown = (x.dtype for x in algorithm.outputs if found.reader.name in reachable(graph, [x.name]))
-    for narrow in (BF16, F16) if all(dtype.is_float and dtype.bytes <= F16.bytes for dtype in shown) else ():
+    is_scaled = not found.log_decay.free.isdisjoint((found.inner.name, found.outer.name))  # beyond the range of f16
+    is_narrow = all(dtype.is_float and dtype.bytes <= F16.bytes for dtype in shown)
+    for narrow in ((BF16,) if is_scaled else (BF16, F16)) if is_narrow else ():
         if all(any(read.dtype == narrow for read in reads(side)) for side in (found.query, found.key, found.value)):
             return narrow
     return F32
@@ -82,8 +84,9 @@ class _Chunks:
         self.batch = [axis for axis in found.reader.axes if axis not in (found.time, found.outer)]
         self.channel = next((x for x in (found.inner, found.outer) if x.name in found.log_decay.free), None)
         self.narrow = operand_type(found)
-        self.wants_last = self._wants_last_state()
-        self.is_exact = self.narrow == BF16 and self.wants_last and self._has_wide_last_state()
+        is_wide = self._has_wide_last_state()  # then operands go in pieces, for which f16 lacks the range
+        self.wants_last = self._wants_last_state() and not (is_wide and self.narrow == F16)
+        self.is_exact = self.narrow == BF16 and self.wants_last and is_wide
 
     def _wants_last_state(self) -> bool:
         """Whether other stages read the state only after its last step, and could find that in the last chunk's."""
@@ -150,11 +153,12 @@ class _Chunks:
         order = self._order(position)
         return select(at_most(1, order), self._sum_at(sums, self._order(order - 1)), Const(0, F32))
 
-    def _sum_of_first(self, role: str, count: int) -> Expr:
-        """The sum of a channel's first logarithms, from a kernel of its own, so that the others need not be stored."""
+    def _sum_of_half(self, role: str, is_first: bool) -> Expr:
+        """The sum of the logarithms of half a chunk, from a kernel of its own, so that no running sum is stored."""
         assert self.channel is not None
-        first = self.length - count if self.line.is_backward else 0
-        terms = Range(self.j.name, Const(first), Const(first + count))
+        cut = self.length - self.length // 2 if self.line.is_backward else self.length // 2
+        lo, hi = (0, cut) if is_first != self.line.is_backward else (cut, self.length)
+        terms = Range(self.j.name, Const(lo), Const(hi))
         return own_read(self._stage(role, [self.channel], self._logarithm(self.j), terms, kind=KernelStage))
 
     def _scaled(self, role: str, operand: Expr, exponent: Expr, position: Range) -> Expr:
@@ -190,31 +194,31 @@ class _Chunks:
         to_end = _times(key if self.channel == d else value, _exp(_minus(total, at_j)))
         to_end = self._in_pieces(to_end) if self.is_exact else to_end
         last_key, last_value = (to_end, value) if self.channel == d else (key, to_end)
-        on = {"score": _exp(_minus(at_i, at_j)), "far": _exp(at_i)}  # the factor of each product, if it has one
+        on = {"score": _exp(_minus(at_i, at_j)), "far": _exp(at_i), "kept": _exp(total)}  # factors, by their place
         if self.channel:
-            middle = self._sum_of_first("middle", self.length // 2)
+            middle = self._sum_of_half("middle", True)
+            on = {"before": _exp(middle), "kept": on["kept"]}
             if self.channel == d:
                 query = self._scaled("query", found.query, _minus(at_i, middle), i)
-                key, on = self._scaled("key", found.key, _minus(middle, sums), j), {"before": _exp(middle)}
+                key = self._scaled("key", found.key, _minus(middle, sums), j)
             else:
-                value = self._scaled("value", found.value, _minus(middle, sums), j)
-                on = {"near": _exp(_minus(at_i, middle)), "far": on["far"]}
+                value, on["result"] = (
+                    self._scaled("value", found.value, _minus(middle, sums), j),
+                    _exp(_minus(at_i, middle)),
+                )
             if not self.is_exact:
-                total = self._sum_of_first("total", self.length)
-                last_key, last_value, on["added"] = key, value, _exp(_minus(total, middle))
+                rest = self._sum_of_half("rest", False)
+                last_key, last_value, on["kept"], on["state"] = key, value, _exp(middle), _exp(rest)
 
+        # In this order, `near` and `added` can each start from what they are added to.
+        far = self._product("far", [i, e], query, _times(before, on.get("before")), d)
         score = self._product("score", [i, j], query, key, d)
         is_seen = at_most(self._order(Var(j.name)) + found.lag, self._order(Var(i.name)))
         near = self._product("near", [i, e], select(is_seen, _times(score, on.get("score")), Const(0, F32)), value, j)
-        far = self._product("far", [i, e], query, _times(before, on.get("before")), d)
-        result = self._member(
-            "chunks",
-            [i, e],
-            Op("add", (_times(near, on.get("near")), _times(far, on.get("far"))), F32),
-            kind=CheckedMap,
-        )
+        both = Op("add", (near, _times(far, on.get("far"))), F32)
+        result = self._member("chunks", [i, e], _times(both, on.get("result")), kind=CheckedMap)
         added = self._product("added", [d, e], last_key, last_value, *((self.piece, j) if self.is_exact else (j,)))
-        body = Op("add", (_times(before, _exp(total)), _times(added, on.get("added"))), F32)
+        body = _times(Op("add", (_times(before, on["kept"]), added), F32), on.get("state"))
         kind = CheckedMap if self.wants_last else Stage
         self.made.append(
             settled(kind(state.tensor, (*self.batch, self.chunks, d, e), F32, body, span=found.state.span), self.old)
@@ -250,7 +254,10 @@ class _Chunks:
         carry = replace(
             carry, root=root.name, span=self.length, follows=follows, dependences=dependences, stored=stored
         )
-        return with_new_stages(replace(cut, outputs=algorithm.outputs, carries=(*others, carry)), [root])
+        stages = sorted(cut.stages, key=lambda x: self.members.index(x.name) if x.name in self.members else -1)
+        return with_new_stages(
+            replace(cut, stages=tuple(stages), outputs=algorithm.outputs, carries=(*others, carry)), [root]
+        )
 
     def _readers_of_last(self, state: Read) -> list[Stage]:
         found, last = self.found, ZERO if self.line.is_backward else simplify(self.chunks.hi - 1)

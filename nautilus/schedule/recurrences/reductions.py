@@ -13,14 +13,14 @@ from nautilus.schedule.recurrences.editing import Namer, own_read, with_item, wi
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.rewrite.substitution import COMBINES, identity_of
 
-_ASSOCIATIVE = ("sum", "prod", "min", "max", "any", "all")
+ASSOCIATIVE = ("sum", "prod", "min", "max", "any", "all")
 _LONGEST_WINDOW = 32  # terms
 
 
 def written_out(stage: Stage) -> Stage:
     """A reduction of a few terms as a map, so that each term has a fixed distance. Any other stage stays as it is."""
     reduction = stage.reduction
-    if reduction is None or reduction.kind not in _ASSOCIATIVE:
+    if reduction is None or reduction.kind not in ASSOCIATIVE:
         return stage
     ends = [(as_int(index.lo), as_int(index.hi)) for index in reduction.ranges]
     values = [range(lo, hi) for lo, hi in ends if lo is not None and hi is not None]
@@ -44,8 +44,8 @@ def running(algorithm: Algorithm, stage: Stage, names: Sequence[str], is_backwar
     It can then advance with the recurrence that it reads, whose steps need not be kept.
     """
     reduction, namer = stage.reduction, Namer(algorithm)
-    if reduction is None or reduction.kind not in _ASSOCIATIVE:
-        raise Obstacle(f"it is not one of {', '.join(_ASSOCIATIVE)}")
+    if reduction is None or reduction.kind not in ASSOCIATIVE:
+        raise Obstacle(f"it is not one of {', '.join(ASSOCIATIVE)}")
     fixed = {x.name: x for x in reduction.ranges if x in reduction.hull and x.lo is ZERO}
     if len(set(names)) < len(names) or not fixed.keys() >= set(names):
         raise Obstacle(f"it takes, once each, its indices that run from 0 to a size: {', '.join(fixed) or 'none'}")

@@ -32,7 +32,9 @@ class Samples:
             sample = Sample(namer(f"{stage.name}_kept"), source, self._time, self._period, phase)
             now = with_item(own_read(stage).args, self._time, simplify(Var(axis) * self._period + phase))
             values = replace(stage, name=sample.name, body=Read(source, now, stage.dtype), reduction=None)
-            self.found[phase] = sample, replace(with_axis(values, Range(axis, *ends)), host=None, shape=None)
+            values = with_axis(values, Range(axis, *ends))
+            shape = tuple(x.hi for x in values.axes) if all(x.lo is ZERO for x in values.axes) else None
+            self.found[phase] = sample, replace(values, host=None, shape=shape)
 
     def read(self, read: Read) -> Expr:
         """The same element of a sample."""

@@ -9,8 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from nautilus.lang.arith.dependences import dependences
-from nautilus.lang.arith.simplify import ceil_div, linear, simplify
+from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, all_of, as_int, at_most, less, reads, select, substitute
 from nautilus.lang.ir.printer import print_expr
@@ -27,7 +26,7 @@ from nautilus.schedule.recurrences.editing import (
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle
-from nautilus.schedule.recurrences.timeline import cycle_of, group_of
+from nautilus.schedule.recurrences.timeline import cycle_of, group_of, indices_along
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def skewed(algorithm: Algorithm, name: str, row: str, column: str, width: int, o
     leader = next(stage for stage in group if stage.name == name)
     if row == column or not {row, column} <= {axis.name for axis in leader.axes}:
         raise Obstacle(f"it takes two of its axes: {', '.join(axis.name for axis in leader.axes)}")
-    axes = [_namesakes(group, name, axis) for axis in (row, column)]
+    axes = [_axes_along(group, name, axis) for axis in (row, column)]
     lengths = [leader.axes[position_of(axis, leader)].hi for axis in (row, column)]
     for signs in product((1, -1), repeat=2):
         rows, columns = (_Direction(*parts) for parts in zip(axes, lengths, signs, strict=True))
@@ -63,17 +62,9 @@ def skewed(algorithm: Algorithm, name: str, row: str, column: str, width: int, o
     )
 
 
-def _namesakes(group: Sequence[Stage], name: str, axis: str) -> dict[str, str]:
-    """The axis of each stage that is read at this one, or that reads at it."""
-    found, links = {name: axis}, dependences(group)
-    for _, link in product(group, links):
-        for own, subscript in zip(dict(link.element), link.read.args, strict=True):
-            if len(indices := [*linear(subscript).terms]) == 1 and isinstance(indices[0], Var):
-                if found.get(link.source) == own:
-                    found.setdefault(link.reader, indices[0].name)
-                elif found.get(link.reader) == indices[0].name:
-                    found.setdefault(link.source, own)
-    for stage in (stage for stage in group if found.get(stage.name) not in [x.name for x in stage.axes]):
+def _axes_along(group: Sequence[Stage], name: str, axis: str) -> dict[str, str]:
+    found = indices_along(group, name, axis)
+    for stage in (stage for stage in group if found[stage.name] not in [x.name for x in stage.axes]):
         raise Obstacle(f"{stage.name} has no axis that follows {axis}")
     return found
 

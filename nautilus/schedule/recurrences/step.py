@@ -5,7 +5,6 @@ state buffer, which is folded to the slices that are still needed. Several steps
 where they fuse like any chain of stages. First steps that read what the others do not, such as a start, are peeled.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from nautilus.lang.arith.simplify import Ranges, simplify
@@ -26,17 +25,16 @@ from nautilus.schedule.recurrences.editing import (
 )
 from nautilus.schedule.recurrences.forms import Barrier, CutAlgorithm, Obstacle, StateBuffer, StepLoop, state_tensors
 from nautilus.schedule.recurrences.places import loops_around
-from nautilus.schedule.recurrences.timeline import Timeline, timeline_of
+from nautilus.schedule.recurrences.timeline import Timeline
 from nautilus.schedule.rewrite.computation import extent_of, shapes_of, size_ranges
 
 _MOST_PEELED = 4  # steps
 _NOW = Var(".now")  # stands for the one value that a step has along time
 
 
-def stepped(algorithm: Algorithm, names: Collection[str], together: int, barrier: Barrier) -> CutAlgorithm:
-    """Puts the recurrences of some stages into a loop around launches, with so many steps in each iteration."""
-    line = _with_own_buffers(timeline_of(algorithm, names))
-    return _Stepper(line, together).algorithm(barrier)
+def stepped(line: Timeline, together: int = 1, barrier: Barrier = Barrier.LAUNCH) -> CutAlgorithm:
+    """Puts the stages of a timeline into a loop around launches, with so many steps in each iteration."""
+    return _Stepper(_with_own_buffers(line), together).algorithm(barrier)
 
 
 def most_together(line: Timeline) -> int:

@@ -7,6 +7,7 @@ The order that the language finds gives each stage a time that is linear in its 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from nautilus.lang.arith.dependences import Distance, cycles, dependences, distance, lag
 from nautilus.lang.arith.ordering import sweep_of
@@ -31,7 +32,7 @@ from nautilus.schedule.recurrences.editing import (
     with_item,
     with_new_stages,
 )
-from nautilus.schedule.recurrences.forms import Obstacle, carried_stages
+from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, launch_sizes
 from nautilus.schedule.recurrences.reductions import written_out
 
 Times = dict[str, Expr]  # of each stage, in its own axes
@@ -107,7 +108,9 @@ class Timeline:
             for access in conditional_reads(reader.body, reader.reduction):
                 if access.read.tensor == stage.name:
                     lo, hi = Prover(givens, [*known, *access.conditions]).limits(access.read.args[self.position(stage)])
-                    is_known = lo is not None and hi is not None and access.guard != "edge"
+                    is_known = (
+                        lo and hi and access.guard != "edge" and lo.free | hi.free <= launch_sizes(self.algorithm)
+                    )
                     ends.append((lo, hi + 1) if lo and hi and is_known else (ZERO, self.count))
         if not ends:
             return None
@@ -136,6 +139,21 @@ def cycle_of(algorithm: Algorithm, name: str) -> tuple[Stage, ...]:
         if any(stage.name == name for stage in cycle):
             return cycle
     raise Obstacle("it is no recurrence, or already has a way to run")
+
+
+def indices_along(group: Sequence[Stage], name: str, axis: str) -> dict[str, str]:
+    """The index of each stage that is read at an axis of one of them, or that reads at it."""
+    found, links = {name: axis}, dependences(group)
+    for _, link in product(group, links):
+        for own, subscript in zip(dict(link.element), link.read.args, strict=True):
+            if len(indices := [*linear(subscript).terms]) == 1 and isinstance(indices[0], Var):
+                if found.get(link.source) == own:
+                    found.setdefault(link.reader, indices[0].name)
+                elif found.get(link.reader) == indices[0].name:
+                    found.setdefault(link.source, own)
+    for stage in (stage for stage in group if found.get(stage.name) not in [x.name for x in stage.indices]):
+        raise Obstacle(f"{stage.name} has no index that follows {axis}")
+    return found
 
 
 def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:

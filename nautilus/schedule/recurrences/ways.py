@@ -9,8 +9,9 @@ from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Value, Word
 from nautilus.schedule.directives import FORMS, LOOP, WAYS, check_number, default_results, slots
 from nautilus.schedule.recurrences.carry import carried
+from nautilus.schedule.recurrences.checkpoint import checkpointed
 from nautilus.schedule.recurrences.chunk import chunked
-from nautilus.schedule.recurrences.forms import Barrier, Obstacle
+from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
 from nautilus.schedule.recurrences.skew import skewed
@@ -133,7 +134,7 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
     name, args = subject(directive), directive.args
     match directive.name:
         case "step":
-            return stepped(algorithm, [name, *_words(args[1:])], _number(directive, 0, algorithm), Barrier.LAUNCH)
+            return stepped(timeline_of(algorithm, [name, *_words(args[1:])]), _number(directive, 0, algorithm))
         case "carry":
             return carried(algorithm, name, _words(args))
         case "skew":
@@ -144,6 +145,8 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
             return scanned(algorithm, name, _number(directive, 0, algorithm))
         case "chunk":
             return chunked(algorithm, _reduction_in(directive, algorithm).name, _number(directive, 0, algorithm))
+        case "checkpoint":
+            return checkpointed(algorithm, name, _number(directive, 0, algorithm), _words(args[1:]))
         case "running":
             is_backward = _option(directive, "order") == "down"
             return running(algorithm, _reduction_in(directive, algorithm), _words(args), is_backward)

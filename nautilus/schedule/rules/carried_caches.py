@@ -9,6 +9,7 @@ from nautilus.instructions import ASYNC_BYTES, LINE_BYTES, Via
 from nautilus.lang.ir.expr import ONE
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import Level
+from nautilus.schedule.plan.caches import stages_a_write
 from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle, widest_access
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.plan.footprints import Footprint
@@ -29,9 +30,9 @@ Regions = list[tuple[Footprint, ...]]
 def carried_caches(tensor: str, context: Context) -> Iterator[Directive]:
     """The caches of a tensor in the carrying kernels that read it, unless the user has given it one."""
     planner = context.planner
-    if tensor not in planner.buffers or planner.find(tensor, "cache"):
+    if not planner.cacheable(tensor) or planner.find(tensor, "cache"):
         return
-    for carry in carries(planner.problem.algorithm):
+    for carry in (x for x in carries(planner.problem.algorithm) if tensor not in x.members):
         uses = [x for x in planner.graph.uses_of(tensor) if x.reader == carry.root or x.reader in carry.members]
         if any(not carry.history(use.reader) for use in uses) and not any(is_gather(use.read) for use in uses):
             with suppress(ScheduleError):  # if a region has no fixed size, the reads go to global memory
@@ -50,7 +51,7 @@ class _Caching:
         self.planner, self.hints, self.buffer = (
             context.planner,
             context.kernels[root.name],
-            context.planner.buffers[tensor],
+            context.planner.buffer_of(tensor),
         )
 
     def _bytes(self, regions: Regions) -> int:
@@ -72,9 +73,11 @@ class _Caching:
         vias = [Via.LOAD]
         if all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions):
             vias.append(Via.ASYNC)
-        if Via.TMA in target.instructions and self._bytes(regions) >= _SMALLEST_BOX:
+        if Via.TMA in target.instructions and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit):
             vias += [Via.TMA] if all(tma_obstacle(self.buffer, region) is None for region in regions) else []
-        usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], Via.TMA.value) if Via.TMA in vias else ""
+        # TMA takes a warp of its own, which has as many registers as any other.
+        first = Via.ASYNC if self.hints.dealt and self.hints.dealt.each > _MOST_HELD // 2 else Via.TMA
+        usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], first.value) if Via.TMA in vias else ""
         via = Via(usual) if usual in vias else vias[min(len(vias), 2) - 1]
         blocks = math.prod(self.planner.problem.likely(loop.extent) for loop in self.root.nest.grid)
         is_crowded = blocks > 2 * target.multiprocessors or self.hints.unit
@@ -99,7 +102,8 @@ class _Caching:
         is_rolled = any(loop.id in moving and not loop.mark for loop in self.root.time_loops)
         threads = [loop for loop in reader.threaded if loop.id in moving]
         each = self._bytes(regions) // self.buffer.dtype.bytes // math.prod(loop.size or 1 for loop in threads)
-        return not is_rolled and bool(threads) and each <= _MOST_HELD
+        is_reused = any(loop.id not in moving for loop in self.root.time_loops)
+        return is_reused and not is_rolled and bool(threads) and each <= _MOST_HELD
 
 
 def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
@@ -113,7 +117,7 @@ def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
         if (
             site is None
             or axis is None
-            or planner.find(name, "cache")
+            or any(x.name == "cache" and stages_a_write(x, planner) for x in planner.directives[name])
             or (member.site and not is_carried_box(member, site, planner))
         ):
             continue

@@ -17,6 +17,7 @@ from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 _CHUNKS = powers_of_two(4, 256)  # steps whose inputs are copied at a time
 _CHUNK_BYTES = 128  # of those inputs, for each thread
 _UNROLLED = 512  # instructions in the innermost loop, which lets loads start some steps early
+_WHOLLY_UNROLLED = 2048  # instructions of all the steps
 _MOST_UNROLLED = 16  # steps
 
 
@@ -119,10 +120,13 @@ def _longest_shift(carry: Carry, context: Context) -> int:
 def _steps_unrolled(carry: Carry, context: Context, dealt: CarriedThreads | None) -> int:
     """Enough steps to overlap their loads, and to let histories move up by renaming registers."""
     stages = [context.planner.stages[name] for name in context.kernel(carry.root) if not carry.history(name)]
-    each = math.prod(share.each for share in (*dealt.parted.values(), *dealt.whole)) if dealt else 1
+    each = dealt.each if dealt else 1
     size = sum(each * sum(1 for x in nodes(stage.value) if x.tensors and not isinstance(x, Read)) for stage in stages)
     terms = max(context.terms(stage.name) for stage in stages)
-    wanted = min(_UNROLLED // max(size, terms, 1), _MOST_UNROLLED)
+    wanted = min(max(_UNROLLED // max(size, terms, 1), 2), _MOST_UNROLLED)
+    steps = context.extent((carry.root, carry.index))
+    if any(history.is_ring for history in carry.histories) and steps * max(size, terms) <= _WHOLLY_UNROLLED:
+        wanted = next_power_of_two(steps)  # each step's terms, and their places in the ring, are then constants
     return context.chooser.pick(
         f"{carry.root}.unrolled", powers_of_two(most=64), max(wanted, _longest_shift(carry, context))
     )

@@ -1,18 +1,15 @@
 """The rules for a carrying kernel whose steps are matmuls: each takes a block's whole tile on tensor cores."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
 from nautilus.instructions import WARPGROUP, MmaInstruction
-from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.plan.operand_formats import formats
 from nautilus.schedule.plan.tensorize import is_contraction, operands, varies_with
 from nautilus.schedule.recurrences.forms import Carry
 from nautilus.schedule.rules.context import Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.sizes import round_up, up_to
-from nautilus.schedule.schedule import make
 
 _ROWS, _COLUMNS = (16, 32, 64, 128), (16, 32, 64, 128)
 _USUAL_SIDE = 64  # of a tile; two blocks then fit, and cover each other's waits
@@ -82,13 +79,3 @@ def multiply_in_step(draft: StageDraft, carry: Carry, context: Context) -> None:
     owned = [row, column, inner]
     draft.arrange([*(loop for loop in draft.nest.loops if loop not in owned), *owned])
     draft.do("tensorize", matmul.instruction.unit.name)
-
-
-def matmul_launch(root: str, context: Context) -> Iterator[Directive]:
-    """Lets several blocks share a multiprocessor, for each waits between its matmuls."""
-    planner = context.planner
-    if (
-        not planner.find(root, "occupancy")
-        and (resident := context.chooser.pick(f"{root}.occupancy", (1, 2, 3), 2)) > 1
-    ):
-        yield make(root, "occupancy", resident)

@@ -16,7 +16,7 @@ from nautilus.schedule.rules.fusion import Index
 from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 
 _MOST_HELD = 128  # elements of the states that a thread keeps in registers
-_MOST_SPREAD = 32  # of them along whole axes, if there is a parted one: a squarer tile needs fewer inputs
+_MOST_SPREAD = 32  # of them along a whole axis, if there is another: a squarer tile needs fewer inputs
 _SHORT_HISTORY = 64  # elements of a point, which one thread can walk by itself
 _TERMS_A_THREAD = 4
 _BLOCK_THREADS = powers_of_two(WARP, 2 * THREADS)
@@ -47,6 +47,11 @@ class CarriedThreads:
         """Whether each thread has points of its own, and needs no other thread."""
         parted = self.stretches * math.prod(share.threads for share in self.parted.values())
         return parted == self.threads or (parted > 1 and all(share.threads == 1 for share in self.whole))
+
+    @property
+    def each(self) -> int:
+        """The elements of a state that one thread has."""
+        return math.prod(share.each for share in (*self.parted.values(), *self.whole))
 
     @property
     def spread(self) -> list[Share]:
@@ -149,14 +154,14 @@ class _Dealer:
 
     def threads(self) -> CarriedThreads:
         context, root, size = self.context, self.carry.root, math.prod(self.lengths)
-        fair = max(self.points * size // (context.target.multiprocessors * WARPGROUP), 1)
+        fair = max(self.points * size // (context.target.multiprocessors * THREADS), 1)
         in_place, is_short = self._is_read_in_place(), size * self.depth <= _SHORT_HISTORY
         if in_place and size > 1:
             most = max(_MOST_HELD // self.depth, 1)
             each = context.chooser.pick(f"{root}.each", powers_of_two(most=most), next_power_of_two(3 * fair // 4 + 1))
         else:
             each = size if is_short and fair >= size else 1
-        along_whole = min(each, _MOST_SPREAD) if self.parted and each > _MOST_SPREAD and size > _MOST_SPREAD else each
+        along_whole = min(each, _MOST_SPREAD ** len(self.whole)) if self.parted and size > _MOST_SPREAD else each
         whole = self._whole_shares(max(along_whole, -(-size // (context.target.threads_per_block // 2))), not in_place)
         lanes, held = (math.prod(values) for values in zip(*((x.threads, x.each) for x in whole), (1, 1), strict=True))
         if lanes == 1 and not (in_place or is_short):  # a long history of a few values: threads share each step's terms
@@ -175,10 +180,11 @@ class _Dealer:
     def _whole_shares(self, each: int, is_interleaved: bool) -> tuple[Share, ...]:
         """A thread's elements lie along the slowest axes if they are interleaved, and else along the fastest."""
         shares = {}
-        order = range(len(self.whole)) if is_interleaved else reversed(range(len(self.whole)))
+        order = range(len(self.whole)) if is_interleaved else range(len(self.whole))[::-1]
         for at in order:
             length = self.lengths[at]
-            threads = next_power_of_two(-(-length // min(each, length)))
+            most = _MOST_SPREAD if at != order[-1] else each
+            threads = next_power_of_two(-(-length // min(each, most, length)))
             shares[at] = Share(self.whole[at], threads, -(-length // threads), is_interleaved)
             each = max(each // shares[at].each, 1)
         return tuple(shares[at] for at in sorted(shares))

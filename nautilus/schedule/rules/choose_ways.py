@@ -1,7 +1,8 @@
 """The rules for how each recurrence runs, from the most special way to the most general."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from nautilus.instructions import WARP, MatmulUnit
 from nautilus.lang.arith.dependences import cycles
@@ -18,7 +19,7 @@ from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.outer_products import outer_products
 from nautilus.schedule.recurrences.step import least_together, most_together
 from nautilus.schedule.recurrences.timeline import timeline_of
-from nautilus.schedule.recurrences.ways import first_cycle, implied_way, with_ways
+from nautilus.schedule.recurrences.ways import first_cycle, implied_way, leader_of, with_ways
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
@@ -29,6 +30,7 @@ _LEAST_SIDE = 16  # of a state that is worth tensor cores
 _WIDTHS = powers_of_two(2, 32)  # columns of a lane
 _LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for count too much
 _STRETCHES = powers_of_two(32, 1 << 13)  # steps
+_SEGMENTS = powers_of_two(8, 1 << 10)  # steps
 _THREADS_OF_A_SCAN = 512  # on each multiprocessor
 _TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration of a loop around launches
 _USUALLY_TOGETHER = 5  # enough that a stencil's arithmetic takes as long as its traffic
@@ -57,9 +59,18 @@ class _Ways:
     def chosen(self) -> list[Directive]:
         if not self.cycle.shaped.isdisjoint(self.cycle.names):  # the user's loops are for one step
             return [make(self.name, "step", 1)]
-        may_reassociate = not self.algorithm.is_fallback
-        ways = [self._chunk, self._scan] if may_reassociate else []
-        return next(filter(None, (way() for way in (*ways, self.cycle.running, self._skew, self._carry, self._step))))
+        ways: tuple[Callable[[], list[Directive]], ...] = (
+            self._chunk,
+            partial(self._checkpoint, self._runs_both_ways),
+            self._scan,
+            self.cycle.running,
+            self._skew,
+            partial(self._checkpoint, lambda _: self.cycle.must_store_too_much()),
+            self._carry,
+            self._step,
+        )
+        regrouping = (self._chunk, self._scan) if self.algorithm.is_fallback else ()
+        return next(filter(None, (way() for way in ways if way not in regrouping)))
 
     def _fork(self, ways: tuple[str, str], ratio: float) -> bool:
         """Whether the second way is taken, whose time is roughly this ratio to that of the first."""
@@ -81,6 +92,24 @@ class _Ways:
                 if self.cycle.after(directive := make(reader.name, "chunk", length)):
                     return [directive]
         return []
+
+    def _runs_both_ways(self, group: Sequence[Stage]) -> bool:
+        return len(set(map(self.cycle.is_backward, cycles(group)))) > 1
+
+    def _checkpoint(self, is_needed: Callable[[Sequence[Stage]], bool]) -> list[Directive]:
+        """Segments for states that are too large to store. With the root of the steps, they take the least memory."""
+        group = self.cycle.large_group()
+        steps = self.problem.likely(timeline_of(self.algorithm, self.cycle.names).count) if group else 0
+        choices = [length for length in _SEGMENTS if _CLOSE * length <= steps]
+        if not choices or not is_needed(group):
+            return []
+        leaders = list(map(leader_of, cycles(group)))
+        ends = [x for x in group if not any(x.name in other.tensors for other in group) or x in leaders[:-1]]
+        last, others = leaders[-1].name, [stage.name for stage in ends]
+        if not self.cycle.after(make(last, "checkpoint", choices[0], *others)):
+            return []
+        length = self.chooser.pick(f"{last}.segment", choices, next_power_of_two(math.isqrt(steps)))
+        return [make(last, "checkpoint", length, *others)]
 
     def _scan(self) -> list[Directive]:
         """A parallel scan where the other axes leave most of the GPU idle."""
@@ -121,17 +150,10 @@ class _Ways:
         alone = self.cycle.sizes(self.cycle.names)
         if alone is None or not self._fork(("launched", "carried"), alone.seconds_a_step / alone.seconds_a_launch):
             return []
-
-        def accepts(names: Sequence[str]) -> bool:
-            sizes = self.cycle.sizes(names)
-            return sizes is not None and sizes.is_about_as_parallel_as(alone)
-
-        return [self.cycle.carry(self.cycle.joined(accepts))]
+        return [self.cycle.carry(self.cycle.carried_with(alone))]
 
     def _step(self) -> list[Directive]:
-        """Readers join a loop around launches where that spares keeping all the steps."""
-        names = self.cycle.joined(lambda more: self.cycle.kept_bytes(more) < math.inf)
-        names = min(self.cycle.names, names, key=self.cycle.kept_bytes)
+        names = self.cycle.stepped_with()
         return [make(self.name, "step", self._together(names), *self.cycle.others(names))]
 
     def _together(self, names: Sequence[str]) -> int:

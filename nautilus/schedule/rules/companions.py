@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+import networkx as nx
+
 from nautilus.errors import ScheduleError
 from nautilus.lang.arith.dependences import cycles
 from nautilus.lang.arith.simplify import simplify
@@ -13,6 +15,7 @@ from nautilus.lang.ir.graphs import reachable
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING, WAYS
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.editing import storage_of
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, carries, step_loops
 from nautilus.schedule.recurrences.places import loops_around
 from nautilus.schedule.recurrences.timeline import group_of, timeline_of
@@ -23,6 +26,7 @@ from nautilus.schedule.rules.carried_sizes import CarriedSizes
 from nautilus.schedule.schedule import make, site_of, subject
 
 _MOST_TRIED = 24  # stages, for one recurrence
+_MOST_STORED = 4  # times the bytes of the inputs and outputs, for the states of a recurrence
 
 
 class Companions:
@@ -88,7 +92,52 @@ class Companions:
             lengths = [extent_of(own) for own in stage.axes if own.name == axis]
             if not lengths or as_int(simplify(before.count - lengths[0])) not in (0, 1):
                 return False
-        return after.count is before.count and after.is_backward == before.is_backward
+        directions = {self.is_backward(cycle) for cycle in cycles([self._by_name[name] for name in more])}
+        return after.count is before.count and len(directions) == 1
+
+    def is_backward(self, cycle: Sequence[Stage]) -> bool:
+        return timeline_of(self.algorithm, [stage.name for stage in cycle]).is_backward
+
+    def _is_too_large(self, size: float) -> bool:
+        """Whether so many bytes of states are worth computing twice."""
+        own = self.problem.algorithm
+        given = sum(x.dtype.bytes * self.problem.likely_size(x.shape) for x in (*own.inputs, *own.outputs))
+        return size > max(_MOST_STORED * given, self.problem.target.l2_bytes)
+
+    def large_group(self) -> list[Stage]:
+        """The stages that are too large to store and that reads connect with the cycle, and their readers."""
+        large = {name for name, x in self._by_name.items() if self._is_too_large(self._bytes(x))} - self._closed
+        graph = nx.Graph((name, source) for name, x in self._by_name.items() for source in x.tensors & large)
+        near = (
+            nx.node_connected_component(graph, self.leader.name)
+            if self.leader.name in large & graph.nodes.keys()
+            else set()
+        )
+        return [stage for name, stage in self._by_name.items() if name in near]
+
+    def must_store_too_much(self) -> bool:
+        """Whether neither a carrying kernel nor a loop around launches can take in the readers of a large state."""
+        if alone := self.sizes(self.names):
+            after = self.after(self.carry(self.carried_with(alone)))
+            assert after is not None
+            return self._is_too_large(sum(self._bytes(x) for x in after.stages if x.name in carries(after)[-1].stored))
+        return self._is_too_large(self.kept_bytes(self.stepped_with()))
+
+    def carried_with(self, alone: CarriedSizes) -> list[str]:
+        """The cycle, and the readers that leave its kernel enough blocks."""
+
+        def accepts(names: Sequence[str]) -> bool:
+            sizes = self.sizes(names)
+            return sizes is not None and sizes.is_about_as_parallel_as(alone)
+
+        return self.joined(accepts)
+
+    def stepped_with(self) -> list[str]:
+        """The cycle, and its readers if they spare a loop around launches keeping all the steps."""
+        return min(self.names, self.joined(lambda more: self.kept_bytes(more) < math.inf), key=self.kept_bytes)
+
+    def _bytes(self, stage: Stage) -> int:
+        return self._size(stage) * storage_of(stage).bytes
 
     def _size(self, stage: Stage) -> int:
         return self.problem.likely_size(map(extent_of, stage.axes))

@@ -10,7 +10,6 @@ from nautilus.schedule.plan.caches import via_of
 from nautilus.schedule.plan.loop_nest import size_of
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
-from nautilus.schedule.rules.carried_matmuls import matmul_launch
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
@@ -34,7 +33,8 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
     yield from rules.occupancy_for_rows()
     yield from rules.occupancy_for_stencils()
     if context.kernels[root].unit and context.planner.members[root].recurrences:
-        yield from matmul_launch(root, context)
+        yield from rules.roles()
+        yield from rules.occupancy_for_steps()
     elif context.kernels[root].unit:
         yield from rules.lag()
         yield from rules.roles()
@@ -93,6 +93,11 @@ class _LaunchRules:
             yield from self._occupancy(
                 _MATMUL_RESIDENTS, (2 if self._carries_two() else _LATENCY_BOUND_RESIDENTS) if is_small else usual
             )
+
+    def occupancy_for_steps(self) -> Iterator[Directive]:
+        """Lets two blocks of a recurrence share a multiprocessor, for each waits between its matmuls."""
+        if self._is_open("occupancy"):
+            yield from self._occupancy(_MATMUL_RESIDENTS, 2 if self.workers == WARPGROUP else 1)
 
     def _carries_two(self) -> bool:
         """Whether a loop carries the results of two matmuls. It then needs the registers that a loader yields."""

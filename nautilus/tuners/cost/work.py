@@ -31,7 +31,7 @@ from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Vi
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes, reads
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, conjuncts, nodes, reads
 from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
@@ -182,6 +182,7 @@ class _WorkCounter:
         self.parts: dict[str, dict[Read, float]] = defaultdict(dict)  # of each tensor, with the bytes moved so far
         self.loaded: dict[tuple[Read, float, frozenset[str]], float] = {}  # by part, repetitions and outer loops
         self.ranges = cache(work.kernel.ranges)
+        self.serial: dict[Expr, SerialLoop] = {}  # by their variables
 
     def _typical(self, value: Expr) -> int:
         """Returns a value in the middle of the grid."""
@@ -212,7 +213,7 @@ class _WorkCounter:
         for node in body:
             if isinstance(node, SerialLoop):
                 count = self._typical(node.extent)
-                self.typical[node.name] = count // 2
+                self.typical[node.name], self.serial[Var(node.name)] = count // 2, node
                 self.work.issued += 0 if node.unroll else _LOOP_OVERHEAD * times * count * self.warps
                 self.count_body(node.body, times * count, True)
             elif isinstance(node, Uniform):
@@ -221,7 +222,7 @@ class _WorkCounter:
                 self.work.mma_waits += times if node.kind == SyncKind.MMA_WAIT else 0
                 self.work.barriers += times * self._barriers(node)
                 self.work.issued += times * self.warps * (1 + 2 * math.log2(threads_used(node.digits)))
-            elif loads := self._count_step(node, times * self.tiles[node.target.tensor].renewal):
+            elif loads := self._count_step(node, times * self._share_run(node)):
                 slots = self.tiles[node.target.tensor].slots
                 is_prefetch = isinstance(node, Map) and (node.depth == 0 or (node.via == Via.TMA and slots > 1))
                 if is_loop and is_prefetch:
@@ -231,6 +232,23 @@ class _WorkCounter:
                     waits = max(waits, rounds) if isinstance(node, Map) and node.via else waits + rounds
         self.work.stalls += times * waits
         self.work.pipelined_stalls += times / ahead
+
+    def _share_run(self, step: Step) -> float:
+        """Returns the share of a step that an iteration does: what slides in, and how often a test of loops holds."""
+        share = self.tiles[step.target.tensor].renewal
+        for test in (x for x in conjuncts(step.mask) if isinstance(x, Op) and x.name == "eq" and not x.tensors):
+            loops = [self.serial.get(Var(name)) for name in test.free]
+            share /= max(math.prod(self._typical(x.extent) for x in filter(None, loops)), 1) if all(loops) else 1
+        return share
+
+    def _merged(self, access: Read) -> int:
+        """Returns how many iterations of an unrolled loop share one access to shared memory."""
+        tile = self.tiles[access.tensor]
+        if tile.shared_layout is None or not tile.shape:
+            return 1
+        width, terms = VECTOR_BYTES // tile.dtype.bytes, linear(access.args[tile.shared_layout.order[-1]]).terms
+        loops = (self.serial.get(atom) for atom, step in terms.items() if abs(step) == 1)
+        return width if any(x and x.unroll and self._typical(x.extent) % width == 0 for x in loops) else 1
 
     def _count_step(self, step: Step, times: float) -> float:
         """Counts a step that runs so many times. Returns how many loads from global memory a thread makes in one."""
@@ -289,8 +307,9 @@ class _WorkCounter:
                 continue
             place = traced(access, work.kernel)
             cost, is_global = access_cost(place, step, tile, self.sizes), tile.space == MemorySpace.GLOBAL
-            work.issued += times * self.warps * cost.instructions * (per_global_access if is_global else 1)
-            cycles = times * self.warps * cost.instructions * cost.cycles
+            issued = times * self.warps * cost.instructions / self._merged(access)
+            work.issued += issued * (per_global_access if is_global else 1)
+            cycles = issued * cost.cycles
             if is_write and isinstance(step, Reduce) and step.is_atomic:
                 cycles *= _GLOBAL_ATOMIC if is_global else _SHARED_ATOMIC
             work.local_cycles += cycles

@@ -126,6 +126,7 @@ FORMS = {
         STAGE,
         repeats=True,
     ),
+    "slide": Form(Effect.RECURRENCE, "slide(y, 128, 128, ...)", (LOOP, FACTOR), FACTOR),
     "carry": Form(Effect.RECURRENCE, "carry(State, ...)", (), STAGE),
     "skew": Form(Effect.RECURRENCE, "skew(i, j, 16, Y, ...)", (LOOP, LOOP, FACTOR), STAGE),
     "parallel_scan": Form(Effect.RECURRENCE, "parallel_scan(256)", (Slot("number", (64, 128, 256, 512), least=2),)),

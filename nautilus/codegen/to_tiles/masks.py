@@ -97,11 +97,12 @@ class Masks:
 
 
 def has_result(member: Member, indices: Mapping[str, Expr], tiles: TileTable) -> Expr:
-    """The condition that a map over tiles of rows has a row at these values of its indices."""
+    """The condition that a map over tiles has a result at these values of its indices."""
     placed = member.stage.interleaving
     if placed is None or placed.phases:
         return TRUE
-    inside = tiles.holds(tiles.located(member.name, [substitute(x, indices) for x in placed.subscripts]))
+    subscripts = [substitute(x, indices) for x in placed.subscripts]
+    inside = tiles.holds(tiles.located(member.name, subscripts)) if any(x.tensors for x in subscripts) else TRUE
     return all_of([tiles.looked_up(substitute(placed.where, indices)), *(x for x in conjuncts(inside) if x.tensors)])
 
 

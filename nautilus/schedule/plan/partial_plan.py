@@ -149,10 +149,10 @@ class PartialPlan:
         return scope.region(tensor, accesses, axes, self.shapes.get(tensor, ()))
 
     def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
-        """What a shared cache at a site would hold. The tensor's readers must be members already."""
+        """What a shared cache at a site would hold. The tensor's readers there must be members already."""
         path = path_to(site, self.members)
         scope = self.cache_scope(site, path, ())
-        accesses = (self.cached_access(use, scope) for use in self.graph.uses_of(tensor))
+        accesses = (self.cached_access(use, scope) for use in self.graph.uses_of(tensor) if use.reader in self.members)
         return [
             self.region(tensor, group, scope) for group in scope.grouped(x for x in accesses if x.is_inside(path, ()))
         ]

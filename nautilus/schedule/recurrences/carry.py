@@ -37,7 +37,11 @@ _LONGEST_SHIFTED = 65  # steps of a history; a longer one could not stay in regi
 def carried(algorithm: Algorithm, root: str, names: Collection[str]) -> CutAlgorithm:
     """Makes the recurrences of some stages, and the stages between them and a root, members of that root's kernel."""
     line = timeline_for(algorithm, root, names)
-    root = line.renamed.get(root, root)
+    return carried_along(line, line.renamed.get(root, root))
+
+
+def carried_along(line: Timeline, root: str) -> CutAlgorithm:
+    """Makes the stages of a timeline members of the kernel of one of them."""
     for stage in (stage for stage in line.stages if stage.reduction and stage.reduction.kind in RANKED):
         raise Obstacle(f"{stage.name} is a sort, which needs a kernel of its own")
     return _Carrier(line, root).algorithm(line)

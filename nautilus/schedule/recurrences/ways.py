@@ -15,6 +15,7 @@ from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
 from nautilus.schedule.recurrences.skew import skewed
+from nautilus.schedule.recurrences.slide import slid
 from nautilus.schedule.recurrences.step import stepped
 from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
@@ -103,7 +104,7 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
 
 def _number(directive: Directive, position: int, algorithm: Algorithm) -> int:
     """A number that a directive has. A hole stands for its first choice, as only the stages' names are wanted yet."""
-    value, slot = directive.args[position], FORMS[directive.name].args[position]
+    value, slot = directive.args[position], [slot for _, slot, _ in slots(directive)][position]
     if isinstance(value, Hole):
         value = (
             value.choices[0]
@@ -145,6 +146,10 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
             return scanned(algorithm, name, _number(directive, 0, algorithm))
         case "chunk":
             return chunked(algorithm, _reduction_in(directive, algorithm).name, _number(directive, 0, algorithm))
+        case "slide":
+            return slid(
+                algorithm, name, word(args[0]), [_number(directive, at, algorithm) for at in range(1, len(args))]
+            )
         case "checkpoint":
             return checkpointed(algorithm, name, _number(directive, 0, algorithm), _words(args[1:]))
         case "running":

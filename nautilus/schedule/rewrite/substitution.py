@@ -44,7 +44,7 @@ from nautilus.schedule.rewrite.computation import (
     size_ranges,
 )
 from nautilus.schedule.rewrite.headroom import with_headroom
-from nautilus.schedule.rewrite.tables import CheckedMap, ListedReduction, SortedStage, Table, TiledStage
+from nautilus.schedule.rewrite.tables import CheckedMap, ListedReduction, PlacedStage, SortedStage, Table, TiledStage
 
 MAX_NODES = 50_000  # in one stage, after inlining
 COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and"}  # the others keep their names
@@ -65,6 +65,7 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
                 linear_form=Sorting("min", ZERO, TRUE, ZERO, stage.axes[-1].name) if is_sorted else None,
                 is_used=stage.is_used if isinstance(stage, TiledStage) else TRUE,
                 inverse=stage.inverse if isinstance(stage, Table) else None,
+                interleaving=stage.placed if isinstance(stage, PlacedStage) else None,
                 is_checked=isinstance(stage, CheckedMap),
             )
     return found

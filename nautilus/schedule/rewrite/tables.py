@@ -33,7 +33,7 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.forms import carried_stages
-from nautilus.schedule.rewrite.computation import RowTiles, Visits, regions_of, size_ranges
+from nautilus.schedule.rewrite.computation import Interleaving, RowTiles, Visits, regions_of, size_ranges
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,13 @@ class Check(Table):
 @dataclass(frozen=True)
 class CheckedMap(Stage):
     """A map whose values come from a fast way. If one of them is not finite, a fallback computes the call again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacedStage(Stage):
+    """An output whose axes are not those of its tensor. No stage reads it."""
+
+    placed: Interleaving
 
 
 @dataclass(frozen=True)
@@ -146,7 +153,7 @@ class StageMaker:
         def rule(old: Expr, new: Expr) -> Expr:
             if isinstance(old, Op) and old.name in GUARDS and not isinstance(new.args[0], Read):
                 return new.with_args((new.args[0].args[0], *new.args[1:]))  # it had a guard of its own
-            if isinstance(old, Read) and not all(map(is_inside, old.args, self.regions[old.tensor])):
+            if isinstance(old, Read) and not all(map(is_inside, old.args, self.regions.get(old.tensor, ()))):
                 return Op("pad", (new, Const(0, old.dtype)), old.dtype)
             return new
 

@@ -76,7 +76,7 @@ class _Caching:
         if Via.TMA in target.instructions and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit):
             vias += [Via.TMA] if all(tma_obstacle(self.buffer, region) is None for region in regions) else []
         # TMA takes a warp of its own, which has as many registers as any other.
-        first = Via.ASYNC if self.hints.dealt and self.hints.dealt.each > _MOST_HELD // 2 else Via.TMA
+        first = Via.ASYNC if (dealt := self.hints.dealt) and dealt.each * dealt.depth > _MOST_HELD // 4 else Via.TMA
         usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], first.value) if Via.TMA in vias else ""
         via = Via(usual) if usual in vias else vias[min(len(vias), 2) - 1]
         blocks = math.prod(self.planner.problem.likely(loop.extent) for loop in self.root.nest.grid)

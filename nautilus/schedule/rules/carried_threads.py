@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from nautilus.instructions import WARP, WARPGROUP
-from nautilus.lang.arith.simplify import linear
+from nautilus.lang.arith.simplify import linear, simplify
 from nautilus.lang.ir.expr import Var, reads
 from nautilus.schedule.recurrences.forms import Carry
 from nautilus.schedule.rules.context import THREADS, Context
@@ -18,6 +18,7 @@ from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 _MOST_HELD = 128  # elements of the states that a thread keeps in registers
 _MOST_SPREAD = 32  # of them along a whole axis, if there is another: a squarer tile needs fewer inputs
 _SHORT_HISTORY = 64  # elements of a point, which one thread can walk by itself
+_MOST_OF_A_ROW = 16  # elements that a lane has, of a state that a warp holds
 _TERMS_A_THREAD = 4
 _BLOCK_THREADS = powers_of_two(WARP, 2 * THREADS)
 
@@ -41,6 +42,7 @@ class CarriedThreads:
     whole: tuple[Share, ...]
     threads: int
     stretches: int = 1  # threads that each have a stretch of steps between two restarts
+    depth: int = 1  # the elements of all histories, for each element of a state
 
     @property
     def is_private(self) -> bool:
@@ -135,8 +137,8 @@ class _Dealer:
             sum(context.extent((x.name, self.stages[x.name].axes[x.time].name)) for x in carry.histories), 1
         )
 
-    def _is_read_in_place(self) -> bool:
-        """Whether threads that share a state would exchange only the totals of reductions."""
+    def _is_read_in_place(self, or_nearby: bool = False) -> bool:
+        """Whether threads that share a state would exchange only the totals of reductions, or else their neighbours."""
         histories = {history.name: history for history in self.carry.histories}
         for stage in (self.stages[name] for name in self.context.kernel(self.carry.root)):
             own = {
@@ -148,7 +150,8 @@ class _Dealer:
                 others = (
                     x for at, (x, n) in enumerate(zip(read.args, lengths, strict=True)) if at != history.time and n > 1
                 )
-                if history.is_ring or not own.issuperset(others):
+                places = (simplify(x - linear(x).constant) if or_nearby else x for x in others)
+                if history.is_ring or not own.issuperset(places):
                     return False
         return True
 
@@ -156,26 +159,34 @@ class _Dealer:
         context, root, size = self.context, self.carry.root, math.prod(self.lengths)
         fair = max(self.points * size // (context.target.multiprocessors * THREADS), 1)
         in_place, is_short = self._is_read_in_place(), size * self.depth <= _SHORT_HISTORY
-        if in_place and size > 1:
+        is_row = not in_place and len(self.whole) == 1 and WARP < size <= WARP * _MOST_OF_A_ROW
+        is_row = is_row and self._is_read_in_place(or_nearby=True)
+        if is_row:  # one warp has it, and passes the ends of each lane's part by shuffles
+            each = -(-size // WARP)
+        elif in_place and size > 1:
             most = max(_MOST_HELD // self.depth, 1)
             each = context.chooser.pick(f"{root}.each", powers_of_two(most=most), next_power_of_two(3 * fair // 4 + 1))
         else:
             each = size if is_short and fair >= size else 1
         along_whole = min(each, _MOST_SPREAD ** len(self.whole)) if self.parted and size > _MOST_SPREAD else each
-        whole = self._whole_shares(max(along_whole, -(-size // (context.target.threads_per_block // 2))), not in_place)
+        whole = self._whole_shares(
+            max(along_whole, -(-size // (context.target.threads_per_block // 2))), not (in_place or is_row)
+        )
         lanes, held = (math.prod(values) for values in zip(*((x.threads, x.each) for x in whole), (1, 1), strict=True))
-        if lanes == 1 and not (in_place or is_short):  # a long history of a few values: threads share each step's terms
-            terms = max(map(context.terms, context.kernel(root))) // _TERMS_A_THREAD
+        terms = max(map(context.terms, context.kernel(root))) // _TERMS_A_THREAD
+        is_idle = 2 * terms >= WARP and self.points * WARP <= context.target.multiprocessors * THREADS
+        if lanes == 1 and (is_idle or not (in_place or is_short)):  # a few values: threads share each step's terms
             threads = context.chooser.pick(f"{root}.threads", _BLOCK_THREADS, terms)
             return CarriedThreads(self._parted_shares(1, 1), whole, threads)
         more = max(each // held, 1)
         fitting = self.points * lanes // (more * context.target.multiprocessors)
         usual = min(next_power_of_two(3 * fitting // 4 + 1), WARPGROUP) if in_place or lanes == 1 else WARP
-        wanted = context.chooser.pick(f"{root}.threads", [x for x in _BLOCK_THREADS if x >= lanes] or [lanes], usual)
+        choices = [x for x in _BLOCK_THREADS if x >= lanes and not is_row] or [lanes]
+        wanted = context.chooser.pick(f"{root}.threads", choices, usual)
         parted = self._parted_shares(max(wanted // lanes, 1), more)
         threads = lanes * math.prod(share.threads for share in parted.values())
         stretches = min(wanted // threads, next_power_of_two(self.stretches)) if lanes == 1 else 1
-        return CarriedThreads(parted, whole, threads * stretches, stretches)
+        return CarriedThreads(parted, whole, threads * stretches, stretches, self.depth)
 
     def _whole_shares(self, each: int, is_interleaved: bool) -> tuple[Share, ...]:
         """A thread's elements lie along the slowest axes if they are interleaved, and else along the fastest."""

@@ -17,12 +17,11 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.chunk import operand_type
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.outer_products import outer_products
-from nautilus.schedule.recurrences.step import least_together, most_together
 from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.recurrences.ways import first_cycle, implied_way, leader_of, with_ways
-from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
+from nautilus.schedule.rules.steps_together import StepsTogether
 from nautilus.schedule.schedule import make
 
 _CHUNK = Knob((32, 64, 128), 64)  # steps: the rows of one wgmma
@@ -32,9 +31,6 @@ _LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for coun
 _STRETCHES = powers_of_two(32, 1 << 13)  # steps
 _SEGMENTS = powers_of_two(8, 1 << 10)  # steps
 _THREADS_OF_A_SCAN = 512  # on each multiprocessor
-_TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration of a loop around launches
-_USUALLY_TOGETHER = 5  # enough that a stencil's arithmetic takes as long as its traffic
-_MOST_TAPS = 49  # terms of a step that is a stencil
 _CLOSE = 4  # the ratio of two rough times, within which both ways are worth a look
 
 
@@ -153,23 +149,4 @@ class _Ways:
         return [self.cycle.carry(self.cycle.carried_with(alone))]
 
     def _step(self) -> list[Directive]:
-        names = self.cycle.stepped_with()
-        return [make(self.name, "step", self._together(names), *self.cycle.others(names))]
-
-    def _together(self, names: Sequence[str]) -> int:
-        """Several steps of maps fuse, and then pass through memory once. The first guess leaves no steps over."""
-        line = timeline_of(self.algorithm, names)
-        least, most = least_together(line), most_together(line)
-        is_nested = any(not isinstance(part, str) for cycle in cycles(line.stages) for part in sweep_of(cycle).body)
-        if most == 1 or is_nested or any(map(_has_many_terms, line.stages)):
-            return 1
-        choices = [count for count in _TOGETHER if count == 1 or least <= count <= most]
-        usual = max(_USUALLY_TOGETHER // len(line.depths()), least)
-        default = min(choices, key=lambda count: (abs(count - usual) + 2 * bool(most % count), -count))
-        return self.chooser.pick(f"{self.name}.steps", choices, default)
-
-
-def _has_many_terms(stage: Stage) -> bool:
-    """Whether a stage is a reduction over more than a small window."""
-    terms = (as_int(extent_of(index)) or math.inf for index in stage.indices[len(stage.axes) :])
-    return math.prod(terms) > _MOST_TAPS
+        return StepsTogether(self.cycle, self.cycle.stepped_with(), self.chooser).directives()

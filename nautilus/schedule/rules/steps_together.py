@@ -1,0 +1,94 @@
+"""The rules for a loop around launches: how many steps an iteration has, and whether a window slides through them."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nautilus.instructions import WARP
+from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.arith.ordering import sweep_of
+from nautilus.lang.ir.algorithm import Stage
+from nautilus.lang.ir.expr import as_int
+from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.holes import Chooser
+from nautilus.schedule.recurrences.forms import Obstacle, step_loops
+from nautilus.schedule.recurrences.slide import Window
+from nautilus.schedule.recurrences.step import least_together, most_together
+from nautilus.schedule.recurrences.timeline import timeline_of
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rules.companions import Companions
+from nautilus.schedule.schedule import make
+
+_TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration
+_USUALLY_TOGETHER = 2  # in tiles of shared memory, where more gain little
+_MOST_TAPS = 49  # terms of a step that is a stencil
+_COLUMNS = tuple(WARP * each for each in (2, 4, 8))  # of a window, which one warp holds
+_USUAL_COLUMNS = 4 * WARP
+_SIDES = (16, 32, 64)  # of a window that is a plane, which a block holds
+_ROWS = (16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512)
+_WINDOW_BYTES = 72  # for each column; a lane's four then leave room for a dozen warps
+_WARPS = 10  # on each multiprocessor
+
+
+class StepsTogether:
+    """The directives for a loop around launches that has these stages."""
+
+    def __init__(self, cycle: Companions, names: Sequence[str], chooser: Chooser) -> None:
+        self.cycle, self.names, self.chooser, self.name = cycle, names, chooser, cycle.leader.name
+        self.line = line = timeline_of(cycle.algorithm, names)
+        least, self.most = least_together(line), most_together(line)
+        is_nested = any(not isinstance(part, str) for x in cycles(line.stages) for part in sweep_of(x).body)
+        is_plain = not is_nested and not any(map(_has_many_terms, line.stages))
+        self.counts = [n for n in _TOGETHER if n == 1 or (is_plain and least <= n <= self.most)]
+
+    def directives(self) -> list[Directive]:
+        """Several steps of maps fuse, and then pass through memory once."""
+        window = self._window(self.counts[1]) if self.counts[1:] else None
+        if window and self.chooser.fork(("tiled", "slid"), len(window.tiled[1:]) == 1):
+            fitting = _WINDOW_BYTES * self.counts[1] // max(window.bytes_a_column, 1)
+            count = self._count(self.counts[1:], fitting if len(window.tiled[1:]) == 1 else _USUALLY_TOGETHER)
+            if (window := self._window(count)) and (slide := self._slide(window)):
+                return [self._step(count), slide]
+        return [self._step(self._count(self.counts, _USUALLY_TOGETHER))]
+
+    def _step(self, count: int) -> Directive:
+        return make(self.name, "step", count, *self.cycle.others(self.names))
+
+    def _count(self, choices: Sequence[int], usual: int) -> int:
+        """The first guess leaves no steps over, if it can."""
+        default = min(choices, key=lambda count: (abs(count - usual) + 2 * bool(self.most % count), -count))
+        return self.chooser.pick(f"{self.name}.steps", choices, default)
+
+    def _window(self, count: int) -> Window | None:
+        """That of so many steps, along the slowest axis that they cross, if they are stencils that cross several."""
+        algorithm = self.cycle.after(self._step(count))
+        states = step_loops(algorithm)[-1].buffers if algorithm else ()
+        for axis in self.cycle.leader.axes if algorithm and states else ():
+            with suppress(Obstacle):
+                assert algorithm is not None
+                window = Window(algorithm, states[-1].writers[-1][0], axis.name)
+                return window if window.tiled[1:] else None
+        return None
+
+    def _slide(self, window: Window) -> Directive | None:
+        """Tiles as wide as a warp, or a plane for a block, and short enough to give the GPU enough of them."""
+        problem, pick, root = self.cycle.problem, self.chooser.pick, window.root
+        (along, *across), (lost, *rims) = window.tiled, map(sum, window.margins)
+        choices, usual = (_SIDES, WARP) if across[1:] else (_COLUMNS, _USUAL_COLUMNS)
+        fitting = [[size for size in choices if size >= 2 * rim] for rim in rims]
+        if not all(fitting) or lost >= _ROWS[-1]:
+            return None
+        sizes = [pick(f"{root}.{axis.name}", own, usual) for axis, own in zip(across, fitting, strict=True)]
+        tiles = math.prod(-(-problem.likely(x.hi) // (n - rim)) for x, n, rim in zip(across, sizes, rims, strict=True))
+        tiles *= problem.likely_size(axis.hi for axis in window.axes if axis not in window.tiled)
+        wanted = (2 if across[1:] else _WARPS) * problem.target.multiprocessors
+        rows = -(-problem.likely(along.hi) // -(-wanted // tiles)) + lost
+        lengths = [length for length in _ROWS if length > lost]
+        rows = pick(f"{root}.{along.name}", lengths, next((n for n in lengths if n >= rows), lengths[-1]))
+        return make(root, "slide", along.name, rows, *sizes)
+
+
+def _has_many_terms(stage: Stage) -> bool:
+    """Whether a stage is a reduction over more than a small window."""
+    terms = (as_int(extent_of(index)) or math.inf for index in stage.indices[len(stage.axes) :])
+    return math.prod(terms) > _MOST_TAPS

@@ -30,6 +30,7 @@ from nautilus.lang.ir.expr import ZERO, Expr, maximum, select
 from nautilus.schedule.names import fresh
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.schedule.schedule import Schedule
 
 Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
@@ -98,7 +99,9 @@ def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr
     blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
     read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
     shape = blocks, function.threads, function.shared_bytes
-    return Launch(symbol, *shape, arguments, function.cluster, read_only, code, has_wait(function))
+    is_cooperative = function.barrier == Barrier.GRID
+    waits = has_wait(function) and not is_cooperative
+    return Launch(symbol, *shape, arguments, function.cluster, read_only, code, waits, is_cooperative)
 
 
 def _only_if(condition: Expr, argument: Argument) -> Argument:

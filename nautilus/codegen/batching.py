@@ -17,6 +17,7 @@ from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Sc
 from nautilus.codegen.passes.allocate import register_limit
 from nautilus.lang.ir.expr import as_int
 from nautilus.schedule.names import fresh
+from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.targets import Target
 
 _PARAMETER_BYTES = 4096  # that every driver and toolkit allows a kernel
@@ -40,7 +41,7 @@ def may_share_a_launch(function: Function, code: KernelCode, target: Target) -> 
     One that uses half its registers for arrays might spill if it were compiled beside others.
     """
     has_room = 2 * code.registers <= register_limit(function.threads, function.occupancy, target)
-    return has_room and function.cluster == 1
+    return has_room and function.cluster == 1 and function.barrier == Barrier.LAUNCH
 
 
 def batch_launches(

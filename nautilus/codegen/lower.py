@@ -27,6 +27,7 @@ from nautilus.codegen.passes.swizzle import swizzle_shared_tiles
 from nautilus.codegen.passes.update_barriers import order_updates, through_one_pointer
 from nautilus.codegen.passes.warp_specialize import specialize_warps
 from nautilus.codegen.passes.whole_tiles import drop_whole_masks
+from nautilus.codegen.persistent_loops import join_loops
 from nautilus.codegen.to_threads.assertions import with_assertions
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
 from nautilus.codegen.to_threads.distribute import distribute
@@ -99,6 +100,7 @@ def thread_program(plan: Plan) -> list[Function]:
 def _as_threads(kernels: list[TileKernel], problem: Problem) -> list[Function]:
     kernels = list(map(name_lookups, stream_loads(kernels, problem)))
     functions = [distribute(through_one_pointer(x), checked_resources(x, problem.target), problem) for x in kernels]
+    functions = list(join_loops(functions, problem.target))
     for run in THREAD_PASSES:
         functions = [run(function) for function in functions]
     return functions

@@ -94,6 +94,7 @@ class Launch:
     read_only: tuple[int, ...] = ()  # the positions of arguments that it does not write through
     code: KernelCode | None = field(default=None, repr=False)  # if it may share a launch with other kernels
     waits: bool = False  # its kernel waits for the one before it, and so may be started before that one ends
+    is_cooperative: bool = False  # its blocks wait for each other, so all must be resident. It never starts early
 
     @property
     def tensors(self) -> frozenset[str]:

@@ -34,6 +34,7 @@ class LaunchConfig(ctypes.Structure):
 
 
 _STARTS_EARLY = _Attribute(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+_COOPERATES = _Attribute(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 0, (1,))
 
 
 def may_overlap_launches(device: int) -> bool:
@@ -43,9 +44,10 @@ def may_overlap_launches(device: int) -> bool:
 
 def config_of(launch: Launch, blocks: int, may_overlap: bool) -> LaunchConfig:
     """Describes a launch on the default stream."""
-    count = 1 if may_overlap and launch.waits else 0
+    count = 1 if launch.is_cooperative or (may_overlap and launch.waits) else 0
+    attribute = _COOPERATES if launch.is_cooperative else _STARTS_EARLY
     grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
-    return LaunchConfig(grid, block, launch.shared_bytes, None, ctypes.pointer(_STARTS_EARLY), count)
+    return LaunchConfig(grid, block, launch.shared_bytes, None, ctypes.pointer(attribute), count)
 
 
 @cache

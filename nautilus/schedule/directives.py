@@ -124,6 +124,7 @@ FORMS = {
         "step(1, Y, ...)",
         (Slot("number", (1, 2, 4, 8), most=MAX_STEPS_TOGETHER),),
         STAGE,
+        {"barrier": Slot("word", ("launch", "cluster", "grid"))},
         repeats=True,
     ),
     "slide": Form(Effect.RECURRENCE, "slide(y, 128, 128, ...)", (LOOP, FACTOR), FACTOR),

@@ -26,6 +26,7 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import updated_by
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ONE, Expr, Var
+from nautilus.schedule.recurrences.forms import Barrier
 
 BLOCK_INDEX = "blockIdx.x"
 TENSOR_MAP = "const __grid_constant__ nau::TensorMap"
@@ -70,8 +71,9 @@ class _Emitter:
             return f"const {c_type(argument.dtype)}"
         if isinstance(argument, Pointer):
             qualifier = "" if name in self.function.written else "const "
-            # With __restrict__, a load of an old value could be moved past the barrier before its update.
-            restrict = "" if name in self.function.written and updated_by(name) else " __restrict__"
+            # With __restrict__, a load could be moved past the barrier between it and another thread's store.
+            is_passed = updated_by(name) or self.function.barrier != Barrier.LAUNCH
+            restrict = "" if name in self.function.written and is_passed else " __restrict__"
             return f"{qualifier}{c_type(self.function.arrays[name].dtype)}*{restrict}"
         return TENSOR_MAP
 

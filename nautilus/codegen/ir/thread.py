@@ -13,8 +13,8 @@ from nautilus.codegen.module import Argument, Workspace
 from nautilus.errors import Span
 from nautilus.lang.arith.simplify import Interval
 from nautilus.lang.ir.dtypes import DType
-from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of, as_int, conjuncts
-from nautilus.schedule.recurrences.forms import HostLoop
+from nautilus.lang.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Read, all_of, as_int, conjuncts, replace_reads
+from nautilus.schedule.recurrences.forms import Barrier, HostLoop
 
 BARRIER = DType("Barrier", "uint", 8)
 
@@ -133,6 +133,7 @@ class Function:
     span: Span | None = None
     cluster: int = 1
     host_loops: tuple[HostLoop, ...] = ()  # around its launch, outermost first
+    barrier: Barrier = Barrier.LAUNCH  # any other lets its blocks read what others have written
 
 
 def when(condition: Expr, *body: Statement) -> list[Statement]:
@@ -216,3 +217,25 @@ def transform(block: Iterable[Statement], rule: Callable[[Statement], Iterable[S
             statement = replace(statement, body=transform(statement.body, rule))
         result += rule(statement)
     return tuple(result)
+
+
+def with_arrays_renamed(block: Block, names: Mapping[str, str]) -> Block:
+    def changed(item: Any) -> Any:
+        match item:
+            case Expr():
+                return replace_reads(
+                    item, lambda read: Read(names.get(read.tensor, read.tensor), read.args, read.dtype)
+                )
+            case Array(name):
+                return replace(item, name=names.get(name, name))
+            case Address(array, offset):
+                return Address(names.get(array, array), changed(offset))
+            case Name(text):
+                return Name(names.get(text, text))
+            case tuple():
+                return tuple(map(changed, item))
+            case Declare() | Let() | Assign() | Store() | For() | If() | Call():
+                return replace(item, **{field: changed(value) for field, value in vars(item).items()})
+        return item
+
+    return tuple(map(changed, block)) if names else block

@@ -34,6 +34,7 @@ from nautilus.codegen.ir.tile import (
 )
 from nautilus.codegen.module import Argument, Pointer, Scalar, Workspace
 from nautilus.codegen.passes.allocate import LOADER_REGISTERS, Resources
+from nautilus.codegen.persistent_loops import persistent_loop
 from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame
 from nautilus.codegen.to_threads.mma_issue import issue_matmul
@@ -50,6 +51,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.problem import Problem
 
 BLOCK, TASK = Var("$block"), Var("$task")
+_GRID, _MOST_RESIDENT = Var("$grid"), 1 << 16
 
 
 def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Function:
@@ -58,11 +60,12 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
     if config.persistent:
         resident = problem.target.multiprocessors * config.occupancy
         blocks = Ranges(kernel.sizes).simplify(minimum(blocks, resident - resident % config.cluster))
-    most = Ranges(kernel.sizes).bounds(resources.tasks)[1]
+    stays = persistent_loop(kernel.host_loops)  # then its grid is that of the whole loop
+    most = _MOST_RESIDENT if stays else Ranges(kernel.sizes).bounds(resources.tasks)[1]
     frame.note({BLOCK.name: (0, max(min(most, problem.target.blocks_per_grid), 1) - 1)})
     declarations, workspaces = _private_tiles(frame, blocks)
     setup = start_rings(frame)
-    body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, blocks)]
+    body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, _GRID if stays else blocks)]
     if config.turns:
         body = [*start_turns(frame), *body, *end_turns(frame)]
     if kernel.drains:
@@ -71,6 +74,9 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
         body = _with_loader(body, loader, frame)
     numbers = [Let(THREAD.name, Op("threadIdx.x", (), I64)), Let(BLOCK.name, Op("blockIdx.x", (), I64))]
+    if stays:
+        frame.note({_GRID.name: (1, _MOST_RESIDENT)})
+        numbers.append(Let(_GRID.name, Op("gridDim.x", (), I64)))
     facts = [] if kernel.rings else [Call("assume", (less(THREAD, resources.threads),))]
     digits = [Let(name, value) for name, value in sorted(frame.thread_digits.items())]
     shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from nautilus.codegen.ir.tile import TileKernel
+from nautilus.codegen.persistent_loops import with_common_blocks
 from nautilus.codegen.to_tiles.accumulate import finishing_kernels, starting_kernels
 from nautilus.codegen.to_tiles.dead_steps import without_dead_steps
 from nautilus.codegen.to_tiles.fallback import reset_kernel, table_checks
@@ -21,7 +22,7 @@ from nautilus.schedule.rewrite.computation import extent_of, size_ranges
 
 def build_tiles(plan: Plan) -> list[TileKernel]:
     """The kernels of a plan, in the order of their launches."""
-    return in_place(plan, _out_of_place)[0]
+    return list(with_common_blocks(in_place(plan, _out_of_place)[0]))
 
 
 def copied_updates(plan: Plan) -> dict[str, str]:

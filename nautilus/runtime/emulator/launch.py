@@ -14,6 +14,7 @@ from nautilus.runtime.emulator.arguments import NamedArrays, Region, Scalars, al
 
 _POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096  # around a workspace: threads may index one without the checked loads and stores
+_SIDE_BY_SIDE = 3  # blocks of a cooperative launch
 _lock = threading.Lock()  # the runtime holds one cluster
 
 
@@ -85,6 +86,9 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
         if not least <= given <= most:
             raise DeviceError(f"kernel {launch.function} cannot be launched with {given} {what}: the limit is {most}")
     _check_cluster(module, launch, blocks)
+    cluster = launch.cluster
+    if launch.is_cooperative:  # it serves any number of blocks, and those of one cluster run side by side here
+        blocks = cluster = min(blocks, _SIDE_BY_SIDE)
     encoded = [encode(argument, arrays, scalars) for argument in launch.arguments]
     signature = "".join(letter for letter, _ in encoded)
     if signature != entry.signature.decode():
@@ -99,7 +103,7 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
         entry.enter,
         (ctypes.c_void_p * len(encoded))(*(value.ctypes.data for _, value in encoded)),
         (Region * len(regions))(*regions),
-        *(len(regions), blocks, launch.cluster, launch.threads, launch.shared_bytes, registers, seed),
+        *(len(regions), blocks, cluster, launch.threads, launch.shared_bytes, registers, seed),
     )
     done = ctypes.c_uint64(0)
     while done.value < blocks:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.graphs import components, reachable
-from nautilus.schedule.recurrences.forms import StepLoop, carries, step_loops
+from nautilus.schedule.recurrences.forms import Barrier, StepLoop, carries, step_loops
 
 #: A position in the program. Stages run in the order of their places, and only those of one place can share a kernel.
 Place = tuple[int, ...]
@@ -72,3 +72,10 @@ def _places_in(
         inner = _places_in((*counters, counter), loops, around, sources)
         found |= {name: (2 * at + 1, *place) for name, place in inner.items()}
     return found
+
+
+def barrier_around(stage: str, algorithm: Algorithm) -> Barrier:
+    """What a stage's kernel ends with: its launch, unless it is in a loop that is one kernel."""
+    around = loops_around(algorithm).get(stage, ()) if step_loops(algorithm) else ()
+    barriers = (loop.barrier for loop in step_loops(algorithm) if loop.counter in around)
+    return next((barrier for barrier in barriers if barrier != Barrier.LAUNCH), Barrier.LAUNCH)

@@ -11,7 +11,7 @@ from nautilus.schedule.directives import FORMS, LOOP, WAYS, check_number, defaul
 from nautilus.schedule.recurrences.carry import carried
 from nautilus.schedule.recurrences.checkpoint import checkpointed
 from nautilus.schedule.recurrences.chunk import chunked
-from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.forms import Barrier, Obstacle
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
 from nautilus.schedule.recurrences.skew import skewed
@@ -135,7 +135,8 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
     name, args = subject(directive), directive.args
     match directive.name:
         case "step":
-            return stepped(timeline_of(algorithm, [name, *_words(args[1:])]), _number(directive, 0, algorithm))
+            line = timeline_of(algorithm, [name, *_words(args[1:])])
+            return stepped(line, _number(directive, 0, algorithm), Barrier(_option(directive, "barrier")))
         case "carry":
             return carried(algorithm, name, _words(args))
         case "skew":

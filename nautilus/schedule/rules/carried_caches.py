@@ -67,7 +67,7 @@ class _Caching:
 
     def _streamed(self, site: Site, regions: Regions) -> Iterator[Directive]:
         """A pipeline in shared memory, so that reads coalesce whichever axis is time."""
-        target, pick, name = self.context.target, self.context.chooser.pick, self.root.name
+        target, pick, name = self.context.target_for(self.root.name), self.context.chooser.pick, self.root.name
         if self._bytes(regions) > _ROOM * target.shared_per_block / _DEPTHS[0]:
             return
         vias = [Via.LOAD]
@@ -127,5 +127,9 @@ def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
         is_box = 2 * LINE_BYTES < size <= _ROOM * context.target.shared_per_block
         is_worth = (along and buffer.shape[axis] is not ONE) or bool(is_fragment)
         if is_box and is_worth and context.chooser.decide(f"{name}.staged", True):
-            by_tma = is_fragment and Via.TMA in context.target.instructions and not tma_obstacle(buffer, region, True)
+            by_tma = (
+                is_fragment
+                and Via.TMA in context.target_for(name).instructions
+                and not tma_obstacle(buffer, region, True)
+            )
             yield make(name, "cache", "shared", at=site, via=(Via.TMA if by_tma else Via.LOAD).value)

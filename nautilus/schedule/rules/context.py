@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from nautilus.instructions import WARP, WIDEST_MATMUL, MatmulUnit
+from nautilus.instructions import WARP, WIDEST_MATMUL, MatmulUnit, Via
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.expr import Const, Read, Var, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Site
@@ -15,6 +15,8 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.copies import contiguous_axis
 from nautilus.schedule.plan.planner import Planner
 from nautilus.schedule.problem import DYNAMIC_STRIDE, steps_of
+from nautilus.schedule.recurrences.forms import Barrier
+from nautilus.schedule.recurrences.places import barrier_around
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import Assignment, Attachment, Index, Partition
 from nautilus.schedule.schedule import site_of
@@ -97,6 +99,16 @@ class Context:
     @property
     def target(self) -> Target:
         return self.planner.problem.target
+
+    def target_for(self, stage: str) -> Target:
+        """What a stage's kernel can use. In a loop that is one kernel, it has no TMA and no clusters of its own."""
+        target, barrier = self.target, barrier_around(self.root_of(stage), self.planner.problem.algorithm)
+        if barrier == Barrier.LAUNCH:
+            return target
+        blocks = target.blocks_per_cluster if barrier == Barrier.CLUSTER else target.multiprocessors
+        return replace(
+            target, instructions=target.instructions - {Via.TMA}, blocks_per_cluster=1, multiprocessors=blocks
+        )
 
     def assignment(self, stage: str) -> Assignment:
         return self.partition.assigned[stage]

@@ -73,7 +73,11 @@ def _paired(draft: StageDraft, context: Context, outer: list[Loop]) -> list[Loop
     hints = context.kernels[draft.name]
     even = [loop for loop in outer if set(loop.indices) <= set(hints.pairable) and (loop.size or 1) % 2 == 0]
     is_possible = even and not draft.nest.bound_to(Level.CLUSTER) and not draft.sites
-    if not is_possible or not context.chooser.decide(f"{draft.name}.paired", False):
+    if (
+        not is_possible
+        or context.target_for(draft.name).blocks_per_cluster == 1
+        or not context.chooser.decide(f"{draft.name}.paired", False)
+    ):
         return outer
     rest, pair = draft.split(even[-1], 2, "bc")
     draft.outer += [rest.name, pair.name]
@@ -111,7 +115,7 @@ def share_row(draft: StageDraft, context: Context) -> None:
     whole = [index for _, index in context.taken_whole(root)]
     if context.partition.fusions.get(root) != "held" or hints.unit or not _all_walk_one_row(draft, context, whole, row):
         return
-    counts = powers_of_two(most=min(context.target.blocks_per_cluster, row // _LEAST_SHARE))
+    counts = powers_of_two(most=min(context.target_for(root).blocks_per_cluster, row // _LEAST_SHARE))
     enough = next((n for n in counts if row <= (_HELD_ALONE if n == 1 else _HELD_IN_CLUSTER * n)), counts[-1])
     if (count := context.chooser.pick(f"{root}.cluster", counts, enough)) > 1:
         hints.cluster, hints.row = count, row

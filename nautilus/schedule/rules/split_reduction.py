@@ -207,7 +207,7 @@ def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
         return []
     possible = {
         Level.BLOCK: kind == Attachment.ROOT and all(x.kind != Attachment.BESIDE for x in context.fused(root).values()),
-        Level.CLUSTER: context.target.blocks_per_cluster > 1 and not is_paired,
+        Level.CLUSTER: context.target_for(root).blocks_per_cluster > 1 and not is_paired,
     }
     return [level for level, is_possible in possible.items() if is_possible]
 
@@ -216,7 +216,7 @@ def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: l
     """Into how many parts a reduction goes. The first guess, half the most, is only for a GPU that is half idle."""
     nest = draft.nest if draft.is_root else context.planner.members[context.root_of(draft.name)].nest
     blocks = context.planner.problem.likely_size(x.extent for x in nest.grid)
-    wanted = waves * context.target.multiprocessors
+    wanted = waves * context.target_for(draft.name).multiprocessors
     if has_lengths_from_data(context.root_of(draft.name), context):
         wanted *= _UNEVEN_WAVES
     most = min(most, wanted // blocks)

@@ -142,7 +142,8 @@ class _SharedCache:
         padding = integer(pad, planner.constants) * buffer.dtype.bytes if pad else 0
         if all(widest_access(buffer, region) >= ASYNC_BYTES for region in regions) and padding % ASYNC_BYTES == 0:
             vias.append(Via.ASYNC)
-        wants_tma = (self.unit.reads_shared or self.is_stencil) and Via.TMA in self.context.target.instructions
+        has_tma = Via.TMA in self.context.target_for(self.site.stage).instructions
+        wants_tma = (self.unit.reads_shared or self.is_stencil) and has_tma
         if wants_tma and not padding and all(tma_obstacle(buffer, region) is None for region in regions):
             vias.append(Via.TMA)
         return vias

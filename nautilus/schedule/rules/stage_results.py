@@ -75,7 +75,8 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     phases = context.phases_in(name)
     is_box = all(size_of(root.nest.digits_of(phase)) == context.extent((name, phase)) for phase in phases)
     is_box &= name not in context.planner.launch_loops or _tiles_fill_the_part(root, region, buffer)
-    by_tma = may_use_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
+    has_tma = may_use_tma and Via.TMA in context.target_for(name).instructions
+    by_tma = has_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
     if not context.chooser.decide(
         f"{name}.staged", (by_tma and not context.is_wide(name)) or _scatters_fragments(root, context)
     ):

@@ -11,13 +11,13 @@ from nautilus.lang.ir.algorithm import Stage
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.recurrences.forms import Obstacle, step_loops
+from nautilus.schedule.recurrences.forms import Barrier, Obstacle, step_loops
 from nautilus.schedule.recurrences.slide import Window
 from nautilus.schedule.recurrences.step import least_together, most_together
 from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
-from nautilus.schedule.schedule import make
+from nautilus.schedule.schedule import make, with_options
 
 _TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration
 _USUALLY_TOGETHER = 2  # in tiles of shared memory, where more gain little
@@ -27,6 +27,8 @@ _USUAL_COLUMNS = 4 * WARP
 _SIDES = (16, 32, 64)  # of a window that is a plane, which a block holds
 _ROWS = (16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512)
 _WINDOW_BYTES = 72  # for each column; a lane's four then leave room for a dozen warps
+_LEAST_PERSISTENT = 16  # steps
+_SHORT_STEP, _TINY_STEP = 1 << 20, 1 << 15  # results of one step, for the whole GPU and for one cluster
 _WARPS = 10  # on each multiprocessor
 
 
@@ -49,7 +51,23 @@ class StepsTogether:
             count = self._count(self.counts[1:], fitting if len(window.tiled[1:]) == 1 else _USUALLY_TOGETHER)
             if (window := self._window(count)) and (slide := self._slide(window)):
                 return [self._step(count), slide]
-        return [self._step(self._count(self.counts, _USUALLY_TOGETHER))]
+        step = self._step(self._count(self.counts, _USUALLY_TOGETHER))
+        return [
+            step if (barrier := self._barrier()) == Barrier.LAUNCH else with_options(step, {"barrier": barrier.value})
+        ]
+
+    def _barrier(self) -> Barrier:
+        """One kernel for the whole loop is worth a look where a step is about as short as its launches."""
+        problem, fork = self.cycle.problem, self.chooser.fork
+        most = max(
+            problem.likely_size(extent_of(x) for x in y.axes if x.name != self.line.axes[y.name])
+            for y in self.line.stages
+        )
+        is_long = problem.likely(self.line.count) >= _LEAST_PERSISTENT
+        if is_long and fork(("relaunched", "in_cluster"), False, most <= _TINY_STEP):
+            return Barrier.CLUSTER
+        is_in_grid = is_long and fork(("relaunched", "in_grid"), False, most <= _SHORT_STEP)
+        return Barrier.GRID if is_in_grid else Barrier.LAUNCH
 
     def _step(self, count: int) -> Directive:
         return make(self.name, "step", count, *self.cycle.others(self.names))

@@ -8,11 +8,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nautilus.codegen.persistent_loops import persistent_loop
 from nautilus.instructions import WARP
+from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.targets import SCHEDULERS, Target
 from nautilus.tuners.cost.work import Work
 
 LAUNCH = 2.5e-6  # seconds
+_BETWEEN_STEPS = {Barrier.LAUNCH: LAUNCH, Barrier.GRID: 1.3e-6, Barrier.CLUSTER: 0.5e-6}
 _LATENCY = 500  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2
 _BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
@@ -138,8 +141,14 @@ def _cycles_alone(work: Work, core: float) -> float:
     return _blend(core, work.pipelined_stalls * _COLD) + work.stalls * _LATENCY + work.barriers * _BARRIER + start
 
 
+def _barrier(work: Work) -> Barrier:
+    return next((loop.barrier for loop in persistent_loop(work.kernel.host_loops)[-1:]), Barrier.LAUNCH)
+
+
 def _usable_multiprocessors(work: Work, target: Target) -> int:
     """Those that get blocks. A cluster lies within one GPC, so the pairs that are left over in each stay idle."""
+    if _barrier(work) == Barrier.CLUSTER:
+        return target.blocks_per_cluster
     spanned = work.kernel.config.cluster // max(_resident(work, target), 1)
     gpcs = math.ceil(target.multiprocessors / _LARGEST_GPC)
     return max(target.multiprocessors - gpcs * max(spanned // 2 - 1, 0), 1)
@@ -168,7 +177,7 @@ def estimate(work: Work, target: Target) -> Estimate:
         "latency": max(rounds * (alone - core), dispatch) / target.clock,
         "memory": memory / target.memory_rate,
     }
-    seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + LAUNCH
+    seconds = _blend(cycles / target.clock, bounds["L2"], bounds["memory"]) + _BETWEEN_STEPS[_barrier(work)]
     if config.cluster > 1:
         seconds += _CLUSTER / target.clock
     if not work.pipelined_stalls:  # a block loads, computes and stores in turn, and only others can fill its gaps

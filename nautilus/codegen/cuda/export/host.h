@@ -125,16 +125,18 @@ inline nautilus_status check_device(const void* probe, const char* flag, int sha
   return NAUTILUS_OK;
 }
 
+// A kernel that waits for the one before it may start early. One whose blocks wait for each other is cooperative.
+enum class Start { plain, early, cooperative };
+
 // A kernel's cluster size is in its binary, so this serves clusters too.
-// One that `waits` for the kernel before it may start before that one has ended.
 inline nautilus_status launch(const char* name, const void* kernel, long long blocks, int threads, int shared_bytes,
-                              bool waits, List<const void*> arguments, cudaStream_t stream) {
+                              Start start, List<const void*> arguments, cudaStream_t stream) {
   if (blocks <= 0) return NAUTILUS_OK;
   if (shared_bytes > 48 << 10)  // what a kernel may have without asking
     NAUTILUS_TRY(cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), name));
-  cudaLaunchAttribute early = {};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(unsigned(blocks)), dim3(threads), size_t(shared_bytes), stream, &early, waits ? 1u : 0u};
+  cudaLaunchAttribute attribute = {};
+  if (start == Start::cooperative) attribute.id = cudaLaunchAttributeCooperative, attribute.val.cooperative = 1;
+  else attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization, attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {dim3(unsigned(blocks)), dim3(threads), size_t(shared_bytes), stream, &attribute, start == Start::plain ? 0u : 1u};
   return cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), name);
 }

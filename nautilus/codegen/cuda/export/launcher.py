@@ -122,7 +122,8 @@ def _launches(interface: Interface, module: Module) -> Iterator[str]:
             kernel, table = symbol(interface, step), ", ".join(f"&{variables[x]}" for x in step.arguments)
             yield f'NAUTILUS_TRY(host::launch("launching {kernel}", (const void*)::{kernel},'
             shape = f"plan.blocks[{next(numbers)}], {step.threads}, {step.shared_bytes}"
-            yield f"    {shape}, {str(step.waits).lower()}, {{{table}}}, stream));"
+            start = "cooperative" if step.is_cooperative else "early" if step.waits else "plain"
+            yield f"    {shape}, host::Start::{start}, {{{table}}}, stream));"
 
     yield from lines(module.steps)
 

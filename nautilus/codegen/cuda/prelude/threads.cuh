@@ -82,6 +82,18 @@ __device__ __forceinline__ unsigned shared_address(const void* p) { return (unsi
 
 __device__ __forceinline__ void sync() { __syncthreads(); }
 
+// A barrier over all blocks, which must be resident. It opens once the count of their arrivals has reached the goal.
+__device__ __forceinline__ void grid_sync(unsigned* arrivals, unsigned goal) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    unsigned seen;
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
+    while (int(seen - goal) < 0);
+  }
+  __syncthreads();
+}
+
 __device__ __forceinline__ void sync_group(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 __device__ __forceinline__ void arrive_group(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

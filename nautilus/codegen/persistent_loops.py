@@ -1,0 +1,137 @@
+"""Makes one kernel of a loop over steps, with a barrier over a cluster or over the grid where the launches would be.
+
+Its blocks are all resident. They take the tiles of each kernel of a step in turn, and then wait for each other.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+from itertools import groupby
+
+from nautilus.codegen.ir.thread import (
+    Address,
+    Array,
+    Assign,
+    Call,
+    For,
+    Function,
+    If,
+    Let,
+    Statement,
+    Store,
+    with_arrays_renamed,
+)
+from nautilus.codegen.ir.tile import TileKernel, steps
+from nautilus.codegen.module import Pointer, Workspace
+from nautilus.errors import ScheduleError
+from nautilus.instructions import Via
+from nautilus.lang.arith.simplify import Interval, simplify
+from nautilus.lang.ir.dtypes import U32
+from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Var, as_int, maximum, minimum
+from nautilus.schedule.names import fresh
+from nautilus.schedule.recurrences.forms import Barrier, HostLoop
+from nautilus.targets import Target
+
+_ARRIVALS = Array("$arrivals", U32, "global")  # counts the blocks that have come to a barrier over the grid
+_GOAL = Var("$goal", U32)  # what that count is once all have come to the next
+
+
+def persistent_loop(loops: Sequence[HostLoop]) -> tuple[HostLoop, ...]:
+    """Of the loops around a kernel, those up to the outermost that is no loop on the host; or none."""
+    return next((tuple(loops[: at + 1]) for at, x in enumerate(loops) if x.barrier != Barrier.LAUNCH), ())
+
+
+def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
+    """Gives the kernels of each such loop the same threads, and lets each block take any number of tiles."""
+    for loops, group in groupby(kernels, key=lambda kernel: persistent_loop(kernel.host_loops)):
+        own = list(group)
+        threads = max(kernel.config.threads for kernel in own)
+        for kernel in own if loops else ():
+            uses_tma = any(step.via == Via.TMA for step in steps(kernel.body))
+            if uses_tma or kernel.config.cluster > 1 or threads % kernel.config.threads:
+                message = f"the kernel of {kernel.name} cannot run in a loop with barrier={loops[-1].barrier}"
+                hint = f"such kernels have no cluster and no copy via=tma, and their threads divide {threads}"
+                raise ScheduleError(message, kernel.span, hint)
+        yield from (replace(x, config=replace(x.config, threads=threads, persistent=True)) if loops else x for x in own)
+
+
+def join_loops(functions: Sequence[Function], target: Target) -> Iterator[Function]:
+    """The functions, with one in place of those of each such loop."""
+    for loops, group in groupby(functions, key=lambda function: persistent_loop(function.host_loops)):
+        own = list(group)
+        yield from _Loop(own, loops, target).functions() if loops else own
+
+
+class _Loop:
+    def __init__(self, parts: list[Function], loops: tuple[HostLoop, ...], target: Target) -> None:
+        self.parts, self.outer, self.target = parts, loops[:-1], target
+        self.is_in_cluster = loops[-1].barrier == Barrier.CLUSTER
+        self.arrays: dict[str, Array] = {}
+
+    def _own_scope(self, part: Function) -> Statement:
+        """A kernel's body, with new names for its arrays on the chip where another kernel has those."""
+        taken = {*self.arrays, *part.arrays}
+        names = {x: fresh(x, taken) for x, array in part.arrays.items() if self.arrays.get(x, array) != array}
+        self.arrays |= {names.get(x, x): replace(array, name=names.get(x, x)) for x, array in part.arrays.items()}
+        return If(TRUE, with_arrays_renamed(part.body, names))
+
+    def _barrier(self) -> list[Statement]:
+        if self.is_in_cluster:
+            return [Call("sync" if self._blocks is ONE else "cluster_sync")]
+        more = Op("add", (_GOAL, Op("gridDim.x", (), U32)), U32)
+        return [Assign(_GOAL.name, more), Call("grid_sync", (Address(_ARRIVALS.name), _GOAL))]
+
+    def _inside(self, parts: Sequence[Function], depth: int) -> Iterator[Statement]:
+        for loops, group in groupby(parts, key=lambda part: part.host_loops[depth : depth + 1]):
+            own = list(group)
+            if loops:
+                yield For(loops[0].counter, loops[0].count, tuple(self._inside(own, depth + 1)))
+            else:
+                yield from (statement for part in own for statement in (self._own_scope(part), *self._barrier()))
+
+    @cached_property
+    def _blocks(self) -> Expr:
+        wanted = simplify(reduce(maximum, [ONE, *(part.blocks for part in self.parts)]))
+        if self.is_in_cluster:
+            return Const(min(1 << ((as_int(wanted) or 1 << 30) - 1).bit_length(), self.target.blocks_per_cluster))
+        return simplify(minimum(wanted, self.target.multiprocessors * min(part.occupancy for part in self.parts)))
+
+    def functions(self) -> Iterator[Function]:
+        """The kernel, after one that clears its count of arrivals if it has that."""
+        parts, body = self.parts, tuple(self._inside(self.parts, len(self.outer)))
+        counters = {loop.counter for part in parts for loop in part.host_loops[len(self.outer) :]}
+        intervals: dict[str, Interval] = {}
+        for name, (least, most) in (pair for part in parts for pair in part.intervals.items()):
+            known = intervals.get(name, (least, most))
+            intervals[name] = min(least, known[0]), max(most, known[1])
+        joined = replace(
+            parts[-1],
+            name=f"{parts[-1].name}.steps",
+            parameters=tuple(dict.fromkeys(x for part in parts for x in part.parameters if x[0] not in counters)),
+            written=frozenset().union(*(part.written for part in parts)),
+            arrays=self.arrays,
+            body=body,
+            intervals=intervals,
+            blocks=self._blocks,
+            occupancy=min(part.occupancy for part in parts),
+            shared_bytes=max(part.shared_bytes for part in parts),
+            workspaces=tuple(dict.fromkeys(space for part in parts for space in part.workspaces)),
+            cluster=(as_int(self._blocks) or 1) if self.is_in_cluster else 1,
+            host_loops=self.outer,
+            barrier=Barrier.CLUSTER if self.is_in_cluster else Barrier.GRID,
+        )
+        if self.is_in_cluster:
+            yield joined
+            return
+        name, space = _ARRIVALS.name, Workspace(_ARRIVALS.name, Const(U32.bytes))
+        parameter, clear = (name, Pointer(name)), Store(Address(name), Const(0, U32))
+        reset = f"{joined.name}.reset", (parameter,), frozenset([name]), {name: _ARRIVALS}, (clear,)
+        yield Function(*reset, {}, ONE, 1, 1, 0, (space,), host_loops=self.outer)
+        yield replace(
+            joined,
+            parameters=(*joined.parameters, parameter),
+            written=joined.written | {name},
+            arrays={**self.arrays, name: _ARRIVALS},
+            body=(Let(_GOAL.name, Const(0, U32), is_mutable=True), *body),
+            workspaces=(*joined.workspaces, space),
+        )

@@ -24,6 +24,7 @@ import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
 from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noqa: E402
 from nautilus.codegen.lower import lower, tile_program  # noqa: E402
+from nautilus.codegen.persistent_loops import launches_of
 from nautilus.instructions import Via  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
 from nautilus.schedule.plan.plan import MemorySpace  # noqa: E402
@@ -58,12 +59,12 @@ def facts_of(variant: Variant) -> list[str]:
     module = lower(variant.problem, variant.choice.schedule)
     binary = cached_binary(module.source, module.target)
     kernels = tile_program(apply_schedule(variant.problem, variant.choice.schedule))
-    texts = module.source.split('extern "C"')[1:]
+    texts = dict(zip(module.launches, module.source.split('extern "C"')[1:], strict=True))
     lines = []
-    for kernel, launch, text in zip(kernels, module.launches, texts, strict=True):
+    for kernel, launch in zip(kernels, launches_of(kernels, module), strict=True):
         spills = binary.functions[launch.function].spill_bytes > _FEW_SPILLS
         troubles = {"spills": spills, "serialized": binary.wgmma_serialized}
-        parts = [f"{launch.threads} threads", *_tiles(kernel), *_accesses(kernel, text)]
+        parts = [f"{launch.threads} threads", *_tiles(kernel), *_accesses(kernel, texts[launch])]
         lines.append(f"{kernel.name}: " + ", ".join([*parts, *(name for name, found in troubles.items() if found)]))
     return lines
 

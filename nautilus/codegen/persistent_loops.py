@@ -22,7 +22,7 @@ from nautilus.codegen.ir.thread import (
     with_arrays_renamed,
 )
 from nautilus.codegen.ir.tile import TileKernel, steps
-from nautilus.codegen.module import Pointer, Workspace
+from nautilus.codegen.module import Launch, Module, Pointer, Workspace
 from nautilus.errors import ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.arith.simplify import Interval, simplify
@@ -60,6 +60,16 @@ def join_loops(functions: Sequence[Function], target: Target) -> Iterator[Functi
     for loops, group in groupby(functions, key=lambda function: persistent_loop(function.host_loops)):
         own = list(group)
         yield from _Loop(own, loops, target).functions() if loops else own
+
+
+def launches_of(kernels: Sequence[TileKernel], module: Module) -> Iterator[Launch]:
+    """The launch that runs each kernel of a module with one program."""
+    launches = iter(module.launches)
+    for loops, group in groupby(kernels, key=lambda kernel: persistent_loop(kernel.host_loops)):
+        if loops and loops[-1].barrier == Barrier.GRID:
+            next(launches)  # it clears the count of arrivals
+        whole = next(launches) if loops else None
+        yield from (whole or next(launches) for _ in group)
 
 
 class _Loop:

@@ -85,8 +85,9 @@ class Problem:
         """What rules take an extent for. Only `as_int` says that it is certain."""
         if (found := as_int(extent)) is not None:
             return max(found, 1)
-        is_known = extent.free <= self.typical.keys() and not extent.tensors
-        return max(evaluate(extent, self.typical), 2) if is_known else UNKNOWN_EXTENT
+        is_known = extent.free <= {*self.algorithm.dynamic, *self.typical} and not extent.tensors
+        sizes = {**dict.fromkeys(extent.free, UNKNOWN_EXTENT), **self.typical}
+        return max(evaluate(extent, sizes), 2) if is_known else UNKNOWN_EXTENT
 
     @staticmethod
     def dense(algorithm: Algorithm, target: Target, math: Math = "ieee") -> "Problem":

@@ -66,7 +66,7 @@ def _with_root_as_copy(line: Timeline, root: str, name: str) -> Timeline:
     old = next(stage for stage in stages if stage.name == root)
     stages += [replace(old, name=name), copy_of(replace(old, name=name), old)]
     kept = replace(algorithm, stages=tuple({x.name: x for x in (*algorithm.stages, *stages)}.values()))
-    return replace(line, algorithm=kept, axes={**line.axes, name: line.axes[root]})
+    return replace(line.renaming({root: name}, kept), axes={**line.axes, name: line.axes[root]})
 
 
 class _Carrier:

@@ -113,9 +113,9 @@ def _state_and_reader(algorithm: Algorithm, name: str) -> tuple[Timeline, Stage,
     line = timeline_of(algorithm, [stage.name for stage in found[0]])
     if simplify(line.count - 1) in map(length_of, reader.axes) and line.count not in map(length_of, reader.axes):
         line = without_first_step(line)
-    (source, depth), *others = line.depths().items()
-    if others or depth != 1 or not all(map(is_map, line.stages)):
+    if list(line.depths().values()) != [1] or not all(map(is_map, line.stages)):
         raise Obstacle("its recurrence must be one state that reads only its last step")
+    (source,) = line.depths()
     stages, maps = {stage.name: stage for stage in line.algorithm.stages}, line.axes.keys() - {source}
     state, reader = (_with_maps(stages[x], line.algorithm, maps) for x in (source, name))
     if (state.rounded and state.dtype != state.dtype.carrier) or state.dtype.carrier != F32:

@@ -62,8 +62,7 @@ def _with_own_buffers(line: Timeline) -> Timeline:
 
     stages = [replace(redirected(x, names, algorithm, renamed), name=names.get(x.name, x.name)) for x in line.stages]
     stages += [copy_of(replace(stage, name=names[stage.name]), stage) for stage in taken]
-    axes = {names.get(name, name): axis for name, axis in line.axes.items()}
-    return replace(line, algorithm=with_new_stages(algorithm, stages), axes=axes) if taken else line
+    return line.renaming(names, with_new_stages(algorithm, stages)) if taken else line
 
 
 def _kept_slices(line: Timeline) -> dict[str, int | None]:

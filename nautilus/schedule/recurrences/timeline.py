@@ -6,7 +6,7 @@ The order that the language finds gives each stage a time that is linear in its 
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from nautilus.lang.arith.dependences import Distance, cycles, dependences, distance, lag
@@ -48,6 +48,8 @@ class Timeline:
     count: Expr
     is_backward: bool
     renamed: Mapping[str, str]  # each output whose axes had to change, with the stage that it is now a copy of
+    #: For each reader and source of one cycle, the steps that its order puts between them at least: 0 or 1.
+    lags: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[Stage]:
@@ -65,9 +67,19 @@ class Timeline:
         return simplify(self.count - 1 - step) if self.is_backward else step
 
     def _distances(self) -> Iterator[tuple[Dependence, Distance]]:
+        """A read that never happens is taken for one of the step before."""
         for found in dependences(self.stages):
             now, then = (self.index(Var(self.axes[name])) for name in (found.reader, found.source))
-            yield found, distance(found, now, then)
+            least, most = distance(found, now, then)
+            if (known := self.lags.get((found.reader, found.source))) is not None:  # the proof may fail in new axes
+                least = max(least or 0, known)
+            yield found, (1, 1) if least is not None and most is not None and most < least else (least, most)
+
+    def renaming(self, names: Mapping[str, str], algorithm: Algorithm) -> "Timeline":
+        """The timeline in an algorithm where other stages have taken over the values of some."""
+        axes = {names.get(name, name): axis for name, axis in self.axes.items()}
+        lags = {(names.get(a, a), names.get(b, b)): lag for (a, b), lag in self.lags.items()}
+        return replace(self, algorithm=algorithm, axes=axes, lags=lags)
 
     def distances(self) -> dict[ReadKey, Distance]:
         """The least and the most steps that each read among the stages goes back."""
@@ -159,7 +171,7 @@ def indices_along(group: Sequence[Stage], name: str, axis: str) -> dict[str, str
 def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:
     """Gives one axis of time to some stages, those between them, and their cycles."""
     group, givens = group_of(algorithm, names), Givens(frozenset(algorithm.dynamic), (), ())
-    times = _times(group)
+    times, lags = _times(group), dict(pair for cycle in cycles(group) for pair in _least_lags(cycle))
     if windows := [written_out(stage) for stage in group if _reads_a_window(stage, group, times)]:
         algorithm = with_new_stages(algorithm, (settled(stage, algorithm) for stage in windows))
         group = [stage for stage in algorithm.stages if stage.name in times]
@@ -172,7 +184,17 @@ def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:
         name: givens.ranges.simplify(count - 1 - (time - start) if is_backward else time - start)
         for name, time in times.items()
     }
-    return _retimed(algorithm, group, indices, count, is_backward)
+    line = _retimed(algorithm, group, indices, count, is_backward)
+    return replace(line, lags=lags).renaming(line.renamed, line.algorithm)
+
+
+def _least_lags(cycle: Sequence[Stage]) -> Iterator[tuple[tuple[str, str], int]]:
+    """A stage reads the current step only of those before it, and of those in an inner sweep with it."""
+    parts = [(part,) if isinstance(part, str) else part.leaves for part in sweep_of(cycle).body]
+    is_sweep = [not isinstance(part, str) for part in sweep_of(cycle).body]
+    for (now, readers), (then, sources) in product(enumerate(parts), repeat=2):
+        is_ready = then < now or (then == now and is_sweep[now])
+        yield from ((pair, int(not is_ready)) for pair in product(readers, sources))
 
 
 def _times(group: Sequence[Stage]) -> Times:

@@ -1,6 +1,6 @@
 """Applies the directives that say how recurrences run, and gives the plainest way to those that have none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 from nautilus.errors import CompilerBug, ScheduleError, suggest
@@ -21,6 +21,8 @@ from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
 
 _BREAKING = {"bind": "run in parallel", "reverse": "be reversed"}
+_MOST_WAYS = 32  # for each stage; only a way that makes no progress would take so many
+_Rule = Callable[[Algorithm, Sequence[Stage]], list[Directive]]
 
 
 def with_ways(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
@@ -32,11 +34,23 @@ def with_ways(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorith
 
 def without_cycles(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
     """The algorithm with every recurrence cut open, in the way that the directives name or imply, or else by `step`."""
-    algorithm = with_ways(algorithm, directives)
+
+    def plainest(algorithm: Algorithm, cycle: Sequence[Stage]) -> list[Directive]:
+        return [implied_way(algorithm, cycle, directives) or make(leader_of(cycle).name, "step", 1)]
+
+    return with_ways(algorithm, [*directives, *missing_ways(algorithm, directives, plainest)])
+
+
+def missing_ways(algorithm: Algorithm, directives: Sequence[Directive], rule: _Rule) -> list[Directive]:
+    """What a rule adds to the directives, for one cycle after another until none is left. Some ways make new cycles."""
+    found: list[Directive] = []
+    most, algorithm = _MOST_WAYS * len(algorithm.stages), with_ways(algorithm, directives)
     while cycle := first_cycle(algorithm):
-        way = implied_way(algorithm, cycle, directives) or make(leader_of(cycle).name, "step", 1)
-        algorithm = with_ways(algorithm, [way])
-    return algorithm
+        if len(found) > most:
+            raise CompilerBug(f"no way runs the recurrence of {leader_of(cycle).name}")
+        found += (ways := rule(algorithm, cycle))
+        algorithm = with_ways(algorithm, ways)
+    return found
 
 
 @lru_cache(maxsize=256)
@@ -99,7 +113,9 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
         return _rewritten(algorithm, directive)
     except Obstacle as obstacle:
         message = f"{subject(directive)} cannot take {directive.name}: {obstacle}"
-        raise ScheduleError(message, directive.span, "step(1) serves any recurrence") from None
+        raise ScheduleError(
+            message, directive.span, None if directive.name == "step" else "step(1) serves any recurrence"
+        ) from None
 
 
 def _number(directive: Directive, position: int, algorithm: Algorithm) -> int:

@@ -8,7 +8,7 @@ from nautilus.instructions import WARP, MatmulUnit
 from nautilus.lang.arith.dependences import cycles
 from nautilus.lang.arith.ordering import sweep_of
 from nautilus.lang.arith.simplify import linear
-from nautilus.lang.ir.algorithm import Stage
+from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import Var, as_int
 from nautilus.lang.syntax.schedule_ast import Directive
@@ -18,7 +18,7 @@ from nautilus.schedule.recurrences.chunk import operand_type
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.outer_products import outer_products
 from nautilus.schedule.recurrences.timeline import timeline_of
-from nautilus.schedule.recurrences.ways import first_cycle, implied_way, leader_of, with_ways
+from nautilus.schedule.recurrences.ways import implied_way, leader_of, missing_ways
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.rules.steps_together import StepsTogether
@@ -37,12 +37,13 @@ _CLOSE = 4  # the ratio of two rough times, within which both ways are worth a l
 def recurrence_ways(
     problem: Problem, written: Sequence[Directive], chooser: Chooser, unit: MatmulUnit | None
 ) -> list[Directive]:
-    """The directives that give every recurrence a way to run. Some rewrite a cycle, which then needs another."""
-    found: list[Directive] = []
-    while cycle := first_cycle(algorithm := with_ways(problem.algorithm, [*written, *found])):
+    """The directives that give every recurrence a way to run."""
+
+    def chosen(algorithm: Algorithm, cycle: Sequence[Stage]) -> list[Directive]:
         implied = implied_way(algorithm, cycle, written)
-        found += [implied] if implied else _Ways(Companions(problem, algorithm, cycle, written), chooser, unit).chosen()
-    return found
+        return [implied] if implied else _Ways(Companions(problem, algorithm, cycle, written), chooser, unit).chosen()
+
+    return missing_ways(problem.algorithm, written, chosen)
 
 
 class _Ways:

@@ -151,8 +151,9 @@ class Companions:
         for stage in self.reductions_after():
             terms = {Var(index.name) for index in stage.indices[len(stage.axes) :]}
             for read in (x for x in reads(stage.body) if x.tensor in self.names and x.tensor in line.axes):
-                position = line.position(self._by_name[read.tensor])
-                if read.args[position] in terms:
+                source = self._by_name[read.tensor]
+                along = [at for at, axis in enumerate(source.axes) if axis.name == line.axes[source.name]]
+                for position in (at for at in along if read.args[at] in terms):
                     kept = dict.fromkeys(min(at.free) for at in (read.args[position], *read.args) if at in terms)
                     order = {"order": "down"} if line.is_backward else {}
                     directive = make(stage.name, "running", *kept, results=(), **order)

@@ -23,6 +23,7 @@ _WINDOW_CHUNK = Knob((2, 4, 8, 16), 8)  # channels on ordinary cores, each of wh
 _SPLIT_CHUNK = Knob((16, 32, 64), 32)  # terms in split precision, which longer chunks would make less accurate
 _SHORTEST_CHUNK = 16  # terms in a first guess, so that barriers are few
 _LONGEST_CHUNK = 256  # terms: the longest side of a TMA box
+_LEAST_LEADING = 8  # values of an index that a tile takes whole, such as the gates of a cell
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,10 @@ def _find(
     stage: Computation, extents: Mapping[str, int], asked: MatmulUnit | None, context: Context
 ) -> Contraction | None:
     unit, may_be_padding = asked or context.unit or FMA, bool(asked and asked.is_tensor_core)
-    phases = context.phases_in(stage.name)  # too short to lead a side
-    order = sorted(context.fastest_first(stage), key=lambda index: (extents[index] == 1, index in phases))
+    followed = context.assignment(stage.name).index_map
+    whole = [index for index, extent in extents.items() if extent < _LEAST_LEADING and not followed.get(index)]
+    short = [*context.phases_in(stage.name), *whole]  # too short to lead a side
+    order = sorted(context.fastest_first(stage), key=lambda index: (extents[index] == 1, index in short))
     order = [index for index in order if extents[index] > 1 or may_be_padding]
     found = next(filter(None, (_with_column(column, order, stage, extents, unit) for column in order)), None)
     if found is None or _scales_matmuls(stage, found, context):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from nautilus.codegen.ir.tile import Uniform, walk
 from nautilus.codegen.lower import lower
 from nautilus.codegen.module import Module
+from nautilus.codegen.persistent_loops import launches_of
 from nautilus.codegen.to_tiles.kernels import copied_updates
 from nautilus.instructions import LINE_BYTES, WARP
 from nautilus.lang.arith.simplify import evaluate
@@ -41,7 +42,8 @@ def explain(
     """
     target, module, plan = problem.target, lower(problem, choice.schedule), apply_schedule(problem, choice.schedule)
     typical, binary = problem.values(sizes), cached_binary(module.source, target)
-    launched = [pair for pair in zip(works_of(problem, plan, typical), module.launches, strict=True) if pair[0].tasks]
+    works = works_of(problem, plan, typical)
+    launched = [x for x in zip(works, launches_of([work.kernel for work in works], module), strict=True) if x[0].tasks]
     works = [work for work, _ in launched]
     floor, floors = floors_of(plan, works, typical)
     kernels, losses, notes = [], list(cuts(plan, works, floors, choice, written)), []

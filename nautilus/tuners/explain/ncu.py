@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nautilus.codegen.lower import lower
+from nautilus.codegen.persistent_loops import launches_of
 from nautilus.errors import DeviceError
 from nautilus.instructions import SECTOR_BYTES
 from nautilus.runtime.cache import cached_binary
@@ -86,7 +87,7 @@ def profile(
         counts = parse_counts(_output_of([ncu, *options, *child_command(run, str(job))]))
     profiles = []
     works = works_of(problem, apply_schedule(problem, choice.schedule), setup.sizes)
-    for work, launch in zip(works, module.launches, strict=True):
+    for work, launch in zip(works, launches_of([work.kernel for work in works], module), strict=True):
         if not work.tasks:
             continue
         if launch.function not in counts:

@@ -399,7 +399,7 @@ def test_the_launcher_knows_every_field_of_a_module():
         "Scalar": "name dtype",
         "TensorMap": "tensor dtype shape strides box swizzle steps rounds",
         "Workspace": "name bytes",
-        "Launch": "function blocks threads shared_bytes arguments cluster read_only code waits",
+        "Launch": "function blocks threads shared_bytes arguments cluster read_only code waits is_cooperative",
         "KernelCode": "parameters body occupancy registers uses_tensor_cores",
         "LaunchLoop": "counter count body carries",
         "Module": "source target steps workspaces",

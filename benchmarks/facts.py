@@ -24,7 +24,7 @@ import nautilus  # noqa: E402
 from nautilus.api.variants import Variant  # noqa: E402
 from nautilus.codegen.ir.tile import Map, Reduce, Step, TileKernel, steps  # noqa: E402
 from nautilus.codegen.lower import lower, tile_program  # noqa: E402
-from nautilus.codegen.persistent_loops import launches_of
+from nautilus.codegen.persistent_loops import launches_of  # noqa: E402
 from nautilus.instructions import Via  # noqa: E402
 from nautilus.runtime.cache import cached_binary  # noqa: E402
 from nautilus.schedule.plan.plan import MemorySpace  # noqa: E402

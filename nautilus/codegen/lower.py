@@ -77,7 +77,7 @@ THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
     name_values,
     prune,
 )
-_FALLBACK_SKETCHES = ("fma", "plain", "plain+apart")  # from the fastest to the simplest
+_FALLBACK_SKETCHES = ("fma", "plain", "plain+apart", f"plain+{UNFUSED}")  # from the fastest to the simplest
 _UNFUSED_SKETCHES = (f"plain+{UNFUSED}",)
 
 

@@ -1,6 +1,7 @@
 """Makes one kernel of a loop over steps, with a barrier over a cluster or over the grid where the launches would be.
 
-Its blocks are all resident. They take the tiles of each kernel of a step in turn, and then wait for each other.
+Its blocks are all resident, one to a multiprocessor, and any number of them will do. They take the tiles of each
+kernel of a step in turn, and then wait for each other.
 """
 
 from collections.abc import Iterator, Sequence
@@ -52,7 +53,8 @@ def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
                 message = f"the kernel of {kernel.name} cannot run in a loop with barrier={loops[-1].barrier}"
                 hint = f"such kernels have no cluster and no copy via=tma, and their threads divide {threads}"
                 raise ScheduleError(message, kernel.span, hint)
-        yield from (replace(x, config=replace(x.config, threads=threads, persistent=True)) if loops else x for x in own)
+            yield replace(kernel, config=replace(kernel.config, threads=threads, persistent=True, occupancy=1))
+        yield from () if loops else own
 
 
 def join_loops(functions: Sequence[Function], target: Target) -> Iterator[Function]:
@@ -104,7 +106,7 @@ class _Loop:
         wanted = simplify(reduce(maximum, [ONE, *(part.blocks for part in self.parts)]))
         if self.is_in_cluster:
             return Const(min(1 << ((as_int(wanted) or 1 << 30) - 1).bit_length(), self.target.blocks_per_cluster))
-        return simplify(minimum(wanted, self.target.multiprocessors * min(part.occupancy for part in self.parts)))
+        return simplify(minimum(wanted, self.target.multiprocessors))
 
     def functions(self) -> Iterator[Function]:
         """The kernel, after one that clears its count of arrivals if it has that."""
@@ -123,7 +125,6 @@ class _Loop:
             body=body,
             intervals=intervals,
             blocks=self._blocks,
-            occupancy=min(part.occupancy for part in parts),
             shared_bytes=max(part.shared_bytes for part in parts),
             workspaces=tuple(dict.fromkeys(space for part in parts for space in part.workspaces)),
             cluster=(as_int(self._blocks) or 1) if self.is_in_cluster else 1,

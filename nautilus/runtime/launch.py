@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from nautilus.codegen.module import Argument, Launch, Module, Pointer, Scalar, TensorMap, Workspace
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
-from nautilus.runtime.gpu import call_driver, current_device, describe_status, on_device
+from nautilus.runtime.gpu import call_driver, current_device, describe_status, on_device, target_at_hand
 from nautilus.runtime.launch_config import LaunchConfig, config_of, launcher, may_overlap_launches
 from nautilus.runtime.nvrtc import Binary
 from nautilus.runtime.tensor_maps import Descriptor
@@ -163,6 +163,8 @@ class LaunchPlan:
                 raise DeviceError(
                     f"these sizes need {blocks:,} blocks, and the limit is {module.target.blocks_per_grid:,}"
                 )
+            if launch.is_cooperative:  # this card may be smaller than the one that the module was made for
+                blocks = min(blocks, target_at_hand(self.device).multiprocessors)
             table = (ctypes.c_void_p * len(own))(*(locations[a] for a in own))
             self._configs.append(config_of(launch, blocks, may_overlap))
             function = ctypes.c_void_p.from_param(executable.functions[launch.function])

@@ -197,11 +197,12 @@ class CSyntax:
         return args
 
     def _is_better_eager(self, choice: Op) -> bool:
-        """Whether to evaluate both sides: `?:` around a function becomes a branch, and hides it from the optimizer."""
+        """Whether to evaluate both sides: `?:` around a function or a long update becomes a branch."""
         sides = choice.args[1:]
         in_registers = all(self.arrays[name].space == "private" for side in sides for name in side.tensors)
         calls = any(isinstance(x, Op) and x.name.startswith(("fast_", "exp", "min", "max")) for x in nodes(*sides))
-        return choice.dtype.carrier == F32 and in_registers and calls
+        is_update = choice.dtype.is_float and isinstance(sides[1], Read) and sides[1] in nodes(sides[0])
+        return in_registers and (is_update or (choice.dtype.carrier == F32 and calls))
 
     def _is_plain(self, op: Op) -> bool:
         """Whether C's own operator means the same."""

@@ -71,6 +71,7 @@ class Tile:
     renewal: float = 1  # the share of it that a step writes; below 1 it slides, and keeps the rest
     is_carried: bool = False  # it keeps values from one iteration to the next, though no step outside the loop does
     is_history: bool = False  # of a recurrence. It stays in registers even if threads read those of their warp
+    is_unrolled_ring: bool = False  # a history whose steps have constant places, so that sums over it can shuffle too
     fills_in_steps: bool = False  # iterations each write other elements of it, before any is read
     tensor: str = ""  # the stage or input that it serves
     span: Span | None = field(default=None, compare=False)
@@ -117,7 +118,7 @@ class Sort(Map):
 
 @dataclass(frozen=True)
 class Shuffle(Map):
-    """A copy of elements that other threads of the warp have in registers. Its mask is the same for the whole block."""
+    """A copy of elements that other threads of the warp have in registers. Its mask is the same for all threads."""
 
 
 @dataclass(frozen=True)

@@ -190,11 +190,7 @@ class _Inference:
         tile = self.tiles[name]
         return tile.layout is not None and all(
             is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
-            or (
-                tile.is_history
-                and access is not step.target
-                and can_shuffle(step, access, tile.layout, self.threads, self.ranges.intervals)
-            )
+            or (access is not step.target and can_shuffle(step, access, tile, self.threads, self.ranges.intervals))
             for step in self.steps
             if not (isinstance(step, Reduce) and step.mma)
             for access, strict in [

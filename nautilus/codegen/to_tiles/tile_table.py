@@ -38,6 +38,12 @@ def axes_of(loops: Iterable[Loop], member: Member) -> tuple[Axis, ...]:
     return tuple(Axis(loop.id, size_of([loop]), lane.stride, lane.period, loop.mark) for loop, lane in lanes)
 
 
+def _is_unrolled_ring(member: Member, plan: Plan) -> bool:
+    if not (isinstance(member.carry, History) and member.carry.is_ring and member.site):
+        return False
+    return all(loop.mark or loop.size == 1 for loop in plan.members[member.site.stage].time_loops)
+
+
 def _shape_of(item: Member | Cache) -> tuple[Expr, ...]:
     return (*(loop.extent for loop in item.private), *(Const(part.extent) for part in item.region))
 
@@ -107,6 +113,7 @@ class TileTable:
             renewal=renewal(member, self.plan),
             is_carried=isinstance(member.carry, Window | History),
             is_history=isinstance(member.carry, History),
+            is_unrolled_ring=_is_unrolled_ring(member, self.plan),
             tensor=member.stage.made_for or member.name,
             span=member.site.span if member.site else None,
         )

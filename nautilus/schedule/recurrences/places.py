@@ -24,7 +24,7 @@ def loops_around(algorithm: Algorithm) -> dict[str, tuple[str, ...]]:
         for buffer in loop.buffers:
             found |= {buffer.inside: inside, buffer.after: loop.outer}
             found |= {name: loop.outer if name in loop.peeled else inside for name, _ in buffer.writers}
-    graph = _sources(algorithm)
+    graph = sources_of(algorithm)
     for stage in algorithm.stages:
         graph[stage.name] |= {name for expr in stage.expressions for name in expr.free if name in algorithm.dynamic}
     for group in components(graph):
@@ -33,7 +33,7 @@ def loops_around(algorithm: Algorithm) -> dict[str, tuple[str, ...]]:
     return {name: found[name] for name in graph}
 
 
-def _sources(algorithm: Algorithm) -> dict[str, set[str]]:
+def sources_of(algorithm: Algorithm) -> dict[str, set[str]]:
     """What each stage needs. The stages of a carrying kernel all need each other."""
     graph = {stage.name: set(stage.tensors) for stage in algorithm.stages}
     for carry in carries(algorithm):
@@ -49,7 +49,7 @@ def places(algorithm: Algorithm) -> dict[str, Place]:
     loops = step_loops(algorithm)
     if not loops:
         return {stage.name: () for stage in algorithm.stages}
-    return _places_in((), loops, loops_around(algorithm), _sources(algorithm))
+    return _places_in((), loops, loops_around(algorithm), sources_of(algorithm))
 
 
 def _places_in(

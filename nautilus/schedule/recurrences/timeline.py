@@ -33,6 +33,7 @@ from nautilus.schedule.recurrences.editing import (
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, launch_sizes
+from nautilus.schedule.recurrences.places import sources_of
 from nautilus.schedule.recurrences.reductions import written_out
 
 Times = dict[str, Expr]  # of each stage, in its own axes
@@ -138,7 +139,7 @@ def shown(dependence: Dependence, algorithm: Algorithm) -> str:
 
 def group_of(algorithm: Algorithm, names: Collection[str]) -> list[Stage]:
     """Some stages, and all that are on a path from one of them to another or to itself."""
-    graph = {stage.name: stage.tensors for stage in algorithm.stages}
+    graph = sources_of(algorithm)
     readers = {name: [other for other in graph if name in graph[other]] for name in graph}
     inside = reachable(graph, names) & reachable(readers, names)
     if taken := sorted(inside & carried_stages(algorithm)):

@@ -73,7 +73,9 @@ class _Caching:
         vias = [Via.LOAD]
         if all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions):
             vias.append(Via.ASYNC)
-        if Via.TMA in target.instructions and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit):
+        # Where only some warps work, ptxas no longer takes their lanes to be in step, and shuffles get slow.
+        has_tma = Via.TMA in target.instructions and not (self.hints.dealt and self.hints.dealt.shuffles)
+        if has_tma and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit):
             vias += [Via.TMA] if all(tma_obstacle(self.buffer, region) is None for region in regions) else []
         # TMA takes a warp of its own, which has as many registers as any other.
         first = Via.ASYNC if (dealt := self.hints.dealt) and dealt.each * dealt.depth > _MOST_HELD // 4 else Via.TMA

@@ -18,6 +18,7 @@ _CHUNKS = powers_of_two(4, 256)  # steps whose inputs are copied at a time
 _CHUNK_BYTES = 128  # of those inputs, for each thread
 _UNROLLED = 512  # instructions in the innermost loop, which lets loads start some steps early
 _WHOLLY_UNROLLED = 2048  # instructions of all the steps
+_RENAMING = 8  # steps, over which the moves that are left of a deep history count for little
 _MOST_UNROLLED = 16  # steps
 
 
@@ -106,7 +107,9 @@ def _chunk(draft: StageDraft, carry: Carry, context: Context, tiles: dict[str, i
         sizes[read.tensor] = elements * read.dtype.bytes
         if any(index_map.get(x) == (carry.root, carry.index) for x in context.runs_along(read)):
             least = max(least, LINE_BYTES // read.dtype.bytes)
-    wanted = max(_CHUNK_BYTES * threads // max(sum(sizes.values()), 1), least, _longest_shift(carry, context))
+    wanted = max(
+        _CHUNK_BYTES * threads // max(sum(sizes.values()), 1), least, _RENAMING, _longest_shift(carry, context)
+    )
     choices = [n for n in _CHUNKS if n <= next_power_of_two(carry.restart or draft.extent(carry.index))] or [_CHUNKS[0]]
     return context.chooser.pick(f"{draft.name}.chunk", choices, min(wanted, 4 * WARP))
 
@@ -127,9 +130,9 @@ def _steps_unrolled(carry: Carry, context: Context, dealt: CarriedThreads | None
     steps = context.extent((carry.root, carry.index))
     if any(history.is_ring for history in carry.histories) and steps * max(size, terms) <= _WHOLLY_UNROLLED:
         wanted = next_power_of_two(steps)  # each step's terms, and their places in the ring, are then constants
-    return context.chooser.pick(
-        f"{carry.root}.unrolled", powers_of_two(most=64), max(wanted, _longest_shift(carry, context))
-    )
+    shift = _longest_shift(carry, context)
+    wanted = max(wanted, shift, _RENAMING if shift > 1 else 1)
+    return context.chooser.pick(f"{carry.root}.unrolled", powers_of_two(most=64), wanted)
 
 
 def _unroll(draft: StageDraft, loop: Loop, steps: int) -> None:

@@ -43,6 +43,7 @@ class CarriedThreads:
     threads: int
     stretches: int = 1  # threads that each have a stretch of steps between two restarts
     depth: int = 1  # the elements of all histories, for each element of a state
+    shuffles: bool = False  # a warp has a state, and its lanes read each other's elements
 
     @property
     def is_private(self) -> bool:
@@ -186,7 +187,9 @@ class _Dealer:
         parted = self._parted_shares(max(wanted // lanes, 1), more)
         threads = lanes * math.prod(share.threads for share in parted.values())
         stretches = min(wanted // threads, next_power_of_two(self.stretches)) if lanes == 1 else 1
-        return CarriedThreads(parted, whole, threads * stretches, stretches, self.depth)
+        return CarriedThreads(
+            parted, whole, threads * stretches, stretches, self.depth, not in_place and 1 < lanes <= WARP
+        )
 
     def _whole_shares(self, each: int, is_interleaved: bool) -> tuple[Share, ...]:
         """A thread's elements lie along the slowest axes if they are interleaved, and else along the fastest."""

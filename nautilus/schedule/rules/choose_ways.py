@@ -20,6 +20,7 @@ from nautilus.schedule.recurrences.outer_products import outer_products
 from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.recurrences.ways import implied_way, leader_of, missing_ways
 from nautilus.schedule.rules.companions import Companions
+from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.rules.steps_together import StepsTogether
 from nautilus.schedule.schedule import make
@@ -66,8 +67,10 @@ class _Ways:
             self._carry,
             self._step,
         )
-        regrouping = (self._chunk, self._scan) if self.algorithm.is_fallback else ()
-        return next(filter(None, (way() for way in ways if way not in regrouping)))
+        barred = [self._chunk, self._scan] if self.algorithm.is_fallback else []
+        if UNFUSED in self.chooser.taken:  # the last resort
+            barred = [self._chunk, self._scan, self.cycle.running, self._skew, self._carry]
+        return next(filter(None, (way() for way in ways if way not in barred)))
 
     def _fork(self, ways: tuple[str, str], ratio: float) -> bool:
         """Whether the second way is taken, whose time is roughly this ratio to that of the first."""

@@ -134,7 +134,7 @@ class Companions:
 
     def stepped_with(self) -> list[str]:
         """The cycle, and its readers if they spare a loop around launches keeping all the steps."""
-        return min(self.names, self.joined(lambda more: self.kept_bytes(more) < math.inf), key=self.kept_bytes)
+        return min(self.names, self.joined(lambda more: self.kept_bytes(more) < math.inf, False), key=self.kept_bytes)
 
     def _bytes(self, stage: Stage) -> int:
         return self._size(stage) * storage_of(stage).bytes
@@ -149,6 +149,9 @@ class Companions:
         """Makes a running total of a reduction over all the steps, which could otherwise not join them."""
         line = timeline_of(self.algorithm, self.names)
         for stage in self.reductions_after():
+            sources = (self._by_name[x] for x in stage.tensors & self._by_name.keys() - {*self.names})
+            if any(self._size(source) >= self._size(self.leader) for source in sources):
+                continue  # that would be stored all the same
             terms = {Var(index.name) for index in stage.indices[len(stage.axes) :]}
             for read in (x for x in reads(stage.body) if x.tensor in self.names and x.tensor in line.axes):
                 source = self._by_name[read.tensor]

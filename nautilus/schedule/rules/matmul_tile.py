@@ -6,6 +6,7 @@ from nautilus.instructions import SECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import F32, F64
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes
 from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle
+from nautilus.schedule.recurrences.places import loops_around
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
@@ -153,6 +154,8 @@ class _MatmulTile:
             return tiles[-1]
         enough = _NEARLY_ALL * multiprocessors
         largest = next((tile for tile in tiles if self._blocks(tile) * self._parts() >= enough), tiles[-1])
+        if loops_around(self.context.planner.problem.algorithm).get(self.root):  # a step's latency counts many times
+            return self._spread_out(largest)
         is_plain = len(self.rows) == 1 and self.columns and not (found.taps or found.shifts)
         if largest != LARGEST_TILE or self._blocks(largest) < enough or not is_plain:
             return largest
@@ -160,6 +163,13 @@ class _MatmulTile:
         by_tma = tma_obstacle(self.context.planner.buffers[self.root], writes=True) is None
         equal = [tile for tile in sizes.equal_tiles if by_tma or tile[0] <= LARGEST_TILE[0]]
         return min(equal, key=self._time, default=largest)
+
+    def _spread_out(self, tile: Shape) -> Shape:
+        """Halves the longer side of a tile while there are idle multiprocessors for the blocks that this makes."""
+        sizes, most = SIZES[self.found.unit], self.context.target_for(self.root).multiprocessors
+        halves = [(tile[0] // 2, tile[1]), (tile[0], tile[1] // 2)][:: 1 if tile[0] > tile[1] else -1]
+        smaller = (x for x in halves if x[0] >= sizes.rows[0] and x[1] >= sizes.columns[0] and self._blocks(x) <= most)
+        return next(map(self._spread_out, smaller), tile)
 
     def _time(self, tile: Shape) -> int:
         """A measure of the kernel's time: a last wave takes as long as a full one, and a smaller tile loads more."""

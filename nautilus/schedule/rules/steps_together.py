@@ -17,6 +17,7 @@ from nautilus.schedule.recurrences.step import least_together, most_together
 from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
+from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import make, with_options
 
 _TOGETHER = (1, 2, 3, 4, 5, 6, 8, 10, 12)  # steps in one iteration
@@ -25,11 +26,12 @@ _MOST_TAPS = 49  # terms of a step that is a stencil
 _COLUMNS = tuple(WARP * each for each in (2, 4, 8))  # of a window, which one warp holds
 _USUAL_COLUMNS = 4 * WARP
 _SIDES = (16, 32, 64)  # of a window that is a plane, which a block holds
-_ROWS = (16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512)
-_WINDOW_BYTES = 72  # for each column; a lane's four then leave room for a dozen warps
+_ROWS = (*range(16, 128, 8), *range(128, 513, 32))
+_WINDOW_BYTES = 64  # for each column; a lane's four then leave room for a dozen warps
+_CLOSE = 8  # a step that is within this factor of the longest short one keeps its launches at first
 _LEAST_PERSISTENT = 16  # steps
 _SHORT_STEP, _TINY_STEP = 1 << 20, 1 << 15  # results of one step, for the whole GPU and for one cluster
-_WARPS = 10  # on each multiprocessor
+_WARPS = 12  # on each multiprocessor
 
 
 class StepsTogether:
@@ -46,12 +48,13 @@ class StepsTogether:
     def directives(self) -> list[Directive]:
         """Several steps of maps fuse, and then pass through memory once."""
         window = self._window(self.counts[1]) if self.counts[1:] else None
-        if window and self.chooser.fork(("tiled", "slid"), len(window.tiled[1:]) == 1):
+        is_flat = window is not None and len(window.tiled[1:]) == 1
+        if window and UNFUSED not in self.chooser.taken and self.chooser.fork(("tiled", "slid"), is_flat):
             fitting = _WINDOW_BYTES * self.counts[1] // max(window.bytes_a_column, 1)
-            count = self._count(self.counts[1:], fitting if len(window.tiled[1:]) == 1 else _USUALLY_TOGETHER)
+            count = self._count(self.counts[1:], fitting if is_flat else _USUALLY_TOGETHER)
             if (window := self._window(count)) and (slide := self._slide(window)):
                 return [self._step(count), slide]
-        step = self._step(self._count(self.counts, _USUALLY_TOGETHER))
+        step = self._step(self._count(self.counts, 1 if window and not is_flat else _USUALLY_TOGETHER))
         return [
             step if (barrier := self._barrier()) == Barrier.LAUNCH else with_options(step, {"barrier": barrier.value})
         ]
@@ -63,11 +66,13 @@ class StepsTogether:
             problem.likely_size(extent_of(x) for x in y.axes if x.name != self.line.axes[y.name])
             for y in self.line.stages
         )
-        is_long = problem.likely(self.line.count) >= _LEAST_PERSISTENT
-        if is_long and fork(("relaunched", "in_cluster"), False, most <= _TINY_STEP):
-            return Barrier.CLUSTER
-        is_in_grid = is_long and fork(("relaunched", "in_grid"), False, most <= _SHORT_STEP)
-        return Barrier.GRID if is_in_grid else Barrier.LAUNCH
+        if problem.likely(self.line.count) < _LEAST_PERSISTENT or most > _SHORT_STEP or UNFUSED in self.chooser.taken:
+            return Barrier.LAUNCH
+        if not fork(("relaunched", "persistent"), most <= _SHORT_STEP // _CLOSE):
+            return Barrier.LAUNCH
+        has_clusters = problem.target.blocks_per_cluster > 1
+        is_in_cluster = has_clusters and fork(("in_grid", "in_cluster"), False, most <= _TINY_STEP)
+        return Barrier.CLUSTER if is_in_cluster else Barrier.GRID
 
     def _step(self, count: int) -> Directive:
         return make(self.name, "step", count, *self.cycle.others(self.names))
@@ -100,7 +105,7 @@ class StepsTogether:
         tiles = math.prod(-(-problem.likely(x.hi) // (n - rim)) for x, n, rim in zip(across, sizes, rims, strict=True))
         tiles *= problem.likely_size(axis.hi for axis in window.axes if axis not in window.tiled)
         wanted = (2 if across[1:] else _WARPS) * problem.target.multiprocessors
-        rows = -(-problem.likely(along.hi) // -(-wanted // tiles)) + lost
+        rows = -(-problem.likely(along.hi) // max(wanted // tiles, 1)) + lost
         lengths = [length for length in _ROWS if length > lost]
         rows = pick(f"{root}.{along.name}", lengths, next((n for n in lengths if n >= rows), lengths[-1]))
         return make(root, "slide", along.name, rows, *sizes)

@@ -15,7 +15,7 @@ from nautilus.targets import SCHEDULERS, Target
 from nautilus.tuners.cost.work import Work
 
 LAUNCH = 2.5e-6  # seconds
-_BETWEEN_STEPS = {Barrier.LAUNCH: LAUNCH, Barrier.GRID: 1.3e-6, Barrier.CLUSTER: 0.5e-6}
+_BETWEEN_STEPS = {Barrier.LAUNCH: LAUNCH, Barrier.GRID: 1e-6, Barrier.CLUSTER: 0.4e-6}
 _LATENCY = 500  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2
 _BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles

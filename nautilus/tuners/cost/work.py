@@ -15,6 +15,7 @@ from nautilus.codegen.ir.tile import (
     Reduce,
     Scan,
     SerialLoop,
+    Shuffle,
     Sort,
     Step,
     Sync,
@@ -277,6 +278,11 @@ class _WorkCounter:
 
     def _count_arithmetic(self, step: Step, times: float) -> None:
         if isinstance(step, Map) and step.via:  # a copy
+            return
+        if isinstance(step, Shuffle):  # a lane's own elements cost nothing, and only sums take many of another's
+            is_sum = self.tiles[min(step.value.tensors, default=step.target.tensor)].is_unrolled_ring
+            passed = times * self.warps * (registers(step.layout or ()) / 2 if is_sum else 1)
+            self.work.issued, self.work.local_cycles = self.work.issued + passed, self.work.local_cycles + passed
             return
         walked = {step.axes[digit.axis].name for digit in step.layout or () if not digit.lane and digit.extent > 2}
         runs = {step.axes[x.axis].name: x.extent for x in step.layout or () if not x.lane and x.scale == 1}

@@ -134,6 +134,12 @@ inline nautilus_status launch(const char* name, const void* kernel, long long bl
   if (blocks <= 0) return NAUTILUS_OK;
   if (shared_bytes > 48 << 10)  // what a kernel may have without asking
     NAUTILUS_TRY(cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), name));
+  if (start == Start::cooperative) {  // any number of blocks will do, and this card may be smaller than the target
+    int device = 0, most = 0;
+    NAUTILUS_TRY(cuda(cudaGetDevice(&device), "cudaGetDevice"));
+    NAUTILUS_TRY(cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute"));
+    if (blocks > most) blocks = most;
+  }
   cudaLaunchAttribute attribute = {};
   if (start == Start::cooperative) attribute.id = cudaLaunchAttributeCooperative, attribute.val.cooperative = 1;
   else attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization, attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -29,6 +29,7 @@ template <class T> __device__ __forceinline__ T ceil(T x) { return x; }
 template <class T> __device__ __forceinline__ T round(T x) { return x; }
 
 __device__ __forceinline__ float select(bool condition, float then, float otherwise) { return condition ? then : otherwise; }
+__device__ __forceinline__ double select(bool condition, double then, double otherwise) { return condition ? then : otherwise; }
 
 template <class T> __device__ __forceinline__ bool isnan(T x) { return x != x; }
 

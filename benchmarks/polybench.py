@@ -29,6 +29,7 @@ from nautilus.runtime.cache import write_atomically
 FORMAT = 1
 _LONG_CALL = 0.1  # seconds. A longer call is timed once
 _LONGEST_ESTIMATE = 5  # seconds. A call with a longer one is not made
+_LARGEST_WORKSPACE = 0.25  # of the card's memory, which all the processes share
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -64,6 +65,8 @@ def timed(name: str, scale: str, dtype: str, checks: bool) -> Result:
     result: Result = {"floor seconds": explanation.floor_seconds, "workspace bytes": explanation.workspace_bytes}
     if explanation.seconds > _LONGEST_ESTIMATE:
         return {"failure": f"it is not run, because it would take about {explanation.seconds:.0f} s"}
+    if device == "cuda" and explanation.workspace_bytes > _LARGEST_WORKSPACE * torch.cuda.mem_get_info()[1]:
+        return {"failure": f"it is not run, because it needs {explanation.workspace_bytes / 1e9:.0f} GB of workspace"}
 
     def step() -> list[torch.Tensor]:
         return list(measure.several(kernel(*tensors)))

@@ -47,5 +47,7 @@ def draw_loops(rng, recurrence):
         "inline()",
         "compute_root()",
     )
-    cache = f"{rng.choice(list(recurrence.inputs))}: cache({rng.choice(('shared', 'shared, depth=2', 'register'))}, at={site})"
-    return cache if rng.random() < 0.15 else f"{stage.name}: {rng.choice(directives)}"
+    if rng.random() < 0.15:
+        space = rng.choice(("shared", "shared, depth=2", "register"))
+        return f"{rng.choice(list(recurrence.inputs))}: cache({space}, at={site})"
+    return f"{stage.name}: {rng.choice(directives)}"

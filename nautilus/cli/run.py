@@ -22,7 +22,7 @@ from nautilus.lang.syntax.ast import Param
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.measure.inputs import Array, random_array, sample_points, shape_of
 from nautilus.tuners.measure.reduced_problem import work
-from nautilus.tuners.measure.sampled_check import Oracle
+from nautilus.tuners.measure.sampled_check import Oracle, sharing_recurrences
 
 _FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 _WHOLE = 2e9  # operations; beyond them the reference is computed only at some points
@@ -109,7 +109,7 @@ def compared_in_time(
         return {comparison.output: comparison for comparison in compare(algorithm, inputs, outputs, scalars, math)}
     oracle, found = Oracle(algorithm, inputs, scalars, math, _REFERENCE_SECONDS), {}
     for name, output in outputs.items():
-        points = sample_points(output.shape, _POINTS, rng)
+        points = sharing_recurrences(algorithm, name, sample_points(output.shape, _POINTS, rng))
         if len(points) and (comparison := oracle.compare(name, points, output[tuple(points.T)].reshape(-1))):
             found[name] = comparison
     return found

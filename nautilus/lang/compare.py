@@ -28,6 +28,7 @@ from nautilus.lang.reference.contractions import factors_of
 _MARGIN = 4  # over the typical error, for the worst of millions of elements
 _EXP = 1e-5  # the relative error that the language allows `exp` in f32
 _TF32 = 2**-10  # the spacing of tf32 numbers near 1
+_ROUNDED_IN_CHUNKS = 4  # operands of tensor cores between the inputs and a reader of a state
 _MOST_ROUNDINGS = 2**24  # of a reduction that count: so many in f32 already allow an error as large as 0.2%
 _TRUNCATION = 16  # tensor cores truncate as they accumulate, which multiplies the variance by about this
 _HIDDEN_ERROR = 1 / 8  # of the last place of a narrow float: what an approximation may lose, since rounding hides it
@@ -170,6 +171,9 @@ def tolerances(
     discontinuous: set[str] = set()
     found = {}
     steps = {name: _steps(sweep, algorithm, ranges) for sweep in recurrences(algorithm) for name in sweep.leaves}
+    carried: set[str] = set()  # states, and maps of them
+    narrow = {x.dtype for x in algorithm.inputs} & {F16, BF16}
+    is_narrow = any(x.dtype.is_float and x.dtype.bytes <= F16.bytes for x in algorithm.outputs)
     for stage in _with_cycles_twice(algorithm.stages):
         roots = [stage.body, stage.reduction.where, stage.reduction.rank] if stage.reduction else [stage.body]
         producers = frozenset[str]().union(*(root.tensors for root in roots))
@@ -177,6 +181,10 @@ def tolerances(
         own += sum(_error_of(node) ** 2 for node in nodes(*roots)) + _reduction_variance(stage, ranges, stored, math)
         if stage.dtype.is_float:  # a state gathers the roundings of its steps, as a sum does those of its terms
             own += steps.get(stage.name, 0) * _epsilon(stage.dtype.carrier) ** 2
+        if narrow and is_narrow and stage.reduction and stage.name not in steps and not producers.isdisjoint(carried):
+            own += _ROUNDED_IN_CHUNKS * (max(map(_epsilon, narrow)) / 3) ** 2
+        if stage.name in steps or (not stage.reduction and not producers.isdisjoint(carried)):
+            carried.add(stage.name)
         decided = [arg for node in nodes(*roots) if _is_discontinuous(node) for arg in node.args]
         if stage.reduction and stage.reduction.kind in SEARCHES:
             decided.append(stage.body)

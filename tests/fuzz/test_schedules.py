@@ -13,8 +13,10 @@ from fuzz.awkward import draw_awkward
 from fuzz.drawing import draw_case
 from fuzz.families import Gambler, draw_family
 from fuzz.interpreter import interpret
+from fuzz.recurrences import FAMILIES, draw_recurrence
 from fuzz.seeds import seeds
 from fuzz.selected import draw_selected
+from fuzz.ways import draw_stencil, draw_way
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import assert_close, inputs_of, problem_of, space_of
@@ -219,6 +221,9 @@ def test_cases_use_every_directive():
     awkward = (draw_awkward(random.Random(seed))[0] for seed in range(60))
     selected = (draw_selected(random.Random(seed)) for seed in range(12))
     unused = FORMS.keys() - {"when"}
+    rng = random.Random(0)
+    ways = [draw_way(rng, draw_recurrence(rng, family)) for family in FAMILIES * 40]
+    unused -= set(re.findall(r"(\w+)\(", "\n".join([*ways, draw_stencil(rng)[0]])))
     rare_first = dict.fromkeys((0, 4, 6, 12, 84, *range(300)))  # the order only saves time
     for case in itertools.chain(awkward, selected, (draw_case(random.Random(seed)) for seed in rare_first)):
         unused -= set(re.findall(r"(\w+)\(", "\n".join(case.directives)))

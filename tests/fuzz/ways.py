@@ -11,6 +11,8 @@ def draw_way(rng, recurrence):
     others = [index for index in state.indices if index not in "tb"] or ["b"]
     ways = [
         f"{state.name}: step({', '.join([str(rng.choice((1, 1, 2, 3, 4, 8))), *readers])})",
+        f"{state.name}: step({', '.join(['1', *readers])}, barrier={rng.choice(('grid', 'cluster'))})",
+        f"{state.name}: checkpoint({', '.join([str(rng.choice((2, 3, 8, 16))), *readers])})",
         f"{state.name}: carry()",
         f"{rng.choice(recurrence.outputs)}: carry({state.name})",
         f"{state.name}: parallel_scan({rng.choice((2, 3, 4, 7, 16, 32, 64))})",
@@ -51,3 +53,22 @@ def draw_loops(rng, recurrence):
         space = rng.choice(("shared", "shared, depth=2", "register"))
         return f"{rng.choice(list(recurrence.inputs))}: cache({space}, at={site})"
     return f"{stage.name}: {rng.choice(directives)}"
+
+
+def draw_stencil(rng):
+    """Time steps of a stencil under any guards, with a window that slides through them; and its sizes."""
+
+    def neighbour():
+        guard, back = rng.choice(("pad", "edge", "mirror", "wrap")), rng.choice((1, 1, 2))
+        read = f"U[t - {back}, y + {rng.randint(-2, 2)}, x + {rng.randint(-2, 2)}]"
+        return f"pad({read}, 0.5)" if guard == "pad" else f"{guard}({read})"
+
+    step = f"({' + '.join(neighbour() for _ in range(rng.randint(2, 4)))} + edge(U[t - 1, y - 1, x + 1])) / 4"
+    step += rng.choice(("", " + edge(X[y + 1, x])", " if 0 < y < H - 1 and x > 1 else U[t - 1, y, x]"))
+    steps, together = rng.randint(7, 10), rng.randint(2, 3)
+    window = f"{rng.choice('yyx')}, {rng.choice((24, 37))}, {rng.choice((32, 64, 100))}"
+    text = f"""def f(X: f32[H, W]) -> Y: f32[H, W] {{
+      U[t < {steps}, y < H, x < W] = X[y, x] * t if t < 2 else {step}
+      Y[y, x] = U[{steps - 1}, y, x] }}
+    schedule f {{ U: step({together}); slide({window}) }}"""
+    return text, {"H": rng.randint(33, 50), "W": rng.randint(33, 70)}

@@ -7,6 +7,7 @@ change from step to step leaves the loop by itself. Any other stage comes as lat
 from collections.abc import Sequence
 from functools import lru_cache
 
+from nautilus.errors import ScheduleError
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.graphs import components, reachable
 from nautilus.schedule.recurrences.forms import Barrier, StepLoop, carries, step_loops
@@ -43,6 +44,13 @@ def sources_of(algorithm: Algorithm) -> dict[str, set[str]]:
     return graph
 
 
+def ends_of_loops(algorithm: Algorithm) -> dict[str, set[str]]:
+    """Each input through which later stages read a loop's states, with all the stages of that loop."""
+    around = loops_around(algorithm) if step_loops(algorithm) else {}
+    inside = {x.counter: {name for name in around if x.counter in around[name]} for x in step_loops(algorithm)}
+    return {buffer.after: inside[x.counter] | x.peeled for x in step_loops(algorithm) for buffer in x.buffers}
+
+
 @lru_cache(maxsize=64)
 def places(algorithm: Algorithm) -> dict[str, Place]:
     """The place of each stage. No caller may change the result."""
@@ -65,6 +73,8 @@ def _places_in(
     graph: dict[str, set[str]] = {counter: around.keys() & loop.peeled for counter, loop in children.items()}
     for name in (name for name in around if name in node):
         graph.setdefault(node[name], set()).update(node[x] for x in sources[name] if x in node)
+    for group in (x for x in components(graph) if len(x) > 1 and not children.keys().isdisjoint(x)):
+        raise ScheduleError(f"each of these would have to be finished before the next: {', '.join(group)}")
     order = [name for group in components(graph) for name in group if name in children]
     found: dict[str, Place] = {name: (2 * len(order),) for name in graph if name not in children}
     for at, counter in reversed(list(enumerate(order))):

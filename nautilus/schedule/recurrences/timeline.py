@@ -33,7 +33,7 @@ from nautilus.schedule.recurrences.editing import (
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, launch_sizes
-from nautilus.schedule.recurrences.places import sources_of
+from nautilus.schedule.recurrences.places import ends_of_loops, sources_of
 from nautilus.schedule.recurrences.reductions import written_out
 
 Times = dict[str, Expr]  # of each stage, in its own axes
@@ -139,9 +139,12 @@ def shown(dependence: Dependence, algorithm: Algorithm) -> str:
 
 def group_of(algorithm: Algorithm, names: Collection[str]) -> list[Stage]:
     """Some stages, and all that are on a path from one of them to another or to itself."""
-    graph = sources_of(algorithm)
+    graph, ends = sources_of(algorithm), ends_of_loops(algorithm)
+    graph |= ends
     readers = {name: [other for other in graph if name in graph[other]] for name in graph}
     inside = reachable(graph, names) & reachable(readers, names)
+    if not inside.isdisjoint(ends):
+        raise Obstacle("a loop around launches would have to run between its stages")
     if taken := sorted(inside & carried_stages(algorithm)):
         raise Obstacle(f"{taken[0]} is already carried")
     return [stage for stage in algorithm.stages if stage.name in inside]

@@ -12,8 +12,9 @@ The row `training` stands for five training steps under autocast: Llama, GPT-2 w
 ResNet-50. The row `decoding` stands for one step of a model like Llama 3.2 1B with a static cache of 1,024, for 1 and
 for 32 sequences.
 
-Errors are relative to eager in exact f32. The exit status is 1 if a row fails or is left unfinished, or if
-our error is more than twice eager's.
+Nautilus compiles each model as its library ships it. The peers get the fastest forms of attention that PyTorch has.
+Errors are relative to eager in exact f32. The exit status is 1 if a row fails or is left unfinished, or if our error is
+more than twice eager's.
 """
 
 import argparse
@@ -52,6 +53,7 @@ from card import (
 )
 from cliff_finder.compiling import without_running
 from networks import DECODING_NETWORKS, NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, Decoder, objective, timm_network
+from peer_attention import FOLDED, GROUPED, UNMASKED, with_attention
 from turns import turn
 from workers import Result, Workers
 
@@ -63,7 +65,7 @@ from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tracing import through_autograd
 from nautilus.runtime.cache import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 ROWS = [*NETWORKS, "gpt2:train"]
 TIMM_ROWS = [f"timm/{name}{':f32' if name == 'resnet50' else ''}{x}" for name in TIMM_MODELS for x in ("", ":last")]
 TRAINING_ROWS = [
@@ -135,8 +137,11 @@ class Row:
         self.model = model.to(device, dtype).train(self.trains)
         self.x = x.to(device, dtype if x.is_floating_point() else x.dtype)
 
-    def step(self, compiler: Callable[[Any], Any] = lambda function: function, exact: bool = False) -> Step:
+    def step(
+        self, compiler: Callable[[Any], Any] = lambda function: function, exact: bool = False, attention: str = ""
+    ) -> Step:
         model = copy.deepcopy(self.model).float() if exact else self.model
+        model = with_attention(model, attention) if attention else model
         x = self.x.float() if exact and self.x.is_floating_point() else self.x
         decoder = Decoder(model, len(x), self.tiny) if self.decodes else None
         function = compiler(decoder.logits if decoder else objective(model, self.trains))
@@ -151,6 +156,16 @@ class Row:
                 return list(torch.autograd.grad(y, parameters)) if self.trains else [y]
 
         return run
+
+    def peers(self, compiler: Callable[[Any], Any] | None = torch.compile) -> dict[str, Step]:
+        """The steps of eager PyTorch and of Inductor. Which form of decoding is faster depends on the batch."""
+        form = FOLDED if self.decodes else UNMASKED
+        steps = {"eager": self.step(attention=form)}
+        if compiler:
+            steps["inductor"] = self.step(compiler, attention=form)
+        if compiler and self.decodes:
+            steps["inductor with enable_gqa"] = self.step(compiler, attention=GROUPED)
+        return steps
 
 
 def error(found: list[Any], exact: list[Any]) -> float:
@@ -183,9 +198,7 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         reports.clear()
         return row.step(partial(torch.compile, backend=backend, options={"report": reports.append, "tune": seconds}))
 
-    steps = {"eager": row.step(), "nautilus": ours(0)} | (
-        {} if options.no_inductor else {"inductor": row.step(torch.compile)}
-    )
+    steps = row.peers(None if options.no_inductor else torch.compile) | {"nautilus": ours(0)}
     result: Result = {"compile seconds": {}}
     for rival, step in steps.items():
         waited = turn.waited
@@ -239,8 +252,8 @@ def compile_only(name: str, options: argparse.Namespace) -> None:
 
 def details(result: Result, count: int) -> Iterator[str]:
     """The slowest kernels under each compiler, and the operators that we leave to PyTorch."""
-    for rival in ("nautilus", "inductor"):
-        if times := result.get("kernels", {}).get(rival):
+    for rival, times in result.get("kernels", {}).items():
+        if times and rival != "eager":
             yield f"  {rival}, {sum(times.values()) * 1e3:.2f} ms in all:"
             yield from slowest_kernels(times, count)
     for fallback, calls in result.get("fallbacks", {}).items():
@@ -291,13 +304,14 @@ def main() -> int:
             compile_only(name, options)
         return 0
     card, results, deadline = card_name(), dict[str, Result](), time.monotonic() + options.deadline
+    head = {"format": FORMAT, "card": card, "graphs": not options.no_graphs}
+    head |= {"tuned": bool(options.tune), "tiny": options.tiny}
     with Workers(
         len(os.sched_getaffinity(0)) if options.parallel else 1, keeps_to_a_core=False, is_fresh=True
     ) as workers:
         for name, result in workers.run(partial(run_row, options=options), options.rows, math.inf, deadline):
             results[name] = result
-            stored = {"format": FORMAT, "card": card, "graphs": not options.no_graphs, "rows": results}
-            write_atomically(options.json, json.dumps(stored, indent=1).encode())
+            write_atomically(options.json, json.dumps(head | {"rows": results}, indent=1).encode())
             lines = [*details(result, options.kernels)] if options.kernels else []
             lines += middle_launches(result, options.launches)
             print(f"{name}: {result.get('failure') or result['seconds']}", *lines, sep="\n", flush=True)

@@ -13,7 +13,7 @@ PAGE = (EXAMPLES.parent / "docs" / "language.md").read_text(encoding="utf-8")
 
 def test_its_kernels_specialize():
     program = parse("\n".join(re.findall(r"```nau\n(.*?)```", PAGE, re.DOTALL)))
-    assert len(program.definitions) == 16
+    assert len(program.definitions) == 18
     for kernel in program.definitions:
         given = dict.fromkeys([*kernel.sizes, *(const.name.text for const in kernel.consts)], 4)
         given |= dict.fromkeys(kernel.type_variables, "f32")

@@ -1,15 +1,19 @@
-"""What the tutorial and the pages on schedules, fusion, patterns and data show is true.
+"""What the tutorial, the page for users of Triton and Halide, and the pages on scheduling show is true.
 
 A block without a def continues the last def of its kernel's name. A block of text after it is its error, and a comment
-such as `# 2 kernels` on a schedule's first line is its number of kernels.
+such as `# 2 kernels` on a schedule's first line is its number of kernels. A block of shell commands or of Python finds
+the program before it in a file named after its kernel, and a block of text after it is what it prints.
 """
 
 import re
+import shlex
 
 import pytest
-from support import EXAMPLES, check
+from support import EXAMPLES, check, completed
+from typer.testing import CliRunner
 
 import nautilus
+from nautilus.cli.main import app
 from nautilus.errors import ScheduleError
 from nautilus.runtime.nvrtc import compile_cuda
 from nautilus.schedule.completion import SKETCHES
@@ -17,9 +21,14 @@ from nautilus.schedule.directives import FORMS, LEVELS
 from nautilus.schedule.rules.fusion import FUSIONS
 from nautilus.targets import TARGETS
 
+
+def read(file):
+    return (EXAMPLES.parent / "docs" / file).read_text(encoding="utf-8")
+
+
 PAGES = {
-    name: (EXAMPLES.parent / "docs" / f"{name}.md").read_text(encoding="utf-8")
-    for name in ("tutorial", "schedules", "fusion", "patterns", "data", "recurrences")
+    name: read(f"{name}.md")
+    for name in ("tutorial", "schedules", "fusion", "patterns", "data", "recurrences", "from-triton-and-halide")
 }
 SMALL = {"T": "bf16", "M": 70, "N": 200, "K": 72, "H": 37, "W": 100, "S": 150, "L": 200, "D": 64}
 LARGE = {"T": "bf16", "M": 4096, "N": 4096, "K": 4096}
@@ -45,13 +54,33 @@ STEPS = {
 }
 
 
+def scripts(page):
+    """By its line in the page: each script's language, its text, what it prints, and the block before it."""
+    text, found = PAGES[page], {}
+    for match in re.finditer(r"```(sh|python)\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
+        line = text.count("\n", 0, match.start()) + 1
+        earlier = [block for place, block in blocks(page).items() if int(place.partition(":")[2]) < line]
+        found[f"{page}.md:{line}"] = *match.groups(), earlier[-1]
+    return found
+
+
+SCRIPTS = {place: script for page in PAGES for place, script in scripts(page).items()}
+
+
+def program_with(words):
+    (text,) = (text for _, text, _ in BLOCKS.values() if words in text)
+    return text
+
+
 def sizes_for(text):
     signature = re.sub(r"\w+:", "", text.split("{")[0])
     return {name: value for name, value in SMALL.items() if re.search(rf"\b{name}\b", signature)}
 
 
 def test_no_block_is_missed():
-    assert len(BLOCKS) == sum(page.count("```nau") for page in PAGES.values())
+    outputs = [error for _, _, error in BLOCKS.values()] + [printed for _, _, printed, _ in SCRIPTS.values()]
+    fences = sum(page.count("```") for page in PAGES.values())
+    assert 2 * (len(BLOCKS) + len(SCRIPTS) + len(list(filter(None, outputs)))) == fences
     assert list(STEPS) == list(range(1, 12))
 
 
@@ -71,6 +100,32 @@ def test_an_error_is_the_real_one(place, tmp_path, monkeypatch):
     with pytest.raises(ScheduleError) as caught:
         nautilus.load(f"{kernel}.nau", device="cpu", target="sm_90a").given(**sizes_for(text)).source()
     assert str(caught.value) == error
+
+
+@pytest.mark.parametrize("place", SCRIPTS)
+def test_a_script_runs_and_prints_what_is_shown(place, tmp_path, monkeypatch):
+    language, script, printed, (kernel, text, _) = SCRIPTS[place]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NAUTILUS_RECORDS", str(tmp_path / "records"))
+    (tmp_path / f"{kernel}.nau").write_text(text)
+    if language == "python":
+        exec(script, {})
+        return
+    for command in script.replace("--seconds 30", "--trials 2").splitlines():
+        program, *arguments = shlex.split(command)
+        result = CliRunner().invoke(app, [*arguments, "--device", "cpu"], catch_exceptions=False)
+        assert (program, result.exit_code) == ("nautilus", 0), result.output
+    assert printed in (None, result.stdout)
+
+
+def test_the_knobs_of_triton_give_one_kernel_on_tensor_cores():
+    schedule = completed(program_with("BLOCK_SIZE_K"), **LARGE)
+    assert re.search(r"tensorize\((wg)?mma\)", schedule)
+    assert "compute_root" not in schedule
+
+
+def test_a_large_chain_of_stencils_slides_through_one_kernel():
+    assert "store_at" in completed(program_with("def two_sweeps"), H=2048, W=2048)
 
 
 def large(step):
@@ -109,9 +164,9 @@ def test_the_pages_name_each_level_sketch_and_way_to_fuse():
     assert [word for word in FUSIONS if f"| `{word}` |" not in PAGES["fusion"]] == []
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "language"])
 def test_links_lead_to_headings(page):
-    for file, anchor in re.findall(r"\]\(([\w.]*)#?([\w-]*)\)", PAGES[page]):
-        text = (EXAMPLES.parent / "docs" / (file or f"{page}.md")).read_text(encoding="utf-8")
+    for file, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", read(f"{page}.md")):
+        text = read(file or f"{page}.md")
         headings = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
         assert anchor in ("", *headings), (file, anchor)

@@ -12,6 +12,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pages
 import pytest
 from codegen.export.machines import Emulated, OnCard, nvcc
 from ml_dtypes import bfloat16
@@ -380,11 +381,19 @@ class TestCommand:
         assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
     def test_the_manuals_commands_run_and_give_its_declarations(self, tmp_path, monkeypatch):
-        page = (ROOT / "docs" / "deployment.md").read_text(encoding="utf-8")
-        shutil.copytree(ROOT / "examples", tmp_path / "examples")
-        monkeypatch.chdir(tmp_path)
-        for line in re.findall(r"^nautilus (export examples/.*)$", page, re.MULTILINE):
-            command(*shlex.split(line))
+        """Without a Hopper card to run the program on, nvcc only plans the builds."""
+        page = pages.page("deployment.md")
+        pages.enter_checkout(tmp_path, monkeypatch)
+        for line in pages.shell_lines("deployment.md"):
+            if line.startswith("nautilus export examples/"):
+                pages.run_command(line)
+            elif line.startswith("nvcc") and shutil.which("nvcc"):
+                arguments = shlex.split(line.partition("&&")[0])[1:]
+                assert all(Path(word).is_file() for word in arguments if word.endswith((".cu", ".cpp")))
+                if gpu_available() and target_at_hand().name == "sm_90a":
+                    subprocess.run(line, shell=True, check=True)
+                else:
+                    nvcc("--dryrun", *arguments)
         headers = " ".join(" ".join(path.read_text().split()) for path in tmp_path.rglob("*.h"))
         declarations = re.findall(r"[^;]+;", re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
         assert len(declarations) == 3

@@ -11,13 +11,13 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
+import pages
 import pytest
 from frontends.onnx.samples import assert_same, classifier, encoder, expected, model, normal, tokens
 
 import nautilus
 from nautilus import ArgumentError, ProgramError
 
-ROOT = Path(__file__).parents[3]
 ADD = "add (float[N] x, float[N] y) => (float[N] z) { z = Add(x, y) }"
 
 
@@ -223,10 +223,13 @@ def test_without_the_onnx_package_it_says_what_to_install(monkeypatch):
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8").partition("## From")[0]
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert "def " in capsys.readouterr().out
+    pages.enter_checkout(tmp_path, monkeypatch)
+    pages.run_python("onnx.md")
+    assert capsys.readouterr().out.count("def ") == 1
+    for line in (*pages.shell_lines("onnx.md"), *(x for x in pages.shell_lines("deployment.md") if ".onnx" in x)):
+        pages.run_command(line)
+    assert np.load("y.npy").shape == (2, 3)
+    assert {path.name for path in Path("build").iterdir()} == {"layer.h", "layer.cu", "layer.weights"}
 
 
 @pytest.mark.skipif(not os.environ.get("NAUTILUS_ONNX_MINILM"), reason="downloads 90 MB: set NAUTILUS_ONNX_MINILM=1")

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *("errors", "forks", "lang", "instructions", "targets", "schedule", "codegen", "runtime", "tuners"),
-    *("api", "frontends", "__init__", "cli", "__main__"),
+    *("api", "frontends", "__init__", "lsp", "cli", "__main__"),
 ]
 
 

@@ -26,6 +26,7 @@ from nautilus.cli.options import (
     paths,
 )
 from nautilus.cli.output import reporting
+from nautilus.errors import DeviceError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -284,6 +285,22 @@ def tuners(
             commands.tuners(as_json)
         else:
             commands.check_plugin(check, as_json)
+
+
+@app.command()
+def lsp(
+    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = True,  # the only transport; some editors pass it
+) -> None:
+    """Serve an editor by the Language Server Protocol, on standard input and output."""
+    with reporting(as_json=False):
+        try:
+            import_module("pygls.lsp.server")
+        except ImportError as error:
+            hint = "install the extra `lsp`: pip install -e '.[lsp]' in the folder of Nautilus, or pip install -U pygls"
+            raise DeviceError(f"the language server needs the pygls package: {error}", hint=hint) from None
+    from nautilus.lsp.server import serve
+
+    raise typer.Exit(serve(preload=[__name__]))
 
 
 app.add_typer(records.app, name="records")

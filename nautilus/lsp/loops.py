@@ -1,0 +1,141 @@
+"""Follows the loops of each stage through a block's directives, and says which of them a directive can take.
+
+The compiler's own loop nests decide. Extents and factors are left out, so nothing here depends on sizes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from nautilus.errors import ScheduleError
+from nautilus.lang.ir.expr import ONE
+from nautilus.lang.ir.graphs import reachable
+from nautilus.lang.syntax.schedule_ast import Directive, Formula, Site, Value, Word
+from nautilus.lsp.blocks import Block, Call
+from nautilus.lsp.outline import Token, text_at
+from nautilus.lsp.reports import StageFacts
+from nautilus.schedule.directives import FORMS, Effect, Level, check_form, default_results
+from nautilus.schedule.names import fresh
+from nautilus.schedule.plan.loop_nest import Loop, Nest
+
+
+def first_nest(name: str, stage: StageFacts) -> Nest:
+    return Nest.of(name, dict.fromkeys(stage.axes, ONE), dict.fromkeys(stage.reducing, ONE))
+
+
+def applied(nest: Nest, directive: Directive) -> Nest:
+    """The nest after a directive, with 1 for each factor and `block` for each level that is left to the tuner."""
+    if FORMS[directive.name].effect != Effect.LOOPS:
+        return nest
+    kept = {"split": 1, "tile": 2}.get(directive.name, len(directive.args))
+    args = (*directive.args[:kept], *(Formula(ONE) for _ in directive.args[kept:]))
+    options = tuple((key, x if isinstance(x, Word | Site) else Word(Level.BLOCK)) for key, x in directive.options)
+    return nest.apply(replace(directive, args=args, options=options), {})
+
+
+def all_loops(nest: Nest) -> list[Loop]:
+    return [*([nest.launch_loop] if nest.launch_loop else []), *nest.loops]
+
+
+class Loops:
+    """The loops of all stages after some directives. A directive that is wrong or unfinished is passed over."""
+
+    def __init__(self, stages: Mapping[str, StageFacts], calls: Iterable[Call]) -> None:
+        self.stages = stages
+        self.nests = {name: first_nest(name, stage) for name, stage in stages.items()}
+        self.origins: dict[tuple[str, str], Token] = {}  # where each new loop is named, or else made
+        for call in calls:
+            for subject in call.subjects if call.is_closed else ():
+                with suppress(ScheduleError):
+                    self._apply(subject.text, call)
+
+    def family(self, stage: str) -> list[str]:
+        """A stage, and then the reductions inside its statement, whose loops can be named through it."""
+        return [
+            name for name in (stage, *(x for x in self.stages if self.stages[x].host == stage)) if name in self.nests
+        ]
+
+    def owner(self, subject: str, loops: Iterable[str]) -> str | None:
+        """The stage whose loops these names mean, in a directive of `subject`."""
+        if subject not in self.nests:
+            return None
+        foreign = next((name for name in loops if name not in self.nests[subject].names), None)
+        owners = [name for name in self.family(subject) if foreign in self.nests[name].names] if foreign else [subject]
+        return owners[0] if len(owners) == 1 else None
+
+    def legal_for(self, subject: str, call: Call) -> list[Loop]:
+        """The loops that can follow those in an unfinished directive of one subject."""
+        name, family = call.name.text, self.family(subject)
+        named = [x[0].text for at, x in enumerate(call.arguments[:-1]) if x and _is_loop(call, at)]
+        if FORMS[name].effect not in (Effect.LOOPS, Effect.KERNEL):  # the others act on indices, wherever they stand
+            indices = (loop for stage in family for loop in first_nest(stage, self.stages[stage]).loops)
+            return [loop for loop in indices if loop.name not in named]
+        loops = (loop for stage in family for loop in self.nests[stage].loops)
+        own = (loop for loop in loops if self.owner(subject, [*named, loop.name]) == loop.stage)
+        return [loop for loop in own if loop.name not in named and self._takes(name, named, loop)]
+
+    def sites_for(self, subject: str, directive: str, block: Block) -> list[Loop]:
+        """The loops at which a directive may put a stage or a cache, as far as readers and written placements tell."""
+        readers = {name: [x for x in self.stages if name in self.stages[x].reads] for name in (subject, *self.stages)}
+        downstream = set(reachable(readers, readers[subject]))
+        if directive == "cache":
+            hosts = downstream | {subject}
+        else:
+            hosts = (set(self.stages) if directive in ("compute_with", "roll") else downstream) - {subject}
+        placed = {(token.text, call.name.text) for call in block.calls for token in call.subjects}
+        kept = (name for name in reversed(self.nests) if name in hosts and (name, "inline") not in placed)
+        loops = [loop for name in kept for loop in all_loops(self.nests[name])]
+        if directive == "compute_at" and (subject, "store_root") not in placed:
+            return [x for x in loops if not any(self._is_outside(reader, x, block) for reader in readers[subject])]
+        return [loop for loop in loops if loop.reduces or directive != "roll"]
+
+    def _is_outside(self, reader: str, loop: Loop, block: Block) -> bool:
+        """Whether the block computes a reader further out than this loop, in the same nest."""
+        order = [other.name for other in all_loops(self.nests[loop.stage])]
+        sites = (call.arguments[0] for call in block.calls_of(reader) if call.name.text == "compute_at")
+        return any(text_at(x, 0) == loop.stage and text_at(x, 2) in order[: order.index(loop.name)] for x in sites)
+
+    def _takes(self, directive: str, named: Sequence[str], loop: Loop) -> bool:
+        nest = self.nests[loop.stage]
+        if directive == "group":
+            return loop.level == Level.BLOCK or loop.is_free  # completion may bind it
+        if directive in ("reorder", "reverse"):
+            return True
+        if directive == "fuse" and not named:
+            return any(self._takes(directive, [loop.name], other) for other in nest.loops)
+        if directive not in ("fuse", "vectorize"):
+            return loop.is_free
+        try:
+            applied(nest, Directive((), directive, tuple(map(Word, (*named, loop.name))), (), (Word(""),)))
+        except ScheduleError:
+            return False
+        return True
+
+    def _apply(self, subject: str, call: Call) -> None:
+        name = call.name.text
+        if name not in FORMS or FORMS[name].effect != Effect.LOOPS:
+            return
+        options = tuple((Word(key), _level(value)) for key, value in call.options.items())
+        args = tuple(Word(argument[0].text) for argument in call.positional)
+        directive = Directive((Word(subject),), name, args, options, tuple(Word(x.text) for x in call.results))
+        check_form(directive)
+        loops = [x[0].text for at, x in enumerate(call.arguments) if x and _is_loop(call, at)]
+        if (stage := self.owner(subject, loops)) is None:
+            return
+        made = {token.text: token for token in call.results}
+        for default in () if made else default_results(directive):
+            made[fresh(default, {*self.nests[stage].names, *made})] = call.name
+        if len(made) == len(default_results(directive)):
+            self.nests[stage] = applied(self.nests[stage], replace(directive, results=tuple(map(Word, made))))
+            self.origins |= {(stage, loop): token for loop, token in made.items()}
+
+
+def _is_loop(call: Call, position: int) -> bool:
+    slot = call.slot(position)
+    return slot is not None and slot.kind == "loop"
+
+
+def _level(tokens: Sequence[Token]) -> Value:
+    if text_at(tokens, 1) == ".":
+        return Site(tokens[0].text, text_at(tokens, 2))
+    return Word(tokens[0].text if tokens and tokens[0].is_name else Level.BLOCK)

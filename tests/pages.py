@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from nautilus.cli.main import app
 
 ROOT = Path(__file__).parents[1]
-_TINY_SEARCH = ["--trials", "1", "--device", "cpu", "--target", "sm_90a"]
 
 
 def page(name):
@@ -35,14 +34,11 @@ def enter_checkout(folder, monkeypatch):
 
 
 def run_command(line):
-    """Runs a line of shell that starts `nautilus`, and returns what it prints. A search gets one estimated trial."""
+    """Runs a line of shell that starts `nautilus`, and returns what it prints."""
     words = shlex.split(line, comments=True)
-    start, end = words.index("nautilus"), words.index(">") if ">" in words else len(words)
-    variables = dict(word.split("=") for word in words[:start])
-    arguments = words[start + 1 : end]
-    if arguments[0] == "tune":
-        arguments += _TINY_SEARCH
-    result = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+    assert words[0] == "nautilus", line
+    end = words.index(">") if ">" in words else len(words)
+    result = CliRunner().invoke(app, words[1:end], catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.output}"
     if ">" in words:
         Path(words[end + 1]).write_text(result.stdout, encoding="utf-8")
@@ -54,10 +50,10 @@ def shell_lines(name):
 
 
 def shrunk(line):
-    """A search at sizes that are quick to schedule and to emulate."""
+    """A search or a gradient, at sizes that are quick to schedule."""
     return re.sub(r"(?<==)(512|4096)\b", "8", line) if re.search(r"nautilus (tune|gradient) ", line) else line
 
 
 def without_numbers(text):
-    """Estimates change with the cost model, and their line breaks with them."""
-    return " ".join(re.sub(r"\d[\d.,]*", "0", text).split())
+    """Estimates change with the cost model and the GPU, and line breaks change with them."""
+    return " ".join(re.sub(r"sm_\w+|\d[\d.,]*", "0", text).split())

@@ -4,6 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 
 import pages
+import pytest
+from cli.test_writing import quick  # noqa: F401  (a real search takes seconds to start its processes)
 from typer.main import get_command
 
 import nautilus
@@ -18,6 +20,7 @@ def test_the_python_examples_run(capsys):
     assert f"print(error.message)  # {printed.splitlines()[-1]}\n" in pages.page("python.md")
 
 
+@pytest.mark.usefixtures("quick")
 def test_the_commands_run_and_print_what_is_shown(tmp_path, monkeypatch):
     pages.enter_checkout(tmp_path, monkeypatch)
     summary, advice, winner = pages.blocks("cli.md", "text")

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pages
 import pytest
+from cli.test_writing import quick  # noqa: F401  (a real search takes seconds to start its processes)
 from frontends.onnx.samples import assert_same, classifier, encoder, expected, model, normal, tokens
 
 import nautilus
@@ -222,6 +223,7 @@ def test_without_the_onnx_package_it_says_what_to_install(monkeypatch):
         nautilus.from_onnx("model.onnx")
 
 
+@pytest.mark.usefixtures("quick")
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
     pages.enter_checkout(tmp_path, monkeypatch)
     pages.run_python("onnx.md")

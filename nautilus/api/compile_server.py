@@ -14,16 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from nautilus.api.loading import checked_program, program_entry
 from nautilus.api.options import Options
 from nautilus.api.variants import BoundCall, Variants
 from nautilus.lang.syntax.ast import Program
 from nautilus.runtime.cache import cache_dir, cached_binary, records_dir
-
-if TYPE_CHECKING:
-    pass
 
 _FEWEST_JOBS = 3  # fewer are done in about the time that the server takes to start
 _MOST_PROCESSES = 32  # each takes some 200 MB while NVRTC runs

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from nautilus.frontends.compile.to_algorithm import TensorGroup
 from nautilus.frontends.graph.scalars import typed
 from nautilus.frontends.graph.tensors import Check, Computed, GraphTensor, Input, ancestry
-from nautilus.frontends.graph.views import chain
+from nautilus.frontends.graph.views import is_view, root_of
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.expr import Op, nodes
 
@@ -28,7 +28,7 @@ class PendingChecks:
 
     def take(self, group: TensorGroup) -> list[Check]:
         """Removes and returns the checks that are ready before a kernel, and that share a tensor with it."""
-        read = {chain(x)[-1] for member in group.members for x in member.operands}
+        read = {root_of(x) for member in group.members for x in member.operands}
         ready = (check for check, needs in self._needs.items() if all(map(self._is_in_memory, needs)))
         found = [check for check in ready if not read.isdisjoint(_behind(check, ()))]
         self._needs = {check: needs for check, needs in self._needs.items() if check not in found}
@@ -42,7 +42,7 @@ class PendingChecks:
         behind = _behind(check, self._written)
         stored = {x for x in behind if x in self._written or _is_read_from_memory(x, check)}
         formulas = (x for x in behind if isinstance(x.source, Computed) and x not in stored)
-        return [view for formula in formulas for view in formula.operands if chain(view)[-1] in stored]
+        return [view for formula in formulas for view in formula.operands if root_of(view) in stored]
 
     def _is_in_memory(self, tensor: GraphTensor) -> bool:
         is_argument = isinstance(tensor.source, Input) and tensor.source.needs is None
@@ -52,7 +52,7 @@ class PendingChecks:
 def _behind(check: Check, stored: Collection[GraphTensor]) -> list[GraphTensor]:
     """The formulas that a check computes, and the inputs and formulas in memory that those read."""
     found = ancestry([check.holds], lambda x: x not in stored and not _is_read_from_memory(x, check))
-    return [x for x in found if chain(x)[-1] is x]
+    return [x for x in found if not is_view(x)]
 
 
 def _is_read_from_memory(tensor: GraphTensor, check: Check) -> bool:
@@ -61,7 +61,7 @@ def _is_read_from_memory(tensor: GraphTensor, check: Check) -> bool:
     A map of floats might round otherwise than in the kernel that uses it as an index.
     """
     formula = tensor.source
-    if chain(tensor)[-1] is not tensor or tensor is check.holds:
+    if is_view(tensor) or tensor is check.holds:
         return False
     if not isinstance(formula, Computed) or formula.kind:
         return True

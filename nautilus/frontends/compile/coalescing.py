@@ -4,7 +4,7 @@
 Two axes merge only if every tensor that has them has them contiguous, and every formula uses them only side by side.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -61,7 +61,7 @@ def _has_odd_rows(place: StridedPlace) -> bool:
 
 def reuses_terms(tensor: GraphTensor, formula: Computed) -> bool:
     """Whether it is a product or the like, whose tiles are chosen by its axes as they are."""
-    long = {min(i.free) for i, extent in zip(axes(tensor.rank), tensor.shape, strict=True) if extent != 1}
+    long = {i.name for i, extent in zip(axes(tensor.rank), tensor.shape, strict=True) if extent != 1}
     operands = reads(formula.body)
     return formula.kind is not None and len(operands) > 1 and not any(long <= read.free for read in operands)
 
@@ -92,10 +92,7 @@ def _mergeable(
             pairs = dict(_matching_seams(stage, own, read))
             graph.add_edges_from(((tensor_of(read), theirs), (stage, ours)) for theirs, ours in pairs.items())
             blocked.update((tensor_of(read), at) for at in range(len(read.args) - 1) if at not in pairs)
-            for at, number in ((at, own.index(x)) for at, x in enumerate(read.args) if x in own):
-                blocked.update(
-                    [] if at in pairs else [(stage, number)], [] if at - 1 in pairs else [(stage, number - 1)]
-                )
+            blocked.update((stage, at) for at in _parted_seams(own, read, pairs))
     return {seam: found for found in nx.connected_components(graph) if blocked.isdisjoint(found) for seam in found}
 
 
@@ -105,6 +102,15 @@ def _matching_seams(stage: GraphTensor, own: Sequence[Expr], read: Read) -> Iter
     for at, pair in enumerate(pairwise(read.args)):
         if pair in seams and tensor_of(read).shape[at : at + 2] == _extents(stage)[seams[pair] : seams[pair] + 2]:
             yield at, seams[pair]
+
+
+def _parted_seams(own: Sequence[Expr], read: Read, matching: Collection[int]) -> Iterator[int]:
+    """Yields the seams of a stage that must stay open, since a read has the index on only one side of each."""
+    for at, subscript in enumerate(read.args):
+        if subscript in own and at not in matching:
+            yield own.index(subscript)
+        if subscript in own and at - 1 not in matching:
+            yield own.index(subscript) - 1
 
 
 def _other_uses(formula: Computed) -> Iterator[Expr]:
@@ -148,7 +154,7 @@ def _rebuilt(arguments: DefArguments, stages: Mapping[GraphTensor, Computed], me
             new[tensor] = placeholder(tensor.name, extents[:rank], tensor.dtype)
             continue
         old, fewer = (*axes(tensor.rank), *terms(len(formula.over))), (*axes(rank), *terms(len(runs) - rank))
-        names = {min(old[run[-1]].free): index for run, index in zip(runs, fewer, strict=True)}
+        names = {old[run[-1]].name: index for run, index in zip(runs, fewer, strict=True)}
         body, where = (substitute(replace_reads(expr, shorter), names) for expr in (formula.body, formula.where))
         source = Computed(body, formula.kind, extents[rank:], where)
         new[tensor] = GraphTensor(extents[:rank], tensor.dtype, source, tensor.name)

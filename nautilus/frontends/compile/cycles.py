@@ -8,8 +8,15 @@ from collections.abc import Collection, Iterable, Sequence
 
 from nautilus.frontends.compile.coalescing import reuses_terms
 from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, ancestry, axes, cycle_of, tensor_of, terms
-from nautilus.frontends.graph.views import chain, repeated_axes
+from nautilus.frontends.graph.tensors import (
+    Computed,
+    GraphTensor,
+    ancestry,
+    cycle_of,
+    index_extents,
+    tensor_of,
+)
+from nautilus.frontends.graph.views import repeated_axes, root_of
 from nautilus.lang.ir.expr import reads
 
 
@@ -109,7 +116,7 @@ def _in_order(tensors: Iterable[GraphTensor]) -> tuple[GraphTensor, ...]:
 
 def _behind(results: Iterable[GraphTensor], members: Collection[GraphTensor]) -> tuple[GraphTensor, ...]:
     """Those of some members that it takes to compute the results."""
-    return tuple(x for x in ancestry(results, lambda x: chain(x)[-1] in members) if x in members)
+    return tuple(x for x in ancestry(results, lambda x: root_of(x) in members) if x in members)
 
 
 def _is_plain_map(tensor: GraphTensor) -> bool:
@@ -122,7 +129,6 @@ def _is_light(tensor: GraphTensor, state: GraphTensor) -> bool:
     assert isinstance(formula, Computed)
     if not reuses_terms(tensor, formula):
         return True
-    extents = zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
-    indices = {min(i.free) for i, extent in extents if extent != 1}
-    own = (read for read in reads(formula.body) if chain(tensor_of(read))[-1] is state)
+    indices = {i.name for i, extent in index_extents(tensor).items() if extent != 1}
+    own = (read for read in reads(formula.body) if root_of(tensor_of(read)) is state)
     return any(indices <= read.free and not repeated_axes(tensor_of(read)) for read in own)

@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts
-from nautilus.frontends.graph.symbolic import Size
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, compute, join_of
-from nautilus.frontends.graph.views import chain
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Join, ancestry, copied, join_of
+from nautilus.frontends.graph.views import is_view, root_of
 from nautilus.frontends.ops.aligning import follows
 from nautilus.instructions import VECTOR_BYTES
 
@@ -16,11 +14,11 @@ class InPlaceJoins:
     """The concatenations of a graph that need no kernel of their own, or one that copies a single part."""
 
     def __init__(self, outputs: Sequence[GraphTensor], layouts: Layouts) -> None:
-        tensors = [x for x in ancestry(outputs) if chain(x)[-1] is x]
+        tensors = [x for x in ancestry(outputs) if not is_view(x)]
         readers = defaultdict[GraphTensor, list[GraphTensor | None]](list)  # None stands for the graph's caller
         for reader, operands in [(None, outputs), *((x, x.operands) for x in tensors)]:
             for operand in operands:
-                readers[chain(operand)[-1]].append(reader)
+                readers[root_of(operand)].append(reader)
         self._layouts, self._readers = layouts, readers
         self.joins: dict[GraphTensor, Join] = {}  # an outer one before those among its parts
         for tensor in reversed(tensors):
@@ -31,15 +29,15 @@ class InPlaceJoins:
     @property
     def parts(self) -> list[GraphTensor]:
         """The formulas and inputs behind all parts, which must be stored."""
-        return [chain(part)[-1] for join in self.joins.values() for part in join.parts]
+        return [root_of(part) for join in self.joins.values() for part in join.parts]
 
     def place(self) -> None:
         """Lays each part, or a copy of it, inside its concatenation."""
         for whole, join in self.joins.items():
             self.copies[whole] = []
-            for part, start in zip(join.parts, _starts(join), strict=False):
+            for part, start in zip(join.parts, join.starts, strict=False):
                 if not self._may_lie_in(whole, join, part):
-                    part = _copy(part)
+                    part = copied(part)
                     self.copies[whole].append(part)
                 self._layouts.embed(part, whole, start * self._layouts.strides(whole)[join.axis])
 
@@ -53,24 +51,15 @@ class InPlaceJoins:
         strides = self._layouts.strides(whole)
         if not all(isinstance(extent, int) for extent in (*whole.shape, *strides)):
             return False
-        if any(start * strides[join.axis] * whole.dtype.bytes % VECTOR_BYTES != 0 for start in _starts(join)):
+        if any(start * strides[join.axis] * whole.dtype.bytes % VECTOR_BYTES != 0 for start in join.starts):
             return False
         placed = [x for x in join.parts if self._may_lie_in(whole, join, x)]
-        copied = (chain(x)[-1] for x in join.parts if x not in placed)
-        if any(isinstance(root.source, Computed) and not follows(root) for root in copied):
+        elsewhere = (root_of(x) for x in join.parts if x not in placed)
+        if any(isinstance(root.source, Computed) and not follows(root) for root in elsewhere):
             return False  # a map would be stored only to be copied
-        return sum(1 for x in placed if follows(x) or join_of(chain(x)[-1])) >= len(join.parts) - 1
+        return sum(1 for x in placed if follows(x) or join_of(root_of(x))) >= len(join.parts) - 1
 
     def _may_lie_in(self, whole: GraphTensor, join: Join, part: GraphTensor) -> bool:
         """Whether a part is all of a formula that nothing else reads, and that strides can place there."""
-        is_only_use = self._readers[chain(part)[-1]] == [whole] and join.parts.count(part) == 1
+        is_only_use = self._readers[root_of(part)] == [whole] and join.parts.count(part) == 1
         return is_only_use and self._layouts.may_embed(part, whole)
-
-
-def _starts(join: Join) -> list[Size]:
-    """Where each part starts along the axis, and where the last one ends."""
-    return [0, *accumulate(part.shape[join.axis] for part in join.parts)]
-
-
-def _copy(part: GraphTensor) -> GraphTensor:
-    return compute("copy", part.shape, lambda i: part[i], part.dtype)

@@ -20,10 +20,9 @@ from nautilus.frontends.compile.execution import BoundStep, Launches, LinkedRun
 from nautilus.frontends.compile.linking import LinkedModule, ModuleCall, link
 from nautilus.frontends.compile.memory import Ints, Memory
 from nautilus.frontends.compile.partition import Piece
-from nautilus.frontends.compile.steps import ArraySlot, view_at
+from nautilus.frontends.compile.steps import ArraySlot, call_key, view_at
 from nautilus.frontends.graph.symbolic import value_of
 from nautilus.frontends.graph.tensors import GraphTensor
-from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import ZERO, Const
@@ -71,7 +70,7 @@ class _CompiledCalls:
         names = [param.name.text for param in (*definition.inputs, *definition.outputs)]
         names = [name for name in names if name not in definition.updates]
         views = [view_at(place, self._graph_sizes) for place in places]
-        key = piece.name, *((strides, offset % VECTOR_BYTES) for _, strides, offset in views)
+        key = call_key(piece, views)
         if key not in self._known:
             arrays = [
                 StridedArray(None, offset * place.root.dtype.bytes, shape, strides, place.root.dtype, self._device)

@@ -16,7 +16,7 @@ from nautilus.frontends.graph.tensors import (
     patch_behind,
     tensor_of,
 )
-from nautilus.frontends.graph.views import chain, count, is_invertible
+from nautilus.frontends.graph.views import chain, count, is_invertible, is_view, root_of
 from nautilus.lang.ir.expr import reads
 
 
@@ -38,7 +38,7 @@ class Overwriting:
     ) -> None:
         self._replaces, self._layouts = replaces, layouts
         self._uses, self._last_read = _uses(groups, kept)
-        for at, root in ((at, chain(view)[-1]) for at, views in enumerate(checked) for view in views):
+        for at, root in ((at, root_of(view)) for at, views in enumerate(checked) for view in views):
             self._last_read[root] = max(self._last_read.get(root, 0), at + 1)  # other threads may be writing already
         self._successors: dict[GraphTensor, GraphTensor] = {}  # for a tensor that was patched in place, the new one
         self._patched = {x.operands[0]: x for group in groups for x in group.members if patch_behind(x)}
@@ -78,7 +78,7 @@ def counters(tensors: Sequence[GraphTensor], replaces: Mapping[GraphTensor, Grap
 
     Each follows from its old value alone, and nothing waits for it. So it can be written in place by a last kernel.
     """
-    readers = Counter(root for x in tensors if chain(x)[-1] is x for root in {chain(y)[-1] for y in x.operands})
+    readers = Counter(root for x in tensors if not is_view(x) for root in {root_of(y) for y in x.operands})
     found = ((new, old) for new, old in replaces.items() if count(old.shape) == 1 and readers[old] > 1)
     return {
         new for new, old in found if isinstance(new.source, Computed) and new.operands == (old,) and not readers[new]
@@ -91,8 +91,8 @@ def _uses(
     """How often each input and formula is kept or shown to the framework, and the last group that reads it."""
     members = [(at, member) for at, group in enumerate(groups) for member in group.members]
     shown = (x for _, member in members if not isinstance(member.source, Computed) for x in member.operands)
-    last_read = {chain(x)[-1]: at for at, member in members for x in member.operands}
-    return Counter(chain(x)[-1] for x in (*kept, *shown)), last_read
+    last_read = {root_of(x): at for at, member in members for x in member.operands}
+    return Counter(root_of(x) for x in (*kept, *shown)), last_read
 
 
 def reuse_donated(
@@ -128,7 +128,7 @@ def _mapped_view(old: GraphTensor, group: TensorGroup) -> GraphTensor | None:
     for member in group.members:
         if not isinstance(formula := member.source, Computed) or formula.kind or cycle_of(member):
             return None
-        for read in (x for x in reads(formula.body) if chain(tensor_of(x))[-1] in derived):
+        for read in (x for x in reads(formula.body) if root_of(tensor_of(x)) in derived):
             is_whole = tensor_of(read) is view or tensor_of(read) in group.members
             if not (is_whole and member.shape == view.shape and read.args == axes(view.rank)):
                 return None

@@ -28,7 +28,7 @@ from nautilus.frontends.graph.tensors import (
     patch_behind,
     placeholder,
 )
-from nautilus.frontends.graph.views import chain, is_shift_of, is_whole
+from nautilus.frontends.graph.views import chain, is_shift_of, is_view, is_whole, root_of
 from nautilus.instructions import VECTOR_BYTES
 from nautilus.lang.ir.dtypes import U8
 from nautilus.lang.sema.specialize import specialize
@@ -142,7 +142,7 @@ def _groups(
     Of a concatenation that is made in place, only copies remain. After those it is in memory, with no step.
     """
     in_place = InPlaceJoins(outputs, layouts)
-    roots = [chain(tensor)[-1] for tensor in outputs]
+    roots = [root_of(tensor) for tensor in outputs]
     groups = groups_by_precision([*roots, *in_place.parts], as_tf32, {*in_place.joins, *alone})
     groups = with_prologues(groups, kept := {*roots, *in_place.parts})
     groups = with_neighbours_in_cycles(groups, kept, {*in_place.joins, *alone})
@@ -176,7 +176,7 @@ def _with_checks(
 
 def _takes_whole(group: TensorGroup, tensor: GraphTensor, layouts: Layouts) -> bool:
     """Whether a def is passed no part of a tensor as an array of its own."""
-    views = (view for stage in group.members for view in stage.operands if chain(view)[-1] is tensor)
+    views = (view for stage in group.members for view in stage.operands if root_of(view) is tensor)
     return all(_argument(view, layouts) is tensor for view in views)
 
 
@@ -201,15 +201,15 @@ def _piece(
     `targets` has the tensor that the values of each patch go into.
     """
     stages = found.members
-    outside = [view for stage in stages for view in stage.operands if chain(view)[-1] not in stages]
+    outside = [view for stage in stages for view in stage.operands if root_of(view) not in stages]
     outside += [view for views in checks.values() for view in views]
     folds = [stage for stage in stages if isinstance(stage.source, Computed) and stage.source.kind]
-    passed = (root if (root := chain(view)[-1]) in targets.values() else _argument(view, layouts) for view in outside)
+    passed = (root if (root := root_of(view)) in targets.values() else _argument(view, layouts) for view in outside)
     inputs = tuple(dict.fromkeys([*passed, *targets.values()]))
     if not folds:
         inputs = _without_shifted_slices(inputs, layouts)
         for tensor in found.stored:
-            layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and x is chain(x)[-1]])
+            layouts.follow(tensor, [x for stage in stages for x in stage.operands if x in inputs and not is_view(x)])
     located = {tensor: _located(tensor, layouts) for tensor in (*inputs, *found.stored)}
     plain = DefArguments(inputs, found.stored, located, tuple(checks))
     arguments = plain if targets or updates_of(merged := coalesced(plain)) is None else merged

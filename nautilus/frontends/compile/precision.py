@@ -7,7 +7,7 @@ that may be TF32 never share one with others.
 from collections.abc import Collection, Mapping, Sequence
 
 from nautilus.frontends.compile.to_algorithm import TensorGroup, groups_of
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, cycle_of, tensor_of, terms
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, cycle_of, index_extents, tensor_of
 from nautilus.frontends.graph.views import chain, is_invertible
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import reads
@@ -56,7 +56,6 @@ def _f32_products(group: TensorGroup) -> set[GraphTensor]:
 
 def _has_own_elements(tensor: GraphTensor, formula: Computed, reusing: Collection[GraphTensor]) -> bool:
     """Whether a formula reads another element of some tensor for each value of its indices."""
-    extents = zip((*axes(tensor.rank), *terms(len(formula.over))), (*tensor.shape, *formula.over), strict=True)
-    indices = {index for index, extent in extents if extent != 1}
+    indices = {index for index, extent in index_extents(tensor).items() if extent != 1}
     chains = (chain(tensor_of(read)) for read in reads(formula.body) if indices.issubset(read.args))
     return any(all(map(is_invertible, views)) and root not in reusing for *views, root in chains)

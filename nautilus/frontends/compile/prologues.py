@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, bundle_of, tensor_of
-from nautilus.frontends.graph.views import chain, count
+from nautilus.frontends.graph.views import count, root_of
 from nautilus.lang.ir.expr import reads
 
 
@@ -16,7 +16,7 @@ def with_prologues(groups: Sequence[TensorGroup], kept: Collection[GraphTensor])
     """The groups, with each such norm in front of its readers. The `kept` tensors must stay in memory."""
     rows = {group.stored[0]: group for group in groups if _is_of_one_row(group) and group.stored[0] not in kept}
     for member in (member for group in groups for member in group.members):
-        for root in (chain(view)[-1] for view in member.operands):
+        for root in (root_of(view) for view in member.operands):
             if root in rows and not _multiplies_vector(member, root):
                 del rows[root]
 
@@ -42,6 +42,6 @@ def _multiplies_vector(tensor: GraphTensor, vector: GraphTensor) -> bool:
     formula = tensor.source
     if not isinstance(formula, Computed) or formula.kind != "sum" or formula.bundle:
         return False
-    long = {min(i.free) for i, extent in zip(axes(tensor.rank), tensor.shape, strict=True) if extent != 1}
-    own = (read for read in reads(formula.body) if chain(tensor_of(read))[-1] is vector)
+    long = {i.name for i, extent in zip(axes(tensor.rank), tensor.shape, strict=True) if extent != 1}
+    own = (read for read in reads(formula.body) if root_of(tensor_of(read)) is vector)
     return bool(long) and count(formula.over) == count(vector.shape) and all(long.isdisjoint(x.free) for x in own)

@@ -11,7 +11,7 @@ from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.compile.to_algorithm import TensorGroup, views_read
 from nautilus.frontends.graph.symbolic import Size
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, compute
-from nautilus.frontends.graph.views import chain, count, dense_strides
+from nautilus.frontends.graph.views import count, dense_strides, root_of
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES
 
 _SHORTEST_ROW = 8 * LINE_BYTES  # so that padding takes at most an eighth more memory
@@ -30,7 +30,7 @@ def pad_rows(groups: Sequence[TensorGroup], layouts: Layouts) -> None:
     for group in groups:
         for member in group.members:
             if isinstance(member.source, Computed) and reuses_terms(member, member.source):
-                operands = (chain(view)[-1] for view in member.operands)
+                operands = (root_of(view) for view in member.operands)
                 wanted |= dict.fromkeys([*(x for x in operands if x not in group.members), *group.stored])
     for x in wanted:
         has_rows = isinstance(x.source, Computed) and count(x.shape[:-1]) != 1

@@ -16,12 +16,11 @@ from nautilus.frontends.compile.execution import BoundStep, Execution, SlotView
 from nautilus.frontends.compile.linked_run import link_runs
 from nautilus.frontends.compile.memory import ArrayMemory, Memory, span_of
 from nautilus.frontends.compile.partition import EMPTY, PartitionedGraph, Piece
-from nautilus.frontends.compile.steps import ArraySlot, last_uses, view_at
+from nautilus.frontends.compile.steps import ArraySlot, call_key, last_uses, view_at
 from nautilus.frontends.compile.strides import StridedPlace
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, value_of
 from nautilus.frontends.graph.tensors import GraphTensor, Input, Unsupported
 from nautilus.frontends.graph.views import dense_strides
-from nautilus.instructions import VECTOR_BYTES
 
 #: A step of the framework. Given the sizes, it gives a function that makes the step's result from what it needs.
 FrameworkStep = Callable[[Mapping[str, int]], Callable[[list[Any]], Any]]
@@ -112,9 +111,8 @@ class Runner:
         same: dict[object, list[BoundStep]] = {}
         for step in self._at(tuple(sizes.items())).steps:
             if isinstance(piece := step.step, Piece):
-                layout = [view_at(place, sizes) for place in (*piece.inputs, *piece.outputs)]
-                key = piece.name, *((strides, offset % VECTOR_BYTES) for _, strides, offset in layout)
-                same.setdefault(key, []).append(step)
+                views = [view_at(place, sizes) for place in (*piece.inputs, *piece.outputs)]
+                same.setdefault(call_key(piece, views), []).append(step)
         for step, *others in same.values():
             piece, kernel = step.step, step.function
             assert isinstance(piece, Piece) and isinstance(kernel, Kernel)

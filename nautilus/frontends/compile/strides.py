@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, value_of
-from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Pick, Reshape, compute
-from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation, permute
+from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, Pick, Reshape, compute, copied
+from nautilus.frontends.graph.views import chain, dense_strides, groups, is_invertible, is_permutation, permute, root_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layouts:
 
     def prefer(self, x: GraphTensor, strides: Shape) -> bool:
         """Gives `x` these strides, if it shows all of a formula whose layout is still open."""
-        root = chain(x)[-1]
+        root = root_of(x)
         found = None if root in self._fixed else _root_strides(x, strides)
         if found is not None:
             self._fixed[root] = found
@@ -42,13 +42,13 @@ class Layouts:
 
     def may_embed(self, x: GraphTensor, whole: GraphTensor) -> bool:
         """Whether `x` shows all of a formula that can take the strides of another, whatever its views would prefer."""
-        root = chain(x)[-1]
+        root = root_of(x)
         is_open = root not in self._fixed or root in self._arranged
         return is_open and _root_strides(x, self.strides(whole)) is not None
 
     def embed(self, x: GraphTensor, whole: GraphTensor, offset: Size) -> None:
         """Lays `x` in the memory of a formula of the same rank, with its strides."""
-        root, strides = chain(x)[-1], _root_strides(x, self._fixed.setdefault(whole, self.strides(whole)))
+        root, strides = root_of(x), _root_strides(x, self._fixed.setdefault(whole, self.strides(whole)))
         assert strides is not None
         self._fixed[root], self._inside[root] = strides, (whole, offset)
 
@@ -79,10 +79,10 @@ class Layouts:
     def arrange(self, view: GraphTensor) -> None:
         """Stores a formula transposed if this view transposes and then reshapes it, and its layout is still open."""
         if isinstance(view.source, Reshape):
-            self._reshaped.add(chain(view)[-1])
+            self._reshaped.add(root_of(view))
             base = view.source.base
             if is_permutation(base) and not self.locate(view) and self.prefer(base, dense_strides(base.shape)):
-                self._arranged.add(chain(view)[-1])
+                self._arranged.add(root_of(view))
 
     def follow(self, x: GraphTensor, sources: Iterable[GraphTensor]) -> None:
         """Orders the axes of a map in memory as its sources of the same shape all do, so that it transposes nothing."""
@@ -95,13 +95,13 @@ class Layouts:
         strides = dense_strides(x.shape) if strides is None else strides
         if self.prefer(x, strides):
             return x
-        copy = compute("copy", x.shape, lambda i: x[i], x.dtype)
+        copy = copied(x)
         self._fixed[copy] = strides
         return copy
 
     def copy_of(self, x: GraphTensor) -> GraphTensor:
         """A copy of an input with its strides, in memory that also spans the gaps which those may leave."""
-        copy, strides = compute("copy", x.shape, lambda i: x[i], x.dtype), self.strides(x)
+        copy, strides = copied(x), self.strides(x)
         span = 1 + sum((extent - 1) * stride for extent, stride in zip(x.shape, strides, strict=True))
         self.lay_in(copy, compute("copy", (span,), lambda _: 0, x.dtype), strides, ())
         return copy
@@ -130,7 +130,7 @@ def strided(x: GraphTensor) -> GraphTensor:
     layouts = Layouts()
     for view in reversed(chain(x)):
         layouts.arrange(view)
-    return x if layouts.locate(x) else compute(x.name, x.shape, lambda i: x[i], x.dtype)
+    return x if layouts.locate(x) else copied(x, x.name)
 
 
 def slowest_first(strides: Shape) -> tuple[int, ...] | None:

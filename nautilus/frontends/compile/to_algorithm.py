@@ -25,9 +25,9 @@ from nautilus.frontends.graph.tensors import (
     tensor_of,
     terms,
 )
-from nautilus.frontends.graph.views import base_subscripts, chain, count, index_ranges
+from nautilus.frontends.graph.views import count, index_ranges, root_of, root_subscripts
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, nodes, replace_reads
+from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, nodes, replace_reads
 
 _MANY_READERS = 4  # from here on, computing a number once and storing it costs little beside them
 _FEWEST_CACHED = 100  # tensors; a smaller graph is partitioned in a few hundredths of a second
@@ -45,7 +45,7 @@ def views_read(groups: Iterable[TensorGroup]) -> defaultdict[GraphTensor, list[G
     """For each input and formula, the views through which some groups read it."""
     views = defaultdict[GraphTensor, list[GraphTensor]](list)
     for view in (view for group in groups for member in group.members for view in member.operands):
-        views[chain(view)[-1]].append(view)
+        views[root_of(view)].append(view)
     return views
 
 
@@ -89,13 +89,13 @@ def _bundles(tensors: Collection[GraphTensor], outputs: Iterable[GraphTensor]) -
 
 def _roots(tensors: Iterable[GraphTensor]) -> list[GraphTensor]:
     """The distinct inputs and formulas behind some tensors."""
-    return list(dict.fromkeys(chain(tensor)[-1] for tensor in tensors))
+    return list(dict.fromkeys(root_of(tensor) for tensor in tensors))
 
 
 def _widely_read(tensors: Iterable[GraphTensor]) -> set[GraphTensor]:
     """The single numbers in memory that many formulas read, such as a learning rate."""
     formulas = (x for x in tensors if isinstance(x.source, Computed))
-    readers = Counter(root for x in formulas for root in {chain(operand)[-1] for operand in x.operands})
+    readers = Counter(root for x in formulas for root in {root_of(operand) for operand in x.operands})
     found = (x for x, number in readers.items() if number >= _MANY_READERS and count(x.shape) == 1)
     return {x for x in found if any(isinstance(source.source, Input) for source in ancestry([x]))}
 
@@ -128,8 +128,8 @@ def _structure(names: Mapping[GraphTensor, str]) -> str:
     return repr([(x.shape, x.dtype.name, [names[operand] for operand in x.operands], definition(x)) for x in names])
 
 
-def _ranges(indices: Sequence[Expr], shape: Shape) -> tuple[Range, ...]:
-    return tuple(Range(min(i.free), ZERO, index(extent)) for i, extent in zip(indices, shape, strict=True))
+def _ranges(indices: Sequence[Var], shape: Shape) -> tuple[Range, ...]:
+    return tuple(Range(i.name, ZERO, index(extent)) for i, extent in zip(indices, shape, strict=True))
 
 
 def declared(tensor: GraphTensor, name: str) -> Tensor:
@@ -143,11 +143,8 @@ def stage_of(tensor: GraphTensor, name: str, name_of: Callable[[GraphTensor], st
     assert isinstance(formula, Computed)
 
     def through_views(read: Read) -> Read:
-        *views, root = chain(tensor_of(read))
-        at = read.args
-        for view in views:
-            at = base_subscripts(view, at)
-        return Read(name_of(root), tuple(map(ranges.simplify, at)), read.dtype)
+        view = tensor_of(read)
+        return Read(name_of(root_of(view)), tuple(map(ranges.simplify, root_subscripts(view, read.args))), read.dtype)
 
     body, where = (typed(replace_reads(expr, through_views)) for expr in (formula.body, formula.where))
     over = _ranges(terms(len(formula.over)), formula.over)
@@ -184,7 +181,7 @@ class _Translator:
                 stages += [*(self._relay(x, tensor) for x in numbers), self._formula_stage(tensor)]
                 stored += numbers
             elif (needs := _needs(tensor)) is not None:
-                roots = [chain(x)[-1] for x in needs]
+                roots = [root_of(x) for x in needs]
                 stages.append(self._stage(tensor, self._opaque(TRUE, [*roots, *last_step])))
                 stored, last_step = [*stored, *roots], [tensor]
             elif isinstance(tensor.source, Input):

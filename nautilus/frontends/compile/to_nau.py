@@ -18,10 +18,11 @@ from nautilus.frontends.graph.tensors import (
     axes,
     cycle_of,
     destination_of,
+    index_extents,
     tensor_of,
     terms,
 )
-from nautilus.frontends.graph.views import base_subscripts, chain, index_ranges, is_permutation
+from nautilus.frontends.graph.views import base_subscripts, index_ranges, is_permutation, root_of
 from nautilus.frontends.ops.rounding import is_rounded
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import PRIME, RANKED
@@ -99,7 +100,7 @@ def _copy(tensor: GraphTensor) -> GraphTensor:
 def _is_state(tensor: GraphTensor) -> bool:
     """Whether a formula needs itself. As a def's output it would be rounded at each step, which no scan can do."""
     cycle = cycle_of(tensor)
-    return bool(cycle) and tensor in ancestry(tensor.operands, lambda x: cycle_of(chain(x)[-1]) is cycle)
+    return bool(cycle) and tensor in ancestry(tensor.operands, lambda x: cycle_of(root_of(x)) is cycle)
 
 
 def _without_widening(
@@ -198,9 +199,7 @@ class _DefPrinter:
 
     def _resolved(self, tensor: GraphTensor, formula: Computed) -> Computed:
         """The formula with each read of a view made a read of a stage or an input, and its subscripts simplified."""
-        ranges = index_ranges(tensor)
-        indices = (*axes(tensor.rank), *terms(len(formula.over)))
-        extents = dict(zip(indices, (*tensor.shape, *formula.over), strict=True))
+        ranges, extents = index_ranges(tensor), index_extents(tensor)
 
         def resolve(root: Expr) -> Expr:
             done: dict[Expr, Expr] = {}
@@ -245,9 +244,9 @@ class _DefPrinter:
         is_down_columns = is_fold and tensor.rank == 1 and any(x.args == usual for x in reads(formula.body))
         if is_down_columns and (*formula.over, *tensor.shape) in maps:
             indices = axes(len(usual))
-            names = {min(old.free): new for old, new in zip(usual, indices, strict=True)}
+            names = {old.name: new for old, new in zip(usual, indices, strict=True)}
             formula = replace(formula, body=substitute(formula.body, names), where=substitute(formula.where, names))
-        own = dict(zip(indices[len(formula.over) :], tensor.shape, strict=True))
+        own = dict[Expr, Size](zip(indices[len(formula.over) :], tensor.shape, strict=True))
         needs_extents = tensor in self._guarded or cycle_of(tensor) or formula.destination or formula.kind in RANKED
         bounded = set(own) if needs_extents else set()
         for read in reads(formula.body, formula.where):  # an index that stands alone on another extent needs its own
@@ -331,12 +330,13 @@ def _guarded(read: Read, reader: GraphTensor) -> Expr:
     return Op("edge", (read,), read.dtype)
 
 
-def _is_plainly_inside(read: Read, extents: Mapping[Expr, Size], ranges: Ranges) -> bool:
+def _is_plainly_inside(read: Read, extents: Mapping[Var, Size], ranges: Ranges) -> bool:
     """Whether each subscript is an index of the same extent, or has constant bounds within that."""
 
     def is_inside(at: Expr, extent: Size) -> bool:
         lo, hi = ranges.bounds(at)
-        return extents.get(at) == extent or (isinstance(extent, int) and lo >= 0 and hi < extent)
+        is_own_index = isinstance(at, Var) and extents.get(at) == extent
+        return is_own_index or (isinstance(extent, int) and lo >= 0 and hi < extent)
 
     return all(map(is_inside, read.args, tensor_of(read).shape))
 

@@ -5,7 +5,7 @@ Only the formulas of a `Cycle` may also read themselves and later ones.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from typing import Self
 
 from nautilus.errors import NautilusError
@@ -43,6 +43,11 @@ class Join:
     parts: tuple["GraphTensor", ...]
     axis: int
     takes_maps: bool = False  # it has one reader, which may be computed part by part in the kernels of the parts
+
+    @property
+    def starts(self) -> list[Size]:
+        """Where each part starts along the axis, and where the last one ends."""
+        return [0, *accumulate(part.shape[self.axis] for part in self.parts)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,14 +174,20 @@ def tensor_of(read: Read) -> GraphTensor:
     return read.tensor.tensor
 
 
-def axes(rank: int) -> Indices:
+def axes(rank: int) -> tuple[Var, ...]:
     """The indices of every formula and view. No size has such a name."""
     return tuple(Var(f"\0i{axis:02}") for axis in range(rank))
 
 
-def terms(rank: int) -> Indices:
+def terms(rank: int) -> tuple[Var, ...]:
     """The indices that a formula reduces over."""
     return tuple(Var(f"\0k{axis:02}") for axis in range(rank))
+
+
+def index_extents(tensor: GraphTensor) -> dict[Var, Size]:
+    """The extent of each index of a tensor: of its `axes`, and then of any `terms` that it reduces over."""
+    over = tensor.source.over if isinstance(tensor.source, Computed) else ()
+    return dict(zip((*axes(tensor.rank), *terms(len(over))), (*tensor.shape, *over), strict=True))
 
 
 def next_serial() -> int:
@@ -197,6 +208,11 @@ def compute(
     body = term(element(axes(len(shape))))
     dtype = dtype or type_of(body)
     return GraphTensor(shape, dtype, Computed(converted(body, dtype)), name)
+
+
+def copied(x: GraphTensor, name: str = "copy") -> GraphTensor:
+    """A formula with the elements of a tensor, which can have memory of its own."""
+    return compute(name, x.shape, lambda i: x[i], x.dtype)
 
 
 def open_formula(name: str, shape: Iterable[Size], dtype: DType) -> GraphTensor:

@@ -7,16 +7,14 @@ from weakref import WeakValueDictionary
 
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index, quotient
 from nautilus.frontends.graph.tensors import (
-    Computed,
     Cut,
     GraphTensor,
     Indices,
     Pick,
     Reshape,
     Unsupported,
-    axes,
     axis_of,
-    terms,
+    index_extents,
 )
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr
@@ -130,6 +128,15 @@ def chain(tensor: GraphTensor) -> list[GraphTensor]:
     return found
 
 
+def root_of(tensor: GraphTensor) -> GraphTensor:
+    """The input or the formula whose elements a tensor shows. That is the tensor itself, unless it is a view."""
+    return chain(tensor)[-1]
+
+
+def is_view(tensor: GraphTensor) -> bool:
+    return isinstance(tensor.source, Pick | Reshape)
+
+
 def is_invertible(view: GraphTensor) -> bool:
     return isinstance(view.source, Reshape) or is_permutation(view)
 
@@ -147,6 +154,13 @@ def undo(view: GraphTensor, x: GraphTensor) -> GraphTensor:
 def redo(view: GraphTensor, x: GraphTensor) -> GraphTensor:
     """The same view of another tensor."""
     return pick(x, view.shape, view.source.cuts) if isinstance(view.source, Pick) else reshape(x, view.shape)
+
+
+def viewed_as(view: GraphTensor, root: GraphTensor) -> GraphTensor:
+    """The same chain of views, of another root."""
+    for step in reversed(chain(view)[:-1]):
+        root = redo(step, root)
+    return root
 
 
 def permute(x: GraphTensor, order: Sequence[int]) -> GraphTensor:
@@ -182,6 +196,20 @@ def narrow(x: GraphTensor, axis: int, start: Size, length: Size, step: int = 1) 
     return pick(x, replaced(x.shape, axis, length), cuts)
 
 
+def cropped(x: GraphTensor, shape: Iterable[Size]) -> GraphTensor:
+    """The first elements along each axis. It also serves to spell equal dynamic sizes in another way."""
+    return pick(x, shape, map(Cut, range(x.rank)))
+
+
+def flattened(x: GraphTensor) -> GraphTensor:
+    return reshape(x, (count(x.shape),))
+
+
+def with_an_axis(x: GraphTensor) -> GraphTensor:
+    """Makes a vector of a tensor that has no axes."""
+    return x if x.rank else reshape(x, (1,))
+
+
 def take(x: GraphTensor, axis: int, position: Size) -> GraphTensor:
     """One position of an axis, without that axis."""
     axis = axis_of(axis, x.rank)
@@ -210,6 +238,11 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(count(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def flat_position(at: Sequence[Expr], shape: Shape) -> Expr:
+    """The position of an element in row-major order."""
+    return sum((i * index(stride) for i, stride in zip(at, dense_strides(shape), strict=True)), index(0))
+
+
 def groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes of two shapes that hold the same elements. Axes of one element are left out."""
     left, right = ([axis for axis, extent in enumerate(shape) if extent != 1] for shape in (old, new))
@@ -227,9 +260,8 @@ def groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 def index_ranges(tensor: GraphTensor) -> Ranges:
     """The values that the indices of a formula take, for simplifying its subscripts."""
-    over = tensor.source.over if isinstance(tensor.source, Computed) else ()
-    pairs = zip((*axes(tensor.rank), *terms(len(over))), (*tensor.shape, *over), strict=True)
-    return Ranges({min(i.free): (0, max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT) for i, n in pairs})
+    extents = index_extents(tensor).items()
+    return Ranges({i.name: (0, max(n - 1, 0) if isinstance(n, int) else SIZE_LIMIT) for i, n in extents})
 
 
 def base_subscripts(view: GraphTensor, at: Indices) -> Indices:
@@ -241,11 +273,17 @@ def base_subscripts(view: GraphTensor, at: Indices) -> Indices:
     old = source.base.shape
     subscripts: list[Expr] = [index(0)] * len(old)
     for theirs, ours in groups(old, view.shape):
-        strides = dense_strides(tuple(view.shape[axis] for axis in ours))
-        flat = sum((at[axis] * index(stride) for axis, stride in zip(ours, strides, strict=True)), index(0))
+        flat = flat_position([at[axis] for axis in ours], tuple(view.shape[axis] for axis in ours))
         for axis, stride in zip(theirs, dense_strides(tuple(old[axis] for axis in theirs)), strict=True):
             subscripts[axis] = flat // index(stride) if axis == theirs[0] else flat // index(stride) % index(old[axis])
     return tuple(subscripts)
+
+
+def root_subscripts(view: GraphTensor, at: Indices) -> Indices:
+    """Where an element lies in the root of a chain of views."""
+    for step in chain(view)[:-1]:
+        at = base_subscripts(step, at)
+    return at
 
 
 def _subscript(cut: Cut, at: Indices) -> Expr:

@@ -88,9 +88,8 @@ class _Elements:
 
     def _element(self, tensor: GraphTensor, place: tuple[int, ...]) -> Size:
         facts, source = self._facts, tensor.source
-        if tensor.dtype.is_float or not all(
-            0 <= i < value_of(n, facts.sizes) for i, n in zip(place, tensor.shape, strict=True)
-        ):
+        is_inside = all(0 <= i < value_of(n, facts.sizes) for i, n in zip(place, tensor.shape, strict=True))
+        if tensor.dtype.is_float or not is_inside:
             raise _NotSizes
         if tensor in facts.constants or isinstance(source, Input):
             return int(facts.stored(tensor)[place])
@@ -108,10 +107,10 @@ class _Elements:
             raise _NotSizes
         return reduce(partial(self._applied, {"sum": "add", "prod": "mul"}.get(source.kind, source.kind)), kept)
 
-    def _is_true(self, expr: Expr, indices: Mapping[Expr, int]) -> bool:
+    def _is_true(self, expr: Expr, indices: Mapping[Var, int]) -> bool:
         return not self._facts.is_equal(self._value(expr, indices), 0)
 
-    def _value(self, expr: Expr, indices: Mapping[Expr, int]) -> Size:
+    def _value(self, expr: Expr, indices: Mapping[Var, int]) -> Size:
         match expr:
             case Const(value) if not isinstance(value, float):
                 return int(value)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from nautilus.frontends.graph.symbolic import Shape
-from nautilus.frontends.graph.tensors import Cut, GraphTensor, axis_of
-from nautilus.frontends.graph.views import flip, permute, pick
+from nautilus.frontends.graph.tensors import GraphTensor, axis_of
+from nautilus.frontends.graph.views import cropped, flip, permute
 from nautilus.frontends.onnx.facts import TranslationFacts
 from nautilus.frontends.onnx.nodes import Node
 from nautilus.frontends.ops.recurrences import Steps
@@ -49,4 +49,4 @@ def _moved(x: GraphTensor, source: int, destination: int) -> GraphTensor:
 def _with_shape(x: GraphTensor, shape: Shape, facts: TranslationFacts) -> GraphTensor:
     """Spells a tensor's dynamic sizes as those of a shape that is equal in this call. Any other stays as it is."""
     is_equal = x.rank == len(shape) and all(map(facts.is_equal, x.shape, shape))
-    return pick(x, shape, map(Cut, range(x.rank))) if is_equal else x
+    return cropped(x, shape) if is_equal else x

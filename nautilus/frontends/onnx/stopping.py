@@ -42,10 +42,8 @@ def _trap_on(gpu_number: int) -> Executable:
 def stop_unless(outcomes: Sequence[Any], messages: Sequence[str], device: ArrayDevice) -> None:
     """Raises the message of the first outcome that is false. While a CUDA graph is captured, it adds traps to that."""
     if outcomes and device.gpu_number is not None:
-        trap, stream = (
-            _trap_on(device.gpu_number),
-            device.library.stream_getter(device.gpu_number)(),
-        )  # loaded ahead of any capture
+        trap = _trap_on(device.gpu_number)  # loaded ahead of any capture
+        stream = device.library.stream_getter(device.gpu_number)()
         if gpu.is_capturing(stream):
             for outcome in outcomes:
                 trap.launch({"holds": device.library.address_of(outcome)}, {}, stream)

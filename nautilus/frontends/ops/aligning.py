@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, Pick, Reshape, axes, constant_of, tensor_of
-from nautilus.frontends.graph.views import chain, is_invertible, redo, reshape, undo
+from nautilus.frontends.graph.views import chain, is_invertible, redo, reshape, root_of, undo
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import Read, nodes, reads, replace_reads
 
@@ -22,13 +22,13 @@ def is_rearranged(x: GraphTensor) -> bool:
 
 def follows(x: GraphTensor) -> bool:
     """Whether it is a reduction's elements, or a map of those, each once."""
-    root = chain(x)[-1].source
+    root = root_of(x).source
     return is_rearranged(x) and isinstance(root, Computed) and (root.kind is not None or root.follows)
 
 
 def aligned(operands: Mapping[str, GraphTensor]) -> tuple[GraphTensor, dict[str, GraphTensor]] | None:
     """Picks the view among a map's operands to undo, and gives all of them in the shape of its base; or None."""
-    view = max(filter(is_rearranged, operands.values()), key=lambda x: (follows(x), chain(x)[-1].serial), default=None)
+    view = max(filter(is_rearranged, operands.values()), key=lambda x: (follows(x), root_of(x).serial), default=None)
     if view is None or not is_invertible(view):
         return None
     undone = {name: undo(view, x) for name, x in operands.items()}
@@ -56,9 +56,8 @@ def unwrapped(x: GraphTensor, depth: int = 0) -> GraphTensor:
     if (found := _rewritten.get((base.serial, x.shape))) is not None:
         return found
     values = nodes(formula.body, enter=lambda node: not isinstance(node, Read))
-    if any(node in own for node in values) or any(
-        read.args != own or tensor_of(read).shape != base.shape for read in reads(formula.body)
-    ):
+    reads_in_place = all(read.args == own and tensor_of(read).shape == base.shape for read in reads(formula.body))
+    if any(node in own for node in values) or not reads_in_place:
         return x
     operands = {tensor: reshape(tensor, x.shape) for tensor in base.operands}
     if not all(map(Layouts().locate, operands.values())):

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 from nautilus.frontends.compile.strides import Layouts, strided
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, type_of
 from nautilus.frontends.graph.symbolic import Shape, Size, Symbolic, quotient
 from nautilus.frontends.graph.tensors import (
     Computed,
-    Cut,
     GraphTensor,
     Indices,
     Join,
@@ -27,6 +25,7 @@ from nautilus.frontends.graph.views import (
     broadcast,
     common_shape,
     count,
+    cropped,
     groups,
     narrow,
     pick,
@@ -59,15 +58,14 @@ def elementwise(name: str, formula: str, dtype: DType | None = None, /, **operan
     tensors = {n: broadcast(x, shape) for n, x in operands.items() if isinstance(x, GraphTensor)}
     small = with_ones(shape, set(range(len(shape))).intersection(*map(repeated_axes, tensors.values())))
     if small != shape:  # what is the same along an axis is computed once
-        once = {n: pick(x, small, map(Cut, range(x.rank))) for n, x in tensors.items()}
+        once = {n: cropped(x, small) for n, x in tensors.items()}
         return broadcast(elementwise(name, formula, dtype, **{**operands, **once}), shape)
     if found := aligned(tensors):
         return redo(found[0], elementwise(name, formula, dtype, **{**operands, **found[1]}))
     if join := _join_to_enter(list(tensors.values())):
-        starts = accumulate((part.shape[join.axis] for part in join.parts), initial=0)
         parts = (
             elementwise(name, formula, dtype, **operands | {n: _beside(x, join, *part) for n, x in tensors.items()})
-            for part in zip(join.parts, starts, strict=False)
+            for part in zip(join.parts, join.starts, strict=False)
         )
         return joined(replace(join, parts=tuple(parts)))
     at = axes(len(shape))
@@ -91,7 +89,7 @@ def _beside(x: GraphTensor, join: Join, part: GraphTensor, start: Size) -> Graph
 
 
 def _element(x: Operand, at: Indices) -> ScalarLike:
-    return constant_of(x) or unwrapped(x)[at] if isinstance(x, GraphTensor) else x
+    return (constant_of(x) or unwrapped(x)[at]) if isinstance(x, GraphTensor) else x
 
 
 def full(shape: Iterable[Size], value: ScalarLike, dtype: DType) -> GraphTensor:

@@ -15,7 +15,7 @@ from nautilus.frontends.graph.tensors import (
     placeholder,
     reduce_over,
 )
-from nautilus.frontends.graph.views import broadcast, chain, common_shape, dense_strides, unsqueeze
+from nautilus.frontends.graph.views import broadcast, common_shape, flat_position, root_of, unsqueeze
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
 from nautilus.frontends.ops.bundles import in_one_def, mask_element
 from nautilus.frontends.ops.gradients import KnownTensors, gradients
@@ -64,8 +64,7 @@ class Dropout:
 
     def factor(self, at: Indices, shape: Shape) -> Expr:
         """What scales one of the weights, which have this shape."""
-        head = sum((i * index(step) for i, step in zip(at, dense_strides(shape[:-2]), strict=False)), index(0))
-        drawn = scalar(self.draw, seed=self.seed[()], head=head, i=at[-2], j=at[-1])
+        drawn = scalar(self.draw, seed=self.seed[()], head=flat_position(at[:-2], shape[:-2]), i=at[-2], j=at[-1])
         gain = 0.0 if self.probability == 1 else 1 / (1 - self.probability)
         return scalar("gain if x >= p else 0.0", gain=gain, x=drawn, p=self.probability)
 
@@ -124,8 +123,8 @@ class Attention:
         masks = [stand_in("mask", self.mask)] if self.mask else []
         dropout = self.dropout and replace(self.dropout, seed=stand_in("seed", self.dropout.seed))
         found = replace(self, q=q, k=k, v=v, mask=next(iter(masks), None), dropout=dropout)._formula()
-        saved = {found.value: value, chain(found.top)[-1]: shift}
-        known = KnownTensors(values | saved, {chain(found.total)[-1]: factor}, masks)
+        saved = {found.value: value, root_of(found.top): shift}
+        known = KnownTensors(values | saved, {root_of(found.total): factor}, masks)
         wanted = [q, k, v, *masks] if of_mask else [q, k, v]
         # In split precision two gradients do not fit one kernel, and a def repacks only what one product reads.
         defs = [[x] for x in wanted] if q.dtype == F32 else [wanted]

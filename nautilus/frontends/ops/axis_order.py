@@ -25,7 +25,7 @@ def reordered(x: GraphTensor, order: Sequence[int]) -> GraphTensor:
     """Writes a formula again with its axes in another order, and gives the view of that which equals `x`."""
     formula, own = x.source, axes(x.rank)
     assert isinstance(formula, Computed) and not formula.join
-    renamed = {min(own[old].free): own[new] for new, old in enumerate(order)}
+    renamed = {own[old].name: own[new] for new, old in enumerate(order)}
     formula = replace(formula, body=substitute(formula.body, renamed), where=substitute(formula.where, renamed))
     moved = GraphTensor(tuple(x.shape[axis] for axis in order), x.dtype, formula, x.name)
     return permute(moved, [order.index(axis) for axis in range(x.rank)])

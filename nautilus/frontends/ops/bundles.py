@@ -9,14 +9,12 @@ from nautilus.frontends.graph.tensors import (
     Computed,
     GraphTensor,
     Indices,
-    Pick,
-    Reshape,
     ancestry,
     axes,
     cycle_of,
     tensor_of,
 )
-from nautilus.frontends.graph.views import base_subscripts, chain, redo, reshape
+from nautilus.frontends.graph.views import is_view, redo, reshape, root_of, root_subscripts
 from nautilus.lang.ir.builtins import GUARDS
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import ZERO, Expr, Op, Read, nodes, reads, replace_reads, substitute
@@ -30,8 +28,8 @@ def bundled(bundle: Bundle, results: Sequence[GraphTensor], takes: Callable[[Gra
     The copies have no axes of one element, for those would keep stages apart.
     """
     copies: dict[GraphTensor, GraphTensor] = {}
-    for tensor in ancestry(results, lambda x: _is_view(x) or takes(x)):
-        if _is_view(tensor):
+    for tensor in ancestry(results, lambda x: is_view(x) or takes(x)):
+        if is_view(tensor):
             copies[tensor] = redo(tensor, copies[tensor.operands[0]])
         elif isinstance(formula := tensor.source, Computed) and takes(tensor):
             body, where = (
@@ -53,7 +51,7 @@ def _squeezed(tensor: GraphTensor, formula: Computed) -> GraphTensor:
     """A tensor like another with a new formula, as a view of one that has only its long axes."""
     shape = tuple(extent for extent in tensor.shape if extent != 1)
     fewer = iter(axes(len(shape)))
-    names = {min(i.free): ZERO if n == 1 else next(fewer) for i, n in zip(axes(tensor.rank), tensor.shape, strict=True)}
+    names = {i.name: ZERO if n == 1 else next(fewer) for i, n in zip(axes(tensor.rank), tensor.shape, strict=True)}
     body, where, rank = (substitute(x, names) for x in (formula.body, formula.where, formula.rank))
     formula = replace(formula, body=body, where=where, rank=rank)
     return reshape(GraphTensor(shape, tensor.dtype, formula, tensor.name), tensor.shape)
@@ -77,7 +75,7 @@ def integer_element(x: GraphTensor, at: Indices) -> Expr:
 
 def matrix_element(x: GraphTensor, at: Indices) -> Expr:
     """An element of a batch of matrices. If data picks each matrix from a table, it is read there, and never copied."""
-    found = _written_out(x, at, lambda root: root is chain(x)[-1] and _is_a_gather(root))
+    found = _written_out(x, at, lambda root: root is root_of(x) and _is_a_gather(root))
     within = at[-2].free | at[-1].free
     keys = (key for read in reads(found) for key in reads(*read.args))
     return found if x.rank > 2 and all(within.isdisjoint(key.free) for key in keys) else x[at]
@@ -97,16 +95,15 @@ def _is_integer_arithmetic(tensor: GraphTensor) -> bool:
             return False
         return not any(own.dtype.is_float for own in (x, *x.operands))
 
-    return is_plain(tensor) and len(ancestry([tensor], lambda x: _is_view(x) or is_plain(x))) <= _MOST_WRITTEN_OUT
+    return is_plain(tensor) and len(ancestry([tensor], lambda x: is_view(x) or is_plain(x))) <= _MOST_WRITTEN_OUT
 
 
 def _written_out(x: GraphTensor, at: Indices, enters: Callable[[GraphTensor], bool]) -> Expr:
-    *views, root = chain(x)
+    root = root_of(x)
     if not isinstance(root.source, Computed) or not enters(root):
         return x[at]
-    for view in views:
-        at = base_subscripts(view, at)
-    body = substitute(root.source.body, {min(i.free): j for i, j in zip(axes(root.rank), at, strict=True)})
+    at = root_subscripts(x, at)
+    body = substitute(root.source.body, {i.name: j for i, j in zip(axes(root.rank), at, strict=True)})
     if root.dtype == BOOL and isinstance(body, Op) and body.name == "bitand":
         body = scalar("a and b", a=body.args[0], b=body.args[1])
     return replace_reads(body, lambda read: _written_out(tensor_of(read), read.args, enters))
@@ -114,17 +111,13 @@ def _written_out(x: GraphTensor, at: Indices, enters: Callable[[GraphTensor], bo
 
 def _is_cheap(tensor: GraphTensor) -> bool:
     """Whether it is a short chain of maps of nothing but indices, single numbers and tensors with fewer axes."""
-    found = [x for x in ancestry([tensor], lambda x: _is_view(x) or _is_map(x)) if not _is_view(x)]
+    found = [x for x in ancestry([tensor], lambda x: is_view(x) or _is_map(x)) if not is_view(x)]
     is_spread = all(_is_map(x) or _long_axes(x) < max(_long_axes(tensor), 1) for x in found)
     return _is_map(tensor) and is_spread and len(found) <= _MOST_WRITTEN_OUT
 
 
 def _long_axes(tensor: GraphTensor) -> int:
     return sum(extent != 1 for extent in tensor.shape)
-
-
-def _is_view(tensor: GraphTensor) -> bool:
-    return isinstance(tensor.source, Pick | Reshape)
 
 
 def _is_map(tensor: GraphTensor) -> bool:

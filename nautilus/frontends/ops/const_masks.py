@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nautilus.frontends.compile.to_nau import DefText, print_graph
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, Input, ancestry, axes, constant_of, tensor_of
-from nautilus.frontends.graph.views import chain, count, redo
+from nautilus.frontends.graph.views import count, root_of, viewed_as
 from nautilus.frontends.ops.arithmetic import full
 from nautilus.lang.ir.dtypes import BOOL
 from nautilus.lang.ir.expr import Const, Expr, Op, Read
@@ -33,7 +33,7 @@ def evaluated(text: DefText, arrays: Sequence[NDArray[Any]], sizes: Mapping[str,
 
 def folded(x: GraphTensor) -> GraphTensor:
     """Gives a constant in place of bools that read no input and are all the same."""
-    root = chain(x)[-1]
+    root = root_of(x)
     if x.dtype != BOOL or not isinstance(root.source, Computed) or constant_of(x) or 0 in x.shape:
         return x
     for tensor in ancestry([root], lambda tensor: not isinstance(tensor.source, Input)):
@@ -49,15 +49,14 @@ def folded(x: GraphTensor) -> GraphTensor:
 
 def as_condition(mask: GraphTensor) -> GraphTensor | None:
     """Turns an added mask of 0 and -inf into the bools that choose, which can bound a loop; None if it keeps all."""
-    *views, root = chain(mask)
+    root = root_of(mask)
     match root.source:
         case Computed(body=Op("select", (Read(_, at) as test, a, b)), kind=None) if at == axes(root.rank):
             if test.dtype == BOOL and (_number(a), _number(b)) == (0, -math.inf):
-                mask = tensor_of(test)
-                for view in reversed(views):
-                    mask = redo(view, mask)
+                mask = viewed_as(mask, tensor_of(test))
     value = constant_of(mask)
-    return None if value and _number(value) == (mask.dtype == BOOL) else mask
+    keeping = 1 if mask.dtype == BOOL else 0  # the value that hides nothing
+    return None if value and _number(value) == keeping else mask
 
 
 def _number(expr: Expr) -> float | None:

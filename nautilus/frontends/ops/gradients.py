@@ -20,7 +20,7 @@ from nautilus.frontends.graph.tensors import (
     constant_of,
     terms,
 )
-from nautilus.frontends.graph.views import chain, reshape
+from nautilus.frontends.graph.views import is_view, reshape
 from nautilus.frontends.ops.bundles import bundled, mask_element
 from nautilus.frontends.ops.rounding import rounded
 from nautilus.lang.arith.simplify import simplify
@@ -57,7 +57,7 @@ def gradients(
     output: GraphTensor, seed: GraphTensor, wanted: Sequence[GraphTensor], known: KnownTensors
 ) -> list[GraphTensor]:
     """Derives the gradients of the `wanted` placeholders of a formula, given `seed`, the gradient of its `output`."""
-    names = {x: f"{x.name} {at}" for at, x in enumerate(ancestry([output])) if chain(x)[-1] is x}
+    names = {x: f"{x.name} {at}" for at, x in enumerate(ancestry([output])) if not is_view(x)}
     derived = backward(_algorithm(output, names), [names[x] for x in wanted])
     stages, given = derived.stages, {names[x]: value for x, value in known.values.items()}
     given[f"d {names[output]}"] = seed

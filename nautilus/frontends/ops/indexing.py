@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term, typed
@@ -12,7 +11,6 @@ from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index
 from nautilus.frontends.graph.tensors import (
     Check,
     Computed,
-    Cut,
     GraphTensor,
     Indices,
     Join,
@@ -26,13 +24,13 @@ from nautilus.frontends.graph.tensors import (
 )
 from nautilus.frontends.graph.views import (
     broadcast,
-    chain,
     common_shape,
+    cropped,
     permute,
-    pick,
-    redo,
     repeated_axes,
     replaced,
+    root_of,
+    viewed_as,
     with_ones,
 )
 from nautilus.frontends.ops.aligning import follows
@@ -75,7 +73,7 @@ def padded(x: GraphTensor, at: Sequence[Expr], fill: ScalarLike) -> Expr:
 
 def in_range(indices: GraphTensor, extent: Size, negative: bool = True) -> Check:
     """Checks that each index names one of `extent` elements. With `negative`, it may count from the end."""
-    once = pick(indices, with_ones(indices.shape, repeated_axes(indices)), map(Cut, range(indices.rank)))
+    once = cropped(indices, with_ones(indices.shape, repeated_axes(indices)))
     if order := transposed_order(once):
         once = permute(once, order)
     first = -extent if negative else 0
@@ -88,9 +86,45 @@ def in_range(indices: GraphTensor, extent: Size, negative: bool = True) -> Check
     return Check(holds, f"an index is out of range for an axis{size}")
 
 
-def _position(indices: GraphTensor, at: Sequence[Expr], extent: Size, negative: bool) -> Expr:
-    position = converted(indices[at], I64)
+def as_subscript(element: Expr, extent: Size, negative: bool) -> Expr:
+    """An element of a tensor of indices as a subscript. With `negative`, it may count from the end."""
+    position = converted(element, I64)
     return scalar("p + n if p < 0 else p", p=position, n=extent) if negative else position
+
+
+def merged_subscript(subscripts: Sequence[Expr], extents: Sequence[Size]) -> Expr:
+    """The subscript along one axis that stands for several, in row-major order."""
+    flat, *others = subscripts
+    for subscript, extent in zip(others, extents[1:], strict=True):
+        flat = scalar("outer * n + p", outer=flat, n=extent, p=subscript)
+    return flat
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The elements that NumPy's `x[a, :, b]` selects, where None stands for the colon.
+
+    The axes of the indices take the place of those that they index if these are neighbours, and otherwise come first.
+    """
+
+    indices: Mapping[int, GraphTensor]  # by the axis of `x`, and all of one shape
+    shape: Shape  # of the result
+    own: slice  # the result's axes that are those of the indices
+    rest: Sequence[int]  # the axes of `x` that have a colon
+
+    @staticmethod
+    def of(x: GraphTensor, indices: Sequence[GraphTensor | None]) -> "Selection":
+        given = {axis: t for axis, t in enumerate(indices) if t is not None}
+        common = common_shape(*(t.shape for t in given.values()))
+        rest = [axis for axis in range(x.rank) if axis not in given]
+        first = min(given) if max(given) - min(given) < len(given) else 0
+        extents = [x.shape[axis] for axis in rest]
+        spread = {axis: broadcast(t, common) for axis, t in given.items()}
+        return Selection(spread, (*extents[:first], *common, *extents[first:]), slice(first, first + len(common)), rest)
+
+    def plain_subscripts(self, at: Indices) -> dict[int, Expr]:
+        """For an element of the result, the subscripts of `x` along the axes that have a colon."""
+        return dict(zip(self.rest, at[: self.own.start] + at[self.own.stop :], strict=True))
 
 
 def _known_position(indices: GraphTensor, at: Indices, extent: Size) -> Expr | None:
@@ -123,31 +157,27 @@ def gather_along(x: GraphTensor, axis: int, indices: GraphTensor, negative: bool
     axis = axis_of(axis, x.rank)
 
     def element(i: Indices) -> Expr:
-        return _looked_up(x, replaced(i, axis, _position(indices, i, x.shape[axis], negative)))
+        return _looked_up(x, replaced(i, axis, as_subscript(indices[i], x.shape[axis], negative)))
 
     return compute("gathered", indices.shape, element, x.dtype)
 
 
 def gather_nd(x: GraphTensor, indices: Sequence[GraphTensor | None], negative: bool = True) -> GraphTensor:
     """NumPy's `x[a, :, b]`, where None stands for the colon."""
-    given = {axis: t for axis, t in enumerate(indices) if t is not None}
-    shape = common_shape(*(t.shape for t in given.values()))
-    rest = [axis for axis in range(x.rank) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
+    selection = Selection.of(x, indices)
+    given = selection.indices
 
     def element(i: Indices) -> Expr:
-        at = dict(zip(rest, i[:first] + i[first + len(shape) :], strict=True))
-        own = i[first : first + len(shape)]
-        known = {axis: _known_position(broadcast(t, shape), own, x.shape[axis]) for axis, t in given.items()}
+        at, own = selection.plain_subscripts(i), i[selection.own]
+        known = {axis: _known_position(t, own, x.shape[axis]) for axis, t in given.items()}
         if all(known.values()):  # as a formula of indices, the result can bound a loop
             return x[[known.get(axis) or at[axis] for axis in range(x.rank)]]
-        for axis, t in given.items():
-            at[axis] = _position(broadcast(t, shape), own, x.shape[axis], negative)
+        at |= {axis: as_subscript(t[own], x.shape[axis], negative) for axis, t in given.items()}
         return _looked_up(x, [at[axis] for axis in range(x.rank)])
 
-    extents = [x.shape[axis] for axis in rest]
-    found = compute("gathered", (*extents[:first], *shape, *extents[first:]), element, x.dtype)
-    return ordered_like(found, x) if len(shape) == len(given) and first == min(given) else found  # axis for axis
+    found = compute("gathered", selection.shape, element, x.dtype)
+    is_axis_for_axis = found.rank == x.rank and selection.own.start == min(given)
+    return ordered_like(found, x) if is_axis_for_axis else found
 
 
 def scatter_sum(values: GraphTensor, axis: int, indices: GraphTensor, extent: Size) -> GraphTensor:
@@ -167,10 +197,8 @@ def scatter_sum_nd(values: GraphTensor, axis: int, indices: Sequence[GraphTensor
     """Scatters as `scatter_sum` does, along several axes that become one. Negative indices count from the end."""
 
     def goes_to(i: Indices, k: Indices) -> Expr:
-        flat, *others = (_position(p, k, n, negative=True) for p, n in zip(indices, extents, strict=True))
-        for position, extent in zip(others, extents[1:], strict=True):
-            flat = scalar("outer * n + p", outer=flat, n=extent, p=position)
-        return scalar("p == i", p=flat, i=i[axis])
+        subscripts = [as_subscript(p[k], n, negative=True) for p, n in zip(indices, extents, strict=True)]
+        return scalar("p == i", p=merged_subscript(subscripts, extents), i=i[axis])
 
     shape = replaced(values.shape, axis, math.prod(extents))
     return reduce_over(
@@ -201,28 +229,24 @@ def with_maps_in_parts(x: GraphTensor, is_wanted: bool) -> GraphTensor:
 
     That needs parts of fixed sizes that kernels of reductions make, which then take the map as their epilogue.
     """
-    *views, root = chain(x)
+    root = root_of(x)
     join = join_of(root)
     if join is None:
         return x
     is_wanted = is_wanted and all(isinstance(extent, int) for extent in root.shape) and _is_of_reductions(join)
     if is_wanted == join.takes_maps:
         return x
-    x = joined(replace(join, takes_maps=is_wanted))
-    for view in reversed(views):
-        x = redo(view, x)
-    return x
+    return viewed_as(x, joined(replace(join, takes_maps=is_wanted)))
 
 
 def _is_of_reductions(join: Join) -> bool:
     """Whether each part follows a reduction, or is a concatenation that takes maps itself."""
-    return all(follows(part) or ((inner := join_of(chain(part)[-1])) and inner.takes_maps) for part in join.parts)
+    return all(follows(part) or ((inner := join_of(root_of(part))) and inner.takes_maps) for part in join.parts)
 
 
 def joined(join: Join) -> GraphTensor:
     """The formula of a concatenation."""
-    parts, axis = join.parts, join.axis
-    starts: list[Size] = [0, *accumulate(part.shape[axis] for part in parts)]
+    parts, axis, starts = join.parts, join.axis, join.starts
 
     def element(i: Indices) -> Expr:
         *others, last = (part[replaced(i, axis, i[axis] - index(s))] for part, s in zip(parts, starts, strict=False))
@@ -258,9 +282,8 @@ def pad(
     shape = tuple(n + a + b for n, (a, b) in zip(x.shape, widths, strict=True))
     if border is not Border.CONSTANT:
         return ordered_like(compute("padded", shape, element, x.dtype), x)
-    found = (value == 0 and _sums_from_zero(x, widths, shape)) or ordered_like(
-        compute("padded", shape, element, x.dtype), x
-    )
+    as_sums = _sums_from_zero(x, widths, shape) if value == 0 else None
+    found = as_sums or ordered_like(compute("padded", shape, element, x.dtype), x)
     _paddings[found] = Padding(x, tuple(widths), value)
     return found
 

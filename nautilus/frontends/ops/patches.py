@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nautilus.frontends.graph.scalars import converted, scalar
+from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
 from nautilus.frontends.graph.tensors import (
     Computed,
@@ -19,19 +19,18 @@ from nautilus.frontends.graph.tensors import (
     reduce_over,
 )
 from nautilus.frontends.graph.views import (
-    base_subscripts,
     broadcast,
     chain,
-    common_shape,
     count,
     dense_strides,
     narrow,
-    redo,
     replaced,
+    root_of,
+    root_subscripts,
+    viewed_as,
 )
 from nautilus.frontends.ops.bundles import integer_element
-from nautilus.frontends.ops.indexing import padded
-from nautilus.lang.ir.dtypes import I64
+from nautilus.frontends.ops.indexing import Selection, as_subscript, merged_subscript, padded
 from nautilus.lang.ir.expr import Expr, substitute
 
 
@@ -44,29 +43,22 @@ class Patch:
     subscripts: Indices  # of the element that each value replaces, in the `axes` of the values
 
 
-def _position(indices: GraphTensor, at: Indices, extent: Size, negative: bool) -> Expr:
-    position = converted(integer_element(indices, at), I64)
-    return scalar("p + n if p < 0 else p", p=position, n=extent) if negative else position
-
-
 def at_indices(x: GraphTensor, indices: Sequence[GraphTensor | None], values: GraphTensor, negative: bool) -> Patch:
     """NumPy's `x[a, :, b] = values`, where None stands for the colon."""
-    given = {axis: t for axis, t in enumerate(indices) if t is not None}
-    shape = common_shape(*(t.shape for t in given.values()))
-    rest = [axis for axis in range(x.rank) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    extents = [x.shape[axis] for axis in rest]
-    values = broadcast(values, (*extents[:first], *shape, *extents[first:]))
-    i, end = axes(values.rank), first + len(shape)
-    at = dict(zip(rest, i[:first] + i[end:], strict=True))
-    at |= {axis: _position(broadcast(t, shape), i[first:end], x.shape[axis], negative) for axis, t in given.items()}
+    selection = Selection.of(x, indices)
+    values = broadcast(values, selection.shape)
+    i = axes(values.rank)
+    at = selection.plain_subscripts(i)
+    for axis, positions in selection.indices.items():
+        at[axis] = as_subscript(integer_element(positions, i[selection.own]), x.shape[axis], negative)
     return Patch(x, values, tuple(at[axis] for axis in range(x.rank)))
 
 
 def along_axis(x: GraphTensor, axis: int, indices: GraphTensor, values: GraphTensor) -> Patch:
     """NumPy's `put_along_axis`, with indices and values of one shape, which spans the other axes."""
     i = axes(x.rank)
-    return Patch(x, values, replaced(i, axis, _position(indices, i, x.shape[axis], negative=False)))
+    position = as_subscript(integer_element(indices, i), x.shape[axis], negative=False)
+    return Patch(x, values, replaced(i, axis, position))
 
 
 def whole(patch: Patch) -> GraphTensor:
@@ -79,7 +71,7 @@ def whole(patch: Patch) -> GraphTensor:
     moved = [axis for axis in range(old.rank) if axis not in kept.values()]
     keys = [axis for axis in range(values.rank) if axis not in kept]
     extents, counts = tuple(old.shape[axis] for axis in moved), tuple(values.shape[axis] for axis in keys)
-    place = _flat([patch.subscripts[axis] for axis in moved], extents)
+    place = merged_subscript([patch.subscripts[axis] for axis in moved], extents)
     lines = [axis for axis in kept if own[axis].free <= place.free]  # along which the subscripts differ
 
     def spread(number: Expr) -> dict[int, Expr]:
@@ -88,13 +80,13 @@ def whole(patch: Patch) -> GraphTensor:
 
     def names(element: Expr, line: Sequence[Expr], number: Expr) -> Expr:
         at = dict(zip(lines, line, strict=True)) | spread(number)
-        return scalar("p == i", p=substitute(place, {min(own[axis].free): i for axis, i in at.items()}), i=element)
+        return scalar("p == i", p=substitute(place, {own[axis].name: i for axis, i in at.items()}), i=element)
 
     shape = (*(values.shape[axis] for axis in lines), count(extents))
     last = reduce_over("last", "max", shape, (count(counts),), lambda _, k: k[0], lambda i, k: names(i[-1], i[:-1], *k))
 
     def element(i: Indices) -> Expr:
-        line, flat = [i[kept[axis]] for axis in lines], _flat([i[axis] for axis in moved], extents)
+        line, flat = [i[kept[axis]] for axis in lines], merged_subscript([i[axis] for axis in moved], extents)
         number = index(0) if count(counts) == 1 else scalar("max(n, 0)", n=last[(*line, flat)])
         is_new = names(flat, line, number) if count(counts) == 1 else scalar("n >= 0", n=last[(*line, flat)])
         at = {axis: i[theirs] for axis, theirs in kept.items()} | spread(number)
@@ -104,33 +96,16 @@ def whole(patch: Patch) -> GraphTensor:
     return compute("updated", old.shape, element, old.dtype)
 
 
-def _flat(subscripts: Sequence[Expr], extents: Sequence[Size]) -> Expr:
-    flat, *others = subscripts
-    for subscript, extent in zip(others, extents[1:], strict=True):
-        flat = scalar("outer * n + p", outer=flat, n=extent, p=subscript)
-    return flat
-
-
 def in_place(patch: Patch) -> GraphTensor:
     """The new tensor, where the old is a view of an input. A kernel writes only the values, and needs no other memory.
 
     If the old tensor is still needed after that, the partitioner has it copied first.
     """
-    *views, root = chain(patch.old)
+    root, subscripts = root_of(patch.old), root_subscripts(patch.old, patch.subscripts)
     assert isinstance(root.source, Input)
-    subscripts = patch.subscripts
-    for view in views:
-        subscripts = base_subscripts(view, subscripts)
     formula = Computed(patch.values[axes(patch.values.rank)], destination=Destination(root, subscripts, patch.old))
     values = GraphTensor(patch.values.shape, root.dtype, formula, "values")
-    return _viewed_as(patch.old, GraphTensor(root.shape, root.dtype, Input(root.source.strides, (values,)), root.name))
-
-
-def _viewed_as(view: GraphTensor, root: GraphTensor) -> GraphTensor:
-    """The same chain of views, of another input."""
-    for step in reversed(chain(view)[:-1]):
-        root = redo(step, root)
-    return root
+    return viewed_as(patch.old, GraphTensor(root.shape, root.dtype, Input(root.source.strides, (values,)), root.name))
 
 
 def slice_in_place(x: GraphTensor, part: GraphTensor, axis: int, start: Size, step: int = 1) -> GraphTensor:
@@ -141,19 +116,19 @@ def slice_in_place(x: GraphTensor, part: GraphTensor, axis: int, start: Size, st
     axis = axis_of(axis, x.rank)
     old = narrow(x, axis, start, part.shape[axis], step)
     new = part if _is_patched_slice(part, old) else in_place(Patch(old, part, axes(x.rank)))
-    return _viewed_as(x, chain(new)[-1])
+    return viewed_as(x, root_of(new))
 
 
 def _is_patched_slice(part: GraphTensor, old: GraphTensor) -> bool:
     """Whether a part is a slice of an input, after patches that changed nothing outside that slice."""
-    root = new = chain(part)[-1]
-    while root is not chain(old)[-1]:
+    root = new = root_of(part)
+    while root is not root_of(old):
         patch = patch_behind(root)
-        if patch is None or patch.old.shape != chain(old)[-1].shape:
+        if patch is None or patch.old.shape != root_of(old).shape:
             return False
-        if not _lies_in(patch.view, _viewed_as(old, root := patch.old)):
+        if not _lies_in(patch.view, viewed_as(old, root := patch.old)):
             return False
-    return _viewed_as(old, new) is part
+    return viewed_as(old, new) is part
 
 
 def _lies_in(inner: GraphTensor, outer: GraphTensor) -> bool:

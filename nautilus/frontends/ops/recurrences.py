@@ -27,7 +27,6 @@ from nautilus.frontends.graph.tensors import (
     Indices,
     Input,
     Pick,
-    Reshape,
     Unsupported,
     ancestry,
     axes,
@@ -43,14 +42,15 @@ from nautilus.frontends.graph.tensors import (
 )
 from nautilus.frontends.graph.views import (
     broadcast,
-    chain,
+    is_view,
     pick,
-    redo,
     repeated_axes,
     replaced,
     reshape,
+    root_of,
     take,
     unsqueeze,
+    viewed_as,
 )
 from nautilus.frontends.ops.arithmetic import elementwise, full, reduce, scan
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, replace_reads, substitute
@@ -146,7 +146,7 @@ class _Stacker:
 
     def _stack(self, members: Sequence[GraphTensor], bundle: Bundle | None) -> None:
         """Stacks tensors that may read each other. So all of them are made before any gets its formula."""
-        formulas = [x for x in members if not isinstance(x.source, Pick | Reshape)]
+        formulas = [x for x in members if not is_view(x)]
         for tensor in formulas:
             if isinstance(tensor.source, Input) and tensor not in self._following:
                 raise Unsupported("a step needs an operation that is not translated")
@@ -177,7 +177,7 @@ class _Stacker:
         assert isinstance(formula, Computed)
         own = terms(len(formula.over))
         pairs = zip((position, *axes(tensor.rank), *own), (*at, *(over or own)), strict=True)
-        names = {min(old.free): new for old, new in pairs}
+        names = {old.name: new for old, new in pairs}
 
         def in_its_step(read: Read) -> Read:
             stack = self._stacks.get(tensor_of(read))
@@ -194,7 +194,7 @@ class _Stacker:
         fill, earlier = constant_of(first), new[(t + 1 if steps.reverse else t - 1, *at)]
         if steps.length == 1:
             return Computed(fill or first[at])
-        if fill and chain(new) == [new]:
+        if fill and not is_view(new):
             return Computed(scalar("pad(x, fill)", x=earlier, fill=fill))
         is_first = substitute(steps.is_first, {steps.position.name: t})
         return Computed(scalar("first if is_first else x", first=fill or first[at], is_first=is_first, x=earlier))
@@ -206,7 +206,7 @@ class _Stacker:
             return elementwise("total", "first + total", carry.dtype, first=steps.firsts[carry], total=self._sum(term))
         stack = self.stacked(new)
         body = stack[(0 if steps.reverse else steps.length - 1, *axes(new.rank))]
-        cycle = cycle_of(chain(stack)[-1])
+        cycle = cycle_of(root_of(stack))
         return GraphTensor(new.shape, new.dtype, Computed(body, follows=bool(cycle), bundle=cycle), "last")
 
     def _summand(self, carry: GraphTensor) -> GraphTensor | None:
@@ -223,7 +223,7 @@ class _Stacker:
 
     def _sum(self, term: GraphTensor) -> GraphTensor:
         """Sums a tensor over the steps. If it is a sum itself, such as a product of matrices, the two become one."""
-        *views, root = chain(term)
+        root = root_of(term)
         inner = root.source
         if not (isinstance(inner, Computed) and inner.kind == "sum") or bundle_of(self._stacks[root]):
             return reduce("sum", self._stacks[term], [0])
@@ -233,9 +233,7 @@ class _Stacker:
         )
         total = GraphTensor(root.shape, root.dtype, formula, root.name)
         self.made_from[total] = root
-        for view in reversed(views):
-            total = redo(view, total)
-        return total
+        return viewed_as(term, total)
 
 
 def _uses(tensor: GraphTensor, variable: Var) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from nautilus.frontends.graph.tensors import Computed, GraphTensor, axes, cycle_of
-from nautilus.frontends.graph.views import chain, redo
+from nautilus.frontends.graph.views import root_of, viewed_as
 from nautilus.lang.ir.expr import Expr, Op
 
 _Value = TypeVar("_Value", bound=Hashable)
@@ -27,16 +27,14 @@ def upstream(tested: Iterable[_Value], operands: Callable[[_Value], Iterable[_Va
 
 def rounded(x: GraphTensor) -> GraphTensor:
     """The tensor as it would be read from memory."""
-    *views, root = chain(x)
+    root = root_of(x)
     formula = root.source
     if not x.dtype.is_float or x.dtype == x.dtype.carrier or not isinstance(formula, Computed) or is_rounded(root):
         return x
     value: Expr = root[axes(root.rank)] if formula.kind or cycle_of(root) else formula.body
     follows = formula.follows or formula.kind is not None
-    x = GraphTensor(root.shape, root.dtype, Computed(Op("cast", (value,), root.dtype), follows=follows), root.name)
-    for view in reversed(views):
-        x = redo(view, x)
-    return x
+    source = Computed(Op("cast", (value,), root.dtype), follows=follows)
+    return viewed_as(x, GraphTensor(root.shape, root.dtype, source, root.name))
 
 
 def is_rounded(root: GraphTensor) -> bool:

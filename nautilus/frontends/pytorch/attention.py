@@ -3,8 +3,8 @@
 from functools import partial
 
 from nautilus.frontends.graph.symbolic import Shape
-from nautilus.frontends.graph.tensors import Cut, GraphTensor, Unsupported
-from nautilus.frontends.graph.views import narrow, pick, reshape
+from nautilus.frontends.graph.tensors import GraphTensor, Unsupported
+from nautilus.frontends.graph.views import cropped, narrow, reshape
 from nautilus.frontends.ops.arithmetic import elementwise, full
 from nautilus.frontends.ops.attention import Attended, Attention, Dropout
 from nautilus.frontends.ops.const_masks import as_condition
@@ -20,7 +20,7 @@ def _relabelled(call: AtenCall, x: GraphTensor, shape: Shape) -> GraphTensor:
     """
     pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
     own = [b if not isinstance(a, int) and call.hint(a) == call.hint(b) else a for a, b in pairs]
-    return pick(x, own, map(Cut, range(x.rank)))
+    return cropped(x, own)
 
 
 def _attention(call: AtenCall, aligns_ends: bool) -> Attention:

@@ -6,8 +6,8 @@ from typing import Any
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import index
-from nautilus.frontends.graph.tensors import Cut, GraphTensor, Indices, Unsupported, compute, reduce_over
-from nautilus.frontends.graph.views import count, dense_strides, pick, reshape, unsqueeze
+from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, reduce_over
+from nautilus.frontends.graph.views import count, cropped, dense_strides, reshape, unsqueeze
 from nautilus.frontends.ops import conv_pool
 from nautilus.frontends.ops.arithmetic import reduce
 from nautilus.frontends.ops.conv_pool import Slide, channels_first, positions, sources
@@ -42,7 +42,7 @@ def _convolution_backward(call: AtenCall) -> tuple[GraphTensor, ...]:
     slides, groups = _slides(call, weight.shape[2:], x.rank - 2), fixed(call.groups, "the number of groups")
     if call.transposed:
         whole = conv_pool.convolve(g, weight, None, slides, groups)
-        of_input = pick(whole, x.shape, map(Cut, range(x.rank)))
+        of_input = cropped(whole, x.shape)
     else:
         of_input = conv_pool.convolve_transposed(g, weight, None, slides, x.shape[2:], groups)
     coarse, fine = (x, g) if call.transposed else (g, x)

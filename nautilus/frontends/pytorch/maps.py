@@ -9,9 +9,9 @@ import torch
 
 from nautilus.frontends.graph.scalars import ScalarLike, scalar, term, wrapped_number
 from nautilus.frontends.graph.scalars import converted as converted_scalar
-from nautilus.frontends.graph.symbolic import Symbolic, index, least, most
+from nautilus.frontends.graph.symbolic import Symbolic, least, most
 from nautilus.frontends.graph.tensors import GraphTensor, Indices, Unsupported, compute, constant_of
-from nautilus.frontends.graph.views import broadcast, count, dense_strides
+from nautilus.frontends.graph.views import broadcast, count, flat_position
 from nautilus.frontends.ops.arithmetic import Operand, arange, cast, elementwise, full
 from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.dtypes import BOOL, F32, I64, DType
@@ -281,11 +281,8 @@ def _empty(call: AtenCall) -> GraphTensor:
 
 @rule("nautilus_backend::uniform")
 def _uniform(call: AtenCall) -> GraphTensor:
-    strides = dense_strides(call.shape)
-
     def drawn(at: Indices) -> ScalarLike:
-        position = sum((i * index(stride) for i, stride in zip(at, strides, strict=True)), index(0))
-        return scalar("uniform(seed, position)", seed=call.seed[()], position=position)
+        return scalar("uniform(seed, position)", seed=call.seed[()], position=flat_position(at, call.shape))
 
     return compute("uniform", call.shape, drawn)
 

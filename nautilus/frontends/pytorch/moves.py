@@ -19,7 +19,7 @@ from nautilus.frontends.graph.tensors import (
     constant_of,
     reduce_over,
 )
-from nautilus.frontends.graph.views import count, narrow, replaced, reshape
+from nautilus.frontends.graph.views import count, cropped, flattened, narrow, replaced, reshape, root_of, with_an_axis
 from nautilus.frontends.ops import indexing, patches
 from nautilus.frontends.ops.arithmetic import cast, elementwise, full, widened
 from nautilus.frontends.ops.one_hot import one_hot
@@ -51,7 +51,7 @@ def _check_relabels(call: AtenCall) -> None:
         dense = views.dense_strides(tuple(n for n, _ in long))
         return count(shape) if dense == tuple(stride for _, stride in long) else long
 
-    before, is_given = call.operands[0], isinstance(views.chain(call.x)[-1].source, Input)
+    before, is_given = call.operands[0], isinstance(root_of(call.x).source, Input)
     starts_there = call.storage_offset is None or (call.storage_offset == 0 and before.is_at_start and not is_given)
     if not starts_there or steps(before.shape, before.strides) != steps(call.size, call.stride):
         raise Unsupported("it depends on how a tensor lies in memory")
@@ -132,7 +132,7 @@ def _flip(call: AtenCall) -> GraphTensor:
 
 @rule("roll")
 def _roll(call: AtenCall) -> GraphTensor:
-    x = call.x if call.dims and call.x.rank else reshape(call.x, (count(call.x.shape),))
+    x = call.x if call.dims and call.x.rank else flattened(call.x)
     shifts: dict[int, Size] = {}
     for dim, shift in zip(call.dims or [0], call.shifts, strict=True):
         axis = axis_of(dim, x.rank)
@@ -202,10 +202,6 @@ def _select_scatter(call: AtenCall) -> GraphTensor:
     return _with_slice(call, part, _from_start(call.index, call.x.shape[call.dim]))
 
 
-def _with_an_axis(x: GraphTensor) -> GraphTensor:
-    return x if x.rank else reshape(x, (1,))
-
-
 def _checked(call: AtenCall, indices: GraphTensor, extent: Size, negative: bool = False) -> GraphTensor:
     """Adds a check that stops the program if an index is out of range, and gives the indices back."""
     if 0 not in call.shape:
@@ -220,14 +216,14 @@ def _embedding(call: AtenCall) -> GraphTensor:
 
 @rule("index_select")
 def _index_select(call: AtenCall) -> GraphTensor:
-    x = _with_an_axis(call.x)
+    x = with_an_axis(call.x)
     indices = _checked(call, call.index, x.shape[call.dim])
     return reshape(indexing.gather(x, call.dim, indices, negative=False), call.shape)
 
 
 @rule("gather")
 def _gather(call: AtenCall) -> GraphTensor:
-    x, indices = _with_an_axis(call.x), _with_an_axis(call.index)
+    x, indices = with_an_axis(call.x), with_an_axis(call.index)
     if x.rank != indices.rank:
         raise Unsupported("the indices are empty")
     _checked(call, indices, x.shape[call.dim])
@@ -315,19 +311,19 @@ def _index_put(call: AtenCall) -> GraphTensor:
 @rule("index_copy", among=PATCHES)
 def _index_copy(call: AtenCall) -> GraphTensor:
     """Writes slices at indices. PyTorch's decomposition would let a negative index pass."""
-    x = _with_an_axis(call.x)
+    x = with_an_axis(call.x)
     axis = axis_of(call.dim, x.rank)
-    indices = _checked(call, _with_an_axis(call.index), x.shape[axis])
-    patch = patches.at_indices(x, [*[None] * axis, indices], _with_an_axis(call.source), negative=False)
+    indices = _checked(call, with_an_axis(call.index), x.shape[axis])
+    patch = patches.at_indices(x, [*[None] * axis, indices], with_an_axis(call.source), negative=False)
     return reshape(_patched(call, patch), call.shape)
 
 
 @rule("index_add", among=UNORDERED)
 def _index_add(call: AtenCall) -> GraphTensor:
     """Adds slices at indices. PyTorch's decomposition would let a negative index pass."""
-    x, terms = _with_an_axis(call.x), _with_an_axis(call.source)
+    x, terms = with_an_axis(call.x), with_an_axis(call.source)
     terms = terms if call.alpha == 1 else apply("scaled", "alpha * x", x.dtype, x=terms, alpha=call.alpha)
-    indices = _checked(call, _with_an_axis(call.index), x.shape[call.dim])
+    indices = _checked(call, with_an_axis(call.index), x.shape[call.dim])
     total = indexing.scatter_sum(terms, call.dim, indices, x.shape[call.dim])
     return reshape(_added_to(x, total), call.shape)
 
@@ -347,9 +343,7 @@ def _scatter(call: AtenCall) -> GraphTensor:
     if call.index.shape[axis] != 1 or call.in_place:
         shape = call.index.shape
         values = source if isinstance(source, GraphTensor) else full(shape, element(source, x.dtype), x.dtype)
-        return _patched(
-            call, patches.along_axis(x, axis, call.index, views.pick(values, shape, map(Cut, range(x.rank))))
-        )
+        return _patched(call, patches.along_axis(x, axis, call.index, cropped(values, shape)))
     if isinstance(source, GraphTensor) and source.shape == call.index.shape and x.dtype.is_float and _is_zeros(x):
         return one_hot(source, axis, call.index, x.shape[axis])
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.tensors import GraphTensor, Unsupported, reduce_over
-from nautilus.frontends.graph.views import count, reshape
+from nautilus.frontends.graph.views import flattened, reshape, with_an_axis
 from nautilus.frontends.ops import ranks
 from nautilus.frontends.ops.arithmetic import elementwise
 from nautilus.frontends.ops.indexing import gather_along, in_range
@@ -14,11 +14,12 @@ from nautilus.frontends.pytorch.rules import AtenCall, rule
 from nautilus.lang.ir.dtypes import I64
 
 
-def _with_an_axis(call: AtenCall) -> GraphTensor:
+def _ranked(call: AtenCall) -> GraphTensor:
+    """The tensor whose elements are to be ranked, with at least one axis."""
     x: GraphTensor = call.x
     if x.dtype.is_float and x.dtype.bytes == 1:
         raise Unsupported("it ranks fp8")
-    return x if x.rank else reshape(x, (1,))
+    return with_an_axis(x)
 
 
 def _shaped(call: AtenCall, found: list[GraphTensor]) -> list[GraphTensor]:
@@ -27,29 +28,29 @@ def _shaped(call: AtenCall, found: list[GraphTensor]) -> list[GraphTensor]:
 
 @rule("sort sort.stable")
 def _sort(call: AtenCall) -> list[GraphTensor]:
-    x = _with_an_axis(call)
+    x = _ranked(call)
     return _shaped(call, ranks.first(x, call.dim, x.shape[call.dim], call.descending, 1 in call.used))
 
 
 @rule("topk")
 def _top(call: AtenCall) -> list[GraphTensor]:
     number = call.k if call.x.rank else 1
-    return _shaped(call, ranks.first(_with_an_axis(call), call.dim, number, call.largest, 1 in call.used))
+    return _shaped(call, ranks.first(_ranked(call), call.dim, number, call.largest, 1 in call.used))
 
 
 @rule("kthvalue")
 def _kth(call: AtenCall) -> list[GraphTensor]:
-    x = _with_an_axis(call)
+    x = _ranked(call)
     if not 1 <= call.hint(call.k) <= call.hint(x.shape[call.dim]):
         raise Unsupported("there is no element of that rank")
     return _shaped(call, ranks.first(x, call.dim, 1, False, 1 in call.used, skipped=call.k - 1))
 
 
 def _median(find: Callable[[GraphTensor, int, bool], list[GraphTensor]], call: AtenCall) -> list[GraphTensor]:
-    x, axis = _with_an_axis(call), call.get("dim")
+    x, axis = _ranked(call), call.get("dim")
     if 0 in x.shape:
         raise Unsupported("it has no elements")
-    x = reshape(x, (count(x.shape),)) if axis is None else x
+    x = flattened(x) if axis is None else x
     return _shaped(call, find(x, axis or 0, 1 in call.used))
 
 
@@ -76,7 +77,7 @@ def _histogram(call: AtenCall) -> GraphTensor:
     bounds = {"low": call.min, "high": call.max}
     if not all(isinstance(x, int | float) and math.isfinite(x) for x in bounds.values()) or call.min >= call.max:
         raise Unsupported("its range comes from the data")
-    x = reshape(call.x, (count(call.x.shape),))
+    x = flattened(call.x)
     if x.dtype.is_float:
         found = "i64((x - low) * n / (high - low))"
     else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.tensors import GraphTensor, axis_of, compute
-from nautilus.frontends.graph.views import count, replaced, reshape, with_ones
+from nautilus.frontends.graph.views import count, flattened, replaced, reshape, with_an_axis, with_ones
 from nautilus.frontends.ops import arithmetic
 from nautilus.frontends.ops.arithmetic import elementwise, matmul, moments, normalize, reduce, widened
 from nautilus.frontends.ops.one_hot import sum_of_one_hot
@@ -50,7 +50,7 @@ for _kind, _names in _KINDS.items():
 def _position(kind: Kind, call: AtenCall) -> GraphTensor:
     x, over = call.x, _axes(call)
     if len(over) != 1:
-        x, over = reshape(x, (count(x.shape),)), [0]
+        x, over = flattened(x), [0]
     return reshape(reduce(kind, x, over), call.shape)
 
 
@@ -79,7 +79,7 @@ def _running_log_sum_exp(call: AtenCall) -> GraphTensor:
 
 def _running_extreme(kind: Kind, call: AtenCall) -> tuple[GraphTensor, GraphTensor]:
     """Gives the extremes so far, and the position of each: that of the last element that was as good, or was NaN."""
-    x = call.x if call.x.rank else reshape(call.x, (1,))
+    x = with_an_axis(call.x)
     axis = axis_of(call.dim, x.rank)
     best = arithmetic.scan(kind, x, axis)
     formula = f"i if isnan(x) or x {'>=' if kind == 'max' else '<='} edge(before) else 0"
@@ -111,7 +111,7 @@ rule("var.correction")(lambda call: _variance_and_mean(call)[0])
 
 def _softmax(log: bool, call: AtenCall) -> GraphTensor:
     x = converted(call.x, call.dtype)
-    return reshape(arithmetic.softmax(x if x.rank else reshape(x, (1,)), call.dim, log), call.shape)
+    return reshape(arithmetic.softmax(with_an_axis(x), call.dim, log), call.shape)
 
 
 rule("_softmax")(partial(_softmax, False))

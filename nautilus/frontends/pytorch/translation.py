@@ -18,7 +18,6 @@ from nautilus.frontends.compile.strides import Layouts
 from nautilus.frontends.graph.symbolic import Symbolic, value_of
 from nautilus.frontends.graph.tensors import (
     Check,
-    Cut,
     GraphTensor,
     Input,
     Unsupported,
@@ -27,7 +26,7 @@ from nautilus.frontends.graph.tensors import (
     next_serial,
     patch_behind,
 )
-from nautilus.frontends.graph.views import chain, count, pick, repeated_axes
+from nautilus.frontends.graph.views import chain, count, cropped, repeated_axes, root_of
 from nautilus.frontends.ops.arithmetic import cast, full
 from nautilus.frontends.ops.axis_order import Channels
 from nautilus.frontends.ops.const_masks import folded
@@ -187,8 +186,9 @@ class Translation:
 
     def _constant(self, node: Node, value: Any) -> Any:
         found = self._step(node, value, [], lambda sizes: lambda operands: value)
-        is_number = isinstance(found, GraphTensor) and found.rank == 0 and value.device.type != "meta"
-        return full((), value.item(), found.dtype) if is_number and isinstance(found, GraphTensor) else found
+        if isinstance(found, GraphTensor) and found.rank == 0 and value.device.type != "meta":
+            return full((), value.item(), found.dtype)
+        return found
 
     def _blank(self, node: Node) -> Any:
         """Makes a result without meaning, such as the state of a dropout that there is none of."""
@@ -266,7 +266,7 @@ class Translation:
         """Whether it shows distinct elements of an argument that the graph changes, before or after some patches."""
         if not isinstance(x, GraphTensor) or any(map(repeated_axes, chain(x))):
             return False
-        return _unpatched(chain(x)[-1]) in self._changed.values()
+        return _unpatched(root_of(x)) in self._changed.values()
 
     def _operand(self, node: Node) -> Any:
         value, found = self._values[node], self._example(node)
@@ -289,7 +289,7 @@ class Translation:
         if x.shape != wanted.shape:  # PyTorch spells a dynamic size in another way, or has guarded on more than we know
             if list(map(self.symbols.hint, x.shape)) != list(map(self.symbols.hint, wanted.shape)):
                 raise Unsupported(f"its formula has the shape {list(x.shape)}, and not {list(wanted.shape)}")
-            x = pick(x, wanted.shape, map(Cut, range(x.rank)))
+            x = cropped(x, wanted.shape)
         return folded(cast(x, wanted.dtype))
 
     def _fall_back(self, node: Node, why: Fallback) -> Any:
@@ -336,9 +336,7 @@ class Translation:
     def _is_patched_in_place(self, node: Node) -> bool:
         """Whether a node's value is a view of a patched argument, with the strides that eager PyTorch gives it."""
         value = self._values[node]
-        place = (
-            self._layouts.locate(value) if isinstance(value, GraphTensor) and patch_behind(chain(value)[-1]) else None
-        )
+        place = self._layouts.locate(value) if isinstance(value, GraphTensor) and patch_behind(root_of(value)) else None
         return place is not None and place.strides == self.symbols.describe(node.meta["val"]).strides
 
     def _stored(self, node: Node) -> GraphTensor:

@@ -168,10 +168,8 @@ def _pad(node: Node) -> GraphTensor:
         widths[axis] = before, after
         extents(node, [x.shape[axis] + before + after])
         first, last = (-width if facts.is_less(width, 0) else 0 for width in (before, after))
-        if border is not indexing.Border.CONSTANT and (first, last) != (
-            0,
-            0,
-        ):  # the border is made from what the cropping leaves
+        is_cropped = (first, last) != (0, 0)
+        if is_cropped and border is not indexing.Border.CONSTANT:  # the border is made from what the cropping leaves
             (length,) = extents(node, [x.shape[axis] - first - last])
             x, widths[axis] = sliced(x, axis, first, length), (before + first, after + last)
     given = node.get(2)

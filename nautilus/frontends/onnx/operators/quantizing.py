@@ -73,10 +73,8 @@ def _integer_convolution(node: Node) -> GraphTensor:
 @operator("QLinearMatMul", "QLinearConv")
 def _quantized_product(node: Node) -> GraphTensor:
     is_matrix = node.operator == "QLinearMatMul"
-    a, b = (
-        _centred(node, node[0], node[2], -2 if is_matrix else 1),
-        _centred(node, node[3], node[5], -1 if is_matrix else 0),
-    )
+    a = _centred(node, node[0], node[2], -2 if is_matrix else 1)
+    b = _centred(node, node[3], node[5], -1 if is_matrix else 0)
     y = matmul(a, b) if is_matrix else convolution(node, a, b, node.get(8))
     left, right = (-2, -1) if is_matrix else (1, 1)
     places = {"a": (1, left), "b": (4, right), "c": (6, left)}

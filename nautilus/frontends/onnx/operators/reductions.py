@@ -67,8 +67,8 @@ def _position(node: Node) -> GraphTensor:
 
 @operator("CumSum", "CumProd")
 def _running(node: Node) -> GraphTensor:
-    axis, kind = node.facts.fixed(node.single("axis")), node.operator == "CumSum"
-    return scan("sum" if kind else "prod", node[0], axis, node.option("exclusive"), node.option("reverse"))
+    kind: Kind = "sum" if node.operator == "CumSum" else "prod"
+    return scan(kind, node[0], node.facts.fixed(node.single("axis")), node.option("exclusive"), node.option("reverse"))
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")

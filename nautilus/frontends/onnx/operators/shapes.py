@@ -26,9 +26,8 @@ def extents(node: Node, sizes: list[Size]) -> list[Size]:
 
 def sliced(x: GraphTensor, axis: int, start: Size, length: Size, step: int = 1) -> GraphTensor:
     """A slice that is known to be in bounds. With dynamic sizes the language cannot know that, and needs a guard."""
-    if (start, length, step) == (0, x.shape[axis], 1) or all(
-        isinstance(n, int) for n in (start, length, x.shape[axis])
-    ):
+    is_static = all(isinstance(n, int) for n in (start, length, x.shape[axis]))
+    if is_static or (start, length, step) == (0, x.shape[axis], 1):
         return narrow(x, axis, start, length, step)
     shape = replaced(x.shape, axis, length)
     return compute(x.name, shape, lambda i: scalar("edge(x)", x=x[replaced(i, axis, i[axis] * step + index(start))]))

@@ -8,7 +8,7 @@ import numpy as np
 from nautilus.frontends.graph.scalars import scalar
 from nautilus.frontends.graph.symbolic import Size, index
 from nautilus.frontends.graph.tensors import GraphTensor, Indices, compute, reduce_over
-from nautilus.frontends.graph.views import count, dense_strides
+from nautilus.frontends.graph.views import count, dense_strides, flat_position
 from nautilus.frontends.onnx.nodes import Node, Registry
 from nautilus.frontends.onnx.operators.shapes import extents
 from nautilus.frontends.ops.arithmetic import elementwise, reduce, widened
@@ -108,7 +108,7 @@ def _max_pool(node: Node) -> list[GraphTensor]:
     def first_best(i: Indices, k: Indices) -> Expr:
         at = positions(slides, i[2:], k)
         inside = all_of(scalar("0 <= p < n", p=p, n=n) for p, n in zip(at, space, strict=True))
-        flat = sum((p * index(stride) for p, stride in zip(at, dense_strides(space), strict=True)), index(0))
+        flat = flat_position(at, space)
         operands = {"inside": inside, "x": padded(x, [*i[:2], *at], 0), "best": best[i], "flat": flat}
         return scalar("flat if inside and (x == best or isnan(x)) else size", size=count(space), **operands)
 

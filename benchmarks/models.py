@@ -7,6 +7,7 @@ A row is a model's name, or `timm/` and any model of that library, and then any 
     :amp     with f32 weights under bf16 autocast
     :last    with channels last
 
+The row `inference` stands for GPT-2, BERT, a block of Llama, ViT-B and ResNet-50.
 The row `timm` stands for ResNet-50 in f32 and ten models in bf16, each with channels first and last.
 The row `training` stands for five training steps under autocast: Llama, GPT-2 with and without dropout, ViT-B and
 ResNet-50. The row `decoding` stands for one step of a model like Llama 3.2 1B with a static cache of 1,024, for 1 and
@@ -27,7 +28,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -52,8 +53,9 @@ from card import (
     wall_seconds,
 )
 from cliff_finder.compiling import without_running
-from networks import DECODING_NETWORKS, NETWORKS, TIMM_MODELS, TRAINING_NETWORKS, Decoder, objective, timm_network
-from peer_attention import FOLDED, GROUPED, UNMASKED, with_attention
+from model_rows import GROUPS
+from networks import DECODING_NETWORKS, NETWORKS, TRAINING_NETWORKS, Decoder, objective, timm_network
+from peer_attention import FOLDED, FUSED, GROUPED, UNMASKED, unfused_layers, with_attention
 from turns import turn
 from workers import Result, Workers
 
@@ -67,12 +69,6 @@ from nautilus.runtime.cache import write_atomically
 
 FORMAT = 2
 ROWS = [*NETWORKS, "gpt2:train"]
-TIMM_ROWS = [f"timm/{name}{':f32' if name == 'resnet50' else ''}{x}" for name in TIMM_MODELS for x in ("", ":last")]
-TRAINING_ROWS = [
-    f"{name}:train:amp"
-    for name in ("llama_layers", "gpt2", "gpt2_dropout", "timm/vit_base_patch16_224", "timm/resnet50")
-]
-_GROUPS = {"timm": TIMM_ROWS, "training": TRAINING_ROWS, "decoding": list(DECODING_NETWORKS)}
 _NETWORKS = NETWORKS | TRAINING_NETWORKS | DECODING_NETWORKS
 _FLAGS = ("train", "f32", "amp", "last")
 _TURN_SECONDS = 90  # in which a row is checked, profiled and timed
@@ -80,7 +76,7 @@ _ROUNDS = 20
 _F32_ERROR = 1e-5  # what another order of the sums alone may change, in a row where eager is exact
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", default=ROWS, help=f"by default {', '.join(ROWS)}")
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="for each graph (default 0)")
@@ -104,8 +100,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tiny", action="store_true", help="small configurations, which also run without a GPU")
     parser.add_argument("--compile-for", metavar="TARGET", help="only compile, which needs no GPU, and print reports")
     parser.add_argument("--json", type=Path, default=Path("build/models.json"), metavar="FILE", help="the results")
-    options = parser.parse_args()
-    options.rows = [row for given in options.rows for row in _GROUPS.get(given, [given])]
+    options = parser.parse_args(arguments)
+    options.rows = [row for given in options.rows for row in GROUPS.get(given, [given])]
     for model, *flags in (row.split(":") for row in options.rows):
         if model not in _NETWORKS and not model.startswith("timm/"):
             parser.error(f"there is no model {model!r}; choose from {', '.join(_NETWORKS)} and timm/NAME")
@@ -158,13 +154,15 @@ class Row:
         return run
 
     def peers(self, compiler: Callable[[Any], Any] | None = torch.compile) -> dict[str, Step]:
-        """The steps of eager PyTorch and of Inductor. Which form of decoding is faster depends on the batch."""
+        """The steps of eager PyTorch and of Inductor. Inductor has two where either form of attention may be faster."""
         form = FOLDED if self.decodes else UNMASKED
         steps = {"eager": self.step(attention=form)}
         if compiler:
             steps["inductor"] = self.step(compiler, attention=form)
         if compiler and self.decodes:
             steps["inductor with enable_gqa"] = self.step(compiler, attention=GROUPED)
+        if compiler and unfused_layers(self.model):
+            steps["inductor with fused attention"] = self.step(compiler, attention=FUSED)
         return steps
 
 

@@ -103,11 +103,6 @@ NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2, 
 TRAINING_NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (gpt2_dropout, llama_layers)}
 DECODING_NETWORKS: dict[str, Callable[[bool], Network]] = {f.__name__: f for f in (llama_token, llama_32_tokens)}
 
-#: One model of each of ten families, and ResNet-50.
-TIMM_MODELS = (
-    *("resnet50", "vgg16", "inception_v3", "densenet121", "regnety_032", "mobilenetv3_large_100"),
-    *("efficientnet_b0", "convnext_tiny", "vit_base_patch16_224", "swin_tiny_patch4_window7_224", "mixer_b16_224"),
-)
 _TIMM_BATCH = 64
 
 

@@ -1,6 +1,6 @@
-"""Gives the peers of a `transformers` model the forms of attention that PyTorch runs fastest.
+"""Gives the peers of a model the forms of attention that PyTorch runs fastest.
 
-When it is traced or captured, the library builds a mask even if nothing is padded. With that mask PyTorch computes
+When it is traced or captured, `transformers` builds a mask even if nothing is padded. With that mask PyTorch computes
 every tile, or leaves its fused kernels altogether, and the library copies grouped keys and values out for each head.
 """
 
@@ -16,6 +16,8 @@ from transformers.masking_utils import sdpa_mask
 UNMASKED = "unmasked"
 #: For one query a sequence, over a static cache. The mask hides the free slots.
 GROUPED, FOLDED = "grouped", "folded"
+#: For a model of timm that leaves its fused attention off by default, as Swin does.
+FUSED = "fused"
 
 
 def _grouped(_: Any, query: Any, key: Any, value: Any, mask: Any, scaling: float, **__: Any) -> tuple[Any, None]:
@@ -38,10 +40,17 @@ for _name, _function in ((GROUPED, _grouped), (FOLDED, _folded)):
     transformers.AttentionMaskInterface.register(_name, sdpa_mask)
 
 
+def unfused_layers(model: Any) -> list[Any]:
+    """The layers in which timm spells attention out, although they could call PyTorch's fused kernels."""
+    return [layer for layer in model.modules() if not getattr(layer, "fused_attn", True)]
+
+
 def with_attention(model: Any, form: str) -> Any:
-    """A copy of a model that shares its weights and takes this form. One without the library's attention is kept."""
-    if getattr(getattr(model, "config", None), "_attn_implementation", None) != "sdpa":
-        return model
+    """A copy of a model that shares its weights, and whose attention takes this form if it can."""
     copied = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
-    copied.set_attn_implementation(form)
+    if form == FUSED:
+        for layer in unfused_layers(copied):
+            layer.fused_attn = True
+    elif getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa":
+        copied.set_attn_implementation(form)
     return copied

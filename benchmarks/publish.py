@@ -1,102 +1,59 @@
-"""Writes the results of run.py into docs/performance.md, as tables and a chart. Needs no GPU."""
+"""Takes runs of the suites into benchmarks/results, and writes those into the README and the manual. Needs no GPU.
+
+A RUN is the JSON file of run.py, frontier.py, polybench.py, cliffs.py or models.py. It replaces only its own rows, and
+a later run replaces those of an earlier one. With no run, the pages are written again from the results as they are.
+"""
 
 import argparse
-import json
-import math
-import statistics
 import sys
-from collections.abc import Iterator, Mapping
-from html import escape
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # the checkout serves where Nautilus is not installed
 
-from rows import ROWS, SECTIONS, SUITE, Row  # noqa: E402
+from publishing.charts import charts  # noqa: E402
+from publishing.pages import PAGES, filled  # noqa: E402
+from publishing.results import Measurement, PublishError, read_results, write_results  # noqa: E402
+from publishing.runs import read_run  # noqa: E402
 
-Results = Mapping[str, Mapping[str, Any]]
-
-_SHORT = {"bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "fp8", "int8": "i8", "int32": "i32"}
-_HEADS = "Row", "First inputs", "µs", "Untuned µs", "Best peer", "Its µs", "Ratio", "Target", "Of the limit", "Tuning s"
-_LEFT, _OCTAVE, _LINE, _TOP = 170, 140, 17, 50  # of the chart, in pixels
-_END = "<!-- end -->"
-_TICKS = 0.5, 1, 2, 4
+RESULTS = Path("benchmarks", "results")
+CHARTS = Path("docs", "charts")
 
 
-def _inputs(row: Row) -> str:
-    shapes = dict.fromkeys("×".join(map(str, spec.shape)) for spec in row.inputs[:2])  # noqa: RUF001
-    return f"{_SHORT[row.inputs[0].dtype]} {', '.join(shapes)}"
+def _take(path: Path, results: dict[str, dict[str, Measurement]]) -> list[str]:
+    """Puts a run's rows into the results, and says what it did. A time alone does not displace a ratio to a peer."""
+    suite, found = read_run(path)
+    compared = {name for name, x in results[suite].items() if x.peer}
+    kept = [name for name, x in found.items() if name in compared and not (x.peer or x.failure)]
+    results[suite] |= {name: x for name, x in found.items() if name not in kept}
+    notes = [f"{path}: {name} keeps its earlier figures, because this run timed no peer." for name in kept]
+    return [f"{path}: took {len(found) - len(kept)} rows of {suite}.", *notes]
 
 
-def _micro(seconds: float) -> str:
-    return f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
+def publish(runs: Sequence[Path], root: Path = ROOT) -> None:
+    """Updates the results, the pages and the charts under `root`. If a run or a page is refused, nothing is written."""
+    results = read_results(root / RESULTS)
+    notes = [note for path in runs for note in _take(path, results)]
+    for page in PAGES:  # finds a bad mark before any file changes
+        filled(page, (root / page).read_text(encoding="utf-8"), results)
+    write_results(root / RESULTS, results)
+    results = read_results(root / RESULTS)  # as they were rounded, so that the pages follow from the files alone
+    texts = {Path(page): filled(page, (root / page).read_text(encoding="utf-8"), results) for page in PAGES}
+    for path, text in (texts | {CHARTS / f"{suite}.svg": x for suite, x in charts(results).items()}).items():
+        (root / path).write_text(text, encoding="utf-8")
+    print(*notes, "The pages and the charts are written.", sep="\n")
 
 
-def table(names: list[str], results: Results) -> Iterator[str]:
-    yield f"| {' | '.join(_HEADS)} |"
-    yield "| --- | --- | ---: | ---: | --- |" + " ---: |" * 5
-    for name in names:
-        row, result = ROWS[name], results[name]
-        ratio = f"{result['ratio']:.2f}"
-        cells = (
-            *(f"`{name}`", _inputs(row), _micro(result["seconds"]), _micro(result["untuned_seconds"])),
-            *(result["peer"], _micro(result["peer_seconds"]), f"**{ratio}**" if float(ratio) < 1 else ratio),
-            f"{row.target:g}" + " (missed)" * (float(ratio) < row.target) if row.target else "",
-            *(f"{result['limit_seconds'] / result['seconds']:.0%}", f"{result['tuning_seconds']:.0f}"),
-        )
-        yield f"| {' | '.join(cells)} |"
-
-
-def summary(results: Results, card: str) -> Iterator[str]:
-    tuned = [results[name]["ratio"] for name in SUITE]
-    untuned = [results[name]["peer_seconds"] / results[name]["untuned_seconds"] for name in SUITE]
-    first, second = map(statistics.geometric_mean, (tuned, untuned))
-    yield f"On an {card}, over the {len(SUITE)} rows of the first three tables, the geometric mean of the ratios is"
-    yield f"**{first:.2f}** tuned, and {second:.2f} untuned. Tuned, {sum(round(x, 2) < 1 for x in tuned)} of them lose."
-
-
-def chart(results: Results, card: str) -> str:
-    def x(ratio: float) -> float:
-        return round(_LEFT + _OCTAVE * math.log2(max(ratio, _TICKS[0]) / _TICKS[0]), 1)
-
-    names, bottom = sorted(SUITE, key=lambda name: -results[name]["ratio"]), _TOP + _LINE * len(SUITE)
-    title = f"The best peer's time over ours, on an {card}. Bars are tuned, and dots untuned."
-    parts = [f'<rect width="100%" height="100%" fill="#fff"/><text x="10" y="18">{escape(title)}</text>']
-    for tick in _TICKS:
-        parts.append(f'<path d="M{x(tick)} {_TOP - 4}V{bottom}" stroke="{"#222" if tick == 1 else "#ddd"}"/>')
-        parts.append(f'<text x="{x(tick)}" y="{_TOP - 9}" text-anchor="middle">{tick}</text>')
-    for at, name in enumerate(names):
-        result, y = results[name], _TOP + _LINE * at + _LINE / 2
-        ratio, untuned = result["ratio"], result["peer_seconds"] / result["untuned_seconds"]
-        colour = "#c8501e" if round(ratio, 2) < 1 else "#2a6fb0"
-        parts += [
-            f'<text x="{_LEFT - 10}" y="{y + 4}" text-anchor="end">{escape(name)}</text>',
-            f'<path d="M{x(1)} {y}H{x(ratio)}" stroke="{colour}" stroke-width="11"/>',
-            f'<circle cx="{x(untuned)}" cy="{y}" r="2.5" fill="#fff" stroke="#222"/>',
-            f'<text x="{x(max(ratio, untuned, 1)) + 7}" y="{y + 4}" fill="{colour}">{ratio:.2f}</text>',
-        ]
-    size = f'width="680" height="{bottom + 8}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
-
-
-def publish(path: Path, docs: Path = ROOT / "docs") -> None:
-    stored = json.loads(path.read_bytes())
-    results, page = stored["rows"], (docs / "performance.md").read_text(encoding="utf-8")
-    if missing := [name for name in ROWS if results.get(name, {}).get("tuning_seconds") is None]:
-        sys.exit(f"{path} has no tuned result for {', '.join(missing)}")
-    blocks = {title: table([row.name for row in rows], results) for title, rows in SECTIONS.items()}
-    for title, lines in {**blocks, "Summary": summary(results, stored["card"])}.items():
-        text = "".join(f"{line}\n" for line in lines)
-        before, marker, rest = page.partition(f"<!-- {title} -->\n")
-        if not marker or _END not in rest:
-            sys.exit(f"performance.md has no place for {title!r}")
-        page = f"{before}{marker}{text}{rest[rest.index(_END) :]}"
-    (docs / "performance.md").write_text(page, encoding="utf-8")
-    (docs / "performance.svg").write_text(chart(results, stored["card"]), encoding="utf-8")
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", type=Path, nargs="*", metavar="RUN")
+    try:
+        publish(parser.parse_args(arguments).runs)
+    except PublishError as error:
+        sys.exit(str(error))
+    return 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="?", default=Path("build/benchmarks.json"))
-    publish(parser.parse_args().results)
+    sys.exit(main())

@@ -1,11 +1,11 @@
 """Tunes each workload, checks it, and times it beside its peer. Needs a GPU and PyTorch.
 
-A ratio is the peer's time over ours. The exit status is 1 if a row fails or gives a wrong result.
+A ratio is the peer's time over ours. The exit status is 1 if a row fails, is wrong or is left unfinished.
 """
 
 import argparse
 import json
-import multiprocessing
+import math
 import os
 import shutil
 import statistics
@@ -13,11 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,9 +22,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))  # the checkout serves where Nautilus is not installed
 
-from publish import publish  # noqa: E402
 from rows import RECORDS, ROWS, Row  # noqa: E402
 from turns import turn  # noqa: E402
+from workers import Result, Workers  # noqa: E402
 
 from nautilus.runtime.cache import cached_binary, write_atomically  # noqa: E402
 from nautilus.runtime.gpu import target_at_hand, why_no_gpu  # noqa: E402
@@ -36,10 +33,8 @@ from nautilus.tuners.protocol import DEFAULT_TUNER  # noqa: E402
 FORMAT = 2
 _EFFORT = "tuning_seconds.txt"  # beside a record
 
-Result = dict[str, Any]
 
-
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"names or their beginnings; all of {', '.join(ROWS)}")
     mode = parser.add_mutually_exclusive_group()
@@ -53,17 +48,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save-records", type=Path, metavar="FOLDER", help="where to put new tuning records")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), metavar="FILE", help="the results")
+    parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop by then")
     parser.add_argument("--resume", action="store_true", help="skip the rows that the results already have")
     parser.add_argument("--no-first-call", action="store_true", help="do not time a first call in a fresh process")
     parser.add_argument("--no-autotune", action="store_true", help="leave out the peers that tune for up to 30 s")
     parser.add_argument("--tune-only", action="store_true", help="tune and check, and time no peer")
-    parser.add_argument("--publish", action="store_true", help="write the tables and the chart of docs/performance.md")
-    options = parser.parse_args()
+    parser.add_argument("--publish", action="store_true", help="pass the results to publish.py")
+    options = parser.parse_args(arguments)
     for prefix in options.rows:
         if not any(name.startswith(prefix) for name in ROWS):
             parser.error(f"there is no row {prefix!r}; choose from {', '.join(ROWS)}")
-    if options.jobs < 1:
-        parser.error("--jobs must be 1 or more")
+    if min(options.jobs, options.deadline) <= 0:
+        parser.error("--jobs and --deadline must be above 0")
     if reason := why_no_gpu():
         parser.error(f"needs a GPU: {reason}")
     return options
@@ -124,9 +120,10 @@ def first_call_seconds(row: Row, cache: Path) -> float | None:
     return None if done.returncode else float(done.stdout)
 
 
-def run_row(row: Row, folder: Path, options: argparse.Namespace) -> Result:
+def run_row(name: str, scratch: Path, options: argparse.Namespace) -> Result:
     import measure  # late, for PyTorch takes seconds to load
 
+    row, folder = ROWS[name], scratch / name
     inputs = measure.random_inputs(row, options.seed)
     os.environ["NAUTILUS_RECORDS"] = str(folder / "none")
     plain = row.under(row.load().schedule(*inputs))
@@ -169,14 +166,6 @@ def run_row(row: Row, folder: Path, options: argparse.Namespace) -> Result:
     }
 
 
-def try_row(name: str, folder: Path, options: argparse.Namespace) -> Result:
-    try:
-        return run_row(ROWS[name], folder, options)
-    except Exception as error:  # the other rows are still worth their time on the card
-        traceback.print_exc()
-        return {"failure": f"{type(error).__name__}: {error}"}
-
-
 def summary(name: str, result: Result) -> str:
     if "failure" in result:
         return f"{name:22} FAILED: {result['failure']}"
@@ -203,20 +192,25 @@ def main() -> int:
     results = earlier_results(options.json, card, options.untuned) if options.resume else {}
     print(card, flush=True)
     names = [name for name in ROWS if name.startswith(tuple(options.rows) or "")]
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nautilus-benchmark-")))
-        os.environ["NAUTILUS_CACHE"] = str(scratch / "cache")
-        pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"))
-        stack.callback(pool.shutdown, cancel_futures=True)
-        futures = {pool.submit(try_row, name, scratch / name, options): name for name in names if name not in results}
-        for future in as_completed(futures):
-            result = results[futures[future]] = future.result()
+    waiting, deadline = [name for name in names if name not in results], time.monotonic() + options.deadline
+    with (
+        tempfile.TemporaryDirectory(prefix="nautilus-benchmark-", ignore_cleanup_errors=True) as scratch,
+        Workers(options.jobs, keeps_to_a_core=False) as workers,
+    ):
+        os.environ["NAUTILUS_CACHE"] = f"{scratch}/cache"
+        job = partial(run_row, scratch=Path(scratch), options=options)
+        for name, result in workers.run(job, waiting, math.inf, deadline):
+            results[name] = result
             report = {"format": FORMAT, "card": card, "untuned": options.untuned, "rows": results}
             write_atomically(options.json, f"{json.dumps(report, indent=1)}\n".encode())
-            print(summary(futures[future], result), flush=True)
-    if options.publish:
-        publish(options.json)
-    return int(any("failure" in result for result in results.values()))
+            print(summary(name, result), flush=True)
+    if unfinished := [name for name in names if name not in results]:
+        print(f"The deadline came before {', '.join(unfinished)}.")
+    if options.publish and results:
+        import publish  # late, for it loads PyTorch
+
+        publish.main([str(options.json)])
+    return int(bool(unfinished) or any("failure" in result for result in results.values()))
 
 
 if __name__ == "__main__":

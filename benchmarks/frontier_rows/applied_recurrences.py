@@ -1,5 +1,7 @@
 """Recurrences from other fields. They have no peer, and are reported against their floors."""
 
+# ruff: noqa: RUF001
+
 from typing import Any
 
 import torch
@@ -113,10 +115,10 @@ def iir_blur(h: int, w: int) -> Case:
 
 
 ROWS = (
-    Row("biquad", biquad, (512, 2**17), (3, 37), shows_floor=True),
-    Row("viterbi", viterbi, (1024, 512, 64), (3, 9, 5), shows_floor=True),
-    Row("smith_waterman", smith_waterman, (16384, 256, 256), (6, 20, 23), shows_floor=True),
-    Row("advantages", advantages, (32, 2**20, 1000), (2, 37, 10), shows_floor=True),
-    Row("wave", wave, (4096, 4096, 100), (7, 10, 5), shows_floor=True),
-    Row("iir_blur", iir_blur, (4096, 4096), (7, 10), shows_floor=True),
+    Row("biquad", "512 channels of 2¹⁷ samples", biquad, (512, 2**17), (3, 37), shows_floor=True),
+    Row("viterbi", "1,024 × 512 steps × 64 states", viterbi, (1024, 512, 64), (3, 9, 5), shows_floor=True),
+    Row("smith_waterman", "16,384 pairs of 256", smith_waterman, (16384, 256, 256), (6, 20, 23), shows_floor=True),
+    Row("advantages", "32 × 2²⁰ steps", advantages, (32, 2**20, 1000), (2, 37, 10), shows_floor=True),
+    Row("wave", "4,096², 100 steps", wave, (4096, 4096, 100), (7, 10, 5), shows_floor=True),
+    Row("iir_blur", "4,096²", iir_blur, (4096, 4096), (7, 10), shows_floor=True),
 )

@@ -34,6 +34,7 @@ class Row:
     """A case, and the targets for it."""
 
     name: str
+    about: str  # its sizes in words, for the manual
     make: Callable[..., Case]  # takes the sizes, and makes tensors on PyTorch's default device
     sizes: tuple[int, ...]
     tiny_sizes: tuple[int, ...]  # for the emulator

@@ -1,5 +1,7 @@
 """Kernels that sort or select. Indices are judged by what they point at, since equal terms may come in any order."""
 
+# ruff: noqa: RUF001
+
 from typing import Any
 
 import torch
@@ -72,8 +74,8 @@ def neighbours(n: int, m: int, d: int, k: int) -> Case:
 
 
 ROWS = (
-    Row("top_k", top_k, (256, 128256, 50), (2, 40, 3), 5),
-    Row("sort_rows", sort_rows, (16384, 2048), (2, 40), 2.5),
-    Row("median5", median5, (4096, 4096), (4, 6), 4),
-    Row("neighbours", neighbours, (16384, 65536, 3, 16), (3, 40, 3, 2), 10),
+    Row("top_k", "50 of 256 × 128,256", top_k, (256, 128256, 50), (2, 40, 3), 5),
+    Row("sort_rows", "16,384 × 2,048", sort_rows, (16384, 2048), (2, 40), 2.5),
+    Row("median5", "4,096²", median5, (4096, 4096), (4, 6), 4),
+    Row("neighbours", "16 of 65,536, for 16,384 points", neighbours, (16384, 65536, 3, 16), (3, 40, 3, 2), 10),
 )

@@ -3,6 +3,8 @@
 Each definition takes one step at a time for the whole batch, so that checking every element takes about a second.
 """
 
+# ruff: noqa: RUF001
+
 import importlib
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -221,16 +223,30 @@ def cholesky(b: int, n: int) -> Case:
 
 _HEADS, _TINY_HEADS = (8, 4096, 32, 128), (2, 19, 2, 8)
 ROWS = (
-    Row("gated_scan", gated_scan, (8, 8192, 2048), (2, 19, 5), 3.5),
-    Row("selective_scan", selective_scan, (8, 4096, 2048, 16), (2, 19, 5, 3), most_seconds=700e-6),
-    Row("decayed_attention", decayed_attention, _HEADS, _TINY_HEADS, 1.8),
-    Row("train_decayed_attention", train_decayed_attention, _HEADS, _TINY_HEADS, most_seconds=2200e-6),
-    Row("gated_linear_attention", gated_linear_attention, _HEADS, _TINY_HEADS, 1.5),
-    Row("delta_rule", delta_rule, _HEADS, _TINY_HEADS, 0.45),
-    Row("lstm", lstm, (512, 64, 256), (5, 3, 8), 1.5),
-    Row("heat", heat, (4096, 200), (11, 5), 4.5),
-    Row("tridiagonal", tridiagonal, (65536, 512), (3, 19), 3),
-    Row("time_warp", time_warp, (8192, 512, 512), (3, 7, 10), most_seconds=1200e-6),
-    Row("shortest_paths", shortest_paths, (1024,), (9,), 1.5),
-    Row("cholesky", cholesky, (65536, 32), (3, 7), 3),
+    Row("gated_scan", "8 × 8,192 steps × 2,048", gated_scan, (8, 8192, 2048), (2, 19, 5), 3.5),
+    Row(
+        "selective_scan",
+        "8 × 4,096 steps × 2,048; 16 states",
+        selective_scan,
+        (8, 4096, 2048, 16),
+        (2, 19, 5, 3),
+        most_seconds=700e-6,
+    ),
+    Row("decayed_attention", "8 × 4,096 steps × 32 heads × 128", decayed_attention, _HEADS, _TINY_HEADS, 1.8),
+    Row(
+        "train_decayed_attention",
+        "8 × 4,096 steps × 32 heads × 128",
+        train_decayed_attention,
+        _HEADS,
+        _TINY_HEADS,
+        most_seconds=2200e-6,
+    ),
+    Row("gated_linear_attention", "8 × 4,096 steps × 32 heads × 128", gated_linear_attention, _HEADS, _TINY_HEADS, 1.5),
+    Row("delta_rule", "8 × 4,096 steps × 32 heads × 128", delta_rule, _HEADS, _TINY_HEADS, 0.45),
+    Row("lstm", "512 steps × 64 × 256", lstm, (512, 64, 256), (5, 3, 8), 1.5),
+    Row("heat", "4,096², 200 steps", heat, (4096, 200), (11, 5), 4.5),
+    Row("tridiagonal", "65,536 systems of 512", tridiagonal, (65536, 512), (3, 19), 3),
+    Row("time_warp", "8,192 pairs of 512", time_warp, (8192, 512, 512), (3, 7, 10), most_seconds=1200e-6),
+    Row("shortest_paths", "1,024 nodes", shortest_paths, (1024,), (9,), 1.5),
+    Row("cholesky", "65,536 matrices of 32 × 32", cholesky, (65536, 32), (3, 7), 3),
 )

@@ -1,5 +1,7 @@
 """Kernels of an inference engine: caches, pages, packed sequences, experts and block scales."""
 
+# ruff: noqa: RUF001
+
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -167,13 +169,43 @@ def linear_nf4(m: int, n: int, k: int) -> Case:
 
 
 ROWS = (
-    Row("append_keys", append_keys, (1 << 20, 16384, 8, 128), (7, 3, 2, 8), 1.8),
-    Row("paged_attention", paged_attention, (64, 32, 8, 128, 16, 512), (2, 4, 2, 8, 4, 3), 1.9),
-    Row("packed_attention", packed_attention, (32768, 16, 32, 128), (24, 3, 2, 8), 1.1),
-    Row("latent_attention", latent_attention, (128, 128, 4096, 576, 512), (2, 2, 12, 24, 16), 1.7),
-    Row("grouped_linear", grouped_linear, (32768, 64, 2816, 2048), (24, 3, 8, 16), 1.0),
-    Row("experts_prefill", experts, (8192, 8, 128, 2048, 768), (12, 2, 3, 16, 8), 1.4),
-    Row("experts_decode", experts, (32, 8, 128, 2048, 768), (1, 2, 3, 16, 8), 1.4),
-    Row("linear_fp8_blocks", linear_fp8_blocks, (4096, 7168, 4096), (4, 128, 256), 0.95),
-    Row("linear_nf4", linear_nf4, (16, 14336, 4096), (2, 8, 256), 1.0),
+    Row("append_keys", "16,384 keys into a cache of 2 GB", append_keys, (1 << 20, 16384, 8, 128), (7, 3, 2, 8), 1.8),
+    Row(
+        "paged_attention",
+        "64 sequences of up to 8,192, in pages of 16",
+        paged_attention,
+        (64, 32, 8, 128, 16, 512),
+        (2, 4, 2, 8, 4, 3),
+        1.9,
+    ),
+    Row(
+        "packed_attention",
+        "16 sequences in 32,768 positions",
+        packed_attention,
+        (32768, 16, 32, 128),
+        (24, 3, 2, 8),
+        1.1,
+    ),
+    Row(
+        "latent_attention",
+        "128 × 128 heads × 4,096; 576 and 512 wide",
+        latent_attention,
+        (128, 128, 4096, 576, 512),
+        (2, 2, 12, 24, 16),
+        1.7,
+    ),
+    Row(
+        "grouped_linear",
+        "32,768 × 2,816 × 2,048, in 64 uneven groups",
+        grouped_linear,
+        (32768, 64, 2816, 2048),
+        (24, 3, 8, 16),
+        1.0,
+    ),
+    Row(
+        "experts_prefill", "8,192 tokens, 8 of 128 experts", experts, (8192, 8, 128, 2048, 768), (12, 2, 3, 16, 8), 1.4
+    ),
+    Row("experts_decode", "32 tokens, 8 of 128 experts", experts, (32, 8, 128, 2048, 768), (1, 2, 3, 16, 8), 1.4),
+    Row("linear_fp8_blocks", "4,096 × 7,168 × 4,096", linear_fp8_blocks, (4096, 7168, 4096), (4, 128, 256), 0.95),
+    Row("linear_nf4", "16 × 14,336 × 4,096", linear_nf4, (16, 14336, 4096), (2, 8, 256), 1.0),
 )

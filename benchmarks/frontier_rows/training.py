@@ -1,5 +1,7 @@
 """Kernels of a training step. Where there are gradients, a time is of the forward and the backward pass together."""
 
+# ruff: noqa: RUF001
+
 from functools import partial
 from typing import Any
 
@@ -102,12 +104,41 @@ def adamw(n: int) -> Case:
 
 
 ROWS = (
-    Row("train_attention", causal_attention, (4, 32, 8, 4096, 128), (1, 2, 1, 24, 16), 0.95, most_memory_ratio=1.25),
     Row(
-        "train_attention_d64", causal_attention, (16, 12, 12, 1024, 64), (1, 2, 2, 24, 16), 0.9, most_memory_ratio=1.25
+        "train_attention",
+        "Causal; 4 × 32 heads (8 of keys) × 4,096 × 128",
+        causal_attention,
+        (4, 32, 8, 4096, 128),
+        (1, 2, 1, 24, 16),
+        0.95,
+        most_memory_ratio=1.25,
     ),
-    Row("train_window_softcap", window_softcap, (4, 32, 4096, 128, 1024), (1, 2, 24, 16, 7), 1.8),
-    Row("train_linear_cross_entropy", linear_cross_entropy, (16384, 128256, 2048), (24, 40, 16), 0.9, most_bytes=2e9),
-    Row("train_rmsnorm", rmsnorm, (32768, 4096), (5, 24), 1.15),
-    Row("adamw", adamw, (1 << 27,), (100,), 0.98),
+    Row(
+        "train_attention_d64",
+        "Causal; 16 × 12 × 1,024 × 64",
+        causal_attention,
+        (16, 12, 12, 1024, 64),
+        (1, 2, 2, 24, 16),
+        0.9,
+        most_memory_ratio=1.25,
+    ),
+    Row(
+        "train_window_softcap",
+        "4 × 32 × 4,096 × 128; a window of 1,024",
+        window_softcap,
+        (4, 32, 4096, 128, 1024),
+        (1, 2, 24, 16, 7),
+        1.8,
+    ),
+    Row(
+        "train_linear_cross_entropy",
+        "16,384 rows of 2,048; 128,256 words",
+        linear_cross_entropy,
+        (16384, 128256, 2048),
+        (24, 40, 16),
+        0.9,
+        most_bytes=2e9,
+    ),
+    Row("train_rmsnorm", "32,768 × 4,096", rmsnorm, (32768, 4096), (5, 24), 1.15),
+    Row("adamw", "2²⁷ weights, in place", adamw, (1 << 27,), (100,), 0.98),
 )

@@ -1,5 +1,7 @@
 """Variants of attention that no library has, forward and backward, against FlexAttention."""
 
+# ruff: noqa: RUF001
+
 import math
 from typing import Any
 
@@ -58,7 +60,19 @@ def sigmoid(b: int, h: int, s: int, d: int) -> Case:
 
 
 ROWS = (
-    Row("train_learned_bias", learned_bias, (8, 16, 2048, 64), (2, 2, 24, 16)),
-    Row("train_alibi_prefix_d256", alibi_prefix, (4, 8, 4096, 256, 1000), (1, 2, 24, 16, 7)),
-    Row("train_sigmoid_d32", sigmoid, (8, 32, 2048, 32), (1, 2, 24, 16)),
+    Row(
+        "train_learned_bias",
+        "8 × 16 × 2,048 × 64, with the bias's gradient",
+        learned_bias,
+        (8, 16, 2048, 64),
+        (2, 2, 24, 16),
+    ),
+    Row(
+        "train_alibi_prefix_d256",
+        "4 × 8 × 4,096 × 256; a prefix of 1,000",
+        alibi_prefix,
+        (4, 8, 4096, 256, 1000),
+        (1, 2, 24, 16, 7),
+    ),
+    Row("train_sigmoid_d32", "Causal; 8 × 32 × 2,048 × 32", sigmoid, (8, 32, 2048, 32), (1, 2, 24, 16)),
 )

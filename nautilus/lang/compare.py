@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nautilus.errors import ArgumentError
-from nautilus.lang.arith.ordering import cycles, recurrences
+from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.arith.ordering import recurrences
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import SEARCHES, Algorithm, Stage
 from nautilus.lang.ir.builtins import BITCASTS, RANDOM_FUNCTIONS
@@ -41,8 +42,9 @@ _DISCONTINUOUS = ("lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The error that an output may have. |got - expected| may be `rounding * |expected| + noise * (|expected| + the
-    size of its neighbours)`.
+    """The error that an output may have.
+
+    |got - expected| may be `rounding * |expected| + noise * (|expected| + the size of its neighbours)`.
     """
 
     rounding: float

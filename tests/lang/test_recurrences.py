@@ -7,7 +7,8 @@ import pytest
 from lang.programs import build, example, f32, i32, marked, normal, prepare, refusal, run, stage
 
 from nautilus.errors import CompilerBug
-from nautilus.lang.arith.ordering import batch_axes, cycles, dependences, distance, recurrences
+from nautilus.lang.arith.dependences import cycles, dependences, distance
+from nautilus.lang.arith.ordering import batch_axes, recurrences
 from nautilus.lang.compare import compare
 from nautilus.lang.ir.expr import Var
 from nautilus.lang.ir.printer import print_expr

@@ -24,6 +24,11 @@ def cycles(stages: Iterable[Stage]) -> list[tuple[Stage, ...]]:
     return [tuple(by_name[name] for name in group) for group in components(graph) if is_cycle(graph, group)]
 
 
+def in_cycles(stages: Iterable[Stage]) -> set[str]:
+    """Returns the names of the stages that are part of a recurrence."""
+    return {stage.name for cycle in cycles(stages) for stage in cycle}
+
+
 def dependences(cycle: Sequence[Stage]) -> list[Dependence]:
     """Lists the reads that the stages of a cycle make of each other."""
     return list(_dependences(tuple(cycle)))

@@ -77,7 +77,8 @@ def readers(nest: Sequence[Range], subscripts: Sequence[Expr], element: Sequence
 
 def _is_fixed_divisor(divisor: Expr, indices: Mapping[str, Range]) -> bool:
     """Whether the divisor varies with no index, and is positive if it is a constant."""
-    return divisor.free.isdisjoint(indices) and (as_int(divisor) is None or (as_int(divisor) or 0) > 0)
+    value = as_int(divisor)
+    return divisor.free.isdisjoint(indices) and (value is None or value > 0)
 
 
 def _solved(subscript: Expr, target: Expr, loops: Mapping[str, Range]) -> tuple[str, Expr, Expr] | None:

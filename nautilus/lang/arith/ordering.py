@@ -22,19 +22,6 @@ from nautilus.lang.ir.graphs import components, is_cycle
 from nautilus.lang.ir.limits import MAX_RANK
 from nautilus.lang.ir.recurrence import Dependence, Sweep
 
-__all__ = [
-    "batch_axes",
-    "cycles",
-    "dependences",
-    "distance",
-    "has_order",
-    "in_order",
-    "lag",
-    "recurrences",
-    "shared_axes",
-    "sweep_of",
-]
-
 Times = Mapping[str, Expr]
 Spans = Mapping[Dependence, int]  # the least steps that each spans, before offsets
 
@@ -150,6 +137,8 @@ class _Search:
         """Returns the best order that is found, with at most `depth` sweeps inside each other."""
         batch = {names[self._root.name] for names in self.batch_axes()}
         axes = [axis for axis in self._root.axes if axis.name not in batch]
+        # Each has the directions to try, whether they must leave no cycle inside a step, and whether the other stages
+        # may take any axis for their time, beyond those that their neighbours suggest.
         attempts: list[tuple[Callable[[], list[Expr]], bool, bool]] = [
             (lambda: along(axes), True, False),
             (lambda: skews(axes), True, False),

@@ -354,7 +354,8 @@ class Ranges:
             if node.dtype == BOOL and (a >= d if is_strict else a > d):
                 return FALSE
             if node.dtype == I64 and (b <= c or d <= a):
-                return node.args[(b <= c) != (node.name == "min")]
+                lesser, greater = node.args if b <= c else node.args[::-1]
+                return lesser if node.name == "min" else greater
         return node
 
     def _logic(self, node: Op) -> Expr:

@@ -84,9 +84,8 @@ def _atom_readings(atom: Expr, indices: set[str]) -> list[Linear]:
         case _ if indices.isdisjoint(atom.free):
             return [Linear({} if atom.tensors else {atom: 1})]
         case Op("min" | "max", operands) | Op("select", (_, *operands)):
-            return [form for x in operands if not indices.isdisjoint(x.free) for form in _readings(x, indices)] or [
-                Linear({})
-            ]
+            moving = (x for x in operands if not indices.isdisjoint(x.free))
+            return [form for x in moving for form in _readings(x, indices)] or [Linear({})]
         case Op("floordiv" | "mod" | "shr", (operand, Const())) | Op("wrapped", (operand,)):
             return _readings(operand, indices)
     return [Linear({})]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.arith.dependences import in_cycles
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Range, Stage
 from nautilus.lang.ir.expr import (
@@ -21,11 +21,6 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.lang.ir.graphs import components
-
-
-def in_cycles(stages: Sequence[Stage]) -> set[str]:
-    """The names of the stages that are part of a recurrence."""
-    return {stage.name for cycle in cycles(stages) for stage in cycle}
 
 
 def states(stages: Sequence[Stage]) -> set[str]:

@@ -22,7 +22,7 @@ from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.autodiff.stage_table import StageTable, at_axes
 from nautilus.lang.autodiff.steps import Padding, at_fixed_steps, edge_pieces, fewest_ways, prover_for
 from nautilus.lang.autodiff.sums import SumShaper
-from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Tensor, needed_stages
+from nautilus.lang.ir.algorithm import Algorithm, Kind, Range, Reduction, Stage, Tensor, needed_stages
 from nautilus.lang.ir.dtypes import BOOL, I64, DType
 from nautilus.lang.ir.expr import (
     ONE,
@@ -34,6 +34,7 @@ from nautilus.lang.ir.expr import (
     Read,
     Var,
     all_of,
+    as_expr,
     conjuncts,
     equal,
     maximum,
@@ -137,7 +138,7 @@ class _Derivation:
         if not any(stage.name in self.seeded or self.parts[stage.name] for stage in stages):
             return
         self.cycle = {stage.name for stage in group} if carried else set()
-        for stage in (stage for stage in stages if carried):
+        for stage in (stage for stage in stages if stage.name in self.cycle):
             self.table.announce(self._name_of_total(stage), self.table.axes[stage.name])
         for stage in stages:
             if stage.name in carried:
@@ -161,26 +162,21 @@ class _Derivation:
     def _pass_through(self, stage: Stage, name: str, conditions: Conditions) -> None:
         """Propagates a stage's gradient, which is called `name` and is there under the conditions, to what it reads."""
         g: Expr = Read(name, at_axes(stage.axes), stage.dtype)
-        nest = stage.axes
+        nest, result = stage.axes, Read(stage.name, at_axes(stage.axes), stage.dtype)
         varying, body = set(self.varying), stage.body
         if (reduction := stage.reduction) and reduction.kind == "sort":
             body, more = picked_term(stage, reduction, self.table)
             conditions += more
         elif reduction:
-            for total in (
-                x
-                for x in normalizers(stage, self.algorithm)
-                if x.tensor in varying and self._is_always_reached(x, stage)
-            ):
-                share = fill(
-                    "0 if y == 0 else -(g * y) / t", g=g, y=Read(stage.name, at_axes(nest), stage.dtype), t=total
-                )
+            totals = (x for x in normalizers(stage, self.algorithm) if x.tensor in varying)
+            for total in (x for x in totals if self._is_always_reached(x, stage)):
+                share = fill("0 if y == 0 else -(g * y) / t", g=g, y=result, t=total)
                 self._send(stage, nest, Adjoint(total, None, conditions, share))
                 varying.remove(total.tensor)
             nest, kept = (*nest, *reduction.hull), _kept(reduction)
             g, more = self._per_term(stage, reduction, g)
             conditions += kept + more
-        value = body if stage.reduction or stage.rounded else Read(stage.name, at_axes(stage.axes), stage.dtype)
+        value = body if stage.reduction or stage.rounded else result
         for adjoint in adjoints(body, g, varying, value):
             self._send(stage, nest, replace(adjoint, conditions=conditions + adjoint.conditions))
 
@@ -226,19 +222,14 @@ class _Derivation:
         inside = [test for loop in reduction.hull if len(at) > 1 for test in bounds_of(loop)]
         where = all_of(substitute(test, at) for test in (*inside, *_kept(reduction)))
         every = (Range(flat.name, ZERO, simplify(product(extents))),)
-        best = reduced(
-            "best", substitute(x, at), Reduction("argmax" if reduction.kind == "max" else "argmin", every, where)
-        )
-        own = sum(
-            ((Var(loop.name) - loop.lo) * stride for loop, stride in zip(reduction.hull, strides, strict=True)),
-            ZERO + 0,
-        )
+        kind: Kind = "argmax" if reduction.kind == "max" else "argmin"
+        best = reduced("best", substitute(x, at), Reduction(kind, every, where))
+        offsets = ((Var(loop.name) - loop.lo) * stride for loop, stride in zip(reduction.hull, strides, strict=True))
+        own = sum(offsets, as_expr(0))
         return g, (equal(simplify(own), Read(best.tensor, best.args, I64)),)
 
     def _send(self, stage: Stage, nest: Sequence[Range], adjoint: Adjoint) -> None:
-        """Adds an adjoint to the gradient of the tensor that it reads, summed over all the points that read each
-        element.
-        """
+        """Adds an adjoint to the gradient of the tensor that it reads, summed over the readers of each element."""
         if stage.name in self.cycle:
             nest, adjoint = at_fixed_steps(nest, adjoint, self.algorithm.dynamic)
         read = adjoint.read

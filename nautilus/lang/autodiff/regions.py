@@ -17,12 +17,8 @@ def without_sparse_maps(algorithm: Algorithm) -> Algorithm:
     for stage in reversed(algorithm.stages):
         users = [other for other in later if stage.name in other.tensors]
         read = sum(points(other.indices, algorithm) for other in users)
-        if (
-            stage.reduction
-            or stage.shape is not None
-            or stage.rounded
-            or points(stage.axes, algorithm) <= _SPARSE * read
-        ):
+        is_free_map = not stage.reduction and stage.shape is None and not stage.rounded
+        if not is_free_map or points(stage.axes, algorithm) <= _SPARSE * read:
             later.insert(0, stage)
         else:
             change = partial(inlined, name=stage.name, axes=[axis.name for axis in stage.axes], body=stage.body)

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from nautilus.lang.arith.dependences import in_cycles
 from nautilus.lang.arith.simplify import Ranges, simplify
-from nautilus.lang.autodiff.cycles import in_cycles
 from nautilus.lang.autodiff.shifts import idle_extremes
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor, needed_stages
@@ -97,10 +97,8 @@ def with_reciprocal(
     divisor: Tensor, forward: Algorithm, stages: Iterable[Stage]
 ) -> tuple[Algorithm, tuple[Stage, ...], Tensor]:
     """Has the forward pass give the reciprocal of a stage, by which the backward stages multiply."""
-    inverse, source = (
-        replace(divisor, name=f"{divisor.name} inverse"),
-        next(x for x in forward.stages if x.name == divisor.name),
-    )
+    inverse = replace(divisor, name=f"{divisor.name} inverse")
+    source = next(stage for stage in forward.stages if stage.name == divisor.name)
     value = fill("1 / x", x=Read(source.name, at_axes(source.axes), source.dtype))
     forward = replace(forward, stages=(*forward.stages, Stage(inverse.name, source.axes, source.dtype, value)))
     change = partial(_as_factor, divisor.name, inverse.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from nautilus.lang.autodiff.cycles import in_cycles
+from nautilus.lang.arith.dependences import in_cycles
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (

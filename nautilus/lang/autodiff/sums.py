@@ -1,10 +1,10 @@
 """Gives the sums of a gradient the forms that schedules serve well: plain matrix products, and sums along rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nautilus.lang.arith.simplify import Ranges, simplify
-from nautilus.lang.autodiff.factors import peeled, scaled
+from nautilus.lang.autodiff.factors import Scaling, peeled, scaled
 from nautilus.lang.autodiff.saving import (
     is_product,
     points,
@@ -54,9 +54,7 @@ class SumShaper:
             loops = replace(loops, where=all_of(test for test in may_bound if test not in guard))
         elif huge := self._huge_operand(term, loops):
             term, loops = self._in_two_steps(name, axes, term, loops, _subscript_order(huge))
-        inner, scalings = peeled(term, names)
-        if not (_has_terms(loops) and len(reads(inner)) > 1):  # only a matrix product gains, and 0 * inf is not 0
-            inner, scalings = term, []
+        inner, scalings = _without_common_factors(term, loops, names)
         if is_matrix_product:
             inner = self._rounded(_without_widening(inner), dtype, target in self.inputs)
             inner, loops = self._with_masked_operands(inner, axes, loops)
@@ -68,9 +66,7 @@ class SumShaper:
     def part_of_step(self, name: str, target: str, dtype: DType, term: Expr, loops: Reduction) -> Expr:
         """Does as `part` does inside a cycle, where the conditions stay with the terms, as the order needs them."""
         axes = self.table.axes[target]
-        inner, scalings = peeled(term, {loop.name for loop in loops.ranges})
-        if not (_has_terms(loops) and len(reads(inner)) > 1):
-            inner, scalings = term, []
+        inner, scalings = _without_common_factors(term, loops, {loop.name for loop in loops.ranges})
         if is_product(term, axes, self.algorithm):
             inner = self._rounded(_without_widening(inner), dtype, is_result=False)
         total = self.table.add(name, axes, dtype, inner, loops)
@@ -180,6 +176,12 @@ class SumShaper:
                 name, source.axes, dtype, Op("cast", (Read(source.name, at_axes(source.axes), source.dtype),), dtype)
             )
         return Read(name, operand.args, dtype)
+
+
+def _without_common_factors(term: Expr, loops: Reduction, indices: Collection[str]) -> tuple[Expr, list[Scaling]]:
+    """Takes out of a sum the factors that do not vary with some indices. Only a matrix product gains by that."""
+    inner, scalings = peeled(term, indices)
+    return (inner, scalings) if _has_terms(loops) and len(reads(inner)) > 1 else (term, [])  # 0 * inf is not 0
 
 
 def _subscript_order(expr: Expr) -> list[str]:

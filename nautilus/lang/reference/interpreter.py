@@ -41,10 +41,8 @@ _MOST_IN_MEMORY = 2**24  # elements of stages in memory at once, wherever cuttin
 _SLACK, _HALO = 1.125, 8  # a box may be this much longer than the region: as a factor, and then in elements
 _MOST_WRITTEN_OUT = 4096  # reads; a chain of stencils would take exponential work
 _WORTH_HALVING = 0.8  # a box is cut only if a half needs less than this share of the memory
-_POINT_COST, _POINT_COST_OF_LARGE = (
-    64,
-    2,
-)  # of a single point, in elements of a whole output: for small inputs, and else
+_POINT_COST = 64  # of a single point, in elements of a whole output, if the inputs are small
+_POINT_COST_OF_LARGE = 2  # and if they are not
 _POISON = 0x5A5A5A5A5A5A5A5A  # what an integer stage has outside its box, as far as its type holds it
 
 
@@ -55,8 +53,7 @@ def reference(
     wide: bool = True,
     found: Mapping[str, ArrayLike] | None = None,
 ) -> dict[str, Array]:
-    """Computes each output: floats in float64 and not yet rounded to their declared type, the others in their own
-    types.
+    """Computes each output. Floats are in float64, not yet rounded to their declared type; others have their own.
 
     `scalars` also holds any dynamic size that the inputs' shapes do not show. Without `wide`, floats are computed in
     their carrier types, which shows how much precision the formula itself loses. Where an update has several values
@@ -88,10 +85,8 @@ def reference_at(
 
     For each output that it names, `points` has an array with one row of subscripts for each point.
     """
-    interpreter, names = (
-        _Interpreter(algorithm, inputs, scalars or {}, wide),
-        [output.name for output in algorithm.outputs],
-    )
+    interpreter = _Interpreter(algorithm, inputs, scalars or {}, wide)
+    names = [output.name for output in algorithm.outputs]
     for name in points.keys() - names:
         raise ArgumentError(f"{algorithm.name} has no output {name}", hint=suggest(name, names))
     return {x: interpreter.output(x, np.asarray(rows, np.int64), (found or {}).get(x)) for x, rows in points.items()}

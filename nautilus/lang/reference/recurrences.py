@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nautilus.errors import CompilerBug
-from nautilus.lang.arith.dependences import cycles
-from nautilus.lang.arith.ordering import dependences, distance, shared_axes, sweep_of
+from nautilus.lang.arith.dependences import cycles, dependences, distance
+from nautilus.lang.arith.ordering import shared_axes, sweep_of
 from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, Written
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.evaluate import Array
@@ -234,10 +234,9 @@ def check_order(
             is_late = Op("not", (_precedes([substitute(x, element) for x in stamps[source]], stamps[name]),), BOOL)
             inside = [bound for x, span in boxes[source].items() for bound in _within(element[x], span)]
             loops = stage.reduction.ranges if stage.reduction else ()
+            is_read_early = all_of([*access.conditions, *inside, is_late])
             # Most reads are in order whatever their conditions, which is quick to see along the few axes that matter.
-            if _anywhere(is_late, loops, box, at) and _anywhere(
-                all_of([*access.conditions, *inside, is_late]), loops, box, at
-            ):
+            if _anywhere(is_late, loops, box, at) and _anywhere(is_read_early, loops, box, at):
                 raise CompilerBug(f"{name} reads {print_expr(access.read)} before that is computed")
 
 

@@ -50,9 +50,8 @@ _FARTHEST_END = SAFE // 4  # of a region, so that the sum of both ends is safe w
 
 RegionBox = tuple[tuple[Expr, Expr], ...]
 Shapes = Mapping[str, tuple[Expr, ...]]
-AddedGuards = dict[
-    tuple[Expr, str | None], list[RegionBox]
-]  # reads with their guards; for a stage, the boxes to stay inside
+#: Reads with their guards; for a read of a stage, the boxes that it must stay inside.
+AddedGuards = dict[tuple[Expr, str | None], list[RegionBox]]
 
 
 @dataclass(frozen=True)
@@ -237,9 +236,12 @@ class Regions:
         if self._drafts.is_data(rank) or lo is None or hi is None:
             cause = "comes from data" if self._drafts.is_data(rank) else "has no limit that can be shown"
             return ProgramError(f"the rank {print_expr(rank)} {cause}, so it may be outside the {terms}", span, hint)
+        return ProgramError(f"the rank {self._values_in_words(rank, lo, hi)}, but the sort has {terms}", span, hint)
+
+    def _values_in_words(self, value: Expr, lo: Expr, hi: Expr) -> str:
+        """Says which values a rank or a subscript takes, as in `i + 1 runs from 1 to 8`."""
         runs = f"is {print_expr(lo)}" if lo is hi else f"runs from {print_expr(lo)} to {print_expr(hi)}"
-        shown = f"{print_expr(rank)} " if rank.free - self._givens.sizes else ""
-        return ProgramError(f"the rank {shown}{runs}, but the sort has {terms}", span, hint)
+        return f"{print_expr(value)} {runs}" if value.free - self._givens.sizes else runs
 
     def _prove(
         self,
@@ -345,9 +347,8 @@ class Regions:
                     around += (within(subscripts, self._shapes[draft.name]),)
                 elif use.access.guard == "edge":
                     subscripts = clamped(subscripts, self._shapes[draft.name])
-                values = {name: Var(f"{name}'{step}") for name in local} | dict(
-                    zip(draft.axes, subscripts, strict=True)
-                )
+                values: dict[str, Expr] = {name: Var(f"{name}'{step}") for name in local}
+                values |= zip(draft.axes, subscripts, strict=True)
                 stack.append((use.reader, around + tuple(substitute(c, values) for c in conditions)))
         return True
 
@@ -391,8 +392,7 @@ class Regions:
             return unguarded_gather(draft, access.read, subscript)
         if lo is None or hi is None or length is None:
             return ProgramError(f"the subscript {shown} of {tensor} has no limit that can be shown", span, hint)
-        runs = f"is {print_expr(lo)}" if lo is hi else f"runs from {print_expr(lo)} to {print_expr(hi)}"
-        cause = f"the subscript {shown + ' ' if subscript.free - self._givens.sizes else ''}{runs}"
+        cause = f"the subscript {self._values_in_words(subscript, lo, hi)}"
         elements = "element" if as_int(length) == 1 else "elements"
         message = f"{cause}, but axis {axis} of {tensor} has {print_expr(length)} {elements}"
         if sizes := sorted(lo.free | hi.free | length.free):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nautilus.lang.arith.dependences import cycles
+from nautilus.lang.arith.dependences import in_cycles
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Reduction, Stage
 from nautilus.lang.ir.expr import Expr, Read, Var, nodes, replace_reads, substitute
@@ -16,7 +16,7 @@ def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[
     kept: list[Stage] = []
     seen: dict[object, tuple[str, list[int]]] = {}
     moved: dict[str, tuple[str, list[int]]] = {}
-    in_cycles = {stage.name for cycle in cycles(stages) for stage in cycle}
+    recurrent = in_cycles(stages)
 
     def redirect(read: Read) -> Expr:
         name, order = moved.get(read.tensor, (read.tensor, range(len(read.args))))
@@ -27,7 +27,7 @@ def share_reductions(stages: Sequence[Stage]) -> tuple[tuple[Stage, ...], tuple[
 
     for stage in stages:
         stage = stage.mapped(change)
-        if stage.reduction and not stage.rounded and stage.shape is None and stage.name not in in_cycles:
+        if stage.reduction and not stage.rounded and stage.shape is None and stage.name not in recurrent:
             key, numbers = _unnamed(stage, stage.reduction)
             name, its_numbers = seen.setdefault(key, (stage.name, numbers))
             if name != stage.name and stage.host:

@@ -246,7 +246,8 @@ class Expansion:
         draft = Draft(values, axes, dtype, body, reduction, target.span, elaborator.places, bounds, rounded=True)
         drafts.add(draft)
         patch = draft_patch(drafts, draft, subscripts, old, shape, whole)
-        self.patches += [patch] if is_in_place else []
+        if is_in_place:
+            self.patches.append(patch)
         self.scope[target.text], drafts.lengths[whole] = TensorSymbol(whole, dtype, declared(name, shape)), shape
 
     def _bound(self, index: Index, length: Expr | None, elaborator: Elaborator) -> Expr | None:

@@ -55,8 +55,7 @@ def without_needless_folds(draft: Draft, prover_for: Callable[[tuple[Expr, ...]]
             return new
         (written,), (read,) = old.args, new.args
         pairs = zip(written.args, read.args, strict=True)
-        return new.with_args(
-            (read.with_args(tuple(s.args[1] if is_inside.get((written, x)) else s for x, s in pairs)),)
-        )
+        subscripts = tuple(now.args[1] if is_inside.get((written, before)) else now for before, now in pairs)
+        return new.with_args((read.with_args(subscripts),))
 
     return draft.mapped(lambda expr: rebuild(expr, unfolded))

@@ -14,7 +14,7 @@ from nautilus.errors import Span
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Patch, Range, Reduction, Stage, Tensor
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, all_of, at_most, equal, select, substitute
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, all_of, at_most, equal, select, substitute
 from nautilus.lang.sema.drafts import Draft, Drafts
 from nautilus.lang.sema.extents import TensorSymbol
 from nautilus.lang.sema.guards import spelt_out, within
@@ -68,7 +68,7 @@ def draft_patch(
     kept = cast(old.value(Read(old.name, tuple(map(Var, axes)), old.dtype)), values.dtype)
     body = select(all_of([is_inside, at_most(0, _padded(last, -1)) if keys else hits]), new, kept)
     drafts.add(Draft(whole, tuple(axes), values.dtype, body, None, values.span, {}, tuple(shape), rounded=True))
-    is_last = all_of([equal(substitute(_padded(last, -1), moved), number)] if keys else [])
+    is_last = equal(substitute(_padded(last, -1), moved), number) if keys else TRUE
     return PatchDraft(values.name, tuple(places), extents, whole, last.tensor, is_last, values.span)
 
 

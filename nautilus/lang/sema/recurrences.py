@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from nautilus.lang.arith.ordering import cycles, has_order, in_order
+from nautilus.lang.arith.dependences import cycles, in_cycles
+from nautilus.lang.arith.ordering import has_order, in_order
 from nautilus.lang.ir.algorithm import Stage
 from nautilus.lang.ir.expr import Op, nodes
 from nautilus.lang.ir.graphs import reachable
@@ -14,7 +15,7 @@ from nautilus.lang.sema.drafts import inlined
 def ordered(stages: Sequence[Stage], results: Collection[str]) -> tuple[Stage, ...]:
     """Sorts the stages. A subscript or a condition that shows the order does so also if it has a stage of its own."""
     found = {stage.name: stage for stage in stages}
-    recurrent = {stage.name for cycle in cycles(stages) for stage in cycle}
+    recurrent = in_cycles(stages)
     maps = [x for x in stages if not x.reduction and not x.dtype.is_float and x.name not in recurrent]
     for cycle in (cycle for cycle in cycles(stages) if not has_order(cycle)):
         opened = [_looked_through(stage, maps) for stage in cycle]

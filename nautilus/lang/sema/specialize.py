@@ -164,7 +164,7 @@ def _expand(
     scope = {
         **signature.scope,
         **{
-            tensor.name: TensorSymbol(tensor.name, tensor.dtype, declared(tensor.name, tensor.shape), True)
+            tensor.name: TensorSymbol(tensor.name, tensor.dtype, declared(tensor.name, tensor.shape), is_input=True)
             for tensor in inputs
         },
         **{scalar.name: weakened(scalar) for scalar in scalars},
@@ -222,11 +222,14 @@ def _check_gathers(drafts: Drafts, inputs: Collection[str]) -> None:
     """Refuses an output that reads at a signed integer from an input, with no guard and no test of that input."""
     endless = drafts.endless_maps()
     for draft in drafts.stages:
-        is_plain = draft.reduction is None or draft.reduction.where is TRUE
-        for access in conditional_reads(draft.body, draft.reduction) if is_plain else ():
-            for subscript in access.read.args if not access.guard and access.read.tensor not in endless else ():
+        if not draft.rounded or (draft.reduction and draft.reduction.where is not TRUE):
+            continue
+        for access in conditional_reads(draft.body, draft.reduction):
+            if access.guard or access.read.tensor in endless:
+                continue
+            for subscript in access.read.args:
                 data = subscript.args[0] if isinstance(subscript, Op) and subscript.name == "promote" else subscript
                 is_tested = any(data.tensors & drafts.looked_through(test).tensors for test in access.conditions)
                 is_input = isinstance(data, Read) and data.tensor in inputs
-                if is_input and data.dtype.kind == "int" and draft.rounded and not is_tested:
+                if is_input and data.dtype.kind == "int" and not is_tested:
                     raise unguarded_gather(draft, access.read, subscript)

@@ -144,8 +144,8 @@ def unify(values: list[Value], span: Span) -> tuple[tuple[Expr, ...], DType, boo
         dtype = F32
     elif weak and dtype == BOOL:
         dtype = I32
-    for value in values if dtype.is_integer and dtype.carrier.bytes == 4 else ():
-        if not fits_32_bits(value):
+    for value in values:
+        if dtype.is_integer and dtype.carrier.bytes == 4 and not fits_32_bits(value):
             message = f"{value.expr} does not fit in {dtype}, the type of the other operand"
             raise ProgramError(message, span, "widen that one with i64(...)")
     return tuple(convert(value, dtype) for value in values), dtype, False

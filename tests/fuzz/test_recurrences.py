@@ -17,6 +17,7 @@ import nautilus
 from nautilus.api.gradient import as_tuple
 from nautilus.codegen.lower import lower
 from nautilus.errors import LimitError, ProgramError, ScheduleError
+from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.schedule.completion import complete
 from nautilus.schedule.printer import print_schedule
 
@@ -110,3 +111,18 @@ def test_directives_are_refused_or_give_what_python_does(seed, device):
             assert_close(found, _in_python(recurrence, arrays), loosen=4)
             return
     pytest.skip("each schedule was refused")
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_a_gradient_runs_as_its_reference_does(seed, device):
+    recurrence, case, arrays = _drawn(seed + 2100)
+    if not recurrence.is_float:
+        pytest.skip("it has no gradient")
+    rng, dtype = np.random.default_rng(seed), "f64" if case.given["T"] == "f64" else "f32"
+    kernel = nautilus.parse(case.algorithm, device=device, **_options(case)).given(**case.given | {"T": dtype})
+    number = DTYPES[dtype].long_name
+    # Coarse values would lie on the kink of a `min` or an `abs`, where a rounding decides the slope.
+    arrays = [np.asarray(x + rng.uniform(-0.1, 0.1, x.shape), number) if x.dtype.kind != "i" else x for x in arrays]
+    arrays += [np.asarray(rng.standard_normal(y.shape), number) for y in as_tuple(kernel.reference(*arrays))]
+    backward = kernel.gradient()
+    assert_close(backward(*arrays), backward.reference(*arrays), loosen=50)

@@ -46,15 +46,17 @@ def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
     """Gives the kernels of each such loop the same threads, and lets each block take any number of tiles."""
     for loops, group in groupby(kernels, key=lambda kernel: persistent_loop(kernel.host_loops)):
         own = list(group)
+        if not loops:
+            yield from own
+            continue
         threads = max(kernel.config.threads for kernel in own)
-        for kernel in own if loops else ():
+        for kernel in own:
             uses_tma = any(step.via == Via.TMA for step in steps(kernel.body))
             if uses_tma or kernel.config.cluster > 1 or threads % kernel.config.threads:
                 message = f"the kernel of {kernel.name} cannot run in a loop with barrier={loops[-1].barrier}"
                 hint = f"such kernels have no cluster and no copy via=tma, and their threads divide {threads}"
                 raise ScheduleError(message, kernel.span, hint)
             yield replace(kernel, config=replace(kernel.config, threads=threads, persistent=True, occupancy=1))
-        yield from () if loops else own
 
 
 def join_loops(functions: Sequence[Function], target: Target) -> Iterator[Function]:
@@ -136,8 +138,20 @@ class _Loop:
             return
         name, space = _ARRIVALS.name, Workspace(_ARRIVALS.name, Const(U32.bytes))
         parameter, clear = (name, Pointer(name)), Store(Address(name), Const(0, U32))
-        reset = f"{joined.name}.reset", (parameter,), frozenset([name]), {name: _ARRIVALS}, (clear,)
-        yield Function(*reset, {}, ONE, 1, 1, 0, (space,), host_loops=self.outer)
+        yield Function(
+            f"{joined.name}.reset",
+            (parameter,),
+            written=frozenset([name]),
+            arrays={name: _ARRIVALS},
+            body=(clear,),
+            intervals={},
+            blocks=ONE,
+            threads=1,
+            occupancy=1,
+            shared_bytes=0,
+            workspaces=(space,),
+            host_loops=self.outer,
+        )
         yield replace(
             joined,
             parameters=(*joined.parameters, parameter),

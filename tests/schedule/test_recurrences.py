@@ -66,6 +66,7 @@ STATES = {
         Old[t, d < D, e < D] = Keep[t] * S[t - 1, d, e] if t > 0 else 0; S[t, d, e] = New[t, d, e] + Old[t, d, e]""",
 }
 SPELLINGS = {name: f"-> O: bf16[L, D] {{ {state}; {READER} }}" for name, state in STATES.items()}
+SPELLINGS["before the step"] = SPELLINGS["a factor"].replace("Q[t, d] * S[t, d, e]", "Q[t, d] * pad(S[t - 1, d, e], 0)")
 SPELLINGS["first and last"] = """-> (O: bf16[L, D], Last: f32[D, D]) {
     S[t < L + 1, d, e] = First[d, e] if t == 0 else sigmoid(G[t - 1]) * S[t - 1, d, e] + K[t - 1, d] * V[t - 1, e]
     O[t, e] = sum(Q[t, d] * S[t + 1, d, e] for d); Last[d, e] = S[L, d, e] }"""
@@ -217,3 +218,26 @@ def test_a_way_that_breaks_the_order_is_refused(kernel, directives, message):
         runnable(TEXT, directives, kernel, "cpu", **given).source()
     assert message in str(caught.value)
     assert caught.value.span is not None
+
+
+SMOOTH = "S[t] = 0.5 * pad(S[t - 1], 0) + X[t]"
+TABLE = "Best[i, j] = X[i] * X[j] + min(pad(Best[i - 1, j], 0), pad(Best[i, j - 1], 0))"
+SHIFTED = "D[i, j] = pad(Best[i, j], 1) + 1; Y[i, j] = D[i - 1, j - 1] + D[i, j]"
+
+
+@pytest.mark.parametrize(
+    ("definition", "directives"),
+    [
+        (f"Y: f32[5] {{ {SMOOTH}; Y[c] = edge(S[4 * c]) + edge(S[4 * c + 3]) }}", "S: carry()"),
+        (f"Y: f32[L + 9, 4] {{ {TABLE}; Y[i, j] = pad(Best[i, j], 1) + 1 }}", "Best: skew(i, j, 4, Y)"),
+        (f"Y: f32[L, L] {{ {TABLE}; {SHIFTED} }}", "Best: skew(i, j, 4, Y)"),
+    ],
+)
+def test_reads_beyond_the_ends_of_a_recurrence(definition, directives, device):
+    check(scheduled(f"def f(X: f32[L]) -> {definition}", directives, "f"), device=device, L=14)
+
+
+def test_checkpoints_refuse_a_stage_that_is_read_before_the_first_step():
+    text = f"def f(X: f32[L]) -> Y: f32[L] {{ {SMOOTH}; D[t] = pad(S[t], 3) + 1; Y[t] = D[t - 1] * D[t] }}"
+    with pytest.raises(ScheduleError, match="D is read before step 0"):
+        first_guess(scheduled(text, "S: checkpoint(4, Y)", "f"), "f", L=14)

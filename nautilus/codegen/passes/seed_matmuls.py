@@ -16,11 +16,12 @@ from nautilus.codegen.ir.tile import (
     tiles_written,
 )
 from nautilus.lang.ir.expr import TRUE, Const, Expr, Op, Read, Var, nodes, rewrite, substitute
+from nautilus.lang.sema.guards import conditional_reads
 from nautilus.schedule.plan.plan import MemorySpace
 
 
 def seed_matmuls(kernel: TileKernel) -> TileKernel:
-    """Elsewhere what is added is not yet in registers, and is better read after the matmul."""
+    """Seeds the matmuls of a kernel that has histories. In any other, what is added is better read after the matmul."""
     if not any(tile.is_history for tile in kernel.tiles.values()):
         return kernel
 
@@ -62,7 +63,8 @@ def _seeded(body: list[Node], kernel: TileKernel) -> list[Node]:
     changed = tiles_written([matmul, result, *later[:at]])
     is_near = all(kernel.tiles[name].space != MemorySpace.GLOBAL for name in other.tensors)
     names = _own_names(read, reader, result)
-    if names is None or not is_near or not other.tensors.isdisjoint(changed):
+    is_guarded = any(x.conditions for x in conditional_reads(reader.value, None) if x.read is read)
+    if names is None or is_guarded or not is_near or not other.tensors.isdisjoint(changed):
         return body
     later[at] = replace(reader, value=rewrite(reader.value, lambda node: read if node is total else node))
     return [replace(fill, value=substitute(other, names)), matmul, merge, result, *later]

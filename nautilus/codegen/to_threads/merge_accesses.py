@@ -87,12 +87,9 @@ class _Merger:
         loaded = [Address(x.tensor, x.args[0]) for part in parts if isinstance(part, Expr) for x in reads(part)]
         named = [part.array for part in parts if isinstance(part, Address)]
         stored = (x.place for x in loop.body if isinstance(x, Store) and named.count(x.place.array) == 1)
-        for place in dict.fromkeys(
-            (
-                *(x for x in loaded if x.array not in named),
-                *(x for x in stored if all(x.array != other.array for other in loaded)),
-            )
-        ):
+        only_read = (x for x in loaded if x.array not in named)
+        only_stored = (x for x in stored if all(x.array != other.array for other in loaded))
+        for place in dict.fromkeys((*only_read, *only_stored)):
             is_steady = not place.offset.tensors and place.offset.free.isdisjoint(changing)
             if is_steady and loop.name in place.offset.free and self.arrays[place.array].space == "shared":
                 yield place

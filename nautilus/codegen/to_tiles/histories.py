@@ -22,10 +22,8 @@ def remember_step(member: Member, root: Member, tiles: TileTable) -> list[Node]:
     time_loops = member.nest.digits_of(along)
     axes = axes_of((loop for loop in (*member.serial, *member.tile_loops) if loop not in time_loops), member)
     own = [tail for tail in member.nest.tails if tail.free.isdisjoint(loop.id for loop in time_loops)]
-    mask, now = (
-        ranges.simplify(all_of([*root.time_tails, *own])),
-        root.indices[root.recurrences.index] // root.recurrences.span,
-    )
+    mask = ranges.simplify(all_of([*root.time_tails, *own]))
+    now = root.indices[root.recurrences.index] // root.recurrences.span
     counts = [member.nest.counts[axis.name] for axis in member.stage.axes]
 
     def at(place: Expr) -> Map:

@@ -19,7 +19,7 @@ from nautilus.schedule.recurrences.editing import (
     length_of,
     moved,
     redirected,
-    settled,
+    stage_named,
     with_axis,
     with_item,
     with_new_stages,
@@ -50,7 +50,7 @@ def carried_along(line: Timeline, root: str) -> CutAlgorithm:
 def timeline_for(algorithm: Algorithm, reader: str, names: Collection[str]) -> Timeline:
     """The timeline of some stages and a reader. A first step that the reader has no part for is peeled."""
     line, found = timeline_of(algorithm, [reader, *names]), cycles(group_of(algorithm, [reader, *names]))
-    own = next(stage for stage in algorithm.stages if stage.name == reader)
+    own = stage_named(reader, algorithm.stages)
     lengths = [length_of(axis) for axis in own.axes if axis.name == line.axes[line.renamed.get(reader, reader)]]
     if lengths != [simplify(line.count - 1)] or any(own in cycle for cycle in found):
         return line
@@ -63,7 +63,7 @@ def _with_root_as_copy(line: Timeline, root: str, name: str) -> Timeline:
     """Gives the root's values to a new member of that name, for the root's own are not kept on the chip."""
     algorithm = line.algorithm
     stages = [moved(x, [root], algorithm, lambda read: Read(name, read.args, read.dtype)) for x in line.stages]
-    old = next(stage for stage in stages if stage.name == root)
+    old = stage_named(root, stages)
     stages += [replace(old, name=name), copy_of(replace(old, name=name), old)]
     kept = replace(algorithm, stages=tuple({x.name: x for x in (*algorithm.stages, *stages)}.values()))
     return replace(line.renaming({root: name}, kept), axes={**line.axes, name: line.axes[root]})
@@ -72,18 +72,14 @@ def _with_root_as_copy(line: Timeline, root: str, name: str) -> Timeline:
 class _Carrier:
     def __init__(self, line: Timeline, root: str) -> None:
         self.root, self.namer = root, Namer(line.algorithm)
-        own = next(stage for stage in line.stages if stage.name == root)
+        own = stage_named(root, line.stages)
         is_read = (
             any(root in stage.tensors for stage in line.stages) or Samples(own, root, line, Namer(line.algorithm)).found
         )
         self.root_value = self.namer(f"{root}_now") if is_read else root
         line = _with_root_as_copy(line, root, self.root_value) if is_read else line
-        algorithm = line.algorithm
-        self.stages = {
-            x.name: settled(moved(x, line.axes, algorithm, lambda read: read), algorithm) for x in line.stages
-        }
-        spelt = tuple(self.stages.get(stage.name, stage) for stage in algorithm.stages)
-        self.line = replace(line, algorithm=replace(algorithm, stages=spelt))
+        self.line = line.with_plain_reads()
+        self.stages = {stage.name: stage for stage in self.line.stages}
         self.distances, self.depths = self.line.distances(), self.line.depths()
         self.histories = {name: self._history(self.stages[name]) for name in self.depths}
         self.first_values: dict[str, Expr] = {}  # of the histories, by source
@@ -125,19 +121,21 @@ class _Carrier:
     # Histories.
 
     def _history(self, source: Stage) -> History:
-        depth, own = (
-            self.depths[source.name],
-            (x for (_, read, _), x in self.distances.items() if read.tensor == source.name),
-        )
+        depth = self.depths[source.name]
+        own = (distance for (_, read, _), distance in self.distances.items() if read.tensor == source.name)
         is_ring = depth is None or depth > _LONGEST_SHIFTED or any(least != most for least, most in own)
         return History(self.namer(f"{source.name}_before"), source.name, self.line.position(source), is_ring)
 
     def _length(self, source: str) -> int:
-        lengths = [n for n in (self.depths[source], as_int(self.line.count)) if n is not None]
-        if not lengths:
-            raise Obstacle(f"all earlier steps of {source} are read, and their number is known only at run time")
-        is_whole = lengths[-1] < 2 * lengths[0]  # a ring that is nearly that long would spare too little for its modulo
-        return max(lengths[-1] if self.histories[source].is_ring and is_whole else lengths[0], 1)
+        """How many steps a history holds."""
+        depth, count = self.depths[source], as_int(self.line.count)
+        if depth is None:
+            if count is None:
+                raise Obstacle(f"all earlier steps of {source} are read, and their number is known only at run time")
+            return max(count, 1)
+        if self.histories[source].is_ring and count is not None and count < 2 * depth:
+            return max(count, 1)  # a ring that is nearly that long would spare too little for its modulo
+        return max(depth, 1)
 
     def _place_in_ring(self, source: str, time: Expr) -> Expr:
         length = self._length(source)

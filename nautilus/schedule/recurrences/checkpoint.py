@@ -8,7 +8,6 @@ the seams. Each segment then computes its own steps again from those.
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from nautilus.lang.arith.prover import Givens
 from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.expr import Const, Expr, Read, Var, all_of, as_int, at_most, equal, less, reads, select
@@ -18,6 +17,7 @@ from nautilus.lang.sema.guards import bounds_of
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.editing import (
     Namer,
+    givens_of,
     moved,
     only_where,
     own_read,
@@ -30,7 +30,13 @@ from nautilus.schedule.recurrences.editing import (
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.reductions import ASSOCIATIVE
 from nautilus.schedule.recurrences.step import stepped
-from nautilus.schedule.recurrences.timeline import Timeline, cycle_of, group_of, indices_along, timeline_of
+from nautilus.schedule.recurrences.timeline import (
+    Timeline,
+    cycle_of,
+    indices_along,
+    plain_group_of,
+    timeline_of,
+)
 from nautilus.schedule.rewrite.tables import over, span_of
 
 
@@ -38,8 +44,7 @@ def checkpointed(algorithm: Algorithm, name: str, length: int, others: Collectio
     """Walks segments of `length` steps in the direction of a stage's recurrence, with these other stages."""
     line = timeline_of(algorithm, [stage.name for stage in cycle_of(algorithm, name)])
     algorithm, name = line.algorithm, line.renamed.get(name, name)
-    group = group_of(algorithm, [name, *others])
-    group = [settled(moved(x, [x.name for x in group], algorithm, lambda read: read), algorithm) for x in group]
+    group = plain_group_of(algorithm, [name, *others])
     return stepped(_Segments(line, group, name, length).timeline())
 
 
@@ -61,7 +66,11 @@ class _Segments:
             assert stage.reduction is not None
             if stage.reduction.kind not in ASSOCIATIVE or self.times[stage.name] not in stage.reduction.hull:
                 raise Obstacle(f"{stage.name} cannot be put together from a part for each segment")
-        steps = Givens(frozenset(self.old.dynamic), (), ()).greatest(time.hi for time in self.times.values())
+        givens = givens_of(self.old)
+        for owner, time in self.times.items():
+            if time in self.stages[owner].axes and givens.ranges.bounds(time.lo)[0] < 0:
+                raise Obstacle(f"{owner} is read before step 0, where no segment is")
+        steps = givens.greatest(time.hi for time in self.times.values())
         taken = [*self.old.dynamic, *(x.name for x in self.old.scalars), *(x.name for y in group for x in y.indices)]
         self.segment = span_of(fresh("segment", taken), simplify(ceil_div(steps, length)))
 

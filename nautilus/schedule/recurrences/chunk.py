@@ -92,14 +92,13 @@ class _Chunks:
         """Whether other stages read the state only after its last step, and could find that in the last chunk's."""
         line = replace(self.line, algorithm=with_new_stages(self.old, [replace(self.found.reader, body=Const(0, F32))]))
         last = line.index(line.count - 1)
-        is_plain = all(isinstance(at, Var) for at in self.found.subscripts) and len({*self.found.subscripts}) == len(
-            self.found.reader.indices
-        )
-        return (
-            is_plain
-            and bool(line.stages)
-            and line.needed_outside(self.found.state) == (simplify(last), simplify(last + 1))
-        )
+        found = self.found
+        ranges: dict[Expr, tuple[Expr, Expr]] = {Var(x.name): (x.lo, x.hi) for x in found.reader.indices}
+        has_each_index_once = len(found.subscripts) == len(ranges) and ranges.keys() == {*found.subscripts}
+        pairs = zip(found.subscripts, found.state.axes, strict=True)
+        if not has_each_index_once or any(ranges[at] != (axis.lo, axis.hi) for at, axis in pairs) or not line.stages:
+            return False
+        return line.needed_outside(found.state) == (simplify(last), simplify(last + 1))
 
     def _has_wide_last_state(self) -> bool:
         graph = {x.name: x.tensors for x in self.old.stages if x.name != self.found.reader.name}

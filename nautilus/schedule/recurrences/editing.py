@@ -74,6 +74,20 @@ def moved(stage: Stage, tensors: Collection[str], algorithm: Algorithm, rule: Ca
     return redirected(stage, tensors, algorithm, unguarded)
 
 
+def with_plain_reads(stage: Stage, tensors: Collection[str], algorithm: Algorithm) -> Stage:
+    """Spells out the guards of a stage's reads of some tensors: `pad` as a test, and `edge` as a clamp."""
+    return moved(stage, tensors, algorithm, lambda read: read)
+
+
+def stage_named(name: str, stages: Iterable[Stage]) -> Stage:
+    return next(stage for stage in stages if stage.name == name)
+
+
+def givens_of(algorithm: Algorithm) -> Givens:
+    """What holds throughout an algorithm: only that its dynamic sizes are sizes."""
+    return Givens(frozenset(algorithm.dynamic), (), ())
+
+
 def with_indices(stage: Stage, values: Mapping[str, Expr]) -> Stage:
     """A stage with other expressions in place of some indices. Its axes stay as they are."""
     return stage.mapped(lambda expr: substitute(expr, values))

@@ -30,6 +30,7 @@ from nautilus.schedule.recurrences.editing import (
     with_indices,
     with_item,
     with_new_stages,
+    with_plain_reads,
 )
 from nautilus.schedule.recurrences.timeline import Timeline
 from nautilus.schedule.rewrite.computation import size_ranges
@@ -58,7 +59,7 @@ def without_first_step(line: Timeline) -> Timeline:
     made = [moved(stage, stages, algorithm, in_either) for stage in line.others if not stage.tensors.isdisjoint(stages)]
     for name, stage in stages.items():
         axis = line.axes[name]
-        start = settled(with_indices(moved(stage, stages, algorithm, lambda x: x), {axis: first}), algorithm)
+        start = settled(with_indices(with_plain_reads(stage, stages, algorithm), {axis: first}), algorithm)
         start = replace(moved(start, stages, algorithm, in_first), axes=tuple(x for x in stage.axes if x.name != axis))
         rest = with_indices(moved(stage, stages, algorithm, in_either), {axis: Var(axis) + shift})
         made += [

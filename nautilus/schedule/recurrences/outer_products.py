@@ -39,9 +39,11 @@ from nautilus.schedule.recurrences.editing import (
     moved,
     own_read,
     settled,
+    stage_named,
     with_axis,
     with_indices,
     with_item,
+    with_plain_reads,
 )
 from nautilus.schedule.recurrences.first_step import Start, starts, without_first_step
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages
@@ -106,7 +108,7 @@ def outer_products(algorithm: Algorithm, name: str) -> OuterProducts:
 
 def _state_and_reader(algorithm: Algorithm, name: str) -> tuple[Timeline, Stage, Stage]:
     """The one stage whose earlier steps are read, and a reader of it, both with all maps written in place."""
-    reader = _with_maps(next(stage for stage in algorithm.stages if stage.name == name), algorithm, ())
+    reader = _with_maps(stage_named(name, algorithm.stages), algorithm, ())
     found = [cycle for cycle in cycles(algorithm.stages) if any(stage.name in reader.tensors for stage in cycle)]
     if len(found) != 1 or any(stage.name == name for stage in found[0]):
         raise Obstacle("it must read one recurrence, and be no part of it")
@@ -143,7 +145,8 @@ def _with_maps(stage: Stage, algorithm: Algorithm, of_cycle: Collection[str]) ->
         stage = moved(stage, maps, algorithm, in_place)
         if sum(1 for _ in nodes(*stage.expressions)) > _MOST_NODES:
             raise Obstacle(f"{stage.name} is too long")
-    return settled(moved(stage, cyclic, algorithm, lambda read: read), algorithm)
+    fixed_terms = [x for x in stage.reduction.ranges if x in stage.reduction.hull] if stage.reduction else []
+    return settled(with_plain_reads(stage, cyclic, algorithm), algorithm, [*stage.axes, *fixed_terms])
 
 
 def _step_of(state: Stage, line: Timeline) -> tuple[Expr, Expr, Expr]:

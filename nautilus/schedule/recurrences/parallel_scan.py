@@ -21,7 +21,7 @@ from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.operators import labelled
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.affine import constant_part, linear_part
-from nautilus.schedule.recurrences.editing import Namer, moved, own_read, settled, with_axis, with_item, with_new_stages
+from nautilus.schedule.recurrences.editing import Namer, moved, own_read, with_axis, with_item, with_new_stages
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.timeline import Timeline, cycle_of, timeline_of
 from nautilus.schedule.rewrite.computation import convert
@@ -41,10 +41,8 @@ def scanned(algorithm: Algorithm, name: str, length: int) -> Algorithm:
 
 class _Scan:
     def __init__(self, line: Timeline, length: int) -> None:
-        old = line.algorithm
-        self.stages = {x.name: settled(moved(x, line.axes, old, lambda read: read), old) for x in line.stages}
-        self.line = replace(line, algorithm=replace(old, stages=tuple(self.stages.get(x.name, x) for x in old.stages)))
-        self.length, self.namer, self.distances = length, Namer(old), self.line.distances()
+        self.line, self.length, self.namer = line.with_plain_reads(), length, Namer(line.algorithm)
+        self.stages, self.distances = {stage.name: stage for stage in self.line.stages}, self.line.distances()
         self._check()
         self.slots = [(name, back + 1) for name, depth in self.line.depths().items() for back in range(depth or 0)]
         if len(self.slots) > min(MOST_SLOTS, length):

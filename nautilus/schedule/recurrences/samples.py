@@ -5,7 +5,7 @@ from dataclasses import replace
 from nautilus.lang.arith.simplify import Linear, ceil_div, linear, simplify
 from nautilus.lang.ir.algorithm import Range, Stage
 from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, reads
-from nautilus.schedule.recurrences.editing import Namer, own_read, with_axis, with_item
+from nautilus.schedule.recurrences.editing import Namer, own_read, with_axis, with_item, with_plain_reads
 from nautilus.schedule.recurrences.forms import Sample
 from nautilus.schedule.recurrences.timeline import Timeline
 
@@ -19,9 +19,8 @@ class Samples:
         self.found: dict[int, tuple[Sample, Stage]] = {}  # by phase
         needed = line.needed_outside(stage)
         self.is_needed = needed is not None
-        subscripts = [
-            x.args[self._time] for other in line.others for x in reads(*other.expressions) if x.tensor == stage.name
-        ]
+        readers = (with_plain_reads(other, [stage.name], line.algorithm) for other in line.others)
+        subscripts = [x.args[self._time] for y in readers for x in reads(*y.expressions) if x.tensor == stage.name]
         periods = {abs(step) for at in subscripts for step in linear(at).terms.values()}
         is_output = any(output.name == stage.name for output in line.algorithm.outputs)
         self._period = periods.pop() if len(periods) == 1 and not any(x.tensors for x in subscripts) else 1

@@ -16,17 +16,19 @@ from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.guards import bounds_of
 from nautilus.schedule.recurrences.editing import (
     Namer,
+    givens_of,
     moved,
     only_where,
     own_read,
     position_of,
     settled,
+    stage_named,
     with_indices,
     with_item,
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle
-from nautilus.schedule.recurrences.timeline import cycle_of, group_of, indices_along
+from nautilus.schedule.recurrences.timeline import cycle_of, indices_along, plain_group_of
 
 
 @dataclass(frozen=True)
@@ -34,26 +36,33 @@ class _Direction:
     """One of the two indices, as each stage names it, and the way that it is walked."""
 
     axes: Mapping[str, str]
-    length: Expr
+    lo: Expr  # the range that covers the regions of all stages
+    hi: Expr
     sign: int
 
+    @property
+    def length(self) -> Expr:
+        return simplify(self.hi - self.lo)
+
     def number(self, subscript: Expr) -> Expr:
-        """How many come before a subscript; and the other way round."""
-        return subscript if self.sign > 0 else self.length - 1 - subscript
+        """How many come before a subscript."""
+        return subscript - self.lo if self.sign > 0 else self.hi - 1 - subscript
+
+    def subscript(self, number: Expr) -> Expr:
+        """The subscript that so many come before."""
+        return self.lo + number if self.sign > 0 else self.hi - 1 - number
 
 
 def skewed(algorithm: Algorithm, name: str, row: str, column: str, width: int, others: Collection[str]) -> Algorithm:
     """Gives the cycle of a stage, and some of its readers, the axes time and lane in place of these two."""
-    cycle_of(algorithm, name)
-    group = group_of(algorithm, [name, *others])
-    group = [settled(moved(x, [x.name for x in group], algorithm, lambda read: read), algorithm) for x in group]
-    leader = next(stage for stage in group if stage.name == name)
+    cycle_of(algorithm, name)  # refuses a stage that is in none
+    group = plain_group_of(algorithm, [name, *others])
+    leader = stage_named(name, group)
     if row == column or not {row, column} <= {axis.name for axis in leader.axes}:
         raise Obstacle(f"it takes two of its axes: {', '.join(axis.name for axis in leader.axes)}")
-    axes = [_axes_along(group, name, axis) for axis in (row, column)]
-    lengths = [leader.axes[position_of(axis, leader)].hi for axis in (row, column)]
-    for signs in product((1, -1), repeat=2):
-        rows, columns = (_Direction(*parts) for parts in zip(axes, lengths, signs, strict=True))
+    down, across = (_direction(algorithm, group, name, axis) for axis in (row, column))
+    for row_sign, column_sign in product((1, -1), repeat=2):
+        rows, columns = replace(down, sign=row_sign), replace(across, sign=column_sign)
         skew = _Skew(algorithm, group, rows, columns, width)
         if all(skew.keeps_order(stage, read) for stage in group for read in skew.reads_of(stage)):
             return skew.algorithm_after()
@@ -62,11 +71,14 @@ def skewed(algorithm: Algorithm, name: str, row: str, column: str, width: int, o
     )
 
 
-def _axes_along(group: Sequence[Stage], name: str, axis: str) -> dict[str, str]:
+def _direction(algorithm: Algorithm, group: Sequence[Stage], name: str, axis: str) -> _Direction:
+    """The axes that follow an axis of one stage, walked forwards."""
     found = indices_along(group, name, axis)
     for stage in (stage for stage in group if found[stage.name] not in [x.name for x in stage.axes]):
         raise Obstacle(f"{stage.name} has no axis that follows {axis}")
-    return found
+    givens = givens_of(algorithm)
+    ranges = [stage.axes[position_of(found[stage.name], stage)] for stage in group]
+    return _Direction(found, givens.least(x.lo for x in ranges), givens.greatest(x.hi for x in ranges), 1)
 
 
 class _Skew:
@@ -130,8 +142,8 @@ class _Skew:
             return select(simplify(is_own), self._at(read, earlier, lane), beside)
 
         place = {
-            row.name: self.rows.number(time // width - lane),
-            column.name: self.columns.number(lane * width + time % width),
+            row.name: self.rows.subscript(time // width - lane),
+            column.name: self.columns.subscript(lane * width + time % width),
         }
         exists = substitute(all_of([*bounds_of(row), *bounds_of(column)]), place)
         new = only_where(with_indices(moved(stage, self.stages, self.algorithm, nearby), place), exists)

@@ -20,9 +20,11 @@ from nautilus.schedule.recurrences.editing import (
     moved,
     own_read,
     settled,
+    stage_named,
     storage_of,
     with_indices,
     with_new_stages,
+    with_plain_reads,
 )
 from nautilus.schedule.recurrences.forms import Obstacle, step_loops
 from nautilus.schedule.recurrences.neighbours import Neighbour, neighbour
@@ -47,7 +49,7 @@ class Window:
 
     def __init__(self, algorithm: Algorithm, name: str, along: str) -> None:
         self.old, self.namer, self.root = algorithm, Namer(algorithm), name
-        self.axes = next(stage for stage in algorithm.stages if stage.name == name).axes
+        self.axes = stage_named(name, algorithm.stages).axes
         self.stages = {stage.name: stage for stage in self._stages_in_loop()}
         own = [(x, read) for x in self.stages.values() for read in reads(x.body) if read.tensor in self.stages]
         crossed = {x for _, read in own for x, at in zip(self.axes, read.args, strict=True) if _moves(at, x)}
@@ -94,7 +96,7 @@ class Window:
             if not is_map(old) or [(x.lo, x.hi) for x in old.axes] != [(x.lo, x.hi) for x in self.axes]:
                 raise Obstacle(f"{old.name} must be a map with the axes of {self.root}")
             stage = with_indices(old, {x.name: Var(name) for x, name in zip(old.axes, names, strict=True)})
-            stage = moved(replace(stage, axes=self.axes), [*states, *(x.name for x in inside)], self.old, lambda x: x)
+            stage = with_plain_reads(replace(stage, axes=self.axes), [*states, *(x.name for x in inside)], self.old)
             found.append(moved(stage, states, self.old, from_slice))
         yield from (*slices.values(), *found)
 
@@ -109,7 +111,7 @@ class Window:
         """Puts a stage far enough behind one that it reads. Other threads can be asked only for finished rows."""
         down, *across = self.near[read]
         is_sideways = any(any(x.offsets) for x in across)
-        self.lags[reader] = max(self.lags[reader], self.lags[read.tensor] + max(down.offsets) + is_sideways)
+        self.lags[reader] = max(self.lags[reader], self.lags[read.tensor] + max(down.offsets) + int(is_sideways))
         self.first_rows[reader] = max(self.first_rows[reader], self.first_rows[read.tensor] - min(down.offsets))
         self.rims[reader] = [
             (max(left, before - min(x.offsets)), max(right, after + max(x.offsets)))

@@ -87,9 +87,9 @@ def _distinct_steps(line: Timeline) -> int:
         later = (with_axis(stage, Range(line.axes[stage.name], lo, hi)) for stage in line.stages)
         return {name for stage in later for name in settled(stage, line.algorithm).tensors}
 
-    least = Ranges(size_ranges(line.algorithm)).bounds(line.count)[0]
-    choices = range(int(min(_MOST_PEELED, least - (as_int(line.count) is not None))) + 1)
-    return min(choices, key=lambda step: len(tensors_from(step)), default=0)
+    fewest = Ranges(size_ranges(line.algorithm)).bounds(line.count)[0]
+    spare = fewest if as_int(line.count) is None else fewest - 1  # a loop of a known length keeps a step
+    return min(range(int(min(_MOST_PEELED, spare)) + 1), key=lambda step: len(tensors_from(step)), default=0)
 
 
 @dataclass(frozen=True)
@@ -169,12 +169,13 @@ class _Stepper:
     def _slice(self, name: str, index: Expr) -> Expr:
         """Where the step with this subscript along time is kept."""
         kept, together = self.kept[name], self.together
-        if kept is None or together == 1:
-            return index if kept is None else index % self._slices(name)
+        if kept is None:
+            return index
+        if together == 1:
+            return index % self._slices(name)
         step = self.line.index(index) + -self.peeled % together
-        return step // together % 2 * kept + (
-            step % together - (together - kept)
-        )  # iterations take turns at the halves
+        half = step // together % 2  # iterations take turns at the halves, and each keeps its last steps
+        return half * kept + (step % together - (together - kept))
 
     def _buffer(self, stage: Stage, steps: list[_Step]) -> StateBuffer:
         name, kept, position = stage.name, self.kept[stage.name], self.line.position(stage)
@@ -229,11 +230,9 @@ class _Stepper:
             stored = self._from_buffer(
                 self.inputs[read.tensor][0], read, with_item(subscripts, position, time), is_edge
             )
-            return (
-                select(equal(time, now), on_chip(read, subscripts, is_edge, step.names), stored)
-                if not least
-                else stored
-            )
+            if least:
+                return stored
+            return select(equal(time, now), on_chip(read, subscripts, is_edge, step.names), stored)
 
         new = settled(redirected(stage, self.stages, line.algorithm, rule), line.algorithm)
         new = with_indices(new, {axis: line.index(step.number), _NOW.name: now})

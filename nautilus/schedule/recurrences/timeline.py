@@ -11,7 +11,7 @@ from itertools import product
 
 from nautilus.lang.arith.dependences import Distance, cycles, dependences, distance, lag
 from nautilus.lang.arith.ordering import sweep_of
-from nautilus.lang.arith.prover import Givens, Prover
+from nautilus.lang.arith.prover import Prover
 from nautilus.lang.arith.simplify import Linear, linear, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.expr import ZERO, Expr, Read, Var, all_of, as_int, equal, maximum, substitute
@@ -22,15 +22,18 @@ from nautilus.lang.sema.guards import bounds_of, conditional_reads
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.editing import (
     Namer,
+    givens_of,
     length_of,
     moved,
     only_where,
     own_read,
     position_of,
     settled,
+    stage_named,
     with_indices,
     with_item,
     with_new_stages,
+    with_plain_reads,
 )
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, launch_sizes
 from nautilus.schedule.recurrences.places import ends_of_loops, sources_of
@@ -68,7 +71,7 @@ class Timeline:
         return simplify(self.count - 1 - step) if self.is_backward else step
 
     def _distances(self) -> Iterator[tuple[Dependence, Distance]]:
-        """A read that never happens is taken for one of the step before."""
+        """Yields each read among the stages, with the steps that it goes back: 1 for one that never happens."""
         for found in dependences(self.stages):
             now, then = (self.index(Var(self.axes[name])) for name in (found.reader, found.source))
             least, most = distance(found, now, then)
@@ -81,6 +84,12 @@ class Timeline:
         axes = {names.get(name, name): axis for name, axis in self.axes.items()}
         lags = {(names.get(a, a), names.get(b, b)): lag for (a, b), lag in self.lags.items()}
         return replace(self, algorithm=algorithm, axes=axes, lags=lags)
+
+    def with_plain_reads(self) -> "Timeline":
+        """The timeline with the guards of the reads among its stages spelt out, and dropped where they always hold."""
+        old = self.algorithm
+        stages = (settled(with_plain_reads(x, self.axes, old), old) if x.name in self.axes else x for x in old.stages)
+        return replace(self, algorithm=replace(old, stages=tuple(stages)))
 
     def distances(self) -> dict[ReadKey, Distance]:
         """The least and the most steps that each read among the stages goes back."""
@@ -115,16 +124,16 @@ class Timeline:
         """The range of a stage's subscripts along time that other stages or the caller need; None if they need none."""
         if any(output.name == stage.name for output in self.algorithm.outputs):
             return ZERO, self.count
-        givens, ends = Givens(frozenset(self.algorithm.dynamic), (), ()), list[tuple[Expr, Expr]]()
+        givens, ends = givens_of(self.algorithm), list[tuple[Expr, Expr]]()
         for reader in (other for other in self.others if stage.name in other.tensors):
             known = [test for axis in reader.axes for test in bounds_of(axis)]
             for access in conditional_reads(reader.body, reader.reduction):
                 if access.read.tensor == stage.name:
                     lo, hi = Prover(givens, [*known, *access.conditions]).limits(access.read.args[self.position(stage)])
-                    is_known = (
-                        lo and hi and access.guard != "edge" and lo.free | hi.free <= launch_sizes(self.algorithm)
-                    )
-                    ends.append((lo, hi + 1) if lo and hi and is_known else (ZERO, self.count))
+                    if lo and hi and access.guard != "edge" and lo.free | hi.free <= launch_sizes(self.algorithm):
+                        ends.append((lo, hi + 1))
+                    else:
+                        ends.append((ZERO, self.count))
         if not ends:
             return None
         lo, hi = givens.least(lo for lo, _ in ends), givens.greatest(givens.ranges.simplify(hi) for _, hi in ends)
@@ -133,7 +142,7 @@ class Timeline:
 
 def shown(dependence: Dependence, algorithm: Algorithm) -> str:
     """A dependence in words: `S[b, t] reads S[b, t - 1]`."""
-    reader = next(stage for stage in algorithm.stages if stage.name == dependence.reader)
+    reader = stage_named(dependence.reader, algorithm.stages)
     return f"{print_expr(own_read(reader))} reads {print_expr(dependence.read)}"
 
 
@@ -148,6 +157,12 @@ def group_of(algorithm: Algorithm, names: Collection[str]) -> list[Stage]:
     if taken := sorted(inside & carried_stages(algorithm)):
         raise Obstacle(f"{taken[0]} is already carried")
     return [stage for stage in algorithm.stages if stage.name in inside]
+
+
+def plain_group_of(algorithm: Algorithm, names: Collection[str]) -> list[Stage]:
+    """The same group, with the guards of the reads among its stages spelt out."""
+    group = {stage.name: stage for stage in group_of(algorithm, names)}
+    return [settled(with_plain_reads(stage, group, algorithm), algorithm) for stage in group.values()]
 
 
 def cycle_of(algorithm: Algorithm, name: str) -> tuple[Stage, ...]:
@@ -174,7 +189,7 @@ def indices_along(group: Sequence[Stage], name: str, axis: str) -> dict[str, str
 
 def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:
     """Gives one axis of time to some stages, those between them, and their cycles."""
-    group, givens = group_of(algorithm, names), Givens(frozenset(algorithm.dynamic), (), ())
+    group, givens = group_of(algorithm, names), givens_of(algorithm)
     times, lags = _times(group), dict(pair for cycle in cycles(group) for pair in _least_lags(cycle))
     if windows := [written_out(stage) for stage in group if _reads_a_window(stage, group, times)]:
         algorithm = with_new_stages(algorithm, (settled(stage, algorithm) for stage in windows))

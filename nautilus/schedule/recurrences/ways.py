@@ -11,6 +11,7 @@ from nautilus.schedule.directives import FORMS, LOOP, WAYS, check_number, defaul
 from nautilus.schedule.recurrences.carry import carried
 from nautilus.schedule.recurrences.checkpoint import checkpointed
 from nautilus.schedule.recurrences.chunk import chunked
+from nautilus.schedule.recurrences.editing import stage_named
 from nautilus.schedule.recurrences.forms import Barrier, Obstacle
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
@@ -105,6 +106,7 @@ def _located(made: Directive, cause: Directive) -> Directive:
 
 @lru_cache(maxsize=256)
 def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algorithm:
+    """The algorithm after one directive. `spans` is only part of the cache's key, for equality ignores them."""
     stages = [stage.name for stage in algorithm.stages]
     named = (*directive.subjects, *(value for _, slot, value in slots(directive) if slot.kind == "stage"))
     for name in (name for name in named if word(name) not in stages):
@@ -119,14 +121,12 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
 
 
 def _number(directive: Directive, position: int, algorithm: Algorithm) -> int:
-    """A number that a directive has. A hole stands for its first choice, as only the stages' names are wanted yet."""
+    """A number that a directive has. A hole stands for a likely choice, as only the stages' names are wanted yet."""
     value, slot = directive.args[position], [slot for _, slot, _ in slots(directive)][position]
-    if isinstance(value, Hole):
-        value = (
-            value.choices[0]
-            if value.choices
-            else as_value(slot.choices[len(slot.choices) // 2] if slot.least > 1 else 1)
-        )
+    if isinstance(value, Hole) and value.choices:
+        value = value.choices[0]
+    elif isinstance(value, Hole):
+        value = as_value(slot.choices[len(slot.choices) // 2] if slot.least > 1 else 1)
     return check_number(slot, integer(value, dict(algorithm.constants)), value)
 
 
@@ -142,7 +142,7 @@ def _option(directive: Directive, name: str) -> str:
 
 def _reduction_in(directive: Directive, algorithm: Algorithm) -> Stage:
     """A directive's stage; or the reduction inside its statement, if that has just one."""
-    stage = next(stage for stage in algorithm.stages if stage.name == subject(directive))
+    stage = stage_named(subject(directive), algorithm.stages)
     lifted = [other for other in algorithm.stages if other.host == stage.name and not stage.reduction]
     return lifted[0] if len(lifted) == 1 else stage
 

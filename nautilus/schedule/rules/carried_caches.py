@@ -48,11 +48,8 @@ def _block_site(root: Member) -> Site | None:
 class _Caching:
     def __init__(self, tensor: str, root: Member, uses: list[Use], context: Context) -> None:
         self.tensor, self.root, self.uses, self.context = tensor, root, uses, context
-        self.planner, self.hints, self.buffer = (
-            context.planner,
-            context.kernels[root.name],
-            context.planner.buffer_of(tensor),
-        )
+        self.planner, self.hints = context.planner, context.kernels[root.name]
+        self.buffer = context.planner.buffer_of(tensor)
 
     def _bytes(self, regions: Regions) -> int:
         return self.buffer.dtype.bytes * sum(math.prod(part.extent for part in region) for region in regions)
@@ -75,12 +72,13 @@ class _Caching:
             vias.append(Via.ASYNC)
         # Where only some warps work, ptxas no longer takes their lanes to be in step, and shuffles get slow.
         has_tma = Via.TMA in target.instructions and not (self.hints.dealt and self.hints.dealt.shuffles)
-        if has_tma and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit):
-            vias += [Via.TMA] if all(tma_obstacle(self.buffer, region) is None for region in regions) else []
+        is_worth_tma = has_tma and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit)
+        if is_worth_tma and all(tma_obstacle(self.buffer, region) is None for region in regions):
+            vias.append(Via.TMA)
         # TMA takes a warp of its own, which has as many registers as any other.
         first = Via.ASYNC if (dealt := self.hints.dealt) and dealt.each * dealt.depth > _MOST_HELD // 4 else Via.TMA
         usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], first.value) if Via.TMA in vias else ""
-        via = Via(usual) if usual in vias else vias[min(len(vias), 2) - 1]
+        via = Via(usual) if usual in vias else next(x for x in (Via.ASYNC, Via.TMA, Via.LOAD) if x in vias)
         blocks = math.prod(self.planner.problem.likely(loop.extent) for loop in self.root.nest.grid)
         is_crowded = blocks > 2 * target.multiprocessors or self.hints.unit
         depth = pick(f"{name}.depth", _DEPTHS, _DEPTHS[0] if is_crowded else 4)
@@ -113,12 +111,13 @@ def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
     carry, planner = root.recurrences, context.planner
     site = context.chunk_sites.get(root.name) or _block_site(root)
     assert carry is not None
-    for name in sorted(carry.stored) if site else ():
+    if site is None:
+        return
+    for name in sorted(carry.stored):
         member, buffer = planner.members[name], planner.buffer_of(name)
         axis, is_fragment = contiguous_axis(buffer), context.kernels[root.name].unit and name == root.name
         if (
-            site is None
-            or axis is None
+            axis is None
             or any(x.name == "cache" and stages_a_write(x, planner) for x in planner.directives[name])
             or (member.site and not is_carried_box(member, site, planner))
         ):

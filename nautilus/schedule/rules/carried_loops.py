@@ -47,11 +47,11 @@ def _shape_dealt_root(draft: StageDraft, carry: Carry, context: Context, dealt: 
     parted = [axis for axis in draft.spatial if axis not in dict(carry.dependences)]
     tiles = {axis: x.threads * x.each for axis, x in dealt.parted.items()} if dealt else dict.fromkeys(parted, 1)
     threads = context.kernels[draft.name].threads = dealt.threads if dealt else 0
-    _cut_grid(draft, carry, tiles, dealt.stretches if dealt else 1)
+    stretches = dealt.stretches if dealt else 1
+    _cut_grid(draft, carry, tiles, stretches)
     if dealt and dealt.is_private:
         own = [loop for axis, share in dealt.parted.items() for loop in _threads_along(draft, axis, share)]
         draft.bind(own, Level.THREAD)
-    stretches = dealt.stretches if dealt else 1
     _cut_steps(draft, carry, context, _chunk(draft, carry, context, tiles, (threads or WARPGROUP) // stretches))
     for last in time_loops(draft.nest, carry)[-1:]:
         if last.is_free and last.size and last.name not in draft.sites:

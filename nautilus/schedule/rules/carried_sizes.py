@@ -92,6 +92,7 @@ class CarriedSizes:
 
     @property
     def seconds_a_step(self) -> float:
+        """The time of a step in the carrying kernel."""
         target = self.problem.target
         each = math.ceil(self.points / target.multiprocessors)
         streamed = self._common_bytes if self._common_bytes > _ROOM * target.shared_per_block else 0

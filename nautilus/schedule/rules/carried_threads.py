@@ -64,10 +64,8 @@ class CarriedThreads:
 
 def families(carry: Carry, context: Context) -> tuple[dict[str, frozenset[Index]], list[frozenset[Index]]]:
     """The parted families by the root's axis, and the whole ones of the largest state; each slowest first."""
-    stages, members = (
-        context.planner.stages,
-        {x: axes for x, axes in carry.members.items() if x in context.planner.stages},
-    )
+    stages = context.planner.stages
+    members = {name: axes for name, axes in carry.members.items() if name in stages}
     parted = {
         axis: frozenset(
             {(carry.root, axis)}
@@ -209,5 +207,8 @@ class _Dealer:
             length = self.context.extent((self.carry.root, axis))
             own = min(each, length)
             count = min(threads, next_power_of_two(-(-length // own)))
-            shares[axis], threads, each = Share(family, count, own), threads // count, 1 if length > 1 else each
+            shares[axis] = Share(family, count, own)
+            threads //= count
+            if length > 1:  # only the fastest axis gives a thread several elements
+                each = 1
         return dict(reversed(shares.items()))

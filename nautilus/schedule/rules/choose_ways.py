@@ -31,6 +31,7 @@ _WIDTHS = powers_of_two(2, 32)  # columns of a lane
 _LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for count too much
 _STRETCHES = powers_of_two(32, 1 << 13)  # steps
 _SEGMENTS = powers_of_two(8, 1 << 10)  # steps
+_LEAST_PARTS = 4  # stretches or segments
 _THREADS_OF_A_SCAN = 512  # on each multiprocessor
 _CLOSE = 4  # the ratio of two rough times, within which both ways are worth a look
 
@@ -97,10 +98,10 @@ class _Ways:
         return len(set(map(self.cycle.is_backward, cycles(group)))) > 1
 
     def _checkpoint(self, is_needed: Callable[[Sequence[Stage]], bool]) -> list[Directive]:
-        """Segments for states that are too large to store. With the root of the steps, they take the least memory."""
+        """Segments for states that are too large to store. Those of sqrt(steps) take the least memory."""
         group = self.cycle.large_group()
         steps = self.problem.likely(timeline_of(self.algorithm, self.cycle.names).count) if group else 0
-        choices = [length for length in _SEGMENTS if _CLOSE * length <= steps]
+        choices = [length for length in _SEGMENTS if _LEAST_PARTS * length <= steps]
         if not choices or not is_needed(group):
             return []
         leaders = list(map(leader_of, cycles(group)))
@@ -114,10 +115,10 @@ class _Ways:
     def _scan(self) -> list[Directive]:
         """A parallel scan where the other axes leave most of the GPU idle."""
         sizes = self.cycle.sizes(self.cycle.names)
-        if sizes is None or sizes.carry.restart or sizes.steps < _CLOSE * _STRETCHES[0]:
+        if sizes is None or sizes.carry.restart or sizes.steps < _LEAST_PARTS * _STRETCHES[0]:
             return []
         wanted = sizes.steps * sizes.points // (_THREADS_OF_A_SCAN * self.problem.target.multiprocessors)
-        choices = [length for length in _STRETCHES if _CLOSE * length <= sizes.steps]
+        choices = [length for length in _STRETCHES if _LEAST_PARTS * length <= sizes.steps]
         ratio = sizes.seconds_as_scan / sizes.seconds_alone
         if ratio >= _CLOSE or not self.cycle.after(make(self.name, "parallel_scan", choices[0])):
             return []

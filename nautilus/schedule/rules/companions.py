@@ -60,8 +60,9 @@ class Companions:
         """The open reductions that read the cycle, directly or through maps."""
         graph = {name: stage.tensors for name, stage in self._by_name.items() if is_map(stage)}
         for name, stage in self._by_name.items():
-            if stage.reduction and name not in (*self.names, *self._closed) and stage.host not in self.shaped:
-                yield from [stage] if not reachable(graph, stage.tensors).isdisjoint(self.names) else []
+            is_open = name not in (*self.names, *self._closed) and stage.host not in self.shaped
+            if stage.reduction and is_open and not reachable(graph, stage.tensors).isdisjoint(self.names):
+                yield stage
 
     def joined(self, accepts: Callable[[list[str]], bool], follows_steps: bool = True) -> list[str]:
         """The cycle's stages, and the others that `accepts` lets join those so far, one after another."""
@@ -108,11 +109,9 @@ class Companions:
         """The stages that are too large to store and that reads connect with the cycle, and their readers."""
         large = {name for name, x in self._by_name.items() if self._is_too_large(self._bytes(x))} - self._closed
         graph = nx.Graph((name, source) for name, x in self._by_name.items() for source in x.tensors & large)
-        near = (
-            nx.node_connected_component(graph, self.leader.name)
-            if self.leader.name in large & graph.nodes.keys()
-            else set()
-        )
+        if self.leader.name not in large or self.leader.name not in graph:
+            return []
+        near = nx.node_connected_component(graph, self.leader.name)
         return [stage for name, stage in self._by_name.items() if name in near]
 
     def must_store_too_much(self) -> bool:
@@ -173,7 +172,7 @@ class Companions:
         return make(root.name, "carry", *(stage.name for stage in (*leaders, *ends) if stage is not root))
 
     def sizes(self, names: Sequence[str]) -> CarriedSizes | None:
-        """Those of a kernel that carries these stages; None if there can be none."""
+        """The sizes of a kernel that carries these stages; None if there can be none."""
         after = self.after(self.carry(names))
         sizes = after and CarriedSizes(self.problem, after, carries(after)[-1])
         return sizes if sizes and sizes.fits else None

@@ -28,7 +28,7 @@ _USUAL_COLUMNS = 4 * WARP
 _SIDES = (16, 32, 64)  # of a window that is a plane, which a block holds
 _ROWS = (*range(16, 128, 8), *range(128, 513, 32))
 _WINDOW_BYTES = 64  # for each column; a lane's four then leave room for a dozen warps
-_CLOSE = 8  # a step that is within this factor of the longest short one keeps its launches at first
+_CLOSE = 8  # the first guess is one kernel only for steps that are this much smaller than _SHORT_STEP
 _LEAST_PERSISTENT = 16  # steps
 _SHORT_STEP, _TINY_STEP = 1 << 20, 1 << 15  # results of one step, for the whole GPU and for one cluster
 _WARPS = 12  # on each multiprocessor
@@ -55,9 +55,8 @@ class StepsTogether:
             if (window := self._window(count)) and (slide := self._slide(window)):
                 return [self._step(count), slide]
         step = self._step(self._count(self.counts, 1 if window and not is_flat else _USUALLY_TOGETHER))
-        return [
-            step if (barrier := self._barrier()) == Barrier.LAUNCH else with_options(step, {"barrier": barrier.value})
-        ]
+        barrier = self._barrier()
+        return [step if barrier == Barrier.LAUNCH else with_options(step, {"barrier": barrier.value})]
 
     def _barrier(self) -> Barrier:
         """One kernel for the whole loop is worth a look where a step is about as short as its launches."""
@@ -85,12 +84,12 @@ class StepsTogether:
     def _window(self, count: int) -> Window | None:
         """That of so many steps, along the slowest axis that they cross, if they are stencils that cross several."""
         algorithm = self.cycle.after(self._step(count))
-        states = step_loops(algorithm)[-1].buffers if algorithm else ()
-        for axis in self.cycle.leader.axes if algorithm and states else ():
+        if algorithm is None or not (states := step_loops(algorithm)[-1].buffers):
+            return None
+        for axis in self.cycle.leader.axes:
             with suppress(Obstacle):
-                assert algorithm is not None
                 window = Window(algorithm, states[-1].writers[-1][0], axis.name)
-                return window if window.tiled[1:] else None
+                return window if len(window.tiled) > 1 else None
         return None
 
     def _slide(self, window: Window) -> Directive | None:

@@ -133,6 +133,7 @@ FORMS = {
     "parallel_scan": Form(Effect.RECURRENCE, "parallel_scan(256)", (Slot("number", (64, 128, 256, 512), least=2),)),
     "chunk": Form(Effect.RECURRENCE, "chunk(64)", (Slot("number", (16, 32, 64, 128), least=2),)),
     "checkpoint": Form(Effect.RECURRENCE, "checkpoint(64, Y, ...)", (Slot("number", (16, 64, 256), least=2),), STAGE),
+    "latch": Form(Effect.RECURRENCE, "latch(t)", (LOOP,), options={"order": Slot("word", ("up", "down"))}),
     "running": Form(
         Effect.RECURRENCE, "running(t, j, ...)", (LOOP,), LOOP, options={"order": Slot("word", ("up", "down"))}
     ),

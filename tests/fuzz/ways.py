@@ -13,6 +13,7 @@ def draw_way(rng, recurrence):
         f"{state.name}: step({', '.join([str(rng.choice((1, 1, 2, 3, 4, 8))), *readers])})",
         f"{state.name}: step({', '.join(['1', *readers])}, barrier={rng.choice(('grid', 'cluster'))})",
         f"{state.name}: checkpoint({', '.join([str(rng.choice((2, 3, 8, 16))), *readers])})",
+        f"{state.name}: latch(t{rng.choice(('', ', order=down'))})",
         f"{state.name}: carry()",
         f"{rng.choice(recurrence.outputs)}: carry({state.name})",
         f"{state.name}: parallel_scan({rng.choice((2, 3, 4, 7, 16, 32, 64))})",

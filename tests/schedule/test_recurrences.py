@@ -67,6 +67,8 @@ STATES = {
 }
 SPELLINGS = {name: f"-> O: bf16[L, D] {{ {state}; {READER} }}" for name, state in STATES.items()}
 SPELLINGS["before the step"] = SPELLINGS["a factor"].replace("Q[t, d] * S[t, d, e]", "Q[t, d] * pad(S[t - 1, d, e], 0)")
+SPELLINGS["a bonus"] = f"""-> O: bf16[L, D] {{ {STATES["a factor"]}
+    O[t, e] = sum(Q[t, d] * (pad(S[t - 1, d, e], 0) + First[0, d] * K[t, d] * V[t, e]) for d) }}"""
 SPELLINGS["first and last"] = """-> (O: bf16[L, D], Last: f32[D, D]) {
     S[t < L + 1, d, e] = First[d, e] if t == 0 else sigmoid(G[t - 1]) * S[t - 1, d, e] + K[t - 1, d] * V[t - 1, e]
     O[t, e] = sum(Q[t, d] * S[t + 1, d, e] for d); Last[d, e] = S[L, d, e] }"""
@@ -86,6 +88,16 @@ def test_chunks_do_not_depend_on_spelling(spelling, device):
     got, want = (x if isinstance(x, tuple) else (x,) for x in (run(*arrays), run.reference(*arrays)))
     assert_near(got[0], want[0], 2**-6)
     assert_close(got[1:], want[1:])
+
+
+@pytest.mark.parametrize("spelling", ["backwards", "first and last"])
+def test_one_chunk_may_hold_all_the_steps(spelling, device):
+    text = f"{HEAD} {SPELLINGS[spelling]}"
+    run, arrays = runnable(text, "O: chunk(32)", "f", device, L=20, D=16), inputs_of(text, "f", L=20, D=16)
+    for got, want in zip(
+        *(x if isinstance(x, tuple) else (x,) for x in (run(*arrays), run.reference(*arrays))), strict=True
+    ):
+        assert_near(got, want, 2**-6)
 
 
 def by_steps(queries, keys, values, decays):
@@ -241,3 +253,32 @@ def test_checkpoints_refuse_a_stage_that_is_read_before_the_first_step():
     text = f"def f(X: f32[L]) -> Y: f32[L] {{ {SMOOTH}; D[t] = pad(S[t], 3) + 1; Y[t] = D[t - 1] * D[t] }}"
     with pytest.raises(ScheduleError, match="D is read before step 0"):
         first_guess(scheduled(text, "S: checkpoint(4, Y)", "f"), "f", L=14)
+
+
+def test_a_tiny_state_does_not_underflow_in_f16(device):
+    text = """def f(Q: f16[L, D], K: f16[L, D], V: f16[L, D]) -> O: f16[L, D] {
+      S[t, d, e] = 0.9 * pad(S[t - 1, d, e], 0) + f32(1e-9) * K[t, d] * V[t, e]
+      O[t, e] = sum(Q[t, d] * S[t, d, e] for d) * 1e9 }"""
+    run, arrays = runnable(text, "O: chunk(32)", "f", device, L=75, D=16), inputs_of(text, "f", L=75, D=16)
+    assert_near(run(*arrays), run.reference(*arrays), 2**-9)
+
+
+def test_a_scan_that_cancels_takes_single_steps(device):
+    text = "def f(X: f32[L]) -> Y: f32[L] { Y[t] = 2 * pad(Y[t - 1], 1) - X[t] }"
+    found = runnable(text, "Y: parallel_scan(32)", "f", device, L=128)(np.ones(128, np.float32))
+    np.testing.assert_array_equal(found, 1)
+
+
+STATE = "S[b, t < 40, d] = tanh(pad(S[b, t - 1, d], 0) + X[b, d] + t / 64)"
+READERS = {
+    "latch": "Y[b, d] = pad(S[b, Length[b] % 50 - 1, d], 7)",
+    "running": "Y[b, d] = mean(S[b, t, d] for t) + sum(1 for t if S[b, t, d] > 0.5)",
+}
+
+
+@pytest.mark.parametrize("way", READERS)
+def test_a_reader_takes_what_it_needs_as_the_steps_go_by(way, device):
+    text = f"def f(X: f32[B, D], Length: i32[B]) -> Y: f32[B, D] {{ {STATE}; {READERS[way]} }}"
+    assert way in ways(text, "f", B=1024, D=1024)
+    assert workspace_bytes(text, "f", B=1024, D=1024) <= 3 * 4 << 20
+    assert f"{way}(" in check(text, "f", device, B=9, D=5)

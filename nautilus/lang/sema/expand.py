@@ -6,7 +6,7 @@ from dataclasses import replace
 from nautilus.errors import ProgramError
 from nautilus.lang.ir.algorithm import Reduction, updated_by
 from nautilus.lang.ir.dtypes import I64, DType
-from nautilus.lang.ir.expr import Const, Expr, Op, as_int
+from nautilus.lang.ir.expr import Const, Expr, Op, Var, as_int
 from nautilus.lang.ir.limits import MAX_CALL_DEPTH, MAX_EXTENT
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.drafts import Draft, Drafts
@@ -105,7 +105,7 @@ class Expansion:
             other._assume(symbols, values)
             for statement in stages.values():
                 other._stage(statement)
-            return {text: other._table(statement.targets[0]) for text, statement in stages.items()}
+            return _with_namesakes({text: other._table(x.targets[0]) for text, x in stages.items()}, stages)
 
         start = {text: self._first_guess(statement) for text, statement in stages.items()}
         symbols = settled_symbols(trial, start, self._outputs, statements[0].targets[0].span)
@@ -339,3 +339,17 @@ class Expansion:
 
 def _extents(name: str, axis: int, loop: IndexVariable, bound: Expr | None) -> tuple[Extent, ...]:
     return loop.extents if bound is None else (Extent(bound, f"axis {axis} of {name}"),)
+
+
+def _with_namesakes(symbols: Symbols, statements: Mapping[str, Statement]) -> Symbols:
+    """Gives each axis of a cycle that has no extent the extents of the others whose index has its name."""
+    names = {text: [index.name.text for index in statement.axes or ()] for text, statement in statements.items()}
+    known: dict[str, IndexVariable] = {}
+    for text, statement in statements.items():
+        for index, extents in zip(statement.axes or (), symbols[text].axes, strict=True):
+            namesake = known.setdefault(index.name.text, IndexVariable(index.name, Var(index.name.text)))
+            namesake.stands_on(extents, guarded=True)
+    return {
+        text: replace(x, axes=tuple(own or known[name].extents for own, name in zip(x.axes, names[text], strict=True)))
+        for text, x in symbols.items()
+    }

@@ -20,7 +20,21 @@ from functools import reduce
 from nautilus.lang.arith.simplify import Ranges, ceil_div, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor
 from nautilus.lang.ir.dtypes import BF16, F16, F32, DType
-from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, at_most, equal, less, reads, select, substitute
+from nautilus.lang.ir.expr import (
+    ZERO,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    as_int,
+    at_most,
+    equal,
+    less,
+    reads,
+    select,
+    substitute,
+)
 from nautilus.lang.ir.graphs import reachable
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.operators import labelled
@@ -80,7 +94,8 @@ class _Chunks:
         self.i, self.j, self.piece = (
             span_of(fresh(x, taken), n) for x, n in (("i", length), ("j", length), ("p", _PIECES))
         )
-        self.chunks = Range(found.time.name, ZERO, ceil_div(found.time.hi, length))
+        self.count = ceil_div(found.time.hi, length)
+        self.chunks = Range(found.time.name, ZERO, Const(2) if as_int(self.count) == 1 else self.count)  # for a cycle
         self.batch = [axis for axis in found.reader.axes if axis not in (found.time, found.outer)]
         self.channel = next((x for x in (found.inner, found.outer) if x.name in found.log_decay.free), None)
         self.narrow = operand_type(found)
@@ -259,7 +274,7 @@ class _Chunks:
         )
 
     def _readers_of_last(self, state: Read) -> list[Stage]:
-        found, last = self.found, ZERO if self.line.is_backward else simplify(self.chunks.hi - 1)
+        found, last = self.found, ZERO if self.line.is_backward else simplify(self.count - 1)
 
         def from_chunks(read: Read) -> Expr:
             places = {min(own.free): at for own, at in zip(found.subscripts, read.args, strict=True)}

@@ -35,6 +35,7 @@ from nautilus.lang.ir.expr import (
 from nautilus.lang.sema.operators import labelled
 from nautilus.schedule.recurrences.affine import constant_part, linear_part
 from nautilus.schedule.recurrences.editing import (
+    Namer,
     length_of,
     moved,
     own_read,
@@ -43,6 +44,7 @@ from nautilus.schedule.recurrences.editing import (
     with_axis,
     with_indices,
     with_item,
+    with_new_stages,
     with_plain_reads,
 )
 from nautilus.schedule.recurrences.first_step import Start, starts, without_first_step
@@ -75,7 +77,7 @@ class OuterProducts:
 
 def outer_products(algorithm: Algorithm, name: str) -> OuterProducts:
     """Finds the parts for a reader, or raises an Obstacle."""
-    line, state, reader = _state_and_reader(algorithm, name)
+    line, state, reader = _state_and_reader(*_with_other_terms_apart(algorithm, name))
     reduction = reader.reduction
     if reduction is None or reduction.kind != "sum" or len(reduction.ranges) > 1 or reduction.where is not TRUE:
         raise Obstacle("it is not a plain sum over one index")
@@ -104,6 +106,36 @@ def outer_products(algorithm: Algorithm, name: str) -> OuterProducts:
     return OuterProducts(
         line, state, reader, subscripts, time, inner, outer, query, key, value, _logarithm(decay), start, lag
     )
+
+
+def _with_other_terms_apart(algorithm: Algorithm, name: str) -> tuple[Algorithm, str]:
+    """Makes two sums of `sum(query * (State + other))`, as RWKV has it. Returns the name of the one with the state."""
+    reader, namer = _with_maps(stage_named(name, algorithm.stages), algorithm, ()), Namer(algorithm)
+    states = {stage.name for cycle in cycles(algorithm.stages) for stage in cycle}
+    factors = _factors(reader.body)
+    own = [factor for factor in factors if not factor.tensors.isdisjoint(states)]
+    if reader.reduction is None or reader.reduction.kind != "sum" or len(own) != 1:
+        return algorithm, name
+    sides = sorted(own[0].args, key=lambda x: x.tensors.isdisjoint(states))
+    if not (isinstance(own[0], Op) and own[0].name == "add" and sides[1].tensors.isdisjoint(states)):
+        return algorithm, name
+    common, terms = [x for x in factors if x is not own[0]], {x.name for x in reader.reduction.ranges}
+    inside, outside = (
+        [x for x in (*common, *_factors(sides[1])) if terms.isdisjoint(x.free) == side] for side in (False, True)
+    )
+    free = frozenset[str]().union(*(x.free for x in (*inside, *reader.reduction.expressions)))
+    of_state = Stage(
+        namer(f"{name}_carried"), reader.axes, F32, _product([*common, sides[0]]), reader.reduction, span=reader.span
+    )
+    rest = replace(
+        of_state,
+        name=namer(f"{name}_rest"),
+        axes=tuple(x for x in reader.axes if x.name in free),
+        body=_product(inside),
+    )
+    both = Op("add", (own_read(of_state), _product([own_read(rest), *outside])), F32)
+    whole = replace(reader, body=labelled(both, reader.body.dtype), reduction=None)
+    return with_new_stages(algorithm, [of_state, rest, whole]), of_state.name
 
 
 def _state_and_reader(algorithm: Algorithm, name: str) -> tuple[Timeline, Stage, Stage]:

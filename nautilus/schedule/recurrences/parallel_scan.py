@@ -5,18 +5,33 @@ state of 0 for the term, and from each unit state without the terms for the fact
 stretches then gives the state before each, and a second pass takes the steps as they are written.
 
 A product of factors can leave the range of f32 where the states do not, so those are kept in f64. If a state between
-stretches is not finite even so, a fallback takes all the steps one by one.
+stretches is not finite even so, or has lost its digits to cancellation, a fallback takes all the steps one by one.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
 
 from nautilus.lang.arith.simplify import ceil_div, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.dtypes import BOOL, F64, DType
-from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var, at_most, equal, less, maximum, select
+from nautilus.lang.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Var,
+    all_of,
+    at_most,
+    equal,
+    less,
+    maximum,
+    select,
+)
 from nautilus.lang.ir.printer import print_expr
 from nautilus.lang.sema.operators import labelled
 from nautilus.schedule.names import fresh
@@ -28,6 +43,7 @@ from nautilus.schedule.rewrite.computation import convert
 from nautilus.schedule.rewrite.tables import Check, over
 
 MOST_SLOTS = 8  # values in the state of one point; the first pass takes a walk for each
+_MOST_CANCELLED = 256.0  # the ratio of a stretch's term to the states around it
 
 _Slot = tuple[str, int]  # a stage, and how many steps before a stretch it has this value
 _Start = Callable[[_Slot, Read], Expr]  # a slot's value before the stretch of a read
@@ -124,6 +140,7 @@ class _Scan:
         terms = {name: self.namer(f"{name}_term") for name in self.stages}
         factors = {unit: {name: self.namer(f"{name}_factor") for name in self.stages} for unit in self.slots}
         made += [*self._from_zero(terms), *(x for unit, names in factors.items() for x in self._from_unit(unit, names))]
+        ends: list[Stage] = []
         for slot in self.slots:
             stage, wide = self.stages[slot[0]], self._wide(slot[0])
             earlier = Var(line.axes[stage.name]) + (1 if line.is_backward else -1)
@@ -133,8 +150,8 @@ class _Scan:
             )
             body = reduce(lambda a, b: Op("add", (a, b), wide), products, self._at_seam(slot, terms, stage.dtype))
             axes = with_axis(stage, Range(line.axes[stage.name], ZERO, self.seams)).axes
-            made.append(end := Stage(self.ends[slot], axes, wide, body, span=stage.span))
-            made += [self._check_of(end, stage.dtype.carrier)] if wide.is_float else []
+            ends.append(Stage(self.ends[slot], axes, wide, body, span=stage.span))
+        made += [*ends, *([self._check_of(ends, terms)] if ends and ends[0].dtype.is_float else [])]
 
         def known_start(slot: _Slot, read: Read) -> Expr:
             stretch = Var(line.axes[slot[0]]) // self.length
@@ -145,9 +162,18 @@ class _Scan:
         made += [self._walk(stage, {name: name for name in self.stages}, known_start) for stage in self.stages.values()]
         return with_new_stages(line.algorithm, made)
 
-    def _check_of(self, ends: Stage, dtype: DType) -> Stage:
-        value = convert(own_read(ends), dtype)
-        is_lost = Op("not", (less(Op("abs", (value,), dtype), Const(math.inf, dtype)),), BOOL)
-        name, only = self.namer(f"{ends.name}_lost"), Range(fresh("only", [axis.name for axis in ends.axes]), ZERO, ONE)
-        verdict = Read(name, (Var(only.name),), BOOL)
-        return Check(name, (only,), BOOL, is_lost, over("any", *ends.axes), span=ends.span, is_broken=verdict)
+    def _check_of(self, ends: list[Stage], terms: dict[str, str]) -> Stage:
+        """Finds a state that is not finite, or that is what a term and a far larger product leave of each other."""
+        first, dtype = ends[0], self.stages[self.slots[0][0]].dtype
+        earlier = Var(self.line.axes[self.slots[0][0]]) + (1 if self.line.is_backward else -1)
+
+        def size(values: Iterable[Expr]) -> Expr:
+            return reduce(lambda a, b: Op("max", (a, b), F64), (Op("abs", (x,), F64) for x in values))
+
+        now, before = size(map(own_read, ends)), size(self._end(x, own_read(first), earlier) for x in self.slots)
+        limit = Op("mul", (size([now, before]), Const(_MOST_CANCELLED, F64)), F64)
+        term = size(self._at_seam(slot, terms, self.stages[slot[0]].dtype) for slot in self.slots)
+        is_sound = all_of([less(convert(now, dtype.carrier), Const(math.inf, dtype.carrier)), at_most(term, limit)])
+        name, only = self.namer(f"{first.name}_lost"), Range(fresh("only", [x.name for x in first.axes]), ZERO, ONE)
+        is_lost, verdict = Op("not", (is_sound,), BOOL), Read(name, (Var(only.name),), BOOL)
+        return Check(name, (only,), BOOL, is_lost, over("any", *first.axes), span=first.span, is_broken=verdict)

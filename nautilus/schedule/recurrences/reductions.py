@@ -9,8 +9,11 @@ from itertools import product
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, less, select, substitute
+from nautilus.lang.ir.expr import product as expr_product
+from nautilus.lang.sema.operators import labelled
 from nautilus.schedule.recurrences.editing import Namer, own_read, with_item, with_new_stages
 from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.rewrite.computation import convert, extent_of
 from nautilus.schedule.rewrite.substitution import COMBINES, identity_of
 
 ASSOCIATIVE = ("sum", "prod", "min", "max", "any", "all")
@@ -43,6 +46,8 @@ def running(algorithm: Algorithm, stage: Stage, names: Sequence[str], is_backwar
 
     It can then advance with the recurrence that it reads, whose steps need not be kept.
     """
+    if stage.reduction and stage.reduction.kind == "mean":
+        return _running_mean(algorithm, stage, names, is_backward)
     reduction, namer = stage.reduction, Namer(algorithm)
     if reduction is None or reduction.kind not in ASSOCIATIVE:
         raise Obstacle(f"it is not one of {', '.join(ASSOCIATIVE)}")
@@ -74,3 +79,17 @@ def running(algorithm: Algorithm, stage: Stage, names: Sequence[str], is_backwar
     rest = replace(reduction, ranges=tuple(kept), hull=tuple(kept), where=TRUE) if kept else None
     last = replace(stage, body=total_at(ZERO if is_backward else time.hi - 1), reduction=rest)
     return with_new_stages(algorithm, [terms, made, last])
+
+
+def _running_mean(algorithm: Algorithm, stage: Stage, names: Sequence[str], is_backward: bool) -> Algorithm:
+    """A running sum, and a division after it."""
+    reduction, dtype = stage.reduction, stage.body.dtype.carrier
+    assert reduction is not None
+    if reduction.where is not TRUE or reduction.ranges != reduction.hull:
+        raise Obstacle("the number of its terms must follow from the sizes")
+    name = Namer(algorithm)(f"{stage.name}_total")
+    total = Stage(name, stage.axes, dtype, stage.body, replace(reduction, kind="sum"), span=stage.span)
+    count = convert(expr_product(map(extent_of, reduction.ranges)), dtype)
+    mean = labelled(Op("div", (own_read(total), count), dtype), stage.body.dtype)
+    algorithm = with_new_stages(algorithm, [total, replace(stage, body=mean, reduction=None)])
+    return running(algorithm, total, names, is_backward)

@@ -13,6 +13,7 @@ from nautilus.schedule.recurrences.checkpoint import checkpointed
 from nautilus.schedule.recurrences.chunk import chunked
 from nautilus.schedule.recurrences.editing import stage_named
 from nautilus.schedule.recurrences.forms import Barrier, Obstacle
+from nautilus.schedule.recurrences.latch import latched
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
 from nautilus.schedule.recurrences.skew import skewed
@@ -149,6 +150,7 @@ def _reduction_in(directive: Directive, algorithm: Algorithm) -> Stage:
 
 def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
     name, args = subject(directive), directive.args
+    is_backward = "order" in FORMS[directive.name].options and _option(directive, "order") == "down"
     match directive.name:
         case "step":
             line = timeline_of(algorithm, [name, *_words(args[1:])])
@@ -169,7 +171,8 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
             )
         case "checkpoint":
             return checkpointed(algorithm, name, _number(directive, 0, algorithm), _words(args[1:]))
+        case "latch":
+            return latched(algorithm, stage_named(name, algorithm.stages), word(args[0]), is_backward)
         case "running":
-            is_backward = _option(directive, "order") == "down"
             return running(algorithm, _reduction_in(directive, algorithm), _words(args), is_backward)
     raise CompilerBug(f"there is no rewrite for {directive.name}")

@@ -136,6 +136,7 @@ class Computation:
     is_used: Expr = TRUE  # where this fails, its results may be anything
     inverse: RowTiles | None = None  # if it has the slot of each row
     is_checked: bool = False  # it is a CheckedMap
+    is_history: bool = False  # it holds earlier steps of a recurrence, and has its own value only before the first
 
     @property
     def scan(self) -> PrefixScan | None:

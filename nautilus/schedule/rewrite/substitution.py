@@ -30,7 +30,7 @@ from nautilus.lang.ir.expr import (
     substitute,
 )
 from nautilus.lang.sema.guards import within
-from nautilus.schedule.recurrences.forms import launch_sizes
+from nautilus.schedule.recurrences.forms import carries, launch_sizes
 from nautilus.schedule.rewrite.computation import (
     TOTAL,
     Accumulation,
@@ -67,6 +67,7 @@ def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Comput
                 inverse=stage.inverse if isinstance(stage, Table) else None,
                 interleaving=stage.placed if isinstance(stage, PlacedStage) else None,
                 is_checked=isinstance(stage, CheckedMap),
+                is_history=any(carry.history(stage.name) for carry in carries(algorithm)),
             )
     return found
 

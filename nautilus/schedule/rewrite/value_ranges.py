@@ -39,7 +39,7 @@ def _sources(dtype: DType, node: Expr, stages: Stages) -> list[Expr] | None:
             picks = reduction is None or (
                 reduction.combine in ("min", "max") and not reduction.finish.args and dtype.bytes > 1
             )
-            return [stage.value] if picks and not stage.linear_form else None
+            return [stage.value] if picks and not (stage.linear_form or stage.is_history) else None
         case Read() | Op("cast", _) if _is_within(node.dtype, dtype):
             return []
         case Op("promote" | "cast", (inner,)) if _is_within(dtype, node.dtype):

@@ -60,6 +60,11 @@ class CarriedSizes:
         return max(self._whole(x) for x in self.stages.values() if not self.carry.history(x.name))
 
     @property
+    def values(self) -> int:
+        """How many the histories of one point hold."""
+        return sum(self._whole(self.stages[history.name]) for history in self.carry.histories)
+
+    @property
     def fits(self) -> bool:
         """Whether a block has room for the histories of one point, and beside them for one step."""
         histories = (self.stages[history.name] for history in self.carry.histories)

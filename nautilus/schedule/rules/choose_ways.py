@@ -1,11 +1,9 @@
 """The rules for how each recurrence runs, from the most special way to the most general."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from nautilus.instructions import WARP, MatmulUnit
-from nautilus.lang.arith.dependences import cycles
 from nautilus.lang.arith.ordering import sweep_of
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Stage
@@ -17,8 +15,8 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.chunk import operand_type
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.outer_products import outer_products
-from nautilus.schedule.recurrences.timeline import timeline_of
-from nautilus.schedule.recurrences.ways import implied_way, leader_of, missing_ways
+from nautilus.schedule.recurrences.ways import implied_way, missing_ways
+from nautilus.schedule.rules.all_steps import AllSteps
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
@@ -30,8 +28,8 @@ _LEAST_SIDE = 16  # of a state that is worth tensor cores
 _WIDTHS = powers_of_two(2, 32)  # columns of a lane
 _LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for count too much
 _STRETCHES = powers_of_two(32, 1 << 13)  # steps
-_SEGMENTS = powers_of_two(8, 1 << 10)  # steps
 _LEAST_PARTS = 4  # stretches or segments
+_MOST_RESCANNED = 2  # values in a state, for which the states between stretches are worth a scan of their own
 _THREADS_OF_A_SCAN = 512  # on each multiprocessor
 _CLOSE = 4  # the ratio of two rough times, within which both ways are worth a look
 
@@ -58,19 +56,14 @@ class _Ways:
     def chosen(self) -> list[Directive]:
         if not self.cycle.shaped.isdisjoint(self.cycle.names):  # the user's loops are for one step
             return [make(self.name, "step", 1)]
-        ways: tuple[Callable[[], list[Directive]], ...] = (
-            self._chunk,
-            partial(self._checkpoint, self._runs_both_ways),
-            self._scan,
-            self.cycle.running,
-            self._skew,
-            partial(self._checkpoint, lambda _: self.cycle.must_store_too_much()),
-            self._carry,
-            self._step,
+        readers = AllSteps(self.cycle, self.chooser)
+        ways = (
+            *(self._chunk, readers.checkpoint_for_both_ways, self._scan, readers.along_with_steps),
+            *(self._skew, readers.checkpoint_for_readers, self._carry, self._step),
         )
         barred = [self._chunk, self._scan] if self.algorithm.is_fallback else []
         if UNFUSED in self.chooser.taken:  # the last resort
-            barred = [self._chunk, self._scan, self.cycle.running, self._skew, self._carry]
+            barred = [self._chunk, self._scan, readers.along_with_steps, self._skew, self._carry]
         return next(filter(None, (way() for way in ways if way not in barred)))
 
     def _fork(self, ways: tuple[str, str], ratio: float) -> bool:
@@ -94,30 +87,15 @@ class _Ways:
                     return [directive]
         return []
 
-    def _runs_both_ways(self, group: Sequence[Stage]) -> bool:
-        return len(set(map(self.cycle.is_backward, cycles(group)))) > 1
-
-    def _checkpoint(self, is_needed: Callable[[Sequence[Stage]], bool]) -> list[Directive]:
-        """Segments for states that are too large to store. Those of sqrt(steps) take the least memory."""
-        group = self.cycle.large_group()
-        steps = self.problem.likely(timeline_of(self.algorithm, self.cycle.names).count) if group else 0
-        choices = [length for length in _SEGMENTS if _LEAST_PARTS * length <= steps]
-        if not choices or not is_needed(group):
-            return []
-        leaders = list(map(leader_of, cycles(group)))
-        ends = [x for x in group if not any(x.name in other.tensors for other in group) or x in leaders[:-1]]
-        last, others = leaders[-1].name, [stage.name for stage in ends]
-        if not self.cycle.after(make(last, "checkpoint", choices[0], *others)):
-            return []
-        length = self.chooser.pick(f"{last}.segment", choices, next_power_of_two(math.isqrt(steps)))
-        return [make(last, "checkpoint", length, *others)]
-
     def _scan(self) -> list[Directive]:
         """A parallel scan where the other axes leave most of the GPU idle."""
         sizes = self.cycle.sizes(self.cycle.names)
         if sizes is None or sizes.carry.restart or sizes.steps < _LEAST_PARTS * _STRETCHES[0]:
             return []
+        if len(self.cycle.names) > _MOST_RESCANNED and sizes.steps < _STRETCHES[-1]:
+            return []  # such as the states between the stretches of a long filter, whose scan would have dozens of stages
         wanted = sizes.steps * sizes.points // (_THREADS_OF_A_SCAN * self.problem.target.multiprocessors)
+        wanted = max(wanted, math.isqrt(sizes.steps)) if sizes.values > _MOST_RESCANNED else wanted
         choices = [length for length in _STRETCHES if _LEAST_PARTS * length <= sizes.steps]
         ratio = sizes.seconds_as_scan / sizes.seconds_alone
         if ratio >= _CLOSE or not self.cycle.after(make(self.name, "parallel_scan", choices[0])):

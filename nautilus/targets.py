@@ -145,6 +145,9 @@ def target_named(name: str) -> Target:
     if found := TARGETS.get("sm_90a" if name == "sm_90" else name):
         return found
     if not (match := re.fullmatch(r"sm_([1-9][0-9]{2})", name)):
-        raise ArgumentError(f"there is no target {name!r}", hint=suggest(name, TARGETS))
+        cards = {x.card: x.name for x in reversed(TARGETS.values())}
+        listed = ", ".join(f"{target} ({card})" for card, target in reversed(cards.items()))
+        hint = suggest(name, TARGETS) if name.startswith("sm") else f"name a compute capability: {listed}"
+        raise ArgumentError(f"there is no target {name!r}", hint=hint)
     older = [target for target in TARGETS.values() if target.capability < int(match[1])]
     return replace(max(older, key=lambda target: target.capability), name=name)

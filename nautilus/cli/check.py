@@ -13,12 +13,13 @@ from nautilus.lang.sema import specialize
 from nautilus.lang.sema.bind import bind
 from nautilus.lang.syntax.ast import Definition, Program
 from nautilus.lang.syntax.parser import parse_file
-from nautilus.schedule.directives import WHOLE_SCHEDULE
+from nautilus.schedule.directives import FORMS, WHOLE_SCHEDULE, Effect
 from nautilus.schedule.names import resolve_names
 from nautilus.schedule.select import check_blocks
 from nautilus.tuners.records.cases import cases_of
 from nautilus.tuners.space import SearchSpace
 
+_ADDING_STAGES = Effect.RESTRUCTURING, Effect.RECURRENCE
 _ANY_SIZE = 256  # stands for every size where only names matter
 
 
@@ -73,4 +74,5 @@ def _check_stage_names(program: Program, definition: Definition) -> None:
         return
     for block in blocks if not algorithm.unused else ():  # other consts may need the stages that these do not
         directives = [directive for directive in block.directives if directive.name not in WHOLE_SCHEDULE]
-        resolve_names([replace(d, subjects=(name,)) for d in directives for name in d.subjects], algorithm)
+        if all(FORMS[d.name].effect not in _ADDING_STAGES for d in directives if d.name in FORMS):  # those need sizes
+            resolve_names([replace(d, subjects=(name,)) for d in directives for name in d.subjects], algorithm)

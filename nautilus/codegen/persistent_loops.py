@@ -22,10 +22,9 @@ from nautilus.codegen.ir.thread import (
     Store,
     with_arrays_renamed,
 )
-from nautilus.codegen.ir.tile import TileKernel, steps
+from nautilus.codegen.ir.tile import TileKernel
 from nautilus.codegen.module import Launch, Module, Pointer, Workspace
-from nautilus.errors import ScheduleError
-from nautilus.instructions import Via
+from nautilus.codegen.passes.feasibility import check_may_share_loop
 from nautilus.lang.arith.simplify import Interval, simplify
 from nautilus.lang.ir.dtypes import U32
 from nautilus.lang.ir.expr import ONE, TRUE, Const, Expr, Op, Var, as_int, maximum, minimum
@@ -51,11 +50,7 @@ def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
             continue
         threads = max(kernel.config.threads for kernel in own)
         for kernel in own:
-            uses_tma = any(step.via == Via.TMA for step in steps(kernel.body))
-            if uses_tma or kernel.config.cluster > 1 or threads % kernel.config.threads:
-                message = f"the kernel of {kernel.name} cannot run in a loop with barrier={loops[-1].barrier}"
-                hint = f"such kernels have no cluster and no copy via=tma, and their threads divide {threads}"
-                raise ScheduleError(message, kernel.span, hint)
+            check_may_share_loop(kernel, threads)
             yield replace(kernel, config=replace(kernel.config, threads=threads, persistent=True, occupancy=1))
 
 

@@ -15,6 +15,7 @@ from nautilus.codegen.passes.allocate import Resources, resources_of
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.overlap_mma import lag_obstacles
 from nautilus.errors import LimitError, ScheduleError
+from nautilus.instructions import Via
 from nautilus.lang.ir.expr import as_int
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.targets import SYSTEM_SHARED_BYTES, Target
@@ -30,6 +31,15 @@ def check_lags(kernel: TileKernel) -> TileKernel:
         message = f"{kernel.tiles[step.target.tensor].tensor} cannot lag: {reason}"
         raise ScheduleError(message, step.mma.span if step.mma else None, hint)
     return kernel
+
+
+def check_may_share_loop(kernel: TileKernel, threads: int) -> None:
+    """Refuses a kernel that cannot be part of a persistent loop with so many threads."""
+    uses_tma = any(step.via == Via.TMA for step in steps(kernel.body))
+    if uses_tma or kernel.config.cluster > 1 or threads % kernel.config.threads:
+        message = f"the kernel of {kernel.name} cannot run in a loop with a barrier"
+        hint = f"such kernels have no cluster and no copy via=tma, and their threads divide {threads}"
+        raise ScheduleError(message, kernel.span, hint)
 
 
 def check_code_size(function: Function) -> Function:

@@ -103,8 +103,11 @@ def _solved(subscript: Expr, target: Expr, loops: Mapping[str, Range]) -> tuple[
 
 
 def _ranges(loops: Sequence[Range]) -> Ranges:
-    """Returns the interval of each loop's index, for any values of the sizes."""
+    """Returns the interval of each loop's index, for any values of the sizes.
+
+    None has a single value, or its index would turn into a constant, and could no longer be solved for.
+    """
     sizes = {name for loop in loops for name in loop.lo.free | loop.hi.free}
     outer = Ranges(dict.fromkeys(sizes, _ANY_SIZE))
     spans = {loop.name: (outer.bounds(loop.lo)[0], outer.bounds(loop.hi)[1] - 1) for loop in loops}
-    return outer | {name: (lo, max(lo, hi)) for name, (lo, hi) in spans.items()}
+    return outer | {name: (lo, max(lo + 1, hi)) for name, (lo, hi) in spans.items()}

@@ -4,6 +4,7 @@ The stages become members of the kernel of a root, whose loops along time are th
 crosses follows an axis of the root, so that blocks can share it out. A block has all of any other axis.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -209,4 +210,5 @@ def _restart(line: Timeline) -> int:
             prover.allows(less(a // period, b // period)) for a, b in ((now, then), (then, now))
         )
 
-    return next((n for n in sorted(periods) if n > 1 and not any(may_cross(x, n) for x in found)), 0)
+    possible = (n for n in sorted(periods) if 1 < n < (as_int(line.count) or math.inf))
+    return next((n for n in possible if not any(may_cross(x, n) for x in found)), 0)

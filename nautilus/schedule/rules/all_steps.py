@@ -15,6 +15,7 @@ from nautilus.schedule.recurrences.editing import storage_of
 from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.timeline import group_of, indices_along, timeline_of
 from nautilus.schedule.recurrences.ways import leader_of
+from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make
@@ -50,7 +51,9 @@ class AllSteps:
                         kept[axis] = indices_along(group, leader.name, axis)[stage.name]
                 others = stage.tensors & cycle.by_name.keys() - {x.name for x in group}
                 is_stored_anyway = any(cycle.size(cycle.by_name[name]) >= cycle.size(leader) for name in others)
-                if kept.get(self.line.axes.get(leader.name, "")) in terms and not is_stored_anyway:
+                own = [x for x in stage.indices if x.name in kept.values() or x in stage.axes]
+                is_small = self.problem.likely_size(map(extent_of, own)) <= cycle.size(leader)
+                if kept.get(self.line.axes.get(leader.name, "")) in terms and is_small and not is_stored_anyway:
                     yield stage.name, "running", *dict.fromkeys(name for name in kept.values() if name in terms)
 
     def _latches(self) -> Iterator[tuple[str, ...]]:

@@ -46,7 +46,7 @@ def shape_carried(draft: StageDraft, context: Context) -> bool:
 def _shape_dealt_root(draft: StageDraft, carry: Carry, context: Context, dealt: CarriedThreads | None) -> None:
     parted = [axis for axis in draft.spatial if axis not in dict(carry.dependences)]
     tiles = {axis: x.threads * x.each for axis, x in dealt.parted.items()} if dealt else dict.fromkeys(parted, 1)
-    threads = context.kernels[draft.name].threads = dealt.threads if dealt else 0
+    threads = context.kernels[draft.name].threads = max(dealt.threads, WARP) if dealt else 0
     stretches = dealt.stretches if dealt else 1
     _cut_grid(draft, carry, tiles, stretches)
     if dealt and dealt.is_private:

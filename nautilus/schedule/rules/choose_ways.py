@@ -93,7 +93,7 @@ class _Ways:
         if sizes is None or sizes.carry.restart or sizes.steps < _LEAST_PARTS * _STRETCHES[0]:
             return []
         if len(self.cycle.names) > _MOST_RESCANNED and sizes.steps < _STRETCHES[-1]:
-            return []  # such as the states between the stretches of a long filter, whose scan would have dozens of stages
+            return []  # as for the states between a filter's stretches, whose scan would have dozens of stages
         wanted = sizes.steps * sizes.points // (_THREADS_OF_A_SCAN * self.problem.target.multiprocessors)
         wanted = max(wanted, math.isqrt(sizes.steps)) if sizes.values > _MOST_RESCANNED else wanted
         choices = [length for length in _STRETCHES if _LEAST_PARTS * length <= sizes.steps]

@@ -62,6 +62,8 @@ STATES = {
     "no decay": "S[t, d, e] = pad(S[t - 1, d, e], 0) + K[t, d] * V[t, e]",
     "backwards": "S[t, d, e] = sigmoid(G[t]) * pad(S[t + 1, d, e], 0) + K[t, d] * V[t, e]",
     "by columns": "S[t, d, e] = sigmoid(V[t, e]) * pad(S[t - 1, d, e], 0) + K[t, d] * V[t, e]",
+    "a reset": "S[t, d, e] = K[t, d] * V[t, e] if G[t] > 1 else pad(S[t - 1, d, e], 0) + K[t, d] * V[t, e]",
+    "padding": "S[t, d, e] = 0.9 * pad(S[t - 1, d, e], 0) + K[t, d] * V[t, e] if G[t] > -1 else pad(S[t - 1, d, e], 0)",
     "named stages": """New[t, d, e] = K[t, d] * V[t, e]; Keep[t] = sigmoid(G[t])
         Old[t, d < D, e < D] = Keep[t] * S[t - 1, d, e] if t > 0 else 0; S[t, d, e] = New[t, d, e] + Old[t, d, e]""",
 }
@@ -282,3 +284,23 @@ def test_a_reader_takes_what_it_needs_as_the_steps_go_by(way, device):
     assert way in ways(text, "f", B=1024, D=1024)
     assert workspace_bytes(text, "f", B=1024, D=1024) <= 3 * 4 << 20
     assert f"{way}(" in check(text, "f", device, B=9, D=5)
+
+
+def test_a_dynamic_length_changes_no_way(device):
+    given = {"B": 8, "L": 8192, "D": 2048, "dynamic": ("B", "L")}
+    assert workspace_bytes(TEXT, "gated_scan", **given) == 0
+    text = f"{HEAD} {SPELLINGS['named stages']} schedule f {{ O: chunk(32) }}"
+    run = nautilus.parse(text, device=device, target="sm_90a", dynamic=("L",))
+    arrays = inputs_of(text, "f", L=40, D=16)[:4]
+    first = np.zeros((16, 16), np.float32)
+    assert_near(run(*(x[:1] for x in arrays), first), run.reference(*(x[:1] for x in arrays), first), 2**-6)
+
+
+@pytest.mark.parametrize("given", [{"L": 0, "I": 5}, {"L": 7, "I": 0}, {"L": 1, "I": 7}, {"L": 20, "I": 7}])
+def test_the_least_sizes_on_a_card_without_clusters(given, device):
+    text = """def f(X: f32[L, I]) -> Y: f32[I] {
+      A[t, i] = pad(B[t - 3, i], 0) + pad(A[t, i - 1], 0) / 2 + X[t, i]
+      B[t, i] = (A[t, i] + pad(B[t - 1, i + 1], 1)) / 4
+      Y[i] = pad(A[L - 1, i], 0) }"""
+    check(text, "f", device, "sm_80", **given)
+    check(scheduled(text, "A: step(1, barrier=grid)", "f"), "f", device, "sm_80", **given)

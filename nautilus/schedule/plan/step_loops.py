@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from nautilus.errors import ScheduleError
 from nautilus.schedule.placement import JointError
 from nautilus.schedule.plan.partial_plan import PartialPlan
-from nautilus.schedule.recurrences.forms import HostLoop, step_loops
-from nautilus.schedule.recurrences.places import loops_around, places
+from nautilus.schedule.recurrences.forms import Barrier, HostLoop, step_loops
+from nautilus.schedule.recurrences.places import barrier_around, loops_around, places
+from nautilus.schedule.schedule import option
 
 
 def in_program_order(
@@ -29,5 +31,8 @@ def in_program_order(
 
 def step_loops_around(root: str, plan: PartialPlan) -> tuple[HostLoop, ...]:
     algorithm, own = plan.problem.algorithm, plan.launch_loops.get(root)
+    if barrier_around(root, algorithm) == Barrier.CLUSTER and plan.problem.target.blocks_per_cluster == 1:
+        written = (x.span for x in plan.all_directives if x.name == "step" and option(x, "barrier"))
+        raise ScheduleError(f"{plan.problem.target.name} has no clusters", next(written, None), "use barrier=grid")
     loops = {loop.counter: HostLoop(loop.counter, loop.count, True, loop.barrier) for loop in step_loops(algorithm)}
     return tuple(loops[counter] for counter in loops_around(algorithm)[own.stage if own else root]) if loops else ()

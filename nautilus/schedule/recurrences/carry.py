@@ -43,6 +43,8 @@ def carried(algorithm: Algorithm, root: str, names: Collection[str]) -> CutAlgor
 
 def carried_along(line: Timeline, root: str) -> CutAlgorithm:
     """Makes the stages of a timeline members of the kernel of one of them."""
+    if all(stage.name != root for stage in line.stages):
+        raise Obstacle(f"at these sizes nothing reads {root}")
     for stage in (stage for stage in line.stages if stage.reduction and stage.reduction.kind in RANKED):
         raise Obstacle(f"{stage.name} is a sort, which needs a kernel of its own")
     return _Carrier(line, root).algorithm(line)

@@ -26,6 +26,7 @@ from nautilus.lang.ir.expr import (
     Var,
     as_int,
     at_most,
+    conjuncts,
     nodes,
     reads,
     rewrite,
@@ -95,7 +96,9 @@ def outer_products(algorithm: Algorithm, name: str) -> OuterProducts:
     if inner not in whole or own.get(now) not in whole - {inner}:  # type: ignore[call-overload]
         raise Obstacle(f"it must have an element for each step, and sum over a whole axis of {state.name}")
     decay, term, start = (substitute(x, places) for x in (decay, term, start))
-    key, value = (_product([x for x in _factors(term) if (inner.name in x.free) == side]) for side in (True, False))
+    key, value = (
+        _product([x for x in _masked_factors(term) if (inner.name in x.free) == side]) for side in (True, False)
+    )
     sides = [x for x in whole if x.name in value.free - key.free - query.free - now.free and x != inner]
     if not sides or inner.name not in query.free & key.free:
         raise Obstacle(f"what {state.name} takes in is no outer product")
@@ -214,12 +217,10 @@ def _replaced(body: Expr, found: dict[Expr, Start]) -> Expr:
 
 
 def _is_decided_by_first(step: Expr, state: Stage, line: Timeline) -> bool:
-    """Whether a choice still stands between a step and the state that it reads."""
-    choices = (node for node in nodes(step) if isinstance(node, Op) and node.name == "select")
-    return any(
-        state.name in node.tensors and node.args[0].free <= {line.axes[state.name], *line.algorithm.dynamic}
-        for node in choices
-    )
+    """Whether a test of the time still stands between a step and the state that it reads."""
+    choices = (x for x in nodes(step) if isinstance(x, Op) and x.name == "select" and state.name in x.tensors)
+    tests = (test for choice in choices for test in conjuncts(choice.args[0]) if not test.tensors)
+    return any(test.free <= {line.axes[state.name], *line.algorithm.dynamic} for test in tests)
 
 
 def _without_zeros(expr: Expr) -> Expr:
@@ -251,11 +252,24 @@ def _factors(expr: Expr) -> list[Expr]:
             return [factor for part in parts for factor in _factors(part)]
         case Op("div", (a, b)):
             return [*_factors(a), Op("div", (Const(1, F32), b), F32)] if a is not Const(1, F32) else [expr]
+        case Op("select", (_, a, b)) if a is b:
+            return _factors(a)
         case Op("neg", (a,)) if expr.dtype.carrier == F32:
             return [Const(-1, F32), *_factors(a)]
         case Op("promote", (a,)) if a.dtype.carrier == expr.dtype.carrier:
             return _factors(a)
     return [] if isinstance(expr, Const) and expr.value == 1 else [expr]
+
+
+def _masked_factors(term: Expr) -> list[Expr]:
+    """The factors of a term that may be left out, each with that choice, so that none is NaN where it is."""
+    match _factors(term):
+        case [Op("select", (test, kept, Const(0)))]:
+            return [select(test, factor, Const(0, factor.dtype)) for factor in _masked_factors(kept)]
+        case [Op("select", (test, Const(0), kept))]:
+            return [select(test, Const(0, factor.dtype), factor) for factor in _masked_factors(kept)]
+        case factors:
+            return factors
 
 
 def _product(parts: list[Expr]) -> Expr:

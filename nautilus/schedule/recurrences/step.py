@@ -34,6 +34,8 @@ _NOW = Var(".now")  # stands for the one value that a step has along time
 
 def stepped(line: Timeline, together: int = 1, barrier: Barrier = Barrier.LAUNCH) -> CutAlgorithm:
     """Puts the stages of a timeline into a loop around launches, with so many steps in each iteration."""
+    if not line.stages:  # at these sizes nothing reads them
+        return CutAlgorithm.of(line.algorithm)
     return _Stepper(_with_own_buffers(line), together).algorithm(barrier)
 
 

@@ -1,17 +1,20 @@
 """Applies the directives that say how recurrences run, and gives the plainest way to those that have none."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from nautilus.errors import CompilerBug, ScheduleError, suggest
 from nautilus.lang.arith.dependences import cycles
 from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.expr import ZERO, Const, as_int
+from nautilus.lang.ir.graphs import reachable
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Value, Word
 from nautilus.schedule.directives import FORMS, LOOP, WAYS, check_number, default_results, slots
 from nautilus.schedule.recurrences.carry import carried
 from nautilus.schedule.recurrences.checkpoint import checkpointed
 from nautilus.schedule.recurrences.chunk import chunked
-from nautilus.schedule.recurrences.editing import stage_named
+from nautilus.schedule.recurrences.editing import stage_named, with_new_stages
 from nautilus.schedule.recurrences.forms import Barrier, Obstacle
 from nautilus.schedule.recurrences.latch import latched
 from nautilus.schedule.recurrences.parallel_scan import scanned
@@ -20,18 +23,42 @@ from nautilus.schedule.recurrences.skew import skewed
 from nautilus.schedule.recurrences.slide import slid
 from nautilus.schedule.recurrences.step import stepped
 from nautilus.schedule.recurrences.timeline import timeline_of
+from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
 
 _BREAKING = {"bind": "run in parallel", "reverse": "be reversed"}
+_HINTS = dict.fromkeys(("carry", "skew", "parallel_scan"), "step(1) serves any recurrence")
+_HINTS["chunk"] = "chunk applies to the sum that reads a state of outer products"
 _MOST_WAYS = 32  # for each stage; only a way that makes no progress would take so many
 _Rule = Callable[[Algorithm, Sequence[Stage]], list[Directive]]
 
 
 def with_ways(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
     """The algorithm after those of the directives that concern recurrences. Some cycles may be left."""
+    algorithm = _without_empty_cycles(algorithm, algorithm.spans)
     for directive in (directive for directive in directives if directive.name in WAYS):
         algorithm = _applied(algorithm, directive, algorithm.spans)
     return algorithm
+
+
+@lru_cache(maxsize=256)
+def _without_empty_cycles(algorithm: Algorithm, spans: object) -> Algorithm:
+    """Lets each stage of a cycle that has no elements read nothing."""
+    empty = [stage for cycle in cycles(algorithm.stages) for stage in cycle if _is_empty(stage)]
+    idle = (replace(stage, body=Const(0, stage.body.dtype), reduction=None) for stage in empty)
+    return with_new_stages(algorithm, idle) if empty else algorithm
+
+
+def _is_empty(stage: Stage) -> bool:
+    return any(extent_of(axis) is ZERO for axis in stage.axes)
+
+
+def _is_trivial(algorithm: Algorithm, name: str) -> bool:
+    """Whether the recurrence of a stage, or the one that it reads, has no second step. A dynamic size may be so small."""
+    sources = reachable({stage.name: stage.tensors for stage in algorithm.stages}, [name])
+    own = [cycle for cycle in cycles(algorithm.stages) if cycle[0].name in sources]
+    has_one_step = any(as_int(timeline_of(algorithm, [x.name for x in cycle]).count) == 1 for cycle in own[-1:])
+    return has_one_step or any(_is_empty(stage) for stage in algorithm.stages if stage.name in sources)
 
 
 def without_cycles(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorithm:
@@ -72,9 +99,8 @@ def implied_way(algorithm: Algorithm, cycle: Sequence[Stage], directives: Sequen
     """
     names = {stage.name for stage in cycle}
     own = [directive for directive in directives if subject(directive) in names and directive.name not in WAYS]
-    if not own:
+    if not own or as_int((line := timeline_of(algorithm, names)).count) == 1:
         return None
-    line = timeline_of(algorithm, names)
     for directive in own:
         if directive.name == "compute_at" and (root := site_of(directive).stage) not in names:
             return _located(make(root, "carry", subject(directive)), directive)
@@ -115,10 +141,10 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     try:
         return _rewritten(algorithm, directive)
     except Obstacle as obstacle:
+        if directive.span and _is_trivial(algorithm, subject(directive)):  # a user's schedule serves all sizes
+            return algorithm
         message = f"{subject(directive)} cannot take {directive.name}: {obstacle}"
-        raise ScheduleError(
-            message, directive.span, None if directive.name == "step" else "step(1) serves any recurrence"
-        ) from None
+        raise ScheduleError(message, directive.span, _HINTS.get(directive.name)) from None
 
 
 def _number(directive: Directive, position: int, algorithm: Algorithm) -> int:

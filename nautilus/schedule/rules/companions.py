@@ -13,6 +13,7 @@ from nautilus.lang.ir.graphs import reachable
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING, WAYS
 from nautilus.schedule.problem import Problem
+from nautilus.schedule.recurrences.editing import length_of
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, carries, step_loops
 from nautilus.schedule.recurrences.places import loops_around
 from nautilus.schedule.recurrences.timeline import group_of, timeline_of
@@ -87,7 +88,7 @@ class Companions:
         before, after = timeline_of(self.algorithm, names), timeline_of(self.algorithm, more)
         for stage in (self.by_name[name] for name in more if name not in names):
             axis = after.axes.get(after.renamed.get(stage.name, stage.name))
-            lengths = [extent_of(own) for own in stage.axes if own.name == axis]
+            lengths = [length_of(own) for own in stage.axes if own.name == axis]
             if not lengths or as_int(simplify(before.count - lengths[0])) not in (0, 1):
                 return False
         directions = {self.is_backward(cycle) for cycle in cycles([self.by_name[name] for name in more])}

@@ -155,6 +155,9 @@ template <class T, class D> void mma(D* d, const unsigned* a, const unsigned* b,
 }
 template <class T> void mma(double* d, const double* a, const double* b, NAU_HERE) { emulator::mma(d, a, b, line); }
 
+// A cooperative launch runs as one cluster.
+inline void grid_sync(unsigned*, unsigned, NAU_HERE) { emulator::cluster_arrive(true, line), emulator::cluster_wait("grid_sync", line); }
+
 #ifdef NAUTILUS_HOPPER
 inline void barrier_init(Barrier* bar, int count, NAU_HERE) { emulator::barrier_init(bar, count, line); }
 inline void barrier_expect(Barrier* bar, int bytes, NAU_HERE) { emulator::barrier_arrive(bar, bytes, line); }
@@ -193,8 +196,6 @@ template <int N> void claim_registers(NAU_HERE) { emulator::set_registers(N, tru
 inline void cluster_arrive(NAU_HERE) { emulator::cluster_arrive(false, line); }
 inline void cluster_wait(NAU_HERE) { emulator::cluster_wait("cluster_wait", line); }
 inline void cluster_sync(NAU_HERE) { emulator::cluster_arrive(true, line), emulator::cluster_wait("cluster_sync", line); }
-// A cooperative launch runs as one cluster.
-inline void grid_sync(unsigned*, unsigned, NAU_HERE) { emulator::cluster_arrive(true, line), emulator::cluster_wait("grid_sync", line); }
 inline void barrier_arrive_remote(Barrier* bar, int rank, NAU_HERE) { emulator::barrier_arrive_remote(bar, rank, line); }
 inline void tma_multicast(void* shared, const TensorMap& map, Barrier* bar, unsigned short mask, Coordinate c0,
                           Coordinate c1 = {}, Coordinate c2 = {}, Coordinate c3 = {}, Coordinate c4 = {}) {

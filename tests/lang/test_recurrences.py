@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from lang.programs import build, example, f32, i32, marked, normal, prepare, refusal, run, stage
 
+import nautilus
 from nautilus.errors import CompilerBug
 from nautilus.lang.arith.dependences import cycles, dependences, distance
 from nautilus.lang.arith.ordering import batch_axes, recurrences
@@ -268,3 +269,22 @@ def test_a_long_run_in_f32_is_within_the_tolerance():
     )
     found = inputs["X"].cumsum(dtype=np.float32)
     assert [compare(algorithm, inputs, {"Y": y})[0].ok for y in (found, found * 1.001)] == [True, False]
+
+
+def test_a_reduction_of_the_state_keeps_its_type():
+    text = "def f(G: T[N]) -> Y: T[N] { X[t < 3, i] = G[i] if t == 0 else STEP + G[i]; Y[i] = X[2, i] >> 1 }"
+    wide, narrow = np.array([2**40 + 1, 3, 5], np.uint64), np.array([7000, 3, 5], np.int32)
+    found = nautilus.parse(text.replace("STEP", "sum(X[t - 1, k] for k < N)")).reference(wide)
+    np.testing.assert_array_equal(found, (wide.sum() + wide).sum() + wide >> np.uint64(1))
+    found, state = (
+        nautilus.parse(text.replace("STEP", "max(X[t - 1, k] for k < N) * 1000003")).reference(narrow),
+        narrow,
+    )
+    for _ in range(2):
+        state = state.max(keepdims=True) * np.int32(1000003) + narrow
+    np.testing.assert_array_equal(found, state >> 1)
+
+
+def test_an_index_takes_the_extent_of_its_namesake_in_the_cycle():
+    text = "def f(X: f32[L]) -> Y: f32[L] { A[t] = 2 * pad(Y[t - 1], 1); Y[t] = A[t] + X[t] }"
+    np.testing.assert_array_equal(nautilus.parse(text).reference(np.zeros(3, np.float32)), [2, 4, 8])

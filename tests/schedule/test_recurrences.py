@@ -71,6 +71,8 @@ SPELLINGS = {name: f"-> O: bf16[L, D] {{ {state}; {READER} }}" for name, state i
 SPELLINGS["before the step"] = SPELLINGS["a factor"].replace("Q[t, d] * S[t, d, e]", "Q[t, d] * pad(S[t - 1, d, e], 0)")
 SPELLINGS["a bonus"] = f"""-> O: bf16[L, D] {{ {STATES["a factor"]}
     O[t, e] = sum(Q[t, d] * (pad(S[t - 1, d, e], 0) + First[0, d] * K[t, d] * V[t, e]) for d) }}"""
+SPELLINGS["both ways"] = f"""-> O: bf16[L, D] {{ {STATES["a factor"]}; {STATES["backwards"].replace("S[", "R[")}
+    O[t, e] = sum(Q[t, d] * (S[t, d, e] + R[t, d, e]) for d) }}"""
 SPELLINGS["first and last"] = """-> (O: bf16[L, D], Last: f32[D, D]) {
     S[t < L + 1, d, e] = First[d, e] if t == 0 else sigmoid(G[t - 1]) * S[t - 1, d, e] + K[t - 1, d] * V[t - 1, e]
     O[t, e] = sum(Q[t, d] * S[t + 1, d, e] for d); Last[d, e] = S[L, d, e] }"""
@@ -304,3 +306,31 @@ def test_the_least_sizes_on_a_card_without_clusters(given, device):
       Y[i] = pad(A[L - 1, i], 0) }"""
     check(text, "f", device, "sm_80", **given)
     check(scheduled(text, "A: step(1, barrier=grid)", "f"), "f", device, "sm_80", **given)
+
+
+def test_a_short_vector_is_scanned(device):
+    text = """def f(U: f32[L], A: f32[2, 2], C: f32[2]) -> Y: f32[L] {
+      X[t, i] = sum(A[i, k] * pad(X[t - 1, k], 1) for k) / 4 + C[i] * U[t]; Y[t] = sum(C[i] * X[t, i] for i) }"""
+    assert "parallel_scan" in ways(text, "f", L=1 << 20)
+    check(scheduled(text, "X: parallel_scan(16)", "f"), "f", device, L=70)
+
+
+def test_zero_decays_cost_wide_results_no_digits(device):
+    text = LINEAR.format("", "").replace("bf16", "f32") + " schedule f { O: chunk(64) }"
+    run = nautilus.parse(text, device=device, target="sm_90a", math="split")
+    operands = np.random.default_rng(0).standard_normal((3, 130, 16)).astype(np.float32)
+    decays = np.where(np.arange(130) % 64 < 50, 0, 0.999).astype(np.float32)
+    assert_near(run(*operands, decays), by_steps(*operands, decays), 2e-5)
+
+
+WAVE = """def f(Speed: f32[H, W], Start: f32[H, W], T: const) -> Seen: f32[T, W] {
+  P[t < T, y, x] = Start[y, x] if t == 0 else
+    P[t - 1, y, x] - pad(P[t - 2, y, x], 0) / 2 + sigmoid(Speed[y, x]) * (pad(P[t - 1, y - 1, x], 0) - P[t - 1, y, x])
+  Seen[t, x] = P[t, 2, x] }"""
+
+
+def test_the_gradient_of_time_steps_keeps_few_of_them(device):
+    text = nautilus.parse(WAVE, device="cpu").given(H=2048, W=2048, T=1024).gradient().text
+    assert workspace_bytes(text, None) < 1024 * 2048 * 2048 * 4 / 4
+    text = nautilus.parse(WAVE, device="cpu").given(H=4, W=5, T=21).gradient().text
+    check(scheduled(text, "dP: checkpoint(8, P, dSpeed)\nP: checkpoint(8)", "f_backward"), None, device)

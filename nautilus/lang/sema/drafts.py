@@ -60,6 +60,7 @@ class Drafts:
         self.scalars: set[str] = set()
         self.assertions: dict[str, str] = {}  # the stages that stand for an `assert`, each with its message
         self.weak: set[str] = set()  # the stages that are weak, as their values would be in place
+        self.is_guessing = False  # the weak stages of a cycle stand for types that are not yet known
         self.tables: set[str] = set()  # the stages that are lists of constants, and no outputs
         self.recurrent: set[str] = set()  # the named stages of cycles, each of which has a shape
         self.is_trial = False  # so an extent may not be known yet (see fixpoint.py)

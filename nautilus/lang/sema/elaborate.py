@@ -300,6 +300,7 @@ class Elaborator:
             body, dtype = promote(body, I64), I64
         reads_data = any(expr.tensors - self._drafts.weak for expr in (body, *reduction.expressions))
         is_weak = term.weak and dtype.is_float and not meets and not reads_data
+        is_weak |= self._drafts.is_guessing and term.weak and not meets and kind not in SEARCHES
         return Reduced(body, reduction, dtype, own, term if is_weak else None)
 
     def _rank(self, node: Node, ranges: Sequence[Range], scope: Environment) -> Expr:

@@ -99,8 +99,9 @@ class Expansion:
         values = in_reading_order([statement for statement in statements if self._is_value(statement)])
         stages = {x.targets[0].text: x for x in statements if not self._is_value(x)}
 
-        def trial(symbols: Symbols) -> Symbols:
+        def trial(symbols: Symbols, is_guessing: bool) -> Symbols:
             drafts = self._drafts.trial()
+            drafts.is_guessing = is_guessing
             other = Expansion(drafts, self._definition, self.scope, self._outputs, self._names, self._depth)
             other._assume(symbols, values)
             for statement in stages.values():

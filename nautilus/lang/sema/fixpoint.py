@@ -13,7 +13,8 @@ from nautilus.lang.ir.dtypes import BOOL, F32, I32, I64, DType
 from nautilus.lang.sema.extents import TensorSymbol
 
 Symbols = Mapping[str, TensorSymbol]
-Trial = Callable[[Symbols], Symbols]  # what the definitions give, if the stages that they read are these
+#: What the definitions give, if the stages that they read are these. While guessing, a reduction of weak terms is weak.
+Trial = Callable[[Symbols, bool], Symbols]
 
 _SPARE_ROUNDS = 8  # beyond one for each stage; a type can widen only so many times
 
@@ -26,7 +27,7 @@ def settled_symbols(trial: Trial, start: Symbols, declared: Collection[str], spa
 
     free = [name for name in start if name not in declared]
     try:
-        found = _fixpoint(trial, typed(start, free, I64, weak=True), span)
+        found = _fixpoint(trial, _fixpoint(trial, typed(start, free, I64, weak=True), span, True), span)
     except ProgramError as error:
         for dtype in (I32, F32):  # `bitcast` takes only operands of one width
             with suppress(ProgramError):
@@ -36,16 +37,16 @@ def settled_symbols(trial: Trial, start: Symbols, declared: Collection[str], spa
     truths = [name for name in free if found[name].dtype == I32]
     with suppress(ProgramError):
         while truths:
-            result = trial(typed(found, truths, BOOL))
+            result = trial(typed(found, truths, BOOL), False)
             if all(result[name].dtype == BOOL for name in truths):
                 return _fixpoint(trial, result, span)
             truths = [name for name in truths if result[name].dtype == BOOL]
     return found
 
 
-def _fixpoint(trial: Trial, symbols: Symbols, span: Span) -> Symbols:
+def _fixpoint(trial: Trial, symbols: Symbols, span: Span, is_guessing: bool = False) -> Symbols:
     for _ in range(len(symbols) + _SPARE_ROUNDS):
-        before, symbols = symbols, trial(symbols)
+        before, symbols = symbols, trial(symbols, is_guessing)
         if all(_meaning(before[name]) == _meaning(symbol) for name, symbol in symbols.items()):
             return symbols
     hint = "cast the right side, as in f32(...), and bound each index, as in S[t < N]"

@@ -95,15 +95,28 @@ class _Segments:
         position, segment = self._position(read.tensor), Var(self.segment.name)
         if read.tensor in self.early:
             return read.with_args(with_item(read.args, position, simplify(segment * self.length + within)))
-        source, (later, step) = self.stages[read.tensor], divmod(within, self.length)
+        later, step = divmod(within, self.length)
+        return self._at_seam(read, segment + later, step)
+
+    def _at_seam(self, read: Read, segment: Expr, step: int) -> Read:
+        """The element of a read at one step of a segment, from a stage that has only that step of each."""
+        source, position = self.stages[read.tensor], self._position(read.tensor)
         if (source.name, step) not in self.seams:
             axes = (self.segment, *source.axes[:position], *source.axes[position + 1 :])
-            body, name = self._in_segment(own_read(source), segment, Const(step)), self.namer(f"{source.name}_seam")
+            body = self._in_segment(own_read(source), Var(self.segment.name), Const(step))
+            name = self.namer(f"{source.name}_seam")
             self.seams[source.name, step] = Stage(
                 name, axes, source.dtype, body, None, source.rounded, span=source.span
             )
         others = (*read.args[:position], *read.args[position + 1 :])
-        return Read(self.seams[source.name, step].name, (segment + later, *others), read.dtype)
+        return Read(self.seams[source.name, step].name, (simplify(segment), *others), read.dtype)
+
+    def _from_outside(self, read: Read) -> Expr:
+        """A read by a stage that does not join the loop. Only what it needs of each segment is then kept."""
+        time = read.args[self._position(read.tensor)]
+        if (step := as_int(simplify(time % self.length))) is not None:
+            return self._at_seam(read, time // self.length, step)
+        return self._in_segment(read, time // self.length, time % self.length)
 
     def _segmented(self, stage: Stage) -> Stage:
         time, segment, within = self.times[stage.name], Var(self.segment.name), Var(".within")
@@ -145,8 +158,12 @@ class _Segments:
         return replace(stage, body=part, reduction=over(stage.reduction.kind, self.segment))
 
     def timeline(self) -> Timeline:
-        inside = [*map(self._segmented, self.stages.values()), *self.seams.values()]
-        wholes = (self._whole(stage) for name, stage in self.stages.items() if name not in self.early)
-        algorithm = with_new_stages(self.old, [*inside, *wholes])
+        inside = list(map(self._segmented, self.stages.values()))
+        late = {name: stage for name, stage in self.stages.items() if name not in self.early}
+        stepwise = [name for name, stage in late.items() if self.times[name] in stage.axes]
+        others = (x for x in self.old.stages if x.name not in self.stages and not x.tensors.isdisjoint(stepwise))
+        readers = [moved(stage, stepwise, self.old, self._from_outside) for stage in others]
+        inside += self.seams.values()
+        algorithm = with_new_stages(self.old, [*inside, *map(self._whole, late.values()), *readers])
         axes = dict.fromkeys((stage.name for stage in inside), self.segment.name)
         return Timeline(algorithm, axes, self.segment.hi, self.is_backward, {})

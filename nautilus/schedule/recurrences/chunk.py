@@ -19,7 +19,7 @@ from functools import reduce
 
 from nautilus.lang.arith.simplify import Ranges, ceil_div, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage, Tensor
-from nautilus.lang.ir.dtypes import BF16, F16, F32, DType
+from nautilus.lang.ir.dtypes import BF16, F16, F32, F64, DType
 from nautilus.lang.ir.expr import (
     ZERO,
     Const,
@@ -48,7 +48,9 @@ from nautilus.schedule.recurrences.editing import (
     with_indices,
     with_new_stages,
 )
+from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.recurrences.outer_products import OuterProducts, outer_products
+from nautilus.schedule.rewrite.computation import convert
 from nautilus.schedule.rewrite.tables import CheckedMap, KernelStage, is_map, over, span_of
 
 _LEAST_LOG = -180.0  # its exponential is 0 in f32, even times the largest number. A sum of -inf would give NaN
@@ -75,11 +77,12 @@ def operand_type(found: OuterProducts) -> DType:
 
 
 def _exp(exponent: Expr) -> Expr:
-    return Op("exp", (exponent,), F32)
+    return Op("exp", (convert(exponent, F32),), F32)
 
 
 def _minus(a: Expr, b: Expr) -> Expr:
-    return Op("sub", (a, b), F32)
+    dtype = F64 if F64 in (a.dtype, b.dtype) else F32
+    return Op("sub", (convert(a, dtype), convert(b, dtype)), dtype)
 
 
 def _times(*factors: Expr | None) -> Expr:
@@ -102,6 +105,8 @@ class _Chunks:
         is_wide = self._has_wide_last_state()  # then operands go in pieces, for which f16 lacks the range
         self.wants_last = self._wants_last_state() and not (is_wide and self.narrow == F16)
         self.is_exact = self.narrow == BF16 and self.wants_last and is_wide
+        # After many decays of 0, a difference of two sums in f32 would have only three digits.
+        self.of_sums = F32 if self.narrow == BF16 and not self.is_exact else F64
 
     def _wants_last_state(self) -> bool:
         """Whether other stages read the state only after its last step, and could find that in the last chunk's."""
@@ -152,9 +157,9 @@ class _Chunks:
         """The running sums of the logarithms, which are a recurrence of their own."""
         name, i = self.namer(f"{self.found.reader.name}_decays"), Var(self.i.name)
         axes = (*self.batch, self.chunks, self.i, *filter(None, [self.channel]))
-        own = Read(name, tuple(Var(axis.name) for axis in axes), F32)
-        body = Op("add", (self._sum_before(own, i), self._logarithm(self.i)), F32)
-        self.made.append(settled(Stage(name, axes, F32, body, span=self.found.reader.span), self.old))
+        own = Read(name, tuple(Var(axis.name) for axis in axes), self.of_sums)
+        body = Op("add", (self._sum_before(own, i), convert(self._logarithm(self.i), own.dtype)), own.dtype)
+        self.made.append(settled(Stage(name, axes, own.dtype, body, span=self.found.reader.span), self.old))
         return own
 
     def _logarithm(self, position: Range) -> Expr:
@@ -165,7 +170,7 @@ class _Chunks:
 
     def _sum_before(self, sums: Expr, position: Expr) -> Expr:
         order = self._order(position)
-        return select(at_most(1, order), self._sum_at(sums, self._order(order - 1)), Const(0, F32))
+        return select(at_most(1, order), self._sum_at(sums, self._order(order - 1)), Const(0, sums.dtype))
 
     def _sum_of_half(self, role: str, is_first: bool) -> Expr:
         """The sum of the logarithms of half a chunk, from a kernel of its own, so that no running sum is stored."""
@@ -178,7 +183,7 @@ class _Chunks:
     def _scaled(self, role: str, operand: Expr, exponent: Expr, position: Range) -> Expr:
         """An operand times an exponential, from a kernel of its own. It is NaN where that is too large or too small."""
         assert self.channel is not None
-        is_moderate = at_most(Op("abs", (exponent,), F32), Const(_MOST_GROWTH, F32))
+        is_moderate = at_most(Op("abs", (convert(exponent, F32),), F32), Const(_MOST_GROWTH, F32))
         body = select(is_moderate, _times(self._at(operand, self.i), _exp(exponent)), Const(math.nan, F32))
         stage = self._stage(role, [self.i, self.channel], body, kind=KernelStage)
         if self.narrow == BF16:
@@ -301,6 +306,7 @@ def _last_in_place(stage: Stage, axis: str, algorithm: Algorithm) -> tuple[Stage
         if (
             not (is_map(reader) and is_in_place and is_alike)
             or has_later_sources
+            or reader.name in carried_stages(algorithm)
             or reader.name in reachable(graph, reader.tensors)
         ):
             break

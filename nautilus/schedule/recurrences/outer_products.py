@@ -112,7 +112,7 @@ def outer_products(algorithm: Algorithm, name: str) -> OuterProducts:
 
 
 def _with_other_terms_apart(algorithm: Algorithm, name: str) -> tuple[Algorithm, str]:
-    """Makes two sums of `sum(query * (State + other))`, as RWKV has it. Returns the name of the one with the state."""
+    """Makes two sums of `sum(query * (State + other))`, as in RWKV. Returns the name of the one with the state."""
     reader, namer = _with_maps(stage_named(name, algorithm.stages), algorithm, ()), Namer(algorithm)
     states = {stage.name for cycle in cycles(algorithm.stages) for stage in cycle}
     factors = _factors(reader.body)
@@ -120,7 +120,9 @@ def _with_other_terms_apart(algorithm: Algorithm, name: str) -> tuple[Algorithm,
     if reader.reduction is None or reader.reduction.kind != "sum" or len(own) != 1:
         return algorithm, name
     sides = sorted(own[0].args, key=lambda x: x.tensors.isdisjoint(states))
-    if not (isinstance(own[0], Op) and own[0].name == "add" and sides[1].tensors.isdisjoint(states)):
+    if not (
+        isinstance(own[0], Op) and own[0].name == "add" and (sides[0].tensors & sides[1].tensors).isdisjoint(states)
+    ):
         return algorithm, name
     common, terms = [x for x in factors if x is not own[0]], {x.name for x in reader.reduction.ranges}
     inside, outside = (

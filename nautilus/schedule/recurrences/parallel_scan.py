@@ -38,6 +38,7 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.affine import constant_part, linear_part
 from nautilus.schedule.recurrences.editing import Namer, moved, own_read, with_axis, with_item, with_new_stages
 from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.scalars import in_scalars
 from nautilus.schedule.recurrences.timeline import Timeline, cycle_of, timeline_of
 from nautilus.schedule.rewrite.computation import convert
 from nautilus.schedule.rewrite.tables import Check, over
@@ -52,7 +53,7 @@ _Start = Callable[[_Slot, Read], Expr]  # a slot's value before the stretch of a
 def scanned(algorithm: Algorithm, name: str, length: int) -> Algorithm:
     """Lets the cycle of a stage start afresh every `length` steps, from states that new stages compute."""
     line = timeline_of(algorithm, [stage.name for stage in cycle_of(algorithm, name)])
-    return _Scan(line, length).algorithm()
+    return _Scan(in_scalars(line, MOST_SLOTS), length).algorithm()
 
 
 class _Scan:

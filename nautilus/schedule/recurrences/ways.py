@@ -54,7 +54,7 @@ def _is_empty(stage: Stage) -> bool:
 
 
 def _is_trivial(algorithm: Algorithm, name: str) -> bool:
-    """Whether the recurrence of a stage, or the one that it reads, has no second step. A dynamic size may be so small."""
+    """Whether the recurrence of a stage, or the one that it reads, has no second step, as at a dynamic size of 1."""
     sources = reachable({stage.name: stage.tensors for stage in algorithm.stages}, [name])
     own = [cycle for cycle in cycles(algorithm.stages) if cycle[0].name in sources]
     has_one_step = any(as_int(timeline_of(algorithm, [x.name for x in cycle]).count) == 1 for cycle in own[-1:])

@@ -97,7 +97,19 @@ class AllSteps:
         large = {name for name, x in stages.items() if self._is_too_large(self._bytes(x))} - self.cycle.closed
         graph = nx.Graph((name, source) for name, x in stages.items() for source in x.tensors & large)
         near = nx.node_connected_component(graph, leader) if leader in large and leader in graph else set()
-        return [stage for name, stage in stages.items() if name in near]
+        states = [stage for name, stage in stages.items() if name in near & large]
+        return [x for name, x in stages.items() if name in near and (name in large or self._may_join(x, states))]
+
+    def _may_join(self, reader: Stage, states: Sequence[Stage]) -> bool:
+        """Whether a reader of large stages is open, and does not read one of their steps alone."""
+        owners = {stage.name: cycle for cycle in cycles(states) for stage in cycle}
+        indices = {index.name for index in reader.indices}
+        for read in (read for read in reads(*reader.expressions) if read.tensor in owners):
+            axis = timeline_of(self.cycle.algorithm, [x.name for x in owners[read.tensor]]).axes.get(read.tensor)
+            pairs = zip(self.cycle.by_name[read.tensor].axes, read.args, strict=True)
+            if any(own.name == axis and at.free.isdisjoint(indices) for own, at in pairs):
+                return False
+        return reader.name not in self.cycle.closed
 
     def _is_too_large(self, size: float) -> bool:
         """Whether so many bytes of states are worth computing twice."""

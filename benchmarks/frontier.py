@@ -43,6 +43,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", metavar="PEER", help="take only these, such as cuDNN; with no name, none")
     add("--kernels", action="store_true", help="also give the time of each kernel, ours and the peers'")
     add("--tiny", action="store_true", help="small sizes, which also run without a GPU")
+    add("--target", help="compile for another card, such as sm_86, whose instructions this one has")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes (default: one for each core)")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop by then, and report what is done")
     add("--json", type=Path, default=Path("build/frontier.json"), metavar="FILE", help="the results")
@@ -118,10 +119,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
     deadline, results = time.monotonic() + options.deadline, dict[str, Result]()
     is_tuned = bool(options.tune or options.records)
-    head = {"format": FORMAT, "card": card_name(), "tuned": is_tuned, "tiny": options.tiny}
+    head = {"format": FORMAT, "card": card_name(), "tuned": is_tuned, "tiny": options.tiny, "target": options.target}
     print(f"On {head['card']}, {'tuned' if is_tuned else f'untuned, for {_UNTUNED_SHARE:.0%} of each target'}:")
     job = partial(
-        race, tiny=options.tiny, peers=options.peers, tuning_seconds=options.tune, times_kernels=options.kernels
+        race,
+        tiny=options.tiny,
+        target=options.target,
+        peers=options.peers,
+        tuning_seconds=options.tune,
+        times_kernels=options.kernels,
     )
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a row has few kernels, and a pool would be slow to start
     with tempfile.TemporaryDirectory() as scratch, Workers(options.jobs, keeps_to_a_core=False) as workers:

@@ -110,17 +110,18 @@ class Target:
 
 
 _AMPERE = frozenset({FMA.name, MMA.name, Via.ASYNC.value})
-_HOPPER = _AMPERE | {WGMMA.name, Via.TMA.value}
+_BLACKWELL = _AMPERE | {Via.TMA.value}
+_HOPPER = _BLACKWELL | {WGMMA.name}
 
 # fmt: off
 _A100, _RTX_3090, _RTX_4090, _H100, _B200, _RTX_5090 = (Target(*row) for row in (
-    #                               SMs  shared     threads clock   fma       tensor    memory    L2      L2 size
-    ("sm_80",  "A100",     _AMPERE, 108, 163 * _KB, 2048,   1.41e9, 19.5e12,  312e12,   1.555e12, 4e12,   40 * _MB),
-    ("sm_86",  "RTX 3090", _AMPERE, 82,  99 * _KB,  1536,   1.70e9, 35.6e12,  71e12,    0.936e12, 2.2e12, 6 * _MB),
-    ("sm_89",  "RTX 4090", _AMPERE, 128, 99 * _KB,  1536,   2.52e9, 82.6e12,  165e12,   1.008e12, 5e12,   72 * _MB),
-    ("sm_90a", "H100",     _HOPPER, 132, 227 * _KB, 2048,   1.98e9, 67e12,    790e12,   3.0e12,   14e12,  50 * _MB),
-    ("sm_100", "B200",     _AMPERE, 148, 227 * _KB, 2048,   1.97e9, 75e12,    550e12,   7.7e12,   16e12,  126 * _MB),
-    ("sm_120", "RTX 5090", _AMPERE, 170, 99 * _KB,  1536,   2.41e9, 104.8e12, 209.5e12, 1.792e12, 7e12,   96 * _MB),
+    #                                  SMs  shared     threads clock   fma       tensor    memory    L2      L2 size
+    ("sm_80",  "A100",     _AMPERE,    108, 163 * _KB, 2048,   1.41e9, 19.5e12,  312e12,   1.555e12, 4e12,   40 * _MB),
+    ("sm_86",  "RTX 3090", _AMPERE,    82,  99 * _KB,  1536,   1.70e9, 35.6e12,  71e12,    0.936e12, 2.2e12, 6 * _MB),
+    ("sm_89",  "RTX 4090", _AMPERE,    128, 99 * _KB,  1536,   2.52e9, 82.6e12,  165e12,   1.008e12, 5e12,   72 * _MB),
+    ("sm_90a", "H100",     _HOPPER,    132, 227 * _KB, 2048,   1.98e9, 67e12,    790e12,   3.0e12,   14e12,  50 * _MB),
+    ("sm_100", "B200",     _BLACKWELL, 148, 227 * _KB, 2048,   1.97e9, 75e12,    550e12,   7.7e12,   16e12,  126 * _MB),
+    ("sm_120", "RTX 5090", _BLACKWELL, 170, 99 * _KB,  1536,   2.41e9, 104.8e12, 209.5e12, 1.792e12, 7e12,   96 * _MB),
 ))
 # fmt: on
 
@@ -133,8 +134,8 @@ TARGETS = {
         replace(_RTX_3090, name="sm_88"),
         _RTX_4090,
         replace(_H100, blocks_per_cluster=8, older_unit_share=0.62, memory_share=0.895),
-        _B200,
-        _RTX_5090,
+        replace(_B200, blocks_per_cluster=8),
+        replace(_RTX_5090, blocks_per_cluster=8),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90a"]

@@ -34,7 +34,14 @@ OURS = "Nautilus"
 _TIMES_PEERS_ERROR = 2  # our error may exceed its tolerance if it is within so many times the most accurate peer's
 
 
-def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: float, times_kernels: bool) -> Result:
+def race(
+    name: str,
+    tiny: bool,
+    peers: Sequence[str] | None,
+    tuning_seconds: float,
+    times_kernels: bool,
+    target: str | None = None,
+) -> Result:
     """Compiles, checks and times a row. `peers` names those to take, and None is all."""
     row, device = ROWS[name], ready_device()
     torch._dynamo.reset()
@@ -42,7 +49,7 @@ def race(name: str, tiny: bool, peers: Sequence[str] | None, tuning_seconds: flo
     with side_stream():
         with torch.device(device):
             case = row.make(*row.tiny_sizes if tiny else row.sizes)
-        kernel = nautilus.load(EXAMPLES / case.file, case.kernel).given(**case.given)
+        kernel = nautilus.load(EXAMPLES / case.file, case.kernel, target=target).given(**case.given)
         rivals = {rival: call for rival, call in case.peers.items() if peers is None or rival in peers}
         steps, result = _compiled(case, {OURS: kernel.torch_op(), **rivals})
         if row.shows_floor:

@@ -26,6 +26,7 @@ def read_run(path: Path) -> tuple[str, dict[str, Measurement]]:
         _, key, measurement = _FORMATS[suite]
         card = run["on" if suite == "cliffs" else "card"]
         _require(card != "the emulator" and not run.get("tiny"), "its times are of tiny sizes or of the emulator")
+        _require(not run.get("target"), "its code is for another card")
         found = {name: measurement(run, name, x, card) for name, x in run[key].items() if name in PUBLISHED[suite]}
     except (OSError, ValueError, TypeError, AttributeError, PublishError) as error:
         raise PublishError(f"cannot publish {path}: {error}") from error

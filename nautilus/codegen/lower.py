@@ -30,6 +30,7 @@ from nautilus.codegen.passes.whole_tiles import drop_whole_masks
 from nautilus.codegen.persistent_loops import join_loops
 from nautilus.codegen.to_threads.assertions import with_assertions
 from nautilus.codegen.to_threads.cleanup import name_values, prune, unroll
+from nautilus.codegen.to_threads.delay_mma import delay_mma
 from nautilus.codegen.to_threads.distribute import distribute
 from nautilus.codegen.to_threads.invariants import hoist_invariants
 from nautilus.codegen.to_threads.merge_accesses import merge_accesses
@@ -68,6 +69,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     overlap_mma,
 )
 THREAD_PASSES: tuple[Callable[[Function], Function], ...] = (
+    delay_mma,
     hoist_invariants,
     share_draws,
     shuffle_tables,

@@ -3,6 +3,7 @@
 import pytest
 from support import MATMUL, check, completed, scheduled
 
+from nautilus.errors import ScheduleError
 from nautilus.runtime.nvrtc import compile_cuda
 from nautilus.targets import TARGETS
 
@@ -127,3 +128,23 @@ def test_one_product_feeds_another_from_registers(instruction, call, device):
 def test_a_marked_loop_among_the_rows_of_an_instruction(mark, device):
     directives = f"C: split(i, 8, 2) -> io, ia, ib; {mark}(ib); split(k, 16); bind(io, to=block); tensorize(mma)"
     check(scheduled(MATMUL, directives), None, device, T="f16", M=20, N=32, K=40)
+
+
+@pytest.mark.parametrize(("terms", "is_delayed"), [(72, False), (296, True)])
+def test_a_long_loop_multiplies_its_last_fragments_after_the_barrier(terms, is_delayed, device):
+    tiles = "C: tile(i, j, 64, 64) -> io, jo, ii, ji; bind(io, jo, to=block); split(k, 32) -> ko, ki"
+    warps = "tile(ii, ji, 32, 32) -> iw, jw, iv, jv; bind(iw, jw, to=warp); reorder(iw, jw, ko, ki, iv, jv)"
+    caches = "A, B: cache(shared, at=C.ko, depth=3, via=async)"
+    text = scheduled(MATMUL, f"{tiles}; {warps}; tensorize(mma)\n{caches}\nas_written()")
+    source = check(text, None, device, "sm_80", T="bf16", M=70, N=72, K=terms)
+    assert ("fragments_before" in source) == is_delayed
+
+
+def test_blackwell_feeds_mma_by_tma(device):
+    caches = "A, B: cache(shared, at=C.ko, depth=2, via=tma)"
+    text = scheduled(MATMUL, f"C: split(k, 64) -> ko, ki; tensorize(mma)\n{caches}")
+    source = check(text, None, device, "sm_120", T="bf16", M=150, N=136, K=200)
+    assert "nau::tma_load" in source and "nau::mma<" in source
+    assert all(compile_cuda(source, TARGETS[name]).cubin for name in ("sm_100", "sm_120"))
+    with pytest.raises(ScheduleError, match="cannot yield registers"):
+        check(text.replace(caches, f"{caches}\nC: roles(loaders=1)"), None, device, "sm_120", T="bf16", **SIZES)

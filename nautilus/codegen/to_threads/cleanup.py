@@ -27,6 +27,7 @@ from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads
 
 _WORTH_UNROLLING = 1 << 13  # statements in one loop that no directive marked
+_MOST_COPIES = 64  # of a loop that NVRTC may unroll as it sees fit
 _LINE = 24  # operations in an expression before a part of it is named
 
 
@@ -53,7 +54,24 @@ def unroll(function: Function) -> Function:
         is_needed = count * unrolled_size(loop.body) <= _WORTH_UNROLLING and loop.name in subscripts(loop.body)
         return [replace(loop, unroll=loop.unroll or is_needed)] if loop.body else []
 
-    return replace(function, body=transform(function.body, rule))
+    return replace(function, body=_kept_rolled(transform(function.body, rule), 1))
+
+
+def _kept_rolled(block: Block, copies: int) -> Block:
+    """Forbids NVRTC to unroll loops of which there are many `copies` already. That would take it minutes."""
+
+    def kept(statement: Statement) -> Statement:
+        if isinstance(statement, If):
+            inside, otherwise = (_kept_rolled(x, copies) for x in (statement.body, statement.otherwise))
+            return If(statement.condition, inside, otherwise)
+        if not isinstance(statement, For):
+            return statement
+        if statement.unroll:
+            return replace(statement, body=_kept_rolled(statement.body, copies * (as_int(statement.stop) or 1)))
+        return replace(statement, body=_kept_rolled(statement.body, copies), batch=1 if is_many else statement.batch)
+
+    is_many = copies > _MOST_COPIES
+    return tuple(map(kept, block))
 
 
 def name_values(function: Function) -> Function:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from nautilus.errors import LimitError, ScheduleError, Span
-from nautilus.instructions import WARP, WARPGROUP
+from nautilus.instructions import WARP, WARPGROUP, WGMMA
 from nautilus.lang.syntax.schedule_ast import Directive, Value
 from nautilus.schedule.directives import FACTOR, Level, Slot, check_number
 from nautilus.schedule.plan.loop_nest import Nest, size_of
@@ -115,6 +115,9 @@ class _Configuration:
     def _loaders(self, threads: int) -> int:
         roles = self.given.get("roles")
         loaders = self._number(option(roles, "loaders"), Slot("number", least=0)) if roles else 0
+        if roles and loaders and WGMMA.name not in self.target.instructions:
+            hint = "without roles, one more warp issues the copies of TMA"
+            raise ScheduleError(f"the warpgroups of {self.target.name} cannot yield registers", roles.span, hint)
         if roles and (loaders > 1 or (loaders and (not self.has_loader or threads % WARPGROUP))):
             hint = "one loader is possible, in a kernel of whole warpgroups that has a cache with via=tma"
             raise ScheduleError(f"the kernel of {self.root.name} cannot have {loaders} loaders", roles.span, hint)

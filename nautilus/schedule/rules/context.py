@@ -68,6 +68,7 @@ class KernelHints:
     row: int = 0  # the length of a row that they share
     is_latency_bound: bool = False  # a block does so little on tensor cores that several must overlap their waits
     overlaps_epilogues: bool = False  # two blocks of one warpgroup each take turns at multiplying and at storing
+    has_tall_warps: bool = False  # a warp has the rows of two instructions, which share each right operand
     thread_results: int = 0  # that each thread has of a matmul on ordinary cores
     lanes: int = 0  # threads that share each ragged row
     slides: bool = False  # its threads walk down sliding windows

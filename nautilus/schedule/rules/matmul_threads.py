@@ -63,7 +63,8 @@ def _for_threads(draft: StageDraft, context: Context, found: Contraction, hole: 
 def _warps_along_rows(draft: StageDraft, context: Context, found: Contraction) -> None:
     """Lets warps part only the rows, so that one matmul's results are the next one's operand where they are."""
     root, rows, least = context.root_of(draft.name), draft.tile_size(found.tiled_sides[0]), found.unit.rows
-    warps = rows // context.chooser.pick(f"{root}.warp_rows", (least, 2 * least), least) if rows > least else SCHEDULERS
+    usual = 2 * least if context.kernels[root].has_tall_warps else least
+    warps = rows // context.chooser.pick(f"{root}.warp_rows", (least, 2 * least), usual) if rows > least else SCHEDULERS
     context.kernels[root].threads = max(context.kernels[root].threads, max(warps, 1) * WARP)
 
 

@@ -5,15 +5,22 @@ import math
 from nautilus.instructions import SECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import F32, F64
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes
-from nautilus.schedule.plan.copies import contiguous_axis, tma_obstacle
+from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
 from nautilus.schedule.recurrences.places import loops_around
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
 from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.fusion import Attachment
-from nautilus.schedule.rules.pick_mma import Contraction, contractions_in, count_contractions, halo_along
+from nautilus.schedule.rules.pick_mma import (
+    Contraction,
+    chained_matmuls,
+    contractions_in,
+    count_contractions,
+    halo_along,
+)
 from nautilus.schedule.rules.pixel_tile import Box, Side, best_boxes
 from nautilus.schedule.rules.sizes import LARGEST_TILE, SIZES, Knob, Shape, dividing, next_power_of_two, up_to
 from nautilus.schedule.rules.split_reduction import trimming_indices
+from nautilus.targets import SCHEDULERS
 
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
 _ROW_LOADING = 48  # results that take as long as loading one row of an operand
@@ -24,6 +31,7 @@ _TERMS_AN_OPERATION = 128  # with fewer for each operation on a result, the epil
 _STORING = 6  # operations that take as long as storing a result
 _SHORT_LOOP = 1 << 17  # multiplications for one row of results, up to which a block's start and end dominate
 _NARROW = 64  # columns of results, up to which a matmul is over before the next one's operands are ready
+_WIDEST_TALL = 128  # columns of results, that take half the registers of a warp with 32 rows
 _LONGEST_WHOLE_GROUP = 64  # heads that share an operand, and that a tile takes together
 _THREAD_TILE = Knob((1, 2, 4, 8), 4)  # along one index, where the user has bound the threads
 _SHARED_COLUMNS = (64, 128, 256, 512)  # of a tile whose columns two warpgroups may share
@@ -72,7 +80,15 @@ class _MatmulTile:
         rows, columns = self._first_guess()
         self._choose(self.rows, "rows", Knob(sizes.rows, rows), found.least[0])
         self._choose(self.columns, "columns", Knob(sizes.columns, columns), found.least[1])
+        self.context.kernels[self.root].has_tall_warps = self._has_room_for_tall_warps()
         return self.sizes
+
+    def _has_room_for_tall_warps(self) -> bool:
+        """Whether each scheduler would still have a warp, with registers for the results of two chained matmuls."""
+        unit, rows = self.found.unit, math.prod(self.sizes[self.follows[index]] for index in self.rows)
+        is_pair = chained_matmuls(self.root, self.context) == (1, 1)
+        is_narrow = self.context.whole_width(self.root) <= _WIDEST_TALL
+        return unit.threads == WARP and is_pair and is_narrow and rows >= 2 * unit.rows * SCHEDULERS
 
     def _leave_hints(self) -> None:
         context, found, hints = self.context, self.found, self.context.kernels[self.root]
@@ -120,6 +136,9 @@ class _MatmulTile:
         is_worth = context.terms(self.stage) <= _TERMS_AN_OPERATION * (operations + _STORING)
         if operations > _LONG_EPILOGUE and self._has_addend():
             is_worth = False  # half of a multiprocessor has no room for the addend, and one warpgroup is too slow
+        buffer = context.planner.buffers[self.root]
+        if len(self.columns) == 1 and row_alignment(buffer) < 2 * buffer.dtype.bytes:
+            is_worth = False  # one warpgroup is too slow, too, for results that leave one at a time
         return context.chooser.fork(("alone", "overlapped"), False, is_worth)
 
     def _blocks(self, tile: Shape) -> int:

@@ -76,7 +76,9 @@ def _shortening(draft: StageDraft, context: Context) -> int:
     (feeding, carried), width = chained_matmuls(root, context), context.whole_width(root)
     if feeding > 1 and width > _WIDE:
         return 4
-    return 2 if max(carried, 1) * width > _WIDE or context.hints(root).is_latency_bound else 1
+    hints = context.hints(root)
+    held = max(carried, 1) * width * (2 if hints.has_tall_warps else 1)
+    return 2 if held > _WIDE or hints.is_latency_bound else 1
 
 
 def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:

@@ -11,6 +11,8 @@ from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal
 from torch._higher_order_ops import associative_scan, scan  # noqa: E402
 from torch._higher_order_ops.associative_scan import associative_scan_op  # noqa: E402
 
+from nautilus.frontends.pytorch.recurrent_layers import TRAINS_SCANS  # noqa: E402
+
 
 def linear_scan(gates, terms, dim, reverse=False):
     """PyTorch's function refuses tensors on the host, so for those this calls its operator in the same way."""
@@ -152,7 +154,8 @@ def test_recurrent_layers(name, place, monkeypatch):
         ours, reports = compiled(lambda x: layer(x))
         trained = [x for x in layer.parameters() if x.requires_grad]
         assert_agrees(ours, layer, plain((5, 5, 3), device=place), trained)
-    assert fallbacks(reports) == [] and "Previous" in reports[0].source
+    if TRAINS_SCANS:  # else PyTorch unrolls the steps
+        assert fallbacks(reports) == [] and "Previous" in reports[0].source
 
 
 def test_logcumsumexp_of_extreme_values(place):

@@ -10,7 +10,7 @@ from torch._higher_order_ops.scan import scan_op
 
 from nautilus.frontends.pytorch.whole_attention import is_direct
 
-TRAINS_SCANS = torch.__version__ >= (2, 13)  # older releases cannot differentiate a scan that has a linear layer
+USES_SCAN = torch.__version__ >= (2, 13)  # older releases refuse a scan that has a linear layer
 _ARGUMENTS = 9  # of each function, whether its sequences are packed or not
 
 
@@ -54,10 +54,9 @@ def _layers(name: str, x: Any, first: Any, weights: Sequence[Any], *options: Any
     """Stands in for the function of `torch` that has this name."""
     function = getattr(torch, name)
     has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = options
-    firsts, directions = first if function is torch.lstm else [first], 2 if is_bidirectional else 1
-    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *firsts, *weights))
-    if torch.is_autocast_enabled(x.device.type) or not is_direct(x, *weights) or (is_trained and not TRAINS_SCANS):
+    if torch.is_autocast_enabled(x.device.type) or not is_direct(x, *weights):
         return function(x, first, weights, *options)
+    firsts, directions = first if function is torch.lstm else [first], 2 if is_bidirectional else 1
     each, lasts = len(weights) // (layers * directions), []
     x = x.transpose(0, 1) if is_batch_first else x
     for layer in range(layers):
@@ -87,5 +86,14 @@ def _scanned(
 
     firsts = [x.clone(memory_format=torch.contiguous_format) for x in firsts]
     others = tuple(weight for weight in weights if weight is not None)
-    *lasts, y = scan_op(step, firsts, [sequence.flip(0) if reverse else sequence], others)
+    *lasts, y = (scan_op if USES_SCAN else _unrolled)(step, firsts, [sequence.flip(0) if reverse else sequence], others)
     return [*lasts, y.flip(0) if reverse else y]
+
+
+def _unrolled(step: Callable[..., list[Any]], states: list[Any], sequences: list[Any], others: Any) -> list[Any]:
+    """Does what `scan_op` does, with operators for each step."""
+    outputs = []
+    for x in sequences[0].unbind():
+        *states, y = step(*states, x, *others)
+        outputs.append(y)
+    return [*states, torch.stack(outputs)]

@@ -11,7 +11,7 @@ from frontends.pytorch.support import assert_agrees, compiled, fallbacks, normal
 from torch._higher_order_ops import associative_scan, scan  # noqa: E402
 from torch._higher_order_ops.associative_scan import associative_scan_op  # noqa: E402
 
-from nautilus.frontends.pytorch.recurrent_layers import TRAINS_SCANS  # noqa: E402
+from nautilus.frontends.pytorch import recurrent_layers  # noqa: E402
 
 
 def linear_scan(gates, terms, dim, reverse=False):
@@ -144,8 +144,10 @@ LAYERS = {
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize("name", LAYERS)
-def test_recurrent_layers(name, place, monkeypatch):
+@pytest.mark.parametrize(("name", "is_unrolled"), [*((name, False) for name in LAYERS), ("lstm", True)])
+def test_recurrent_layers(name, is_unrolled, place, monkeypatch):
+    if is_unrolled:
+        monkeypatch.setattr(recurrent_layers, "USES_SCAN", False)
     if place == "cpu":
         use_the_reference(monkeypatch)
     torch.manual_seed(0)
@@ -154,8 +156,7 @@ def test_recurrent_layers(name, place, monkeypatch):
         ours, reports = compiled(lambda x: layer(x))
         trained = [x for x in layer.parameters() if x.requires_grad]
         assert_agrees(ours, layer, plain((5, 5, 3), device=place), trained)
-    if TRAINS_SCANS:  # else PyTorch unrolls the steps
-        assert fallbacks(reports) == [] and "Previous" in reports[0].source
+    assert fallbacks(reports) == [] and ("Previous" in reports[0].source) == recurrent_layers.USES_SCAN
 
 
 def test_logcumsumexp_of_extreme_values(place):

@@ -59,6 +59,8 @@ def parse(
     if not isinstance(text, str):
         hint = "use nautilus.load(path)" if isinstance(text, os.PathLike) else None
         raise ArgumentError(f"parse takes a string, not a value of type {type(text).__name__}", hint=hint)
+    if text.endswith(".nau") and "{" not in text:
+        raise ArgumentError("parse takes a program, and this is the path of a file", hint="use nautilus.load(path)")
     return Kernel(_pick(checked_program(text, "<string>"), kernel, options), {})
 
 

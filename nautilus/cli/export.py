@@ -21,7 +21,7 @@ from nautilus.lang.sema.signature import written
 from nautilus.runtime.cache import write_atomically
 
 _ORIGINS = {
-    "default": "the default one: `nautilus tune`, with the same options, may find a faster",
+    "default": "the default one: `nautilus tune`, with the same options, may find a faster one",
     "nearest": "that of the nearest tuning record",
     "tuned": "the tuned one",
 }

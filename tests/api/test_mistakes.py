@@ -45,6 +45,7 @@ A = np.ones((4, 4), np.float32)
         (lambda k: nautilus.load(MATMUL, dynamic=["Z"]), "Z is not a size of matmul"),
         (lambda k: nautilus.load(MATMUL.read_text()), "use nautilus.parse(text)"),
         (lambda k: nautilus.parse(MATMUL), "use nautilus.load(path)"),
+        (lambda k: nautilus.parse(str(MATMUL)), "use nautilus.load(path)"),
     ],
 )
 def test_the_message(mistake, words):

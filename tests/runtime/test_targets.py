@@ -40,7 +40,7 @@ def test_a_cards_schedules_and_records_are_read_back(capability, monkeypatch, tm
 def test_a_target_that_is_not_listed_has_the_limits_of_the_one_before_it():
     shared = {name: target_named(name).shared_per_block >> 10 for name in ("sm_103", "sm_110", "sm_121")}
     assert shared == {"sm_103": 227, "sm_110": 227, "sm_121": 99}
-    assert target_named("sm_103").instructions == {"fma", "mma", "async"}
+    assert target_named("sm_103").instructions == {"fma", "mma", "async", "tma"}
 
 
 def test_a_card_that_is_too_old_is_named():

@@ -27,9 +27,11 @@ from nautilus.schedule.recurrences.editing import (
 )
 from nautilus.schedule.recurrences.first_step import starts, without_first_step
 from nautilus.schedule.recurrences.forms import Carry, CutAlgorithm, History, Obstacle, Sample
+from nautilus.schedule.recurrences.groups import group_of
 from nautilus.schedule.recurrences.parted_axes import followed_axes
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.samples import Samples
-from nautilus.schedule.recurrences.timeline import Timeline, group_of, shown, timeline_of
+from nautilus.schedule.recurrences.timeline import Timeline, shown
 from nautilus.schedule.rewrite.tables import StageMaker
 
 _LONGEST_SHIFTED = 65  # steps of a history; a longer one could not stay in registers, where moving it is free

@@ -28,15 +28,11 @@ from nautilus.schedule.recurrences.editing import (
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.groups import cycle_of, indices_along, plain_group_of
 from nautilus.schedule.recurrences.reductions import ASSOCIATIVE
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.step import stepped
-from nautilus.schedule.recurrences.timeline import (
-    Timeline,
-    cycle_of,
-    indices_along,
-    plain_group_of,
-    timeline_of,
-)
+from nautilus.schedule.recurrences.timeline import Timeline
 from nautilus.schedule.rewrite.tables import over, span_of
 
 

@@ -10,8 +10,8 @@ from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, Var, equal, less, sel
 from nautilus.lang.ir.graphs import reachable
 from nautilus.schedule.recurrences.editing import Namer, moved, own_read, position_of, with_item, with_new_stages
 from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.groups import cycle_of
 from nautilus.schedule.recurrences.places import sources_of
-from nautilus.schedule.recurrences.timeline import cycle_of
 from nautilus.schedule.rewrite.tables import StageMaker
 
 

@@ -50,7 +50,8 @@ from nautilus.schedule.recurrences.editing import (
 )
 from nautilus.schedule.recurrences.first_step import Start, starts, without_first_step
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages
-from nautilus.schedule.recurrences.timeline import Timeline, timeline_of
+from nautilus.schedule.recurrences.retiming import timeline_of
+from nautilus.schedule.recurrences.timeline import Timeline
 from nautilus.schedule.rewrite.computation import convert, product_of
 from nautilus.schedule.rewrite.tables import is_map
 

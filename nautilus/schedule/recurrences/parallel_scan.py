@@ -38,8 +38,10 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.affine import constant_part, linear_part
 from nautilus.schedule.recurrences.editing import Namer, moved, own_read, with_axis, with_item, with_new_stages
 from nautilus.schedule.recurrences.forms import Obstacle
+from nautilus.schedule.recurrences.groups import cycle_of
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.scalars import in_scalars
-from nautilus.schedule.recurrences.timeline import Timeline, cycle_of, timeline_of
+from nautilus.schedule.recurrences.timeline import Timeline
 from nautilus.schedule.rewrite.computation import convert
 from nautilus.schedule.rewrite.tables import Check, over
 

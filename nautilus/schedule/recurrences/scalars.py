@@ -10,7 +10,8 @@ from nautilus.lang.ir.expr import ZERO, Const, Expr, Read, Var, all_of, as_int, 
 from nautilus.lang.sema.drafts import inlined
 from nautilus.schedule.recurrences.editing import Namer, moved, own_read, settled, with_indices, with_new_stages
 from nautilus.schedule.recurrences.reductions import written_out
-from nautilus.schedule.recurrences.timeline import Timeline, timeline_of
+from nautilus.schedule.recurrences.retiming import timeline_of
+from nautilus.schedule.recurrences.timeline import Timeline
 
 
 def in_scalars(line: Timeline, most: int) -> Timeline:

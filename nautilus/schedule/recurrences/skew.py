@@ -28,7 +28,7 @@ from nautilus.schedule.recurrences.editing import (
     with_new_stages,
 )
 from nautilus.schedule.recurrences.forms import Obstacle
-from nautilus.schedule.recurrences.timeline import cycle_of, indices_along, plain_group_of
+from nautilus.schedule.recurrences.groups import cycle_of, indices_along, plain_group_of
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from nautilus.schedule.recurrences.forms import Barrier, Obstacle
 from nautilus.schedule.recurrences.latch import latched
 from nautilus.schedule.recurrences.parallel_scan import scanned
 from nautilus.schedule.recurrences.reductions import running
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.skew import skewed
 from nautilus.schedule.recurrences.slide import slid
 from nautilus.schedule.recurrences.step import stepped
-from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
 

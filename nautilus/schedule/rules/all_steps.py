@@ -13,7 +13,8 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.recurrences.editing import storage_of
 from nautilus.schedule.recurrences.forms import Obstacle
-from nautilus.schedule.recurrences.timeline import group_of, indices_along, timeline_of
+from nautilus.schedule.recurrences.groups import group_of, indices_along
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.ways import leader_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions

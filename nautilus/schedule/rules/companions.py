@@ -15,8 +15,9 @@ from nautilus.schedule.directives import ATTACHING, WAYS
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.editing import length_of
 from nautilus.schedule.recurrences.forms import Obstacle, carried_stages, carries, step_loops
+from nautilus.schedule.recurrences.groups import group_of
 from nautilus.schedule.recurrences.places import loops_around
-from nautilus.schedule.recurrences.timeline import group_of, timeline_of
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.ways import leader_of, with_ways
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.tables import Check, is_map

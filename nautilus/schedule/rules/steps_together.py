@@ -12,9 +12,9 @@ from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.recurrences.forms import Barrier, Obstacle, step_loops
+from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.slide import Window
 from nautilus.schedule.recurrences.step import least_together, most_together
-from nautilus.schedule.recurrences.timeline import timeline_of
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.place_stages import UNFUSED

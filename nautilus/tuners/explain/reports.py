@@ -195,7 +195,7 @@ class Explanation:
     def _figures(self) -> list[tuple[str, str]]:
         work = {
             "memory": f"to move {scaled(self.floor_bytes, 'B')} once",
-            "arithmetic": "for the arithmetic, at the best unit's rate",
+            "arithmetic": "for the arithmetic, at the card's peak rate",
             "launch": "to launch one kernel",
         }[self.floor_limit]
         rows = [

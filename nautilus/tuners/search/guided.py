@@ -44,7 +44,7 @@ _NOISE = 0.02  # the variance that the regression allows each known time
 
 
 class Guided:
-    """The cost model ranks, and the best few are measured: coarse structure first, then the fine holes."""
+    """The cost model ranks, and the best few are measured: first the structure, and then the sizes."""
 
     steers = True
 

@@ -125,9 +125,11 @@ class JointError(ScheduleError):
         self.stages = stages
 
     def located(self, directives: Iterable[Directive]) -> ScheduleError:
-        kinds = (*LINEAR_FORMS, "roll", "compute_with", "compute_at")
-        own = [d for d in directives if subject(d) in self.stages and d.name in kinds and d.span]
-        culprit = min(own, key=lambda d: (d.name not in LINEAR_FORMS, self.stages.index(subject(d))), default=None)
+        """The error at the directive that placed a stage. If a rewrite made them, at another placement."""
+        kinds, written = (*LINEAR_FORMS, "roll", "compute_with", "compute_at"), [d for d in directives if d.span]
+        own = [d for d in written if subject(d) in self.stages and d.name in kinds]
+        own.sort(key=lambda d: (d.name not in LINEAR_FORMS, self.stages.index(subject(d))))
+        culprit = next(iter(own or [d for d in written if d.name in (*kinds, "inline")]), None)
         return ScheduleError(self.message, culprit.span if culprit else None, self.hint)
 
 

@@ -41,7 +41,7 @@ def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
     hints, is_staged = list(dict.fromkeys(context.caches[tensor])), dict[Site, bool]()
     for hint in sorted(hints, key=lambda hint: _is_inside_any(hint.shared, [x.shared for x in hints], context)):
         if hint.shared is None:
-            yield from _held(tensor, hint, written)
+            yield from _held(tensor, hint, written, context)
             continue
         is_nested = _is_inside_any(hint.shared, [site for site, found in is_staged.items() if found], context)
         if hint.shared not in is_staged and not is_nested and not _is_served(hint, hint.shared, written, context):
@@ -52,9 +52,22 @@ def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
             yield from _prefetch(tensor, hint.registers, context)
 
 
-def _held(tensor: str, hint: CacheHint, written: list[tuple[MemorySpace, Site]]) -> Iterator[Directive]:
-    if hint.registers and not written:
+def _held(
+    tensor: str, hint: CacheHint, written: list[tuple[MemorySpace, Site]], context: Context
+) -> Iterator[Directive]:
+    if hint.registers and not written and _can_be_held(tensor, hint.registers, context):
         yield make(tensor, "cache", "register", at=hint.registers)
+
+
+def _can_be_held(tensor: str, site: Site, context: Context) -> bool:
+    """Whether each bound thread has a part of its own, or else the part of the block has a fixed size."""
+    if any(member.threaded for member in context.planner.members_of(context.root_of(site.stage))):
+        return True
+    try:
+        context.planner.regions(tensor, site)
+    except ScheduleError:
+        return False
+    return True
 
 
 def _is_inside_any(site: Site | None, others: Sequence[Site | None], context: Context) -> bool:

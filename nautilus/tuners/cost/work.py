@@ -32,7 +32,7 @@ from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Vi
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, ZERO, Expr, Op, Read, Var, conjuncts, nodes, reads
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, conjuncts, nodes, reads, substitute
 from nautilus.lang.ir.random import WORDS
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
@@ -192,7 +192,8 @@ class _WorkCounter:
     def _bound(self, bound: Uniform) -> int:
         """Returns a typical value of a loop's start or count."""
         if not bound.value.tensors and bound.value.free.isdisjoint(self.from_data):
-            return self._typical(bound.value)
+            middle = {axis.name: Const(axis.extent // 2) for axis in bound.axes}  # each thread may have its own
+            return self._typical(substitute(bound.value, middle))
         self.from_data[bound.name] = self._loops_of(bound.value)
         return assumed_bound(bound, self.work.kernel, self.typical)
 

@@ -15,6 +15,7 @@ from nautilus.lang.ir.dtypes import DType
 _KB, _MB = 1 << 10, 1 << 20
 SYSTEM_SHARED_BYTES = _KB  # that each resident block takes on top of its own
 SCHEDULERS = 4  # of a multiprocessor; each has a quarter of its registers, and whole warps
+LAUNCH = 2.5e-6  # seconds, that a kernel takes however little it does
 REGISTER_STEP = 8  # a thread gets its registers so many at a time
 
 

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cliff_finder.programs import Program, tensors_of
 from nautilus.lang.ir.dtypes import DTYPES
-from nautilus.targets import Target
+from nautilus.targets import LAUNCH, Target
 from nautilus.tuners.cost.floor import Floor
-from nautilus.tuners.cost.roofline import LAUNCH
 
 _LEAST_SIDE = 16  # a product with fewer rows, columns or terms leaves most of a tensor core's tile empty
 

@@ -14,7 +14,7 @@ import numpy as np
 from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.export import write_files
 from nautilus.cli.npy import check_writable, read_array, write_array
-from nautilus.cli.options import Request, Setting
+from nautilus.cli.options import Request
 from nautilus.cli.output import INTERRUPTED, finish, note
 from nautilus.cli.run import compared_in_time
 from nautilus.codegen.cuda.c_syntax import identifier
@@ -32,6 +32,7 @@ from nautilus.frontends.onnx.tuning import tune as tune_model
 from nautilus.lang.compare import Comparison
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.ir.limits import MAX_EXTENT
+from nautilus.lang.settings import Setting
 from nautilus.runtime.gpu import target_at_hand
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.explain.reports import summary_of_calls

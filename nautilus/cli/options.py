@@ -4,7 +4,6 @@ A malformed `NAME=VALUE` list is a usage error.
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -12,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from nautilus.errors import ArgumentError
+from nautilus.lang.settings import Setting, parse_setting
 from nautilus.targets import TARGETS, target_named
 
 if TYPE_CHECKING:
     from nautilus.api.options import Options
     from nautilus.api.variants import Variants
-
-Setting = bool | int | float | str
 
 
 def _target(name: str | None) -> str | None:
@@ -66,7 +64,7 @@ def items(lists: Iterable[str] | None) -> list[str]:
 
 def settings(lists: Iterable[str] | None) -> dict[str, Setting]:
     """Parses the values of --set. A later value of a name replaces an earlier one."""
-    return {name: _value(text) for name, text in (_pair(item, "--set", "M=4096") for item in items(lists))}
+    return {name: parse_setting(text) for name, text in (_pair(item, "--set", "M=4096") for item in items(lists))}
 
 
 def paths(pairs: Iterable[str] | None, option: str) -> dict[str, Path]:
@@ -84,13 +82,6 @@ def _pair(text: str, option: str, example: str) -> tuple[str, str]:
     if not name or not value:
         raise typer.BadParameter(f"{text!r} is not of the form NAME=VALUE, such as {example}", param_hint=option)
     return name, value
-
-
-def _value(text: str) -> Setting:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,19 @@ ended, and only after that do they touch global memory, or let the next kernel s
 - At most one kernel waits at a time. It starts once every block of the one before has started, so it keeps none out.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from nautilus.codegen.ir.thread import (
-    Address,
     Call,
     Function,
     Name,
-    Statement,
-    operands,
-    statements,
+    arrays_in,
     transform,
     when,
 )
 from nautilus.codegen.module import TensorMap
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Expr, Op, equal
+from nautilus.lang.ir.expr import Op, equal
 from nautilus.targets import Target
 
 _WAIT = "await_earlier_kernels"
@@ -35,7 +31,7 @@ def with_wait(function: Function, target: Target) -> Function:
     maps = [name for name, argument in function.parameters if isinstance(argument, TensorMap)]
     in_memory = {*maps, *(name for name, array in function.arrays.items() if array.space in ("global", "spilled"))}
     body = transform(function.body, lambda x: [] if isinstance(x, Call) and x.function == "tma_prefetch" else [x])
-    first = next((at for at, statement in enumerate(body) if not in_memory.isdisjoint(_arrays(statement))), len(body))
+    first = next((at for at, statement in enumerate(body) if in_memory & arrays_in([statement])), len(body))
     fetches = [Call("tma_prefetch", (Name(name),)) for name in maps]
     early = when(equal(Op("threadIdx.x", (), I64), 0), *fetches)
     wait = Call(_WAIT, parameters=(_resident_blocks(function, target),))
@@ -44,15 +40,6 @@ def with_wait(function: Function, target: Target) -> Function:
 
 def has_wait(function: Function) -> bool:
     return any(isinstance(statement, Call) and statement.function == _WAIT for statement in function.body)
-
-
-def _arrays(statement: Statement) -> Iterator[str]:
-    """The arrays and tensor maps that a statement names, with its body."""
-    for operand in (operand for inner in statements([statement]) for operand in operands(inner)):
-        if isinstance(operand, Expr):
-            yield from operand.tensors
-        elif isinstance(operand, Address | Name):
-            yield operand.array if isinstance(operand, Address) else operand.text
 
 
 def _resident_blocks(function: Function, target: Target) -> int:

@@ -7,7 +7,6 @@ A comment gives values in the words of the command line, and a block's `on` and 
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import cast, get_args
@@ -20,14 +19,13 @@ from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lang.ir.expr import FALSE, Const, Expr, nodes, substitute
 from nautilus.lang.sema.bind import bind
 from nautilus.lang.sema.specialize import specialize
+from nautilus.lang.settings import Setting, parse_setting
 from nautilus.lang.syntax.ast import Chain, Definition, Identifier, Program, walk
 from nautilus.lang.syntax.schedule_ast import Formula, ScheduleBlock
 from nautilus.lsp.units import marked
 from nautilus.schedule.printer import print_value
 from nautilus.schedule.problem import Math, Problem
 from nautilus.targets import DEFAULT_TARGET, Target, target_named
-
-Setting = bool | int | float | str
 
 _OPTIONS = ("--set", "--target", "--math")
 _EXAMPLE = "write it like: # nautilus: --set M=4096,T=bf16 --target sm_80"
@@ -92,20 +90,13 @@ def _with_option(given: Given, option: str, text: str, definition: Definition) -
         if name not in names:
             message = f"{definition.name} has no scalar, const, size or type named {name}"
             raise ArgumentError(message, hint=suggest(name, names))
-        values[name] = _setting(value)
+        values[name] = parse_setting(value)
         if name in _compile_time(definition) and not _fits(name, values[name], definition):
             if name in definition.type_variables:
                 raise ArgumentError(f"{name} must be a type, but it is {value}", hint=suggest(value, DTYPES))
             kind = "a whole number that is not negative" if name in definition.sizes else "a whole number"
             raise ArgumentError(f"{name} must be {kind}, but it is {value}")
     return replace(given, values=values)
-
-
-def _setting(text: str) -> Setting:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _compile_time(definition: Definition) -> list[str]:
@@ -125,7 +116,7 @@ def scenarios(
     """Yields scenarios that suit a block, the likeliest first. If nothing has to be assumed, there is one."""
     whens = [directive for directive in block.directives if directive.name == "when"] if block else []
     tests = [value.expr for when in whens for value in when.args if isinstance(value, Formula)]
-    stated = {key.text: _setting(print_value(value)) for when in whens for key, value in when.options}
+    stated = {key.text: parse_setting(print_value(value)) for when in whens for key, value in when.options}
     values = {name: value for name, value in given.values.items() if _allows(tests, name, value)}
     values |= {name: value for name, value in stated.items() if _fits(name, value, definition)}
     target = target_named(block.target.text) if block and block.target else given.target

@@ -189,6 +189,17 @@ def operands(item: Statement | Operand) -> Iterator[Operand]:
             yield from operands(at)
 
 
+def arrays_in(block: Iterable[Statement]) -> set[str]:
+    """The arrays and tensor maps that some statements name, with their bodies."""
+    found: set[str] = set()
+    for operand in (operand for statement in statements(block) for operand in operands(statement)):
+        if isinstance(operand, Expr):
+            found |= operand.tensors
+        elif isinstance(operand, Address | Name):
+            found.add(operand.array if isinstance(operand, Address) else operand.text)
+    return found
+
+
 def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
     """Applies `change` to each expression of one statement, without its body."""
 

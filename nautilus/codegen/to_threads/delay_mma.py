@@ -14,9 +14,9 @@ from nautilus.codegen.ir.thread import (
     Declare,
     For,
     Function,
-    Name,
     Statement,
     Store,
+    arrays_in,
     operands,
     statements,
     transform,
@@ -53,16 +53,6 @@ def _calls(block: Block, name: str) -> list[Call]:
     return [x for x in statements(block) if isinstance(x, Call) and x.function == name]
 
 
-def _arrays_in(block: Block) -> set[str]:
-    found: set[str] = set()
-    for operand in (operand for statement in statements(block) for operand in operands(statement)):
-        if isinstance(operand, Address | Name):
-            found.add(operand.array if isinstance(operand, Address) else operand.text)
-        elif isinstance(operand, Expr):
-            found |= operand.tensors
-    return found
-
-
 def _fragments(rounds: For) -> list[Array]:
     return [x.array for x in rounds.body if isinstance(x, Declare) and x.array.dtype == U32]
 
@@ -75,11 +65,11 @@ def _rounds_to_delay(loop: For) -> For | None:
         return None
     rounds, multiply = found[0], found[0].body[-1:]
     loaded = {array.name for array in _fragments(rounds)}
-    totals = _arrays_in(multiply) - loaded
+    totals = arrays_in(multiply) - loaded
     own = {x.name for x in statements(multiply) if isinstance(x, For)}
     is_same_each_round = all(x.free <= own for y in statements(multiply) for x in operands(y) if isinstance(x, Expr))
     others = (*rounds.body[:-1], *(x for x in loop.body if x is not rounds))
-    is_alone = len(totals) == 1 and totals.isdisjoint(_arrays_in(others))
+    is_alone = len(totals) == 1 and totals.isdisjoint(arrays_in(others))
     return rounds if rounds.unroll and loaded and is_same_each_round and is_alone else None
 
 

@@ -30,6 +30,11 @@ def row_alignment(buffer: Buffer) -> int:
     return math.gcd(buffer.view.alignment, *steps)
 
 
+def has_odd_rows(buffer: Buffer) -> bool:
+    """Whether some row starts where two neighbouring elements cannot move in one access."""
+    return row_alignment(buffer) < 2 * buffer.dtype.bytes
+
+
 def widest_access(buffer: Buffer, region: Sequence[Footprint]) -> int:
     """The most bytes that one access of a copy can take: each is aligned, and wholly inside the tensor or outside."""
     axis, size = contiguous_axis(buffer), buffer.dtype.bytes

@@ -9,9 +9,8 @@ from nautilus.lang.ir.expr import nodes, reads
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.forms import Carry
 from nautilus.schedule.rewrite.computation import extent_of, regions_of
-from nautilus.targets import SCHEDULERS
+from nautilus.targets import LAUNCH, SCHEDULERS
 
-_LAUNCH = 2.5e-6  # seconds for each kernel of a short step
 _STEP = 200  # cycles that a step takes at least, if its threads must meet
 _LONE_STEP = 24  # and that it takes a thread which has its scheduler to itself
 _KERNELS_OF_A_SCAN = 8  # with those that check it
@@ -109,7 +108,7 @@ class CarriedSizes:
         target = self.problem.target
         kernels = 1 + int(_KERNELS_A_REDUCTION * sum(x.reduction is not None for x in self.stages.values()))
         traffic = 2 * BANK_BYTES * self.points * self.elements / target.l2_rate
-        return kernels * _LAUNCH + max(traffic, 2 * self.points * self._operations / target.fma_rate)
+        return kernels * LAUNCH + max(traffic, 2 * self.points * self._operations / target.fma_rate)
 
     @property
     def _seconds_of_traffic(self) -> float:
@@ -124,4 +123,4 @@ class CarriedSizes:
 
     @property
     def seconds_as_scan(self) -> float:
-        return _KERNELS_OF_A_SCAN * _LAUNCH + 2 * self._seconds_of_traffic
+        return _KERNELS_OF_A_SCAN * LAUNCH + 2 * self._seconds_of_traffic

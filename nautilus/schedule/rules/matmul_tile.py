@@ -5,7 +5,7 @@ import math
 from nautilus.instructions import SECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import F32, F64
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes
-from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
+from nautilus.schedule.plan.copies import contiguous_axis, has_odd_rows, tma_obstacle
 from nautilus.schedule.recurrences.places import loops_around
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
 from nautilus.schedule.rules.draft import StageDraft
@@ -136,8 +136,7 @@ class _MatmulTile:
         is_worth = context.terms(self.stage) <= _TERMS_AN_OPERATION * (operations + _STORING)
         if operations > _LONG_EPILOGUE and self._has_addend():
             is_worth = False  # half of a multiprocessor has no room for the addend, and one warpgroup is too slow
-        buffer = context.planner.buffers[self.root]
-        if len(self.columns) == 1 and row_alignment(buffer) < 2 * buffer.dtype.bytes:
+        if len(self.columns) == 1 and has_odd_rows(context.planner.buffers[self.root]):
             is_worth = False  # one warpgroup is too slow, too, for results that leave one at a time
         return context.chooser.fork(("alone", "overlapped"), False, is_worth)
 

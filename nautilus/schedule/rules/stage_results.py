@@ -10,7 +10,7 @@ from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level, Merge
 from nautilus.schedule.plan.caches import stages_a_write
-from nautilus.schedule.plan.copies import contiguous_axis, row_alignment, tma_obstacle
+from nautilus.schedule.plan.copies import contiguous_axis, has_odd_rows, tma_obstacle
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.plan import Buffer, Member, Stored
@@ -122,7 +122,7 @@ def _scatters_fragments(root: Member, context: Context) -> bool:
     if axis is None or not columns or not context.kernels[root.name].unit:
         return False
     is_along = root.stage.result_axes[axis].name == columns[0]
-    return not is_along or len(columns) > 1 or row_alignment(buffer) < 2 * buffer.dtype.bytes
+    return not is_along or len(columns) > 1 or has_odd_rows(buffer)
 
 
 def completed_sibling(directive: Directive, context: Context) -> Directive:

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from nautilus.codegen.persistent_loops import persistent_loop
 from nautilus.instructions import WARP
 from nautilus.schedule.recurrences.forms import Barrier
-from nautilus.targets import SCHEDULERS, Target
+from nautilus.targets import LAUNCH, SCHEDULERS, Target
 from nautilus.tuners.cost.work import Work
 
-LAUNCH = 2.5e-6  # seconds
 _BETWEEN_STEPS = {Barrier.LAUNCH: LAUNCH, Barrier.GRID: 1e-6, Barrier.CLUSTER: 0.4e-6}
 _LATENCY = 500  # cycles, of a load from global memory on a busy GPU
 _COLD = 1400  # the same for a pipeline's copy, which waits behind others and often misses L2

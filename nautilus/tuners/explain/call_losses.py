@@ -10,9 +10,9 @@ from nautilus.schedule.plan.copies import contiguous_axis, row_alignment
 from nautilus.schedule.plan.plan import Buffer, Plan
 from nautilus.schedule.rules.fusion_obstacles import Obstacle, fusion_obstacles
 from nautilus.schedule.schedule import Schedule, subject
-from nautilus.targets import Target
+from nautilus.targets import LAUNCH, Target
 from nautilus.tuners.cost.floor import Floor, touched_bytes
-from nautilus.tuners.cost.roofline import LAUNCH, estimate
+from nautilus.tuners.cost.roofline import estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.reports import NEAR, Loss, listed, scaled
 from nautilus.tuners.records.lookup import ChosenSchedule

@@ -15,9 +15,9 @@ from nautilus.runtime.nvrtc import Usage
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import Target
+from nautilus.targets import LAUNCH, Target
 from nautilus.tuners.cost.floor import floors_of
-from nautilus.tuners.cost.roofline import LAUNCH, MOST_RESIDENT, Estimate, estimate
+from nautilus.tuners.cost.roofline import MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
 from nautilus.tuners.explain.call_losses import cuts, helper_loss

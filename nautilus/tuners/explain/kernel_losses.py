@@ -14,8 +14,9 @@ from nautilus.lang.ir.builtins import count
 from nautilus.runtime.nvrtc import Usage
 from nautilus.schedule.plan.copies import contiguous_axis, row_alignment
 from nautilus.schedule.plan.plan import MemorySpace, Plan
+from nautilus.targets import LAUNCH
 from nautilus.tuners.cost.floor import Floor, Product, bytes_of_inputs, products_in, touched_bytes
-from nautilus.tuners.cost.roofline import LAUNCH, Estimate, estimate
+from nautilus.tuners.cost.roofline import Estimate, estimate
 from nautilus.tuners.cost.work import GLOBAL_ACCESS, Work
 from nautilus.tuners.explain.reports import NARROW, NEAR, AccessReport, Loss, scaled
 from nautilus.tuners.explain.tensor_cores import could_use_tf32, fastest_unit, hidden_sharing, why_not_tensorized

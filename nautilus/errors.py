@@ -43,9 +43,7 @@ class NautilusError(Exception):
         self.message, self.span, self.hint = message, span, hint
 
     def __str__(self) -> str:
-        lines = (
-            [f"{self.span}: error: {self.message}", self.span.excerpt()] if self.span else [f"error: {self.message}"]
-        )
+        lines = [f"{self.span}: error: {self.message}", self.span.excerpt()] if self.span else [self.message]
         return "\n".join([*lines, f"  {self.hint}"] if self.hint else lines)
 
 

@@ -8,7 +8,12 @@ import tempfile
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
 
+from nautilus.api import tuning
+from nautilus.api.variants import forget_schedules
 from nautilus.runtime.gpu import gpu_available, why_no_gpu
+from nautilus.tuners.records.format import Record, write_record
+from nautilus.tuners.records.lookup import key_of
+from nautilus.tuners.results import TuneResult
 
 
 def pytest_configure(config):
@@ -50,3 +55,23 @@ def empty_cache(tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     monkeypatch.setenv("NAUTILUS_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Searches that try the default alone, since a real one takes seconds to start its processes.
+
+    Gives the partial schedules that they were told to start from.
+    """
+    partials = []
+
+    def tune(variants, arguments, *_, **options):
+        instance = variants.bind_call(arguments)
+        partials.append(variants.written(instance.problem))
+        text = variants.variant(instance).choice.text
+        write_record(Record(key_of(instance.problem, partials[-1], instance.sizes), text, "", {}, 1e-6, False))
+        forget_schedules()
+        return TuneResult(1e-6, False, text, 1)
+
+    monkeypatch.setattr(tuning, "tune", tune)
+    return partials

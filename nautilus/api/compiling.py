@@ -1,6 +1,6 @@
 """Completes and lowers the versions of a problem. Only a call that is not in the cache imports this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.api.variants import Compiled, Version
@@ -24,12 +24,15 @@ from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.records.near_tuned import near_tuned
 
 
-def compile_problem(general: Problem, aligned: Aligned | None, blocks: Blocks, wanted: SizeSet | None) -> Compiled:
+def compile_problem(
+    general: Problem, aligned: Aligned | None, blocks: Blocks, wanted: SizeSet | None, typical: Mapping[str, int]
+) -> Compiled:
     """Makes one module for a class of the dynamic sizes, or for all of them. It has a version for each case in that.
 
-    With no class `wanted`, it serves all sizes, and only the file and the records part them.
+    With no class `wanted`, it serves all sizes, and only the file and the records part them. Default schedules
+    are made for the `typical` values of those sizes that their class gives none.
     """
-    every = cases_of(general, aligned, blocks, in_classes=wanted is not None)
+    every = cases_of(general, aligned, blocks, in_classes=wanted is not None, typical=typical)
     served = _served_together(wanted or ALL_SIZES, every, general)
     cases, hull = _meeting(served, every), SizeSet.around(served)
     # The last version also gives the kernels that all fall back on, so it must be right at every size of the module.

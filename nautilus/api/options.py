@@ -10,7 +10,7 @@ from nautilus.runtime import gpu
 from nautilus.schedule.problem import Math
 from nautilus.targets import DEFAULT_TARGET, Target, target_named
 
-Device = Literal["auto", "gpu", "cpu"]
+Device = Literal["auto", "gpu", "cuda", "cpu"]  # "cuda", which is PyTorch's word, means "gpu"
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ class Options:
         names = [dynamic] if isinstance(dynamic, str) else list(dynamic) if isinstance(dynamic, Iterable) else [dynamic]
         if not all(isinstance(name, str) for name in names):
             raise ArgumentError(f"dynamic must be a list of names of sizes, not {dynamic!r}")
+        device = one_of("device", device, get_args(Device))
         return Options(
             None if target is None else target_named(str(target)),
-            cast(Device, one_of("device", device, get_args(Device))),
+            cast(Device, "gpu" if device == "cuda" else device),
             cast(Math, one_of("math", math, get_args(Math))),
             tuple(dict.fromkeys(map(str, names))),
         )

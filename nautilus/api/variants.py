@@ -75,6 +75,7 @@ class BoundCall:
     bindings: Bindings
     general: Problem  # for all values of the dynamic sizes
     scope: Scope = Scope.OWN_CLASS
+    typical: tuple[tuple[str, int], ...] = ()  # values of dynamic sizes to shape tiles for, where no class gives any
 
     @cached_property
     def aligned(self) -> Aligned | None:
@@ -246,16 +247,16 @@ class Variants:
             if not self.has_code_for(bound):
                 from nautilus.api.compiling import compile_problem
 
-                code = compile_problem(bound.general, bound.aligned, self.blocks, bound.size_class)
+                code = compile_problem(bound.general, bound.aligned, self.blocks, bound.size_class, dict(bound.typical))
                 for sizes in code.classes:
                     CacheEntry("schedules", [*self._identity(bound), sizes]).write(code)
                 self._keep(bound, code)
-            return self._variants[_key(bound.general), bound.size_class]
+            return self._variants[_key(bound), bound.size_class]
 
     def has_code_for(self, bound: BoundCall) -> bool:
         """Whether `variant` has nothing to compile. Stored code serves while the tuning records are as they were."""
         with delaying_forks(), _lock:
-            if (_key(bound.general), bound.size_class) not in self._variants:
+            if (_key(bound), bound.size_class) not in self._variants:
                 code = CacheEntry("schedules", [*self._identity(bound), bound.size_class]).read(Compiled)
                 if code is None or not all(lookup.still_holds() for lookup in code.lookups):
                     return False
@@ -266,11 +267,11 @@ class Variants:
         """All that decides the code of a call, but for its class of sizes, the tuning records and Nautilus itself."""
         program, general = self.program, bound.general
         options = general.algorithm.dynamic, general.algorithm.saved, general.math
-        return program.file, program.text, self.definition.name, *options, _key(general)
+        return program.file, program.text, self.definition.name, *options, _key(bound)
 
     def _keep(self, bound: BoundCall, code: Compiled) -> None:
         variants = [Variant(bound, version, code, self._identity(bound)) for version in code.versions]
-        self._variants |= {(_key(bound.general), sizes): variants for sizes in code.classes}
+        self._variants |= {(_key(bound), sizes): variants for sizes in code.classes}
 
     def forget(self) -> None:
         """Drops the code that this process holds, so that the next call looks at the tuning records again."""
@@ -291,10 +292,11 @@ class Variants:
         return self._algorithms[key]
 
 
-def _key(problem: Problem) -> Hashable:
+def _key(bound: BoundCall) -> Hashable:
     """What tells the problems of one def apart."""
-    algorithm = problem.algorithm
-    return algorithm.constants, algorithm.types, tuple(problem.views.values()), problem.target, problem.deterministic
+    problem, algorithm = bound.general, bound.general.algorithm
+    views = tuple(problem.views.values())
+    return algorithm.constants, algorithm.types, views, problem.target, problem.deterministic, bound.typical
 
 
 def forget_schedules() -> None:

@@ -55,7 +55,7 @@ def check(request: Request) -> None:
     lines = [f"{request.file}: {count(len(network.nodes), 'node')}, all of supported operators"]
     lines += [f"input {port.name}: {port}" for port in network.inputs]
     if request.given or not (network.sizes or any(port.shape is None for port in network.inputs)):
-        instance = compiler.instance(given := inputs_of(network, request.given))
+        instance = compiler.instance(given := _given_inputs(network, request))
         kernels = prepared(compiler.runner(instance, ArrayDevice()), instance.sizes(given), binaries=False)
         calls = count(sum(kernel.calls for kernel in kernels), "call")
         lines.append(f"it runs as {calls} of {count(len(kernels), 'kernel')}, with no errors")
@@ -78,7 +78,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
         if name not in network.outputs:
             raise ArgumentError(f"{request.file} has no output {name}", hint=suggest(name, network.outputs))
     check_writable(sinks)
-    given = inputs_of(network, request.given, sources, rng)
+    given = _given_inputs(network, request, sources, rng)
 
     too_slow: list[str] = []
 
@@ -136,7 +136,7 @@ def _comparisons(
 def _calls(request: Request) -> Iterator[tuple[Kernel, list[Any], list[Any], int]]:
     """Yields each distinct call of a kernel, with its inputs, its outputs, and how often the model makes it."""
     compiler = _load(request)
-    instance = compiler.instance(given := inputs_of(compiler.network, request.given))
+    instance = compiler.instance(given := _given_inputs(compiler.network, request))
     check_kernel_name(request.kernel, [piece.name for piece in instance.plan.pieces])
     samples = compiler.runner(instance, ArrayDevice()).samples(instance.sizes(given))
     return (sample[1:] for sample in samples if request.kernel in (None, sample[0].name))
@@ -197,7 +197,7 @@ def tune(
     if write:
         raise ArgumentError("--write needs a .nau file", hint="a model's winners are kept as tuning records")
     compiler = _load(request)
-    given = inputs_of(compiler.network, request.given)
+    given = _given_inputs(compiler.network, request)
     results = tune_model(compiler, given, DEFAULT_TUNER if tuner is None else tuner, budget, seed, request.kernel, note)
     fields = "seconds", "measured", "trials", "notes", "schedule"
     found = [{"kernel": name, **{field: getattr(result, field) for field in fields}} for name, result in results]
@@ -211,7 +211,7 @@ def tune(
 def export(request: Request, folder: Path, name: str | None) -> None:
     """Writes the whole model as a header, a CUDA file and a file of weights."""
     compiler = _load(request, "export")
-    instance = compiler.instance(given := inputs_of(compiler.network, request.given))
+    instance = compiler.instance(given := _given_inputs(compiler.network, request))
     if fixed := [size for size in request.options.dynamic if size not in instance.places]:
         raise ArgumentError(f"{fixed[0]} cannot be dynamic in this model", hint="leave it out of --dynamic")
     name = identifier(request.file.stem) if name is None else name
@@ -223,9 +223,9 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     finish(request.as_json, facts, f"wrote {', '.join(files)}; build with nvcc {flag}")
 
 
-def inputs_of(
+def _given_inputs(
     network: Network,
-    settings: Mapping[str, Setting],
+    request: Request,
     files: Mapping[str, Path] | None = None,
     rng: np.random.Generator | None = None,
 ) -> list[GivenInput]:
@@ -233,7 +233,7 @@ def inputs_of(
 
     Without `rng`, the inputs that have no file have no values.
     """
-    ports, sizes = {port.name: port for port in network.inputs}, _sizes(network, settings)
+    ports, sizes = {port.name: port for port in network.inputs}, _sizes(network, request.given)
     loaded = {}
     for name, path in (files or {}).items():
         if name not in ports:
@@ -241,7 +241,7 @@ def inputs_of(
         array = loaded[name] = read_array(path, ports[name].dtype)
         check_input(ports[name], array.shape, FROM_NUMPY[array.dtype])
         for size, extent in zip(ports[name].shape or (), array.shape, strict=False):
-            if isinstance(size, str) and sizes.setdefault(size, extent) != extent and size in settings:
+            if isinstance(size, str) and sizes.setdefault(size, extent) != extent and size in request.given:
                 raise ArgumentError(f"{size} is set to {sizes[size]}, but in {path} it is {extent}")
     others = [port for port in network.inputs if port.name not in loaded]
     if shapeless := [port.name for port in others if port.shape is None]:
@@ -249,6 +249,8 @@ def inputs_of(
     named = dict.fromkeys(size for port in others for size in port.shape or () if isinstance(size, str))
     if missing := [size for size in named if size not in sizes]:
         hint = f"as in --set {','.join(f'{size}=8' for size in missing)}"
+        if dynamic := [size for size in missing if size in request.options.dynamic]:
+            hint += f"; {', '.join(dynamic)} will stay dynamic, and the value is only taken as a typical one"
         raise ArgumentError(f"{network.file} needs a value for {', '.join(missing)}", hint=hint)
 
     def given(port: Port) -> GivenInput:

@@ -48,7 +48,8 @@ TargetName = Annotated[
     ),
 ]
 DeviceName = Annotated[
-    Literal["auto", "gpu", "cpu"], typer.Option("--device", help="cpu runs in the emulator, and tunes on estimates.")
+    Literal["auto", "gpu", "cuda", "cpu"],
+    typer.Option("--device", help="cuda means gpu. cpu runs in the emulator, and tunes on estimates."),
 ]
 MathMode = Annotated[
     Literal["ieee", "split", "tf32"], typer.Option("--math", help="Whether products of f32 may use tensor cores.")

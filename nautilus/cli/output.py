@@ -20,6 +20,11 @@ def warn(message: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def print_error(error: NautilusError) -> None:
+    """Prints an error as a compiler does. One with a place already has the word "error" after that place."""
+    print(error if error.span else f"error: {error}", file=sys.stderr)
+
+
 def note(message: str) -> None:
     print(f"note: {message}", file=sys.stderr)
 
@@ -62,7 +67,7 @@ def reporting(as_json: bool) -> Iterator[None]:
             except MemoryError:
                 raise NautilusError("this machine has too little memory for these sizes") from None
         except NautilusError as error:
-            print(error, file=sys.stderr)
+            print_error(error)
             finish(as_json, {"error": describe(error)}, "", status=1)
         except CompilerBug as bug:
             traceback.print_exc()

@@ -45,14 +45,15 @@ def show(
                 record.key.kernel,
                 ",".join(dict.fromkeys(record.key.types.values())),
                 ",".join(f"{name}={size}" for name, size in record.key.sizes.items()),
-                record.key.card if record.measured else record.key.target,
+                record.key.target,
+                record.key.card,
                 f"{format_seconds(record.seconds)} ({'measured' if record.measured else 'estimated'})",
                 record.key.name,
             )
             for record in records
         ]
         places = ", ".join(map(str, sources or [records_dir()]))
-        text = table([("kernel", "types", "sizes", "card", "time", "name"), *rows])
+        text = table([("kernel", "types", "sizes", "target", "card", "time", "name"), *rows])
         facts = {"records": [{"name": record.key.name, **as_data(record)} for record in records], "skipped": faults}
         finish(as_json, facts, text if rows else f"no such records in {places}")
 

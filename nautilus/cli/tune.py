@@ -9,7 +9,7 @@ from pathlib import Path
 from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
 from nautilus.cli.options import Request
-from nautilus.cli.output import INTERRUPTED, describe, finish, note, table
+from nautilus.cli.output import INTERRUPTED, describe, finish, note, print_error, table
 from nautilus.cli.write_winner import check_writable, without_winners, write_winner
 from nautilus.errors import NautilusError, TuningError, suggest
 from nautilus.tuners.budget import Budget
@@ -55,7 +55,7 @@ def tune(
             written["written"] = str(request.file)
             notes.append(f"the schedule is now in {request.file}")
         except NautilusError as error:  # the winner is still worth printing
-            print(error, file=sys.stderr)
+            print_error(error)
             written["error"], status = describe(error), 1
     name, target = variants.definition.name, request.options.target_for(None)
     facts = {

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pages
 import pytest
-from cli.test_writing import quick  # noqa: F401  (a real search takes seconds to start its processes)
 from typer.main import get_command
 
 import nautilus

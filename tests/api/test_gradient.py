@@ -160,7 +160,12 @@ def test_only_inputs_of_floats_have_gradients(names, message):
     text = "def embed(Table: f32[V], Ids: i64[N], by: f32) -> Y: f32[N] { Y[n] = by * pad(Table[Ids[n]], 0) }"
     with pytest.raises(nautilus.ArgumentError) as caught:
         nautilus.parse(text).gradient(*names)
-    assert str(caught.value) == f"error: {message}"
+    assert str(caught.value) == message
+
+
+def test_the_gradient_of_a_square_matmul_keeps_the_names_of_the_indices():
+    text = "def f(A: f32[8, 8], B: f32[8, 8]) -> C: f32[8, 8] { C[i, j] = sum(A[i, k] * B[k, j] for k) }"
+    assert "dB[k < 8, j < 8] = sum(A[i, k] * dC[i, j] for i < 8)" in nautilus.parse(text).gradient().text
 
 
 def test_what_is_missing_is_named():

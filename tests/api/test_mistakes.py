@@ -40,7 +40,7 @@ A = np.ones((4, 4), np.float32)
         (lambda k: k.tune(A, A, causal=1), "use given(causal=...)"),
         (lambda k: nautilus.load(MATMUL, "matmal"), "did you mean matmul?"),
         (lambda k: nautilus.load(EXAMPLES / "rows.nau"), "kernels: name one"),
-        (lambda k: nautilus.load(MATMUL, device="cuda"), "choose from: auto, gpu, cpu"),
+        (lambda k: nautilus.load(MATMUL, device="metal"), "choose from: auto, gpu, cuda, cpu"),
         (lambda k: nautilus.load(MATMUL, target="sm_91"), "there is no target 'sm_91'"),
         (lambda k: nautilus.load(MATMUL, dynamic=["Z"]), "Z is not a size of matmul"),
         (lambda k: nautilus.load(MATMUL.read_text()), "use nautilus.parse(text)"),
@@ -51,6 +51,14 @@ A = np.ones((4, 4), np.float32)
 def test_the_message(mistake, words):
     with pytest.raises(nautilus.ArgumentError, match=re.escape(words)):
         mistake(nautilus.load(MATMUL))
+
+
+def test_cuda_is_another_name_for_the_gpu():
+    assert nautilus.load(MATMUL, device="cuda")._variants.options.device == "gpu"
+
+
+def test_an_error_with_no_place_is_only_its_message_and_hint():
+    assert str(nautilus.ArgumentError("it is wrong", hint="mend it")) == "it is wrong\n  mend it"
 
 
 def test_a_wrong_call_is_refused_after_right_ones(place):

@@ -37,6 +37,11 @@ def test_records_travel_by_a_bundle_and_then_serve_calls(nautilus, monkeypatch, 
     assert nautilus.json(f"schedule {MATMUL}")["schedule"] == record["schedule"]
 
 
+def test_an_estimate_is_listed_with_the_card_that_tune_names(nautilus, record):
+    save("estimate.json", record, {"card": "H100"}, measured=False)
+    assert nautilus("records list estimate.json").stdout.split()[-6:-4] == ["sm_90a", "H100"]
+
+
 def test_a_merge_keeps_the_measured_and_then_the_faster_of_each_card_in_any_order(nautilus, record):
     save("slow.json", record, seconds=3)
     save("fast.json", record, seconds=2)

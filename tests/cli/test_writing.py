@@ -13,10 +13,6 @@ import pytest
 
 from nautilus import load
 from nautilus.api import tuning
-from nautilus.api.variants import forget_schedules
-from nautilus.tuners.records.format import Record, write_record
-from nautilus.tuners.records.lookup import key_of
-from nautilus.tuners.results import TuneResult
 
 TEXT = """# 加倍 {
 def double(X: T[N]) -> Y: T[N] { Y[i] = 2 * X[i] }
@@ -26,23 +22,6 @@ schedule double {
 FILE = Path("my kernel.nau")
 OPTIONS = "'my kernel.nau' --device cpu --target sm_90a --set N=1000,T=f32"
 WRITE = f"tune {OPTIONS} --write --tuner random --trials 2"
-
-
-@pytest.fixture
-def quick(monkeypatch):
-    """Searches that try the default alone, and start no process. Gives what they were told to start from."""
-    partials = []
-
-    def tune(variants, arguments, *_, **options):
-        instance = variants.bind_call(arguments)
-        partials.append(variants.written(instance.problem))
-        text = variants.variant(instance).choice.text
-        write_record(Record(key_of(instance.problem, partials[-1], instance.sizes), text, "", {}, 1e-6, False))
-        forget_schedules()
-        return TuneResult(1e-6, False, text, 1)
-
-    monkeypatch.setattr(tuning, "tune", tune)
-    return partials
 
 
 def test_the_file_alone_gives_the_winners_code(nautilus, monkeypatch):

@@ -162,11 +162,3 @@ def test_the_reference_has_a_row_for_each_directive_and_option(name):
 def test_the_pages_name_each_level_sketch_and_way_to_fuse():
     assert [word for word in (*LEVELS, *SKETCHES) if f"`{word}`" not in PAGES["schedules"]] == []
     assert [word for word in FUSIONS if f"| `{word}` |" not in PAGES["fusion"]] == []
-
-
-@pytest.mark.parametrize("page", [*PAGES, "language"])
-def test_links_lead_to_headings(page):
-    for file, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", read(f"{page}.md")):
-        text = read(file or f"{page}.md")
-        headings = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
-        assert anchor in ("", *headings), (file, anchor)

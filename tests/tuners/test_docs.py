@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pages
 import pytest
-from cli.test_writing import quick  # noqa: F401  (a real search takes seconds to start its processes)
 from tuners.toys import BEST, searched
 
 from nautilus.tuners.conformance import _real_space

@@ -125,7 +125,8 @@ class _PieceCompiler:
         ]
         ours = {theirs: Var(name) for name, theirs in piece.sizes.items() if name in algorithm.dynamic}
         views = {name: _view(place, ours) for name, place in places.items()}
-        module = variants.variant(replace(bound, general=replace(bound.general, views=views))).module
+        bound = replace(bound, general=replace(bound.general, views=views), typical=tuple(bound.sizes.items()))
+        module = variants.variant(bound).module
         return ModuleCall(module, places, {name: variable.name for name, variable in variables.items()})
 
 

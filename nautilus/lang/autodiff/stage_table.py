@@ -18,7 +18,8 @@ from nautilus.lang.ir.expr import (
 def _names_of_axes(algorithm: Algorithm) -> dict[str, list[str]]:
     """What to call the axes of each tensor's gradient: those of an input after the subscripts of its last reader.
 
-    Gradients share loops by name. So inputs of one shape get the same names, but for those that one stage has together.
+    Gradients share loops by name. So inputs of one shape get the same names, but for those that one stage has together:
+    as its axes, or among all its indices if it reads both inputs, as a matmul of square matrices does.
     """
     names = {tensor.name: ["abcdefgh"[n % 8] for n in range(len(tensor.shape))] for tensor in algorithm.inputs}
     for read in reads(*(stage.body for stage in algorithm.stages)):
@@ -27,8 +28,12 @@ def _names_of_axes(algorithm: Algorithm) -> dict[str, list[str]]:
                 names[read.tensor][n] = subscript.name
     of_stages = {stage.name: [axis.name for axis in stage.axes] for stage in algorithm.stages}
     for earlier, later in combinations(algorithm.inputs, 2):
+        together = [*of_stages.values()]
+        for stage in algorithm.stages:
+            if stage.reduction and {earlier.name, later.name} <= stage.body.tensors:
+                together.append([index.name for index in (*stage.axes, *stage.reduction.ranges)])
         for n, pair in enumerate(zip(names[earlier.name], names[later.name], strict=False)):
-            if earlier.shape == later.shape and not any({*pair} <= {*own} for own in of_stages.values()):
+            if earlier.shape == later.shape and not any({*pair} <= {*own} for own in together):
                 names[later.name][n] = pair[0]
     return names | of_stages
 

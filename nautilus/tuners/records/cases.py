@@ -46,37 +46,55 @@ class Case:
         return narrowed(self.base, self.sizes)
 
 
-def cases_of(general: Problem, aligned: Aligned | None, blocks: Blocks, in_classes: bool = True) -> list[Case]:
-    """The cases of a problem, of which a call takes the first that holds its sizes."""
-    versions = [*([(aligned.problem, aligned)] if aligned else []), (general, None)]
-    cases = (case for base, own in versions for case in _cases(base, own, blocks(base), in_classes))
+def cases_of(
+    general: Problem,
+    aligned: Aligned | None,
+    blocks: Blocks,
+    in_classes: bool = True,
+    typical: Mapping[str, int] | None = None,
+) -> list[Case]:
+    """Lists the cases of a problem. A call takes the first that holds its sizes.
+
+    A case that was not tuned is scheduled for the values of its size class, and otherwise for the `typical` ones.
+    """
+    versions = [(aligned.problem, aligned), (general, None)] if aligned else [(general, None)]
+    cases = (case for base, own in versions for case in _cases(base, own, blocks(base), in_classes, typical or {}))
     return [case for case in cases if not case.sizes.is_empty]
 
 
-def _cases(base: Problem, aligned: Aligned | None, blocks: Sequence[ScheduleBlock], in_classes: bool) -> Iterator[Case]:
-    matches = ranked(blocks, base, aligned.sizes if aligned else ALL_SIZES)
-    written = [(schedule_in(block, base), sizes_of(block, base)) for block, _ in matches]
+def _cases(
+    base: Problem,
+    aligned: Aligned | None,
+    blocks: Sequence[ScheduleBlock],
+    in_classes: bool,
+    typical: Mapping[str, int],
+) -> Iterator[Case]:
+    """Yields the cases of each schedule block in the order of precedence, and then those of the sizes that are left."""
+    served = aligned.sizes if aligned else ALL_SIZES
+    written = [(schedule_in(block, base), sizes_of(block, base)) for block, _ in ranked(blocks, base, served)]
     classed, one_class = classed_sizes(base.algorithm), [SizeClass(ALL_SIZES, {})]
     # The user's ranges replace the classes. But a complete schedule, such as a winner, speaks only for its own sizes.
     has_ranges = any(sizes[name].is_bounded for x, sizes in written if not x.as_written for name in classed)
-    classes, taken = size_classes(base.algorithm) if in_classes and not has_ranges else one_class, list[SizeSet]()
+    classes = size_classes(base.algorithm) if in_classes and not has_ranges else one_class
+    # A typical value is moved to one that the version serves, but not to 0, at which every schedule is estimated alike.
+    typical = {name: served[name].nearest(max(value, served[name].unit)) for name, value in typical.items()}
+    taken: list[SizeSet] = []
     for partial, own in (*written, (schedule_in(None, base), ALL_SIZES)):
         if left := own.without(taken):
             is_asked_for = has_ranges or any(own[name].is_bounded for name in classed)
-            whole = Case(
-                SizeSet.around(left), aligned, base, partial, Lookup.of(key_of(base, partial, {})), is_asked_for
-            )
-            parts = _parts(whole, one_class if partial.as_written else classes)
+            lookup = Lookup.of(key_of(base, partial, {}))
+            whole = Case(SizeSet.around(left), aligned, base, partial, lookup, is_asked_for)
+            parts = _parts(whole, one_class if partial.as_written else classes, typical)
             yield from (part for part in parts if part.ranges.without(taken))
             taken.append(own)
 
 
-def _parts(whole: Case, classes: Sequence[SizeClass]) -> Iterator[Case]:
-    """Cuts a case by the classes, and each of those between the sizes that were tuned in it."""
+def _parts(whole: Case, classes: Sequence[SizeClass], typical: Mapping[str, int]) -> Iterator[Case]:
+    """Divides a case by the size classes, and each class between the sizes that were tuned in it."""
     points = {} if whole.partial.as_written else _tuned_points(whole)
 
-    def part(ranges: SizeSet, typical: Mapping[str, int], tuned: tuple[Record, ...] = ()) -> Case:
-        lookup = whole.lookup.at(ranges.nearest(typical), ranges)
+    def part(ranges: SizeSet, values: Mapping[str, int], tuned: tuple[Record, ...] = ()) -> Case:
+        lookup = whole.lookup.at(ranges.nearest(values), ranges)
         return replace(whole, ranges=ranges, lookup=lookup, tuned=tuned, is_asked_for=whole.is_asked_for or bool(tuned))
 
     for size_class in (x for x in classes if x.sizes.meets(whole.ranges)):
@@ -85,7 +103,7 @@ def _parts(whole: Case, classes: Sequence[SizeClass]) -> Iterator[Case]:
             yield from (part(cell, point, points[tuple(point.items())]) for cell, point in _cells(ranges, inside))
         else:
             far = {name: UNKNOWN_EXTENT for name, own in ranges.ranges if UNKNOWN_EXTENT not in own}
-            yield part(ranges, {**far, **size_class.typical})
+            yield part(ranges, {**far, **typical, **size_class.typical})
 
 
 def _tuned_points(case: Case) -> dict[tuple[tuple[str, int], ...], tuple[Record, ...]]:

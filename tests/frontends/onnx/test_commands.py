@@ -76,12 +76,24 @@ def test_each_kernel_can_be_inspected_and_tuned():
         ("emit small.ONNX --set x_0=3 --kernel k", "has no kernel k"),
         ("tune small.ONNX --write", "--write needs a .nau file"),
         ("export reshape.onnx -o out", "a shape depends on the values in s"),
+        ("export small.ONNX --dynamic x_0 -o out", "as in --set x_0=8; x_0 will stay dynamic"),
         ("check none.onnx", "cannot read none.onnx"),
     ],
 )
 def test_mistakes(line, message):
     np.save("x.npy", normal(2, 4))
     assert message in command(line, status=1)
+
+
+def test_an_export_is_scheduled_for_the_given_values_of_its_dynamic_sizes(tmp_path):
+    onnx.save(model("f (float[rows, 256] x) => (float[] y) { y = MatMul(x, w) }", w=normal(256, 256)), "linear.onnx")
+
+    def rows_of_a_tile(rows):
+        command(f"export linear.onnx --set rows={rows} --dynamic rows --target sm_80 -o {rows}")
+        assert "int64_t rows" in (tmp_path / f"{rows}/linear.h").read_text()
+        return int(re.search(r"(?:tile\(\w+, \w+|split\(\w+), (\d+)", (tmp_path / f"{rows}/linear.cu").read_text())[1])
+
+    assert rows_of_a_tile(8) <= 16 < rows_of_a_tile(65536)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import pages
 import pytest
-from cli.test_writing import quick  # noqa: F401  (a real search takes seconds to start its processes)
 from frontends.onnx.samples import assert_same, classifier, encoder, expected, model, normal, tokens
 
 import nautilus

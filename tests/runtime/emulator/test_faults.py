@@ -99,7 +99,7 @@ def test_a_fault_names_the_kernel_block_thread_and_line():
     with pytest.raises(DeviceError) as caught:
         run(body, blocks=4)
     assert re.fullmatch(
-        r"error: kernel kernel, block 2, thread 5, line (\d+): out of bounds: this store of 4 bytes is at byte 256 "
+        r"kernel kernel, block 2, thread 5, line (\d+): out of bounds: this store of 4 bytes is at byte 256 "
         rf"of X, which has 256\n  \1 \| {re.escape(body)}",
         str(caught.value),
     )

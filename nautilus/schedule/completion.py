@@ -12,6 +12,7 @@ from nautilus.instructions import UNITS
 from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.directives import ATTACHING
 from nautilus.schedule.holes import Chooser, fill_holes
+from nautilus.schedule.names import without_moot
 from nautilus.schedule.placement import JointError, launch_sites, placements
 from nautilus.schedule.plan.loop_nest import Nest
 from nautilus.schedule.plan.plan import Member, Plan
@@ -50,6 +51,8 @@ def complete(problem: Problem, partial: Schedule, sketch: str, chooser: Chooser)
     if partial.as_written:
         schedule = replace(partial, directives=tuple(written))
         return schedule, apply_schedule(problem, schedule)
+    if written:
+        written = without_moot(written, restructured(problem, written).algorithm)
     completion = _Completion(problem, written, sketch, chooser)
     plan = completion.run()
     directives = (*completion.written, *completion.added)

@@ -4,10 +4,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nautilus.errors import ScheduleError, suggest
-from nautilus.lang.ir.algorithm import Algorithm
+from nautilus.lang.ir.algorithm import Algorithm, Stage
+from nautilus.lang.ir.expr import ZERO
 from nautilus.lang.syntax.schedule_ast import Directive, Hole, Site, Value, Word
-from nautilus.schedule.directives import LOOP, OF_A_REDUCTION, OF_A_TENSOR, RESTRUCTURING, WAYS, default_results, slots
-from nautilus.schedule.schedule import option, subject, word
+from nautilus.schedule.directives import (
+    ATTACHING,
+    LOOP,
+    OF_A_REDUCTION,
+    OF_A_TENSOR,
+    RESTRUCTURING,
+    WAYS,
+    default_results,
+    slots,
+)
+from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.schedule import option, site_of, subject, word
 
 
 def fresh(wanted: str, taken: Collection[str]) -> str:
@@ -116,3 +127,33 @@ def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tupl
         )
         for directive in resolved
     )
+
+
+def without_moot(directives: Sequence[Directive], algorithm: Algorithm) -> list[Directive]:
+    """Drops the directives for stages that are gone, or have lost their loops, at the sizes of this algorithm.
+
+    Names are resolved for all values of the dynamic sizes. At 0 or 1 a recurrence may have nothing to repeat: the
+    stages that `step` would add do not exist, and its empty reductions have become maps.
+    """
+    stages = {stage.name: stage for stage in algorithm.stages}
+    present = {name for name, stage in stages.items() if not _has_lost_its_reduction(stage, directives)}
+    present |= {tensor.name for tensor in algorithm.inputs}
+
+    def applies(directive: Directive) -> bool:
+        has_its_site = directive.name not in ATTACHING or site_of(directive).stage in present
+        return directive.name in RESTRUCTURING or (subject(directive) in present and has_its_site)
+
+    return list(filter(applies, directives))
+
+
+def _has_lost_its_reduction(stage: Stage, directives: Sequence[Directive]) -> bool:
+    """Whether a stage is an empty map, though directives name a loop over its terms or treat it as a reduction."""
+    if stage.reduction or all(extent_of(axis) is not ZERO for axis in stage.axes):
+        return False
+    own = [d for d in directives if subject(d) == stage.name and d.name not in RESTRUCTURING]
+    if any(d.name == "interleave" for d in own):  # it has more loops than axes
+        return False
+    loops = {axis.name for axis in stage.axes} | {result.text for d in own for result in d.results}
+    named = {word(value) for d in own for _, slot, value in slots(d) if slot is LOOP}
+    named |= {site_of(d).loop for d in directives if d.name in ATTACHING and site_of(d).stage == stage.name}
+    return not named <= loops or any(d.name in OF_A_REDUCTION for d in own)

@@ -346,3 +346,15 @@ def test_a_directive_that_leaves_the_loops_open_keeps_the_tile_of_a_stencil(dire
         return re.findall(r"split\(.*?\)", completed(text, "jacobi", "plain", local_trials=0, H=2050, W=2050))
 
     assert splits(f"V: {directive}") == splits("")
+
+
+def test_a_softmax_is_rolled_into_a_tensorized_sum_that_the_user_has_placed():
+    text = """def f(Q: bf16[S, D], K: bf16[L, D], V: bf16[L, D], Bias: f32[L]) -> O: bf16[S, D] {
+      A[i, j] = sum(Q[i, d] * K[j, d] for d) + Bias[j]
+      T[i, j] = exp(A[i, j] - max(A[i, n] for n))
+      O[i, d] = sum(T[i, j] * V[j, d] for j) / sum(T[i, j] for j)
+    }"""  # the terms of O_sum are f32, which tensor cores take only as the weights of an online softmax
+    lines = "O: split(i, 64) -> io, ii; bind(io, to=block)\nO_sum: compute_at(O.io); tensorize(wgmma)"
+    text, sizes = scheduled(text, lines, "f"), {"S": 20, "L": 100, "D": 32}
+    assert "T_max: roll(O_sum.jo)" in directives_of(first_guess(text, **sizes))
+    check(text, **sizes)

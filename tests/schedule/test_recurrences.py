@@ -334,3 +334,18 @@ def test_the_gradient_of_time_steps_keeps_few_of_them(device):
     assert workspace_bytes(text, None) < 1024 * 2048 * 2048 * 4 / 4
     text = nautilus.parse(WAVE, device="cpu").given(H=4, W=5, T=21).gradient().text
     check(scheduled(text, "dP: checkpoint(8, P, dSpeed)\nP: checkpoint(8)", "f_backward"), None, device)
+
+
+INTERVALS = """def f(X: i64[4, L, L]) -> S: i64[4, L, L] {
+  S[b < 4, t < L, u < L] = X[b, t, u] + (max(S[b, t, k] + pad(S[b, k + 1, u], 0) for k in t..u) if u > t else 0)
+}"""
+
+
+@pytest.mark.parametrize("last", ["", "as_written()"])
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_a_schedule_that_names_the_stages_of_a_step_serves_sizes_that_have_no_steps(length, last):
+    lines = "S: step(1)\nS_steps: split(u, 32) -> uo, ui; bind(b, uo, to=block); threads(32)\n"
+    lines += f"S_max: compute_at(S_steps.uo); split(k, 8) -> ko, ki\n{last}"
+    kernel = nautilus.parse(scheduled(INTERVALS, lines, "f"), device="cpu", target="sm_90a", dynamic=("L",))
+    (x,) = inputs_of(INTERVALS, L=length)
+    np.testing.assert_array_equal(kernel(x), kernel.reference(x))

@@ -12,6 +12,7 @@ from nautilus.instructions import Via
 from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import Const, Expr, Var, all_of, at_most, conjuncts, less, substitute
 from nautilus.lang.syntax.schedule_ast import Directive
+from nautilus.schedule.names import without_moot
 from nautilus.schedule.placement import JointError, Placement, kernel_order, placements
 from nautilus.schedule.plan.attach import attached, check_attached
 from nautilus.schedule.plan.caches import check_multicast, check_pipeline, serve
@@ -39,7 +40,8 @@ from nautilus.schedule.schedule import Schedule, subject
 
 def apply_schedule(problem: Problem, schedule: Schedule) -> Plan:
     """The plan of a schedule that has no holes. A stage that it does not place is the root of a kernel."""
-    problem, directives = restructured(problem, schedule.directives), schedule.directives
+    problem = restructured(problem, schedule.directives)
+    directives = without_moot(schedule.directives, problem.algorithm)
     planner = Planner(problem, directives, Placement.of(placements(directives, problem.algorithm), directives))
     for name in reversed(planner.stages):
         planner.locate(name)

@@ -274,10 +274,17 @@ class Partitioner:
 
     def _reductions_with_loops(self, root: str) -> list[str]:
         """The reductions of a kernel into whose loops others could be rolled."""
-        kinds = (Attachment.ROOT, Attachment.BLOCK)
-        return [
-            name for name in self.members[root] if self.assigned[name].kind in kinds and self.stages[name].reduction
-        ]
+
+        def has_loops(name: str) -> bool:
+            kind = self.assigned[name].kind
+            if (
+                kind is Attachment.ELSEWHERE
+            ):  # the user's tensorize may be legal only with the weights that rolling makes
+                is_computed_at = name in self.given and self.given[name].name == "compute_at"
+                return is_computed_at and name in self.placement.tensorized
+            return kind in (Attachment.ROOT, Attachment.BLOCK)
+
+        return [name for name in self.members[root] if self.stages[name].reduction and has_loops(name)]
 
     def _fusion(self, stage: Computation, root: str) -> str:
         """Which of FUSIONS a kernel takes. The first stage that needs to know decides."""

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+PLEASE_REPORT = "this is a bug in Nautilus, and no mistake of yours; please report it"
 _CONTEXT = 80  # characters shown on each side of the caret, on a very long line
 _MOST_LISTED = 20  # names in a hint
 

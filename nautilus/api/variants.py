@@ -226,10 +226,10 @@ class Variants:
 
     def blocks(self, problem: Problem) -> list[ScheduleBlock]:
         """The file's schedules that may serve a problem: the user's blocks, and any winners that were tuned for it."""
-        from nautilus.api.winners import is_winner, is_winner_for  # a call that is in the cache needs neither
+        from nautilus.api.winners import may_serve  # a call that is in the cache does not need it
 
         own = [block for block in self.program.schedules if block.kernel.text == self.definition.name]
-        return [block for block in own if not is_winner(block) or is_winner_for(block, problem)]
+        return [block for block in own if may_serve(block, problem)]
 
     def written(self, problem: Problem, sizes: Mapping[str, int] | None = None) -> Schedule:
         """Selects the file's schedule, for these values of the dynamic sizes."""

@@ -31,6 +31,11 @@ def is_winner_for(block: ScheduleBlock, problem: Problem) -> bool:
     return _tuned_math(block) == problem.math and _is_dense(problem) and has_conditions_of(block, problem)
 
 
+def may_serve(block: ScheduleBlock, problem: Problem) -> bool:
+    """Whether a block is the user's own, or a winner that was tuned for this problem."""
+    return not is_winner(block) or is_winner_for(block, problem)
+
+
 def conditions_of(problem: Problem) -> dict[str, str]:
     """The value of each condition that a `when` directive can put on the problem."""
     algorithm = problem.algorithm

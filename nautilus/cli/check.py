@@ -1,4 +1,4 @@
-"""`nautilus check`."""
+"""`nautilus check`: finds the errors of a file without running anything."""
 
 from dataclasses import replace
 
@@ -33,8 +33,8 @@ def check(request: Request) -> None:
     check_blocks(program.schedules)
     for definition in program.definitions:
         _check_stage_names(program, definition)
-    is_chosen = request.kernel is not None or request.given or not program.definitions
-    chosen = [program.definition(request.kernel)] if is_chosen else program.definitions
+    means_one_kernel = request.kernel is not None or request.given or not program.definitions
+    chosen = [program.definition(request.kernel)] if means_one_kernel else program.definitions
     sized = [definition for definition in chosen if request.given or not _has_unknowns(definition)]
     for definition in sized:
         variants = Variants(program, definition, request.options)
@@ -54,6 +54,7 @@ def check(request: Request) -> None:
 
 
 def _has_unknowns(definition: Definition) -> bool:
+    """Whether a def has sizes, types or consts that need values before it can be lowered."""
     return bool(definition.sizes or definition.type_variables or any(p.default is None for p in definition.consts))
 
 
@@ -72,7 +73,10 @@ def _check_stage_names(program: Program, definition: Definition) -> None:
         algorithm = specialize.specialize(program, definition, bind(program, definition, {}, given))
     except (ArgumentError, ProgramError):
         return
-    for block in blocks if not algorithm.unused else ():  # other consts may need the stages that these do not
+    if algorithm.unused:  # other values of the consts may need the stages that these do not
+        return
+    for block in blocks:
         directives = [directive for directive in block.directives if directive.name not in WHOLE_SCHEDULE]
-        if all(FORMS[d.name].effect not in _ADDING_STAGES for d in directives if d.name in FORMS):  # those need sizes
+        adds_stages = any(FORMS[d.name].effect in _ADDING_STAGES for d in directives if d.name in FORMS)
+        if not adds_stages:  # the names of added stages depend on sizes
             resolve_names([replace(d, subjects=(name,)) for d in directives for name in d.subjects], algorithm)

@@ -1,4 +1,4 @@
-"""`nautilus export`."""
+"""`nautilus export`: writes a kernel as CUDA source and a C header."""
 
 import os
 from collections.abc import Mapping
@@ -36,9 +36,9 @@ def export(request: Request, folder: Path, name: str | None) -> None:
     files = write_files(folder, exported_files(interface, variant.module))
 
     origin = variant.choice.origin
-    is_open = not variants.written(instance.problem, instance.sizes).as_written
+    had_choices = not variants.written(instance.problem, instance.sizes).as_written
     lines = [f"wrote {' and '.join(files)}; build with nvcc {nvcc_flag(variant.module)}"]
-    if is_open:
+    if had_choices:
         lines.append(f"the schedule is {_ORIGINS[origin]}")
     facts = {
         "kernel": variants.definition.name,
@@ -94,6 +94,7 @@ def write_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
 
 
 def _is_exported(path: Path) -> bool:
+    """Whether a file starts with one of the marks that an export writes."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -11,11 +11,10 @@ from typing import Any
 from pygments.lexer import RegexLexer, bygroups
 from pygments.token import Whitespace, string_to_tokentype
 
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, KEYWORDS, REDUCTIONS, TYPES
 from nautilus.schedule.directives import AXES, FORMS
 
-KEYWORDS = ("assert", "if", "else", "for", "in", "and", "or", "not")
-SCOPES = {  # for each of Pygments's tokens
+SCOPES = {  # the TextMate scope of each of Pygments's tokens
     "Comment.Single": "comment.line.number-sign",
     "Keyword": "keyword.control",
     "Keyword.Constant": "constant.language",
@@ -53,6 +52,7 @@ def _rule(pattern: str, *tokens: str | None, opens: str | None = None) -> _Token
 
 
 def _any(words: Iterable[object]) -> str:
+    """Returns a pattern that matches any of these as a whole word."""
     return rf"\b(?:{'|'.join(sorted({str(word) for word in words}))})\b"
 
 

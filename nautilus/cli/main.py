@@ -2,10 +2,13 @@
 
 import io
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,15 +16,13 @@ from nautilus import __version__
 from nautilus.cli import records
 from nautilus.cli.options import (
     Assignments,
-    DeviceName,
     Dynamic,
     File,
     Json,
     KernelName,
-    MathMode,
     Request,
     Seed,
-    TargetName,
+    TuneOptions,
     items,
     paths,
 )
@@ -31,12 +32,27 @@ from nautilus.errors import DeviceError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _commands_for(file: Path, commands: ModuleType) -> ModuleType:
-    """Returns the module that serves this kind of file.
+def _file_command(command: Callable[..., None]) -> Callable[..., None]:
+    """Registers a command that takes a file and the common options, which are the parameters of `Request.of`.
 
-    That of ONNX models has the same functions as those of .nau files.
+    The command's first parameter gets the Request, and its others are options of its own.
     """
-    if file.suffix.lower() != ".onnx":
+    common, (_, *own) = signature(Request.of).parameters, signature(command).parameters.values()
+
+    def invoke(**values: Any) -> None:
+        with reporting(values["as_json"]):
+            request = Request.of(**{name: values.pop(name) for name in common})
+            command(request, **values)
+
+    parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (*own, *common.values())]
+    invoke.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return app.command(command.__name__, help=command.__doc__)(invoke)
+
+
+def _commands_for(request: Request, commands: ModuleType) -> ModuleType:
+    """Returns `commands` for a .nau file, and for an ONNX model the module that has the same functions for those."""
+    if not request.is_onnx:
         return commands
     from nautilus.frontends.onnx.loading import require_onnx
 
@@ -59,29 +75,17 @@ def _root(
     """Compile tensor programs in .nau files, and ONNX models, to CUDA, and tune them."""
 
 
-@app.command()
-def check(
-    file: File,
-    kernel: KernelName = None,
-    given: Assignments = None,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
-) -> None:
+@_file_command
+def check(request: Request) -> None:
     """Check a file; with --set, its bounds and hardware limits too."""
     from nautilus.cli import check as commands
 
-    with reporting(as_json):
-        _commands_for(file, commands).check(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+    _commands_for(request, commands).check(request)
 
 
-@app.command()
+@_file_command
 def run(
-    file: File,
-    kernel: KernelName = None,
-    given: Assignments = None,
+    request: Request,
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="A=a.npy", help="An input's values; by default random. May be repeated."),
@@ -89,66 +93,39 @@ def run(
     outputs: Annotated[
         list[str] | None, typer.Option("--output", metavar="C=c.npy", help="Where to save an output. May be repeated.")
     ] = None,
-    compare: Annotated[bool, typer.Option("--compare/--no-compare", help="With the NumPy reference.")] = True,
+    compare: Annotated[bool, typer.Option("--compare/--no-compare", help="Compare with the NumPy reference.")] = True,
     seed: Seed = 0,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
 ) -> None:
     """Run a kernel, and compare its results with the reference."""
     from nautilus.cli import run as commands
 
-    with reporting(as_json):
-        request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _commands_for(file, commands).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
+    _commands_for(request, commands).run(request, paths(inputs, "--input"), paths(outputs, "--output"), compare, seed)
 
 
-@app.command()
-def schedule(
-    file: File,
-    kernel: KernelName = None,
-    given: Assignments = None,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
-) -> None:
+@_file_command
+def schedule(request: Request) -> None:
     """Print the completed schedule: the tuned one if there is one."""
     from nautilus.cli import show as commands
 
-    with reporting(as_json):
-        _commands_for(file, commands).schedule(Request.of(file, kernel, given, dynamic, target, device, math, as_json))
+    _commands_for(request, commands).schedule(request)
 
 
-@app.command()
+@_file_command
 def emit(
-    file: File,
+    request: Request,
     form: Annotated[
         Literal["algorithm", "loops", "tile", "kernel", "cuda", "ptx"], typer.Option("--as", help="The form to print.")
     ] = "cuda",
-    kernel: KernelName = None,
-    given: Assignments = None,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
 ) -> None:
     """Print the generated code, or one of the forms on the way to it."""
     from nautilus.cli import show as commands
 
-    with reporting(as_json):
-        _commands_for(file, commands).emit(
-            Request.of(file, kernel, given, dynamic, target, device, math, as_json), form
-        )
+    _commands_for(request, commands).emit(request, form)
 
 
-@app.command()
+@_file_command
 def explain(
-    file: File,
+    request: Request,
     profile: Annotated[
         bool, typer.Option("--profile", help="Run it under Nsight Compute, and show the counters beside the estimates.")
     ] = False,
@@ -156,21 +133,11 @@ def explain(
     report: Annotated[
         Path | None, typer.Option("--report", metavar="out.html", help="Also write the full report as a page.")
     ] = None,
-    kernel: KernelName = None,
-    given: Assignments = None,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
 ) -> None:
-    """Estimate what a call costs above its floor, and say why."""
+    """Estimate how far a call is from peak speed, and say why."""
     from nautilus.cli import show as commands
 
-    with reporting(as_json):
-        _commands_for(file, commands).explain(
-            Request.of(file, kernel, given, dynamic, target, device, math, as_json), profile, full, report
-        )
+    _commands_for(request, commands).explain(request, profile, full, report)
 
 
 @app.command()
@@ -178,13 +145,15 @@ def gradient(
     file: File,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--of", metavar="Q,K", help="The inputs whose gradients it gives; by default all of floats."),
+        typer.Option(
+            "--of", metavar="Q,K", help="The inputs whose gradients it gives; by default all that hold floats."
+        ),
     ] = None,
     kernel: KernelName = None,
     given: Assignments = None,
     dynamic: Dynamic = None,
     forward: Annotated[
-        bool, typer.Option("--forward", help="Print the forward def that also gives what the backward one takes.")
+        bool, typer.Option("--forward", help="Print the forward def that saves stages for the backward one.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -192,34 +161,25 @@ def gradient(
     from nautilus.cli import show as commands
 
     with reporting(as_json):
-        request = Request.of(file, kernel, given, dynamic, None, "auto", "ieee", as_json)
+        request = Request.of(file, kernel, given, dynamic, as_json=as_json)
         commands.gradient(request, items(inputs), forward)
 
 
-@app.command()
+@_file_command
 def export(
-    file: File,
+    request: Request,
     folder: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", readable=False, help="The folder for NAME.h and NAME.cu.")
     ],
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Of the files and functions; by default the def's.")
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The name of the files and functions; by default the def's."),
     ] = None,
-    kernel: KernelName = None,
-    given: Assignments = None,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
 ) -> None:
-    """Write CUDA source, a C header and a launcher that need no Python."""
+    """Write CUDA source and a C header that need no Python."""
     from nautilus.cli import export as commands
 
-    with reporting(as_json):
-        _commands_for(file, commands).export(
-            Request.of(file, kernel, given, dynamic, target, device, math, as_json), folder, name
-        )
+    _commands_for(request, commands).export(request, folder, name)
 
 
 def _positive(seconds: float | None) -> float | None:
@@ -228,21 +188,22 @@ def _positive(seconds: float | None) -> float | None:
     return seconds
 
 
-@app.command()
+@_file_command
 def tune(
-    file: File,
-    kernel: KernelName = None,
-    given: Assignments = None,
+    request: Request,
     tuner: Annotated[
         str | None, typer.Option("--tuner", metavar="NAME", help="One that `nautilus tuners` lists; by default guided.")
     ] = None,
     cost_model: Annotated[
-        str | None, typer.Option("--cost-model", metavar="NAME", help="Likewise; by default boosted.")
+        str | None,
+        typer.Option("--cost-model", metavar="NAME", help="One that `nautilus tuners` lists; by default boosted."),
     ] = None,
-    trials: Annotated[int | None, typer.Option("--trials", min=1, metavar="N", help="The most candidates.")] = None,
+    trials: Annotated[
+        int | None, typer.Option("--trials", min=1, metavar="N", help="Try at most N candidates.")
+    ] = None,
     seconds: Annotated[
         float | None,
-        typer.Option("--seconds", metavar="S", callback=_positive, help="The most time; on a GPU, 60 by default."),
+        typer.Option("--seconds", metavar="S", callback=_positive, help="The time limit; on a GPU, 60 by default."),
     ] = None,
     write: Annotated[bool, typer.Option("--write", help="Put the winner into FILE, under a when(...).")] = False,
     report: Annotated[
@@ -253,21 +214,15 @@ def tune(
         typer.Option("--workers", metavar="ray://HOST:PORT", help="A Ray cluster; or ray, for this machine's GPUs."),
     ] = None,
     seed: Seed = 0,
-    dynamic: Dynamic = None,
-    target: TargetName = None,
-    device: DeviceName = "auto",
-    math: MathMode = "ieee",
-    as_json: Json = False,
 ) -> None:
     """Search for the fastest schedule, and record it for later calls."""
-    from nautilus.tuners.budget import Budget
-
-    budget = Budget.checked(trials, seconds)  # its time includes the imports
     from nautilus.cli import tune as commands
+    from nautilus.tuners.budget import Budget
+    from nautilus.tuners.protocol import DEFAULT_TUNER
 
-    with reporting(as_json):
-        request = Request.of(file, kernel, given, dynamic, target, device, math, as_json)
-        _commands_for(file, commands).tune(request, tuner, budget, seed, write, cost_model, report, workers)
+    budget = replace(Budget.checked(trials, seconds), start=request.start)
+    tuner = DEFAULT_TUNER if tuner is None else tuner
+    _commands_for(request, commands).tune(request, TuneOptions(tuner, cost_model, budget, seed, write, report, workers))
 
 
 @app.command()
@@ -291,7 +246,7 @@ def tuners(
 def lsp(
     stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = True,  # the only transport; some editors pass it
 ) -> None:
-    """Serve an editor by the Language Server Protocol, on standard input and output."""
+    """Run the language server, on standard input and output."""
     with reporting(as_json=False):
         try:
             import_module("pygls.lsp.server")

@@ -14,6 +14,7 @@ from nautilus.lang.ir.dtypes import BF16, DTYPES, F8E4M3, F8E5M2, DType
 from nautilus.runtime.cache import write_atomically
 from nautilus.tuners.measure.inputs import Array
 
+FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 _UNNAMED = (BF16, F8E4M3, F8E5M2)
 _MAGIC = b"\x93NUMPY"
 
@@ -34,7 +35,7 @@ def read_array(path: Path, wanted: DType | None) -> Array:
             )
         return array.view(dtype.numpy)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    if all(array.dtype != dtype.numpy for dtype in DTYPES.values()):
+    if array.dtype not in FROM_NUMPY:
         raise ArgumentError(f"{path} holds {array.dtype}, which is not a type of the language")
     if wanted in _UNNAMED and array.dtype.kind == "f":
         with np.errstate(all="ignore"):  # the warning below says it better

@@ -14,9 +14,9 @@ import numpy as np
 from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.export import write_files
 from nautilus.cli.npy import check_writable, read_array, write_array
-from nautilus.cli.options import Request
+from nautilus.cli.options import Request, TuneOptions
 from nautilus.cli.output import INTERRUPTED, finish, note
-from nautilus.cli.run import compared_in_time
+from nautilus.cli.run import compared_in_time, run_summary
 from nautilus.codegen.cuda.c_syntax import identifier
 from nautilus.codegen.cuda.export import exported_files
 from nautilus.codegen.cuda.export.device import nvcc_flag
@@ -33,10 +33,7 @@ from nautilus.lang.compare import Comparison
 from nautilus.lang.ir.builtins import count
 from nautilus.lang.ir.limits import MAX_EXTENT
 from nautilus.lang.settings import Setting
-from nautilus.runtime.gpu import target_at_hand
-from nautilus.tuners.budget import Budget
 from nautilus.tuners.explain.reports import summary_of_calls
-from nautilus.tuners.protocol import DEFAULT_TUNER
 
 _MOST_EXPLAINED = 5  # of a model's distinct calls, unless all are asked for
 
@@ -54,7 +51,8 @@ def check(request: Request) -> None:
     network, kernels = compiler.network, []
     lines = [f"{request.file}: {count(len(network.nodes), 'node')}, all of supported operators"]
     lines += [f"input {port.name}: {port}" for port in network.inputs]
-    if request.given or not (network.sizes or any(port.shape is None for port in network.inputs)):
+    needs_sizes = network.sizes or any(port.shape is None for port in network.inputs)
+    if request.given or not needs_sizes:
         instance = compiler.instance(given := _given_inputs(network, request))
         kernels = prepared(compiler.runner(instance, ArrayDevice()), instance.sizes(given), binaries=False)
         calls = count(sum(kernel.calls for kernel in kernels), "call")
@@ -70,15 +68,17 @@ def check(request: Request) -> None:
     finish(request.as_json, facts, "\n".join(lines))
 
 
-def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path], is_compared: bool, seed: int) -> None:
+def run(
+    request: Request, input_files: Mapping[str, Path], output_files: Mapping[str, Path], is_compared: bool, seed: int
+) -> None:
     """Runs the model, and compares each kernel's result with the reference on the inputs that the kernel had."""
     compiler, rng = _load(request, "run"), np.random.default_rng(seed)
     network, comparisons = compiler.network, list[tuple[str, Comparison]]()
-    for name in sinks:
+    for name in output_files:
         if name not in network.outputs:
             raise ArgumentError(f"{request.file} has no output {name}", hint=suggest(name, network.outputs))
-    check_writable(sinks)
-    given = _given_inputs(network, request, sources, rng)
+    check_writable(output_files)
+    given = _given_inputs(network, request, input_files, rng)
 
     too_slow: list[str] = []
 
@@ -92,18 +92,17 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
     with (device := compiler.device_for(ArrayDevice(), given)).entered():
         results = [device.get(x) for x in compiler.run(given, [device.put(x.values()) for x in given], device)]
     outputs = dict(zip(network.outputs, results, strict=True))
-    for name, path in sinks.items():  # first, so that a slow or failed comparison loses nothing
+    for name, path in output_files.items():  # first, so that a slow or failed comparison loses nothing
         write_array(path, outputs[name])
     if is_compared:
         compiler.step_through(given, compared)
 
-    target, drawn = request.options.target_for(None).name, [p.name for p in network.inputs if p.name not in sources]
+    target, drawn = request.options.target_for(None).name, [p.name for p in network.inputs if p.name not in input_files]
     gpu_number = request.options.gpu_to_run(None)
-    place = "in the emulator" if gpu_number is None else f"on {target_at_hand(gpu_number).card}"
-    lines = [f"{request.file} for {target} ran {place}" + (f", with random {', '.join(drawn)}" if drawn else "")]
+    lines = [run_summary(str(request.file), target, gpu_number, drawn)]
     reports = {}
     for name, array in outputs.items():
-        dtype, file = FROM_NUMPY[array.dtype], str(sinks[name]) if name in sinks else None
+        dtype, file = FROM_NUMPY[array.dtype], str(output_files[name]) if name in output_files else None
         lines.append(f"{name}: {dtype}{list(array.shape)}" + (f", saved to {file}" if file else ""))
         reports[name] = {"type": dtype.name, "shape": array.shape, "file": file}
     wrong = [(name, comparison) for name, comparison in comparisons if not comparison.ok]
@@ -123,6 +122,7 @@ def run(request: Request, sources: Mapping[str, Path], sinks: Mapping[str, Path]
 def _comparisons(
     kernel: Kernel, inputs: Sequence[Any], outputs: Sequence[Any], rng: np.random.Generator
 ) -> Sequence[Comparison]:
+    """Compares the outputs of one call of a kernel with the reference on the same inputs."""
     variants, arguments = kernel._variants, kernel._described(inputs, outputs, {})
     algorithm = variants.static(bindings := variants.bind(arguments))
     read, written = (
@@ -143,6 +143,7 @@ def _calls(request: Request) -> Iterator[tuple[Kernel, list[Any], list[Any], int
 
 
 def schedule(request: Request) -> None:
+    """Prints the completed schedule of each kernel."""
     found = [{"kernel": k.name, "schedule": k.schedule(*x, out=y)} for k, x, y, _ in _calls(request)]
     finish(request.as_json, {"kernels": found}, "\n".join(entry["schedule"] for entry in found))
 
@@ -169,7 +170,7 @@ def _refuse_options(**given: object) -> None:
 
 
 def explain(request: Request, profile: bool, full: bool, report: Path | None) -> None:
-    """Prints the estimates for the model, and for its kernels from the one that takes most time in all its calls."""
+    """Prints the estimates for the model, and then for its kernels, sorted by their time over all their calls."""
     _refuse_options(profile=profile, report=report)
     found = [(kernel.explain(*x, out=y), calls) for kernel, x, y, calls in _calls(request)]
     found.sort(key=lambda entry: -entry[0].seconds * entry[1])
@@ -182,23 +183,14 @@ def explain(request: Request, profile: bool, full: bool, report: Path | None) ->
     finish(request.as_json, facts, "\n\n".join([summary_of_calls(found), *parts] if len(found) > 1 else parts))
 
 
-def tune(
-    request: Request,
-    tuner: str | None,
-    budget: Budget,
-    seed: int,
-    write: bool,
-    cost_model: str | None,
-    report: Path | None,
-    workers: str | None,
-) -> None:
+def tune(request: Request, search: TuneOptions) -> None:
     """Tunes the model's kernels within one budget, and prints their winners."""
-    _refuse_options(cost_model=cost_model, report=report, workers=workers)
-    if write:
+    _refuse_options(cost_model=search.cost_model, report=search.report, workers=search.workers)
+    if search.write:
         raise ArgumentError("--write needs a .nau file", hint="a model's winners are kept as tuning records")
     compiler = _load(request)
     given = _given_inputs(compiler.network, request)
-    results = tune_model(compiler, given, DEFAULT_TUNER if tuner is None else tuner, budget, seed, request.kernel, note)
+    results = tune_model(compiler, given, search.tuner, search.budget, search.seed, request.kernel, note)
     fields = "seconds", "measured", "trials", "notes", "schedule"
     found = [{"kernel": name, **{field: getattr(result, field) for field in fields}} for name, result in results]
     is_interrupted = any(result.interrupted for _, result in results)
@@ -263,6 +255,7 @@ def _given_inputs(
 
 
 def _sizes(network: Network, settings: Mapping[str, Setting]) -> dict[str, int]:
+    """Checks that the values of --set are sizes of the model, and returns them."""
     for name, value in settings.items():
         if name not in network.sizes:
             raise ArgumentError(

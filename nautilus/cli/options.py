@@ -3,6 +3,7 @@
 A malformed `NAME=VALUE` list is a usage error.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from nautilus.targets import TARGETS, target_named
 if TYPE_CHECKING:
     from nautilus.api.options import Options
     from nautilus.api.variants import Variants
+    from nautilus.tuners.budget import Budget
 
 
 def _target(name: str | None) -> str | None:
@@ -52,9 +54,9 @@ DeviceName = Annotated[
     typer.Option("--device", help="cuda means gpu. cpu runs in the emulator, and tunes on estimates."),
 ]
 MathMode = Annotated[
-    Literal["ieee", "split", "tf32"], typer.Option("--math", help="Whether products of f32 may use tensor cores.")
+    Literal["ieee", "split", "tf32"], typer.Option("--math", help="Whether f32 matmuls may use tensor cores.")
 ]
-Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="For all that is random.")]
+Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="The seed for all that is random.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -94,22 +96,29 @@ class Request:
     given: Mapping[str, Setting]
     options: "Options"
     as_json: bool
+    start: float  # by `time.monotonic`, before the compiler was imported, which counts towards a search's time
 
     @staticmethod
     def of(
-        file: Path,
-        kernel: str | None,
-        given: list[str] | None,
-        dynamic: list[str] | None,
-        target: str | None,
-        device: str,
-        math: str,
-        as_json: bool,
+        file: File,
+        kernel: KernelName = None,
+        given: Assignments = None,
+        dynamic: Dynamic = None,
+        target: TargetName = None,
+        device: DeviceName = "auto",
+        math: MathMode = "ieee",
+        as_json: Json = False,
     ) -> "Request":
-        """Parses and checks the raw options."""
+        """Parses and checks the raw options. This signature declares them for all the commands that take a file."""
+        start = time.monotonic()
         from nautilus.api.options import Options
 
-        return Request(file, kernel, settings(given), Options.checked(target, device, math, items(dynamic)), as_json)
+        values = settings(given)
+        return Request(file, kernel, values, Options.checked(target, device, math, items(dynamic)), as_json, start)
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.file.suffix.lower() == ".onnx"
 
     def load(self) -> "Variants":
         """Parses the .nau file, and returns the variants of the chosen kernel."""
@@ -117,3 +126,16 @@ class Request:
         from nautilus.lang.syntax.parser import parse_file
 
         return variants_of(parse_file(self.file), self.kernel, self.options)
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    """The options that only `nautilus tune` has."""
+
+    tuner: str
+    cost_model: str | None
+    budget: "Budget"
+    seed: int
+    write: bool
+    report: Path | None
+    workers: str | None

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import typer
 
-from nautilus.errors import CompilerBug, NautilusError
+from nautilus.errors import PLEASE_REPORT, CompilerBug, NautilusError
 
 JSON_FORMAT = 1
 INTERRUPTED = 130  # the status, as a shell reports Ctrl-C
@@ -71,7 +71,7 @@ def reporting(as_json: bool) -> Iterator[None]:
             finish(as_json, {"error": describe(error)}, "", status=1)
         except CompilerBug as bug:
             traceback.print_exc()
-            print("error: this is a bug in Nautilus, and no mistake of yours; please report it", file=sys.stderr)
+            print(f"error: {PLEASE_REPORT}", file=sys.stderr)
             finish(as_json, {"error": {"kind": "CompilerBug", "message": str(bug), "hint": None}}, "", status=1)
 
 

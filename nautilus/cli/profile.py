@@ -1,4 +1,4 @@
-"""`nautilus explain --profile`."""
+"""`nautilus explain --profile`: shows Nsight Compute's counters beside the estimates."""
 
 import textwrap
 from dataclasses import asdict, replace
@@ -32,7 +32,9 @@ def counters(variants: Variants, arguments: Arguments) -> tuple[list[object], st
 
 def _row(counter: ProfiledFeature) -> tuple[str, str, str, str]:
     def shown(value: float) -> str:
-        return format_seconds(value) if counter.feature == "seconds" else f"{value:,.{0 if value > 9 else 2}f}"
+        if counter.feature == "seconds":
+            return format_seconds(value)
+        return f"{value:,.0f}" if value > 9 else f"{value:.2f}"  # only one digit needs decimals
 
     measured = "n/a" if counter.measured is None else shown(counter.measured)
     ratio = f"{counter.predicted / counter.measured:.2f}" if counter.measured else ""

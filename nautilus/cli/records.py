@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export and merge tuning records.")
 
 KernelFilter = Annotated[str | None, typer.Option("--kernel", metavar="NAME", help="Only the records of this def.")]
-CardFilter = Annotated[str | None, typer.Option("--card", metavar="TEXT", help="Only of cards whose name holds this.")]
+CardFilter = Annotated[
+    str | None, typer.Option("--card", metavar="TEXT", help="Only the records of GPUs whose name holds this.")
+]
 Measured = Annotated[bool, typer.Option("--measured", help="Leave out the estimates.")]
 
 
@@ -66,7 +68,7 @@ def export(
     measured: Measured = False,
     as_json: Json = False,
 ) -> None:
-    """Copy the records that calls use into a bundle or a folder, which keeps those that it has."""
+    """Add the records that calls use to a bundle or a folder."""
     from nautilus.runtime.cache import records_dir
 
     with reporting(as_json):
@@ -87,7 +89,7 @@ def merge(
     measured: Measured = False,
     as_json: Json = False,
 ) -> None:
-    """Take in records. Of two for the same call and card, the measured one stays, and then the faster."""
+    """Add records to those that calls use. For each call and GPU, a measured one wins, and then the faster."""
     from nautilus.runtime.cache import records_dir
 
     with reporting(as_json):
@@ -110,14 +112,12 @@ def _read(
     faults = [fault for part in found for fault in part.faults]
     for fault in faults:
         warn(f"skipped {fault}")
-    return [
-        record
-        for part in found
-        for record in part.records
-        if kernel in (None, record.key.kernel)
-        and (card or "").lower() in record.key.card.lower()
-        and (record.measured or not measured)
-    ], faults
+
+    def passes(record: Record) -> bool:
+        is_of_card = (card or "").lower() in record.key.card.lower()
+        return kernel in (None, record.key.kernel) and is_of_card and (record.measured or not measured)
+
+    return [record for part in found for record in part.records if passes(record)], faults
 
 
 def _merge(destination: Path, records: list[Record], faults: list[str], as_json: bool, status: int) -> None:

@@ -33,14 +33,14 @@ def schedule(request: Request) -> None:
             origin = f"the choices are those of the nearest tuning record, for {sizes or 'other strides'}"
         else:
             facts |= {"seconds": record.seconds, "measured": record.measured}
-            how = f"measured on {record.key.card}" if record.measured else "estimated"
-            origin = f"tuned: {format_seconds(record.seconds)} ({how})"
+            origin = f"tuned: {format_seconds(record.seconds)} ({record.provenance})"
         if not request.as_json:
             note(origin)
     finish(request.as_json, facts, variant.text)
 
 
 def emit(request: Request, form: EmitForm) -> None:
+    """Prints the generated code, or an intermediate form."""
     kernel = Kernel(request.load(), request.given)
     text = kernel.emit(form)
     finish(request.as_json, {"kernel": kernel.name, "form": form, "text": text}, text)
@@ -48,7 +48,7 @@ def emit(request: Request, form: EmitForm) -> None:
 
 def gradient(request: Request, inputs: Sequence[str], forward: bool) -> None:
     """Prints the def that gives the gradients of these inputs; with `forward`, the one that saves stages for it."""
-    if request.file.suffix.lower() == ".onnx":
+    if request.is_onnx:
         raise ArgumentError("gradient takes a .nau file, and this is an ONNX model")
     backward = Kernel(request.load(), request.given).gradient(*inputs)
     kernel = backward.forward if forward else backward
@@ -61,7 +61,8 @@ def gradient(request: Request, inputs: Sequence[str], forward: bool) -> None:
 
 def explain(request: Request, profile: bool, full: bool, report: Path | None) -> None:
     """Prints the estimates for a call and its launches; with `profile`, Nsight Compute's counters too."""
-    page, variants = report and check_report_path(report), request.load()
+    page = check_report_path(report) if report else None
+    variants = request.load()
     explanation = Kernel(variants, request.given).explain()
     facts, text = {"estimated": True, **asdict(explanation)}, explanation.text(full)
     if page:

@@ -4,52 +4,49 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 
 from nautilus.api import tuning
 from nautilus.api.arguments import Arguments
-from nautilus.cli.options import Request
+from nautilus.cli.options import Request, TuneOptions
 from nautilus.cli.output import INTERRUPTED, describe, finish, note, print_error, table
 from nautilus.cli.write_winner import check_writable, without_winners, write_winner
 from nautilus.errors import NautilusError, TuningError, suggest
-from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, DEFAULT_TUNER
 from nautilus.tuners.registry import installed_cost_models, installed_tuners, load_cost_model, load_tuner
 from nautilus.tuners.results import Progress, format_seconds
 
 
-def tune(
-    request: Request,
-    tuner: str | None,
-    budget: Budget,
-    seed: int,
-    write: bool,
-    cost_model: str | None,
-    report: Path | None,
-    workers: str | None,
-) -> None:
-    """Runs a search and prints the winner. With `write` it also puts the winner into the file."""
-    variants, tuner, arguments = request.load(), DEFAULT_TUNER if tuner is None else tuner, Arguments(request.given)
-    cost_model = DEFAULT_COST_MODEL if cost_model is None else cost_model
-    if write:
+def tune(request: Request, search: TuneOptions) -> None:
+    """Runs a search and prints the winner. With --write it also puts the winner into the file."""
+    variants, arguments, report = request.load(), Arguments(request.given), search.report
+    cost_model = DEFAULT_COST_MODEL if search.cost_model is None else search.cost_model
+    if search.write:
         variants = without_winners(variants)
         check_writable(request.file, variants, arguments)
     with _progress_bar() as progress:
         result = tuning.tune(
-            variants, arguments, tuner, budget, seed, progress, cost_model=cost_model, workers=workers, report=report
+            variants,
+            arguments,
+            search.tuner,
+            search.budget,
+            search.seed,
+            progress,
+            cost_model=cost_model,
+            workers=search.workers,
+            report=report,
         )
     notes, status = list(result.notes), INTERRUPTED if result.interrupted else 0
     if result.report:
         notes.append(f"the report is in {report}")
-    elif report:
+    elif report:  # it could not be written, and a note says why
         status = status or 1
     bound = variants.bind_call(arguments)
     if variants.written(bound.problem, bound.sizes) != without_winners(variants).written(bound.problem, bound.sizes):
         notes.append("the file's winner leaves nothing to choose: --write searches anew, and replaces it")
     written: dict[str, object] = {"written": None}
-    if write and result.interrupted:
+    if search.write and result.interrupted:
         notes.append(f"{request.file} is left as it was")
-    elif write:
+    elif search.write:
         try:
             write_winner(request.file, variants, arguments)
             written["written"] = str(request.file)
@@ -62,7 +59,7 @@ def tune(
         "kernel": name,
         "target": target.name,
         "card": result.card,
-        "tuner": tuner,
+        "tuner": search.tuner,
         "cost_model": cost_model,
         "seconds": result.seconds,
         "measured": result.measured,
@@ -75,8 +72,9 @@ def tune(
         "report": str(report) if result.report else None,
         **written,
     }
-    for text in () if request.as_json else notes:
-        note(text)
+    if not request.as_json:
+        for text in notes:
+            note(text)
     summary = f"# {name} {'on' if result.measured else 'for'} {result.card}: {result}"
     finish(request.as_json, facts, f"{result.schedule.rstrip()}\n{summary}", status)
 

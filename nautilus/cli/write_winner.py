@@ -3,21 +3,19 @@
 No byte outside that block changes, whatever the file's encoding and line ends.
 """
 
-import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from nautilus.api.arguments import Arguments
 from nautilus.api.loading import variants_of
 from nautilus.api.variants import Variants
 from nautilus.api.winners import conditions_of, has_conditions_of, is_winner, is_winner_for, winner_mark
+from nautilus.cli.saved_text import LINE_END, SavedText, edit_text
 from nautilus.codegen.lower import lower
-from nautilus.errors import ArgumentError, ScheduleError, TuningError
+from nautilus.errors import ScheduleError, TuningError
 from nautilus.lang.syntax.parser import parse, parse_schedules
-from nautilus.lang.syntax.source import encoding_of
-from nautilus.runtime.files import update_file
 from nautilus.schedule.alignment import narrowed
 from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
@@ -27,68 +25,8 @@ from nautilus.schedule.size_sets import ALL_SIZES, SizeSet
 from nautilus.tuners.records.lookup import ChosenSchedule
 from nautilus.tuners.results import format_seconds
 
-LINE_END = re.compile(r"\r\n|\r|\n")
-_MARK = "\ufeff"
 _COMMENT = re.compile(r"#[^\r\n]*")
 _BRACE_OR_COMMENT = re.compile(rf"[{{}}]|{_COMMENT.pattern}")
-
-
-@dataclass(frozen=True)
-class SavedText:
-    """A text file, with all that is needed to write it back byte for byte."""
-
-    path: Path
-    mark: str  # of the byte order, if it has one
-    encoding: str
-    text: str  # with its own line ends; bytes that are not UTF-8, as in a GBK comment, are lone surrogates
-
-    @staticmethod
-    def read(path: Path) -> "SavedText":
-        """Reads a file, and refuses one that could not be written back."""
-        try:
-            return SavedText.decoded(path, _writable(path).read_bytes())
-        except OSError as error:
-            raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-
-    @staticmethod
-    def decoded(path: Path, data: bytes) -> "SavedText":
-        encoding = encoding_of(data)
-        try:
-            text = data.decode(encoding, _errors(encoding))
-        except UnicodeError as error:
-            raise ArgumentError(f"cannot read {path}: {error}") from None
-        return SavedText(path, _MARK if text.startswith(_MARK) else "", encoding, text.removeprefix(_MARK))
-
-    @property
-    def line_end(self) -> str:
-        first = LINE_END.search(self.text)
-        return first[0] if first else "\n"
-
-    def encoded(self) -> bytes:
-        return (self.mark + self.text).encode(self.encoding, _errors(self.encoding))
-
-
-def edit_text(path: Path, edit: Callable[[SavedText], SavedText]) -> None:
-    """Applies the edit to what the file holds now, and again if it is saved meanwhile."""
-    try:
-        update_file(_writable(path), lambda data: edit(SavedText.decoded(path, data)).encoded())
-    except OSError as error:
-        raise ArgumentError(f"cannot write to {path}: {error.strerror or error}") from None
-
-
-def _writable(path: Path) -> Path:
-    """Returns the file that a path leads to, after any links, or refuses it if it cannot be replaced."""
-    real = Path(os.path.realpath(path))
-    if not real.is_file():
-        raise ArgumentError(f"cannot write to {path}: it is not a regular file")
-    if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
-        raise ArgumentError(f"cannot write to {path}: it or its folder is read-only")
-    return real
-
-
-def _errors(encoding: str) -> str:
-    """Returns the error handler under which undecodable bytes survive decoding and encoding again."""
-    return "surrogateescape" if encoding == "utf-8" else "surrogatepass"
 
 
 def without_winners(variants: Variants) -> Variants:
@@ -116,10 +54,14 @@ def check_writable(path: Path, variants: Variants, arguments: Arguments) -> None
 
 
 def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
-    """Writes the schedule that calls now use, into the file as it is now; with dynamic sizes, each that was tuned."""
+    """Writes the schedule that calls now use into the file, on top of any edits since the search began.
+
+    With dynamic sizes it writes a block for each version that was tuned.
+    """
     bound = variants.bind_call(arguments).alone
     own = variants.variant(bound)
-    tuned = (x for x in variants.versions(bound) if x is own or (x.base is own.base and x.choice.origin == "tuned"))
+    siblings = (x for x in variants.versions(bound) if x.base is own.base)
+    tuned = (x for x in siblings if x is own or x.choice.origin == "tuned")
     blocks = {x.version.ranges: _block(x.base, x.choice.schedule, x.version.ranges, _remark(x.choice)) for x in tuned}
     source, checked = lower(own.problem, own.choice.schedule).source, set[tuple[str, ...]]()
 
@@ -139,14 +81,14 @@ def write_winner(path: Path, variants: Variants, arguments: Arguments) -> None:
 
 
 def _reloaded(saved: SavedText, variants: Variants) -> Variants:
+    """Parses an edited text, and loads the same kernel from it with the same options."""
     return variants_of(parse(saved.text, str(saved.path)), variants.definition.name, variants.options)
 
 
 def _remark(choice: ChosenSchedule) -> str:
-    record = choice.record
-    assert record is not None
-    how = f"measured on {record.key.card}" if record.measured else "estimated"
-    return f"{format_seconds(record.seconds)}, {how}"
+    """Gives the winner's time and where it comes from, for the comment on its block."""
+    assert choice.record is not None
+    return f"{format_seconds(choice.record.seconds)}, {choice.record.provenance}"
 
 
 def _block(problem: Problem, schedule: Schedule, ranges: SizeSet, remark: str) -> list[str]:
@@ -159,9 +101,13 @@ def _block(problem: Problem, schedule: Schedule, ranges: SizeSet, remark: str) -
 
 
 def _with_winners(saved: SavedText, problem: Problem, blocks: Mapping[SizeSet, list[str]]) -> SavedText:
-    """Puts blocks in place of the earlier winners for any of their calls, whose comments they keep; else at the end."""
+    """Returns the text with these blocks in it.
+
+    They replace the earlier winners that serve any of the same calls, and keep the user's comments in those. If there
+    are none, they go at the end.
+    """
     text, end_of_line = saved.text, saved.line_end
-    _, first, *rest = (line for block in blocks.values() for line in ("", *block))
+    first, *rest = "\n\n".join(map("\n".join, blocks.values())).split("\n")
     winners = (x for x in parse(text, str(saved.path)).schedules if is_winner_for(x, problem))
     old = [x.kernel.span for x in winners if any(map(sizes_of(x, problem).meets, blocks))]
     line_starts = [0, *(match.end() for match in LINE_END.finditer(text))]

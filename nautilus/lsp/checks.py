@@ -1,4 +1,4 @@
-"""The quick job: the errors of a unit that need no completed schedule, and the types and shapes of its tensors."""
+"""The quick job: finds the errors of a unit that need no completed schedule, and the types of its tensors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ class Kernel:
     definition: Definition
 
     def scenarios(self, piece: Piece | None = None) -> Iterator[Scenario]:
-        """The scenarios of the def, or those that suit one of its blocks."""
+        """Yields the scenarios of the def, or those that suit one of its schedule blocks."""
         given = read_options((*self.unit.own.options, *(piece.options if piece else ())), self.definition)
         for scenario in scenarios(self.program, self.definition, given, block_of(piece) if piece else None):
             if isinstance(scenario.error, ArgumentError) and scenario.error.span is None:
@@ -43,12 +43,13 @@ class Kernel:
 
 
 def kernel_of(unit: Unit) -> Kernel | None:
-    """Parses a unit without its schedules. A helper is no kernel."""
+    """Parses a unit without its schedules. Returns None if its def is only a helper."""
     program = parse(laid_out([unit.own, *unit.needed]), unit.file)
     return next((Kernel(unit, program, x) for x in program.definitions if x.name == unit.name), None)
 
 
 def block_of(piece: Piece) -> ScheduleBlock:
+    """Parses one schedule block, and checks the form of its directives."""
     (block,) = parse_schedules(laid_out([piece]), piece.start.file)
     check_blocks([block])
     return block
@@ -79,7 +80,10 @@ def check_unit(unit: Unit, whole: str) -> Report:
 
 
 def _as_in_whole(error: NautilusError, whole: str) -> NautilusError:
-    """The same error from the whole file, if that is its first, for then its hint knows the names of all defs."""
+    """Improves an error's hint by parsing the whole file, where the names of all defs are known.
+
+    The error stays as it is unless it is the first of the whole file too.
+    """
     try:
         parse(whole, error.span.file if error.span else "")
     except ProgramError as other:
@@ -89,7 +93,7 @@ def _as_in_whole(error: NautilusError, whole: str) -> NautilusError:
 
 
 def described(kernel: Kernel, scenario: Scenario) -> Report:
-    """The stages and types of a def. Where it can, it keeps the sizes that nobody gave as names."""
+    """Reports the stages and types of a def. Shapes show the sizes that nobody gave as names, where they can."""
     report = Report(is_valid=True, is_sized=not scenario.assumed, assumed=as_settings(scenario.assumed))
     if scenario.problem is None:
         assert scenario.error is not None
@@ -104,6 +108,8 @@ def described(kernel: Kernel, scenario: Scenario) -> Report:
 
 
 def facts_of(algorithm: Algorithm) -> dict[str, StageFacts]:
+    """Summarizes each stage of an algorithm for the server."""
+
     def names(ranges: Sequence[Range]) -> tuple[str, ...]:
         return tuple(index.name for index in ranges)
 
@@ -114,7 +120,7 @@ def facts_of(algorithm: Algorithm) -> dict[str, StageFacts]:
 
 
 def types_of(algorithm: Algorithm) -> dict[str, str]:
-    """The type of each tensor with its shape. That of a stage is the region that the outputs need."""
+    """Prints the type and shape of each tensor. The shape of a stage is the region that the outputs need."""
 
     def extent(axis: Range) -> str:
         return print_expr(axis.hi) if axis.lo is ZERO else f"{print_expr(axis.lo)}..{print_expr(axis.hi)}"
@@ -125,7 +131,7 @@ def types_of(algorithm: Algorithm) -> dict[str, str]:
 
 
 def _check_block(block: ScheduleBlock, found: Iterator[Scenario]) -> None:
-    """Raises an error in the names and loops of a block, unless some values that could be assumed avoid it."""
+    """Checks the names and loops of a block. It raises only an error that is the same in every scenario."""
     errors = []
     for scenario in found:
         if scenario.problem is None:
@@ -140,14 +146,15 @@ def _check_block(block: ScheduleBlock, found: Iterator[Scenario]) -> None:
 
 
 def _check_structure(block: ScheduleBlock, problem: Problem) -> None:
-    """Checks what sizes have no part in: the names of stages and loops, and the order of directives on loops."""
+    """Checks what does not depend on sizes: the names of stages and loops, and the order of loop directives."""
     algorithm = problem.algorithm
-    has_options_for(block, problem)
+    has_options_for(block, problem)  # this call and the next raise if a `when` is malformed
     sizes_of(block, problem)
     is_rewritten = any(directive.name in (*RESTRUCTURING, "interleave") for directive in block.directives)
     stages = facts_of(algorithm)
-    if is_rewritten or algorithm.unused or algorithm.shared or facts_of(restructured(problem, ()).algorithm) != stages:
-        _check_subjects(block, algorithm)  # the rest may then depend on sizes and consts
+    stages_may_vary = is_rewritten or algorithm.unused or algorithm.shared
+    if stages_may_vary or facts_of(restructured(problem, ()).algorithm) != stages:
+        _check_subjects(block, algorithm)  # which stages and loops there are may then depend on sizes and consts
         return
     directives = schedule_in(block, problem).directives
     placements(directives, algorithm)
@@ -156,11 +163,14 @@ def _check_structure(block: ScheduleBlock, problem: Problem) -> None:
         nests[subject(directive)] = applied(nests[subject(directive)], directive)
     for site in (value for x in directives for _, slot, value in slots(x) if slot.kind == "site"):
         if isinstance(site, Site) and all(loop.name != site.loop for loop in all_loops(nests[site.stage])):
-            nests[site.stage].loop(site.loop, site.span)
+            nests[site.stage].loop(site.loop, site.span)  # which raises, with a hint
 
 
 def _check_subjects(block: ScheduleBlock, algorithm: Algorithm) -> None:
-    """Refuses a subject that no rewrite can make, for those name their stages after others: `Y_tiles` after `Y`."""
+    """Refuses a subject that is neither a stage, nor an input, nor a stage that a rewrite could add.
+
+    Rewrites name their stages after others, as `Y_tiles` is named after `Y`.
+    """
     known = [*(stage.name for stage in algorithm.written), *(tensor.name for tensor in algorithm.inputs)]
     for name in (name for directive in block.directives for name in directive.subjects):
         if name.text not in known and not any(name.text.startswith(f"{other}_") for other in known):

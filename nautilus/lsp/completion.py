@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, REDUCTIONS, TYPES
+from nautilus.lang.ir.builtins import CONSTANTS, FUNCTIONS, KEYWORDS, REDUCTIONS, TYPES
 from nautilus.lang.ir.dtypes import DTYPES
 from nautilus.lsp.blocks import Block, Call
 from nautilus.lsp.declarations import Declarations
 from nautilus.lsp.loops import Loops
-from nautilus.lsp.outline import KEYWORDS, Item, Outline, Token, text_at
+from nautilus.lsp.outline import Item, Outline, Token, text_at
 from nautilus.lsp.reports import StageFacts
 from nautilus.schedule.directives import (
     AXES,
@@ -25,32 +25,36 @@ from nautilus.schedule.directives import (
 from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.targets import TARGETS
 
-Kind = Literal[
-    "Keyword", "Function", "Variable", "Field", "Property", "Constant", "TypeParameter"
-]  # as in the protocol
+# The names of the protocol's CompletionItemKind.
+Kind = Literal["Keyword", "Function", "Variable", "Field", "Property", "Constant", "TypeParameter"]
 
 
 class Proposal(NamedTuple):
+    """One item in the editor's list of completions."""
+
     label: str
     kind: Kind
     detail: str = ""
 
 
 def word_start(outline: Outline, offset: int) -> int:
-    """Where the word that is being typed starts, which a proposal replaces."""
+    """Finds the start of the word that is being typed, which a proposal replaces."""
     item = outline.item_at(offset)
     typed = (x for x in (item.tokens if item else ()) if x.start < offset <= x.end)
     return next((x.start for x in typed if x.text[0].isalnum() or x.is_name), offset)
 
 
 def proposals(outline: Outline, offset: int, stages: Mapping[str, StageFacts]) -> list[Proposal]:
-    """The proposals at an offset, the likeliest first. `stages` are the compiler's, if it has given any for the def."""
+    """Lists what can be typed at an offset, the likeliest first.
+
+    `stages` are the compiler's stages of the def, or empty if it has not been checked yet.
+    """
     start, item = word_start(outline, offset), outline.item_at(offset)
     before = item.before(start) if item else []
-    is_in_text = any(x.start < offset < x.end and x.text[0] == '"' for x in (item.tokens if item else ()))
-    if outline.is_in_comment(offset) or is_in_text:
+    is_in_string = any(x.start < offset < x.end and x.text[0] == '"' for x in (item.tokens if item else ()))
+    if outline.is_in_comment(offset) or is_in_string:
         return []
-    if item is None or item.kind == "stray" or not before or _is_finished(item, before):
+    if item is None or _is_between_items(item, before):
         return _words(("def", "schedule"), "Keyword")
     if item.kind == "def":
         found = _in_def(outline, item, before, start)
@@ -69,18 +73,22 @@ def _words(words: Iterable[object], kind: Kind) -> list[Proposal]:
     return [Proposal(str(word), kind) for word in words]
 
 
-def _is_finished(item: Item, before: Sequence[Token]) -> bool:
+def _is_between_items(item: Item, before: Sequence[Token]) -> bool:
+    """Whether the cursor, which follows these tokens of an item, is where a new def or schedule may start."""
+    if item.kind == "stray" or not before:
+        return True
     return Block(before).is_closed if item.kind == "schedule" else any(token.text == "}" for token in before)
 
 
 def _in_def(outline: Outline, item: Item, before: Sequence[Token], offset: int) -> list[Proposal]:
+    """Lists the proposals inside a def: types and sizes in its signature, and names and functions in its body."""
     declared = Declarations(item, outline.source)
     if declared.body_offset is None or offset < declared.body_offset:
         parameters = declared.parameters.values()
         if before[-1].text == ":":
             variables = (x.token.text for x in parameters if x.kind == "type variable")
             return _words((*variables, *DTYPES, "const"), "TypeParameter")
-        is_in_shape = sum((token.text == "[") - (token.text == "]") for token in before) > 0
+        is_in_shape = sum(token.nesting for token in before if token.text in ("[", "]")) > 0
         sizes = (x for x in parameters if x.kind in ("size", "const") and x.token.start != offset)
         return [Proposal(x.token.text, "Variable", x.kind) for x in sizes] if is_in_shape else []
     visible = (x for x in reversed(declared.visible_at(offset).values()) if x.token.start != offset)
@@ -119,15 +127,19 @@ class _InBlock:
         is_open = call and not call.is_closed and all(x.text not in (";", ":") for x in self._after(call.name))
         if call and is_open:
             return self._in_when(call) if call.name.text == "when" else self._in_arguments(call)
-        if last.text == "->" or (last.text == "," and call and self._before[-2] in call.results):
+        follows_a_result = last.text == "," and call and self._before[-2] in call.results
+        if last.text == "->" or follows_a_result:
             return []  # a new name belongs here
         subjects = [*self._named("Variable", "input"), *self._stage_names()][::-1]
-        return subjects if last.text == "," else [*self._directives(), *(subjects if last.text != ":" else ())]
+        if last.text == ",":
+            return subjects
+        return list(self._directives()) if last.text == ":" else [*self._directives(), *subjects]
 
     def _after(self, token: Token) -> Sequence[Token]:
         return self._before[self._before.index(token) + 1 :]
 
     def _named(self, kind: Kind, *kinds: str) -> list[Proposal]:
+        """Proposes the def's parameters of these `kinds`, as items of the protocol's `kind`."""
         return [Proposal(name, kind, x.kind) for name, x in self._declared.parameters.items() if x.kind in kinds]
 
     def _stage_names(self) -> list[Proposal]:
@@ -172,6 +184,7 @@ class _InBlock:
         return [*values, *_words((f"{key}=" for key in form.options if key not in call.options), "Property")]
 
     def _values(self, slot: Slot, call: Call) -> list[Proposal]:
+        """Lists the values that fit the argument that is being typed. After `X.` they are the loops or axes of X."""
         argument, subjects = call.arguments[-1], [token.text for token in call.subjects]
         stem = text_at(argument, len(argument) - 2) if text_at(argument, len(argument) - 1) == "." else None
         if slot.kind == "site":
@@ -189,7 +202,7 @@ class _InBlock:
         return [*choices, *self._named("Variable", "size", "const")] if slot.kind == "number" else choices
 
     def _sites(self, call: Call, subjects: Sequence[str], stem: str | None) -> list[Proposal]:
-        """The sites that suit all subjects. A site may name a loop that a later line makes."""
+        """Lists the loops at which all the subjects may be placed, even those that a later line makes."""
         loops = Loops(self._stages, self._whole.calls)
         legal = [loops.sites_for(subject, call.name.text, self._whole) for subject in subjects]
         sites = [loop for loop in (legal[0] if legal else ()) if all(loop in own for own in legal)]

@@ -31,7 +31,7 @@ class Statement:
 
 
 class Declarations:
-    """The names of one def or helper."""
+    """Finds the parameters, statements and indices of one def or helper."""
 
     def __init__(self, item: Item, source: Source) -> None:
         self._source, tokens = source, item.tokens
@@ -52,18 +52,21 @@ class Declarations:
             self._add(part, limit, has_left_side=text_at(tokens, body) == "{" and part[0].text != "assert")
 
     def visible_at(self, offset: int) -> dict[str, Declaration]:
-        """What each name means at an offset. An output means its statement, and an inner index hides an outer one."""
+        """Maps each name that is visible at an offset to its declaration.
+
+        A statement hides the output that it defines, and an inner index hides an outer one.
+        """
         indices = {x.token.text: x for x in self.indices if x.scope and offset in x.scope}
         return self.parameters | self.targets | indices
 
     def index_of(self, stage: str, name: str) -> Token | None:
-        """Where an index of a stage's statement is declared."""
+        """Finds where an index of a stage's statement is declared."""
         own = (x for x in self.statements if any(target.text == stage for target in x.targets))
         indices = (index for x in own for index in (*x.axes, *(other.token for other in x.reducing)))
         return next((index for index in indices if index.text == name), None)
 
     def stages(self) -> dict[str, StageFacts]:
-        """The stages as far as tokens tell: each statement is one, with the loops of all its reductions."""
+        """Guesses the stages from the tokens: one for each statement, with the loops of all its reductions."""
         found = {}
         for statement in self.statements:
             axes = tuple(dict.fromkeys(axis.text for axis in statement.axes))
@@ -81,18 +84,21 @@ class Declarations:
         """Yields the parameters and outputs, and then each mention of a size or a type variable."""
         arrow = next((at for at, token in enumerate(tokens) if token.text == "->"), len(tokens))
         inputs, outputs = _listed(tokens[:arrow]), _listed(tokens[arrow + 1 :])
-        for param in inputs:
+        for param in inputs:  # the tokens of a tensor are: its name, ":", its type, "[", and its shape
             kind = {"const": "const", "": "parameter"}.get(text_at(param, 2), "scalar")
             yield Declaration(param[0], "input" if text_at(param, 3) == "[" else kind, self._text(param))
         yield from (Declaration(param[0], "output", self._text(param)) for param in outputs)
         for param in (*inputs, *outputs):
             if text_at(param, 1) == ":" and is_type_variable(text_at(param, 2)):
                 yield Declaration(param[2], "type variable", param[2].text)
-            for at, token in enumerate(param[4:], 4) if text_at(param, 3) == "[" else ():
+            if text_at(param, 3) != "[":
+                continue
+            for at, token in enumerate(param[4:], 4):
                 if token.is_name and text_at(param, at + 1) != "(":
                     yield Declaration(token, "size", token.text)
 
     def _add(self, tokens: Sequence[Token], limit: int, has_left_side: bool) -> None:
+        """Records a statement and the names that it declares. Its indices are visible up to the offset `limit`."""
         left = tokens[: [token.text for token in tokens].index("=")] if has_left_side else []
         if text_at(left, 1) == "[":
             targets, axes = [left[0]], self._axes(left)
@@ -107,6 +113,7 @@ class Declarations:
         self.statements.append(Statement(tokens, targets, axes, reducing))
 
     def _axes(self, left: Sequence[Token]) -> list[Token]:
+        """Finds the indices that the left side of a statement declares."""
         if updated_by(left[0].text) is None:
             return [subscript[0] for subscript in _listed(left[1:])]
         # In an update, each new name on the left is an index.
@@ -122,11 +129,11 @@ def _body_start(tokens: Sequence[Token]) -> int:
 
 
 def _listed(tokens: Sequence[Token]) -> list[list[Token]]:
-    """The parts between commas that start with a name, without any brackets around them all."""
+    """Splits a list at its commas, after any opening bracket, and keeps the parts that start with a name."""
     parts: list[list[Token]] = [[]]
     depth = 0
     for token in tokens[1:] if text_at(tokens, 0) in OPENERS else tokens:
-        depth += (token.text in OPENERS) - (token.text in CLOSERS)
+        depth += token.nesting
         if depth < 0:
             break
         if token.text == "," and depth == 0:
@@ -158,13 +165,14 @@ def _statement_starts(tokens: Sequence[Token]) -> list[int]:
 
 
 def _first_target(tokens: Sequence[Token], last: int) -> int:
+    """Goes back from the last name in `a, b, c =` to the first."""
     while last >= 2 and tokens[last - 1].text == "," and tokens[last - 2].is_name:
         last -= 2
     return last
 
 
 def _reduction_indices(tokens: Sequence[Token], limit: int) -> list[Declaration]:
-    """The indices after each `for`, outermost first. Each is visible inside the brackets of its reduction."""
+    """Finds the indices after each `for`, outermost first. Each is visible inside its reduction's brackets."""
     opened: list[tuple[int, list[Token]]] = [(tokens[0].start if tokens else 0, [])]
     closed: list[tuple[range, list[Token]]] = []
     for at, token in enumerate(tokens):

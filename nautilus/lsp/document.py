@@ -16,7 +16,7 @@ Finding = tuple[Unit, Report]
 
 
 class Version:
-    """One text of a file. A text that is too large counts as empty, and has a `refusal`."""
+    """One version of a file's text. A text that is too large counts as empty, and `refusal` is the error for it."""
 
     def __init__(self, text: str, file: str) -> None:
         self.text = text
@@ -35,10 +35,11 @@ class Version:
         return units_of(self.outline)
 
     def unit_of(self, item: Item) -> Unit:
+        """Returns the unit that an item belongs to. That of a schedule is its def's."""
         return self.units.get(item) or self.units[self.outline.defs[item.name]]
 
     def block_number(self, item: Item) -> int | None:
-        """Which of its unit's blocks an item is, if any."""
+        """Returns the position of an item among its unit's schedule blocks, or None if it is not one."""
         start = self.source.span(item.tokens[0].start, item.tokens[0].end)
         return next((at for at, block in enumerate(self.unit_of(item).blocks) if block.start == start), None)
 
@@ -55,15 +56,18 @@ class _Run:
         return self.task.result() if self.task.done() and not self.task.cancelled() else None
 
     def serves(self, unit: Unit) -> bool:
-        """Whether it holds for the same unit after an edit. Errors do only while the unit has not moved."""
+        """Whether the job's result still holds for the unit after an edit elsewhere.
+
+        Errors have line numbers, so a result with errors holds only if the unit has not moved.
+        """
         return unit == self.unit or self.report is None or not self.report.errors
 
 
 class Document:
     """The state of an open file."""
 
-    def __init__(self, version: Version, workers: Workers, lanes: dict[Job, asyncio.Semaphore]) -> None:
-        self.version, self._workers, self._lanes = version, workers, lanes
+    def __init__(self, version: Version, workers: Workers, job_slots: dict[Job, asyncio.Semaphore]) -> None:
+        self.version, self._workers, self._job_slots = version, workers, job_slots
         self._runs: dict[tuple[Hashable, Job, int | None], _Run] = {}
         self._stages: dict[str, tuple[Unit, Report]] = {}  # of each def, from its last check
 
@@ -78,17 +82,22 @@ class Document:
         self.forget_outdated()
 
     def stages_of(self, unit: Unit) -> dict[str, StageFacts]:
-        """The compiler's stages of a def, if it has been checked since it last changed. Its schedules may have."""
+        """Returns the compiler's stages of a def, or none if the def has changed since it was last checked.
+
+        A change to its schedules does not count.
+        """
         checked, report = self._stages.get(unit.name, (unit, Report()))
         texts = [[piece.text for piece in (x.own, *x.needed)] for x in (unit, checked)]
         return dict(report.stages) if texts[0] == texts[1] else {}
 
     async def check(self, unit: Unit) -> Report:
+        """Returns the quick job's report on a unit."""
         report = await self._report(unit, CHECK, None)
         self._stages[unit.name] = unit, report
         return report
 
     async def place(self, unit: Unit, block: int | None) -> Report:
+        """Returns the slow job's report on one of a unit's blocks, or with None, on the def's own schedule."""
         return await self._report(unit, PLACE, block)
 
     async def findings(self) -> AsyncIterator[list[Finding]]:
@@ -97,8 +106,9 @@ class Document:
         broken: set[str] = set()
         for unit in self.version.units.values():
             if unit.callees.isdisjoint(broken):  # else it would only repeat the callee's error
-                quick.append((unit, await self.check(unit)))
-                broken |= set() if quick[-1][1].is_valid else {unit.name}
+                quick.append((unit, report := await self.check(unit)))
+                if not report.is_valid:
+                    broken.add(unit.name)
         slow = [(unit, block) for unit, report in quick for block in _worth_placing(unit, report)]
         for unit, block in slow:
             if self._known(unit, block) is None:
@@ -114,6 +124,7 @@ class Document:
         return [(unit, report) for unit, block in jobs if (report := self._known(unit, block))]
 
     async def _report(self, unit: Unit, job: Job, block: int | None) -> Report:
+        """Waits for a job's report, and starts the job unless an earlier run still serves."""
         key = unit.key, job, block
         while True:
             run = self._runs.get(key)
@@ -127,12 +138,13 @@ class Document:
                 return run.report
 
     async def _run(self, job: Job, unit: Unit, argument: object) -> Report:
-        async with self._lanes[job]:
+        async with self._job_slots[job]:
             return await self._workers.run(job, unit, argument)
 
 
 def _worth_placing(unit: Unit, report: Report) -> list[int | None]:
-    """The slow jobs that can find an error: one for each block, and one for the def itself if its sizes are given."""
+    """Lists the slow jobs that can find an error: one for each block, and None for a def whose sizes are given."""
     if not report.is_valid or report.errors or report.failure:
         return []
-    return [*range(len(unit.blocks)), *([None] if report.is_sized else [])]
+    blocks: list[int | None] = list(range(len(unit.blocks)))
+    return [*blocks, None] if report.is_sized else blocks

@@ -17,7 +17,7 @@ def _literal(message: str) -> str:
 
 
 def describe_symbol(symbol: Symbol) -> str:
-    """The hover for any name, from the text alone."""
+    """Writes the hover for any name, from the text alone."""
     if symbol.kind in ("def", "directive"):
         return _code([symbol.text])
     article = "An" if symbol.kind[0] in "aeiou" else "A"
@@ -25,7 +25,10 @@ def describe_symbol(symbol: Symbol) -> str:
 
 
 def describe_tensor(name: str, symbol: Symbol, checked: Report | None, placed: Report | None) -> str:
-    """The hover for a tensor, with the reductions inside its statement. A report is None while its job runs."""
+    """Writes the hover for a tensor and the reductions inside its statement: their types and placements.
+
+    `checked` and `placed` are the reports of the quick and the slow job, or None while those run.
+    """
     if checked is None:
         return f"{describe_symbol(symbol)} The def is still being checked."
     # A block has types and sizes of its own, and its rewrites make stages that the def does not have.
@@ -44,6 +47,7 @@ def describe_tensor(name: str, symbol: Symbol, checked: Report | None, placed: R
 
 
 def _why_untyped(symbol: Symbol, checked: Report) -> list[str]:
+    """Explains why the compiler has no type for a tensor, if the reason is known."""
     if not checked.is_valid:
         return ["Its type is not known while the def has an error."]
     if checked.obstacle:
@@ -53,6 +57,7 @@ def _why_untyped(symbol: Symbol, checked: Report) -> list[str]:
 
 
 def _placement(names: list[str], placed: Report) -> list[str]:
+    """Says where these stages are computed, and quotes their directives from the completed schedule."""
     places = [f"`{name}`: {placed.placements[name]}" for name in names if name in placed.placements]
     lines = [
         (" " * len(f"{name}: ") if at else f"{name}: ") + line

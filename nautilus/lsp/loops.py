@@ -20,14 +20,15 @@ from nautilus.schedule.plan.loop_nest import Loop, Nest
 
 
 def first_nest(name: str, stage: StageFacts) -> Nest:
+    """Returns a stage's loop nest before any directive, with every extent 1."""
     return Nest.of(name, dict.fromkeys(stage.axes, ONE), dict.fromkeys(stage.reducing, ONE))
 
 
 def applied(nest: Nest, directive: Directive) -> Nest:
-    """The nest after a directive, with 1 for each factor and `block` for each level that is left to the tuner."""
+    """Applies a directive to a nest, with 1 for each factor and `block` for each level that is left to the tuner."""
     if FORMS[directive.name].effect != Effect.LOOPS:
         return nest
-    kept = {"split": 1, "tile": 2}.get(directive.name, len(directive.args))
+    kept = {"split": 1, "tile": 2}.get(directive.name, len(directive.args))  # the loops, which the factors follow
     args = (*directive.args[:kept], *(Formula(ONE) for _ in directive.args[kept:]))
     options = tuple((key, x if isinstance(x, Word | Site) else Word(Level.BLOCK)) for key, x in directive.options)
     return nest.apply(replace(directive, args=args, options=options), {})
@@ -44,19 +45,19 @@ class Loops:
         self.stages = stages
         self.nests = {name: first_nest(name, stage) for name, stage in stages.items()}
         self.origins: dict[tuple[str, str], Token] = {}  # where each new loop is named, or else made
-        for call in calls:
-            for subject in call.subjects if call.is_closed else ():
+        for call in (call for call in calls if call.is_closed):
+            for subject in call.subjects:
                 with suppress(ScheduleError):
                     self._apply(subject.text, call)
 
     def family(self, stage: str) -> list[str]:
-        """A stage, and then the reductions inside its statement, whose loops can be named through it."""
+        """Lists a stage and the reductions inside its statement, whose loops can be named through it."""
         return [
             name for name in (stage, *(x for x in self.stages if self.stages[x].host == stage)) if name in self.nests
         ]
 
     def owner(self, subject: str, loops: Iterable[str]) -> str | None:
-        """The stage whose loops these names mean, in a directive of `subject`."""
+        """Finds the stage of the subject's family that has these loops. None if there is no such stage, or several."""
         if subject not in self.nests:
             return None
         foreign = next((name for name in loops if name not in self.nests[subject].names), None)
@@ -64,9 +65,9 @@ class Loops:
         return owners[0] if len(owners) == 1 else None
 
     def legal_for(self, subject: str, call: Call) -> list[Loop]:
-        """The loops that can follow those in an unfinished directive of one subject."""
+        """Lists the loops that may come next in an unfinished directive, for one of its subjects."""
         name, family = call.name.text, self.family(subject)
-        named = [x[0].text for at, x in enumerate(call.arguments[:-1]) if x and _is_loop(call, at)]
+        named = call.loops_before(len(call.arguments) - 1)
         if FORMS[name].effect not in (Effect.LOOPS, Effect.KERNEL):  # the others act on indices, wherever they stand
             indices = (loop for stage in family for loop in first_nest(stage, self.stages[stage]).loops)
             return [loop for loop in indices if loop.name not in named]
@@ -75,7 +76,10 @@ class Loops:
         return [loop for loop in own if loop.name not in named and self._takes(name, named, loop)]
 
     def sites_for(self, subject: str, directive: str, block: Block) -> list[Loop]:
-        """The loops at which a directive may put a stage or a cache, as far as readers and written placements tell."""
+        """Lists the loops at which a directive may put a stage or a cache.
+
+        It judges only by who reads the subject, and by the placements that the block has.
+        """
         readers = {name: [x for x in self.stages if name in self.stages[x].reads] for name in (subject, *self.stages)}
         downstream = set(reachable(readers, readers[subject]))
         if directive == "cache":
@@ -96,6 +100,7 @@ class Loops:
         return any(text_at(x, 0) == loop.stage and text_at(x, 2) in order[: order.index(loop.name)] for x in sites)
 
     def _takes(self, directive: str, named: Sequence[str], loop: Loop) -> bool:
+        """Whether a directive can take this loop after those that it has `named`."""
         nest = self.nests[loop.stage]
         if directive == "group":
             return loop.level == Level.BLOCK or loop.is_free  # completion may bind it
@@ -112,6 +117,7 @@ class Loops:
         return True
 
     def _apply(self, subject: str, call: Call) -> None:
+        """Applies a finished directive to the loops of one subject, and notes where its new loops are named."""
         name = call.name.text
         if name not in FORMS or FORMS[name].effect != Effect.LOOPS:
             return
@@ -119,23 +125,19 @@ class Loops:
         args = tuple(Word(argument[0].text) for argument in call.positional)
         directive = Directive((Word(subject),), name, args, options, tuple(Word(x.text) for x in call.results))
         check_form(directive)
-        loops = [x[0].text for at, x in enumerate(call.arguments) if x and _is_loop(call, at)]
-        if (stage := self.owner(subject, loops)) is None:
+        if (stage := self.owner(subject, call.loops)) is None:
             return
         made = {token.text: token for token in call.results}
-        for default in () if made else default_results(directive):
-            made[fresh(default, {*self.nests[stage].names, *made})] = call.name
+        if not made:
+            for default in default_results(directive):
+                made[fresh(default, {*self.nests[stage].names, *made})] = call.name
         if len(made) == len(default_results(directive)):
             self.nests[stage] = applied(self.nests[stage], replace(directive, results=tuple(map(Word, made))))
             self.origins |= {(stage, loop): token for loop, token in made.items()}
 
 
-def _is_loop(call: Call, position: int) -> bool:
-    slot = call.slot(position)
-    return slot is not None and slot.kind == "loop"
-
-
 def _level(tokens: Sequence[Token]) -> Value:
+    """Reads the value of `to=`. A hole, or a value that is not typed yet, counts as `block`."""
     if text_at(tokens, 1) == ".":
         return Site(tokens[0].text, text_at(tokens, 2))
     return Word(tokens[0].text if tokens and tokens[0].is_name else Level.BLOCK)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from nautilus.lang.ir.builtins import KEYWORDS
 from nautilus.lang.syntax.source import Source
 
 _NAME = re.compile(r"[^\W\d]\w*(?:'\w*)?")
@@ -13,11 +14,12 @@ _TOKEN = re.compile(
     rf'#.*|"[^"\n]*"|\?\w*|{_NAME.pattern}|\d\w*(?:\.(?!\.)\w*)?|->|\.\.|[<>=!]=|\S'  # a number is only passed over
 )
 _OPTIONS = re.compile(r"#\s*nautilus:")
-KEYWORDS = ("assert", "if", "else", "for", "in", "and", "or", "not")
 OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 
 
 class Token(NamedTuple):
+    """A word or a sign, and its offset in the text."""
+
     text: str
     start: int
 
@@ -29,9 +31,16 @@ class Token(NamedTuple):
     def is_name(self) -> bool:
         return _NAME.fullmatch(self.text) is not None and self.text not in KEYWORDS
 
+    @property
+    def nesting(self) -> int:
+        """How it changes the depth of brackets: by 1, -1 or 0."""
+        if self.text in OPENERS:
+            return 1
+        return -1 if self.text in CLOSERS else 0
+
 
 def text_at(tokens: Sequence[Token], at: int) -> str:
-    """The text of a token, or none beyond either end."""
+    """Returns the text of the token at a position, or an empty string beyond either end."""
     return tokens[at].text if 0 <= at < len(tokens) else ""
 
 
@@ -58,7 +67,7 @@ class Item:
 
 
 class Outline:
-    """The items of a file."""
+    """A file as a list of items, each with its tokens."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -90,6 +99,7 @@ class Outline:
 
 
 def _items(tokens: Sequence[Token], text: str) -> list[Item]:
+    """Groups tokens into items."""
     items: list[Item] = []
     depth = 0
     for at, token in enumerate(tokens):
@@ -99,7 +109,7 @@ def _items(tokens: Sequence[Token], text: str) -> list[Item]:
         elif not items:
             items.append(Item("stray", []))
         items[-1].tokens.append(token)
-        depth += (token.text in OPENERS) - (token.text in CLOSERS)
+        depth += token.nesting
     return items
 
 
@@ -108,7 +118,8 @@ def _starts_item(tokens: Sequence[Token], at: int, depth: int, text: str) -> boo
     token = tokens[at]
     if token.text not in ("def", "schedule"):
         return False
-    if depth <= 0 and (text_at(tokens, at - 1) in ("", "}") or text[token.start - 1] == "\n"):
+    follows_an_item = text_at(tokens, at - 1) in ("", "}")
+    if depth <= 0 and (follows_an_item or text[token.start - 1] == "\n"):
         return True
     follows = ("(",) if token.text == "def" else ("{", "on")
     return text_at(tokens, at + 2) in follows and tokens[at + 1].is_name

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from nautilus.api.winners import is_winner, is_winner_for
+from nautilus.api.winners import may_serve
 from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.lang.syntax.schedule_ast import ScheduleBlock
 from nautilus.lsp.checks import Kernel, block_of, described, kernel_of, types_of
@@ -22,7 +22,10 @@ from nautilus.tuners.space import SearchSpace
 
 
 def place_unit(unit: Unit, at: int | None) -> Report:
-    """Completes the unit's block of this number; with None, whichever serves a call at the def's own values."""
+    """Completes the unit's schedule block number `at`, and reports where it puts each stage.
+
+    With None, it completes the block that a call would use, at the values in the def's own comments.
+    """
     try:
         kernel = kernel_of(unit)
         if kernel is None:
@@ -52,20 +55,23 @@ def _completed(problem: Problem, partial: Schedule) -> Schedule:
 
 
 def _serving(kernel: Kernel, problem: Problem) -> Schedule:
+    """Selects the schedule that a call would use among the def's blocks."""
     blocks = [block_of(piece) for piece in kernel.unit.blocks]
-    return select([block for block in blocks if not is_winner(block) or is_winner_for(block, problem)], problem)
+    return select([block for block in blocks if may_serve(block, problem)], problem)
 
 
 def _serves(block: ScheduleBlock, problem: Problem) -> bool:
-    """Whether a block's conditions hold. One that cannot be read is the quick job's to report."""
+    """Whether a block's conditions hold. Malformed ones count as false, for the quick job reports them."""
     with suppress(ScheduleError):
-        is_meant = not is_winner(block) or is_winner_for(block, problem)
-        return is_meant and has_options_for(block, problem) and not sizes_of(block, problem).is_empty
+        return may_serve(block, problem) and has_options_for(block, problem) and not sizes_of(block, problem).is_empty
     return False
 
 
 def _is_misplaced(error: NautilusError, block: ScheduleBlock, others: Iterator[Scenario]) -> bool:
-    """Whether an error is in a site, whose legality depends on who reads what, and is the same at other values."""
+    """Whether an error is about a `compute_at` or `store_at` that is illegal whatever sizes are assumed.
+
+    That depends on which stage reads which, so one more scenario with the same error confirms it.
+    """
     sites = [x.args[0].span for x in block.directives if x.name in ("compute_at", "store_at")]
     if isinstance(error, LimitError) or error.span not in sites:
         return False
@@ -79,6 +85,7 @@ def _is_misplaced(error: NautilusError, block: ScheduleBlock, others: Iterator[S
 
 
 def _placed(report: Report, problem: Problem, schedule: Schedule) -> Report:
+    """Adds each stage's placement and directives to a report."""
     plan, directives = apply_schedule(problem, schedule), defaultdict(list)
     places = {stage.name: "Replaced by other stages, in a rewrite." for stage in problem.algorithm.stages}
     for at, directive in enumerate(schedule.directives):
@@ -97,6 +104,7 @@ def _placed(report: Report, problem: Problem, schedule: Schedule) -> Report:
 
 
 def _place(member: Member, plan: Plan) -> str:
+    """Says in words where a stage is computed and where it is stored."""
     kernel = plan.kernel_of(member.name)
     if member.site is None:
         where = f"The root of a kernel of {kernel.config.threads} threads"

@@ -12,9 +12,7 @@ from lsprotocol.types import Position, Range
 from pygls.workspace import PositionCodec
 
 from nautilus.errors import Span
-from nautilus.lang.syntax.source import Source
-
-_MARK = "\ufeff"
+from nautilus.lang.syntax.source import BYTE_ORDER_MARK, Source
 
 
 class Positions:
@@ -22,11 +20,11 @@ class Positions:
 
     def __init__(self, sent: str, source: Source, codec: PositionCodec) -> None:
         self._source, self._units = source, codec.client_num_units
-        self._mark = self._units(_MARK) if sent.startswith(_MARK) else 0
+        self._mark = self._units(BYTE_ORDER_MARK) if sent.startswith(BYTE_ORDER_MARK) else 0
         self._starts = [0, *(found.end() for found in re.finditer("\n", source.text))]
 
     def offset(self, position: Position) -> int:
-        """The offset in the source of a position. One beyond the end of its line, or of the text, means that end."""
+        """Converts a position to an offset. One beyond the end of its line, or of the text, means that end."""
         if position.line >= len(self._starts):
             return len(self._source.text)
         ends = list(accumulate(map(self._units, self._source.lines[position.line])))

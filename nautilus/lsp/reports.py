@@ -20,14 +20,14 @@ class StageFacts:
 class Report:
     """The result of a job."""
 
-    errors: tuple[NautilusError, ...] = ()  # only those that follow from no assumption
-    failure: str = ""  # what became of a job that gave no result
-    is_valid: bool = False  # the def parses, and has no error that needs no sizes
+    errors: tuple[NautilusError, ...] = ()  # only those that do not depend on assumed values
+    failure: str = ""  # why the job gave no result, such as a crash
+    is_valid: bool = False  # the def parses, and passes the checks that need no sizes
     is_sized: bool = False  # no size, type or const of the def had to be assumed
     stages: Mapping[str, StageFacts] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)  # of each tensor, with its shape
     placements: Mapping[str, str] = field(default_factory=dict)  # of each stage, in words
     directives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of the completed schedule, by subject
     target: str = ""
-    assumed: str = ""  # the values that the above rest on and that nobody gave, as for --set
+    assumed: str = ""  # the values that had to be assumed, spelt as for --set
     obstacle: str = ""  # why there are no types or placements, at those values

@@ -1,4 +1,4 @@
-"""The sizes, types and target at which a def is looked at: those that the file gives, and assumed ones for the rest.
+"""Picks the sizes, types and target at which a def is checked. Those that the file does not give are assumed.
 
 A comment gives values in the words of the command line, and a block's `on` and `when` give more:
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import cast, get_args
 
-from nautilus.api.winners import is_winner, is_winner_for
+from nautilus.api.winners import is_winner_for
 from nautilus.errors import ArgumentError, NautilusError, ProgramError, Span, suggest
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.builtins import TYPES
@@ -32,13 +32,13 @@ _EXAMPLE = "write it like: # nautilus: --set M=4096,T=bf16 --target sm_80"
 _SIZE_BY_RANK = (1024, 1024, 1024, 128, 64)  # so that tensors are large enough for tiles, and of a likely volume
 _OTHER_SIZE = 48  # shares little with those
 _WINDOW = 3  # a size that a shape subtracts, as R in H - R + 1
-_CONSTS = (4, 2, 1)
-_MOST_TYPINGS = 4
+_CONSTS = (4, 2, 1)  # the value of every const in the first, second and third guess
+_MOST_TYPINGS = 4  # combinations of types that are tried
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the file says of the calls of a def."""
+    """The values, target and math that a def's `# nautilus:` comments give."""
 
     values: Mapping[str, Setting] = field(default_factory=dict)
     target: Target = DEFAULT_TARGET
@@ -74,6 +74,7 @@ def read_options(comments: Iterable[Span], definition: Definition) -> Given:
 
 
 def _with_option(given: Given, option: str, text: str, definition: Definition) -> Given:
+    """Checks one option of a comment, and adds it to what is given."""
     if option not in _OPTIONS:
         raise ArgumentError(f"this comment takes {', '.join(_OPTIONS)}, and not {option}", hint=_EXAMPLE)
     if option == "--target":
@@ -100,6 +101,7 @@ def _with_option(given: Given, option: str, text: str, definition: Definition) -
 
 
 def _compile_time(definition: Definition) -> list[str]:
+    """Lists the names that need values before a def can be specialized."""
     return [*definition.sizes, *definition.type_variables, *(param.name.text for param in definition.consts)]
 
 
@@ -128,12 +130,12 @@ def scenarios(
             yield Scenario(chosen, guess, None, error)
             continue
         problems = [Problem.dense(algorithm, target, math) for math in (given.math, *get_args(Math))]
-        tuned = (x for x in problems if block and is_winner(block) and is_winner_for(block, x))
+        tuned = (x for x in problems if block and is_winner_for(block, x))
         yield Scenario(chosen, guess, next(tuned, problems[0]))
 
 
 def likeliest(found: Iterator[Scenario]) -> Scenario:
-    """Takes scenarios up to the first at which the def is valid. If it is at none, gives the first."""
+    """Returns the first scenario at which the def is valid, or else the very first. It consumes no later ones."""
     first = next(found)
     return first if first.problem else next((other for other in found if other.problem), first)
 
@@ -141,6 +143,10 @@ def likeliest(found: Iterator[Scenario]) -> Scenario:
 def _guesses(
     definition: Definition, known: Mapping[str, Setting], tests: Sequence[Expr], block: ScheduleBlock | None
 ) -> Iterator[dict[str, Setting]]:
+    """Yields values for the sizes, consts and types that are not `known`, the likeliest first.
+
+    `tests` are the comparisons in the block's `when`, which the values should pass.
+    """
     tensors = (*definition.inputs, *definition.outputs)
     usual = _SIZE_BY_RANK[min(max((len(x.shape or ()) for x in tensors), default=0), len(_SIZE_BY_RANK) - 1)]
     chains = (x for tensor in tensors for x in walk(*tensor.shape or ()) if isinstance(x, Chain))
@@ -171,7 +177,7 @@ def _allows(tests: Iterable[Expr], name: str, value: Setting) -> bool:
 
 
 def _nearest(tests: Sequence[Expr], name: str, wanted: int) -> int:
-    """A value near the wanted one that the comparisons allow."""
+    """Returns a value near the wanted one that the comparisons allow."""
     numbers = {int(x.value) for test in tests if name in test.free for x in nodes(test) if isinstance(x, Const)}
     near = {wanted, *(value for n in numbers for value in (n - 1, n, n + 1, 2 * n) if value > 0)}
     allowed = [value for value in sorted(near) if _allows(tests, name, value)]

@@ -34,14 +34,15 @@ class Server(LanguageServer):
         super().__init__("nautilus", __version__, types.TextDocumentSyncKind.Full)
         self.was_shut_down = False
         self._workers = workers
-        self._lanes = {job: asyncio.Semaphore(_AT_ONCE) for job in (CHECK, PLACE)}
+        self._job_slots = {job: asyncio.Semaphore(_AT_ONCE) for job in (CHECK, PLACE)}
         self._documents: dict[str, Document] = {}
         self._diagnosing: dict[str, asyncio.Task[None]] = {}
 
     def changed(self, uri: str) -> None:
+        """Takes in a document's new text, and starts checking it in place of the old one."""
         sent = self.workspace.get_text_document(uri)
         version = Version(sent.source, sent.filename or uri)
-        self._documents.setdefault(uri, Document(version, self._workers, self._lanes)).version = version
+        self._documents.setdefault(uri, Document(version, self._workers, self._job_slots)).version = version
         if uri in self._diagnosing:
             self._diagnosing[uri].cancel()
         self._diagnosing[uri] = asyncio.create_task(self._diagnose(uri, sent.version))
@@ -114,6 +115,7 @@ class Server(LanguageServer):
         return (item, name, symbol) if symbol else None
 
     async def _diagnose(self, uri: str, number: int | None) -> None:
+        """Publishes a document's diagnostics after a pause, and again whenever a job changes them."""
         await asyncio.sleep(_PAUSE)
         document, published = self._documents[uri], None
         try:
@@ -127,6 +129,7 @@ class Server(LanguageServer):
             logging.exception("could not check %s", uri)
 
     def _diagnostics(self, version: Version, findings: Iterable[Finding]) -> list[types.Diagnostic]:
+        """Converts the reports' errors to the protocol's diagnostics, in order and without repeats."""
         positions = self._positions(version)
         found: dict[tuple[int, int, str], types.Diagnostic] = {}
 
@@ -147,7 +150,7 @@ class Server(LanguageServer):
 
 
 async def _soon(job: Coroutine[Any, Any, Report]) -> Report | None:
-    """The report of a job, if it comes soon. If not, the job goes on, for a later request."""
+    """Waits briefly for a job's report. After that it returns None, and the job goes on for a later request."""
     try:
         return await asyncio.wait_for(job, _PATIENCE)
     except TimeoutError:

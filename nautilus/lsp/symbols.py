@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nautilus.lsp.blocks import Block, Call
+from nautilus.lsp.blocks import Block
 from nautilus.lsp.declarations import Declaration, Declarations
 from nautilus.lsp.loops import Loops
-from nautilus.lsp.outline import CLOSERS, OPENERS, Item, Outline, Token, text_at
+from nautilus.lsp.outline import Item, Outline, Token, text_at
 from nautilus.lsp.reports import StageFacts
 from nautilus.schedule.directives import FORMS
 
@@ -15,14 +15,14 @@ from nautilus.schedule.directives import FORMS
 class Symbol:
     """What a name refers to."""
 
-    kind: str  # as of a Declaration, or "def", "loop" or "directive"
-    text: str  # that shows it
+    kind: str  # a Declaration's kind, or "def", "loop" or "directive"
+    text: str  # that a hover shows for it
     origin: Token | None  # where it is defined
     owner: str = ""  # the stage of a loop, or the other def of a parameter
 
 
 def symbol_at(outline: Outline, item: Item, name: Token, stages: Mapping[str, StageFacts]) -> Symbol | None:
-    """What a name of an item refers to. `stages` are the compiler's, if it has given any for the item's def."""
+    """Finds what a name refers to. `stages` are the compiler's stages of the item's def, or empty if unknown."""
     if name is item.title:
         return _def(outline, name.text)
     if item.kind == "def":
@@ -51,10 +51,10 @@ def _in_def(outline: Outline, item: Item, name: Token) -> Symbol | None:
 
 
 def _enclosing_call(item: Item, at: int) -> str:
-    """The name before the innermost bracket that is open at a token."""
+    """Returns the name of the function in whose arguments a token stands, or an empty string."""
     depth = 0
     for before in range(at - 1, 0, -1):
-        depth += (item.tokens[before].text in CLOSERS) - (item.tokens[before].text in OPENERS)
+        depth -= item.tokens[before].nesting
         if depth < 0:
             return item.tokens[before - 1].text if item.tokens[before].text == "(" else ""
     return ""
@@ -74,19 +74,14 @@ def _in_block(block: Block, name: Token, declared: Declarations, stages: Mapping
             if slot and slot.kind == "site" and text_at(argument, at - 1) == ".":
                 return _loop(Loops(stages, block.calls), text_at(argument, at - 2), [name.text], declared)
             if slot and slot.kind == "loop":
-                return _loop(Loops(stages, block.calls[:number]), subject, [name.text, *_loops_in(call)], declared)
+                return _loop(Loops(stages, block.calls[:number]), subject, [name.text, *call.loops], declared)
             if slot and (slot.kind == "word" or text_at(argument, at + 1) == "="):
                 return None
     return _tensor(name.text, declared, stages)
 
 
-def _loops_in(call: Call) -> list[str]:
-    slots = ((call.slot(position), argument) for position, argument in enumerate(call.arguments))
-    return [argument[0].text for slot, argument in slots if argument and slot and slot.kind == "loop"]
-
-
 def _loop(loops: Loops, subject: str, names: list[str], declared: Declarations) -> Symbol | None:
-    """The first of the loops that a directive names together."""
+    """Resolves the first of `names` as a loop. The directive's other loops tell which stage it belongs to."""
     stage, name = loops.owner(subject, names) or loops.owner(subject, names[:1]), names[0]
     if stage is None:
         return None
@@ -95,7 +90,10 @@ def _loop(loops: Loops, subject: str, names: list[str], declared: Declarations) 
 
 
 def _tensor(name: str, declared: Declarations, stages: Mapping[str, StageFacts]) -> Symbol | None:
-    """A name of the def; or a stage that the compiler named after a statement, as Y_sum is, which leads to that."""
+    """Resolves a name that the def declares, or a stage that the compiler adds.
+
+    An added stage such as `Y_sum` is defined by the statement that it is named after.
+    """
     if found := declared.targets.get(name) or declared.parameters.get(name):
         return _declared(found)
     stem = max((target for target in declared.targets if name.startswith(f"{target}_")), key=len, default=None)

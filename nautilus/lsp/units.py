@@ -1,4 +1,4 @@
-"""Parts a file into units that the compiler checks one by one: a def, the defs that it calls, and its schedules.
+"""Divides a file into units that the compiler checks one by one: a def, the defs that it calls, and its schedules.
 
 So an error in one def hides none in another, and an edit has only the units that it touches checked again.
 """
@@ -31,11 +31,11 @@ class Unit:
     own: Piece
     needed: tuple[Piece, ...]  # the defs that it calls, and others of its name
     blocks: tuple[Piece, ...]
-    callees: frozenset[str]  # that do not call it in turn
+    callees: frozenset[str]  # the defs that it calls, less any that call it in turn
 
     @cached_property
     def key(self) -> Hashable:
-        """All that decides the compiler's findings, other than their places."""
+        """A key that is equal for units that differ only in their place in the file."""
         pieces = (self.own, *self.needed, *self.blocks)
         return tuple((piece.text, *map(marked, piece.options)) for piece in pieces)
 
@@ -45,12 +45,12 @@ class Unit:
 
 
 def marked(span: Span) -> str:
-    """The text of a span."""
+    """Returns the text that a span covers."""
     return span.line_text[span.column - 1 : span.column - 1 + span.length]
 
 
 def laid_out(pieces: Iterable[Piece]) -> str:
-    """A text in which each piece has the line and the column that it has in its file, with blanks between them."""
+    """Joins pieces into one text, with blanks that keep each at its line and column, so that errors point right."""
     parts, line, column = [], 1, 1
     for piece in sorted(pieces, key=lambda piece: (piece.start.line, piece.start.column)):
         lines = piece.start.line - line
@@ -61,7 +61,7 @@ def laid_out(pieces: Iterable[Piece]) -> str:
 
 
 def units_of(outline: Outline) -> dict[Item, Unit]:
-    """The unit of each item that is not a schedule of a def. Callees come before their callers."""
+    """Maps each item, other than the schedules of a def, to its unit. Callees come before their callers."""
     source, named, blocks = outline.source, defaultdict[str, list[Item]](list), defaultdict[str, list[Item]](list)
 
     def span(token: Token) -> Span:

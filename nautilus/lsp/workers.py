@@ -11,9 +11,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from nautilus.errors import PLEASE_REPORT
 from nautilus.lsp.reports import Report
-
-BUG = "this is a bug in Nautilus, and no mistake of yours; please report it"
 
 
 class Job(NamedTuple):
@@ -30,7 +29,11 @@ PLACE = Job("nautilus.lsp.placements", "place_unit", 300, 10)
 
 
 class Workers:
-    """Forks workers from a process that has the compiler loaded, and these modules, which the main script imports."""
+    """Runs jobs in workers that are forked from a server process, which has the compiler loaded.
+
+    That process also loads the modules in `preload`. They are those that the main script imports, which each worker
+    would otherwise import again.
+    """
 
     def __init__(self, preload: Sequence[str] = ()) -> None:
         # That process starts in the user's folder, where a file such as random.py must not stand in for a module.
@@ -76,10 +79,11 @@ async def _readable(descriptor: int) -> None:
 
 
 def _work(sender: Connection, job: Job, arguments: Sequence[object]) -> None:
+    """Runs a job and sends its report. It is the main function of a worker."""
     signal.alarm(job.seconds)  # it also ends a worker whose server was killed
     os.nice(job.niceness)
     try:
         sender.send(getattr(import_module(job.module), job.function)(*arguments))
     except Exception as error:
         traceback.print_exc()
-        sender.send(Report(failure=f"{type(error).__name__}: {error}\n{BUG}"))
+        sender.send(Report(failure=f"{type(error).__name__}: {error}\n{PLEASE_REPORT}"))

@@ -10,7 +10,7 @@ from nautilus.lang.autodiff.cycles import with_bounded_cycles
 from nautilus.lang.autodiff.gradients import Backward
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import RANKED, Range, Stage, Tensor, needed_stages
-from nautilus.lang.ir.builtins import BITCASTS, CONSTANTS, FUNCTIONS, TYPES
+from nautilus.lang.ir.builtins import BITCASTS, CONSTANTS, FUNCTIONS, KEYWORDS, TYPES
 from nautilus.lang.ir.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, nodes, rewrite, substitute
 from nautilus.lang.ir.printer import print_expr
@@ -18,7 +18,7 @@ from nautilus.lang.sema.templates import fill
 
 T = TypeVar("T")
 
-_KEYWORDS = ("def", "schedule", "on", "const", "assert", "for", "in", "if", "else", "and", "or", "not")
+_KEYWORDS = ("def", "schedule", "on", "const", *KEYWORDS)
 # An integer that is promoted to an unsigned type wraps, where a plain cast would saturate.
 _WRAPPED = {U32: "u32(x & 4294967295)", U64: "u64(x) if x >= 0 else ~u64(~x)"}
 _WEAK_TYPES = (BOOL, I64, F32, F64)  # those that the entries of a table have with no cast

@@ -6,6 +6,7 @@ from typing import get_args
 from nautilus.lang.ir.algorithm import Kind
 from nautilus.lang.ir.dtypes import DTYPES, DType
 
+KEYWORDS = ("assert", "if", "else", "for", "in", "and", "or", "not")  # unlike the names below, nothing hides these
 TYPES: dict[str, DType] = DTYPES | {dtype.long_name: dtype for dtype in DTYPES.values()}
 CONSTANTS: dict[str, float] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "True": True, "False": False}
 REDUCTIONS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}

@@ -9,6 +9,7 @@ from itertools import accumulate
 from nautilus.errors import ProgramError, Span
 from nautilus.lang.ir.limits import MAX_FILE_BYTES
 
+BYTE_ORDER_MARK = "\ufeff"
 COMMENT_HINT = "comments start with #"
 NEARBY = 200  # characters searched on each side of an error, so that a very long line costs no more
 
@@ -19,7 +20,7 @@ class Source:
     def __init__(self, text: str, file: str) -> None:
         if len(text) > MAX_FILE_BYTES:
             raise _too_large(file)
-        self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.text = text.removeprefix(BYTE_ORDER_MARK).replace("\r\n", "\n").replace("\r", "\n")
         self.file = file
         self.lines = self.text.split("\n")
         self._starts = [0, *accumulate(len(line) + 1 for line in self.lines[:-1])]

@@ -61,6 +61,11 @@ class Record:
     seconds: stored_json.Seconds
     measured: bool
 
+    @property
+    def provenance(self) -> str:
+        """Where its time comes from, in words."""
+        return f"measured on {self.key.card}" if self.measured else "estimated"
+
 
 _unsaved: dict[Path, Record] = {}  # what the disk refused still serves this process
 

@@ -48,25 +48,30 @@ def assemble(
     light = ((x, code if may_share_a_launch(functions[x], code, target) else None) for x, code in codes.items())
     steps, workspaces = list[Step](), dict[str, Workspace]()
     for number, (program, when) in enumerate(programs):
-        # Only the flag and pending updates pass from one program to the next. All else has its own lifetime in each.
         spaces = [space for function in program for space in function.workspaces]
-        passed = {x.name for x in spaces if x.name == FLAG or x.name.endswith(PENDING)}
-        names = {x.name: f"{x.name} {number}" if number and x.name not in passed else x.name for x in spaces}
+        names = {space.name: _name_in_module(space.name, number) for space in spaces}
         steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when))
         for space in spaces:
-            size = space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
-            earlier = workspaces.setdefault(names[space.name], Workspace(names[space.name], size))
-            workspaces[earlier.name] = replace(
-                earlier, bytes=size if size is earlier.bytes else maximum(earlier.bytes, size)
-            )
+            name, size = names[space.name], space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
+            earlier = workspaces[name].bytes if name in workspaces else size
+            workspaces[name] = Workspace(name, size if size is earlier else maximum(earlier, size))
     module = Module("", target, tuple(steps), tuple(workspaces.values()))
     texts = {symbol: definition(codes[symbol], symbol, x.threads, x.cluster) for symbol, x in functions.items()}
     module, texts = _batched(module, texts) if in_batches else (share_workspaces(module), texts)
     return replace(module, source=_source(versions, "\n".join(texts[launch.function] for launch in module.launches)))
 
 
+def _name_in_module(workspace: str, program: int) -> str:
+    """Keeps the workspaces of programs apart. Only the flag and pending updates pass from one program to the next."""
+    is_passed = workspace == FLAG or workspace.endswith(PENDING)
+    return workspace if is_passed or program == 0 else f"{workspace} {program}"
+
+
 def _batched(module: Module, texts: dict[str, str]) -> tuple[Module, dict[str, str]]:
-    """Shares workspaces and launches, and adds the batches' kernels. Small workspaces stay apart if that saves any."""
+    """Shares workspaces, merges launches into batches, and adds the kernels of those to the texts.
+
+    Small workspaces keep their own memory if that saves a launch.
+    """
     found, small = [], smallest_workspaces(module.workspaces)
     for apart in ((), small) if small else ((),):
         shared = share_workspaces(module, apart)
@@ -112,6 +117,7 @@ def _only_if(condition: Expr, argument: Argument) -> Argument:
 
 
 def by_symbol(functions: list[Function]) -> dict[str, Function]:
+    """Gives each function a distinct C symbol."""
     found: dict[str, Function] = {}
     for function in functions:
         found[fresh(identifier(f"nau.{function.name}"), found)] = function

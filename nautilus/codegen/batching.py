@@ -29,7 +29,7 @@ _LIKE_REGISTERS = 32  # kernels that differ by fewer leave room for about as man
 
 
 def smallest_workspaces(workspaces: Iterable[Workspace]) -> set[str]:
-    """Those that are not worth sharing, since that would make independent kernels wait for each other."""
+    """The workspaces too small to be worth sharing, which would make independent kernels wait for each other."""
     sizes = sorted((size, x.name) for x in workspaces if (size := as_int(x.bytes)) is not None)
     totals = accumulate(size for size, _ in sizes)
     return {name for (_, name), total in zip(sizes, totals, strict=True) if total <= _UNSHARED_BYTES}
@@ -47,7 +47,7 @@ def may_share_a_launch(function: Function, code: KernelCode, target: Target) -> 
 def batch_launches(
     steps: Sequence[Step], target: Target, memory_of: Callable[[str], str], taken: Iterable[str]
 ) -> tuple[tuple[Step, ...], dict[str, str]]:
-    """Gives steps with the same effect, and the CUDA text of each new kernel by its name, which is not `taken`.
+    """Merges independent launches. Returns the new steps, and the CUDA of each new kernel under a name not `taken`.
 
     `memory_of` has the same value for tensors that may overlap.
     """
@@ -76,14 +76,14 @@ def batch_launches(
 
 
 def _kind(step: Step) -> Hashable:
-    """What launches must have in common to share a batch; None for a step that stays alone."""
+    """The key that launches must share to be in one batch; None for a step that stays alone."""
     if not isinstance(step, Launch) or step.code is None or not as_int(step.blocks):
         return None
     return step.threads, step.code.occupancy, _is_heavy(step)
 
 
 def _are_alike(needs: Collection[tuple[int, int]], threads: int, target: Target) -> bool:
-    """Whether kernels take about as many registers, and about as much shared memory. Those are the pairs."""
+    """Whether some kernels need about the same resources. `needs` has the registers and shared bytes of each."""
     registers, shared = zip(*needs, strict=True)
     fair_share = target.shared_per_multiprocessor * threads // target.threads_per_multiprocessor
     return bool(max(registers) - min(registers) < _LIKE_REGISTERS and len({x // fair_share for x in shared}) == 1)

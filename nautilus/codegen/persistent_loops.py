@@ -4,7 +4,7 @@ Its blocks are all resident, one to a multiprocessor, and any number of them wil
 kernel of a step in turn, and then wait for each other.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import groupby
@@ -37,12 +37,12 @@ _GOAL = Var("$goal", U32)  # what that count is once all have come to the next
 
 
 def persistent_loop(loops: Sequence[HostLoop]) -> tuple[HostLoop, ...]:
-    """Of the loops around a kernel, those up to the outermost that is no loop on the host; or none."""
+    """The loops around a kernel, down to the first that uses a barrier in place of launches; empty if none does."""
     return next((tuple(loops[: at + 1]) for at, x in enumerate(loops) if x.barrier != Barrier.LAUNCH), ())
 
 
 def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
-    """Gives the kernels of each such loop the same threads, and lets each block take any number of tiles."""
+    """Gives the kernels of each persistent loop the same threads, and lets each block take any number of tiles."""
     for loops, group in groupby(kernels, key=lambda kernel: persistent_loop(kernel.host_loops)):
         own = list(group)
         if not loops:
@@ -55,7 +55,7 @@ def with_common_blocks(kernels: Sequence[TileKernel]) -> Iterator[TileKernel]:
 
 
 def join_loops(functions: Sequence[Function], target: Target) -> Iterator[Function]:
-    """The functions, with one in place of those of each such loop."""
+    """Replaces the functions of each persistent loop by one function."""
     for loops, group in groupby(functions, key=lambda function: persistent_loop(function.host_loops)):
         own = list(group)
         yield from _Loop(own, loops, target).functions() if loops else own
@@ -72,6 +72,8 @@ def launches_of(kernels: Sequence[TileKernel], module: Module) -> Iterator[Launc
 
 
 class _Loop:
+    """Joins the kernels of one persistent loop, which are its `parts`."""
+
     def __init__(self, parts: list[Function], loops: tuple[HostLoop, ...], target: Target) -> None:
         self.parts, self.outer, self.target = parts, loops[:-1], target
         self.is_in_cluster = loops[-1].barrier == Barrier.CLUSTER
@@ -102,11 +104,12 @@ class _Loop:
     def _blocks(self) -> Expr:
         wanted = simplify(reduce(maximum, [ONE, *(part.blocks for part in self.parts)]))
         if self.is_in_cluster:
-            return Const(min(1 << ((as_int(wanted) or 1 << 30) - 1).bit_length(), self.target.blocks_per_cluster))
+            most = self.target.blocks_per_cluster
+            return Const(min(1 << ((as_int(wanted) or most) - 1).bit_length(), most))
         return simplify(minimum(wanted, self.target.multiprocessors))
 
-    def functions(self) -> Iterator[Function]:
-        """The kernel, after one that clears its count of arrivals if it has that."""
+    def functions(self) -> Iterable[Function]:
+        """The kernels that run the loop: one for a cluster, and two for a grid."""
         parts, body = self.parts, tuple(self._inside(self.parts, len(self.outer)))
         counters = {loop.counter for part in parts for loop in part.host_loops[len(self.outer) :]}
         intervals: dict[str, Interval] = {}
@@ -128,9 +131,10 @@ class _Loop:
             host_loops=self.outer,
             barrier=Barrier.CLUSTER if self.is_in_cluster else Barrier.GRID,
         )
-        if self.is_in_cluster:
-            yield joined
-            return
+        return [joined] if self.is_in_cluster else self._with_arrivals(joined)
+
+    def _with_arrivals(self, joined: Function) -> Iterator[Function]:
+        """A kernel that clears the count of arrivals, and then the joined one with that count as a parameter."""
         name, space = _ARRIVALS.name, Workspace(_ARRIVALS.name, Const(U32.bytes))
         parameter, clear = (name, Pointer(name)), Store(Address(name), Const(0, U32))
         yield Function(
@@ -152,6 +156,6 @@ class _Loop:
             parameters=(*joined.parameters, parameter),
             written=joined.written | {name},
             arrays={**self.arrays, name: _ARRIVALS},
-            body=(Let(_GOAL.name, Const(0, U32), is_mutable=True), *body),
+            body=(Let(_GOAL.name, Const(0, U32), is_mutable=True), *joined.body),
             workspaces=(*joined.workspaces, space),
         )

@@ -22,12 +22,14 @@ _MINOR = 16  # an array this many times smaller than the largest is not worth a 
 
 @dataclass(frozen=True)
 class Aligned:
+    """The version of a problem for aligned rows."""
+
     problem: Problem
     sizes: SizeSet  # that it serves
 
 
 def alignment_of(problem: Problem) -> int:
-    """What divides the address of every row of every array, in bytes."""
+    """The largest number of bytes that divides the address of every row of every array."""
     common = VECTOR_BYTES
     for tensor in (*problem.algorithm.inputs, *problem.algorithm.outputs):
         view = problem.views[tensor.name]
@@ -38,13 +40,7 @@ def alignment_of(problem: Problem) -> int:
 
 def aligned_version(problem: Problem) -> Aligned | None:
     """The problem for sizes at which rows are whole vectors; None where that would gain nothing."""
-    algorithm, units = problem.algorithm, dict[str, int]()
-    tensors, typical = (*algorithm.inputs, *algorithm.outputs), dict.fromkeys(algorithm.dynamic, UNKNOWN_EXTENT)
-    volumes = {x.name: math.prod(evaluate(extent, typical) for extent in x.shape) for x in tensors if typical}
-    for tensor in (x for x in tensors if typical and _MINOR * volumes[x.name] >= max(volumes.values())):
-        rows = (n for n, stride in zip(tensor.shape, problem.views[tensor.name].strides, strict=True) if stride is ONE)
-        for name in sorted({name for length in rows for name in length.free}):
-            units[name] = max(units.get(name, 1), VECTOR_BYTES // tensor.dtype.bytes)
+    units = _vector_lengths(problem)
     if not units:
         return None
     sizes = SizeSet.of({name: SizeRange.of(unit=unit) for name, unit in units.items()})
@@ -52,8 +48,22 @@ def aligned_version(problem: Problem) -> Aligned | None:
     return Aligned(version, sizes) if alignment_of(version) > alignment_of(problem) else None
 
 
+def _vector_lengths(problem: Problem) -> dict[str, int]:
+    """The elements in a vector, for each dynamic size that decides the length of the rows of a large array."""
+    algorithm, units = problem.algorithm, dict[str, int]()
+    if not algorithm.dynamic:
+        return units
+    tensors, typical = (*algorithm.inputs, *algorithm.outputs), dict.fromkeys(algorithm.dynamic, UNKNOWN_EXTENT)
+    volumes = {x.name: math.prod(evaluate(extent, typical) for extent in x.shape) for x in tensors}
+    for tensor in (x for x in tensors if _MINOR * volumes[x.name] >= max(volumes.values())):
+        rows = (n for n, stride in zip(tensor.shape, problem.views[tensor.name].strides, strict=True) if stride is ONE)
+        for name in sorted({name for length in rows for name in length.free}):
+            units[name] = max(units.get(name, 1), VECTOR_BYTES // tensor.dtype.bytes)
+    return units
+
+
 def narrowed(problem: Problem, sizes: SizeSet) -> Problem:
-    """The problem for a set of sizes. Multiples need no masks, and bounds let indices have 32 bits."""
+    """Specializes a problem to a set of sizes. Multiples need no masks, and bounds let indices have 32 bits."""
     if not sizes.ranges:
         return problem
     spellings = tuple(
@@ -72,11 +82,13 @@ def _spelling(name: str, values: SizeRange) -> Expr:
 
 @lru_cache(maxsize=64)
 def _algorithm(algorithm: Algorithm, spellings: tuple[tuple[str, Expr], ...], spans: object) -> Algorithm:
+    """A cached `_respelt`. `spans` is only part of the key, for equality ignores them."""
     found: Algorithm = _respelt(algorithm, dict(spellings))
     return found
 
 
 def _respelt(item: Any, spellings: Mapping[str, Expr]) -> Any:
+    """Replaces dynamic sizes by their spellings, throughout a part of an algorithm or a view."""
     if isinstance(item, Expr):
         return item if item.free.isdisjoint(spellings) else simplify(substitute(item, spellings))
     if isinstance(item, Algorithm | Assertion | Patch | Tensor | Stage | Reduction | Range | View):

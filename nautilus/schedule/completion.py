@@ -1,4 +1,4 @@
-"""Completion: a partial schedule, a sketch and a value for each hole give a schedule that says everything.
+"""Completes a partial schedule, given a sketch and a value for each hole. This is the auto-scheduler's driver.
 
 Rules run for one stage after another, consumers first, and only append. So what they have added at any point is itself
 a partial schedule.
@@ -60,27 +60,29 @@ def complete(problem: Problem, partial: Schedule, sketch: str, chooser: Chooser)
 
 
 class _Completion:
+    """Runs the rules. `written` has the user's directives, and `added` collects those of the rules."""
+
     def __init__(self, problem: Problem, written: list[Directive], sketch: str, chooser: Chooser) -> None:
         sketch, *chooser.taken = sketch.split("+")
         fusion = next((fork for fork in chooser.taken if fork in FUSIONS), "")
-        self.written, self.shapes = written, sketch != "bare"
-        self.added = recurrence_ways(problem, written, chooser, UNITS.get(sketch)) if self.shapes else []
-        self.added += restructurings(problem, [*written, *self.added], chooser) if self.shapes else []
+        self.written, self.shapes_loops = written, sketch != "bare"
+        self.added: list[Directive] = []
+        if self.shapes_loops:
+            self.added += recurrence_ways(problem, written, chooser, UNITS.get(sketch))
+            self.added += restructurings(problem, [*written, *self.added], chooser)
         given = [*written, *self.added]  # the later rules treat both alike
         apart, problem = kernels_of_moments(problem.algorithm, given), restructured(problem, given)
         apart |= {stage.name for stage in problem.algorithm.stages if isinstance(stage, KernelStage)}
         chooser.untuned = {stage.name for stage in problem.algorithm.stages if isinstance(stage, Table)}
         try:
-            placing, partition, placement = place(given, problem, fusion if self.shapes else None, apart, chooser)
+            placing, partition, placement = place(given, problem, fusion if self.shapes_loops else None, apart, chooser)
         except JointError as error:
             raise error.located(written) from None
         self.given, self.added = given, self.added + placing
         if not fusion:
             chooser.forks += [other for other in FUSIONS if set(partition.fusions.values()) - {other}]
-        self.placed, self.around_launches = (
-            placements([*written, *self.added], problem.algorithm),
-            launch_sites(given),
-        )
+        self.placed = placements([*written, *self.added], problem.algorithm)
+        self.around_launches = launch_sites(given)
         self.planner = Planner(problem, [*written, *self.added], placement)
         self.context = Context(self.planner, chooser, UNITS.get(sketch), partition)
         attaching = (d for d in (*given, *self.placed.values()) if d.name in ATTACHING)
@@ -93,13 +95,14 @@ class _Completion:
 
     def run(self) -> Plan:
         planner = self.planner
-        self._add(repacks(self.context) if self.shapes else ())
+        if self.shapes_loops:
+            self._add(repacks(self.context))
         for name in reversed(planner.stages):
             if name in self.context.partition.assigned:
                 self._complete(name)
-            else:  # rolling made it
+            else:  # a helper stage of an online reduction, which takes no directives
                 planner.close(planner.open(name))
-        if self.shapes:
+        if self.shapes_loops:
             for tensor in planner.problem.algorithm.inputs:
                 self._cache(tensor.name)
             for root in list(planner.by_kernel):
@@ -111,15 +114,16 @@ class _Completion:
         return planner.finish()
 
     def _complete(self, name: str) -> None:
+        """Places one stage, gives it caches and loops, and then places the stages that are fused into it."""
         planner = self.planner
         if name in planner.buffers and name not in self.placed and name not in planner.problem.views:
             self._add([self._as_kernel(name)])
         planner.locate(name)
         self._fill_options(name, "compute_with", completed_sibling)
-        if self.shapes:
+        if self.shapes_loops:
             self._cache(name)
         member = planner.open(name)
-        planner.close(self._shape(member) if self.shapes else member)
+        planner.close(self._shape(member) if self.shapes_loops else member)
         self._add(self._place_fused(name))
 
     def _as_kernel(self, name: str) -> Directive:
@@ -139,7 +143,8 @@ class _Completion:
                 yield make(name, "store_root")  # first, so that no prefix lacks it
             if sites := context.thread_sites.get(outer):
                 yield make(name, "compute_at", sites.site)
-                yield from [make(name, "store_at", sites.store)] if sites.store and fused.halo else []
+                if sites.store and fused.halo:
+                    yield make(name, "store_at", sites.store)
             elif name not in self.placed:
                 yield make(name, _PLACING.get(fused.kind, "compute_at"), self._site_for(name, fused, outer))
 
@@ -163,6 +168,7 @@ class _Completion:
         self._add(list(hinted_caches(tensor, self.context)))
 
     def _shape(self, member: Member) -> Member:
+        """Gives a member its loops, by the first rule that applies."""
         draft = StageDraft(self.planner.problem, member, self._written_sites(member.nest))
         if not any(rule(draft, self.context) for rule in _SHAPING_RULES):
             shape_any(draft, self.context)

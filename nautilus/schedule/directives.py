@@ -1,4 +1,4 @@
-"""Every directive's form: what it takes, and the choices of a bare `?` in each place."""
+"""The table of directives: the arguments that each takes, and the choices of a bare `?` in each place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Formula, Hole, Site, Va
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one value."""
+    """One argument or option of a directive: its kind, and the values that it allows."""
 
     kind: Literal["loop", "stage", "number", "word", "site"]
     choices: tuple[int | str, ...] = ()  # of a bare `?`; for a word, what is allowed
@@ -283,6 +283,7 @@ def _check_word(slot: Slot, value: Value) -> None:
 
 
 def check_number(slot: Slot, number: int, value: Value) -> int:
+    """Returns a number if its slot allows it, and else refuses it at the place of `value`."""
     if slot.most is not None and number > slot.most:
         raise ScheduleError(f"this must be at most {slot.most}, but it is {number}", value.span)
     if not slot.least <= number < 2**31:

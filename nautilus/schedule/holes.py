@@ -45,11 +45,13 @@ class Chooser:
             wanted = default
         below = [x for x in choices if isinstance(x, int) and isinstance(wanted, int) and x <= wanted]
         answer = next((x for x in choices if x == wanted), max(below, default=choices[0]))
-        if len(choices) > 1 and name not in self.asked and name.partition(".")[0] not in self.untuned:
+        is_tuned = len(choices) > 1 and name.partition(".")[0] not in self.untuned
+        if is_tuned and name not in self.asked:
             self.asked[name], self.answers[name] = tuple(choices), answer
         return answer
 
     def decide(self, name: str, default: bool) -> bool:
+        """Chooses yes or no for a hole."""
         return bool(self.pick(name, (0, 1), int(default)))
 
 

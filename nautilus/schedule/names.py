@@ -1,4 +1,4 @@
-"""Names in a schedule: each subject exists, new loops are named, and a lifted reduction is found through its parent."""
+"""Resolves the names in a schedule: checks each stage, names new loops, and finds the reduction that a line means."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -22,6 +22,7 @@ from nautilus.schedule.schedule import option, site_of, subject, word
 
 
 def fresh(wanted: str, taken: Collection[str]) -> str:
+    """The wanted name, with a number after it if it is taken."""
     return next(name for n in range(1, len(taken) + 2) if (name := f"{wanted}{n if n > 1 else ''}") not in taken)
 
 
@@ -54,19 +55,21 @@ class _Resolver:
         raise ScheduleError(f"{self.algorithm.name} has no stage or input {name.text}", name.span, hint)
 
     def lifted(self, parent: str) -> list[str]:
+        """The reductions that were lifted out of a stage's statement."""
         return [stage.name for stage in self.stages.values() if stage.host == parent]
 
     def owner(self, parent: str, loop: Word) -> str:
         """The stage that a loop's name means: the parent if it has one, else the one reduction in it that does."""
-        owners = (
-            [] if loop.text in self.loops[parent] else [s for s in self.lifted(parent) if loop.text in self.loops[s]]
-        )
+        if loop.text in self.loops[parent]:
+            return parent
+        owners = [stage for stage in self.lifted(parent) if loop.text in self.loops[stage]]
         if len(owners) > 1:
             message = f"{loop.text} is a loop of more than one reduction in {parent}"
             raise ScheduleError(message, loop.span, f"name one: {', '.join(owners)}")
         return owners[0] if owners else parent
 
     def retarget(self, directive: Directive) -> Directive:
+        """Moves a directive to the reduction inside its stage, if it names loops of that or needs a reduction."""
         parent = subject(directive)
         loops = [value for _, slot, value in slots(directive) if slot is LOOP and isinstance(value, Word)]
         stage = next((owner for loop in loops if (owner := self.owner(parent, loop)) != parent), parent)
@@ -82,12 +85,20 @@ class _Resolver:
         return replace(directive, subjects=(replace(directive.subjects[0], text=stage),))
 
     def name_results(self, directive: Directive) -> Directive:
+        """Gives default names to the loops that a directive makes, unless it names them."""
         taken = self.loops[subject(directive)]
         for name in () if directive.results else default_results(directive):
             directive = replace(directive, results=(*directive.results, Word(fresh(name, taken), directive.span)))
             taken.add(directive.results[-1].text)
         taken.update(result.text for result in directive.results)
         return directive
+
+    def with_sites(self, directive: Directive) -> Directive:
+        """The directive with each site moved to the stage that has its loop."""
+        if directive.name == "bind":  # its `block.x` only looks like a site
+            return directive
+        options = tuple((key, self.site(value)) for key, value in directive.options)
+        return replace(directive, args=tuple(map(self.site, directive.args)), options=options)
 
     def site(self, value: Value) -> Value:
         match value:
@@ -106,6 +117,7 @@ def _stored(placing: Directive, directives: Sequence[Directive]) -> list[Directi
 
 
 def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tuple[Directive, ...]:
+    """The directives, each with the stage that it means as its subject, and with names for all new loops."""
     names, resolved = _Resolver(algorithm), []
     for directive in (d for d in directives if d.name == "interleave" and subject(d) in names.loops):
         names.loops[subject(directive)].update(f"{word(x)}_{end}" for x in directive.args for end in ("phase", "tile"))
@@ -117,16 +129,7 @@ def resolve_names(directives: Sequence[Directive], algorithm: Algorithm) -> tupl
         if option(directive, "merge") and subject(resolved[-1]) != subject(directive):
             resolved += _stored(resolved[-1], directives)  # the rest of the statement reads it, in a later kernel
     # Sites are read last, since one may name a loop that a later line makes.
-    return tuple(
-        directive
-        if directive.name == "bind"
-        else replace(
-            directive,
-            args=tuple(map(names.site, directive.args)),
-            options=tuple((key, names.site(value)) for key, value in directive.options),
-        )
-        for directive in resolved
-    )
+    return tuple(map(names.with_sites, resolved))
 
 
 def without_moot(directives: Sequence[Directive], algorithm: Algorithm) -> list[Directive]:

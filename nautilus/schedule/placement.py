@@ -26,9 +26,7 @@ class Placement:
     rolled: frozenset[tuple[str, str]] = frozenset()  # each with the reduction that it rolls into
     siblings: frozenset[tuple[str, str]] = frozenset()  # by compute_with; each with the stage whose loop it names
     linear_forms: frozenset[tuple[str, str, tuple[str, ...]]] = frozenset()  # a stage, scan or scatter, and the indices
-    launched: frozenset[tuple[str, str]] = (
-        frozenset()
-    )  # computed in a loop around launches; each with that loop's stage
+    launched: frozenset[tuple[str, str]] = frozenset()  # in a loop around launches; each with the stage of that loop
     tensorized: frozenset[str] = frozenset()  # the stages that a directive puts on tensor cores
     carried: frozenset[tuple[str, str]] = frozenset()  # the members of carrying kernels, each with its root
 
@@ -83,7 +81,7 @@ def placements(directives: Sequence[Directive], algorithm: Algorithm) -> dict[st
 
 
 def _carried(carry: Carry, written: Mapping[str, Directive], algorithm: Algorithm) -> dict[str, Directive]:
-    """A `carry` at the root's index for each member of its kernel. Only one that is not kept may be inlined instead."""
+    """Places the members of a carrying kernel in its loop over steps. Only those that are not kept may be inlined."""
     copies: list[History | Sample] = [*carry.histories, *carry.samples]
     kept = {*carry.stored, *(name for x in copies for name in (x.name, x.source))}
     kept |= {stage.name for stage in algorithm.stages if isinstance(stage, CheckedMap)}
@@ -118,7 +116,7 @@ def launch_sites(directives: Iterable[Directive]) -> set[Site]:
 
 
 class JointError(ScheduleError):
-    """The placements of these stages do not go together."""
+    """Says that the placements of some stages do not go together. `located` finds a directive to blame."""
 
     def __init__(self, message: str, hint: str, stages: Sequence[str]) -> None:
         super().__init__(message, None, hint)
@@ -134,6 +132,7 @@ class JointError(ScheduleError):
 
 
 def _sorted(graph: nx.DiGraph, members: Mapping[str, Sequence[str]]) -> list[str]:
+    """Sorts a graph topologically, keeping the order of its nodes where it can. A cycle is a JointError."""
     rank = {name: at for at, name in enumerate(graph)}
     try:
         return list(nx.lexicographical_topological_sort(graph, key=rank.__getitem__))

@@ -37,7 +37,8 @@ def print_schedule(schedule: Schedule, problem: Problem) -> str:
         previous = label
     width = max(map(len, lines[first_added:]), default=0)
     lines[first_added:] = [f"{line:{width}}  # added" for line in lines[first_added:]]
-    lines += ["as_written()"] * schedule.as_written
+    if schedule.as_written:
+        lines.append("as_written()")
     return "\n".join([f"schedule {schedule.kernel} on {problem.target.name} {{", *(f"  {x}" for x in lines), "}\n"])
 
 

@@ -14,9 +14,9 @@ from nautilus.targets import Target
 
 Math = Literal["ieee", "split", "tf32"]
 
-UNKNOWN_EXTENT = 4096  # what rules take an extent for that is known only at run time
+UNKNOWN_EXTENT = 4096  # the guess for an extent that is known only at run time
 DYNAMIC_STRIDE = 2**62  # stands for a stride that is known only at run time, which is taken to be the longest
-_LARGE = 1 << 21  # elements of a tensor
+_LARGE = 1 << 21  # elements of a tensor that keeps a GPU busy
 _LEAST_TYPICAL = 16  # a schedule that is made for less would serve larger values too poorly, if there may be any
 
 
@@ -35,7 +35,7 @@ class View:
         return View(tuple(strides[1:]))
 
     def without_unit_axes(self, shape: Sequence[Expr]) -> "View":
-        """The same addresses. An axis of one element steps over all the others, so that none takes it for a row."""
+        """Gives each axis of one element a stride beyond all others, so that none is taken for the contiguous one."""
         long = [(stride, extent) for stride, extent in zip(self.strides, shape, strict=True) if extent is not ONE]
         if all(stride is not ONE for stride, _ in long):
             return self
@@ -65,6 +65,7 @@ class Problem:
     deterministic: bool = False  # every run must give the same bits
 
     def at(self, sizes: Mapping[str, int]) -> "Problem":
+        """The problem with these typical values of its dynamic sizes, of which very small ones are raised."""
         least = dict.fromkeys(self.algorithm.dynamic, _LEAST_TYPICAL)
         least |= {x.sizes[0]: 1 for x in self.algorithm.limits if len(x.sizes) == 1 and x.most <= _LEAST_TYPICAL}
         typical = {name: max(sizes[name], least[name]) for name in least if name in sizes}
@@ -78,11 +79,11 @@ class Problem:
         return {name: value * (1 if name in sizes else -(-_LARGE // max(most, value))) for name, value in found.items()}
 
     def likely_size(self, shape: Iterable[Expr]) -> int:
-        """What rules take the number of elements of a shape for."""
+        """Estimates the number of elements of a shape."""
         return math.prod(map(self.likely, shape))
 
     def likely(self, extent: Expr) -> int:
-        """What rules take an extent for. Only `as_int` says that it is certain."""
+        """Estimates an extent, from the typical values of dynamic sizes. Use `as_int` where it must be certain."""
         if (found := as_int(extent)) is not None:
             return max(found, 1)
         is_known = extent.free <= {*self.algorithm.dynamic, *self.typical} and not extent.tensors

@@ -16,12 +16,12 @@ from nautilus.schedule.directives import WHOLE_SCHEDULE, check_form
 from nautilus.schedule.names import resolve_names
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
+from nautilus.schedule.rewrite.headroom import MIRRORED
 from nautilus.schedule.schedule import Schedule, integer
 from nautilus.schedule.size_sets import ALL_SIZES, SizeRange, SizeSet
 from nautilus.targets import target_named
 
 _Match = tuple[ScheduleBlock, SizeSet]
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _NO_SIZES = SizeSet.of({"": SizeRange.of(1, 0)})
 
 
@@ -37,7 +37,7 @@ def check_blocks(blocks: Sequence[ScheduleBlock]) -> None:
 
 
 def select(blocks: Sequence[ScheduleBlock], problem: Problem, sizes: Mapping[str, int] | None = None) -> Schedule:
-    """The schedule of the matching block that says most, at these values of the dynamic sizes. Else an empty one."""
+    """The schedule of the most specific block that matches at these values of the dynamic sizes, or an empty one."""
     values = problem.values(sizes or {}) if any(map(_comparisons, blocks)) else {}
     return schedule_in(next((block for block, _ in ranked(blocks, problem, SizeSet.only(values))), None), problem)
 
@@ -52,7 +52,7 @@ def ranked(blocks: Sequence[ScheduleBlock], problem: Problem, within: SizeSet) -
     left, found = [(block, sizes) for block, sizes in left if not sizes.is_empty], list[_Match]()
 
     def beats(first: _Match, second: _Match) -> bool:
-        return first[1].meets(second[1]) and _says_more(first[0], second[0], problem)
+        return first[1].meets(second[1]) and _is_more_specific(first[0], second[0], problem)
 
     while left:
         best = left.pop(next(at for at, x in enumerate(left) if not any(beats(other, x) for other in left)))
@@ -129,7 +129,7 @@ def _as_set(test: Expr) -> SizeSet | None:
         return ALL_SIZES if simplify(test) is TRUE else _NO_SIZES
     relation, (left, right) = test.name, map(simplify, test.args)
     if not left.free:
-        relation, left, right = _MIRRORED.get(relation, relation), right, left
+        relation, left, right = MIRRORED.get(relation, relation), right, left
     match left, as_int(right):
         case Var(name), int(bound) if relation != "ne":
             least = {"gt": bound + 1, "ge": bound, "eq": bound}.get(relation, 0)
@@ -147,7 +147,7 @@ def _precedence(block: ScheduleBlock) -> tuple[bool, int, bool]:
     return block.target is not None, conditions, bool(_named(block, "as_written"))
 
 
-def _says_more(block: ScheduleBlock, other: ScheduleBlock, problem: Problem) -> bool:
+def _is_more_specific(block: ScheduleBlock, other: ScheduleBlock, problem: Problem) -> bool:
     """Whether a block goes before another. Where all else is equal, it does if its ranges lie inside the other's."""
     if _precedence(block) != _precedence(other):
         return _precedence(block) > _precedence(other)
@@ -167,6 +167,7 @@ def _target_of(block: ScheduleBlock) -> str | None:
 
 
 def _holds(key: Word, value: Value, problem: Problem) -> bool:
+    """Whether one `NAME=value` of a `when` holds for a problem."""
     algorithm = problem.algorithm
     types, constants = dict(algorithm.types), dict(algorithm.constants)
     if key.text in types:

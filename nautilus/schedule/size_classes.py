@@ -37,7 +37,7 @@ def classed_sizes(algorithm: Algorithm) -> list[str]:
 
 
 def size_classes(algorithm: Algorithm) -> list[SizeClass]:
-    """Classes that hold each value once."""
+    """Parts the values of the dynamic sizes into classes, with no gap or overlap."""
     names = classed_sizes(algorithm)
     if not names:
         return [SizeClass(ALL_SIZES, {})]

@@ -109,7 +109,7 @@ class SizeSet:
         return self & other == self
 
     def without(self, others: Iterable["SizeSet"]) -> list["SizeSet"]:
-        """Sets that hold all of this one that is in none of the others. Multiples cannot be taken out, and stay."""
+        """Subtracts the others, and returns the rest in pieces. A set of multiples cannot be subtracted, and stays."""
         pieces = [] if self.is_empty else [self]
         for other in others:
             pieces = [rest for piece in pieces for rest in piece._outside(other)]

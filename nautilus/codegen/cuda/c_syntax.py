@@ -13,6 +13,7 @@ from nautilus.lang.ir.algorithm import PRIME
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import BOOL, F32, I32, I64, DType
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.printer import Printed, bracketed
 
 _TYPES = {
     **{"bool": "bool", "f32": "float", "f64": "double", "i8": "signed char", "u8": "unsigned char"},
@@ -24,9 +25,8 @@ _OPERATORS = {  # with C's precedence: higher binds tighter
     **{"lt": ("<", 7), "le": ("<=", 7), "gt": (">", 7), "ge": (">=", 7), "eq": ("==", 6), "ne": ("!=", 6)},
     **{"bitand": ("&", 5), "bitxor": ("^", 4), "bitor": ("|", 3), "and": ("&&", 2), "or": ("||", 1)},
 }
-_CHOICE, _SUM, _UNARY, _ATOM = 0, 9, 11, 12
+_CHOICE, _OR, _SUM, _UNARY, _ATOM = 0, 1, 9, 11, 12
 _BITWISE, _COMPARISONS = ("bitand", "bitxor", "bitor"), ("lt", "le", "gt", "ge", "eq", "ne")
-Spelt = tuple[str, int]  # the text, and the precedence of its outermost operator
 
 
 def c_type(dtype: DType) -> str:
@@ -61,11 +61,7 @@ class CNames:
         return self._given[name]
 
 
-def _inside(spelt: Spelt, least: int) -> str:
-    return spelt[0] if spelt[1] >= least else f"({spelt[0]})"
-
-
-def _infix(op: Op, left: Spelt, right: Spelt) -> Spelt:
+def _infix(op: Op, left: Printed, right: Printed) -> Printed:
     """An operator between its operands, with the parentheses that compilers ask for as well as those that C needs."""
     symbol, level = _OPERATORS[op.name]
     if op.name in _BITWISE:
@@ -74,7 +70,7 @@ def _infix(op: Op, left: Spelt, right: Spelt) -> Spelt:
         least = _SUM
     else:
         least = _OPERATORS["and"][1] + 1 if op.name == "or" else level
-    text = f"{_inside(left, least)} {symbol} {_inside(right, max(least, level + 1))}"
+    text = f"{bracketed(left, least)} {symbol} {bracketed(right, max(least, level + 1))}"
     return (f"bool({text})", _ATOM) if op.dtype == BOOL and op.name in _BITWISE else (text, level)
 
 
@@ -96,11 +92,11 @@ class CSyntax:
 
     def bound(self, expr: Expr) -> str:
         """An expression as the right side of a comparison."""
-        return _inside(self._spell(expr), _SUM)
+        return bracketed(self._spell(expr), _SUM)
 
     def address(self, array: str, offset: Expr) -> str:
         name = self.names[array]
-        text = name if offset is ZERO else f"{name} + {_inside(self._spell(offset), _SUM + 1)}"
+        text = name if offset is ZERO else f"{name} + {bracketed(self._spell(offset), _SUM + 1)}"
         return f"nau::once({text})" if array in self.arrays and self.arrays[array].is_streamed else text
 
     def element(self, array: str, offset: Expr) -> str:
@@ -116,9 +112,7 @@ class CSyntax:
                 return self(value)
             case Read(array, (offset, *guard)) if self.arrays[array].dtype == dtype:
                 text = self.element(array, offset)
-                return (
-                    f"{_inside(self._spell(guard[0]), 1)} ? {text} : {self.stored(guard[1], dtype)}" if guard else text
-                )
+                return self._guarded(text, guard[0], self.stored(guard[1], dtype)) if guard else text
             case Op() as bits if bits.name in BITCASTS and bits.dtype == dtype:
                 return self._bitcast(bits)
             case Op("cast", (exact,)) if value.dtype == dtype:
@@ -127,7 +121,10 @@ class CSyntax:
                 value = exact
         return f"nau::cast<{c_type(dtype)}>({self(value)})"
 
-    def _spell(self, expr: Expr) -> Spelt:
+    def _guarded(self, load: str, condition: Expr, otherwise: str) -> str:
+        return f"{bracketed(self._spell(condition), _OR)} ? {load} : {otherwise}"
+
+    def _spell(self, expr: Expr) -> Printed:
         match expr:
             case Const(value):
                 return _constant(value, I32 if self._fits(expr, 32) else expr.dtype.carrier)
@@ -136,15 +133,11 @@ class CSyntax:
             case Read(array, (offset, *guard)):
                 text, dtype = self.element(array, offset), self.arrays[array].dtype
                 text = text if dtype == dtype.carrier else f"nau::widen({text})"
-                return (
-                    (f"{_inside(self._spell(guard[0]), 1)} ? {text} : {self(guard[1])}", _CHOICE)
-                    if guard
-                    else (text, _ATOM)
-                )
+                return (self._guarded(text, guard[0], self(guard[1])), _CHOICE) if guard else (text, _ATOM)
         assert isinstance(expr, Op)
         return self._operation(expr) if expr.args else (expr.name, _ATOM)
 
-    def _operation(self, op: Op) -> Spelt:
+    def _operation(self, op: Op) -> Printed:
         if op.name in ("wrapped", "promote", "cast"):
             return self._conversion(op)
         if op.name == "lookup":
@@ -155,15 +148,15 @@ class CSyntax:
             return f"nau::widen({self._bitcast(op)})", _ATOM
         args = self._operands(op)
         if op.name == "select" and not self._is_better_eager(op):
-            return f"{_inside(args[0], 1)} ? {_inside(args[1], 1)} : {args[2][0]}", _CHOICE
+            return f"{bracketed(args[0], _OR)} ? {bracketed(args[1], _OR)} : {args[2][0]}", _CHOICE
         if op.name in ("not", "invert", "neg") and self._is_plain(op):
             symbol = "-" if op.name == "neg" else "!" if op.name == "not" or op.dtype == BOOL else "~"
-            return symbol + _inside(args[0], _ATOM), _UNARY
+            return symbol + bracketed(args[0], _ATOM), _UNARY
         if op.name in _OPERATORS and self._is_plain(op):
             return _infix(op, *args)
         return f"nau::{op.name}({', '.join(text for text, _ in args)})", _ATOM
 
-    def _lookup(self, op: Op) -> Spelt:
+    def _lookup(self, op: Op) -> Printed:
         """An entry of a table. A lambda holds the entries, since C++17 takes no float as a template's argument."""
         entries = [entry.value for entry in op.args[1:] if isinstance(entry, Const)]
         dtype = I32 if op.dtype == I64 and all(self._fits(entry, 32) for entry in op.args[1:]) else op.dtype.carrier
@@ -178,22 +171,22 @@ class CSyntax:
         text = self.stored(operand, source) if is_stored else f"nau::narrow<{c_type(source)}>({self(operand)})"
         return f"nau::bit_cast<{c_type(op.dtype)}>({text})"
 
-    def _conversion(self, op: Op) -> Spelt:
+    def _conversion(self, op: Op) -> Printed:
         source, dtype, operand = op.args[0].dtype, op.dtype, self._spell(op.args[0])
         if op.name == "cast" and not source.carrier == dtype == dtype.carrier:
             text = f"nau::cast<{c_type(dtype)}>({operand[0]})"
             return text if dtype == dtype.carrier else f"nau::widen({text})", _ATOM
         if op.name == "wrapped" or source.carrier == dtype.carrier or self._fits(op, 32):
             return operand
-        return f"({c_type(dtype.carrier)}){_inside(operand, _UNARY)}", _UNARY
+        return f"({c_type(dtype.carrier)}){bracketed(operand, _UNARY)}", _UNARY
 
-    def _operands(self, op: Op) -> list[Spelt]:
+    def _operands(self, op: Op) -> list[Printed]:
         """The operands, with the first made 64 bits wide if C would otherwise compute a wide result in 32."""
         args, first = [self._spell(arg) for arg in op.args], 1 if op.name == "select" else 0
         is_wide = op.args[0].dtype == I64 if op.name == "pair" else op.dtype == I64 and not self._fits(op, 32)
         deciding = op.args if op.name in _OPERATORS else [op.args[first]]
         if is_wide and all(self._fits(arg, 32) for arg in deciding):
-            args[first] = f"(long long){_inside(args[first], _UNARY)}", _UNARY
+            args[first] = f"(long long){bracketed(args[first], _UNARY)}", _UNARY
         return args
 
     def _is_better_eager(self, choice: Op) -> bool:
@@ -213,7 +206,7 @@ class CSyntax:
         return True
 
 
-def _constant(value: float, dtype: DType) -> Spelt:
+def _constant(value: float, dtype: DType) -> Printed:
     if dtype == BOOL:
         return str(value).lower(), _ATOM
     if dtype.is_float:

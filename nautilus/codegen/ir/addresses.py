@@ -29,13 +29,14 @@ def alignment(tile: Tile) -> int:
 
 
 def chunk_width(tile: Tile) -> int:
-    """The elements of a row that lie together."""
+    """The elements of a row that are contiguous in shared memory: all of it, or the width of the swizzle."""
     assert tile.shared_layout is not None
     order, swizzle = tile.shared_layout.order, tile.shared_layout.swizzle
     return swizzle // tile.dtype.bytes if swizzle else tile.extents[order[-1]] if order else 1
 
 
 def chunk_size(tile: Tile) -> int:
+    """The elements in one chunk of every row, with their padding."""
     assert tile.shared_layout is not None
     rows = math.prod(tile.extents[axis] for axis in tile.shared_layout.order[:-1])
     if tile.shared_layout.swizzle:

@@ -18,6 +18,7 @@ def thread_variable(digit: Digit) -> Var:
 
 
 def thread_value(digit: Digit) -> Expr:
+    """The value of a thread digit, from the thread's number."""
     return (THREAD % digit.period if digit.period else THREAD) // digit.lane % digit.extent
 
 
@@ -37,6 +38,7 @@ def coordinates(layout: Layout, axes: Sequence[Axis]) -> tuple[dict[str, Expr], 
 
 
 def registers(layout: Layout) -> int:
+    """How many elements each thread holds."""
     return math.prod(digit.extent for digit in layout if not digit.lane)
 
 
@@ -50,6 +52,7 @@ def span_along(layout: Iterable[Digit], axis: int | None) -> int:
 
 
 def register_index(layout: Layout, subscripts: Sequence[Expr]) -> Expr:
+    """The position of an element among its thread's registers."""
     index: Expr = ZERO
     for digit in layout:
         if not digit.lane:
@@ -68,7 +71,7 @@ def room(axes: Sequence[Axis], threads: int) -> int:
 
 
 def completed(digits: Iterable[Digit], axes: Sequence[Axis]) -> Layout:
-    """Adds the bound digits, and a register digit for each axis that has none: each thread walks those in order."""
+    """Makes a full layout of some digits: adds the bound ones, and a register digit for each axis that has none."""
     given = [digit for digit in digits if digit.extent > 1]
     taken = {digit.axis for digit in given}
     walked = [Digit(at, 1, x.extent) for at, x in enumerate(axes) if at not in taken and not x.lane and x.extent > 1]
@@ -87,7 +90,7 @@ def covers(digits: Iterable[Digit], extent: int) -> bool:
 
 
 def layout_of_tile(tile: Tile, access: Read, layout: Layout, axes: Sequence[Axis], ranges: Ranges) -> Layout | None:
-    """The layout in which each thread of a step has the elements that it touches, if there is one."""
+    """Infers the layout of a tile from that of a step, so that each thread holds the elements it touches; or None."""
     positions = {axis.name: at for at, axis in enumerate(axes)}
     ranked: list[tuple[int, Digit]] = []
     for at, (subscript, extent) in enumerate(zip(access.args, tile.extents, strict=False)):
@@ -109,7 +112,7 @@ def layout_of_tile(tile: Tile, access: Read, layout: Layout, axes: Sequence[Axis
 
 
 def layout_of_step(axes: Sequence[Axis], access: Read, tile: Tile, threads: int) -> Layout | None:
-    """The layout in which each thread of a step touches the elements that it has of a tile, if there is one."""
+    """Infers the layout of a step from that of a tile, so that each thread touches the elements it holds; or None."""
     found: list[tuple[int, Digit]] = []
     for at, axis in enumerate(axes):
         if axis.lane or axis.name not in access.free:
@@ -154,24 +157,30 @@ def _threads_suffice(digits: Sequence[Digit], axes: Sequence[Axis], threads: int
 
 
 def _thread_number(layout: Layout, threads: int) -> tuple[Expr | None, dict[str, Interval]]:
-    """The thread's number in a step's digits, with a variable for each stretch that they leave to replicas."""
+    """Writes the thread's number in terms of a step's thread digits; None if it cannot be.
+
+    Each gap between the digits, along which threads are replicas, gets a variable. Their intervals are returned too.
+    """
     number: Expr = ZERO
-    span, gaps = 1, {}
+    span, gaps = 1, dict[str, Interval]()
     for digit in [*sorted((d for d in layout if d.lane), key=lambda digit: digit.lane), None]:
         lane = digit.lane if digit else -(-threads // span) * span
         if lane % span or (digit and digit.period):
             return None, {}
-        gaps[f"gap.{span}"] = (0.0, lane // span - 1.0)
+        gaps[f"gap.{span}"] = (0, lane // span - 1)
         number += Var(f"gap.{span}") * span
         if digit:
             number, span = number + thread_variable(digit) * lane, lane * digit.extent
-    return number, {name: (0, int(hi)) for name, (_, hi) in gaps.items()}
+    return number, gaps
 
 
 def is_local(
     step: Step, access: Read, layout: Layout, threads: int, known: Mapping[str, Interval], strict: bool
 ) -> bool:
-    """Whether each thread of the step has the elements that it touches; if strict, all in the same registers."""
+    """Whether each thread of a step holds the elements that it touches, in a tile with this layout.
+
+    If `strict`, all threads must also find them at the same register index.
+    """
     assert step.layout is not None
     values, intervals = coordinates(step.layout, step.axes)
     number, gaps = _thread_number(step.layout, threads)

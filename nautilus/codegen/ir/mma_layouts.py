@@ -16,6 +16,8 @@ from nautilus.schedule.plan.loop_nest import Mark
 
 WARP_ROWS, RUN = 16, 8
 WORD = 4  # bytes
+_QUAD = 4  # neighbouring threads, which share a row
+_QUADS = WARP // _QUAD  # so a thread has every eighth row
 
 Shares = list[tuple[int, int]]  # the positions of axes, fastest first, each with how much of it one instruction takes
 
@@ -86,8 +88,10 @@ def _rows_and_warps(step: Reduce, threads: int) -> tuple[list[Digit], int, int]:
 def _within_warp(step: Reduce, axis: int, extent: int, run: int) -> list[Digit]:
     """The digits of one warp's fragment, in which a thread has `run` neighbours along the axis."""
     shares = row_shares(step)
-    in_registers = [Digit(axis, 4 * run, extent // (4 * run)), *_along_rows(8, 2, 0, shares), Digit(axis, 1, run)]
-    return [*_along_rows(1, 8, 4, shares), Digit(axis, run, 4, lane=1), *in_registers]
+    across = _QUAD * run
+    own_rows = _along_rows(_QUADS, WARP_ROWS // _QUADS, 0, shares)
+    in_registers = [Digit(axis, across, extent // across), *own_rows, Digit(axis, 1, run)]
+    return [*_along_rows(1, _QUADS, _QUAD, shares), Digit(axis, run, _QUAD, lane=1), *in_registers]
 
 
 def matmul_layout(step: Reduce, threads: int) -> Layout:

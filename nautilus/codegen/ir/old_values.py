@@ -49,7 +49,7 @@ class Hazard:
 
 
 def updates_in(kernel: TileKernel) -> dict[str, str]:
-    """For each update of which a kernel touches both the new values and the old ones, the tile with the old."""
+    """Maps each update `X'` to its input `X`, where a kernel touches both."""
     arrays = [name for name, tile in kernel.tiles.items() if tile.space == MemorySpace.GLOBAL]
     return {new: old for new, old in updates_among(arrays).items() if old in arrays}
 

@@ -104,7 +104,7 @@ def _innermost(tile: Tile, axes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _swizzled(tile: Tile, order: tuple[int, ...], span: int) -> SharedLayout | None:
-    """The widest swizzle that divides `span` elements, and agrees with what the tile has been given so far."""
+    """A layout with the widest swizzle that divides `span` elements; None if none agrees with what the tile has."""
     for swizzle in (tile.swizzle,) if tile.swizzle else SWIZZLES:
         shared_layout = SharedLayout(order, swizzle=swizzle)
         if span * tile.dtype.bytes % swizzle == 0 and tile.shared_layout in (None, shared_layout):

@@ -119,6 +119,8 @@ Block = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class Function:
+    """A kernel in the Thread form, and what its launch needs."""
+
     name: str
     parameters: tuple[tuple[str, Argument], ...]
     written: frozenset[str]  # the global arrays that it writes
@@ -137,7 +139,10 @@ class Function:
 
 
 def when(condition: Expr, *body: Statement) -> list[Statement]:
-    return list(body) if condition is TRUE else [] if condition is FALSE or not body else [If(condition, body)]
+    """The body under a condition, with no `If` where that is constant."""
+    if condition is FALSE or not body:
+        return []
+    return list(body) if condition is TRUE else [If(condition, body)]
 
 
 def nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement]) -> list[Statement]:

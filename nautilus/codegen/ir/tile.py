@@ -71,7 +71,7 @@ class Tile:
     renewal: float = 1  # the share of it that a step writes; below 1 it slides, and keeps the rest
     is_carried: bool = False  # it keeps values from one iteration to the next, though no step outside the loop does
     is_history: bool = False  # of a recurrence. It stays in registers even if threads read those of their warp
-    is_unrolled_ring: bool = False  # a history whose steps have constant places, so that sums over it can shuffle too
+    is_unrolled_ring: bool = False  # a history whose steps have constant places, so sums over it can shuffle too
     fills_in_steps: bool = False  # iterations each write other elements of it, before any is read
     tensor: str = ""  # the stage or input that it serves
     span: Span | None = field(default=None, compare=False)
@@ -236,6 +236,8 @@ class Ring:
 
 @dataclass(frozen=True)
 class TileKernel:
+    """A kernel in the Tile form."""
+
     name: str
     grid: tuple[tuple[str, Expr], ...]  # slowest first
     tiles: Mapping[str, Tile]
@@ -288,12 +290,12 @@ def steps(body: Iterable[Node]) -> list[Step]:
 
 
 def sources(step: Step) -> list[Read]:
-    """What a step reads, but for the accumulator of a reduction."""
+    """The reads of a step, other than that of its accumulator."""
     return reads(step.value, step.mask, *step.target.args)
 
 
 def copied(copy: Step) -> Read | None:
-    """What a cache's copy moves. Its other reads are of the tables that say from where."""
+    """The read that a cache's copy moves. Its other reads are of tables that give the address."""
     return next(reversed(reads(copy.value)), None)
 
 

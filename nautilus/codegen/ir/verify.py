@@ -17,17 +17,16 @@ def _require(holds: object, where: str, what: str) -> None:
 
 
 def verify_kernel(kernel: TileKernel, scalars: Collection[str]) -> None:
+    """Checks that variables are in scope, that accesses match their tiles, and that layouts cover their steps."""
+
     def scope(body: Body, known: set[str]) -> None:
         for node in body:
             if isinstance(node, SerialLoop):
                 _require(node.extent.free <= known and node.name not in known, kernel.name, f"{node.name} is misplaced")
                 scope(node.body, {*known, node.name})
             elif isinstance(node, Uniform):
-                _require(
-                    node.value.free <= known | {axis.name for axis in node.axes},
-                    kernel.name,
-                    f"{node.name} is misplaced",
-                )
+                in_scope = known | {axis.name for axis in node.axes}
+                _require(node.value.free <= in_scope, kernel.name, f"{node.name} is misplaced")
                 known = {*known, node.name}
             elif not isinstance(node, Sync):
                 _verify_step(node, kernel, known)
@@ -57,6 +56,8 @@ def _verify_step(step: Step, kernel: TileKernel, known: set[str]) -> None:
 
 
 def verify_function(function: Function) -> None:
+    """Checks that every name is declared before it is used."""
+
     def scope(block: Block, known: set[str]) -> None:
         for statement in block:
             for operand in operands(statement):

@@ -88,12 +88,10 @@ def total_in_memory(member: Member, subscripts: Sequence[Expr], tiles: TileTable
 
 
 def _written(name: str, plan: Plan) -> Buffer:
-    """What one launch writes of a member's buffer. In a loop around launches, that may be only a part."""
+    """The part of a member's buffer that one launch writes: all of it, except in a loop around launches."""
     buffer, member = plan.buffer_of(name), plan.members[name]
-    is_in_loop = (
-        plan.kernel_of(name).host_loops or name in state_tensors(plan.problem.algorithm)
-    ) and not member.stage.linear_form
-    return replace(buffer, axes=member.stage.result_axes) if is_in_loop else buffer
+    is_in_loop = plan.kernel_of(name).host_loops or name in state_tensors(plan.problem.algorithm)
+    return replace(buffer, axes=member.stage.result_axes) if is_in_loop and not member.stage.linear_form else buffer
 
 
 def _reducer(member: Member) -> Accumulation | LinearForm:
@@ -108,7 +106,7 @@ def _totals_are_results(member: Member) -> bool:
 
 
 class _OverResults:
-    """A kernel that takes a member's results in order, so many for each block."""
+    """Builds an elementwise kernel over a member's results, of which each block takes `each`."""
 
     def __init__(self, member: Member, name: str, each: int, tiles: TileTable, loops: str = "") -> None:
         self.member, self.name, self.tiles, self.plan = member, name, tiles, tiles.plan
@@ -171,7 +169,7 @@ def _flat(name: str, subscripts: Sequence[Expr], plan: Plan) -> Expr:
 
 
 class _MergeTiles(TileTable):
-    """The tiles of a merge, in which an extreme has moved from its value in one part to its value over all."""
+    """The tiles of a merge. There an extreme's BEFORE is its value in one part, and RUNNING its value over all."""
 
     def __init__(self, plan: Plan, part: Expr) -> None:
         super().__init__(plan)

@@ -29,6 +29,7 @@ from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.plan import MemorySpace
 
 _MOST_HELD = 64  # results that a thread keeps in registers while the others read
+_UNBOUNDED = 2**62  # an end of an interval beyond this says nothing
 
 
 def reads_tile(kernel: TileKernel, name: str) -> bool:
@@ -56,7 +57,7 @@ def with_late_writes(kernels: Sequence[TileKernel], updates: Mapping[str, str]) 
 
 
 def _with_held_results(kernel: TileKernel, updates: Mapping[str, str]) -> TileKernel:
-    """Parts each step that reads other elements than it writes, as `X[i, j] / X[i, 0]` does: all reads come first."""
+    """Splits each step that reads other elements than it writes, as `X[i, j] / X[i, 0]` does: reads go first."""
     found = (hazard for new, old in updates.items() for hazard in hazards(kernel, new, old))
     mixed = {x.writer.step for x in found if x.reader.path == x.writer.path and not x.is_pointwise}
     tiles = dict(kernel.tiles)
@@ -112,6 +113,7 @@ def keeps_old_values(kernels: Sequence[TileKernel], new: str, old: str, writes_o
 
 
 def _is_ordered(hazard: Hazard, kernel: TileKernel) -> bool:
+    """Whether a read is sure to get its element before the write replaces it, or the two never meet."""
     if hazard.reader.path == hazard.writer.path and hazard.is_pointwise:
         return True
     are_in_step = not hazard.loops or not any(node.axes for node in _uniforms(kernel))  # as a barrier needs
@@ -135,16 +137,12 @@ def _is_read_first(hazard: Hazard, kernel: TileKernel) -> bool:
 
 
 def _meeting(hazard: Hazard, kernel: TileKernel) -> tuple[Prover, dict[str, Expr]]:
-    """What holds if the read and the write meet in an element, and the writer's name for each of the variables."""
+    """A prover that assumes the read and the write touch one element, and the writer's copy of each variable."""
     reader, writer, intervals = hazard.reader, hazard.writer, kernel.ranges().intervals
     others: dict[str, Expr] = {name: Var(f"{name} writing") for name in intervals if name not in kernel.sizes}
-    bounds = [
-        test
-        for name in others
-        for test in _between(Var(name), *intervals[name])
-        if name in hazard.read.free | writer.step.target.free | dict(kernel.grid).keys()
-        or any(loop.name == name for loop in hazard.loops)
-    ]
+    loops = {*(name for name, _ in kernel.grid), *(loop.name for loop in hazard.loops)}
+    used = hazard.read.free | writer.step.target.free | loops
+    bounds = [test for name in others if name in used for test in _between(Var(name), *intervals[name])]
     theirs = [*bounds, *conjuncts(writer.step.mask)]
     pairs = zip(hazard.read.args, writer.step.target.args, strict=True)
     tests = [
@@ -158,5 +156,5 @@ def _meeting(hazard: Hazard, kernel: TileKernel) -> tuple[Prover, dict[str, Expr
 
 
 def _between(variable: Expr, least: float, most: float) -> list[Expr]:
-    ends = [at_most(int(least), variable)] if abs(least) < 2**62 else []
-    return [*ends, less(variable, int(most) + 1)] if abs(most) < 2**62 else ends
+    ends = [at_most(int(least), variable)] if abs(least) < _UNBOUNDED else []
+    return [*ends, less(variable, int(most) + 1)] if abs(most) < _UNBOUNDED else ends

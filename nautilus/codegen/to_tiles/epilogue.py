@@ -59,7 +59,7 @@ def out_of_staging(
 
 
 def _only_rows(store: Map, staged: StagedWrite, member: Member, tiles: TileTable) -> list[Map]:
-    """Leaves out the places of a tile that have no row. TMA cannot, so threads store the tiles that have any such."""
+    """Masks a store to skip the padding in a tile of rows. TMA cannot, so threads store tiles that have any."""
     assert member.stage.interleaving is not None
     cache, place = staged.cache, member.stage.axes[1].name
     along = (at for at, subscript in enumerate(member.stage.result_subscripts) if place in subscript.free)

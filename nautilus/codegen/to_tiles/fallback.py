@@ -49,7 +49,8 @@ def is_suspect(total: Expr, reduction: Accumulation, resolve: Callable[[Expr], E
     factors = [(name, resolve(factor)) for name, factor in reduction.moved_factors]
     found = _reaches(scaled_by(total, factors), math.inf)
     tiny, one = float(np.finfo(total.dtype.carrier.numpy).tiny) * _MAGNIFYING, Const(1, total.dtype)
-    for at in range(0 if reduction.may_underflow else 1, len(factors)):
+    first = 0 if reduction.may_underflow else 1  # before any factor, the total is otherwise known to be in range
+    for at in range(first, len(factors)):
         is_tiny = negation(_reaches(scaled_by(total, factors[:at]), tiny))
         found = logic("or", found, all_of([is_tiny, _reaches(scaled_by(one, factors[at:]), _MAGNIFYING)]))
     return logic("or", found, _reaches(total, math.inf)) if factors else found
@@ -70,7 +71,7 @@ def set_flag(condition: Expr, axes: Sequence[Axis], mask: Expr, tiles: TileTable
 
 
 def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: Expr, tiles: TileTable) -> list[Node]:
-    """The steps that do as `set_flag`, with one store for each row of a tile rather than for each element."""
+    """Like `set_flag`, but with one store for each row of a tile rather than for each element."""
     rows = tuple(axis for axis in axes if axis.lane or axis is not axes[-1])
     found = tiles.local(name, "suspect", BOOL, rows)
     search = Reduce(found, "or", condition, axes, mask)
@@ -83,6 +84,7 @@ def set_flag_by_rows(name: str, condition: Expr, axes: tuple[Axis, ...], mask: E
 
 
 def only_if_flagged(function: thread.Function) -> thread.Function:
+    """Makes a kernel do nothing unless the flag is set."""
     return replace(
         function,
         name=f"{function.name}.fallback",

@@ -9,13 +9,12 @@ from nautilus.schedule.recurrences.forms import History, Sample
 
 
 def at_this_step(kept: History | Sample, member: Member, tiles: TileTable) -> Read:
-    """The element of its source that a history or a sample takes in."""
-    counts = [member.nest.counts[axis.name] for axis in member.stage.axes]
-    return tiles.in_stage(tiles.plan.members[kept.source], with_item(counts, kept.time, ZERO))
+    """The element of its source that a history or a sample copies in the current step."""
+    return tiles.in_stage(tiles.plan.members[kept.source], with_item(member.counts, kept.time, ZERO))
 
 
 def remember_step(member: Member, root: Member, tiles: TileTable) -> list[Node]:
-    """The steps that put a source's tile into its history, after the older ones have moved up unless it is a ring."""
+    """The steps that add a source's tile to its history. Older steps first move up, unless the history is a ring."""
     history, ranges = member.carry, tiles.plan.ranges
     assert isinstance(history, History) and root.recurrences is not None
     along, length = member.stage.axes[history.time].name, member.region[history.time].extent
@@ -24,11 +23,10 @@ def remember_step(member: Member, root: Member, tiles: TileTable) -> list[Node]:
     own = [tail for tail in member.nest.tails if tail.free.isdisjoint(loop.id for loop in time_loops)]
     mask = ranges.simplify(all_of([*root.time_tails, *own]))
     now = root.indices[root.recurrences.index] // root.recurrences.span
-    counts = [member.nest.counts[axis.name] for axis in member.stage.axes]
 
     def at(place: Expr) -> Map:
         source = at_this_step(history, member, tiles)
-        return Map(tiles.in_stage(member, with_item(counts, history.time, place)), source, axes, mask)
+        return Map(tiles.in_stage(member, with_item(member.counts, history.time, place)), source, axes, mask)
 
     if history.is_ring:
         return [at(now % length)]

@@ -27,6 +27,8 @@ from nautilus.schedule.rewrite.mask_bounds import exactly_for_some
 
 
 class Masks:
+    """The conditions that guard one member's steps. Each step gets only those that it needs to be safe and right."""
+
     def __init__(self, member: Member, tiles: TileTable) -> None:
         self.member, self.tiles = member, tiles
         simplify = tiles.plan.ranges.simplify
@@ -39,20 +41,24 @@ class Masks:
         #: iterations that write an element; a point outside the stage's region may be written, but is never used
         self.writes = simplify(all_of([*tails, self.is_new, has_result(member, member.indices, tiles)]))
         self.region = simplify(all_of(inside))
+        #: iterations that write an element inside that region
+        self.results = all_of([self.writes, self.region])
         #: the terms that count
         self.terms = simplify(all_of([*(tail for tail in member.nest.tails if tail not in tails), *member.tails]))
         where = tiles.resolve(member.stage.reduction.where, member) if member.stage.reduction else TRUE
         self.terms, self._conditions = all_of([self.terms, where]), {*conjuncts(where)}
 
     def _is_safe(self, *exprs: Expr) -> bool:
+        """Whether every read is inside its tile even with no mask."""
         return all(self.tiles.holds(read) is TRUE for read in reads(*exprs))
 
     def of_write(self, value: Expr) -> Expr:
-        return self.writes if self._is_safe(value) else all_of([self.writes, self.region])
+        """The mask of a step that writes this value as a result."""
+        return self.writes if self._is_safe(value) else self.results
 
     def of_result(self, value: Expr) -> Expr:
         """The mask of a step on the accumulator, whose unused elements may be anything."""
-        return TRUE if self._is_safe(value) else all_of([self.writes, self.region])
+        return TRUE if self._is_safe(value) else self.results
 
     def _zeroed(self, operands: Sequence[Expr]) -> set[Expr]:
         """The conditions whose failure makes every one of these operands 0."""
@@ -73,19 +79,20 @@ class Masks:
         return name in plan.buffers and any(name in other.stage.tensors for other in others)
 
     def operand(self, side: Expr, opposite: Expr, own: Sequence[Loop], others: Sequence[Loop]) -> tuple[Expr, Expr]:
-        """A tensor-core operand that is 0 for each term left out, and that does not vary with the `others`.
+        """Masks a tensor-core operand with zeros for the terms that are left out.
 
-        Where the mask does, a term is left out if no value of theirs keeps it. The second result is the part of the
-        mask for which bounds cannot tell.
+        The operand must not vary with the loops of the opposite one, the `others`. Where the mask does, a term is left
+        out only if no value of theirs keeps it. Also returns the part of the mask that bounds cannot decide.
         """
         value, zeroed = self.tiles.resolve(side, self.member), self._zeroed([side])
         if isinstance(value, Read) and is_checked(self.member):  # a NaN that meets a zero beyond a tensor will be seen
             zeroed |= {*conjuncts(self.tiles.cached_where(opposite, self.member) or TRUE)} & self._conditions
-            zeroed |= self._conditions if self._is_shared_array(side) and not self._is_shared_array(opposite) else set()
+            if self._is_shared_array(side) and not self._is_shared_array(opposite):
+                zeroed |= self._conditions
         tests = [test for test in conjuncts(self.terms) if test not in zeroed]
         across = {loop.id for loop in others}
         if not self._is_safe(value, *tests) or (tests and not isinstance(value, Read)):
-            spatial = conjuncts(all_of([self.writes, self.region]))
+            spatial = conjuncts(self.results)
             tests = [*(test for test in spatial if test.free.isdisjoint(across)), *conjuncts(self.terms)]
         loops = (*self.member.threaded, *others)
         loose = {loop.id for loop in loops if not loop.reduces and loop not in own and loop.id not in value.free}
@@ -107,7 +114,7 @@ def has_result(member: Member, indices: Mapping[str, Expr], tiles: TileTable) ->
 
 
 def _tested_once(operand: Expr) -> Expr:
-    """A masked operand without the inner choices that its mask decides. A gradient has one from each stage."""
+    """Removes the inner selects of a masked operand that its mask already decides. Gradients have many."""
     inner = operand.args[0] if isinstance(operand, Op) and operand.name == "cast" else operand
     if not (isinstance(inner, Op) and inner.name == "select"):
         return operand

@@ -57,18 +57,18 @@ class MemberBuilder:
                 nodes = out_of_staging(nodes, self.staged, member, self._once(self.masks.writes), self.tiles)
         siblings = [x for x in self.kernel.members if x.is_sibling and member.depth_of(x.site) == depth]
         body = [*self._producers(depth), *nodes, *(node for x in siblings for node in self._builder(x).body())]
-        return tuple(self._with_steps_kept(body, depth) if member.recurrences else body)
+        return tuple(self._with_end_of_step(body, depth) if member.recurrences else body)
 
     @property
     def _histories(self) -> list[Member]:
         return [x for x in self.kernel.members if isinstance(x.carry, History)]
 
     def start_of_history(self) -> list[Node]:
-        """What a history holds before the first step. No cache is filled yet."""
+        """The steps that fill a history before the first step. They read no cache, for none is filled yet."""
         return self._write(self.tiles.resolve(self.member.stage.value, self.member, served=False), self.axes)
 
-    def _with_steps_kept(self, body: list[Node], depth: int) -> list[Node]:
-        """Adds to a body of a carrying root what ends a step there, and the staged writes of its members."""
+    def _with_end_of_step(self, body: list[Node], depth: int) -> list[Node]:
+        """Appends to a carrying root's body the updates of its histories, and the staged writes of its members."""
         root, tiles = self.member, self.tiles
         for history in (x for x in self._histories if root.depth_of(x.site) == depth):
             body += remember_step(history, root, tiles)
@@ -80,12 +80,12 @@ class MemberBuilder:
 
     @property
     def is_carried(self) -> bool:
-        """Whether it is a member of a root that carries it."""
+        """Whether the member belongs to a recurrence that its root carries."""
         carry = self.kernel.root.recurrences
         return carry is not None and self.member.name in carry.members
 
     def _with_siblings_carried(self, depth: int) -> list[Node]:
-        """A serial loop, with the start before it and the finish after it of the siblings that it carries."""
+        """A serial loop, between the starts and the finishes of the accumulators and histories that it carries."""
         carried = [self._builder(x) for x in self.kernel.members if x.carry == Running(self.member.serial[depth])]
         starts: list[Node] = [Map(x._accumulator(), x.reduction.start, x.result_axes) for x in carried]
         if self.member.serial[depth] in self.member.time_loops[:1]:
@@ -122,11 +122,11 @@ class MemberBuilder:
 
     def _check_of_map(self) -> list[Node]:
         """Asks for the fallback if a checked map has a value that is not finite."""
-        member, counted = self.member, all_of([self.masks.writes, self.masks.region])
+        member = self.member
         if not (self.plan.has_fallback and member.stage.is_checked):
             return []
         found = self.tiles.element(member.name, member.subscripts)
-        return set_flag_by_rows(member.name, is_not_finite(found), self.axes, counted, self.tiles)
+        return set_flag_by_rows(member.name, is_not_finite(found), self.axes, self.masks.results, self.tiles)
 
     def _producers(self, depth: int) -> Iterator[Node]:
         """The caches and the members that stand at the top of the body inside `depth` serial loops."""
@@ -175,7 +175,7 @@ class MemberBuilder:
         carried = [*map(self._builder, self.kernel.carried_by(member)), self]
         in_cluster = any(loop.reduces and loop.size != 1 for loop in member.nest.bound_to(Level.CLUSTER))
         starts = [Map(x._accumulator(), x.reduction.start, x.result_axes) for x in carried]
-        merges = [node for builder in carried for node in builder.gather(in_cluster)]
+        merges = [node for builder in carried for node in builder.merge_after_loop(in_cluster)]
         return [*starts, *loops, *merges, *(node for builder in carried for node in builder.finish())]
 
     def _scan(self, scan: PrefixScan) -> list[Node]:
@@ -209,19 +209,14 @@ class MemberBuilder:
         """One step of an online reduction. Only a running extreme is merged at once, for the others read it."""
         if not self.reduction.is_running:
             return [*self.rescale(), *adding]
-        member, counts = self.member, [self.member.nest.counts[axis.name] for axis in self.member.stage.axes]
+        member, tiles, axes = self.member, self.tiles, self.result_axes
         before, running = (
-            Map(
-                self.tiles.in_stage(member, counts, state=state),
-                self._accumulator(),
-                self.result_axes,
-                self.masks.writes,
-            )
+            Map(tiles.in_stage(member, member.counts, state=state), self._accumulator(), axes, self.masks.writes)
             for state in (BEFORE, RUNNING)
         )
         return [before, *adding, *merging, running]
 
-    def gather(self, in_cluster: bool) -> list[Node]:
+    def merge_after_loop(self, in_cluster: bool) -> list[Node]:
         """Combines the parts of each result after the loop: those of the threads, and of the blocks in a cluster."""
         if not in_cluster:
             return [] if self.reduction.is_running else [self.merge()]
@@ -232,9 +227,8 @@ class MemberBuilder:
     def finish(self) -> list[Node]:
         """Writes a reduction's results; or its part of them, which a later kernel checks and finishes."""
         member, total = self.member, self._accumulator()
-        counted = all_of([self.masks.writes, self.masks.region])
         if isinstance(member.write, Accumulated):
-            mask = self._once(all_of([counted, member.write.owner]))
+            mask = self._once(all_of([self.masks.results, member.write.owner]))
             return [add_part(member, total, self.result_axes, mask, self.tiles)]
 
         def resolve(expr: Expr) -> Expr:
@@ -243,7 +237,7 @@ class MemberBuilder:
         check: list[Node] = []
         if self.plan.has_fallback and is_checked(member):
             suspect = is_suspect(total, self.reduction, resolve)
-            check = set_flag_by_rows(member.name, suspect, self.result_axes, counted, self.tiles)
+            check = set_flag_by_rows(member.name, suspect, self.result_axes, self.masks.results, self.tiles)
         return [*check, *self._write(substitute(resolve(self.reduction.finish), {TOTAL: total}), self.result_axes)]
 
     # The result.
@@ -252,6 +246,7 @@ class MemberBuilder:
         return all_of([once_in_cluster(self.member, self.kernel), mask])
 
     def _write(self, value: Expr, axes: tuple[Axis, ...]) -> list[Node]:
+        """The steps that put a value into the member's tile, into global memory, or both."""
         member, tiles, mask = self.member, self.tiles, self.masks.of_write(value)
         if member.site is None:
             if member.write is None:  # it only lends its loops to the stages that it carries
@@ -259,7 +254,7 @@ class MemberBuilder:
             if self.staged:
                 return into_staging(value, self.staged, member, axes, mask, tiles)
             return [Map(tiles.located(member.name, member.subscripts), value, axes, self._once(mask))]
-        on_chip = tiles.in_stage(member, [member.nest.counts[axis.name] for axis in member.stage.axes])
+        on_chip = tiles.in_stage(member, member.counts)
         if any(other.matmul for other in self.kernel.members):  # their few warps cannot hide a load behind a branch
             value, mask = tiles.guarded(value), self.masks.writes
         if not isinstance(member.write, Stored):

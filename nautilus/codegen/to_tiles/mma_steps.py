@@ -34,9 +34,9 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
     mma = Mma(
         form.instruction, positions(rows), positions(columns), names.index(matmul.inner.id), matmul.span, matmul.lag
     )
-    kept_apart = tuple(axis for axis in axes if axis.lane or axis.name in total.free or axis.extent == 1)
+    result_axes = tuple(axis for axis in axes if axis.lane or axis.name in total.free or axis.extent == 1)
     is_promoted = form.is_promoted and (member.carry is not None or any(loop.reduces for loop in member.serial))
-    target = tiles.local(member.name, "chunk", total.dtype, kept_apart) if is_promoted else total
+    target = tiles.local(member.name, "chunk", total.dtype, result_axes) if is_promoted else total
     # Products of two small pieces are below the last bit. Tensor cores truncate, so the smaller go first.
     pairs = [(at, order - at) for order in reversed(range(form.pieces)) for at in range(order + 1)]
     pairs = [(a, b) for a, b in pairs if b < len(sides[1])]
@@ -46,14 +46,14 @@ def multiply(total: Read, member: Member, axes: tuple[Axis, ...], masks: Masks, 
     ]
     if not is_promoted:
         return [*body, *matmuls]
-    start = Map(target, Const(0, total.dtype), kept_apart, mask)
-    return [*body, start, *matmuls, Reduce(total, "add", target, kept_apart, mask)]
+    start = Map(target, Const(0, total.dtype), result_axes, mask)
+    return [*body, start, *matmuls, Reduce(total, "add", target, result_axes, mask)]
 
 
 def _kept_by_any(
     condition: Expr, operand: Expr, axes: tuple[Axis, ...], stage: str, side: str, tiles: TileTable
 ) -> tuple[list[Node], Read]:
-    """Finds for which elements of an operand a condition holds anywhere in the tile."""
+    """The steps that find, for each element of an operand, whether a condition holds for any result in the tile."""
     axes = tuple(axis.unbound() for axis in axes if axis.name in condition.free)
     own = tuple(axis for axis in axes if axis.name in operand.free)
     total = tiles.local(stage, f"any_{side}", BOOL, own)

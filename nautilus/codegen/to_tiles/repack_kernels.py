@@ -44,12 +44,12 @@ class _MergedAxis:
 
     extent: Expr
     padded: Expr
-    theirs: Expr  # strides
-    ours: Expr
+    theirs: Expr  # its stride in the user's array
+    ours: Expr  # and in the workspace
 
 
 def _merged_axes(buffer: Buffer, original: Buffer) -> list[_MergedAxis]:
-    """The axes of the copy: slowest first in the user's array, but for the workspace's rows, which come last."""
+    """The axes of the copy, slowest first in the user's array. The workspace's contiguous axis comes last."""
     fast = contiguous_axis(buffer)
     assert fast is not None
     axes = [
@@ -67,20 +67,25 @@ def _merged_axes(buffer: Buffer, original: Buffer) -> list[_MergedAxis]:
 
 
 def repack_kernels(plan: Plan, outputs: bool) -> Iterator[TileKernel]:
+    """The kernels that copy repacked inputs to their workspaces, or repacked outputs from theirs."""
     for name, buffer in plan.buffers.items():
         if buffer.of and (name in plan.members) == outputs and ZERO not in buffer.shape:
             yield _kernel(buffer, buffer.of, outputs, plan)
 
 
-def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> TileKernel:
-    runs, name = _merged_axes(buffer, original), f"{original.name}.repack"
-    transposes = runs[-2].theirs is ONE and runs[-1].theirs is not ONE
-
+def _tile_axes(name: str, rows: _MergedAxis, columns: _MergedAxis, transposes: bool) -> tuple[Axis, Axis]:
     def fitted(run: _MergedAxis, most: int) -> int:
         return min(most, 1 << ((as_int(run.padded) or most) - 1).bit_length())
 
-    width = fitted(runs[-1], _POINTS // fitted(runs[-2], _SQUARE) if transposes else _LONGEST_ROW)
-    axes = Axis(f"{name}.row", fitted(runs[-2], _POINTS // width)), Axis(f"{name}.column", width)
+    width = fitted(columns, _POINTS // fitted(rows, _SQUARE) if transposes else _LONGEST_ROW)
+    return Axis(f"{name}.row", fitted(rows, _POINTS // width)), Axis(f"{name}.column", width)
+
+
+def _kernel(buffer: Buffer, original: Buffer, is_output: bool, plan: Plan) -> TileKernel:
+    """Copies a tile of the last two axes in each block, through shared memory if it transposes them."""
+    runs, name = _merged_axes(buffer, original), f"{original.name}.repack"
+    transposes = runs[-2].theirs is ONE and runs[-1].theirs is not ONE
+    axes = _tile_axes(name, runs[-2], runs[-1], transposes)
     steps = [*[1] * (len(runs) - 2), *(axis.extent for axis in axes)]
     grid = tuple((f"{name}.{at}", ceil_div(run.padded, n)) for at, (run, n) in enumerate(zip(runs, steps, strict=True)))
     sizes, inner = size_ranges(plan.problem.algorithm), tuple(Var(axis.name) for axis in axes)

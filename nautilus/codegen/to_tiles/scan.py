@@ -31,7 +31,7 @@ def scan_step(
 def with_carry(
     loops: list[Node], member: Member, total: Read, axes: tuple[Axis, ...], only_totals: bool, tiles: TileTable
 ) -> list[Node]:
-    """A scan's loops, with what its total starts from: the totals of the blocks before this one, if blocks share it."""
+    """Starts a scan's total before its loops: from the totals of the earlier blocks, if blocks share the scan."""
     scan, first, name = member.stage.scan, member.scanned[0], member.name
     assert scan is not None
     if first.level != Level.BLOCK:

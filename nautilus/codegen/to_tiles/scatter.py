@@ -25,14 +25,14 @@ def scatter_terms(member: Member, axes: tuple[Axis, ...], mask: Expr, tiles: Til
     for axis, subscript in zip(scatter.axes, scatter.subscripts, strict=True):
         value = tiles.resolve(subscript, member)
         if value.tensors:
-            yield (
-                load := loaded(axis.name, value.args[0] if isinstance(value, Op) and value.name == "promote" else value)
-            )
+            narrow = value.args[0] if isinstance(value, Op) and value.name == "promote" else value
+            yield (load := loaded(axis.name, narrow))
             value = load.target if load.target.dtype == I64 else Op("promote", (load.target,), I64)
         subscripts.append(value)
         tests += [at_most(axis.lo, value), less(value, axis.hi)]
     inside, term = tiles.plan.ranges.simplify(all_of(tests)), tiles.resolve(member.stage.value, member)
-    if term.tensors and term.dtype.kind != "pair" and not any(arg.tensors for read in reads(term) for arg in read.args):
+    gathers = any(subscript.tensors for read in reads(term) for subscript in read.args)
+    if term.tensors and term.dtype.kind != "pair" and not gathers:
         yield (load := loaded("terms", term))
         term = load.target
     if staged:

@@ -60,14 +60,14 @@ class TileTable:
         self.buffers = {**plan.buffers, **{name: x for name, x in plan.exports.items() if name not in own}}
 
     def at(self, tile: Tile, subscripts: Sequence[Expr], dtype: DType | None = None) -> Read:
-        """An element of a tile, which the kernel has from now on."""
+        """Returns an element of a tile, and adds the tile to the kernel if it is new."""
         self.tiles.setdefault(tile.name, tile)
         return Read(tile.name, tuple(map(self.plan.ranges.simplify, subscripts)), dtype or tile.dtype)
 
     def local(
         self, stage: str, role: str, dtype: DType, axes: Sequence[Axis], space: MemorySpace = MemorySpace.REGISTER
     ) -> Read:
-        """The element, for each point of some axes, of a tile that a stage has for its own use."""
+        """Adds a scratch tile `stage.role` over some axes, and returns its element at those axes."""
         tile = Tile(f"{stage}.{role}", dtype.carrier, tuple(Const(axis.extent) for axis in axes), space, tensor=stage)
         return self.at(tile, [Var(axis.name) for axis in axes], dtype)
 
@@ -139,19 +139,18 @@ class TileTable:
             return self.in_memory(buffer, map(clamp, subscripts, self.shapes[source]) if clamped else subscripts, dtype)
         if cache := plan.caches.get(source):
             return self.in_cache(cache, list(map(Footprint.count, cache.region, subscripts)), dtype)
-        return self.in_stage(
-            plan.members[source], list(map(Footprint.count, plan.members[source].region, subscripts)), dtype
-        )
+        member = plan.members[source]
+        return self.in_stage(member, list(map(Footprint.count, member.region, subscripts)), dtype)
 
     def located(
         self, source: str, subscripts: Sequence[Expr], clamped: bool = False, dtype: DType | None = None
     ) -> Read:
-        """An `element` at subscripts of the plan's own, such as the points of a region, which may read tables."""
+        """Like `element`, for subscripts from the plan that may read tables, such as the points of a region."""
         element = self.element(source, subscripts, clamped, dtype)
         return element.with_args(tuple(map(self.looked_up, element.args)))
 
     def looked_up(self, expr: Expr) -> Expr:
-        """An expression in terms of loops, with the tiles of the tables that it reads. Beyond one, it reads 0."""
+        """Replaces the reads of tables in an expression by reads of their tiles, which give 0 out of bounds."""
 
         def element(read: Read) -> Expr:
             found = self.element(read.tensor, read.args, dtype=read.dtype)
@@ -192,6 +191,7 @@ class TileTable:
         return self.plan.ranges.simplify(get(expr))
 
     def _zero_padded(self, node: Expr, reader: Member) -> Expr | None:
+        """For `read if test else 0`, the condition outside which its cache already holds zeros; else None."""
         is_padded = isinstance(node, Op) and node.name == "select" and node.args[2] is Const(0, node.dtype)
         return self.cached_where(node.args[1], reader) if is_padded else None
 
@@ -205,10 +205,11 @@ class TileTable:
         return replace_reads(value, lambda read: select(self.holds(read), read, Const(0, read.dtype)))
 
     def has_room_for(self, read: Read) -> Expr:
+        """The condition that an element is inside its tile, padding included."""
         return self.plan.ranges.simplify(within(read.args, self.tiles[read.tensor].shape))
 
     def pieces(self, value: Expr) -> list[Expr]:
-        """The same read of each piece, for a masked read of a tensor that is repacked in pieces, or of its cache."""
+        """Splits a read of a tensor that is repacked in pieces into a read of each piece; empty for any other value."""
         match value:
             case Op("select", (test, inner, Const(0))):
                 return [select(test, piece, Const(0, piece.dtype)) for piece in self.pieces(inner)]

@@ -66,7 +66,7 @@ def trimmed(
 
 
 def _listed(loop: SerialLoop, counting: Sequence[Member], varying: Sequence[str], tiles: TileTable) -> list[Node]:
-    """The loop over just the chunks of the tiles in a list, if all that counts in it has the same one; or nothing."""
+    """Makes a loop walk only the listed tiles. Empty unless all the `counting` members have one list that suits it."""
     owner, ranges = counting[0], tiles.plan.ranges
     lists = [_list_of(member) for member in counting if not member.stage.made_for]
     if not (visits := lists[0]) or any(not x or (x.count, x.tile) != (visits.count, visits.tile) for x in lists):
@@ -119,7 +119,7 @@ def _writers_inside(loop: SerialLoop, kernel: KernelPlan, tiles: TileTable) -> l
 def _may_skip_iterations(
     loop: SerialLoop, writers: Sequence[Member], owner: Member, kernel: KernelPlan, tiles: TileTable
 ) -> bool:
-    """Whether nothing needs every iteration, as a sliding window, a store and a cluster's barrier do."""
+    """Whether a loop may skip iterations. It may not if it slides a window, stores, or has a cluster barrier."""
     slides = any(member.window and member.window.loop.id == loop.name for member in kernel.members)
     added_to = {member.name for member in writers if member.site and member.site.stage == owner.name}
     written = (tiles.tiles[name] for name in tiles_written(loop.body))
@@ -135,9 +135,8 @@ def _own_axes(loop: SerialLoop, owner: Member, inside: Sequence[Axis], tiles: Ti
     if not all(x.depth == 1 if isinstance(x, Map) else isinstance(x, Reduce) and not x.mma for x in work):
         return ()
     spaces = {tiles.tiles[name].space for name in tiles_read(work) | tiles_written(work)}
-    if not spaces <= {MemorySpace.GLOBAL, MemorySpace.REGISTER} or any(
-        isinstance(x, Reduce) and x.is_atomic for x in work
-    ):
+    has_atomics = any(isinstance(x, Reduce) and x.is_atomic for x in work)
+    if has_atomics or not spaces <= {MemorySpace.GLOBAL, MemorySpace.REGISTER}:
         return ()
     rows = {loop.id for loop in owner.threaded if not loop.reduces}
     data = reads(tiles.resolve(reduction.where, owner, served=False))

@@ -62,6 +62,7 @@ def in_place(plan: Plan, build: Build) -> tuple[list[TileKernel], dict[str, str]
 
 
 def _subscript_stages(algorithm: Algorithm, update: str) -> list[str]:
+    """The stages that a patch's subscripts read."""
     patch = algorithm.patch_of(update)
     read = {name for subscript in patch.subscripts for name in subscript.tensors} if patch else ()
     return [stage.name for stage in algorithm.stages if stage.name in read]
@@ -73,6 +74,7 @@ def _indices(update: str, plan: Plan) -> list[Var]:
 
 
 def _writes_once(update: str, plan: Plan) -> bool:
+    """Whether no two points of an update write the same element."""
     patch = plan.problem.algorithm.patch_of(update)
     return patch is None or set(_indices(update, plan)) <= set(patch.subscripts)
 
@@ -81,7 +83,7 @@ def _writes_once(update: str, plan: Plan) -> bool:
 
 
 def _why_stored(patch: Patch, kernels: Sequence[TileKernel], plan: Plan) -> str | None:
-    """What keeps the steps that finish a patch's values from sending them to their elements, if anything does."""
+    """Why a patch's values must go through a workspace; None if they can go straight to their elements."""
     if _subscript_stages(plan.problem.algorithm, patch.name):
         return "its subscripts are computed first"
     if any(reads_tile(kernel, patch.name) for kernel in kernels):

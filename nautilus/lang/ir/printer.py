@@ -19,7 +19,7 @@ _PREFIX = {"neg": ("-", _LEVEL["~"]), "invert": ("~", _LEVEL["~"]), "not": ("not
 _LONG, _REPETITIVE = 500, 4  # nodes of an expression written out in full, and that as a multiple of its distinct ones
 _WORTH_A_NAME = 4  # nodes
 
-_Printed = tuple[str, int]  # with the level of its loosest operator
+Printed = tuple[str, int]  # with the level of its loosest operator
 
 
 def print_expr(expr: Expr) -> str:
@@ -40,7 +40,7 @@ def show_expr(expr: Expr) -> str:
         sizes[node] = 1 + sum(sizes[arg] for arg in node.args)
     if sizes[expr] <= max(_LONG, _REPETITIVE * len(order)):
         return print_expr(expr)
-    uses, done, named = Counter(arg for node in order for arg in node.args), dict[Expr, _Printed](), list[str]()
+    uses, done, named = Counter(arg for node in order for arg in node.args), dict[Expr, Printed](), list[str]()
     for node in order:
         done[node] = _node(node, [done[arg] for arg in node.args])
         if uses[node] > 1 and sizes[node] > _WORTH_A_NAME:
@@ -50,18 +50,18 @@ def show_expr(expr: Expr) -> str:
 
 
 def _operand(expr: Expr, level: int) -> str:
-    done: dict[Expr, _Printed] = {}
+    done: dict[Expr, Printed] = {}
     for node in nodes(expr):
         done[node] = _node(node, [done[arg] for arg in node.args])
-    return _within(done[expr], level)
+    return bracketed(done[expr], level)
 
 
-def _within(text: _Printed, level: int) -> str:
+def bracketed(text: Printed, level: int) -> str:
     """Returns the text, in parentheses if its loosest operator binds less tightly than `level`."""
     return text[0] if text[1] >= level else f"({text[0]})"
 
 
-def _node(node: Expr, args: Sequence[_Printed]) -> _Printed:
+def _node(node: Expr, args: Sequence[Printed]) -> Printed:
     if isinstance(node, Const):
         with np.errstate(over="ignore"):
             text = str(np.float32(node.value)) if node.dtype.carrier == F32 else repr(node.value)
@@ -75,19 +75,19 @@ def _node(node: Expr, args: Sequence[_Printed]) -> _Printed:
     if node.name in ("promote", "wrapped", "weak"):
         return args[0]
     if node.name == "select":
-        return f"{_within(args[1], 1)} if {_within(args[0], 1)} else {args[2][0]}", 0
+        return f"{bracketed(args[1], 1)} if {bracketed(args[0], 1)} else {args[2][0]}", 0
     if node.name == "lookup":
         return f"[{', '.join(text for text, _ in args[1:])}][{args[0][0]}]", _ATOM
     if node.name in BITCASTS:
         return f"bitcast({listed}, {node.dtype})", _ATOM
     if node.name in _PREFIX:
         symbol, level = _PREFIX[node.name]
-        return symbol + _within(args[0], level), level
+        return symbol + bracketed(args[0], level), level
     if node.name in _INFIX:
         symbol = _INFIX[node.name]
         level = _LEVEL[symbol]
         left, right = _operand_levels(symbol)
-        return f"{_within(args[0], left)} {symbol} {_within(args[1], right)}", level
+        return f"{bracketed(args[0], left)} {symbol} {bracketed(args[1], right)}", level
     return f"{node.dtype.name if node.name == 'cast' else node.name}({listed})", _ATOM
 
 

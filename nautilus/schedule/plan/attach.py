@@ -69,7 +69,7 @@ def _check_roll(outer: Member, plan: PartialPlan) -> None:
 
 
 def _checked_path(member: Member, site: Site, accesses: Sequence[Access], plan: PartialPlan) -> Path:
-    """The loops around a member's site, if all its readers in the kernel come after it."""
+    """The loops around a member's site. Refuses the site unless all readers in the kernel come after it."""
     if not member.is_online and not member.is_sibling:
         path = check_site(member, site, accesses, plan.members)
         if member.stage.rolled_into:
@@ -114,14 +114,17 @@ def _check_readers_of_online(member: Member, path: Path, accesses: Sequence[Acce
 
 
 def _namesakes(stage: Computation, outer: Member, with_terms: bool) -> tuple[Expr, ...]:
-    """Subscripts for a stage that nothing in the kernel reads: the indices of the same name and range, or any value."""
+    """Subscripts for a stage that nothing in its kernel reads.
+
+    Each axis follows the index of `outer` with the same name and range. One with no such index is computed whole.
+    """
     theirs = outer.stage.indices if with_terms else outer.stage.axes
     from_data = Read(stage.name, (), I64)  # which may be any value
     return tuple(outer.indices[axis.name] if axis in theirs else from_data for axis in stage.axes)
 
 
 def check_attached(member: Member, outer: Member, rank: str, directives: Sequence[Directive]) -> None:
-    """Refuses, for a member that has a site, what belongs to a whole kernel."""
+    """Refuses a grid, a cluster or a directive for a whole kernel on a member that is not the root."""
     site, nest = member.site, member.nest
     assert site is not None
     where = f"{member.name} is computed at {site}"
@@ -129,11 +132,11 @@ def check_attached(member: Member, outer: Member, rank: str, directives: Sequenc
     for span in (*(d.span for d in directives if d.name in OF_A_KERNEL), *(loop.span for loop in grid)):
         hint = "blocks, and directives for a whole kernel, belong to its root"
         raise ScheduleError(f"{where}, so it has no grid", span, hint)
-    differs = any(rank in part.base.free for part in (*member.region, *member.terms.values()))
+    differs_by_block = any(rank in part.base.free for part in (*member.region, *member.terms.values()))
     for loop in nest.bound_to(Level.CLUSTER):
-        if member.is_online or differs or not loop.reduces:
+        if member.is_online or differs_by_block or not loop.reduces:
             hint = "inside another stage, a cluster can share only a reduction whose results all its blocks need"
             raise ScheduleError(f"cannot bind {loop.name} to cluster: {where}", loop.span, hint)
-    if member.is_online and differs and any(loop.reduces for loop in outer.nest.bound_to(Level.CLUSTER)):
+    if member.is_online and differs_by_block and any(loop.reduces for loop in outer.nest.bound_to(Level.CLUSTER)):
         message = f"the blocks of a cluster share the terms of {member.name}, but need different results"
         raise ScheduleError(message, site.span, "use compute_at, or bind no reduction to the cluster")

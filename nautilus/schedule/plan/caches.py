@@ -33,7 +33,10 @@ def via_of(cache: Directive) -> Via:
 
 
 def stages_a_write(cache: Directive, plan: PartialPlan) -> bool:
-    """Whether a cache is at its stage's own loop, at the site that it is stored from, or in the loops that carry it."""
+    """Whether a cache holds results on their way out, rather than serving reads.
+
+    It does at one of its stage's own loops, at the site from which that is stored, or in the loops that carry it.
+    """
     tensor, site = subject(cache), site_of(cache)
     computed_at = plan.find(tensor, "compute_at") if tensor in plan.exports or plan.find(tensor, "store_root") else None
     if (carry := carry_of(tensor, plan.problem.algorithm)) and site.stage == carry.root:
@@ -105,26 +108,15 @@ def _where_read(tensor: str, plan: PartialPlan) -> str | None:
 def new_cache(
     directive: Directive, served: Access, region: tuple[Footprint, ...], private: tuple[Loop, ...], plan: PartialPlan
 ) -> Cache:
-    """A tile for a region, whose variables are named after the indices in a read that it serves."""
+    """Makes the Cache for one region of a directive. Its variables are named after the indices of a read it serves."""
 
     def number(name: str) -> int | None:
         value = option(directive, name)
         return check_number(FORMS["cache"].options[name], integer(value, plan.constants), value) if value else None
 
     tensor, space, multicast = subject(directive), space_of(directive), option(directive, "multicast")
-    name, digits, counts = fresh(f"{tensor}.{space}", plan.caches), dict[str, int](), []
-    for at, part in enumerate(region):
-        label = (
-            min(served.by.read.args[at].free, default="a")
-            if isinstance(served.by, Use)
-            else _AXIS_NAMES[at % len(_AXIS_NAMES)]
-        )
-        count: Expr = ZERO
-        is_paged = via_of(directive) == Via.TMA and 1 < part.run < part.extent  # then each run is a box
-        for extent in (part.extent // part.run, part.run) if is_paged else (extent for _, extent in part.digits):
-            variable = fresh(f"{name}.{label}", digits)
-            digits[variable], count = extent, count * extent + Var(variable)
-        counts.append(simplify(count))
+    name = fresh(f"{tensor}.{space}", plan.caches)
+    digits, counts = _variables(name, served, region, via_of(directive))
     plan.ranges.add({variable: (0, extent - 1) for variable, extent in digits.items()})
     return Cache(
         *(name, tensor, tensor, space, site_of(directive), region, private, tuple(digits.items()), tuple(counts)),
@@ -133,8 +125,25 @@ def new_cache(
     )
 
 
+def _variables(cache: str, served: Access, region: Sequence[Footprint], via: Via) -> tuple[dict[str, int], list[Expr]]:
+    """A variable and its extent for each digit of a region, and the tile's subscripts in terms of those."""
+    digits, counts = dict[str, int](), []
+    for at, part in enumerate(region):
+        if isinstance(served.by, Use):
+            label = min(served.by.read.args[at].free, default="a")
+        else:
+            label = _AXIS_NAMES[at % len(_AXIS_NAMES)]
+        count: Expr = ZERO
+        is_paged = via == Via.TMA and 1 < part.run < part.extent  # then each run is a box
+        for extent in (part.extent // part.run, part.run) if is_paged else (extent for _, extent in part.digits):
+            variable = fresh(f"{cache}.{label}", digits)
+            digits[variable], count = extent, count * extent + Var(variable)
+        counts.append(simplify(count))
+    return digits, counts
+
+
 def points(cache: Cache) -> tuple[Expr, ...]:
-    """The point of its region for each element of the cache: but for a gather, the subscripts before any clamping."""
+    """The subscripts of each element of a cache, before any clamping. For a gather they count rows."""
     return tuple(replace(part, edge=None).point(count) for part, count in zip(cache.region, cache.counts, strict=True))
 
 
@@ -197,7 +206,7 @@ def check_multicast(cache: Cache, kernel: KernelPlan) -> None:
 
 
 def check_pipeline(cache: Cache, caches: Mapping[str, Cache], members: Mapping[str, Member]) -> None:
-    """Refuses to fill a cache ahead from something that the same iteration makes."""
+    """Refuses to fill a cache ahead if its source is made in the same iteration."""
     source = caches.get(cache.source) or members.get(cache.source)
     if cache.depth == 1 or source is None or source.site is None:
         return

@@ -19,18 +19,18 @@ from nautilus.schedule.schedule import site_of
 
 
 def check_steps(root: Member, plan: PartialPlan) -> None:
-    """Refuses loops of a carrying root that would break a dependence, and names that."""
+    """Refuses a carrying root's loops if they break a dependence between steps, and names that dependence."""
     carry = root.recurrences
     if carry is None:
         return
-    for loop, axis, problem in _breaches(root, carry):
+    for loop, axis, problem in _violations(root, carry):
         because = dict(carry.dependences).get(axis, "its terms belong to one step")
         hint = f"the loops along {carry.index} stay serial and in order, with the parts of one step inside the last"
         own = (directive.span for directive in reversed(plan.directives[root.name]) if directive.span)
         raise ScheduleError(f"{root.name}.{loop.name} {problem}: {because}", loop.span or next(own, None), hint)
 
 
-def _breaches(root: Member, carry: Carry) -> Iterator[tuple[Loop, str, str]]:
+def _violations(root: Member, carry: Carry) -> Iterator[tuple[Loop, str, str]]:
     """Each loop that stands wrongly, with the axis whose dependence it breaks, and what is wrong with it."""
     nest, time, steps = root.nest, root.time_loops, linear(root.nest.counts[carry.index]).terms
     if nest.launch_loop and carry.index in nest.launch_loop.indices:
@@ -47,10 +47,11 @@ def _breaches(root: Member, carry: Carry) -> Iterator[tuple[Loop, str, str]]:
     for outer, inner in pairwise(time):
         if nest.position(inner.name) < nest.position(outer.name):
             yield inner, carry.index, f"cannot stand outside {outer.name}"
-    yield from _breaches_by_others(root, carry)
+    yield from _violations_by_other_loops(root, carry)
 
 
-def _breaches_by_others(root: Member, carry: Carry) -> Iterator[tuple[Loop, str, str]]:
+def _violations_by_other_loops(root: Member, carry: Carry) -> Iterator[tuple[Loop, str, str]]:
+    """The same for the loops that do not walk the steps."""
     nest, time, steps = root.nest, root.time_loops, linear(root.nest.counts[carry.index]).terms
     first, last = nest.position(time[0].name), nest.position(time[-1].name)
     crossed = dict(carry.dependences).keys() | root.stage.reducing
@@ -65,7 +66,10 @@ def _breaches_by_others(root: Member, carry: Carry) -> Iterator[tuple[Loop, str,
 
 
 def carried_member(member: Member, carry: Carry, accesses: Sequence[Access], plan: PartialPlan) -> Member:
-    """Puts a stage into the innermost loop over steps, with its share of the axes that it follows, and all others."""
+    """Puts a carried stage into the innermost loop over steps.
+
+    It gets the block's share of each axis that follows one of the root's, and the whole of every other axis.
+    """
     name, stage, root = member.name, member.stage, plan.members[carry.root]
     site = root.time_loops[-1].site
     path = path_to(site, plan.members)
@@ -91,7 +95,7 @@ def carried_member(member: Member, carry: Carry, accesses: Sequence[Access], pla
 
 
 def _check_directives(name: str, root: Member, plan: PartialPlan) -> None:
-    """Refuses what would give a member another place, or its history a start that is not yet there."""
+    """Refuses directives that would move a carried stage, or compute its history's start too late."""
     site = root.time_loops[-1].site
     assert root.recurrences is not None
     written = plan.find(name, "compute_at")

@@ -16,11 +16,12 @@ def needs_fallback(plan: Plan) -> bool:
 
 
 def checked_tables(plan: Plan) -> list[Table]:
-    """The tables that bad data can break, as offsets that fall do. They set the same flag."""
+    """The tables that bad data, such as decreasing offsets, can break. They set the same flag."""
     return [x for x in plan.problem.algorithm.stages if isinstance(x, Table) and x.is_broken is not FALSE]
 
 
 def is_checked(member: Member) -> bool:
+    """Whether a member's results must be checked, and computed again by the fallback if they are suspect."""
     stage, reduction, matmul = member.stage, member.stage.reduction, member.matmul
     if reduction is None or not stage.value.dtype.is_float:
         return stage.is_checked

@@ -18,11 +18,12 @@ _LEAST_RUN = 8  # rows of a box among several in one tile, so that each starts a
 
 
 def contiguous_axis(buffer: Buffer) -> int | None:
+    """The axis with a stride of 1, if there is one."""
     return max((axis for axis, stride in enumerate(buffer.view.strides) if stride is ONE), default=None)
 
 
 def row_alignment(buffer: Buffer) -> int:
-    """What divides the address of every row, in bytes; an element's size, if there are no rows."""
+    """The bytes that divide the address of every row; an element's size if no axis is contiguous."""
     axis, size = contiguous_axis(buffer), buffer.dtype.bytes
     if axis is None:
         return size
@@ -38,7 +39,10 @@ def has_odd_rows(buffer: Buffer) -> bool:
 def widest_access(buffer: Buffer, region: Sequence[Footprint]) -> int:
     """The most bytes that one access of a copy can take: each is aligned, and wholly inside the tensor or outside."""
     axis, size = contiguous_axis(buffer), buffer.dtype.bytes
-    if axis is None or region[axis].edge is not None or not region[axis].digits or region[axis].digits[-1][0] != 1:
+    if axis is None:
+        return size
+    has_neighbours = bool(region[axis].digits) and region[axis].digits[-1][0] == 1
+    if not has_neighbours or region[axis].edge is not None:
         return size
     *outer, (_, run) = region[axis].digits
     start = simplify(region[axis].base - buffer.axes[axis].lo)

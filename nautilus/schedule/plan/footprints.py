@@ -29,7 +29,7 @@ class Footprint:
     edge: Expr | None = None  # if given, a point outside 0..edge stands for the nearest one inside
     is_whole: bool = False  # it is the whole axis, for want of a bound
     gather: Gather | None = None  # if its points are the rows of a gather, and not subscripts
-    run: int = 0  # and then how many of them at a time are neighbours in the tensor
+    run: int = 0  # for a gather: how many rows at a time are neighbours in the tensor
 
     @property
     def extent(self) -> int:
@@ -74,16 +74,16 @@ class AccessRange:
 
 
 def _unmarked(subscript: Expr) -> Expr:
-    """A subscript from data without its mark of overflow. Its distance from another is the same either way."""
+    """Strips the `wrapped` mark from a subscript that comes from data. Its distance from another stays the same."""
     return subscript.args[0] if is_wrapped(subscript) and subscript.tensors else subscript
 
 
 def access_range(
     subscript: Expr, fixed: Collection[str], ranges: Ranges, tables: Collection[str] = ()
 ) -> AccessRange | None:
-    """What a subscript can be while the `fixed` variables stand still. None if that has no known bound.
+    """The values that a subscript takes while the `fixed` variables keep theirs. None if they have no known bound.
 
-    What it reads of the `tables`, at fixed places, stands still too.
+    A read of one of the `tables` counts as fixed if its own subscripts are.
     """
     form = linear(ranges.simplify(subscript))
     data = linear(_unmarked(ranges.simplify(subscript)))
@@ -96,7 +96,8 @@ def access_range(
             return None
         low, width = found
         base += linear(low if coefficient > 0 else low + (width - 1)) * coefficient
-        terms += [(abs(coefficient), width)] if width > 1 else []
+        if width > 1:
+            terms.append((abs(coefficient), width))
     return AccessRange(Linear(base.terms).expr, base.constant, tuple(terms))
 
 

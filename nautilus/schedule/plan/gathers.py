@@ -45,9 +45,9 @@ class Gather:
 def as_gather(
     read: Read, indices: Mapping[str, Expr], fixed: Collection[str], tables: Collection[str], ranges: Ranges
 ) -> tuple[Gather, tuple[Expr, ...]] | None:
-    """A read as a gather of rows, with its subscripts in such a tile; or None if it is none.
+    """Recognizes a read as a gather of rows. Returns the gather and the read's subscripts in its tile, or None.
 
-    `indices` has the reader's indices in terms of loops, of which the `fixed` ones stand still at the tile's site.
+    `indices` has the reader's indices in terms of loops, of which the `fixed` ones do not vary inside the tile's site.
     `tables` are the tensors in global memory.
     """
 

@@ -24,7 +24,7 @@ from nautilus.schedule.schedule import site_of
 
 
 def check_launch_loop(member: Member, plan: PartialPlan) -> None:
-    """Refuses a loop that a root has bound to `launch`, where it cannot have one."""
+    """Refuses a loop that is bound to `launch` if it is inside another such loop, or if a scan runs along it."""
     loop, scan = member.nest.launch_loop, member.stage.scan
     assert loop is not None
     if outer := plan.launch_loops.get(member.name):
@@ -47,9 +47,8 @@ def enter_launch_loop(name: str, directive: Directive, plan: PartialPlan) -> Non
     if loop is None:
         raise refuse(f"{site.stage} does not read it")
     readers = [other for other in plan.stages.values() if name in other.tensors]
-    if not any(_is_in_loop(reader.name, loop, plan) for reader in readers) and (
-        part := _part_written(stage, loop, plan)
-    ):
+    is_read_in_loop = any(_is_in_loop(reader.name, loop, plan) for reader in readers)
+    if not is_read_in_loop and (part := _part_written(stage, loop, plan)):
         plan.stages[name], plan.launch_loops[name] = part, loop
         return
     if name in plan.problem.views:

@@ -118,6 +118,7 @@ class Nest:
         return [loop.name for loop in self.loops].index(name)
 
     def digits_of(self, index: str) -> list[Loop]:
+        """The loops that an index was split or fused into, most significant first."""
         return [loop for name in self.digits if index in (loop := self.loop(name)).indices]
 
     def bound_to(self, level: Level) -> list[Loop]:
@@ -182,7 +183,8 @@ class Nest:
                 raise ScheduleError(f"{loop.name} is named twice", names[position].span)
         return loops
 
-    def _plain(self, name: Value, action: str) -> Loop:
+    def _free_loop(self, name: Value, action: str) -> Loop:
+        """Finds a loop, and refuses the action if that is already bound or marked."""
         loop = self.loop(word(name), name.span)
         if not loop.is_free:
             state = f"bound to {loop.level}" if loop.is_bound else f"marked {loop.mark}"
@@ -217,7 +219,7 @@ class Nest:
     def _split(self, name: Value, factors: Sequence[int], names: Sequence[Word]) -> "Nest":
         if (count := len(self.loops) + len(factors)) > MAX_LOOPS:
             raise ScheduleError(f"{self.stage} would have {count} loops, and the limit is {MAX_LOOPS}", name.span)
-        loop, inner = self._plain(name, "split"), math.prod(factors)
+        loop, inner = self._free_loop(name, "split"), math.prod(factors)
         check_number(FACTOR, inner, name)
         extents = [ceil_div(loop.extent, inner), *map(Const, factors)]
         new = [replace(loop, name=n.text, extent=e, span=n.span) for n, e in zip(names, extents, strict=True)]
@@ -230,7 +232,7 @@ class Nest:
 
     def _fuse(self, names: Sequence[Value], result: Word) -> "Nest":
         self._distinct(names)
-        a, b = (self._plain(name, "fuse") for name in names)
+        a, b = (self._free_loop(name, "fuse") for name in names)
         if self.position(b.name) != self.position(a.name) + 1:
             message = f"cannot fuse {a.name} and {b.name}: {b.name} is not directly inside {a.name}"
             order = ", ".join(loop.name for loop in self.loops)
@@ -250,8 +252,9 @@ class Nest:
     def _with(self, changed: Loop) -> "Nest":
         return replace(self, loops=tuple(changed if loop.name == changed.name else loop for loop in self.loops))
 
-    def _static(self, name: Value, action: str) -> Loop:
-        loop = self._plain(name, action)
+    def _static_loop(self, name: Value, action: str) -> Loop:
+        """Like `_free_loop`, for an action that also needs a known extent."""
+        loop = self._free_loop(name, action)
         if loop.size is None:
             message = f"cannot {action} {loop.name}: its extent is known only at run time"
             raise ScheduleError(message, name.span, "split it, and use the inner loop")
@@ -265,7 +268,7 @@ class Nest:
             if level == Level.LAUNCH:
                 nest = nest._bind_to_launch(name)
                 continue
-            loop = nest._plain(name, "bind") if level == Level.BLOCK else nest._static(name, "bind")
+            loop = nest._free_loop(name, "bind") if level == Level.BLOCK else nest._static_loop(name, "bind")
             for other in nest.loops:
                 if axis and (other.level, other.axis) == (level, axis):
                     message = f"{level}.{axis} takes 1 loop, but this makes 2: {other.name} and {loop.name}"
@@ -278,7 +281,7 @@ class Nest:
         return nest
 
     def _bind_to_launch(self, name: Value) -> "Nest":
-        loop = self._plain(name, "bind")
+        loop = self._free_loop(name, "bind")
         if self.launch_loop:
             message = f"a launch takes 1 loop, but this makes 2: {self.launch_loop.name} and {loop.name}"
             raise ScheduleError(message, name.span, "fuse them")
@@ -298,5 +301,5 @@ class Nest:
             for other in nest.loops:
                 if other.mark == mark == Mark.VECTORIZE:
                     raise ScheduleError(f"{self.stage} already vectorizes {other.name}", name.span, "unroll this one")
-            nest = nest._with(replace(nest._static(name, mark), mark=mark, span=name.span))
+            nest = nest._with(replace(nest._static_loop(name, mark), mark=mark, span=name.span))
         return nest

@@ -16,7 +16,7 @@ from nautilus.schedule.schedule import word
 
 
 def bounded_by(stage: Computation, nest: Nest) -> Iterator[tuple[Loop, Loop]]:
-    """Pairs of unbound loops: the outermost one of an index, and one of a reduction whose bounds depend on it."""
+    """Yields pairs of unbound loops (outer, inner), where the inner one's bounds depend on the outer one's index."""
     needs = stage.reduction.needs if stage.reduction else {}
     for loop in nest.loops:
         for index in sorted({needed for own in loop.indices for needed in needs.get(own, ())} & nest.counts.keys()):
@@ -58,6 +58,7 @@ def serial_loops(member: Member, sites: Iterable[Site], threads: int) -> tuple[L
 
 
 def _owned(matmul: Matmul) -> tuple[Loop, ...]:
+    """The row, column and reduction loops that the matmul instruction itself runs through."""
     return matmul.rows[0], matmul.columns[0], matmul.inner
 
 
@@ -68,14 +69,14 @@ def _over_scan_chunks(member: Member) -> list[Loop]:
 
 
 def _over_scatter_chunks(member: Member) -> list[Loop]:
-    """The first loop of a scatter's block, if it is split again: a tile of terms is loaded at a time."""
+    """The outermost loop in a scatter's block, if it is split again: each iteration loads one tile of terms."""
     within = [loop for loop in member.nest.loops if not loop.is_in_grid] if member.stage.scatter else []
     is_split = any(loop.indices == within[0].indices for loop in within[1:])
     return within[:1] if is_split and within[0].is_free else []
 
 
 def _over_gathered_chunks(member: Member) -> list[Loop]:
-    """The loop from chunk to chunk of a matmul that gathers an operand, which then takes one chunk's room."""
+    """The loop over the K tiles of a matmul that gathers an operand, so that only one tile of that needs room."""
     matmul = member.matmul
     if matmul is None or not any(at.tensors for read in reads(*matmul.sides) for at in read.args):
         return []
@@ -96,7 +97,7 @@ def _trimmable(member: Member) -> Iterator[Loop]:
 
 
 def _over_finished_results(member: Member, threads: int) -> list[Loop]:
-    """The loops outside a reduction, where threads are laid out already. Results that take turns share registers."""
+    """The loops outside a reduction whose threads are already laid out. Their iterations then share an accumulator."""
     matmul = member.matmul
     is_laid_out = matmul or threads == 1 or any(loop.level == Level.THREAD for loop in member.threaded)
     if member.stage.reduction is None or member.is_online or not is_laid_out:
@@ -142,7 +143,9 @@ def check_scan(member: Member) -> None:
 def check_sort(member: Member) -> None:
     """Refuses a sort unless its rows are whole axes of a tile, whose threads the sort itself lays out."""
     index = member.stage.sorted_along
-    loops = [loop for loop in member.nest.digits_of(index) if loop.size != 1] if index else []
+    if not index:
+        return
+    loops = [loop for loop in member.nest.digits_of(index) if loop.size != 1]
     is_plain = (
         len(loops) == 1
         and linear(member.nest.counts[index]).terms.get(loops[0].var) == 1
@@ -150,10 +153,10 @@ def check_sort(member: Member) -> None:
         and not loops[0].mark
         and not member.threaded
     )
-    if index and not (is_plain and loops[0] in member.tile_loops):
+    if not (is_plain and loops[0] in member.tile_loops):
         message = f"{member.name} is sorted along {index}, which a block takes whole, upwards and with no bound threads"
         raise ScheduleError(message, loops[-1].span or member.stage.span, "give it threads(n), and split only its rows")
-    for loop in (loop for loop in member.nest.loops if index and loop.mark == Mark.VECTORIZE):
+    for loop in (loop for loop in member.nest.loops if loop.mark == Mark.VECTORIZE):
         message = f"{member.name} is sorted along {index}, so a thread's neighbours lie along that, and not {loop.name}"
         raise ScheduleError(message, loop.span or member.stage.span, "remove vectorize")
 

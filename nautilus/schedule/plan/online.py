@@ -11,11 +11,12 @@ from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.sites import Path
+from nautilus.schedule.rewrite.computation import reduced_ranges
 from nautilus.schedule.schedule import site_of
 
 
 def roll_site(reduction: str, plan: PartialPlan) -> Site:
-    """The one loop of a reduction in which the others that roll into it advance."""
+    """The loop of a reduction in which its online reductions advance. Refuses rolls that name different loops."""
     found = (plan.find(name, "roll") for name, into in sorted(plan.placement.rolled) if into == reduction)
     first, *others = (site_of(directive) for directive in found if directive)
     for site in (site for site in others if site != first):
@@ -67,7 +68,10 @@ def chunk_loops(reduction: Member, path: Path) -> list[list[Loop]]:
 
 
 def chunk_terms(reduction: Member, path: Path, counts: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
-    """A reduction's indices, and the tails that mask them, once an online one has counted this far into a chunk."""
+    """Gives a reduction's indices at a position within one chunk, and the tails that mask them.
+
+    `counts` has that position for each index, as an online reduction in the same loop walks the chunk.
+    """
     nest, values = reduction.nest, {}
     for loops, count in zip(chunk_loops(reduction, path), counts, strict=True):
         for at, loop in enumerate(loops):
@@ -80,5 +84,5 @@ def chunk_terms(reduction: Member, path: Path, counts: Sequence[Expr]) -> tuple[
         part = reduction.terms.get(index)
         return part.point(nest.counts[index]) if part else start + nest.counts[index]
 
-    indices = [position(index.name, index.lo) for index in reduction.stage.indices[len(reduction.stage.axes) :]]
+    indices = [position(index.name, index.lo) for index in reduced_ranges(reduction.stage)]
     return [substitute(index, values) for index in indices], [substitute(tail, values) for tail in tails]

@@ -20,7 +20,7 @@ class Format:
 
     instruction: MmaInstruction
     pieces: int = 1  # each operand is the sum of so many values of the instruction's type (split precision)
-    is_right_whole: bool = False  # but for the right one, which has that type
+    is_right_whole: bool = False  # the right operand already has that type, and so is one piece
 
     @property
     def dtype(self) -> DType:
@@ -28,7 +28,7 @@ class Format:
 
     @property
     def is_promoted(self) -> bool:
-        """Whether each chunk's sum is added to an ordinary accumulator, lest the bits that tensor cores drop show."""
+        """Whether each chunk's sum is added to an ordinary accumulator, because tensor cores drop low bits."""
         return self.pieces > 1 or self.instruction.loses_bits
 
 
@@ -37,10 +37,8 @@ def in_bytes(operand: Expr, stages: Stages) -> Expr | None:
     match operand:
         case Read() | Op("cast" | "edge", _) if operand.dtype in _BYTES:
             return operand if holds_exactly(operand.dtype, operand, stages) else None
-        case Op("promote" | "cast", (inner,)) if operand.dtype in (BF16, I32) and (
-            inner.dtype.is_float == operand.dtype.is_float
-        ):
-            return in_bytes(inner, stages)
+        case Op("promote" | "cast", (inner,)) if operand.dtype in (BF16, I32):
+            return in_bytes(inner, stages) if inner.dtype.is_float == operand.dtype.is_float else None
         case Op("select", (test, inner, Const(0))) if found := in_bytes(inner, stages):
             return select(test, found, Const(0, found.dtype))
     return None
@@ -96,7 +94,7 @@ def _suits_f16(operand: Expr, stages: Stages) -> bool:
 
 
 def plain_read(operand: Expr) -> Read | None:
-    """The read that an operand is, but for zeros in its place and a wider type."""
+    """The read behind an operand that only widens it or masks it with zeros; None for any other operand."""
     match operand:
         case Op("promote", (inner,)) | Op("select", (_, inner, Const(0))):
             return plain_read(inner)

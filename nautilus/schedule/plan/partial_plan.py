@@ -16,7 +16,7 @@ from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.gathers import as_gather
 from nautilus.schedule.plan.loop_nest import Loop
-from nautilus.schedule.plan.plan import Buffer, Cache, Member, Serving, rank_of, root_of
+from nautilus.schedule.plan.plan import Buffer, Cache, GlobalBuffers, Member, Serving, rank_of, root_of
 from nautilus.schedule.plan.sites import Access, Path, Scope, loops_of, path_to
 from nautilus.schedule.problem import Problem, View
 from nautilus.schedule.recurrences.forms import carries, state_tensors
@@ -26,8 +26,23 @@ from nautilus.schedule.rewrite.order import computations
 from nautilus.schedule.schedule import subject
 
 
-class PartialPlan:
+def _callers_arrays(problem: Problem) -> dict[str, Buffer]:
+    """A buffer for each input and output. The steps of a recurrence see windows of their state buffers."""
+    algorithm, arrays = problem.algorithm, {}
+    for tensor in (*algorithm.inputs, *algorithm.outputs):
+        axes = tuple(Range("", ZERO, extent) for extent in tensor.shape)
+        view = problem.views[tensor.name].without_unit_axes(tensor.shape)
+        arrays[tensor.name] = Buffer(tensor.name, tensor.dtype, axes, view)
+    for name, memory, axes in state_windows(algorithm):
+        arrays[name] = Buffer(memory, arrays[name].dtype, axes, arrays[name].view)
+    return arrays
+
+
+class PartialPlan(GlobalBuffers):
     """A plan that is being made. Consumers come first, and `members` has the stages that are planned so far."""
+
+    buffers: dict[str, Buffer]
+    exports: dict[str, Buffer]
 
     def __init__(self, problem: Problem, directives: Sequence[Directive], placement: Placement) -> None:
         algorithm = problem.algorithm
@@ -46,13 +61,7 @@ class PartialPlan:
         except JointError as error:
             raise error.located(self.all_directives) from None
         self.graph = Dependences.of(self.stages)
-        arrays = {
-            x.name: Buffer(x.name, x.dtype, tuple(Range("", ZERO, n) for n in x.shape), view)
-            for x in (*algorithm.inputs, *algorithm.outputs)
-            for view in [problem.views[x.name].without_unit_axes(x.shape)]
-        }
-        for name, memory, axes in state_windows(algorithm):
-            arrays[name] = Buffer(memory, arrays[name].dtype, axes, arrays[name].view)
+        arrays = _callers_arrays(problem)
         self.exports = {name: arrays.pop(name) for name in list(arrays) if name in placement.on_chip}
         roots = (name for name, stage in self.stages.items() if name not in placement.on_chip and not stage.rolled_into)
         self.buffers = {name: self.workspace(name) for name in roots} | arrays
@@ -104,19 +113,15 @@ class PartialPlan:
         return Access(use, subscripts, use.clamped, loops_of(use.reader, self.members), reader.threaded)
 
     def cached_access(self, use: Use, scope: Scope | None) -> Access:
-        """A member's read as the caches would serve it, of which the outermost has this scope."""
+        """A member's read as a cache with this scope would see it: as a gather of rows, if it is one."""
         access, indices = self.access(use), self.members[use.reader].indices
         if scope is None or use.clamped or use.read.tensor not in self.buffers:
             return access
         found = as_gather(use.read, indices, scope.fixed, self.buffers, self.ranges)
         return replace(access, gather=found[0], subscripts=found[1]) if found else access
 
-    def buffer_of(self, name: str) -> Buffer:
-        """Where a member that writes to global memory does so."""
-        return self.buffers.get(name) or self.exports[name]
-
     def cacheable(self, name: str) -> Buffer | None:
-        """The global memory from which a tensor's caches are filled, if they are."""
+        """The buffer from which a tensor's caches are filled; None if the tensor is on the chip."""
         return self.buffers.get(name) or self._carried_out.get(name)
 
     def write_of(self, name: str, site: Site) -> Access:
@@ -149,7 +154,10 @@ class PartialPlan:
         return scope.region(tensor, accesses, axes, self.shapes.get(tensor, ()))
 
     def regions(self, tensor: str, site: Site) -> list[tuple[Footprint, ...]]:
-        """What a shared cache at a site would hold. The tensor's readers there must be members already."""
+        """The regions that a shared cache of a tensor at a site would hold. Only readers planned so far count.
+
+        Raises a ScheduleError if one has no fixed size.
+        """
         path = path_to(site, self.members)
         scope = self.cache_scope(site, path, ())
         accesses = (self.cached_access(use, scope) for use in self.graph.uses_of(tensor) if use.reader in self.members)
@@ -158,7 +166,7 @@ class PartialPlan:
         ]
 
     def written_region(self, name: str, site: Site, private: Sequence[Loop] = ()) -> tuple[Footprint, ...]:
-        """What a member writes inside one of its loops."""
+        """The region that a member writes inside one of its loops."""
         in_scope = self.cache_scope if self.stages[name].interleaving else self.scope
         scope = in_scope(site, path_to(site, self.members), private)
         return scope.region(name, [self.write_of(name, site)], self.stages[name].result_axes, ())

@@ -1,13 +1,15 @@
 """The Plan form, which is a schedule applied: kernels, each with its loops and its members.
 
-A member is a stage, a map from its indices to the kernel's loops, and what becomes of its tile. That has two halves:
+A member is a stage of a kernel, with a map from its indices to the kernel's loops. Two fields say what becomes of
+its tile:
 
-| `carry`  | From one iteration of its site to the next, the tile is                |
-| -------- | ---------------------------------------------------------------------- |
-| None     | temporary: computed afresh                                             |
-| `Online` | carried, as the accumulator of a reduction in another reduction's loop |
-| `Window` | carried, as a sliding window                                           |
-| `History`| carried, as the last steps of a recurrence                             |
+| `carry`   | From one iteration of its site to the next, the tile is                |
+| --------- | ---------------------------------------------------------------------- |
+| None      | temporary: computed afresh                                             |
+| `Online`  | carried, as the accumulator of a reduction in another reduction's loop |
+| `Running` | carried, as the accumulator of a sibling that is written after a loop  |
+| `Window`  | carried, as a sliding window                                           |
+| `History` | carried, as the last steps of a recurrence                             |
 
 | `write`       | Once it is finished, the tile is                                  |
 | ------------- | ----------------------------------------------------------------- |
@@ -79,10 +81,10 @@ class Accumulated:
 
 @dataclass(frozen=True)
 class Lane:
-    """Where a bound loop lies in the thread's number t: it is t % period // stride % extent. A period of 0 is none."""
+    """Where a bound loop lies in a thread's number t: its value is t % period // stride % extent."""
 
     stride: int
-    period: int = 0
+    period: int = 0  # 0 for none
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,11 @@ class Member:
         return [self.indices[axis.name] for axis in self.stage.axes]
 
     @property
+    def counts(self) -> list[Expr]:
+        """The position of that element within the member's region, in terms of its own loops."""
+        return [self.nest.counts[axis.name] for axis in self.stage.axes]
+
+    @property
     def scanned(self) -> list[Loop]:
         """The loops along which it scans, most significant first; none if it is no scan."""
         return self.nest.digits_of(self.stage.scan.index) if self.stage.scan else []
@@ -188,7 +195,7 @@ class Member:
 
     @property
     def accumulator_loops(self) -> list[Loop]:
-        """The loops for whose every iteration its accumulator has an element."""
+        """The loops that are the axes of its accumulator."""
         inside = (*self.serial[self.accumulator_depth :], *self.tile_loops)
         return [loop for loop in inside if (not loop.reduces or loop in self.private) and loop not in self.scanned]
 
@@ -236,7 +243,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Serving:
-    """Where a read finds its element: in this cache, at these points of its region."""
+    """The cache that serves a read, and the point of its region that holds the element."""
 
     cache: str
     subscripts: tuple[Expr, ...]  # in terms of loops
@@ -316,8 +323,19 @@ class KernelPlan:
         return [member for member in self.members if member.carry == Online(reduction.name)]
 
 
+class GlobalBuffers:
+    """The buffers in global memory of a plan, whether that is finished or still being made."""
+
+    buffers: Mapping[str, Buffer]
+    exports: Mapping[str, Buffer]
+
+    def buffer_of(self, stage: str) -> Buffer:
+        """The buffer that a member writes."""
+        return self.buffers.get(stage) or self.exports[stage]
+
+
 @dataclass(frozen=True)
-class Plan:
+class Plan(GlobalBuffers):
     """A schedule once it is applied: the kernels, and where each tensor is kept."""
 
     problem: Problem
@@ -335,13 +353,12 @@ class Plan:
     def kernel_of(self, stage: str) -> KernelPlan:
         return self.kernels[root_of(stage, self.members)]
 
-    def buffer_of(self, stage: str) -> Buffer:
-        """Where a member that writes to global memory does so."""
-        return self.buffers.get(stage) or self.exports[stage]
-
 
 def time_loops(nest: Nest, carry: Carry) -> list[Loop]:
-    """A root's loops that walk the steps: not those inside one step, or over stretches that run at once."""
+    """A root's loops that walk the steps of a recurrence.
+
+    Loops inside one step are left out, and so are bound loops over the independent stretches between restarts.
+    """
     steps = linear(nest.counts[carry.index]).terms
 
     def walks(loop: Loop) -> bool:
@@ -353,6 +370,7 @@ def time_loops(nest: Nest, carry: Carry) -> list[Loop]:
 
 
 def root_of(stage: str, members: Mapping[str, Member]) -> str:
+    """The root of the kernel that computes a stage."""
     while site := members[stage].site:
         stage = site.stage
     return stage

@@ -17,6 +17,7 @@ from nautilus.schedule.placement import JointError, Placement, kernel_order, pla
 from nautilus.schedule.plan.attach import attached, check_attached
 from nautilus.schedule.plan.caches import check_multicast, check_pipeline, serve
 from nautilus.schedule.plan.carrying import carried_member, check_steps
+from nautilus.schedule.plan.kernel_config import launch_config
 from nautilus.schedule.plan.launch_loops import check_launch_loop, enter_launch_loop
 from nautilus.schedule.plan.loop_nest import Nest, size_of
 from nautilus.schedule.plan.loop_order import check_accumulator, check_reorder, check_scan, check_sort, serial_loops
@@ -29,12 +30,12 @@ from nautilus.schedule.plan.sliding_window import slide
 from nautilus.schedule.plan.staged_writes import staged_write, staging_cache
 from nautilus.schedule.plan.step_loops import in_program_order, step_loops_around
 from nautilus.schedule.plan.tensorize import check_width, find_matmul, with_lag
-from nautilus.schedule.plan.thread_binding import lanes_of, launch_config
+from nautilus.schedule.plan.thread_binding import lanes_of
 from nautilus.schedule.plan.writes import check_deterministic, root_write, with_carried_parts
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.forms import carry_of
 from nautilus.schedule.rewrite.add_stages import restructured
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.schedule import Schedule, subject
 
 
@@ -82,7 +83,7 @@ class Planner(PartialPlan):
             enter_launch_loop(name, directive, self)
 
     def open(self, name: str) -> Member:
-        """The stage in its place, with the directives so far applied to its loops."""
+        """Attaches a stage at its site, and applies the directives so far to its loops."""
         stage, accesses = self.stages[name], serve(name, self)
         member = Member(stage, Nest.of(name, {}, {}))
         carry = carry_of(name, self.problem.algorithm)
@@ -114,21 +115,21 @@ class Planner(PartialPlan):
             extents |= {index: Const(size_of(loops)) for index, loops in zip(stage.reducing, chunks, strict=True)}
         spatial = {axis.name: extents[axis.name] for axis in stage.axes}
         nest = Nest.of(stage.name, spatial, {index: extents[index] for index in stage.reducing})
+        return replace(nest, tails=(*nest.tails, *self._ends_of_buffer(stage, nest)))
+
+    def _ends_of_buffer(self, stage: Computation, nest: Nest) -> list[Expr]:
+        """The conditions that keep a stage inside its buffer, where its own axes may reach beyond that."""
         if stage.name in self.launch_loops and not (stage.linear_form or stage.interleaving):
             # The last launch may reach beyond the end of a buffer that is kept whole.
-            parts = (
-                (x, whole) for x, whole in zip(stage.axes, self.buffers[stage.name].axes, strict=True) if x != whole
-            )
-            return replace(nest, tails=(*nest.tails, *(less(x.lo + nest.counts[x.name], y.hi) for x, y in parts)))
-        if stage.interleaving is None or not stage.interleaving.phases:
-            return nest
-        # The last quotient may not have all its remainders.
-        pairs = zip(stage.result_axes, stage.result_subscripts, strict=True)
-        ends = (less(substitute(at, nest.counts), axis.hi) for axis, at in pairs if not isinstance(at, Var))
-        return replace(nest, tails=(*nest.tails, *ends))
+            axes = zip(stage.axes, self.buffers[stage.name].axes, strict=True)
+            return [less(part.lo + nest.counts[part.name], whole.hi) for part, whole in axes if part != whole]
+        if stage.interleaving and stage.interleaving.phases:  # the last quotient may not have all its remainders
+            pairs = zip(stage.result_axes, stage.result_subscripts, strict=True)
+            return [less(substitute(at, nest.counts), axis.hi) for axis, at in pairs if not isinstance(at, Var)]
+        return []
 
     def close(self, member: Member) -> None:
-        """Makes the stage a member of its kernel. Its loops are final."""
+        """Adds an opened stage to its kernel. After this its loops are final."""
         name, outer = member.name, self.members[member.site.stage] if member.site else None
         rank = rank_of(self.root_of(outer.name) if outer else name)
         if outer:

@@ -1,4 +1,4 @@
-"""repack: a tensor is copied to or from a workspace in which it lies as an instruction wants it."""
+"""`repack`: copies a tensor to or from a workspace whose layout suits an instruction."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -15,6 +15,7 @@ from nautilus.schedule.rewrite.computation import Computation
 from nautilus.schedule.schedule import integer, option, subject
 
 _LINE, _SECTOR = 128, 32  # bytes; long rows start at a line, and short ones at a sector
+_LONG_ROW = 8 * _LINE  # bytes, from which on padding to a line adds at most an eighth
 
 
 def memory_order(buffer: Buffer) -> list[int]:
@@ -24,6 +25,7 @@ def memory_order(buffer: Buffer) -> list[int]:
 
 
 def repacked(buffer: Buffer, directive: Directive, problem: Problem) -> Buffer:
+    """The workspace that a `repack` puts in a buffer's place: the named axis is contiguous, and rows are padded."""
     constants, (value,), name = dict(problem.algorithm.constants), directive.args, subject(directive)
     fast, rank = integer(value, constants), len(buffer.axes)
     if not 0 <= fast < rank:
@@ -35,7 +37,7 @@ def repacked(buffer: Buffer, directive: Directive, problem: Problem) -> Buffer:
         raise ScheduleError(f"{name} cannot have {pieces} pieces", asked.span, f"an f32 input can have {PIECES}")
     dtype, shape = BF16 if pieces > 1 else buffer.dtype, list(buffer.shape)
     length = as_int(shape[fast])
-    unit = (_SECTOR if length is not None and length * dtype.bytes < 8 * _LINE else _LINE) // dtype.bytes
+    unit = (_SECTOR if length is not None and length * dtype.bytes < _LONG_ROW else _LINE) // dtype.bytes
     shape[fast] = simplify(ceil_div(shape[fast], unit) * unit)
     order = [*(axis for axis in memory_order(buffer) if axis != fast), fast]
     strides: dict[int, Expr] = dict(zip(order, View.dense(tuple(shape[axis] for axis in order)).strides, strict=True))

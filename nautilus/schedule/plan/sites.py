@@ -106,7 +106,7 @@ def legal_sites(accesses: Sequence[Access]) -> Path:
 
 
 def check_site(member: Member, site: Site, accesses: Sequence[Access], members: Mapping[str, Member]) -> Path:
-    """The path to a compute_at's site, if the stage may be computed there."""
+    """Returns the path to a compute_at's site. Refuses a site that does not enclose every reader."""
     legal = legal_sites(accesses)
     for at, loop in enumerate(legal):
         if loop.site == site:

@@ -29,11 +29,10 @@ def staging_cache(member: Member, plan: PartialPlan) -> Cache | None:
     path, private = loops_around(directive, plan)
     has_parts = isinstance(member.write, Accumulated) and member.write.parts
     is_carried = member.site is not None and carry_of(name, plan.problem.algorithm) is not None
-    is_box = (
-        is_carried_box(member, site, plan) and not private
-        if is_carried
-        else site == member.site and is_a_plain_tile(member, plan)
-    )
+    if is_carried:
+        is_box = is_carried_box(member, site, plan) and not private
+    else:
+        is_box = site == member.site and is_a_plain_tile(member, plan)
     if len(own) > 1 or has_parts or not member.write or (member.site and not is_box):
         hint = "a write is staged once, where a block has whole results, and by no loop of a stage inside another"
         raise ScheduleError(f"the write of {name} cannot be staged here", own[-1].span, hint)
@@ -100,9 +99,8 @@ def _is_full(cache: Cache, kernel: KernelPlan, plan: PartialPlan) -> bool:
     mask = all_of([once_in_cluster(root, kernel), simplify(all_of(root.nest.result_tails))])
     offsets = [simplify(subscript - axis.lo) for subscript, axis in zip(root.subscripts, buffer.axes, strict=True)]
     inside = simplify(within(offsets, [simplify(extent) for extent in buffer.shape]))
-    if (
-        interleaving := root.stage.interleaving
-    ) and interleaving.phases:  # a quotient beyond its range has no results inside the tensor
+    interleaving = root.stage.interleaving
+    if interleaving and interleaving.phases:  # a quotient beyond its range has no results inside the tensor
         quotients = [axis for axis in root.stage.axes if axis.name not in interleaving.phases]
         inside = all_of([inside, *(simplify(less(root.indices[axis.name], axis.hi)) for axis in quotients)])
     return iterations == math.prod(part.extent for part in cache.region) and {*conjuncts(mask)} <= {*conjuncts(inside)}

@@ -1,4 +1,4 @@
-"""Puts kernels into the loops around launches that walk recurrences, and in the order that those demand."""
+"""Nests kernels in the host loops that walk the steps of recurrences, and orders them to suit those loops."""
 
 from collections.abc import Mapping, Sequence
 
@@ -30,6 +30,7 @@ def in_program_order(
 
 
 def step_loops_around(root: str, plan: PartialPlan) -> tuple[HostLoop, ...]:
+    """The loops over steps around a kernel's launch, outermost first."""
     algorithm, own = plan.problem.algorithm, plan.launch_loops.get(root)
     if barrier_around(root, algorithm) == Barrier.CLUSTER and plan.problem.target.blocks_per_cluster == 1:
         written = (x.span for x in plan.all_directives if x.name == "step" and option(x, "barrier"))

@@ -29,7 +29,7 @@ def unit_of(tensorize: Directive) -> MatmulUnit:
 
 @lru_cache(maxsize=256)
 def varies_with(index: str, group: int = 1) -> Varies:
-    """A test of whether an expression varies with the index; with a `group`, within each so many values of it."""
+    """Returns a test of whether an expression varies with an index, or within each `group` of its values."""
     if group == 1:
         return lambda expr: index in expr.free
     ranges, digits = Ranges({".low": (0, group - 1)}), {index: Var(index) * group + Var(".low")}
@@ -51,7 +51,7 @@ def is_contraction(stage: Computation, by_row: Varies, by_column: Varies) -> boo
     """Whether the reduction reuses what it reads both along the rows and along the columns, in any semiring."""
     kinds = {(by_row(read), by_column(read)) for read in reads(stage.value)}
     along_terms = {(by_row(x), by_column(x)) for x in reads(stage.value) if not x.free.isdisjoint(stage.reducing)}
-    # A factor would leave a sum. But the least distance from a point to a chunk of others needs it for each term.
+    # A read that is the same for all terms could be moved out of a sum, but not out of a search for the nearest point.
     is_search = stage.reduction is not None and stage.reduction.combine in ("min", "max") and (True, True) not in kinds
     return (kinds if is_search and along_terms else along_terms) >= {(True, False), (False, True)}
 
@@ -67,7 +67,7 @@ def has_matmul(stage: Computation) -> bool:
 
 
 def operands(stage: Computation, by_row: Varies, by_column: Varies) -> tuple[Expr, Expr] | str:
-    """The term as left * right, for tensor cores; or what stands in the way."""
+    """Factors the term as left * right for tensor cores, or returns the reason why it cannot be."""
     reduction, dtype, (term, divisors) = stage.reduction, stage.value.dtype, _without_divisors(stage.value)
 
     def by_both(expr: Expr) -> bool:
@@ -97,6 +97,7 @@ def _without_divisors(term: Expr) -> tuple[Expr, list[Expr]]:
 
 
 def _sorted_into_sides(parts: Sequence[Expr], by_row: Varies, by_column: Varies) -> tuple[list[Expr], list[Expr]]:
+    """Parts factors into those of the left operand, and those of the right one, which vary with the column."""
     on_right = list(map(by_column, parts))
     if not any(on_right):  # the columns are padding, or read nothing but padding
         on_right[max((at for at, part in enumerate(parts) if not by_row(part)), default=-1)] = True

@@ -20,7 +20,7 @@ from nautilus.schedule.plan.partial_plan import PartialPlan
 from nautilus.schedule.plan.plan import Accumulated, KernelPlan, Member, Plan, Running, Stored
 from nautilus.schedule.plan.sites import Path, Scope, loops_of
 from nautilus.schedule.plan.tensorize import has_matmul
-from nautilus.schedule.rewrite.computation import extent_of, size_ranges
+from nautilus.schedule.rewrite.computation import extent_of, reduced_ranges, size_ranges
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.schedule import option, word
 
@@ -43,7 +43,7 @@ def with_write(member: Member, around: Path, scope: Scope, plan: PartialPlan) ->
         return _accumulated_with(member, outer, outer.write, around, plan)
     if member.name not in plan.exports:
         return member
-    spare = _without_results(member, _loops_around(member, around, plan), plan.ranges)
+    spare = _spare_loops(member, _loops_around(member, around, plan), plan.ranges)
     return _sibling_write(member, spare, scope, plan) if member.is_sibling else _stored(member, spare)
 
 
@@ -53,13 +53,13 @@ def _accumulated_with(member: Member, outer: Member, write: Accumulated, around:
     loops = [
         x for x in _loops_around(member, around, plan) if x not in write.parts and not (x.is_in_grid and x.reduces)
     ]
-    spare = _without_results(member, loops, plan.ranges)
+    spare = _spare_loops(member, loops, plan.ranges)
     _check_merged_by_parts(outer, plan)
     return replace(member, write=replace(write, owner=_all_zero(spare)))
 
 
 def _loops_around(member: Member, around: Path, plan: PartialPlan) -> list[Loop]:
-    """The loops for whose every iteration a member that is written is computed anew."""
+    """The loops around a written member, of more than one iteration each: launch, grid, threads and serial loops."""
     assert member.site is not None
     root = plan.root_of(member.site.stage)
     if root in plan.launch_loops and not plan.members[root].nest.launch_loop:
@@ -71,11 +71,14 @@ def _loops_around(member: Member, around: Path, plan: PartialPlan) -> list[Loop]
 
 
 def owner_apart_from(index: str, axes: Sequence[int], member: Member, around: Path, plan: PartialPlan) -> Expr:
-    """Which iterations write a member, of the loops that are not along an index. They must cover these of its axes."""
+    """The condition under which an iteration writes a carried member, leaving aside the loops along `index`.
+
+    The other loops must tile the member's `axes`.
+    """
     stage = replace(member.stage, axes=tuple(member.stage.axes[at] for at in axes))
     part = replace(member, stage=stage, region=tuple(member.region[at] for at in axes))
     loops = [loop for loop in _loops_around(part, around, plan) if index not in loop.indices]
-    return _all_zero(_without_results(part, loops, plan.ranges))
+    return _all_zero(_spare_loops(part, loops, plan.ranges))
 
 
 def _stored(member: Member, spare: Iterable[Loop]) -> Member:
@@ -86,7 +89,7 @@ def _all_zero(loops: Iterable[Loop]) -> Expr:
     return all_of(equal(variable, 0) for variable in dict.fromkeys(loop.var for loop in loops))
 
 
-def _without_results(member: Member, loops: Sequence[Loop], ranges: Ranges) -> list[Loop]:
+def _spare_loops(member: Member, loops: Sequence[Loop], ranges: Ranges) -> list[Loop]:
     """The loops that do not move a member's region. Refuses regions that do not hold each result exactly once."""
     assert member.site is not None
     spare = list(loops)
@@ -111,10 +114,10 @@ def _tiling_loops(index: Range, part: Footprint, loops: Sequence[Loop], ranges: 
     moving = [(by_variable[atom], step) for atom, step in form.terms.items()]
     digits: list[tuple[int, int | None, Expr | None]] = [(stride, count, None) for stride, count in part.digits]
     digits += [(step, loop.size, loop.extent) for loop, step in moving]
-    return [loop for loop, _ in moving] if _count_through(digits, extent_of(index), ranges) else None
+    return [loop for loop, _ in moving] if _cover_without_gaps(digits, extent_of(index), ranges) else None
 
 
-def _count_through(digits: Iterable[tuple[int, int | None, Expr | None]], length: Expr, ranges: Ranges) -> bool:
+def _cover_without_gaps(digits: Iterable[tuple[int, int | None, Expr | None]], length: Expr, ranges: Ranges) -> bool:
     """Whether digits count from 0 up to a length with no gap. Each is a stride, a size if known, and an extent."""
     span, reaches_end = 1, False
     for stride, size, extent in sorted(digits, key=lambda digit: (digit[0], digit[1] is None)):
@@ -133,7 +136,7 @@ def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: Partia
     if merge and member.stage.reduction is None:
         raise ScheduleError(f"{member.name} is no reduction, so it has nothing to merge", merge.span, "remove merge")
     is_inside = any(loop.reduces and not loop.is_bound for loop in spare)
-    terms, parts = _terms_at_hand(member, spare, scope, plan) if merge or is_inside else ({}, [])
+    terms, parts = _terms_of_one_iteration(member, spare, scope, plan) if merge or is_inside else ({}, [])
     spare = [loop for loop in spare if loop not in parts]
     if any(loop.reduces and not loop.is_bound for loop in spare):
         message = f"{member.name} cannot be computed at {site}: that is inside a reduction"
@@ -144,13 +147,16 @@ def _sibling_write(member: Member, spare: list[Loop], scope: Scope, plan: Partia
     return replace(member, terms=terms, write=Accumulated(_merge_of(member, merge), tuple(parts), _all_zero(spare)))
 
 
-def _terms_at_hand(
+def _terms_of_one_iteration(
     member: Member, spare: Sequence[Loop], scope: Scope, plan: PartialPlan
 ) -> tuple[dict[str, Footprint], list[Loop]]:
-    """The range that one iteration covers of each reduction index that the outer stage has too, and what moves it."""
+    """Finds the terms that a sibling gets in one iteration, and the loops that move on to other terms.
+
+    The terms are a footprint for each reduced index that the outer stage has too.
+    """
     stage, outer = member.stage, plan.members[scope.site.stage]
     terms, parts = {}, list[Loop]()
-    for index in (index for index in stage.indices[len(stage.axes) :] if index in outer.stage.indices):
+    for index in (index for index in reduced_ranges(stage) if index in outer.stage.indices):
         part = footprint([access_range(outer.indices[index.name], scope.fixed, plan.ranges)], index, None)
         unshared = [loop for loop in spare if loop not in parts and not loop.is_threaded]
         if part and (moving := _tiling_loops(index, part, unshared, plan.ranges)):
@@ -186,11 +192,9 @@ def writes_everything(plan: Plan) -> Expr:
 def with_carried_parts(sibling: Member, members: Sequence[Member]) -> Member:
     """Lets a sibling keep its accumulator through the serial loops around its site that only give it other terms."""
     write, host = sibling.write, next((x for x in members if sibling.site and x.name == sibling.site.stage), None)
-    if (
-        not (host and sibling.is_sibling and isinstance(write, Accumulated))
-        or sibling.accumulator_depth
-        or sibling.private
-    ):
+    if not (host and sibling.is_sibling and isinstance(write, Accumulated)):
+        return sibling
+    if sibling.accumulator_depth or sibling.private:  # it has several accumulators
         return sibling
     around = host.serial[: host.depth_of(sibling.site)]
     carried = list(takewhile(lambda loop: loop in write.parts and not loop.reduces, reversed(around)))
@@ -212,7 +216,7 @@ def check_deterministic(member: Member, plan: PartialPlan) -> None:
 
 
 def once_in_cluster(member: Member, kernel: KernelPlan) -> Expr:
-    """The condition under which a block writes: of those in a cluster that have the same results, the first does."""
+    """The condition under which a block writes a member. If its whole cluster has the same results, the first does."""
     own = (*member.subscripts, *(part.base for part in member.terms.values()))
     is_own = kernel.config.cluster == 1 or any(kernel.rank in expr.free for expr in own)
     return all_of([] if is_own else [equal(Var(kernel.rank), 0)])

@@ -4,8 +4,10 @@ A read of an earlier step becomes a read of something that holds earlier steps. 
 buffer in global memory, which the steps see as an input. In a loop inside a kernel it is a history: a tile on the chip.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from functools import cached_property
 
 from nautilus.lang.ir.algorithm import Algorithm, Range, Tensor
 from nautilus.lang.ir.expr import Expr
@@ -94,8 +96,8 @@ class Carry:
     restart: int = 0  # if not 0, no dependence crosses a multiple of it along `index`
     span: int = 1  # the root's elements along `index` that one step gives
 
-    @property
-    def members(self) -> dict[str, tuple[str, ...]]:
+    @cached_property
+    def members(self) -> Mapping[str, tuple[str, ...]]:
         return dict(self.follows)
 
     def history(self, name: str) -> History | None:

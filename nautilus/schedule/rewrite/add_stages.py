@@ -15,7 +15,7 @@ from nautilus.schedule.recurrences.state_buffers import with_state_views
 from nautilus.schedule.recurrences.ways import without_cycles
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.clones import cloned
-from nautilus.schedule.rewrite.computation import regions_of
+from nautilus.schedule.rewrite.computation import regions_of, tensor_names
 from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
@@ -29,6 +29,7 @@ from nautilus.schedule.schedule import integer, subject, word
 
 
 def restructured(problem: Problem, directives: Iterable[Directive]) -> Problem:
+    """The problem after the directives that change its stages. Patches, cycles and sorts become ordinary stages too."""
     problem, directives = with_patches_as_outputs(problem), list(directives)
     algorithm = with_ranks_spelt_out(without_cycles(problem.algorithm, directives))
     for directive in (x for x in directives if x.name in RESTRUCTURING and x.name not in WAYS):
@@ -47,9 +48,7 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
         return _with_clone(algorithm, directive)
     if stage is None:  # resolving the names says so
         return algorithm
-    lifted = [other for other in stages if other.host == name and not stage.reduction]
-    stage = lifted[0] if len(lifted) == 1 else stage
-    taken = {*(other.name for other in stages), *(tensor.name for tensor in algorithm.inputs)}
+    stage, taken = _reduction_in(stage, algorithm), tensor_names(algorithm)
     if directive.name == "segment":
         return _segmented(algorithm, stage, directive)
     if directive.name == "skip":
@@ -68,15 +67,19 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     return replace(algorithm, stages=(*stages[:at], *made, *stages[at + 1 :]))
 
 
+def _reduction_in(stage: Stage, algorithm: Algorithm) -> Stage:
+    """The reduction inside a stage's statement, if that has just one; else the stage itself."""
+    lifted = [other for other in algorithm.stages if other.host == stage.name]
+    return lifted[0] if len(lifted) == 1 and not stage.reduction else stage
+
+
 def _with_clone(algorithm: Algorithm, directive: Directive) -> Algorithm:
-    """A name stands for the reduction inside its statement, if that has just one."""
-    names = [stage.name for stage in algorithm.stages]
+    stages = {stage.name: stage for stage in algorithm.stages}
 
     def meant(name: Value) -> str:
-        if word(name) not in names:
-            raise ScheduleError(f"{algorithm.name} has no stage {word(name)}", name.span, suggest(word(name), names))
-        lifted = [stage.name for stage in algorithm.stages if stage.host == word(name)]
-        return lifted[0] if len(lifted) == 1 and not algorithm.stages[names.index(word(name))].reduction else word(name)
+        if word(name) not in stages:
+            raise ScheduleError(f"{algorithm.name} has no stage {word(name)}", name.span, suggest(word(name), stages))
+        return _reduction_in(stages[word(name)], algorithm).name
 
     found = cloned(algorithm, meant(directive.subjects[0]), [meant(name) for name in directive.args])
     if isinstance(found, str):
@@ -120,7 +123,7 @@ def _in_one_pass(algorithm: Algorithm, stage: Stage, directive: Directive) -> Al
 
 
 def _factor(value: Value, algorithm: Algorithm) -> int:
-    """A hole stands for any factor, as names do not depend on it."""
+    """The value of a factor. A hole counts as 2: only the names of stages are wanted yet, and it changes none."""
     return 2 if isinstance(value, Hole) else check_number(FACTOR, integer(value, dict(algorithm.constants)), value)
 
 

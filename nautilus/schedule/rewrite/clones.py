@@ -27,7 +27,7 @@ from nautilus.lang.ir.expr import (
 from nautilus.lang.sema.guards import within
 from nautilus.schedule.names import fresh
 from nautilus.schedule.problem import UNKNOWN_EXTENT
-from nautilus.schedule.rewrite.computation import clamp, extent_of, regions_of, size_ranges
+from nautilus.schedule.rewrite.computation import clamp, extent_of, intervals_of, regions_of, size_ranges
 
 
 class _ObstacleError(Exception):
@@ -51,7 +51,8 @@ def _cloned(algorithm: Algorithm, source: str, consumers: Sequence[str]) -> Algo
     stages: list[Stage] = []
     for stage in algorithm.stages:
         stages += cloning.copies.get(stage.name, [])
-        stages += [] if stage.name in cloning.kept else [changed.get(stage.name, stage)]
+        if stage.name not in cloning.kept:
+            stages.append(changed.get(stage.name, stage))
     return replace(algorithm, stages=needed_stages(stages, algorithm.outputs))
 
 
@@ -63,14 +64,15 @@ def _widened(algorithm: Algorithm, source: str) -> Algorithm:
     regions, sizes = regions_of(algorithm), Ranges(size_ranges(algorithm))
     names, stages = maps_after(source, algorithm), list(algorithm.stages)
     for stage in reversed(stages):
-        names |= stage.tensors if stage.name in names else set()
+        if stage.name in names:
+            names |= stage.tensors
     for at, stage in enumerate(stages):
         has_fixed_terms = not stage.reduction or stage.reduction.ranges == stage.reduction.hull
         if stage.name in names and stage.shape is None and has_fixed_terms:
             operands = reads(*stage.expressions)
             ends = {x: end for read in operands for x, end in zip(read.args, regions[read.tensor], strict=True)}
             wider = replace(stage, axes=tuple(_wider(x, ends.get(Var(x.name), x), sizes) for x in stage.axes))
-            known = sizes | _intervals(_in_tile_order(wider), sizes)
+            known = sizes | intervals_of(_in_tile_order(wider), sizes)
             if all(_is_inside(read, _in_tile_order(wider), regions, known) for read in operands):
                 stages[at], regions[stage.name] = wider, wider.axes
     return replace(algorithm, stages=tuple(stages))
@@ -166,7 +168,7 @@ class _Cloning:
 
     def _stage_at(self, read: Read, axes: tuple[Range, ...]) -> Stage:
         """The stage that a read is of, with the read's subscripts in place of its axes."""
-        stage, known = self.stages[read.tensor], self._sizes | _intervals(axes, self._sizes)
+        stage, known = self.stages[read.tensor], self._sizes | intervals_of(axes, self._sizes)
         if any(at.tensors & self.chain for at in read.args) or not _is_inside(read, axes, self._regions, known):
             raise _ObstacleError(f"a read of {stage.name} is in bounds only by a condition")
         values = {axis.name: subscript for axis, subscript in zip(stage.axes, read.args, strict=True)}
@@ -180,10 +182,6 @@ class _Cloning:
             reduction, values = replace(reduction, ranges=ranges, hull=hull), values | {x: Var(names[x]) for x in names}
         copy = replace(stage, axes=axes, reduction=reduction, shape=None, host=None)
         return copy.mapped(lambda expr: known.simplify(substitute(expr, values)))
-
-
-def _intervals(axes: Sequence[Range], sizes: Ranges) -> dict[str, tuple[float, float]]:
-    return {axis.name: (sizes.bounds(axis.lo)[0], sizes.bounds(axis.hi)[1] - 1) for axis in axes}
 
 
 def _is_inside(read: Read, axes: Sequence[Range], regions: Mapping[str, Sequence[Range]], known: Ranges) -> bool:

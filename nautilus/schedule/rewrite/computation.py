@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 
 from nautilus.errors import Span
-from nautilus.lang.arith.simplify import Interval, simplify
-from nautilus.lang.ir.algorithm import Algorithm, Range
+from nautilus.lang.arith.simplify import Interval, Ranges, simplify
+from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import (
     TRUE,
@@ -20,6 +20,7 @@ from nautilus.lang.ir.expr import (
     maximum,
     minimum,
     reads,
+    substitute,
 )
 from nautilus.lang.ir.limits import MAX_DYNAMIC_SIZE
 
@@ -33,13 +34,13 @@ VISIT = Var(".visit")  # counts through the tiles of terms that a list has
 
 @dataclass(frozen=True)
 class Visits:
-    """The tiles of terms, along one index, outside which no term of a result counts."""
+    """A list of tiles along one reduced index. No term outside them counts."""
 
     index: str
     size: int  # of a tile
     count: Expr
     tile: Expr  # the number of the tile for each VISIT below the count
-    needed: Expr = TRUE  # the list holds only if terms do not count without this, as rolling may find
+    needed: Expr = TRUE  # the list is valid only if every term that counts meets this, as rolling may prove
 
 
 @dataclass(frozen=True)
@@ -128,13 +129,13 @@ class Computation:
     reduction: Accumulation | None
     span: Span | None
     rolled_into: str = ""  # the reduction in whose loop it advances, if it is rolled or was made by rolling
-    zero_unless: Expr = TRUE
+    zero_unless: Expr = TRUE  # where this fails, its value is 0
     linear_form: LinearForm | None = None
     interleaving: Interleaving | None = None
     is_weights: bool = False  # exponentials against a running extreme, so none is above 1
     made_for: str = ""  # if rolling made it: the user's stage that it serves
     is_used: Expr = TRUE  # where this fails, its results may be anything
-    inverse: RowTiles | None = None  # if it has the slot of each row
+    inverse: RowTiles | None = None  # for the table of each row's slot: the tiles, which lead back to the rows
     is_checked: bool = False  # it is a CheckedMap
     is_history: bool = False  # it holds earlier steps of a recurrence, and has its own value only before the first
 
@@ -181,11 +182,12 @@ class Computation:
 
     @property
     def reducing(self) -> list[str]:
-        return [index.name for index in self.indices[len(self.axes) :]]
+        """The names of the indices that it reduces over."""
+        return [index.name for index in reduced_ranges(self)]
 
     @property
     def late(self) -> tuple[Expr, ...]:
-        """What is evaluated once for each result."""
+        """The expressions that are evaluated once for each result, outside the innermost loop."""
         return () if self.reduction is None else (self.reduction.finish, *filter(None, [self.reduction.rescale]))
 
     @property
@@ -194,7 +196,7 @@ class Computation:
 
     @property
     def steering(self) -> tuple[Expr, ...]:
-        """What is read of tables, to skip work or to place results."""
+        """The expressions that read tables, to skip work or to place results."""
         visits, placed = self.reduction and self.reduction.visits, self.interleaving
         return (
             self.is_used,
@@ -204,7 +206,7 @@ class Computation:
 
     @property
     def inner(self) -> tuple[Expr, ...]:
-        """What is evaluated in the innermost loop."""
+        """The expressions that are evaluated in the innermost loop."""
         if self.linear_form:
             return self.value, self.linear_form.where, *self.result_subscripts
         return (self.value, self.reduction.where) if self.reduction else (self.value,)
@@ -224,6 +226,7 @@ def extent_of(range_: Range) -> Expr:
 
 
 def size_ranges(algorithm: Algorithm) -> dict[str, Interval]:
+    """The least and the greatest value of each dynamic size."""
     found: dict[str, Interval] = dict.fromkeys(algorithm.dynamic, (0, MAX_DYNAMIC_SIZE))
     for limit in (limit for limit in algorithm.limits if len(limit.sizes) == 1):
         least, most = found[limit.sizes[0]]
@@ -231,8 +234,28 @@ def size_ranges(algorithm: Algorithm) -> dict[str, Interval]:
     return found
 
 
+def intervals_of(indices: Iterable[Range], sizes: Ranges) -> dict[str, Interval]:
+    """The least and the greatest value that each index can have."""
+    return {index.name: (sizes.bounds(index.lo)[0], sizes.bounds(index.hi)[1] - 1) for index in indices}
+
+
+def reduced_ranges(stage: Stage | Computation) -> tuple[Range, ...]:
+    """The indices that a stage reduces over; none for a map."""
+    return stage.indices[len(stage.axes) :]
+
+
+def body_at(stage: Stage, subscripts: Sequence[Expr]) -> Expr:
+    """A stage's body with these subscripts in place of its axes."""
+    return substitute(stage.body, {axis.name: at for axis, at in zip(stage.axes, subscripts, strict=True)})
+
+
+def tensor_names(algorithm: Algorithm) -> set[str]:
+    """The names of all stages and inputs, which a new stage cannot take."""
+    return {tensor.name for tensor in algorithm.inputs} | {stage.name for stage in algorithm.stages}
+
+
 def shapes_of(algorithm: Algorithm) -> dict[str, tuple[Expr, ...]]:
-    """What `pad` and `edge` guard against."""
+    """The shape of each tensor that has one. `pad` and `edge` test subscripts against it."""
     shapes = {stage.name: stage.shape for stage in algorithm.stages if stage.shape is not None}
     return {tensor.name: tensor.shape for tensor in (*algorithm.inputs, *algorithm.outputs)} | shapes
 
@@ -244,11 +267,13 @@ def in_regions(expr: Expr, regions: Mapping[str, Sequence[Range]]) -> Expr:
 
 
 def regions_of(algorithm: Algorithm) -> dict[str, tuple[Range, ...]]:
+    """The ranges of the axes of each input and stage."""
     inputs = {x.name: tuple(Range("", ZERO, extent) for extent in x.shape) for x in algorithm.inputs}
     return inputs | {stage.name: stage.axes for stage in algorithm.stages}
 
 
 def clamp(subscript: Expr, extent: Expr) -> Expr:
+    """The nearest subscript inside an axis of this extent."""
     return maximum(minimum(subscript, extent - 1), 0)
 
 

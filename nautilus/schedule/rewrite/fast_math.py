@@ -1,4 +1,4 @@
-"""Cheaper functions, where a result of 16 bits or fewer hides their error, or that of an exponential does."""
+"""Replaces functions by fast approximations, where rounding to 16 bits or an exponential hides their error."""
 
 import math
 from collections import defaultdict
@@ -47,7 +47,10 @@ class _Need(IntEnum):
 def approximate(
     stages: Mapping[str, Computation], outputs: Iterable[str], histories: Mapping[str, str]
 ) -> dict[str, Computation]:
-    """`stages` has producers first. `histories` has the source of each, which must be as accurate as that is."""
+    """The stages, producers first, with cheaper functions wherever their readers allow.
+
+    `histories` maps each history to its source, which must be as accurate as the history is.
+    """
     asked = dict.fromkeys(histories.values(), _Need.ROUGH) | dict.fromkeys(outputs, _Need.FAITHFUL)
     while True:
         result, needs = _approximated(stages, asked)
@@ -103,7 +106,7 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _is_robust(test: Expr) -> bool:
-    """Whether a value is infinite or NaN, or whether an extreme has moved, is no matter of accuracy."""
+    """Whether a test needs no accurate operands: it asks only for infinity, NaN, or whether an extreme has moved."""
     if isinstance(test, Op) and test.name in FLOAT_TESTS:
         return True
     sides = test.args if isinstance(test, Op) and test.name == "eq" else ()
@@ -156,7 +159,7 @@ def _is_moderate(number: float) -> bool:
 
 
 def _scaled(value: Expr, factor: float, dtype: DType) -> Expr:
-    """Constant factors are gathered, so that each element takes one multiplication."""
+    """Multiplies by a constant, merged with any constant factor that the value has, so it takes one multiplication."""
     match value:
         case Op("mul", (inner, Const(other))) if _is_moderate(other * factor):
             value, factor = inner, other * factor
@@ -195,7 +198,7 @@ def _tanh(x: Expr, dtype: DType) -> Expr:
 
 
 def _erf(x: Expr, dtype: DType) -> Expr:
-    """The tanh of an odd polynomial, which is within 6e-5 of it. Beyond 4 the polynomial goes on as a line."""
+    """A fast erf: the tanh of an odd polynomial, within 6e-5. Beyond 4 the polynomial goes on as a line."""
     square = Op("min", (Op("mul", (x, x), dtype), Const(16, dtype)), dtype)
     total: Expr = Const(_ERF[0], dtype)
     for coefficient in _ERF[1:]:
@@ -222,7 +225,10 @@ def _log1p(x: Expr, dtype: DType) -> Expr:
 
 
 def _roundings(root: Expr, of_root: _Types) -> dict[Expr, _Types]:
-    """For each node, the narrow types whose rounding its relative error reaches unmagnified. None is any other way."""
+    """For each node, the narrow types to which its value is rounded before its relative error can grow.
+
+    None among them stands for a use with no such rounding.
+    """
     found: dict[Expr, _Types] = defaultdict(set, {root: set(of_root)})
     for node in reversed(list(nodes(root))):
         name = node.name if isinstance(node, Op) else ""
@@ -243,6 +249,8 @@ def _has_exponential(node: Expr) -> bool:
 
 
 def _cheaper(root: Expr, needs: Mapping[Expr, _Need], roundings: Mapping[Expr, _Types]) -> Expr:
+    """Approximates each operation of an expression, as far as its need and its roundings allow."""
+
     def rule(old: Expr, new: Expr) -> Expr:
         need = needs.get(old, _Need.ROUGH)
         if _is_narrow(new.dtype) and need < _Need.FAITHFUL:
@@ -287,6 +295,6 @@ def _rough(node: Expr, is_coarse: bool) -> Expr:
         case Op("erf", (a,)) if is_coarse:
             return _erf(a, dtype)
         case Op("sigmoid", (a,)):
-            small = Op("fast_exp2", (Op("mul", (a, Const(-1.4426950408889634, dtype)), dtype),), dtype)
+            small = Op("fast_exp2", (Op("mul", (a, Const(-math.log2(math.e), dtype)), dtype),), dtype)
             return Op("fast_reciprocal", (Op("add", (small, Const(1, dtype)), dtype),), dtype)
     return node

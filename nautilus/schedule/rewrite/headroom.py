@@ -12,7 +12,7 @@ from nautilus.lang.ir.expr import FALSE, TRUE, Const, Expr, Op, Read, at_most, l
 from nautilus.lang.sema.operators import logic
 
 _LEAST, _MOST = map(int, ALL_I64)
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # each comparison, with its sides swapped
 
 
 def saturated(value: Expr) -> Expr:
@@ -50,8 +50,8 @@ def with_headroom(expr: Expr, wrapping: Wrapping, ranges: Ranges) -> Expr:
                 done[node] = node.with_args(tuple(map(subscript, args)))
             case Op("edge", (read,)):
                 done[node] = node.with_args((read.with_args(tuple(done[arg] for arg in read.args)),))
-            case Op(name, (a, _)) if name in _MIRRORED and a.dtype == I64:
-                done[node] = test(name, *args) or test(_MIRRORED[name], *args[::-1]) or done[node]
+            case Op(name, (a, _)) if name in MIRRORED and a.dtype == I64:
+                done[node] = test(name, *args) or test(MIRRORED[name], *args[::-1]) or done[node]
     return ranges.simplify(done[expr])
 
 

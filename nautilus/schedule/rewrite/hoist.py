@@ -84,5 +84,5 @@ def _one_if_outside(factor: Expr, algorithm: Algorithm) -> Expr:
 
 
 def checked(reduction: Accumulation, moved: Sequence[Factor], fits: bool) -> Accumulation:
-    """The sum, with its total to be checked against these factors too. `fits` says that it stays in range itself."""
+    """Marks a sum for a check of its total with these factors. `fits` says that it stays in range without them."""
     return replace(reduction, moved_factors=(*moved, *reduction.moved_factors), may_underflow=not fits)

@@ -3,7 +3,8 @@
 from nautilus.lang.arith.simplify import simplify
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import Expr, Read, Var, reads, replace_reads, substitute
+from nautilus.lang.ir.expr import Expr, Read, Var, reads, replace_reads
+from nautilus.schedule.rewrite.computation import body_at
 from nautilus.schedule.rewrite.tables import is_map, with_stages
 
 
@@ -14,7 +15,7 @@ def with_gathers_inlined(algorithm: Algorithm) -> Algorithm:
     def written_out(read: Read) -> Expr:
         if (source := bodies.get(read.tensor)) is None:
             return read
-        return substitute(source.body, {axis.name: x for axis, x in zip(source.axes, read.args, strict=True)})
+        return body_at(source, read.args)
 
     for old in algorithm.stages:
         new = old if old.tensors.isdisjoint(bodies) else old.mapped(lambda x: simplify(replace_reads(x, written_out)))

@@ -57,7 +57,7 @@ def _either(a: Expr, b: Expr) -> Expr:
 
 @lru_cache(maxsize=1 << 12)
 def _negative_form(test: Expr) -> Linear | None:
-    """A form that is below 0 where a comparison of indices holds."""
+    """Writes a comparison of indices as `form < 0`, and returns that linear form; None for any other test."""
     match test:
         case Op("shortcut", (inner, _)):
             return _negative_form(inner)
@@ -100,7 +100,8 @@ def _over_tile(condition: Expr, varying: Collection[str], ranges: Ranges, every:
                 return _either(one(a), one(b))
             case comparison if form := _negative_form(comparison):
                 moving, rest = form.partition(lambda atom, _: not atom.free.isdisjoint(varying))
-                extreme = ranges.bounds(moving.expr)[every]
+                least, most = ranges.bounds(moving.expr)
+                extreme = most if every else least
                 if abs(extreme) < FAR and all(not x.tensors and x.free <= set(varying) for x in moving.terms):
                     return less((rest + Linear({}, int(extreme))).expr, 0)
         return unknown
@@ -109,17 +110,17 @@ def _over_tile(condition: Expr, varying: Collection[str], ranges: Ranges, every:
 
 
 def for_some(condition: Expr, varying: Collection[str], ranges: Ranges) -> Expr:
-    """A condition without the varying variables. Where it fails, this one fails for all their values."""
+    """A necessary condition, free of the varying variables, for this one to hold at some of their values."""
     return _over_tile(condition, varying, ranges, every=False, unknown=TRUE)
 
 
 def for_every(condition: Expr, varying: Collection[str], ranges: Ranges) -> Expr:
-    """A condition without the varying variables. Where it holds, this one holds for all their values."""
+    """A sufficient condition, free of the varying variables, for this one to hold at all their values."""
     return _over_tile(condition, varying, ranges, every=True, unknown=FALSE)
 
 
 def exactly_for_some(condition: Expr, varying: Collection[str], ranges: Ranges) -> Expr | None:
-    """The condition that `for_some` gives, or None if bounds cannot say a part of it."""
+    """Like `for_some`, but None if some part of the condition cannot be decided from bounds."""
     unknown = Var(".unknown", BOOL)
     found = _over_tile(condition, varying, ranges, every=False, unknown=unknown)
     return None if unknown.name in found.free else found
@@ -132,10 +133,13 @@ def is_affine(test: Expr, varying: Collection[str]) -> bool:
 
 
 def _joined(pick: Callable[[Expr, Expr], Expr], a: Expr | None, b: Expr | None, needs_both: bool) -> Expr | None:
-    return pick(a, b) if a and b else None if needs_both else a or b
+    if a and b:
+        return pick(a, b)
+    return None if needs_both else a or b
 
 
 def hull(a: Bounds, b: Bounds) -> Bounds:
+    """The tightest bounds that contain both."""
     return _joined(minimum, a[0], b[0], True), _joined(maximum, a[1], b[1], True)
 
 

@@ -17,6 +17,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Range, Reduction, Stage, neede
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, as_int, less, minimum, reads, substitute
 from nautilus.lang.sema.types import promote
 from nautilus.schedule.names import fresh
+from nautilus.schedule.rewrite.computation import body_at, tensor_names
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,11 @@ def _lengths(stage: Stage) -> dict[str, int] | None:
 
 
 def _peeled(expr: Expr, stages: Mapping[str, Stage]) -> Expr:
-    """The first operation or read behind an expression's names, and behind conversions that change no value."""
+    """Looks through plain reads of maps, and conversions that change no value, to the expression behind them."""
     match expr:
         case Read(name, subscripts) if (stage := stages.get(name)) and not (stage.reduction or stage.rounded):
-            places = {axis.name: subscript for axis, subscript in zip(stage.axes, subscripts, strict=True)}
             is_plain = all(isinstance(subscript, Var) for subscript in subscripts)
-            return _peeled(substitute(stage.body, places), stages) if is_plain else expr
+            return _peeled(body_at(stage, subscripts), stages) if is_plain else expr
         case Op("promote" | "cast", (inner,)) if inner.dtype.carrier == expr.dtype:
             return _peeled(inner, stages)
     return expr
@@ -71,7 +71,7 @@ def _reductions_behind(expr: Expr, stages: Mapping[str, Stage], depth: int = 3) 
 
 
 def moments_of(stage: Stage, stages: Mapping[str, Stage]) -> Moments | None:
-    """The moments of which a stage is the second, if it is one."""
+    """Recognizes a stage as a variance, and pairs it with its mean; None for any other stage."""
     lengths = _lengths(stage)
     match _peeled(stage.body, stages) if lengths else None:
         case Op("mul", (a, b)) if (
@@ -104,9 +104,8 @@ def spread_name(second: str, taken: Collection[str]) -> str:
 
 
 def in_one_pass(algorithm: Algorithm, moments: Moments, size: int, indices: Sequence[str]) -> Algorithm:
-    """The algorithm with parts that take `size` values of the first of the indices, and one of each other."""
-    taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
-    made = _Parts(moments, size, indices, taken).stages()
+    """Rewrites a mean and a variance by parts. A part has `size` values of the first index, and one of each other."""
+    made = _Parts(moments, size, indices, tensor_names(algorithm)).stages()
     stages = [new for stage in algorithm.stages for new in made.get(stage.name, [stage])]
     return replace(algorithm, stages=needed_stages(stages, algorithm.outputs))
 

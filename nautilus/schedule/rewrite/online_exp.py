@@ -14,7 +14,7 @@ from nautilus.schedule.rewrite.polynomials import Monomial, Polynomial, atom, in
 
 
 def split_mask(expr: Expr, fill: float) -> tuple[Expr, Expr]:
-    """A condition and a value: the expression is that value where it holds, and the infinite `fill` elsewhere."""
+    """Writes an expression as `value if condition else fill`, for an infinite fill. Returns condition and value."""
     match expr:
         case Op("select", (condition, a, b)):
             for mask, kept, other in ((condition, a, b), (negation(condition), b, a)):

@@ -39,7 +39,15 @@ from nautilus.lang.sema.types import fold as folded
 from nautilus.lang.sema.types import promote
 from nautilus.schedule.names import fresh
 from nautilus.schedule.placement import JointError
-from nautilus.schedule.rewrite.computation import TOTAL, Accumulation, Computation, Factor, extent_of, scaled_by
+from nautilus.schedule.rewrite.computation import (
+    TOTAL,
+    Accumulation,
+    Computation,
+    Factor,
+    extent_of,
+    intervals_of,
+    scaled_by,
+)
 from nautilus.schedule.rewrite.hoist import checked
 from nautilus.schedule.rewrite.mask_bounds import holds_somewhere
 from nautilus.schedule.rewrite.online_exp import Separation, logarithm_of_base, separate, split_mask, split_scale
@@ -170,8 +178,8 @@ class _SharedLoop:
         multiplies = any(isinstance(node, Op) and node.name in ("mul", "div") for node in outside)
         return multiplies and all(node.dtype != F16 for node in nodes(*terms))
 
-    def expose(self, name: str) -> float:
-        """Makes an extreme that of a stage of masked terms. Returns the scale that was taken out of those."""
+    def split_off_terms(self, name: str) -> float:
+        """Moves the masked terms of an extreme into the stage `R.terms`. Returns the scale taken out of them."""
         stage, reduction = self.written[name], _reduction(self.written[name])
         mask, core = _split_term(stage)
         bare, scale = split_scale(core)
@@ -191,6 +199,7 @@ def _with_operand(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def _worst(extreme: Computation) -> float:
+    """The identity of a maximum or a minimum."""
     return -math.inf if _reduction(extreme).combine == "max" else math.inf
 
 
@@ -199,7 +208,7 @@ def _split_term(extreme: Computation) -> tuple[Expr, Expr]:
 
 
 class _Term:
-    """Takes out of one member's term all that it reads of the others."""
+    """Rewrites one member's term so that it needs no final result of the others."""
 
     def __init__(self, group: _SharedLoop, stage: Computation, shrinks: bool) -> None:
         self.shrinks = shrinks
@@ -240,7 +249,7 @@ class _Term:
         return replace(self.stage, value=rest, reduction=reduction)
 
     def _of_extreme(self, expr: Expr) -> Expr:
-        """What stays in the loop of an extreme's term: max(a + c) is max(a) + c."""
+        """Moves fixed summands out of an extreme, as max(a + c) is max(a) + c. Returns what stays in the loop."""
         match expr:
             case Op("add" | "sub" as name, (a, b)) if self.reduction.combine in ("min", "max"):
                 a, b = (b, a) if name == "add" and self._is_fixed(a) else (a, b)
@@ -251,7 +260,10 @@ class _Term:
         raise self._refuse(expr)
 
     def _of_product(self, expr: Expr, within: Expr, action: str) -> Expr:
-        """What stays in the loop of a factor, or with `action` div of a divisor, that counts where `within` holds."""
+        """Moves what it can of a factor to the finish, and returns what stays in the loop.
+
+        `action` is mul for a factor and div for a divisor. It counts only where `within` holds.
+        """
         one = Const(1, expr.dtype)
         if not self._reads_members(expr):
             return expr
@@ -281,7 +293,7 @@ class _Term:
 
     def _of_exponential(self, expr: Expr, within: Expr, unit: float) -> Expr:
         for read in reads(exponent := expr.args[-1]):
-            if found := self._against(read, exponent, within):
+            if found := self._separated(read, exponent, within):
                 return self._weights(expr, read, *found, within, unit)
         raise self._refuse(expr)
 
@@ -310,8 +322,7 @@ class _Term:
         for index in reversed(self.reduction.ranges):
             found = found and holds_somewhere(found, index.name, index.lo, index.hi)
         if found and found.tensors.isdisjoint(group.on_chip):
-            axes = {x.name: (group.ranges.bounds(x.lo)[0], group.ranges.bounds(x.hi)[1] - 1) for x in self.stage.axes}
-            return (group.ranges | axes).simplify(found)
+            return (group.ranges | intervals_of(self.stage.axes, group.ranges)).simplify(found)
         own = [axis for axis in self.stage.axes if axis.name in condition.free]
         reduction = Accumulation("or", FALSE, self.reduction.ranges, TRUE, Var(TOTAL, BOOL), {}, support=condition)
         key = self.stage.name, condition
@@ -319,8 +330,11 @@ class _Term:
             group.weights[key] = group.add(self.stage.name, "kept", own, condition, self.stage, reduction)
         return Read(group.weights[key], tuple(Var(axis.name) for axis in own), BOOL)
 
-    def _against(self, read: Read, exponent: Expr, within: Expr) -> tuple[Separation, Expr, bool] | None:
-        """How an exponent parts around an extreme; the weights' mask; and whether the extreme has that very mask."""
+    def _separated(self, read: Read, exponent: Expr, within: Expr) -> tuple[Separation, Expr, bool] | None:
+        """Separates an exponent around the extreme that `read` reads, if it can be.
+
+        Returns the separation, the mask of the weights, and whether the extreme has exactly that mask.
+        """
         extreme = self.group.written.get(read.tensor) if read.tensor in self.group.members else None
         if extreme is None or _reduction(extreme).combine not in ("min", "max") or not self._is_fixed(read):
             return None
@@ -351,7 +365,7 @@ class _Term:
     ) -> Expr:
         """Replaces an exponential against an extreme by one against its running value, and notes the repair."""
         group, dtype, extreme = self.group, written.dtype, self.group.written[read.tensor]
-        slope = _finite(times(found.slope, constant(unit * group.expose(read.tensor))), dtype)
+        slope = _finite(times(found.slope, constant(unit * group.split_off_terms(read.tensor))), dtype)
         worst, one, zero = (Const(number, read.dtype) for number in (_worst(extreme), 1, 0))
         running, before = (Op(name, (read,), read.dtype) for name in (RUNNING, BEFORE))
 
@@ -414,7 +428,7 @@ def _is_one(expr: Expr) -> bool:
 
 
 def _finite(slope: Polynomial, dtype: DType) -> Expr:
-    """A slope with a divisor, as a temperature is, capped where its reciprocal overflows: 0 times it must stay 0."""
+    """Spells a slope. One with a divisor, such as a temperature, is capped, so that 0 times it stays 0."""
     value, zero = spelt(slope, dtype), Const(0, dtype)
     divisors = sorted({factor for monomial in slope for factor, power in monomial if power < 0}, key=repr)
     if not divisors:

@@ -23,7 +23,7 @@ from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
 
 def computations(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
-    """The stages that are not inlined, in the order of `in_order`."""
+    """Applies all rewrites. Returns the stages that are not inlined, each before its readers."""
     return dict(_computations(algorithm, placement, algorithm.spans))
 
 
@@ -73,6 +73,7 @@ def after_inlining(algorithm: Algorithm, inlined: frozenset[str]) -> dict[str, C
 
 
 def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Computation]:
+    """The stages after inlining, and after `scan`, `scatter` and `interleave`."""
     stages, sizes = after_inlining(algorithm, placement.inlined), Ranges(size_ranges(algorithm))
     for name, kind, indices in sorted(placement.linear_forms):
         if name not in stages:
@@ -88,7 +89,7 @@ def before_rolling(algorithm: Algorithm, placement: Placement) -> dict[str, Comp
 
 
 def _without_unread(stages: dict[str, Computation], tables: Sequence[str]) -> dict[str, Computation]:
-    """Drops the tables that lead from rows to tiles, or back, where no stage goes that way."""
+    """Drops those of the tables that no stage reads."""
     for name in reversed(tables):
         if not any(name in stage.tensors for stage in stages.values()):
             stages.pop(name, None)
@@ -96,7 +97,7 @@ def _without_unread(stages: dict[str, Computation], tables: Sequence[str]) -> di
 
 
 def _recast(stage: Computation, kind: str, indices: Sequence[str], stages: Stages, sizes: Ranges) -> Computation | str:
-    """A stage with the loops that a directive gives it to start with; or what stands in the way."""
+    """Applies `scan`, `scatter` or `interleave` to a stage, or returns the reason why it cannot be."""
     if kind == "interleave" and (slots := slots_read(stage, stages)) and slots.free == {*indices}:
         return over_tiles(stage, slots, stages, sizes)
     if kind == "interleave":

@@ -32,12 +32,14 @@ from nautilus.lang.ir.expr import (
 from nautilus.schedule.names import fresh
 from nautilus.schedule.rewrite.computation import Computation, Interleaving, Stages
 
-_MOST = 16  # remainders of one index
+_MOST_PHASES = 16  # remainders of one index
 _UNPHASED = ("mean", "argmin", "argmax", *RANKED)
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A test `(axis - terms + c) % period == 0` in the condition of a reduction, or the like."""
+
     test: Expr
     axis: Range
     terms: Range
@@ -51,17 +53,28 @@ def phases_of(stage: Stage) -> dict[str, Phase]:
     if reduction is None or reduction.ranges != reduction.hull or reduction.kind in _UNPHASED:
         return found
     for test in conjuncts(reduction.where):
-        match test:
-            case Op("eq", (Op("mod", (place, Const(period))), Const(0))) if 1 < period <= _MOST and not place.tensors:
-                form = linear(place)
-                axes = [x for x in stage.axes if x.name in place.free and all(x != p.axis for p in found.values())]
-                terms = [x for x in reduction.ranges if x.name in place.free and x.name not in found]
-                if len(axes) == len(terms) == 1 and form.terms.keys() == {Var(axes[0].name), Var(terms[0].name)}:
-                    step = form.terms[Var(terms[0].name)]
-                    if abs(step) == 1 and axes[0].lo is terms[0].lo is ZERO and as_int(terms[0].hi):
-                        first = ((form - Linear({Var(terms[0].name): step})) * -step).expr
-                        found[terms[0].name] = Phase(test, axes[0], terms[0], int(period), first)
+        axes = [x for x in stage.axes if all(x != phase.axis for phase in found.values())]
+        if phase := _phase(test, axes, [x for x in reduction.ranges if x.name not in found]):
+            found[phase.terms.name] = phase
     return found
+
+
+def _phase(test: Expr, axes: Sequence[Range], reduced: Sequence[Range]) -> Phase | None:
+    """Recognizes a test as a phase of one of these axes and one of these reduced indices."""
+    match test:
+        case Op("eq", (Op("mod", (place, Const(period))), Const(0))) if 1 < period <= _MOST_PHASES:
+            axes, reduced = ([x for x in indices if x.name in place.free] for indices in (axes, reduced))
+        case _:
+            return None
+    if place.tensors or len(axes) != 1 or len(reduced) != 1:
+        return None
+    (axis,), (terms,), form = axes, reduced, linear(place)
+    step = form.terms.get(Var(terms.name), 0)
+    is_affine = form.terms.keys() == {Var(axis.name), Var(terms.name)} and abs(step) == 1
+    if not (is_affine and axis.lo is terms.lo is ZERO and as_int(terms.hi)):
+        return None
+    first = ((form - Linear({Var(terms.name): step})) * -step).expr
+    return Phase(test, axis, terms, int(period), first)
 
 
 def _is_safe_beyond(stage: Stage, axis: Range, algorithm: Algorithm) -> bool:
@@ -85,11 +98,8 @@ def _first_term(phase: Phase, remainder: Var, may_share: bool) -> Expr:
     If that takes no more steps, they start at neighbouring terms, of which some may lie before the first. All
     remainders then read the same input, and differ only as a convolution's filters do.
     """
-    first, period, count = (
-        substitute(phase.first, {phase.axis.name: remainder}),
-        phase.period,
-        as_int(phase.terms.hi) or 0,
-    )
+    first = substitute(phase.first, {phase.axis.name: remainder})
+    period, count = phase.period, as_int(phase.terms.hi) or 0
     starts = [evaluate(first, {remainder.name: value}) for value in range(period)]
     lowest, highest = -(max(starts) // period), (count - 1 - min(starts)) // period
     is_free = highest - lowest < -(-count // period)
@@ -97,7 +107,7 @@ def _first_term(phase: Phase, remainder: Var, may_share: bool) -> Expr:
 
 
 def phased(stage: Stage, phases: Sequence[Phase], name: str, algorithm: Algorithm) -> list[Stage]:
-    """The stage of that name, and what is left of the old one."""
+    """Splits a reduction into a new stage `name`, with an axis for each remainder, and a map that reads it."""
     assert stage.reduction is not None
     taken = {index.name for index in (*stage.axes, *stage.reduction.ranges)}
     values: dict[str, Expr] = {}

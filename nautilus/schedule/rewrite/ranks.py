@@ -33,7 +33,7 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.forms import launch_sizes
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, intervals_of, reduced_ranges
 from nautilus.schedule.rewrite.sort_keys import halves, key_of, key_type, last_key, position_in, value_of, with_position
 from nautilus.schedule.rewrite.sorting import Keys, by_network, in_order
 from nautilus.schedule.rewrite.substitution import fixed_loops
@@ -91,7 +91,7 @@ class _Ranking:
         self.ranges, self.where = fixed_loops(stage.reduction, launch_sizes(algorithm))
         self.extents = [extent_of(index) for index in self.ranges]
         sizes = self.maker.sizes
-        known = sizes | {x.name: (sizes.bounds(x.lo)[0], sizes.bounds(x.hi)[1] - 1) for x in stage.axes}
+        known = sizes | intervals_of(stage.axes, sizes)
         self.wanted = known.bounds(stage.reduction.rank)[1] + 1  # ranks, from the first on
         used = stage.body.free | self.where.free.union(*(index.lo.free for index in self.ranges))
         axes, count = tuple(x for x in stage.axes if x.name in used), sizes.simplify(product(self.extents))
@@ -206,7 +206,10 @@ class _Ranking:
         return in_order(key, terms.count, dtype, terms.axes, self.maker)
 
     def _selected(self, terms: _Terms, wanted: float, keeps_order: bool) -> tuple[_Terms, Keys] | None:
-        """The terms of just the chunks that can have the first ranks, and the position that each had."""
+        """Narrows the terms to the chunks that can hold the first `wanted` ranks; None if that would not pay.
+
+        Also returns the map from a position among those terms to the one that it had before.
+        """
         count = self.maker.sizes.bounds(terms.count)[1]
         if wanted < 1 or count < max(_WORTH_SELECTING, 4 * _LEAST_CHUNK * wanted):
             return None
@@ -224,17 +227,13 @@ class _Ranking:
             return at(least, *least.args[:-1], chunk)
 
         best = self._position_at(_Terms(terms.axes, chunks.hi, key.dtype, least_at, lambda _: TRUE), wanted)
-        if keeps_order:  # equal terms must stay in their order, and so the chunks too
 
-            def chunk_at(nth: Expr, _: Sequence[Range]) -> Expr:
-                return Op("cast", (select(less(best(nth), 0), chunks.hi, best(nth)),), I32)
+        def chosen(nth: Expr) -> Expr:
+            return select(less(best(nth), 0), chunks.hi, best(nth))
 
-            ordered = in_order(chunk_at, Const(int(wanted)), I32, terms.axes, self.maker)
-            chosen: Keys = lambda nth: Op("promote", (ordered(nth),), I64)  # noqa: E731
-        else:
-            chosen = lambda nth: select(less(best(nth), 0), chunks.hi, best(nth))  # noqa: E731
+        chunk_at = self._ascending(chosen, int(wanted), terms.axes) if keeps_order else chosen
         nth = terms.index("nth", int(wanted))
-        table = self.maker.kernel("chunks", (*terms.axes, nth), chosen(Var(nth.name)))
+        table = self.maker.kernel("chunks", (*terms.axes, nth), chunk_at(Var(nth.name)))
 
         def before(position: Expr) -> Expr:
             return between(at(table, *table.args[:-1], position // size), 0, chunks.hi) * size + position % size
@@ -249,18 +248,23 @@ class _Ranking:
 
         return _Terms(terms.axes, Const(int(wanted) * size), terms.dtype, term, is_kept), before
 
+    def _ascending(self, chunks: Keys, count: int, axes: Sequence[Range]) -> Keys:
+        """Sorts the numbers of the chosen chunks, since equal terms must stay in their order."""
+        ordered = in_order(lambda nth, _: Op("cast", (chunks(nth),), I32), Const(count), I32, axes, self.maker)
+        return lambda nth: Op("promote", (ordered(nth),), I64)
+
     def _within(self, position: Expr, terms: _Terms, size: int) -> Expr:
         """A position in a chunk. The last chunk repeats the last term, which leaves its least as it is."""
         return position if self.maker.sizes.proves(equal(terms.count % size, 0)) else minimum(position, terms.count - 1)
 
 
 def _composed(outer: Keys, inner: Keys) -> Keys:
-    """Follows one position through another. That of no term, which is -1, stays so."""
+    """Composes two maps of positions. A position of -1, which marks no term, stays -1."""
     return lambda rank: select(less(inner(rank), 0), Const(-1), outer(inner(rank)))
 
 
 def _terms_of(stage: Stage) -> float:
-    extents = [as_int(extent_of(index)) for index in stage.indices[len(stage.axes) :]]
+    extents = [as_int(extent_of(index)) for index in reduced_ranges(stage)]
     return math.prod(math.inf if extent is None else extent for extent in extents)
 
 

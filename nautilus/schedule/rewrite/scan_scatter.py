@@ -33,7 +33,9 @@ def as_scan(stage: Computation, name: str, sizes: Ranges) -> Computation | str:
     lo, hi = bounds_of(tests[0], terms.name) if len(tests) == 1 and not tests[0].tensors else (None, None)
     end = lo or (hi and hi - 1)
     shift = sizes.simplify((linear(sizes.simplify(end)) - Linear({own: 1})).expr) if end else own
-    if name in stage.value.free | terms.lo.free or (lo and hi) or not shift.free <= sizes.intervals.keys():
+    has_same_terms = name not in stage.value.free | terms.lo.free
+    has_one_moving_end = not (lo and hi) and shift.free <= sizes.intervals.keys()
+    if not (has_same_terms and has_one_moving_end):
         return f"its terms must be the same for every {name}, and end at {name} plus a constant"
     if not sizes.proves(at_most(terms.hi, axis.hi + shift) if lo else at_most(axis.lo + shift, terms.lo)):
         return f"its first result along {name} already has several terms"
@@ -92,7 +94,7 @@ def _counts_if(stage: Computation, reduction: Accumulation) -> Expr:
 
 
 def scatter_subscripts(stage: Computation) -> dict[str, tuple[Expr, Expr]]:
-    """For each of its indices that the condition sets equal to something of the term: that test, and that value."""
+    """Finds the tests like `At[n] == s` in a reduction's condition. Maps each such axis `s` to the test and `At[n]`."""
     found: dict[str, tuple[Expr, Expr]] = {}
     axes = {axis.name for axis in stage.axes}
     for test in conjuncts(_counts_if(stage, stage.reduction)) if stage.reduction else ():
@@ -113,9 +115,8 @@ def as_scatter(stage: Computation, names: Sequence[str], sizes: Ranges) -> Compu
     values = {name: found[name][1] for name in names}
     if not has_atomics(reduction):
         return f"{reduction.combine} has no atomic instruction"
-    if any(not value.free.isdisjoint(names) for value in values.values()) or any(
-        not (index.lo.free | index.hi.free) <= sizes.intervals.keys() for index in reduction.ranges
-    ):
+    has_fixed_ranges = all((x.lo.free | x.hi.free) <= sizes.intervals.keys() for x in reduction.ranges)
+    if not has_fixed_ranges or any(not value.free.isdisjoint(names) for value in values.values()):
         return "its subscripts or its range depend on its own indices"
     used = [found[name][0] for name in names]
     where = all_of(substitute(test, values) for test in conjuncts(reduction.where) if test not in used)

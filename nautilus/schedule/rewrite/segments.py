@@ -52,7 +52,7 @@ def segmented(algorithm: Algorithm, stage: Stage, selection: Selection, size: in
 
 
 def followers(algorithm: Algorithm, selector: Selector) -> dict[str, Selection]:
-    """The sums that follow a selector."""
+    """The sums whose operands this selector picks, each with how it does so."""
     regions = regions_of(algorithm)
     found = ((x.name, selection) for x in algorithm.stages for selection in selections(x, regions))
     return {name: selection for name, selection in found if selection.selector == selector}
@@ -134,11 +134,9 @@ class _Segmenter:
             if not isinstance(old, Read) or not isinstance(new, Read):
                 return known.get(old) or values.get(old, new)
             bare[old] = new
-            if (
-                old not in known
-                and old.tensor in self.tiled
-                and [old.args[position] for position in self.tiled[old.tensor][0]] == own
-            ):
+            tiled = self.tiled.get(old.tensor)
+            is_at_own_row = tiled is not None and [old.args[position] for position in tiled[0]] == own
+            if is_at_own_row and old not in known:
                 return self._at_place(new, *self.here)
             pairs = zip(old.args, new.args, strict=True)
             safe = self._by_slot(at(new, *(clamp(x, self.selector.groups) if was in known else x for was, x in pairs)))
@@ -168,7 +166,9 @@ class _Segmenter:
 
         def in_tests(old: Expr, new: Expr) -> Expr:
             if isinstance(old, Op) and old.name in ("lt", "le", "gt", "ge") and key in old.args:
-                limit = old.args[old.args[0] is key] + int((old.name in ("le", "gt")) == (old.args[0] is key))
+                is_left = old.args[0] is key
+                other = old.args[1] if is_left else old.args[0]
+                limit = other + int((old.name in ("le", "gt")) == is_left)  # the test is `key < limit`, or its opposite
                 if self.maker.sizes.proves(all_of([at_most(0, limit), at_most(limit, groups)])):
                     return new.with_args(tuple(GROUP if x is key else x for x in old.args))
             return new

@@ -1,4 +1,4 @@
-"""phases along an axis of results: those that share an operand by a remainder, as heads do by `K[h % 8]`, go together.
+"""`phases` along an axis: groups the results that share an operand by a remainder, as heads do by `K[h % 8]`.
 
 The axis becomes a remainder and a quotient, in the stage and in all that run along it too. The quotient is then a
 plain row of a matmul, for the operand does not vary with it.
@@ -12,6 +12,7 @@ from nautilus.lang.arith.simplify import Ranges, simplify
 from nautilus.lang.ir.algorithm import Algorithm, Range, Stage
 from nautilus.lang.ir.expr import ZERO, Const, Expr, Op, Read, Var, as_int, reads, replace_reads, substitute
 from nautilus.schedule.names import fresh
+from nautilus.schedule.rewrite.computation import tensor_names
 
 
 def shared_periods(stage: Stage) -> dict[str, int]:
@@ -23,7 +24,8 @@ def shared_periods(stage: Stage) -> dict[str, int]:
             match subscript:
                 case Op("mod", (Var(name), Const(period))) if 1 < period < lengths.get(name, 0):
                     is_only_there = [name in other.free for other in read.args].count(True) == 1
-                    found |= {name: int(period)} if is_only_there and lengths[name] % period == 0 else {}
+                    if is_only_there and lengths[name] % period == 0:
+                        found[name] = int(period)
     return found
 
 
@@ -44,8 +46,8 @@ def along_same_axis(algorithm: Algorithm, stage: str, axis: str) -> dict[str, st
 
 
 def by_remainders(algorithm: Algorithm, stage: str, axis: str, period: int) -> Algorithm:
-    """The algorithm with that axis in two. A stage that must keep its shape reads a new one, unless it is a map."""
-    taken = {*(x.name for x in algorithm.stages), *(x.name for x in algorithm.inputs)}
+    """Splits an axis into remainder and quotient. A reduction that must keep its shape reads a new, split stage."""
+    taken = tensor_names(algorithm)
     shaped = {*(x.name for x in algorithm.outputs), *(x.name for x in algorithm.stages if x.shape is not None)}
     axes, stages = along_same_axis(algorithm, stage, axis), list[Stage]()
     parted: dict[str, int] = {}  # for each stage so far that has the two axes, where the quotient stands

@@ -118,16 +118,15 @@ class _Merge:
         return self.keys(between(position, 0, self.total - 1))
 
     def _taken(self, place: Expr, taken: Expr, step: int) -> Expr:
-        """Goes on from a count that is too small by less than twice `step`."""
+        """Counts, by bisection, the results before `place` that come from the first run.
+
+        `taken` is a lower bound, which is too small by less than twice `step`.
+        """
         first, second, in_first, in_second, before = self._runs(place)
         while step:
             more = taken + step
             is_earlier = at_most(self._key(first + more - 1), self._key(second + before - more))
-            fits = all_of(
-                [
-                    at_most(more, minimum(in_first, before)),
-                    Op("or", (at_most(in_second, before - more), is_earlier), BOOL),
-                ]
-            )
+            comes_first = Op("or", (at_most(in_second, before - more), is_earlier), BOOL)
+            fits = all_of([at_most(more, minimum(in_first, before)), comes_first])
             taken, step = select(fits, more, taken), step // 2
         return taken

@@ -51,7 +51,7 @@ COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "any": "or", "all": "and
 
 
 def expanded(algorithm: Algorithm, inlined: Collection[str]) -> dict[str, Computation]:
-    """The stages that are not inlined."""
+    """The stages that are not inlined, as Computations."""
     substitution, found = _Substitution(algorithm, inlined), {}
     for stage in algorithm.stages:
         value, reduction = substitution.of_stage(stage)
@@ -145,12 +145,12 @@ def _extreme(dtype: DType, high: bool) -> Expr:
 
 
 def identity_of(kind: str, dtype: DType) -> Expr:
-    """What a reduction of no terms gives."""
+    """The result of a reduction over no terms."""
     return _extreme(dtype, high=kind == "min") if kind in ("min", "max") else Const(kind in ("prod", "all"), dtype)
 
 
 def _each_bound(end: Expr, tightest: str) -> list[Expr]:
-    """`max(0, i - 9)` is two lower bounds, each of which is affine."""
+    """Splits a bound into simpler ones: `max(0, i - 9)` is two lower bounds, each of which is affine."""
     inner = end.args[0] if is_wrapped(end) else end
     if isinstance(inner, Op) and inner.name == tightest and not end.tensors:
         return [part for arg in inner.args for part in _each_bound(arg, tightest)]
@@ -171,7 +171,7 @@ def fixed_loops(reduction: Reduction, sizes: set[str]) -> tuple[tuple[Range, ...
 
 
 class _Steps(NamedTuple):
-    """What each kind of reduction does its own way."""
+    """The parts of an accumulation that depend on the kind of reduction."""
 
     term: Expr
     combine: str
@@ -180,7 +180,7 @@ class _Steps(NamedTuple):
 
 
 def _accumulation(term: Expr, reduction: Reduction, sizes: set[str]) -> tuple[Expr, Accumulation]:
-    """What a reduction adds to its accumulator for each term, and how."""
+    """Lowers a reduction to the term that it adds to its accumulator, and an Accumulation."""
     ranges, where = fixed_loops(reduction, sizes)
     if reduction.kind in RANKED:  # only front ends see one, which ask what can share a def; ranks.py spells it out
         steps = _plain(term, "min", ranges)._replace(combine="rank", finish=reduction.rank)

@@ -33,7 +33,15 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.forms import carried_stages
-from nautilus.schedule.rewrite.computation import Interleaving, RowTiles, Visits, regions_of, size_ranges
+from nautilus.schedule.rewrite.computation import (
+    Interleaving,
+    RowTiles,
+    Visits,
+    intervals_of,
+    regions_of,
+    size_ranges,
+    tensor_names,
+)
 
 
 @dataclass(frozen=True)
@@ -132,19 +140,19 @@ class StageMaker:
 
     def __init__(self, algorithm: Algorithm, prefix: str, span: Span | None) -> None:
         self.prefix, self.span, self.made = prefix, span, list[Stage]()
-        self.taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
+        self.taken = tensor_names(algorithm)
         self.sizes, self.regions = Ranges(size_ranges(algorithm)), regions_of(algorithm)
 
     def with_safe_reads(self, expr: Expr, indices: Iterable[Range]) -> Expr:
         """Pads each read that may be outside its tensor, for a new stage lacks the conditions that guarded it."""
         own: dict[Expr, Range] = {Var(index.name): index for index in indices}
-        bounds = self.sizes.bounds
-        known = self.sizes | {x.name: (bounds(x.lo)[0], bounds(x.hi)[1] - 1) for x in own.values()}
+        known = self.sizes | intervals_of(own.values(), self.sizes)
 
         def is_inside(subscript: Expr, axis: Range) -> bool:
             form, ends = linear(subscript), (subscript, subscript)
             for index in (own[atom] for atom in form.terms if atom in own):
-                first, last = (index.lo, index.hi - 1)[:: 1 if form.terms[Var(index.name)] > 0 else -1]
+                rises = form.terms[Var(index.name)] > 0
+                first, last = (index.lo, index.hi - 1) if rises else (index.hi - 1, index.lo)
                 ends = substitute(ends[0], {index.name: first}), substitute(ends[1], {index.name: last})
             is_linear = all(atom in own or atom.free.isdisjoint(x.name for x in own.values()) for atom in form.terms)
             least, most = ends if is_linear else (subscript, subscript)

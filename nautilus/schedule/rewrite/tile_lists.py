@@ -32,7 +32,7 @@ from nautilus.lang.ir.expr import (
 )
 from nautilus.lang.sema.operators import logic
 from nautilus.schedule.names import fresh
-from nautilus.schedule.rewrite.computation import VISIT, Visits
+from nautilus.schedule.rewrite.computation import VISIT, Visits, body_at
 from nautilus.schedule.rewrite.mask_bounds import for_every, for_some, with_shortcut
 from nautilus.schedule.rewrite.online_exp import split_mask
 from nautilus.schedule.rewrite.tables import (
@@ -82,7 +82,7 @@ def data_mask(stage: Stage, stages: Mapping[str, Stage]) -> DataMask | None:
 
 
 def _written_tests(reduction: Reduction) -> list[Expr]:
-    """Those of a reduction's bounds, and of its condition."""
+    """A reduction's bounds and its condition, as a list of tests."""
     (terms,), (hull,) = reduction.ranges, reduction.hull
     ends = (terms.lo, hull.lo, at_most(terms.lo, Var(hull.name))), (terms.hi, hull.hi, less(Var(hull.name), terms.hi))
     return [*(test for own, whole, test in ends if own is not whole), *conjuncts(reduction.where)]
@@ -93,10 +93,10 @@ def _infinite_unless(value: Expr, stages: Mapping[str, Stage], depth: int = _MOS
     for node in nodes(value):
         if isinstance(node, Op) and node.name == "select" and node.dtype.is_float:
             yield from conjuncts(split_mask(node, -math.inf)[0])
-        elif isinstance(node, Read) and depth and (source := stages.get(node.tensor)) and is_map(source):
-            names = {axis.name: x for axis, x in zip(source.axes, node.args, strict=True)}
-            if all(isinstance(x, Var) for x in node.args):
-                yield from _infinite_unless(substitute(source.body, names), stages, depth - 1)
+        elif isinstance(node, Read) and depth and all(isinstance(x, Var) for x in node.args):
+            source = stages.get(node.tensor)
+            if source and is_map(source):
+                yield from _infinite_unless(body_at(source, node.args), stages, depth - 1)
 
 
 def with_visits(algorithm: Algorithm, stage: Stage, mask: DataMask, size: int) -> Algorithm:

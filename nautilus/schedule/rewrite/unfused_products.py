@@ -13,12 +13,12 @@ from nautilus.schedule.rewrite.computation import Computation, Stages
 from nautilus.schedule.rewrite.online_reduce import RUNNING
 
 _SUMS = ("add", "sub", "neg", "promote", "select", RUNNING)  # a product can be fused into a sum through these
-_MEETINGS = ("sub", *COMPARISONS.values())
+_CANCELLING = ("sub", *COMPARISONS.values())
 
 
 def round_extreme_terms(stages: Stages) -> dict[str, Computation]:
-    """The stages, with `rounded_mul` for each product in a term that meets its extreme."""
-    pending, followed = list(_meetings(stages)), set[str]()
+    """Uses `rounded_mul` for each product in a term that is compared with its extreme, or has that subtracted."""
+    pending, followed = list(_operands_beside_extremes(stages)), set[str]()
     products: dict[str, set[Expr]] = {}
     while pending:
         name, root = pending.pop()
@@ -37,12 +37,12 @@ def _is_extreme(stage: Computation | None) -> bool:
     return bool(stage and stage.reduction and stage.reduction.combine in ("min", "max") and stage.value.dtype.is_float)
 
 
-def _meetings(stages: Stages) -> Iterator[tuple[str, Expr]]:
+def _operands_beside_extremes(stages: Stages) -> Iterator[tuple[str, Expr]]:
     """Both sides of each difference and comparison that has an extreme on one of them."""
     extremes = {name for name, stage in stages.items() if _is_extreme(stage)}
     for name, stage in stages.items():
         for node in nodes(*stage.inner, enter=lambda node: not node.tensors.isdisjoint(extremes)):
-            parts = _summands(*node.args) if isinstance(node, Op) and node.name in _MEETINGS else ()
+            parts = _summands(*node.args) if isinstance(node, Op) and node.name in _CANCELLING else ()
             if any(isinstance(part, Read) and part.tensor in extremes for part in parts):
                 yield from ((name, side) for side in node.args)
 

@@ -28,7 +28,7 @@ def holds_exactly(dtype: DType, expr: Expr, stages: Stages) -> bool:
 
 
 def _sources(dtype: DType, node: Expr, stages: Stages) -> list[Expr] | None:
-    """The expressions that the type must hold, for it to hold this one; None if that is not enough."""
+    """The operands that the type must hold exactly for it to hold this node; None if even that is not enough."""
     match node:
         case Const(value):
             return [] if value != value or float(cast_array(value, dtype)) == value else None

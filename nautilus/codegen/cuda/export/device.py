@@ -20,11 +20,7 @@ def symbol(interface: Interface, launch: Launch) -> str:
 
 
 def nvcc_flag(module: Module) -> str:
-    return f"-arch=sm_{_capability(module)}{'a' if _SPECIFIC.search(module.source) else ''}"
-
-
-def _capability(module: Module) -> int:
-    return int(re.sub(r"\D", "", module.target.name))
+    return f"-arch=sm_{module.target.capability}{'a' if _SPECIFIC.search(module.source) else ''}"
 
 
 def device_code(interface: Interface, module: Module) -> str:
@@ -36,7 +32,7 @@ def device_code(interface: Interface, module: Module) -> str:
             raise CompilerBug(f"the source of the module has no kernel {launch.function}")
         stand_ins.append(f"{KERNEL} {symbol(interface, launch)}{head[2]} {{ __trap(); }}")
         kernels = kernels[: head.start(1)] + symbol(interface, launch) + kernels[head.end(1) :]
-    least = 10 * _capability(module)
+    least = 10 * module.target.capability
     is_specific = _SPECIFIC.search(module.source)
     suitable = "defined(__CUDA_ARCH_FEAT_SM90_ALL)" if is_specific else f"__CUDA_ARCH__ >= {least}"
     probe = f"{interface.name}_probe"

@@ -14,7 +14,7 @@ _KEYWORDS = {"bitand", "bitor", "and", "or", "not"}
 
 
 def formula(expr: Expr, spelt: Mapping[str, str]) -> str:
-    """A `host::Size`, or a number that converts to one."""
+    """Spells an expression of dynamic sizes as a `host::Size`, or as a number that converts to one."""
 
     def spell(node: Expr, is_operand: bool = False) -> str:
         match node:
@@ -26,21 +26,25 @@ def formula(expr: Expr, spelt: Mapping[str, str]) -> str:
                 text = f"{spell(a, True)} {_INFIX[name]} {spell(b, True)}"
                 return f"({text})" if is_operand else text
             case Op(name, args) if name in _FUNCTIONS:
-                return f"host::{name}{'_' * (name in _KEYWORDS)}({', '.join(map(spell, args))})"
+                function = f"{name}_" if name in _KEYWORDS else name
+                return f"host::{function}({', '.join(map(spell, args))})"
         raise CompilerBug(f"the launcher cannot compute {node}")
 
     return spell(simplify(expr))  # which leaves no operation on two plain numbers
 
 
 def literal(value: bool | int | float) -> str:
+    """A number as C++ spells it."""
     if isinstance(value, float):
-        return repr(value) if math.isfinite(value) else "NAN" if math.isnan(value) else f"{'-' * (value < 0)}INFINITY"
+        if math.isinf(value):
+            return "INFINITY" if value > 0 else "-INFINITY"
+        return "NAN" if math.isnan(value) else repr(value)
     if value == -(2**63):
         return "INT64_MIN"
-    return f"{int(value)}{'ull' * (value >= 2**63)}"
+    return f"{value}ull" if value >= 2**63 else str(int(value))
 
 
 def string(text: str) -> str:
-    """Whatever the text holds, it stays inside the quotes."""
+    """A C string literal, with every character escaped that could end it."""
     data = text.encode(errors="replace")
     return '"' + "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data) + '"'

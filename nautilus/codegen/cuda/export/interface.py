@@ -32,7 +32,10 @@ class Limit:
 
     @staticmethod
     def on_product(sizes: Sequence[Expr], most: int, least: int = 0) -> "Limit":
-        """The test divides, since the product could overflow. Only a single size has a `least`."""
+        """The limit `least <= product(sizes) <= most`. It is tested by division, since the product could overflow.
+
+        Only a single size has a `least`.
+        """
         room = reduce(lambda left, size: left // maximum(size, 1), sizes[1:], as_expr(most))
         text = f"{' * '.join(map(print_expr, sizes))} <= {most}"
         if least:
@@ -42,6 +45,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class Interface:
+    """The names and parameters of an export's C functions."""
+
     name: str  # of the files, and the start of every symbol
     title: str
     inputs: tuple[Tensor, ...]  # all are dense, and aligned for the widest access
@@ -102,10 +107,10 @@ def declared(tensor: Tensor) -> str:
 
 
 def _value(dtype: DType) -> str:
-    """C has no narrow floats, so they are passed as floats."""
+    """The C type of a scalar. C has no narrow floats, so those are passed as floats."""
     return f"{dtype.kind}{8 * dtype.bytes}_t" if dtype.is_integer else c_type(dtype.carrier)
 
 
 def _element(dtype: DType) -> str:
-    """A pointer to CUDA's narrow floats, or to any other library's, converts to void* with no cast."""
+    """The C type that a pointer to a tensor points to. For narrow floats it is void, which needs no cast."""
     return "void" if dtype.is_float and dtype != dtype.carrier else _value(dtype)

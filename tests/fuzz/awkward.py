@@ -11,7 +11,7 @@ def draw_awkward(rng):
     kinds = (_transposed, _transposed, _filter_gradient, _variance, _shared_heads, _pool, _sums, _doubles, _bins, _scan)
     kinds += (_depthwise, _long_rows, _epilogue, _biased_scores, _shared_product)
     text, directives, given = rng.choice(kinds)(rng)
-    target = rng.choice(("sm_90a", "sm_90a", "sm_90a", "sm_80"))
+    target = rng.choice(("sm_90a", "sm_90a", "sm_120", "sm_80"))
     unit = rng.choice(("fma", "mma", *["wgmma"] * 4 * (target == "sm_90a")))
     forks = filter(None, map(rng.choice, (*FORKS, *_MORE_FORKS)))
     return Case(text, directives, given, target, (), "ieee"), "+".join([unit, *forks])

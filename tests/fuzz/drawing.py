@@ -34,7 +34,7 @@ def draw_case(rng):
         "T": rng.choice(("f32", "f32", "bf16", "f16", "i32", "f64"))
     }
     algorithm = RandomAlgorithm(rng, given["T"]).text
-    target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
+    target = rng.choice(("sm_90a", "sm_120", "sm_80"))
     dynamic = tuple(name for name in "IJK" if rng.random() < 0.1)
     directives = RandomSchedule(rng, algorithm, given, target, dynamic).draw()
     needs_elements = any(guard in algorithm for guard in ("edge", "mirror", "wrap"))

@@ -34,7 +34,7 @@ class Gambler(Chooser):
 def draw_family(rng):
     """A case, and the sketch that it is meant for."""
     text, given, math = rng.choice((_convolution, _convolution, _stencil, _stencil, _sparse, _product, _product))(rng)
-    target = rng.choice(("sm_90a", "sm_90a", "sm_90a", "sm_80", "sm_89"))
+    target = rng.choice(("sm_90a", "sm_90a", "sm_120", "sm_80", "sm_89"))
     instruction = rng.choice(("fma", "mma", *["wgmma"] * 4 * (target == "sm_90a")))
     dynamic = tuple(name for name in given if name in ("N", "H", "M") and rng.random() < 0.08)
     return Case(text, (), given, target, dynamic, math), "+".join([instruction, *map(rng.choice, FORKS)])

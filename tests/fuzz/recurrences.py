@@ -93,7 +93,7 @@ class Recurrence:
         needs_elements = any(guard in text for guard in ("edge", "mirror", "wrap"))
         if self.chance(0.07) and not needs_elements:
             self.sizes[rng.choice(list(self.sizes))] = 0
-        return Case(text, (), self.sizes | {"T": self.dtype}, rng.choice(("sm_90a", "sm_90a", "sm_80")), dynamic)
+        return Case(text, (), self.sizes | {"T": self.dtype}, rng.choice(("sm_90a", "sm_120", "sm_80")), dynamic)
 
 
 def extent(index):

@@ -17,7 +17,7 @@ def draw_selected(rng):
     params, term, directive, tables = rng.choice((_groups, _adapters, _adapters, _masked, _masked, _pages))(rng, given)
     epilogue = rng.choice(("{}", "{}", "{} + B[i, j]", "max({}, 0) * B[i, j]")).format(f"sum({term})")
     text = f"def f(X: T[I, K], B: T[I, J], {params}) -> Y: T[I, J] {{\n  Y[i, j] = {epilogue}\n}}"
-    target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
+    target = rng.choice(("sm_90a", "sm_120", "sm_80"))
     chances = {"I": 0.3, "E": 0.1, "K": 0.1}
     dynamic = tuple(name for name, chance in chances.items() if name in given and rng.random() < chance)
     schedule = RandomSchedule(rng, text, given, target, dynamic)

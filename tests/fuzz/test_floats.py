@@ -21,7 +21,7 @@ def test_a_sum_stays_in_the_range_of_its_formula(seed, device):
     arrays, scalars = [case.arrays[name] for name in "ABIJ"], {name: case.arrays[name] for name in "sr"}
     wanted, _ = case.expected()
     text, dynamic = case.text(rng if rng.random() < 0.5 else None), [name for name in "MNK" if rng.random() < 0.15]
-    target = rng.choice(("sm_90a", "sm_90a", "sm_80"))
+    target = rng.choice(("sm_90a", "sm_120", "sm_80"))
     kernel = nautilus.parse(text, device=device, dynamic=dynamic, target=target)
     # At such small sizes completion seldom chooses tensor cores.
     asked = scheduled(text, f"Y: tensorize({'wgmma' if target == 'sm_90a' else 'mma'})", "f")

@@ -31,7 +31,7 @@ from nautilus.tuners.measure.ray_cluster import check_address, ray_pool
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL
-from nautilus.tuners.records.near_tuned import searched
+from nautilus.tuners.records.near_tuned import problem_to_time
 from nautilus.tuners.results import Progress, TuneResult
 
 
@@ -66,7 +66,9 @@ def tune(
             result = driver.tune(setup, written, resize, make_device, tuner, budget, progress, cost_model, worker_pool)
         finally:
             forget_schedules()
-    return _reported(result, page, searched(setup.problem, written, setup.sizes), tuner, cost_model) if page else result
+    if page is None:
+        return result
+    return _reported(result, page, problem_to_time(setup.problem, written, setup.sizes), tuner, cost_model)
 
 
 def setup_of(variants: Variants, arguments: Arguments, seed: int) -> tuple[Setup, Resize]:

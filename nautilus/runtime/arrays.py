@@ -1,4 +1,4 @@
-"""An array of any library as plain facts: where its elements lie, and what it overlaps."""
+"""Describes an array of any library by its address, shape and strides, and tests arrays for overlap."""
 
 import math
 from dataclasses import dataclass
@@ -68,8 +68,14 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def aligned_bytes(size: int, alignment: int) -> NDArray[np.uint8]:
+    """Allocates bytes on the host, at an address that is a multiple of `alignment`."""
+    space = np.empty(size + alignment, np.uint8)
+    return space[-space.ctypes.data % alignment :][:size]
+
+
 def view_of(array: StridedArray, shape: tuple[Expr, ...]) -> View:
-    """The array's strides, in terms of `shape` wherever an axis starts just where the faster ones end.
+    """Expresses an array's strides as formulas in `shape`, wherever an axis starts just where the faster ones end.
 
     So a dense array, in any order of axes, has the same view at every value of a dynamic size. The stride of an axis of
     one element means nothing, and libraries differ in it, so it is taken to be the dense one.

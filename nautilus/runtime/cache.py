@@ -1,4 +1,4 @@
-"""The cache folder, writes to it that other processes never see half done, and the entries kept in it."""
+"""The cache folder: where it is, how files are written to it atomically, and the compiled binaries that it keeps."""
 
 import hashlib
 import json

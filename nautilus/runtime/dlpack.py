@@ -18,7 +18,8 @@ from nautilus.runtime.arrays import StridedArray, dense_strides
 from nautilus.runtime.libraries import NUMPY, Library, cupy_library, unsupported_type
 
 # Values of DLDeviceType and DLDataTypeCode, and two flags, from dlpack.h.
-_ON_HOST, _ON_GPU = (1, 3), (2, 13)  # plain or pinned; plain or managed
+_ON_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
+_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 _CODES = {t: {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12}.get(t.name, _KINDS[t.kind]) for t in DTYPES.values()}
 _DTYPES = {(code, 8 * dtype.bytes, 1): dtype for dtype, code in _CODES.items()}
@@ -70,13 +71,13 @@ def _open(capsule: object) -> tuple[_Tensor, int | None]:
 
 def _capsule_of(value: Any, is_output: bool, stream: int | None) -> object:
     """Exports an array, with the newest options that its library knows. Only an input may be copied."""
-    oldest = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
+    options = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
     if is_output:
         with suppress(TypeError):
-            return value.__dlpack__(max_version=_VERSION, copy=False, **oldest)
+            return value.__dlpack__(max_version=_VERSION, copy=False, **options)
     with suppress(TypeError):
-        return value.__dlpack__(max_version=_VERSION, **oldest)
-    return value.__dlpack__(**oldest)
+        return value.__dlpack__(max_version=_VERSION, **options)
+    return value.__dlpack__(**options)
 
 
 def _vouches_for_writes(value: Any, address: int) -> bool:
@@ -101,9 +102,10 @@ class _Retyped:
 
 
 class DLPackLibrary(Library):
-    """The library of one array. Results are made by NumPy or CuPy, and handed to its `from_dlpack` if it has one.
+    """Stands for the library of an array that Nautilus knows only through DLPack.
 
-    On a GPU, the array is made ready for the current stream of `runner`, which is CuPy unless it is given.
+    Results are made by NumPy or CuPy, and handed to that library's `from_dlpack` if it has one. On a GPU, the array is
+    made ready for the current stream of `runner`, which is CuPy unless it is given.
     """
 
     has_known_stream = False

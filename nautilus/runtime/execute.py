@@ -39,7 +39,7 @@ def run_on_gpu(
             for array in inputs
         ]
         on_gpu = dict(zip(inputs, sources, strict=True))
-        results = [on_gpu.get(x) or allocate_like(x, library, device) if from_host else x for x in outputs]
+        results = [on_gpu.get(x) or allocate_like(x, library, device) for x in outputs] if from_host else outputs
         scratch = library.scratch_allocator(plan.scratch_bytes, device)() if plan.scratch_bytes else None
         addresses = [array.address for array in (*sources, *results)]
         plan.launch(addresses, 0 if scratch is None else library.address_of(scratch), scalars, stream)
@@ -82,7 +82,10 @@ def run_in_emulator(
 
 
 def _is_overwritten(array: StridedArray, outputs: Sequence[StridedArray]) -> bool:
-    """Whether an input needs a copy. The kernels see to it that an update loses no old value."""
+    """Whether an output overlaps an input, which then needs a copy.
+
+    An update of the input itself does not count, since its kernels read each old value before they overwrite it.
+    """
     return any(array is not output and may_overlap(array, output) for output in outputs)
 
 
@@ -94,7 +97,7 @@ def _copy(array: StridedArray, library: Library, device: int | None, stream: int
 
 @contextmanager
 def ordered_with_owners(arrays: Mapping[StridedArray, Library], runner: Library, device: int | None) -> Iterator[None]:
-    """Puts what is queued on the runner's stream after the earlier work of each array's library, and before its later.
+    """Synchronizes the runner's stream with the stream of each array's library, before and after the block.
 
     DLPack only orders the earlier work, and names no stream. So with such an array, the host waits for the kernels:
     afterwards its library may free, write or read it.
@@ -122,8 +125,8 @@ def ordered_with_owners(arrays: Mapping[StridedArray, Library], runner: Library,
 
 @cache
 def warm_up(device: int) -> None:
-    # Not a daemon: an exit must not meet NVRTC with its locks held.
     """Starts NVRTC and a GPU in the background, while the first call is still completing its schedule."""
+    # Not a daemon: an exit must not meet NVRTC with its locks held.
     thread = threading.Thread(target=_start_nvrtc_and_gpu, args=(device,), name="nautilus-warm-up", daemon=False)
     with suppress(RuntimeError):  # no more threads can start
         thread.start()

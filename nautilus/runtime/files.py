@@ -18,7 +18,7 @@ _PATIENCE = 30.0  # seconds of trying again, while the file keeps changing
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the processes of Nautilus take turns in a folder, where its file system has locks for folders."""
+    """Locks a folder, so that processes take turns in it. It does nothing if the file system has no such locks."""
     with ExitStack() as stack:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -68,5 +68,5 @@ def _try_update(path: Path, edit: Callable[[bytes], bytes]) -> bool:
 
 
 def _with_late_save(late: bytes, ours: bytes, current: bytes) -> bytes:
-    """Puts a late save in the place of what we wrote, unless a still later one has replaced that."""
+    """Restores a save that came just after our write, unless a still later one has replaced ours."""
     return late + current.removeprefix(ours) if current.startswith(ours) else current

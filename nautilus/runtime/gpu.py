@@ -1,5 +1,6 @@
 """The GPUs of this machine: whether there are any, what they are, and their contexts, copies and streams."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,12 @@ def call_driver(function: Callable[..., tuple[Any, ...]], *arguments: object) ->
     if status:
         raise DeviceError(f"the GPU reports {describe_status(status)}, in {function.__name__}")
     return results[0] if results else None
+
+
+@cache
+def libcuda() -> ctypes.CDLL:
+    """Loads the driver through ctypes, for the few functions whose bindings do not serve."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def describe_status(status: Any) -> str:

@@ -20,7 +20,7 @@ from nautilus.runtime.tensor_maps import Descriptor
 
 ScalarValue = bool | int | float
 
-_WORKSPACE_ALIGNMENT = 256
+WORKSPACE_ALIGNMENT = 256
 _SLOT = 8  # bytes for each pointer and scalar
 _FORMATS = {"bool": "?7x", "i32": "i4x", "u32": "I4x", "f32": "f4x", "i64": "q", "u64": "Q", "f64": "d"}
 _DEFAULT_SHARED_BYTES = 48 << 10  # what a kernel may have without asking
@@ -101,7 +101,7 @@ class _Known:
 
 
 def _running(module: Module, sizes: Mapping[str, int]) -> list[tuple[Launch, int, list[Argument | _Known]]]:
-    """The launches of a call that have any blocks, each with their number and its arguments."""
+    """Lists the launches of a call that have any blocks, each with its count of blocks and its arguments."""
     found = []
     for launch, values in module.unrolled(sizes):
         if (blocks := evaluate(launch.blocks, sizes)) > 0:
@@ -117,7 +117,7 @@ def workspace_offsets(workspaces: Iterable[Workspace], sizes: Mapping[str, int])
     offsets, size = {}, 0
     for workspace in workspaces:
         offsets[workspace.name] = size
-        size += -(-evaluate(workspace.bytes, sizes) // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        size += -(-evaluate(workspace.bytes, sizes) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
     return offsets, size
 
 
@@ -199,4 +199,5 @@ class LaunchPlan:
 
 
 def _format(scalars: Sequence[Scalar]) -> str:
+    """Returns the `struct` format that packs each of these scalars into a slot."""
     return "".join(_FORMATS[scalar.dtype.name] for scalar in scalars)

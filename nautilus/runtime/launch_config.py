@@ -53,4 +53,4 @@ def config_of(launch: Launch, blocks: int, may_overlap: bool) -> LaunchConfig:
 @cache
 def launcher() -> Callable[[object, object, object, None], int]:
     """The function launch(config, kernel, arguments, None), which takes pointers of ctypes and gives a status."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx  # with no types to check, a call is quickest
+    return gpu.libcuda().cuLaunchKernelEx  # with no types to check, a call is quickest

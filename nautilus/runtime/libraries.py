@@ -71,7 +71,10 @@ class FastLibrary(Library):
     @staticmethod
     @abstractmethod
     def probe(values: Sequence[Any], key: list[Any]) -> list[int]:
-        """Gives the arrays' addresses, and extends the key by what decides all else that `describe` says."""
+        """Returns the arrays' addresses, and appends their types, shapes, strides and alignments to `key`.
+
+        Arrays with equal keys differ only in their addresses, so the same launch serves them.
+        """
 
     def matcher(self, values: Sequence[Any]) -> Callable[..., bool] | None:
         """Makes a quick test that as many other arrays have the same key as these, but for their alignment."""

@@ -2,24 +2,18 @@
 
 import ctypes
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver
 
 from nautilus.codegen.module import TensorMap
 from nautilus.errors import CompilerBug
 from nautilus.lang.arith.simplify import evaluate
-from nautilus.runtime.gpu import describe_status
+from nautilus.runtime.arrays import aligned_bytes
+from nautilus.runtime.gpu import describe_status, libcuda
 
-_BYTES, _ALIGNMENT = 128, 64  # of a CUtensorMap
-_REMEMBERED = 256  # addresses, for each descriptor
-
-
-@cache
-def _libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64  # of a CUtensorMap
+_REMEMBERED = 256  # addresses whose encodings each descriptor keeps
 
 
 class Descriptor:
@@ -29,8 +23,8 @@ class Descriptor:
         self._map = tensor_map
         self._shape = [evaluate(extent, sizes) for extent in tensor_map.shape]
         self._strides = [evaluate(stride, sizes) for stride in tensor_map.strides]
-        memory = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
-        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:_BYTES]
+        aligned = aligned_bytes(TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT)
+        aligned.fill(0)
         self.location: int = aligned.ctypes.data
         self._bytes, self._struct = aligned.data, driver.CUtensorMap(self.location)  # two views of the same memory
         self._earlier: dict[int, bytes] = {}  # copying them back is quicker than a call of the driver
@@ -64,7 +58,7 @@ class Descriptor:
         rank, element = len(self._shape), self._map.element
         swizzle = f"{self._map.swizzle}B" if self._map.swizzle else "NONE"
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-        status = _libcuda().cuTensorMapEncodeTiled(
+        status = libcuda().cuTensorMapEncodeTiled(
             ctypes.c_void_p(self.location),
             int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
             rank,

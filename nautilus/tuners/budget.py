@@ -38,5 +38,5 @@ class Budget:
         return min(1.0, max(trials / self.trials, self.elapsed / self.seconds))
 
     def less(self, share: float, at_most: float) -> "Budget":
-        """Returns a budget that ends earlier, by a share of its time but by `at_most` seconds at most."""
+        """Returns a budget that ends earlier: by `share` of its time or by `at_most` seconds, whichever is less."""
         return replace(self, seconds=self.seconds - min(share * self.seconds, at_most))

@@ -30,12 +30,12 @@ from nautilus.tuners.search.feature_space import Analyzer, FeatureSpace
 from nautilus.tuners.search.modelled_space import ModelledSpace
 from nautilus.tuners.space import is_candidate_of
 
+__all__ = ["check_cost_model", "check_tuner"]
+
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256)
 _SHARED = 800  # the practice space's limit on (rows + columns) * depth
 _MOST_DRAWS = 1000  # in search of a feasible sample
 HOLES = (Hole("rows", _SIDES), Hole("columns", _SIDES), Hole("depth", (1, 2, 3, 4, 5, 6)), Hole("via", ("load", "tma")))
-__all__ = ["check_cost_model", "check_tuner"]
-
 _FAILURES = [Outcome(None, cause, "on purpose") for cause in ("pruned", "serialized", "wrong", "crashed", "timeout")]
 
 

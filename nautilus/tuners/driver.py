@@ -22,9 +22,9 @@ from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
 from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
 from nautilus.tuners.records.checkpoint import Checkpoint, Journal
-from nautilus.tuners.records.near_tuned import searched
+from nautilus.tuners.records.near_tuned import problem_to_time
 from nautilus.tuners.registry import load_cost_model, load_tuner
-from nautilus.tuners.results import Progress, SearchPhase, TuneResult, format_candidate, format_seconds
+from nautilus.tuners.results import Progress, SearchPhase, Trial, TuneResult, format_candidate, format_seconds
 from nautilus.tuners.search.feature_space import Analyzer
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
@@ -32,22 +32,26 @@ from nautilus.tuners.space import SearchSpace
 
 _GPU_SECONDS, _ESTIMATES = 60.0, 256  # the budget, if none is given
 _MOST_COMPILERS = 32  # more would outrun one tuner and one GPU
-_FINALISTS, _CLOSE = 6, 1.1  # at most this many, within this ratio of the best
-_FINALS_SHARE, _FINALS_SECONDS = 0.15, 2.5  # the GPU's clock settles in about a second of steady work
-_OFFLINE_SHARE, _OFFLINE_SECONDS, _OFFLINE_COMPILERS = 0.6, 20.0, 4  # for compiling and emulating, with no GPU
-_REFERENCE_SHARE, _LEAST_REFERENCE_SECONDS = (
-    0.1,
-    1.5,
-)  # of the budget, and in seconds, for the reference to check one output
-_NOISY = 0.1  # a spread that is worth a note
-_RESUMED = 3  # of an interrupted search's candidates are timed again
-_RECORD_SECONDS = 0.1  # seconds kept for writing the record
-_FAULTS = ("wrong", "crashed", "timeout")  # failures that a correct compiler never has
+_OFFLINE_COMPILERS = 4  # with no GPU, only the best few candidates are compiled
 _SPARE_CORES = 2  # for the search itself, and for the process that measures
-_EXIT_SHARE, _EXIT_SECONDS = 0.01, 1.0  # kept for ending the workers
-_EMULATION_SHARE, _EMULATION_SECONDS = 0.1, 2.0  # with no GPU, compiling stops this long before the end
+_RESUMED = 3  # of an interrupted search's candidates are timed again
+_FAULTS = ("wrong", "crashed", "timeout")  # failures that a correct compiler never has
+
+# The finals time the best candidates again, in turns, after the search.
+_FINALISTS, _CLOSE = 6, 1.1  # at most this many, within this ratio of the best
 _TIMED_SHARE = 0.7  # of the time for the finals, which they spend on timing; the rest is for checks
 _LONGEST_WAIT = 600.0  # seconds, for the finals of a search that has no limit on its time
+_NOISY = 0.1  # a spread of the winner's timings that is worth a note
+
+# Time that is kept back from the search: a share of the budget, but at most so many seconds.
+_FINALS_SHARE, _FINALS_SECONDS = 0.15, 2.5  # the GPU's clock settles in about a second of steady work
+_OFFLINE_SHARE, _OFFLINE_SECONDS = 0.6, 20.0  # with no GPU, for compiling and emulating
+_EMULATION_SHARE, _EMULATION_SECONDS = 0.1, 2.0  # of those, for emulating alone
+_EXIT_SHARE, _EXIT_SECONDS = 0.01, 1.0  # for ending the workers
+_RECORD_SECONDS = 0.1  # for writing the record
+
+# The reference may take a share of the budget to check one output, and at least so many seconds.
+_REFERENCE_SHARE, _LEAST_REFERENCE_SECONDS = 0.1, 1.5
 
 
 def tune(
@@ -67,7 +71,7 @@ def tune(
     """
     problem, measured, worker_pool = setup.problem, make_device is not None, worker_pool or WorkerPool()
     budget = _with_defaults(budget, measured)
-    setup = replace(setup, problem=searched(problem, written, setup.sizes))  # the record is for `problem` itself
+    setup = replace(setup, problem=problem_to_time(problem, written, setup.sizes))  # the record is for `problem` itself
     analyzer = Analyzer(setup.problem, written, setup.sizes)
     with ExitStack() as stack:
         # The processes start first, and load while this one builds the space and imports the tuner.
@@ -131,6 +135,7 @@ def _reference_seconds(budget: Budget) -> float:
 
 
 def _with_defaults(budget: Budget, measured: bool) -> Budget:
+    """Fills in the limits that the user left out, and keeps back the time for ending the workers."""
     if budget.trials == math.inf and not measured:
         budget = replace(budget, trials=_ESTIMATES)
     if budget.trials == budget.seconds == math.inf:
@@ -147,7 +152,7 @@ class _Tuning:
     journal: Journal | None  # of a search that measures
     budget: Budget
     progress: Callable[[Progress], None] | None
-    _leader: object = None
+    _leader: Trial | None = None  # the fastest, when the record was last written
 
     @property
     def measured(self) -> bool:
@@ -162,8 +167,8 @@ class _Tuning:
         outcomes = self.journal.outcomes if self.journal else {}
         earlier, similar = self.checkpoint.earlier, self.checkpoint.similar
         again = [candidate for candidate, outcome in outcomes.items() if not outcome.failure][:_RESUMED]
-        own = [c for c in earlier[:1] if c not in outcomes or not outcomes[c].failure]
-        self.search.begin([*own, *again, *(c for c in (default, *earlier[1:], *similar) if c not in outcomes)])
+        last_winner = [c for c in earlier[:1] if c not in outcomes or not outcomes[c].failure]
+        self.search.begin([*last_winner, *again, *(c for c in (default, *earlier[1:], *similar) if c not in outcomes)])
         if similar:
             origins = dict.fromkeys(f"{record.key.kernel} on {record.key.card}" for record in similar.values())
             self.search.notes.append(f"started from the records of {', '.join(origins)}")
@@ -266,9 +271,8 @@ def _verify_offline(
 ) -> Finalist | None:
     """Returns the best-estimated candidate that compiles well and gives the right result in the emulator."""
     search = tuning.search
-    for candidate, binary in shortlist(
-        search, pool, space.schedule, tuning.budget.less(_EMULATION_SHARE, _EMULATION_SECONDS)
-    ):
+    compiling = tuning.budget.less(_EMULATION_SHARE, _EMULATION_SECONDS)
+    for candidate, binary in shortlist(search, pool, space.schedule, compiling):
         fault, note = emulator_check.check(space.schedule(candidate))
         if fault is None:
             registers = most_registers(binary)

@@ -14,7 +14,7 @@ Failure = Literal["infeasible", "pruned", "serialized", "wrong", "crashed", "tim
 
 @dataclass(frozen=True)
 class Hole:
-    """A knob of a sketch."""
+    """A tunable value of a sketch, such as a tile size, with its choices."""
 
     name: str
     choices: tuple[int | str, ...]  # in order: neighbours are alike
@@ -22,7 +22,7 @@ class Hole:
 
 @dataclass(frozen=True)
 class Sketch:
-    """One structure for a schedule, with the knobs that it leaves open."""
+    """One structure for a schedule, as in Ansor, with the tunable values that it leaves open."""
 
     name: str
     holes: tuple[Hole, ...]
@@ -113,8 +113,9 @@ class CostModel(Protocol):
 class Tuner(Protocol):
     """A search strategy. The driver calls it from one thread.
 
-    It may also have `observe(candidate, outcome)`, to hear of the candidates that the driver tries by itself.
-    With `steers = True`, the driver adds no opening by estimates and no polishing, and prunes nothing.
+    It may also have `observe(candidate, outcome)`, to hear of the candidates that the driver tries by itself. With
+    `steers = True` it gets full control: apart from the default and earlier winners, the driver then adds no candidates
+    of its own, and prunes none.
     """
 
     def __init__(self, space: Space, seed: int, /) -> None: ...

@@ -1,18 +1,13 @@
 """What a search gives back, while it runs and at its end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from nautilus.lang.ir.builtins import count
-from nautilus.tuners.protocol import Failure, Outcome
-
-if TYPE_CHECKING:
-    from nautilus.tuners.protocol import Candidate
+from nautilus.tuners.protocol import Candidate, Failure, Outcome
 
 SearchPhase = Literal["searching", "finals"]
 
@@ -59,7 +54,7 @@ class TuneResult:
     interrupted: bool = False  # by Ctrl-C
     history: tuple[Trial, ...] = field(default=(), repr=False)  # in order, with the infeasible and the pruned
     winner: Candidate | None = field(default=None, repr=False)
-    card: str = ""  # that measured, or whose rates the estimates use
+    card: str = ""  # the GPU that measured, or whose rates the estimates use
     report: Path | None = None  # the page, if one was written
 
     def __str__(self) -> str:
@@ -73,5 +68,6 @@ def format_candidate(candidate: Candidate) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.4g} {unit}"
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.4g} us"
+    return f"{seconds * 1e3:.4g} ms" if seconds < 1 else f"{seconds:.4g} s"

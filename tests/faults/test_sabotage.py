@@ -11,8 +11,8 @@ from support import MATMUL, scheduled, space_of
 
 from nautilus.codegen.lower import lower
 from nautilus.errors import DeviceError
+from nautilus.runtime.arrays import aligned_bytes
 from nautilus.runtime.emulator import emulate
-from nautilus.runtime.emulator.arguments import aligned_bytes
 
 M, N, K = 72, 40, 104  # each ends in a tail
 TILED = """C: tile(i, j, 16, 16) -> io, jo, ii, ji; split(k, 16) -> ko, ki; reorder(io, jo, ko, ii, ji, ki)

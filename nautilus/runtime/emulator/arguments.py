@@ -13,15 +13,18 @@ from nautilus.codegen.module import Argument, Pointer, Scalar, TensorMap
 from nautilus.errors import DeviceError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.dtypes import F32, F64
+from nautilus.runtime.arrays import aligned_bytes
+from nautilus.runtime.tensor_maps import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
 NamedArrays = Mapping[str, NDArray[Any]]
 Scalars = Mapping[str, int | float | bool]
 _U64 = ctypes.c_uint64
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64  # of a CUtensorMap, the most demanding of arguments
 _MAP_AXES = 5
 
 
 class Region(ctypes.Structure):
+    """An array in global memory, as native/block.h declares it."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         *((field, _U64) for field in ("start", "bytes", "run")),
@@ -52,12 +55,8 @@ def region(name: str, array: NDArray[Any]) -> Region:
     )
 
 
-def aligned_bytes(size: int, alignment: int) -> NDArray[np.uint8]:
-    space = np.empty(size + alignment, np.uint8)
-    return space[-space.ctypes.data % alignment :][:size]
-
-
 def sizes_among(scalars: Scalars) -> dict[str, int]:
+    """Picks the integers out of the scalars, since any of them may be a dynamic size."""
     return {name: int(value) for name, value in scalars.items() if isinstance(value, int | np.integer)}
 
 
@@ -65,7 +64,7 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
     """Encodes a tensor map for the emulator. It refuses what cuTensorMapEncodeTiled refuses."""
     shape, strides = ([evaluate(e, sizes) for e in exprs] for exprs in (spec.shape, spec.strides))
     if 0 in shape:
-        return bytes(_MAP_BYTES)
+        return bytes(TENSOR_MAP_BYTES)
     rank, row = len(shape), spec.box[0] * spec.dtype.bytes if spec.box else 0
     steps = [step for _, step in spec.spans]
     rules = {
@@ -92,11 +91,11 @@ def _tensor_map(spec: TensorMap, address: int, sizes: Mapping[str, int]) -> byte
             raise DeviceError(f"the tensor map of {spec.tensor} needs {rule}", hint=hint)
     unused = [0] * (_MAP_AXES - rank)
     fields = (address, *shape, *unused, spec.dtype.bytes, *strides, *unused, *spec.box, *unused, rank, spec.swizzle)
-    return struct.pack("11Q13H", *fields, *steps, *unused, spec.rounds).ljust(_MAP_BYTES, b"\0")
+    return struct.pack("11Q13H", *fields, *steps, *unused, spec.rounds).ljust(TENSOR_MAP_BYTES, b"\0")
 
 
 def encode(argument: Argument, arrays: NamedArrays, scalars: Scalars) -> tuple[str, NDArray[np.uint8]]:
-    """The letter of the parameter's type, as in a kernel's signature, and its bytes."""
+    """Encodes a kernel's argument. Returns the letter for its type in the kernel's signature, and its bytes."""
     match argument:
         case Pointer(tensor):
             letter, data = "p", struct.pack("P", arrays[tensor].ctypes.data)
@@ -106,6 +105,6 @@ def encode(argument: Argument, arrays: NamedArrays, scalars: Scalars) -> tuple[s
                 data = np.array(scalars[name], dtype.numpy).tobytes()
         case TensorMap(tensor):
             letter, data = "m", _tensor_map(argument, arrays[tensor].ctypes.data, sizes_among(scalars))
-    value = aligned_bytes(len(data), _MAP_ALIGNMENT)
+    value = aligned_bytes(len(data), TENSOR_MAP_ALIGNMENT)  # no argument needs more
     value[:] = np.frombuffer(data, np.uint8)
     return letter, value

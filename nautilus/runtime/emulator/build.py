@@ -21,6 +21,8 @@ from nautilus.runtime.cache import cache_dir, warn_unwritable, write_atomically
 
 NATIVE = Path(__file__).parent / "native"
 _OLDEST_GCC = 11  # for __builtin_bit_cast
+_GCC_WITH_AUTO_INIT = 12  # for -ftrivial-auto-var-init
+_LONGEST_LOG = 8000  # characters of g++'s output in an error
 _COMMON = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-ffp-contract=off", f"-I{NATIVE}")
 # A fault jumps from a fiber's stack to the caller's, which the fortified longjmp and a shadow stack would both refuse.
 RUNTIME_FLAGS = ("-O2", "-ftree-vectorize", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition", "-fcf-protection=none")
@@ -64,6 +66,7 @@ def available() -> bool:
 
 @cache
 def _own_sources() -> bytes:
+    """Hashes the C++ files that every compilation may include, for the cache's keys."""
     files = sorted([*NATIVE.glob("*.h"), *NATIVE.glob("*.cpp"), *prelude.FOLDER.glob("*.cuh")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
@@ -90,10 +93,11 @@ def _is_whole(path: Path) -> bool:
 
 
 def _compile(command: list[str], source: str) -> bytes:
+    """Runs g++, and returns the shared object with its digest appended."""
     with tempfile.TemporaryDirectory(prefix="nautilus-") as folder:
         Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
         done = subprocess.run([*command, "kernel.cpp", "-o", "kernel.so"], cwd=folder, capture_output=True)
-        log = done.stderr.decode(errors="replace")[:8000]
+        log = done.stderr.decode(errors="replace")[:_LONGEST_LOG]
         if done.returncode and "kernel.cpp:" in log:
             raise CompilerBug(f"g++ refused the generated code:\n{log}")
         if done.returncode:
@@ -161,7 +165,7 @@ def entries(module: Module) -> Iterator[Sequence[Entry]]:
     flags = [*_KERNEL_FLAGS]
     if Via.TMA in module.target.instructions:
         flags.append("-DNAUTILUS_HOPPER")
-    if _compiler()[1] >= 12:
+    if _compiler()[1] >= _GCC_WITH_AUTO_INIT:
         flags.append("-ftrivial-auto-var-init=pattern")  # a float that was never set is -1.7e38
     source = f"{module.source}\nnamespace nau::emulator {{ {exported} = {{{table}}}; }}\n"
     library = _load(source, flags, ctypes.RTLD_LOCAL)

@@ -9,12 +9,15 @@ from nautilus.errors import DeviceError, FailedAssertion
 from nautilus.forks import let_forks_pass
 from nautilus.instructions import WARPGROUP
 from nautilus.lang.arith.simplify import evaluate
+from nautilus.runtime.arrays import aligned_bytes
 from nautilus.runtime.emulator import build
-from nautilus.runtime.emulator.arguments import NamedArrays, Region, Scalars, aligned_bytes, encode, region, sizes_among
+from nautilus.runtime.emulator.arguments import NamedArrays, Region, Scalars, encode, region, sizes_among
+from nautilus.runtime.launch import WORKSPACE_ALIGNMENT
 
 _POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096  # around a workspace: threads may index one without the checked loads and stores
-_SIDE_BY_SIDE = 3  # blocks of a cooperative launch
+_SIDE_BY_SIDE = 3  # a cooperative launch is run with at most so many blocks
+_MOST_REGISTERS, _REGISTER_STEP = 256, 8  # of a thread, under setmaxnreg
 _lock = threading.Lock()  # the runtime holds one cluster
 
 
@@ -36,7 +39,8 @@ def emulate(module: Module, arrays: NamedArrays, scalars: Scalars, *, seed: int 
         return
     spaces = {}
     for workspace in module.workspaces:
-        spaces[workspace.name] = aligned_bytes(evaluate(workspace.bytes, sizes_among(scalars)) + 2 * _MARGIN, 256)
+        size = evaluate(workspace.bytes, sizes_among(scalars))
+        spaces[workspace.name] = aligned_bytes(size + 2 * _MARGIN, WORKSPACE_ALIGNMENT)
         spaces[workspace.name].fill(_POISON)
     memory = {**arrays, **{name: space[_MARGIN:-_MARGIN] for name, space in spaces.items()}}
     with _lock:
@@ -73,6 +77,7 @@ def _check_cluster(module: Module, launch: Launch, blocks: int) -> None:
 
 
 def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays, scalars: Scalars, seed: int) -> None:
+    """Checks one launch against the GPU's limits and the kernel's signature, and runs its blocks."""
     target, blocks = module.target, evaluate(launch.blocks, sizes_among(scalars))
     if blocks == 0:
         return
@@ -97,8 +102,9 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
             hint="p is a pointer, m a tensor map, f a float, d a double, and a digit the bytes of another scalar",
         )
     regions = [region(name, array) for name, array in arrays.items()]
-    # With setmaxnreg, ptxas starts each thread with all the registers that the bounds allow, in steps of 8.
-    registers = min(256, target.registers_per_multiprocessor // (max(most_threads, WARPGROUP) * resident) // 8 * 8)
+    # With setmaxnreg, ptxas starts each thread with all the registers that the bounds allow.
+    allowed = target.registers_per_multiprocessor // (max(most_threads, WARPGROUP) * resident)
+    registers = min(_MOST_REGISTERS, allowed // _REGISTER_STEP * _REGISTER_STEP)
     native = _Launch(
         entry.enter,
         (ctypes.c_void_p * len(encoded))(*(value.ctypes.data for _, value in encoded)),

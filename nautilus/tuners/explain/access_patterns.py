@@ -13,6 +13,7 @@ from nautilus.tuners.cost.access_cost import access_cost
 from nautilus.tuners.cost.from_data import traced
 from nautilus.tuners.explain.reports import AccessReport
 
+_POOR_CONFLICTS = 2  # an access with bank conflicts of so many ways, or more, gets a complaint
 _POOR = 0.5  # an access that uses no more than this share of the bytes moved gets a complaint
 
 
@@ -39,6 +40,7 @@ def _badness(found: tuple[AccessReport, str | None]) -> tuple[bool, float]:
 
 
 def _report(access: Read, action: str, step: Step, tile: Tile, plan: Plan, sizes: Mapping[str, int]) -> AccessReport:
+    """Measures one access, and finds the loop along which neighbouring threads differ."""
     tensor = tile.tensor if tile.space == MemorySpace.SHARED else tile.name
     via = step.mma.unit.name if step.mma else (step.via or Via.LOAD).value
     if via not in (Via.LOAD, Via.ASYNC):
@@ -83,12 +85,10 @@ def _complaint(
 ) -> str | None:
     """Describes a poor access and its remedy, or returns None if the access is good enough."""
     what = f"The {report.action} of {report.tensor}"
-    if report.conflicts and report.conflicts >= 2:
+    if report.conflicts and report.conflicts >= _POOR_CONFLICTS:
         cause = f"{_cause(report)}, and meet in the same banks" if report.stride else "threads meet in the same banks"
-        is_cache = tile.name in (
-            copy.name for copy in (*plan.caches.values(), *(x.cache for x in plan.staged.values()))
-        )
-        cure = " Try pad= or swizzle= in its cache." if is_cache else ""
+        caches = (*plan.caches.values(), *(x.cache for x in plan.staged.values()))
+        cure = " Try pad= or swizzle= in its cache." if any(cache.name == tile.name for cache in caches) else ""
         return f"{what} in shared memory has {report.conflicts:.2g}-way bank conflicts: {cause}.{cure}"
     if report.efficiency is None or report.efficiency > _POOR:
         return None
@@ -98,8 +98,8 @@ def _complaint(
     if abs(report.stride) <= tile.dtype.bytes:  # a broadcast or a short row, which takes few sectors
         return None
     complaint = f"{what} is strided: {_cause(report)}, and {waste}."
-    for loop in _loops(step, plan) if report.loop else ():
-        if not loop.reduces and _stride(access, tile, loop.id, 1, sizes) == tile.dtype.bytes:
+    for loop in _loops(step, plan):
+        if report.loop and not loop.reduces and _stride(access, tile, loop.id, 1, sizes) == tile.dtype.bytes:
             cure = "bind that to thread.x, or go through a cache in shared memory"
             return f"{complaint} {report.tensor} is contiguous along {loop.id}: {cure}."
     return f"{complaint} A cache of it in shared memory would stage the write." if access is step.target else complaint

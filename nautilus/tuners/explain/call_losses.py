@@ -1,4 +1,4 @@
-"""The time that a call loses between its kernels: to stages that pass through memory, to copies, and to merges."""
+"""Finds the time that a call loses between its kernels: to stages that are not fused, to copies, and to merges."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ from nautilus.tuners.records.lookup import ChosenSchedule
 _ROOTING = ("compute_root", "cache", "bind", *OF_A_KERNEL)  # directives that may give a stage a kernel of its own
 
 
-def cuts(
+def fusion_losses(
     plan: Plan, works: Sequence[Work], floors: Sequence[Floor], choice: ChosenSchedule, written: Schedule
 ) -> Iterator[Loss]:
     """Yields a loss for each stage that one kernel writes and others read, and for inputs that several kernels read."""
@@ -61,7 +61,7 @@ def cuts(
 
 
 def _inputs_read_again(works: Sequence[Work], plan: Plan) -> dict[str, list[str]]:
-    """For each kernel, its inputs of which it and the later kernels together read well over the whole."""
+    """Lists, for each kernel, the inputs that later kernels read again, so that they cost another pass."""
     later, found = Counter[str](), {}
     for work in reversed(works):
         touched = touched_bytes(work)
@@ -72,7 +72,10 @@ def _inputs_read_again(works: Sequence[Work], plan: Plan) -> dict[str, list[str]
 
 
 def _saved_without(tensors: Collection[str], work: Work, floor: Floor, target: Target) -> float:
-    """The seconds that a kernel would save without moving some tensors: by its estimate, or at least by its floor."""
+    """Estimates the seconds that a kernel would save if it did not move these tensors.
+
+    That is the fall in its estimate or in its floor, whichever is larger.
+    """
     rest = replace(work, traffic={name: moved for name, moved in work.traffic.items() if name not in tensors})
     lower = max(sum(touched_bytes(rest).values()) / target.memory_rate, floor.arithmetic_seconds)
     return max(estimate(work, target).seconds - estimate(rest, target).seconds, floor.seconds - lower)
@@ -81,7 +84,7 @@ def _saved_without(tensors: Collection[str], work: Work, floor: Floor, target: T
 def _why_apart(
     name: str, root: str, obstacle: Obstacle | None, plan: Plan, choice: ChosenSchedule, written: Schedule
 ) -> Obstacle:
-    """The partitioner's obstacle; or, where it has none, who chose the cut."""
+    """Explains why a stage is not fused: by the partitioner's obstacle if there is one, or else by who chose that."""
     if name != root:
         return Obstacle("shared", f"it is fused into {root} already, and a stage is computed in one kernel only")
     is_map = not plan.members[name].stage.reducer and name not in plan.problem.views
@@ -102,7 +105,7 @@ def _why_apart(
 
 
 def helper_loss(work: Work, plan: Plan) -> Loss:
-    """The loss to a kernel that computes no stage: it copies a tensor, or it starts or merges partial results."""
+    """Describes the loss to a helper kernel, which copies a tensor, or initializes or merges partial results."""
     seconds, (name, _, job) = estimate(work, plan.problem.target).seconds, work.kernel.name.rpartition(".")
     buffer = plan.buffers.get(name)
     if job == "repack" and buffer and buffer.of:
@@ -120,6 +123,7 @@ def helper_loss(work: Work, plan: Plan) -> Loss:
 
 
 def _why_repacked(copy: Buffer, original: Buffer) -> tuple[str, str]:
+    """Returns why a tensor is copied to another layout, and what would avoid the copy."""
     axis = contiguous_axis(copy)
     if copy.pieces > 1:
         return f"as {copy.pieces} pieces of bf16 for split precision", 'With math "tf32" it needs no pieces.'

@@ -1,4 +1,8 @@
-"""Says what a call costs above its floor and why, and what each kernel does, by the roofline model and ptxas."""
+"""Explains a call: how far it is from its floor and why, and what each kernel does.
+
+The floor is the time to read each input and write each output once, or to do the arithmetic at the peak rate if that
+takes longer. The figures come from the roofline model and from ptxas.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +24,7 @@ from nautilus.tuners.cost.floor import floors_of
 from nautilus.tuners.cost.roofline import MOST_RESIDENT, Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
-from nautilus.tuners.explain.call_losses import cuts, helper_loss
+from nautilus.tuners.explain.call_losses import fusion_losses, helper_loss
 from nautilus.tuners.explain.kernel_losses import LIMITS, REMEDIES, KernelLosses
 from nautilus.tuners.explain.reports import NEAR, AccessReport, Explanation, KernelReport, largest
 from nautilus.tuners.records.lookup import ChosenSchedule
@@ -46,13 +50,15 @@ def explain(
     launched = [x for x in zip(works, launches_of([work.kernel for work in works], module), strict=True) if x[0].tasks]
     works = [work for work, _ in launched]
     floor, floors = floors_of(plan, works, typical)
-    kernels, losses, notes = [], list(cuts(plan, works, floors, choice, written)), []
+    kernels, losses, notes = [], list(fusion_losses(plan, works, floors, choice, written)), []
     for (work, launch), own_floor in zip(launched, floors, strict=True):
         usage, accesses = binary.functions[launch.function], access_reports(work.kernel, plan, typical)
         kernels.append(_report(work, target, accesses, usage, binary.wgmma_serialized))
         if work.kernel.name in plan.kernels:
-            losses += (found := KernelLosses(work, plan, typical, own_floor, usage, accesses))
-            notes += [_EXACT_PRODUCTS] if found.could_use_tf32 else []
+            found = KernelLosses(work, plan, typical, own_floor, usage, accesses)
+            losses += found
+            if found.could_use_tf32:
+                notes.append(_EXACT_PRODUCTS)
         else:
             losses.append(helper_loss(work, plan))
         if any(isinstance(node, Uniform) and node.value.tensors for node in walk(work.kernel.body)):

@@ -1,4 +1,4 @@
-"""The time that a kernel loses above its own floor, by cause.
+"""Finds the time that a kernel loses above its own floor, by cause.
 
 Most causes are priced by estimating the kernel again as it would be without them.
 """
@@ -36,7 +36,7 @@ REMEDIES = {
     "latency": "Deeper caches (depth=) or more resident blocks would fill the waits.",
     "memory": "Only moving fewer bytes would help: fused stages, narrower types, or tiles in groups.",
 }
-#: Bytes of a thread. In the measured spaces, kernels that spilled so many took two to four times their estimates.
+# Bytes for each thread. In the measured spaces, kernels that spilled so many took two to four times their estimates.
 _HEAVY_SPILLS = 512
 _NARROW_BYTES = 4  # an access of a thread that is no wider takes four times the instructions, or more
 
@@ -75,11 +75,14 @@ class KernelLosses:
         return products_in(self.work, self.plan, self.sizes)
 
     def _saved(self, **changes: Any) -> float:
-        """The seconds by which the kernel would be faster with these counts."""
+        """Estimates the seconds that the kernel would save if these fields of its Work were changed."""
         return self._guess.seconds - estimate(replace(self.work, **changes), self.plan.problem.target).seconds
 
     def _tensor_cores(self) -> Iterator[Loss]:
-        """Products on ordinary instructions. They need another schedule altogether, so all the excess is theirs."""
+        """Finds a matmul that does not use tensor cores, or else work that is wasted on them.
+
+        Such a matmul needs another schedule altogether, so it is charged with all the time above the floor.
+        """
         members = (member for member in self.plan.kernels[self._name].members if not member.matmul)
         allowed = {product.stage.name for product in self._products if product.tensor_rate}
         for stage in (member.stage for member in members):
@@ -91,7 +94,7 @@ class KernelLosses:
         yield from self._wasted_products()
 
     def _wasted_products(self) -> Iterator[Loss]:
-        """Work of the tensor cores that the formula does not ask for: on the pieces of f32 weights, or on padding."""
+        """Finds work of the tensor cores beyond the formula's: on f32 weights in bf16 pieces, or on padding."""
         useful, done = sum(x.operations for x in self._products), self.work.tensor_operations * self._blocks
         if not useful or done <= NEAR * useful or self.plan.problem.math == "split":
             return
@@ -111,7 +114,7 @@ class KernelLosses:
         return self.work.tasks * self.work.launches
 
     def _spills(self) -> Iterator[Loss]:
-        """Spills, and arrays that could not stay in registers. The estimate misses most of what large ones cost."""
+        """Finds spills, and arrays in local memory. The estimate misses most of what large ones cost."""
         spilled = self.usage.spill_bytes or self.usage.stack_bytes
         cause = f"Each thread of {self._name} spills {spilled:,} bytes of registers to memory"
         remedy = "Smaller tiles, fewer fused stages or lower occupancy would fit. Tuning finds those."
@@ -123,7 +126,7 @@ class KernelLosses:
             yield Loss("spills", (self._name,), seconds, f"{cause}.", remedy)
 
     def _poor_accesses(self) -> Iterator[Loss]:
-        """Strided and scattered accesses to global memory, and bank conflicts in shared memory."""
+        """Finds strided and scattered accesses to global memory, and bank conflicts in shared memory."""
         work, tiles = self.work, self.work.kernel.tiles
         for access, complaint in self.accesses.items():
             is_global = access.space == MemorySpace.GLOBAL
@@ -140,12 +143,13 @@ class KernelLosses:
                 traffic[access.tensor] = replace(moved, bytes=moved.bytes * used if access.stride is None else least)
             wasted = sum(work.cycles_in[name] for name in own) * (1 - used)
             seconds = self._saved(traffic=traffic, local_cycles=work.local_cycles - wasted)
-            kind = "bank conflicts" if not is_global else "scattered" if access.stride is None else "strided"
+            pattern = "scattered" if access.stride is None else "strided"
+            kind = pattern if is_global else "bank conflicts"
             remedy = "Sorted indices, or whole rows for each index, would use the rest." if kind == "scattered" else ""
             yield Loss(kind, (access.tensor,), seconds, complaint, remedy)
 
     def _narrow_accesses(self) -> Iterator[Loss]:
-        """Accesses that would be vectors if an array's rows were aligned. They are priced together."""
+        """Finds accesses that would be vectorized if an array's rows were aligned, and prices them together."""
         work, buffers = self.work, {**self.plan.buffers, **self.plan.exports}
         narrow = {
             name: cost
@@ -172,7 +176,7 @@ class KernelLosses:
         yield Loss(NARROW, (name, *(other for other in narrow if other != name)), seconds, cause, remedy)
 
     def _rereads(self) -> Iterator[Loss]:
-        """Tensors that come from global memory several times, for L2 does not keep them."""
+        """Finds the tensor that is read from global memory most often over, because L2 does not keep it."""
         touched = touched_bytes(self.work)
         if self._guess.memory_bytes <= NEAR * sum(touched.values()):
             return
@@ -190,7 +194,7 @@ class KernelLosses:
         yield Loss("rereads", (name,), self._guess.seconds - guesses[name].seconds, cause, remedy)
 
     def _idling(self) -> Iterator[Loss]:
-        """Multiprocessors that have no tile, from the start or in the last wave."""
+        """Finds multiprocessors that have no tile, from the start or in the last wave."""
         tasks, available = self.work.tasks, self.plan.problem.target.multiprocessors
         idle = 1 - tasks / (math.ceil(tasks / available) * available)
         seconds = idle * (self._guess.seconds - LAUNCH * self.work.launches)
@@ -204,7 +208,7 @@ class KernelLosses:
             yield Loss("last wave", (self._name,), seconds, cause, remedy)
 
     def _faster_unit(self, unit: MatmulUnit) -> MatmulUnit | None:
-        """The target's fastest unit, if it is another one and could do one of the kernel's products."""
+        """Returns the target's fastest tensor cores, if `unit` is not those and they could do a matmul here."""
         units = (fastest_unit(product.stage, self.plan) for product in self._products)
         return next((best for best in units if best != unit and best == self.plan.problem.target.units[-1]), None)
 
@@ -235,6 +239,6 @@ class KernelLosses:
 
     @property
     def could_use_tf32(self) -> bool:
-        """Whether the floor is that of exact f32 products, which another `math` would lower."""
+        """Whether the floor is set by exact f32 matmuls, so that another `math` would lower it."""
         exact = (product.stage for product in self._products if not product.tensor_rate)
         return self.floor.limit == "arithmetic" and any(map(could_use_tf32, exact))

@@ -16,7 +16,7 @@ from pathlib import Path
 from nautilus.codegen.lower import lower
 from nautilus.codegen.persistent_loops import launches_of
 from nautilus.errors import DeviceError
-from nautilus.instructions import SECTOR_BYTES
+from nautilus.instructions import SECTOR_BYTES, WARP
 from nautilus.runtime.cache import cached_binary
 from nautilus.schedule.plan.planner import apply_schedule
 from nautilus.tuners.cost.features import features_of
@@ -28,23 +28,21 @@ from nautilus.tuners.space import works_of
 
 _TIMEOUT = 600.0
 
-#: For each feature, the metric that measures it, and the feature's worth of one of the metric's base units.
+# For each feature, the metric that measures it, and the factor from the metric's unit to the feature's.
 _METRICS = {
     "seconds": ("gpu__time_duration.sum", 1e-9),
     "memory_bytes": ("dram__bytes.sum", 1),
     "l2_bytes": ("lts__t_sectors_srcunit_tex.sum", SECTOR_BYTES),
     "l2_hit_rate": ("lts__t_sector_hit_rate.pct", 0.01),
     "instructions": ("smsp__inst_executed.sum", 1),
-    "active_lanes": ("smsp__thread_inst_executed_per_inst_executed.ratio", 1 / 32),
+    "active_lanes": ("smsp__thread_inst_executed_per_inst_executed.ratio", 1 / WARP),
     "read_coalescing": ("smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct", 0.01),
     "write_coalescing": ("smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct", 0.01),
     "registers": ("launch__registers_per_thread", 1),
     "occupancy": ("sm__warps_active.avg.pct_of_peak_sustained_active", 0.01),
 }
-_CONFLICTS, _PASSES = (
-    "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
-    "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum",
-)
+_CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
+_PASSES = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
 
 
 @dataclass(frozen=True)

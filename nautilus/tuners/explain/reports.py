@@ -117,7 +117,7 @@ class Loss:
 
 
 def largest(losses: Iterable[Loss], seconds: float) -> tuple[Loss, ...]:
-    """Adds up the losses that have one cause, and keeps those that matter in so many seconds, the largest first."""
+    """Merges the losses that have one cause, and returns those that matter in a call of `seconds`, largest first."""
     merged: dict[tuple[str, str], Loss] = {}
     for loss in sorted((loss for loss in losses if loss.seconds >= _LEAST), key=lambda loss: -loss.seconds):
         first = merged.setdefault((loss.kind, loss.detail), replace(loss, seconds=0))
@@ -166,7 +166,8 @@ class Explanation:
         """The opening of the report, which is about the whole call."""
         lines = [self._heading(), *(f"  {label:15}{text}" for label, text in self._figures())]
         lines += [_item(self._verdict(), "")]
-        lines += [_item(f"{loss.cost}: {loss}") for loss in self.losses[: None if full else _MOST_LOSSES]]
+        losses = self.losses if full else self.losses[:_MOST_LOSSES]
+        lines += [_item(f"{loss.cost}: {loss}") for loss in losses]
         return "\n".join([*lines, *(_item(note, "") for note in self.notes), f"  {self._caution()}"])
 
     def html(self) -> str:
@@ -190,7 +191,8 @@ class Explanation:
 
     def _heading(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self.dynamic.items())
-        return f"{self.kernel} for {self.target}{sizes and f', at {sizes}'}: {count(len(self.kernels), 'kernel')}"
+        at = f", at {sizes}" if sizes else ""
+        return f"{self.kernel} for {self.target}{at}: {count(len(self.kernels), 'kernel')}"
 
     def _figures(self) -> list[tuple[str, str]]:
         work = {
@@ -223,7 +225,7 @@ class Explanation:
 
 
 def summary_of_calls(calls: Sequence[tuple[Explanation, int]]) -> str:
-    """The opening of the report on a model, which makes each of these calls so many times."""
+    """Prints the opening of the report on a model, from each distinct call and how often it is made."""
     seconds, floor = (sum(n * getattr(call, field) for call, n in calls) for field in ("seconds", "floor_seconds"))
     rows = {
         "floor": f"{format_seconds(floor)}, the sum of those of its calls",

@@ -1,4 +1,4 @@
-"""Finds the detail of a formula that keeps a product off the tensor cores."""
+"""Finds the detail of a formula that keeps a matmul off the tensor cores."""
 
 from collections.abc import Iterator
 from itertools import permutations
@@ -17,7 +17,7 @@ Obstacle = tuple[str, str]  # a clause that says why, and a sentence that says w
 
 
 def why_not_tensorized(stage: Computation, plan: Plan) -> Obstacle:
-    """Puts the planner's own questions to a matmul that runs on ordinary instructions."""
+    """Explains why a matmul does not use tensor cores, by repeating the checks that `tensorize` makes."""
     answers = list(_operands(stage))
     sides = next((answer for answer in answers if not isinstance(answer, str)), None)
     if sides is None:
@@ -51,7 +51,7 @@ def _stages(plan: Plan) -> dict[str, Computation]:
 
 
 def _remedy_for_form(stage: Computation) -> str:
-    """What would make a reduction a sum of left times right."""
+    """Suggests how to rewrite a reduction as a sum of a left operand times a right one."""
     if stage.value.dtype == I64:
         return "A shorter sum, which cannot overflow 32 bits, would use them."
     if stage.reduction and len(stage.reduction.where.free.difference(stage.reducing)) > 1:
@@ -66,7 +66,9 @@ def hidden_sharing(stage: Computation) -> Obstacle | None:
         return None
     axes = {axis.name for axis in stage.axes}
     terms = [read for read in reads(stage.value) if read.dtype.is_float and not read.free.isdisjoint(stage.reducing)]
-    for read in terms if len(terms) > 1 and all(x.dtype.bytes <= BF16.bytes for x in terms) else ():
+    if len(terms) < 2 or any(x.dtype.bytes > BF16.bytes for x in terms):  # it would not use tensor cores anyway
+        return None
+    for read in terms:
         plain = {subscript.name for subscript in read.args if isinstance(subscript, Var)}
         for subscript in read.args:
             indices = " and ".join(sorted((subscript.free & axes) - plain))
@@ -88,7 +90,7 @@ def _repeats_values(subscript: Expr) -> bool:
 
 
 def _operands(stage: Computation) -> Iterator[tuple[Expr, Expr] | str]:
-    """For each choice of a row and a column, the two operands or what stands in the way."""
+    """Yields, for each choice of a row and a column axis, the matmul's two operands or the reason why it has none."""
     axes = [axis.name for axis in stage.axes if as_int(extent_of(axis)) != 1]
     for row, column in permutations(axes, 2):
         for group in sorted({0, group_size(stage.value, row)}):

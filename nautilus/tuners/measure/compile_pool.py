@@ -72,7 +72,7 @@ class BuildPool(Generic[PlanT]):
         self._workers = [Worker(make, launch) for launch in launchers or [LocalProcess] * size]
         self.size = len(self._workers)
         self.losses: list[str] = []  # why each process of another machine has gone
-        self._reserve = Worker(make)  # it starts if all the others have
+        self._reserve = Worker(make)  # a local process, which starts only if all the others are lost
         self._lock = threading.Lock()
         self._jobs: queue.PriorityQueue[tuple[int, int, Job | None]] = queue.PriorityQueue()
         self._numbers = count()
@@ -117,6 +117,7 @@ class BuildPool(Generic[PlanT]):
         self._jobs.put((rank, next(self._numbers), job))
 
     def _serve(self, worker: Worker[Compiler[PlanT]]) -> None:
+        """Runs jobs on one worker. If its machine is lost, the job goes back into the queue for the others."""
         with suppress(Exception):  # the first job starts it again, and reports why it cannot
             worker.start()
         while job := self._jobs.get()[2]:
@@ -143,6 +144,7 @@ class BuildPool(Generic[PlanT]):
     def _build(
         self, worker: Worker[Compiler[PlanT]], plan: PlanT, guard: bool, future: Future[Build | Outcome]
     ) -> None:
+        """Lowers and compiles one candidate. If another gave the same code, it shares that one's Build."""
         try:
             module: Module = worker.call(_TIMEOUT, Compiler.lower, plan)
         except ScheduleError as error:

@@ -18,8 +18,7 @@ from nautilus.schedule.rewrite.tables import Table
 from nautilus.schedule.schedule import Schedule, subject
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.harness import Setup
-from nautilus.tuners.measure.inputs import Array, BufferLayout, random_inputs
-from nautilus.tuners.measure.output_check import poisoned_buffer
+from nautilus.tuners.measure.inputs import Array, BufferLayout, poisoned_buffer, random_inputs
 from nautilus.tuners.measure.reduced_problem import Resize, reduce_sizes, reduced_problem, work
 from nautilus.tuners.measure.workers import Worker, WorkerLost, WorkerTimeout
 
@@ -77,10 +76,9 @@ def reduced_call(setup: Setup, resize: Resize, schedule: Schedule) -> tuple[Setu
 
 
 def _carried_over(schedule: Schedule, real: Problem, reduced: Problem) -> Schedule:
-    """The schedule without the tables that only the real sizes need.
+    """Adapts a schedule to the reduced problem, by dropping the directives of tables that it does not have.
 
-    Raises:
-        ScheduleError: If other stages differ too, as those of a sort do.
+    It raises a ScheduleError if other stages differ too, as those of a sort do.
     """
     before, after = (
         {x.name: x for x in restructured(p, schedule.directives).algorithm.stages} for p in (real, reduced)

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus.codegen.module import Module
-from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.algorithm import Algorithm, Tensor
 from nautilus.runtime.cache import cached_binary
-from nautilus.runtime.launch import ScalarValue
+from nautilus.runtime.launch import ScalarValue, workspace_offsets
 from nautilus.runtime.nvrtc import Binary
 from nautilus.schedule.problem import Problem
 from nautilus.tuners.measure.device import BoundModule, MeasuringDevice
-from nautilus.tuners.measure.inputs import Array, BufferLayout, random_array, random_floats
-from nautilus.tuners.measure.output_check import CheckResult, OutputCheck, poisoned_buffer
+from nautilus.tuners.measure.inputs import Array, BufferLayout, poisoned_buffer, random_array, random_floats
+from nautilus.tuners.measure.output_check import CheckResult, OutputCheck
 from nautilus.tuners.measure.sampled_check import Oracle
 
 _SAMPLE_SECONDS = 0.01  # of runs, for one candidate in the search or one turn in the finals
@@ -27,7 +26,7 @@ _HOPELESS = 1.5  # a candidate this many times slower than the best is not timed
 _WARM_UP = 0.4  # the share of the finals that lets the clock settle, and only decides who stays in
 _LAST_FEW = 3  # finalists that stay in after the warm-up
 _HICCUP = 20e-6  # seconds by which the first timing of a short kernel may be too long
-_ALIGNMENT = 256  # bytes, of each workspace
+_SCRATCH_POISON = 0xFF  # a NaN in every float type
 REFERENCE_SECONDS = 6.0  # the most that the reference may take to check one output
 
 
@@ -76,10 +75,9 @@ class Harness:
 
     def load(self, key: str, module: Module, binary: Binary) -> None:
         """Loads a candidate's code under a key, with workspaces in memory that all candidates share."""
-        offsets, size = {}, 0
-        for workspace in module.workspaces:
-            offsets[workspace.name] = size
-            size += -(-max(1, evaluate(workspace.bytes, self._setup.sizes)) // _ALIGNMENT) * _ALIGNMENT
+        offsets, size = workspace_offsets(module.workspaces, self._setup.sizes)
+        if offsets:
+            size = max(size, 1)  # even empty workspaces need an address
         available = self._scratch[-1][1] if self._scratch else 0
         if size > available:
             size = max(size, 2 * available)
@@ -90,7 +88,7 @@ class Harness:
     def run(self, key: str) -> None:
         """Runs a candidate once, after overwriting all that an earlier one left."""
         for address, size in self._scratch:
-            self._device.fill(address, 0xFF, size)
+            self._device.fill(address, _SCRATCH_POISON, size)
         for check in self._checks:
             check.poison()
         self._runs[key]()
@@ -131,9 +129,9 @@ class Harness:
         return statistics.median(times)
 
     def finals(self, keys: Sequence[str], seconds: float) -> dict[str, list[float]]:
-        """Times the candidates in turns, because the clock sinks as the GPU warms.
+        """Times the best candidates again, and returns the timings of the fastest few.
 
-        Returns the timings of the fastest few.
+        They take turns, because the GPU's clock slows down as it warms.
         """
         start = time.monotonic()
         warm_up = self.take_turns(keys, _WARM_UP * seconds)
@@ -150,7 +148,8 @@ class Harness:
                 times = timings[key]
                 times += self._device.time(self._runs[key], _runs_for(times[-1]) if times else 1)
             order = order[1:] + order[:1]  # so that none always follows the same rival
-            if 2 * time.monotonic() - began > until:
+            now = time.monotonic()
+            if now + (now - began) > until:
                 return timings
 
     def _place(self, tensor: Tensor) -> BufferLayout:
@@ -176,4 +175,5 @@ class Harness:
 
 
 def _runs_for(seconds: float) -> int:
+    """Chooses how many runs of a kernel that takes this long make up one sample."""
     return min(_MOST_RUNS, math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)))

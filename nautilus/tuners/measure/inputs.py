@@ -1,4 +1,4 @@
-"""Random inputs that make sense for an algorithm, and where they lie in memory."""
+"""The data of a trial run: random inputs that make sense for an algorithm, and the buffers that hold tensors."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -37,8 +37,9 @@ class BufferLayout:
 
     @staticmethod
     def of(tensor: Tensor, view: View, sizes: Mapping[str, int]) -> "BufferLayout":
-        """Lays a tensor out with the view's strides and a margin on each side, no better aligned than the view
-        promises.
+        """Lays a tensor out with the view's strides, and a margin on each side.
+
+        It is no better aligned than the view promises, so that code that assumes more fails.
         """
         shape, strides = (tuple(evaluate(e, sizes) for e in exprs) for exprs in (tensor.shape, view.strides))
         spans = [max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
@@ -71,6 +72,24 @@ class BufferLayout:
                 point[axis] += steps if self.strides[axis] > 0 else -steps
         inside = all(0 <= index < extent for index, extent in zip(point, self.shape, strict=True))
         return tuple(point) if inside and not rest else None
+
+
+def poison_byte(dtype: DType) -> int:
+    """Returns the byte that fills an output before a run.
+
+    All ones is a NaN in every float type, but among integers it is -1, which is too common a result.
+    """
+    return 0xFF if dtype.is_float else 0xA5
+
+
+def poisoned_buffer(place: BufferLayout) -> Array:
+    """Makes a buffer on the host that is full of poison, by which unwritten elements and stray writes show."""
+    return np.full(place.bytes, poison_byte(place.dtype), np.uint8).view(place.dtype.numpy)
+
+
+def poison_bits(dtype: DType) -> int:
+    """Returns the bits of an element that still holds the poison."""
+    return int.from_bytes(bytes([poison_byte(dtype)] * dtype.bytes))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ ResultT = TypeVar("ResultT")
 
 _LOOKAHEAD = 4  # candidates for each GPU, beyond one for each compiler, so that none waits for the tuner
 _HANG = 3.0  # seconds that any run may take: longer than a guarded wait needs to trap
-_SLOW = 50  # and beyond those, this many times the best time
+_SLOW = 50  # a run may also take this many times the best time
 _LONG_RUN = 0.1  # seconds: runs of a hopeless sketch that take longer would use up the search's time
 HOST_TIMEOUT = 120.0  # for loading and checking, which cannot hang on a candidate's account
 _TIMING_RUNS = 4  # timing may take this many times as long as one run may
@@ -95,9 +95,8 @@ class Measurer(Generic[PlanT]):
             threading.Thread(target=self._serve, args=(slot,), daemon=True).start()
 
     def submit(self, candidate: Candidate) -> None:
-        future = self._pool.submit(
-            self._plan_of(candidate), self._guards_all or candidate.sketch not in self._sketch_times
-        )
+        may_hang = self._guards_all or candidate.sketch not in self._sketch_times
+        future = self._pool.submit(self._plan_of(candidate), guard=may_hang)
         task = partial(self._evaluate, candidate, self._estimate_of(candidate), future)
         rank = next(self._numbers)  # the first to be submitted, such as the default, may be the last to compile
         future.add_done_callback(lambda _: self._put(task, rank))
@@ -145,7 +144,9 @@ class Measurer(Generic[PlanT]):
             try:
                 answer.put(work(slot))
             except Exception as error:
-                if not isinstance(error, MachineLost | _NoHarness) or len(self.losses) + 1 == len(self._slots):
+                is_last_gpu = len(self.losses) + 1 == len(self._slots)
+                will_be_retried = isinstance(error, MachineLost | _NoHarness) and not is_last_gpu
+                if not will_be_retried:
                     answer.put(None)
                 if not isinstance(error, _LOST):
                     raise
@@ -157,6 +158,7 @@ class Measurer(Generic[PlanT]):
             return None
 
     def _serve(self, slot: DeviceSlot) -> None:
+        """Starts one GPU's harness and runs tasks on it, until the search ends or the GPU is lost."""
         task: Callable[[DeviceSlot], None] | None = self._start
         while task:
             try:
@@ -198,10 +200,9 @@ class Measurer(Generic[PlanT]):
             raise
         if isinstance(build, Outcome):
             return self._evaluations.put(Evaluation(candidate, build))
-        if self._sketch_times.get(candidate.sketch, 0) > max(_SLOW * (self._best or math.inf), _LONG_RUN):
-            return self._evaluations.put(
-                Evaluation(candidate, Outcome(None, "pruned", "its sketch has proved far too slow"))
-            )
+        if self._is_hopeless(candidate.sketch):
+            pruned = Outcome(None, "pruned", "its sketch has proved far too slow")
+            return self._evaluations.put(Evaluation(candidate, pruned))
         with self._lock:
             same_code = self._by_code.setdefault(build.key, [candidate])
             if same_code[0] != candidate:  # if another GPU is still at it, that one reports both
@@ -216,6 +217,10 @@ class Measurer(Generic[PlanT]):
             )
         return self._publish(build.key, outcome)
 
+    def _is_hopeless(self, sketch: str) -> bool:
+        """Whether even the sketch's fastest run was long, and far slower than the best of all."""
+        return self._sketch_times.get(sketch, 0) > max(_SLOW * (self._best or math.inf), _LONG_RUN)
+
     def _publish(self, key: str, outcome: Outcome) -> None:
         """Reports an outcome for every candidate that gave this code. It overrules any earlier one."""
         with self._lock:
@@ -225,6 +230,7 @@ class Measurer(Generic[PlanT]):
                 self._evaluations.put(Evaluation(candidate, outcome, repeat=at > 0))
 
     def _measure(self, slot: DeviceSlot, build: Build, estimate: float) -> Outcome:
+        """Checks a candidate's result, and times it if that is right."""
         timeout = self._hang + _SLOW * (self._best or _WORST_ESTIMATE * estimate)
         if failure := self._check(slot, build, timeout):
             return failure
@@ -278,6 +284,7 @@ class Measurer(Generic[PlanT]):
         return outcome
 
     def _finals(self, candidates: Sequence[Candidate], seconds: float, slot: DeviceSlot) -> list[Finalist]:
+        """Checks the candidates again, and times those that pass. Returns them fastest first."""
         timeout = self._hang + _SLOW * (self._best or 0)
         for build in (self._builds[candidate] for candidate in candidates):
             if failure := self._check(slot, build, timeout):  # a second look, which a race in the kernel may not pass
@@ -291,7 +298,7 @@ class Measurer(Generic[PlanT]):
 
 
 class _NoHarness(Exception):
-    """A harness cannot start, which is no candidate's fault. Its GPU leaves the search, which ends with the last."""
+    """A harness cannot start, which is no candidate's fault. Its GPU leaves the search."""
 
     def __init__(self, error: DeviceError) -> None:
         super().__init__(error.message)

@@ -7,6 +7,7 @@ kills its worker is told apart from a machine that goes away: the first is a fai
 import logging
 import os
 import pickle
+import re
 import sys
 import tempfile
 import uuid
@@ -34,7 +35,7 @@ _CORES_PER_GPU = 16  # more would outrun it
 
 def check_address(address: object) -> str:
     """Refuses a value of `workers` that is neither `ray` nor a `ray://` address."""
-    if not isinstance(address, str) or not (address == "ray" or (address.startswith("ray://") and address[6:])):
+    if not (isinstance(address, str) and re.fullmatch(r"ray(://.+)?", address, re.DOTALL)):
         hint = "use ray://HOST:PORT for a cluster, or ray for all the GPUs of this machine"
         raise ArgumentError(f"workers cannot be {address!r}", hint=hint)
     return address
@@ -163,8 +164,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Returns the environment for a cluster that stays on this machine: it listens on loopback, and contacts no other
-    host.
+    """Returns the environment for a local cluster that listens on loopback and contacts no other host.
 
     Even with its usage statistics off, Ray asks the clouds' metadata servers where it runs, unless it finds a
     launcher's file in the home folder; and it reports that they are off, unless it has no address to report to. Under
@@ -184,8 +184,9 @@ def private_environment(home: Path) -> dict[str, str]:
 
 @cache
 def _home() -> "tempfile.TemporaryDirectory[str]":
-    """Returns Ray's home folder, the same throughout this process: Ray keeps its token there, and goes on using the
-    first that it has read.
+    """Returns Ray's home folder, which is the same throughout this process.
+
+    Ray keeps its token there, and goes on using the first that it has read.
     """
     return tempfile.TemporaryDirectory(prefix="nautilus-ray-")
 
@@ -203,6 +204,7 @@ def _start_here(ray: Any, home: Path, options: Mapping[str, object]) -> None:
 
 @contextmanager
 def _overridden(settings: MutableMapping[str, Any], values: Mapping[str, object]) -> Iterator[None]:
+    """Changes some settings for the length of a block."""
     before = {name: settings[name] for name in values if name in settings}
     settings.update(values)
     try:

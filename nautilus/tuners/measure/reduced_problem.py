@@ -13,8 +13,12 @@ from nautilus.tuners.measure.inputs import shape_of
 Resize = Callable[[Mapping[str, int]], Algorithm]
 
 _WORK = 1e8  # operations that the emulator and the reference finish in a few seconds
-# Each phase halves the sizes from twice a floor up to a ceiling, and keeps their remainders by a grain.
-_PHASES = ((128, 256, math.inf), (1, 2, 64), (16, 32, math.inf))  # grain, floor, ceiling
+# Each phase halves the sizes that lie between twice its floor and its ceiling. They keep their remainders by its grain.
+_PHASES = (  # grain, floor, ceiling
+    (128, 256, math.inf),  # long axes, down to a few tiles
+    (1, 2, 64),  # short axes, such as batches
+    (16, 32, math.inf),  # long axes again
+)
 
 
 def work(algorithm: Algorithm) -> float:
@@ -29,10 +33,10 @@ def work(algorithm: Algorithm) -> float:
 
 
 def reduce_sizes(static: Algorithm, resize: Resize, most: float = _WORK) -> tuple[Algorithm, dict[str, int]]:
-    """Halves sizes until the work is small, and gives those that changed.
+    """Halves sizes until the work is small. Returns the smaller algorithm, and the sizes that changed.
 
-    Long axes shrink first, to a few tiles; then short ones such as batches; last, the long ones again. A size keeps
-    its remainder, and so its tails and the alignment of its rows. A step that breaks the algorithm is passed over.
+    A size keeps its remainder, and so its partial tiles and the alignment of its rows. A step that breaks the algorithm
+    is passed over.
     """
     sizes, algorithm = dict(static.constants), static
     for grain, floor, ceiling in _PHASES:

@@ -46,10 +46,10 @@ class Oracle:
     seconds: float
 
     def compare(self, output: str, points: Array, values: Array) -> Comparison | None:
-        """Compares values with the reference, at as many of their points as there is time for. Returns None if there is
-        no time or memory even for a few.
+        """Compares values with the reference, at as many of their points as there is time for.
 
-        Points from the start and from the middle go first, so a sample may begin with those of special interest.
+        It returns None if there is no time or memory even for a few. Points from the start and from the middle go
+        first, so a sample may begin with those of special interest.
         """
         if _elements_for_a_point(self.algorithm, output) > _MOST_HELD:
             return None
@@ -133,11 +133,16 @@ def _needed(algorithm: Algorithm, output: str, wanted: list[int]) -> dict[str, l
 def _needed_of_cycle(
     algorithm: Algorithm, cycle: Sequence[Stage], needed: Mapping[str, list[int]]
 ) -> dict[str, list[int]]:
-    """Returns the shapes that the reference computes of a cycle. What is needed is taken to lie where it costs most."""
+    """Estimates the shapes that the reference computes of a recurrence's stages, for what is needed of them.
+
+    The cost depends on where the needed elements lie, so it takes the worst of three places.
+    """
     regions = {x.name: {axis.name: range(_length(axis)) for axis in x.axes} for x in cycle}
     names = tuple(regions)
     recurrence, shapes = Cycle.of(names, algorithm), dict[str, list[int]]()
-    for share in (0, 0.5, 1) if not needed.keys().isdisjoint(names) else ():
+    if needed.keys().isdisjoint(names):
+        return shapes
+    for share in (0, 0.5, 1):  # at the start, in the middle and at the end of each axis
         boxes = {
             name: {
                 axis: span[int(share * max(0, len(span) - n)) :][:n]

@@ -131,9 +131,7 @@ def _ask(process: Process, request: object, timeout: float) -> object:
 
 
 def child_command(main: Callable[..., None], *args: str) -> list[str]:
-    """Returns the command that calls a module's function in a new interpreter, which finds the modules that this one
-    does.
-    """
+    """Returns the command that calls a function in a new interpreter, with this one's path for modules."""
     start = f"from {main.__module__} import {main.__name__} as main; main(*sys.argv[2:])"
     boot = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {start}"
     return [sys.executable, "-P", "-c", boot, json.dumps([str(entry) for entry in sys.path]), *args]

@@ -19,12 +19,16 @@ class _Bundle:
 
 @dataclass(frozen=True)
 class Found:
+    """The records that were read from a source."""
+
     records: list[Record] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # for each file or entry that could not be read
 
 
 @dataclass(frozen=True)
 class Merged:
+    """How many records a merge added, replaced and left alone."""
+
     added: int
     replaced: int
     kept: int  # the destination's own was the same, or better
@@ -35,7 +39,8 @@ def read_records(source: Path, *, deep: bool = True) -> Found:
     if not source.exists():
         raise TuningError(f"there is no file or folder {source}")
     found = Found()
-    for path in sorted(source.rglob("*.json") if deep else source.glob("*.json")) if source.is_dir() else [source]:
+    paths = sorted(source.glob("**/*.json" if deep else "*.json")) if source.is_dir() else [source]
+    for path in paths:
         try:
             entries = list(_entries(path))
         except (OSError, ValueError) as error:
@@ -50,6 +55,7 @@ def read_records(source: Path, *, deep: bool = True) -> Found:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, object]]:
+    """Yields the JSON of each record in a file, with its place for messages."""
     data = decoded(read_stored(path))
     if isinstance(data, dict) and isinstance(data.get("records"), list):
         entries = parsed(data, _Bundle, FORMAT).records
@@ -64,7 +70,7 @@ def _rank(record: Record) -> tuple[bool, float, str]:
 
 
 def best_of(records: Iterable[Record]) -> dict[str, Record]:
-    """Keeps the best record for each key, sorted by its name. The GPU is in the key, so two GPUs never compete."""
+    """Keeps the best record for each key, by the key's name. The GPU is in the key, so two GPUs never compete."""
     return dict(sorted({record.key.name: record for record in sorted(records, key=_rank, reverse=True)}.items()))
 
 

@@ -1,6 +1,7 @@
-"""Parts the values of the dynamic sizes into cases, each of which gets a schedule of its own.
+"""Divides the values of the dynamic sizes into cases, each of which gets a schedule of its own.
 
-The cuts come from the ranges of the written blocks, from the classes of size, and from the sizes that were tuned.
+The boundaries come from the `when` ranges of the user's schedules, from the size classes, and from the sizes that were
+tuned.
 """
 
 import math
@@ -18,7 +19,7 @@ from nautilus.schedule.size_sets import ALL_SIZES, SizeRange, SizeSet
 from nautilus.tuners.records.format import Record
 from nautilus.tuners.records.lookup import Lookup, key_of
 
-_MOST_FOREIGN = 4  # points that get a case for a record of another version, such as one with fixed sizes
+_MOST_FOREIGN = 4  # tuned sizes that get a case when their records are for another version, such as with fixed sizes
 
 Point = dict[str, int]  # a value for each dynamic size
 Blocks = Callable[[Problem], Sequence[ScheduleBlock]]  # gives those of the file that may serve a version
@@ -26,7 +27,7 @@ Blocks = Callable[[Problem], Sequence[ScheduleBlock]]  # gives those of the file
 
 @dataclass(frozen=True)
 class Case:
-    """Some values of the dynamic sizes, and what there is to choose their schedule from."""
+    """A set of values of the dynamic sizes, with the partial schedule and the tuning records that apply to it."""
 
     ranges: SizeSet
     aligned: Aligned | None  # if it is for rows of whole vectors only
@@ -38,7 +39,7 @@ class Case:
 
     @property
     def sizes(self) -> SizeSet:
-        """Those that it serves, unless an earlier case does."""
+        """The sizes that it serves, unless an earlier case does."""
         return self.ranges & self.aligned.sizes if self.aligned else self.ranges
 
     @property
@@ -107,21 +108,28 @@ def _parts(whole: Case, classes: Sequence[SizeClass], typical: Mapping[str, int]
 
 
 def _tuned_points(case: Case) -> dict[tuple[tuple[str, int], ...], tuple[Record, ...]]:
-    """The values of the dynamic sizes at which the kernel was tuned, even as fixed ones, with their records."""
+    """Maps each point at which the kernel was tuned to its records, the best first.
+
+    A point gives a value to each dynamic size. Records that were tuned with those sizes fixed count too.
+    """
     key, dynamic = case.lookup.key, case.base.algorithm.dynamic
     found: dict[tuple[tuple[str, int], ...], tuple[Record, ...]] = {}
     records = sorted(case.lookup.records, key=lambda x: (not x.measured, x.key.card != key.card, x.seconds))
-    for record in records if dynamic else ():
-        if record.key.sizes.keys() == {*key.sizes, *dynamic} and key.sizes.items() <= record.key.sizes.items():
+    for record in records:
+        has_same_names = record.key.sizes.keys() == {*key.sizes, *dynamic}
+        if dynamic and has_same_names and key.sizes.items() <= record.key.sizes.items():
             point = tuple((name, int(record.key.sizes[name])) for name in dynamic)
             found[point] = (*found.get(point, ()), record)
     foreign = sorted(at for at, own in found.items() if all(x.key.fingerprint != key.fingerprint for x in own))
-    kept = foreign[:: -(-len(foreign) // _MOST_FOREIGN) or 1]
+    kept = foreign[:: max(1, math.ceil(len(foreign) / _MOST_FOREIGN))]
     return {point: own for point, own in found.items() if point in kept or point not in foreign}
 
 
 def _cells(sizes: SizeSet, points: list[Point]) -> Iterator[tuple[SizeSet, Point]]:
-    """Gives each point the sizes around it. It cuts where neighbours differ by the largest factor, at their mean."""
+    """Divides a set of sizes into one cell around each point, as a k-d tree does.
+
+    Each cut is between the two neighbouring values that differ by the largest factor, at their geometric mean.
+    """
     if len(points) == 1:
         yield sizes, points[0]
         return

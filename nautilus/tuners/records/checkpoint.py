@@ -49,11 +49,11 @@ class Checkpoint:
         )
 
     def keep(self, new: Record | None, search: Search) -> Record | None:
-        """Stores the new record, unless another search's is better. Gives the one that is stored."""
+        """Stores the new record, unless another search's is better. Returns the one that is stored."""
         with locked(self.key.path.parent):
             if (found := read_record(self.key)) != self._stored:  # a search or a merge beside this one wrote it
                 self._old = self._stored = found
-            chosen = self._old if new is None or self._old_stands(new, search) else new
+            chosen = self._old if new is None or self._prefers_old(new, search) else new
             if chosen is None and self._stored:
                 remove_record(self.key)  # the only candidate with a time has been found wrong
             elif chosen and chosen != self._stored:
@@ -61,7 +61,7 @@ class Checkpoint:
         self._stored = chosen
         return chosen
 
-    def _old_stands(self, new: Record, search: Search) -> bool:
+    def _prefers_old(self, new: Record, search: Search) -> bool:
         """Whether the earlier record should stay.
 
         Times of different days do not compare well, so they decide only if the old winner was not tried again.
@@ -76,6 +76,7 @@ class Checkpoint:
         return self._legal[old.schedule]
 
     def _was_tried(self, record: Record, search: Search) -> bool:
+        """Whether this search has an outcome for the record's schedule."""
         candidates = (*self.earlier, *candidates_of([record], self._space))
         return any(search.outcome(c) and self._text(c) == record.schedule for c in candidates)
 
@@ -100,7 +101,7 @@ class _Line:
 
 
 class Journal:
-    """The outcomes of a search that has not ended, so that the next need not measure them again, nor hang on them.
+    """Logs the outcomes of a running search, so that a resumed one need not measure them again, nor hang on them.
 
     Each line is one JSON object. A search that ends removes its journal: the times of different days do not compare
     well.

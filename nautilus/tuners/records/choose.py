@@ -29,10 +29,10 @@ _CLEARLY_FASTER = 0.95  # of the default's predicted time: a smaller gain is wit
 def choose(
     problem: Problem, partial: Schedule, lookup: Lookup, lower: Callable[[Problem, Schedule], Module] = lower
 ) -> tuple[ChosenSchedule, Module]:
-    """Gives the first schedule that `lower` accepts, and its code. Records are tried before the default.
+    """Returns the first schedule that `lower` accepts, and its code. Records are tried before the default.
 
-    Tiles are shaped for the dynamic sizes of the lookup's key, and where that has none, for the nearest record's
-    that are in range.
+    Tiles are shaped for the values of the dynamic sizes in the lookup's key. A size with no value there takes that of
+    the nearest record, if it is in the lookup's range.
     """
     for record in lookup.exact:
         try:
@@ -58,7 +58,7 @@ def choose(
 
 
 def _guiding_trees(target: str) -> Forest | None:
-    """Gives a target's pretrained trees, if they chose better defaults than the roofline for families left out."""
+    """Returns a target's pretrained trees, if they chose better defaults than the roofline on held-out kernels."""
     forest = pretrained(target)
     return forest if forest and forest.guides_calls else None
 
@@ -74,9 +74,10 @@ def _better_than_default(
 
 
 def untuned(space: SearchSpace, target: str) -> Candidate:
-    """Gives the candidate of a call that has no record.
+    """Returns the candidate for a call that has no tuning record: the default, or a better neighbour of it.
 
-    A last look at the default's neighbours takes time, so only targets whose spaces were measured, and gain, have it.
+    Looking at neighbours takes time, so it is done only for targets on which measurements have shown a gain. Those are
+    the ones with a pretrained model.
     """
     has_measured_spaces = pretrained(target) is not None
     if not (has_measured_spaces and space.local_trials):
@@ -85,9 +86,11 @@ def untuned(space: SearchSpace, target: str) -> Candidate:
 
 
 def preferred(space: BareSpace, forest: Forest | None, most: int) -> Candidate:
-    """Gives the default, or a neighbour of it that the roofline clearly prefers, as corrected by any trees.
+    """Returns the default, or a neighbour that is predicted to be clearly faster.
 
-    It evaluates `most` neighbours at most, for a first call is waiting. Other sketches are compared too poorly.
+    The prediction is the roofline's, corrected by `forest` if there is one. It evaluates at most `most` neighbours,
+    since a first call is waiting, and only of the default's sketch, since estimates of different sketches compare
+    poorly.
     """
     others = [other for other in space.neighbours(space.default) if other.sketch == space.default.sketch][:most]
     near = [space.default, *(other for other in others if not space.violations(other))]

@@ -33,7 +33,7 @@ class Key:
 
     @property
     def family(self) -> str:
-        """A name that is shared by the records whose candidates may serve one another."""
+        """A name that records share if they differ only in sizes, strides or GPU, so that their choices carry over."""
         digest = _digest([self.outline, self.written, self.types, self.layout, self.math, self.target])
         return f"{re.sub(r'[^A-Za-z0-9_]', '_', self.kernel)[:40]}-{digest}"
 

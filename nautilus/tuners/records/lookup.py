@@ -29,12 +29,14 @@ class ChosenSchedule:
 
     @property
     def origin(self) -> str:
-        return "default" if self.record is None else "nearest" if self.borrowed else "tuned"
+        if self.record is None:
+            return "default"
+        return "nearest" if self.borrowed else "tuned"
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """The records of a key's family, as they were when it was made, the nearest first."""
+    """A snapshot of the tuning records in a key's family, sorted with the nearest to the key first."""
 
     key: Key
     records: tuple[Record, ...]
@@ -45,7 +47,7 @@ class Lookup:
         return Lookup(key, tuple(nearest_records(key)))
 
     def at(self, sizes: Mapping[str, int], within: SizeSet) -> "Lookup":
-        """The same records, for a set of dynamic sizes of which these values are typical."""
+        """Narrows the lookup to a set of dynamic sizes, and sorts its records by their distance from these values."""
         key = replace(self.key, sizes={**self.key.sizes, **sizes})
         return Lookup(key, tuple(_nearest_first(self.records, key)), within)
 
@@ -103,7 +105,7 @@ def key_of(problem: Problem, partial: Schedule, sizes: Mapping[str, int]) -> Key
 
 
 def _axis_order(view: View) -> str:
-    """The axes, slowest first."""
+    """Prints a tensor's axes in the order of their strides, the longest first."""
     steps = [abs(evaluate(stride, dict.fromkeys(stride.free, _ANY_SIZE))) for stride in view.strides]
     return " ".join(str(axis) for axis in sorted(range(len(steps)), key=lambda axis: -steps[axis]))
 

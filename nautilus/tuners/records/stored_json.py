@@ -1,4 +1,4 @@
-"""What the readers of stored JSON share. Whatever a file holds, they raise only an OSError or a ValueError."""
+"""Reads stored JSON defensively. Whatever a file holds, these functions raise only an OSError or a ValueError."""
 
 import json
 import lzma

@@ -12,9 +12,9 @@ from nautilus.tuners.space import SearchSpace
 Values = Mapping[str, int | str]
 
 _LEAST_LIKENESS = 0.5  # the least likeness of two sketches whose choices serve one another
-#: Sketches that shape a product alike, on different GPUs.
+# Sketches that tile a matmul alike, on different GPUs.
 _TENSOR_CORES = {name for name, unit in UNITS.items() if unit.is_tensor_core}
-_OTHER_INSTRUCTION = 0.9  # of the likeness, so that a sketch's namesake goes first
+_OTHER_INSTRUCTION = 0.9  # scales the likeness, so that the sketch of the same name goes first
 _FEASIBILITY_STEPS = 3  # further away, a candidate keeps too little of the record
 _NEAREST = 3  # records that are tried
 _INSTANT = 1e-6  # seconds, added to times so that a record of 0 has a logarithm
@@ -57,6 +57,7 @@ def _distance(key: Key, seconds: float, record: Record, sketch: Sketch) -> float
 
 
 def _carried(pairs: list[tuple[Record, Sketch]], space: SearchSpace) -> dict[Candidate, Record]:
+    """Carries each record's choices over to its sketch, and maps the feasible results to their records."""
     found: dict[Candidate, Record] = {}
     for record, sketch in pairs:
         if candidate := carried(record.values, sketch, space):
@@ -75,7 +76,10 @@ def _roles(holes: Iterable[str]) -> dict[tuple[str, int], str]:
 
 
 def likeness(name: str, values: Values, sketch: Sketch) -> float:
-    """Measures from 0 to 1 how many of this sketch's holes a candidate of the sketch `name` in another space fills."""
+    """Scores from 0 to 1 how well a candidate of another space fits a sketch, by the holes that they share.
+
+    `name` and `values` are that candidate's sketch and choices.
+    """
     (instruction, _, fusion), (own_instruction, _, own_fusion) = name.partition("+"), sketch.name.partition("+")
     if fusion != own_fusion or not (instruction == own_instruction or {instruction, own_instruction} <= _TENSOR_CORES):
         return 0.0
@@ -85,7 +89,7 @@ def likeness(name: str, values: Values, sketch: Sketch) -> float:
 
 
 def similar_sketch(name: str, values: Values, sketches: Sequence[Sketch]) -> Sketch | None:
-    """Finds the sketch that a candidate of another space fits: its namesake, or that for other tensor cores."""
+    """Finds the sketch that a candidate of another space fits: that of its name, or one for other tensor cores."""
     alike = [sketch for sketch in sketches if likeness(name, values, sketch) >= _LEAST_LIKENESS]
     return max(alike, key=lambda sketch: sketch.name == name, default=None)
 
@@ -112,6 +116,7 @@ def carried(values: Values, sketch: Sketch, space: SearchSpace) -> Candidate | N
 
 
 def _nearest(hole: Hole, wanted: int | str) -> int | str:
+    """Returns the hole's choice that is nearest to a number by ratio. A word is returned as it is."""
     numbers = [choice for choice in hole.choices if isinstance(choice, int)]
     if not numbers or not isinstance(wanted, int):
         return wanted

@@ -67,7 +67,7 @@ class FeatureSpace(SearchSpace):
         self._analyses: dict[Candidate, Analysis] = {}
 
     def prepare(self, candidates: Iterable[Candidate], is_late: Callable[[], bool] = lambda: False) -> bool:
-        """Analyzes these side by side. Says whether it got to the end before it was too late.
+        """Analyzes candidates in parallel. Returns False if `is_late` became true before all were done.
 
         This process works from the other end of the list, so it gets on even while all the others start or compile.
         """

@@ -1,7 +1,7 @@
 """The `guided` tuner: the cost model ranks many candidates, and only the best few are measured.
 
-Counting a candidate's features takes tens of milliseconds. So candidates are screened first, by their holes alone: a
-regression on those that have been counted guesses the cost model's answer for thousands of others in the same time.
+Computing a candidate's features takes tens of milliseconds. So candidates are screened first, by their holes alone: in
+the same time, a regression on those already ranked guesses the cost model's answer for thousands of others.
 """
 
 import math
@@ -19,13 +19,13 @@ from nautilus.tuners.protocol import Candidate, Outcome, Sketch, Space
 
 _RANKED = 6  # candidates that are ranked for each one that is proposed
 _AROUND = 32  # neighbours that are ranked at once: a long pipeline has hundreds, and each takes long
-_COARSE = 10  # proposals that each try another structure
-_STRUCTURAL = 3  # holes of each sketch
-_COARSE_WITHIN = math.log(1.35)  # of the best prediction
+_STRUCTURAL = 3  # a candidate's structure is its sketch, and the values of so many of the holes that matter most
+_COARSE = 10  # the first so many proposals each try another structure
+_COARSE_WITHIN = math.log(1.35)  # if one is predicted to be within this ratio of the best
 _NOVELTY, _FAR = 0.02, 3.0  # the bonus for each unit of distance from all that were tried, and where it stops growing
 _UNTRIED_BONUS = 0.1  # the bonus of a sketch that has not been tried; each trial halves it
 _GAIN = 0.995  # a time counts as a gain below this share of the last one that did
-_PATIENCE = 48  # outcomes without a gain, or as many as came before it
+_PATIENCE = 48  # the search ends after so many outcomes without a gain, or as many as came before it if that is more
 _FOCUS, _LEAST_SHARE = 8, 0.02  # a sketch's share of the ranking is (best time / its best) ** _FOCUS + _LEAST_SHARE
 _LONGEST_LOG = 100  # stands for the logarithm of an infinite time
 _SCREENED = 20  # draws that are looked at for each new candidate that is wanted
@@ -40,18 +40,20 @@ _KNOWN = 300  # candidates in the regression, at most
 _WORST = math.log(2)  # slower candidates, and infeasible ones, all count as this much slower than the best
 _LENGTH_SCALE = 4.0  # the distance over which the regression forgets
 _EXPLORATION, _JITTER = 0.25, 0.25  # the bonus for uncertainty, in standard deviations: its mean and its own deviation
+_MOST_CHANGED = 4  # a mutation changes from one to so many holes, on average
+_MUTATION_ODDS = (0.5, 0.3, 0.2)  # that a hole which changes takes a step, jumps anywhere, or follows another parent
 _NOISE = 0.02  # the variance that the regression allows each known time
 
 
 class Guided:
-    """The cost model ranks, and the best few are measured: first the structure, and then the sizes."""
+    """Measures the candidates that the cost model ranks best: first different structures, and then their sizes."""
 
     steers = True
 
     def __init__(self, space: Space, seed: int) -> None:
         self._space, self._rng = space, np.random.default_rng(seed)
         self._lattices = {sketch.name: Lattice(sketch) for sketch in space.sketches}
-        self._logs: dict[Candidate, float] = {}  # of the predicted time of each candidate that has been ranked
+        self._predicted: dict[Candidate, float] = {}  # the log of the time of each candidate that has been ranked
         self._identities: dict[Candidate, Hashable] = {}
         self._tried: dict[Candidate, Outcome | None] = {}
         self._structural: dict[str, list[int]] = {}
@@ -63,7 +65,7 @@ class Guided:
             return []
         if not self._structural:
             self._find_structural_holes()
-        self._widen(_RANKED * count, self._around(min(self._logs, key=self._belief)))
+        self._widen(_RANKED * count, self._around(min(self._predicted, key=self._log_time)))
         found: list[Candidate] = []
         while len(found) < count:
             if candidate := self._pick():
@@ -82,11 +84,11 @@ class Guided:
 
     observe = tell
 
-    def _belief(self, candidate: Candidate) -> float:
+    def _log_time(self, candidate: Candidate) -> float:
         """Returns the logarithm of a candidate's time: measured if it has been, and else predicted."""
         if outcome := self._tried.get(candidate):
             return math.inf if outcome.seconds is None else math.log(outcome.seconds + TICK)
-        return self._logs[candidate]
+        return self._predicted[candidate]
 
     def _around(self, candidate: Candidate) -> list[Candidate]:
         """Returns a candidate's neighbours, or a random part of them if they are many."""
@@ -95,9 +97,9 @@ class Guided:
 
     def _rank(self, new: Iterable[Candidate]) -> None:
         """Predicts the times of the new candidates, and of the earlier ones again, since the model may have learnt."""
-        everyone = list(dict.fromkeys([*self._logs, *self._tried, *new]))
+        everyone = list(dict.fromkeys([*self._predicted, *self._tried, *new]))
         times = self._space.predict(everyone)
-        self._logs = {candidate: math.log(time + TICK) for candidate, time in zip(everyone, times, strict=True)}
+        self._predicted = {candidate: math.log(time + TICK) for candidate, time in zip(everyone, times, strict=True)}
 
     def _find_structural_holes(self) -> None:
         """Finds, for each sketch, the holes along which one step changes the prediction most."""
@@ -107,27 +109,27 @@ class Guided:
         for start, others in around.items():
             effects = np.zeros(len(start.values))
             for other in others:
-                if other.sketch == start.sketch and max(self._logs[other], self._logs[start]) < math.inf:
+                if other.sketch == start.sketch and max(self._predicted[other], self._predicted[start]) < math.inf:
                     moved = np.array([a != b for a, b in zip(start.values, other.values, strict=True)])
-                    change = abs(self._logs[other] - self._logs[start])
+                    change = abs(self._predicted[other] - self._predicted[start])
                     effects = np.maximum(effects, np.where(moved, change / max(int(np.count_nonzero(moved)), 1), 0))
             self._structural[start.sketch] = np.argsort(-effects, kind="stable")[:_STRUCTURAL].tolist()
 
     def _widen(self, count: int, also: Sequence[Candidate] = ()) -> bool:
         """Ranks about `count` more candidates, mostly of the sketches that look best. Returns whether any were new."""
-        before, new = len(self._logs), dict.fromkeys(also)
+        before, new = len(self._predicted), dict.fromkeys(also)
         known: dict[str, dict[Candidate, float]] = {name: {} for name in self._lattices}
-        for candidate in self._logs:
-            known.get(candidate.sketch, {})[candidate] = self._belief(candidate)
+        for candidate in self._predicted:
+            known.get(candidate.sketch, {})[candidate] = self._log_time(candidate)
         bests = np.minimum([min(own.values(), default=math.inf) for own in known.values()], _LONGEST_LOG)
         shares = np.exp(-_FOCUS * (bests - bests.min())) + _LEAST_SHARE
         for (name, own), share in zip(known.items(), shares / shares.sum(), strict=True):
             if wanted := int(count * share + self._rng.random()) or (0 if also else 1):
                 draws = islice(screened(self._lattices[name], own, self._rng), _SCREENED * wanted)
-                unranked = (c for values in draws if (c := self._space.candidate(name, values)) not in self._logs)
+                unranked = (c for values in draws if (c := self._space.candidate(name, values)) not in self._predicted)
                 new |= dict.fromkeys(islice(unranked, wanted))
         self._rank(new)
-        return len(self._logs) > before
+        return len(self._predicted) > before
 
     def _identity(self, candidate: Candidate) -> Hashable:
         """Returns a key that is equal for candidates that differ only in holes that their other values make moot.
@@ -146,14 +148,15 @@ class Guided:
     def _pick(self) -> Candidate | None:
         """Picks the untried candidate with the best prediction, after a bonus for being unlike those tried."""
         done = {self._identity(candidate) for candidate in self._tried}
-        untried = [c for c, log in self._logs.items() if log < math.inf and self._identity(c) not in done]
+        untried = [c for c, log in self._predicted.items() if log < math.inf and self._identity(c) not in done]
         trials, scores = Counter(candidate.sketch for candidate in self._tried), dict[Candidate, float]()
         for name, lattice in self._lattices.items():
             own, tried = ([c for c in group if c.sketch == name] for group in (untried, self._tried))
             apart = lattice.distances(lattice.places(own), lattice.places(tried)).min(axis=1, initial=_FAR)
             bonuses = _NOVELTY * apart + _UNTRIED_BONUS * 0.5 ** trials[name]
-            scores |= {candidate: self._logs[candidate] - bonus for candidate, bonus in zip(own, bonuses, strict=True)}
-        if self._asked % 2 and self._asked > 2:  # a sketch may gain by what no feature shows, such as skewed data
+            scores |= {c: self._predicted[c] - bonus for c, bonus in zip(own, bonuses, strict=True)}
+        is_turn_to_explore = self._asked % 2 and self._asked > 2  # every other proposal, after the first few
+        if is_turn_to_explore:  # an untried sketch may gain by what no feature shows, such as skewed data
             scores = {candidate: x for candidate, x in scores.items() if not trials[candidate.sketch]} or scores
         if self._asked < _COARSE and scores:
             structures, limit = {self._structure(c) for c in self._tried}, min(scores.values()) + _COARSE_WITHIN
@@ -173,10 +176,12 @@ class Lattice:
         self._places = [{choice: at for at, choice in enumerate(hole.choices)} for hole in sketch.holes]
 
     def places(self, candidates: Sequence[Candidate]) -> Places:
+        """Encodes each candidate as a row of the positions of its values among their holes' choices."""
         rows = [[own[value] for own, (_, value) in zip(self._places, c.values, strict=True)] for c in candidates]
         return np.array(rows, np.int64).reshape(len(candidates), len(self._counts))
 
     def values(self, row: Places) -> dict[str, int | str]:
+        """Decodes one such row."""
         return {hole.name: hole.choices[at] for hole, at in zip(self.sketch.holes, row, strict=True)}
 
     def distances(self, ours: Places, theirs: Places) -> Numbers:
@@ -201,8 +206,9 @@ class Lattice:
         first, second = (parents[(len(parents) * rng.random(count) ** 2).astype(np.int64)] for _ in range(2))
         anywhere = rng.integers(0, self._counts, shape)
         stepped = np.clip(first + rng.choice((-1, 1), shape), 0, self._counts - 1)
-        rate = np.where(rng.random((count, 1)) < _UNIFORM, 1, rng.uniform(1, 4, (count, 1)) / max(shape[1], 1))
-        changed = np.choose(rng.choice(3, shape, p=(0.5, 0.3, 0.2)), (stepped, anywhere, second))
+        is_uniform = rng.random((count, 1)) < _UNIFORM
+        rate = np.where(is_uniform, 1, rng.uniform(1, _MOST_CHANGED, (count, 1)) / max(shape[1], 1))
+        changed = np.choose(rng.choice(3, shape, p=_MUTATION_ODDS), (stepped, anywhere, second))
         return np.where(rng.random(shape) < rate, np.where(rate == 1, anywhere, changed), first)
 
 

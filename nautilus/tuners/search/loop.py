@@ -21,16 +21,17 @@ from nautilus.tuners.search.modelled_space import ModelledSpace, TimeIsUp
 from nautilus.tuners.space import is_candidate_of
 
 _SCAN = 64  # estimates spent on each sketch, to find its opening candidates
-_SCAN_UNTIL = 0.15  # of the time
-_OPENERS = 3  # of each sketch
-_POLISH_FROM = 0.65  # of the budget
+_SCAN_UNTIL = 0.15  # the share of the time after which those scans stop
+_OPENERS = 3  # opening candidates of each sketch
+_POLISH_FROM = 0.65  # the share of the budget after which polishing comes before the tuner
 _POLISHED = 3  # how many of the fastest have their neighbours tried
 _SLACK = 1.5  # a candidate is pruned if even a hopeful prediction is this many times the best time
 _BLIND_SLACK = 3.0  # the same among estimates, before anything is timed
 _CALIBRATED = 5  # timings after which a sketch's estimates are scaled by its own timings
 _BATCH = 4  # asked at once: few, because nothing is collected while the tuner thinks
 _STEERED_BATCH = 16  # a tuner that steers ranks many candidates for each call, side by side
-_STRUGGLING, _STALLED = 24, 400  # proposals in a row that were repeats, infeasible or pruned
+_STRUGGLING = 24  # after so many proposals in a row that were repeats, infeasible or pruned, polishing helps out
+_STALLED = 400  # and after so many, the tuner is no longer asked
 _OPENING_PARTS = 3  # the opening takes at most one part in so many of the trials
 _LEAST_WAVES, _LEAST_WIDTH = 4, 4  # the trials go in at least this many waves, unless those would be narrower than this
 _POLL_SECONDS = 0.1
@@ -113,7 +114,9 @@ class Search:
         for candidate in self._recalled:
             self._space.record_outcome(candidate, self._outcomes[candidate])
             self._tell(candidate, self._outcomes[candidate])
-        opening = deque([*self._first, *(() if self._is_steered else self._opening())])
+        opening = deque(self._first)
+        if not self._is_steered:
+            opening += self._opening()
         while self._budget.seconds_left:
             room = self._room()
             if room > 0 and opening:
@@ -194,7 +197,9 @@ class Search:
         if late and self._polish():
             return True
         asked = self._ask(min(room, _BATCH))
-        if (not asked and not self._pending) or (self._misses >= _STRUGGLING and self._room() > 0):
+        is_exhausted = not asked and not self._pending
+        is_struggling = self._misses >= _STRUGGLING and self._room() > 0
+        if is_exhausted or is_struggling:
             return self._polish() or asked
         return asked
 
@@ -207,6 +212,7 @@ class Search:
         return False
 
     def _ask(self, count: int) -> bool:
+        """Asks the tuner for candidates, and tries them. Returns whether it proposed any."""
         candidates: list[Candidate] = []
         if self._tuner and self._misses < _STALLED:
             with self._guard():
@@ -244,10 +250,10 @@ class Search:
         return True
 
     def _is_hopeless(self, sketch: str, estimate: float) -> bool:
-        """Whether a candidate would be far slower than the best, even at the lowest ratio of time to estimate so far.
+        """Whether a candidate would be far slower than the best, even on the most hopeful scaling of its estimate.
 
-        Once a sketch has its own ratio, one that runs slower than it promises loses its share of the trials, whatever
-        the tuner asks for.
+        That scaling is the lowest ratio of measured to estimated time so far. A sketch with enough timings uses only
+        its own, so one that runs slower than estimated loses its share of the trials, whatever the tuner asks for.
         """
         own = [trial for trial in self._ranking if trial.candidate.sketch == sketch]
         ratios = [t.seconds / t.estimate for t in (own if len(own) >= _CALIBRATED else self._ranking) if t.estimate]
@@ -256,6 +262,7 @@ class Search:
         return estimate * min(ratios) > _SLACK * self._ranking[0].seconds
 
     def _tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Tells the tuner an outcome, once for each time that it proposed the candidate, or else by `observe`."""
         owed = self._owed.pop(candidate, 0)
         if tuner := self._tuner:
             with self._guard():

@@ -9,15 +9,16 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.samplers import BaseSampler, CmaEsSampler, TPESampler
 from optuna.trial import Trial, TrialState
 
+from nautilus.tuners.cost.models import TICK
 from nautilus.tuners.protocol import Candidate, Outcome, Sketch, Space
 from nautilus.tuners.search.random_search import unseen_sample
 
 # A score is a logarithm of seconds, plus one of these. Optuna learns nothing from a failed trial, so a failure is a
 # completed one with a penalty. Both samplers use only ranks, so that grading the penalty acts as a constraint.
 _PRUNED, _FAILED = 100.0, 200.0
-_HALVING_FAILURES = 8  # halve the share of a sketch that has no time yet
+_STARTUP_TRIALS = 6  # random ones, before TPE fits its estimator
+_HALVING_FAILURES = 8  # so many failures halve the share of a sketch that has no time yet
 _WALK = 4  # random steps from a repeat, in search of a new candidate
-_TICK = 1e-12  # an empty problem may take no time at all
 _LEAST_SHARE = 0.03  # of the draws, relative to the best sketch's
 
 
@@ -79,7 +80,7 @@ class _OptunaTuner(ABC):
         if outcome.seconds is None:
             study.failed += 1
         else:
-            study.best, study.timed = min(study.best, outcome.seconds + _TICK), study.timed + 1
+            study.best, study.timed = min(study.best, outcome.seconds + TICK), study.timed + 1
         if trial := self._trials.pop(candidate, None):
             study.optuna.tell(trial, score)
         else:
@@ -89,6 +90,7 @@ class _OptunaTuner(ABC):
     observe = tell
 
     def _draw(self) -> Candidate | None:
+        """Picks a sketch by its share, and asks its study for a candidate that has not been seen."""
         studies = list(self._studies.values())
         best = min(study.best for study in studies)
         (study,) = self._rng.choices(studies, [study.share(best) for study in studies])
@@ -115,9 +117,9 @@ class _OptunaTuner(ABC):
 
     def _score(self, candidate: Candidate, outcome: Outcome) -> float:
         if outcome.seconds is not None:
-            return math.log(outcome.seconds + _TICK)
+            return math.log(outcome.seconds + TICK)
         if outcome.failure == "pruned":
-            return _PRUNED + math.log(self._space.estimate(candidate) + _TICK)
+            return _PRUNED + math.log(self._space.estimate(candidate) + TICK)
         return _FAILED + sum(violation.excess for violation in self._space.violations(candidate))
 
 
@@ -128,7 +130,7 @@ class Tpe(_OptunaTuner):
 
     def _sampler(self, seed: int) -> BaseSampler:
         # The liar keeps a draw away from the candidates that are still being compiled.
-        return TPESampler(seed=seed, n_startup_trials=6, multivariate=True, constant_liar=True)
+        return TPESampler(seed=seed, n_startup_trials=_STARTUP_TRIALS, multivariate=True, constant_liar=True)
 
 
 class CmaEs(_OptunaTuner):

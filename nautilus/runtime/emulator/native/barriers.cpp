@@ -57,11 +57,7 @@ MemoryBarrier& barrier_at(Block& host, Barrier* address, Kind use, Line line) {
 void advance(MemoryBarrier& barrier) {
   if (barrier.pending || barrier.bytes) return;
   barrier.pending = barrier.count;
-  barrier.arrivals.clock.raise(barrier.slot, {++barrier.phases, 0});
-  barrier.published = barrier.arrivals.clock;
-  barrier.acquired.clear();
-  cluster.ready.insert(cluster.ready.end(), barrier.waiting.begin(), barrier.waiting.end());
-  barrier.waiting.clear();
+  complete_phase(barrier);
 }
 
 static void arrive(MemoryBarrier& barrier, int bytes, Line line) {
@@ -79,7 +75,7 @@ void barrier_arrive_remote(Barrier* address, int rank, Line line) {
   arrive(barrier_at(host, address, Kind::REMOTE_ARRIVAL, line), 0, line);
 }
 
-// It passes when the running phase has the other parity. So parity 1 passes at once on a new barrier.
+// A wait passes when the running phase has the other parity. So parity 1 passes at once on a new barrier.
 void barrier_wait(Barrier* address, int parity, Line line) {
   MemoryBarrier& barrier = barrier_at(*block, address, Kind::BARRIER, line);
   if (parity != 0 && parity != 1) fault(line, "a parity is 0 or 1, not %d", parity);
@@ -91,7 +87,7 @@ void barrier_wait(Barrier* address, int parity, Line line) {
   barrier.acquired.apply(current->known, [&](Clock& clock) { clock.join(barrier.published); });
 }
 
-// It covers the thread's own writes, and those of others that a barrier has ordered before it.
+// The fence covers the thread's own writes, and those of others that a barrier has ordered before it.
 void fence_async() {
   for (Time& time : current->own) time.fenced = time.done;
   ++current->own[ACCESSES].done;

@@ -83,6 +83,7 @@ struct NamedBarrier {
   std::vector<Team*> waiting;
 };
 
+// An mbarrier.
 struct MemoryBarrier {
   u32 offset, slot;
   int count, pending;
@@ -96,7 +97,7 @@ struct MemoryBarrier {
   std::vector<Thread*> waiting;
 };
 
-// It counts threads, not warps, and stops counting those that have ended.
+// The barrier of a whole cluster. It counts threads, not warps, and stops counting those that have ended.
 struct ClusterBarrier {
   u32 slot, alive, pending;
   u32 phases = 0;  // completed
@@ -172,6 +173,15 @@ inline std::string of_block(u32 index) { return index == block->index ? "" : " o
 
 inline void wake(const Team& team) {
   for (Thread& thread : team) cluster.ready.push_back(&thread);
+}
+
+// Ends a phase of an mbarrier or of the cluster's barrier: publishes what the arrivals knew, and wakes those who wait.
+template <class PhasedBarrier> void complete_phase(PhasedBarrier& barrier) {
+  barrier.arrivals.clock.raise(barrier.slot, {++barrier.phases, 0});
+  barrier.published = barrier.arrivals.clock;
+  barrier.acquired.clear();
+  cluster.ready.insert(cluster.ready.end(), barrier.waiting.begin(), barrier.waiting.end());
+  barrier.waiting.clear();
 }
 
 // Every thread of the team must reach the same instruction. The last to come runs `act`, which wakes the team when it may go on.

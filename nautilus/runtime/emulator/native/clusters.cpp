@@ -3,22 +3,18 @@
 
 namespace nau::emulator {
 
-static void count_out() {
+static void count_arrival() {
   ClusterBarrier& barrier = cluster.barrier;
   if (--barrier.pending || !barrier.alive) return;
   barrier.pending = barrier.alive;
-  barrier.arrivals.clock.raise(barrier.slot, {++barrier.phases, 0});
-  barrier.published = barrier.arrivals.clock;
-  barrier.acquired.clear();
-  cluster.ready.insert(cluster.ready.end(), barrier.waiting.begin(), barrier.waiting.end());
-  barrier.waiting.clear();
+  complete_phase(barrier);
 }
 
 void cluster_arrive(bool release, Line line) {
   if (current->arrivals > current->waits) fault(line, "the thread arrives at the cluster's barrier twice; a cluster_wait is missing");
   ++current->arrivals;
   if (release) cluster.barrier.arrivals.add(*current);
-  count_out();
+  count_arrival();
 }
 
 void cluster_wait(const char* what, Line line) {
@@ -31,7 +27,7 @@ void cluster_wait(const char* what, Line line) {
 // Ending counts as an arrival, but orders no memory.
 void leave_cluster() {
   --cluster.barrier.alive;
-  if (current->arrivals == cluster.barrier.phases) count_out();
+  if (current->arrivals == cluster.barrier.phases) count_arrival();
 }
 
 // The block that an access goes to. Any completed phase of the barrier shows that all the blocks have started.

@@ -16,7 +16,7 @@ from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.groups import group_of, indices_along
 from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.ways import leader_of
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, reduced_ranges
 from nautilus.schedule.rules.companions import Companions
 from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make
@@ -34,7 +34,7 @@ class AllSteps:
         self.line = timeline_of(cycle.algorithm, cycle.names)
 
     def along_with_steps(self) -> list[Directive]:
-        """Lets a reader take what it needs as the steps go by."""
+        """A `running` or a `latch`, by which a reader takes what it needs during the steps."""
         order = {"order": "down"} if self.line.is_backward else {}
         found = (make(*parts, results=(), **order) for parts in (*self._totals(), *self._latches()))
         return next(([directive] for directive in found if self.cycle.after(directive)), [])
@@ -44,7 +44,7 @@ class AllSteps:
         cycle, leader = self.cycle, self.cycle.leader
         axes = sorted((axis.name for axis in leader.axes), key=lambda name: name != self.line.axes.get(leader.name))
         for stage in cycle.reductions_after():
-            terms, kept = [index.name for index in stage.indices[len(stage.axes) :]], dict[str, str]()
+            terms, kept = [index.name for index in reduced_ranges(stage)], dict[str, str]()
             with suppress(Obstacle):
                 group = group_of(cycle.algorithm, [*cycle.names, stage.name])
                 for axis in axes:
@@ -58,6 +58,7 @@ class AllSteps:
                     yield stage.name, "running", *dict.fromkeys(name for name in kept.values() if name in terms)
 
     def _latches(self) -> Iterator[tuple[str, ...]]:
+        """A latch for each state that is read at a step that comes from data."""
         outputs = {output.name for output in self.cycle.algorithm.outputs}
         others = (x for name, x in self.cycle.by_name.items() if name not in self.cycle.names)
         from_data = {
@@ -67,12 +68,12 @@ class AllSteps:
             yield name, "latch", self.line.axes[name]
 
     def checkpoint_for_both_ways(self) -> list[Directive]:
-        """Segments where large states are needed both forwards and backwards, as in a gradient."""
+        """A `checkpoint`, if large states are needed both forwards and backwards, as in a gradient."""
         group = self._large_group()
         return self._checkpoint(group) if len(set(map(self.cycle.is_backward, cycles(group)))) > 1 else []
 
     def checkpoint_for_readers(self) -> list[Directive]:
-        """Segments where neither a carrying kernel nor a loop around launches takes in the readers of large states."""
+        """A `checkpoint`, if the readers of large states can join neither a carrying kernel nor a loop of launches."""
         cycle, group = self.cycle, self._large_group()
         if group and (alone := cycle.sizes(cycle.names)):
             joined = cycle.sizes(cycle.carried_with(alone)) or alone
@@ -82,7 +83,7 @@ class AllSteps:
         return self._checkpoint(group) if self._is_too_large(stored) else []
 
     def _checkpoint(self, group: Sequence[Stage]) -> list[Directive]:
-        """With the root of the number of steps as their length, segments take the least memory."""
+        """Makes the directive. Segments take least memory at a length of the square root of the number of steps."""
         steps, leaders = self.problem.likely(self.line.count), list(map(leader_of, cycles(group)))
         ends = [x for x in group if not any(x.name in other.tensors for other in group) or x in leaders[:-1]]
         last, others = leaders[-1].name, [stage.name for stage in ends]
@@ -93,7 +94,7 @@ class AllSteps:
         return [make(last, "checkpoint", length, *others)]
 
     def _large_group(self) -> list[Stage]:
-        """The stages that are too large to store and that reads connect with the cycle, and their readers."""
+        """The stages too large to store that are connected to the cycle by reads, and their readers."""
         stages, leader = self.cycle.by_name, self.cycle.leader.name
         large = {name for name, x in stages.items() if self._is_too_large(self._bytes(x))} - self.cycle.closed
         graph = nx.Graph((name, source) for name, x in stages.items() for source in x.tensors & large)

@@ -48,7 +48,7 @@ class BlockTile:
 
     @property
     def _copies_rows(self) -> bool:
-        """Whether a map gathers whole rows. Each load waits for one of its place, so more must be in flight."""
+        """Whether a map gathers whole rows. Each load then waits for its index, so more must be in flight."""
         is_row = (is_gather(read) and self.order[0] in self.context.runs_along(read) for _, read in self.reads)
         return bool(self.order) and self.terms == 1 and any(is_row)
 
@@ -72,13 +72,12 @@ class BlockTile:
             return self._rows()
         if self.holds_rows or self.has_passes:
             return max(HELD_PER_THREAD * THREADS // self.terms, _LEAST_STRIP // self.draft.stage.storage.bytes)
-        in_vectors = (
-            _VECTORS_PER_THREAD * VECTOR_BYTES // min(self.context.planner.buffers[self.root].dtype.bytes, F64.bytes)
-        )
+        element = min(self.context.planner.buffers[self.root].dtype.bytes, F64.bytes)
+        in_vectors = _VECTORS_PER_THREAD * VECTOR_BYTES // element
         return THREADS * (1 if per_thread or self.terms >= WARP else in_vectors) * self._growth()
 
     def _rows(self) -> int:
-        """How many rows a block takes that lie along memory. Each warp has its own if they are streamed."""
+        """How many rows a block takes, where they are contiguous in memory. Streamed rows get a warp each."""
         is_streamed = not self.holds_rows and any(x.kind == Attachment.ROLLED for x in self.fused.values())
         each = HELD_PER_THREAD if self.fused else TERMS_PER_THREAD
         return max(THREADS // WARP if is_streamed else 1, each * THREADS // self.terms)
@@ -113,7 +112,7 @@ class BlockTile:
 
     def _size(self, index: str, room: int, is_hole: bool) -> int:
         draft, extent, written = self.draft, self.draft.extent(index), self.draft.written_size(index)
-        size = written or min(1 << room.bit_length() - 1, extent)
+        size = written or min(1 << (room.bit_length() - 1), extent)
         if not written and self._bounds_follow_data(index):
             size = 1
         elif is_hole:
@@ -128,7 +127,7 @@ class BlockTile:
         return rows * THREADS if self.holds_rows and rows > 1 else 1
 
     def _bounds_follow_data(self, index: str) -> bool:
-        """Whether a long loop has bounds from data along an index. To be trimmed, a block must share them."""
+        """Whether a long loop has bounds from data along an index. It is trimmed only if its block has one value."""
         for name, assignment in self.context.kernel(self.root).items():
             stage = self.context.planner.stages[name]
             if stage.reduction and self.context.terms(name) > THREADS:

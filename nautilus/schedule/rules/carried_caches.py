@@ -16,12 +16,14 @@ from nautilus.schedule.plan.footprints import Footprint
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.staged_writes import is_carried_box
 from nautilus.schedule.recurrences.forms import carries
-from nautilus.schedule.rules.context import Context, is_gather
+from nautilus.schedule.rules.context import ENOUGH_WAVES, Context, is_gather
 from nautilus.schedule.schedule import make
 
 _DEPTHS = (2, 3, 4, 6)
 _MOST_HELD = 128  # elements of an input that a thread keeps in registers through all the steps
 _ROOM = 0.5  # of a block's shared memory, for one input that every step reads
+_USUAL_DEPTH = 4  # where few blocks share a multiprocessor, and so cannot hide each other's waits
+_MOST_HELD_WITH_TMA = _MOST_HELD // 4  # elements of a thread's states; with more, TMA's warp takes too many registers
 _SMALLEST_BOX = 1 << 10  # bytes, from which on TMA copies faster than threads
 
 Regions = list[tuple[Footprint, ...]]
@@ -67,30 +69,41 @@ class _Caching:
         target, pick, name = self.context.target_for(self.root.name), self.context.chooser.pick, self.root.name
         if self._bytes(regions) > _ROOM * target.shared_per_block / _DEPTHS[0]:
             return
-        vias = [Via.LOAD]
-        if all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions):
-            vias.append(Via.ASYNC)
-        # Where only some warps work, ptxas no longer takes their lanes to be in step, and shuffles get slow.
-        has_tma = Via.TMA in target.instructions and not (self.hints.dealt and self.hints.dealt.shuffles)
-        is_worth_tma = has_tma and (self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit)
-        if is_worth_tma and all(tma_obstacle(self.buffer, region) is None for region in regions):
-            vias.append(Via.TMA)
-        # TMA takes a warp of its own, which has as many registers as any other.
-        first = Via.ASYNC if (dealt := self.hints.dealt) and dealt.each * dealt.depth > _MOST_HELD // 4 else Via.TMA
-        usual = pick(f"{name}.via", [Via.ASYNC.value, Via.TMA.value], first.value) if Via.TMA in vias else ""
-        via = Via(usual) if usual in vias else next(x for x in (Via.ASYNC, Via.TMA, Via.LOAD) if x in vias)
+        via = self._via(regions)
         blocks = math.prod(self.planner.problem.likely(loop.extent) for loop in self.root.nest.grid)
-        is_crowded = blocks > 2 * target.multiprocessors or self.hints.unit
-        depth = pick(f"{name}.depth", _DEPTHS, _DEPTHS[0] if is_crowded else 4)
-        yield make(self.tensor, "cache", "shared", at=site, depth=2 if via == Via.LOAD else depth, via=via.value)
+        is_crowded = blocks > ENOUGH_WAVES * target.multiprocessors or self.hints.unit
+        depth = pick(f"{name}.depth", _DEPTHS, _DEPTHS[0] if is_crowded else _USUAL_DEPTH)
+        yield make(
+            self.tensor, "cache", "shared", at=site, depth=_DEPTHS[0] if via == Via.LOAD else depth, via=via.value
+        )
+
+    def _suits_async(self, regions: Regions) -> bool:
+        return all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions)
+
+    def _suits_tma(self, regions: Regions) -> bool:
+        # Where only some warps work, ptxas no longer takes their lanes to be in step, and shuffles get slow.
+        shuffles = self.hints.dealt is not None and self.hints.dealt.shuffles
+        has_tma = Via.TMA in self.context.target_for(self.root.name).instructions and not shuffles
+        is_worth_it = self._bytes(regions) >= _SMALLEST_BOX or self.hints.unit is not None
+        return has_tma and is_worth_it and all(tma_obstacle(self.buffer, region) is None for region in regions)
+
+    def _via(self, regions: Regions) -> Via:
+        """Picks the way to fill a pipeline, of those that can copy these regions."""
+        if not self._suits_tma(regions):
+            return Via.ASYNC if self._suits_async(regions) else Via.LOAD
+        # TMA takes a warp of its own, which has as many registers as any other.
+        dealt = self.hints.dealt
+        usual = Via.ASYNC if dealt and dealt.each * dealt.depth > _MOST_HELD_WITH_TMA else Via.TMA
+        wanted = self.context.chooser.pick(f"{self.root.name}.via", [Via.ASYNC.value, Via.TMA.value], usual.value)
+        return Via.ASYNC if wanted == Via.ASYNC and self._suits_async(regions) else Via.TMA
 
     def _kept(self, site: Site, regions: Regions) -> Iterator[Directive]:
-        """What all the steps read stays in the registers of the threads that need it, or else in shared memory."""
+        """Caches what every step reads: in the registers of the threads that need it, or else in shared memory."""
         if self._suits_registers(regions):
             yield make(self.tensor, "cache", "register", at=site)
         elif self._bytes(regions) <= _ROOM * self.context.target.shared_per_block:
-            is_wide = all(widest_access(self.buffer, region) >= ASYNC_BYTES for region in regions)
-            yield make(self.tensor, "cache", "shared", at=site, via=(Via.ASYNC if is_wide else Via.LOAD).value)
+            via = Via.ASYNC if self._suits_async(regions) else Via.LOAD
+            yield make(self.tensor, "cache", "shared", at=site, via=via.value)
 
     def _suits_registers(self, regions: Regions) -> bool:
         """Whether each thread reads a few elements that are its own, and all of them in each turn of the inner loop."""
@@ -116,11 +129,8 @@ def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
     for name in sorted(carry.stored):
         member, buffer = planner.members[name], planner.buffer_of(name)
         axis, is_fragment = contiguous_axis(buffer), context.kernels[root.name].unit and name == root.name
-        if (
-            axis is None
-            or any(x.name == "cache" and stages_a_write(x, planner) for x in planner.directives[name])
-            or (member.site and not is_carried_box(member, site, planner))
-        ):
+        is_staged = any(x.name == "cache" and stages_a_write(x, planner) for x in planner.directives[name])
+        if axis is None or is_staged or (member.site and not is_carried_box(member, site, planner)):
             continue
         along = context.assignment(name).index_map[member.stage.axes[axis].name] == (root.name, carry.index)
         region = planner.written_region(name, site)
@@ -128,9 +138,6 @@ def carried_writes(root: Member, context: Context) -> Iterator[Directive]:
         is_box = 2 * LINE_BYTES < size <= _ROOM * context.target.shared_per_block
         is_worth = (along and buffer.shape[axis] is not ONE) or bool(is_fragment)
         if is_box and is_worth and context.chooser.decide(f"{name}.staged", True):
-            by_tma = (
-                is_fragment
-                and Via.TMA in context.target_for(name).instructions
-                and not tma_obstacle(buffer, region, True)
-            )
+            has_tma = Via.TMA in context.target_for(name).instructions
+            by_tma = is_fragment and has_tma and not tma_obstacle(buffer, region, writes=True)
             yield make(name, "cache", "shared", at=site, via=(Via.TMA if by_tma else Via.LOAD).value)

@@ -15,6 +15,7 @@ from nautilus.schedule.rules.draft import StageDraft
 from nautilus.schedule.rules.sizes import next_power_of_two, powers_of_two
 
 _CHUNKS = powers_of_two(4, 256)  # steps whose inputs are copied at a time
+_LONGEST_USUAL_CHUNK = 4 * WARP  # steps, in a first guess
 _CHUNK_BYTES = 128  # of those inputs, for each thread
 _UNROLLED = 512  # instructions in the innermost loop, which lets loads start some steps early
 _WHOLLY_UNROLLED = 2048  # instructions of all the steps
@@ -34,11 +35,10 @@ def shape_carried(draft: StageDraft, context: Context) -> bool:
     elif draft.is_root:
         hints.dealt = None if draft.is_threaded else deal_out(carry, context)
         _shape_dealt_root(draft, carry, context, hints.dealt)
+    has_results = not draft.is_root or draft.name in carry.stored  # else it only lends its loops
     if hints.unit:
         multiply_in_step(draft, carry, context)
-    elif (
-        hints.dealt and not hints.dealt.is_private and is_unshaped and (not draft.is_root or draft.name in carry.stored)
-    ):
+    elif hints.dealt and not hints.dealt.is_private and is_unshaped and has_results:
         _bind_families(draft, hints.dealt)
     return True
 
@@ -59,7 +59,7 @@ def _shape_dealt_root(draft: StageDraft, carry: Carry, context: Context, dealt: 
 
 
 def _cut_grid(draft: StageDraft, carry: Carry, tiles: dict[str, int], stretches: int) -> None:
-    """Binds tiles of the parted axes to blocks; and the stretches between restarts, so many to a block's threads."""
+    """Binds tiles of the parted axes to blocks. If the recurrence restarts, each block gets `stretches` of those."""
     outer = [x for axis, size in tiles.items() for x in draft.cut(axis, draft.fixed_size(axis) or size, size > 1)]
     time, *written = draft.nest.digits_of(carry.index)
     if carry.restart and not written and time.is_free:
@@ -71,14 +71,14 @@ def _cut_grid(draft: StageDraft, carry: Carry, tiles: dict[str, int], stretches:
 
 
 def _cut_steps(draft: StageDraft, carry: Carry, context: Context, chunk: int) -> None:
-    """Puts the steps, in chunks of so many, inside the threads that have states of their own and around all else."""
+    """Splits the steps into chunks. They go inside the threads that have their own states, and around all else."""
     whole, *parts = draft.nest.digits_of(carry.index) if carry.span > 1 else time_loops(draft.nest, carry)
-    if whole.is_free and not parts and carry.span > 1:
-        draft.split(whole, carry.span)
-    elif (
-        whole.is_free and not parts and chunk > 1 and (whole.size is None or whole.size > chunk or not draft.nest.grid)
-    ):
-        draft.split(whole, min(chunk, whole.size or chunk))
+    if whole.is_free and not parts:
+        has_several_chunks = whole.size is None or whole.size > chunk
+        if carry.span > 1:
+            draft.split(whole, carry.span)
+        elif chunk > 1 and (has_several_chunks or not draft.nest.grid):
+            draft.split(whole, min(chunk, whole.size or chunk))
     crossed, time = dict(carry.dependences).keys() - {carry.index}, time_loops(draft.nest, carry)
     private = [x for x in draft.thread_loops if not x.reduces and x not in time and crossed.isdisjoint(x.indices)]
     draft.arrange([*draft.nest.grid, *private, *time])
@@ -111,17 +111,17 @@ def _chunk(draft: StageDraft, carry: Carry, context: Context, tiles: dict[str, i
         _CHUNK_BYTES * threads // max(sum(sizes.values()), 1), least, _RENAMING, _longest_shift(carry, context)
     )
     choices = [n for n in _CHUNKS if n <= next_power_of_two(carry.restart or draft.extent(carry.index))] or [_CHUNKS[0]]
-    return context.chooser.pick(f"{draft.name}.chunk", choices, min(wanted, 4 * WARP))
+    return context.chooser.pick(f"{draft.name}.chunk", choices, min(wanted, _LONGEST_USUAL_CHUNK))
 
 
 def _longest_shift(carry: Carry, context: Context) -> int:
-    """The steps after which a history has moved all the way up, to the nearest power of two below."""
+    """The length of the longest history that shifts, rounded down to a power of two."""
     axes = ((x.name, context.planner.stages[x.name].axes[x.time].name) for x in carry.histories if not x.is_ring)
     return next_power_of_two(max(map(context.extent, axes), default=1) + 1) // 2
 
 
 def _steps_unrolled(carry: Carry, context: Context, dealt: CarriedThreads | None) -> int:
-    """Enough steps to overlap their loads, and to let histories move up by renaming registers."""
+    """Picks how many steps to unroll: enough to overlap loads, and to shift histories by renaming registers."""
     stages = [context.planner.stages[name] for name in context.kernel(carry.root) if not carry.history(name)]
     each = dealt.each if dealt else 1
     size = sum(each * sum(1 for x in nodes(stage.value) if x.tensors and not isinstance(x, Read)) for stage in stages)

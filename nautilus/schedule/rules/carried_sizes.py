@@ -8,7 +8,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.expr import nodes, reads
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.forms import Carry
-from nautilus.schedule.rewrite.computation import extent_of, regions_of
+from nautilus.schedule.rewrite.computation import extent_of, reduced_ranges, regions_of
 from nautilus.targets import LAUNCH, SCHEDULERS
 
 _STEP = 200  # cycles that a step takes at least, if its threads must meet
@@ -21,7 +21,10 @@ _SMALL_PART = 1 << 10  # elements; threads share so many at no cost to the numbe
 
 
 class CarriedSizes:
-    """A *point* is one value of each axis that blocks can share out. It needs all of every other axis."""
+    """The sizes of a carrying kernel, counted in *points*.
+
+    A point is one value of each axis that blocks can share out, and needs all of every other axis.
+    """
 
     def __init__(self, problem: Problem, algorithm: Algorithm, carry: Carry) -> None:
         self.problem, self.algorithm, self.carry = problem, algorithm, carry
@@ -37,6 +40,7 @@ class CarriedSizes:
 
     @cached_property
     def points(self) -> int:
+        """The number of points, which are independent of each other."""
         root, index = self.stages[self.carry.root], self.carry.index
         pairs = zip(root.axes, self.follows[root.name], strict=True)
         parted = self.problem.likely_size(extent_of(axis) for axis, followed in pairs if followed not in ("", index))
@@ -50,17 +54,17 @@ class CarriedSizes:
 
     @property
     def steps(self) -> int:
-        """How many follow each other."""
+        """The number of steps that must run in order."""
         return self.carry.restart or self._all_steps
 
     @cached_property
     def elements(self) -> int:
-        """The most that any stage has for one point and one step."""
+        """The most elements that any stage has for one point and one step."""
         return max(self._whole(x) for x in self.stages.values() if not self.carry.history(x.name))
 
     @property
     def values(self) -> int:
-        """How many the histories of one point hold."""
+        """The number of values in the histories of one point."""
         return sum(self._whole(self.stages[history.name]) for history in self.carry.histories)
 
     @property
@@ -82,7 +86,7 @@ class CarriedSizes:
         return sum(self._whole(x) * self._terms(x) * sum(bool(y.tensors) for y in nodes(x.body)) for x in steps)
 
     def _terms(self, stage: Stage) -> int:
-        return self.problem.likely_size(map(extent_of, stage.indices[len(stage.axes) :]))
+        return self.problem.likely_size(map(extent_of, reduced_ranges(stage)))
 
     @cached_property
     def _common_bytes(self) -> int:
@@ -123,4 +127,5 @@ class CarriedSizes:
 
     @property
     def seconds_as_scan(self) -> float:
+        """The time of all the steps as a parallel scan, which passes over memory twice."""
         return _KERNELS_OF_A_SCAN * LAUNCH + 2 * self._seconds_of_traffic

@@ -25,7 +25,7 @@ _BLOCK_THREADS = powers_of_two(WARP, 2 * THREADS)
 
 @dataclass(frozen=True)
 class Share:
-    """One family's part in a block."""
+    """The threads that a block has along one family, and the elements of each."""
 
     indices: frozenset[Index]
     threads: int
@@ -38,6 +38,8 @@ class Share:
 
 @dataclass(frozen=True)
 class CarriedThreads:
+    """How the states of a carrying kernel lie over the threads of a block."""
+
     parted: dict[str, Share]  # by the root's axis, slowest first
     whole: tuple[Share, ...]
     threads: int
@@ -120,8 +122,13 @@ def _family(first: Index, links: list[tuple[Index, Index]], taken: set[Index], c
 
 
 def deal_out(carry: Carry, context: Context) -> CarriedThreads:
-    """Gives threads and blocks as many elements as leave the GPU enough of both."""
+    """Shares a kernel's states among threads and blocks, so that the GPU has enough of both."""
     return _Dealer(carry, context).threads()
+
+
+def _nearest_power_of_two(number: int) -> int:
+    """Rounds to a power of two: down if the number is less than a third above one, and else up."""
+    return next_power_of_two(3 * number // 4 + 1)
 
 
 class _Dealer:
@@ -137,7 +144,7 @@ class _Dealer:
         )
 
     def _is_read_in_place(self, or_nearby: bool = False) -> bool:
-        """Whether threads that share a state would exchange only the totals of reductions, or else their neighbours."""
+        """Whether each element of a history is read only at its own place, or with `or_nearby` a fixed step away."""
         histories = {history.name: history for history in self.carry.histories}
         for stage in (self.stages[name] for name in self.context.kernel(self.carry.root)):
             own = {
@@ -156,22 +163,16 @@ class _Dealer:
 
     def threads(self) -> CarriedThreads:
         context, root, size = self.context, self.carry.root, math.prod(self.lengths)
-        fair = max(self.points * size // (context.target.multiprocessors * THREADS), 1)
         in_place, is_short = self._is_read_in_place(), size * self.depth <= _SHORT_HISTORY
-        is_row = not in_place and len(self.whole) == 1 and WARP < size <= WARP * _MOST_OF_A_ROW
-        is_row = is_row and self._is_read_in_place(or_nearby=True)
-        if is_row:  # one warp has it, and passes the ends of each lane's part by shuffles
-            each = -(-size // WARP)
-        elif in_place and size > 1:
-            most = max(_MOST_HELD // self.depth, 1)
-            each = context.chooser.pick(f"{root}.each", powers_of_two(most=most), next_power_of_two(3 * fair // 4 + 1))
-        else:
-            each = size if is_short and fair >= size else 1
+        fits_a_warp = len(self.whole) == 1 and WARP < size <= WARP * _MOST_OF_A_ROW
+        is_row = not in_place and fits_a_warp and self._is_read_in_place(or_nearby=True)
+        # One warp has a row, and passes the ends of each lane's part by shuffles.
+        each = -(-size // WARP) if is_row else self._per_thread(size, in_place, is_short)
         along_whole = min(each, _MOST_SPREAD ** len(self.whole)) if self.parted and size > _MOST_SPREAD else each
         whole = self._whole_shares(
             max(along_whole, -(-size // (context.target.threads_per_block // 2))), not (in_place or is_row)
         )
-        lanes, held = (math.prod(values) for values in zip(*((x.threads, x.each) for x in whole), (1, 1), strict=True))
+        lanes, held = math.prod(x.threads for x in whole), math.prod(x.each for x in whole)
         terms = max(map(context.terms, context.kernel(root))) // _TERMS_A_THREAD
         is_idle = 2 * terms >= WARP and self.points * WARP <= context.target.multiprocessors * THREADS
         if lanes == 1 and (is_idle or not (in_place or is_short)):  # a few values: threads share each step's terms
@@ -179,7 +180,7 @@ class _Dealer:
             return CarriedThreads(self._parted_shares(1, 1), whole, threads)
         more = max(each // held, 1)
         fitting = self.points * lanes // (more * context.target.multiprocessors)
-        usual = min(next_power_of_two(3 * fitting // 4 + 1), WARPGROUP) if in_place or lanes == 1 else WARP
+        usual = min(_nearest_power_of_two(fitting), WARPGROUP) if in_place or lanes == 1 else WARP
         choices = [x for x in _BLOCK_THREADS if x >= lanes and not is_row] or [lanes]
         wanted = context.chooser.pick(f"{root}.threads", choices, usual)
         parted = self._parted_shares(max(wanted // lanes, 1), more)
@@ -189,8 +190,16 @@ class _Dealer:
             parted, whole, threads * stretches, stretches, self.depth, not in_place and 1 < lanes <= WARP
         )
 
+    def _per_thread(self, size: int, in_place: bool, is_short: bool) -> int:
+        """Picks how many elements a thread holds, of states that have `size` for each point."""
+        fair = max(self.points * size // (self.context.target.multiprocessors * THREADS), 1)
+        if in_place and size > 1:
+            choices = powers_of_two(most=max(_MOST_HELD // self.depth, 1))
+            return self.context.chooser.pick(f"{self.carry.root}.each", choices, _nearest_power_of_two(fair))
+        return size if is_short and fair >= size else 1
+
     def _whole_shares(self, each: int, is_interleaved: bool) -> tuple[Share, ...]:
-        """A thread's elements lie along the slowest axes if they are interleaved, and else along the fastest."""
+        """Shares out the whole families. A thread's elements go along the fastest axes; if interleaved, the slowest."""
         shares = {}
         order = range(len(self.whole)) if is_interleaved else range(len(self.whole))[::-1]
         for at in order:

@@ -23,8 +23,9 @@ _WHOLE_TILES = 4 * WIDEST_MATMUL  # a chunk's length is a multiple of this
 
 def chunks(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
     """Walks the first huge product along one axis, if several matmuls read it that cannot share a kernel."""
-    algorithm = problem.algorithm
-    for product in (stage for stage in algorithm.stages if not named and is_large_product(stage, problem)):
+    if named:
+        return
+    for product in (stage for stage in problem.algorithm.stages if is_large_product(stage, problem)):
         consumers, size = consumers_of(product, problem), elements(product.axes, problem)
         if size <= 2 * _CHUNK.default or len({consumer.summed for consumer in consumers}) <= 1:
             continue

@@ -15,6 +15,7 @@ from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.clones import cloned, maps_after
+from nautilus.schedule.rewrite.computation import reduced_ranges
 from nautilus.schedule.rules.context import is_gather
 from nautilus.schedule.rules.large_products import Consumer, consumers_of, elements, is_large_product
 from nautilus.schedule.schedule import make
@@ -25,7 +26,7 @@ _NEVER_STORED = 1 << 26  # elements; the search is not told that a larger produc
 
 
 def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
-    """The copies of large products. One is left alone if the user has `named` it, or a stage on the way from it."""
+    """Yields `clone_in` for large products, unless the user has `named` the product or a map after it."""
     algorithm, named = problem.algorithm, set(named)
     for product in [stage for stage in algorithm.stages if is_large_product(stage, problem)]:
         if not named.isdisjoint(maps_after(product.name, algorithm)):
@@ -35,7 +36,9 @@ def clones(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterat
                 if not isinstance(result := cloned(algorithm, product.name, names), str) and result != algorithm:
                     algorithm = result
                     yield make(product.name, "clone_in", *names)
-    for name in sorted(_side_sums(problem) - named) if algorithm != problem.algorithm else ():
+    if algorithm == problem.algorithm:
+        return
+    for name in sorted(_side_sums(problem) - named):
         yield make(name, "compute_root")  # inside a later sum, it would have no tile for its products
 
 
@@ -62,7 +65,7 @@ def _unable_to_share(product: Stage, problem: Problem, chooser: Chooser) -> list
     consumers = consumers_of(product, problem) if any(x.name == product.name for x in problem.algorithm.stages) else []
     sums = {consumer.summed for consumer in consumers if consumer.stage.reduction}
     is_needed = len(sums) > 1 or any(x.stage.reduction and not x.is_plain for x in consumers)
-    if not is_needed or elements(product.indices[len(product.axes) :], problem) > _MOST_TERMS:
+    if not is_needed or elements(reduced_ranges(product), problem) > _MOST_TERMS:
         return []
     if not chooser.fork(("kept", "cloned"), True, elements(product.axes, problem) <= _NEVER_STORED):
         return []

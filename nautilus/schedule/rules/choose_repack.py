@@ -37,12 +37,8 @@ def repacks(context: Context) -> Iterator[Directive]:
 
 class _Repacking:
     def __init__(self, name: str, found: Contraction, context: Context) -> None:
-        self.found, self.context, self.planner, self.stage = (
-            found,
-            context,
-            context.planner,
-            context.planner.stages[name],
-        )
+        self.found, self.context, self.planner = found, context, context.planner
+        self.stage = context.planner.stages[name]
         self.work = context.points(name, (index.name for index in self.stage.indices))
 
     def _is_chosen(self) -> bool:
@@ -70,7 +66,7 @@ class _Repacking:
         return fast is not None and not read.args[fast].free.isdisjoint(self.found.taps)
 
     def _wanted_axis(self, read: Read, across: str) -> int | None:
-        """The axis that should be contiguous: the one that is, if the unit can take it so."""
+        """The axis that should be contiguous. The present one stays if the instruction can read it so."""
         form, fast = self.found.format, contiguous_axis(self.planner.buffers[read.tensor])
         of_terms, of_results = (
             next((at for at, subscript in enumerate(read.args) if index in subscript.free), None)
@@ -92,7 +88,7 @@ class _Repacking:
         return axis != contiguous_axis(buffer) and [x.tensor for x in reads(self.stage.value)].count(read.tensor) <= 1
 
     def _pieces(self, tensor: str) -> int:
-        """The format's pieces, if nothing needs the tensor whole."""
+        """The number of bf16 pieces to repack a tensor in: 1 if anything needs it whole."""
         is_alone = all(other is self.stage for other in self.planner.stages.values() if tensor in other.tensors)
         form = self.found.format
         if form is None or form.is_right_whole:
@@ -128,12 +124,9 @@ class _Repacking:
         """Offers a copy of an output whose rows keep TMA from writing it."""
         buffer = self.planner.buffers[root]
         fast = contiguous_axis(buffer)
-        if (
-            not self.found.unit.reads_shared
-            or fast is None
-            or not self._is_open(root)
-            or not tma_obstacle(buffer, writes=True)
-        ):
+        if not self.found.unit.reads_shared or fast is None or not self._is_open(root):
+            return
+        if not tma_obstacle(buffer, writes=True):
             return
         is_read = any(root in stage.tensors for stage in self.planner.stages.values())
         if not is_read and self._is_chosen() and self.context.chooser.decide(f"{root}.repack", False):

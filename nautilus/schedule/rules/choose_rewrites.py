@@ -11,7 +11,7 @@ from dataclasses import replace
 from nautilus.instructions import LINE_BYTES
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.algorithm import Algorithm, Reduction, Stage
-from nautilus.lang.ir.expr import Expr, as_int, reads, substitute
+from nautilus.lang.ir.expr import Expr, as_int, reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import ATTACHING, WAYS
 from nautilus.schedule.holes import Chooser
@@ -19,7 +19,7 @@ from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem, View, steps_of
 from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.rewrite.add_stages import restructured
 from nautilus.schedule.rewrite.balance import row_axis
-from nautilus.schedule.rewrite.computation import Computation, extent_of, size_ranges
+from nautilus.schedule.rewrite.computation import Computation, body_at, extent_of, size_ranges, tensor_names
 from nautilus.schedule.rewrite.moments import Moments, moments_of, spread_name
 from nautilus.schedule.rewrite.order import after_inlining
 from nautilus.schedule.rewrite.polyphase import periods_of, phases_of
@@ -30,6 +30,7 @@ from nautilus.schedule.rules.choose_chunks import chunks
 from nautilus.schedule.rules.choose_clones import clones
 from nautilus.schedule.rules.choose_segments import segments, skips
 from nautilus.schedule.rules.column_sums import column_sums
+from nautilus.schedule.rules.large_products import elements
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make, site_of, subject
 
@@ -72,17 +73,17 @@ def _of_reductions(problem: Problem, named: set[str], chooser: Chooser) -> Itera
         if not named and (moments := moments_of(stage, stages)):
             yield from _in_one_pass(moments, problem, stages, chooser)
             stages = {**stages, moments.first.name: replace(moments.first, reduction=None, rounded=True)}
-        elif not named and (axis := next(iter(shared_periods(stage)), None)) and _is_large(stage, problem):
+        elif not named and (axis := _shared_axis(stage, problem)):
             if chooser.fork(("alternating", "grouped"), True):
                 yield make(stage.name, "phases", axis)
                 return  # the other stages along that axis have changed too
         else:
-            yield from _restructuring(stage, stage.reduction, chooser)
+            yield from _balance_or_phases(stage, stage.reduction, chooser)
 
 
-def _is_large(stage: Stage, problem: Problem) -> bool:
-    indices = (*stage.axes, *(stage.reduction.hull if stage.reduction else ()))
-    return math.prod(problem.likely(extent_of(index)) for index in indices) >= _WORTH_SHARING
+def _shared_axis(stage: Stage, problem: Problem) -> str | None:
+    """An axis along which the results of a large reduction share an operand by a remainder."""
+    return next(iter(shared_periods(stage)), None) if elements(stage.indices, problem) >= _WORTH_SHARING else None
 
 
 def _in_one_pass(
@@ -91,10 +92,8 @@ def _in_one_pass(
     """Offers `moments`, with parts that lie together in memory and that a block finds in L1 the second time."""
     lengths, name = moments.lengths, moments.second.name
     distances = _distances(moments.sample, problem, stages)
-    side_by_side = math.prod(
-        problem.likely(extent_of(x)) for x in moments.second.axes if distances[x.name] < LINE_BYTES
-    )
-    results = math.prod(problem.likely(extent_of(x)) for x in moments.second.axes)
+    side_by_side = elements((x for x in moments.second.axes if distances[x.name] < LINE_BYTES), problem)
+    results = elements(moments.second.axes, problem)
     has_rows = side_by_side == 1 and results >= problem.target.multiprocessors
     is_held = math.prod(lengths.values()) < (_LONGEST_HELD if has_rows else _WORTH_PARTS)
     if is_held or not chooser.fork(("once", "twice"), True):
@@ -113,20 +112,19 @@ def _distances(sample: Expr, problem: Problem, stages: Mapping[str, Stage]) -> d
     if read is None:
         return found
     if (stage := stages.get(read.tensor)) and not stage.reduction:
-        places = {axis.name: subscript for axis, subscript in zip(stage.axes, read.args, strict=True)}
-        return _distances(substitute(stage.body, places), problem, stages)
+        return _distances(body_at(stage, read.args), problem, stages)
     view = View.dense(tuple(map(extent_of, stage.axes))) if stage else problem.views[read.tensor]
     return found | steps_of(read, view)
 
 
 def kernels_of_moments(algorithm: Algorithm, directives: Iterable[Directive]) -> frozenset[str]:
     """The stages that should be roots once `moments` is applied: one for the parts, and one that merges them."""
-    taken = {*(stage.name for stage in algorithm.stages), *(tensor.name for tensor in algorithm.inputs)}
+    taken = tensor_names(algorithm)
     seconds = [subject(directive) for directive in directives if directive.name == "moments"]
     return frozenset({*seconds, *(spread_name(name, taken) for name in seconds)})
 
 
-def _restructuring(stage: Stage, reduction: Reduction, chooser: Chooser) -> Iterator[Directive]:
+def _balance_or_phases(stage: Stage, reduction: Reduction, chooser: Chooser) -> Iterator[Directive]:
     lengths = [as_int(extent_of(index)) for index in reduction.hull]
     if (lengths[0] or 0) < _ALL_I32 and not isinstance(row_axis(stage), str):
         is_large = lengths[0] is None or lengths[0] >= _WORTH_BALANCING

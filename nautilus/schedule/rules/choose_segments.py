@@ -39,9 +39,8 @@ def segments(problem: Problem, named: Collection[str], chooser: Chooser) -> Iter
         if stage and selection and _takes_segments(stage, selection, problem, named, chooser):
             rows = problem.likely_size(selection.selector.extents) // problem.likely(selection.selector.groups)
             usual = min(max(next_power_of_two(2 * rows), _SEGMENTS[1]), _USUAL_SEGMENT)
-            yield (
-                directive := make(name, "segment", chooser.pick(f"{name}.segment", _SEGMENTS, usual), *selection.rows)
-            )
+            size = chooser.pick(f"{name}.segment", _SEGMENTS, usual)
+            yield (directive := make(name, "segment", size, *selection.rows))
             problem = restructured(problem, [directive])
 
 
@@ -74,7 +73,11 @@ def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterato
         stages = {stage.name: stage for stage in problem.algorithm.stages}
         stage = stages[name]
         mask = data_mask(stage, stages) if {name, stage.host}.isdisjoint(named) else None
-        if mask and _is_worth_lists(stage, mask, problem) and chooser.fork(("unlisted", "listed"), True, False):
+        if (
+            mask
+            and _is_worth_lists(stage, mask, problem)
+            and chooser.fork(("unlisted", "listed"), True, is_worth=False)
+        ):
             size = chooser.pick(f"{name}.skip", _SKIPPED, _SKIPPED[1])
             yield (directive := make(name, "skip", size, mask.row, mask.term))
             problem = restructured(problem, [directive])

@@ -25,6 +25,7 @@ from nautilus.schedule.schedule import make
 
 _CHUNK = Knob((32, 64, 128), 64)  # steps: the rows of one wgmma
 _LEAST_SIDE = 16  # of a state that is worth tensor cores
+_WAVEFRONT_AXES = 2  # the rows and the columns that `skew` takes
 _WIDTHS = powers_of_two(2, 32)  # columns of a lane
 _LEAST_WIDTH = 8  # with fewer, shuffles and the rows that a lane waits for count too much
 _STRETCHES = powers_of_two(32, 1 << 13)  # steps
@@ -71,7 +72,7 @@ class _Ways:
         return self.chooser.fork(ways, ratio <= 1, 1 / _CLOSE < ratio < _CLOSE)
 
     def _chunk(self) -> list[Directive]:
-        """Chunks for a reader whose products tensor cores may take."""
+        """A `chunk` for a reader whose products tensor cores can take."""
         for reader in self.cycle.reductions_after():
             try:
                 found = outer_products(self.algorithm, reader.name)
@@ -105,11 +106,11 @@ class _Ways:
         return [make(self.name, "parallel_scan", self.chooser.pick(f"{self.name}.stretch", choices, wanted))]
 
     def _skew(self) -> list[Directive]:
-        """Lanes for a wavefront along two axes, if one warp can take all of the shorter."""
+        """A `skew` for a wavefront along two axes, if one warp can take all of the shorter."""
         leader, sweep = self.cycle.leader, sweep_of(self.cycle.stages)
         steps = linear(dict(sweep.times)[self.name]).terms
         axes = sorted((x for x in leader.axes if Var(x.name) in steps), key=lambda x: -(as_int(x.hi) or math.inf))
-        length = as_int(axes[1].hi) if axes[1:] and not axes[2:] else None
+        length = as_int(axes[1].hi) if len(axes) == _WAVEFRONT_AXES else None
         if length is None or length > WARP * _WIDTHS[-1]:
             return []
         choices = [width for width in _WIDTHS if width * WARP >= length]

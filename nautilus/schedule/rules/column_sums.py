@@ -12,7 +12,7 @@ from nautilus.lang.syntax.schedule_ast import Directive, Site
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, reduced_ranges
 from nautilus.schedule.rules.context import THREADS, is_plain
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, round_up
 from nautilus.schedule.schedule import make
@@ -25,14 +25,12 @@ _DEPTH = Knob((1, 2, 3, 4), 3)  # steps that are loaded ahead
 
 
 def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterator[Directive]:
-    """Gives the loops of an output that needs its rows' reductions to the sums down its columns too."""
+    """Fuses the sums down an output's columns into the kernel that reduces its rows."""
     algorithm, outputs = problem.algorithm, {tensor.name for tensor in problem.algorithm.outputs}
     maps = [x for x in algorithm.stages if x.name in outputs and not x.reduction and len(x.axes) > 1]
-    if (
-        named
-        or len({x.axes for x in maps}) != 1
-        or not all(lengths := [as_int(extent_of(x)) or 0 for x in maps[0].axes])
-    ):
+    lengths = [as_int(extent_of(axis)) or 0 for axis in maps[0].axes] if maps else []
+    has_one_fixed_shape = len({x.axes for x in maps}) == 1 and all(lengths)
+    if named or not has_one_fixed_shape:
         return
     graph = Dependences.as_written(algorithm)
     *others, root = sorted(maps, key=lambda stage: len(graph.ancestors(stage.name)))
@@ -53,12 +51,18 @@ def column_sums(problem: Problem, named: Collection[str], chooser: Chooser) -> I
     yield from (make(stage.name, "compute_at", site) for stage in rows)
     for stage in others:
         yield make(stage.name, "compute_at" if stage.name in graph.ancestors(root.name) else "compute_with", site)
-    for stage in sums:
-        yield make(stage.name, "compute_with", site, merge="parts")
-        yield from [] if stage.name in outputs else [make(stage.name, "store_root")]
+    yield from _beside(sums, site, outputs)
     for tensor in algorithm.inputs:
         if tensor.shape == tuple(axis.hi for axis in root.axes) and graph.uses_of(tensor.name):
             yield make(tensor.name, "cache", "shared", at=site, depth=depth, via="async")
+
+
+def _beside(sums: list[Stage], site: Site, outputs: Collection[str]) -> Iterator[Directive]:
+    """Has each block sum its own band of the columns, in parts that a later kernel merges."""
+    for stage in sums:
+        yield make(stage.name, "compute_with", site, merge="parts")
+        if stage.name not in outputs:
+            yield make(stage.name, "store_root")
 
 
 def _is_of_columns(stage: Stage, root: Stage) -> bool:
@@ -68,7 +72,7 @@ def _is_of_columns(stage: Stage, root: Stage) -> bool:
 
 def _is_of_rows(stage: Stage, root: Stage) -> bool:
     """Whether a stage reduces each of the root's rows, with no operand that it shares between rows but a vector."""
-    terms = stage.indices[len(stage.axes) :]
+    terms = reduced_ranges(stage)
     is_along = len(terms) == 1 and (terms[0].lo, terms[0].hi) == (root.axes[-1].lo, root.axes[-1].hi)
     return stage.axes == root.axes[:-1] and is_along and all(map(is_plain, reads(*stage.expressions)))
 

@@ -85,7 +85,7 @@ class Companions:
         yield from (x.name for x in others if x.axes == self.leader.axes and not x.tensors.isdisjoint(sources))
 
     def _follows_steps(self, names: Sequence[str], more: Sequence[str]) -> bool:
-        """Whether more stages have their own axis along the steps, or one that lacks only the first."""
+        """Whether each added stage has an axis along the steps, which lacks at most one, and runs the same way."""
         before, after = timeline_of(self.algorithm, names), timeline_of(self.algorithm, more)
         for stage in (self.by_name[name] for name in more if name not in names):
             axis = after.axes.get(after.renamed.get(stage.name, stage.name))
@@ -108,7 +108,7 @@ class Companions:
         return self.joined(accepts)
 
     def stepped_with(self) -> list[str]:
-        """The cycle, and its readers if they spare a loop around launches keeping all the steps."""
+        """The stages for a loop around launches: the cycle, and its readers too if then fewer steps are kept."""
         return min(self.names, self.joined(lambda more: self.kept_bytes(more) < math.inf, False), key=self.kept_bytes)
 
     def size(self, stage: Stage) -> int:
@@ -118,7 +118,7 @@ class Companions:
         return max(self.size(self.by_name[name]) for name in names)
 
     def carry(self, names: Sequence[str]) -> Directive:
-        """The root is the largest of the stages that none of the others reads, or else the leader of the last cycle."""
+        """The `carry` for these stages. Its root is the largest that no other reads, or else the last leader."""
         stages = [self.by_name[name] for name in names]
         leaders = list(map(leader_of, cycles(stages)))
         ends = [stage for stage in stages if not any(stage.name in other.tensors for other in stages)]
@@ -132,7 +132,7 @@ class Companions:
         return sizes if sizes and sizes.fits else None
 
     def kept_bytes(self, names: Sequence[str]) -> float:
-        """The workspace that the states take, in a loop around launches with these stages."""
+        """The bytes of workspace that the states take, in a loop around launches with these stages."""
         after = self.after(make(self.leader.name, "step", 1, *self.others(names)))
         if after is None:
             return math.inf

@@ -79,6 +79,8 @@ class KernelHints:
 
 @dataclass
 class Context:
+    """The plan so far, the chooser and the hints, which every rule is given."""
+
     planner: Planner
     chooser: Chooser
     unit: MatmulUnit | None  # for which the sketch shapes contractions; none if it treats them as any stage
@@ -140,7 +142,7 @@ class Context:
         ]
 
     def block_site(self, root: str) -> Site:
-        """Where something stands that a block does once."""
+        """The site for what a block does once: its root's last loop over blocks."""
         loops = self.planner.members[root].nest.loops
         return next((loop for loop in reversed(loops) if loop.level == Level.BLOCK), loops[0]).site
 
@@ -163,7 +165,7 @@ class Context:
         return math.prod(min(self.extent((stage, x)), _LONGEST_COUNTED) for x in self.planner.stages[stage].reducing)
 
     def whole_width(self, root: str) -> int:
-        """The points of a root that each block must take whole."""
+        """The number of a root's points that each block must take whole."""
         return math.prod(map(self.extent, self.taken_whole(root)))
 
     def listed_size(self, stage: str) -> int:
@@ -198,7 +200,7 @@ class Context:
                 yield from ((name, read) for read in reads(*stage.inner) if read.tensor in self.planner.buffers)
 
     def fastest_first(self, stage: Computation) -> list[str]:
-        """A stage's axes: those that follow a reduction, then by their stride in the memory that the root writes."""
+        """Sorts a stage's axes: those that follow a reduction first, then by their stride in the root's buffer."""
         assignment, names = self.assignment(stage.name), [axis.name for axis in stage.axes]
         root = self.planner.stages[assignment.root]
         strides = [abs(as_int(step) or DYNAMIC_STRIDE) for step in self.planner.buffers[root.name].view.strides]
@@ -230,7 +232,7 @@ class Context:
         return {atom.name for atom, step in terms.items() if isinstance(atom, Var) and abs(step) == 1}
 
     def distances(self, root: str) -> dict[Index | None, int]:
-        """The bytes between neighbours along each of a kernel's indices, in its read with the most indices."""
+        """The stride in bytes along each of a kernel's indices, in its read with the most indices."""
         widest = max(self.global_reads(root), key=lambda pair: len(pair[1].free), default=None)
         if widest is None:
             return {}

@@ -131,7 +131,7 @@ class StageDraft:
         return self.nest.loop(name)
 
     def split_off(self, index: str) -> Loop:
-        """Makes a loop of one iteration, outside all of an index."""
+        """Adds a loop of one iteration outside all the loops of an index."""
         first = self.nest.digits_of(index)[0]
         outer = self.split(first, first.size or LONGEST_TILE)[0]
         self.outer.append(outer.name)
@@ -160,7 +160,7 @@ class StageDraft:
         return digits[:count]
 
     def carve(self, index: str, sizes: Sequence[int], ends: str) -> list[list[Loop]]:
-        """Deals the unbound digits of a tile into groups of these sizes, fastest first, and a last one for the rest.
+        """Splits the unbound loops of a tile into groups of these sizes, fastest first, and one for the rest.
 
         A group gets less than its size where the digits do not divide. `ends` has a letter for each group's names.
         """
@@ -186,7 +186,7 @@ class StageDraft:
         """Orders the loops as wanted, and then the others, as far as the user's reorders allow."""
         present, graph = [loop.name for loop in self.nest.loops], self._required_order()
         rank = {name: at for at, name in enumerate(dict.fromkeys([*(loop.name for loop in wanted), *present]))}
-        # A loop that holds others back goes as early as the most urgent of them.
+        # A loop that must be outside others goes as early as the earliest of them is wanted.
         urgency = {name: min(rank[x] for x in (name, *nx.descendants(graph, name))) for name in present}
         names = list(nx.lexicographical_topological_sort(graph, key=lambda name: (urgency[name], rank[name])))
         if names != present:
@@ -205,7 +205,7 @@ class StageDraft:
         return graph
 
     def reorder(self, names: Sequence[str]) -> None:
-        """Reorders the loops. Unlike a user's reorder, this does not bind later rules."""
+        """Reorders the loops. Unlike a user's reorder, this does not constrain later rules."""
         orders = self.nest.orders
         self.do("reorder", *names)
         self.nest = replace(self.nest, orders=orders)

@@ -19,7 +19,7 @@ from nautilus.lang.ir.dtypes import BF16, F16
 from nautilus.lang.ir.expr import Expr, Read, Var, reads
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Dependences, Use
-from nautilus.schedule.rewrite.computation import Computation, size_ranges
+from nautilus.schedule.rewrite.computation import Computation, reduced_ranges, size_ranges
 from nautilus.schedule.rewrite.scan_scatter import as_scan
 from nautilus.schedule.rules.fusion import (
     Assignment,
@@ -34,6 +34,7 @@ from nautilus.schedule.rules.store_maps import InliningPartitioner, count_of, is
 #: hundred operations in the time that it moves a byte.
 _SHALLOW = WIDEST_MATMUL
 _ROWS_TO_FILL_A_GPU = 1 << 13  # about a tile of 64 for each multiprocessor
+_LEAST_BANDED_ROWS = _ROWS_TO_FILL_A_GPU // 4  # fewer leave each block too short a band to sum its columns
 _SMALL_WINDOW = 9  # taps, for each of which a cheap map may be computed again
 _ONE_LAUNCH = 1 << 29  # multiply-adds that tensor cores do in about the time of a launch
 
@@ -60,7 +61,7 @@ def fusion_groups(algorithm: Algorithm, opaque: Collection[str] = ()) -> list[Fu
 
 def _windows_overlap(subscript: Expr, reduction: Computation) -> bool:
     """Whether neighbouring results of a reduction read the same element, as at `2 * i + k` for three values of k."""
-    axes, terms = {axis.name for axis in reduction.axes}, reduction.indices[len(reduction.axes) :]
+    axes, terms = {axis.name for axis in reduction.axes}, reduced_ranges(reduction)
     if subscript.free.isdisjoint(axes) or subscript.free.isdisjoint(reduction.reducing):
         return False
     steps = {atom.name: abs(step) for atom, step in linear(subscript).terms.items() if isinstance(atom, Var)}
@@ -110,15 +111,15 @@ class _ModelPartitioner(InliningPartitioner):
         return super().element_bytes() | {stage.name: stage.dtype.bytes for stage in self.algorithm.stages}
 
     def reads_of(self, stage: Computation) -> list[Read]:
-        """The operands of a matmul will come from memory."""
+        """The reads of a stage. Those of a matmul are not followed through maps, for its operands are stored."""
         return reads(stage.value) if stage.name in self.matmuls else super().reads_of(stage)
 
     def source_of(self, read: Read) -> object:
-        """Indices have the same names throughout a model, so a sum of rows is told from a sum of columns."""
+        """The whole read. Indices keep their names throughout a model, so that tells rows from columns."""
         return read
 
     def dependences(self) -> Dependences:
-        """A def needs all that its text reads, even what simplification would drop."""
+        """The dependences as written, for a def needs all that its text reads, even what would simplify away."""
         return Dependences.as_written(self.algorithm)
 
     def groups(self) -> list[FusionGroup]:
@@ -161,19 +162,18 @@ class _ModelPartitioner(InliningPartitioner):
                 shape((*x.indices[1:], *x.axes)) if len(x.axes) == 1 and x.name in self._rows else () for x in own
             }
             whole = walked.pop() if len(walked) == 1 and len(self.stages[sums].axes) == 1 else ()
-            if not whole or math.prod(whole[:-1]) < _ROWS_TO_FILL_A_GPU // 4:
+            if not whole or math.prod(whole[:-1]) < _LEAST_BANDED_ROWS:
                 continue
             read, graph = large_reads(sums, math.prod(whole)), self.kernel_graph
             hosts = (x for x in by_shape[whole] if read and read <= large_reads(x, math.prod(whole)))
-            if rows := next(
-                (x for x in hosts if not nx.has_path(graph, x, sums) and not nx.has_path(graph, sums, x)), None
-            ):
+            independent = (x for x in hosts if not nx.has_path(graph, x, sums) and not nx.has_path(graph, sums, x))
+            if rows := next(independent, None):
                 yield sums, rows
 
     # Maps.
 
     def assign(self, stage: Computation) -> None:
-        """A map that reads no memory is inlined even if it is stored too: as a formula, a mask can bound a loop."""
+        """Assigns a stage. A map of indices alone is inlined even if it is stored too, so a mask can bound a loop."""
         name = stage.name
         if name in self.of_indices and (name in self.outputs or self._operand_uses(stage)):
             operands = self._operand_uses(stage)
@@ -190,10 +190,10 @@ class _ModelPartitioner(InliningPartitioner):
         return [use for use in uses if not (is_cheap and use.reader in self._few_reads)]
 
     def must_come_from_memory(self, stage: Computation, uses: list[Use]) -> bool:
-        """Whether a map is an operand, which can then be copied in bulk; or is better not computed by these uses.
+        """Whether a map should be stored for these uses.
 
-        That is one which they would repeat, if it is costly or needs no kernel of its own; and one that the epilogue
-        of a matmul would gather.
+        An operand should, so that it can be copied in bulk. So should a map that they would repeat, if it is costly or
+        an epilogue anyway; and one that a matmul's epilogue would gather.
         """
         if any(use in uses for use in self._operand_uses(stage)):
             return True
@@ -204,7 +204,7 @@ class _ModelPartitioner(InliningPartitioner):
         return stage.name not in self.of_indices and any(map(self._will_multiply, kernels))
 
     def inlines_at_a_tie(self, on_chip: set[str]) -> bool:
-        """The cut moves towards the reduction, where a tensor may be narrower, but leaves it its first map."""
+        """Inlines only if its sources are maps. That moves the cut towards the reduction, where types are narrower."""
         return on_chip <= self.maps
 
     def _will_multiply(self, root: str) -> bool:
@@ -224,7 +224,7 @@ class _ModelPartitioner(InliningPartitioner):
     # Reductions.
 
     def attachment(self, stage: Computation, root: str, uses: list[Use]) -> Assignment | None:
-        """A stage is fused only where it is read at plain indices. Any other view is free as an argument's strides."""
+        """Fuses a stage only where it is read at plain indices. Any other view costs nothing as strides."""
         if not all(isinstance(at, Var) for at in subscripts_of(stage, uses)):
             return None
         assignment = super().attachment(stage, root, uses)
@@ -258,8 +258,7 @@ class _ModelPartitioner(InliningPartitioner):
         return self._is_on_tensor_cores(matmul.name) and has_enough_blocks
 
     def _is_shallow(self, matmul: str) -> bool:
-        stage = self.stages[matmul]
-        return count_of(stage.indices[len(stage.axes) :]) <= _SHALLOW
+        return count_of(reduced_ranges(self.stages[matmul])) <= _SHALLOW
 
     def _is_on_tensor_cores(self, matmul: str) -> bool:
         """Whether a matmul has a type that tensor cores take under any `math`."""

@@ -12,7 +12,8 @@ from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.placement import Placement, placements
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.rewrite.computation import Computation
-from nautilus.schedule.rules.fusion import MOST_STAGES, Assignment, FusionLimits, Index, Partitioner
+from nautilus.schedule.rules.fusion import MOST_STAGES, Assignment, FusionLimits, Index
+from nautilus.schedule.rules.partitioner import Partitioner
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Obstacle:
 def fusion_obstacles(
     algorithm: Algorithm, completed: Sequence[Directive], roots: Collection[str]
 ) -> dict[str, Obstacle | None]:
-    """Gives the obstacle for each root of a kernel that others read; None where the partitioner could fuse it."""
+    """Finds why each root that other kernels read was not fused into them; None where the partitioner could."""
     placed = placements(completed, algorithm)
     placement = replace(Placement.of(placed, completed), on_chip=frozenset(), rolled=frozenset(), siblings=frozenset())
     witness = _Witness(algorithm, placement, roots, placed)
@@ -50,7 +51,7 @@ class _Witness(Partitioner):
         if stage.name not in self.limits.rooted:
             directive = self._placed.get(stage.name)
             if assignment := self._join(stage) or (directive and self._as_given(stage, directive)):
-                self._record(stage, assignment)
+                self.record(stage, assignment)
                 return
         elif uses := [use for use in self.uses_of(stage.name) if use.reader in self.assigned]:
             placement, result = self.placement, self.result
@@ -82,8 +83,8 @@ class _Witness(Partitioner):
         reason = f"the online reductions in the kernel of {root} would not be legal with it on the chip"
         return Obstacle("online", reason)
 
-    def _fits_a_block(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
-        fits = super()._fits_a_block(stage, assignment, uses)
+    def fits_a_block(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
+        fits = super().fits_a_block(stage, assignment, uses)
         if uses and not fits:
             self._refusal = self._misfit(stage, assignment, uses)
         return fits
@@ -95,11 +96,11 @@ class _Witness(Partitioner):
         lacked, whole = self.lacked(assignment), self.lacked(assignment) | self.whole_in(root)
         if assignment.halo:
             around = f"{_reads(uses)}, so a tile would need a halo of {assignment.halo}"
-            if multiplies or whole or self._size(held) > 1:
+            if multiplies or whole or self.size(held) > 1:
                 return Obstacle("halo", f"{around}, which a kernel with a matmul or with whole rows cannot have")
             return Obstacle("wide halo", f"{around}, and neighbouring blocks would repeat too much of its work")
         most = f", and beside a matmul the most is {WIDEST_MATMUL}" if multiplies else ""
-        if self._size(held) > self._size(whole):
+        if self.size(held) > self.size(whole):
             reason = f"{_reads(uses)}, so each block would have to hold {self._all_of(held)}{most}"
             return Obstacle("held", reason, "Plain indices as its subscripts would let its tiles follow the reader's.")
         if not lacked:
@@ -108,24 +109,24 @@ class _Witness(Partitioner):
             f"it does not vary with {_names(lacked)} of {root}, so either each tile would compute it again, "
             f"or one block would take {self._all_of(whole)}{most}"
         )
-        change = "fixed and short" if math.isinf(self._size(whole)) else "shorter"
+        change = "fixed and short" if math.isinf(self.size(whole)) else "shorter"
         return Obstacle("lacked", reason, f"It could be fused if {_names(whole)} were {change}.")
 
     def _all_of(self, indices: Collection[Index]) -> str:
-        size = self._size(indices)
+        size = self.size(indices)
         return f"all of the dynamic {_names(indices)}" if math.isinf(size) else f"all {size:,} of {_names(indices)}"
 
-    def _stores_all_of_an_output(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
+    def stores_all_of_an_output(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
         reason = f"it is an output, and {_reads(uses)}, so the reader's tiles would not write each element once"
-        return self._noted(super()._stores_all_of_an_output(stage, assignment, uses), "output", reason)
+        return self._noted(super().stores_all_of_an_output(stage, assignment, uses), "output", reason)
 
-    def _takes_whole_runs(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
+    def takes_whole_runs(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
         reason = f"{_reads(uses)}, in runs that the reader's tiles cannot take whole"
-        return self._noted(super()._takes_whole_runs(stage, assignment, uses), "runs", reason)
+        return self._noted(super().takes_whole_runs(stage, assignment, uses), "runs", reason)
 
-    def _is_computed_once(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
+    def is_computed_once(self, stage: Computation, assignment: Assignment, uses: list[Use]) -> bool:
         reason = f"{_reads(uses)}, so several chunks of that reduction would each compute the same elements"
-        return self._noted(super()._is_computed_once(stage, assignment, uses), "repeated", reason)
+        return self._noted(super().is_computed_once(stage, assignment, uses), "repeated", reason)
 
     def _noted(self, holds: bool, rule: str, reason: str) -> bool:
         if not holds:

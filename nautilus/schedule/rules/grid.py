@@ -8,6 +8,7 @@ from nautilus.schedule.rewrite.mask_bounds import bounds_of
 from nautilus.schedule.rules.block_tile import BlockTile
 from nautilus.schedule.rules.context import HELD_PER_THREAD, THREADS, Context
 from nautilus.schedule.rules.draft import StageDraft
+from nautilus.schedule.rules.fusion import HELD
 from nautilus.schedule.rules.matmul_tile import matmul_tile
 from nautilus.schedule.rules.pick_mma import contractions_in
 from nautilus.schedule.rules.sizes import powers_of_two, round_up, up_to
@@ -72,12 +73,9 @@ def _paired(draft: StageDraft, context: Context, outer: list[Loop]) -> list[Loop
     """Lets two tiles with the same columns form a cluster, which loads their right operand once. Returns the rest."""
     hints = context.kernels[draft.name]
     even = [loop for loop in outer if set(loop.indices) <= set(hints.pairable) and (loop.size or 1) % 2 == 0]
-    is_possible = even and not draft.nest.bound_to(Level.CLUSTER) and not draft.sites
-    if (
-        not is_possible
-        or context.target_for(draft.name).blocks_per_cluster == 1
-        or not context.chooser.decide(f"{draft.name}.paired", False)
-    ):
+    has_clusters = context.target_for(draft.name).blocks_per_cluster > 1
+    is_possible = even and has_clusters and not draft.nest.bound_to(Level.CLUSTER) and not draft.sites
+    if not is_possible or not context.chooser.decide(f"{draft.name}.paired", False):
         return outer
     rest, pair = draft.split(even[-1], 2, "bc")
     draft.outer += [rest.name, pair.name]
@@ -110,10 +108,10 @@ def _only_shrinks(stage: str, index: str, context: Context) -> bool:
 
 
 def share_row(draft: StageDraft, context: Context) -> None:
-    """Has a cluster hold a row that is too long for the registers of one block."""
+    """Shares a row among a cluster, if it is too long for the registers of one block."""
     root, hints, row = draft.name, context.kernels[draft.name], context.longest_row(draft.name)
     whole = [index for _, index in context.taken_whole(root)]
-    if context.partition.fusions.get(root) != "held" or hints.unit or not _all_walk_one_row(draft, context, whole, row):
+    if context.partition.fusions.get(root) != HELD or hints.unit or not _all_walk_one_row(draft, context, whole, row):
         return
     counts = powers_of_two(most=min(context.target_for(root).blocks_per_cluster, row // _LEAST_SHARE))
     enough = next((n for n in counts if row <= (_HELD_ALONE if n == 1 else _HELD_IN_CLUSTER * n)), counts[-1])

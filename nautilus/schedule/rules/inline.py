@@ -91,21 +91,17 @@ def stages_to_inline(
     stages = {stage.name: stage for stage in algorithm.stages}
     sizes: dict[str, int] = {}  # the operations in each inlined stage, with those that are inlined into it
     spreading, private = _spreading_maps(stages, graph), _private_maps(stages, graph, free)
+
+    def is_cheap_map(stage: Stage, size: int) -> bool:
+        if not is_map(stage) or _is_shared_function(stage, graph, stages, spreading):
+            return False
+        return _is_cheap(size, graph.uses_of(stage.name), stages, stage.name in spreading)
+
     for name, stage in stages.items():
-        size = sum(1 for _ in nodes(without_shortcuts(stage.body))) + sum(
-            sizes.get(use.read.tensor, 0) for use in graph.uses_by(name)
-        )
-        is_open = name in free and is_map(stage)
+        size = sum(1 for _ in nodes(without_shortcuts(stage.body)))
+        size += sum(sizes.get(use.read.tensor, 0) for use in graph.uses_by(name))
         is_free_to_repeat = name in private and size <= _MOST_INLINED
-        if (
-            name in given
-            or is_free_to_repeat
-            or (
-                is_open
-                and not _is_shared_function(stage, graph, stages, spreading)
-                and _is_cheap(size, graph.uses_of(name), stages, name in spreading)
-            )
-        ):
+        if name in given or is_free_to_repeat or (name in free and is_cheap_map(stage, size)):
             sizes[name] = size
     return list(sizes)
 

@@ -24,6 +24,7 @@ class Consumer:
 
 
 def elements(indices: Iterable[Range], problem: Problem) -> int:
+    """Estimates the number of points along some indices."""
     return problem.likely_size(map(extent_of, indices))
 
 
@@ -38,6 +39,7 @@ def is_large_product(stage: Stage, problem: Problem) -> bool:
 
 
 def consumers_of(product: Stage, problem: Problem) -> list[Consumer]:
+    """The reductions and outputs that read a product, directly or through maps."""
     algorithm, found = problem.algorithm, []
     chain = maps_after(product.name, algorithm)
     subscripts = {product.name: tuple[Expr, ...](Var(axis.name) for axis in product.axes)}  # in each stage's indices

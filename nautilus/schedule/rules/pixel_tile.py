@@ -23,8 +23,10 @@ Box = tuple[int, ...]  # a size for each index, fastest first
 
 @dataclass(frozen=True)
 class Side:
+    """The rows or the columns of a matmul, with a value for each of their indices, fastest first."""
+
     extents: tuple[int, ...]
-    fixed: tuple[int | None, ...]
+    fixed: tuple[int | None, ...]  # the sizes that are already decided
     halos: tuple[int, ...]  # by how much a tile grows along each index, if it is loaded once for all taps
     unit: MatmulUnit
     is_rows: bool

@@ -13,8 +13,9 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.forms import carried_stages
 from nautilus.schedule.rewrite.tables import KernelStage, is_map
 from nautilus.schedule.rules.choose_rewrites import linear_forms
-from nautilus.schedule.rules.fusion import FusionLimits, Partition, partition
+from nautilus.schedule.rules.fusion import FusionLimits, Partition
 from nautilus.schedule.rules.inline import anchors, stages_to_inline, stored_operands
+from nautilus.schedule.rules.partitioner import partition
 from nautilus.schedule.rules.stage_forks import INLINED, STORED, stage_forks, taken_for
 from nautilus.schedule.rules.store_maps import StoredMaps, stored_maps
 from nautilus.schedule.schedule import make, option, site_of, subject
@@ -81,7 +82,7 @@ class _Placer:
         return frozenset(joining | stored_operands(self._algorithm, self.graph, self.free, chooser))
 
     def maps_between_kernels(self, added: list[Directive], rooted: frozenset[str]) -> StoredMaps:
-        """The maps that are better stored, as the partitioner finds once the rules' inlining is taken back."""
+        """Finds the maps that are better stored, by partitioning again with the rules' inlining undone."""
         placement, limits = self.settled(added, rooted)
         free = self._unmentioned.difference(self._inside, self.inlined)
         placement = replace(placement, inlined=(placement.inlined - free) | self._behind_linear_forms(placement))
@@ -112,7 +113,7 @@ class _Placer:
                 yield make(stage.name, "roll" if rolls else "compute_at", site_of(directive))
 
     def settled(self, added: list[Directive], rooted: frozenset[str]) -> tuple[Placement, FusionLimits]:
-        """What the user's directives and the `added` ones leave to the partitioner."""
+        """The partitioner's inputs: the placement and the limits that the user's and the `added` directives make."""
         written, directives = self._directives, [*self._directives, *added]
         given = placements(directives, self._algorithm)
         placement = Placement.of(given, directives)

@@ -56,13 +56,14 @@ def _is_repeated(stage: Stage, uses: Iterable[Use], stages: Mapping[str, Stage])
 
     def reads_again(use: Use) -> bool:
         reader = stages[use.reader]
-        indices = {index.name for index in (*reader.axes, *(reader.reduction.ranges if reader.reduction else ()))}
+        indices = {index.name for index in reader.indices}
         return not is_plain(use.read) or not indices <= use.read.free
 
     return plain_read(stage.body) is None and bool(stage.body.tensors) and any(map(reads_again, uses))
 
 
 def _spread(names: Sequence[str]) -> list[str]:
+    """Picks a few of the names, evenly spaced."""
     if len(names) <= _MOST:
         return list(names)
     return [names[len(names) * at // (_MOST + 1)] for at in range(1, _MOST + 1)]

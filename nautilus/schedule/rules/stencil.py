@@ -62,12 +62,9 @@ def _is_local(draft: StageDraft, context: Context) -> bool:
         return fused.kind == Attachment.BLOCK and follows and not fused.is_stored
 
     is_parted = not context.taken_whole(root) and all(index[0] != root for index in context.partition.runs)
-    return (
-        is_parted
-        and not draft.sites
-        and all(map(is_simple, context.kernel(root)))
-        and all(map(is_aligned, context.fused(root)))
-    )
+    if not is_parted or draft.sites:
+        return False
+    return all(map(is_simple, context.kernel(root))) and all(map(is_aligned, context.fused(root)))
 
 
 @dataclass(frozen=True)
@@ -88,13 +85,13 @@ class _Stencil:
         return _Stencil(draft, context, order, shifted, halos, halos.union(*shifted.values()), window)
 
     def is_chosen(self) -> bool:
-        points, fork = math.prod(map(self.draft.extent, self.order)), self.context.chooser.fork
-        return not self.shifts.isdisjoint(self.order) and fork(
-            ("spread", "private"), points >= _PREFERRED, points >= _WORTH_TRYING
-        )
+        if self.shifts.isdisjoint(self.order):
+            return False
+        points = math.prod(map(self.draft.extent, self.order))
+        return self.context.chooser.fork(("spread", "private"), points >= _PREFERRED, points >= _WORTH_TRYING)
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
-        """For each index, the results of one thread and the threads."""
+        """Picks, for each index, the results of one thread and the number of threads."""
         name, pick, sizes = self.draft.name, self.context.chooser.pick, dict.fromkeys(self.order, (1, 1))
         results, threads = _SLIDING_RESULTS if self.window else _RESULTS, _THREADS
         if max(self._small_windows.values(), default=1) > 1:  # each result has more inputs of its own
@@ -157,7 +154,10 @@ class _Stencil:
         return any(self.order[0] in x.free and index not in x.free and has_costly_function(x) for x in parts)
 
     def _run(self, index: str, is_only: bool) -> int:
-        """A thread's neighbours along the fastest index: a vector if they share inputs, and two if only they do."""
+        """The first guess at a thread's results along the fastest index.
+
+        That is a vector if neighbours share inputs, and two vectors if they do along no other index.
+        """
         buffer = self.context.planner.buffers[self.draft.name]
         if index not in self.shifts:
             return max(BANK_BYTES // buffer.dtype.bytes, 1)
@@ -225,6 +225,7 @@ def _shifted_reads(root: str, context: Context) -> dict[str, set[str]]:
 
 
 def _halo_indices(root: str, context: Context) -> set[str]:
+    """The root's indices along which a fused stage is read at an offset."""
     return {
         followed[1]
         for name, fused in context.fused(root).items()

@@ -15,8 +15,9 @@ from nautilus.schedule.recurrences.forms import Barrier, Obstacle, step_loops
 from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.slide import Window
 from nautilus.schedule.recurrences.step import least_together, most_together
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, reduced_ranges
 from nautilus.schedule.rules.companions import Companions
+from nautilus.schedule.rules.context import ENOUGH_WAVES
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import make, with_options
 
@@ -26,6 +27,7 @@ _MOST_TAPS = 49  # terms of a step that is a stencil
 _COLUMNS = tuple(WARP * each for each in (2, 4, 8))  # of a window, which one warp holds
 _USUAL_COLUMNS = 4 * WARP
 _SIDES = (16, 32, 64)  # of a window that is a plane, which a block holds
+_FLAT = 2  # the axes of a window that one warp holds: that along which it slides, and one across
 _ROWS = (*range(16, 128, 8), *range(128, 513, 32))
 _WINDOW_BYTES = 64  # for each column; a lane's four then leave room for a dozen warps
 _CLOSE = 8  # the first guess is one kernel only for steps that are this much smaller than _SHORT_STEP
@@ -46,9 +48,9 @@ class StepsTogether:
         self.counts = [n for n in _TOGETHER if n == 1 or (is_plain and least <= n <= self.most)]
 
     def directives(self) -> list[Directive]:
-        """Several steps of maps fuse, and then pass through memory once."""
-        window = self._window(self.counts[1]) if self.counts[1:] else None
-        is_flat = window is not None and len(window.tiled[1:]) == 1
+        """A `step`, and perhaps a `slide`. Several steps of maps fuse, and then pass through memory once."""
+        window = self._window(self.counts[1]) if len(self.counts) > 1 else None
+        is_flat = window is not None and len(window.tiled) == _FLAT
         if window and UNFUSED not in self.chooser.taken and self.chooser.fork(("tiled", "slid"), is_flat):
             fitting = _WINDOW_BYTES * self.counts[1] // max(window.bytes_a_column, 1)
             count = self._count(self.counts[1:], fitting if is_flat else _USUALLY_TOGETHER)
@@ -59,7 +61,7 @@ class StepsTogether:
         return [step if barrier == Barrier.LAUNCH else with_options(step, {"barrier": barrier.value})]
 
     def _barrier(self) -> Barrier:
-        """One kernel for the whole loop is worth a look where a step is about as short as its launches."""
+        """Picks what separates the steps. One kernel for all of them pays if a step is as short as its launches."""
         problem, fork = self.cycle.problem, self.chooser.fork
         most = max(
             problem.likely_size(extent_of(x) for x in y.axes if x.name != self.line.axes[y.name])
@@ -77,12 +79,12 @@ class StepsTogether:
         return make(self.name, "step", count, *self.cycle.others(self.names))
 
     def _count(self, choices: Sequence[int], usual: int) -> int:
-        """The first guess leaves no steps over, if it can."""
+        """Picks the steps in an iteration. The first guess divides the number of steps, if it can."""
         default = min(choices, key=lambda count: (abs(count - usual) + 2 * bool(self.most % count), -count))
         return self.chooser.pick(f"{self.name}.steps", choices, default)
 
     def _window(self, count: int) -> Window | None:
-        """That of so many steps, along the slowest axis that they cross, if they are stencils that cross several."""
+        """The sliding window for so many steps of a stencil, along its slowest axis; None if it has only one axis."""
         algorithm = self.cycle.after(self._step(count))
         if algorithm is None or not (states := step_loops(algorithm)[-1].buffers):
             return None
@@ -93,17 +95,18 @@ class StepsTogether:
         return None
 
     def _slide(self, window: Window) -> Directive | None:
-        """Tiles as wide as a warp, or a plane for a block, and short enough to give the GPU enough of them."""
+        """A `slide` whose tiles are as wide as a warp, or a plane for a block, and short enough to fill the GPU."""
         problem, pick, root = self.cycle.problem, self.chooser.pick, window.root
         (along, *across), (lost, *rims) = window.tiled, map(sum, window.margins)
-        choices, usual = (_SIDES, WARP) if across[1:] else (_COLUMNS, _USUAL_COLUMNS)
+        is_plane = len(across) > 1
+        choices, usual = (_SIDES, WARP) if is_plane else (_COLUMNS, _USUAL_COLUMNS)
         fitting = [[size for size in choices if size >= 2 * rim] for rim in rims]
         if not all(fitting) or lost >= _ROWS[-1]:
             return None
         sizes = [pick(f"{root}.{axis.name}", own, usual) for axis, own in zip(across, fitting, strict=True)]
         tiles = math.prod(-(-problem.likely(x.hi) // (n - rim)) for x, n, rim in zip(across, sizes, rims, strict=True))
         tiles *= problem.likely_size(axis.hi for axis in window.axes if axis not in window.tiled)
-        wanted = (2 if across[1:] else _WARPS) * problem.target.multiprocessors
+        wanted = (ENOUGH_WAVES if is_plane else _WARPS) * problem.target.multiprocessors
         rows = -(-problem.likely(along.hi) // max(wanted // tiles, 1)) + lost
         lengths = [length for length in _ROWS if length > lost]
         rows = pick(f"{root}.{along.name}", lengths, next((n for n in lengths if n >= rows), lengths[-1]))
@@ -112,5 +115,5 @@ class StepsTogether:
 
 def _has_many_terms(stage: Stage) -> bool:
     """Whether a stage is a reduction over more than a small window."""
-    terms = (as_int(extent_of(index)) or math.inf for index in stage.indices[len(stage.axes) :])
+    terms = (as_int(extent_of(index)) or math.inf for index in reduced_ranges(stage))
     return math.prod(terms) > _MOST_TAPS

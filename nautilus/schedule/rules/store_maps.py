@@ -18,8 +18,9 @@ from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Use
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
-from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, Partitioner, long_axes
+from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, long_axes
 from nautilus.schedule.rules.inline import has_costly_function
+from nautilus.schedule.rules.partitioner import Partitioner
 
 _MANY_TIMES = 4  # one amount dwarfs another from this ratio on: to store a map costs a write, a read and a launch
 #: Calls of a costly function that take several times as long as a launch, even with a whole GPU at work.
@@ -58,7 +59,7 @@ def _guessed(extent: Expr) -> int:
 
 
 def _through(read: Read, stage: Computation, outer: Read) -> Read:
-    """What a read inside a map becomes where the map is inlined at `outer`."""
+    """Rewrites a read inside a map for the place `outer` at which the map is inlined."""
     pairs = zip(stage.axes, outer.args, strict=True)
     values = {axis.name: at for axis, at in pairs if not (isinstance(at, Var) and at.name == axis.name)}
     if read.free.isdisjoint(values):
@@ -112,7 +113,7 @@ class InliningPartitioner(Partitioner):
             self._epilogues[name] = read
 
     def _reduction_behind(self, use: Use) -> Read | None:
-        """The read of a reduction that a use comes to, if every step to it is at the reader's own indices."""
+        """The read of the reduction behind a use, if every map on the way is read at its reader's own indices."""
         source = self.stages[use.read.tensor]
         if not self.is_in_step(use) or source.name in self.given or source.name in self.limits.rooted:
             return None
@@ -139,7 +140,7 @@ class InliningPartitioner(Partitioner):
         return self._epilogues[name].tensor if name in self._epilogues else None
 
     def ranks(self) -> dict[str, tuple[int, ...]]:
-        """Works through a long program from its end. An output waits until its siblings have kernels to join."""
+        """Orders a long program from its end. An output waits until its siblings have kernels for it to join."""
         forks: dict[str, int] = {}  # the position of the last stage with several consumers that each one depends on
         ranks = super().ranks()
         for name, stage in self.stages.items():
@@ -155,7 +156,7 @@ class InliningPartitioner(Partitioner):
         return list(dict.fromkeys(found for use in self.graph.uses_of(name) for found in self.resolved(use)))
 
     def resolved(self, use: Use) -> list[Use]:
-        """What a use comes to once its reader is inlined, if that is."""
+        """The uses that one use becomes, if its reader is inlined."""
         reader = self.stages[use.reader]
         found = [
             Use(x.reader, _through(use.read, reader, x.read), use.clamped) for x in self.inlined.get(use.reader, ())
@@ -214,7 +215,8 @@ class InliningPartitioner(Partitioner):
             super().assign(stage)
         elif self._is_better_inlined(stage, uses):
             self.inlined[stage.name] = uses
-            self._inlined_counts.update([] if stage.name in self.of_indices else self.kernels_of(uses))
+            if stage.name not in self.of_indices:
+                self._inlined_counts.update(self.kernels_of(uses))
         else:
             self.kept.add(stage.name)
             super().assign(stage)
@@ -320,7 +322,7 @@ class InliningPartitioner(Partitioner):
         return source in self.outputs or any(x in self.inlined or own not in (x, self.epilogue_of(x)) for x in others)
 
     def may_take(self, root: str, stage: Computation) -> bool:
-        """A map that is stored stays with the reduction whose epilogue it is, and out of kernels that repeat it."""
+        """Keeps a stored map with the reduction whose epilogue it is, and out of kernels that would repeat it."""
         if self._is_full(root) or not super().may_take(root, stage):
             return False
         if stage.name not in self.maps:

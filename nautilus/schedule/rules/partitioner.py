@@ -41,7 +41,7 @@ from nautilus.schedule.rules.fusion_legality import is_legal_among
 from nautilus.schedule.rules.partial_partition import own_indices
 from nautilus.schedule.schedule import make, option, site_of
 
-_MOST_IN_A_CLUSTER = 8 * MOST_IN_A_BLOCK  # and the largest cluster that is portable
+_MOST_IN_A_CLUSTER = 8 * MOST_IN_A_BLOCK  # f32 elements in the registers of the largest portable cluster
 _LEAST_SHARED_TERMS = 1 << 13  # of a result; fewer do not pay for a kernel that merges their parts
 
 

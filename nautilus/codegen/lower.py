@@ -7,7 +7,8 @@ from typing import Literal
 
 from nautilus.codegen.assemble import Version, assemble, by_symbol
 from nautilus.codegen.cuda.emit import emit
-from nautilus.codegen.ir.print_tile import list_kernel, list_loops
+from nautilus.codegen.ir.print_plan import list_loops
+from nautilus.codegen.ir.print_tile import list_kernel
 from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.ir.tile import TileKernel
 from nautilus.codegen.module import Module
@@ -18,6 +19,7 @@ from nautilus.codegen.passes.mma_waits import await_mma
 from nautilus.codegen.passes.name_lookups import name_lookups
 from nautilus.codegen.passes.overlap_mma import overlap_mma
 from nautilus.codegen.passes.pipeline import pipeline
+from nautilus.codegen.passes.reuse_draws import reuse_draws
 from nautilus.codegen.passes.seed_matmuls import seed_matmuls
 from nautilus.codegen.passes.select_instructions import select_instructions
 from nautilus.codegen.passes.shared_memory import place_shared_tiles
@@ -56,6 +58,7 @@ TILE_PASSES: tuple[Callable[[TileKernel], TileKernel], ...] = (
     drop_whole_masks,
     seed_matmuls,
     select_instructions,
+    reuse_draws,
     infer_layouts,
     shuffle_reads,
     swizzle_shared_tiles,

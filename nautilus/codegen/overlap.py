@@ -6,28 +6,40 @@ ended, and only after that do they touch global memory, or let the next kernel s
 - A kernel that has ended has waited, and all before it have ended too. No analysis of dependences is needed, and
   workspaces, updates and other libraries' kernels need no care.
 - At most one kernel waits at a time. It starts once every block of the one before has started, so it keeps none out.
+
+A kernel that is one long wave of blocks is not started early. Its blocks would crowd onto the multiprocessors that are
+free first, and those would take longer than the early start saves.
 """
 
+import math
 from dataclasses import replace
 
 from nautilus.codegen.ir.thread import (
+    Block,
     Call,
+    For,
     Function,
+    If,
     Name,
+    Statement,
     arrays_in,
     transform,
     when,
 )
 from nautilus.codegen.module import TensorMap
+from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Op, equal
-from nautilus.targets import Target
+from nautilus.lang.ir.expr import Op, as_int, equal
+from nautilus.targets import SCHEDULERS, Target
 
 _WAIT = "await_earlier_kernels"
+_LONG = 1 << 16  # statements that a scheduler issues, which take tens of microseconds
 
 
 def with_wait(function: Function, target: Target) -> Function:
     """The kernel with a wait for the one before it, just ahead of its first statement that uses global memory."""
+    if _is_one_long_wave(function, target):
+        return function
     maps = [name for name, argument in function.parameters if isinstance(argument, TensorMap)]
     in_memory = {*maps, *(name for name, array in function.arrays.items() if array.space in ("global", "spilled"))}
     body = transform(function.body, lambda x: [] if isinstance(x, Call) and x.function == "tma_prefetch" else [x])
@@ -45,3 +57,21 @@ def has_wait(function: Function) -> bool:
 def _resident_blocks(function: Function, target: Target) -> int:
     """How many of a kernel's blocks the GPU holds at once, unless they take too many registers."""
     return target.multiprocessors * max(min(target.block_limits(function.threads, function.shared_bytes).values()), 1)
+
+
+def _is_one_long_wave(function: Function, target: Target) -> bool:
+    """Whether a long kernel leaves each multiprocessor room for more blocks than its even share."""
+    share = math.ceil((as_int(function.blocks) or 0) / target.multiprocessors)
+    has_room = share * target.multiprocessors < _resident_blocks(function, target)
+    return has_room and math.ceil(share * function.threads / WARP / SCHEDULERS) * _executed(function.body) >= _LONG
+
+
+def _executed(body: Block) -> int:
+    """Counts the statements that a thread executes, with one iteration for each loop of unknown length."""
+
+    def count(statement: Statement) -> int:
+        if isinstance(statement, For):
+            return (as_int(statement.stop) or 1) * _executed(statement.body)
+        return max(_executed(statement.body), _executed(statement.otherwise)) if isinstance(statement, If) else 1
+
+    return sum(map(count, body))

@@ -9,7 +9,8 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import islice
 from typing import TypeGuard
 
 from nautilus.codegen.ir.tile import TileKernel
@@ -85,10 +86,23 @@ class _Attempt:
 
     def is_unrelated(self, hole: str) -> bool:
         """Whether a hole is of another kernel than those that broke a limit, and so is unlikely to mend one."""
-        return bool(self.culprits) and hole.partition(".")[0] not in self.culprits and not hole.startswith("?")
+        return bool(self.culprits) and _stage_of(hole) not in self.culprits and not hole.startswith("?")
 
     def clearly_beats(self, other: "_Attempt") -> bool:
         return self.rank < (other.is_illegal, other.excess, other.seconds * _IMPROVEMENT)
+
+    def or_better(self, other: "_Attempt") -> "_Attempt":
+        return other if other.clearly_beats(self) else self
+
+    def moves(self) -> Iterator[tuple[str, Choice]]:
+        """Yields each hole with the values next to its answer. Those of the kernels that broke a limit come first."""
+        for name in sorted(self.chooser.asked, key=self.is_unrelated):
+            for value in _around(self.chooser, name, everywhere=self.is_illegal):
+                yield name, value
+
+
+def _stage_of(hole: str) -> str:
+    return hole.partition(".")[0]
 
 
 _Guesses = dict[str, _Attempt]  # by the name of the sketch
@@ -211,27 +225,41 @@ class SearchSpace:
             self._works[schedule] = works
         return broken
 
-    def _descend(self, sketch: str, start: _Attempt, trials: int, until_feasible: bool) -> _Attempt:
+    def _improved(self, sketch: str, start: _Attempt, trials: int) -> _Attempt:
         """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""
-        best, has_moved = start, True
-        while has_moved and not (until_feasible and best.error is None and not best.spills):
-            has_moved, centre = False, best
-            for name in sorted(centre.chooser.asked, key=centre.is_unrelated):
-                if has_moved and centre.is_unrelated(name):
-                    break
-                for value in _around(centre.chooser, name, everywhere=centre.is_illegal):
-                    if trials <= 0:
-                        return best
-                    trials -= 1
-                    # Towards feasibility it takes the best single move; towards speed, each that it finds.
-                    other = self._attempt(sketch, {**(centre if until_feasible else best).chooser.given, name: value})
-                    if other.clearly_beats(best):
-                        best, has_moved = other, True
+        best, centre = start, None
+        while best is not centre:
+            centre = best
+            for name, value in islice(centre.moves(), trials):
+                trials -= 1
+                best = best.or_better(self._attempt(sketch, {**best.chooser.given, name: value}))
         return best
+
+    def _repaired(self, sketch: str, centre: _Attempt, trials: int) -> _Attempt:
+        """Moves holes until a guess is feasible and does not spill, or the trials are spent.
+
+        Each round takes the best single move. If limits are still broken, as when several kernels break their own, it
+        adds the next best moves of other stages.
+        """
+        while centre.error or centre.spills:
+            helpful: list[tuple[str, Choice, _Attempt]] = []
+            for name, value in islice(centre.moves(), trials):
+                if helpful and centre.is_unrelated(name):
+                    break
+                trials -= 1
+                if (other := self._attempt(sketch, {**centre.chooser.given, name: value})).clearly_beats(centre):
+                    helpful.append((name, value, other))
+            if not helpful:
+                break
+            centre = reduce(_Attempt.or_better, (other for _, _, other in helpful))
+            for name, value, _ in sorted(helpful, key=lambda move: move[2].rank):
+                if centre.error and _stage_of(name) not in map(_stage_of, centre.chooser.given):
+                    centre = centre.or_better(self._attempt(sketch, {**centre.chooser.given, name: value}))
+        return centre
 
     def _first_guess(self, sketch: str, trials: int = _FEASIBILITY_TRIALS) -> _Attempt:
         """The sketch's defaults, moved until they are feasible and do not spill, or as near as these trials get."""
-        return self._descend(sketch, self._attempt(sketch, {}), trials, until_feasible=True)
+        return self._repaired(sketch, self._attempt(sketch, {}), trials)
 
     @cached_property
     def _starts(self) -> _Guesses:
@@ -354,10 +382,10 @@ class SearchSpace:
         ranked = [name for name in starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or list(starts)
         trials = self.local_trials if len(ranked) == len(starts) else 0
         name = min(ranked, key=lambda name: _with_penalty(name, starts[name]))
-        found = {name: self._descend(name, starts[name], trials, until_feasible=False)}
+        found = {name: self._improved(name, starts[name], trials)}
         stem = name.partition("+")[0]  # a fork may have won only against a poor first guess
         if stem != name and stem in ranked and starts[stem].seconds <= _IMPROVABLE * found[name].seconds:
-            found[stem] = self._descend(stem, starts[stem], trials, until_feasible=False)
+            found[stem] = self._improved(stem, starts[stem], trials)
         return min(found.items(), key=lambda item: _with_penalty(*item))
 
     @cached_property

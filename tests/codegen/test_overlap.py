@@ -100,3 +100,10 @@ def test_a_chain_sees_every_write_and_no_stale_line(size, is_graph):
     for _ in range(20):
         want = stepped(stepped(stepped(stepped(want) + np.arange(size, dtype=np.int32) % 7) + 1))
     np.testing.assert_array_equal(found, want)
+
+
+@pytest.mark.parametrize(("rows", "terms", "is_early"), [(1280, 4096, False), (1280, 64, True), (32768, 4096, True)])
+def test_one_long_wave_of_blocks_does_not_start_early(rows, terms, is_early):
+    tiled = "C: tile(i, j, 64, 64) -> io, jo, ii, ji; bind(io, jo, to=block)"
+    module = module_of(scheduled(MATMUL, tiled), M=rows, N=1280, K=terms, T="f32")
+    assert module.launches[-1].waits == is_early

@@ -60,8 +60,8 @@ def _completion(text, case, rng=None, repairs=math.inf):
     try:
         options = {"target": case.target, "dynamic": case.dynamic, "math": case.math, "typical": _typical(case)}
         problem, space = space_of(text, local_trials=0, **options, **case.given)
-        descend = space._descend
-        space._descend = lambda name, start, trials, **how: descend(name, start, min(trials, repairs), **how)
+        repaired = space._repaired
+        space._repaired = lambda name, start, trials: repaired(name, start, min(trials, repairs))
         return problem, space.schedule(space.sample(rng) if rng else space.default)
     except ScheduleError as error:
         assert error.span is not None, error

@@ -6,7 +6,7 @@ import pytest
 from support import check, completed, problem_of
 
 from nautilus.schedule.holes import Chooser
-from nautilus.schedule.rules import fusion
+from nautilus.schedule.rules import fusion, fusion_legality
 from nautilus.schedule.rules.place_stages import place
 
 SIZES = {"M": 4096, "N": 512, "K": 512}
@@ -84,8 +84,10 @@ def test_a_long_chain_of_norms_is_checked_a_kernel_at_a_time(monkeypatch):
         for k in range(100)
     )
     problem, _ = problem_of(f"def f(X0: f32[512, 1024]) -> X100: f32[512, 1024] {{\n{''.join(lines)}}}\n")
-    sizes, are_legal = [], fusion.are_legal
-    monkeypatch.setattr(fusion, "are_legal", lambda *given: sizes.append(len(given[0].stages)) or are_legal(*given))
+    sizes, are_legal = [], fusion_legality.are_legal
+    monkeypatch.setattr(
+        fusion_legality, "are_legal", lambda *given: sizes.append(len(given[0].stages)) or are_legal(*given)
+    )
     _, partition, _ = place([], problem, "", frozenset(), Chooser())
     assert len({assignment.root for assignment in partition.assigned.values()}) < 100
     assert 0 < max(sizes) <= 2 * fusion.MOST_STAGES

@@ -5,10 +5,11 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from support import MATMUL, check, completed, scheduled, space_of
+from support import MATMUL, check, completed, example, scheduled, space_of
 
 import nautilus
 from nautilus.errors import ScheduleError
+from nautilus.lang.ir.random import uniform
 from nautilus.runtime.cache import cached_binary
 from nautilus.targets import TARGETS
 
@@ -141,3 +142,84 @@ def test_a_rewrite_that_does_not_apply_is_refused_where_it_stands(directives, me
     with pytest.raises(ScheduleError, match=message) as caught:
         source_of(scheduled(text, directives, "f"), H=64, W=8)
     assert caught.value.span.line_text.strip() == directives
+
+
+@pytest.mark.parametrize(
+    "term", ["A[i, k] * B[k, j] if k <= i else 0", "A[i, k] * B[k, j] if A[i, k] > 0 else 0", "-(A[i, k] * B[k, j])"]
+)
+def test_a_product_under_a_choice_or_a_sign_takes_tensor_cores(term, device):
+    text = f"def f(A: bf16[N, N], B: bf16[N, N]) -> C: f32[N, N] {{ C[i, j] = sum({term} for k) }}"
+    assert "tensorize(wgmma)" in completed(text, N=2048)
+    check(scheduled(text, "C: tensorize(mma)", "f"), device=device, N=72)
+
+
+MASKED = """def f(Q: bf16[H, S, 64], K: bf16[H, S, 64], V: bf16[H, S, 64], Seed: u64[]) -> O: bf16[H, S, 64] {{
+  Mask[i, j] = {mask}
+  Score[h, i, j] = sum(Q[h, i, d] * K[h, j, d] for d) / 8 if Mask[i, j] else -inf
+  Top[h, i] = max(Score[h, i, j] for j)
+  W[h, i, j] = exp(Score[h, i, j] - Top[h, i])
+  Total[h, i] = sum(W[h, i, j] for j)
+  {weights}
+  O[h, i, d] = sum(P[h, i, j] * V[h, j, d] for j)
+}}"""
+DROPOUTS = [
+    "Keep[h, i, j] = uniform(Seed, h, i, j) >= 0.5; P[h, i, j] = 2 * W[h, i, j] / Total[h, i] if Keep[h, i, j] else 0",
+    "Keep[h, i, j] = f32(2 if uniform(Seed, h, i, j) >= 0.5 else 0)\n"
+    "P[h, i, j] = bf16(W[h, i, j] * Keep[h, i, j] / Total[h, i])",
+]
+
+
+@pytest.mark.parametrize(("mask", "has_lists"), [("j <= i", False), ("(i // 256 + j // 256) % 4 == 0", True)])
+def test_a_named_mask_of_indices_is_listed_only_where_bounds_cannot_skip_it(mask, has_lists):
+    text = MASKED.format(mask=mask, weights="P[h, i, j] = W[h, i, j] / Total[h, i]")
+    assert ("skip(" in completed(text, H=64, S=4096)) == has_lists
+
+
+@pytest.mark.parametrize("weights", DROPOUTS)
+def test_attention_with_a_named_mask_of_dropout_is_one_kernel_that_draws_it_once(weights, device):
+    text = MASKED.format(mask="j <= i", weights=weights)
+    schedule = completed(text, H=96, S=1024)
+    assert "compute_root" not in schedule and schedule.count("tensorize(wgmma)") == 2
+    source = check(f"{text}\n{schedule}", device=device, H=2, S=128)
+    assert source.count("nau::uniform_at(") <= 2  # a pipeline has a first iteration of its own
+
+
+@pytest.mark.parametrize("weights", DROPOUTS)
+def test_the_gradient_of_attention_with_dropout_needs_no_pass_for_the_total(weights, device):
+    forward = nautilus.parse(MASKED.format(mask="j <= i", weights=weights), device=device).given(H=1, S=64)
+    backward = forward.gradient("Q", "K", "V")
+    assert re.search(r"dTotal\[h, i\] = sum\(.* for d < 64\)", backward.text)
+    assert "f32(dO" not in backward.text
+
+    rng, seed = np.random.default_rng(0), np.array(5, np.uint64)
+    q, k, v, g = rng.standard_normal((4, 64, 64)).astype(ml_dtypes.bfloat16).astype(np.float64)
+    kept = 2 * (uniform(seed, 0, *np.ogrid[:64, :64]) >= 0.5)
+    p = np.tril(np.exp(q @ k.T / 8))
+    p /= p.sum(1, keepdims=True)
+    of_weights = g @ v.T * kept
+    of_scores = p * (of_weights - (of_weights * p).sum(1, keepdims=True)) / 8
+    operands = [x[None].astype(ml_dtypes.bfloat16) for x in (q, k, v, g)]
+    found = backward(*operands[:3], seed, operands[3])
+    for got, expected in zip(found, (of_scores @ k, of_scores.T @ q, (p * kept).T @ g), strict=True):
+        np.testing.assert_allclose(got[0].astype(np.float64), expected, atol=0.02 * abs(expected).max())
+
+
+def test_the_taps_of_a_depthwise_filters_gradient_stay_in_one_thread(device):
+    text = """def f(X: bf16[N, H, H, C], G: bf16[N, H, H, C]) -> Y: f32[C, 3, 3] {
+      Y[c, r, s] = sum(G[n, y, x, c] * pad(X[n, y + r - 1, x + s - 1, c], 0) for n, y, x) }"""
+    tiled = "Y: split(c, 64) -> co, ci; bind(co, n, to=block); threads(256)\nas_written()"
+    source = check(scheduled(text, tiled, "f"), device=device, N=2, H=32, C=64)
+    assert re.search(r"float Y_total\[(\d+)\]", source)[1] == "72"
+
+
+def test_several_kernels_that_each_break_a_limit_are_all_repaired():
+    text = example("recurrences")
+    backward = nautilus.parse(text, "decayed_attention").given(B=8, L=4096, H=32, D=128, E=128).gradient("Q", "K", "V")
+    assert "tensorize(mma)" in completed(backward.text, target="sm_86", local_trials=0)
+
+
+def test_staged_results_of_warps_take_no_more_shared_memory_than_their_operands():
+    kernel = nautilus.parse(MATMUL, target="sm_86", device="cpu").given(M=4096, N=4096, K=4096, T="bf16")
+    variant = kernel._scheduled(out=None)[1]
+    assert "C: cache(shared" in kernel.schedule()
+    assert variant.module.launches[0].shared_bytes <= 48 << 10

@@ -132,6 +132,20 @@ def test_a_quotient_by_a_whole_constant_is_rounded_correctly(divisor, device):
     assert found.tobytes() == (x / np.float32(divisor)).tobytes()
 
 
+def test_a_quotient_by_a_value_that_a_row_shares_is_rounded_correctly(device):
+    ends = np.float32([0, np.inf, np.nan, 1, 0.75, 2**-149, 2**-127, 2**126, 2**127, np.finfo(np.float32).max])
+    drawn = np.random.default_rng(2).integers(0, 2**32, (2, 492), np.uint32).view(np.float32)
+    x, divisors = (np.concatenate([own, ends, -ends]) for own in drawn)
+    kernel = nautilus.parse("def f(X: f32[N], S: f32[M]) -> Y: f32[M, N] { Y[i, j] = X[j] / S[i] }", device=device)
+    assert "divide_by_shared" in kernel.source(x, divisors)
+    with np.errstate(all="ignore"):
+        found, expected = kernel(x, divisors), x / divisors[:, None]
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    apart = abs(found.view(np.int32).astype(np.int64) - expected.view(np.int32))  # in units of the last place
+    assert not apart[abs(expected) >= 1e-30].any()
+    assert apart[abs(expected) < 1e-30].max() <= 2
+
+
 @pytest.mark.parametrize(
     ("directives", "message"),
     [

@@ -134,7 +134,7 @@ def test_chunks_are_right_at_extreme_decays(is_by_channel, device):
 
 
 def test_chunks_stay_accurate_over_many_steps(device):
-    steps, rng = 65536 if device == "cuda" else 4096, np.random.default_rng(0)
+    steps, rng = 65536 if device == "gpu" else 4096, np.random.default_rng(0)
     run = runnable(LINEAR.format("", ""), "O: chunk(64)", "f", device, L=steps, D=16)
     operands, decays = rng.standard_normal((3, steps, 16)).astype(ml_dtypes.bfloat16), np.ones(steps, np.float32)
     assert_near(run(*operands, decays), by_steps(*operands, decays), 2**-6)
@@ -265,6 +265,13 @@ def test_a_tiny_state_does_not_underflow_in_f16(device):
       O[t, e] = sum(Q[t, d] * S[t, d, e] for d) * 1e9 }"""
     run, arrays = runnable(text, "O: chunk(32)", "f", device, L=75, D=16), inputs_of(text, "f", L=75, D=16)
     assert_near(run(*arrays), run.reference(*arrays), 2**-9)
+
+
+@pytest.mark.parametrize("steps", [20, 32])
+def test_a_scan_may_be_one_stretch(steps, device):
+    text = "def f(X: f32[L]) -> Y: f32[L] { Y[t] = 0.5 * pad(Y[t - 1], 0) + X[t] }"
+    found = runnable(text, "Y: parallel_scan(32)", "f", device, L=steps)(np.ones(steps, np.float32))
+    np.testing.assert_allclose(found, 2 - 0.5 ** np.arange(steps), rtol=1e-6)
 
 
 def test_a_scan_that_cancels_takes_single_steps(device):

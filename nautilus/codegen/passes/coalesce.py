@@ -1,7 +1,7 @@
 """Chooses the layout of a step that nothing else constrains: neighbouring threads touch neighbouring vectors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from nautilus.codegen.ir.layout import completed, room
 from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
@@ -112,12 +112,26 @@ def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: 
     """
     axes = step.axes
     reducing = {at for at in free if isinstance(step, Reduce) and axes[at].name not in step.target.free}
-    order = sorted(free, key=lambda at: (strides[at] or 2 * _FAR, at in reducing, -at))
+    taps = _taps(step, reducing)
+    order = sorted(free, key=lambda at: (at in taps, strides[at] or 2 * _FAR, at in reducing, -at))
     terms = math.prod(axes[at].extent for at in reducing)
     results_each = vector if terms >= _WORTH_MERGING and strides[order[0]] == 1 else 1
-    if math.prod(axes[at].extent for at in free if at not in reducing) < threads * results_each:
+    if math.prod(axes[at].extent for at in free if at not in reducing | taps) < threads * results_each:
         return order
     return [at for at in order if at not in reducing or (at == order[0] and axes[at].extent >= WARP)]
+
+
+def _taps(step: Step, reducing: Collection[int]) -> set[int]:
+    """The short axes of results that shift longer terms, as in a filter's gradient. They should stay in one thread."""
+    subscripts = [x.free for read in sources(step) for x in read.args]
+    pairs = ((at, step.axes[at], step.axes[term]) for at in range(len(step.axes)) for term in reducing)
+    return {
+        at
+        for at, own, term in pairs
+        if at not in reducing
+        and own.extent < min(term.extent, _LEAST_ALONG)
+        and any({own.name, term.name} <= names for names in subscripts)
+    }
 
 
 def _vector_for_all(step: Step, access: Read, tile: Tile, order: list[int], threads: int) -> int:

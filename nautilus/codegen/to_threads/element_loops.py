@@ -9,7 +9,7 @@ from nautilus.codegen.ir.addresses import LONGEST_WINDOW, alignment, offset, win
 from nautilus.codegen.ir.layout import span_along
 from nautilus.codegen.ir.thread import Address, Call, For, If, Statement, Store, nest
 from nautilus.codegen.ir.tile import Map, Reduce, Step, sources
-from nautilus.codegen.to_threads.constant_division import without_divisions
+from nautilus.codegen.to_threads.division import without_divisions
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
 from nautilus.codegen.to_threads.long_loops import streaming_nest
 from nautilus.codegen.to_threads.peel_masks import at_edge, interior
@@ -62,7 +62,7 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
     assert step.layout is not None
     spread = ThreadLoops(step, step.layout, frame)
     mask, is_needed = _padded(step, frame)
-    value = without_divisions(step.value)
+    value = without_divisions(step.value, [axis.name for axis in step.axes if axis.extent > 1])
     safe = dict.fromkeys(_reached(spread.at(value)), spread.at(is_needed))
     value = select(is_needed, value, Const(0, value.dtype))
     value = combined(step.combine, step.target, value) if isinstance(step, Reduce) and not step.is_atomic else value

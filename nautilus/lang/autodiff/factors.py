@@ -8,7 +8,8 @@ from functools import partial
 from nautilus.lang.autodiff.saving import is_product
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Stage, needed_stages
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, substitute
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, substitute
+from nautilus.lang.ir.random import tests_a_draw
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.templates import fill
 
@@ -36,17 +37,32 @@ def scaled(value: Expr, scalings: list[Scaling]) -> Expr:
     return value
 
 
-def _factors(term: Expr) -> Iterator[tuple[Expr, bool]]:
-    """Yields the factors of a product, each with whether it divides. Roundings are passed, as gradients pass them."""
+def _factors(term: Expr, maps: Mapping[str, Stage]) -> Iterator[tuple[Expr, bool]]:
+    """Yields the factors of a product, each with whether it divides.
+
+    Roundings are passed, as gradients pass them. So is dropout, but no other condition, which may be hiding a NaN.
+    """
     match term:
         case Op("mul", (a, b)):
-            yield from (*_factors(a), *_factors(b))
+            yield from (*_factors(a, maps), *_factors(b, maps))
         case Op("div", (a, b)):
-            yield from (*_factors(a), (b.args[0] if isinstance(b, Op) and b.name == "promote" else b, True))
+            yield from (*_factors(a, maps), (b.args[0] if isinstance(b, Op) and b.name == "promote" else b, True))
         case Op("cast" | "promote", (a,)) if a.dtype.is_float and term.dtype.is_float:
-            yield from _factors(a)
+            yield from _factors(a, maps)
+        case Op("select", (test, a, Const(0))) if _is_dropout(test, maps):
+            yield from ((test, False), *_factors(a, maps))
         case _:
             yield term, False
+
+
+def _is_dropout(test: Expr, maps: Mapping[str, Stage]) -> bool:
+    if isinstance(test, Read) and test.tensor in maps:
+        return _is_dropout(maps[test.tensor].body, maps)
+    return tests_a_draw(test)
+
+
+def _plain_maps(algorithm: Algorithm) -> dict[str, Stage]:
+    return {x.name: x for x in algorithm.stages if not (x.reduction or x.rounded) and x.shape is None}
 
 
 def normalizers(stage: Stage, algorithm: Algorithm) -> list[Read]:
@@ -55,7 +71,10 @@ def normalizers(stage: Stage, algorithm: Algorithm) -> list[Read]:
         return []
     if stage.dtype.bytes < stage.body.dtype.bytes and not is_product(stage.body, stage.axes, algorithm):
         return []  # a result that is rounded further than its terms stands for them only where that spares a product
-    loops, factors = {index.name for index in stage.reduction.ranges}, list(_factors(stage.body))
+    loops, factors = (
+        {index.name for index in stage.reduction.ranges},
+        list(_factors(stage.body, _plain_maps(algorithm))),
+    )
     shared = (x for x, divides in factors if divides and isinstance(x, Read) and x.free.isdisjoint(loops))
     return [x for x in shared if sum(x.tensor in other.tensors for other, _ in factors) == 1]
 
@@ -63,12 +82,12 @@ def normalizers(stage: Stage, algorithm: Algorithm) -> list[Read]:
 def with_normalizers_shown(algorithm: Algorithm) -> Algorithm:
     """Inlines into each sum the maps that hide a normalizer, as `P` does in `sum(P[i, j] * V[j] for j)`."""
     algorithm = _with_divisors_inside(algorithm)
-    maps = {x.name: x for x in algorithm.stages if not (x.reduction or x.rounded) and x.shape is None}
+    maps = _plain_maps(algorithm)
 
     def shown(stage: Stage) -> Stage:
         opened = stage
         while not normalizers(opened, algorithm):
-            hiding = (x.tensor for x, divides in _factors(opened.body) if isinstance(x, Read) and not divides)
+            hiding = (x.tensor for x, divides in _factors(opened.body, maps) if isinstance(x, Read) and not divides)
             if not (found := next((maps[x] for x in hiding if x in maps and _has_divisor(maps[x].body, maps)), None)):
                 return stage
             change = partial(inlined, name=found.name, axes=[axis.name for axis in found.axes], body=found.body)
@@ -110,7 +129,7 @@ def _divided(term: Expr, total: Read) -> Expr:
 
 
 def _has_divisor(term: Expr, maps: Mapping[str, Stage]) -> bool:
-    elements = ((x.tensor, divides) for x, divides in _factors(term) if isinstance(x, Read))
+    elements = ((x.tensor, divides) for x, divides in _factors(term, maps) if isinstance(x, Read))
     return any(divides or (name in maps and _has_divisor(maps[name].body, maps)) for name, divides in elements)
 
 

@@ -55,8 +55,9 @@ class SumShaper:
         elif huge := self._huge_operand(term, loops):
             term, loops = self._in_two_steps(name, axes, term, loops, _subscript_order(huge))
         inner, scalings = _without_common_factors(term, loops, names)
+        inner = _without_widening(inner) if is_product(inner, axes, self.algorithm) else inner
         if is_matrix_product:
-            inner = self._rounded(_without_widening(inner), dtype, target in self.inputs)
+            inner = self._rounded(inner, dtype, target in self.inputs)
             inner, loops = self._with_masked_operands(inner, axes, loops)
         total = self.table.add(name, axes, dtype, inner, loops)
         self.sums.add(total)

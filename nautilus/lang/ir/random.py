@@ -17,6 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS
+from nautilus.lang.ir.dtypes import BOOL
+from nautilus.lang.ir.expr import Expr, Op
+
 Array = NDArray[Any]
 
 WORDS = 4  # that one call of Philox gives
@@ -110,3 +114,8 @@ def _fma(a: Array, b: Array | np.float32, c: Array | np.float32) -> Array:
     lost = (product - (total - taken)) + (term - taken)
     moves = (lost != 0) & (total.view(np.int64) & 1 == 0)
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
+
+
+def tests_a_draw(node: Expr) -> bool:
+    """Whether a node compares a random number with something, as the mask of dropout does."""
+    return node.dtype == BOOL and any(isinstance(x, Op) and x.name in RANDOM_FUNCTIONS for x in node.args)

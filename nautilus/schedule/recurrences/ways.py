@@ -38,6 +38,7 @@ def with_ways(algorithm: Algorithm, directives: Sequence[Directive]) -> Algorith
     algorithm = _without_empty_cycles(algorithm, algorithm.spans)
     for directive in (directive for directive in directives if directive.name in WAYS):
         algorithm = _applied(algorithm, directive, algorithm.spans)
+        algorithm = _without_empty_cycles(algorithm, algorithm.spans)  # as between the stretches of a short scan
     return algorithm
 
 

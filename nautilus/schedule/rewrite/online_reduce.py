@@ -305,7 +305,9 @@ class _Term:
         match expr:
             case Op("mul", (a, b)) if self._is_weights(a) or self._is_weights(b):
                 match b if self._is_weights(a) else a:
-                    case Op("select", (_, Const(first), Const(second))):
+                    case Op("select", (_, Const(first), Const(second))) | Op(
+                        "cast" | "promote", (Op("select", (_, Const(first), Const(second))),)
+                    ):
                         return all(x == 0 or 1 <= abs(x) <= _LARGEST_GAIN for x in (first, second))
         return False
 

@@ -1,11 +1,12 @@
 """The rules for tiles that data selects: `segment` for operands that rows choose, and `skip` for masks from data."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from nautilus.lang.ir.algorithm import Stage
-from nautilus.lang.ir.expr import Var, reads
+from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, nodes, reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
@@ -14,6 +15,7 @@ from nautilus.schedule.rewrite.computation import extent_of, regions_of
 from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.segments import followers
 from nautilus.schedule.rewrite.selectors import ByOffsets, Selection, selections
+from nautilus.schedule.rewrite.tables import is_map
 from nautilus.schedule.rewrite.tile_lists import DataMask, data_mask
 from nautilus.schedule.rules.large_products import elements
 from nautilus.schedule.rules.sizes import next_power_of_two
@@ -73,14 +75,32 @@ def skips(problem: Problem, named: Collection[str], chooser: Chooser) -> Iterato
         stages = {stage.name: stage for stage in problem.algorithm.stages}
         stage = stages[name]
         mask = data_mask(stage, stages) if {name, stage.host}.isdisjoint(named) else None
-        if (
-            mask
-            and _is_worth_lists(stage, mask, problem)
-            and chooser.fork(("unlisted", "listed"), True, is_worth=False)
-        ):
+        if mask is None or not any(_needs_a_list(test, stages) for test in mask.tests):
+            continue
+        if _is_worth_lists(stage, mask, problem) and chooser.fork(("unlisted", "listed"), True, is_worth=False):
             size = chooser.pick(f"{name}.skip", _SKIPPED, _SKIPPED[1])
             yield (directive := make(name, "skip", size, mask.row, mask.term))
             problem = restructured(problem, [directive])
+
+
+def _needs_a_list(test: Expr, stages: Mapping[str, Stage]) -> bool:
+    """Whether a test follows data, or a pattern that repeats, also through the maps that it names.
+
+    Loops are trimmed without a list to one that only compares indices. And a random one leaves no tile empty.
+    """
+    parts = list(_through_maps(test, stages))
+    names = {node.name for node in parts if isinstance(node, Op)}
+    reads_data = any(isinstance(x, Read) and not (x.tensor in stages and is_map(stages[x.tensor])) for x in parts)
+    return (reads_data or "mod" in names) and names.isdisjoint(RANDOM_FUNCTIONS)
+
+
+def _through_maps(expr: Expr, stages: Mapping[str, Stage]) -> Iterator[Expr]:
+    """The nodes of an expression, and of the maps that it reaches through maps alone."""
+    waiting, seen = [expr], set[str]()
+    while waiting:
+        yield from nodes(current := waiting.pop())
+        waiting += [stages[name].body for name in current.tensors - seen if name in stages and is_map(stages[name])]
+        seen |= current.tensors
 
 
 def _is_worth_lists(stage: Stage, mask: DataMask, problem: Problem) -> bool:

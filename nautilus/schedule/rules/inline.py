@@ -8,7 +8,8 @@ from nautilus.instructions import WIDEST_MATMUL
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes
+from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads
+from nautilus.lang.ir.random import tests_a_draw
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
@@ -95,7 +96,9 @@ def stages_to_inline(
     def is_cheap_map(stage: Stage, size: int) -> bool:
         if not is_map(stage) or _is_shared_function(stage, graph, stages, spreading):
             return False
-        return _is_cheap(size, graph.uses_of(stage.name), stages, stage.name in spreading)
+        uses = graph.uses_of(stage.name)
+        is_drawn_again = size <= _MOST_INLINED and _is_random_mask(stage, uses, stages)
+        return is_drawn_again or _is_cheap(size, uses, stages, stage.name in spreading)
 
     for name, stage in stages.items():
         size = sum(1 for _ in nodes(without_shortcuts(stage.body)))
@@ -104,6 +107,13 @@ def stages_to_inline(
         if name in given or is_free_to_repeat or (name in free and is_cheap_map(stage, size)):
             sizes[name] = size
     return list(sizes)
+
+
+def _is_random_mask(stage: Stage, uses: list[Use], stages: Mapping[str, Stage]) -> bool:
+    """Whether a map tests random numbers, and reads only their seed. It is cheaper to draw again than to store."""
+    draws = any(map(tests_a_draw, nodes(stage.body)))
+    reads_only_seeds = not any(read.free for read in reads(stage.body))
+    return draws and reads_only_seeds and all(_taps(use.read, stages[use.reader]) == 1 for use in uses)
 
 
 def _is_shared_function(

@@ -14,6 +14,7 @@ from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
 from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
 from nautilus.schedule.rules.split_reduction import has_lengths_from_data
+from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
 from nautilus.schedule.schedule import make, site_of
 
 _BESIDE_ROWS = 32  # registers that a thread needs beside its part of a held row
@@ -96,8 +97,9 @@ class _LaunchRules:
 
     def occupancy_for_steps(self) -> Iterator[Directive]:
         """Lets two blocks of a recurrence share a multiprocessor, for each waits between its matmuls."""
+        has_room = self.context.target.shared_per_multiprocessor >= 2 * LARGEST_UNASKED
         if self._is_open("occupancy"):
-            yield from self._occupancy(_MATMUL_RESIDENTS, 2 if self.workers == WARPGROUP else 1)
+            yield from self._occupancy(_MATMUL_RESIDENTS, 2 if self.workers == WARPGROUP and has_room else 1)
 
     def _carries_two(self) -> bool:
         """Whether a loop carries the results of two matmuls. It then needs the registers that a loader yields."""

@@ -30,7 +30,7 @@ class OperandHints:
         if site or self.assignment.host in self.context.chunk_sites:
             self._for_operands(site)
         feeder = feeding_unit(self.draft.name, self.context) if site else None
-        if site and feeder and feeder.is_async:
+        if site and feeder and feeder.is_tensor_core:
             self._for_biases(site)
             self._for_rows()
         elif self.found.unit.is_async and not is_chained and not self.draft.sites:

@@ -84,11 +84,13 @@ class _MatmulTile:
         return self.sizes
 
     def _has_room_for_tall_warps(self) -> bool:
-        """Whether each scheduler would still have a warp, with registers for the results of two chained matmuls."""
+        """Whether each scheduler would still have a warp, with registers for the results of its chained matmuls."""
         unit, rows = self.found.unit, math.prod(self.sizes[self.follows[index]] for index in self.rows)
-        is_pair = chained_matmuls(self.root, self.context) == (1, 1)
+        feeding, carried = chained_matmuls(self.root, self.context)
         is_narrow = self.context.whole_width(self.root) <= _WIDEST_TALL
-        return unit.threads == WARP and is_pair and is_narrow and rows >= 2 * unit.rows * SCHEDULERS
+        return (
+            unit.threads == WARP and feeding > 0 and carried == 1 and is_narrow and rows >= 2 * unit.rows * SCHEDULERS
+        )
 
     def _leave_hints(self) -> None:
         context, found, hints = self.context, self.found, self.context.kernels[self.root]
@@ -177,8 +179,8 @@ class _MatmulTile:
         is_plain = len(self.rows) == 1 and self.columns and not (found.taps or found.shifts)
         if largest != LARGEST_TILE or self._blocks(largest) < enough or not is_plain:
             return largest
-        # Threads that store results themselves need more registers than three warpgroups have.
-        by_tma = tma_obstacle(self.context.planner.buffers[self.root], writes=True) is None
+        # Threads that store results themselves, or load addends, need more registers than three warpgroups have.
+        by_tma = tma_obstacle(self.context.planner.buffers[self.root], writes=True) is None and not self._has_addend()
         equal = [tile for tile in sizes.equal_tiles if by_tma or tile[0] <= LARGEST_TILE[0]]
         return min(equal, key=self._time, default=largest)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import takewhile
 
-from nautilus.instructions import VECTOR_BYTES, WARP, WIDEST_MATMUL
+from nautilus.instructions import VECTOR_BYTES, WARP, WIDEST_MATMUL, MatmulUnit
 from nautilus.lang.ir.expr import all_of
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
@@ -38,7 +38,7 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
         if not _feeds_along(draft.name, index, context):
             return 1  # each term is a matmul of its own, as in a sum over a batch
         usual = SIZES[unit].chunk_as_columns * (2 if _is_fed_deeply(draft.name, context) else 1)
-        knob = Knob(SIZES[unit].columns, usual // _shortening(draft, context))
+        knob = Knob(SIZES[unit].columns, usual // _shortening(draft, context, unit))
         step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
     choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
@@ -67,7 +67,7 @@ def _is_fed_deeply(reduction: str, context: Context) -> bool:
     return not others and context.terms(name) > WIDEST_MATMUL
 
 
-def _shortening(draft: StageDraft, context: Context) -> int:
+def _shortening(draft: StageDraft, context: Context, unit: MatmulUnit) -> int:
     """By what factor chunks must be shorter than usual, where one matmul feeds another.
 
     Wide results that the loop carries leave fewer registers. And a second matmul with operands as wide, less memory.
@@ -77,7 +77,9 @@ def _shortening(draft: StageDraft, context: Context) -> int:
     if feeding > 1 and width > _WIDE:
         return 4
     hints = context.hints(root)
-    held = max(carried, 1) * width * (2 if hints.has_tall_warps else 1)
+    if unit.threads == WARP and width <= _WIDE:  # its usual chunk is half as long to begin with
+        return 2 if hints.has_tall_warps and 2 * width > _WIDE else 1
+    held = max(carried, 1) * width
     return 2 if held > _WIDE or hints.is_latency_bound else 1
 
 

@@ -61,13 +61,16 @@ def _held(
 
 def _can_be_held(tensor: str, site: Site, context: Context) -> bool:
     """Whether each bound thread has a part of its own, or else the part of the block has a fixed size."""
-    if any(member.threaded for member in context.planner.members_of(context.root_of(site.stage))):
-        return True
+    is_threaded = any(member.threaded for member in context.planner.members_of(context.root_of(site.stage)))
+    return is_threaded or _fixed_regions(tensor, site, context) is not None
+
+
+def _fixed_regions(tensor: str, site: Site, context: Context) -> list[tuple[Footprint, ...]] | None:
+    """The parts of a tensor that are read inside a loop; None, if their size is not fixed."""
     try:
-        context.planner.regions(tensor, site)
+        return context.planner.regions(tensor, site)
     except ScheduleError:
-        return False
-    return True
+        return None
 
 
 def _is_inside_any(site: Site | None, others: Sequence[Site | None], context: Context) -> bool:
@@ -141,12 +144,10 @@ class _SharedCache:
     def _regions(self) -> list[tuple[Footprint, ...]]:
         """What it would hold; nothing if its tensor is not in global memory, or that has no fixed or sensible size."""
         buffer = self.context.planner.buffers.get(self.tensor)
-        try:
-            regions = self.context.planner.regions(self.tensor, self.site) if buffer else []
-        except ScheduleError:
+        if buffer is None or not (regions := _fixed_regions(self.tensor, self.site, self.context)):
             return []
         elements = sum(math.prod(part.extent for part in region) for region in regions)
-        return regions if buffer and (self.written or elements * buffer.dtype.bytes <= LARGEST_UNASKED) else []
+        return regions if self.written or elements * buffer.dtype.bytes <= LARGEST_UNASKED else []
 
     def _possible_vias(self, regions: list[tuple[Footprint, ...]]) -> list[Via]:
         """The ways that can copy these regions, the one that asks least of the threads last."""

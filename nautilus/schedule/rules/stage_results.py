@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nautilus.instructions import SWIZZLES, WIDEST_MATMUL, Via
+from nautilus.instructions import BANK_BYTES, SWIZZLES, WARPGROUP, WIDEST_MATMUL, Via
 from nautilus.lang.ir.dtypes import F64
 from nautilus.lang.ir.expr import as_int
 from nautilus.lang.syntax.schedule_ast import Directive
@@ -19,6 +19,7 @@ from nautilus.schedule.plan.staged_writes import is_a_plain_tile
 from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rewrite.scan_scatter import depends_on_order, has_atomics
 from nautilus.schedule.rules.context import Context
+from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
 from nautilus.schedule.schedule import Options, make, site_of, subject, with_options
 
@@ -66,7 +67,7 @@ def _own_totals(root: Member, blocks: list[Loop], context: Context) -> Iterator[
         yield make(root.name, "cache", "shared", at=blocks[-1].site)
 
 
-def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Context) -> Iterator[Directive]:
+def _through_shared(root: Member, block: Loop, reads_shared: bool, context: Context) -> Iterator[Directive]:
     """Lets the results of tensor cores leave in whole lines, for a fragment's rows are short. TMA makes that pay."""
     name, buffer = root.name, context.planner.buffers[root.name]
     region = context.planner.written_region(name, block.site)
@@ -75,21 +76,23 @@ def _through_shared(root: Member, block: Loop, may_use_tma: bool, context: Conte
     phases = context.phases_in(name)
     is_box = all(size_of(root.nest.digits_of(phase)) == context.extent((name, phase)) for phase in phases)
     is_box &= name not in context.planner.launch_loops or _tiles_fill_the_part(root, region, buffer)
-    has_tma = may_use_tma and Via.TMA in context.target_for(name).instructions
+    has_tma = reads_shared and Via.TMA in context.target_for(name).instructions
     by_tma = has_tma and is_box and tma_obstacle(buffer, region, writes=True) is None
-    if not context.chooser.decide(
-        f"{name}.staged", (by_tma and not context.is_wide(name)) or _scatters_fragments(root, context)
-    ):
+    # A fragment's row of 16-bit results is half a sector. Without TMA, the cache takes the place of the operands.
+    has_short_rows = not reads_shared and buffer.dtype.bytes < BANK_BYTES and chained_matmuls(name, context)[1] == 1
+    pays = ((by_tma or has_short_rows) and not context.is_wide(name)) or _scatters_fragments(root, context)
+    if not context.chooser.decide(f"{name}.staged", pays):
         return
     options: Options = {"via": (Via.TMA if by_tma else Via.LOAD).value}
     row, columns = region[-1].extent, context.kernels[name].columns
-    # Each thread has all the columns of its rows, so only those can leave in pieces with no exchange.
-    is_along_columns = not columns or root.stage.result_axes[-1].name in columns
+    # A warpgroup's thread has all the columns of its rows, so only those can leave in pieces with no exchange.
+    is_along_columns = reads_shared and (not columns or root.stage.result_axes[-1].name in columns)
     widths = [width for width in _WIDTHS if width < row and row % width == 0 and is_along_columns and is_box]
     piece = SWIZZLES[1 if context.kernels[name].overlaps_epilogues else 0]  # bytes
     width = context.chooser.pick(f"{name}.width", [*widths, WIDEST_MATMUL], piece // buffer.dtype.bytes)
-    if width in widths:  # two buffers, if that divides the pieces
-        options = {"depth": math.gcd(row // width, 2), **options, "width": width}
+    if width in widths:  # two buffers, if that divides the pieces, and there is no third warpgroup to need the room
+        buffers = 2 if context.kernels[name].threads <= 2 * WARPGROUP else 1
+        options = {"depth": math.gcd(row // width, buffers), **options, "width": width}
     yield with_options(make(name, "cache", "shared", at=block.site), options)
 
 

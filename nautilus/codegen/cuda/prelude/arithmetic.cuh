@@ -52,6 +52,21 @@ template <class T> __device__ __forceinline__ T sigmoid(T x) {
   }
 }
 
+// A division with no branch, for a divisor that many elements share: what depends on it alone is computed once.
+// A power of two brings the divisor near 1. One correction by the exact remainder then rounds the quotient correctly
+// (Brisebarre, Muller and Raina, 2004), unless that is below 2^-100, where the remainder underflows.
+__device__ __forceinline__ float divide_by_shared(float x, float divisor) {
+  constexpr float LARGEST = 0x1.fffffep127f;
+  const unsigned bits = bit_cast<unsigned>(divisor), exponent = bits & 0x7f800000u;
+  const float power = bit_cast<float>(0x7e800000u - min(exponent, 0x7e000000u) | bits & 0x80000000u);
+  const float scaled = rounded_mul(divisor, power), guess = fast_reciprocal(scaled);
+  const bool is_ordinary = (scaled > 0) & (scaled <= LARGEST);  // if not, `scale` gives the result by itself
+  const float scale = select(is_ordinary, power, power * guess), below = select(is_ordinary, scaled, 1.0f);
+  const float inverse = select(is_ordinary, fma(fma(-scaled, guess, 1.0f), guess, guess), 1.0f);
+  const float above = rounded_mul(x, scale), quotient = max(min(above * inverse, LARGEST), -LARGEST);
+  return fma(-inverse, fma(below, quotient, -above), quotient);  // these signs keep that of a zero
+}
+
 // A negative power of an integer is truncated, as in PyTorch.
 template <class A, class B, class T = decltype(A() + B())> __device__ __forceinline__ T pow(A a, B b) {
   if constexpr (is_real<T>) {

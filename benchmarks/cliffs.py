@@ -30,7 +30,7 @@ from cliff_finder.named import NAMED
 from workers import Result, Workers
 
 from nautilus.errors import suggest
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.targets import DEFAULT_TARGET, TARGETS
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from measured_spaces.workloads import FAMILIES, WORKLOADS
 from record_spaces import setup_row
 
 from nautilus.errors import NautilusError
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.tuners.explain.ncu import ProfiledFeature, find_ncu, profile
 from nautilus.tuners.measure.device import CudaDevice

@@ -24,7 +24,7 @@ from frontier_rows.catalog import GROUPS, ROWS
 from frontier_rows.racing import OURS, race
 from workers import Result, Workers
 
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 FORMAT = 1
 _UNTUNED_SHARE = 0.85  # of its target, that a row should reach without tuning

@@ -13,7 +13,7 @@ from pathlib import Path
 from live_tuners import compare
 from measured_spaces.workloads import UNSEEN, WORKLOADS
 
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.runtime.gpu import target_at_hand, why_no_gpu
 from nautilus.tuners.measure.device import CudaDevice
 from nautilus.tuners.protocol import DEFAULT_TUNER

@@ -19,7 +19,7 @@ from measured_spaces.measure import StudyMeasurer
 from measured_spaces.workloads import WORKLOADS
 from record_spaces import SPACES, setup_row
 
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.runtime.gpu import why_no_gpu
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners import Candidate, driver

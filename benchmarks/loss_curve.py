@@ -25,7 +25,7 @@ from card import card_name  # noqa: E402
 
 from nautilus.frontends.pytorch.backend import backend  # noqa: E402
 from nautilus.frontends.pytorch.report import GraphReport  # noqa: E402
-from nautilus.runtime.cache import write_atomically  # noqa: E402
+from nautilus.runtime.files import write_atomically  # noqa: E402
 
 FORMAT = 1
 _TOKENS = 256

@@ -65,7 +65,7 @@ from nautilus.frontends.pytorch.compiling import compile_graph
 from nautilus.frontends.pytorch.report import GraphReport
 from nautilus.frontends.pytorch.settings import Settings
 from nautilus.frontends.pytorch.tracing import through_autograd
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 FORMAT = 2
 ROWS = [*NETWORKS, "gpt2:train"]

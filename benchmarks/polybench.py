@@ -24,7 +24,7 @@ from polybench_cases.case import SCALES
 from polybench_cases.catalog import CASES, CATEGORIES, CATEGORY_OF, TOLERANCES, error, prepared
 from workers import Result, Workers
 
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 FORMAT = 1
 _LONG_CALL = 0.1  # seconds. A longer call is timed once

@@ -19,7 +19,7 @@ from measured_spaces.replay import distance, replay  # noqa: E402
 from measured_spaces.train import boosted_from, left_out  # noqa: E402
 
 from nautilus.errors import NautilusError  # noqa: E402
-from nautilus.runtime.cache import write_atomically  # noqa: E402
+from nautilus.runtime.files import write_atomically  # noqa: E402
 from nautilus.tuners.cost.forest import Forest  # noqa: E402
 from nautilus.tuners.registry import installed_tuners, load_tuner  # noqa: E402
 

@@ -26,7 +26,8 @@ from rows import RECORDS, ROWS, Row  # noqa: E402
 from turns import turn  # noqa: E402
 from workers import Result, Workers  # noqa: E402
 
-from nautilus.runtime.cache import cached_binary, write_atomically  # noqa: E402
+from nautilus.runtime.cache import cached_binary  # noqa: E402
+from nautilus.runtime.files import write_atomically  # noqa: E402
 from nautilus.runtime.gpu import target_at_hand, why_no_gpu  # noqa: E402
 from nautilus.tuners.protocol import DEFAULT_TUNER  # noqa: E402
 

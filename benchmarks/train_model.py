@@ -13,7 +13,7 @@ from measured_spaces.files import read_recordings  # noqa: E402
 from measured_spaces.train import improves_calls, left_out, quality, train  # noqa: E402
 
 from nautilus.errors import NautilusError  # noqa: E402
-from nautilus.runtime.cache import write_atomically  # noqa: E402
+from nautilus.runtime.files import write_atomically  # noqa: E402
 from nautilus.tuners.cost.forest import PRETRAINED  # noqa: E402
 
 

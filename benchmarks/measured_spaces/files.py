@@ -16,7 +16,7 @@ from typing import Annotated
 import msgspec
 
 from nautilus.errors import TuningError
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.targets import Card
 from nautilus.tuners.protocol import Candidate, Failure, Hole, Outcome, Sketch
 from nautilus.tuners.records import stored_json

@@ -10,9 +10,9 @@ import numpy as np
 from measured_spaces.files import Recording
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.protocol import Candidate, CostModel, Tuner, Violation
-from nautilus.tuners.search.guided import Lattice
 from nautilus.tuners.search.loop import Evaluation, Search
 from nautilus.tuners.search.modelled_space import ModelledSpace
+from nautilus.tuners.search.screening import Lattice
 
 _NEIGHBOURS = 12  # about as many feasible ones as a real candidate has
 

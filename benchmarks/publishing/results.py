@@ -12,7 +12,7 @@ from cliff_finder.named import NAMED
 from model_rows import MODELS
 from polybench_cases.catalog import CASES
 
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 #: Take a new seed once a rule of the compiler has been made with a program of this draw in view.
 DRAW_SEED, DRAW_COUNT = 10, 200

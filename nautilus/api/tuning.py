@@ -16,7 +16,7 @@ from nautilus.errors import ArgumentError
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.sema.specialize import specialize
 from nautilus.lang.syntax.parser import parse_schedules
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.runtime.transfer import host_values
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.select import schedule_in

@@ -18,7 +18,7 @@ from nautilus.lang.ir.dtypes import DType
 from nautilus.lang.ir.expr import Var
 from nautilus.lang.sema.bind import scalar_values
 from nautilus.lang.sema.signature import written
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 _ORIGINS = {
     "default": "the default one: `nautilus tune`, with the same options, may find a faster one",

@@ -11,7 +11,7 @@ import numpy as np
 from nautilus.cli.output import warn
 from nautilus.errors import ArgumentError
 from nautilus.lang.ir.dtypes import BF16, DTYPES, F8E4M3, F8E5M2, DType
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.tuners.measure.inputs import Array
 
 FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}

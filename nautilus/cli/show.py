@@ -9,7 +9,7 @@ from nautilus.api.kernel import EmitForm, Kernel
 from nautilus.cli.options import Request
 from nautilus.cli.output import finish, note
 from nautilus.errors import ArgumentError
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 from nautilus.tuners.explain.page import check_report_path
 from nautilus.tuners.explain.reports import NOTHING_WAS_RUN
 from nautilus.tuners.results import format_seconds

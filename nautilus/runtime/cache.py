@@ -1,12 +1,9 @@
-"""The cache folder: where it is, how files are written to it atomically, and the compiled binaries that it keeps."""
+"""The cache folder: where it is, how its entries are stored and checked, and the compiled binaries that it keeps."""
 
 import hashlib
 import json
 import os
-import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from functools import cache
 from pathlib import Path
@@ -14,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from nautilus.runtime import nvrtc
+from nautilus.runtime.files import write_atomically
 from nautilus.runtime.nvrtc import Binary, Usage
 from nautilus.targets import Target
 
@@ -31,33 +29,6 @@ def records_dir() -> Path:
     """The folder of tuning records. It need not exist yet."""
     chosen = os.environ.get("NAUTILUS_RECORDS")
     return Path(chosen).expanduser().absolute() if chosen else cache_dir() / "records"
-
-
-def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None:
-    """Writes a file so that a reader sees the old contents or the new. A failure raises OSError.
-
-    It makes the folder if need be. A user's file also keeps its permissions, and outlasts a power cut.
-    """
-    with staged(path, data, is_users=is_users) as partial:
-        partial.replace(path)
-
-
-@contextmanager
-def staged(path: Path, data: bytes, *, is_users: bool) -> Iterator[Path]:
-    """Writes the data to a hidden file, ready to replace the one at `path`. It is removed if it does not."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        if is_users:
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            with suppress(FileNotFoundError):
-                partial.chmod(path.stat().st_mode & 0o7777)
-        yield partial
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def write_or_warn(path: Path, data: bytes) -> bool:

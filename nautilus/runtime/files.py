@@ -1,19 +1,46 @@
-"""Changes files that other processes may be changing too."""
+"""Writes files atomically, and changes files that other processes may be changing too."""
 
 import errno
 import fcntl
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from nautilus.errors import NautilusError
-from nautilus.runtime.cache import staged
 
 _SAVE_SECONDS = 0.1  # that an editor is given to finish a save that it has begun
 _PATIENCE = 30.0  # seconds of trying again, while the file keeps changing
+
+
+def write_atomically(path: Path, data: bytes, *, is_users: bool = False) -> None:
+    """Writes a file so that a reader sees the old contents or the new. A failure raises OSError.
+
+    It makes the folder if need be. A user's file also keeps its permissions, and outlasts a power cut.
+    """
+    with staged(path, data, is_users=is_users) as replacement:
+        replacement.replace(path)
+
+
+@contextmanager
+def staged(path: Path, data: bytes, *, is_users: bool) -> Iterator[Path]:
+    """Writes the data to a hidden file, ready to replace the one at `path`. It is removed if it does not."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    hidden = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        hidden.write_bytes(data)
+        if is_users:
+            with hidden.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                hidden.chmod(path.stat().st_mode & 0o7777)
+        yield hidden
+    finally:
+        with suppress(OSError):
+            hidden.unlink()
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from nautilus.runtime import cache, nvrtc
-from nautilus.runtime.cache import cache_dir, cached_binary, write_atomically
+from nautilus.runtime.cache import cache_dir, cached_binary
+from nautilus.runtime.files import write_atomically
 from nautilus.targets import TARGETS
 
 SOURCE = 'extern "C" __global__ void fill(float* p) { *p = 1; }'

@@ -10,7 +10,7 @@ from pathlib import Path
 from nautilus.errors import ArgumentError
 from nautilus.frontends.compile.partition import NAME_DIGITS, Piece, digest_of
 from nautilus.lang.syntax.source import Source, read_text
-from nautilus.runtime.cache import write_atomically
+from nautilus.runtime.files import write_atomically
 
 _MARK = "# generated def "
 _MARKED = re.compile(rf"{_MARK}([0-9a-f]{{64}})\b")

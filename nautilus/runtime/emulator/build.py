@@ -17,7 +17,8 @@ from nautilus.codegen.cuda import prelude
 from nautilus.codegen.module import Module
 from nautilus.errors import CompilerBug, DeviceError
 from nautilus.instructions import Via
-from nautilus.runtime.cache import cache_dir, warn_unwritable, write_atomically
+from nautilus.runtime.cache import cache_dir, warn_unwritable
+from nautilus.runtime.files import write_atomically
 
 NATIVE = Path(__file__).parent / "native"
 _OLDEST_GCC = 11  # for __builtin_bit_cast

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nautilus.errors import TuningError
-from nautilus.runtime.cache import write_atomically
-from nautilus.runtime.files import locked
+from nautilus.runtime.files import locked, write_atomically
 from nautilus.tuners.records.format import FORMAT, Record, as_data, as_file, parse_record
 from nautilus.tuners.records.stored_json import decoded, parsed, read_stored
 

@@ -14,7 +14,7 @@ from itertools import accumulate, count
 from nautilus.codegen.cuda.batch import batched
 from nautilus.codegen.ir.thread import Function
 from nautilus.codegen.module import Argument, KernelCode, Launch, LaunchLoop, Scalar, Step, TensorMap, Workspace
-from nautilus.codegen.passes.allocate import register_limit
+from nautilus.codegen.passes.resources import register_limit
 from nautilus.lang.ir.expr import as_int
 from nautilus.schedule.names import fresh
 from nautilus.schedule.recurrences.forms import Barrier

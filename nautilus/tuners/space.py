@@ -7,105 +7,46 @@ with the best estimate is then improved by a short local search, and gives the s
 import math
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import TypeGuard
 
-from nautilus.codegen.ir.tile import TileKernel
-from nautilus.codegen.lower import after_tile_passes, tile_program
-from nautilus.codegen.passes.feasibility import checked_resources
-from nautilus.codegen.to_tiles.kernels import build_tiles
+from nautilus.codegen.lower import tile_program
 from nautilus.errors import ArgumentError, LimitError, ScheduleError, suggest
-from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.syntax import schedule_ast
-from nautilus.schedule.completion import SKETCHES, complete
+from nautilus.schedule.completion import SKETCHES
 from nautilus.schedule.directives import slots
 from nautilus.schedule.holes import Choice, Chooser
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.problem import Problem
-from nautilus.schedule.recurrences.forms import carries
 from nautilus.schedule.rewrite.add_stages import restructured
-from nautilus.schedule.rewrite.computation import extent_of
 from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
+from nautilus.tuners.attempts import FEASIBILITY_TRIALS, Attempt, HoleSearch, choices_around, count_works
 from nautilus.tuners.cost.floor import rough_floor
-from nautilus.tuners.cost.roofline import describe, estimate
-from nautilus.tuners.cost.work import Work, count_work
+from nautilus.tuners.cost.roofline import describe
+from nautilus.tuners.cost.work import Work
 from nautilus.tuners.protocol import BareSpace, Candidate, Hole, Sketch, Violation
 
-_FEASIBILITY_TRIALS = 60  # candidates that may be tried to make a sketch's first guess feasible
-_FORK_TRIALS = _FEASIBILITY_TRIALS // 2  # forks are many, and their stem is there to fall back on
+_FORK_TRIALS = FEASIBILITY_TRIALS // 2  # forks are many, and the sketch without them is there to fall back on
 LOCAL_SEARCH_TRIALS = 24  # to improve the best guess, in a kernel of one stage
 _STAGE_SEARCHES = 3  # moving single stages may take as many trials as so many local searches
 _RANDOM_TRIALS = 400  # draws of the user's holes, before a schedule is refused as infeasible
 _DRAWS = 12  # of `sample`, before it settles for the defaults
-_FAR_ABOVE, _SHORTEST_FLOOR = 2, 10e-6  # times the floor; seconds, below which one more launch would not pay
-_FEW_SPILLS = 16  # registers, which are within the estimate's error
-_MAPS_A_REDUCTION = 3  # take about as long to schedule, for most are inlined
+_FAR_ABOVE = 2  # a guess that takes so many times its floor is worth moving single stages
+_SHORTEST_FLOOR = 10e-6  # seconds, below which one more launch would not pay
+_MAPS_A_REDUCTION = 3  # so many maps take as long to schedule as one reduction, for most are inlined
 BREADTH = 2.3  # a sketch is searched unless its estimate is this many times the best
 _FORK_PENALTY = 1.15  # by this much an estimate must favour a fork over the way of the rules
 _WELL_ESTIMATED = {"overlapped": 1.05}  # forks that change only the launch, and need less
 _DEAR_WORKSPACE = 4 << 30  # bytes; a sketch that takes so many must be twice as fast as one that takes none
 _IMPROVABLE = 1.6  # a local search seldom gains more than this factor
-_IMPROVEMENT = 0.98  # of the time: a move that gains less is within the estimate's noise
 _ON_ORDINARY_CORES = ("fma", "plain")  # sketches
 _BARE = SKETCHES[-1]  # the sketch that only places stages
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """What came of completing a sketch with some values for its holes: a schedule and its estimate, or an error."""
-
-    chooser: Chooser
-    schedule: Schedule | None = None
-    error: ScheduleError | None = None
-    seconds: float = math.inf
-    tensor_operations: float = 0
-    workspace: int = 0  # bytes
-    floor: float = 0  # after an error: seconds that no choice of its holes could go below
-    other_excess: float = 0  # after a limit was broken: by how much the later kernels break theirs
-    culprits: frozenset[str] = frozenset()  # and the stages of all those kernels
-    spills: bool = False  # by the estimate, its threads need far more registers than they have
-
-    @property
-    def is_illegal(self) -> bool:
-        """Whether it failed for another reason than a limit of the hardware."""
-        return self.error is not None and not isinstance(self.error, LimitError)
-
-    @property
-    def excess(self) -> float:
-        return excess_of(self.error) + self.other_excess if self.error else 0.0
-
-    @property
-    def rank(self) -> tuple[bool, float, float]:
-        """Sorts the feasible by time, then those over a limit by how far, then the illegal."""
-        return self.is_illegal, self.excess, self.seconds
-
-    def is_unrelated(self, hole: str) -> bool:
-        """Whether a hole is of another kernel than those that broke a limit, and so is unlikely to mend one."""
-        return bool(self.culprits) and _stage_of(hole) not in self.culprits and not hole.startswith("?")
-
-    def clearly_beats(self, other: "_Attempt") -> bool:
-        return self.rank < (other.is_illegal, other.excess, other.seconds * _IMPROVEMENT)
-
-    def or_better(self, other: "_Attempt") -> "_Attempt":
-        return other if other.clearly_beats(self) else self
-
-    def moves(self) -> Iterator[tuple[str, Choice]]:
-        """Yields each hole with the values next to its answer. Those of the kernels that broke a limit come first."""
-        for name in sorted(self.chooser.asked, key=self.is_unrelated):
-            for value in _around(self.chooser, name, everywhere=self.is_illegal):
-                yield name, value
-
-
-def _stage_of(hole: str) -> str:
-    return hole.partition(".")[0]
-
-
-_Guesses = dict[str, _Attempt]  # by the name of the sketch
+_Guesses = dict[str, Attempt]  # by the name of the sketch
 
 
 def is_candidate_of(candidate: object, space: BareSpace) -> TypeGuard[Candidate]:
@@ -117,46 +58,13 @@ def is_candidate_of(candidate: object, space: BareSpace) -> TypeGuard[Candidate]
     )
 
 
-def excess_of(error: ScheduleError) -> float:
-    """By what share a limit is broken; 1 for any other error."""
-    return (error.needed - error.limit) / max(error.limit, 1) if isinstance(error, LimitError) else 1.0
-
-
 def works_of(problem: Problem, plan: Plan, sizes: Mapping[str, int]) -> list[Work]:
     """Counts the work of each kernel of a plan. `sizes` are typical values of the dynamic ones."""
-    return _works(problem, tile_program(plan), problem.values(sizes))
+    return count_works(problem, tile_program(plan), problem.values(sizes))
 
 
-def _works(problem: Problem, kernels: Iterable[TileKernel], typical: Mapping[str, int]) -> list[Work]:
-    return [count_work(kernel, checked_resources(kernel, problem.target), typical) for kernel in kernels]
-
-
-def _contents(kernel: TileKernel) -> object:
-    """A key that is equal for equal kernels."""
-    return tuple(tuple(x.items()) if isinstance(x, Mapping) else x for x in vars(kernel).values())
-
-
-def _matmul_operations(plan: Plan, sizes: Mapping[str, int]) -> int:
-    """Counts the operations of the stages on tensor cores: two for a multiply-add, and none for padding."""
-    stages = (member.stage for member in plan.members.values() if member.matmul)
-    return sum(2 * math.prod(evaluate(extent_of(index), sizes) for index in stage.indices) for stage in stages)
-
-
-def _workspace_bytes(plan: Plan, sizes: Mapping[str, int]) -> int:
-    """The size of the stages that pass between kernels."""
-    written = (plan.buffer_of(name) for name, member in plan.members.items() if member.write and not member.site)
-    kept = (plan.exports[name] for carry in carries(plan.problem.algorithm) for name in carry.stored - {carry.root})
-    stored = {x.name: x for x in (*written, *kept) if x.name not in plan.problem.views}.values()
-    return sum(x.dtype.bytes * math.prod(evaluate(extent, sizes) for extent in x.shape) for x in stored)
-
-
-def _workspace_seconds(plan: Plan, sizes: Mapping[str, int]) -> float:
-    """The time to write and read once what L2 cannot hold of those."""
-    target = plan.problem.target
-    return 2 * max(_workspace_bytes(plan, sizes) - target.l2_bytes, 0) / target.memory_rate
-
-
-def _with_penalty(sketch: str, attempt: _Attempt) -> float:
+def _with_penalty(sketch: str, attempt: Attempt) -> float:
+    """The estimated time by which sketches are compared, with a handicap for forks and for a large workspace."""
     for_forks = max((_WELL_ESTIMATED.get(fork, _FORK_PENALTY) for fork in sketch.split("+")[1:]), default=1)
     return attempt.seconds * for_forks * (1 + attempt.workspace / _DEAR_WORKSPACE)
 
@@ -165,7 +73,7 @@ def _all_failed(guesses: _Guesses) -> bool:
     return all(guess.error for guess in guesses.values())
 
 
-class SearchSpace:
+class SearchSpace(HoleSearch):
     """Implements `Space`. If the schedule has no legal completion, `sketches` and `default` raise the reason."""
 
     def __init__(
@@ -176,90 +84,12 @@ class SearchSpace:
         local_trials: int = LOCAL_SEARCH_TRIALS,
         breadth: float = BREADTH,
     ) -> None:
-        self._problem, self._partial = problem.at(sizes or {}), partial
-        self._typical, self._breadth = problem.values(sizes or {}), breadth
-        self._attempts: dict[tuple[str, frozenset[tuple[str, Choice]]], _Attempt] = {}
-        self._works: dict[Schedule, list[Work]] = {}  # many values of the holes come to the same schedule
-        self._kernel_works: dict[object, Work] = {}  # and most schedules differ in only one kernel
+        super().__init__(problem, partial, sizes or {})
+        self._breadth = breadth
         effort = sum(
             1 if stage.reduction else 1 / _MAPS_A_REDUCTION for stage in restructured(problem, ()).algorithm.stages
         )
         self.local_trials = int(local_trials * 2 / (max(effort, 1) + 1))  # fewer, where each takes longer
-
-    def _attempt(self, sketch: str, values: Mapping[str, Choice]) -> _Attempt:
-        key = sketch, frozenset(values.items())
-        if key not in self._attempts:
-            self._attempts[key] = self._complete(sketch, Chooser(values))
-        return self._attempts[key]
-
-    def _complete(self, sketch: str, chooser: Chooser) -> _Attempt:
-        try:
-            schedule, plan = complete(self._problem, self._partial, sketch, chooser)
-            broken = {} if schedule in self._works else self._count(schedule, plan)
-        except ScheduleError as error:
-            return _Attempt(chooser, error=error.with_traceback(None))
-        if broken:
-            first, *others = broken.values()
-            members = (x.name for root in broken.keys() & plan.kernels.keys() for x in plan.kernels[root].members)
-            floor, excess = _workspace_seconds(plan, self._typical), sum(map(excess_of, others))
-            return _Attempt(chooser, error=first, floor=floor, other_excess=excess, culprits=frozenset(members))
-        works = self._works[schedule]
-        estimates = [estimate(work, self._problem.target) for work in works]
-        seconds, spills = sum(x.seconds for x in estimates), any(x.spilled > _FEW_SPILLS for x in estimates)
-        issued = sum(work.tensor_operations * work.tasks for work in works)
-        operations = min(issued, _matmul_operations(plan, self._typical))
-        workspace = _workspace_bytes(plan, self._typical)
-        return _Attempt(chooser, schedule, None, seconds, operations, workspace, spills=spills)
-
-    def _count(self, schedule: Schedule, plan: Plan) -> dict[str, LimitError]:
-        """Counts the work of a schedule's kernels. Returns the limits that any of them break."""
-        works, broken = list[Work](), dict[str, LimitError]()
-        for kernel in build_tiles(plan):
-            try:
-                if (key := _contents(kernel)) not in self._kernel_works:
-                    (self._kernel_works[key],) = _works(self._problem, [after_tile_passes(kernel)], self._typical)
-                works.append(self._kernel_works[key])
-            except LimitError as error:
-                broken[kernel.name] = error.with_traceback(None)
-        if not broken:
-            self._works[schedule] = works
-        return broken
-
-    def _improved(self, sketch: str, start: _Attempt, trials: int) -> _Attempt:
-        """Moves one hole at a time while that helps. Holes that have not moved keep following the others."""
-        best, centre = start, None
-        while best is not centre:
-            centre = best
-            for name, value in islice(centre.moves(), trials):
-                trials -= 1
-                best = best.or_better(self._attempt(sketch, {**best.chooser.given, name: value}))
-        return best
-
-    def _repaired(self, sketch: str, centre: _Attempt, trials: int) -> _Attempt:
-        """Moves holes until a guess is feasible and does not spill, or the trials are spent.
-
-        Each round takes the best single move. If limits are still broken, as when several kernels break their own, it
-        adds the next best moves of other stages.
-        """
-        while centre.error or centre.spills:
-            helpful: list[tuple[str, Choice, _Attempt]] = []
-            for name, value in islice(centre.moves(), trials):
-                if helpful and centre.is_unrelated(name):
-                    break
-                trials -= 1
-                if (other := self._attempt(sketch, {**centre.chooser.given, name: value})).clearly_beats(centre):
-                    helpful.append((name, value, other))
-            if not helpful:
-                break
-            centre = reduce(_Attempt.or_better, (other for _, _, other in helpful))
-            for name, value, _ in sorted(helpful, key=lambda move: move[2].rank):
-                if centre.error and _stage_of(name) not in map(_stage_of, centre.chooser.given):
-                    centre = centre.or_better(self._attempt(sketch, {**centre.chooser.given, name: value}))
-        return centre
-
-    def _first_guess(self, sketch: str, trials: int = _FEASIBILITY_TRIALS) -> _Attempt:
-        """The sketch's defaults, moved until they are feasible and do not spill, or as near as these trials get."""
-        return self._repaired(sketch, self._attempt(sketch, {}), trials)
 
     @cached_property
     def _starts(self) -> _Guesses:
@@ -292,7 +122,7 @@ class SearchSpace:
             guesses[name] = guess
         return guesses
 
-    def _need_tensor_cores(self, guesses: Iterable[_Attempt]) -> bool:
+    def _need_tensor_cores(self, guesses: Iterable[Attempt]) -> bool:
         """Whether ordinary cores, even at their peak, would take too long for the matmuls to be worth searching."""
         peak = self._problem.target.fma_rate
         return any(guess.tensor_operations / peak > self._breadth * guess.seconds for guess in guesses)
@@ -317,7 +147,7 @@ class SearchSpace:
             for stem in list(guesses) if guesses[best].is_illegal else [best]:
                 for fork in guesses[stem].chooser.forks:
                     add(f"{stem}+{fork}", _FORK_TRIALS)
-                for fork in guesses[stem].chooser.stage_forks if self._is_far_above_floor(guesses[stem]) else ():
+                for fork in self._stage_forks(guesses[stem]):
                     left -= add(f"{stem}+{fork}", min(left, _FORK_TRIALS) // _STAGE_SEARCHES) if left > 0 else 0
             leader = min(guesses, key=lambda name: guesses[name].rank)
             if leader.startswith("plain+"):  # the fork may have removed what kept an instruction from serving
@@ -328,10 +158,10 @@ class SearchSpace:
                 return
             best = leader
 
-    def _is_far_above_floor(self, guess: _Attempt) -> bool:
-        """Whether a guess is slow enough to be worth moving single stages."""
+    def _stage_forks(self, guess: Attempt) -> Iterable[str]:
+        """The forks that move single stages, if a guess is far enough above its floor to be worth them."""
         floor = rough_floor(self._problem, guess.tensor_operations, self._typical)
-        return guess.seconds > _FAR_ABOVE * max(floor.seconds, _SHORTEST_FLOOR)
+        return guess.chooser.stage_forks if guess.seconds > _FAR_ABOVE * max(floor.seconds, _SHORTEST_FLOOR) else ()
 
     def _add_bare(self, failed: _Guesses) -> None:
         """Adds the last resort. If that works and the user wrote no schedule, warns of why the others failed."""
@@ -357,10 +187,10 @@ class SearchSpace:
 
     def _refusal(self, guesses: _Guesses) -> ScheduleError:
         """Picks the error to report: one in what the user wrote, or else the limit that was nearest to being met."""
-        attempts = list(guesses.values())  # nothing was added to the last
+        attempts = list(guesses.values())  # the last is the bare sketch, to which the rules added least
         lines = {directive.span.line for directive in self._partial.directives if directive.span}
 
-        def relevance(attempt: _Attempt) -> tuple[bool, bool, bool, bool, bool, float]:
+        def relevance(attempt: Attempt) -> tuple[bool, bool, bool, bool, bool, float]:
             span, is_limit = attempt.error.span if attempt.error else None, isinstance(attempt.error, LimitError)
             is_written = span is not None and span.line in lines
             stops_all = not is_limit and all(other.error and other.error.span == span for other in attempts[:-1])
@@ -375,7 +205,7 @@ class SearchSpace:
         return error
 
     @cached_property
-    def _best(self) -> tuple[str, _Attempt]:
+    def _best(self) -> tuple[str, Attempt]:
         """The default: the sketch with the best estimate, after a local search."""
         starts = self._starts
         # Estimates know nothing of the data, so they cannot rank or improve sketches whose speed depends on it.
@@ -400,7 +230,8 @@ class SearchSpace:
             for hole, choices in (item for chooser in choosers for item in chooser.asked.items()):
                 holes.setdefault(hole, {}).update(dict.fromkeys(choices))
             values = {hole: value for chooser in choosers for hole, value in chooser.answers.items()}
-            self._attempts[name, frozenset(values.items())] = best if name == best_name else start  # it would recur
+            # Completing the sketch with all these values would only repeat that attempt.
+            self._attempts[name, frozenset(values.items())] = best if name == best_name else start
             found[name] = Sketch(name, tuple(Hole(hole, _ordered(choices)) for hole, choices in holes.items())), values
         return found
 
@@ -437,13 +268,13 @@ class SearchSpace:
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
         values = dict(candidate.values)
         chooser = Chooser({}, {hole.name: hole.choices for hole in self._defaults[candidate.sketch][0].holes}, values)
-        moves = ((name, value) for name in values for value in _around(chooser, name, everywhere=False))
+        moves = ((name, value) for name in values for value in choices_around(chooser, name, everywhere=False))
         return [self.candidate(candidate.sketch, {**values, name: value}) for name, value in moves]
 
-    def _known(self, candidate: Candidate) -> _Attempt | None:
+    def _known(self, candidate: Candidate) -> Attempt | None:
         return self._attempts.get((candidate.sketch, frozenset(candidate.values)))
 
-    def _outcome(self, candidate: Candidate) -> _Attempt:
+    def _outcome(self, candidate: Candidate) -> Attempt:
         return self._attempt(candidate.sketch, dict(candidate.values))
 
     def violations(self, candidate: Candidate) -> list[Violation]:
@@ -466,12 +297,3 @@ class SearchSpace:
 
 def _ordered(choices: Mapping[Choice, None]) -> tuple[Choice, ...]:
     return tuple(sorted(choices, key=lambda choice: choice if isinstance(choice, int) else 0))
-
-
-def _around(chooser: Chooser, name: str, everywhere: bool) -> Iterator[Choice]:
-    """Yields the choices next to a hole's answer; for words, or if `everywhere`, all the others."""
-    choices, answer = chooser.asked[name], chooser.answers[name]
-    for at, choice in enumerate(choices):
-        distance = abs(at - choices.index(answer))
-        if distance == 1 or (distance > 0 and (everywhere or isinstance(choice, str))):
-            yield choice

@@ -13,7 +13,7 @@ from nautilus.lang.compare import tolerances
 from nautilus.lang.ir.random import _fma, normal, philox, uniform
 from nautilus.runtime.nvrtc import compile_cuda
 from nautilus.targets import TARGETS
-from nautilus.tuners.cost.work import arithmetic_of
+from nautilus.tuners.cost.arithmetic import arithmetic_of
 
 DROPOUT = """def dropout(X: T[M, N], Seed: u64[], p: f32 = 0.1) -> Y: T[M, N] {
   Y[i, j] = X[i, j] / (1 - p) if uniform(Seed, i, j) >= p else 0

@@ -29,16 +29,17 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 
 @dataclass(frozen=True)
-class _Touch:
+class _Access:
     tile: str
-    slot: Expr | None  # None: any
+    slot: Expr | None  # of a multistage buffer; None stands for any
     writes: bool
 
 
-_Pending = frozenset[_Touch]  # the accesses since the last barrier
+_Pending = frozenset[_Access]  # the accesses since the last barrier
 
 
 def insert_barriers(kernel: TileKernel) -> TileKernel:
+    """Adds the barriers that a kernel needs, and the waits for its TMA stores."""
     barriers = _Barriers(kernel)
     body, _ = barriers.loop(kernel.body, None) if kernel.config.persistent else barriers.scope(kernel.body, frozenset())
     return replace(kernel, body=body, drains=bool(barriers.stored))
@@ -54,14 +55,14 @@ class _Barriers:
         #: read by TMA or an asynchronous matmul, which see a thread's writes only after a fence
         self.fenced = self.stored | tiles_read(filter(is_async_mma, steps(kernel.body)))
 
-    def _touches(self, accesses: Iterable[Read], writes: bool) -> set[_Touch]:
+    def _accesses(self, accesses: Iterable[Read], writes: bool) -> set[_Access]:
         return {
-            _Touch(x.tensor, x.args[-1] if len(x.args) > len(self.tiles[x.tensor].shape) else None, writes)
+            _Access(x.tensor, x.args[-1] if len(x.args) > len(self.tiles[x.tensor].shape) else None, writes)
             for x in accesses
             if x.tensor in self._bytes
         }
 
-    def _conflict(self, a: _Touch, b: _Touch) -> bool:
+    def _conflict(self, a: _Access, b: _Access) -> bool:
         (start, end), (other_start, other_end) = self._bytes[a.tile], self._bytes[b.tile]
         if end <= other_start or other_end <= start or not (a.writes or b.writes):
             return False
@@ -82,26 +83,27 @@ class _Barriers:
                 node = replace(node, body=inner)
             elif isinstance(node, Sync):  # an asynchronous access counts from when it is known to be done
                 arrived = node.places if node.kind == SyncKind.COPY_WAIT else ()
-                pending |= self._touches(arrived, True) | self._touches(node.operands, False)
+                pending |= self._accesses(arrived, True) | self._accesses(node.operands, False)
             elif not isinstance(node, Uniform):
                 before, pending = self._before_step(node, pending)
             result += [*before, node]
         return tuple(result), pending
 
     def _before_step(self, step: Step, pending: _Pending) -> tuple[list[Node], _Pending]:
-        touches, before = self._touches(sources(step), False) | self._touches([step.target], True), list[Node]()
+        """Returns the synchronization that must precede a step, and what is pending after the step."""
+        own, before = self._accesses(sources(step), False) | self._accesses([step.target], True), list[Node]()
         if step.target.tensor in self.stored:
             before = [
                 Sync(SyncKind.STORE_WAIT, count=self.tiles[step.target.tensor].slots - 1),
                 *self._barrier(pending),
             ]
-        elif any(self._conflict(a, b) for a in touches for b in pending):
+        elif any(self._conflict(a, b) for a in own for b in pending):
             before = self._barrier(pending)
         left = frozenset() if before else pending
-        return before, left if step.via == Via.ASYNC else left | touches
+        return before, left if step.via == Via.ASYNC else left | own
 
     def _barrier(self, pending: _Pending) -> list[Node]:
-        if any(touch.writes and touch.tile in self.fenced for touch in pending):
+        if any(access.writes and access.tile in self.fenced for access in pending):
             return [Sync(SyncKind.PROXY_FENCE), Sync(SyncKind.BARRIER)]
         return [Sync(SyncKind.BARRIER)]
 
@@ -129,7 +131,7 @@ class _Barriers:
         return self._solved[key]
 
     def _solve(self, body: Body, loop: SerialLoop | None, entering: _Pending) -> tuple[Body, _Pending]:
-        """Grows what may be pending at the top of the body, until the bottom adds nothing to it."""
+        """Finds a fixed point: grows what may be pending at the top of the body, until the bottom adds nothing."""
         while True:
             result, pending = self.scope(body, entering)
             carried = _moved(pending, loop.name, Var(loop.name) - 1) if loop else pending
@@ -138,9 +140,9 @@ class _Barriers:
                 return result, _moved(pending, loop.name, loop.extent - 1) if loop else pending
             entering |= carried
 
-    def _canonical(self, touch: _Touch) -> Expr:
-        assert touch.slot is not None
-        return simplify(_iteration_of(touch.slot) % self.tiles[touch.tile].slots)
+    def _canonical(self, access: _Access) -> Expr:
+        assert access.slot is not None
+        return simplify(_iteration_of(access.slot) % self.tiles[access.tile].slots)
 
 
 def _iteration_of(slot: Expr) -> Expr:
@@ -149,4 +151,5 @@ def _iteration_of(slot: Expr) -> Expr:
 
 
 def _moved(pending: _Pending, loop: str, iteration: Expr) -> _Pending:
+    """Expresses the slots of pending accesses with `iteration` in place of a loop's variable."""
     return frozenset(replace(t, slot=t.slot and substitute(_iteration_of(t.slot), {loop: iteration})) for t in pending)

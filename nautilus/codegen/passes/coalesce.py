@@ -12,9 +12,9 @@ from nautilus.schedule.plan.loop_nest import Mark
 from nautilus.schedule.plan.plan import MemorySpace
 
 _FAR = 1 << 40  # stands for a distance that is not known
-_LEAST_INTERIOR = 4  # tiles along an axis, from which on the last one need not hold back the others
+_LEAST_INTERIOR = 4  # with so many tiles along an axis, a ragged last one does not narrow the others' vectors
 _LEAST_ALONG = LINE_BYTES // VECTOR_BYTES  # threads along an axis; with a vector each, they fill a line
-_WORTH_MERGING = 2 * WARP  # terms of a result, beside which a merge across warps counts for little
+_WORTH_MERGING = 2 * WARP  # with so many terms for each result, a merge across warps costs little
 _MOST_SHORT = 64  # elements in the short rows of one thread
 
 
@@ -57,13 +57,14 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
     free = [at for at, axis in enumerate(axes) if not axis.lane and not axis.mark and axis.extent > 1]
     if spare == 1 or not free:
         return completed((), axes)
-    access = max((step.target, *sources(step)), key=lambda access: _weight(access, tiles[access.tensor], axes))
+    access = max((step.target, *sources(step)), key=lambda access: _importance(access, tiles[access.tensor], axes))
     tile = tiles[access.tensor]
     strides = _strides(access, tile, axes)
     order = _axes_for_threads(step, free, strides, spare, VECTOR_BYTES // tile.dtype.bytes if vectors else 1)
     if vectors and (short := _short_rows(step, access, tile, order, strides, spare)):
         return short
-    is_contiguous = strides[order[0]] == 1 and not any(axis.mark == Mark.VECTORIZE for axis in axes)
+    is_marked = any(axis.mark == Mark.VECTORIZE for axis in axes)
+    is_contiguous = strides[order[0]] == 1 and not is_marked
     vector = _vector_for_all(step, access, tile, order, spare) if vectors and is_contiguous else 1
     if not step.via:  # a thread's neighbours that cannot move at once would leave gaps in each access of its warp
         vector = min(vector, _widest_for_others(step, access, tiles, order[0]))
@@ -71,21 +72,20 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
     layout = _spread(axes, order, vector, spare, max(in_line, _LEAST_ALONG))
     # Terms that are neighbours in memory, and that one thread walks, go last so that it can load them at once.
     walked = [at for at in free if strides[at] == 1 and at not in order and not is_contiguous]
-    is_marked = any(axis.mark == Mark.VECTORIZE for axis in axes)
     return layout if is_marked else tuple(sorted(layout, key=lambda digit: digit.axis in walked))
 
 
 def walked_alone(step: Step, tiles: Mapping[str, Tile]) -> Layout:
-    """The layout of a step that no threads share. A copy from global memory takes neighbours there last."""
-    layout, far = completed((), step.axes), [read for read in sources(step) if tiles[read.tensor].view]
-    if not step.via or len(far) != 1 or any(axis.mark for axis in step.axes):
+    """The layout of a step that no threads share. A copy from global memory walks the contiguous axis innermost."""
+    layout, loads = completed((), step.axes), [read for read in sources(step) if tiles[read.tensor].view]
+    if not step.via or len(loads) != 1 or any(axis.mark for axis in step.axes):
         return layout
-    strides = _strides(far[0], tiles[far[0].tensor], step.axes)
+    strides = _strides(loads[0], tiles[loads[0].tensor], step.axes)
     return tuple(sorted(layout, key=lambda digit: not digit.lane and strides[digit.axis] == 1))
 
 
 def scattered_rows(step: Step, threads: int) -> Layout | None:
-    """The layout of a step that adds rows at places from data; None for any other step.
+    """The layout of an atomic scatter of whole rows, such as `Y[Index[n], d] += ...`; None for any other step.
 
     Neighbouring threads update neighbours, which lie in other banks of shared memory, or in one sector.
     """
@@ -99,7 +99,8 @@ def scattered_rows(step: Step, threads: int) -> Layout | None:
     return _spread(axes, [along[-1], *others], 1, threads, WARP)
 
 
-def _weight(access: Read, tile: Tile, axes: Sequence[Axis]) -> tuple[bool, int]:
+def _importance(access: Read, tile: Tile, axes: Sequence[Axis]) -> tuple[bool, int]:
+    """Ranks a step's accesses: those to global memory first, and then by their number of elements."""
     points = math.prod(axis.extent for axis in axes if axis.name in access.free)
     return tile.space == MemorySpace.GLOBAL and points > 1, points
 
@@ -122,7 +123,10 @@ def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: 
 
 
 def _taps(step: Step, reducing: Collection[int]) -> set[int]:
-    """The short axes of results that shift longer terms, as in a filter's gradient. They should stay in one thread."""
+    """Finds the short axes of results that index a window, as `r` in `dW[r] = sum(X[p + r] * dY[p] for p)`.
+
+    They should stay in one thread, which can then reuse what it has loaded.
+    """
     subscripts = [x.free for read in sources(step) for x in read.args]
     pairs = ((at, step.axes[at], step.axes[term]) for at in range(len(step.axes)) for term in reducing)
     return {
@@ -145,10 +149,10 @@ def _vector_for_all(step: Step, access: Read, tile: Tile, order: list[int], thre
 
 def _widest_for_others(step: Step, access: Read, tiles: Mapping[str, Tile], along: int) -> int:
     """The longest vector that suits the step's misaligned accesses that are as large as this one."""
-    axis, weight, widest = step.axes[along], _weight(access, tiles[access.tensor], step.axes), VECTOR_BYTES
+    axis, importance, widest = step.axes[along], _importance(access, tiles[access.tensor], step.axes), VECTOR_BYTES
     for other in sources(step):
         tile = tiles[other.tensor]
-        is_like = _weight(other, tile, step.axes) == weight and _strides(other, tile, step.axes)[along] == 1
+        is_like = _importance(other, tile, step.axes) == importance and _strides(other, tile, step.axes)[along] == 1
         vector = _vector(other, tile, axis, has_interior=True)
         if is_like and tile.view and other.tensor != access.tensor and vector * tile.dtype.bytes < VECTOR_BYTES:
             widest = min(widest, vector)
@@ -177,12 +181,8 @@ def _short_rows(
     (along, across), width = order, max(tile.view.alignment // tile.dtype.bytes, 1)
     length, count = step.axes[along].extent, step.axes[across].extent
     rows = width // math.gcd(width, length)
-    if (
-        rows == 1
-        or rows * length > _MOST_SHORT
-        or (strides[along], strides[across]) != (1, length)
-        or count % (rows * threads)
-    ):
+    is_dense = (strides[along], strides[across]) == (1, length)
+    if rows == 1 or rows * length > _MOST_SHORT or not is_dense or count % (rows * threads):
         return None
     digits = [Digit(across, rows, threads, 1), Digit(across, rows * threads, count // (rows * threads))]
     return completed([*digits, Digit(across, 1, rows), Digit(along, 1, length)], step.axes)

@@ -1,7 +1,7 @@
-"""The only place where code generation refuses a schedule.
+"""Checks that a kernel fits the hardware. This is the only place where code generation refuses a schedule.
 
-The planner has decided that the schedule is legal. What is left depends on the layouts that the passes infer: whether
-the kernel fits the hardware, and whether its operands ended up where a lag needs them.
+The planner has decided that the schedule is legal. What is left depends on the layouts that the passes infer: the use
+of shared memory and registers, and whether operands ended up where a lag needs them.
 """
 
 import math
@@ -11,9 +11,9 @@ from nautilus.codegen.ir.layout import registers
 from nautilus.codegen.ir.mma_layouts import WORD, width_of
 from nautilus.codegen.ir.thread import Function, unrolled_size
 from nautilus.codegen.ir.tile import Reduce, TileKernel, steps, tiles_written
-from nautilus.codegen.passes.allocate import Resources, resources_of
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.overlap_mma import lag_obstacles
+from nautilus.codegen.passes.resources import Resources, resources_of
 from nautilus.errors import LimitError, ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.ir.expr import as_int
@@ -73,9 +73,8 @@ def _check_shared_memory(kernel: TileKernel, needed: int, target: Target) -> Non
         raise LimitError(message, (largest.span if largest else None) or kernel.span, hint, needed, limit)
 
 
-def _check_registers(kernel: TileKernel, resources: Resources) -> None:
-    """Refuses accumulators and operands of tensor cores that do not fit, for unlike other values they cannot spill."""
-    matmuls = [step for step in steps(kernel.body) if isinstance(step, Reduce) and step.mma]
+def _matmul_registers(kernel: TileKernel, matmuls: list[Reduce]) -> int:
+    """Counts the registers that a thread needs for the accumulators and the left operands of these matmuls."""
 
     def words(tile: str, element_bytes: int) -> int:
         return registers(kernel.tiles[tile].layout or ()) * element_bytes // WORD
@@ -85,8 +84,15 @@ def _check_registers(kernel: TileKernel, resources: Resources) -> None:
     # A left operand that is made from the results of an earlier matmul takes their registers, unless a lag keeps both.
     feeding = tiles_written(x for x in matmuls if kernel.tiles[min(x.value.args[0].tensors)].layout is None)
     lags = any(step.mma and step.mma.lag for step in matmuls)
-    held = sum(accumulators.values()) + max(packed - (0 if lags else sum(map(accumulators.__getitem__, feeding))), 0)
-    held = min(held, math.ceil(live_registers(kernel))) if matmuls else 0  # some may take turns
+    reused = 0 if lags else sum(accumulators[name] for name in feeding)
+    total = sum(accumulators.values()) + max(packed - reused, 0)
+    return min(total, math.ceil(live_registers(kernel)))  # they need not all be live at once
+
+
+def _check_registers(kernel: TileKernel, resources: Resources) -> None:
+    """Refuses accumulators and operands of tensor cores that do not fit, for unlike other values they cannot spill."""
+    matmuls = [step for step in steps(kernel.body) if isinstance(step, Reduce) and step.mma]
+    held = _matmul_registers(kernel, matmuls) if matmuls else 0
     for step in matmuls:
         assert step.mma is not None
         needed, limit, unit = held + _BESIDE_MATMUL, resources.worker_registers, step.mma.unit

@@ -36,18 +36,19 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 
 def infer_layouts(kernel: TileKernel) -> TileKernel:
+    """Gives each step a layout, and puts each tile on the chip in registers or in shared memory."""
     inference = _Inference(kernel)
     inference.demand()
     while inference.forward() or inference.backward() or inference.choose():
         pass
     inference.settle()
-    laid = iter(inference.steps)
+    with_layouts = iter(inference.steps)
 
     def rule(node: Node) -> list[Node]:
         if isinstance(node, Sync) and node.kind == SyncKind.MERGE:
             parts = inference.parts.get(node.places[0].tensor)
             return [replace(node, digits=parts)] if parts else []
-        return [next(laid) if isinstance(node, Map | Reduce) else node]
+        return [next(with_layouts) if isinstance(node, Map | Reduce) else node]
 
     return replace(kernel, body=expand(kernel.body, rule), tiles=inference.tiles)
 
@@ -65,68 +66,72 @@ class _Inference:
         self.accumulators = {place.tensor: at for at, step in reductions for place in targets(step)}
         self.writer |= self.accumulators
         self.tried: set[str] = set()
-        self.operands: set[str] = set()  # laid out by an instruction
+        self.operands: set[str] = set()  # tiles whose layout an instruction fixes
 
     def _is_open(self, name: str) -> bool:
+        """Whether a tile may live in registers, and has no layout yet."""
         return self.tiles[name].space in (MemorySpace.CHIP, MemorySpace.REGISTER) and self.tiles[name].layout is None
 
     def _accumulator(self, step: Step) -> Read | None:
-        """The accumulator that a step starts or finishes, if any. Such a step can only lie as that does."""
+        """The accumulator that a step initializes or finishes, if any. Such a step must take that one's layout."""
         accesses = [step.target, *sources(step)] if isinstance(step, Map) else [step.value]
         return next((x for x in accesses if isinstance(x, Read) and x.tensor in self.accumulators), None)
 
-    def _unlaid(self) -> Iterator[tuple[int, Step]]:
+    def _without_layout(self) -> Iterator[tuple[int, Step]]:
         return ((at, step) for at, step in enumerate(self.steps) if step.layout is None)
 
-    def _lay(self, at: int, layout: Layout | None) -> bool:
+    def _assign(self, at: int, layout: Layout | None) -> bool:
+        """Gives a step a layout, if there is one. Says whether there was."""
         if layout is not None:
             self.steps[at] = replace(self.steps[at], layout=layout)
         return layout is not None
 
-    def _derive(self, access: Read, step: Step, layout: Layout | None = None) -> bool:
+    def _tile_from_step(self, access: Read, step: Step, layout: Layout | None = None) -> bool:
+        """Lays out a tile so that each thread holds what it accesses in a step. Says whether that is possible."""
         tile, layout = self.tiles[access.tensor], step.layout if layout is None else layout
         assert layout is not None
         found = layout_of_tile(tile, access, layout, step.axes, self.ranges)
         self.tiles[tile.name] = replace(tile, layout=found)
         return found is not None
 
-    def _follow(self, at: int, access: Read, whole: bool = True) -> bool:
+    def _step_from_tile(self, at: int, access: Read, whole: bool = True) -> bool:
+        """Lays out a step so that each thread accesses what it holds of a tile. Says whether that is possible."""
         step, tile = self.steps[at], self.tiles[access.tensor]
         if tile.layout is None or (whole and any(x.extent > 1 and x.name not in access.free for x in step.axes)):
             return False
-        return self._lay(at, layout_of_step(step.axes, access, tile, self.threads))
+        return self._assign(at, layout_of_step(step.axes, access, tile, self.threads))
 
     def demand(self) -> None:
         """Lays out the steps for which an instruction or the schedule leaves no choice."""
         for at, step in enumerate(self.steps):
             if isinstance(step, Reduce) and step.mma:
-                self._lay(at, matmul_layout(step, self.threads))
+                self._assign(at, matmul_layout(step, self.threads))
                 left = step.value.args[0]
                 if isinstance(left, Read) and self._is_open(left.tensor):
                     self.operands.add(left.tensor)
-                    self._derive(left, step, left_layout(step, self.threads))
-                    self._follow(self.writer[left.tensor], left)
+                    self._tile_from_step(left, step, left_layout(step, self.threads))
+                    self._step_from_tile(self.writer[left.tensor], left)
             elif isinstance(step, Sort):
-                self._lay(at, sort_layout(step, self.threads))
+                self._assign(at, sort_layout(step, self.threads))
             elif step.via == Via.TMA:
-                self._lay(at, ())
+                self._assign(at, ())
             elif layout := scattered_rows(step, self.threads):
-                self._lay(at, layout)
+                self._assign(at, layout)
             elif room(step.axes, self.threads) == 1 and not self._accumulator(step):
-                self._lay(at, walked_alone(step, self.tiles))
+                self._assign(at, walked_alone(step, self.tiles))
 
     def forward(self) -> bool:
-        """Lays out each tile as it is written, and each step as what it reads. Says whether any was new."""
+        """Propagates layouts from steps to the tiles they write, and on to the readers. Says whether any was new."""
         progress = False
         for at, step in enumerate(self.steps):
             if step.layout is None and (total := self._accumulator(step)):
-                progress |= self._lay(at, self._as_accumulator(step, total))
+                progress |= self._assign(at, self._as_accumulator(step, total))
             elif step.layout is None:
-                progress |= any(self._follow(at, read) for read in sources(step))
+                progress |= any(self._step_from_tile(at, read) for read in sources(step))
             for place in targets(step) if self.steps[at].layout is not None else ():
                 if self._is_open(name := place.tensor) and self.writer[name] == at and name not in self.tried:
                     self.tried.add(name)
-                    progress |= self._derive(place, self.steps[at])
+                    progress |= self._tile_from_step(place, self.steps[at])
         return progress
 
     def _as_accumulator(self, step: Step, total: Read) -> Layout | None:
@@ -135,10 +140,13 @@ class _Inference:
         return layout and tuple(sorted(layout, key=lambda digit: step.axes[digit.axis].mark == Mark.VECTORIZE))
 
     def backward(self) -> bool:
-        """Lays out one step as its result is wanted, or else the largest open tile as it is read."""
-        for at, step in self._unlaid():
+        """Propagates one layout against the flow of data. Says whether it found one.
+
+        It prefers to lay out a step like its result. Failing that, it lays out the largest open tile as it is read.
+        """
+        for at, step in self._without_layout():
             total = self._accumulator(step)
-            if total is None and isinstance(step, Map) and self._follow(at, step.target):
+            if total is None and isinstance(step, Map) and self._step_from_tile(at, step.target):
                 return True
             update = self.writer[total.tensor] if total else at
             is_free = (
@@ -147,7 +155,7 @@ class _Inference:
                 and self.steps[update].layout is None
                 and not self._would_idle(update, step.target)
             )
-            if is_free and self._follow(update, step.target, whole=False):
+            if is_free and self._step_from_tile(update, step.target, whole=False):
                 return True
         wanted = [
             (read, step)
@@ -159,10 +167,10 @@ class _Inference:
             or all(step.axes[digit.axis].name in read.free for digit in step.layout if digit.lane)
         ]
         wanted.sort(key=lambda pair: -math.prod(self.tiles[pair[0].tensor].extents))
-        return any(self._derive(read, step) for read, step in wanted)
+        return any(self._tile_from_step(read, step) for read, step in wanted)
 
     def _would_idle(self, update: int, result: Read) -> bool:
-        """Whether threads that could share a long reduction would each do all of it, if it lay as its result."""
+        """Whether a long reduction that took the layout of its result would leave half of the threads redundant."""
         step = self.steps[update]
         terms = math.prod(axis.extent for axis in step.axes if axis.name not in step.target.free)
         return terms >= WARP and 2 * threads_used(self.tiles[result.tensor].layout or ()) <= self.threads
@@ -172,21 +180,22 @@ class _Inference:
 
         Copies come last, as they serve the others, unless they take global memory straight to registers.
         """
-        free = [(at, step) for at, step in self._unlaid() if not self._accumulator(step)]
+        free = [(at, step) for at, step in self._without_layout() if not self._accumulator(step)]
         if not free:
             return False
 
         def urgency(step: Step) -> tuple[bool, int, bool]:
-            is_far = any(
+            is_global = any(
                 self.tiles[access.tensor].space == MemorySpace.GLOBAL for access in (step.target, *sources(step))
             )
-            leads = not step.via or (is_far and self._is_open(step.target.tensor))
-            return leads, math.prod(axis.extent for axis in step.axes), is_far
+            leads = not step.via or (is_global and self._is_open(step.target.tensor))
+            return leads, math.prod(axis.extent for axis in step.axes), is_global
 
         at, step = max(free, key=lambda pair: urgency(pair[1]))
-        return self._lay(at, coalesced(step, self.tiles, self.threads))
+        return self._assign(at, coalesced(step, self.tiles, self.threads))
 
-    def _is_private(self, name: str) -> bool:
+    def _is_thread_local(self, name: str) -> bool:
+        """Whether every access to a tile is by the thread that holds the element, or can be served by a shuffle."""
         tile = self.tiles[name]
         return tile.layout is not None and all(
             is_local(step, access, tile.layout, self.threads, self.ranges.intervals, strict)
@@ -211,16 +220,14 @@ class _Inference:
                     d for d in step.layout if d.lane and step.axes[d.axis].name not in step.target.free
                 )
             elif tile.space == MemorySpace.CHIP:
-                kept = self._is_private(name)
-                self.tiles[name] = (
-                    replace(tile, space=MemorySpace.REGISTER)
-                    if kept
-                    else replace(tile, space=MemorySpace.SHARED, layout=None)
-                )
-            elif tile.space == MemorySpace.REGISTER and not self._is_private(name):
+                if self._is_thread_local(name):
+                    self.tiles[name] = replace(tile, space=MemorySpace.REGISTER)
+                else:
+                    self.tiles[name] = replace(tile, space=MemorySpace.SHARED, layout=None)
+            elif tile.space == MemorySpace.REGISTER and not self._is_thread_local(name):
                 if name in self.operands:
                     raise CompilerBug(f"{name} cannot be written as its instruction reads it")
                 # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.
-                self._lay(at, completed((), step.axes))
-                if not self._derive(step.target, self.steps[at]) or not self._is_private(name):
+                self._assign(at, completed((), step.axes))
+                if not self._tile_from_step(step.target, self.steps[at]) or not self._is_thread_local(name):
                     raise CompilerBug(f"{name} has no layout in registers")

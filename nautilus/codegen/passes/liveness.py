@@ -1,4 +1,4 @@
-"""How many registers a kernel's tiles take at once."""
+"""Liveness analysis: counts the registers that a kernel's tiles take at once."""
 
 from functools import cache
 
@@ -17,9 +17,9 @@ from nautilus.codegen.ir.tile import (
     targets,
 )
 
-_KEPT_OF_WINDOW = 1.5  # of the rows that an iteration adds to a sliding tile: about so many are needed again
+_KEPT_OF_WINDOW = 1.5  # a sliding window keeps about so many times the rows that an iteration adds
 
-_Live = frozenset[tuple[str, bool]]  # tiles, each with whether it is the packed form
+_Live = frozenset[tuple[str, bool]]  # tiles, each with whether it is packed as a matmul's operand, at half the size
 
 
 def live_registers(kernel: TileKernel) -> float:

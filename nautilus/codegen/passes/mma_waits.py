@@ -33,6 +33,7 @@ _ON_RINGS = SyncKind.CONSUMER_WAIT, SyncKind.CONSUMER_RELEASE, SyncKind.ADVANCE
 
 
 def await_mma(kernel: TileKernel) -> TileKernel:
+    """Adds the waits and the register fences that a kernel's asynchronous matmuls need."""
     if not any(map(is_async_mma, steps(kernel.body))):
         return kernel
     return replace(kernel, body=_with_waits(kernel.body, kernel))
@@ -40,7 +41,7 @@ def await_mma(kernel: TileKernel) -> TileKernel:
 
 def _with_waits(body: Body, kernel: TileKernel) -> Body:
     body, result, in_flight = _without_fills(body), list[Node](), list[Reduce]()
-    has_lag = any(is_async_mma(node) and node.mma and node.mma.lag for node in body)  # that overlaps them instead
+    has_lag = any(is_async_mma(node) and node.mma and node.mma.lag for node in body)  # left to `overlap_mma`
     for at, node in enumerate(body):
         if in_flight and not continues_matmul(body, at) and (has_lag or _depends_on(node, in_flight, kernel)):
             result.append(_wait_for(in_flight))

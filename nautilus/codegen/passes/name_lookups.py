@@ -1,4 +1,4 @@
-"""Reads each index that is the same for a whole block once, at the top of the innermost loop that changes it.
+"""Hoists each load of an index that is the same for a whole block to the top of the innermost loop that changes it.
 
 The load is then long done when a step needs the value, and the step's own arithmetic has a plain variable to work on.
 """
@@ -24,7 +24,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 @dataclass
 class _Scope:
-    """A body, as far as it has been passed."""
+    """The body of a loop, as far as it has been rewritten."""
 
     fixed: set[str]  # the variables that it defines
     nodes: list[Node] = field(default_factory=list)

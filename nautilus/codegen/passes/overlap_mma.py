@@ -31,7 +31,7 @@ from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import ONE, ZERO, Read, Var, minimum
 from nautilus.schedule.plan.plan import MemorySpace
 
-_WORTH_FENCING = 32  # bytes; a fence on the results of rows would only keep equal expressions apart
+_WORTH_FENCING = 32  # bytes; on a smaller tile, such as row sums, a fence would only keep equal expressions apart
 _AFTER_MATMUL = SyncKind.MMA_WAIT, SyncKind.CONSUMER_RELEASE, SyncKind.ADVANCE
 
 
@@ -92,14 +92,14 @@ class _Rotation:
         return self.total in tiles_read([node]) or not tiles_written([node]).isdisjoint([self.total, *self.operands])
 
     def obstacle(self) -> str | None:
+        """Says why the late matmul cannot move into the next iteration; None if it can."""
         tiles = self.kernel.tiles
         if self.early is None or any(map(self._conflicts, self.head[: self.early + 1])):
             return "no other wgmma stands before it in its loop, clear of its operands"
         if not all(is_sync(node, *_AFTER_MATMUL) for node in self.tail) or (self.late.mma and self.late.mma.is_fresh):
             return "its results are needed in the same iteration"
-        if any(
-            tiles[x].space == MemorySpace.SHARED and not tiles[x].ring for x in self.operands & tiles_written(self.head)
-        ):
+        written = (tiles[name] for name in self.operands & tiles_written(self.head))
+        if any(tile.space == MemorySpace.SHARED and not tile.ring for tile in written):
             return "threads write one of its operands to shared memory"
         return None
 
@@ -115,6 +115,7 @@ class _Rotation:
         return whole
 
     def _steady(self) -> Body:
+        """The body of the rotated loop: the next iteration's head, with this one's late matmul inside it."""
         assert self.early is not None
         name, takes_turns = self.loop.name, self.kernel.config.turns
         front, (early, wait, *rest) = self.head[: self.early], self.head[self.early :]
@@ -144,10 +145,7 @@ class _Rotation:
 
         def is_worth(name: str) -> bool:
             tile = self.kernel.tiles[name]
-            return (
-                tile.layout is not None
-                and tile.dtype == F32
-                and _WORTH_FENCING <= size_in_bytes(tile) <= REGISTER_BYTES
-            )
+            is_f32_in_registers = tile.layout is not None and tile.dtype == F32
+            return is_f32_in_registers and _WORTH_FENCING <= size_in_bytes(tile) <= REGISTER_BYTES
 
         return tuple({x.tensor: x for x in sorted(used, key=repr) if x.tensor in made and is_worth(x.tensor)}.values())

@@ -29,6 +29,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 
 def pipeline(kernel: TileKernel) -> TileKernel:
+    """Pipelines each loop that has deep caches, and adds the waits for all other cp.async copies."""
     pipeliner = _Pipeliner(kernel)
     body = expand(expand(kernel.body, pipeliner.rule), _await_copy)
     return replace(kernel, body=map_expressions(body, kernel.ranges().simplify), tiles=pipeliner.tiles)
@@ -69,13 +70,15 @@ class _Pipeliner:
             replace(x, depth=0) for x, old in zip(body, loop.body, strict=True) if old in ahead and isinstance(x, Map)
         ]
         work = [node for node, old in zip(body, loop.body, strict=True) if old not in ahead]
-        prologue, issues, landings = self._stages(copies, loop, min(depths.values()))
+        prologue, issues, landings = self._stages(copies, loop)
         if all(self.tiles[name].space == MemorySpace.REGISTER for name in depths):
             self.prologues[loop.name] = tuple(prologue)
-        return self._rotated(loop, prologue, issues, work, landings, set(depths))
+        if inner := self._inner_pipeline(work, set(depths)):
+            return self._rotated(loop, inner, prologue, issues, work[:-1], landings)
+        return [*prologue, replace(loop, body=(*issues, *work, *landings))]
 
-    def _stages(self, copies: list[Map], loop: SerialLoop, depth: int) -> tuple[list[Node], list[Node], list[Node]]:
-        """What comes before the loop, at its top, and at its bottom."""
+    def _stages(self, copies: list[Map], loop: SerialLoop) -> tuple[list[Node], list[Node], list[Node]]:
+        """Returns the prologue of a loop, the issues for its top, and the landings for its bottom."""
         now, name = Var(loop.name), loop.name
 
         def at(steps: Sequence[Map], iteration: Expr) -> list[Map]:
@@ -103,6 +106,7 @@ class _Pipeliner:
         return prologue, issues, [*at_iteration(stores, name, now + 1), *landings]
 
     def _halves(self, copy: Map) -> tuple[Map, Map]:
+        """Splits a copy into a fetch to registers, and a store from them."""
         assert copy.layout is not None
         tile = self.tiles[copy.target.tensor]
         held = Tile(
@@ -112,34 +116,43 @@ class _Pipeliner:
         self.tiles[held.name] = replace(held, layout=layout_of_tile(held, place, copy.layout, copy.axes, self.ranges))
         return replace(copy, target=place), replace(copy, value=place)
 
+    def _inner_pipeline(self, work: list[Node], caches: set[str]) -> SerialLoop | None:
+        """Returns the inner loop, if `work` is only a pipeline in registers that these caches feed, and can rotate."""
+        inner, first = work[-1] if work else None, work[:-1]
+        if not isinstance(inner, SerialLoop) or not first or len(first) != len(self.prologues.get(inner.name, ())):
+            return None
+        own, count = tiles_written(self.prologues[inner.name]), as_int(inner.extent) or 1
+        is_even = all(count % self.tiles[name].slots == 0 for name in own)
+        is_prologue = tiles_written(first) == own and tiles_read(first) <= caches
+        rest = self._without_prefetches(inner)
+        return inner if is_even and is_prologue and tiles_read(rest).isdisjoint(caches) and _is_flat(rest) else None
+
+    def _without_prefetches(self, loop: SerialLoop) -> list[Node]:
+        own = tiles_written(self.prologues[loop.name])
+        return [node for node in loop.body if not (isinstance(node, Map) and node.target.tensor in own)]
+
     def _rotated(
         self,
         loop: SerialLoop,
+        inner: SerialLoop,
         prologue: list[Node],
         issues: list[Node],
-        work: list[Node],
+        inner_prologue: list[Node],
         landings: list[Node],
-        rings: set[str],
     ) -> list[Node]:
-        """Lets a pipeline in registers run on from one iteration of the loop around it into the next.
+        """Lets an inner pipeline in registers run on from one iteration of the loop around it into the next.
 
-        Its last round moves below the landing, and hides the wait for the first operands of the next tile.
+        Its last round moves below the landings, and hides the wait for the first operands of the next tile.
         """
-        inner = work[-1] if work else None
-        first = work[:-1]
-        if isinstance(inner, SerialLoop) and len(first) == len(self.prologues.get(inner.name, ())) > 0:
-            count = as_int(inner.extent) or 1
-            own = tiles_written(self.prologues[inner.name])
-            is_even = all(count % self.tiles[name].slots == 0 for name in own)
-            if is_even and tiles_written(first) == own and tiles_read(first) <= rings:
-                rest = [node for node in inner.body if not (isinstance(node, Map) and node.target.tensor in own)]
-                if tiles_read(rest).isdisjoint(rings) and inner.name in self.prologues and _is_flat(rest):
-                    shorter = replace(inner, extent=Const(count - 1), unroll=True)
-                    following = at_iteration(first, loop.name, Var(loop.name) + 1)
-                    last = at_iteration(rest, inner.name, Const(count - 1))
-                    body = (*issues, shorter, *landings, *following, *last)
-                    return [*prologue, *at_iteration(first, loop.name, ZERO), replace(loop, body=body)]
-        return [*prologue, replace(loop, body=(*issues, *work, *landings))]
+        last = Const((as_int(inner.extent) or 1) - 1)
+        body = (
+            *issues,
+            replace(inner, extent=last, unroll=True),
+            *landings,
+            *at_iteration(inner_prologue, loop.name, Var(loop.name) + 1),
+            *at_iteration(self._without_prefetches(inner), inner.name, last),
+        )
+        return [*prologue, *at_iteration(inner_prologue, loop.name, ZERO), replace(loop, body=body)]
 
 
 def _is_flat(body: Sequence[Node]) -> bool:

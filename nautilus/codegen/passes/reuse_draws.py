@@ -23,7 +23,7 @@ from nautilus.codegen.ir.tile import (
     tiles_written,
 )
 from nautilus.lang.ir.dtypes import BOOL
-from nautilus.lang.ir.expr import Const, Expr, Read, Var, nodes, rebuild, substitute
+from nautilus.lang.ir.expr import Const, Expr, Read, Var, nodes, reads, rebuild, substitute
 from nautilus.lang.ir.random import tests_a_draw
 from nautilus.schedule.names import fresh
 from nautilus.schedule.plan.plan import MemorySpace
@@ -47,29 +47,33 @@ class _Sharing:
     def __init__(self, kernel: TileKernel) -> None:
         self.kernel, self.tiles = kernel, dict(kernel.tiles)
 
-    def _tests(self, node: Node) -> Iterator[Expr]:
+    def _tests(self, step: Step) -> Iterator[Expr]:
         """The comparisons of a random number in a step, that are safe to compute at all its points."""
-        if not isinstance(node, Map | Reduce) or any(axis.lane for axis in node.axes):
+        if any(axis.lane for axis in step.axes):
             return
-        for test in nodes(node.value, node.mask):
-            if tests_a_draw(test) and _axes_of(test, node):
-                seeds = [x for x in nodes(test) if isinstance(x, Read)]
-                if test.tensors.isdisjoint(tiles_written(self.kernel.body)) and not any(x.free for x in seeds):
+        for test in nodes(step.value, step.mask):
+            if tests_a_draw(test) and _axes_of(test, step):
+                reads_only_seeds = not any(read.free for read in reads(test))
+                if reads_only_seeds and test.tensors.isdisjoint(tiles_written(self.kernel.body)):
                     yield test
 
     def in_body(self, body: Body) -> Body:
-        found = [(at, step, test) for at, step in enumerate(body) for test in self._tests(step)]
+        """Shares the tests of one loop's body, one after another."""
+        steps = [(at, node) for at, node in enumerate(body) if isinstance(node, Map | Reduce)]
+        found = [(at, step, test) for at, step in steps for test in self._tests(step)]
         for first, step, test in found:
-            assert isinstance(step, Map | Reduce)
             axes = _axes_of(test, step)
-            uses = [(at, own, place) for at, other, own in found if (place := self._place(test, axes, own, other))]
+            uses = [
+                (at, own, subscripts)
+                for at, other, own in found
+                if (subscripts := self._subscripts(test, axes, own, other))
+            ]
             if len({at for at, _, _ in uses}) > 1:
                 return self.in_body(self._with_tile(body, first, test, axes, uses))
         return body
 
-    def _place(self, test: Expr, axes: list[Axis], own: Expr, other: Node) -> tuple[Expr, ...]:
-        """The axes of another step that turn a test into its `own`; none, if the two draw different numbers."""
-        assert isinstance(other, Map | Reduce)
+    def _subscripts(self, test: Expr, axes: list[Axis], own: Expr, other: Step) -> tuple[Expr, ...]:
+        """The subscripts at which another step finds its `own` test in the tile of `test`; none, if the two differ."""
         simplify = self.kernel.ranges().simplify
         for theirs in permutations(_axes_of(own, other)):
             if [axis.extent for axis in theirs] == [axis.extent for axis in axes]:
@@ -81,10 +85,11 @@ class _Sharing:
     def _with_tile(
         self, body: Body, first: int, test: Expr, axes: list[Axis], uses: list[tuple[int, Expr, tuple[Expr, ...]]]
     ) -> Body:
+        """Computes a test into a new tile at the position `first`, and has each of its `uses` read that tile."""
         name, result = fresh("drawn", self.tiles), list(body)
         self.tiles[name] = Tile(name, BOOL, tuple(Const(axis.extent) for axis in axes), MemorySpace.CHIP)
-        for at, own, place in uses:
-            result[at] = _replaced(result[at], own, Read(name, place, BOOL))
+        for at, own, subscripts in uses:
+            result[at] = _replaced(result[at], own, Read(name, subscripts, BOOL))
         target = Read(name, tuple(Var(axis.name) for axis in axes), BOOL)
         result.insert(first, Map(target, test, tuple(axis.unbound() for axis in axes)))
         return tuple(result)

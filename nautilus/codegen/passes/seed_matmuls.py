@@ -1,4 +1,4 @@
-"""Starts a matmul of a recurrence from the value that its result is added to, so that both take the same registers."""
+"""Starts the accumulator of `S + sum(a * b)` in a recurrence from `S`, so that both take the same registers."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ def seed_matmuls(kernel: TileKernel) -> TileKernel:
 
 
 def _seeded(body: list[Node], kernel: TileKernel) -> list[Node]:
-    """The nodes with the first one changed, if that zeroes the total of a single matmul whose one reader adds to it."""
+    """Seeds the matmul at the start of a body, if its result has one reader, which adds something to it."""
     match body:
         case [
             Map(value=Const()) as fill,
@@ -52,26 +52,22 @@ def _seeded(body: list[Node], kernel: TileKernel) -> list[Node]:
     if not isinstance(reader, Map) or reader not in later or reader.mask is not TRUE:
         return body
     users = [node for node in nodes(reader.value) if read in node.args]
-    if (
-        len(users) != 1
-        or not isinstance(total := users[0], Op)
-        or total.name != "add"
-        or total.dtype.carrier != read.dtype.carrier
-    ):
+    total = users[0] if len(users) == 1 else None
+    if not isinstance(total, Op) or total.name != "add" or total.dtype.carrier != read.dtype.carrier:
         return body
     other, at = total.args[1 - total.args.index(read)], later.index(reader)
     changed = tiles_written([matmul, result, *later[:at]])
-    is_near = all(kernel.tiles[name].space != MemorySpace.GLOBAL for name in other.tensors)
+    is_on_chip = all(kernel.tiles[name].space != MemorySpace.GLOBAL for name in other.tensors)
     names = _own_names(read, reader, result)
     is_guarded = any(x.conditions for x in conditional_reads(reader.value, None) if x.read is read)
-    if names is None or is_guarded or not is_near or not other.tensors.isdisjoint(changed):
+    if names is None or is_guarded or not is_on_chip or not other.tensors.isdisjoint(changed):
         return body
     later[at] = replace(reader, value=rewrite(reader.value, lambda node: read if node is total else node))
     return [replace(fill, value=substitute(other, names)), matmul, merge, result, *later]
 
 
 def _own_names(read: Read, reader: Map, writer: Map) -> dict[str, Expr] | None:
-    """The writer's name for each axis of a reader, if each of its points reads the element of one of the writer's."""
+    """Maps the axes of a tile's reader to those of its writer; None unless their points match one to one."""
     pairs = [(a, b) for a, b in zip(read.args, writer.target.args, strict=True) if a is not b]
     names = {a.name: b for a, b in pairs if isinstance(a, Var) and isinstance(b, Var)}
     extents = {x.name: x.extent for x in (*reader.axes, *writer.axes) if x.extent > 1}

@@ -36,6 +36,7 @@ from nautilus.schedule.rewrite.mask_bounds import for_some, negation
 
 
 def select_instructions(kernel: TileKernel) -> TileKernel:
+    """Puts the operands of each tensor-core matmul where its instruction can read them."""
     selection = _Selection(kernel)
 
     def scope(body: Body) -> Body:
@@ -45,9 +46,9 @@ def select_instructions(kernel: TileKernel) -> TileKernel:
             if not continues_matmul(body, at):
                 start = len(result)
                 selection.made.clear()
-            *before, node = selection.rule(
-                replace(node, body=scope(node.body)) if isinstance(node, SerialLoop) else node, body
-            )
+            if isinstance(node, SerialLoop):
+                node = replace(node, body=scope(node.body))
+            *before, node = selection.rule(node, body)
             result[start:] = [*before, *result[start:], node]
         return tuple(result)
 
@@ -61,6 +62,7 @@ class _Selection:
         self.made: dict[tuple[Expr, bool], Expr] = {}
 
     def rule(self, step: Node, body: Body) -> list[Node]:
+        """Returns a matmul that reads its operands from tiles, after the steps that make those tiles."""
         if not isinstance(step, Reduce) or step.mma is None:
             return [step]
         before: list[Node] = []
@@ -80,7 +82,10 @@ class _Selection:
         return [*before, replace(step, value=step.value.with_args(tuple(operands)))]
 
     def _cleared(self, value: Expr, step: Reduce, body: Body) -> tuple[Expr, list[Node]]:
-        """Makes a masked read plain, by writing zeros first, if it is of a cache that is filled for this step alone."""
+        """Replaces a masked read of a cache by a plain one, if only this step reads that cache.
+
+        Returns the read, and a step that first zeroes the masked elements.
+        """
         conditions, read = [], value
         while isinstance(read, Op) and read.name == "select" and read.args[2] is Const(0, read.dtype):
             conditions.append(read.args[0])
@@ -93,17 +98,15 @@ class _Selection:
         if readers != [read] or not dropped.free & names <= read.free or read.tensor in dropped.tensors or not is_once:
             return value, []
         axes = tuple(axis.unbound() for axis in step.axes if axis.name in read.free)
-        is_near = any(self.tiles[name].space != MemorySpace.GLOBAL for name in dropped.tensors)
-        anywhere = TRUE if is_near else for_some(dropped, names, self.kernel.ranges())
+        is_on_chip = any(self.tiles[name].space != MemorySpace.GLOBAL for name in dropped.tensors)
+        anywhere = TRUE if is_on_chip else for_some(dropped, names, self.kernel.ranges())
         return read, [Map(read, Const(0, read.dtype), axes, all_of([anywhere, dropped]))]
 
     def _use_in_place(self, value: Expr, step: Reduce, is_left: bool) -> bool:
+        """Arranges an operand's tile in shared memory so that the instruction can read it. Says whether it could."""
         tile = self.tiles.get(value.tensor) if isinstance(value, Read) else None
-        if (
-            tile is None
-            or tile.dtype != step.value.dtype
-            or tile.space not in ([MemorySpace.SHARED] if is_left else [MemorySpace.SHARED, MemorySpace.CHIP])
-        ):
+        spaces = [MemorySpace.SHARED] if is_left else [MemorySpace.SHARED, MemorySpace.CHIP]
+        if tile is None or tile.dtype != step.value.dtype or tile.space not in spaces:
             return False
         shares, copy = row_shares(step) if is_left else column_shares(step), self.copies.get(tile.name)
         if any(step.axes[at].extent % share for at, share in shares):
@@ -121,6 +124,7 @@ class _Selection:
         return found is not None and self.tiles[tile.name].shared_layout == found
 
     def _in_own_tile(self, value: Expr, step: Reduce, is_left: bool) -> tuple[Expr, list[Node]]:
+        """Writes an operand to a new tile. Returns the read of that tile, and the steps that fill it."""
         assert step.mma is not None
         dtype, span, shares = step.value.dtype, step.mma.span, (row_shares if is_left else column_shares)(step)
         own = [step.axes[at] for at in (*(at for at, _ in reversed(shares)), step.mma.inner)]
@@ -129,16 +133,16 @@ class _Selection:
         )
         stage = self.tiles[step.target.tensor].tensor
         name = fresh(f"{stage}.{'left' if is_left else 'right'}", self.tiles)
-        place, shape = _whole(name, axes, dtype)
-        # Warpgroups that part the columns all need the same results of an earlier step, of which each has a part.
-        is_passed = step.mma.unit.reads_shared and any(x.lane and x.name not in value.free for x in step.axes)
-        is_passed = is_passed and any(self.tiles[name].space == MemorySpace.CHIP for name in value.tensors)
-        if is_left and step.mma.instruction.has_word_operands and not is_passed:
+        place, shape = _element_and_shape(name, axes, dtype)
+        # Warpgroups that split the columns all need the same results of an earlier step, of which each has a part.
+        needs_exchange = step.mma.unit.reads_shared and any(x.lane and x.name not in value.free for x in step.axes)
+        needs_exchange = needs_exchange and any(self.tiles[name].space == MemorySpace.CHIP for name in value.tensors)
+        if is_left and step.mma.instruction.has_word_operands and not needs_exchange:
             self.tiles[name] = Tile(name, dtype.carrier, shape, MemorySpace.REGISTER, tensor=stage, span=span)
             return place, [Map(place, _unrounded(value, dtype), axes), Sync(SyncKind.PACK, places=(place,))]
         across = (*axes[:-2], axes[-1], axes[-2])  # which spares a transposing copy
         for order in [across, axes] if self._runs_along(value, own[-2], own[-1]) else [axes]:
-            place, shape = _whole(name, order, dtype)
+            place, shape = _element_and_shape(name, order, dtype)
             tile = Tile(name, dtype, shape, MemorySpace.SHARED, tensor=stage, span=span)
             if layout := arrange_operand(tile, place, step, shares, len(order) - 1 if order is across else None):
                 break
@@ -158,7 +162,7 @@ class _Selection:
         return bool(both) and all(map(does, both))
 
 
-def _whole(name: str, axes: tuple[Axis, ...], dtype: DType) -> tuple[Read, tuple[Expr, ...]]:
+def _element_and_shape(name: str, axes: tuple[Axis, ...], dtype: DType) -> tuple[Read, tuple[Expr, ...]]:
     """An element of a tile with these axes, and its shape."""
     return Read(name, tuple(Var(x.name) for x in axes), dtype), tuple(Const(x.extent) for x in axes)
 

@@ -1,4 +1,4 @@
-"""Lets threads read what others of their warp have of a history, by shuffles, so that it can stay in registers."""
+"""Reads a recurrence's earlier steps from other threads of the warp by shuffles, so that they can stay in registers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 
 def can_shuffle(step: Step, read: Read, tile: Tile, threads: int, known: Mapping[str, Interval]) -> bool:
-    """Whether each thread of a step finds its element in its own warp, and all in the same register."""
+    """Whether a shuffle can serve a read: each thread finds its element in its own warp, all in the same register."""
     beyond = tuple(x for x in tile.layout or () if not x.lane or x.period or not is_within_warp(x, threads))
     is_plain = read not in sources(replace(step, value=Const(0))) and not any(x.tensors for x in read.args)
     is_few = isinstance(step, Map) or tile.is_unrolled_ring  # other sums read shared memory, a vector at a time
@@ -22,7 +22,10 @@ def can_shuffle(step: Step, read: Read, tile: Tile, threads: int, known: Mapping
 
 
 def shuffle_reads(kernel: TileKernel) -> TileKernel:
-    """Puts a Shuffle ahead of each step for each such read. The step itself may be masked, and a shuffle cannot."""
+    """Puts a Shuffle ahead of a step for each read of another thread's part of a history.
+
+    It is a step of its own because the reader may be masked, and a shuffle cannot be.
+    """
     held = {name: tile.layout for name, tile in kernel.tiles.items() if tile.is_history and tile.layout is not None}
     if not held:
         return kernel

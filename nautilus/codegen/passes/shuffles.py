@@ -6,14 +6,16 @@ from dataclasses import replace
 from nautilus.codegen.ir.tile import Digit, Layout, Scan, Sort
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP
 
-_SCRATCH_BYTES = 16 << 10
+_SCRATCH_BYTES = 16 << 10  # of shared memory for a merge; a larger tile passes through it in rounds
 
 
 def _within_warp(digit: Digit, threads: int) -> int:
+    """How many of a thread digit's values lie in one warp."""
     return math.gcd(digit.extent, WARP // digit.lane) if threads % WARP == 0 and WARP % digit.lane == 0 else 1
 
 
 def shuffle_masks(digits: Layout, threads: int) -> list[int]:
+    """The lane masks of the butterfly shuffles that merge along these digits, as far as they lie in a warp."""
     return sorted(d.lane << bit for d in digits for bit in range(_within_warp(d, threads).bit_length() - 1))
 
 
@@ -54,9 +56,9 @@ def scan_scratch(step: Scan, threads: int) -> int:
 def sort_layout(step: Sort, threads: int) -> Layout:
     """Gives each row of a sort as few threads as keep the block busy, but enough to load whole lines."""
     *others, along = step.axes
-    usable, size = threads & -threads if threads % WARP == 0 else 1, step.target.dtype.bytes
+    usable = threads & -threads if threads % WARP == 0 else 1  # the largest power of two that divides them
     rows = 1 << (math.prod(axis.extent for axis in others) - 1).bit_length()
-    vector = min(VECTOR_BYTES // size, along.extent)
+    vector = min(VECTOR_BYTES // step.target.dtype.bytes, along.extent)
     lanes = min(max(usable // rows, LINE_BYTES // VECTOR_BYTES), along.extent // vector, usable)
     digits, lane = list[Digit](), lanes
     for at, axis in reversed(list(enumerate(others))):

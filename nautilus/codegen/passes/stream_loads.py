@@ -26,6 +26,8 @@ def stream_loads(kernels: Sequence[TileKernel], problem: Problem) -> list[TileKe
 
 
 def _gains(name: str, kernel: TileKernel, problem: Problem) -> bool:
+    """Whether streaming pays for an input: it is about the size of L2, and far larger than the kernel's results."""
+
     def size(tensor: str) -> int:
         tile = kernel.tiles[tensor]
         return problem.likely_size(tile.shape) * tile.dtype.bytes if tile.view else 0

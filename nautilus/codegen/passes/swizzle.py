@@ -26,6 +26,7 @@ from nautilus.schedule.problem import DYNAMIC_STRIDE
 
 
 def swizzle_shared_tiles(kernel: TileKernel) -> TileKernel:
+    """Gives each such tile a layout with few bank conflicts, and narrows the copies that must now transpose."""
     all_steps = steps(kernel.body)
     unarranged = [
         tile for tile in kernel.tiles.values() if tile.space == MemorySpace.SHARED and tile.shared_layout is None
@@ -104,7 +105,7 @@ def _padding(tile: Tile, fast: int, readers: list[tuple[Step, Read]], crosses_ro
 
 
 def _transposed(order: tuple[int, ...], tile: Tile, readers: list[tuple[Step, Read]]) -> tuple[int, ...]:
-    """The order with the axis last along which a reader takes vectors, if the swizzle that was asked for allows."""
+    """Makes contiguous the axis along which a reader takes vectors, if the swizzle that was asked for allows."""
     wanted = [axis for step, read in readers if (axis := _vector_axis(read, step)) is not None][:1]
     fitting = (x for x in (*wanted, *reversed(order)) if tile.extents[x] * tile.dtype.bytes % (tile.swizzle or 1) == 0)
     fast = next(fitting)
@@ -112,7 +113,7 @@ def _transposed(order: tuple[int, ...], tile: Tile, readers: list[tuple[Step, Re
 
 
 def _lanes_innermost(order: tuple[int, ...], writers: list[tuple[Step, Read]]) -> tuple[int, ...]:
-    """The order in which the rows that one warp writes at a time are neighbours, so that they lie in other banks."""
+    """Reorders axes so that the rows that a warp writes at once are neighbours, and so lie in different banks."""
     *slow, fast = order
     lanes = [(step, place, x) for step, place in writers for x in step.layout or () if 0 < x.lane < WARP]
     across = {move[0] for step, place, digit in lanes if (move := _axis_moved(place, step, digit))}

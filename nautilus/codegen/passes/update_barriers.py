@@ -1,4 +1,4 @@
-"""Makes a kernel that writes an update over old values, which it also reads, safe among its own threads."""
+"""Orders the threads of a kernel that updates a tensor in place, so that none overwrites what another must read."""
 
 from dataclasses import replace
 

@@ -31,6 +31,7 @@ from nautilus.schedule.plan.plan import MemorySpace
 
 
 def specialize_warps(kernel: TileKernel) -> TileKernel:
+    """Moves a kernel's TMA loads to its loader, and adds the rings that pass their tiles to the workers."""
     roles = _Roles(kernel)
     body, loader = roles.split(kernel.body)
     if not roles.rings:
@@ -65,8 +66,9 @@ class _Roles:
                 workers.append(Sync(SyncKind.CONSUMER_WAIT, use.ring))
                 if use.copies:
                     loader += [Sync(SyncKind.PRODUCER_ACQUIRE, use.ring), *use.copies, Sync(SyncKind.ADVANCE, use.ring)]
-            theirs, its = self._split_node(node)
-            workers, loader = workers + theirs, loader + its
+            working, loading = self._split_node(node)
+            workers += working
+            loader += loading
             for use in (use for use in uses if use.last == at):
                 workers += [Sync(SyncKind.CONSUMER_RELEASE, use.ring), Sync(SyncKind.ADVANCE, use.ring)]
         return tuple(workers), tuple(loader)

@@ -16,6 +16,7 @@ _Ends = Mapping[str, list[Expr]]  # for some loops, values that their variables 
 
 
 def drop_whole_masks(kernel: TileKernel) -> TileKernel:
+    """Replaces by true each test of bounds that holds even in the last iteration of its loops."""
     sizes = Ranges(kernel.sizes)
     if not any(least > 0 for least, _ in kernel.sizes.values()):
         return kernel
@@ -23,10 +24,9 @@ def drop_whole_masks(kernel: TileKernel) -> TileKernel:
 
     def ends_of(name: str, extent: Expr) -> _Ends:
         # A pipeline starts its first copies even if the loop is empty, and then only their masks keep them safe.
-        is_dynamic = (
-            bool(extent.free) and (sizes if extent.free <= kernel.sizes.keys() else ranges).bounds(extent)[0] > 0
-        )
-        return {name: list(_upper_bounds(extent, uniforms))} if is_dynamic else {}
+        known = sizes if extent.free <= kernel.sizes.keys() else ranges
+        is_dynamic_and_not_empty = bool(extent.free) and known.bounds(extent)[0] > 0
+        return {name: list(_upper_bounds(extent, uniforms))} if is_dynamic_and_not_empty else {}
 
     def settled(body: Body, ends: _Ends) -> Body:
         def change(expr: Expr) -> Expr:
@@ -53,6 +53,7 @@ def _upper_bounds(extent: Expr, uniforms: Mapping[str, Expr]) -> Iterator[Expr]:
 
 
 def _settled(node: Expr, ends: _Ends, ranges: Ranges) -> Expr:
+    """Folds a comparison that always holds, or an `and` or a `select` whose condition has become true."""
     match node:
         case Op("and", parts):
             return all_of(parts) if TRUE in parts else node

@@ -72,6 +72,7 @@ def _may_host(function: Function) -> bool:
 
 
 def _points(assertion: Assertion) -> Expr:
+    """Counts the points at which an assertion must hold."""
     return product(maximum(index.hi - index.lo, 0) for index in assertion.ranges)
 
 

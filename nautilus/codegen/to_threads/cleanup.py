@@ -28,7 +28,7 @@ from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads
 
 _WORTH_UNROLLING = 1 << 13  # statements in one loop that no directive marked
 _MOST_COPIES = 64  # of a loop that NVRTC may unroll as it sees fit
-_LINE = 24  # operations in an expression before a part of it is named
+_LONGEST_EXPRESSION = 24  # operations, beyond which a part of it is named
 
 
 def unroll(function: Function) -> Function:
@@ -58,7 +58,7 @@ def unroll(function: Function) -> Function:
 
 
 def _kept_rolled(block: Block, copies: int) -> Block:
-    """Forbids NVRTC to unroll loops of which there are many `copies` already. That would take it minutes."""
+    """Forbids NVRTC to unroll loops that unrolling has already made many `copies` of, which would take it minutes."""
 
     def kept(statement: Statement) -> Statement:
         if isinstance(statement, If):
@@ -82,7 +82,7 @@ def name_values(function: Function) -> Function:
         nonlocal count
         roots = [operand for operand in operands(statement) if isinstance(operand, Expr)]
         order = list(nodes(*roots))
-        if isinstance(statement, For) or len(order) <= _LINE // 2:
+        if isinstance(statement, For) or len(order) <= _LONGEST_EXPRESSION // 2:
             return [statement]
         uses = Counter([*roots, *(arg for node in order for arg in node.args)])
         lets: list[Statement] = []
@@ -91,7 +91,9 @@ def name_values(function: Function) -> Function:
         for node in order:
             done[node] = node.with_args(tuple(done[arg] for arg in node.args))
             sizes[node] = bool(node.args) + sum(sizes[arg] for arg in node.args)
-            is_worth = sizes[node] > _LINE or (uses[node] > 1 and sizes[node] > (1 if node.tensors else 2))
+            is_worth = sizes[node] > _LONGEST_EXPRESSION or (
+                uses[node] > 1 and sizes[node] > (1 if node.tensors else 2)
+            )
             if is_worth and (isinstance(node, Op) or uses[node] > 1) and not (node in roots and uses[node] == 1):
                 count += 1
                 variable = Var(f"$x{count}", node.dtype)
@@ -140,8 +142,9 @@ def _pruned(block: Block, used: set[str]) -> Block:
     """The block without what is unused. Adds to `used` what it mentions."""
     kept: list[Statement] = []
     for statement in reversed(block):
-        name = statement.name if isinstance(statement, Let) else None
-        if (name := statement.array.name if isinstance(statement, Declare) else name) and name not in used:
+        if isinstance(statement, Let) and statement.name not in used:
+            continue
+        if isinstance(statement, Declare) and statement.array.name not in used:
             continue
         if isinstance(statement, If):
             inside, otherwise = set[str](), set[str]()

@@ -28,11 +28,12 @@ from nautilus.lang.ir.expr import Const, Expr, Read, Var, as_int
 from nautilus.schedule.names import fresh
 
 _LEAST_ITERATIONS = 8  # with fewer, the round of zeros costs more than the delay gains
-_MOST_THREADS = 2 * WARPGROUP  # on a multiprocessor, that may each take the registers for a second set of fragments
+_MOST_THREADS = 2 * WARPGROUP  # on a multiprocessor; more would have no registers for a second set of fragments
 _WORD = Var("$word")
 
 
 def delay_mma(function: Function) -> Function:
+    """Delays the matmul of each long loop that has only one, if the kernel has registers to spare."""
     if function.threads * function.occupancy > _MOST_THREADS:
         return function
     arrays = dict(function.arrays)

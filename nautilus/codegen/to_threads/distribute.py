@@ -33,7 +33,7 @@ from nautilus.codegen.ir.tile import (
     tiles_written,
 )
 from nautilus.codegen.module import Argument, Pointer, Scalar, Workspace
-from nautilus.codegen.passes.allocate import LOADER_REGISTERS, Resources
+from nautilus.codegen.passes.resources import LOADER_REGISTERS, Resources
 from nautilus.codegen.persistent_loops import persistent_loop
 from nautilus.codegen.to_threads.element_loops import uniform, walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame
@@ -51,21 +51,23 @@ from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.schedule.problem import Problem
 
 BLOCK, TASK = Var("$block"), Var("$task")
-_GRID, _MOST_RESIDENT = Var("$grid"), 1 << 16
+_GRID = Var("$grid")
+_MOST_RESIDENT = 1 << 16  # blocks; more than any GPU holds at once
 
 
 def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Function:
+    """Returns the code of one thread of a kernel, with its parameters and its launch's shape."""
     frame, algorithm, config = ThreadFrame(kernel, resources), problem.algorithm, kernel.config
     blocks = resources.tasks
     if config.persistent:
         resident = problem.target.multiprocessors * config.occupancy
         blocks = Ranges(kernel.sizes).simplify(minimum(blocks, resident - resident % config.cluster))
-    stays = persistent_loop(kernel.host_loops)  # then its grid is that of the whole loop
-    most = _MOST_RESIDENT if stays else Ranges(kernel.sizes).bounds(resources.tasks)[1]
+    in_persistent_loop = persistent_loop(kernel.host_loops)  # then its grid is that of the whole loop
+    most = _MOST_RESIDENT if in_persistent_loop else Ranges(kernel.sizes).bounds(resources.tasks)[1]
     frame.note({BLOCK.name: (0, max(min(most, problem.target.blocks_per_grid), 1) - 1)})
     declarations, workspaces = _private_tiles(frame, blocks)
     setup = start_rings(frame)
-    body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, _GRID if stays else blocks)]
+    body = [*declarations, *_over_grid(_scope(kernel.body, frame), frame, _GRID if in_persistent_loop else blocks)]
     if config.turns:
         body = [*start_turns(frame), *body, *end_turns(frame)]
     if kernel.drains:
@@ -74,24 +76,16 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
         loader = [*_scope(kernel.preload, frame), *_over_grid(_scope(kernel.loader, frame), frame, blocks)]
         body = _with_loader(body, loader, frame)
     numbers = [Let(THREAD.name, Op("threadIdx.x", (), I64)), Let(BLOCK.name, Op("blockIdx.x", (), I64))]
-    if stays:
+    if in_persistent_loop:
         frame.note({_GRID.name: (1, _MOST_RESIDENT)})
         numbers.append(Let(_GRID.name, Op("gridDim.x", (), I64)))
     facts = [] if kernel.rings else [Call("assume", (less(THREAD, resources.threads),))]
     digits = [Let(name, value) for name, value in sorted(frame.thread_digits.items())]
     shared = [Declare(array) for array in frame.arrays.values() if array.space == "shared"]
-
-    users = {tensor.name for tensor in (*algorithm.inputs, *algorithm.outputs)}
-    for tensor in (x for x in kernel.tiles.values() if x.space == MemorySpace.GLOBAL and x.name not in users):
-        size = product(maximum(extent, 0) for extent in tensor.shape) * tensor.dtype.bytes
-        workspaces.append(Workspace(tensor.name, Ranges(kernel.sizes).simplify(size)))
-    parameters: list[tuple[str, Argument]] = [(name, wanted) for wanted, name in frame.maps.items()]
-    parameters += [(array.name, Pointer(array.name)) for array in frame.arrays.values() if array.space == "global"]
-    parameters += [(scalar.name, Scalar(scalar.name, scalar.dtype.carrier)) for scalar in algorithm.scalars]
-    parameters += [(size, Scalar(size, I32)) for size in kernel.sizes]
+    workspaces += _global_workspaces(kernel, problem)
     return Function(
         f"{algorithm.name}.{kernel.name}",
-        tuple(parameters),
+        _parameters(frame, problem),
         frozenset(tiles_written(kernel.body) | {space.name for space in workspaces if space.name not in kernel.tiles}),
         frame.arrays,
         (*numbers, *facts, *digits, *shared, *setup, *body),
@@ -107,14 +101,33 @@ def distribute(kernel: TileKernel, resources: Resources, problem: Problem) -> Fu
     )
 
 
+def _global_workspaces(kernel: TileKernel, problem: Problem) -> Iterator[Workspace]:
+    """The kernel's tensors in global memory that are neither inputs nor outputs."""
+    users = {tensor.name for tensor in (*problem.algorithm.inputs, *problem.algorithm.outputs)}
+    for tensor in (x for x in kernel.tiles.values() if x.space == MemorySpace.GLOBAL and x.name not in users):
+        size = product(maximum(extent, 0) for extent in tensor.shape) * tensor.dtype.bytes
+        yield Workspace(tensor.name, Ranges(kernel.sizes).simplify(size))
+
+
+def _parameters(frame: ThreadFrame, problem: Problem) -> tuple[tuple[str, Argument], ...]:
+    """All that the kernel could need: tensor maps, pointers, scalars and dynamic sizes. `prune` drops the unused."""
+    return (
+        *((name, wanted) for wanted, name in frame.maps.items()),
+        *((array.name, Pointer(array.name)) for array in frame.arrays.values() if array.space == "global"),
+        *((scalar.name, Scalar(scalar.name, scalar.dtype.carrier)) for scalar in problem.algorithm.scalars),
+        *((size, Scalar(size, I32)) for size in frame.kernel.sizes),
+    )
+
+
 def _private_tiles(frame: ThreadFrame, blocks: Expr) -> tuple[list[Statement], list[Workspace]]:
+    """Declares each thread's arrays. One that is too large for the stack gets a part of a workspace."""
     declarations: list[Statement] = []
     workspaces = []
     for array in list(frame.arrays.values()):
         if array.space == "private":
             declarations.append(Declare(array))
         elif array.space == "spilled":
-            name, simplify = f"{array.name}.all", frame.note({}).simplify
+            name, simplify = f"{array.name}.all", frame.ranges().simplify
             frame.arrays[name] = Array(name, array.dtype, "global")
             workspaces.append(Workspace(name, simplify(blocks * (frame.threads * array.size * array.dtype.bytes))))
             declarations.append(Declare(array, Address(name, simplify((BLOCK * frame.threads + THREAD) * array.size))))
@@ -155,6 +168,7 @@ def _summary(step: Step) -> str:
 
 
 def _over_grid(body: Sequence[Statement], frame: ThreadFrame, blocks: Expr) -> list[Statement]:
+    """Runs a body for the block's point of the grid, or for all the points of a persistent block."""
     kernel, tasks = frame.kernel, frame.resources.tasks
     body = when(uniform(kernel.is_used, frame), *body)
     if not kernel.config.persistent:
@@ -187,6 +201,7 @@ def _place_in_grid(task: Var, frame: ThreadFrame) -> Iterator[Statement]:
 
 
 def _with_loader(workers: Sequence[Statement], loader: Sequence[Statement], frame: ThreadFrame) -> list[Statement]:
+    """Branches between the threads that compute and the one that loads, and moves registers to the former."""
     resources = frame.resources
     fetches = [Call("tma_prefetch", (Name(name),)) for name in frame.maps.values()]
     # The loader's other threads have left by its end, and so count as arrived.

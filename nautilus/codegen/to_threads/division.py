@@ -11,11 +11,14 @@ import numpy as np
 from nautilus.lang.ir.dtypes import F32
 from nautilus.lang.ir.expr import Const, Expr, Op, rewrite
 
-_LARGEST_WHOLE = 1 << 16
+_LARGEST_WHOLE = 1 << 16  # below this divisor, `_by_whole_number` rounds correctly
 
 
 def without_divisions(value: Expr, axes: Collection[str]) -> Expr:
-    """Replaces each division by a value that does not vary along one of the `axes` along which its dividend does."""
+    """Rewrites each division by a small whole number, or by a value that is constant along one of the `axes`.
+
+    The dividend must vary along that axis, as in `E[i, j] / Total[i]`.
+    """
 
     def quotient(node: Expr) -> Expr:
         if not (isinstance(node, Op) and node.name == "div" and node.dtype.carrier == F32):

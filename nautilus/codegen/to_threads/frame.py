@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from nautilus.codegen.ir.addresses import STACK_BYTES, offset, slot_size, slot_variable
 from nautilus.codegen.ir.layout import THREAD, coordinates, thread_value, thread_variable, threads_used, variables
+from nautilus.codegen.ir.mma_layouts import WORD
 from nautilus.codegen.ir.thread import Address, Array, Call, Declare, For, Name
 from nautilus.codegen.ir.tile import Digit, Layout, Reduce, Step, Sync, SyncKind, Tile, TileKernel, sources, walk
 from nautilus.codegen.module import TensorMap
-from nautilus.codegen.passes.allocate import Resources
+from nautilus.codegen.passes.resources import Resources
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import Interval, Ranges
 from nautilus.lang.ir.dtypes import I64, U32, DType
@@ -24,13 +25,17 @@ def packed_name(tile: str) -> str:
 
 
 class ThreadFrame:
+    """The arrays, variables and tensor maps of a kernel's thread code, which grow as its steps are lowered."""
+
     def __init__(self, kernel: TileKernel, resources: Resources) -> None:
         self.kernel, self.resources, self.threads = kernel, resources, kernel.config.threads
         self.arrays = {name: self._array(tile) for name, tile in kernel.tiles.items()}
         for node in walk(kernel.body):
             if isinstance(node, Sync) and node.kind == SyncKind.PACK:
                 (left,), name = node.places, packed_name(node.places[0].tensor)
-                self.arrays[name] = Array(name, U32, "private", self.arrays[left.tensor].size * left.dtype.bytes // 4)
+                self.arrays[name] = Array(
+                    name, U32, "private", self.arrays[left.tensor].size * left.dtype.bytes // WORD
+                )
         self.maps: dict[TensorMap, str] = {}
         self.thread_digits: dict[str, Expr] = {}
         self.known = kernel.ranges().intervals | {slot_variable(r.name).name: (0, r.slots - 1) for r in kernel.rings}
@@ -45,21 +50,34 @@ class ThreadFrame:
         return Array(tile.name, tile.dtype, "private" if size * tile.dtype.bytes <= STACK_BYTES else "spilled", size)
 
     def temporary(self, name: str, dtype: DType, size: int) -> Declare:
+        """Declares a new array in registers."""
         array = Array(fresh(name, self.arrays), dtype, "private", size)
         self.arrays[array.name] = array
         return Declare(array)
+
+    def add_scratch(self, name: str, dtype: DType, size: int) -> None:
+        """Adds an array in the shared memory that `resources_of` has set aside under this name."""
+        self.arrays[name] = Array(name, dtype, "shared", size, self.resources.starts[name])
 
     def tensor_map(self, wanted: TensorMap) -> Name:
         return Name(self.maps.setdefault(wanted, fresh(f"{wanted.tensor}.map", self.maps.values())))
 
     def note(self, intervals: Mapping[str, Interval]) -> Ranges:
-        """Adds variables. A name may serve several loops, and the kernel's interval for it holds them all."""
+        """Records the intervals of new variables, and returns the ranges that hold where those are in scope.
+
+        A name may serve several loops, and the kernel's interval for it holds them all.
+        """
         for name, (lo, hi) in intervals.items():
             old = self.intervals.get(name, (lo, hi))
             self.intervals[name] = min(lo, old[0]), max(hi, old[1])
         return Ranges({**self.known, THREAD.name: (0, self.threads - 1), **intervals})
 
+    def ranges(self) -> Ranges:
+        """The ranges of the variables that all steps share."""
+        return self.note({})
+
     def digit(self, digit: Digit) -> Var:
+        """Returns the variable for a digit of the thread's number, which the top of the kernel will define."""
         variable = thread_variable(digit)
         self.note({variable.name: (0, digit.extent - 1)})
         everyone = Ranges({THREAD.name: (0, self.resources.threads - 1)})
@@ -79,6 +97,7 @@ class ThreadFrame:
         return equal(THREAD, sum((self.digit(digit) * digit.lane for digit in bound), start=ZERO))
 
     def barrier(self) -> Call:
+        """A barrier for the threads that compute, without the loader's."""
         if self.resources.threads == self.threads:
             return Call("sync")
         return Call("sync_group", (Const(WORKERS_BARRIER), Const(self.threads)))
@@ -109,9 +128,9 @@ class ThreadLoops:
         return For(name, Const(extent), (), unroll=True)
 
     def join_last(self, step: Step) -> Callable[[Expr], Expr] | None:
-        """Makes the last two loops one, if the last is a whole row in memory that no vector divides.
+        """Fuses the last two loops, if the last is a whole row in memory that no vector divides.
 
-        Returns what that does to an expression.
+        Returns the function that rewrites an expression for the fused loop.
         """
         if len(self.loops) < 2 or any(loop.unroll for loop in self.loops[-2:]):
             return None
@@ -119,12 +138,10 @@ class ThreadLoops:
         joined = Var(f"{self.loops[-2].name}.flat")
         values = {self.loops[-2].name: joined // length, self.loops[-1].name: joined % length}
         simplify = (self.ranges | {joined.name: (0, rows * length - 1)}).simplify
-        far = (
-            x
-            for x in (step.target, *sources(step))
-            if tiles[x.tensor].view and length * tiles[x.tensor].dtype.bytes % VECTOR_BYTES
-        )
-        if not any(joined.name not in simplify(substitute(self.address(x).offset, values) - joined).free for x in far):
+        in_global = (x for x in (step.target, *sources(step)) if tiles[x.tensor].view)
+        uneven = (x for x in in_global if length * tiles[x.tensor].dtype.bytes % VECTOR_BYTES)
+        starts = (simplify(substitute(self.address(x).offset, values) - joined) for x in uneven)
+        if all(joined.name in start.free for start in starts):
             return None
         self.loops[-2:] = [replace(self.loop(joined.name, rows * length), unroll=False)]
         return lambda expr: self.ranges.simplify(substitute(expr, values))

@@ -14,13 +14,14 @@ from nautilus.lang.ir.expr import TRUE, Const, Expr, as_int, reads
 
 _LONG, _WORTH_PEELING = 12, 3  # iterations
 _BYTES_IN_FLIGHT, _MOST_LOADS = 64, 16  # of a thread
-_USUAL_BATCH = 4
+_USUAL_BATCH = 4  # iterations that NVRTC unrolls by itself
 
 
 def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], spread: ThreadLoops) -> list[Statement]:
-    """Loops around a masked body, as `nest` makes them. The innermost long one is batched, and its last turn apart.
+    """Puts loops around a masked body, as `nest` does, and shapes one of them for loads from global memory.
 
-    Without a long one, the innermost that the mask cuts short has its last turn apart.
+    The innermost long loop is partly unrolled, and its last iteration is peeled if only that one needs the mask. With
+    no long loop, the innermost masked one is peeled.
     """
     counts = [as_int(loop.stop) or 0 for loop in loops]
     long = [at for at, count in enumerate(counts) if count >= _LONG]
@@ -29,8 +30,8 @@ def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], 
     if at is None or loops[at].unroll or not (sizes := _loads(body, spread)):
         return nest(loops, mask, body)
     count, outer, inner = as_int(loops[at].stop) or 0, loops[:at], loops[at + 1 :]
-    turns = math.prod(as_int(loop.stop) or 1 for loop in inner)
-    batch = min(_BYTES_IN_FLIGHT // (turns * sum(sizes)), _MOST_LOADS // (turns * len(sizes)))
+    inner_points = math.prod(as_int(loop.stop) or 1 for loop in inner)
+    batch = min(_BYTES_IN_FLIGHT // (inner_points * sum(sizes)), _MOST_LOADS // (inner_points * len(sizes)))
     loop = replace(loops[at], batch=batch if long and batch > _USUAL_BATCH else 0)
     early = (spread.ranges | {loop.name: (0, count - 2)}).simplify(mask)
     if loop.name not in mask.free or loop.name in early.free:

@@ -38,6 +38,7 @@ class _Run:
     place: Expr  # of this iteration's element, among the registers
 
     def moved(self, function: str, loop: For, turn: int) -> Statement:
+        """Loads or stores the whole vector, in the iteration `turn` of each group."""
         pair = Address(self.array.name), self.first
         call = Call(function, pair if function == "load_vector" else pair[::-1], (self.array.size,))
         return If(equal(Var(loop.name) % self.array.size, turn), (call,))
@@ -56,6 +57,8 @@ class _Merger:
         if not isinstance(loop, For) or not loop.unroll or (loop.start, loop.step) != (ZERO, ONE):
             return [loop]
         found = {place: run for place in self._candidates(loop) if (run := self._run(place, loop))}
+        if not found:
+            return [loop]
         stores = {x.place: found[x.place] for x in loop.body if isinstance(x, Store) and x.place in found}
         loads = {place: run for place, run in found.items() if place not in stores}
 
@@ -68,8 +71,6 @@ class _Merger:
                 statement = replace(statement, place=Address(run.array.name, run.place))
             return [with_expressions(statement, lambda expr: rewrite(expr, from_run))]
 
-        if not found:
-            return [loop]
         body = (
             *(run.moved("load_vector", loop, 0) for run in loads.values()),
             *transform(loop.body, through_runs),

@@ -14,8 +14,11 @@ from nautilus.lang.ir.dtypes import U32, DType
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, as_expr, as_int, less
 from nautilus.lang.sema.guards import within
 
+_LEFT_REGISTERS, _RIGHT_REGISTERS = 4, 2  # of a thread, for the fragments of one mma.sync
+
 
 def issue_matmul(step: Reduce, frame: ThreadFrame) -> list[Statement]:
+    """Lowers a matmul step to its instructions, with the loads or the descriptors of their operands."""
     issue = _Issue(step, frame)
     if issue.unit.reads_shared:
         return issue.by_descriptors()
@@ -66,6 +69,7 @@ class _Issue:
         )
 
     def _descriptor(self, operand: Read, shares: Shares) -> Call:
+        """The descriptor by which wgmma reads an operand in shared memory."""
         tile = self.frame.kernel.tiles[operand.tensor]
         assert tile.shared_layout is not None
         order, swizzle = tile.shared_layout.order, tile.shared_layout.swizzle
@@ -139,10 +143,8 @@ class _Issue:
         """Instructions whose operands are too wide for ldmatrix. A lane loads two terms of two rows and a column."""
         (rows, columns, others), (term, across) = self._loops(), self._lanes((1, 4), (4, RUN))
         across_tile = without_trivial([columns])
-        (lefts, left), (rights, right) = (
-            self._fragments(self.left, rows, self.dtype, 4),
-            self._fragments(self.right, across_tile, self.dtype, 2),
-        )
+        lefts, left = self._fragments(self.left, rows, self.dtype, _LEFT_REGISTERS)
+        rights, right = self._fragments(self.right, across_tile, self.dtype, _RIGHT_REGISTERS)
 
         def load(into: Address, register: int, operand: Read, is_left: bool) -> Store:
             later, lower = divmod(register, 2) if is_left else (register, 0)
@@ -153,8 +155,9 @@ class _Issue:
             value = Read(operand.tensor, (self.spread.address(operand, shifts).offset, *guard), self.dtype)
             return Store(Address(into.array, self.spread.at(into.offset + register)), value)
 
-        body: list[Statement] = [lefts, *nest(rows, TRUE, [load(left, n, self.left, True) for n in range(4)])]
-        body += [rights, *nest(across_tile, TRUE, [load(right, n, self.right, False) for n in range(2)])]
+        left_loads = [load(left, n, self.left, True) for n in range(_LEFT_REGISTERS)]
+        right_loads = [load(right, n, self.right, False) for n in range(_RIGHT_REGISTERS)]
+        body = [lefts, *nest(rows, TRUE, left_loads), rights, *nest(across_tile, TRUE, right_loads)]
         call = Call(self.unit.name, (self.spread.address(self.step.target), left, right), (self.dtype,))
         return nest(others, TRUE, [*body, *nest([*rows, *across_tile], TRUE, [call])])
 
@@ -165,16 +168,17 @@ class _Issue:
         if self.packed:
             left = self._packed_left()
         else:
-            declared, left = self._fragments(self.left, rows, U32, 4)
-            body += [declared, *nest(rows, TRUE, [self._load_matrices(left, self.left, True, 4)])]
+            declared, left = self._fragments(self.left, rows, U32, _LEFT_REGISTERS)
+            body += [declared, *nest(rows, TRUE, [self._load_matrices(left, self.left, True, _LEFT_REGISTERS)])]
         across = as_int(columns.stop) or 1
-        body.append(declared := self.frame.temporary(f"{self.right.tensor}.fragments", U32, 2 * across))
+        body.append(declared := self.frame.temporary(f"{self.right.tensor}.fragments", U32, _RIGHT_REGISTERS * across))
         runs = 2 - across % 2  # of 8 columns, in one load
+        matrices = _RIGHT_REGISTERS * runs
         batch = spread.loop(f"{columns.name}.{runs}", across // runs)
-        into = Address(declared.array.name, spread.at(Var(batch.name) * (2 * runs)))
+        into = Address(declared.array.name, spread.at(Var(batch.name) * matrices))
         first = (Var(batch.name) * runs - Var(columns.name)) * RUN
-        body += nest(without_trivial([batch]), TRUE, [self._load_matrices(into, self.right, False, 2 * runs, first)])
-        right = Address(declared.array.name, spread.at(Var(columns.name) * 2))
+        body += nest(without_trivial([batch]), TRUE, [self._load_matrices(into, self.right, False, matrices, first)])
+        right = Address(declared.array.name, spread.at(Var(columns.name) * _RIGHT_REGISTERS))
         call = Call(self.unit.name, (spread.address(self.step.target), left, right), (self.dtype,))
         body += nest([*rows, *without_trivial([columns])], TRUE, [call])
         return nest(others, TRUE, body)

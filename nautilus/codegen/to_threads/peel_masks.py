@@ -1,4 +1,4 @@
-"""Gives a step with masks or clamps a second version without them, for the tiles that they leave alone."""
+"""Gives a step with masks or clamps a second version without them, for interior tiles."""
 
 import math
 from dataclasses import replace
@@ -29,11 +29,11 @@ from nautilus.schedule.rewrite.mask_bounds import for_every, tests_in
 #: For each test or clamp: the condition under which it is settled, and what it then comes to.
 _Choices = dict[Expr, tuple[Expr, Expr]]
 
-_LEAST = 8  # elements for each thread, from which on a branch pays
+_WORTH_A_BRANCH = 8  # elements for each thread
 
 
 def _cuts_vectors(step: Step, ranges: Ranges) -> bool:
-    """Whether the mask can part neighbours that a thread would move in one access."""
+    """Whether the mask can separate neighbours that a thread would move in one access."""
     layout = step.layout or ()
     values, intervals = coordinates(layout, step.axes)
     mask = (ranges | intervals).simplify(substitute(step.mask, values))
@@ -42,8 +42,8 @@ def _cuts_vectors(step: Step, ranges: Ranges) -> bool:
 
 def _hinders_loads(step: Step, kernel: TileKernel) -> bool:
     """Whether branches would keep neighbours from sharing a load, or a load from passing the store ahead of it."""
-    far = [read.tensor for read in reads(step.value) if kernel.tiles[read.tensor].view]
-    return len(far) > len(set(far)) or bool(far and kernel.tiles[step.target.tensor].view)
+    loaded = [read.tensor for read in reads(step.value) if kernel.tiles[read.tensor].view]
+    return len(loaded) > len(set(loaded)) or bool(loaded and kernel.tiles[step.target.tensor].view)
 
 
 def _picks_one(test: Expr, axes: set[str]) -> bool:
@@ -84,8 +84,8 @@ def _costly_tests(step: Step, kernel: TileKernel, ranges: Ranges) -> list[Expr]:
 
 
 def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step] | None:
-    """A condition that is the same for a whole block, and the step where it holds."""
-    if registers(step.layout or ()) < _LEAST or (isinstance(step, Map) and step.depth != 1):
+    """Returns a condition, the same for a whole block, and the simpler step that serves where it holds."""
+    if registers(step.layout or ()) < _WORTH_A_BRANCH or (isinstance(step, Map) and step.depth != 1):
         return None
     axes = {axis.name for axis in step.axes}
     ranges |= {axis.name: (0, axis.extent - 1) for axis in step.axes}  # a scan's steps pad the kernel's
@@ -109,15 +109,12 @@ def interior(step: Step, kernel: TileKernel, ranges: Ranges) -> tuple[Expr, Step
 
 
 def at_edge(step: Step, condition: Expr, ranges: Ranges) -> Step:
-    """The step where the condition of `interior` fails. If only a loop's last tile is left, its mask is constant."""
+    """Returns the step for where the condition of `interior` fails. For a loop's last tile, its mask is constant."""
     if len(condition.free) != 1:
         return step
     (name,) = condition.free
-    last = ranges.bounds(Var(name))[1]
-    if (
-        not math.isfinite(last)
-        or (ranges | {name: (ranges.bounds(Var(name))[0], last - 1)}).simplify(condition) is not TRUE
-    ):
+    first, last = ranges.bounds(Var(name))
+    if not math.isfinite(last) or (ranges | {name: (first, last - 1)}).simplify(condition) is not TRUE:
         return step
     place = {name: Const(int(last))}
     return replace(step, value=substitute(step.value, place), mask=substitute(step.mask, place))

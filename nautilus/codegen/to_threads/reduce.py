@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from functools import reduce
 
 from nautilus.codegen.ir.layout import threads_used
-from nautilus.codegen.ir.thread import Address, Array, Call, For, Statement, Store, nest
+from nautilus.codegen.ir.thread import Address, Call, For, Statement, Store, nest
 from nautilus.codegen.ir.tile import Digit, Sync, SyncKind
-from nautilus.codegen.passes.allocate import scratch_name, scratch_size
+from nautilus.codegen.passes.resources import scratch_name, scratch_size
 from nautilus.codegen.passes.shuffles import across_warps, shuffle_masks
 from nautilus.codegen.to_threads.frame import ThreadFrame, without_trivial
 from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var
 
 
 def _number(digits: Iterable[Digit], frame: ThreadFrame) -> Expr:
+    """Numbers the threads that differ in these digits."""
     number: Expr = ZERO
     for digit in sorted(digits, key=lambda digit: -digit.lane):
         number = number * digit.extent + frame.digit(digit)
@@ -25,24 +26,28 @@ def merge_threads(merge: Sync, frame: ThreadFrame) -> list[Statement]:
     size, dtype, register = frame.arrays[tile.name].size, tile.dtype, Var("$r")
     frame.note({register.name: (0, size - 1)})
     own = Read(tile.name, (register,), dtype)
-    rounds = [
-        Store(
-            Address(tile.name, register), Op(merge.subject, (own, Op("shuffle_xor", (own, Const(mask)), dtype)), dtype)
-        )
-        for mask in shuffle_masks(merge.digits, frame.threads)
-    ]
-    if merge.subject in ("and", "or"):  # lazy operators would let a thread skip the shuffle
-        rounds = [Store(x.place, x.value.with_args(x.value.args[::-1])) for x in rounds if isinstance(x.value, Op)]
-    result: list[Statement] = [For(register.name, Const(size), tuple(rounds))] if rounds else []
+    rounds = []
+    for mask in shuffle_masks(merge.digits, frame.threads):
+        other = Op("shuffle_xor", (own, Const(mask)), dtype)
+        # The shuffle goes first where a lazy operator would let a thread skip it.
+        args = (other, own) if merge.subject in ("and", "or") else (own, other)
+        rounds.append(Store(Address(tile.name, register), Op(merge.subject, args, dtype)))
+    in_warp: list[Statement] = [For(register.name, Const(size), tuple(rounds))] if rounds else []
+    return [*in_warp, *_merge_warps(merge, frame)]
+
+
+def _merge_warps(merge: Sync, frame: ThreadFrame) -> list[Statement]:
+    """Combines through shared memory the parts that the shuffles have left in different warps."""
+    tile = frame.kernel.tiles[merge.places[0].tensor]
+    size, dtype = frame.arrays[tile.name].size, tile.dtype
     remaining = across_warps(merge.digits, frame.threads)
     if not remaining:
-        return result
-
+        return []
     name, kept = scratch_name(merge), [digit for digit in tile.layout or () if digit.lane]
-    scratch = Array(name, dtype, "shared", scratch_size(merge, tile, frame.threads), frame.resources.starts[name])
-    frame.arrays[name] = scratch
+    cells = scratch_size(merge, tile, frame.threads)
+    frame.add_scratch(name, dtype, cells)
     parts, holders = threads_used(remaining), threads_used(kept)
-    batch = scratch.size // (parts * holders)
+    batch = cells // (parts * holders)
     outer, inner, part = For("$round", Const(size // batch), ()), For("$b", Const(batch), ()), Var("$p")
     loops = {outer.name: size // batch, inner.name: batch, part.name: parts}
     simplify = frame.note({name: (0, extent - 1) for name, extent in loops.items()}).simplify
@@ -64,7 +69,7 @@ def merge_threads(merge: Sync, frame: ThreadFrame) -> list[Statement]:
         *nest(without_trivial([inner]), TRUE, gather),
         frame.barrier(),
     ]
-    return [*result, *nest(without_trivial([outer]), TRUE, body)]
+    return nest(without_trivial([outer]), TRUE, body)
 
 
 def exchange(sync: Sync, frame: ThreadFrame) -> list[Statement]:
@@ -72,7 +77,7 @@ def exchange(sync: Sync, frame: ThreadFrame) -> list[Statement]:
     tile, name = frame.kernel.tiles[sync.places[0].tensor], scratch_name(sync)
     size, blocks = frame.arrays[tile.name].size, frame.kernel.config.cluster
     kept = tuple(digit for digit in tile.layout or () if digit.lane)
-    frame.arrays[name] = Array(name, tile.dtype, "shared", size * threads_used(kept), frame.resources.starts[name])
+    frame.add_scratch(name, tile.dtype, size * threads_used(kept))
     each, ranks = For("$r", Const(size), ()), For("$rank", Const(blocks), ())
     simplify = frame.note({each.name: (0, size - 1), ranks.name: (0, blocks - 1)}).simplify
     place = Address(tile.name, simplify(Var(each.name)))

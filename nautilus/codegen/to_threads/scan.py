@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.codegen.ir.layout import span_along, variables
-from nautilus.codegen.ir.thread import Address, Array, For, If, Statement, Store, nest, when
+from nautilus.codegen.ir.thread import Address, For, If, Statement, Store, nest, when
 from nautilus.codegen.ir.tile import Axis, Digit, Map, Scan
-from nautilus.codegen.passes.allocate import scan_scratch_name
+from nautilus.codegen.passes.resources import scan_scratch_name
 from nautilus.codegen.passes.shuffles import is_within_warp, scan_levels, scan_scratch
 from nautilus.codegen.to_threads.element_loops import walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops
@@ -18,6 +18,7 @@ from nautilus.lang.ir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Read, Var, a
 
 
 def scan_tile(step: Scan, frame: ThreadFrame) -> list[Statement]:
+    """Computes a tile's terms into registers, and scans them in place."""
     # Registers that only pad the tile are scanned with the rest, so they must keep the start value.
     inside = [less(Var(axis.name), axis.extent) for axis in step.axes]
     terms = Map(step.into, step.value, _padded(step), all_of([*inside, step.mask]), layout=step.layout)
@@ -125,9 +126,7 @@ class _Scanner:
 
         mine, part = frame.digit(digit), For(f"{name}.{digit.lane}", Const(digit.extent), ())
         frame.note({part.name: (0, digit.extent - 1)})
-        frame.arrays[name] = Array(
-            name, self.dtype, "shared", scan_scratch(step, frame.threads), frame.resources.starts[name]
-        )
+        frame.add_scratch(name, self.dtype, scan_scratch(step, frame.threads))
         own, theirs = cell(mine), cell(Var(part.name))
         is_earlier = less(mine, Var(part.name)) if step.is_backward else less(Var(part.name), mine)
         earlier = Address(self.others.array.name, ZERO)

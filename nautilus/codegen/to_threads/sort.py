@@ -1,16 +1,16 @@
 """A sort of a tile's rows, as one thread sees it: a bitonic network.
 
-The order in which the keys start does not matter. So a thread takes its own for neighbours, whatever the tile's layout,
-and most exchanges stay among its registers. The others are shuffles, or go through shared memory. Last, each key moves
-to the thread that the layout gives its rank.
+The order in which the keys start does not matter. So a thread treats its own keys as neighbours, whatever the tile's
+layout, and most exchanges stay among its registers. The others are shuffles, or go through shared memory. Last, each
+key moves to the thread that the layout gives its rank.
 """
 
 from collections.abc import Iterator
 
 from nautilus.codegen.ir.layout import THREAD
-from nautilus.codegen.ir.thread import Address, Array, Statement, Store, nest
+from nautilus.codegen.ir.thread import Address, Statement, Store, nest
 from nautilus.codegen.ir.tile import Digit, Map, Sort
-from nautilus.codegen.passes.allocate import sort_scratch_name
+from nautilus.codegen.passes.resources import sort_scratch_name
 from nautilus.codegen.passes.shuffles import sort_scratch, sort_shares
 from nautilus.codegen.to_threads.element_loops import walk_elements
 from nautilus.codegen.to_threads.frame import ThreadFrame, ThreadLoops, without_trivial
@@ -37,8 +37,7 @@ class _Sorter:
         self.first = self.spread.address(step.target.with_args((*step.target.args[:-1], ZERO))).offset
         self.every, self.half = self.spread.loop("$key", self.each), self.spread.loop("$pair", max(self.each // 2, 1))
         if self.lanes > 1:
-            size, start = sort_scratch(step, frame.threads), frame.resources.starts[self.scratch]
-            frame.arrays[self.scratch] = Array(self.scratch, self.dtype, "shared", size, start)
+            frame.add_scratch(self.scratch, self.dtype, sort_scratch(step, frame.threads))
 
     def statements(self) -> list[Statement]:
         rows = [loop for loop in self.spread.loops if loop not in self.along]
@@ -69,10 +68,8 @@ class _Sorter:
     def _in_registers(self, distance: int, is_mirrored: bool) -> list[Statement]:
         pair = Var(self.half.name)
         start, place = pair // distance * (2 * distance), pair % distance
-        low, high = (
-            self._key(start + place),
-            self._key(start + (Const(2 * distance - 1) - place if is_mirrored else place + distance)),
-        )
+        partner = Const(2 * distance - 1) - place if is_mirrored else place + distance
+        low, high = self._key(start + place), self._key(start + partner)
         a, b = self._other(ZERO), self._other(ONE)
         body = [
             Store(a, self._read(low)),
@@ -102,6 +99,7 @@ class _Sorter:
         return [*writing, self.frame.barrier(), *reading, self.frame.barrier()]
 
     def _to_places(self) -> list[Statement]:
+        """Moves each sorted key to the thread that the layout gives its rank."""
         if self.lanes == 1:
             return []
         holder = THREAD // self.lanes * self.lanes + self.rank // self.each

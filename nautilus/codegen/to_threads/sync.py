@@ -36,15 +36,16 @@ def _empty_barrier(ring: str, slot: Expr) -> Address:
 
 
 def start_rings(frame: ThreadFrame) -> list[Statement]:
-    """Has thread 0 set up the mbarriers of all rings, before the block parts into its roles."""
+    """Has thread 0 set up the mbarriers of all rings, before the block splits into loader and workers."""
     setup: list[Statement] = []
     state: list[Statement] = []
     for ring in frame.kernel.rings:
         slot, inits = Var("$s"), []
         frame.note({slot.name: (0, ring.slots - 1), _phase(ring.name).name: (0, 1)})
         blocks = frame.kernel.config.cluster if ring.is_multicast else 1
-        for at, count in enumerate((1, blocks * (frame.threads // WARP if ring.by_warp else frame.threads))):
-            name = (full_barrier(ring.name), _empty_barrier(ring.name, slot))[at].array
+        readers = blocks * (frame.threads // WARP if ring.by_warp else frame.threads)
+        arrivals = {full_barrier(ring.name).array: 1, _empty_barrier(ring.name, slot).array: readers}
+        for at, (name, count) in enumerate(arrivals.items()):
             start = frame.resources.starts[ring.name] + at * ring.slots * BARRIER.bytes
             frame.arrays[name] = Array(name, BARRIER, "shared", ring.slots, start)
             inits.append(Call("barrier_init", (Address(name, slot), Const(count))))
@@ -57,7 +58,7 @@ def start_rings(frame: ThreadFrame) -> list[Statement]:
 
 
 def end_rings(frame: ThreadFrame) -> list[Statement]:
-    """Keeps a block from leaving while another can still load into it, or free a slot of its."""
+    """Keeps a block from exiting while another of its cluster can still load into it, or free one of its slots."""
     return [Call("cluster_sync")] if any(ring.is_multicast for ring in frame.kernel.rings) else []
 
 
@@ -67,6 +68,7 @@ def start_turns(frame: ThreadFrame) -> list[Statement]:
 
 
 def end_turns(frame: ThreadFrame) -> list[Statement]:
+    """Has the first warpgroup take the turn that the last has passed on, so that no barrier is left half met."""
     return when(equal(_warpgroup(frame), 0), *_take_turns(SyncKind.TURN_WAIT, frame))
 
 
@@ -79,7 +81,7 @@ def _take_turns(kind: SyncKind, frame: ThreadFrame) -> list[Statement]:
     function, whose = (
         ("sync_group", _warpgroup(frame)) if kind == SyncKind.TURN_WAIT else ("arrive_group", _warpgroup(frame) + 1)
     )
-    barrier = frame.note({}).simplify(whose % (frame.threads // WARPGROUP) + WORKERS_BARRIER + 1)
+    barrier = frame.ranges().simplify(whose % (frame.threads // WARPGROUP) + WORKERS_BARRIER + 1)
     return [Call(function, (barrier, Const(2 * WARPGROUP)))]
 
 

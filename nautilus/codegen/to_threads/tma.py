@@ -26,9 +26,9 @@ def bytes_of(ring: Ring, kernel: TileKernel) -> int:
     return sum(math.prod(kernel.tiles[name].extents) * kernel.tiles[name].dtype.bytes for name in ring.tiles)
 
 
-def _step(near: Expr, far: Expr) -> int:
+def _gap(in_tile: Expr, in_tensor: Expr) -> int:
     """How far apart in the tensor the neighbours in a tile are."""
-    return linear(far).terms.get(near, 1)
+    return linear(in_tensor).terms.get(in_tile, 1)
 
 
 def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
@@ -39,52 +39,51 @@ def _in_32_bits(coordinate: Expr, ranges: Ranges) -> Expr:
 
 
 def _feeds_only_mmas(tile: str, kernel: TileKernel) -> bool:
-    """Whether all that reads a tile is tensor cores, as it is or through copies in registers."""
+    """Whether only tensor cores read a tile, directly or through copies in registers."""
 
     def passes_it_on(step: Step) -> bool:
         if isinstance(step, Reduce) and step.mma:
             return all(isinstance(x, Read) or tile not in x.tensors for x in step.value.args)
         is_copy = isinstance(step, Map) and isinstance(step.value, Read) and step.target.tensor != tile
-        is_near = kernel.tiles[step.target.tensor].space == MemorySpace.REGISTER
-        return is_copy and is_near and _feeds_only_mmas(step.target.tensor, kernel)
+        is_in_registers = kernel.tiles[step.target.tensor].space == MemorySpace.REGISTER
+        return is_copy and is_in_registers and _feeds_only_mmas(step.target.tensor, kernel)
 
     return all(passes_it_on(step) for step in steps(kernel.body) if tile in tiles_read([step]))
 
 
 def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
+    """Lowers a TMA load or store, and adds the tensor map that it needs."""
     tiles, spread = frame.kernel.tiles, ThreadLoops(copy, (), frame)
     loads = tiles[copy.target.tensor].space == MemorySpace.SHARED
     source = copied(copy)
     assert source is not None
-    near, far = (copy.target, source) if loads else (source, copy.target)
-    tile, tensor = tiles[near.tensor], tiles[far.tensor]
+    in_tile, in_tensor = (copy.target, source) if loads else (source, copy.target)
+    tile, tensor = tiles[in_tile.tensor], tiles[in_tensor.tensor]
     assert tile.shared_layout is not None
     assert tensor.view is not None
     fast, *slow = reversed(tile.shared_layout.order)
     width = chunk_width(tile)
-    box, gaps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_step, near.args, far.args))
+    box, gaps = {**dict(enumerate(tile.extents)), fast: width}, list(map(_gap, in_tile.args, in_tensor.args))
     chunks = spread.loop("$chunk", tile.extents[fast] // width)
     shifts: dict[int, Expr] = {fast: Var(chunks.name) * width}
     runs, next_run = list[For](), dict[str, Expr]()
-    for run in (axis for axis in copy.axes if any(axis.name in read.free for read in reads(*far.args))):
+    for run in (axis for axis in copy.axes if any(axis.name in read.free for read in reads(*in_tensor.args))):
         runs.append(spread.loop("$run", run.extent))  # a table says where each is
         next_run[run.name] = Var(runs[-1].name)
-        box[next(at for at, subscript in enumerate(near.args) if run.name in subscript.free)] //= run.extent
+        box[next(at for at, subscript in enumerate(in_tile.args) if run.name in subscript.free)] //= run.extent
     blocks, rank = frame.kernel.config.cluster, Var(frame.kernel.grid[-1][0] if tile.is_multicast else "")
-    speaks: Expr = TRUE
+    is_issuer: Expr = TRUE
     if tile.is_multicast:  # each block loads some of the chunks, or some rows of each; or else the first loads all
         outer = next((axis for axis in reversed(slow) if box[axis] > 1), fast)
+        share_bytes = math.prod(box.values()) // blocks * tile.dtype.bytes
         if (count := tile.extents[fast] // width) % blocks == 0:
             chunks = spread.loop(chunks.name, count // blocks)
             shifts[fast] += rank * (count // blocks * width)
-        elif (
-            outer != fast
-            and box[outer] % blocks == math.prod(box.values()) // blocks * tile.dtype.bytes % alignment(tile) == 0
-        ):
+        elif outer != fast and box[outer] % blocks == 0 and share_bytes % alignment(tile) == 0:
             box[outer] //= blocks
             shifts[outer] = rank * box[outer]
         else:
-            speaks = equal(rank, 0)
+            is_issuer = equal(rank, 0)
     wanted = TensorMap(
         tensor.name,
         tensor.dtype,
@@ -95,7 +94,7 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
         tuple(gaps[axis] for axis in (fast, *slow)) if max(gaps) > 1 else (),
         rounds=loads and tile.dtype == F32 and _feeds_only_mmas(tile.name, frame.kernel),
     )
-    inside, outside = list(spread.at(near, next_run).args), list(spread.at(far, next_run).args)
+    inside, outside = list(spread.at(in_tile, next_run).args), list(spread.at(in_tensor, next_run).args)
     for axis, shift in shifts.items():
         inside[axis], outside[axis] = inside[axis] + shift, outside[axis] + shift * gaps[axis]
     place = Address(tile.name, spread.at(offset(tile, inside, swizzled=False)))
@@ -105,7 +104,7 @@ def copy_boxes(copy: Map, frame: ThreadFrame) -> list[Statement]:
     corner = [uniform(coordinate, frame) if coordinate.tensors else coordinate for coordinate in corner]
     if tile.is_multicast:
         load = Call("tma_multicast", (place, name, full_barrier(tile.ring), Const((1 << blocks) - 1), *corner))
-        return nest(without_trivial([chunks]), speaks, [load])
+        return nest(without_trivial([chunks]), is_issuer, [load])
     if loads:
         return nest(
             without_trivial([*runs, chunks]), TRUE, [Call("tma_load", (place, name, full_barrier(tile.ring), *corner))]

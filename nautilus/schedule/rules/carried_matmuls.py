@@ -1,9 +1,10 @@
-"""The rules for a carrying kernel whose steps are matmuls: each takes a block's whole tile on tensor cores."""
+"""The rules for matmuls in the steps of a recurrence: each takes a block's whole tile on tensor cores."""
 
 from dataclasses import dataclass
 from itertools import permutations
 
-from nautilus.instructions import WARPGROUP, MmaInstruction
+from nautilus.instructions import MMA, WARPGROUP, MmaInstruction
+from nautilus.schedule.plan.loop_nest import Loop
 from nautilus.schedule.plan.operand_formats import formats
 from nautilus.schedule.plan.tensorize import is_contraction, operands, varies_with
 from nautilus.schedule.recurrences.forms import Carry
@@ -18,6 +19,8 @@ _LEAST_SIDE = 8  # of a product that is worth tensor cores
 
 @dataclass(frozen=True)
 class StepMatmul:
+    """A stage of a recurrence's step, seen as a matmul."""
+
     row: str
     column: str
     instruction: MmaInstruction
@@ -54,7 +57,10 @@ def matmul_tiles(carry: Carry, context: Context) -> dict[str, int]:
     tiles = {axis: 1 for axis in order if axis not in dict(carry.dependences)}
     for name, matmul in step_matmuls(carry, context).items():
         hints.unit, index_map = matmul.instruction.unit, context.assignment(name).index_map
-        for own, choices, unit in ((matmul.row, _ROWS, 16), (matmul.column, _COLUMNS, matmul.instruction.columns)):
+        for own, choices, unit in (
+            (matmul.row, _ROWS, MMA.rows),
+            (matmul.column, _COLUMNS, matmul.instruction.columns),
+        ):
             if (followed := index_map[own]) and followed[1] in tiles:
                 sizes = up_to(choices, context.extent(followed), unit)
                 tiles[followed[1]] = context.chooser.pick(f"{root}.{followed[1]}", sizes, _USUAL_SIDE)
@@ -69,13 +75,14 @@ def multiply_in_step(draft: StageDraft, carry: Carry, context: Context) -> None:
         return
     terms = max(draft.reducing, key=draft.extent)
     row = draft.inner(matmul.row)[-1]
-    column, inner = (
-        loop if (loop.size or 1) % unit == 0 else draft.split(loop, round_up(loop.size or unit, unit))[1]
-        for loop, unit in (
-            (draft.inner(matmul.column)[-1], matmul.instruction.columns),
-            (draft.inner(terms)[-1], matmul.instruction.terms),
-        )
-    )
+    column = _padded(draft, matmul.column, matmul.instruction.columns)
+    inner = _padded(draft, terms, matmul.instruction.terms)
     owned = [row, column, inner]
     draft.arrange([*(loop for loop in draft.nest.loops if loop not in owned), *owned])
     draft.do("tensorize", matmul.instruction.unit.name)
+
+
+def _padded(draft: StageDraft, index: str, unit: int) -> Loop:
+    """Returns the innermost loop of an index, padded to a multiple of `unit`."""
+    loop = draft.inner(index)[-1]
+    return loop if (loop.size or 1) % unit == 0 else draft.split(loop, round_up(loop.size or unit, unit))[1]

@@ -40,7 +40,7 @@ from nautilus.schedule.rules.split_reduction import (
 )
 
 _DYNAMIC_TERMS, _DYNAMIC_RESULTS = 1024, 4096  # a tile of a loop whose extent is known only at run time
-_DYNAMIC_BLOCKS = 1024  # that a block loop of such an extent is taken to have
+_DYNAMIC_BLOCKS = 1024  # the blocks that a loop of such an extent is assumed to have
 _WORTH_TRIMMING = 1024  # terms, beyond which a mask may skip enough chunks to pay for the loop
 _TRIMMED_CHUNK = Knob(powers_of_two(most=2048), THREADS)  # short, for only whole chunks are skipped
 _LEAST_CHUNKS = 2  # for each block of a split
@@ -84,9 +84,8 @@ def shape_any(draft: StageDraft, context: Context) -> None:
 def _wants_thread_per_point(draft: StageDraft, has_fused: bool) -> bool:
     """Whether the user has attached something deep inside the tile, or has ordered serial terms inside it."""
     has_serial_terms = any(_is_serial_term(loop, draft) for loop in draft.nest.loops)
-    return not draft.is_threaded and (
-        draft.has_inner_site or (has_serial_terms and bool(draft.nest.orders) and not has_fused)
-    )
+    has_ordered_terms = has_serial_terms and bool(draft.nest.orders) and not has_fused
+    return not draft.is_threaded and (draft.has_inner_site or has_ordered_terms)
 
 
 def _is_serial_term(loop: Loop, draft: StageDraft) -> bool:
@@ -138,7 +137,7 @@ def _cut_reduction(draft: StageDraft, context: Context, has_fused: bool) -> list
 
 
 def _cut_for_crossed(draft: StageDraft, context: Context, crossed: list[Read]) -> list[str]:
-    """Reads operands that lie differently in square chunks, and turns some in shared memory to suit the first."""
+    """Cuts square chunks for operands that are contiguous along different indices, and transposes all but one."""
     across = {index for read in crossed for index in context.runs_along(read) if index in draft.reducing}
     steps = split_k(draft, context, cut_across_layouts(draft, context, across), _LEAST_CHUNKS, _FULL_WAVES)
     for read in crossed:
@@ -183,6 +182,7 @@ def _share_terms(draft: StageDraft, context: Context) -> None:
 
 
 def _parts(draft: StageDraft, context: Context, most: int) -> int:
+    """Chooses how many blocks share a reduction: by default 1, unless there are too few blocks to fill the GPU."""
     multiprocessors, blocks = context.target.multiprocessors, _blocks(draft)
     most = min(most, _MOST_WAVES * multiprocessors // blocks)
     default = min(most, _FULL_WAVES * multiprocessors // blocks) if blocks < ENOUGH_WAVES * multiprocessors else 1
@@ -211,9 +211,8 @@ def _share_scan(draft: StageDraft, context: Context, step: Loop) -> Loop:
     if step.size is None:
         return share_dynamic_loop(draft, context, step, _DYNAMIC_SCAN_SHARE)
     most = min(step.size // _LEAST_CHUNKS, _FULL_WAVES * context.target.multiprocessors // _blocks(draft))
-    parts = context.chooser.pick(
-        f"{draft.name}.parts", powers_of_two(most=most), most if most > _WORTH_TWO_PASSES else 1
-    )
+    usual = most if most > _WORTH_TWO_PASSES else 1
+    parts = context.chooser.pick(f"{draft.name}.parts", powers_of_two(most=most), usual)
     return draft.share_among(Level.BLOCK, step, -(-step.size // parts)) if parts > 1 else step
 
 
@@ -228,7 +227,7 @@ def _choose_threads(draft: StageDraft, context: Context) -> None:
     points = size_of(parted) * context.longest_row(root) // hints.cluster
     site = draft.block_loops[-1].site if draft.block_loops else None
     held = _held_tensors(draft, context, points) if site else []
-    # A thread rather holds a third more than usual than half as much.
+    # Before the threads double, each holds up to a third more than usual.
     default = next_power_of_two(max(3 * points // (4 * HELD_PER_THREAD), WARPGROUP)) if held else THREADS
     most = context.target.threads_per_block
     if size := context.sorted_bytes(root):  # few blocks finish sooner with fewer keys for each thread
@@ -273,9 +272,8 @@ def _stage_misaligned_scan(draft: StageDraft, context: Context, site: Site) -> N
 
 def _held_tensors(draft: StageDraft, context: Context, points: int) -> list[str]:
     """The tensors that several stages read, element for element, along a row that the block holds in registers."""
-    if context.partition.fusions.get(draft.name) != "held" or not all(
-        x.size for x in draft.nest.loops if not x.is_bound
-    ):
+    is_static = all(loop.size for loop in draft.nest.loops if not loop.is_bound)
+    if context.partition.fusions.get(draft.name) != "held" or not is_static:
         return []
     readers: dict[str, dict[tuple[Index | Expr | None, ...], set[str]]] = defaultdict(lambda: defaultdict(set))
     for reader, read in context.global_reads(draft.name):
@@ -299,15 +297,11 @@ def _parted_indices(reader: str, read: Read, context: Context) -> tuple[Index | 
 
 
 def _hint_transposes(draft: StageDraft, context: Context, site: Site, held: list[str]) -> None:
-    """Sends through shared memory what a map reads along another index than the one that it writes along."""
+    """Transposes in shared memory each input of a map that is contiguous along another index than its output."""
     fastest, *others = context.fastest_first(draft.stage)
     for reader, read in context.global_reads(draft.name):
         across = [index for index in others if index in context.runs_along(read)]
         is_direct = reader == draft.name and not is_gather(read) and read.tensor not in held
-        if (
-            is_direct
-            and across
-            and fastest in read.free
-            and min(map(draft.tile_size, [[fastest], across[:1]])) >= _WORTH_TRANSPOSING
-        ):
+        is_transposed = is_direct and bool(across) and fastest in read.free
+        if is_transposed and min(draft.tile_size([fastest]), draft.tile_size(across[:1])) >= _WORTH_TRANSPOSING:
             context.caches[read.tensor].append(CacheHint(site, is_transposed=True))

@@ -61,6 +61,7 @@ class _LaunchRules:
         return [stage for d in caches if self.planner.root_of(stage := site_of(d).stage) == self.root]
 
     def _is_open(self, name: str) -> bool:
+        """Whether the kernel has no directive of this name yet."""
         return self.planner.find(self.root, name) is None
 
     def _decide(self, hole: str, default: bool) -> bool:
@@ -88,12 +89,13 @@ class _LaunchRules:
             yield from self._occupancy(_STENCIL_RESIDENTS, _SLIDING_RESIDENTS // words if self.hints.slides else 1)
 
     def occupancy_for_matmuls(self) -> Iterator[Directive]:
-        usual = 2 if self.hints.overlaps_epilogues or self._is_single_product_on_fma() else 1
-        is_small = self.hints.is_latency_bound and self.workers == WARPGROUP
-        if self._is_open("occupancy"):
-            yield from self._occupancy(
-                _MATMUL_RESIDENTS, (2 if self._carries_two() else _LATENCY_BOUND_RESIDENTS) if is_small else usual
-            )
+        if not self._is_open("occupancy"):
+            return
+        if self.hints.is_latency_bound and self.workers == WARPGROUP:
+            usual = 2 if self._carries_two() else _LATENCY_BOUND_RESIDENTS
+        else:
+            usual = 2 if self.hints.overlaps_epilogues or self._is_single_product_on_fma() else 1
+        yield from self._occupancy(_MATMUL_RESIDENTS, usual)
 
     def occupancy_for_steps(self) -> Iterator[Directive]:
         """Lets two blocks of a recurrence share a multiprocessor, for each waits between its matmuls."""
@@ -106,13 +108,12 @@ class _LaunchRules:
         return chained_matmuls(self.root, self.context)[1] > 1
 
     def _is_single_product_on_fma(self) -> bool:
-        """Whether ptxas, left alone, would take a few registers more than those with which two blocks fit."""
+        """Whether a kernel is one matmul on ordinary cores, of which two blocks fit if ptxas is held to it."""
         tiles = self.planner.members_of(self.root)
         is_f32 = all(member.stage.value.dtype.carrier.bytes <= BANK_BYTES for member in tiles)
         is_single = sum(member.stage.reduction is not None for member in tiles) == 1
-        return (
-            is_f32 and is_single and self.workers == THREADS and 0 < self.hints.thread_results <= _RESULTS_OF_TWO_BLOCKS
-        )
+        has_few_results = 0 < self.hints.thread_results <= _RESULTS_OF_TWO_BLOCKS
+        return is_f32 and is_single and self.workers == THREADS and has_few_results
 
     def _lags(self) -> bool:
         return any(member.matmul and member.matmul.lag for member in self.planner.members_of(self.root))
@@ -124,19 +125,18 @@ class _LaunchRules:
             yield make(second.name, "lag", 1)
 
     def _may_lag(self, member: Member) -> bool:
+        """Whether a member is an asynchronous matmul with a TMA operand, and others of that kind feed it."""
+
         def runs_in_background(other: Member) -> bool:
             return other.matmul is not None and other.matmul.unit.is_async and not other.matmul.format.is_promoted
 
         right = member.matmul.right if member.matmul and runs_in_background(member) else None
-        if (
-            not isinstance(right, Read)
-            or member.name not in self._tma_sites(right.tensor)
-            or self.planner.find(member.name, "lag")
-        ):
+        if not isinstance(right, Read) or member.name not in self._tma_sites(right.tensor):
             return False
-        inside = [
-            self.planner.members[name] for name in self.context.in_loop_of(member.name) if name in self.planner.members
-        ]
+        if self.planner.find(member.name, "lag"):
+            return False
+        members = self.planner.members
+        inside = [members[name] for name in self.context.in_loop_of(member.name) if name in members]
         first = [other for other in inside if other.matmul]
         is_flat = not any(other.name in self.context.chunk_sites for other in inside)
         if any(right.tensor in other.stage.tensors for other in inside):  # its slot would be needed in two iterations
@@ -165,16 +165,13 @@ class _LaunchRules:
                 yield make(self.root, "group", rows[-1].name, count)
 
     def longest_first(self) -> Iterator[Directive]:
-        """Starts the long blocks of several heads together, where waves are so few that a late one would show."""
-        grid, multiprocessors = (
-            self.planner.members[self.root].nest.bound_to(Level.BLOCK),
-            self.context.target.multiprocessors,
-        )
+        """Starts the long blocks of several heads first, where waves are so few that a late one would delay the end."""
+        grid = self.planner.members[self.root].nest.bound_to(Level.BLOCK)
+        multiprocessors = self.context.target.multiprocessors
         if len(grid) <= 1 or grid[-1].name != self.hints.uneven or not (grid[-2].size and self._is_open("group")):
             return
-        wanted = (
-            ENOUGH_WAVES * multiprocessors // size_of(grid[-1:]) if size_of(grid) < _FEW_WAVES * multiprocessors else 1
-        )
+        has_few_waves = size_of(grid) < _FEW_WAVES * multiprocessors
+        wanted = ENOUGH_WAVES * multiprocessors // size_of(grid[-1:]) if has_few_waves else 1
         if (count := self.context.chooser.pick(f"{self.root}.group", powers_of_two(most=grid[-2].size), wanted)) > 1:
             yield make(self.root, "group", grid[-2].name, count)
 

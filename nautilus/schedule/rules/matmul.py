@@ -20,7 +20,7 @@ from nautilus.schedule.rules.split_reduction import chunk_size, cut_terms, joine
 _ONE_CHUNK = 256  # terms, at most, that a matmul inside another's loop takes at once
 _UNROLLED = Knob((4, 8, 16), 8)  # terms of such a matmul on ordinary cores
 _BUSY_RESULTS, _MOST_RESIDENT = 128 * 64, 4  # results that keep eight warps busy; blocks that may share them
-_STREAMING_ROWS = 32  # up to which a matmul waits for memory
+_STREAMING_ROWS = 32  # with no more rows or columns than this, a matmul is bound by memory
 _LONGEST_RUN = 8  # pixels in a chunk of a filter's gradient; beyond that, few loads are left to save
 _LEAST_CHUNKS, _LEAST_CHAINED_CHUNKS = 8, 4  # for each block of a split, to pay for its pipeline and its merge
 
@@ -83,11 +83,8 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
 
     def fit(loop: Loop, step: int, most: int, longest: int = WIDEST_MATMUL) -> tuple[Loop, Loop] | None:
         size = loop.size or 0
-        if (
-            not loop.is_free
-            or loop.name in draft.sites
-            or (size % step == 0 and size <= max(most, min(longest, WIDEST_MATMUL)))
-        ):
+        fits = size % step == 0 and size <= max(most, min(longest, WIDEST_MATMUL))
+        if fits or not loop.is_free or loop.name in draft.sites:
             return None
         count = math.ceil(size / most)
         return draft.split(loop, round_up(math.ceil(size / count), step), "ti")
@@ -99,11 +96,8 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
         if draft.inner(index) and (parts := fit(draft.inner(index)[-1], step, most, longest)):
             parted.append(parts[0])
             draft.outer.append(parts[0].name)
-    if (
-        chunk
-        and size_of(chunk[-1:]) % found.least[2]
-        and (parts := fit(chunk[-1], found.least[2], size_of(chunk[-1:])))
-    ):
+    terms, least_terms = size_of(chunk[-1:]), found.least[2]
+    if chunk and terms % least_terms and (parts := fit(chunk[-1], least_terms, terms)):
         chunk = [*chunk[:-1], *parts]
     return parted, chunk
 
@@ -133,9 +127,8 @@ def _cut_terms(
     elif found.format is None:  # each thread walks the taps
         chunk, taps = [*chunk, *taps], []
     if not draft.sites or is_chained:
-        steps = split_k(
-            draft, context, steps, _LEAST_CHAINED_CHUNKS if is_chained else _LEAST_CHUNKS, _waves(draft, found)
-        )
+        least = _LEAST_CHAINED_CHUNKS if is_chained else _LEAST_CHUNKS
+        steps = split_k(draft, context, steps, least, _waves(draft, found))
     return [*steps, *joined(draft, taps)], chunk
 
 
@@ -163,7 +156,7 @@ def _cut_chunks(draft: StageDraft, context: Context, found: Contraction) -> tupl
 
 
 def _chunk_of(found: Contraction, draft: StageDraft, context: Context) -> Knob:
-    """The sizes for a chunk. With few rows the other operand streams from memory, which is slow in parts of lines."""
+    """The sizes for a chunk. With few rows it is longer, so that the other operand streams in whole lines."""
     is_streaming = min(context.points(draft.name, side) for side in (found.rows, found.columns)) <= _STREAMING_ROWS
     if found.format is None or found.taps or not is_streaming:
         return found.chunk
@@ -180,11 +173,11 @@ def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:
 
 
 def _one_chunk(draft: StageDraft, context: Context, found: Contraction) -> list[Loop]:
+    """Returns the loops of a matmul that takes all its terms at once, padded to whole instructions if need be."""
     main = main_index(draft)
     (loop,), extent, step = draft.nest.digits_of(main), draft.extent(main), found.least[2]
     is_long = extent > MOST_UNROLLED and extent % _UNROLLED.default == 0
     if found.format is None and is_long and not draft.is_pinned(loop):
-        return list(
-            draft.split(loop, context.chooser.pick(f"{draft.name}.unrolled", _UNROLLED.choices, _UNROLLED.default))
-        )
+        unrolled = context.chooser.pick(f"{draft.name}.unrolled", _UNROLLED.choices, _UNROLLED.default)
+        return list(draft.split(loop, unrolled))
     return [loop] if extent % step == 0 else list(chain(*cut_terms(draft, round_up(extent, step))))

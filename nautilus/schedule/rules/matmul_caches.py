@@ -17,7 +17,10 @@ _MOST_RESIDENT = 80 << 10  # bytes of weights that stay in shared memory, which 
 
 
 class OperandHints:
-    """`steps` are the matmul's loops from chunk to chunk, and `chunk` those within one."""
+    """Leaves the hints for one matmul's caches, which `stage_operands` turns into directives.
+
+    `steps` are the matmul's loops from chunk to chunk, and `chunk` those within one.
+    """
 
     def __init__(
         self, draft: StageDraft, context: Context, found: Contraction, steps: list[Loop], chunk: list[Loop]
@@ -47,12 +50,13 @@ class OperandHints:
         return is_inside and all(self._outer_chunk_site([read]) for read in in_memory)
 
     def _for_scales(self, site: Site) -> None:
-        """Loads what multiplies each block's sum before the matmul starts, or the threads would wait for it after."""
+        """Loads block scales into registers before the matmul starts, or the threads would wait for them after it."""
         for reader, read in self.context.global_reads(self.root):
             if reader == self.assignment.host:
                 self.context.caches[read.tensor].append(CacheHint(None, site))
 
     def _for_operands(self, site: Site | None) -> None:
+        """Asks for a cache in shared memory, and perhaps one in registers, of each operand that the tile reuses."""
         draft, context = self.draft, self.context
         registers = self._register_site(site)
         everything = reads(draft.stage.value)
@@ -74,6 +78,7 @@ class OperandHints:
         return any(not read.free.isdisjoint(self.draft.reducing) for read in own)
 
     def _slides(self, read: Read) -> bool:
+        """Whether a read is a sliding window: one subscript has both a tap and an index of the tile."""
         tiled = {*self.found.rows, *self.found.columns}.difference(self.context.phases_in(self.draft.name))
         return any(not x.free.isdisjoint(self.found.taps) and not x.free.isdisjoint(tiled) for x in read.args)
 
@@ -112,11 +117,10 @@ class OperandHints:
         nest, names = self.draft.nest, {loop.name for loop in self.chunk}
         walked = [x for x in nest.loops[nest.position(site.loop) + 1 if site else 0 :] if not x.is_bound]
         terms = [loop for loop in walked if loop.name in names]
-        if (
-            self.found.format
-            or not terms
-            or size_of(x for x in walked[walked.index(terms[-1]) :] if not x.reduces) == 1
-        ):
+        if self.found.format or not terms:
+            return None
+        results = size_of(loop for loop in walked[walked.index(terms[-1]) :] if not loop.reduces)
+        if results == 1:  # no operand would be used twice
             return None
         taps = [loop for loop in terms if self.found.is_tap(loop.indices)]
         self._unroll(taps[-2:] or terms[-1:])
@@ -131,15 +135,11 @@ class OperandHints:
         form = self.found.format
         if form is None or self.found.has_halo or count_contractions(self.root, self.context) != 1:
             return 0
-        return (
-            sum(map(self.draft.tile_size, self.found.tiled_sides))
-            * size_of(self.chunk)
-            * form.dtype.bytes
-            * form.pieces
-        )
+        rows_and_columns = sum(map(self.draft.tile_size, self.found.tiled_sides))
+        return rows_and_columns * size_of(self.chunk) * form.dtype.bytes * form.pieces
 
     def _for_biases(self, site: Site) -> None:
-        """Loads ahead what has an element for each column of the feeding matmul, or each chunk would wait for it."""
+        """Prefetches biases and masks along the feeding matmul's columns, or each chunk would wait for them."""
         context, name = self.context, self.draft.name
         columns = (name, main_index(self.draft))
         for reader, read in context.global_reads(self.root):
@@ -174,7 +174,7 @@ class OperandHints:
         return not is_operand and all(isinstance(atom, Var) for at in read.args for atom in linear(at).terms)
 
     def _for_addends(self) -> None:
-        """Loads what an epilogue reads for each result while the matmul runs, or the tensor cores would wait for it."""
+        """Prefetches what the epilogue reads for each result, such as a residual, or tensor cores would wait for it."""
         context, root, planner = self.context, self.root, self.context.planner
         if root == self.draft.name or planner.stages[root].reduction:
             return

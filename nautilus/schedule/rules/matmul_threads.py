@@ -14,7 +14,7 @@ from nautilus.targets import SCHEDULERS
 
 _LANES = (4, 8)  # a warp's threads along rows and columns: each of its reads of shared memory is then one pass
 _THREAD_SIDES = (1, 2, 4, 8, 16)
-#: A thread's rows and columns, by the least number of results for each of THREADS that calls for them.
+#: The rows and columns of a thread's tile. A key is the least that the block's results, divided by THREADS, must be.
 _THREAD_TILES = {96: (8, 16), 32: (8, 8), 8: (4, 4), 0: (2, 4)}
 _THREE_VECTORS = 12  # elements; a side that is a multiple of this gets it in place of the longest power of two
 _WARP_SIDES = (16, 32, 64)
@@ -61,7 +61,7 @@ def _for_threads(draft: StageDraft, context: Context, found: Contraction, hole: 
 
 
 def _warps_along_rows(draft: StageDraft, context: Context, found: Contraction) -> None:
-    """Lets warps part only the rows, so that one matmul's results are the next one's operand where they are."""
+    """Lets warps split only the rows, so that one matmul's results are the next one's operand where they are."""
     root, rows, least = context.root_of(draft.name), draft.tile_size(found.tiled_sides[0]), found.unit.rows
     usual = 2 * least if context.kernels[root].has_tall_warps else least
     warps = rows // context.chooser.pick(f"{root}.warp_rows", (least, 2 * least), usual) if rows > least else SCHEDULERS
@@ -69,7 +69,7 @@ def _warps_along_rows(draft: StageDraft, context: Context, found: Contraction) -
 
 
 def _warps_along_columns(draft: StageDraft, found: Contraction) -> None:
-    """Lets warps part the columns, where the registers of one could not hold a row."""
+    """Lets warps split the columns, where the registers of one could not hold a row."""
     size = draft.tile_size([found.column])
     draft.bind(draft.carve(found.column, (size // math.gcd(size // found.least[1], SCHEDULERS),), "fw")[1], Level.WARP)
 
@@ -82,14 +82,16 @@ def _for_warps(draft: StageDraft, context: Context, found: Contraction) -> None:
         extent = draft.tile_size(side)
         is_halved = (is_small and extent < 2 * _WARP_SIDE) or (name == "columns" and draft.stage.value.dtype == F64)
         size = context.chooser.pick(f"{root}.warp_{name}", _WARP_SIDES, _WARP_SIDE // 2 if is_halved else _WARP_SIDE)
-        for index in side if extent > math.gcd(size, extent) >= least else ():
+        if not extent > math.gcd(size, extent) >= least:
+            continue
+        for index in side:
             own, rest = draft.carve(index, (size,), "fw")
             size, bound = size // size_of(own), bound + rest
     draft.bind(bound, Level.WARP)
 
 
 def _for_warpgroups(draft: StageDraft, context: Context, found: Contraction) -> None:
-    """Lets warpgroups part the rows; or two of them the columns, if those are many and the rows few."""
+    """Lets warpgroups split the rows; or two of them the columns, if those are many and the rows few."""
     rows, columns = found.tiled_sides
     long = {index: size for index in columns if (size := draft.tile_size([index])) > 1}
     is_single = context.hints(draft.name).overlaps_epilogues
@@ -100,9 +102,6 @@ def _for_warpgroups(draft: StageDraft, context: Context, found: Contraction) -> 
             draft.bind(draft.carve(index, (size // 2,), "fw")[1], Level.WARPGROUP)
             return
     root, height, least = context.root_of(draft.name), draft.tile_size(rows), found.unit.rows
-    each = context.chooser.pick(
-        f"{root}.group_rows",
-        (least, 2 * least),
-        least if height <= _MOST_WARPGROUPS * least and not is_single else 2 * least,
-    )
+    usual = least if height <= _MOST_WARPGROUPS * least and not is_single else 2 * least
+    each = context.chooser.pick(f"{root}.group_rows", (least, 2 * least), usual)
     context.kernels[root].threads = max(context.kernels[root].threads, max(height // each, 1) * WARPGROUP)

@@ -1,4 +1,4 @@
-"""A block's tile in a kernel with matmuls: by default the largest that leaves work for nearly every multiprocessor."""
+"""Chooses a block's tile in a kernel with matmuls: by default the largest that leaves few multiprocessors idle."""
 
 import math
 
@@ -23,9 +23,9 @@ from nautilus.schedule.rules.split_reduction import trimming_indices
 from nautilus.targets import SCHEDULERS
 
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
-_ROW_LOADING = 48  # results that take as long as loading one row of an operand
-_LONG_PART = 2048  # terms, whose operands are several times as large as the part that they give
-_LONG_PART_ON_FMA = 512  # terms, which take far longer than that part takes to merge
+_ROW_LOADING = 48  # loading one row of an operand takes as long as computing so many results
+_LONG_PART = 2048  # terms in a part of split-K, whose operands are then several times as large as its results
+_LONG_PART_ON_FMA = 512  # the same on ordinary cores, where so many take far longer than the merge
 _LONG_EPILOGUE = 12  # operations for each result, as in the slope of an activation
 _TERMS_AN_OPERATION = 128  # with fewer for each operation on a result, the epilogue takes over a fifth of the time
 _STORING = 6  # operations that take as long as storing a result
@@ -46,7 +46,7 @@ def matmul_tile(
 
 
 def shares_columns(found: Contraction, stage: str, context: Context) -> bool:
-    """Whether two warpgroups would part the columns, because the rows are too few for both."""
+    """Whether two warpgroups would split the columns, because the rows are too few for both."""
     rows = found.group or context.points(stage, found.rows)
     return found.unit.reads_shared and len(found.columns) > 1 and rows <= found.unit.rows
 
@@ -60,7 +60,7 @@ class _MatmulTile:
         self.draft, self.context, self.stage, self.found, self.root = draft, context, stage, found, draft.name
         self.sizes = {index: draft.fixed_size(index) or draft.written_size(index) or 1 for index in parted}
         index_map = context.assignment(stage).index_map
-        #: for each index of the contraction that a tile can part, the root's index that it follows
+        #: for each index of the contraction that a tile can split, the root's index that it follows
         self.follows = {own: x[1] for own, x in index_map.items() if x and x[0] == self.root and x[1] in self.sizes}
         self.rows, self.columns = self._tiled(found.rows), self._tiled(found.columns)
         #: a tile takes all the phases that alternate in memory, or its results would lie apart
@@ -84,15 +84,18 @@ class _MatmulTile:
         return self.sizes
 
     def _has_room_for_tall_warps(self) -> bool:
-        """Whether each scheduler would still have a warp, with registers for the results of its chained matmuls."""
+        """Whether each warp of chained matmuls can take the rows of two mma.sync instructions.
+
+        Its registers must hold their results, and each scheduler must still have a warp.
+        """
         unit, rows = self.found.unit, math.prod(self.sizes[self.follows[index]] for index in self.rows)
         feeding, carried = chained_matmuls(self.root, self.context)
         is_narrow = self.context.whole_width(self.root) <= _WIDEST_TALL
-        return (
-            unit.threads == WARP and feeding > 0 and carried == 1 and is_narrow and rows >= 2 * unit.rows * SCHEDULERS
-        )
+        fills_schedulers = rows >= 2 * unit.rows * SCHEDULERS
+        return unit.threads == WARP and feeding > 0 and carried == 1 and is_narrow and fills_schedulers
 
     def _leave_hints(self) -> None:
+        """Records what later rules need to know about the kernel: its unit, its sides and what limits it."""
         context, found, hints = self.context, self.found, self.context.kernels[self.root]
         hints.unit, hints.is_latency_bound = found.unit, self._is_latency_bound()
         hints.rows = self.follows[found.row] if self.rows and not found.taps else ""
@@ -123,18 +126,12 @@ class _MatmulTile:
     def _overlaps_epilogues(self) -> bool:
         """Chooses whether two blocks share a multiprocessor, so that one multiplies while the other finishes a tile."""
         context, root = self.context, self.draft.stage
-        others = [
-            name for name in context.kernel(self.root) if name != self.stage and context.planner.stages[name].reduction
-        ]
-        if (
-            not self.found.unit.is_async
-            or others
-            or self._blocks(LARGEST_TILE) < ENOUGH_WAVES * context.target.multiprocessors
-        ):
+        reductions = {name for name in context.kernel(self.root) if context.planner.stages[name].reduction}
+        if not self.found.unit.is_async or reductions - {self.stage}:
             return False
-        operations = (
-            0 if root.reduction else sum(isinstance(node, Op) for node in nodes(root.value, enter=_is_arithmetic))
-        )
+        if self._blocks(LARGEST_TILE) < ENOUGH_WAVES * context.target.multiprocessors:
+            return False
+        operations = 0 if root.reduction else sum(isinstance(x, Op) for x in nodes(root.value, enter=_is_arithmetic))
         is_worth = context.terms(self.stage) <= _TERMS_AN_OPERATION * (operations + _STORING)
         if operations > _LONG_EPILOGUE and self._has_addend():
             is_worth = False  # half of a multiprocessor has no room for the addend, and one warpgroup is too slow
@@ -156,6 +153,7 @@ class _MatmulTile:
         return max(self.context.terms(reduction) // least, 1) if reduction == self.root else 1
 
     def _first_guess(self) -> Shape:
+        """The default rows and columns of the tile."""
         found, multiprocessors, sizes = self.found, self.context.target.multiprocessors, SIZES[self.found.unit]
         tiled = {self.follows[index] for index in (*self.rows, *self.columns)}
         needs_registers = (
@@ -187,7 +185,8 @@ class _MatmulTile:
     def _spread_out(self, tile: Shape) -> Shape:
         """Halves the longer side of a tile while there are idle multiprocessors for the blocks that this makes."""
         sizes, most = SIZES[self.found.unit], self.context.target_for(self.root).multiprocessors
-        halves = [(tile[0] // 2, tile[1]), (tile[0], tile[1] // 2)][:: 1 if tile[0] > tile[1] else -1]
+        shorter, narrower = (tile[0] // 2, tile[1]), (tile[0], tile[1] // 2)
+        halves = (shorter, narrower) if tile[0] > tile[1] else (narrower, shorter)
         smaller = (x for x in halves if x[0] >= sizes.rows[0] and x[1] >= sizes.columns[0] and self._blocks(x) <= most)
         return next(map(self._spread_out, smaller), tile)
 

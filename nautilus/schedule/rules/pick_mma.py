@@ -85,7 +85,7 @@ class Contraction:
 
 
 def contractions_in(root: str, context: Context) -> Iterator[tuple[str, Contraction]]:
-    """The contractions of a kernel, consumers first, but for those that the user placed at other loops."""
+    """Yields the contractions of a kernel, consumers first, except those that the user placed at other loops."""
     for name, assignment in context.kernel(root).items():
         stage = context.planner.stages[name]
         if stage.reduction and assignment.kind != Attachment.ELSEWHERE:
@@ -126,9 +126,14 @@ def _find(
     return _oriented(_with_window(_widened(found, order, stage), stage, context), stage.name, context)
 
 
+def _computed_per_chunk(reduction: str, context: Context) -> set[str]:
+    """The stages that are computed for each chunk of a reduction's terms."""
+    return {name for name, x in context.in_loop_of(reduction).items() if x.kind == Attachment.TERMS}
+
+
 def _scales_matmuls(stage: Computation, found: Contraction, context: Context) -> bool:
-    """Whether each term has a result of a matmul in the stage's loop, as with block scales. It then follows that."""
-    fed = {name for name, x in context.in_loop_of(stage.name).items() if x.kind == Attachment.TERMS}
+    """Whether a sum only scales and adds up the results of a matmul in its loop, as with block scales."""
+    fed = _computed_per_chunk(stage.name, context)
     whole = (read for read in reads(stage.value) if read.tensor in fed and {found.row, found.column} <= read.free)
     return any(has_matmul(context.planner.stages[read.tensor]) for read in whole)
 
@@ -232,18 +237,16 @@ def _oriented(found: Contraction, stage: str, context: Context) -> Contraction:
 
 def halo_along(index: str, found: Contraction, stage: str, context: Context) -> int:
     """By how much a tile grows along an index, if it is loaded once for all taps."""
+    if not found.has_halo or index in context.phases_in(stage):
+        return 0
     windows = (x for read in reads(context.planner.stages[stage].value) for x in read.args if index in x.free)
     taps = {tap for window in windows for tap in found.taps if tap in window.free}
-    return (
-        sum(context.extent((stage, tap)) - 1 for tap in taps)
-        if found.has_halo and index not in context.phases_in(stage)
-        else 0
-    )
+    return sum(context.extent((stage, tap)) - 1 for tap in taps)
 
 
 def feeding_unit(reduction: str, context: Context) -> MatmulUnit | None:
     """The unit of a contraction that is computed for each chunk of this reduction, as attention's scores are."""
-    fed = {name for name, x in context.in_loop_of(reduction).items() if x.kind == Attachment.TERMS}
+    fed = _computed_per_chunk(reduction, context)
     return next(
         (found.unit for name, found in contractions_in(context.root_of(reduction), context) if name in fed), None
     )
@@ -254,6 +257,9 @@ def count_contractions(root: str, context: Context) -> int:
 
 
 def chained_matmuls(root: str, context: Context) -> tuple[int, int]:
-    """How many of a kernel's matmuls are computed for each chunk of a loop, and how many are not."""
+    """Counts a kernel's matmuls: those that are computed for each chunk of a loop, and the others.
+
+    In attention, the scores are of the first kind and the output is of the second.
+    """
     kinds = [context.assignment(name).kind for name, _ in contractions_in(root, context)]
     return kinds.count(Attachment.TERMS), len(kinds) - kinds.count(Attachment.TERMS)

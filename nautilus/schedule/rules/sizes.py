@@ -22,6 +22,8 @@ class Knob:
 
 @dataclass(frozen=True)
 class UnitSizes:
+    """The choices and the first guesses for one family of matmul instructions."""
+
     rows: tuple[int, ...]  # of a block's tile
     columns: tuple[int, ...]
     tiles: tuple[Shape, ...]  # first guesses for it, the largest first
@@ -29,7 +31,7 @@ class UnitSizes:
     chunk_as_columns: int  # the first guess where the terms are the columns of another matmul
     depth: Knob  # of the operands' pipeline
     group: int  # rows of tiles that are walked together, so that a wave of blocks covers about a square
-    repack_from: int  # products with each element of an operand, from which on a copy of it pays
+    repack_from: int  # repacking an operand pays if each of its elements is used in so many products
     equal_tiles: tuple[Shape, ...] = ()  # as fast as the largest, so that one which fills the last wave can be picked
 
 
@@ -75,7 +77,7 @@ _LARGEST_POWER = 1 << 15  # no tile on the chip has more elements along one inde
 
 
 def powers_of_two(least: int = 1, most: int = _LARGEST_POWER) -> tuple[int, ...]:
-    """Those from `least`, which is one, up to `most`. There is always at least one."""
+    """The powers of two from `least`, which must be one of them, up to `most`. The result is never empty."""
     count = (min(max(most, least), _LARGEST_POWER) // least).bit_length()
     return tuple(least << power for power in range(count))
 

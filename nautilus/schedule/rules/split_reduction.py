@@ -48,7 +48,7 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
 
 
 def _least_padded(choices: tuple[int, ...], usual: int, extent: int) -> int:
-    """The usual chunk, unless much of its last would be padding, and one of half to twice its size has less."""
+    """Returns the usual chunk, or one of half to twice its size if that needs much less padding."""
     near = [size for size in choices if usual <= 2 * size <= 4 * usual]
     best = min(near, key=lambda size: (round_up(extent, size), abs(size - usual)), default=usual)
     return best if extent > usual and round_up(extent, usual) >= _MUCH_PADDING * round_up(extent, best) else usual
@@ -70,17 +70,17 @@ def _is_fed_deeply(reduction: str, context: Context) -> bool:
 def _shortening(draft: StageDraft, context: Context, unit: MatmulUnit) -> int:
     """By what factor chunks must be shorter than usual, where one matmul feeds another.
 
-    Wide results that the loop carries leave fewer registers. And a second matmul with operands as wide, less memory.
+    Wide results that the loop carries leave fewer registers for a chunk. A second feeding matmul with operands as wide
+    also leaves less shared memory.
     """
     root = context.root_of(draft.name)
     (feeding, carried), width = chained_matmuls(root, context), context.whole_width(root)
     if feeding > 1 and width > _WIDE:
         return 4
     hints = context.hints(root)
-    if unit.threads == WARP and width <= _WIDE:  # its usual chunk is half as long to begin with
+    if unit.threads == WARP and width <= _WIDE:  # the usual chunk of mma.sync is half as long to begin with
         return 2 if hints.has_tall_warps and 2 * width > _WIDE else 1
-    held = max(carried, 1) * width
-    return 2 if held > _WIDE or hints.is_latency_bound else 1
+    return 2 if max(carried, 1) * width > _WIDE or hints.is_latency_bound else 1
 
 
 def cut_terms(draft: StageDraft, size: int) -> tuple[list[Loop], list[Loop]]:
@@ -111,7 +111,7 @@ def cut_box_of_terms(draft: StageDraft, context: Context, points: int) -> list[L
 def cut_across_layouts(draft: StageDraft, context: Context, across: Collection[str]) -> list[Loop]:
     """Cuts a reduction into chunks that are long along each of the indices `across`. Returns the loops between them.
 
-    Its operands lie along different ones, and so each can be loaded in whole lines.
+    Its operands are contiguous along different indices, and this lets each be loaded in whole lines.
     """
     results = size_of(loop for loop in draft.nest.loops if not loop.reduces and not loop.is_in_grid)
     side = next_power_of_two(round((_CROSSED_CHUNK / results) ** (1 / len(across)))) if across else 1
@@ -188,9 +188,8 @@ def split_k(draft: StageDraft, context: Context, steps: list[Loop], least: int, 
     suits_cluster = parts in powers_of_two(most=min(context.target.blocks_per_cluster, first.size))
     usable = [x.value for x in levels if x == Level.BLOCK or suits_cluster]
     # Fused stages would each need a merge kernel, which a cluster spares.
-    level = context.chooser.pick(
-        f"{draft.name}.merge", usable, usable[-1 if context.fused(context.root_of(draft.name)) else 0]
-    )
+    usual = usable[-1] if context.fused(context.root_of(draft.name)) else usable[0]
+    level = context.chooser.pick(f"{draft.name}.merge", usable, usual)
     if has_lengths_from_data(context.root_of(draft.name), context) and first.size >= parts and not draft.sites:
         within, part = draft.split(first, parts, "sb")  # the blocks take turns, so any length is shared evenly
         draft.bind([part], Level(level))
@@ -200,11 +199,8 @@ def split_k(draft: StageDraft, context: Context, steps: list[Loop], least: int, 
 
 def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
     """The levels that could share a reduction: blocks if nothing in the kernel needs its result, and a cluster."""
-    root, kind, is_paired = (
-        context.root_of(draft.name),
-        context.assignment(draft.name).kind,
-        context.hints(draft.name).is_paired,
-    )
+    root, kind = context.root_of(draft.name), context.assignment(draft.name).kind
+    is_paired = context.hints(draft.name).is_paired
     nests = [draft.nest, *(member.nest for member in context.planner.members_of(root))]
     is_shared = any(x.reduces or (x.level == Level.CLUSTER and not is_paired) for nest in nests for x in nest.grid)
     if is_shared or kind not in (Attachment.ROOT, Attachment.BLOCK):
@@ -217,7 +213,7 @@ def _levels_for_parts(draft: StageDraft, context: Context) -> list[Level]:
 
 
 def _parts(draft: StageDraft, context: Context, most: int, waves: int, levels: list[Level]) -> int:
-    """Into how many parts a reduction goes. The first guess, half the most, is only for a GPU that is half idle."""
+    """Chooses into how many parts a reduction is split. By default it is split only if half the GPU would be idle."""
     nest = draft.nest if draft.is_root else context.planner.members[context.root_of(draft.name)].nest
     blocks = context.planner.problem.likely_size(x.extent for x in nest.grid)
     wanted = waves * context.target_for(draft.name).multiprocessors

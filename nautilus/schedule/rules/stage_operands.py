@@ -1,4 +1,4 @@
-"""The rules for caches of what a kernel reads: those that other rules have hinted at, and the options of the user's."""
+"""The rules for caches of operands: they add those that other rules have hinted at, and complete the user's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -55,6 +55,7 @@ def hinted_caches(tensor: str, context: Context) -> Iterator[Directive]:
 def _held(
     tensor: str, hint: CacheHint, written: list[tuple[MemorySpace, Site]], context: Context
 ) -> Iterator[Directive]:
+    """A cache in registers alone, if the user has written none for the tensor."""
     if hint.registers and not written and _can_be_held(tensor, hint.registers, context):
         yield make(tensor, "cache", "register", at=hint.registers)
 
@@ -84,11 +85,13 @@ def _stages_of(hint: CacheHint) -> set[str]:
 
 
 def _is_served(hint: CacheHint, site: Site, written: list[tuple[MemorySpace, Site]], context: Context) -> bool:
+    """Whether one of the user's caches already holds what a hint asks for."""
     is_related = any(space == MemorySpace.SHARED or at.stage in _stages_of(hint) for space, at in written)
     return is_related and any(context.planner.encloses(at, site.stage) for _, at in written)
 
 
 def _has_registers(hint: CacheHint, written: list[tuple[MemorySpace, Site]]) -> bool:
+    """Whether one of the user's caches takes the place of a hint's cache in registers."""
     return any(
         at == hint.registers or (space == MemorySpace.REGISTER and at.stage in _stages_of(hint))
         for space, at in written
@@ -163,17 +166,20 @@ class _SharedCache:
         return vias
 
     def _via(self, vias: list[Via]) -> Via:
-        """The last way for tensor cores. Else it is a hole, for only a copy through registers can transpose."""
+        """Picks how the cache is filled: for tensor cores, by the last of the `vias`.
+
+        For ordinary cores it is a hole, because only a copy through registers can transpose.
+        """
         if self.unit.is_tensor_core:
             return vias[-1]
         usual = Via.LOAD
         if self.is_stencil or any(hint.is_straight for hint in self.context.caches[self.tensor]):
             usual = [via for via in vias if via != Via.TMA or self.hints.slides][-1]
-        return Via(
-            self.context.chooser.pick(f"{self.site.stage}.{self.tensor}.via", [via.value for via in vias], usual.value)
-        )
+        hole = f"{self.site.stage}.{self.tensor}.via"
+        return Via(self.context.chooser.pick(hole, [via.value for via in vias], usual.value))
 
     def _depth(self) -> int:
+        """Chooses the number of buffers in the cache's pipeline."""
         stage, is_window = self.site.stage, self.has_halo and self.unit.is_tensor_core
         is_fed = any(fused.kind == Attachment.TERMS for fused in self.context.in_loop_of(stage).values())
         knob = _LARGE_TILE_DEPTH if (is_fed and not self.hints.stage_bytes) or is_window else SIZES[self.unit].depth
@@ -185,6 +191,5 @@ class _SharedCache:
                 # Clusters cannot fill every multiprocessor, so some must have room for two of their blocks.
                 most = max(_IN_FLIGHT // 2 // self.hints.stage_bytes, knob.choices[0])
                 knob = Knob(tuple(depth for depth in knob.choices if depth <= most), most)
-        return self.context.chooser.pick(
-            f"{stage}.halo_depth" if is_window else f"{stage}.depth", knob.choices, knob.default
-        )
+        hole = f"{stage}.halo_depth" if is_window else f"{stage}.depth"
+        return self.context.chooser.pick(hole, knob.choices, knob.default)

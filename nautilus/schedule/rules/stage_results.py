@@ -24,18 +24,16 @@ from nautilus.schedule.rules.stage_operands import LARGEST_UNASKED
 from nautilus.schedule.schedule import Options, make, site_of, subject, with_options
 
 _WIDTHS = (32, 64, 128)  # columns that leave at a time
-_TERMS_FOR_OWN_TOTALS = 2  # for each result in a block, from which on they save more atomics than they add
+_TERMS_FOR_OWN_TOTALS = 2  # with so many for each result, totals in shared memory save more atomics than they add
 
 
 def staged_write(root: str, context: Context) -> Iterator[Directive]:
     """A cache through which a kernel's results leave, where one pays."""
     member, unit = context.planner.members[root], context.kernels[root].unit
     blocks = [loop for loop in member.nest.loops if loop.level == Level.BLOCK]
-    outermost = [loop for loop in member.nest.loops if loop.level != Level.CLUSTER or member.stage.scatter][
-        : len(blocks)
-    ]
+    loops = [loop for loop in member.nest.loops if loop.level != Level.CLUSTER or member.stage.scatter]
     cached_at = {site_of(d).stage for d in context.planner.directives[root] if d.name == "cache"}
-    if not blocks or outermost != blocks or root in cached_at:
+    if not blocks or loops[: len(blocks)] != blocks or root in cached_at:
         return
     if member.stage.scatter:
         yield from _own_totals(member, blocks, context)
@@ -43,14 +41,14 @@ def staged_write(root: str, context: Context) -> Iterator[Directive]:
         yield make(root, "cache", "shared", at=context.chunk_sites.get(root, blocks[-1].site))
     elif unit and unit.is_tensor_core and _has_whole_results(member, context):
         yield from _through_shared(member, blocks[-1], unit.reads_shared, context)
-        yield from _others_through_shared(member, blocks[-1], context) if unit.reads_shared else ()
+        if unit.reads_shared:
+            yield from _others_through_shared(member, blocks[-1], context)
 
 
 def _has_whole_results(root: Member, context: Context) -> bool:
-    members = context.planner.members_of(root.name)
-    return isinstance(root.write, Stored) and not any(
-        x.reduces for m in members for x in m.nest.bound_to(Level.CLUSTER)
-    )
+    """Whether a block has final results, and not parts that other blocks add to."""
+    in_cluster = (x for member in context.planner.members_of(root.name) for x in member.nest.bound_to(Level.CLUSTER))
+    return isinstance(root.write, Stored) and not any(loop.reduces for loop in in_cluster)
 
 
 def has_room_for_totals(scatter: str, context: Context) -> bool:
@@ -68,7 +66,7 @@ def _own_totals(root: Member, blocks: list[Loop], context: Context) -> Iterator[
 
 
 def _through_shared(root: Member, block: Loop, reads_shared: bool, context: Context) -> Iterator[Directive]:
-    """Lets the results of tensor cores leave in whole lines, for a fragment's rows are short. TMA makes that pay."""
+    """Stages the results of tensor cores in shared memory, so that they leave in whole lines and not in short rows."""
     name, buffer = root.name, context.planner.buffers[root.name]
     region = context.planner.written_region(name, block.site)
     if len([part for part in region if part.extent > 1]) <= 1:
@@ -129,7 +127,10 @@ def _scatters_fragments(root: Member, context: Context) -> bool:
 
 
 def completed_sibling(directive: Directive, context: Context) -> Directive:
-    """A user's compute_with, with its way to merge. Inside a reduction, parts would be as many as all its chunks."""
+    """Adds `merge=atomic` to a user's `compute_with` inside a reduction's loop, where atomics are allowed.
+
+    Without it, each chunk of that loop would write a partial result of its own.
+    """
     site, planner = site_of(directive), context.planner
     reduction = planner.stages[subject(directive)].reduction
     if reduction is None or site.stage not in planner.members or context.in_loop_of(subject(directive)):

@@ -19,6 +19,7 @@ from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 
 _LANES = np.arange(WARP)
+_ELEMENTS = 3  # of a thread, whose addresses are found: its first, and the next along each of its last two digits
 _APART = 9973  # stands for the distance between unrelated values, such as those that are read from data
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
@@ -41,12 +42,12 @@ class AccessCost:
 
 
 def _unrelated(operands: Sequence[Any]) -> Any:
-    """Stands for values from data. They are far apart, but the same wherever these subscripts or operands are."""
+    """Makes up values for what is read from data. They are far apart, but equal wherever the operands are equal."""
     if all(isinstance(operand, int) for operand in operands):
         return 0
     numbers: dict[tuple[int, ...], int] = {}
-    points = zip(*(np.broadcast_to(operand, (3, WARP)).ravel().tolist() for operand in operands), strict=True)
-    return _APART * np.array([numbers.setdefault(point, len(numbers)) for point in points]).reshape(3, WARP)
+    points = zip(*(np.broadcast_to(operand, (_ELEMENTS, WARP)).ravel().tolist() for operand in operands), strict=True)
+    return _APART * np.array([numbers.setdefault(point, len(numbers)) for point in points]).reshape(_ELEMENTS, WARP)
 
 
 def _is_index_arithmetic(op: Op) -> bool:
@@ -67,33 +68,29 @@ def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any
             done[node] = _unrelated([done[arg] for arg in node.args])
         else:
             done[node] = _LANES * _APART if node.free & varying else 0
-    return np.broadcast_to(done[place], (3, WARP))
+    return np.broadcast_to(done[place], (_ELEMENTS, WARP))
 
 
 def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) -> AccessCost:
     """Finds the cost of a read or a write: its vector width, and the sectors or banks that a warp touches."""
     layout, size = step.layout or (), tile.dtype.bytes
     own = [digit for digit in layout if not digit.lane and step.axes[digit.axis].name in access.free]
-    values: dict[str, Any] = {**sizes, **{axis.name: np.zeros((3, WARP), np.int64) for axis in step.axes}}
+    values: dict[str, Any] = {**sizes, **{axis.name: np.zeros((_ELEMENTS, WARP), np.int64) for axis in step.axes}}
     for digit in (digit for digit in layout if digit.lane):
         values[step.axes[digit.axis].name] += _LANES // digit.lane % digit.extent * digit.scale
-    for row, digit in zip((1, 2), reversed(own), strict=False):  # a thread's next element along its two last digits
+    for row, digit in zip((1, 2), reversed(own), strict=False):
         values[step.axes[digit.axis].name][row] += digit.scale
     varying = {step.axes[digit.axis].name for digit in layout if 0 < digit.lane < WARP}
     first, following, beyond = _addresses(offset(tile, access.args), values, varying).tolist()
-    width = 1
-    if own and following[-1] == first[-1] + 1:
-        contiguous = own[-1].extent * (
-            own[-2].extent if len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent else 1
-        )
+    width, has_neighbours = 1, bool(own) and following[-1] == first[-1] + 1
+    if has_neighbours:
+        rows_adjoin = len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent
+        contiguous = own[-1].extent * (own[-2].extent if rows_adjoin else 1)
         width = math.gcd(contiguous, max(VECTOR_BYTES // size, 1), *(place - first[0] for place in first))
-        width = (
-            math.gcd(width, _alignment(access, step, tile, own[-1]))
-            if tile.view and contiguous == own[-1].extent
-            else width
-        )
+        if tile.view and contiguous == own[-1].extent:
+            width = math.gcd(width, _alignment(access, step, tile, own[-1]))
     instructions, starts = math.prod(digit.extent for digit in own) / width, {place * size for place in first}
-    if tile.view and own and following[-1] == first[-1] + 1:
+    if tile.view and has_neighbours:
         instructions = _window_accesses(access, step, tile, own) or instructions
     fewest = max(1.0, width * size / BANK_BYTES)  # cycles, for registers are filled 128 bytes at a time
     if tile.space == MemorySpace.GLOBAL:

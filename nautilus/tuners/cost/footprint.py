@@ -21,10 +21,8 @@ def bytes_moved(
     shape = [max(evaluate(extent, sizes), 1) for extent in tile.shape]
     counts = [_points(step, arg.free) for arg in access.args]
     points = min(math.prod(map(min, counts, shape)), _points(step, access.free))
-    run, apart = (
-        1,
-        SECTOR_BYTES,
-    )  # elements that lie together, and the bytes from one run to the next, if fewer than that
+    run = 1  # elements that lie together
+    apart = SECTOR_BYTES  # bytes from one run to the next, but at most a sector
     for subscript, pitch in zip(access.args, pitches, strict=True):
         count = _points(step, direct_variables(subscript))
         distance = pitch * (1 if is_write else max(_spacing(subscript), 1))
@@ -44,11 +42,8 @@ def are_apart(a: Read, b: Read, tile: Tile, sizes: Mapping[str, int], ranges: Ca
         if first is second:
             continue
         shift, spacing = linear(first) - linear(second), _spacing(first)
-        if (
-            not shift.terms
-            and spacing
-            and min(shift.constant % spacing, -shift.constant % spacing) * pitch >= SECTOR_BYTES
-        ):
+        gap = min(shift.constant % spacing, -shift.constant % spacing) if spacing and not shift.terms else 0
+        if gap * pitch >= SECTOR_BYTES:
             return True
         (low, high), (other_low, other_high) = ranges().bounds(first), ranges().bounds(second)
         shared, fewer = min(high, other_high) - max(low, other_low) + 1, min(high - low, other_high - other_low) + 1

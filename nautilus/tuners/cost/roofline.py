@@ -21,12 +21,12 @@ _BARRIER, _MMA_WAIT, _START, _CLUSTER = 50, 55, 150, 1300  # cycles
 _FRAGMENT_STORE = 0.05  # cycles for a byte of results that goes to global memory straight from fragments
 _SHORT_ROW = 0.8  # the share of the bytes by which TMA's rows fall short of a line that costs L2's time
 _MULTICAST = 0.25  # the share of the bytes that other blocks fetch for this one that saves L2's time
-_FILL = 2500  # cycles that a lagged pipeline takes to fill and to drain
+_FILL = 2500  # cycles that a loop with a lag takes to fill and to drain
 _L2_PORT = 64  # bytes a cycle, for one multiprocessor
 MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
 _LONE_WARP = 0.7  # how much longer a scheduler takes to issue if it has only one warp
-_SQUEEZED = 16  # registers that it saves where it must, by loading less far ahead
+_SQUEEZED = 16  # registers that ptxas saves where it must, by loading less far ahead
 _DISPATCH = 140  # cycles from the start of one block on a multiprocessor to that of the next, at the least
 _SPILL_DOUBLES = 12  # so many spilled registers double a thread's instructions
 _FEW_MMA_WARPS = 1.1  # tensor cores take this much longer with fewer than two warps a scheduler
@@ -141,11 +141,12 @@ def _cycles_alone(work: Work, core: float) -> float:
 
 
 def _barrier(work: Work) -> Barrier:
+    """How a kernel waits for the step before it: by a new launch, or at a barrier in a persistent loop."""
     return next((loop.barrier for loop in persistent_loop(work.kernel.host_loops)[-1:]), Barrier.LAUNCH)
 
 
 def _usable_multiprocessors(work: Work, target: Target) -> int:
-    """Those that get blocks. A cluster lies within one GPC, so the pairs that are left over in each stay idle."""
+    """Counts the multiprocessors that get blocks. A cluster lies within one GPC, so some in each GPC stay idle."""
     if _barrier(work) == Barrier.CLUSTER:
         return target.blocks_per_cluster
     spanned = work.kernel.config.cluster // max(_resident(work, target), 1)

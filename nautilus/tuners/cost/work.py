@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -25,38 +25,18 @@ from nautilus.codegen.ir.tile import (
     copied,
     sources,
 )
-from nautilus.codegen.passes.allocate import Resources
 from nautilus.codegen.passes.liveness import live_registers
+from nautilus.codegen.passes.resources import Resources
 from nautilus.codegen.passes.shuffles import across_warps, sort_shares
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, MatmulUnit, Via
 from nautilus.lang.arith.simplify import Ranges, evaluate, linear
-from nautilus.lang.ir.builtins import BITCASTS
-from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, conjuncts, nodes, reads, substitute
-from nautilus.lang.ir.random import WORDS
+from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, conjuncts, reads, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
+from nautilus.tuners.cost.arithmetic import arithmetic_of
 from nautilus.tuners.cost.footprint import are_apart, bytes_moved, move_together
 from nautilus.tuners.cost.from_data import assumed_bound, traced
 
-_CHEAP = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "min", "max", "select", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"}
-    | {"bitand", "bitor", "bitxor", "shl", "shr", "rounded_mul"}
-)
-_SPECIAL = {
-    "exp": 5,
-    "lookup": 2,
-    "popcount": 2,
-    "fast_exp2": 4,
-    "fast_log2": 4,
-    "fast_tanh": 4,
-    "fast_reciprocal": 4,
-    "fast_divide": 3,
-}  # instructions
-_FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second", *BITCASTS})
-_PHILOX, _MIX = 60, 14  # instructions: for one call, and to hash an argument between the second and the last
-_FROM_WORDS = {"uniform": 3, "normal": 32}  # instructions, to make one number of what Philox gives
-_FUNCTION = 10  # instructions, for any operation that is neither
 _SCAN_EXCHANGE = 24  # instructions: five rounds of a shuffle and a masked update, and a pass through shared memory
 _EXCHANGE, _SHUFFLE = 2, 4  # issue slots for a key of 32 bits in one step of a sort, and more if it is another thread's
 _GLOBAL_ATOMIC, _SHARED_ATOMIC = 3, 5  # the time of an atomic update, as a multiple of that of a store
@@ -81,7 +61,7 @@ class Traffic:
     size: float = 0  # of the whole tensor
     is_written: bool = False
     is_gathered: bool = False  # at places that come from data
-    is_selected: bool = False  # and a whole cache at a time
+    is_selected: bool = False  # a whole cache at a time comes from such a place, as an expert's weights do
     varies_with: set[str] = field(default_factory=set)  # loops, of which those of the grid matter
 
 
@@ -138,33 +118,8 @@ def points_of(step: Step) -> int:
     return math.prod(axis.extent for axis in step.axes)
 
 
-def arithmetic_of(expr: Expr, axes: Collection[str], runs: Mapping[str, int] | None = None) -> float:
-    """Counts the instructions for one element.
-
-    What does not vary along these axes is computed once, and is left out. `runs` gives the number of neighbours that
-    a thread has along each axis; by default it has as many as it can use.
-    """
-    varying = nodes(expr, enter=lambda node: not isinstance(node, Read) and not node.free.isdisjoint(axes))
-    ops = (node for node in varying if isinstance(node, Op))
-    return sum(
-        _drawing(op, axes, runs) if op.name in _FROM_WORDS else _instructions(op)
-        for op in ops
-        if op.name not in _FREE and (op.tensors or op.dtype != I64)
-    )
-
-
-def _instructions(op: Op) -> float:
-    return (1 if op.name in _CHEAP else _SPECIAL.get(op.name, _FUNCTION)) * (2 if op.dtype == F64 else 1)
-
-
-def _drawing(op: Op, axes: Collection[str], runs: Mapping[str, int] | None) -> float:
-    """Counts the instructions for one random number. Neighbours along its last argument share a call of Philox."""
-    *leading, last = op.args
-    others = frozenset[str]().union(*(arg.free for arg in leading))
-    along = (atom.name for atom, step in linear(last).terms.items() if isinstance(atom, Var) and step == 1)
-    lengths = (WORDS if runs is None else runs.get(name, 1) for name in along if name in axes and name not in others)
-    sharing = math.gcd(max(lengths, default=1), WORDS)
-    return _FROM_WORDS[op.name] + (_PHILOX + _MIX * len(leading[2:])) / sharing
+def _is_op(value: Expr, name: str) -> bool:
+    return isinstance(value, Op) and value.name == name
 
 
 def _padding(step: Step, axis: int) -> float:
@@ -236,7 +191,10 @@ class _WorkCounter:
         self.work.pipelined_stalls += times / ahead
 
     def _share_run(self, step: Step) -> float:
-        """Returns the share of a step that an iteration does: what slides in, and how often a test of loops holds."""
+        """Returns the share of a step that an average iteration does.
+
+        It is below 1 where only the new part of a sliding window is computed, or a mask picks one iteration.
+        """
         share = self.tiles[step.target.tensor].renewal
         for test in (x for x in conjuncts(step.mask) if isinstance(x, Op) and x.name == "eq" and not x.tensors):
             loops = [self.serial.get(Var(name)) for name in test.free]
@@ -289,13 +247,12 @@ class _WorkCounter:
         runs = {step.axes[x.axis].name: x.extent for x in step.layout or () if not x.lane and x.scale == 1}
         operations = instructions = arithmetic_of(step.value, walked or {axis.name for axis in step.axes}, runs)
         if isinstance(step, Reduce):
-            is_multiply_add = step.combine == "add" and getattr(step.value, "name", "") == "mul"
+            is_multiply_add = step.combine == "add" and _is_op(step.value, "mul")
             operations += 1
             instructions += 0 if is_multiply_add else 1
         if isinstance(step, Scan):  # the threads exchange the total of each run of neighbours
-            instructions += _SCAN_EXCHANGE / next(
-                (x.extent for x in (step.layout or ())[-1:] if x.scale == 1 and not x.lane), 1
-            )
+            run = next((x.extent for x in (step.layout or ())[-1:] if x.scale == 1 and not x.lane), 1)
+            instructions += _SCAN_EXCHANGE / run
         if isinstance(step, Sort):
             levels, in_registers = math.log2(step.axes[-1].extent), math.log2(sort_shares(step)[1])
             exchanges, shuffles = (n * (n + 1) / 2 for n in (levels, levels - in_registers))
@@ -306,7 +263,7 @@ class _WorkCounter:
     def _count_accesses(self, step: Step, times: float) -> float:
         """Counts the threads' loads and stores. Returns how many loads from global memory a thread makes."""
         work, loads, moved = self.work, 0.0, list[Read]()
-        is_masked = bool(step.mask.args) or getattr(step.value, "name", "") == "select"
+        is_masked = bool(step.mask.args) or _is_op(step.value, "select")
         per_global_access = _MASKED_GLOBAL_ACCESS if is_masked else GLOBAL_ACCESS
         for access in (*sources(step), step.target):
             tile, is_write = self.tiles[access.tensor], access is step.target

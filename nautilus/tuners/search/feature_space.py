@@ -10,10 +10,11 @@ from nautilus.schedule.completion import complete
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
+from nautilus.tuners.attempts import excess_of
 from nautilus.tuners.cost.features import features_of, hole_features
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.protocol import Candidate, Violation
-from nautilus.tuners.space import SearchSpace, excess_of, works_of
+from nautilus.tuners.space import SearchSpace, works_of
 
 _POLL_SECONDS = 0.05  # between looks at the clock, while another process works
 

@@ -1,4 +1,4 @@
-"""What a kernel takes of a GPU: shared memory, registers, threads and blocks."""
+"""Counts what a kernel takes of a GPU: shared memory, registers, threads and blocks."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from nautilus.schedule.plan.thread_binding import block_threads
 from nautilus.targets import REGISTER_STEP, SCHEDULERS, Target
 
 LOADER_REGISTERS = 24  # the least that setmaxnreg leaves a thread
-_MOST_CLAIMED = 240  # registers; so much two warpgroups can have beside a loader, and one needs no more
+_MOST_CLAIMED = 240  # registers of a thread: what two warpgroups can have beside a loader; one needs no more
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Resources:
     shared_bytes: int
     threads: int  # with the loader's
     registers: int  # the most that a thread may have at launch
-    worker_registers: int  # and that one which computes may have once the loader has given up its own
+    worker_registers: int  # the most for a thread that computes, once the loader has given up its own
     tasks: Expr  # the points of the grid
 
 
@@ -44,8 +44,8 @@ def resources_of(kernel: TileKernel, target: Target) -> Resources:
     threads = block_threads(config.threads, config.loaders, bool(kernel.rings))
     at_launch = worker = register_limit(threads, config.occupancy, target)
     if config.loaders and kernel.rings:
-        spare = (_in_steps(at_launch) * threads - LOADER_REGISTERS * WARPGROUP) // config.threads
-        worker = max(at_launch, min(_in_steps(spare), _MOST_CLAIMED))
+        spare = (_allocatable(at_launch) * threads - LOADER_REGISTERS * WARPGROUP) // config.threads
+        worker = max(at_launch, min(_allocatable(spare), _MOST_CLAIMED))
     tasks = Ranges(kernel.sizes).simplify(product(extent for _, extent in kernel.grid))
     return Resources(starts, end, threads, at_launch, worker, tasks)
 
@@ -90,9 +90,10 @@ def register_limit(threads: int, resident: int, target: Target) -> int:
     """The most registers that a thread can have, if so many blocks of so many threads share a multiprocessor."""
     warps = math.ceil(math.ceil(threads / WARP) * resident / SCHEDULERS)
     return min(
-        target.registers_per_thread, _in_steps(target.registers_per_multiprocessor // SCHEDULERS // warps // WARP)
+        target.registers_per_thread, _allocatable(target.registers_per_multiprocessor // SCHEDULERS // warps // WARP)
     )
 
 
-def _in_steps(count: int) -> int:
+def _allocatable(count: int) -> int:
+    """Rounds a number of registers down to the unit in which the hardware allocates them."""
     return count // REGISTER_STEP * REGISTER_STEP

@@ -71,7 +71,13 @@ def _executed(body: Block) -> int:
 
     def count(statement: Statement) -> int:
         if isinstance(statement, For):
-            return (as_int(statement.stop) or 1) * _executed(statement.body)
+            return _iterations(statement) * _executed(statement.body)
         return max(_executed(statement.body), _executed(statement.otherwise)) if isinstance(statement, If) else 1
 
     return sum(map(count, body))
+
+
+def _iterations(loop: For) -> int:
+    """Counts a loop's iterations; 1 if its end or its step is not known. A start that is not known counts as 0."""
+    stop, step = as_int(loop.stop), as_int(loop.step)
+    return math.ceil((stop - (as_int(loop.start) or 0)) / step) if stop and step else 1

@@ -223,3 +223,24 @@ def test_staged_results_of_warps_take_no_more_shared_memory_than_their_operands(
     variant = kernel._scheduled(out=None)[1]
     assert "C: cache(shared" in kernel.schedule()
     assert variant.module.launches[0].shared_bytes <= 48 << 10
+
+
+def test_the_three_sums_of_a_cosine_take_one_pass(device):
+    text = """def f(X: f32[N, C, P], Z: f32[N, C, P]) -> Y: f32[C] {
+      Dot[c] = sum(X[n, c, p] * Z[n, c, p] for n, p)
+      Y[c] = Dot[c] * rsqrt(sum(X[n, c, p] ** 2 for n, p) * sum(Z[n, c, p] ** 2 for n, p)) }"""
+    schedule = completed(text, N=256, C=60, P=1504)
+    assert schedule.count("roll(Dot.") == 2
+    check(f"{text}\n{schedule}", device=device, N=16, C=3, P=1504)
+
+
+def test_an_exact_convolution_of_few_waves_has_as_many_warps_for_each_scheduler():
+    kernel = nautilus.parse(example("conv"), "conv_nchw", target="sm_90a", device="cpu")
+    kernel = kernel.given(T="f32", N=32, C=128, H=28, W=28, K=128, R=3, S=3)
+    assert kernel._scheduled(out=None)[1].module.launches[-1].threads % 128 == 0
+
+
+def test_threads_of_ragged_rows_fill_the_multiprocessor():
+    sizes = {"M": 1 << 20, "Z": 1 << 25, "N": 1 << 20}
+    assert "occupancy(16)" in completed(example("irregular"), "spmv", **sizes)
+    assert "occupancy(12)" in completed(example("irregular"), "spmv", target="sm_86", **sizes)

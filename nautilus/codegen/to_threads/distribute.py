@@ -141,7 +141,7 @@ def _scope(body: Body, frame: ThreadFrame) -> list[Statement]:
             result += synchronize(node, frame)
         elif isinstance(node, Uniform):
             own = {node.axes[digit.axis].name: frame.digit(digit) for digit in pinned(node.axes)}
-            result.append(Let(node.name, uniform(substitute(node.value, own), frame)))
+            result.append(Let(node.name, uniform(substitute(node.value, own), frame, own.values())))
         elif isinstance(node, SerialLoop):
             result.append(For(node.name, node.extent, tuple(_scope(node.body, frame)), node.unroll))
         elif statements := _step(node, frame):

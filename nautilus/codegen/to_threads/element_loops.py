@@ -1,7 +1,7 @@
 """Lowers a step on ordinary instructions to the loops in which each thread walks its own elements."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from nautilus.codegen.ir.addresses import offset
 from nautilus.codegen.ir.layout import span_along
@@ -38,9 +38,12 @@ def _combined(combine: str, total: Expr, term: Expr) -> Expr:
     return Op(combine, (total, term), total.dtype)
 
 
-def uniform(expr: Expr, frame: ThreadFrame) -> Expr:
-    """Lowers a value outside any step, such as a loop's bound: simplifies it, and turns subscripts into offsets."""
-    ranges = frame.ranges()
+def uniform(expr: Expr, frame: ThreadFrame, digits: Iterable[Var] = ()) -> Expr:
+    """Lowers a value outside any step, such as a loop's bound: simplifies it, and turns subscripts into offsets.
+
+    It may vary with some `digits` of the thread's number.
+    """
+    ranges = frame.ranges() | {digit.name: frame.intervals[digit.name] for digit in digits}
     return _addressed(ranges.simplify(expr), {}, frame, ranges)
 
 

@@ -20,7 +20,7 @@ from nautilus.codegen.ir.thread import (
 from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads, rebuild
 
-_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "div", "pow", "atan2"})
+_COSTLY = frozenset({*REAL_FUNCTIONS, *RANDOM_FUNCTIONS, "div", "divide_by_shared", "pow", "atan2"})
 
 
 def hoist_invariants(function: Function) -> Function:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nautilus.instructions import BANK_BYTES, WARPGROUP, Via
+from nautilus.instructions import BANK_BYTES, WARP, WARPGROUP, Via
 from nautilus.lang.ir.expr import Read
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.directives import Level
@@ -11,6 +11,7 @@ from nautilus.schedule.plan.loop_nest import size_of
 from nautilus.schedule.plan.plan import Member
 from nautilus.schedule.plan.thread_binding import threads_needed
 from nautilus.schedule.rules.context import ENOUGH_WAVES, THREADS, Context
+from nautilus.schedule.rules.inline import has_costly_function
 from nautilus.schedule.rules.pick_mma import chained_matmuls
 from nautilus.schedule.rules.sizes import SIZES, powers_of_two, round_up
 from nautilus.schedule.rules.split_reduction import has_lengths_from_data
@@ -23,6 +24,7 @@ _ROW_RESIDENTS, _STENCIL_RESIDENTS, _MATMUL_RESIDENTS = (1, 2, 3, 4, 6, 8), (1, 
 _SLIDING_RESIDENTS = 4  # which keeps ptxas from loading a whole window ahead
 _LATENCY_BOUND_RESIDENTS = 3  # single warpgroups, as many as have room for two accumulators each
 _RESULTS_OF_TWO_BLOCKS = 64  # of a thread, which then needs no more than 128 registers
+_MOST_RESIDENT = 16  # blocks that a multiprocessor of any target can hold
 _LARGEST_GROUP = 32
 _FEW_WAVES = 10  # with more, a long block that starts last adds little to the time
 
@@ -32,6 +34,7 @@ def launch_directives(root: str, context: Context) -> Iterator[Directive]:
     rules = _LaunchRules(root, context)
     yield from rules.threads()
     yield from rules.occupancy_for_rows()
+    yield from rules.occupancy_for_ragged_rows()
     yield from rules.occupancy_for_stencils()
     if context.kernels[root].unit and context.planner.members[root].recurrences:
         yield from rules.roles()
@@ -82,6 +85,15 @@ class _LaunchRules:
             fitting = target.registers_per_multiprocessor // (self.hints.held + _BESIDE_ROWS * threads)
             choices = tuple(n for n in _ROW_RESIDENTS if n * threads <= target.threads_per_multiprocessor)
             yield from self._occupancy(choices, fitting if threads > THREADS else 1)
+
+    def occupancy_for_ragged_rows(self) -> Iterator[Directive]:
+        """Fills the multiprocessor with threads, for each mostly waits: for its bounds, its indices and its gathers."""
+        if self.hints.lanes and self._is_open("occupancy"):
+            full = self.context.target.threads_per_multiprocessor // round_up(self.workers, WARP)
+            full = min(full, _MOST_RESIDENT)
+            terms = [member.stage.value for member in self.planner.members_of(self.root)]
+            is_light = not any(has_costly_function(x) or x.dtype.carrier.bytes > BANK_BYTES for x in terms)
+            yield from self._occupancy(tuple(sorted({1, full})), full if is_light else 1)
 
     def occupancy_for_stencils(self) -> Iterator[Directive]:
         if self.root in self.context.thread_sites and self._is_open("occupancy"):

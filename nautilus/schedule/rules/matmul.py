@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import chain
 
-from nautilus.instructions import FMA, LINE_BYTES, WIDEST_MATMUL
+from nautilus.instructions import FMA, LINE_BYTES, WARP, WIDEST_MATMUL
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.loop_nest import Loop, size_of
 from nautilus.schedule.rules.context import ENOUGH_WAVES, Context
@@ -14,7 +14,7 @@ from nautilus.schedule.rules.grid import cut_grid
 from nautilus.schedule.rules.matmul_caches import MOST_UNROLLED, OperandHints
 from nautilus.schedule.rules.matmul_threads import lay_out_threads
 from nautilus.schedule.rules.pick_mma import Contraction, feeding_unit, find_contraction
-from nautilus.schedule.rules.sizes import LARGEST_TILE, Knob, round_up
+from nautilus.schedule.rules.sizes import LARGEST_TILE, SIZES, Knob, round_up
 from nautilus.schedule.rules.split_reduction import chunk_size, cut_terms, joined, main_index, note_chunk_site, split_k
 
 _ONE_CHUNK = 256  # terms, at most, that a matmul inside another's loop takes at once
@@ -156,11 +156,18 @@ def _cut_chunks(draft: StageDraft, context: Context, found: Contraction) -> tupl
 
 
 def _chunk_of(found: Contraction, draft: StageDraft, context: Context) -> Knob:
-    """The sizes for a chunk. With few rows it is longer, so that the other operand streams in whole lines."""
-    is_streaming = min(context.points(draft.name, side) for side in (found.rows, found.columns)) <= _STREAMING_ROWS
-    if found.format is None or found.taps or not is_streaming:
+    """The sizes for a chunk. With few rows it is longer, so that the other operand streams in whole lines.
+
+    Warps with a large tile take one line of each row, if two blocks then have room for two buffers each.
+    """
+    if found.format is None or found.taps:
         return found.chunk
-    return replace(found.chunk, default=max(found.chunk.default, 2 * LINE_BYTES // found.format.dtype.bytes))
+    line, sides = LINE_BYTES // found.format.dtype.bytes, list(map(draft.tile_size, found.tiled_sides))
+    if min(context.points(draft.name, side) for side in (found.rows, found.columns)) <= _STREAMING_ROWS:
+        return replace(found.chunk, default=max(found.chunk.default, 2 * line))
+    is_large = found.unit.threads == WARP and found.format.pieces == 1 and tuple(sides) == SIZES[found.unit].tiles[0]
+    has_room = 2 * 2 * sum(sides) * LINE_BYTES <= context.target.shared_per_block
+    return replace(found.chunk, default=line) if is_large and has_room else found.chunk
 
 
 def _takes_one_chunk(draft: StageDraft, context: Context) -> bool:

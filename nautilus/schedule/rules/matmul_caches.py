@@ -36,9 +36,10 @@ class OperandHints:
         if site and feeder and feeder.is_tensor_core:
             self._for_biases(site)
             self._for_rows()
-        elif self.found.unit.is_async and not is_chained and not self.draft.sites:
+        elif self.found.unit.is_tensor_core and not is_chained and not self.draft.sites:
             self.context.kernels[self.root].stage_bytes = self._stage_bytes()
-            self._for_addends()
+            if self.found.unit.is_async:
+                self._for_addends()
         elif self.found.unit.is_async and not site and self._is_one_block_of_terms():
             self.context.kernels[self.root].stage_bytes = self._stage_bytes()
             self._for_scales(self.context.chunk_sites[self.assignment.host])

@@ -1,8 +1,9 @@
 """Chooses a block's tile in a kernel with matmuls: by default the largest that leaves few multiprocessors idle."""
 
 import math
+from itertools import product
 
-from nautilus.instructions import SECTOR_BYTES, WARP
+from nautilus.instructions import FMA, SECTOR_BYTES, WARP
 from nautilus.lang.ir.dtypes import F32, F64
 from nautilus.lang.ir.expr import Expr, Op, Read, nodes
 from nautilus.schedule.plan.copies import contiguous_axis, has_odd_rows, tma_obstacle
@@ -24,6 +25,8 @@ from nautilus.targets import SCHEDULERS
 
 _NEARLY_ALL = 0.9  # of the multiprocessors; a few idle ones cost less than a smaller tile
 _ROW_LOADING = 48  # loading one row of an operand takes as long as computing so many results
+_WARP_RESULTS = 64 * WARP  # on ordinary cores, where each thread has 8 x 8
+_CLEARLY_FEWER = 0.8  # of a scheduler's warps, which makes up for the loads of a smaller tile or a larger halo
 _LONG_PART = 2048  # terms in a part of split-K, whose operands are then several times as large as its results
 _LONG_PART_ON_FMA = 512  # the same on ordinary cores, where so many take far longer than the merge
 _LONG_EPILOGUE = 12  # operations for each result, as in the slope of an activation
@@ -77,9 +80,9 @@ class _MatmulTile:
     def chosen(self) -> dict[str, int]:
         self._leave_hints()
         found, sizes = self.found, SIZES[self.found.unit]
-        rows, columns = self._first_guess()
-        self._choose(self.rows, "rows", Knob(sizes.rows, rows), found.least[0])
-        self._choose(self.columns, "columns", Knob(sizes.columns, columns), found.least[1])
+        (rows, columns), shape = self._evened_out(self._first_guess())
+        self._choose(self.rows, "rows", Knob(sizes.rows, rows), found.least[0], shape)
+        self._choose(self.columns, "columns", Knob(sizes.columns, columns), found.least[1], shape)
         self.context.kernels[self.root].has_tall_warps = self._has_room_for_tall_warps()
         return self.sizes
 
@@ -150,7 +153,12 @@ class _MatmulTile:
         """How many blocks could share the terms of a tile, with little time lost in merging their parts."""
         reduction = self.context.assignment(self.stage).host or self.stage
         least = _LONG_PART if self.found.unit.is_tensor_core else _LONG_PART_ON_FMA
-        return max(self.context.terms(reduction) // least, 1) if reduction == self.root else 1
+        parts = max(self.context.terms(reduction) // least, 1)
+        if reduction == self.root:
+            return parts
+        # Before an epilogue only a cluster can merge them, which is slow beside the work of tensor cores.
+        is_alone = self.context.assignment(reduction).kind == Attachment.BLOCK and not self.context.partition.whole
+        return min(parts, self.context.target.blocks_per_cluster) if is_alone and self.found.unit == FMA else 1
 
     def _first_guess(self) -> Shape:
         """The default rows and columns of the tile."""
@@ -182,6 +190,31 @@ class _MatmulTile:
         equal = [tile for tile in sizes.equal_tiles if by_tma or tile[0] <= LARGEST_TILE[0]]
         return min(equal, key=self._time, default=largest)
 
+    def _evened_out(self, tile: Shape) -> tuple[Shape, int]:
+        """Returns a tile, and the number of its box of pixels. Both change if that shares warps out more evenly.
+
+        That matters for a convolution on ordinary cores with few waves, which lasts as long as its busiest scheduler.
+        """
+        are_rows, sides = len(self.rows) > 1, (self.rows, self.columns)
+        pixels, filters = sides if are_rows else sides[::-1]
+        if self.found.unit != FMA or not self.found.has_halo or len(pixels) <= 1 or len(filters) != 1:
+            return tile, 0
+        most, usual = tile if are_rows else tile[::-1]
+        boxes = self._boxes(pixels, are_rows, most)
+
+        def rounds(choice: tuple[int, int]) -> int:
+            sizes = dict(
+                zip((self.follows[x] for x in (*filters, *pixels)), (choice[0], *boxes[choice[1]]), strict=True)
+            )
+            blocks = math.prod(-(-self.draft.extent(x) // size) for x, size in (self.sizes | sizes).items())
+            warps = -(-math.prod(sizes.values()) // _WARP_RESULTS)
+            return math.ceil(math.ceil(blocks / self.context.target.multiprocessors) * warps / SCHEDULERS)
+
+        count, number = min(product((usual, usual // 2), range(len(boxes))), key=rounds, default=(usual, 0))
+        if not boxes or rounds((count, number)) > _CLEARLY_FEWER * rounds((usual, 0)):
+            return tile, 0
+        return ((most, count) if are_rows else (count, most)), number
+
     def _spread_out(self, tile: Shape) -> Shape:
         """Halves the longer side of a tile while there are idle multiprocessors for the blocks that this makes."""
         sizes, most = SIZES[self.found.unit], self.context.target_for(self.root).multiprocessors
@@ -195,9 +228,9 @@ class _MatmulTile:
         waves = -(-self._blocks(tile) // self.context.target.multiprocessors)
         return waves * (math.prod(tile) + _ROW_LOADING * sum(tile))
 
-    def _choose(self, side: list[str], name: str, knob: Knob, step: int) -> None:
+    def _choose(self, side: list[str], name: str, knob: Knob, step: int, shape: int) -> None:
         """Sets the sizes along the rows or the columns. The instruction takes them in multiples of `step`."""
-        if len(side) > 1 and (box := self._box(side, name, knob)):
+        if len(side) > 1 and (box := self._box(side, name, knob, shape)):
             self.sizes.update(zip((self.follows[index] for index in side), box, strict=True))
         elif side and self.draft.fixed_size(index := self.follows[side[0]]) is None:
             if name == "rows" and self.found.group:
@@ -232,12 +265,18 @@ class _MatmulTile:
         storing, multiplying = buffer.dtype.bytes / target.memory_rate, 2 * self.context.terms(self.stage) / rate
         return SECTOR_BYTES / buffer.dtype.bytes * storing / (storing + multiplying)
 
-    def _box(self, side: list[str], name: str, knob: Knob) -> Box:
-        """The sizes along a side that has several indices; none, if no box suits the instruction."""
-        draft, context, found, is_rows = self.draft, self.context, self.found, name == "rows"
-        indices = [self.follows[index] for index in side]
+    def _box(self, side: list[str], name: str, knob: Knob, shape: int) -> Box:
+        """Chooses the sizes along a side that has several indices, by default the box with the number `shape`."""
+        pick, is_rows = self.context.chooser.pick, name == "rows"
+        is_shared = not is_rows and shares_columns(self.found, self.stage, self.context)
+        most = pick(f"{self.root}.{name}", _SHARED_COLUMNS if is_shared else knob.choices, knob.default)
+        boxes = self._boxes(side, is_rows, most)
+        return boxes[pick(f"{self.root}.{name}_shape", range(len(boxes)), shape)] if boxes else ()
+
+    def _boxes(self, side: list[str], is_rows: bool, most: int) -> list[Box]:
+        """The best boxes of at most so many points for such a side; none, if no box suits the instruction."""
+        draft, context, found, indices = self.draft, self.context, self.found, [self.follows[index] for index in side]
         is_shared = not is_rows and shares_columns(found, self.stage, context)
-        most = context.chooser.pick(f"{self.root}.{name}", _SHARED_COLUMNS if is_shared else knob.choices, knob.default)
         fixed = [draft.fixed_size(index) or draft.written_size(index) for index in indices]
         fixed = [self.sizes[x] if x in self.alternating else size for x, size in zip(indices, fixed, strict=True)]
         if draft.is_dynamic(indices[-1]):  # a batch may turn out to be short
@@ -247,5 +286,4 @@ class _MatmulTile:
         extents = tuple(map(draft.extent, indices))
         store_cost = self._store_cost(indices[0])
         shape = Side(extents, tuple(fixed), halos, found.unit, is_rows, found.least[1], groups, store_cost)
-        boxes = best_boxes(shape, most)
-        return boxes[context.chooser.pick(f"{self.root}.{name}_shape", range(len(boxes)), 0)] if boxes else ()
+        return best_boxes(shape, most)

@@ -74,7 +74,23 @@ class Partitioner(FitTests):
 
     def ranks(self) -> dict[str, tuple[int, ...]]:
         """The order in which ready stages are placed, lowest first. So those with the most axes become roots."""
-        return {name: (-len(stage.axes), -self.position[name]) for name, stage in self.stages.items()}
+        ranks: dict[str, tuple[int, ...]] = {}
+        for name, stage in self.stages.items():
+            linked = self._linked_by(stage)
+            ranks[name] = -len(stage.axes), -max(self.position[x] for x in (name, *linked)), -len(linked)
+        return ranks
+
+    def _linked_by(self, stage: Computation) -> list[str]:
+        """The sums of one consumer that share loads only through this one, as those of x * x and y * y through x * y.
+
+        It is placed before them, so that both can join it.
+        """
+        consumers = self.graph.consumers(stage.name)
+        if not stage.reduction or stage.name in self.matmuls or len(consumers) != 1:
+            return []
+        others = [self.stages[x] for x in sorted(self.stages[consumers[0]].tensors) if x in self.stages]
+        siblings = [x for x in others if x.reduction and x.indices == stage.indices and x.tensors < stage.tensors]
+        return [x.name for x in siblings if any(x.tensors.isdisjoint(other.tensors) for other in siblings)]
 
     def assign(self, stage: Computation) -> None:
         """Puts a stage where the user has, or into a kernel that can take it, or else into one of its own."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from nautilus.instructions import MATRIX_ROWS, WIDEST_MATMUL, MatmulUnit
 
-_KEPT = 4  # shapes that the tuner gets
+_KEPT, _KEPT_ON_FMA = 4, 8  # shapes that the tuner gets; on ordinary cores many cost about the same
 _MOST_PADDED = 64  # a short index may be padded to any power of two up to this, which fills an instruction
 _VECTOR = 4  # neighbours that a thread on ordinary cores loads at once
 
@@ -54,7 +54,8 @@ def best_boxes(side: Side, most: int) -> list[Box]:
         run = box[0] if box[0] < side.extents[0] else math.prod(box[:2])
         return padded * narrow * (1 + side.store_cost / run) * (1 - _LOADING + _LOADING * loaded + scattered)
 
-    return sorted((box for box in _boxes(side, most) if _width(side, box)), key=cost)[:_KEPT]
+    ranked = sorted((box for box in _boxes(side, most) if _width(side, box)), key=cost)
+    return ranked[: _KEPT if side.unit.is_tensor_core else _KEPT_ON_FMA]
 
 
 def _narrowness(side: Side, box: Box, most: int) -> float:

@@ -185,6 +185,9 @@ class _SharedCache:
         knob = _LARGE_TILE_DEPTH if (is_fed and not self.hints.stage_bytes) or is_window else SIZES[self.unit].depth
         if self.hints.overlaps_epilogues:  # each block has half of shared memory
             knob = replace(knob, default=min(knob.default, _SHARED_DEPTH))
+        elif self.hints.stage_bytes and not self.unit.is_async:  # a second block must fit, to cover the barriers
+            fitting = self.context.target.shared_per_block // 2 // self.hints.stage_bytes
+            knob = replace(knob, default=min(knob.default, fitting))
         elif self.hints.stage_bytes:  # small tiles need more of them in flight
             knob = replace(knob, default=max(knob.default, _IN_FLIGHT // self.hints.stage_bytes))
             if any(loop.reduces for loop in self.context.planner.members[stage].nest.bound_to(Level.CLUSTER)):

@@ -344,3 +344,16 @@ def test_a_chain_of_200_stencil_stages_is_not_inlined_exponentially(device):
     long = chain(200)
     assert_equal(long(x), expected)
     assert len(long.source(x)) < 20 * len(chain(20).source(x))
+
+
+def test_a_maximum_that_one_thread_of_a_padded_loop_holds_reaches_the_others(device):
+    text = """def f(X: f32[2, 6]) -> Y: f32[2, 4] {
+      Top[i] = max(X[i, k] for k)
+      Y[i, j < 4] = sum(exp(X[i, k] - Top[i]) for k) }"""
+    directives = """Y: bind(i, to=block); split(k, 3) -> ko, ki; bind(ki, to=thread); reorder(i, ko, ki, j)
+      Top: roll(Y.ko); reverse(i); split(i, 2) -> io, ii; reverse(io); split(ii, 2) -> a, b; vectorize(b)
+           tile(k, io, 2, 48) -> c, d, e, g
+      as_written()"""
+    x = np.log(np.float32([[1, 2, 1, 4, 2, 2], [8, 1, 1, 2, 2, 2]]))
+    found = nautilus.parse(scheduled(text, directives, "f"), device=device)(x)
+    np.testing.assert_allclose(found, [[3] * 4, [2] * 4], rtol=1e-5)

@@ -145,12 +145,39 @@ def test_a_rewrite_that_does_not_apply_is_refused_where_it_stands(directives, me
 
 
 @pytest.mark.parametrize(
-    "term", ["A[i, k] * B[k, j] if k <= i else 0", "A[i, k] * B[k, j] if A[i, k] > 0 else 0", "-(A[i, k] * B[k, j])"]
+    "total",
+    [
+        "sum(A[i, k] * B[k, j] if k <= i else 0 for k)",
+        "sum(0 if A[i, k] > 0 else 0.5 * (A[i, k] * B[k, j]) for k)",
+        "sum((-(A[i, k] * B[k, j]) if k >= j else 0) if k <= i else 0 for k)",
+        "mean(-(A[i, k] * B[k, j]) if k < 40 else 0 for k)",
+        "sum(A[i, k] * B[k, j] if A[i, j] > 0 else 0 for k)",
+        "sum(A[i, k] * B[k, j] for k if j <= i)",
+    ],
 )
-def test_a_product_under_a_choice_or_a_sign_takes_tensor_cores(term, device):
-    text = f"def f(A: bf16[N, N], B: bf16[N, N]) -> C: f32[N, N] {{ C[i, j] = sum({term} for k) }}"
+def test_a_product_under_a_choice_or_a_sign_takes_tensor_cores(total, device):
+    text = f"def f(A: bf16[N, N], B: bf16[N, N]) -> C: f32[N, N] {{ C[i, j] = {total} }}"
     assert "tensorize(wgmma)" in completed(text, N=2048)
     check(scheduled(text, "C: tensorize(mma)", "f"), device=device, N=72)
+    check(scheduled(text, "C: split(k, 16) -> ko, ki; bind(ko, to=block)", "f"), device=device, N=72)
+
+
+def test_a_mask_of_results_hides_a_nan_and_still_guards_its_reads(device):
+    text = """def f(A: bf16[N, N], B: bf16[N, N], M: bool[N, N]) -> (C: f32[N, N], D: f32[N, N]) {
+      C[i, j] = sum(A[i, k] * B[k, j] if M[i, j] else 0 for k)
+      D[i, j] = sum(A[i, k] * B[k, j + 5] if j + 5 < N and M[i, j] else 0 for k) }"""
+    a, mask = np.ones((32, 32), ml_dtypes.bfloat16), np.tri(32, k=-1, dtype=bool)
+    poisoned = a.copy()
+    poisoned[0] = np.nan  # in a row that the mask leaves out
+    c, d = nautilus.parse(scheduled(text, "C: tensorize(mma)", "f"), device=device)(poisoned, a, mask)
+    np.testing.assert_array_equal(c, 32 * mask)
+    np.testing.assert_array_equal(d, 32 * (mask & (np.arange(32) < 27)))
+
+
+@pytest.mark.parametrize(("test", "directive"), [("k <= i", "scan("), ("Bin[k] == i", "scatter(")])
+def test_a_scan_or_a_scatter_may_be_spelt_as_a_choice(test, directive, device):
+    text = f"def f(X: f32[N], Bin: i32[N]) -> Y: f32[N] {{ Y[i] = sum(X[k] if {test} else 0 for k) }}"
+    assert directive in check(text, device=device, N=3000)
 
 
 MASKED = """def f(Q: bf16[H, S, 64], K: bf16[H, S, 64], V: bf16[H, S, 64], Seed: u64[]) -> O: bf16[H, S, 64] {{
@@ -166,6 +193,8 @@ DROPOUTS = [
     "Keep[h, i, j] = uniform(Seed, h, i, j) >= 0.5; P[h, i, j] = 2 * W[h, i, j] / Total[h, i] if Keep[h, i, j] else 0",
     "Keep[h, i, j] = f32(2 if uniform(Seed, h, i, j) >= 0.5 else 0)\n"
     "P[h, i, j] = bf16(W[h, i, j] * Keep[h, i, j] / Total[h, i])",
+    "R[h, i, j] = uniform(Seed, h, i, j); Gone[h, i, j] = R[h, i, j] < 0.5\n"
+    "P[h, i, j] = 0 if Gone[h, i, j] else 2 * W[h, i, j] / Total[h, i]",
 ]
 
 
@@ -244,3 +273,10 @@ def test_threads_of_ragged_rows_fill_the_multiprocessor():
     sizes = {"M": 1 << 20, "Z": 1 << 25, "N": 1 << 20}
     assert "occupancy(16)" in completed(example("irregular"), "spmv", **sizes)
     assert "occupancy(12)" in completed(example("irregular"), "spmv", target="sm_86", **sizes)
+
+
+def test_long_loops_in_an_unrolled_one_are_unrolled_only_in_part():
+    text = """def f(S: f32[64, 16384]) -> Y: f32[64] { Y[i] = max(S[i, j] for j) }
+    schedule f { Y: split(i, 16) -> io, ii; split(j, 128) -> jo, ji; bind(io, to=block); bind(ji, to=thread)
+                    reorder(ii, jo); unroll(ii) }"""
+    assert re.search(r"#pragma unroll \d+\n *for \(int Y_jo", kernels_of(text))

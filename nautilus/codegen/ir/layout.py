@@ -174,6 +174,16 @@ def _thread_number(layout: Layout, threads: int) -> tuple[Expr | None, dict[str,
     return number, gaps
 
 
+def _skips_replicas(step: Step, layout: Layout) -> bool:
+    """Whether threads that hold the same elements of a step's target differ in which one they write."""
+    held = [(digit.lane, digit.lane * digit.extent) for digit in layout if digit.lane]
+    return any(
+        not any(start < digit.lane * digit.extent and digit.lane < end for start, end in held)
+        for digit in step.layout or ()
+        if digit.lane and digit.extent > 1 and step.axes[digit.axis].name in step.target.free
+    )
+
+
 def is_local(
     step: Step, access: Read, layout: Layout, threads: int, known: Mapping[str, Interval], strict: bool
 ) -> bool:
@@ -187,6 +197,8 @@ def is_local(
     simplify = Ranges({**known, **intervals, **gaps}).simplify
     subscripts = [simplify(substitute(subscript, values)) for subscript in access.args]
     own = {thread_variable(digit).name for digit in step.layout if digit.lane}
+    if access is step.target and _skips_replicas(step, layout):
+        return False
     for digit in layout:
         needed = simplify(subscripts[digit.axis] // digit.scale % digit.extent)
         if not digit.lane:

@@ -23,11 +23,13 @@ from nautilus.codegen.ir.thread import (
     unrolled_size,
 )
 from nautilus.codegen.module import Pointer, Scalar
+from nautilus.codegen.to_threads.long_loops import USUAL_BATCH
 from nautilus.lang.arith.simplify import Ranges
 from nautilus.lang.ir.expr import Expr, Op, Var, as_int, nodes, reads
 
 _WORTH_UNROLLING = 1 << 13  # statements in one loop that no directive marked
 _MOST_COPIES = 64  # of a loop that NVRTC may unroll as it sees fit
+_MOST_ITERATIONS = 1024  # of all those copies together, beyond which it may not unroll one whole
 _LONGEST_EXPRESSION = 24  # operations, beyond which a part of it is named
 
 
@@ -68,9 +70,10 @@ def _kept_rolled(block: Block, copies: int) -> Block:
             return statement
         if statement.unroll:
             return replace(statement, body=_kept_rolled(statement.body, copies * (as_int(statement.stop) or 1)))
-        return replace(statement, body=_kept_rolled(statement.body, copies), batch=1 if is_many else statement.batch)
+        is_long = copies > 1 and copies * (as_int(statement.stop) or 1) > _MOST_ITERATIONS
+        batch = 1 if copies > _MOST_COPIES else statement.batch or (USUAL_BATCH if is_long else 0)
+        return replace(statement, body=_kept_rolled(statement.body, copies), batch=batch)
 
-    is_many = copies > _MOST_COPIES
     return tuple(map(kept, block))
 
 

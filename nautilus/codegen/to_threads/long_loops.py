@@ -14,7 +14,7 @@ from nautilus.lang.ir.expr import TRUE, Const, Expr, as_int, reads
 
 _LONG, _WORTH_PEELING = 12, 3  # iterations
 _BYTES_IN_FLIGHT, _MOST_LOADS = 64, 16  # of a thread
-_USUAL_BATCH = 4  # iterations that NVRTC unrolls by itself
+USUAL_BATCH = 4  # iterations that NVRTC unrolls by itself
 
 
 def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], spread: ThreadLoops) -> list[Statement]:
@@ -32,7 +32,7 @@ def streaming_nest(loops: Sequence[For], mask: Expr, body: Sequence[Statement], 
     count, outer, inner = as_int(loops[at].stop) or 0, loops[:at], loops[at + 1 :]
     inner_points = math.prod(as_int(loop.stop) or 1 for loop in inner)
     batch = min(_BYTES_IN_FLIGHT // (inner_points * sum(sizes)), _MOST_LOADS // (inner_points * len(sizes)))
-    loop = replace(loops[at], batch=batch if long and batch > _USUAL_BATCH else 0)
+    loop = replace(loops[at], batch=batch if long and batch > USUAL_BATCH else 0)
     early = (spread.ranges | {loop.name: (0, count - 2)}).simplify(mask)
     if loop.name not in mask.free or loop.name in early.free:
         return nest([*outer, loop, *inner], mask, body)

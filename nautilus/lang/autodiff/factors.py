@@ -8,10 +8,12 @@ from functools import partial
 from nautilus.lang.autodiff.saving import is_product
 from nautilus.lang.autodiff.stage_table import at_axes
 from nautilus.lang.ir.algorithm import Algorithm, Stage, needed_stages
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, substitute
-from nautilus.lang.ir.random import tests_a_draw
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, replace_reads, substitute
+from nautilus.lang.ir.random import is_dropout
 from nautilus.lang.sema.drafts import inlined
 from nautilus.lang.sema.templates import fill
+
+_MOST_NAMES = 2  # between a choice and its random number: one for the mask, and one for the draw
 
 #: An operator, `*` or `/`, and its right operand.
 Scaling = tuple[str, Expr]
@@ -49,16 +51,17 @@ def _factors(term: Expr, maps: Mapping[str, Stage]) -> Iterator[tuple[Expr, bool
             yield from (*_factors(a, maps), (b.args[0] if isinstance(b, Op) and b.name == "promote" else b, True))
         case Op("cast" | "promote", (a,)) if a.dtype.is_float and term.dtype.is_float:
             yield from _factors(a, maps)
-        case Op("select", (test, a, Const(0))) if _is_dropout(test, maps):
+        case Op("select", (test, a, Const(0)) | (test, Const(0), a)) if is_dropout(_spelt_out(test, maps)):
             yield from ((test, False), *_factors(a, maps))
         case _:
             yield term, False
 
 
-def _is_dropout(test: Expr, maps: Mapping[str, Stage]) -> bool:
-    if isinstance(test, Read) and test.tensor in maps:
-        return _is_dropout(maps[test.tensor].body, maps)
-    return tests_a_draw(test)
+def _spelt_out(test: Expr, maps: Mapping[str, Stage], depth: int = _MOST_NAMES) -> Expr:
+    """A test with the bodies of the maps that it names. Their indices are left as they are."""
+    if not depth:
+        return test
+    return replace_reads(test, lambda x: _spelt_out(maps[x.tensor].body, maps, depth - 1) if x.tensor in maps else x)
 
 
 def _plain_maps(algorithm: Algorithm) -> dict[str, Stage]:

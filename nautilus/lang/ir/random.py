@@ -119,3 +119,8 @@ def _fma(a: Array, b: Array | np.float32, c: Array | np.float32) -> Array:
 def tests_a_draw(node: Expr) -> bool:
     """Whether a node compares a random number with something, as the mask of dropout does."""
     return node.dtype == BOOL and any(isinstance(x, Op) and x.name in RANDOM_FUNCTIONS for x in node.args)
+
+
+def is_dropout(test: Expr) -> bool:
+    """Whether a whole condition is such a comparison, or its opposite."""
+    return tests_a_draw(test.args[0] if isinstance(test, Op) and test.name == "not" else test)

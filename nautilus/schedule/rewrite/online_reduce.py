@@ -35,6 +35,7 @@ from nautilus.lang.ir.expr import (
     select,
     substitute,
 )
+from nautilus.lang.ir.random import is_dropout
 from nautilus.lang.sema.types import fold as folded
 from nautilus.lang.sema.types import promote
 from nautilus.schedule.names import fresh
@@ -49,7 +50,7 @@ from nautilus.schedule.rewrite.computation import (
     scaled_by,
 )
 from nautilus.schedule.rewrite.hoist import checked
-from nautilus.schedule.rewrite.mask_bounds import holds_somewhere
+from nautilus.schedule.rewrite.mask_bounds import holds_somewhere, negation
 from nautilus.schedule.rewrite.online_exp import Separation, logarithm_of_base, separate, split_mask, split_scale
 from nautilus.schedule.rewrite.polynomials import Polynomial, atom, constant, plus, spelt, times
 from nautilus.schedule.rewrite.value_ranges import sums_safely
@@ -284,12 +285,27 @@ class _Term:
                     return rest
                 if self._is_weights_with_dropout(rest):
                     return expr.with_args((rest,))
-            case Op("select", (mask, a, Const(0.0) as zero)) if action == "mul" and not self._reads_members(mask):
-                rest = self._of_product(a, all_of([within, mask]), action)
-                return rest if self._is_weights(rest) else select(mask, rest, zero)
+            case Op("select", _) if action == "mul" and (chosen := self._of_choice(expr, within)):
+                return chosen
             case _ if action == "mul" and (unit := logarithm_of_base(expr)):
                 return self._of_exponential(expr, within, unit)
         raise self._refuse(expr)
+
+    def _of_choice(self, expr: Expr, within: Expr) -> Expr | None:
+        """What stays in the loop of a choice between a factor and 0; None for any other choice."""
+        match expr.args:
+            case (mask, Const(0.0) as zero, factor):
+                mask = negation(mask)
+            case (mask, factor, Const(0.0) as zero):
+                pass
+            case _:
+                return None
+        if self._reads_members(mask):
+            return None
+        if is_dropout(mask):  # it hides no NaN on purpose, so the weights can be those of the total
+            return select(mask, self._of_product(factor, within, "mul"), zero)
+        rest = self._of_product(factor, all_of([within, mask]), "mul")
+        return rest if self._is_weights(rest) else select(mask, rest, zero)
 
     def _of_exponential(self, expr: Expr, within: Expr, unit: float) -> Expr:
         for read in reads(exponent := expr.args[-1]):

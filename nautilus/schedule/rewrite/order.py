@@ -18,6 +18,7 @@ from nautilus.schedule.rewrite.polyphase import interleaved
 from nautilus.schedule.rewrite.scan_scatter import as_scan, as_scatter
 from nautilus.schedule.rewrite.segments import over_tiles, slots_read
 from nautilus.schedule.rewrite.substitution import expanded
+from nautilus.schedule.rewrite.sum_conditions import with_masked_total
 from nautilus.schedule.rewrite.tables import Table
 from nautilus.schedule.rewrite.unfused_products import round_extreme_terms
 
@@ -33,7 +34,9 @@ def _computations(algorithm: Algorithm, placement: Placement, spans: object) -> 
     on_chip = placement.on_chip | {name for name, stage in stages.items() if stage.rolled_into}
     if not algorithm.is_fallback:
         stages = {
-            name: hoist(stage, on_chip, stages, algorithm, name in placement.tensorized)
+            name: hoist(
+                with_masked_total(stage, on_chip, algorithm), on_chip, stages, algorithm, name in placement.tensorized
+            )
             for name, stage in stages.items()
         }
     outputs = (x.name for x in algorithm.outputs if x.name not in algorithm.saved)

@@ -44,6 +44,7 @@ from nautilus.schedule.rewrite.computation import (
     size_ranges,
 )
 from nautilus.schedule.rewrite.headroom import with_headroom
+from nautilus.schedule.rewrite.sum_conditions import without_choices
 from nautilus.schedule.rewrite.tables import CheckedMap, ListedReduction, PlacedStage, SortedStage, Table, TiledStage
 
 MAX_NODES = 50_000  # in one stage, after inlining
@@ -86,8 +87,8 @@ class _Substitution:
             return _rounded(self._expand(stage.body, stage), stage), None
         # A bound that had a name is as good as one in place, for finding scans and shortening loops.
         loops = tuple(Range(x.name, self._bound(x.lo, stage), self._bound(x.hi, stage)) for x in stage.reduction.ranges)
-        shown = _with_product_shown(stage.body, replace(stage.reduction, ranges=loops), stage.axes)
-        term, reduction = _accumulation(*shown, self._launch_sizes)
+        term, reduction = _accumulation(stage.body, replace(stage.reduction, ranges=loops), self._launch_sizes)
+        term, reduction = without_choices(term, reduction, stage.axes, lambda expr: self._with_bodies(expr, stage))
         finish = self._expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
         reduction = replace(reduction, where=self._expand(reduction.where, stage), finish=_rounded(finish, stage))
         if visits := reduction.visits:
@@ -169,24 +170,6 @@ def fixed_loops(reduction: Reduction, sizes: set[str]) -> tuple[tuple[Range, ...
             bounds += [at_most(lo, index) for lo in _each_bound(exact.lo, "max")]
             bounds += [less(index, hi) for hi in _each_bound(exact.hi, "min")]
     return tuple(ranges), all_of([*bounds, reduction.where])
-
-
-def _with_product_shown(term: Expr, reduction: Reduction, axes: Sequence[Range]) -> tuple[Expr, Reduction]:
-    """Uncovers the product of a matmul whose term is `a * b if c else 0` or `-(a * b)`. The sum stays the same."""
-
-    def is_product(expr: Expr) -> bool:
-        if not (isinstance(expr, Op) and expr.name == "mul" and expr.dtype == term.dtype):
-            return False
-        left, right = ({axis.name for axis in axes} & side.free for side in expr.args)
-        return bool(left - right) and bool(right - left)
-
-    if reduction.kind == "sum" and term.dtype.is_float:
-        match term:
-            case Op("select", (test, product, Const(0))) if is_product(product):
-                return product, replace(reduction, where=all_of([reduction.where, test]))
-            case Op("neg", (Op(_, (a, b)) as product,)) if is_product(product):
-                return product.with_args((Op("neg", (a,), a.dtype), b)), reduction
-    return term, reduction
 
 
 class _Steps(NamedTuple):

@@ -9,7 +9,6 @@ from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.algorithm import Algorithm, Stage
 from nautilus.lang.ir.builtins import RANDOM_FUNCTIONS, REAL_FUNCTIONS
 from nautilus.lang.ir.expr import Expr, Op, Read, Var, as_int, nodes, reads
-from nautilus.lang.ir.random import tests_a_draw
 from nautilus.schedule.holes import Chooser
 from nautilus.schedule.plan.dependences import Dependences, Use
 from nautilus.schedule.plan.operand_formats import plain_read
@@ -92,12 +91,15 @@ def stages_to_inline(
     stages = {stage.name: stage for stage in algorithm.stages}
     sizes: dict[str, int] = {}  # the operations in each inlined stage, with those that are inlined into it
     spreading, private = _spreading_maps(stages, graph), _private_maps(stages, graph, free)
+    drawn = _random_masks(stages)
 
     def is_cheap_map(stage: Stage, size: int) -> bool:
         if not is_map(stage) or _is_shared_function(stage, graph, stages, spreading):
             return False
         uses = graph.uses_of(stage.name)
-        is_drawn_again = size <= _MOST_INLINED and _is_random_mask(stage, uses, stages)
+        is_drawn_again = (
+            size <= _MOST_INLINED and stage.name in drawn and all(_taps(x.read, stages[x.reader]) == 1 for x in uses)
+        )
         return is_drawn_again or _is_cheap(size, uses, stages, stage.name in spreading)
 
     for name, stage in stages.items():
@@ -109,11 +111,15 @@ def stages_to_inline(
     return list(sizes)
 
 
-def _is_random_mask(stage: Stage, uses: list[Use], stages: Mapping[str, Stage]) -> bool:
-    """Whether a map tests random numbers, and reads only their seed. It is cheaper to draw again than to store."""
-    draws = any(map(tests_a_draw, nodes(stage.body)))
-    reads_only_seeds = not any(read.free for read in reads(stage.body))
-    return draws and reads_only_seeds and all(_taps(use.read, stages[use.reader]) == 1 for use in uses)
+def _random_masks(stages: Mapping[str, Stage]) -> set[str]:
+    """The maps that follow from uniform numbers and their seeds alone. They are cheaper to draw again than to store."""
+    found: set[str] = set()
+    for name, stage in stages.items():
+        functions = {node.name for node in nodes(stage.body) if isinstance(node, Op)} & _COSTLY
+        is_drawn = functions == {"uniform"} or (not functions and not stage.body.tensors.isdisjoint(found))
+        if is_drawn and is_map(stage) and all(read.tensor in found or not read.free for read in reads(stage.body)):
+            found.add(name)
+    return found
 
 
 def _is_shared_function(

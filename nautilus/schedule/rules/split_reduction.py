@@ -41,7 +41,8 @@ def chunk_size(draft: StageDraft, context: Context, knob: Knob, step: int) -> in
         knob = Knob(SIZES[unit].columns, usual // _shortening(draft, context, unit))
         step = _FED_STEP if unit.is_tensor_core else _FED_STEP_ON_FMA
     written = draft.written_size(index) or 0
-    choices = up_to((*knob.choices, written) if written >= step else knob.choices, draft.extent(index), step)
+    offered = [round_up(size, step) for size in knob.choices]
+    choices = up_to((*offered, written) if written >= step else offered, draft.extent(index), step)
     choices = dividing(choices, context.listed_size(draft.name))
     usual = written if written in choices else _least_padded(choices, knob.default, draft.extent(index))
     return context.chooser.pick(f"{draft.name}.chunk", choices, usual)

@@ -30,6 +30,7 @@ from nautilus.codegen.module import TensorMap
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Op, as_int, equal
+from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.targets import SCHEDULERS, Target
 
 _WAIT = "await_earlier_kernels"
@@ -38,8 +39,6 @@ _LONG = 1 << 16  # statements that a scheduler issues, which take tens of micros
 
 def with_wait(function: Function, target: Target) -> Function:
     """The kernel with a wait for the one before it, just ahead of its first statement that uses global memory."""
-    if _is_one_long_wave(function, target):
-        return function
     maps = [name for name, argument in function.parameters if isinstance(argument, TensorMap)]
     in_memory = {*maps, *(name for name, array in function.arrays.items() if array.space in ("global", "spilled"))}
     body = transform(function.body, lambda x: [] if isinstance(x, Call) and x.function == "tma_prefetch" else [x])
@@ -50,8 +49,10 @@ def with_wait(function: Function, target: Target) -> Function:
     return replace(function, body=(*early, *body[:first], wait, *body[first:]))
 
 
-def has_wait(function: Function) -> bool:
-    return any(isinstance(statement, Call) and statement.function == _WAIT for statement in function.body)
+def starts_early(function: Function, target: Target) -> bool:
+    """Whether a kernel is launched while the one before it ends. One that is not finds its wait already over."""
+    has_wait = any(isinstance(statement, Call) and statement.function == _WAIT for statement in function.body)
+    return has_wait and function.barrier != Barrier.GRID and not _is_one_long_wave(function, target)
 
 
 def _resident_blocks(function: Function, target: Target) -> int:

@@ -10,6 +10,7 @@ from functools import partial
 from nautilus.errors import TuningError
 from nautilus.forks import let_forks_pass
 from nautilus.lang.ir.builtins import count
+from nautilus.schedule.rules.choose_rewrites import depends_on_data
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.budget import Budget
 from nautilus.tuners.measure.compile_pool import BuildPool, ScheduleCompiler, cores, pooled_space
@@ -20,7 +21,7 @@ from nautilus.tuners.measure.offline import Estimator, most_registers, shortlist
 from nautilus.tuners.measure.on_gpu import DevicesLost, Finalist, Measurer
 from nautilus.tuners.measure.reduced_problem import Resize
 from nautilus.tuners.measure.workers import LocalProcess, WorkerPool
-from nautilus.tuners.protocol import DEFAULT_COST_MODEL, Candidate, Outcome
+from nautilus.tuners.protocol import DEFAULT_COST_MODEL, BareSpace, Candidate, Outcome
 from nautilus.tuners.records.checkpoint import Checkpoint, Journal
 from nautilus.tuners.records.near_tuned import problem_to_time
 from nautilus.tuners.registry import load_cost_model, load_tuner
@@ -105,7 +106,7 @@ def tune(
             pick_winner = partial(_verify_offline, tuning, features, pool, emulator_check)
         winner, stop = None, None
         try:
-            tuning.begin(space.default)
+            tuning.begin(space)
             search.run(tuner, load_tuner(tuner), setup.seed, tuning.step)
             tuning.report("finals")
             winner = pick_winner()
@@ -158,17 +159,19 @@ class _Tuning:
     def measured(self) -> bool:
         return self.journal is not None
 
-    def begin(self, default: Candidate) -> None:
+    def begin(self, space: BareSpace) -> None:
         """Starts the search on the default, on earlier winners, and on those of similar workloads.
 
-        The fastest candidates of an interrupted search are timed again, since only what this one has run can enter the
-        finals.
+        A sketch that estimates cannot judge is timed with the first guess of its rules. The fastest candidates of an
+        interrupted search are timed again, since only what this one has run can enter the finals.
         """
         outcomes = self.journal.outcomes if self.journal else {}
         earlier, similar = self.checkpoint.earlier, self.checkpoint.similar
         again = [candidate for candidate, outcome in outcomes.items() if not outcome.failure][:_RESUMED]
         last_winner = [c for c in earlier[:1] if c not in outcomes or not outcomes[c].failure]
-        self.search.begin([*last_winner, *again, *(c for c in (default, *earlier[1:], *similar) if c not in outcomes)])
+        blind = [space.candidate(x.name, {}) for x in space.sketches if self.measured and depends_on_data(x.name)]
+        others = space.default, *earlier[1:], *similar, *blind
+        self.search.begin([*last_winner, *again, *(c for c in others if c not in outcomes)])
         if similar:
             origins = dict.fromkeys(f"{record.key.kernel} on {record.key.card}" for record in similar.values())
             self.search.notes.append(f"started from the records of {', '.join(origins)}")

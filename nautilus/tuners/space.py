@@ -20,7 +20,7 @@ from nautilus.schedule.holes import Choice, Chooser
 from nautilus.schedule.plan.plan import Plan
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.rewrite.add_stages import restructured
-from nautilus.schedule.rules.choose_rewrites import BLIND_FORKS
+from nautilus.schedule.rules.choose_rewrites import depends_on_data
 from nautilus.schedule.rules.place_stages import UNFUSED
 from nautilus.schedule.schedule import Schedule
 from nautilus.tuners.attempts import FEASIBILITY_TRIALS, Attempt, HoleSearch, choices_around, count_works
@@ -209,7 +209,7 @@ class SearchSpace(HoleSearch):
         """The default: the sketch with the best estimate, after a local search."""
         starts = self._starts
         # Estimates know nothing of the data, so they cannot rank or improve sketches whose speed depends on it.
-        ranked = [name for name in starts if set(name.split("+")).isdisjoint(BLIND_FORKS)] or list(starts)
+        ranked = [name for name in starts if not depends_on_data(name)] or list(starts)
         trials = self.local_trials if len(ranked) == len(starts) else 0
         name = min(ranked, key=lambda name: _with_penalty(name, starts[name]))
         found = {name: self._improved(name, starts[name], trials)}

@@ -15,6 +15,7 @@ from nautilus.errors import ScheduleError
 from nautilus.lang.arith.simplify import evaluate
 from nautilus.lang.ir.expr import TRUE
 from nautilus.schedule.completion import complete
+from nautilus.schedule.directives import WAYS
 from nautilus.schedule.holes import Chooser
 
 TEXT = example("recurrences") + example("applied_recurrences") + example("polybench/stencils")
@@ -52,6 +53,19 @@ def runnable(text, directives, kernel, device, **given):
 )
 def test_the_way_suits_the_sizes(kernel, given, way):
     assert way in ways(TEXT, kernel, **given)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "given", "expected"),
+    [
+        ("smith_waterman", {"B": 16384, "M": 256, "N": 256}, {"running", "skew", "carry"}),
+        ("advantages", {"B": 32, "L": 1 << 20}, {"parallel_scan", "carry"}),
+        ("wave", {"H": 4096, "W": 4096, "steps": 100}, {"slide", "step"}),
+        ("iir_blur", {"H": 4096, "W": 4096}, {"carry"}),
+    ],
+)
+def test_the_applied_examples_keep_the_ways_that_were_timed(kernel, given, expected):
+    assert set(ways(example("applied_recurrences"), kernel, **given)) & set(WAYS) == expected
 
 
 HEAD = "def f(Q: bf16[L, D], K: bf16[L, D], V: bf16[L, D], G: f32[L], First: f32[D, D])"

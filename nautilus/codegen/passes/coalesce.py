@@ -127,15 +127,15 @@ def _taps(step: Step, reducing: Collection[int]) -> set[int]:
 
     They should stay in one thread, which can then reuse what it has loaded.
     """
-    subscripts = [x.free for read in sources(step) for x in read.args]
-    pairs = ((at, step.axes[at], step.axes[term]) for at in range(len(step.axes)) for term in reducing)
-    return {
-        at
-        for at, own, term in pairs
-        if at not in reducing
-        and own.extent < min(term.extent, _LEAST_ALONG)
-        and any({own.name, term.name} <= names for names in subscripts)
-    }
+    operands = sources(step)
+
+    def is_tap(axis: Axis, term: Axis) -> bool:
+        shifts = any({axis.name, term.name} <= subscript.free for read in operands for subscript in read.args)
+        shares_an_operand = any(term.name in read.free and axis.name not in read.free for read in operands)
+        return axis.extent < min(term.extent, _LEAST_ALONG) and shifts and shares_an_operand
+
+    results = (at for at in range(len(step.axes)) if at not in reducing)
+    return {at for at in results if any(is_tap(step.axes[at], step.axes[term]) for term in reducing)}
 
 
 def _vector_for_all(step: Step, access: Read, tile: Tile, order: list[int], threads: int) -> int:

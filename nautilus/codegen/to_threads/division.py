@@ -15,7 +15,7 @@ _LARGEST_WHOLE = 1 << 16  # below this divisor, `_by_whole_number` rounds correc
 
 
 def without_divisions(value: Expr, axes: Collection[str]) -> Expr:
-    """Rewrites each division by a small whole number, or by a value that is constant along one of the `axes`.
+    """Rewrites each division by a small whole number, or by a value that is constant along one of a thread's `axes`.
 
     The dividend must vary along that axis, as in `E[i, j] / Total[i]`.
     """

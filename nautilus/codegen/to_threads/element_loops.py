@@ -62,7 +62,9 @@ def _walk(step: Step, frame: ThreadFrame) -> list[Statement]:
     assert step.layout is not None
     spread = ThreadLoops(step, step.layout, frame)
     mask, is_needed = _padding_guards(step, frame)
-    value = without_divisions(step.value, [axis.name for axis in step.axes if axis.extent > 1])
+    value = without_divisions(
+        step.value, [step.axes[digit.axis].name for digit in step.layout if not digit.lane and digit.extent > 1]
+    )
     safe = dict.fromkeys(_always_evaluated(spread.at(value)), spread.at(is_needed))
     value = select(is_needed, value, Const(0, value.dtype))
     value = _combined(step.combine, step.target, value) if isinstance(step, Reduce) and not step.is_atomic else value

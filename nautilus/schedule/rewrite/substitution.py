@@ -88,7 +88,8 @@ class _Substitution:
         # A bound that had a name is as good as one in place, for finding scans and shortening loops.
         loops = tuple(Range(x.name, self._bound(x.lo, stage), self._bound(x.hi, stage)) for x in stage.reduction.ranges)
         term, reduction = _accumulation(stage.body, replace(stage.reduction, ranges=loops), self._launch_sizes)
-        term, reduction = without_choices(term, reduction, stage.axes, lambda expr: self._with_bodies(expr, stage))
+        if not isinstance(stage, Table):  # a table is spelt as its rewrite wants it
+            term, reduction = without_choices(term, reduction, stage.axes, lambda expr: self._with_bodies(expr, stage))
         finish = self._expand(reduction.finish, stage) if stage.reduction.origin is not ZERO else reduction.finish
         reduction = replace(reduction, where=self._expand(reduction.where, stage), finish=_rounded(finish, stage))
         if visits := reduction.visits:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import networkx as nx
 
 from nautilus.lang.arith.dependences import cycles
-from nautilus.lang.ir.algorithm import Stage
+from nautilus.lang.ir.algorithm import Range, Stage
 from nautilus.lang.ir.expr import reads
 from nautilus.lang.syntax.schedule_ast import Directive
 from nautilus.schedule.holes import Chooser
@@ -54,8 +54,14 @@ class AllSteps:
                 is_stored_anyway = any(cycle.size(cycle.by_name[name]) >= cycle.size(leader) for name in others)
                 own = [x for x in stage.indices if x.name in kept.values() or x in stage.axes]
                 is_small = self.problem.likely_size(map(extent_of, own)) <= cycle.size(leader)
-                if kept.get(self.line.axes.get(leader.name, "")) in terms and is_small and not is_stored_anyway:
+                time = kept.get(self.line.axes.get(leader.name, ""))
+                takes_the_steps = any(x.name == time and self._is_as_long(x) for x in reduced_ranges(stage))
+                if takes_the_steps and is_small and not is_stored_anyway:
                     yield stage.name, "running", *dict.fromkeys(name for name in kept.values() if name in terms)
+
+    def _is_as_long(self, terms: Range) -> bool:
+        """Whether a reduction has a term for most steps. One over the ends of a skewed table's lanes has not."""
+        return 2 * self.problem.likely(extent_of(terms)) >= self.problem.likely(self.line.count)
 
     def _latches(self) -> Iterator[tuple[str, ...]]:
         """A latch for each state that is read at a step that comes from data."""

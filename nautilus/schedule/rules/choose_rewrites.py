@@ -34,8 +34,6 @@ from nautilus.schedule.rules.large_products import elements
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two
 from nautilus.schedule.schedule import make, site_of, subject
 
-#: Forks whose worth depends on the data, so that only a measurement can favour them.
-BLIND_FORKS = ("unbalanced",)
 _WORTH_BALANCING = 1 << 16  # terms in all, from which on one row could hold up the rest
 _ALL_I32 = 2**32 - 1  # terms; bounds that no array clips may be any integers, and balancing would visit them all
 _BALANCE_CHUNK = Knob((32, 64, 128, 256), 64)  # terms: a few steps of a warp
@@ -47,6 +45,11 @@ _LONGEST_HELD = 3 << 14  # and so many, three quarters of its registers, if they
 _PART = Knob(powers_of_two(1 << 11, 1 << 15), 1 << 13)  # elements of a block's parts
 _MOST_SIDE_BY_SIDE = 32  # results that are neighbours in memory, and that a block takes together
 _SHORT = 8  # results along an index, up to which each may as well go through all the terms
+
+
+def depends_on_data(sketch: str) -> bool:
+    """Whether a sketch has a fork whose worth follows from the data, so that only a measurement can favour it."""
+    return "unbalanced" in sketch.split("+")
 
 
 def restructurings(problem: Problem, written: Sequence[Directive], chooser: Chooser) -> list[Directive]:

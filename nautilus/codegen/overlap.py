@@ -27,6 +27,7 @@ from nautilus.codegen.ir.thread import (
     when,
 )
 from nautilus.codegen.module import TensorMap
+from nautilus.codegen.to_tiles.fallback import FLAG
 from nautilus.instructions import WARP
 from nautilus.lang.ir.dtypes import I64
 from nautilus.lang.ir.expr import Op, as_int, equal
@@ -62,6 +63,8 @@ def _resident_blocks(function: Function, target: Target) -> int:
 
 def _is_one_long_wave(function: Function, target: Target) -> bool:
     """Whether a long kernel leaves each multiprocessor room for more blocks than its even share."""
+    if FLAG in function.arrays and FLAG not in function.written:  # a fallback, which nearly always ends at once
+        return False
     share = math.ceil((as_int(function.blocks) or 0) / target.multiprocessors)
     has_room = share * target.multiprocessors < _resident_blocks(function, target)
     return has_room and math.ceil(share * function.threads / WARP / SCHEDULERS) * _executed(function.body) >= _LONG

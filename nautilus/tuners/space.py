@@ -73,6 +73,13 @@ def _all_failed(guesses: _Guesses) -> bool:
     return all(guess.error for guess in guesses.values())
 
 
+def _forks_of_a_close_loser(guesses: _Guesses, best: str) -> list[str]:
+    """The forks of the fastest instruction, if it has lost narrowly. The winner may have none of them."""
+    name, fastest = next(iter(guesses.items()))
+    is_close = not fastest.error and fastest.seconds <= _IMPROVABLE * guesses[best].seconds
+    return [f"{name}+{fork}" for fork in fastest.chooser.forks] if is_close else []
+
+
 class SearchSpace(HoleSearch):
     """Implements `Space`. If the schedule has no legal completion, `sketches` and `default` raise the reason."""
 
@@ -143,6 +150,8 @@ class SearchSpace(HoleSearch):
                 guesses[name] = self._first_guess(name, 0 if is_hopeless else trials)
             return len(self._attempts) - before
 
+        for name in _forks_of_a_close_loser(guesses, best):
+            add(name, _FORK_TRIALS)
         while True:
             for stem in list(guesses) if guesses[best].is_illegal else [best]:
                 for fork in guesses[stem].chooser.forks:
@@ -150,10 +159,10 @@ class SearchSpace(HoleSearch):
                 for fork in self._stage_forks(guesses[stem]):
                     left -= add(f"{stem}+{fork}", min(left, _FORK_TRIALS) // _STAGE_SEARCHES) if left > 0 else 0
             leader = min(guesses, key=lambda name: guesses[name].rank)
-            if leader.startswith("plain+"):  # the fork may have removed what kept an instruction from serving
-                for unit in instructions:
-                    add(leader.replace("plain", unit, 1), _FORK_TRIALS)
-                leader = min(guesses, key=lambda name: guesses[name].rank)
+            # A fork may have removed what kept an instruction from serving.
+            for unit in instructions if leader.startswith("plain+") else ():
+                add(leader.replace("plain", unit, 1), _FORK_TRIALS)
+            leader = min(guesses, key=lambda name: guesses[name].rank)
             if guesses[leader].rank >= guesses[best].rank:
                 return
             best = leader
@@ -213,9 +222,10 @@ class SearchSpace(HoleSearch):
         trials = self.local_trials if len(ranked) == len(starts) else 0
         name = min(ranked, key=lambda name: _with_penalty(name, starts[name]))
         found = {name: self._improved(name, starts[name], trials)}
-        stem = name.partition("+")[0]  # a fork may have won only against a poor first guess
-        if stem != name and stem in ranked and starts[stem].seconds <= _IMPROVABLE * found[name].seconds:
-            found[stem] = self._improved(stem, starts[stem], trials)
+        # A fork may have won only against a poor first guess of its stem, and so may a sum with no tiles of a matmul.
+        rival = "fma" if name == "plain" else name.partition("+")[0]
+        if rival != name and rival in ranked and starts[rival].seconds <= _IMPROVABLE * found[name].seconds:
+            found[rival] = self._improved(rival, starts[rival], trials)
         return min(found.items(), key=lambda item: _with_penalty(*item))
 
     @cached_property

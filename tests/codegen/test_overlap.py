@@ -114,3 +114,9 @@ def test_a_persistent_block_counts_only_its_own_tiles(terms, is_early):
     tiled = "C: tile(i, j, 64, 64) -> io, jo, ii, ji; bind(io, jo, to=block); persistent()"
     module = module_of(scheduled(MATMUL, tiled), M=1280, N=1280, K=terms, T="f32")
     assert module.launches[-1].waits == is_early
+
+
+def test_a_fallback_starts_early_however_long_it_could_take():
+    text = "def f(A: bf16[N, N], B: bf16[N, N]) -> C: f32[N, N] { C[i, j] = sum(A[i, k] * B[k, j] for k if k <= i) }"
+    fallback = module_of(text, N=4096).launches[-1]
+    assert "fallback" in fallback.function and fallback.waits

@@ -280,3 +280,10 @@ def test_long_loops_in_an_unrolled_one_are_unrolled_only_in_part():
     schedule f { Y: split(i, 16) -> io, ii; split(j, 128) -> jo, ji; bind(io, to=block); bind(ji, to=thread)
                     reorder(ii, jo); unroll(ii) }"""
     assert re.search(r"#pragma unroll \d+\n *for \(int Y_jo", kernels_of(text))
+
+
+def test_an_instruction_that_loses_narrowly_still_gets_its_forks():
+    text = """def f(X: bf16[512, 24, 29, 48], W: bf16[384, 48], B: bf16[384], S: bf16[384]
+    ) -> Y: bf16[512, 12, 15, 384] {
+      Y[n, y, x, k] = (sum(X[n, 2 * y, 2 * x, c] * W[k, c] for c) + B[k]) * S[k] }"""
+    assert "tensorize(wgmma)" in completed(text)

@@ -153,12 +153,7 @@ class _MatmulTile:
         """How many blocks could share the terms of a tile, with little time lost in merging their parts."""
         reduction = self.context.assignment(self.stage).host or self.stage
         least = _LONG_PART if self.found.unit.is_tensor_core else _LONG_PART_ON_FMA
-        parts = max(self.context.terms(reduction) // least, 1)
-        if reduction == self.root:
-            return parts
-        # Before an epilogue only a cluster can merge them, which is slow beside the work of tensor cores.
-        is_alone = self.context.assignment(reduction).kind == Attachment.BLOCK and not self.context.partition.whole
-        return min(parts, self.context.target.blocks_per_cluster) if is_alone and self.found.unit == FMA else 1
+        return max(self.context.terms(reduction) // least, 1) if reduction == self.root else 1
 
     def _first_guess(self) -> Shape:
         """The default rows and columns of the tile."""
@@ -200,7 +195,8 @@ class _MatmulTile:
         if self.found.unit != FMA or not self.found.has_halo or len(pixels) <= 1 or len(filters) != 1:
             return tile, 0
         most, usual = tile if are_rows else tile[::-1]
-        boxes = self._boxes(pixels, are_rows, most)
+        # With few filters a block has few warps, and other limits decide.
+        boxes = self._boxes(pixels, are_rows, most) if self.draft.extent(self.follows[filters[0]]) >= usual else []
 
         def rounds(choice: tuple[int, int]) -> int:
             sizes = dict(

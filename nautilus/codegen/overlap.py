@@ -7,8 +7,8 @@ ended, and only after that do they touch global memory, or let the next kernel s
   workspaces, updates and other libraries' kernels need no care.
 - At most one kernel waits at a time. It starts once every block of the one before has started, so it keeps none out.
 
-A kernel that is one long wave of blocks is not started early. Its blocks would crowd onto the multiprocessors that are
-free first, and those would take longer than the early start saves.
+A kernel that is one long wave of blocks is not started early, and does not start the next one early. The blocks of
+either would crowd onto the multiprocessors that have room first, which costs more than the early start saves.
 """
 
 import math
@@ -46,7 +46,8 @@ def with_wait(function: Function, target: Target) -> Function:
     first = next((at for at, statement in enumerate(body) if in_memory & arrays_in([statement])), len(body))
     fetches = [Call("tma_prefetch", (Name(name),)) for name in maps]
     early = when(equal(Op("threadIdx.x", (), I64), 0), *fetches)
-    wait = Call(_WAIT, parameters=(_resident_blocks(function, target),))
+    signalling = 0 if _is_one_long_wave(function, target) else _resident_blocks(function, target)
+    wait = Call(_WAIT, parameters=(signalling,))
     return replace(function, body=(*early, *body[:first], wait, *body[first:]))
 
 

@@ -107,6 +107,7 @@ def test_one_long_wave_of_blocks_does_not_start_early(rows, terms, is_early):
     tiled = "C: tile(i, j, 64, 64) -> io, jo, ii, ji; bind(io, jo, to=block)"
     module = module_of(scheduled(MATMUL, tiled), M=rows, N=1280, K=terms, T="f32")
     assert module.launches[-1].waits == is_early
+    assert ("await_earlier_kernels<0>" in module.source) != is_early
 
 
 @pytest.mark.parametrize(("terms", "is_early"), [(64, True), (4096, False)])

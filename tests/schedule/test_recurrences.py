@@ -370,3 +370,11 @@ def test_a_schedule_that_names_the_stages_of_a_step_serves_sizes_that_have_no_st
     kernel = nautilus.parse(scheduled(INTERVALS, lines, "f"), device="cpu", target="sm_90a", dynamic=("L",))
     (x,) = inputs_of(INTERVALS, L=length)
     np.testing.assert_array_equal(kernel(x), kernel.reference(x))
+
+
+def test_a_triangular_solve_of_one_element_has_a_gradient(device):
+    text = "def f(X: f32[L], W: f32[L, L]) -> S: f32[L] { S[t < L] = X[t] - sum(W[t, k] * S[k] for k < t) / (4 * L) }"
+    backward = nautilus.parse(text, device=device, dynamic=("L",)).gradient()
+    three = np.full(1, 3, np.float32)
+    d_x, d_w = backward(three, three.reshape(1, 1), three)
+    assert (d_x.tolist(), d_w.tolist()) == ([3], [[0]])

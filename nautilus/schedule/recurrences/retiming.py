@@ -43,13 +43,13 @@ def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:
     """Gives one axis of time to some stages, those between them, and their cycles."""
     group, givens = group_of(algorithm, names), givens_of(algorithm)
     times, lags = _times(group), dict(pair for cycle in cycles(group) for pair in _least_lags(cycle))
+    leader = max(cycles(group)[0], key=lambda stage: (not stage.host, len(stage.axes)))
     if windows := [written_out(stage) for stage in group if _reads_a_window(stage, group, times)]:
         algorithm = with_new_stages(algorithm, (settled(stage, algorithm) for stage in windows))
         group = [stage for stage in algorithm.stages if stage.name in times]
     spans = [_span(stage, times[stage.name]) for stage in group]
     start = givens.least(first for first, _ in spans)
     count = givens.ranges.simplify(maximum(givens.greatest(last for _, last in spans) + 1 - start, 0))
-    leader = max(cycles(group)[0], key=lambda stage: (not stage.host, len(stage.axes)))
     is_backward = list(_steps_of(leader, times[leader.name]).values()) == [-1]
     indices = {
         name: givens.ranges.simplify(count - 1 - (time - start) if is_backward else time - start)

@@ -198,7 +198,8 @@ def test_an_awkward_program_gives_the_reference_under_any_forks(seed, device):
     check_family(random.Random(seed), device, draw_awkward)
 
 
-@pytest.mark.parametrize("seed", [*seeds(8), 92014])  # in the last, each thread has a bound of its own
+# In 92014, each thread has a bound of its own. In 130169, a directive asks for a tile of 2 ** 31 gathered rows.
+@pytest.mark.parametrize("seed", [*seeds(8), 92014, 130169])
 def test_tiles_that_data_selects_give_the_reference_with_any_tables(seed, device):
     rng = random.Random(seed)
     check_case(draw_selected(rng), rng, device)

@@ -71,7 +71,8 @@ class Scope:
             touched, gather = [self._range(access, at) for access in accesses], accesses[0].gather
             part = footprint(touched, axis, shape[at] if clamped else None)
             if part and gather and gather.axis == at:
-                run = gather.run(part.base, part.extent, self.ranges) if part.is_dense else 1
+                has_runs = part.is_dense and part.extent <= LONGEST_TILE
+                run = gather.run(part.base, part.extent, self.ranges) if has_runs else 1
                 part = None if part.is_whole else replace(part, gather=gather, run=run)
             if part is None or (part.extent > LONGEST_TILE and as_int(extent_of(axis)) is None):
                 message = f"the part of {tensor} needed at {self.site} has no fixed size"

@@ -199,7 +199,8 @@ def test_an_awkward_program_gives_the_reference_under_any_forks(seed, device):
 
 
 # In 92014, each thread has a bound of its own. In 130169, a directive asks for a tile of 2 ** 31 gathered rows.
-@pytest.mark.parametrize("seed", [*seeds(8), 92014, 130169])
+# In 130190, a loop's bound is cached in registers, which only some sketches allow.
+@pytest.mark.parametrize("seed", [*seeds(8), 92014, 130169, 130190])
 def test_tiles_that_data_selects_give_the_reference_with_any_tables(seed, device):
     rng = random.Random(seed)
     check_case(draw_selected(rng), rng, device)

@@ -28,7 +28,7 @@ from nautilus.codegen.ir.tile import (
 from nautilus.codegen.passes.coalesce import coalesced, scattered_rows, walked_alone
 from nautilus.codegen.passes.shuffle_reads import can_shuffle
 from nautilus.codegen.passes.shuffles import sort_layout
-from nautilus.errors import CompilerBug
+from nautilus.errors import CompilerBug, ScheduleError
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Mark
@@ -230,4 +230,7 @@ class _Inference:
                 # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.
                 self._assign(at, completed((), step.axes))
                 if not self._tile_from_step(step.target, self.steps[at]) or not self._is_thread_local(name):
-                    raise CompilerBug(f"{name} has no layout in registers")
+                    message = f"{name} cannot stay in registers, for threads need each other's elements"
+                    if tile.span is None:
+                        raise CompilerBug(message)
+                    raise ScheduleError(message, tile.span, "keep it in shared memory")

@@ -10,11 +10,11 @@ from nautilus.codegen.ir.addresses import size_in_bytes
 from nautilus.codegen.ir.layout import registers
 from nautilus.codegen.ir.mma_layouts import WORD, width_of
 from nautilus.codegen.ir.thread import Function, unrolled_size
-from nautilus.codegen.ir.tile import Reduce, TileKernel, steps, tiles_written
+from nautilus.codegen.ir.tile import Reduce, Tile, TileKernel, steps, tiles_written
 from nautilus.codegen.passes.liveness import live_registers
 from nautilus.codegen.passes.overlap_mma import lag_obstacles
 from nautilus.codegen.passes.resources import Resources, resources_of
-from nautilus.errors import LimitError, ScheduleError
+from nautilus.errors import CompilerBug, LimitError, ScheduleError
 from nautilus.instructions import Via
 from nautilus.lang.ir.expr import as_int
 from nautilus.schedule.plan.plan import MemorySpace
@@ -31,6 +31,15 @@ def check_lags(kernel: TileKernel) -> TileKernel:
         message = f"{kernel.tiles[step.target.tensor].tensor} cannot lag: {reason}"
         raise ScheduleError(message, step.mma.span if step.mma else None, hint)
     return kernel
+
+
+def check_fits_registers(tile: Tile, is_thread_local: bool) -> None:
+    """Refuses a tile that a directive puts in registers, if no layout gives each thread what it reads."""
+    if not is_thread_local:
+        message = f"{tile.name} cannot stay in registers, for threads need each other's elements"
+        if tile.span is None:
+            raise CompilerBug(message)
+        raise ScheduleError(message, tile.span, "keep it in shared memory")
 
 
 def check_may_share_loop(kernel: TileKernel, threads: int) -> None:

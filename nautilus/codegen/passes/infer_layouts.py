@@ -26,9 +26,10 @@ from nautilus.codegen.ir.tile import (
     targets,
 )
 from nautilus.codegen.passes.coalesce import coalesced, scattered_rows, walked_alone
+from nautilus.codegen.passes.feasibility import check_fits_registers
 from nautilus.codegen.passes.shuffle_reads import can_shuffle
 from nautilus.codegen.passes.shuffles import sort_layout
-from nautilus.errors import CompilerBug, ScheduleError
+from nautilus.errors import CompilerBug
 from nautilus.instructions import WARP, Via
 from nautilus.lang.ir.expr import Read
 from nautilus.schedule.plan.loop_nest import Mark
@@ -229,8 +230,5 @@ class _Inference:
                     raise CompilerBug(f"{name} cannot be written as its instruction reads it")
                 # Threads need each other's elements, and shared memory was not asked for: each gets the whole tile.
                 self._assign(at, completed((), step.axes))
-                if not self._tile_from_step(step.target, self.steps[at]) or not self._is_thread_local(name):
-                    message = f"{name} cannot stay in registers, for threads need each other's elements"
-                    if tile.span is None:
-                        raise CompilerBug(message)
-                    raise ScheduleError(message, tile.span, "keep it in shared memory")
+                has_layout = self._tile_from_step(step.target, self.steps[at])
+                check_fits_registers(tile, has_layout and self._is_thread_local(name))

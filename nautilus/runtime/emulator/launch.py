@@ -13,11 +13,12 @@ from nautilus.runtime.arrays import aligned_bytes
 from nautilus.runtime.emulator import build
 from nautilus.runtime.emulator.arguments import NamedArrays, Region, Scalars, encode, region, sizes_among
 from nautilus.runtime.launch import WORKSPACE_ALIGNMENT
+from nautilus.targets import REGISTER_STEP
 
 _POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096  # around a workspace: threads may index one without the checked loads and stores
 _SIDE_BY_SIDE = 3  # a cooperative launch is run with at most so many blocks
-_MOST_REGISTERS, _REGISTER_STEP = 256, 8  # of a thread, under setmaxnreg
+_MOST_REGISTERS = 256  # of a thread, under setmaxnreg
 _lock = threading.Lock()  # the runtime holds one cluster
 
 
@@ -104,7 +105,7 @@ def _run(module: Module, launch: Launch, entry: build.Entry, arrays: NamedArrays
     regions = [region(name, array) for name, array in arrays.items()]
     # With setmaxnreg, ptxas starts each thread with all the registers that the bounds allow.
     allowed = target.registers_per_multiprocessor // (max(most_threads, WARPGROUP) * resident)
-    registers = min(_MOST_REGISTERS, allowed // _REGISTER_STEP * _REGISTER_STEP)
+    registers = min(_MOST_REGISTERS, allowed // REGISTER_STEP * REGISTER_STEP)
     native = _Launch(
         entry.enter,
         (ctypes.c_void_p * len(encoded))(*(value.ctypes.data for _, value in encoded)),

@@ -35,6 +35,7 @@ from nautilus.schedule.recurrences.forms import Obstacle
 from nautilus.schedule.recurrences.groups import group_of
 from nautilus.schedule.recurrences.reductions import written_out
 from nautilus.schedule.recurrences.timeline import Timeline
+from nautilus.schedule.rewrite.computation import reduced_ranges
 
 Times = dict[str, Expr]  # of each stage, in its own axes
 
@@ -61,8 +62,9 @@ def timeline_of(algorithm: Algorithm, names: Collection[str]) -> Timeline:
 
 def _least_lags(cycle: Sequence[Stage]) -> Iterator[tuple[tuple[str, str], int]]:
     """A stage reads the current step only of those before it, and of those in an inner sweep with it."""
-    parts = [(part,) if isinstance(part, str) else part.leaves for part in sweep_of(cycle).body]
-    is_sweep = [not isinstance(part, str) for part in sweep_of(cycle).body]
+    body = sweep_of(cycle).body
+    parts = [(part,) if isinstance(part, str) else part.leaves for part in body]
+    is_sweep = [not isinstance(part, str) for part in body]
     for (now, readers), (then, sources) in product(enumerate(parts), repeat=2):
         is_ready = then < now or (then == now and is_sweep[now])
         yield from ((pair, int(not is_ready)) for pair in product(readers, sources))
@@ -87,7 +89,7 @@ def _times(group: Sequence[Stage]) -> Times:
 
 def _reads_a_window(stage: Stage, group: Sequence[Stage], times: Times) -> bool:
     """Whether the terms of a reduction read different steps."""
-    terms = {index.name for index in stage.indices[len(stage.axes) :]}
+    terms = {index.name for index in reduced_ranges(stage)}
     own = (read for read in dependences(group) if read.reader == stage.name)
     return any(not terms.isdisjoint(lag(read, times[stage.name], times[read.source]).free) for read in own)
 

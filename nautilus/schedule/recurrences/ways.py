@@ -23,7 +23,7 @@ from nautilus.schedule.recurrences.retiming import timeline_of
 from nautilus.schedule.recurrences.skew import skewed
 from nautilus.schedule.recurrences.slide import slid
 from nautilus.schedule.recurrences.step import stepped
-from nautilus.schedule.rewrite.computation import extent_of
+from nautilus.schedule.rewrite.computation import extent_of, reduction_in
 from nautilus.schedule.schedule import as_value, integer, make, option, site_of, subject, word
 
 _BREAKING = {"bind": "run in parallel", "reverse": "be reversed"}
@@ -168,13 +168,6 @@ def _option(directive: Directive, name: str) -> str:
     return value.text if isinstance(value, Word) else str(FORMS[directive.name].options[name].choices[0])
 
 
-def _reduction_in(directive: Directive, algorithm: Algorithm) -> Stage:
-    """A directive's stage; or the reduction inside its statement, if that has just one."""
-    stage = stage_named(subject(directive), algorithm.stages)
-    lifted = [other for other in algorithm.stages if other.host == stage.name and not stage.reduction]
-    return lifted[0] if len(lifted) == 1 else stage
-
-
 def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
     name, args = subject(directive), directive.args
     is_backward = "order" in FORMS[directive.name].options and _option(directive, "order") == "down"
@@ -191,7 +184,8 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
         case "parallel_scan":
             return scanned(algorithm, name, _number(directive, 0, algorithm))
         case "chunk":
-            return chunked(algorithm, _reduction_in(directive, algorithm).name, _number(directive, 0, algorithm))
+            reduction = reduction_in(stage_named(name, algorithm.stages), algorithm)
+            return chunked(algorithm, reduction.name, _number(directive, 0, algorithm))
         case "slide":
             return slid(
                 algorithm, name, word(args[0]), [_number(directive, at, algorithm) for at in range(1, len(args))]
@@ -201,5 +195,6 @@ def _rewritten(algorithm: Algorithm, directive: Directive) -> Algorithm:
         case "latch":
             return latched(algorithm, stage_named(name, algorithm.stages), word(args[0]), is_backward)
         case "running":
-            return running(algorithm, _reduction_in(directive, algorithm), _words(args), is_backward)
+            reduction = reduction_in(stage_named(name, algorithm.stages), algorithm)
+            return running(algorithm, reduction, _words(args), is_backward)
     raise CompilerBug(f"there is no rewrite for {directive.name}")

@@ -15,7 +15,7 @@ from nautilus.schedule.recurrences.state_buffers import with_state_views
 from nautilus.schedule.recurrences.ways import without_cycles
 from nautilus.schedule.rewrite.balance import balanced, row_axis
 from nautilus.schedule.rewrite.clones import cloned
-from nautilus.schedule.rewrite.computation import regions_of, tensor_names
+from nautilus.schedule.rewrite.computation import reduction_in, regions_of, tensor_names
 from nautilus.schedule.rewrite.inlined_gathers import with_gathers_inlined
 from nautilus.schedule.rewrite.moments import in_one_pass, moments_of
 from nautilus.schedule.rewrite.patch_outputs import with_patches_as_outputs
@@ -48,7 +48,7 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
         return _with_clone(algorithm, directive)
     if stage is None:  # resolving the names says so
         return algorithm
-    stage, taken = _reduction_in(stage, algorithm), tensor_names(algorithm)
+    stage, taken = reduction_in(stage, algorithm), tensor_names(algorithm)
     if directive.name == "segment":
         return _segmented(algorithm, stage, directive)
     if directive.name == "skip":
@@ -67,19 +67,13 @@ def _applied(algorithm: Algorithm, directive: Directive, spans: object) -> Algor
     return replace(algorithm, stages=(*stages[:at], *made, *stages[at + 1 :]))
 
 
-def _reduction_in(stage: Stage, algorithm: Algorithm) -> Stage:
-    """The reduction inside a stage's statement, if that has just one; else the stage itself."""
-    lifted = [other for other in algorithm.stages if other.host == stage.name]
-    return lifted[0] if len(lifted) == 1 and not stage.reduction else stage
-
-
 def _with_clone(algorithm: Algorithm, directive: Directive) -> Algorithm:
     stages = {stage.name: stage for stage in algorithm.stages}
 
     def meant(name: Value) -> str:
         if word(name) not in stages:
             raise ScheduleError(f"{algorithm.name} has no stage {word(name)}", name.span, suggest(word(name), stages))
-        return _reduction_in(stages[word(name)], algorithm).name
+        return reduction_in(stages[word(name)], algorithm).name
 
     found = cloned(algorithm, meant(directive.subjects[0]), [meant(name) for name in directive.args])
     if isinstance(found, str):

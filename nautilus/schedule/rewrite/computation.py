@@ -244,6 +244,12 @@ def reduced_ranges(stage: Stage | Computation) -> tuple[Range, ...]:
     return stage.indices[len(stage.axes) :]
 
 
+def reduction_in(stage: Stage, algorithm: Algorithm) -> Stage:
+    """The reduction inside a stage's statement, if that has just one; else the stage itself."""
+    lifted = [other for other in algorithm.stages if other.host == stage.name]
+    return lifted[0] if len(lifted) == 1 and not stage.reduction else stage
+
+
 def body_at(stage: Stage, subscripts: Sequence[Expr]) -> Expr:
     """A stage's body with these subscripts in place of its axes."""
     return substitute(stage.body, {axis.name: at for axis, at in zip(stage.axes, subscripts, strict=True)})

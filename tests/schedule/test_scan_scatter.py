@@ -110,6 +110,13 @@ def test_scatters(name, count, dtype, device):
     assert compile_cuda(kernel.source(*arrays), TARGETS["sm_80"]).functions
 
 
+def test_a_block_of_a_shared_scan_leaves_the_totals_of_the_next_blocks_rows(device):
+    text = """def f(X: f32[24, 48]) -> Y: f32[24, 48] { Y[i, j] = sum(X[i, k] for k in j..48) }
+    schedule f { Y: scan(j); split(j, 4) -> jo, ji; split(i, 7) -> io, ii; split(ii, 4) -> a, b
+                    bind(io, jo, to=block); reverse(io) }"""
+    check(text, device=device)
+
+
 def test_a_scatter_is_named_through_its_host(device):
     assert "atomic_add" in check(
         scheduled(scatter("count"), "Y: scatter(b)", "f"), None, device, N=99, D=1, B=4, T="f32"

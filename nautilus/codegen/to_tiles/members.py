@@ -169,7 +169,9 @@ class MemberBuilder:
         """Starts the accumulators that some loops carry, and finishes them. Online reductions share those loops."""
         member = self.member
         if member.stage.scan:
-            return with_carry(loops, member, self._accumulator(), self.result_axes, self.only_totals, self.tiles)
+            return with_carry(
+                loops, member, self._accumulator(), self.result_axes, self.masks, self.only_totals, self.tiles
+            )
         if member.stage.reduction is None or isinstance(member.carry, Online | Running):
             return loops
         carried = [*map(self._builder, self.kernel.carried_by(member)), self]

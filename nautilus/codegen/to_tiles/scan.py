@@ -4,7 +4,7 @@ from nautilus.codegen.ir.tile import Axis, Map, Node, Reduce, Scan, SerialLoop, 
 from nautilus.codegen.to_tiles.masks import Masks
 from nautilus.codegen.to_tiles.tile_table import TileTable
 from nautilus.lang.arith.simplify import simplify
-from nautilus.lang.ir.expr import Read, Var, all_of, as_int, less
+from nautilus.lang.ir.expr import Read, Var, all_of, as_int, conjuncts, less
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.plan import Member, MemorySpace
 from nautilus.schedule.problem import View
@@ -29,7 +29,13 @@ def scan_step(
 
 
 def with_carry(
-    loops: list[Node], member: Member, total: Read, axes: tuple[Axis, ...], only_totals: bool, tiles: TileTable
+    loops: list[Node],
+    member: Member,
+    total: Read,
+    axes: tuple[Axis, ...],
+    masks: Masks,
+    only_totals: bool,
+    tiles: TileTable,
 ) -> list[Node]:
     """Starts a scan's total before its loops: from the totals of the earlier blocks, if blocks share the scan."""
     scan, first, name = member.stage.scan, member.scanned[0], member.name
@@ -42,7 +48,10 @@ def with_carry(
     row = [member.indices[axis.name] - axis.lo for axis in others]
     if only_totals:
         own, merge = tiles.at(parts, [first.var, *row]), Sync(SyncKind.MERGE, scan.combine, places=(total,))
-        return [Map(total, scan.start, axes), *loops, merge, Map(own, total, axes, tiles.holds(own))]
+        # The rows that only pad this block's tile may be another block's.
+        along = {name for loop in member.scanned for name in loop.var.free}
+        is_own = all_of([*(x for x in conjuncts(masks.writes) if x.free.isdisjoint(along)), tiles.holds(own)])
+        return [Map(total, scan.start, axes), *loops, merge, Map(own, total, axes, is_own)]
     free, part = tuple(axis.unbound() for axis in axes), Var(f"{name}.part")
     earlier = tiles.local(name, "earlier", total.dtype, free)
     known = tiles.local(name, "first", total.dtype, free, MemorySpace.CHIP)

@@ -17,6 +17,8 @@ SYSTEM_SHARED_BYTES = _KB  # that each resident block takes on top of its own
 SCHEDULERS = 4  # of a multiprocessor; each has a quarter of its registers, and whole warps
 LAUNCH = 2.5e-6  # seconds, that a kernel takes however little it does
 REGISTER_STEP = 8  # a thread gets its registers so many at a time
+# Blocks that a multiprocessor holds at once, and the compute capabilities that hold fewer.
+_MOST_RESIDENT, _FEWER_RESIDENT = 32, {86: 16, 87: 16, 88: 16, 89: 24, 110: 24, 120: 24, 121: 24}
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Target:
         return self.shared_per_block + SYSTEM_SHARED_BYTES
 
     @property
+    def blocks_per_multiprocessor(self) -> int:
+        return _FEWER_RESIDENT.get(self.capability, _MOST_RESIDENT)
+
+    @property
     def units(self) -> list[MatmulUnit]:
         """Its matmul units, the slowest first."""
         return [unit for name, unit in UNITS.items() if name in self.instructions]
@@ -77,6 +83,7 @@ class Target:
             "threads": self.threads_per_multiprocessor // threads,
             "shared memory": self.shared_per_multiprocessor // (shared_bytes + SYSTEM_SHARED_BYTES),
             "registers": self.registers_per_multiprocessor // (threads * allotted),
+            "the hardware": self.blocks_per_multiprocessor,
         }
 
     def on(self, card: Card) -> "Target":

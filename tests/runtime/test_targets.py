@@ -43,6 +43,11 @@ def test_a_target_that_is_not_listed_has_the_limits_of_the_one_before_it():
     assert target_named("sm_103").instructions == {"fma", "mma", "async", "tma"}
 
 
+@pytest.mark.parametrize(("name", "blocks"), [("sm_80", 32), ("sm_86", 16), ("sm_89", 24), ("sm_121", 24)])
+def test_the_hardware_limits_how_many_small_blocks_are_resident(name, blocks):
+    assert min(target_named(name).block_limits(threads=32, shared_bytes=0).values()) == blocks
+
+
 def test_a_card_that_is_too_old_is_named():
     with pytest.raises(nautilus.DeviceError, match=r"T4 has compute capability 7\.5, and Nautilus needs 8\.0"):
         gpu.target_for("T4", 7, 5)

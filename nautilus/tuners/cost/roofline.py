@@ -23,7 +23,6 @@ _SHORT_ROW = 0.8  # the share of the bytes by which TMA's rows fall short of a l
 _MULTICAST = 0.25  # the share of the bytes that other blocks fetch for this one that saves L2's time
 _FILL = 2500  # cycles that a loop with a lag takes to fill and to drain
 _L2_PORT = 64  # bytes a cycle, for one multiprocessor
-MOST_RESIDENT = 32  # blocks on a multiprocessor, at most
 _SPARE_REGISTERS = 1.2  # unless it is told otherwise, ptxas uses this many times the registers that a kernel needs
 _LONE_WARP = 0.7  # how much longer a scheduler takes to issue if it has only one warp
 _SQUEEZED = 16  # registers that ptxas saves where it must, by loading less far ahead
@@ -34,7 +33,7 @@ _PING_PONG, _OVERLAPPED = 0.8, 0.5  # the share of the shorter of MMAs and other
 _UNHIDDEN = 0.1  # the share of the shorter of computing and waiting that still adds to the time
 _IN_STEP = 4  # fewer resident blocks than this start and end together, in whole rounds
 _OUT_OF_STEP = 2  # lone blocks drift apart, so that each has so many times its share of memory's rate
-_LARGEST_GPC = 18  # multiprocessors in a graphics processing cluster
+_LARGEST_GPC, _TPC = 18, 2  # multiprocessors in a graphics processing cluster, and in each of the pairs that make it
 _L2_PARTS = 4  # a tensor that takes up to one part in so many of L2 stays there, and one of twice that size does not
 
 
@@ -62,7 +61,7 @@ def _resident(work: Work, target: Target) -> int:
         return config.occupancy
     threads = math.ceil(resources.threads / WARP) * WARP
     registers = min(round(work.registers * _SPARE_REGISTERS), resources.registers)
-    return max(1, min(*target.block_limits(threads, resources.shared_bytes, registers).values(), MOST_RESIDENT))
+    return max(1, min(target.block_limits(threads, resources.shared_bytes, registers).values()))
 
 
 def _memory_bytes(work: Work, together: int, target: Target) -> float:
@@ -146,12 +145,14 @@ def _barrier(work: Work) -> Barrier:
 
 
 def _usable_multiprocessors(work: Work, target: Target) -> int:
-    """Counts the multiprocessors that get blocks. A cluster lies within one GPC, so some in each GPC stay idle."""
+    """Counts the multiprocessors that get blocks. A cluster lies within one GPC, so some in each GPC stay idle.
+
+    By cuOccupancyMaxActiveClusters, clusters of 4 or 8 use 120 to 124 of an H100's 132, however small the blocks are.
+    """
     if _barrier(work) == Barrier.CLUSTER:
         return target.blocks_per_cluster
-    spanned = work.kernel.config.cluster // max(_resident(work, target), 1)
     gpcs = math.ceil(target.multiprocessors / _LARGEST_GPC)
-    return max(target.multiprocessors - gpcs * max(spanned // 2 - 1, 0), 1)
+    return max(target.multiprocessors - (gpcs if work.kernel.config.cluster > _TPC else 0), 1)
 
 
 def estimate(work: Work, target: Target) -> Estimate:

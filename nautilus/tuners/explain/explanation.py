@@ -21,7 +21,7 @@ from nautilus.schedule.problem import Problem
 from nautilus.schedule.schedule import Schedule
 from nautilus.targets import LAUNCH, Target
 from nautilus.tuners.cost.floor import floors_of
-from nautilus.tuners.cost.roofline import MOST_RESIDENT, Estimate, estimate
+from nautilus.tuners.cost.roofline import Estimate, estimate
 from nautilus.tuners.cost.work import Work
 from nautilus.tuners.explain.access_patterns import access_reports
 from nautilus.tuners.explain.call_losses import fusion_losses, helper_loss
@@ -143,7 +143,6 @@ def _residents(work: Work, usage: Usage, target: Target) -> dict[str, int]:
     config = work.kernel.config
     return {
         **target.block_limits(threads, work.resources.shared_bytes, usage.registers),
-        "the hardware": MOST_RESIDENT,
         **({"persistent()": config.occupancy} if config.persistent else {}),
         "the grid": math.ceil(work.tasks / target.multiprocessors),
     }

@@ -21,10 +21,10 @@ from nautilus.schedule.schedule import make, site_of
 _BESIDE_ROWS = 32  # registers that a thread needs beside its part of a held row
 # Blocks on a multiprocessor: the choices for each kind of kernel, and the first guesses that are above 1.
 _ROW_RESIDENTS, _STENCIL_RESIDENTS, _MATMUL_RESIDENTS = (1, 2, 3, 4, 6, 8), (1, 2, 3, 4, 6), (1, 2, 3, 4)
+_FEW_RESIDENTS = 2  # blocks of held rows; if ptxas left room for one fewer, nothing would fill its waits
 _SLIDING_RESIDENTS = 4  # which keeps ptxas from loading a whole window ahead
 _LATENCY_BOUND_RESIDENTS = 3  # single warpgroups, as many as have room for two accumulators each
 _RESULTS_OF_TWO_BLOCKS = 64  # of a thread, which then needs no more than 128 registers
-_MOST_RESIDENT = 16  # blocks that a multiprocessor of any target can hold
 _LARGEST_GROUP = 32
 _FEW_WAVES = 10  # with more, a long block that starts last adds little to the time
 
@@ -84,13 +84,14 @@ class _LaunchRules:
         if self.hints.held and threads >= THREADS and self._is_open("occupancy"):
             fitting = target.registers_per_multiprocessor // (self.hints.held + _BESIDE_ROWS * threads)
             choices = tuple(n for n in _ROW_RESIDENTS if n * threads <= target.threads_per_multiprocessor)
-            yield from self._occupancy(choices, fitting if threads > THREADS else 1)
+            is_tight = threads > THREADS or fitting <= _FEW_RESIDENTS
+            yield from self._occupancy(choices, fitting if is_tight else 1)
 
     def occupancy_for_ragged_rows(self) -> Iterator[Directive]:
         """Fills the multiprocessor with threads, for each mostly waits: for its bounds, its indices and its gathers."""
         if self.hints.lanes and self._is_open("occupancy"):
-            full = self.context.target.threads_per_multiprocessor // round_up(self.workers, WARP)
-            full = min(full, _MOST_RESIDENT)
+            threads = max(round_up(self.workers, WARP), WARPGROUP)  # as `occupancy` counts them
+            full = min(self.context.target.block_limits(threads, shared_bytes=0).values())
             terms = [member.stage.value for member in self.planner.members_of(self.root)]
             is_light = not any(has_costly_function(x) or x.dtype.carrier.bytes > BANK_BYTES for x in terms)
             yield from self._occupancy(tuple(sorted({1, full})), full if is_light else 1)

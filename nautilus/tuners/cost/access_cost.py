@@ -17,6 +17,7 @@ from nautilus.lang.arith.simplify import divisor_of, simplify
 from nautilus.lang.ir.dtypes import BOOL, I64
 from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, substitute
 from nautilus.schedule.plan.plan import MemorySpace
+from nautilus.tuners.cost.from_data import direct_variables
 
 _LANES = np.arange(WARP)
 _ELEMENTS = 3  # of a thread, whose addresses are found: its first, and the next along each of its last two digits
@@ -71,6 +72,15 @@ def _addresses(place: Expr, values: Mapping[str, Any], varying: set[str]) -> Any
     return np.broadcast_to(done[place], (_ELEMENTS, WARP))
 
 
+def _within_axes(access: Read, tile: Tile) -> list[Expr]:
+    """An access's subscripts, with those from data kept inside their axes. A gather in a short row stays close."""
+    subscripts = list(access.args)
+    for at, extent in enumerate(tile.shape if tile.view else ()):
+        if subscripts[at].tensors and not direct_variables(subscripts[at]) and isinstance(extent, Const):
+            subscripts[at] %= extent
+    return subscripts
+
+
 def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) -> AccessCost:
     """Finds the cost of a read or a write: its vector width, and the sectors or banks that a warp touches."""
     layout, size = step.layout or (), tile.dtype.bytes
@@ -81,7 +91,7 @@ def access_cost(access: Read, step: Step, tile: Tile, sizes: Mapping[str, int]) 
     for row, digit in zip((1, 2), reversed(own), strict=False):
         values[step.axes[digit.axis].name][row] += digit.scale
     varying = {step.axes[digit.axis].name for digit in layout if 0 < digit.lane < WARP}
-    first, following, beyond = _addresses(offset(tile, access.args), values, varying).tolist()
+    first, following, beyond = _addresses(offset(tile, _within_axes(access, tile)), values, varying).tolist()
     width, has_neighbours = 1, bool(own) and following[-1] == first[-1] + 1
     if has_neighbours:
         rows_adjoin = len(own) > 1 and beyond[-1] == first[-1] + own[-1].extent

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
 from nautilus.lang.ir.random import WORDS
 
 # Operations that take one instruction.
@@ -29,6 +29,7 @@ _FREE = frozenset({"promote", "wrapped", "cast", "pair", "first", "second", *BIT
 _PHILOX, _MIX = 60, 14  # instructions: for one call, and to hash an argument between the second and the last
 _FROM_WORDS = {"uniform": 3, "normal": 32}  # instructions, to make one number of what Philox gives
 _FUNCTION = 10  # instructions, for any other operation
+_ANY_AXIS = Var("$axis")
 
 
 def arithmetic_of(expr: Expr, axes: Collection[str], runs: Mapping[str, int] | None = None) -> float:
@@ -44,6 +45,32 @@ def arithmetic_of(expr: Expr, axes: Collection[str], runs: Mapping[str, int] | N
         for op in ops
         if op.name not in _FREE and (op.tensors or op.dtype != I64)
     )
+
+
+class CommonSubexpressions:
+    """Finds what a step computes again from the same registers as an earlier one, which the CUDA compiler keeps."""
+
+    def __init__(self, in_registers: Collection[str]) -> None:
+        self._in_registers = in_registers
+        self._computed: set[Expr] = set()  # with one name for the axes of all steps
+
+    def add_step(self, value: Expr, target: str) -> Expr:
+        """Notes a step that writes the tile `target`. Returns its value, with a read for each part that is known."""
+        names: dict[Expr, Expr] = {}
+        for node in nodes(value):
+            if isinstance(node, Read):
+                if node.tensor in self._in_registers and all(isinstance(arg, Var | Const) for arg in node.args):
+                    names[node] = node.with_args(tuple(_ANY_AXIS if arg.free else arg for arg in node.args))
+            elif isinstance(node, Const | Op) and all(arg in names for arg in node.args):
+                names[node] = node.with_args(tuple(names[arg] for arg in node.args))
+        left: dict[Expr, Expr] = {}
+        for node in nodes(value):
+            if isinstance(node, Op) and names.get(node) in self._computed:
+                left[node] = Read("$computed", tuple(map(Var, sorted(node.free))), node.dtype)
+            else:
+                left[node] = node.with_args(tuple(left[arg] for arg in node.args))
+        self._computed = {x for x in (*self._computed, *names.values()) if target not in x.tensors}
+        return left[value]
 
 
 def _instructions(op: Op) -> float:

@@ -16,6 +16,7 @@ def bytes_moved(
     """The bytes of the sectors that one run of a step moves, if its warps use the share `efficiency` of each.
 
     An element of `T[I[i]]` takes a sector of its own, whereas one of `X[i, 0]` in rows of three takes a row.
+    `X[i, I[i, j]]` takes no more than its rows.
     """
     size, pitches = tile.dtype.bytes, _pitches(tile, sizes)
     shape = [max(evaluate(extent, sizes), 1) for extent in tile.shape]
@@ -30,7 +31,11 @@ def bytes_moved(
             run = max(run, count)
         elif count > 1 and distance:
             apart = min(apart, distance)
-    return points * size / min(efficiency, run * size / apart, 1)
+    moved = points * size / min(efficiency, run * size / apart, 1)
+    if is_write or not any(arg.tensors and pitch == size for arg, pitch in zip(access.args, pitches, strict=True)):
+        return moved
+    reached = (n if arg.tensors else min(count, n) for arg, count, n in zip(access.args, counts, shape, strict=True))
+    return min(moved, math.prod(reached) * size)
 
 
 def are_apart(a: Read, b: Read, tile: Tile, sizes: Mapping[str, int], ranges: Callable[[], Ranges]) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from nautilus.codegen.ir.addresses import chunk_width
@@ -33,7 +33,7 @@ from nautilus.lang.arith.simplify import Ranges, evaluate, linear
 from nautilus.lang.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var, conjuncts, reads, substitute
 from nautilus.schedule.plan.plan import MemorySpace
 from nautilus.tuners.cost.access_cost import AccessCost, access_cost
-from nautilus.tuners.cost.arithmetic import arithmetic_of
+from nautilus.tuners.cost.arithmetic import CommonSubexpressions, arithmetic_of
 from nautilus.tuners.cost.footprint import are_apart, bytes_moved, move_together
 from nautilus.tuners.cost.from_data import assumed_bound, traced
 
@@ -132,6 +132,7 @@ class _WorkCounter:
 
     def __init__(self, work: Work, sizes: Mapping[str, int]) -> None:
         self.work, self.sizes, self.tiles = work, sizes, work.kernel.tiles
+        self.in_registers = {tile.name for tile in self.tiles.values() if tile.layout is not None}
         self.warps = math.ceil(work.kernel.config.threads / WARP)
         self.from_data: dict[str, frozenset[str]] = {}  # bounds, each with the loops that it varies with
         self.typical = {**sizes, **{name: extent // 2 for name, extent in work.extents.items()}}
@@ -166,7 +167,7 @@ class _WorkCounter:
 
     def count_body(self, body: Body, times: float, is_loop: bool) -> None:
         """Counts a body that runs so many times, with its waits for global memory."""
-        waits, ahead = 0.0, math.inf
+        waits, ahead, common = 0.0, math.inf, CommonSubexpressions(self.in_registers)
         for node in body:
             if isinstance(node, SerialLoop):
                 count = self._typical(node.extent)
@@ -179,7 +180,7 @@ class _WorkCounter:
                 self.work.mma_waits += times if node.kind == SyncKind.MMA_WAIT else 0
                 self.work.barriers += times * self._barriers(node)
                 self.work.issued += times * self.warps * (1 + 2 * math.log2(threads_used(node.digits)))
-            elif loads := self._count_step(node, times * self._share_run(node)):
+            elif loads := self._count_step(node, times * self._share_run(node), common):
                 slots = self.tiles[node.target.tensor].slots
                 is_prefetch = isinstance(node, Map) and (node.depth == 0 or (node.via == Via.TMA and slots > 1))
                 if is_loop and is_prefetch:
@@ -210,7 +211,7 @@ class _WorkCounter:
         loops = (self.serial.get(atom) for atom, step in terms.items() if abs(step) == 1)
         return width if any(x and x.unroll and self._typical(x.extent) % width == 0 for x in loops) else 1
 
-    def _count_step(self, step: Step, times: float) -> float:
+    def _count_step(self, step: Step, times: float, common: CommonSubexpressions) -> float:
         """Counts a step that runs so many times. Returns how many loads from global memory a thread makes in one."""
         if isinstance(step, Reduce) and step.mma:
             self._count_mma(step, times)
@@ -220,7 +221,7 @@ class _WorkCounter:
         target = self.tiles[step.target.tensor]
         if self.work.unit and target.space == MemorySpace.GLOBAL:
             self.work.fragment_store_bytes += times * points_of(step) * target.dtype.bytes
-        self._count_arithmetic(step, times)
+        self._count_arithmetic(replace(step, value=common.add_step(step.value, target.name)), times)
         return self._count_accesses(step, times)
 
     def _count_tma(self, step: Step, times: float) -> float:

@@ -1,8 +1,8 @@
 """Adds a def's assertions to its kernels, with no launch of their own where that can be avoided.
 
 An assertion reads only inputs, so it depends on no schedule. The threads of one kernel share out its points in a loop
-at their start, which visits each point once and nothing else. A block takes neighbouring points, so where it goes on to
-use those same inputs, it finds them in its cache.
+at their start; spare threads repeat the last point. A block takes neighbouring points, so where it goes on to use
+those same inputs, it finds them in its cache.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from dataclasses import replace
 from nautilus.codegen.ir.thread import Array, Assign, Call, Comment, For, Function, Let, Statement, Text, statements
 from nautilus.codegen.module import Argument, Pointer, Scalar
 from nautilus.instructions import WGMMA
-from nautilus.lang.arith.simplify import Ranges, evaluate
+from nautilus.lang.arith.simplify import Interval, Ranges, evaluate
 from nautilus.lang.ir.algorithm import Assertion
 from nautilus.lang.ir.dtypes import BOOL, I32, I64
 from nautilus.lang.ir.expr import (
@@ -22,6 +22,7 @@ from nautilus.lang.ir.expr import (
     Op,
     Read,
     Var,
+    as_int,
     less,
     maximum,
     minimum,
@@ -35,6 +36,7 @@ from nautilus.schedule.problem import UNKNOWN_EXTENT, Problem
 from nautilus.schedule.rewrite.computation import size_ranges
 
 _MOST_POINTS = 64  # for each thread of a kernel that has other work. More would delay it by more than a launch
+_IN_FLIGHT = 8  # points whose loads a thread overlaps
 _THREADS = 256  # in a block of a kernel that only asserts
 _BLOCKS_PER_MULTIPROCESSOR = 8  # of that kernel, which fill it
 _LARGEST_COUNT = 2**61  # of points, which no run would ever get through
@@ -76,28 +78,34 @@ def _points(assertion: Assertion) -> Expr:
     return product(maximum(index.hi - index.lo, 0) for index in assertion.ranges)
 
 
+def _counting_to(count: Expr, sizes: Ranges) -> Interval:
+    """The values that a counter takes, which stays below this count."""
+    return 0, max(min(sizes.bounds(count)[1], _LARGEST_COUNT), 1) - 1
+
+
 def _asserting(function: Function, problem: Problem) -> Function:
     """The kernel with a loop for each assertion in front of its body, and with the parameters that those need."""
     algorithm, sizes = problem.algorithm, Ranges(size_ranges(problem.algorithm))
     threads = sizes.simplify(function.blocks * function.threads)
     intervals = {**function.intervals, **sizes.intervals}
-    intervals["$first"] = (0, max(min(sizes.bounds(threads)[1], _LARGEST_COUNT), 1) - 1)
+    intervals["$first"] = _counting_to(threads, sizes)
     first = Let("$first", Op("thread_in_grid", (Const(function.threads, I32),), I64))
     loops: list[Statement] = [first]
     used, step = [threads], Const(function.threads)
     for number, assertion in enumerate(algorithm.assertions):
         point, holds = Var(f"$point{number}"), Var(f"$holds{number}", BOOL)
         count = sizes.simplify(_points(assertion))
-        intervals[point.name] = (0, max(min(sizes.bounds(count)[1], _LARGEST_COUNT), 1) - 1)
-        share = sizes.simplify((count + threads - 1) // maximum(threads, 1) * step)  # of a block
-        start = Var(first.name) // step * share
-        own, stop = map(Ranges(intervals).simplify, (start + Var(first.name) % step, minimum(start + share, count)))
+        intervals[point.name] = _counting_to(count, sizes)
+        turn, turns = Var(f"$turn{number}"), sizes.simplify((count + threads - 1) // maximum(threads, 1))
+        intervals[turn.name] = _counting_to(turns, sizes)
+        own = (Var(first.name) // step * turns + turn) * step + Var(first.name) % step
+        place = Let(point.name, Ranges(intervals).simplify(minimum(own, count - 1)))
         condition = _condition_at(point, assertion, problem, Ranges(intervals))
         update = Assign(holds.name, Op("bitand", (holds, condition), BOOL))  # no branch, so that loads overlap
         loops += [
             Comment("assert"),
             Let(holds.name, TRUE, is_mutable=True),
-            For(point.name, stop, (update,), start=own, step=step, batch=1 if share is step else 0),
+            For(turn.name, turns, (place, update), batch=min(as_int(turns) or _IN_FLIGHT, _IN_FLIGHT)),
             Call("require", (holds, Text(assertion.message))),
         ]
         used += [count, condition]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from weakref import WeakKeyDictionary
 
-from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term, typed
+from nautilus.frontends.graph.scalars import ScalarLike, converted, scalar, term
 from nautilus.frontends.graph.symbolic import SIZE_LIMIT, Shape, Size, index
 from nautilus.frontends.graph.tensors import (
     Check,
@@ -35,10 +35,9 @@ from nautilus.frontends.graph.views import (
 )
 from nautilus.frontends.ops.aligning import follows
 from nautilus.frontends.ops.axis_order import ordered_like, transposed_order
-from nautilus.frontends.ops.bundles import mask_element
-from nautilus.lang.arith.simplify import Ranges, linear
+from nautilus.frontends.ops.positions import known_position
 from nautilus.lang.ir.dtypes import I64
-from nautilus.lang.ir.expr import Expr, Var, all_of
+from nautilus.lang.ir.expr import Expr, all_of
 
 _MOST_PARTS = 16  # of a concatenation in one formula, whose choices nest
 
@@ -127,20 +126,6 @@ class Selection:
         return dict(zip(self.rest, at[: self.own.start] + at[self.own.stop :], strict=True))
 
 
-def _known_position(indices: GraphTensor, at: Indices, extent: Size) -> Expr | None:
-    """A position that is an affine formula of `at`, as an `arange` is, and is sure to be inside an axis."""
-    lengths = {min(i.free): n for i, n in zip(at, indices.shape, strict=True) if isinstance(n, int)}
-    if indices.dtype != I64 or not isinstance(extent, int) or len(lengths) < indices.rank:
-        return None
-    ranges = Ranges({name: (0, length - 1) for name, length in lengths.items()})
-    if (position := mask_element(indices, at)).tensors:
-        return None
-    position = ranges.simplify(typed(position))
-    lowest, highest = ranges.bounds(position)
-    is_affine = all(isinstance(atom, Var) for atom in linear(position).terms)
-    return position if is_affine and lowest >= 0 and highest < extent else None
-
-
 def _looked_up(x: GraphTensor, at: Sequence[Expr]) -> Expr:
     """Reads an element under a guard, for a thread may run before the check of its indices stops the program."""
     return padded(x, at, math.nan if x.dtype.is_float else 0)
@@ -169,7 +154,7 @@ def gather_nd(x: GraphTensor, indices: Sequence[GraphTensor | None], negative: b
 
     def element(i: Indices) -> Expr:
         at, own = selection.plain_subscripts(i), i[selection.own]
-        known = {axis: _known_position(t, own, x.shape[axis]) for axis, t in given.items()}
+        known = {axis: known_position(t, own, x.shape[axis]) for axis, t in given.items()}
         if all(known.values()):  # as a formula of indices, the result can bound a loop
             return x[[known.get(axis) or at[axis] for axis in range(x.rank)]]
         at |= {axis: as_subscript(t[own], x.shape[axis], negative) for axis, t in given.items()}

@@ -16,6 +16,7 @@ from nautilus.lang.ir.algorithm import Algorithm, Range
 from nautilus.lang.ir.expr import Expr, Read, Var, as_int, reads, substitute
 from nautilus.schedule.placement import Placement
 from nautilus.schedule.plan.dependences import Use
+from nautilus.schedule.plan.operand_formats import plain_read
 from nautilus.schedule.problem import UNKNOWN_EXTENT
 from nautilus.schedule.rewrite.computation import Computation, extent_of
 from nautilus.schedule.rules.fusion import MOST_STAGES, Attachment, FusionLimits, long_axes
@@ -226,10 +227,11 @@ class InliningPartitioner(Partitioner):
         return len(self.members[root]) + self._inlined_counts[root] >= MOST_STAGES
 
     def _is_too_much_to_inline(self, stage: Computation, uses: list[Use]) -> bool:
-        """Whether a map is part of a wide stencil, or would go into a kernel that is full."""
+        """Whether a map is part of a wide stencil, or would go into a kernel that is full. A mere read always fits."""
         if max(Counter(use.reader for use in uses).values(), default=0) > _MOST_READS:
             return True
-        return stage.name not in self.of_indices and any(map(self._is_full, self.kernels_of(uses)))
+        takes_room = stage.name not in self.of_indices and plain_read(stage.value) is None
+        return takes_room and any(map(self._is_full, self.kernels_of(uses)))
 
     def _is_better_inlined(self, stage: Computation, uses: list[Use]) -> bool:
         """Whether a map should be computed by each kernel that reads it."""

@@ -117,3 +117,26 @@ def test_windows_that_tile_an_image(monkeypatch):
 
     inputs = normal(2, 4, 16, 16).detach(), X.to(memory_format=torch.channels_last)
     torch.testing.assert_close(compiled(function)[0](*inputs), function(*inputs), check_stride=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "subscript"),
+    [
+        ({"scale_factor": 2}, "// 2"),
+        ({"scale_factor": 3}, "clamp("),
+        ({"scale_factor": 25, "mode": "bilinear"}, "clamp("),  # 37.5 / 25 - 0.5 rounds to 1, or to just below
+        ({"scale_factor": 4, "mode": "nearest-exact"}, "// 4"),
+        ({"scale_factor": 2, "mode": "bilinear"}, "// 2"),
+        ({"scale_factor": 4, "mode": "bicubic"}, "// 4"),
+        ({"size": (21, 21), "mode": "bilinear", "align_corners": True}, "clamp("),
+        ({"scale_factor": 1.5}, "clamp("),
+        ({"size": (17, 3)}, "clamp("),
+    ],
+)
+def test_an_interpolation_reads_its_sources_with_no_guard(options, subscript, monkeypatch):
+    use_the_reference(monkeypatch)
+    ours, reports = compiled(lambda x: F.interpolate(x, **options))
+    torch.testing.assert_close(ours(X), F.interpolate(X, **options))
+    assert subscript in reports[0].source
+    assert "pad(" not in reports[0].source
+    assert len(reports[0].kernels) <= 3

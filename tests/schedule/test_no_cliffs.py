@@ -287,3 +287,69 @@ def test_an_instruction_that_loses_narrowly_still_gets_its_forks():
     ) -> Y: bf16[512, 12, 15, 384] {
       Y[n, y, x, k] = (sum(X[n, 2 * y, 2 * x, c] * W[k, c] for c) + B[k]) * S[k] }"""
     assert "tensorize(wgmma)" in completed(text)
+
+
+def test_a_mask_of_bools_does_not_spread_out_the_floats_of_a_held_row(device):
+    text = """def f(X: f32[M, 6144], Keep: bool[6144]) -> Y: f32[M, 6144] {
+      S[i, j] = X[i, j] if Keep[j] else -1e4
+      Top[i] = max(S[i, j] for j)
+      Y[i, j] = exp(S[i, j] - Top[i]) / sum(exp(S[i, k] - Top[i]) for k) }
+    schedule f { Y: bind(i, to=block); threads(256)
+      Top: compute_at(Y.i)
+      Keep, X: cache(register, at=Y.i) }"""
+    assert re.search(r"store_vector<4>\(Y \+ .* t1x256 \* 4\)", check(text, device=device, M=3))
+
+
+def test_rows_are_held_though_several_passes_compute_the_same_function_of_them():
+    text = """def f(X: f32[24576, 1024], G: f32[1024], B: f32[1024]) -> Y: f32[24576, 1024] {
+      Mean[i] = mean(X[i, j] for j)
+      Norm[i, j] = (X[i, j] - Mean[i]) * rsqrt(mean((X[i, k] - Mean[i]) ** 2 for k) + 1e-5) * G[j] + B[j]
+      S[i, j] = Norm[i, j] * sigmoid(Norm[i, j])
+      Top[i] = max(S[i, j] for j)
+      Y[i, j] = exp(S[i, j] - Top[i]) / sum(exp(S[i, k] - Top[i]) for k) }"""
+    assert "X: cache(register" in completed(text)
+
+
+@pytest.mark.parametrize("rows", [50, 192])
+@pytest.mark.parametrize("earlier", ["k <= i", "k >= i"])
+def test_a_short_scan_down_columns_takes_its_map_along(device, earlier, rows):
+    text = f"""def f(X: f32[M, N]) -> Y: f32[M, N] {{
+      Total[i, j] = sum(X[k, j] for k if {earlier})
+      Y[i, j] = Total[i, j] - X[i, j] }}"""
+    schedule = completed(text, M=rows, N=19680)
+    assert check(f"{text}\n{schedule}", device=device, M=rows, N=72).count("__global__") == 1
+
+
+def test_threads_take_runs_of_rows_in_a_scan_down_columns(device):
+    text = """def f(X: f32[256, 32]) -> Y: f32[256, 32] { Y[i, j] = sum(X[k, j] for k if k <= i) }
+    schedule f { Y: scan(i); split(j, 32) -> jo, ji; bind(jo, to=block); threads(256) }"""
+    assert "t8x32 * 256" in check(text, device=device)  # eight rows of 32
+
+
+def test_a_gather_within_short_rows_gives_each_thread_whole_vectors():
+    text = "def f(X: bf16[M, 128], At: i64[M, 128]) -> Y: bf16[M, 128] { Y[i, j] = pad(X[i, At[i, j]], 0) }"
+    assert "store_vector<8>(Y" in kernels_of(text, M=40000)
+
+
+def test_attention_of_one_query_on_ordinary_cores_takes_many_keys_at_a_time():
+    text = """def f(Q: bf16[128, 128], K: bf16[128, 961, 128], V: bf16[128, 961, 128]) -> O: bf16[128, 128] {
+      S[h, j] = sum(Q[h, d] * K[h, j, d] for d)
+      Top[h] = max(S[h, j] for j)
+      Total[h] = sum(exp(S[h, j] - Top[h]) for j)
+      O[h, e] = sum(exp(S[h, j] - Top[h]) / Total[h] * V[h, j, e] for j) }"""
+    assert "S: compute_at(O." in completed(text)
+
+
+def test_the_taps_of_a_depthwise_gradient_do_not_shorten_its_chunks():
+    text = """def f(X: bf16[24, 192, 192, 64], G: bf16[24, 192, 192, 64]) -> (W: bf16[64, 3, 3], B: bf16[64]) {
+      W[c, r, s] = sum(G[n, y, x, c] * pad(X[n, y + r - 1, x + s - 1, c], 0) for n, y, x)
+      B[c] = sum(G[n, y, x, c] for n, y, x) }"""
+    assert dict(space_of(text)[1].default.values)["W.chunk"] >= 64
+
+
+def test_an_exact_product_unrolls_no_more_than_the_instruction_cache_holds(device):
+    values = {"C.rows": 128, "C.columns": 128, "C.chunk": 32, "C.thread_rows": 8, "C.thread_columns": 16}
+    schedule = completed(MATMUL, sketch="fma", values=values, T="f32", M=1536, N=3072, K=1536)
+    assert "split(ki, 16) -> kh, ku" in schedule
+    assert "unroll(ku)" in schedule
+    check(f"{MATMUL}\n{schedule}", device=device, T="f32", M=130, N=70, K=75)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from nautilus.codegen.ir.layout import completed, room
-from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Step, Tile, sources
+from nautilus.codegen.ir.tile import Axis, Digit, Layout, Reduce, Scan, Step, Tile, sources
 from nautilus.instructions import LINE_BYTES, VECTOR_BYTES, WARP, Via
 from nautilus.lang.arith.simplify import divisor_of, linear
 from nautilus.lang.ir.expr import ONE, ZERO, Read, Var, as_int, substitute
@@ -15,6 +16,7 @@ _FAR = 1 << 40  # stands for a distance that is not known
 _LEAST_INTERIOR = 4  # with so many tiles along an axis, a ragged last one does not narrow the others' vectors
 _LEAST_ALONG = LINE_BYTES // VECTOR_BYTES  # threads along an axis; with a vector each, they fill a line
 _WORTH_MERGING = 2 * WARP  # with so many terms for each result, a merge across warps costs little
+_VECTORS_OF_LONG_ROW = 4  # vectors, from which on threads share a row of terms, or a warp would touch many lines
 _MOST_SHORT = 64  # elements in the short rows of one thread
 
 
@@ -70,6 +72,8 @@ def coalesced(step: Step, tiles: Mapping[str, Tile], threads: int, vectors: bool
         vector = min(vector, _widest_for_others(step, access, tiles, order[0]))
     in_line = min(LINE_BYTES // (vector * tile.dtype.bytes), WARP) if tile.view and is_contiguous else 0
     layout = _spread(axes, order, vector, spare, max(in_line, _LEAST_ALONG))
+    if isinstance(step, Scan) and order[0] not in step.along:
+        layout = _in_runs(layout, step.along)
     # Terms that are neighbours in memory, and that one thread walks, go last so that it can load them at once.
     walked = [at for at in free if strides[at] == 1 and at not in order and not is_contiguous]
     return layout if is_marked else tuple(sorted(layout, key=lambda digit: digit.axis in walked))
@@ -119,7 +123,8 @@ def _axes_for_threads(step: Step, free: list[int], strides: list[int], threads: 
     results_each = vector if terms >= _WORTH_MERGING and strides[order[0]] == 1 else 1
     if math.prod(axes[at].extent for at in free if at not in reducing | taps) < threads * results_each:
         return order
-    return [at for at in order if at not in reducing or (at == order[0] and axes[at].extent >= WARP)]
+    long_row = min(WARP, _VECTORS_OF_LONG_ROW * vector) if vector > 1 and strides[order[0]] == 1 else WARP
+    return [at for at in order if at not in reducing or (at == order[0] and axes[at].extent >= long_row)]
 
 
 def _taps(step: Step, reducing: Collection[int]) -> set[int]:
@@ -170,6 +175,13 @@ def _spread(axes: Sequence[Axis], order: list[int], vector: int, threads: int, i
         walked[at] = Digit(at, scale * share, -(-count // share))
         lane *= share
     return completed([*spread, *(walked[at] for at in sorted(walked)), Digit(order[0], 1, vector)], axes)
+
+
+def _in_runs(layout: Layout, along: Collection[int]) -> Layout:
+    """Gives each thread a run of neighbouring elements along these axes, so that a scan exchanges one total a run."""
+    shared = {digit.axis for digit in layout if digit.lane and digit.axis in along}
+    runs = {digit.axis: digit.extent for digit in layout if not digit.lane and digit.axis in shared}
+    return tuple(replace(x, scale=runs[x.axis] if x.lane else 1) if x.axis in runs else x for x in layout)
 
 
 def _short_rows(

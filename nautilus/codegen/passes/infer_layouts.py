@@ -185,12 +185,11 @@ class _Inference:
         if not free:
             return False
 
-        def urgency(step: Step) -> tuple[bool, int, bool]:
-            is_global = any(
-                self.tiles[access.tensor].space == MemorySpace.GLOBAL for access in (step.target, *sources(step))
-            )
-            leads = not step.via or (is_global and self._is_open(step.target.tensor))
-            return leads, math.prod(axis.extent for axis in step.axes), is_global
+        def urgency(step: Step) -> tuple[bool, int, int]:
+            accessed = (self.tiles[access.tensor] for access in (step.target, *sources(step)))
+            widest = max((tile.dtype.bytes for tile in accessed if tile.space == MemorySpace.GLOBAL), default=0)
+            is_direct = widest > 0 and self._is_open(step.target.tensor)
+            return not step.via or is_direct, math.prod(axis.extent for axis in step.axes), widest
 
         at, step = max(free, key=lambda pair: urgency(pair[1]))
         return self._assign(at, coalesced(step, self.tiles, self.threads))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from nautilus.instructions import VECTOR_BYTES, WARP, WARPGROUP
 from nautilus.lang.arith.simplify import divisor_of
-from nautilus.lang.ir.expr import Expr, Read
+from nautilus.lang.ir.expr import Expr, Read, reads
 from nautilus.lang.syntax.schedule_ast import Site
 from nautilus.schedule.directives import Level
 from nautilus.schedule.plan.copies import contiguous_axis
@@ -21,7 +21,7 @@ from nautilus.schedule.rules.context import (
     is_plain,
 )
 from nautilus.schedule.rules.draft import StageDraft
-from nautilus.schedule.rules.fusion import Index
+from nautilus.schedule.rules.fusion import Attachment, Index
 from nautilus.schedule.rules.grid import bind_to_cluster, cut_grid, share_row
 from nautilus.schedule.rules.pick_mma import feeding_unit
 from nautilus.schedule.rules.sizes import Knob, next_power_of_two, powers_of_two, rows_in_whole_vectors, up_to
@@ -157,8 +157,27 @@ def _cut_for_fused(draft: StageDraft, context: Context) -> list[Loop]:
 def _fused_chunk(draft: StageDraft, context: Context) -> int:
     """The terms in a chunk that give each thread enough to do, counting those of the stages fused into it."""
     results = size_of(loop for loop in draft.nest.loops if not loop.reduces and not loop.is_in_grid)
-    inside = context.longest_row(draft.name) // context.terms(draft.name) if draft.is_root else 1
-    return max(TERMS_PER_THREAD * THREADS // (results * inside), 1)
+    loads = max(results // draft.tile_size(_window_axes(draft)), 1)  # for one term
+    nested_terms = context.longest_row(draft.name) // context.terms(draft.name) if draft.is_root else 1
+    nested_loads = loads * nested_terms // draft.tile_size(_axes_that_share_terms(draft, context))
+    return max(TERMS_PER_THREAD * THREADS // max(loads, nested_loads), 1)
+
+
+def _window_axes(draft: StageDraft) -> list[str]:
+    """The axes that shift a longer index of the terms, as a filter's do in its gradient. Their results share loads."""
+    subscripts = [at.free for read in reads(draft.stage.value) for at in read.args]
+
+    def shifts(axis: str, term: str) -> bool:
+        return draft.extent(axis) < draft.extent(term) and any({axis, term} <= free for free in subscripts)
+
+    return [axis for axis in draft.spatial if any(shifts(axis, term) for term in draft.reducing)]
+
+
+def _axes_that_share_terms(draft: StageDraft, context: Context) -> list[str]:
+    """The axes along which no stage in a reduction's loop varies: one score serves a whole row of attention."""
+    nested = (x for x in context.in_loop_of(draft.name).values() if x.kind == Attachment.TERMS)
+    varying = {index for assignment in nested for index in assignment.index_map.values()}
+    return [axis for axis in draft.spatial if (draft.name, axis) not in varying]
 
 
 def _blocks(draft: StageDraft) -> int:

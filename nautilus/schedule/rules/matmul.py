@@ -21,6 +21,7 @@ _ONE_CHUNK = 256  # terms, at most, that a matmul inside another's loop takes at
 _UNROLLED = Knob((4, 8, 16), 8)  # terms of such a matmul on ordinary cores
 _BUSY_RESULTS, _MOST_RESIDENT = 128 * 64, 4  # results that keep eight warps busy; blocks that may share them
 _STREAMING_ROWS = 32  # with no more rows or columns than this, a matmul is bound by memory
+_CACHED_MULTIPLY_ADDS = 2048  # which take 32 KB. In a longer loop, warps wait for their instructions
 _LONGEST_RUN = 8  # pixels in a chunk of a filter's gradient; beyond that, few loads are left to save
 _LEAST_CHUNKS, _LEAST_CHAINED_CHUNKS = 8, 4  # for each block of a split, to pay for its pipeline and its merge
 
@@ -40,6 +41,8 @@ def shape_matmul(draft: StageDraft, context: Context) -> bool:
         parted, chunk = _fitted(draft, found, chunk)
         outer += parted
     bound, walked = lay_out_threads(draft, context, found, is_chained)
+    if found.format is None and not found.taps:
+        chunk = _within_instruction_cache(draft, chunk, size_of(walked))
     batch = [loop for index in draft.spatial if index not in found.tiled for loop in draft.inner(index)]
     middle = (*steps, *bound) if context.in_loop_of(draft.name) else (*bound, *steps)
     draft.arrange([*draft.nest.grid, *outer, *middle, *chunk, *batch, *walked])
@@ -100,6 +103,15 @@ def _fitted(draft: StageDraft, found: Contraction, chunk: list[Loop]) -> tuple[l
     if chunk and terms % least_terms and (parts := fit(chunk[-1], least_terms, terms)):
         chunk = [*chunk[:-1], *parts]
     return parted, chunk
+
+
+def _within_instruction_cache(draft: StageDraft, chunk: list[Loop], results: int) -> list[Loop]:
+    """Halves the loop over a chunk's terms that will be unrolled, if it has too many multiply-adds for a thread."""
+    terms = size_of(chunk[-1:])
+    is_too_long = terms <= MOST_UNROLLED and terms * results > _CACHED_MULTIPLY_ADDS
+    if not is_too_long or terms % 2 or not chunk[-1].is_free or chunk[-1].name in draft.sites:
+        return chunk
+    return [*chunk[:-1], *draft.split(chunk[-1], terms // 2, "hu")]
 
 
 def _pad(draft: StageDraft, index: str, step: int, instructions: int = 1) -> list[Loop]:

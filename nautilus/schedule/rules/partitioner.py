@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import networkx as nx
 
-from nautilus.instructions import WIDEST_MATMUL
+from nautilus.instructions import SECTOR_BYTES, WIDEST_MATMUL
 from nautilus.lang.ir.algorithm import Algorithm
 from nautilus.lang.ir.expr import Read, Var
 from nautilus.lang.syntax.schedule_ast import Directive, Site
@@ -186,14 +186,16 @@ class Partitioner(FitTests):
                 yield self._join_siblings(stage, root, is_stored=bool(uses))
 
     def _may_scan_inside(self, scan: Computation, uses: list[Use]) -> bool:
-        """Whether a scan has short rows, and only a kernel of one map reads them, element for element."""
-        if len(uses) != 1 or scan.name in self.outputs or scan.whole_index != scan.axes[-1].name:
+        """Whether a scan is short, and only a kernel of one map reads it, element for element."""
+        if len(uses) != 1 or scan.name in self.outputs:
             return False
-        reader = self.stages[uses[0].reader]
+        reader, along = self.stages[uses[0].reader], [axis.name for axis in scan.axes].index(scan.whole_index)
         is_alone = self.members.get(reader.name) == [reader.name] and not (reader.reducer or reader.interleaving)
         is_in_place = uses[0].read.args == tuple(Var(x.name) for x in reader.axes) and not uses[0].clamped
-        is_short = self.extent((scan.name, scan.whole_index)) <= LONGEST_SORTED
-        return is_alone and is_in_place and is_short and reader.axes[-1].hi is scan.axes[-1].hi
+        # Down columns, a tile must be a sector wide too.
+        columns = 1 if along == len(scan.axes) - 1 else SECTOR_BYTES // reader.storage.bytes
+        is_short = self.extent((scan.name, scan.whole_index)) * columns <= LONGEST_SORTED
+        return is_alone and is_in_place and is_short and reader.axes[along].hi is scan.axes[along].hi
 
     def _can_run_before(self, root: str, others: Iterable[str]) -> bool:
         """Whether a kernel needs no result of any of the others."""

@@ -15,7 +15,7 @@ from polybench_cases.catalog import CASES
 from nautilus.runtime.files import write_atomically
 
 #: Take a new seed once a rule of the compiler has been made with a program of this draw in view.
-DRAW_SEED, DRAW_COUNT = 11, 200
+DRAW_SEED, DRAW_COUNT = 13, 200
 DRAWN = drawn_names(DRAW_COUNT, DRAW_SEED, DRAWN_TYPES)
 
 #: The names of the rows that are published, for each suite.

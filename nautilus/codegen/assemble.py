@@ -32,7 +32,6 @@ from nautilus.schedule.printer import print_schedule
 from nautilus.schedule.problem import Problem
 from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.schedule.schedule import Schedule
-from nautilus.targets import Target
 
 Version = tuple[Problem, Schedule, Expr]  # it runs where that condition on the dynamic sizes holds
 
@@ -51,7 +50,7 @@ def assemble(
     for number, (program, when) in enumerate(programs):
         spaces = [space for function in program for space in function.workspaces]
         names = {space.name: _name_in_module(space.name, number) for space in spaces}
-        steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when, target))
+        steps += (with_tensors_renamed(step, names) for step in _steps(program, light, when))
         for space in spaces:
             name, size = names[space.name], space.bytes if space.name == FLAG else select(when, space.bytes, ZERO)
             earlier = workspaces[name].bytes if name in workspaces else size
@@ -90,27 +89,23 @@ def _source(versions: Sequence[Version], kernels: str) -> str:
 
 
 def _steps(
-    program: Iterable[Function],
-    kernels: Iterator[tuple[str, KernelCode | None]],
-    when: Expr,
-    target: Target,
-    depth: int = 0,
+    program: Iterable[Function], kernels: Iterator[tuple[str, KernelCode | None]], when: Expr, depth: int = 0
 ) -> Iterator[Step]:
     """The launches of some kernels, which have blocks only where a condition holds, with the loops around them."""
     for loops, functions in groupby(program, key=lambda function: function.host_loops[depth : depth + 1]):
         if loops:
-            (loop,), body = loops, tuple(_steps(functions, kernels, when, target, depth + 1))
+            (loop,), body = loops, tuple(_steps(functions, kernels, when, depth + 1))
             yield LaunchLoop(loop.counter, select(when, loop.count, ZERO), body, loop.carries)
         else:
-            yield from (_launch(function, *next(kernels), when, target) for function in functions)
+            yield from (_launch(function, *next(kernels), when) for function in functions)
 
 
-def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr, target: Target) -> Launch:
+def _launch(function: Function, symbol: str, code: KernelCode | None, when: Expr) -> Launch:
     blocks, arguments = select(when, function.blocks, ZERO), tuple(_only_if(when, x) for _, x in function.parameters)
     read_only = tuple(at for at, x in enumerate(arguments) if isinstance(x, Scalar) or x.tensor not in function.written)
     shape = blocks, function.threads, function.shared_bytes
     is_cooperative = function.barrier == Barrier.GRID
-    waits = starts_early(function, target)
+    waits = starts_early(function)
     return Launch(symbol, *shape, arguments, function.cluster, read_only, code, waits, is_cooperative)
 
 

@@ -35,6 +35,7 @@ from nautilus.schedule.recurrences.forms import Barrier
 from nautilus.targets import SCHEDULERS, Target
 
 _WAIT = "await_earlier_kernels"
+_NO_BLOCKS = 0  # signal the next kernel, in one that overlaps neither of its neighbours
 _LONG = 1 << 16  # statements that a scheduler issues, which take tens of microseconds
 
 
@@ -46,15 +47,15 @@ def with_wait(function: Function, target: Target) -> Function:
     first = next((at for at, statement in enumerate(body) if in_memory & arrays_in([statement])), len(body))
     fetches = [Call("tma_prefetch", (Name(name),)) for name in maps]
     early = when(equal(Op("threadIdx.x", (), I64), 0), *fetches)
-    signalling = 0 if _is_one_long_wave(function, target) else _resident_blocks(function, target)
+    signalling = _NO_BLOCKS if _is_one_long_wave(function, target) else _resident_blocks(function, target)
     wait = Call(_WAIT, parameters=(signalling,))
     return replace(function, body=(*early, *body[:first], wait, *body[first:]))
 
 
-def starts_early(function: Function, target: Target) -> bool:
+def starts_early(function: Function) -> bool:
     """Whether a kernel is launched while the one before it ends. One that is not finds its wait already over."""
-    has_wait = any(isinstance(statement, Call) and statement.function == _WAIT for statement in function.body)
-    return has_wait and function.barrier != Barrier.GRID and not _is_one_long_wave(function, target)
+    waits = (x for x in function.body if isinstance(x, Call) and x.function == _WAIT)
+    return function.barrier != Barrier.GRID and any(wait.parameters != (_NO_BLOCKS,) for wait in waits)
 
 
 def _resident_blocks(function: Function, target: Target) -> int:

@@ -91,7 +91,7 @@ class _LaunchRules:
         """Fills the multiprocessor with threads, for each mostly waits: for its bounds, its indices and its gathers."""
         if self.hints.lanes and self._is_open("occupancy"):
             threads = max(round_up(self.workers, WARP), WARPGROUP)  # as `occupancy` counts them
-            full = min(self.context.target.block_limits(threads, shared_bytes=0).values())
+            full = self.context.target.threads_per_multiprocessor // threads
             terms = [member.stage.value for member in self.planner.members_of(self.root)]
             is_light = not any(has_costly_function(x) or x.dtype.carrier.bytes > BANK_BYTES for x in terms)
             yield from self._occupancy(tuple(sorted({1, full})), full if is_light else 1)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from nautilus.lang.arith.simplify import linear
 from nautilus.lang.ir.builtins import BITCASTS
 from nautilus.lang.ir.dtypes import F64, I64
-from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes
+from nautilus.lang.ir.expr import Const, Expr, Op, Read, Var, nodes, rebuild
 from nautilus.lang.ir.random import WORDS
 
 # Operations that take one instruction.
@@ -63,14 +63,14 @@ class CommonSubexpressions:
                     names[node] = node.with_args(tuple(_ANY_AXIS if arg.free else arg for arg in node.args))
             elif isinstance(node, Const | Op) and all(arg in names for arg in node.args):
                 names[node] = node.with_args(tuple(names[arg] for arg in node.args))
-        left: dict[Expr, Expr] = {}
-        for node in nodes(value):
-            if isinstance(node, Op) and names.get(node) in self._computed:
-                left[node] = Read("$computed", tuple(map(Var, sorted(node.free))), node.dtype)
-            else:
-                left[node] = node.with_args(tuple(left[arg] for arg in node.args))
+
+        def unless_known(node: Expr, rebuilt: Expr) -> Expr:
+            is_known = isinstance(node, Op) and names.get(node) in self._computed
+            return Read("$computed", tuple(map(Var, sorted(node.free))), node.dtype) if is_known else rebuilt
+
+        rest = rebuild(value, unless_known)
         self._computed = {x for x in (*self._computed, *names.values()) if target not in x.tensors}
-        return left[value]
+        return rest
 
 
 def _instructions(op: Op) -> float:
